@@ -1,0 +1,23 @@
+"""The errors that yurt reports to people, as opposed to its own bugs."""
+
+from collections.abc import Iterable
+
+
+class YurtError(Exception):
+    """yurt or its engine could not work."""
+
+
+class InputError(YurtError):
+    """The file or the flags are wrong, and nothing was started."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    import difflib
+
+    names = list(known)
+    if nearest := difflib.get_close_matches(word.lower(), names[:2000], n=1):
+        return f"did you mean '{nearest[0]}'?"
+    if not names:
+        return "none is defined"
+    return "choose from " + ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")

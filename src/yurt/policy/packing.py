@@ -1,0 +1,219 @@
+"""What starts next on a machine that several yurt processes share.
+
+Jobs start in order of priority while they fit. The job that has waited longest for room is owed
+it: others may go ahead, but only so many as would still leave it enough once everything that was
+there before it has ended.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec import Struct
+
+from yurt.spec.units import format_size
+
+LOOKAHEAD = 64  # How many jobs that do not fit are passed over in search of one that does.
+PATIENCE = 8  # How often jobs of higher priority may overtake one that is too big for the gaps.
+WANT_EXPIRY = 5.0  # A suspended process must not hold up the others.
+
+
+class Room(Struct, frozen=True, array_like=True):
+    millicores: int
+    memory: int
+
+    def __add__(self, other: "Room") -> "Room":
+        return Room(self.millicores + other.millicores, self.memory + other.memory)
+
+    def __sub__(self, other: "Room") -> "Room":
+        return Room(self.millicores - other.millicores, self.memory - other.memory)
+
+    def holds(self, other: "Room") -> bool:
+        return self.millicores >= other.millicores and self.memory >= other.memory
+
+
+NO_ROOM = Room(0, 0)
+
+
+class Claim(Struct, frozen=True, array_like=True):
+    room: Room
+    turn: str | None = None  # No two claims with the same turn are held at once.
+    elastic: bool = False  # May use more memory than it claims, while there is room.
+
+
+class Hold(Struct, array_like=True):
+    """A claim that has been granted."""
+
+    claim: Claim
+    since: float
+    used: int = 0  # The memory of an elastic job that has outgrown its claim.
+
+    @property
+    def room(self) -> Room:
+        room = self.claim.room
+        return Room(room.millicores, self.used) if self.used > room.memory else room
+
+
+class Want(Struct, frozen=True, array_like=True):
+    """The first claim of a process that does not fit."""
+
+    room: Room
+    since: float
+    renewed: float
+
+
+class Account(Struct):
+    """One process's page in the machine's ledger."""
+
+    holds: dict[str, Hold] = {}
+    want: Want | None = None
+
+
+def held(holds: Iterable[Hold]) -> Room:
+    rooms = [hold.room for hold in holds]
+    return Room(sum(room.millicores for room in rooms), sum(room.memory for room in rooms))
+
+
+class Packer:
+    """The jobs of one process that are ready to start."""
+
+    def __init__(self, capacity: Room, claim_of: Callable[[str], Claim]) -> None:
+        self.capacity = capacity
+        self.account = Account()
+        # Asked late, since a job's size may be learned from its siblings while it waits.
+        self._claim_of = claim_of
+        self._waiting: set[str] = set()
+        self._queue: list[tuple[float, int, int, int, str]] = []
+        self._awaiting_turn: dict[str, list[tuple[float, int, int, int, str]]] = {}
+        self._by_size: list[tuple[float, int, str]] = []
+        self._overtaken = ("", 0)
+        self._pushed = 0
+        self._fewest_millicores = capacity.millicores
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def waiting(self, most: int) -> list[str]:
+        """Some of the jobs that wait, the next to start first."""
+        fronts = [self._queue[:LOOKAHEAD], *(heap[:most] for heap in self._awaiting_turn.values())]
+        entries = sorted(entry for front in fronts for entry in front)
+        return list(dict.fromkeys(entry[-1] for entry in entries if entry[-1] in self._waiting))[:most]
+
+    def push(self, name: str, priority: float) -> None:
+        room = self._claim_of(name).room
+        self._pushed += 1
+        self._waiting.add(name)
+        self._fewest_millicores = min(self._fewest_millicores, room.millicores)
+        heapq.heappush(self._queue, (-priority, -room.millicores, -room.memory, self._pushed, name))
+        share = max(room.millicores / self.capacity.millicores, room.memory / self.capacity.memory)
+        heapq.heappush(self._by_size, (-share, self._pushed, name))
+
+    def clear(self) -> None:
+        for collection in (self._waiting, self._queue, self._awaiting_turn, self._by_size):
+            collection.clear()
+        self.account.want = None
+
+    def release(self, name: str) -> None:
+        del self.account.holds[name]
+
+    def admit(self, others: Sequence[Account], now: float) -> dict[str, Claim]:
+        """Take the jobs that may start now, and enter them in the account."""
+        holds = [hold for account in (self.account, *others) for hold in account.holds.values()]
+        free = self.capacity - held(holds)
+        turns = {hold.claim.turn for hold in holds if hold.claim.turn}
+        self._recall(turns)
+        starved = self._starved(free)
+        since = self.account.want.since if self.account.want else now
+        spare = self._spare(self._senior_want(others, since, now), holds)
+        self.account.want = None
+        started: dict[str, Claim] = {}
+        passed_over = []
+        while self._queue and len(passed_over) < LOOKAHEAD:
+            if self.account.want and free.millicores < self._fewest_millicores:
+                break
+            entry = heapq.heappop(self._queue)
+            if (name := entry[-1]) not in self._waiting:
+                continue
+            claim = self._claim_of(name)
+            if claim.turn in turns:
+                heapq.heappush(self._awaiting_turn.setdefault(claim.turn, []), entry)
+            elif free.holds(claim.room) and (spare is None or spare.holds(claim.room)):
+                free, spare = free - claim.room, spare and spare - claim.room
+                turns.update([claim.turn] if claim.turn else [])
+                # A job that goes in its own turn is not one that went ahead of the next.
+                hold = Hold(claim, now if self.account.want else _just_before(now))
+                self.account.holds[name] = hold
+                self._waiting.remove(name)
+                started[name] = claim
+                if not self.account.want:
+                    # Having had its turn, this process goes to the back of the line.
+                    since = now
+                    holds.append(hold)
+                    spare = self._spare(self._senior_want(others, since, now), holds)
+            else:
+                passed_over.append(entry)
+                if not self.account.want:
+                    self.account.want = Want(claim.room, since, now)
+                    spare = spare or self._spare(self.account.want, holds)
+        for entry in passed_over:
+            heapq.heappush(self._queue, entry)
+        if started and starved:
+            self._note_overtaken(starved)
+        return started
+
+    def why_waiting(self, name: str, others: Sequence[Account]) -> str:
+        claim = self._claim_of(name)
+        theirs = {job: hold for account in others for job, hold in account.holds.items()}
+        for job, hold in (*self.account.holds.items(), *theirs.items()):
+            if claim.turn and hold.claim.turn == claim.turn:
+                return f"waits for {job} to end (one_per_node)"
+        elsewhere = held(hold for account in others for hold in account.holds.values())
+        free = self.capacity - held(self.account.holds.values()) - elsewhere
+        if claim.room.memory > free.memory:
+            have, hold_size = format_size(max(0, free.memory)), format_size(elsewhere.memory)
+            reason = f"waits for {format_size(claim.room.memory)} of memory; {have} is free"
+        elif claim.room.millicores > free.millicores:
+            have, hold_size = f"{max(0, free.millicores) / 1000:g}", f"{elsewhere.millicores / 1000:g}"
+            reason = f"waits for {claim.room.millicores / 1000:g} CPU; {have} is free"
+        else:
+            return "waits behind a job that is ahead of it"
+        return f"{reason}, and other yurt processes hold {hold_size}" if theirs else reason
+
+    def _recall(self, taken: set[str]) -> None:
+        """Put back in the queue the first job for each turn that has come free."""
+        for turn in self._awaiting_turn.keys() - taken:
+            heapq.heappush(self._queue, heapq.heappop(self._awaiting_turn[turn]))
+            if not self._awaiting_turn[turn]:
+                del self._awaiting_turn[turn]
+
+    def _starved(self, free: Room) -> str | None:
+        """The biggest waiting job, if it does not fit."""
+        while self._by_size and self._by_size[0][-1] not in self._waiting:
+            heapq.heappop(self._by_size)
+        if self._by_size and not free.holds(self._claim_of(name := self._by_size[0][-1]).room):
+            return name
+        return None
+
+    def _note_overtaken(self, name: str) -> None:
+        times = self._overtaken[1] + 1 if self._overtaken[0] == name else 1
+        self._overtaken = name, times
+        if times == PATIENCE:
+            heapq.heappush(self._queue, (-float("inf"), 0, 0, 0, name))
+
+    @staticmethod
+    def _senior_want(others: Sequence[Account], since: float, now: float) -> Want | None:
+        wants = [
+            want
+            for account in others
+            if (want := account.want) and want.since < since and now - want.renewed < WANT_EXPIRY
+        ]
+        return min(wants, key=lambda want: want.since, default=None)
+
+    def _spare(self, want: Want | None, holds: list[Hold]) -> Room | None:
+        """What may still go ahead of `want` without delaying it."""
+        if want is None:
+            return None
+        return self.capacity - want.room - held(hold for hold in holds if hold.since >= want.since)
+
+
+def _just_before(now: float) -> float:
+    return now - 1e-6

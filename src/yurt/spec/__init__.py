@@ -1,0 +1,1 @@
+"""yurt.yaml and flags, turned into frozen, typed values."""

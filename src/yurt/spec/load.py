@@ -1,0 +1,152 @@
+"""From a path to a Project, or to every fault in the file."""
+
+import graphlib
+import os
+import re
+from collections.abc import Callable
+from collections.abc import Mapping as AnyMapping
+from pathlib import Path
+from typing import Any
+
+from yurt.errors import InputError, suggest
+from yurt.spec.document import Mapping, Node, parse_document
+from yurt.spec.faults import Faults, place
+from yurt.spec.jobs import JOB, MAX_JOBS, check_distinct, read_family, value_name
+from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record
+from yurt.spec.locate import default_project_name, find_file
+from yurt.spec.model import Job, Project, members_by_name
+from yurt.spec.text import read_text
+from yurt.spec.units import MIB
+from yurt.spec.workers import NAMED_WORKER, combine, named_layers
+
+MAX_FILE_BYTES = 32 * MIB
+
+_VARS = map_of(TEXT, value_name)
+_MAPPING = Kind(lambda scope, node, label: as_mapping(node), {})
+_TOP_LEVEL = {
+    "project": NAME.described("Names this file's runs and learned sizes."),
+    "vars": _VARS.described("Values for ${{ vars.NAME }} and $VAR_NAME; override with --var."),
+    "workers": map_of(NAMED_WORKER).described("Named, reusable workers."),
+    "jobs": map_of(JOB).described("What to run."),
+}
+
+
+def json_schema() -> dict[str, Any]:
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "yurt.yaml",
+        **record(_TOP_LEVEL).schema,
+        "patternProperties": {"^x-": {}},
+    }
+
+
+def load(
+    file: str | os.PathLike[str] | None = None, *, vars: AnyMapping[str, str] | None = None
+) -> Project:
+    """Read a yurt.yaml: by default the one in this folder, or the nearest above it.
+
+    Raises InputError with every fault in the file, one on each line.
+    """
+    path = find_file(file)
+    return parse_project(read_text(path, limit=MAX_FILE_BYTES).text, path, dict(vars or {}))
+
+
+def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
+    faults = Faults(path)
+    root = parse_document(text, faults)
+    if not isinstance(root, Mapping):
+        faults.add(root.line if root else 1, "expected 'jobs:' with a job below it; see 'yurt init'")
+        raise faults.error()
+    for key, node in root.keys.items():
+        if key not in _TOP_LEVEL and not key.startswith("x-"):
+            faults.add(node.line, f"unknown key '{key}'; {suggest(key, _TOP_LEVEL)}")
+
+    scope = Scope(faults, _read_vars(faults, root, overrides))
+    workers, entries = (_section(scope, root, key) for key in ("workers", "jobs"))
+    named = {
+        name: combine(scope, named_layers(scope, workers, name, key.line))[0]
+        for name, key in workers.keys.items()
+    }
+    jobs = _read_jobs(scope, workers, entries)
+    _check_needs(faults, jobs, entries)
+    name = None
+    if "project" in root.values:
+        name = Scope(faults, scope.vars, {}).read(NAME, root.values["project"], "project")
+    faults.raise_if_any()
+    if undeclared := [each for each in overrides if each not in scope.vars]:
+        hint = suggest(undeclared[0], scope.vars)
+        raise InputError(f"unknown var '{undeclared[0]}' for {place(path)}; {hint}")
+    return Project(
+        name=name or default_project_name(path),
+        workspace=path.parent,
+        file=path,
+        overrides=overrides,
+        workers=named,
+        jobs=jobs,
+    )
+
+
+def _section(scope: Scope, root: Mapping, key: str) -> Mapping:
+    found = scope.read(_MAPPING, root.values[key], key) if key in root.values else None
+    return found or Mapping(1, 0, 0)
+
+
+def _read_vars(faults: Faults, root: Mapping, overrides: dict[str, str]) -> dict[str, str]:
+    """Each var may mention those above it."""
+    scope = Scope(faults, {}, {})
+    section = _section(scope, root, "vars")
+    check_distinct(scope, "vars", section)
+    for name, node in section.values.items():
+        one = Mapping(node.line, 0, 0, values={name: node}, keys={name: section.keys[name]})
+        scope.vars[name] = overrides.get(name, _VARS.read(scope, one, "vars").get(name, ""))
+    return scope.vars
+
+
+def _read_jobs(scope: Scope, workers: Mapping, entries: Mapping) -> dict[str, Job]:
+    jobs: dict[str, Job] = {}
+    for family, key in entries.keys.items():
+        if not re.fullmatch(r"[^\x00-\x20\[\]-][^\x00-\x1f\[\]]*", family):
+            message = f"{family!r} cannot name a job; leave out brackets and any leading '-'"
+            scope.faults.add(key.line, message)
+        if not isinstance(node := entries.values[family], Mapping):
+            scope.faults.add(key.line, f"job {family}: expected keys below it, such as 'run: make'")
+            continue
+        for job in read_family(scope, workers, family, node, key.line):
+            if jobs.setdefault(job.name, job) is not job:
+                scope.faults.add(key.line, f"two combinations are both named {job.name}")
+        if len(jobs) > MAX_JOBS:
+            scope.faults.add(key.line, f"the file has more jobs than the limit of {MAX_JOBS:,}")
+            raise scope.faults.error()
+    return jobs
+
+
+def _check_needs(faults: Faults, jobs: dict[str, Job], entries: Mapping) -> None:
+    members = members_by_name(jobs.values())
+
+    def needs_line(name: str) -> int:
+        entry: Node = entries.values[members[name][0].family]
+        return as_mapping(entry).values.get("needs", entry).line
+
+    edges: dict[str, list[str]] = {}
+    for job in jobs.values():
+        edges[job.name] = [need for need in job.needs if need in members]
+        if job.family != job.name:
+            edges.setdefault(job.family, []).append(job.name)
+        for need in job.needs:
+            if need not in members and need not in entries.values:
+                message = f"needs: unknown job '{need}'; {suggest(need, members)}"
+                faults.add(needs_line(job.name), message)
+    _report_cycles(faults, edges, needs_line)
+
+
+def _report_cycles(faults: Faults, edges: dict[str, list[str]], line: Callable[[str], int]) -> None:
+    for _ in range(10):
+        try:
+            graphlib.TopologicalSorter(edges).prepare()
+            return
+        except graphlib.CycleError as error:
+            cycle = error.args[1][::-1]
+        shown = cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]
+        message = f"needs: a cycle, {' -> '.join(shown)}; remove one of these links"
+        faults.add(line(cycle[0]), message)
+        edges.update({name: [] for name in cycle})

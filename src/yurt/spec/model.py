@@ -1,0 +1,130 @@
+"""What a yurt.yaml says, once it is known to be valid."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from yurt.errors import InputError, suggest
+from yurt.spec.constraints import Constraint
+from yurt.spec.rules import Rule
+
+DEFAULT_GROWTH = 4  # memory_max, in multiples of a declared size
+
+
+class Memory(Struct, frozen=True):
+    """A size that may be given for each core."""
+
+    size: int
+    per_cpu: bool = False
+
+    def total(self, cpu: float) -> int:
+        return round(self.size * cpu) if self.per_cpu else self.size
+
+
+class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The worker that a job asks for, with `extends` and the job's own keys applied."""
+
+    memory: Memory | None = None  # None is `auto`.
+    memory_max: Memory | None = None
+    cpu: float = 1.0
+    cpu_max: float | None = None
+    pids_max: int | None = None
+    image: str | None = None
+    env: dict[str, str] = {}
+    pass_env: tuple[str, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    one_per_node: str | None = None  # The job or named worker whose workers keep apart.
+    cgroup_v1_override: dict[str, str] = {}
+    cgroup_v2_override: str | None = None
+    nomad: dict[str, Any] = {}
+    retry: tuple[Rule, ...] = ()
+
+    @property
+    def declared(self) -> int | None:
+        """The declared size in bytes, or None for `auto`."""
+        return self.memory.total(self.cpu) if self.memory else None
+
+    def memory_cap(self, cpu: float, largest: int) -> int:
+        """The most that an attempt on `cpu` cores may get, where no machine exceeds `largest`."""
+        if self.memory_max:
+            return min(self.memory_max.total(cpu), largest)
+        if self.memory:
+            return min(DEFAULT_GROWTH * self.memory.total(cpu), largest)
+        return largest
+
+
+class Site(Struct, frozen=True):
+    """Where a value stands in the file's text."""
+
+    line: int
+    start: int
+    end: int
+
+
+class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One job. A matrix gives one for each combination, all of one family."""
+
+    name: str
+    family: str
+    command: tuple[str, ...]
+    worker: WorkerSpec
+    env: dict[str, str] = {}  # VAR_X and MATRIX_X
+    needs: tuple[str, ...] = ()  # Jobs, or whole families.
+    timeout: float | None = None
+    inputs: tuple[str, ...] | None = None
+    outputs: tuple[str, ...] = ()
+    line: int = 0
+    memory_site: Site | None = None
+    memory_max_site: Site | None = None
+
+    def fingerprint(self) -> str:
+        """Changes with the job's definition, but not with its place in the file."""
+        bare = msgspec.structs.replace(self, line=0, memory_site=None, memory_max_site=None)
+        encoded = msgspec.msgpack.encode(bare, order="deterministic")
+        return hashlib.blake2b(encoded, digest_size=12).hexdigest()
+
+
+class Project(Struct, frozen=True, kw_only=True, dict=True):
+    """A loaded yurt.yaml."""
+
+    name: str
+    workspace: Path
+    file: Path | None = None
+    overrides: dict[str, str] = {}  # Vars that were given by the caller.
+    workers: dict[str, WorkerSpec] = {}
+    jobs: dict[str, Job] = {}
+
+    @cached_property
+    def members(self) -> dict[str, list[Job]]:
+        """The jobs that each name stands for."""
+        return members_by_name(self.jobs.values())
+
+    def select(self, names: Sequence[str]) -> list[Job]:
+        """The named jobs and all that they need, in the file's order; with no names, every job."""
+        if not names:
+            return list(self.jobs.values())
+        for name in names:
+            if name not in self.members:
+                raise InputError(f"unknown job '{name}'; {suggest(name, self.members)}")
+        chosen: set[str] = set()
+        seen, unvisited = set(names), list(names)
+        while unvisited:
+            for job in self.members[unvisited.pop()]:
+                chosen.add(job.name)
+                unvisited += [need for need in job.needs if need not in seen]
+                seen.update(job.needs)
+        return [job for job in self.jobs.values() if job.name in chosen]
+
+
+def members_by_name(jobs: Iterable[Job]) -> dict[str, list[Job]]:
+    members: dict[str, list[Job]] = {}
+    for job in jobs:
+        members.setdefault(job.family, []).append(job)
+        if job.name != job.family:
+            members[job.name] = [job]
+    return members

@@ -1,0 +1,1 @@
+"""What yurt remembers: SQLite, and log files beside it."""

@@ -1,0 +1,45 @@
+"""Tables whose rows are values that only `policy` understands."""
+
+import sqlite3
+
+
+class Sizes:
+    """What has been learned of each job."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def get(self, project: str, job: str) -> bytes | None:
+        query = "SELECT history FROM sizes WHERE project = ? AND job = ?"
+        row = self._db.execute(query, (project, job)).fetchone()
+        return row[0] if row else None
+
+    def put(self, project: str, job: str, history: bytes) -> None:
+        self._db.execute(
+            "INSERT INTO sizes VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET history = excluded.history",
+            (project, job, history),
+        )
+
+    def names(self, project: str) -> list[str]:
+        query = "SELECT job FROM sizes WHERE project = ? ORDER BY job"
+        return [name for (name,) in self._db.execute(query, (project,))]
+
+    def delete(self, project: str, job: str) -> None:
+        self._db.execute("DELETE FROM sizes WHERE project = ? AND job = ?", (project, job))
+
+
+class Ledger:
+    """What each yurt process holds of the machine, and what it waits for."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def others(self, owner: str, share: str) -> dict[str, bytes]:
+        query = "SELECT owner, account FROM ledger WHERE share = ? AND owner != ?"
+        return dict(self._db.execute(query, (share, owner)))
+
+    def put(self, owner: str, share: str, account: bytes) -> None:
+        self._db.execute("INSERT OR REPLACE INTO ledger VALUES (?, ?, ?)", (owner, share, account))
+
+    def delete(self, owner: str) -> None:
+        self._db.execute("DELETE FROM ledger WHERE owner = ?", (owner,))

@@ -1,0 +1,94 @@
+"""Opening, upgrading and writing to the SQLite file."""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from yurt.errors import YurtError
+from yurt.store.schema import MIGRATIONS
+
+FILE_NAME = "yurt.db"
+BUSY_SECONDS = 60
+
+
+def default_state_dir() -> Path:
+    if chosen := os.environ.get("YURT_STATE_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "yurt"
+
+
+def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sqlite3.Connection:
+    path = folder / FILE_NAME
+    with explained(folder):
+        # Logs may hold secrets.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if _stored_version(path, len(migrations)) < len(migrations):
+            _upgrade(path, migrations)
+        db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
+        # With a write-ahead log, this loses nothing when a process dies, and stays whole when
+        # the machine does.
+        db.execute("PRAGMA synchronous = NORMAL")
+    return db
+
+
+def _stored_version(path: Path, newest: int) -> int:
+    if not path.exists():
+        return 0
+    # Read-only, so that closing it does not fold a newer release's log into its file.
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=BUSY_SECONDS)) as db:
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > newest:
+        raise YurtError(
+            f"{path} is from a newer yurt (format {version}; this one knows up to {newest}) and "
+            "was left untouched; upgrade yurt, or set YURT_STATE_DIR to another folder"
+        )
+    return version
+
+
+def _upgrade(path: Path, migrations: Sequence[Sequence[str]]) -> None:
+    # SQLite does not wait for a rival when it switches to a write-ahead log.
+    with (path.parent / "upgrade.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
+            db.execute("PRAGMA journal_mode = WAL")
+            with transaction(db):
+                version = db.execute("PRAGMA user_version").fetchone()[0]
+                for number, statements in enumerate(migrations[version:], version + 1):
+                    for statement in statements:
+                        db.execute(statement)
+                    db.execute(f"PRAGMA user_version = {number}")
+
+
+@contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        db.execute("COMMIT")
+    except BaseException:
+        db.rollback()
+        raise
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Turn a failure of the store into a message with a way out."""
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise store_error(folder, error) from error
+
+
+def store_error(folder: Path, error: sqlite3.Error | OSError) -> YurtError:
+    cause = error.strerror if isinstance(error, OSError) else str(error)
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        fix = f"it is damaged: restore {FILE_NAME} from a backup, or move it aside to start afresh"
+    elif name.startswith("SQLITE_BUSY"):
+        fix = "another process keeps it locked"
+    else:
+        fix = "check its permissions and free space, or set YURT_STATE_DIR to another folder"
+    return YurtError(f"cannot use the state in {folder}: {cause}; {fix}")

@@ -1,0 +1,68 @@
+"""What happened in a run. These are also the shapes of `--json`."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from yurt.spec.states import Outcome, Status
+
+
+class AttemptResult(Struct, kw_only=True):
+    """One try of a job. Whatever is not known, or not known yet, is None."""
+
+    number: int
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    app_code: int | None = None
+    """What the job wrote to $YURT_CODE_FILE."""
+    memory_bytes: int
+    """The limit, or for an `auto` job the reservation."""
+    limit_bytes: int
+    peak_bytes: int | None = None
+    cpu: float
+    cpu_seconds: float | None = None
+    seconds: float | None = None
+    timeout: float | None = None
+    started: datetime
+    node: str | None = None
+    image_digest: str | None = None
+    detail: str | None = None
+    """The engine's word on how it ended."""
+    decision: str | None = None
+    """What was decided after a failure, and why."""
+    log: str | None = None
+    """The path of its log."""
+
+
+class JobResult(Struct, kw_only=True):
+    name: str
+    status: Status
+    reason: str | None = None
+    """Why it waits, failed or did not run."""
+    attempts: list[AttemptResult] = []
+
+
+class RunResult(Struct, kw_only=True):
+    run: str
+    status: Status
+    project: str
+    workspace: str
+    file: str | None
+    """None for `yurt exec`."""
+    engine: str
+    vars: dict[str, str]
+    selection: list[str]
+    started: datetime
+    ended: datetime | None
+    jobs: list[JobResult] = []
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.SUCCEEDED
+
+    def job(self, name: str) -> JobResult:
+        """The job of that name. Raises KeyError if the run has none."""
+        for job in self.jobs:
+            if job.name == name:
+                return job
+        raise KeyError(name)

@@ -1,0 +1,211 @@
+"""Runs, their jobs and their attempts."""
+
+import json
+import shutil
+import sqlite3
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from yurt.errors import InputError
+from yurt.spec.model import Project
+from yurt.spec.states import Outcome, Status
+from yurt.store.owners import is_alive
+from yurt.store.results import AttemptResult, JobResult, RunResult
+
+_ATTEMPT = msgspec.json.Decoder(AttemptResult)
+_RUN_COLUMNS = "id, project, workspace, file, engine, vars, selection, status, owner, started, ended"
+INTERRUPTED = "its yurt process died"
+
+
+class StoredJob(Struct):
+    id: int
+    fingerprint: str
+    status: Status
+    plan: bytes | None = None
+    attempts: int = 0
+
+
+class OpenAttempt(Struct):
+    """An attempt that was stored as about to start, and never as ended."""
+
+    job_id: int
+    job: str
+    worker: str
+    record: AttemptResult
+
+
+class Runs:
+    def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
+        self._db = db
+        self._folder = folder
+
+    def folder_of(self, run: int) -> Path:
+        return self._folder / "runs" / str(run)
+
+    # Writing
+
+    def create(self, project: Project, selection: list[str], engine: str, owner: str, now: float) -> int:
+        file = project.file and str(project.file)
+        place = (project.name, str(project.workspace), file, engine)
+        asked = (json.dumps(project.overrides), json.dumps(selection))
+        cursor = self._db.execute(
+            "INSERT INTO runs (project, workspace, file, engine, vars, selection, status, owner,"
+            " started) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*place, *asked, Status.RUNNING.value, owner, now),
+        )
+        assert cursor.lastrowid is not None
+        return cursor.lastrowid
+
+    def reopen(self, run: int, selection: list[str], engine: str, owner: str) -> None:
+        self._db.execute(
+            "UPDATE runs SET status = 'running', selection = ?, engine = ?, owner = ?,"
+            " ended = NULL, cancel_requested = 0 WHERE id = ?",
+            (json.dumps(selection), engine, owner, run),
+        )
+
+    def finish(self, run: int, status: Status, now: float) -> None:
+        self._db.execute("UPDATE runs SET status = ?, ended = ? WHERE id = ?", (status.value, now, run))
+
+    def put_jobs(self, run: int, fingerprints: Iterable[tuple[str, str]]) -> None:
+        """Make these jobs pending. One whose definition changed loses its planned retry."""
+        self._db.executemany(
+            "INSERT INTO jobs (run, name, fingerprint, status) VALUES (?, ?, ?, 'pending')"
+            " ON CONFLICT DO UPDATE SET status = 'pending', reason = NULL,"
+            " plan = iif(fingerprint = excluded.fingerprint, plan, NULL),"
+            " fingerprint = excluded.fingerprint",
+            ((run, name, fingerprint) for name, fingerprint in fingerprints),
+        )
+
+    def set_job(self, job: int, status: Status, reason: str | None = None) -> None:
+        self._db.execute("UPDATE jobs SET status = ?, reason = ? WHERE id = ?", (status.value, reason, job))
+
+    def set_plan(self, job: int, plan: bytes | None) -> None:
+        self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
+
+    def put_attempt(self, job: int, worker: str, record: AttemptResult) -> None:
+        self._db.execute(
+            "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?, ?)",
+            (job, record.number, worker, msgspec.json.encode(record).decode()),
+        )
+
+    def request_cancel(self, run: int) -> None:
+        self._db.execute("UPDATE runs SET cancel_requested = 1 WHERE id = ?", (run,))
+
+    def delete(self, run: int) -> None:
+        self._db.execute("DELETE FROM attempts WHERE job IN (SELECT id FROM jobs WHERE run = ?)", (run,))
+        self._db.execute("DELETE FROM jobs WHERE run = ?", (run,))
+        self._db.execute("DELETE FROM runs WHERE id = ?", (run,))
+        shutil.rmtree(self.folder_of(run), ignore_errors=True)
+
+    # Reading
+
+    def cancel_requested(self, run: int) -> bool:
+        query = "SELECT cancel_requested FROM runs WHERE id = ?"
+        return bool(self._db.execute(query, (run,)).fetchone()[0])
+
+    def jobs(self, run: int) -> dict[str, StoredJob]:
+        rows = self._db.execute(
+            "SELECT name, id, fingerprint, status, plan,"
+            " (SELECT count(*) FROM attempts WHERE job = jobs.id) FROM jobs WHERE run = ?",
+            (run,),
+        )
+        return {
+            name: StoredJob(job, fingerprint, Status(status), plan, attempts)
+            for name, job, fingerprint, status, plan, attempts in rows
+        }
+
+    def open_attempts(self, run: int) -> list[OpenAttempt]:
+        rows = self._db.execute(
+            "SELECT id, name, worker, record FROM jobs JOIN attempts ON job = id"
+            " WHERE run = ? AND json_extract(record, '$.outcome') IS NULL",
+            (run,),
+        )
+        return [OpenAttempt(job, name, worker, _ATTEMPT.decode(text)) for job, name, worker, text in rows]
+
+    def unfinished(self, workspace: Path) -> list[RunResult]:
+        """This workspace's runs whose process died."""
+        runs = self._headers("workspace = ? AND ended IS NULL", (str(workspace),))
+        return [run for run in runs if run.status is not Status.RUNNING]
+
+    def recent(self, workspace: Path | None, most: int) -> list[RunResult]:
+        """Runs without their jobs, the newest first."""
+        if workspace is None:
+            return self._headers("1", (), most)
+        return self._headers("workspace = ?", (str(workspace),), most)
+
+    def resumable(self, workspace: Path, file: Path | None = None) -> RunResult | None:
+        """The latest run of a file in this workspace, without its jobs."""
+        where = "workspace = ? AND file = coalesce(?, file)"
+        return next(iter(self._headers(where, (str(workspace), file and str(file)), 1)), None)
+
+    def header(self, run: int | str) -> RunResult:
+        is_id = str(run).isascii() and str(run).isdigit() and len(str(run)) < 19
+        if found := is_id and self._headers("id = ?", (int(run),)):
+            return found[0]
+        raise InputError(f"there is no run '{run}'; 'yurt runs' lists them")
+
+    def status_counts(self, run: int) -> dict[Status, int]:
+        query = "SELECT status, count(*) FROM jobs WHERE run = ? GROUP BY status"
+        return {Status(status): count for status, count in self._db.execute(query, (run,))}
+
+    def job_names(self, run: int) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT name FROM jobs WHERE run = ?", (run,))]
+
+    def result(self, run: int | str, only_job: str | None = None) -> RunResult:
+        result = self.header(run)
+        jobs: dict[int, JobResult] = {}
+        where = "run = ?" if only_job is None else "run = ? AND name = ?"
+        for job, name, status, reason, record in self._db.execute(
+            "SELECT id, name, status, reason, record FROM jobs LEFT JOIN attempts ON job = id"
+            f" WHERE {where} ORDER BY id, number",
+            (int(run),) if only_job is None else (int(run), only_job),
+        ):
+            if job not in jobs:
+                jobs[job] = JobResult(name=name, status=Status(status), reason=reason)
+            if record:
+                attempt = _ATTEMPT.decode(record)
+                # Stored relative, so that the state folder can be moved.
+                attempt.log = attempt.log and f"{self._folder}/runs/{run}/{attempt.log}"
+                jobs[job].attempts.append(attempt)
+        result.jobs = list(jobs.values())
+        if result.ended is None and result.status is not Status.RUNNING:
+            _show_as_interrupted(result)
+        return result
+
+    def _headers(self, where: str, values: tuple[Any, ...], most: int = -1) -> list[RunResult]:
+        query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT {most}"
+        return [self._header(*row) for row in self._db.execute(query, values).fetchall()]
+
+    def _header(self, run: int, *row: Any) -> RunResult:
+        project, workspace, file, engine, overrides, selection, status, owner, started, ended = row
+        if ended is None and not is_alive(self._folder / "owners" / owner):
+            # It may have ended properly since the row was read.
+            query = "SELECT status, ended FROM runs WHERE id = ?"
+            status, ended = self._db.execute(query, (run,)).fetchone() or (status, ended)
+            status = status if ended else Status.FAILED
+        return RunResult(
+            run=str(run),
+            status=Status(status),
+            project=project,
+            workspace=workspace,
+            file=file,
+            engine=engine,
+            vars=json.loads(overrides),
+            selection=json.loads(selection),
+            started=datetime.fromtimestamp(started, UTC),
+            ended=ended and datetime.fromtimestamp(ended, UTC),
+        )
+
+
+def _show_as_interrupted(result: RunResult) -> None:
+    for job in result.jobs:
+        if job.status in (Status.RUNNING, Status.PENDING):
+            job.status, job.reason = Status.PENDING, INTERRUPTED
+        for attempt in job.attempts:
+            if attempt.outcome is None and result.engine == "local":
+                attempt.outcome, attempt.detail = Outcome.LOST, INTERRUPTED

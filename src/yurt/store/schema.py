@@ -1,0 +1,49 @@
+"""The database's tables, as the steps that build them. A released step is never edited."""
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        """CREATE TABLE runs (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            project TEXT NOT NULL,
+            workspace TEXT NOT NULL,
+            file TEXT,  -- NULL for `yurt exec`
+            engine TEXT NOT NULL,
+            vars TEXT NOT NULL,  -- JSON: the overrides
+            selection TEXT NOT NULL,  -- JSON: the jobs asked for
+            status TEXT NOT NULL,
+            owner TEXT NOT NULL,
+            cancel_requested INTEGER NOT NULL DEFAULT 0,
+            started REAL NOT NULL,
+            ended REAL
+        )""",
+        "CREATE INDEX runs_by_workspace ON runs (workspace, id)",
+        """CREATE TABLE jobs (
+            id INTEGER PRIMARY KEY,
+            run INTEGER NOT NULL,
+            name TEXT NOT NULL,
+            fingerprint TEXT NOT NULL,
+            status TEXT NOT NULL,
+            reason TEXT,
+            plan BLOB,  -- MessagePack: the next attempt, once a rule has shaped it
+            UNIQUE (run, name)
+        )""",
+        """CREATE TABLE attempts (
+            job INTEGER NOT NULL,
+            number INTEGER NOT NULL,
+            worker TEXT NOT NULL,  -- The name by which the engine finds it again
+            record TEXT NOT NULL,  -- JSON: an AttemptResult
+            PRIMARY KEY (job, number)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE sizes (
+            project TEXT NOT NULL,
+            job TEXT NOT NULL,
+            history BLOB NOT NULL,  -- MessagePack
+            PRIMARY KEY (project, job)
+        )""",
+        """CREATE TABLE ledger (
+            owner TEXT PRIMARY KEY,
+            share TEXT NOT NULL,  -- Empty for the machine, or the worker that a nested yurt divides
+            account BLOB NOT NULL  -- MessagePack
+        ) WITHOUT ROWID""",
+    ),
+)

@@ -1,0 +1,39 @@
+"""The state folder as a whole."""
+
+import sqlite3
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from yurt.store import database
+from yurt.store.blobs import Ledger, Sizes
+from yurt.store.runs import Runs
+
+
+class Store:
+    """Use it in a `with` block, which closes it and explains any failure of SQLite."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = (folder or database.default_state_dir()).absolute()
+        self.owners = self.folder / "owners"
+        self._db = database.connect(self.folder)
+        self.runs = Runs(self._db, self.folder)
+        self.sizes = Sizes(self._db)
+        self.ledger = Ledger(self._db)
+
+    def transaction(self) -> AbstractContextManager[None]:
+        return database.transaction(self._db)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._db.close()
+        if isinstance(error, sqlite3.Error):
+            raise database.store_error(self.folder, error) from error
