@@ -90,7 +90,9 @@ class Forecaster(Struct):
         """The memory that the next run should get, or None with nothing to go by."""
         if not self.samples:
             return None
-        record, predict = min(zip(self.records, _PREDICTORS, strict=True), key=lambda pair: pair[0].cost)
+        record, predict = min(
+            zip(self.records, _PREDICTORS, strict=True), key=lambda pair: pair[0].cost
+        )
         return self._padded(predict(self.samples, input_bytes), record)
 
     def learn(self, sample: Sample) -> None:

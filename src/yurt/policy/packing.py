@@ -31,7 +31,7 @@ class Room(Struct, frozen=True, array_like=True):
         return self.millicores >= other.millicores and self.memory >= other.memory
 
 
-NO_ROOM = Room(0, 0)
+_Entry = tuple[float, int, int, int, str]  # Sorts by priority, then size, then arrival.
 
 
 class Claim(Struct, frozen=True, array_like=True):
@@ -82,8 +82,8 @@ class Packer:
         # Asked late, since a job's size may be learned from its siblings while it waits.
         self._claim_of = claim_of
         self._waiting: set[str] = set()
-        self._queue: list[tuple[float, int, int, int, str]] = []
-        self._awaiting_turn: dict[str, list[tuple[float, int, int, int, str]]] = {}
+        self._queue: list[_Entry] = []
+        self._awaiting_turn: dict[str, list[_Entry]] = {}
         self._by_size: list[tuple[float, int, str]] = []
         self._overtaken = ("", 0)
         self._pushed = 0
@@ -96,7 +96,9 @@ class Packer:
         """Some of the jobs that wait, the next to start first."""
         fronts = [self._queue[:LOOKAHEAD], *(heap[:most] for heap in self._awaiting_turn.values())]
         entries = sorted(entry for front in fronts for entry in front)
-        return list(dict.fromkeys(entry[-1] for entry in entries if entry[-1] in self._waiting))[:most]
+        return list(dict.fromkeys(entry[-1] for entry in entries if entry[-1] in self._waiting))[
+            :most
+        ]
 
     def push(self, name: str, priority: float) -> None:
         room = self._claim_of(name).room
@@ -113,7 +115,7 @@ class Packer:
         self.account.want = None
 
     def release(self, name: str) -> None:
-        del self.account.holds[name]
+        self.account.holds.pop(name, None)  # A recovered job was never admitted.
 
     def admit(self, others: Sequence[Account], now: float) -> dict[str, Claim]:
         """Take the jobs that may start now, and enter them in the account."""
@@ -126,7 +128,7 @@ class Packer:
         spare = self._spare(self._senior_want(others, since, now), holds)
         self.account.want = None
         started: dict[str, Claim] = {}
-        passed_over = []
+        passed_over: list[_Entry] = []
         while self._queue and len(passed_over) < LOOKAHEAD:
             if self.account.want and free.millicores < self._fewest_millicores:
                 break
@@ -172,7 +174,10 @@ class Packer:
             have, hold_size = format_size(max(0, free.memory)), format_size(elsewhere.memory)
             reason = f"waits for {format_size(claim.room.memory)} of memory; {have} is free"
         elif claim.room.millicores > free.millicores:
-            have, hold_size = f"{max(0, free.millicores) / 1000:g}", f"{elsewhere.millicores / 1000:g}"
+            have, hold_size = (
+                f"{max(0, free.millicores) / 1000:g}",
+                f"{elsewhere.millicores / 1000:g}",
+            )
             reason = f"waits for {claim.room.millicores / 1000:g} CPU; {have} is free"
         else:
             return "waits behind a job that is ahead of it"

@@ -95,7 +95,9 @@ def decide(
     count = failures.get(label, 0) + 1
     short = _means_more_memory(worker, rule, failure)
 
-    def verdict(action: Action, reason: str, changed: Settings = settings, wait: float = 0) -> Decision:
+    def verdict(
+        action: Action, reason: str, changed: Settings = settings, wait: float = 0
+    ) -> Decision:
         prefix = "" if rule is _DEFAULT_RULE else f"{label}: "
         wanted = short or failure.outcome is Outcome.OOM or changed.memory > settings.memory
         return Decision(action, prefix + reason, changed, {**failures, label: count}, wait, wanted)
@@ -179,14 +181,20 @@ def _modified(
         was_evicted = failure.outcome is Outcome.EVICTED
         memory = max(2 * memory, 1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
     new = Settings(
-        memory=old.memory if memory == old.memory else max(whole_mib(round(memory)), SMALLEST_MEMORY),
+        memory=old.memory
+        if memory == old.memory
+        else max(whole_mib(round(memory)), SMALLEST_MEMORY),
         cpu=cpu,
-        timeout=_stepped(rule.timeout, old.timeout) if rule.timeout and old.timeout else old.timeout,
+        timeout=_stepped(rule.timeout, old.timeout)
+        if rule.timeout and old.timeout
+        else old.timeout,
         env=old.env | rule.env,
     )
     if rule.modifier and find_modifier:
         try:
-            returned = find_modifier(rule.modifier)(failure, replace(new, env=dict(new.env)), **rule.options)
+            returned = find_modifier(rule.modifier)(
+                failure, replace(new, env=dict(new.env)), **rule.options
+            )
         except (Exception, SystemExit) as error:
             raise _BadModifier(f"raised {type(error).__name__}: {error}") from error
         new = _checked(returned)
@@ -219,11 +227,21 @@ def _checked(returned: Any) -> Settings:
     for name, valid, expected in (
         ("memory", at_least(returned.memory, SMALLEST_MEMORY), "bytes, at least 4 MiB"),
         ("cpu", at_least(returned.cpu, 0.01), "cores, at least 0.01"),
-        ("timeout", returned.timeout is None or at_least(returned.timeout, 0.001), "seconds or None"),
-        ("env", isinstance(env, dict) and all(map(is_variable, env, env.values())), "names and strings"),
+        (
+            "timeout",
+            returned.timeout is None or at_least(returned.timeout, 0.001),
+            "seconds or None",
+        ),
+        (
+            "env",
+            isinstance(env, dict) and all(map(is_variable, env, env.values())),
+            "names and strings",
+        ),
     ):
         if not valid:
-            raise _BadModifier(f"returned {name}={getattr(returned, name)!r:.80}; expected {expected}")
+            raise _BadModifier(
+                f"returned {name}={getattr(returned, name)!r:.80}; expected {expected}"
+            )
     return returned
 
 
@@ -246,7 +264,9 @@ def _describe(old: Settings, new: Settings, wait: float) -> str:
     if new.cpu != old.cpu:
         changes.append(f"{new.cpu:g} CPU")
     if new.timeout != old.timeout:
-        changes.append(f"a timeout of {format_duration(new.timeout)}" if new.timeout else "no timeout")
+        changes.append(
+            f"a timeout of {format_duration(new.timeout)}" if new.timeout else "no timeout"
+        )
     changes += [f"${name} set" for name, value in new.env.items() if old.env.get(name) != value]
     when = f" in {format_duration(wait)}" if wait else ""
     return f"retrying{when}" + (f" with {', '.join(changes)}" if changes else "")

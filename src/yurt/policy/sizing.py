@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct, field
 
 from yurt.policy.forecast import MIN_HEADROOM, Forecaster, Sample
+from yurt.spec.trace import TraceRow
 from yurt.spec.units import GIB, MIB, whole_mib
 
 AUTO_GUESS = 256 * MIB  # What an `auto` job is taken to ask for.
@@ -57,6 +58,11 @@ class History(Struct, kw_only=True, omit_defaults=True):
         declared = self.declared or 0
         peaks = (sample.peak for sample in self.samples[-20:])
         return max(self.too_small * 2, self.floor, *peaks) > declared
+
+    def redeclare(self, size: int | None) -> None:
+        """Take a size that was advised from this history, and so covers all that it has seen."""
+        self.declared, self.too_small = size, 0
+        self.floor = self.floor if self.floor == size else 0
 
     def learn_too_small(self, size: int) -> None:
         """An attempt ran out at `size`. That bounds the need from below, and measures nothing."""
@@ -121,14 +127,6 @@ def advised_size(history: History) -> int | None:
     return -(-whole_mib(size) // step) * step
 
 
-class TraceRow(Struct, frozen=True):
-    job: str
-    input_bytes: int | None
-    requested_bytes: int | None
-    peak_bytes: int
-    seconds: float
-
-
 def replay(rows: Iterable[TraceRow]) -> Iterator[list[int]]:
     """The sizes tried for each row, if running out meant starting again."""
     histories: dict[str, History] = {}
@@ -141,7 +139,9 @@ def replay(rows: Iterable[TraceRow]) -> Iterator[list[int]]:
         while not sizes or sizes[-1] < row.peak_bytes:
             if sizes:
                 history.learn_too_small(sizes[-1])
-            sizes.append(starting_size(history, peers, input_bytes=row.input_bytes, requested=requested))
-        sample = Sample(row.peak_bytes, row.input_bytes, row.seconds)
+            sizes.append(
+                starting_size(history, peers, input_bytes=row.input_bytes, requested=requested)
+            )
+        sample = Sample(row.peak_bytes, row.input_bytes, row.seconds or 0.0)
         learn_from_success(history, peers, sizes[-1], sample, requested=requested)
         yield sizes

@@ -37,7 +37,9 @@ MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
 def value_name(text: str) -> str:
     """The name of a var or a matrix key."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", text):
-        raise ValueError(f"'{text}' cannot be part of a variable's name; use letters, digits, _ and -")
+        raise ValueError(
+            f"'{text}' cannot be part of a variable's name; use letters, digits, _ and -"
+        )
     return text
 
 
@@ -117,7 +119,9 @@ JOB = record(
 )
 
 
-def read_family(scope: Scope, workers: Mapping, family: str, node: Mapping, line: int) -> Iterator[Job]:
+def read_family(
+    scope: Scope, workers: Mapping, family: str, node: Mapping, line: int
+) -> Iterator[Job]:
     """The jobs of one entry. After a fault they are good only for finding more faults."""
     shared = variables("vars", scope.vars)
     axes = _read_matrix(scope, node)
@@ -132,7 +136,9 @@ def read_family(scope: Scope, workers: Mapping, family: str, node: Mapping, line
     for values in itertools.product(*axes.values()):
         matrix = dict(zip(axes, values, strict=True))
         if template is None or varies:
-            template = _read_job(Scope(scope.faults, scope.vars, matrix), workers, family, node, line)
+            template = _read_job(
+                Scope(scope.faults, scope.vars, matrix), workers, family, node, line
+            )
         label = ",".join(f"{key}={value}" for key, value in matrix.items())
         env = shared | variables("matrix", matrix)
         yield msgspec.structs.replace(template, name=f"{family}[{label}]", env=env)
@@ -142,8 +148,8 @@ def _read_matrix(scope: Scope, job: Mapping) -> dict[str, tuple[str, ...]] | Non
     """The matrix's values by key: empty if there is none, None if it has a fault."""
     if (node := job.values.get("matrix")) is None:
         return {}
-    axes: dict[str, tuple[str, ...]] | None
-    axes = Scope(scope.faults, scope.vars, {}).read(_MATRIX, node, "matrix")
+    outside = Scope(scope.faults, scope.vars, {})
+    axes: dict[str, tuple[str, ...]] | None = outside.read(_MATRIX, node, "matrix")
     if axes is None or len(axes) < len(as_mapping(node).values):
         return None
     check_distinct(scope, "matrix", node)

@@ -111,7 +111,10 @@ def map_of(value: Kind, parse_key: Callable[[str], str] = not_blank) -> Kind:
     def read(scope: Scope, node: Node, label: str) -> dict[str, Any]:
         mapping = as_mapping(node)
         pairs = (
-            (scope.read(key_kind, mapping.keys[name], label), scope.read(value, each, f"{label}.{name}"))
+            (
+                scope.read(key_kind, mapping.keys[name], label),
+                scope.read(value, each, f"{label}.{name}"),
+            )
             for name, each in mapping.values.items()
         )
         return {key: each for key, each in pairs if key is not None and each is not None}

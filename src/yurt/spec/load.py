@@ -55,7 +55,9 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     faults = Faults(path)
     root = parse_document(text, faults)
     if not isinstance(root, Mapping):
-        faults.add(root.line if root else 1, "expected 'jobs:' with a job below it; see 'yurt init'")
+        faults.add(
+            root.line if root else 1, "expected 'jobs:' with a job below it; see 'yurt init'"
+        )
         raise faults.error()
     for key, node in root.keys.items():
         if key not in _TOP_LEVEL and not key.startswith("x-"):

@@ -19,7 +19,9 @@ def find_file(given: str | os.PathLike[str] | None) -> Path:
     if given is None:
         if found := nearest_file():
             return found
-        raise InputError("no yurt.yaml here or above; make one with 'yurt init', or name it with -f")
+        raise InputError(
+            "no yurt.yaml here or above; make one with 'yurt init', or name it with -f"
+        )
     path = Path(given)
     if path.is_dir():
         path = _file_in(path) or path / FILE_NAMES[0]
@@ -28,6 +30,11 @@ def find_file(given: str | os.PathLike[str] | None) -> Path:
 
 def _file_in(folder: Path) -> Path | None:
     return next((folder / name for name in FILE_NAMES if os.path.isfile(folder / name)), None)
+
+
+def nameless_project() -> str:
+    """The project of a command that runs with no file."""
+    return default_project_name(nearest_file() or Path.cwd() / FILE_NAMES[0])
 
 
 def default_project_name(file: Path) -> str:

@@ -104,6 +104,25 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         """The jobs that each name stands for."""
         return members_by_name(self.jobs.values())
 
+    @cached_property
+    def _outputs_through(self) -> dict[str, tuple[str, ...]]:
+        return {}
+
+    def outputs_before(self, job: Job) -> tuple[str, ...]:
+        """The outputs of all that the job needs, however indirectly."""
+        known = self._outputs_through
+        unvisited = [need for need in job.needs if need not in known]
+        while unvisited:
+            members = self.members[unvisited[-1]]
+            needs = dict.fromkeys(need for member in members for need in member.needs)
+            if missing := [need for need in needs if need not in known]:
+                unvisited += missing
+                continue
+            paths = [path for need in needs for path in known[need]]
+            paths += [path for member in members for path in member.outputs]
+            known[unvisited.pop()] = tuple(dict.fromkeys(paths))
+        return tuple(dict.fromkeys(path for need in job.needs for path in known[need]))
+
     def select(self, names: Sequence[str]) -> list[Job]:
         """The named jobs and all that they need, in the file's order; with no names, every job."""
         if not names:

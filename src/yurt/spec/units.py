@@ -108,10 +108,16 @@ def format_size(size: float) -> str:
 def spell_size(size: int) -> str:
     """A size as it would be typed in yurt.yaml, never less than the given one."""
     mebibytes = whole_mib(size) // MIB
-    return f"{mebibytes / 1024:g}GiB" if mebibytes % 512 == 0 < mebibytes // 1024 else f"{mebibytes}MiB"
+    return (
+        f"{mebibytes / 1024:g}GiB"
+        if mebibytes % 512 == 0 < mebibytes // 1024
+        else f"{mebibytes}MiB"
+    )
 
 
 def format_duration(seconds: float) -> str:
+    if 0 < seconds < 0.1:
+        return f"{max(1, round(seconds * 1000))} ms"
     if seconds < 59.95:
         return f"{round(seconds, 2 if seconds < 1 else 1):g} s"
     minutes, rest = divmod(round(seconds), 60)

@@ -28,9 +28,9 @@ from yurt.spec.rules import RULES
 
 _AUTO = "auto"
 _V1_CONTROLLERS = (
-    "blkio cpu cpuacct cpuset devices freezer hugetlb memory misc net_cls net_prio perf_event "
-    "pids rdma"
-).split()
+    *("blkio", "cpu", "cpuacct", "cpuset", "devices", "freezer", "hugetlb", "memory", "misc"),
+    *("net_cls", "net_prio", "perf_event", "pids", "rdma"),
+)
 _PER_CPU_KEYS = {"memory_per_cpu": "memory", "memory_max_per_cpu": "memory_max"}
 
 
@@ -191,7 +191,9 @@ def conflicts(worker: WorkerSpec) -> list[tuple[str, str]]:
     found = []
     declared = worker.declared
     if declared and worker.memory_max and (cap := worker.memory_max.total(worker.cpu)) < declared:
-        sizes = f"memory_max ({units.format_size(cap)}) is below memory ({units.format_size(declared)})"
+        sizes = (
+            f"memory_max ({units.format_size(cap)}) is below memory ({units.format_size(declared)})"
+        )
         found.append(("memory_max", f"{sizes}; raise it, or lower memory"))
     for key, memory in (("memory", worker.memory), ("memory_max", worker.memory_max)):
         if memory and memory.total(worker.cpu) < units.SMALLEST_MEMORY:

@@ -16,7 +16,8 @@ class Sizes:
 
     def put(self, project: str, job: str, history: bytes) -> None:
         self._db.execute(
-            "INSERT INTO sizes VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET history = excluded.history",
+            "INSERT INTO sizes VALUES (?, ?, ?)"
+            " ON CONFLICT DO UPDATE SET history = excluded.history",
             (project, job, history),
         )
 

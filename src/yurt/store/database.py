@@ -17,7 +17,9 @@ BUSY_SECONDS = 60
 def default_state_dir() -> Path:
     if chosen := os.environ.get("YURT_STATE_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "yurt"
+    return (
+        Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "yurt"
+    )
 
 
 def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sqlite3.Connection:

@@ -3,7 +3,7 @@
 import json
 import shutil
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from yurt.store.owners import is_alive
 from yurt.store.results import AttemptResult, JobResult, RunResult
 
 _ATTEMPT = msgspec.json.Decoder(AttemptResult)
-_RUN_COLUMNS = "id, project, workspace, file, engine, vars, selection, status, owner, started, ended"
+_RUN_COLUMNS = (
+    "id, project, workspace, file, engine, vars, selection, status, owner, started, ended"
+)
 INTERRUPTED = "its yurt process died"
 
 
@@ -35,7 +37,6 @@ class OpenAttempt(Struct):
 
     job_id: int
     job: str
-    worker: str
     record: AttemptResult
 
 
@@ -49,14 +50,16 @@ class Runs:
 
     # Writing
 
-    def create(self, project: Project, selection: list[str], engine: str, owner: str, now: float) -> int:
+    def create(
+        self, project: Project, selection: list[str], engine: str, owner: str, now: float
+    ) -> int:
         file = project.file and str(project.file)
         place = (project.name, str(project.workspace), file, engine)
         asked = (json.dumps(project.overrides), json.dumps(selection))
         cursor = self._db.execute(
             "INSERT INTO runs (project, workspace, file, engine, vars, selection, status, owner,"
-            " started) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*place, *asked, Status.RUNNING.value, owner, now),
+            " token, started) VALUES (?, ?, ?, ?, ?, ?, 'running', ?, ?, ?)",
+            (*place, *asked, owner, f"yurt-{owner}", now),
         )
         assert cursor.lastrowid is not None
         return cursor.lastrowid
@@ -69,35 +72,45 @@ class Runs:
         )
 
     def finish(self, run: int, status: Status, now: float) -> None:
-        self._db.execute("UPDATE runs SET status = ?, ended = ? WHERE id = ?", (status.value, now, run))
+        self._db.execute(
+            "UPDATE runs SET status = ?, ended = ? WHERE id = ?", (status.value, now, run)
+        )
 
-    def put_jobs(self, run: int, fingerprints: Iterable[tuple[str, str]]) -> None:
-        """Make these jobs pending. One whose definition changed loses its planned retry."""
+    def put_jobs(self, run: int, jobs: Iterable[tuple[str, str, str]]) -> None:
+        """Make jobs pending, given their names, fingerprints and reasons to wait.
+
+        One whose definition changed loses its planned retry.
+        """
         self._db.executemany(
-            "INSERT INTO jobs (run, name, fingerprint, status) VALUES (?, ?, ?, 'pending')"
-            " ON CONFLICT DO UPDATE SET status = 'pending', reason = NULL,"
+            "INSERT INTO jobs (run, name, fingerprint, reason, status)"
+            " VALUES (?, ?, ?, ?, 'pending')"
+            " ON CONFLICT DO UPDATE SET status = 'pending', reason = excluded.reason,"
             " plan = iif(fingerprint = excluded.fingerprint, plan, NULL),"
             " fingerprint = excluded.fingerprint",
-            ((run, name, fingerprint) for name, fingerprint in fingerprints),
+            ((run, *job) for job in jobs),
         )
 
     def set_job(self, job: int, status: Status, reason: str | None = None) -> None:
-        self._db.execute("UPDATE jobs SET status = ?, reason = ? WHERE id = ?", (status.value, reason, job))
+        self._db.execute(
+            "UPDATE jobs SET status = ?, reason = ? WHERE id = ?", (status.value, reason, job)
+        )
 
     def set_plan(self, job: int, plan: bytes | None) -> None:
         self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
 
-    def put_attempt(self, job: int, worker: str, record: AttemptResult) -> None:
+    def put_attempt(self, job: int, record: AttemptResult) -> None:
         self._db.execute(
-            "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?, ?)",
-            (job, record.number, worker, msgspec.json.encode(record).decode()),
+            "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?)",
+            (job, record.number, msgspec.json.encode(record).decode()),
         )
 
     def request_cancel(self, run: int) -> None:
         self._db.execute("UPDATE runs SET cancel_requested = 1 WHERE id = ?", (run,))
 
     def delete(self, run: int) -> None:
-        self._db.execute("DELETE FROM attempts WHERE job IN (SELECT id FROM jobs WHERE run = ?)", (run,))
+        self._db.execute(
+            "DELETE FROM attempts WHERE job IN (SELECT id FROM jobs WHERE run = ?)", (run,)
+        )
         self._db.execute("DELETE FROM jobs WHERE run = ?", (run,))
         self._db.execute("DELETE FROM runs WHERE id = ?", (run,))
         shutil.rmtree(self.folder_of(run), ignore_errors=True)
@@ -107,6 +120,9 @@ class Runs:
     def cancel_requested(self, run: int) -> bool:
         query = "SELECT cancel_requested FROM runs WHERE id = ?"
         return bool(self._db.execute(query, (run,)).fetchone()[0])
+
+    def token(self, run: int) -> str:
+        return str(self._db.execute("SELECT token FROM runs WHERE id = ?", (run,)).fetchone()[0])
 
     def jobs(self, run: int) -> dict[str, StoredJob]:
         rows = self._db.execute(
@@ -121,27 +137,37 @@ class Runs:
 
     def open_attempts(self, run: int) -> list[OpenAttempt]:
         rows = self._db.execute(
-            "SELECT id, name, worker, record FROM jobs JOIN attempts ON job = id"
+            "SELECT id, name, record FROM jobs JOIN attempts ON job = id"
             " WHERE run = ? AND json_extract(record, '$.outcome') IS NULL",
             (run,),
         )
-        return [OpenAttempt(job, name, worker, _ATTEMPT.decode(text)) for job, name, worker, text in rows]
+        return [OpenAttempt(job, name, _ATTEMPT.decode(text)) for job, name, text in rows]
 
     def unfinished(self, workspace: Path) -> list[RunResult]:
         """This workspace's runs whose process died."""
         runs = self._headers("workspace = ? AND ended IS NULL", (str(workspace),))
         return [run for run in runs if run.status is not Status.RUNNING]
 
-    def recent(self, workspace: Path | None, most: int) -> list[RunResult]:
+    def recent(self, workspaces: Sequence[Path] | None, most: int) -> list[RunResult]:
         """Runs without their jobs, the newest first."""
-        if workspace is None:
+        if workspaces is None:
             return self._headers("1", (), most)
-        return self._headers("workspace = ?", (str(workspace),), most)
+        return self._newest_in(workspaces, "1", (), most)
 
-    def resumable(self, workspace: Path, file: Path | None = None) -> RunResult | None:
-        """The latest run of a file in this workspace, without its jobs."""
-        where = "workspace = ? AND file = coalesce(?, file)"
-        return next(iter(self._headers(where, (str(workspace), file and str(file)), 1)), None)
+    def resumable(self, workspaces: Sequence[Path], file: Path | None) -> RunResult | None:
+        """The latest run of that file, or else of any, without its jobs."""
+        found = self._newest_in(workspaces, "file = coalesce(?, file)", (file and str(file),), 1)
+        return found[0] if found else None
+
+    def _newest_in(
+        self, workspaces: Sequence[Path], where: str, values: tuple[Any, ...], most: int
+    ) -> list[RunResult]:
+        found = [
+            run
+            for workspace in set(workspaces)
+            for run in self._headers(f"workspace = ? AND {where}", (str(workspace), *values), most)
+        ]
+        return sorted(found, key=lambda run: -int(run.run))[:most]
 
     def header(self, run: int | str) -> RunResult:
         is_id = str(run).isascii() and str(run).isdigit() and len(str(run)) < 19

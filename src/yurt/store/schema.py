@@ -11,7 +11,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             vars TEXT NOT NULL,  -- JSON: the overrides
             selection TEXT NOT NULL,  -- JSON: the jobs asked for
             status TEXT NOT NULL,
-            owner TEXT NOT NULL,
+            owner TEXT NOT NULL,  -- The process that drives it
+            token TEXT NOT NULL,  -- Starts the name of each of its workers
             cancel_requested INTEGER NOT NULL DEFAULT 0,
             started REAL NOT NULL,
             ended REAL
@@ -30,7 +31,6 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         """CREATE TABLE attempts (
             job INTEGER NOT NULL,
             number INTEGER NOT NULL,
-            worker TEXT NOT NULL,  -- The name by which the engine finds it again
             record TEXT NOT NULL,  -- JSON: an AttemptResult
             PRIMARY KEY (job, number)
         ) WITHOUT ROWID""",

@@ -1,0 +1,3 @@
+from yurt.cli.main import main
+
+main()

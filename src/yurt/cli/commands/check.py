@@ -1,0 +1,33 @@
+import asyncio
+from typing import Any
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.engines.base import EngineOptions
+from yurt.runs.session import connected
+from yurt.runs.workers import misfits
+from yurt.spec.faults import place
+from yurt.spec.load import load
+from yurt.spec.model import Project
+from yurt.spec.units import counted
+
+
+@click.command("check")
+@options.file
+@options.var
+@options.engine_flags
+def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: Any) -> None:
+    """Report every fault in a file.
+
+    A job that could never start here draws only a warning, since it may be meant for elsewhere.
+    """
+    project = load(file, vars=dict(overrides))
+    for problem in asyncio.run(_misfits(project, options.engine_options(**engine))):
+        terminal.tell(f"warning: {problem}")
+    terminal.say(f"{place(project.file or '')} is valid: {counted(len(project.jobs), 'job')}")
+
+
+async def _misfits(project: Project, chosen: EngineOptions) -> list[str]:
+    async with connected(chosen, terminal.notice) as engine:
+        return misfits(project, list(project.jobs.values()), engine)

@@ -1,0 +1,35 @@
+import asyncio
+from typing import Any
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.cli.main import BROKEN
+from yurt.runs.doctor import examine
+from yurt.store.store import Store
+
+
+@click.command("doctor")
+@options.as_json
+@options.engine_flags
+def command(as_json: bool, **engine: Any) -> int:
+    """Say what can be enforced here, and how to fix what can't.
+
+    Runs a real job that must be stopped at its memory limit. Exits 3 if it is not.
+    """
+    with Store() as store:
+        findings, works = asyncio.run(examine(store, options.engine_options(**engine)))
+    if as_json:
+        terminal.print_json({"ok": works, "findings": findings})
+    else:
+        rows = []
+        for finding in findings:
+            mark = (
+                terminal.tinted("ok", "succeeded")
+                if finding.ok
+                else terminal.tinted("missing", "paused")
+            )
+            rows.append([finding.topic, mark, finding.text])
+            rows += [["", "", f"fix: {finding.fix}"]] if finding.fix else []
+        terminal.say(terminal.columns(rows))
+    return 0 if works else BROKEN

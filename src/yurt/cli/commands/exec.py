@@ -1,0 +1,148 @@
+import asyncio
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from yurt.cli import options, terminal, wording
+from yurt.cli.main import EXEC_FAILED, INTERRUPTED
+from yurt.errors import InputError, suggest
+from yurt.runs.session import Request, perform
+from yurt.runs.state import JobState, Observer
+from yurt.spec import units
+from yurt.spec.locate import nameless_project
+from yurt.spec.model import Job, Memory, Project, WorkerSpec
+from yurt.spec.rules import Rule
+from yurt.spec.states import Outcome, Status
+from yurt.spec.workers import conflicts, parse_image, parse_memory_or_auto
+from yurt.store.results import AttemptResult
+from yurt.store.store import Store
+
+_STATUSES = {
+    Outcome.OOM: 137,
+    Outcome.EVICTED: 137,
+    Outcome.TIMEOUT: 124,
+    Outcome.CANCELLED: INTERRUPTED,
+}
+_NEVER_RETRY = (Rule(outcomes=tuple(Outcome), attempts=1),)
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option("--name", help="Names it in the history. A named command's size is learned.")
+@click.option(
+    "--memory",
+    type=options.Parsed("size", parse_memory_or_auto),
+    help="A limit, or auto (the default).",
+)
+@click.option("--memory-max", type=options.MEMORY, help="Retry with more memory, up to this.")
+@click.option("--cpu", type=options.CORES, help="Cores to reserve. Default: 1.")
+@click.option("--image", type=options.Parsed("image", parse_image), help="An OCI image to run in.")
+@click.option(
+    "--timeout", type=options.Parsed("duration", units.parse_timeout), help="For each attempt."
+)
+@click.option("--worker", metavar="NAME", help="Start from a worker named in yurt.yaml.")
+@options.file
+@options.var
+@options.engine_flags
+def command(
+    argv: tuple[str, ...],
+    name: str | None,
+    memory: Memory | str | None,
+    memory_max: int | None,
+    cpu: float | None,
+    image: str | None,
+    timeout: float | None,
+    worker: str | None,
+    file: str | None,
+    overrides: tuple[tuple[str, str], ...],
+    **engine: Any,
+) -> int:
+    """Run one command in one worker.
+
+    Its streams are passed through untouched. It runs once, unless --memory-max is given; stdin is
+    not replayed.
+
+    Exits with the command's status, or 137 out of memory, 124 timed out, 125 bad usage or yurt's
+    own failure.
+
+    \b
+    Examples:
+      yurt exec --memory 2GB -- make -j4
+      yurt exec --name link --memory 4GB --memory-max 16GB -- ninja app
+    """
+    project = _project(file, dict(overrides), required=bool(worker or file), wanted=bool(name))
+    if worker and worker not in project.workers:
+        raise InputError(f"unknown worker '{worker}'; {suggest(worker, project.workers)}")
+    spec = project.workers[worker] if worker else WorkerSpec()
+    if memory:
+        spec = replace(spec, memory=memory if isinstance(memory, Memory) else None)
+    spec = replace(spec, cpu=cpu or spec.cpu, image=image or spec.image)
+    spec = (
+        replace(spec, memory_max=Memory(memory_max))
+        if memory_max
+        else replace(spec, retry=_NEVER_RETRY)
+    )
+    for _, problem in conflicts(spec):
+        raise InputError(problem)
+    label = name or os.path.basename(argv[0]).encode(errors="replace").decode()
+    job = Job(name=label, family=label, command=argv, worker=spec, timeout=timeout)
+    request = Request(
+        # Unnamed commands have nothing in common, so nothing is learned of them.
+        project=Project(name=project.name if name else "", workspace=Path.cwd(), jobs={label: job}),
+        options=options.engine_options(**engine),
+        learns=bool(name),
+    )
+    with Store() as store:
+        result = asyncio.run(perform(store, request, _Remarks(retries=bool(memory_max))))
+    if result.status is Status.CANCELLED:
+        return INTERRUPTED
+    last = result.jobs[0].attempts[-1]
+    if last.outcome in (Outcome.OK, Outcome.EXIT):
+        return last.exit_code or 0
+    return _STATUSES.get(last.outcome or Outcome.LOST, EXEC_FAILED)
+
+
+def _project(
+    file: str | None, overrides: dict[str, str], *, required: bool, wanted: bool
+) -> Project:
+    """The nearest file's project. A command that only needs its name can do without the file."""
+    if not (required or wanted):
+        return Project(name="", workspace=Path.cwd())
+    from yurt.spec.load import load
+
+    with suppress(*(() if required else (InputError,))):
+        return load(file, vars=overrides)
+    return Project(name=nameless_project(), workspace=Path.cwd())
+
+
+class _Remarks(Observer):
+    """Speaks only of what the command cannot say itself."""
+
+    def __init__(self, *, retries: bool) -> None:
+        self._retries = retries
+        self._has_waited = False
+
+    def notice(self, message: str) -> None:
+        terminal.notice(message)
+
+    def held_up(self, state: JobState) -> None:
+        if not self._has_waited:
+            self._has_waited = True
+            self.notice(f"{state.name} {state.reason}")
+
+    def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
+        again = state.status is Status.PENDING
+        if not again and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
+            return
+        text = wording.ending(attempt if self._retries else replace(attempt, decision=None))
+        if attempt.outcome in (Outcome.OOM, Outcome.EVICTED) and not self._retries:
+            text += "; raise --memory, or give --memory-max to retry with more"
+        with suppress(OSError):
+            if again and not stat.S_ISCHR(os.fstat(0).st_mode):
+                text += " (stdin is not replayed)"
+        self.notice(f"{state.name}: {text.replace('raise memory_max', 'raise --memory-max')}")

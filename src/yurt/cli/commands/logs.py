@@ -1,0 +1,78 @@
+import shutil
+import sys
+import time
+from contextlib import suppress
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.errors import InputError, suggest
+from yurt.spec.states import Status
+from yurt.store.results import JobResult
+from yurt.store.store import Store
+
+POLL_SECONDS = 0.1
+
+
+@click.command("logs")
+@click.argument("job")
+@click.option("--run", help="Default: this workspace's latest.")
+@click.option("--attempt", type=click.IntRange(1), help="Default: the last.")
+@click.option("--follow", is_flag=True, help="Keep printing until the job ends, over its retries.")
+@options.file
+def command(job: str, run: str | None, attempt: int | None, follow: bool, file: str | None) -> None:
+    """Print a job's output.
+
+    \b
+    Examples:
+      yurt logs build --follow
+      yurt logs 'test[node=22]' --run 12 --attempt 1
+    """
+    with Store() as store:
+        chosen = options.chosen_run(store, run, file)
+        if chosen.file is None:
+            raise InputError(
+                f"run {chosen.run} was 'yurt exec', whose output is not stored; try --run"
+            )
+        state = _job(store, chosen.run, job)
+        number, position = attempt or max(1, len(state.attempts)), 0
+        while True:
+            # Asked before reading, so that nothing written before the end is missed.
+            is_live = follow and store.runs.header(chosen.run).status is Status.RUNNING
+            state = _job(store, chosen.run, job)
+            is_live = is_live and state.status in (Status.PENDING, Status.RUNNING)
+            if number <= len(state.attempts):
+                current = state.attempts[number - 1]
+                position = _copy(current.log or "", position)
+                if not follow or (current.outcome and attempt):
+                    return
+                if number < len(state.attempts):
+                    number, position = number + 1, 0
+                    terminal.notice(f"attempt {number}")
+                    continue
+                if not is_live:
+                    return
+            elif not is_live:
+                tries = f"has no attempt {number}; its last is {len(state.attempts)}"
+                raise InputError(
+                    f"{job} {tries if state.attempts else f'has not run: {state.reason}'}"
+                )
+            time.sleep(POLL_SECONDS)
+
+
+def _job(store: Store, run: str, name: str) -> JobResult:
+    if jobs := store.runs.result(run, only_job=name).jobs:
+        return jobs[0]
+    names = store.runs.job_names(int(run))
+    if members := [each for each in names if each.startswith(f"{name}[")]:
+        raise InputError(f"{name} is a matrix; name one of its jobs, such as '{members[0]}'")
+    raise InputError(f"run {run} has no job '{name}'; {suggest(name, names)}")
+
+
+def _copy(path: str, position: int) -> int:
+    with suppress(FileNotFoundError), open(path, "rb") as log:
+        log.seek(position)
+        shutil.copyfileobj(log, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        return log.tell()
+    return position

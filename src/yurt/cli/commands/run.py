@@ -1,0 +1,113 @@
+import asyncio
+import shlex
+import sys
+from contextlib import closing
+from typing import Any
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.cli.main import FAILED, INTERRUPTED
+from yurt.cli.progress import Lines
+from yurt.cli.summary import summary
+from yurt.runs.api import find_resumable, reload_for
+from yurt.runs.preview import preview
+from yurt.runs.session import Request, perform
+from yurt.spec.load import load
+from yurt.spec.locate import find_file
+from yurt.spec.states import Status
+from yurt.spec.units import format_duration, format_size
+from yurt.store.store import Store
+
+
+@click.command("run")
+@click.argument("jobs", nargs=-1, metavar="[JOB]...")
+@options.file
+@options.var
+@click.option("--resume", is_flag=True, help="Continue this workspace's latest run.")
+@click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
+@click.option("--dry-run", is_flag=True, help="Show each job's worker, and start nothing.")
+@options.as_json
+@options.engine_flags
+def command(
+    jobs: tuple[str, ...],
+    file: str | None,
+    overrides: tuple[tuple[str, str], ...],
+    resume: bool,
+    fail_fast: bool,
+    dry_run: bool,
+    as_json: bool,
+    **engine: Any,
+) -> int:
+    """Run jobs and what they need.
+
+    With no JOB, runs them all. A failure skips only the jobs that need it.
+
+    \b
+    Examples:
+      yurt run
+      yurt run test --var tag=15
+      yurt run 'test[node=22]'
+      yurt run --resume
+    """
+    project = None if resume else load(file, vars=dict(overrides))
+    with Store() as store:
+        previous = None
+        if project is None:
+            previous = find_resumable(
+                store, options.workspaces_of(file), find_file(file) if file else None
+            )
+            project = reload_for(previous, dict(overrides))
+        request = Request(
+            project=project,
+            options=options.engine_options(default=previous.engine if previous else None, **engine),
+            selection=jobs,
+            resume=previous,
+            fail_fast=fail_fast,
+        )
+        if dry_run:
+            _print_preview(asyncio.run(preview(store, request, Lines())), as_json)
+            return 0
+        with closing(_view()) as view:
+            result = asyncio.run(perform(store, request, view))
+    (terminal.tell if as_json else terminal.say)(summary(result, project))
+    if as_json:
+        terminal.print_json(result)
+    return {Status.SUCCEEDED: 0, Status.CANCELLED: INTERRUPTED}.get(result.status, FAILED)
+
+
+def _view() -> Lines:
+    if not terminal.is_terminal(sys.stderr):
+        return Lines()
+    from yurt.cli.live import LiveView
+
+    return LiveView()
+
+
+def _print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        terminal.print_json({"jobs": jobs})
+        return
+    for job in jobs:
+        memory = format_size(job["memory_bytes"])
+        if job["auto"]:
+            memory = f"auto, reserving {memory}"
+        elif job["memory_bytes"] != job["declared_bytes"]:
+            memory += f" (learned; {format_size(job['declared_bytes'])} is declared)"
+        facts = {
+            "memory": f"{memory}, at most {format_size(job['memory_max_bytes'])}",
+            "cpu": f"{job['cpu']:g}" + (f", at most {job['cpu_max']:g}" if job["cpu_max"] else ""),
+            "timeout": job["timeout"] and format_duration(job["timeout"]),
+            "env": shlex.join(f"{name}={value}" for name, value in job["env"].items()),
+            "cgroup_v1_override": ", ".join(map("=".join, job["cgroup_v1_override"].items())),
+            **{key: job[key] for key in ("image", "pids_max", "cgroup_v2_override", "retry_rules")},
+            **{key: ", ".join(job[key]) for key in ("needs", "pass_env", "constraints")},
+            "one_per_node": job["one_per_node"] and "true",
+            "run": shlex.join(job["command"]).replace("\n", "\n      "),
+        }
+        terminal.say(job["name"])
+        terminal.say(
+            terminal.columns([["", key, str(value)] for key, value in facts.items() if value])
+        )
+        if job["rendered"]:
+            terminal.print_json(job["rendered"])

@@ -1,0 +1,54 @@
+import click
+
+from yurt.cli import options, terminal, wording
+from yurt.cli.summary import totals
+from yurt.spec.states import Outcome, Status
+from yurt.spec.units import format_duration, format_size
+from yurt.store.results import AttemptResult, JobResult
+from yurt.store.store import Store
+
+
+@click.command("show")
+@click.argument("run", required=False)
+@options.file
+@options.as_json
+def command(run: str | None, file: str | None, as_json: bool) -> None:
+    """Show a run's jobs, attempts and decisions.
+
+    RUN defaults to this workspace's latest. A job that waits says why.
+    """
+    with Store() as store:
+        result = store.runs.result(options.chosen_run(store, run, file).run)
+    if as_json:
+        terminal.print_json(result)
+        return
+    rows = [["JOB", "STATUS", "TRY", "MEMORY", "PEAK", "TOOK", ""]]
+    for job in result.jobs:
+        lines = [_attempt_cells(attempt) for attempt in job.attempts]
+        if _has_more_to_say(job):
+            lines.append(["-", "", "", "", job.reason or ""])
+        rows.append([job.name, terminal.tinted(job.status, job.status), *lines[0]])
+        rows += [["", "", *line] for line in lines[1:]]
+    terminal.say(terminal.columns(rows))
+    terminal.say(totals(result))
+
+
+def _has_more_to_say(job: JobResult) -> bool:
+    if not job.attempts:
+        return True
+    last = job.attempts[-1]
+    return job.status is not Status.SUCCEEDED and job.reason not in (
+        None,
+        last.decision,
+        last.detail,
+    )
+
+
+def _attempt_cells(attempt: AttemptResult) -> list[str]:
+    return [
+        str(attempt.number),
+        wording.size_of(attempt),
+        "?" if attempt.peak_bytes is None else format_size(attempt.peak_bytes),
+        "?" if attempt.seconds is None else format_duration(attempt.seconds),
+        "ok" if attempt.outcome is Outcome.OK else wording.ending(attempt),
+    ]

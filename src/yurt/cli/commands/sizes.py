@@ -1,0 +1,154 @@
+from pathlib import Path
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.errors import InputError, suggest
+from yurt.policy import sizing
+from yurt.runs.advice import Advice, advise
+from yurt.runs.learning import Learning
+from yurt.spec.faults import place
+from yurt.spec.load import load
+from yurt.spec.locate import nameless_project, nearest_file
+from yurt.spec.model import Project
+from yurt.spec.rewrite import write_sizes
+from yurt.spec.trace import read_trace
+from yurt.spec.units import GIB, counted, format_size
+from yurt.store.store import Store
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+@click.group("sizes", invoke_without_command=True)
+@options.file
+@options.var
+@options.as_json
+@click.option("--write", is_flag=True, help="Put the advised memory into the file.")
+@click.option("--forget", metavar="JOB", multiple=True, help="Clear what was learned of a job.")
+@click.pass_context
+def command(
+    context: click.Context,
+    file: str | None,
+    overrides: tuple[tuple[str, str], ...],
+    as_json: bool,
+    write: bool,
+    forget: tuple[str, ...],
+) -> None:
+    """Show declared, used and advised sizes."""
+    if context.invoked_subcommand:
+        return
+    if file or write or nearest_file():
+        project = load(file, vars=dict(overrides))
+    else:
+        project = Project(name=nameless_project(), workspace=Path.cwd())
+    say = terminal.tell if as_json else terminal.say
+    with Store() as store:
+        learning = Learning(store.sizes, project.name)
+        known = [*project.members, *learning.names()]
+        with store.transaction():
+            for name in forget:
+                if not learning.forget(name) and name not in project.members:
+                    raise InputError(f"unknown job '{name}'; {suggest(name, known)}")
+        advice = advise(project, learning)
+        if write:
+            for line in _write(project, advice):
+                say(line)
+            with store.transaction():
+                learning.carry_over(project, load(file, vars=dict(overrides)))
+    for name in forget:
+        say(f"forgot {name}")
+    if as_json:
+        saved = sum(each.saved_gib_hours for each in advice)
+        terminal.print_json({"project": project.name, "jobs": advice, "saved_gib_hours": saved})
+    elif not write and not forget:
+        _print_table(advice)
+
+
+def _write(project: Project, advice: list[Advice]) -> list[str]:
+    rewrite = write_sizes(
+        project, {each.name: each.advised_bytes for each in advice if each.advised_bytes}
+    )
+    lines = []
+    for change in rewrite.changes:
+        jobs = ", ".join(change.jobs) if len(change.jobs) <= 4 else counted(len(change.jobs), "job")
+        lines.append(
+            f"{place(project.file or '', change.line)}: {change.old} -> {change.new} ({jobs})"
+        )
+    return [*lines, *rewrite.left_alone] or [
+        "nothing to change; only declared sizes of jobs that have run are written"
+    ]
+
+
+def _print_table(advice: list[Advice]) -> None:
+    def size(value: int | None) -> str:
+        return "-" if value is None else format_size(value)
+
+    def cores(value: float | None) -> str:
+        return "-" if value is None else f"{value:g}"
+
+    rows = [["JOB", "RUNS", "MEMORY", "USED", "ADVISED", "CPU", "USED", "ADVISED", "RECENT PEAKS"]]
+    for each in advice:
+        top = max(each.recent_peaks, default=1)
+        rows.append(
+            [
+                each.name,
+                str(each.runs),
+                size(each.declared_bytes) if each.declared_bytes else "auto",
+                f"over {size(each.too_small_bytes)}"
+                if each.too_small_bytes
+                else size(each.used_bytes),
+                size(each.advised_bytes),
+                *map(cores, (each.declared_cpu, each.used_cpu, each.advised_cpu)),
+                "".join(_BARS[round(peak / top * (len(_BARS) - 1))] for peak in each.recent_peaks),
+            ]
+        )
+    if not any(each.advised_bytes for each in advice):
+        terminal.say("nothing has been learned yet; run the jobs first")
+        return
+    terminal.say(terminal.columns(rows))
+    saved = sum(each.saved_gib_hours for each in advice)
+    amount = f"{saved:.2f}" if saved >= 0.01 or not saved else "under 0.01"
+    terminal.say(f"the advised sizes would have saved {amount} GiB-hours of memory in recent runs")
+    if any(
+        each.declared_bytes and each.advised_bytes not in (None, each.declared_bytes)
+        for each in advice
+    ):
+        terminal.say("apply them with: yurt sizes --write")
+
+
+@command.command("replay")
+@click.argument("trace", type=click.Path(path_type=Path))
+@options.as_json
+@click.pass_context
+def replay(context: click.Context, trace: Path, as_json: bool) -> None:
+    """Score the sizing policy on recorded runs.
+
+    TRACE is CSV, in the order in which the jobs ran, with the columns
+    job,input_bytes,requested_bytes,peak_bytes,seconds.
+    """
+    rows = read_trace(trace)
+    attempts = list(sizing.replay(rows))
+    wasted = as_requested = 0.0
+    for row, sizes in zip(rows, attempts, strict=True):
+        hours = (row.seconds or 0) / 3600
+        wasted += (sum(sizes) - row.peak_bytes) / GIB * hours
+        as_requested += (
+            max(0, (row.requested_bytes or sizing.TRACE_GUESS) - row.peak_bytes) / GIB * hours
+        )
+    ran_out = sum(len(sizes) > 1 for sizes in attempts)
+    if as_json or (context.parent and context.parent.params["as_json"]):
+        terminal.print_json(
+            {
+                "tasks": len(rows),
+                "out_of_memory": ran_out,
+                "wasted_gib_hours": wasted,
+                "requested_wasted_gib_hours": as_requested,
+                "attempts": attempts,
+            }
+        )
+        return
+    terminal.say(
+        f"{counted(len(rows), 'task')} of {counted(len({row.job for row in rows}), 'job')}"
+    )
+    terminal.say(f"out of memory: {ran_out} ({ran_out / max(1, len(rows)):.1%})")
+    terminal.say(f"wasted: {wasted:.1f} GiB-hours, against {as_requested:.1f} as requested")

@@ -1,0 +1,86 @@
+"""A run's progress on a terminal: what runs, and its memory against its limit."""
+
+from itertools import islice
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from yurt.cli import wording
+from yurt.cli.progress import Lines
+from yurt.runs.state import JobState, Progress
+from yurt.spec.states import Outcome
+from yurt.spec.units import format_duration, format_size
+from yurt.store.results import AttemptResult
+
+MOST_WAITING = 3
+MOST_LISTED = 50  # In a larger run, a job that simply succeeds leaves no line behind.
+
+
+class LiveView(Lines):
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(stderr=True, highlight=False)
+        self._live = Live(
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def line(self, text: str) -> None:
+        self._console.print(Text.from_ansi(text), soft_wrap=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def attempt_began(self, state: JobState, attempt: AttemptResult) -> None: ...
+
+    def held_up(self, state: JobState) -> None: ...
+
+    def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
+        if attempt.outcome is not Outcome.OK or self._total <= MOST_LISTED:
+            super().attempt_ended(state, attempt)
+        else:
+            self._done += 1
+
+    def progress(self, progress: Progress) -> None:
+        running = Table.grid(padding=(0, 2))
+        held = [state for state in progress.active if not state.running]
+        started = (state for state in progress.active if state.running)
+        for state in islice(started, max(1, self._console.height - MOST_WAITING - 3)):
+            running.add_row(*_cells(state))
+        waiting = [
+            Text(f"  {state.name}  {state.reason or 'starting'}", style="dim", no_wrap=True)
+            for state in [*held, *progress.waiting][:MOST_WAITING]
+        ]
+        count = len(progress.active) - len(held)
+        headline = Text(f"{progress.done} of {progress.total} done, {count} running", style="bold")
+        self._live.start()
+        self._live.update(Group(headline, running, *waiting), refresh=True)
+
+
+def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
+    assert state.record
+    assert state.running
+    used, size = state.running.usage(), state.record.memory_bytes
+    colour = "red" if used and used > 0.9 * size and size == state.record.limit_bytes else "green"
+    again = f", attempt {state.record.number}" if state.record.number > 1 else ""
+    return (
+        Text(f"  {state.name}", no_wrap=True),
+        ProgressBar(
+            total=size,
+            completed=used or 0,
+            width=16,
+            complete_style=colour,
+            finished_style="yellow",
+        ),
+        Text(
+            f"{'?' if used is None else format_size(used)} of {wording.size_of(state.record)}",
+            no_wrap=True,
+        ),
+        Text(f"{format_duration(round(state.running.elapsed))}{again}", style="dim", no_wrap=True),
+    )

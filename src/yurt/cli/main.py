@@ -1,0 +1,96 @@
+"""Finds the command, and turns its errors into a message and an exit status."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from yurt.cli import terminal
+from yurt.errors import InputError, YurtError, suggest
+
+COMMANDS = (
+    "run",
+    "exec",
+    "init",
+    "check",
+    "schema",
+    "doctor",
+    "runs",
+    "show",
+    "logs",
+    "cancel",
+    "gc",
+    "sizes",
+)
+FAILED, BAD_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
+EXEC_FAILED = 125
+
+
+class _LazyGroup(click.Group):
+    chosen: str | None = None
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"unknown command '{cmd_name}'; {suggest(cmd_name, COMMANDS)}")
+        self.chosen = cmd_name
+        command: click.Command = import_module(f"yurt.cli.commands.{cmd_name}").command
+        return command
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="yurt", message="yurt %(version)s")
+@click.option("--engine", metavar="local|nomad", help="For every command that takes it.")
+def yurt(engine: str | None) -> None:
+    """Runs each job in a worker of its own size. Begin with 'yurt init', then 'yurt run'.
+
+    \b
+    Exit status:
+        0  all succeeded
+        1  a job failed or is paused
+        2  bad input; nothing was started
+        3  yurt or its engine could not work
+      130  interrupted
+    """
+
+
+def main() -> None:
+    try:
+        status = yurt.main(prog_name="yurt", standalone_mode=False) or 0
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = BAD_INPUT
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        hint = f"\nsee '{context.command_path} --help'" if context else ""
+        status = _report(error.format_message() + hint, BAD_INPUT)
+    except YurtError as error:
+        status = _report(str(error), BAD_INPUT if isinstance(error, InputError) else BROKEN)
+    except (click.Abort, KeyboardInterrupt):
+        status = INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141  # As if by SIGPIPE.
+    except OSError as error:
+        status = _report(f"{error.filename or 'error'}: {error.strerror}", BROKEN)
+    sys.exit(status)
+
+
+def _report(message: str, status: int) -> int:
+    is_located = message.partition(": ")[0].rpartition(":")[2].isdigit()
+    terminal.tell(message if is_located else f"yurt: {message}")
+    assert isinstance(yurt, _LazyGroup)
+    if yurt.chosen == "exec":
+        return EXEC_FAILED
+    if "--json" in sys.argv:
+        terminal.print_json({"error": message})
+    return status

@@ -1,0 +1,115 @@
+"""Flags that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from yurt.engines.base import EngineOptions
+from yurt.engines.choose import ENGINES
+from yurt.errors import InputError
+from yurt.spec import units
+from yurt.spec.locate import find_file, nearest_file
+from yurt.store.results import RunResult
+from yurt.store.store import Store
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Parsed(click.ParamType[Any]):
+    """A value with the same spelling, and the same errors, as in the file."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _parse_var(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name:
+        raise ValueError(f"'{text}' is not NAME=VALUE")
+    return name, value.encode(errors="strict").decode()
+
+
+MEMORY = Parsed("size", units.parse_memory)
+CORES = Parsed("cores", units.parse_cpu)
+DURATION = Parsed("duration", units.parse_duration)
+
+file = click.option(
+    "-f", "--file", metavar="FILE", help="Default: the nearest yurt.yaml, here or above."
+)
+var = click.option(
+    "--var",
+    "overrides",
+    type=Parsed("K=V", _parse_var),
+    multiple=True,
+    help="Override one of the file's vars.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")
+
+
+def engine_flags(command: F) -> F:
+    """Adds the flags that `engine_options` takes."""
+    for flag in reversed(
+        [
+            click.option(
+                "--engine", type=click.Choice(ENGINES), help="Default: $YURT_ENGINE, or local."
+            ),
+            click.option(
+                "--capacity-cpu",
+                type=CORES,
+                envvar="YURT_CAPACITY_CPU",
+                help="Cores that the local engine hands out.",
+            ),
+            click.option(
+                "--capacity-memory",
+                type=MEMORY,
+                envvar="YURT_CAPACITY_MEMORY",
+                help="Memory that the local engine hands out.",
+            ),
+            click.option(
+                "--require-cgroups", is_flag=True, help="Refuse to fall back on sampling."
+            ),
+            click.option(
+                "--grace",
+                type=DURATION,
+                default="5s",
+                envvar="YURT_GRACE",
+                help="Between TERM and KILL. Default: 5s.",
+            ),
+        ]
+    ):
+        command = flag(command)
+    return command
+
+
+def engine_options(engine: str | None, default: str | None = None, **flags: Any) -> EngineOptions:
+    before_command = click.get_current_context().find_root().params.get("engine")
+    name = engine or before_command or default or os.environ.get("YURT_ENGINE") or "local"
+    return EngineOptions(engine=name, **flags)
+
+
+def workspaces_of(file: str | None) -> list[Path]:
+    """Where "this workspace" may be: `exec`, and a file with another name, run right here."""
+    if file:
+        return [find_file(file).parent]
+    found = nearest_file()
+    return [Path.cwd(), found.parent] if found else [Path.cwd()]
+
+
+def chosen_run(store: Store, run: str | None, file: str | None) -> RunResult:
+    """The run with that id, or else this workspace's latest; without its jobs."""
+    if run is not None and run != "last":
+        return store.runs.header(run)
+    workspaces = workspaces_of(file)
+    if latest := store.runs.recent(workspaces, 1):
+        return latest[0]
+    raise InputError(f"nothing has run in {workspaces[-1]} yet; 'yurt runs --all' lists other runs")

@@ -1,0 +1,129 @@
+"""The end of a run: each job that deserves a word, and what to do next."""
+
+import os
+import shlex
+from collections import Counter
+
+from yurt.cli import terminal, wording
+from yurt.policy.forecast import Sample
+from yurt.policy.sizing import History, advised_size
+from yurt.spec.faults import place
+from yurt.spec.locate import nearest_file
+from yurt.spec.model import Job, Project
+from yurt.spec.states import Outcome, Status
+from yurt.spec.units import format_duration, format_size, spell_size
+from yurt.store.results import AttemptResult, JobResult, RunResult
+
+TAIL_LINES = 10
+MOST_JOBS = 30
+
+
+def summary(result: RunResult, project: Project) -> str:
+    skipped: dict[str, list[str]] = {}
+    for job in result.jobs:
+        if job.status is Status.SKIPPED:
+            skipped.setdefault(job.reason or "", []).append(job.name)
+    failed = [job for job in result.jobs if job.status in (Status.FAILED, Status.PAUSED)]
+    retried = [
+        job for job in result.jobs if job.status is Status.SUCCEEDED and len(job.attempts) > 1
+    ]
+    rows = []
+    for job in [*retried[:MOST_JOBS], *failed[:MOST_JOBS]]:
+        if job.status is Status.SUCCEEDED:
+            headline, notes = _retried(job, project)
+        else:
+            headline, notes = _failed(job, project, skipped.get(f"{job.name} failed", []))
+        rows.append([job.name, terminal.tinted(headline, job.status), notes[0]])
+        rows += [["", "", note] for note in notes[1:]]
+    lines = ["", terminal.columns(rows)] if rows else []
+    if unlisted := len(failed[MOST_JOBS:]) + len(retried[MOST_JOBS:]):
+        lines.append(f"and {unlisted} more; see: yurt show {result.run}")
+    lines.append(totals(result))
+    if not result.ok:
+        lines.append(f"resume with: yurt run --resume{_file_flag(project)}")
+    return "\n".join(lines)
+
+
+def totals(result: RunResult) -> str:
+    counts = Counter(job.status for job in result.jobs)
+    parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    took = (
+        f" in {format_duration((result.ended - result.started).total_seconds())}"
+        if result.ended
+        else ""
+    )
+    return f"run {result.run} {terminal.tinted(result.status, result.status)}{took}: {parts}"
+
+
+def _retried(result: JobResult, project: Project) -> tuple[str, list[str]]:
+    *earlier, last = result.attempts
+    peak = f"peak {format_size(last.peak_bytes)}" if last.peak_bytes else ""
+    notes = ["; ".join(filter(None, [wording.earlier_causes(earlier), peak]))]
+    job = project.jobs.get(result.name)
+    declared = job and job.worker.declared
+    if job and declared and last.peak_bytes and last.peak_bytes > declared:
+        notes.append(_size_hint(job, project, last.peak_bytes))
+    return f"ok on attempt {last.number}", notes
+
+
+def _size_hint(job: Job, project: Project, peak: int) -> str:
+    history = History()
+    history.learn_success(peak, Sample(peak, None, 0))
+    size = min(
+        advised_size(history) or peak,
+        job.worker.memory_max.total(job.worker.cpu) if job.worker.memory_max else 2**62,
+    )
+    key = "memory"
+    if job.worker.memory and job.worker.memory.per_cpu:
+        key, size = "memory_per_cpu", round(size / job.worker.cpu)
+    where = place(project.file or "", job.memory_site.line if job.memory_site else job.line)
+    return (
+        f"set {key}: {spell_size(size)} ({where}), or run: yurt sizes --write{_file_flag(project)}"
+    )
+
+
+def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[str, list[str]]:
+    *earlier, last = result.attempts
+    headline = wording.cause(last)
+    if last.outcome is Outcome.EXIT or result.status is Status.PAUSED:
+        headline = f"{result.status}, {headline}"
+    decision = result.reason or ""
+    job = project.jobs.get(result.name)
+    if job and "raise memory_max" in decision:
+        site = job.memory_max_site or job.memory_site
+        decision += f" ({place(project.file or '', site.line if site else job.line)})"
+    notes = [last.detail] if last.detail else []
+    if not (notes and decision == "not retried"):
+        notes.append(decision)
+    if before := wording.earlier_causes(earlier):
+        notes.append(f"before that: {before}")
+    tail, is_whole = _log_tail(last)
+    notes += [f"> {line}" for line in tail]
+    if not is_whole:
+        notes.append(f"whole log: yurt logs {shlex.quote(result.name)}{_file_flag(project)}")
+    if skipped:
+        more = f" and {len(skipped) - 8} more" if len(skipped) > 8 else ""
+        notes.append(f"skipped because of it: {', '.join(skipped[:8])}{more}")
+    return headline, notes
+
+
+def _log_tail(attempt: AttemptResult) -> tuple[list[str], bool]:
+    """The last lines of the log, and whether they are all of it."""
+    try:
+        with open(attempt.log or "", "rb") as log:
+            skipped = log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
+            text = log.read(8192).decode(errors="replace")
+    except OSError:
+        return [], True
+    # A progress bar rewrites its line, and only the last state is worth showing.
+    lines = [
+        terminal.harmless(line.rstrip().rpartition("\r")[2]) for line in text.rstrip().split("\n")
+    ]
+    tail = [line[:300] for line in lines[-TAIL_LINES:]]
+    return tail if any(tail) else [], not skipped and tail == lines
+
+
+def _file_flag(project: Project) -> str:
+    if project.file is None or project.file == nearest_file():
+        return ""
+    return f" -f {shlex.quote(place(project.file))}"

@@ -1,0 +1,77 @@
+"""Writing to people. A reader that goes away never stops a run."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+import click
+
+_ESCAPES = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)|[\x00-\x08\x0b-\x1f\x7f]"
+)
+_COLOURS = {"succeeded": "green", "failed": "red", "paused": "yellow", "running": "cyan"}
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def write(stream: TextIO | None, text: str) -> None:
+    if stream is None:
+        return
+    if "\x1b" in text and (os.environ.get("NO_COLOR") or not is_terminal(stream)):
+        text = click.unstyle(text)
+    try:
+        stream.write(text.encode(stream.encoding, "replace").decode(stream.encoding) + "\n")
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say(text: str = "") -> None:
+    """A result, on stdout."""
+    write(sys.stdout, text)
+
+
+def tell(text: str) -> None:
+    """Progress, a warning or an error, on stderr."""
+    try:
+        write(sys.stderr, text)
+    except OSError:  # A terminal that has hung up, or a full disk.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def notice(message: str) -> None:
+    tell(f"yurt: {message}")
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    say(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())
+
+
+def tinted(text: str, status: str) -> str:
+    return click.style(text, fg=_COLOURS[status]) if status in _COLOURS else text
+
+
+def harmless(text: str) -> str:
+    """A job's output, without anything that would steer the terminal."""
+    return _ESCAPES.sub("", text)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """Rows aligned in columns. The last cell of a row may be any length."""
+    widths: dict[int, int] = {}
+    for row in rows:
+        for index, cell in enumerate(row[:-1]):
+            widths[index] = max(widths.get(index, 0), len(click.unstyle(cell)))
+    return "\n".join(
+        "  ".join(
+            cell + " " * (widths.get(index, 0) - len(click.unstyle(cell)))
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )

@@ -1,0 +1,61 @@
+"""Attempts and their causes, in words."""
+
+import signal
+
+from yurt.spec.states import Outcome
+from yurt.spec.units import format_duration, format_size
+from yurt.store.results import AttemptResult
+
+
+def cause(attempt: AttemptResult) -> str:
+    """How an attempt ended, in a few words."""
+    code = "" if attempt.app_code is None else f", code {attempt.app_code}"
+    match attempt.outcome:
+        case None:
+            return "running"
+        case Outcome.OK:
+            return "ok"
+        case Outcome.EXIT:
+            return f"exit {attempt.exit_code}{_signal_name(attempt.exit_code)}{code}"
+        case Outcome.OOM:
+            return f"out of memory at {format_size(attempt.limit_bytes)}{code}"
+        case Outcome.TIMEOUT:
+            return f"timed out at {format_duration(attempt.timeout or attempt.seconds or 0)}{code}"
+        case Outcome.EVICTED:
+            return "evicted" + (
+                f" at {format_size(attempt.peak_bytes)}" if attempt.peak_bytes else ""
+            )
+        case Outcome.START_FAILED:
+            return "could not start"
+    return attempt.outcome.value
+
+
+def _signal_name(code: int | None) -> str:
+    try:
+        return f" (as for {signal.Signals((code or 0) - 128).name})"
+    except ValueError:
+        return ""
+
+
+def size_of(attempt: AttemptResult) -> str:
+    size = format_size(attempt.memory_bytes)
+    return size if attempt.limit_bytes == attempt.memory_bytes else f"auto {size}"
+
+
+def ending(attempt: AttemptResult) -> str:
+    """How an attempt ended and what follows, on one line."""
+    if attempt.outcome is Outcome.OK:
+        peak = f", peak {format_size(attempt.peak_bytes)}" if attempt.peak_bytes else ""
+        return f"ok in {format_duration(attempt.seconds or 0)}{peak}"
+    detail = f" ({attempt.detail})" if attempt.detail else ""
+    return cause(attempt) + detail + (f"; {attempt.decision}" if attempt.decision else "")
+
+
+def earlier_causes(attempts: list[AttemptResult]) -> str:
+    """'out of memory at 200 MiB, 400 MiB; exit 75 (3 times)'."""
+    sizes = [format_size(each.limit_bytes) for each in attempts if each.outcome is Outcome.OOM]
+    parts = [f"out of memory at {', '.join(sizes)}"] if sizes else []
+    others = [cause(each) for each in attempts if each.outcome not in (Outcome.OOM, Outcome.OK)]
+    for text in dict.fromkeys(others):
+        parts.append(text + (f" ({others.count(text)} times)" if others.count(text) > 1 else ""))
+    return "; ".join(parts)

@@ -1,0 +1,1 @@
+"""Where workers run. Nothing outside this package asks which engine it has."""

@@ -1,0 +1,180 @@
+"""The interface that every engine offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from msgspec import Struct
+
+from yurt.spec.model import WorkerSpec
+from yurt.spec.states import Outcome
+
+Say = Callable[[str], None]
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    engine: str = "local"
+    capacity_cpu: float | None = None
+    capacity_memory: int | None = None
+    require_cgroups: bool = False
+    runtime: str | None = None  # podman or docker; None takes whichever works.
+    grace: float = 5.0  # Seconds between TERM and KILL.
+
+
+class Worker(Struct, frozen=True, kw_only=True):
+    """One command, and all that is needed to run it at one size."""
+
+    id: str  # Unique, and enough for the engine to find it again.
+    name: str
+    project: str
+    spec: WorkerSpec
+    command: tuple[str, ...]
+    env: dict[str, str]
+    workspace: Path
+    memory: int  # Reserved.
+    limit: int  # Above `memory` only for `auto`.
+    cpu: float
+    log: Path | None  # None passes the caller's streams through.
+    inputs: tuple[str, ...] | None = None
+    outputs: tuple[str, ...] = ()
+    needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
+
+    @property
+    def elastic(self) -> bool:
+        return self.spec.memory is None
+
+
+class Ending(Struct, kw_only=True):
+    """How a worker ended. What the engine could not measure is None."""
+
+    outcome: Outcome
+    exit_code: int | None = None
+    app_code: int | None = None
+    peak_bytes: int | None = None
+    cpu_seconds: float | None = None
+    seconds: float | None = None
+    node: str | None = None
+    image_digest: str | None = None
+    detail: str | None = None
+
+
+class Resources(Struct, frozen=True):
+    cpu: float
+    memory: int
+
+
+class Finding(Struct, frozen=True):
+    """One line of `yurt doctor`."""
+
+    topic: str
+    ok: bool
+    text: str
+    fix: str | None = None
+
+
+class StartFailed(Exception):
+    """The command never ran. The message says why."""
+
+
+class Running(ABC):
+    """A worker whose command has begun."""
+
+    @property
+    @abstractmethod
+    def elapsed(self) -> float:
+        """Seconds since the command began."""
+
+    @abstractmethod
+    async def wait(self) -> Ending:
+        """Return once nothing is left of the worker and its log is whole."""
+
+    @abstractmethod
+    def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        """End it with TERM, a grace period and KILL; `at_once` skips to KILL."""
+
+    def acknowledge(self) -> None:
+        """Its ending is stored, so the engine need keep it no longer."""
+        return
+
+    def usage(self) -> int | None:
+        """The memory that it needs right now."""
+        return None
+
+    def expose(self, score: int) -> None:
+        """Set how readily it is killed when memory runs out, from 0 to 1000."""
+        return
+
+
+class Engine(ABC):
+    #: What yurt shares out itself. None where the engine has a scheduler of its own.
+    capacity: Resources | None = None
+    #: Processes with the same share divide one capacity.
+    share: str = ""
+
+    def __init__(self, options: EngineOptions, say: Say) -> None:
+        self.options = options
+        self._say = say
+        self._said: set[str] = set()
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._say(message)
+
+    async def connect(self) -> None:
+        """Learn what there is to run on, changing nothing."""
+        return
+
+    async def open(self, home: Path) -> None:
+        """Get ready to start workers. `home` is a folder that lasts as long as this process."""
+        return
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Undo `open`."""
+
+    async def disconnect(self) -> None:
+        """Undo `connect`."""
+        return
+
+    @abstractmethod
+    def largest(self, spec: WorkerSpec) -> Resources:
+        """The most that such a worker could ever get."""
+
+    @abstractmethod
+    def refusal(self, spec: WorkerSpec) -> str | None:
+        """Why such a worker can never start, if so. Raises InputError if it is plain wrong."""
+
+    def preview(self, worker: Worker) -> object:
+        """What the engine would be asked for, as JSON, where that says more than the worker."""
+        return None
+
+    @abstractmethod
+    async def start(self, worker: Worker, waiting: Say) -> Running:
+        """Return once the command has begun, telling `waiting` of what holds it up.
+
+        Raises StartFailed. If cancelled, it leaves nothing behind.
+        """
+
+    async def recover(self, worker: Worker, waiting: Say) -> Running | None:
+        """Take up a worker that a dead yurt started, or return None if it is gone."""
+        return None
+
+    async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
+        """Remove the workers of a dead yurt whose ids start with `prefix`, and count them."""
+        return 0
+
+    def limit_elastic(self, memory: int) -> None:
+        """Hold this process's `auto` workers to `memory` in all."""
+        return
+
+    @abstractmethod
+    async def examine(self) -> list[Finding]:
+        """What this engine can enforce, and how to fix what it cannot."""
+
+
+def read_app_code(text: str) -> int | None:
+    """The code that a job wrote to $YURT_CODE_FILE: the last, if it wrote several."""
+    words = text.split()
+    is_code = words and words[-1].isascii() and words[-1].isdigit() and len(words[-1]) < 19
+    return int(words[-1]) if is_code else None

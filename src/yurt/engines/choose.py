@@ -1,0 +1,23 @@
+"""Makes the engine that the options name, importing no other."""
+
+from pathlib import Path
+
+from yurt.engines.base import Engine, EngineOptions, Say
+from yurt.errors import InputError, suggest
+
+ENGINES = ("local",)
+
+
+def clear_after(home: Path) -> bool:
+    """End what the dead yurt with this home left on this machine. False if some is still there."""
+    from yurt.engines.local.sweep import sweep
+
+    return sweep(str(home), patience=2)
+
+
+def make_engine(options: EngineOptions, say: Say) -> Engine:
+    if options.engine == "local":
+        from yurt.engines.local.engine import LocalEngine
+
+        return LocalEngine(options, say)
+    raise InputError(f"unknown engine '{options.engine}'; {suggest(options.engine, ENGINES)}")

@@ -1,0 +1,126 @@
+"""What a cgroup offers, whichever its version."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Self
+
+from msgspec import Struct
+
+from yurt.engines.local import sweep
+from yurt.engines.peak import Usage
+from yurt.spec.states import Outcome
+
+QUOTA_PERIOD = 100_000  # Microseconds.
+MOST_PIDS = 4 * 1024 * 1024  # The kernel refuses a higher pids.max.
+
+
+class NoCgroups(Exception):
+    """This process cannot make cgroups that limit memory."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason)
+        self.fix = fix
+
+
+class CgroupLimits(Struct, frozen=True, kw_only=True):
+    memory: int | None = None
+    cpu: float | None = None
+    cpu_max: float | None = None
+    pids: int | None = None
+
+
+class Cgroup(ABC):
+    """One cgroup; on v1, one folder in each hierarchy. Measurements are None where missing."""
+
+    version: int
+
+    @property
+    @abstractmethod
+    def folders(self) -> list[str]: ...
+
+    @property
+    @abstractmethod
+    def controllers(self) -> Collection[str]:
+        """Those that work in this cgroup."""
+
+    @property
+    @abstractmethod
+    def join_files(self) -> list[str]:
+        """A single-threaded process joins by writing 0 to each."""
+
+    @abstractmethod
+    def branch(self, name: str) -> Self:
+        """Make a child that holds other cgroups."""
+
+    @abstractmethod
+    def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
+        """Make a child that holds processes, leaving out the hierarchies of some controllers."""
+
+    @abstractmethod
+    def limit_memory(self, size: int) -> None: ...
+
+    @abstractmethod
+    def usage(self) -> Usage | None: ...
+
+    @abstractmethod
+    def peak(self) -> int | None:
+        """The kernel's high-water mark, page cache included."""
+
+    @abstractmethod
+    def memory_kill(self) -> Outcome | None:
+        """`oom` if a process was killed at this cgroup's limit, `evicted` if at an outer one."""
+
+    @abstractmethod
+    def cpu_seconds(self) -> float | None: ...
+
+    @abstractmethod
+    def refused_a_fork(self) -> bool: ...
+
+    @abstractmethod
+    def caps_swap(self) -> bool: ...
+
+    def pids(self) -> list[int]:
+        return sweep.pids_below(self.folders[0])
+
+    def kill(self) -> None:
+        sweep.kill_below(self.folders[0])
+
+    def remove(self) -> bool:
+        """False if something still lives in it."""
+        return all([sweep.remove_tree(folder) for folder in self.folders])  # noqa: C419
+
+
+def write(path: str, value: object) -> None:
+    # Plain descriptors, since a text file object costs more than the system calls do.
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+
+
+def read(path: str) -> str:
+    """A small file's text, or nothing if it cannot be read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return ""
+    try:
+        return os.read(descriptor, 16384).decode(errors="replace")
+    except OSError:
+        return ""
+    finally:
+        os.close(descriptor)
+
+
+def read_number(path: str) -> int | None:
+    text = read(path).strip()
+    return int(text) if text.isdigit() else None
+
+
+def read_counters(path: str) -> dict[str, int]:
+    words = read(path).split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=False))

@@ -1,0 +1,175 @@
+"""cgroup v1: a hierarchy for each controller."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Self
+
+from yurt.engines.local.cgroups.base import (
+    MOST_PIDS,
+    QUOTA_PERIOD,
+    Cgroup,
+    CgroupLimits,
+    NoCgroups,
+    read_counters,
+    read_number,
+    write,
+)
+from yurt.engines.local.cgroups.mounts import Hierarchy
+from yurt.engines.peak import Usage
+from yurt.spec.states import Outcome
+from yurt.spec.units import MIB
+
+CONTROLLERS = ("memory", "cpu", "cpuacct", "pids")
+
+
+class CgroupV1(Cgroup):
+    version = 1
+
+    def __init__(self, by_controller: dict[str, str]) -> None:
+        self._by_controller = by_controller
+        self._memory = by_controller.get("memory")
+        self._limit: int | None = None
+
+    @classmethod
+    def make_root(cls, mounted: dict[str, Hierarchy], name: str) -> Self:
+        """A new cgroup below this process's own, in each hierarchy that allows it."""
+        made = {}
+        for controller in filter(mounted.__contains__, CONTROLLERS):
+            folder = f"{mounted[controller].own}/{name}"
+            try:
+                os.makedirs(folder, exist_ok=True)  # Controllers may share a mount.
+                made[controller] = folder
+            except OSError as error:
+                if controller == "memory":
+                    raise NoCgroups(
+                        f"cannot make a cgroup in {mounted[controller].own}: {error.strerror}",
+                        "run as root, or from memory, cpu and pids cgroups that this user owns; "
+                        "in a container, mount /sys/fs/cgroup writable",
+                    ) from None
+        with suppress(OSError):  # Always on since Linux 5.11.
+            write(f"{made['memory']}/memory.use_hierarchy", 1)
+        return cls(made)
+
+    @property
+    def folders(self) -> list[str]:
+        return list(dict.fromkeys(self._by_controller.values()))
+
+    @property
+    def controllers(self) -> Collection[str]:
+        return self._by_controller.keys()
+
+    @property
+    def join_files(self) -> list[str]:
+        # Moving one thread skips a machine-wide lock that moving a process takes.
+        return [f"{folder}/tasks" for folder in self.folders]
+
+    def branch(self, name: str) -> Self:
+        # Only memory nests: CPU weights compare among siblings.
+        os.mkdir(folder := f"{self._memory}/{name}")
+        shared = {key: folder for key, each in self._by_controller.items() if each == self._memory}
+        return type(self)(self._by_controller | shared)
+
+    def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
+        left_out = {self._by_controller.get(controller) for controller in without}
+        child = type(self)(
+            {
+                controller: f"{folder}/{name}"
+                for controller, folder in self._by_controller.items()
+                if folder not in left_out and (controller != "pids" or limits.pids)
+            }
+        )
+        try:
+            for folder in child.folders:
+                os.mkdir(folder)
+            child._apply(limits)
+        except OSError:
+            child.remove()
+            raise
+        return child
+
+    def _apply(self, limits: CgroupLimits) -> None:
+        if limits.memory and self._memory:
+            self.limit_memory(limits.memory)
+        if cpu := self._by_controller.get("cpu"):
+            if limits.cpu and limits.cpu != 1:
+                write(f"{cpu}/cpu.shares", round(1024 * limits.cpu))
+            if limits.cpu_max:
+                self._limit_cpu(cpu, limits.cpu_max)
+        if limits.pids and (pids := self._by_controller.get("pids")):
+            write(f"{pids}/pids.max", min(limits.pids, MOST_PIDS))
+
+    @staticmethod
+    def _limit_cpu(folder: str, cores: float) -> None:
+        # v1 refuses a quota above an ancestor's, which then is the tighter limit anyway.
+        if cores < quota_above(os.path.dirname(folder)):
+            write(f"{folder}/cpu.cfs_quota_us", round(cores * QUOTA_PERIOD))
+
+    def limit_memory(self, size: int) -> None:
+        # The limit on memory and swap together may never be the lower of the two.
+        files = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
+        for name in files if self._limit is None or size < self._limit else reversed(files):
+            try:
+                write(f"{self._memory}/{name}", size)
+            except FileNotFoundError:
+                write(f"{self._memory}/memory.swappiness", 0)
+        self._limit = size
+
+    def usage(self) -> Usage | None:
+        stat = read_counters(f"{self._memory}/memory.stat") if self._memory else None
+        if not stat:
+            return None
+        shared = stat.get("total_shmem", 0)
+        kernel = read_number(f"{self._memory}/memory.kmem.max_usage_in_bytes") or 0
+        return Usage(
+            needed=stat["total_rss"] + shared + stat.get("total_swap", 0),
+            reclaimable=stat["total_cache"] - shared + kernel,
+            mapped=max(0, stat["total_mapped_file"] - shared),
+        )
+
+    def peak(self) -> int | None:
+        return read_number(f"{self._memory}/memory.max_usage_in_bytes") if self._memory else None
+
+    def memory_kill(self) -> Outcome | None:
+        if not self._memory:
+            return None
+        if _kills(self._memory):
+            return Outcome.OOM if _reached_limit(self._memory) else Outcome.EVICTED
+        # A kill counts only in the victim's own cgroup, which a nested yurt may have made.
+        if os.stat(self._memory).st_nlink > 2 and _reached_limit(self._memory):
+            below = (folder for folder, _, _ in os.walk(self._memory))
+            if any(_kills(folder) and not _reached_limit(folder) for folder in below):
+                return Outcome.OOM
+        return None
+
+    def cpu_seconds(self) -> float | None:
+        folder = self._by_controller.get("cpuacct")
+        nanoseconds = read_number(f"{folder}/cpuacct.usage") if folder else None
+        return None if nanoseconds is None else nanoseconds / 1e9
+
+    def refused_a_fork(self) -> bool:
+        folder = self._by_controller.get("pids")
+        return bool(folder and read_counters(f"{folder}/pids.events").get("max"))
+
+    def caps_swap(self) -> bool:
+        return os.path.exists(f"{self._memory}/memory.memsw.limit_in_bytes")
+
+
+def quota_above(folder: str) -> float:
+    """The tightest CPU quota, in cores, on this cgroup or one above it."""
+    cores = float("inf")
+    while period := read_number(f"{folder}/cpu.cfs_period_us"):
+        if quota := read_number(f"{folder}/cpu.cfs_quota_us"):
+            cores = min(cores, quota / period)
+        folder = os.path.dirname(folder)
+    return cores
+
+
+def _kills(folder: str) -> int:
+    return read_counters(f"{folder}/memory.oom_control").get("oom_kill", 0)
+
+
+def _reached_limit(folder: str) -> bool:
+    # failcnt would say it directly, but stays 0 when the limit with swap is the one that is hit.
+    peak = read_number(f"{folder}/memory.max_usage_in_bytes") or 0
+    return peak + MIB >= (read_number(f"{folder}/memory.limit_in_bytes") or 0)

@@ -1,0 +1,182 @@
+"""The local engine."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from yurt.engines.base import (
+    Engine,
+    EngineOptions,
+    Finding,
+    Resources,
+    Running,
+    Say,
+    StartFailed,
+    Worker,
+)
+from yurt.engines.local import machine
+from yurt.engines.local.cgroups import overrides
+from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
+from yurt.engines.local.cgroups.find import make_root
+from yurt.engines.local.cgroups.mounts import hierarchies
+from yurt.engines.local.guardian import Guardian
+from yurt.engines.local.process import KeptProcess, Process
+from yurt.engines.local.sweep import sweep
+from yurt.errors import YurtError
+from yurt.spec.model import WorkerSpec
+from yurt.spec.units import MIB, format_size
+
+# So that an `auto` job that is alone meets its own limit before the shared one.
+_SHARED_LIMIT_SLACK = 8 * MIB
+
+
+class LocalEngine(Engine):
+    capacity: Resources
+
+    def __init__(self, options: EngineOptions, say: Say) -> None:
+        if sys.platform != "linux":
+            raise YurtError("the local engine needs Linux")
+        super().__init__(options, say)
+        self._mounted = hierarchies()
+        self.share, usable = machine.usable(self._mounted)
+        self.capacity = Resources(
+            options.capacity_cpu or usable.cpu, options.capacity_memory or usable.memory
+        )
+        self._attributes = machine.attributes()
+        self._environment = dict(os.environ)
+        # A shell drops variables whose names it could not spell, such as exported functions.
+        self._odd_variables = [
+            f"{name}={value}" for name, value in os.environ.items() if not name.isidentifier()
+        ]
+        self._guardian: Guardian | None = None
+        self._root: Cgroup | None = None
+        self._no_cgroups: NoCgroups | None = None
+        self._elastic: Cgroup | None = None
+        self._elastic_limit = self.capacity.memory
+
+    async def open(self, home: Path) -> None:
+        self._home = home
+        self._guardian = Guardian(home)
+        try:
+            self._root = make_root(self._mounted, f"yurt-{home.name}")
+        except NoCgroups as problem:
+            if self.options.require_cgroups:
+                raise YurtError(f"cgroups are required, but {problem}; {problem.fix}") from None
+            self._no_cgroups = problem
+        else:
+            self._guardian.entrust(cgroups=self._root.folders)
+
+    async def close(self) -> None:
+        if self._guardian:
+            sweep(str(self._home))
+            self._guardian.dismiss()
+
+    def largest(self, spec: WorkerSpec) -> Resources:
+        return self.capacity
+
+    def refusal(self, spec: WorkerSpec) -> str | None:
+        overrides.check_paths(spec, self._mounted)
+        for constraint in spec.constraints:
+            if constraint.attribute not in self._attributes:
+                self.say_once(f"ignored the constraint '{constraint}': only Nomad can answer it")
+            elif not constraint.holds(self._attributes):
+                actual = self._attributes[constraint.attribute]
+                return f"it asks for {constraint}, and this machine has {actual}"
+        if (spec.declared or 0) > self.capacity.memory:
+            sizes = format_size(spec.declared or 0), format_size(self.capacity.memory)
+            return "it asks for {} of memory, and the capacity is {} (--capacity-memory)".format(
+                *sizes
+            )
+        if spec.cpu > self.capacity.cpu:
+            have = f"{self.capacity.cpu:g} (--capacity-cpu)"
+            return f"it asks for {spec.cpu:g} CPU, and the capacity is {have}"
+        return None
+
+    async def start(self, worker: Worker, waiting: Say) -> Running:
+        code_file = self._home / f"{worker.id}.code"
+        env = self._environment | worker.env
+        env["YURT_CODE_FILE"] = str(code_file)
+        env[machine.SHARE_VARIABLE] = machine.share_of(worker.id, worker.cpu, worker.limit)
+        if self._odd_variables and "=" not in worker.command[0]:
+            worker = replace(
+                worker, command=("/usr/bin/env", *self._odd_variables, *worker.command)
+            )
+        join_files, displaced = [], []
+        if overrides.requested(worker.spec):
+            join_files = overrides.join_files(worker.spec, self._mounted)
+            displaced = overrides.displaced(worker.spec, self._mounted)
+            for warning in overrides.warnings(worker.spec, self._mounted):
+                self.say_once(warning)
+        self._warn_of_missing_limits(worker.spec)
+        cgroup = None
+        try:
+            cgroup = self._make_cgroup(worker, displaced)
+            process = (Process if cgroup else KeptProcess)(
+                worker, code_file, self.options.grace, cgroup
+            )
+            process.watchdog_enforces = self._root is None and "memory" not in displaced
+            process.start((cgroup.join_files if cgroup else []) + join_files, env)
+        except OSError as error:
+            if cgroup:
+                cgroup.remove()
+            raise StartFailed(f"cannot start a worker: {error}") from None
+        return process
+
+    def _make_cgroup(self, worker: Worker, displaced: list[str]) -> Cgroup | None:
+        if self._root is None or (displaced and self._root.version == 2):
+            return None
+        if worker.elastic and self._elastic is None:
+            self._elastic = self._root.branch("auto")
+            self._elastic.limit_memory(self._elastic_limit + _SHARED_LIMIT_SLACK)
+        parent = self._elastic if worker.elastic and self._elastic else self._root
+        spec = worker.spec
+        limits = CgroupLimits(
+            memory=worker.limit, cpu=worker.cpu, cpu_max=spec.cpu_max, pids=spec.pids_max
+        )
+        cgroup = parent.leaf(worker.id, limits, displaced)
+        return cgroup if cgroup.folders else None
+
+    def _warn_of_missing_limits(self, spec: WorkerSpec) -> None:
+        if self._no_cgroups:
+            self.say_once(
+                f"memory limits are best effort, kept by sampling ({self._no_cgroups}); "
+                "'yurt doctor' gives the fix"
+            )
+        for key, value, controller in (
+            ("cpu_max", spec.cpu_max, "cpu"),
+            ("pids_max", spec.pids_max, "pids"),
+        ):
+            if value and not (self._root and controller in self._root.controllers):
+                self.say_once(f"{key} is not enforced: there is no {controller} cgroup to use")
+
+    def limit_elastic(self, memory: int) -> None:
+        if memory != self._elastic_limit:
+            # v1 refuses a limit below present use; an eviction follows, and then this call again.
+            with suppress(OSError):
+                if self._elastic:
+                    self._elastic.limit_memory(memory + _SHARED_LIMIT_SLACK)
+                self._elastic_limit = memory
+
+    async def examine(self) -> list[Finding]:
+        size = f"{self.capacity.cpu:g} CPU and {format_size(self.capacity.memory)}"
+        findings = [Finding("capacity", True, size)]
+        if self._root is None:
+            assert self._no_cgroups
+            text = f"none: {self._no_cgroups}. Memory is kept by sampling, CPU and pids not at all"
+            return [*findings, Finding("cgroups", False, text, self._no_cgroups.fix)]
+        parent = os.path.dirname(self._root.folders[0])
+        findings.append(Finding("cgroups", True, f"v{self._root.version}, below {parent}"))
+        for controller, what in (("cpu", "weights and quotas"), ("pids", "limits")):
+            if controller in self._root.controllers:
+                findings.append(Finding(controller, True, f"{what} are enforced"))
+            else:
+                fix = "set Delegate=cpu memory pids in user@.service"
+                findings.append(Finding(controller, False, f"{what} are not enforced", fix))
+        if self._root.caps_swap() or len(read("/proc/swaps").splitlines()) < 2:
+            findings.append(Finding("swap", True, "gives no way round a limit"))
+        else:
+            findings.append(Finding("swap", False, "is not counted", "boot with swapaccount=1"))
+        return findings

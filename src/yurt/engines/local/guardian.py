@@ -1,0 +1,44 @@
+"""The process that ends a run's workers if yurt dies."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from yurt.engines.local import sweep
+
+# Only a shell waits, so that a run that ends properly never pays for a second Python.
+_WAIT = 'trap "" HUP INT TERM; read -r _; exec "$@"'
+
+
+class Guardian:
+    """Holds one end of a pipe, which the kernel closes however this process dies."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._leftovers: dict[str, object] = {"cgroups": []}
+        theirs, self._lifeline = os.pipe()
+        self._pid = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", _WAIT, "guardian", sys.executable, "-I", "-S", sweep.__file__, str(home)],
+            os.environ,
+            setsid=True,
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, theirs, 0),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                (os.POSIX_SPAWN_DUP2, 1, 2),
+            ],
+        )
+        os.close(theirs)
+
+    def entrust(self, **leftovers: object) -> None:
+        """Add to what must be ended; `sweep` gives the keys their meaning."""
+        self._leftovers |= leftovers
+        draft = self._home / f"{sweep.MANIFEST}.new"
+        draft.write_text(json.dumps(self._leftovers))
+        draft.replace(self._home / sweep.MANIFEST)
+
+    def dismiss(self) -> None:
+        os.kill(self._pid, 9)
+        os.waitpid(self._pid, 0)
+        os.close(self._lifeline)

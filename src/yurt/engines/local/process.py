@@ -1,0 +1,158 @@
+"""A worker that is a plain process of this machine."""
+
+import asyncio
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from yurt.engines.base import Ending, Worker
+from yurt.engines.local import keeper
+from yurt.engines.local.cgroups.base import Cgroup, read
+from yurt.engines.local.supervise import Exit, Supervised, exit_code
+from yurt.spec.states import Outcome
+from yurt.spec.units import KIB
+
+_NOT_STARTED = 125
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+def stream_actions(log: Path | None) -> list[tuple[Any, ...]]:
+    """For posix_spawn: no input and both outputs to the log, or else the caller's own streams."""
+    if log is None:
+        return []
+    return [
+        (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+        (os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
+        (os.POSIX_SPAWN_DUP2, 1, 2),
+    ]
+
+
+class Process(Supervised):
+    """Started through a shell that joins the cgroups and then becomes the command.
+
+    That puts the job inside before its first instruction, at half the cost of forking Python.
+    """
+
+    def __init__(
+        self, worker: Worker, code_file: Path, grace: float, cgroup: Cgroup | None
+    ) -> None:
+        super().__init__(worker, code_file, grace)
+        self.cgroup = cgroup
+        self._refusal_file = f"{code_file}.refused"
+        self._pid = 0
+
+    def start(self, join_files: list[str], env: dict[str, str]) -> None:
+        self._spawn(self._launcher(join_files), env)
+        self._watch(self._reap)
+        self.began()
+
+    def _launcher(self, join_files: list[str]) -> list[str]:
+        steps = [
+            (f"echo 0 >{quote(file)}", f"cannot join the cgroup {os.path.dirname(file)}")
+            for file in join_files
+        ]
+        workspace = str(self.worker.workspace)
+        steps.append((f"cd {quote(workspace)}", f"cannot enter the workspace {workspace}"))
+        refuse = f'refuse() {{ printf %s "$1" >{quote(self._refusal_file)}; exit {_NOT_STARTED}; }}'
+        lines = [refuse, *(f"{step} || refuse {quote(reason)}" for step, reason in steps)]
+        return ["/bin/sh", "-c", "\n".join([*lines, 'exec "$@"']), "yurt", *self.worker.command]
+
+    def _spawn(self, argv: list[str], env: dict[str, str]) -> None:
+        self._pid = os.posix_spawn(
+            argv[0],
+            argv,
+            env,
+            file_actions=stream_actions(self.worker.log),
+            # A command with the caller's streams keeps the caller's terminal too.
+            setsid=self.worker.log is not None,
+            setsigdef=_IGNORED_BY_PYTHON,
+        )
+
+    def _watch(self, on_exit: Any) -> None:
+        descriptor = os.pidfd_open(self._pid)
+
+        def ready() -> None:
+            self._loop.remove_reader(descriptor)
+            os.close(descriptor)
+            on_exit()
+
+        self._loop.add_reader(descriptor, ready)
+
+    def _reap(self) -> None:
+        _, status, usage = os.wait4(self._pid, 0)
+        self._pid = 0
+        # A child starts with its parent's high-water mark, so only a higher one is its own.
+        inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        largest = usage.ru_maxrss * KIB if usage.ru_maxrss > 1.05 * inherited else 0
+        traffic = 512 * (usage.ru_inblock + usage.ru_oublock)
+        self.exited(Exit(exit_code(status), largest, traffic, usage.ru_utime + usage.ru_stime))
+
+    def pids(self) -> list[int]:
+        pids = self.cgroup.pids() if self.cgroup else []
+        # The launcher may not have joined yet.
+        return [self._pid, *pids] if self._pid and self._pid not in pids else pids
+
+    def kill(self) -> None:
+        super().kill()
+        if self.cgroup:
+            self.cgroup.kill()
+
+    async def release(self, ending: Ending) -> None:
+        if ending.exit_code == _NOT_STARTED and (reason := read(self._refusal_file)):
+            ending.outcome, ending.exit_code, ending.detail = Outcome.START_FAILED, None, reason
+            ending.peak_bytes = None
+        # The kernel may take a moment to let go of a cgroup whose processes are all dead.
+        for _ in range(200):
+            if self.cgroup is None or self.cgroup.remove():
+                break
+            self.cgroup.kill()
+            await asyncio.sleep(0.005)
+
+
+class KeptProcess(Process):
+    """A process with no cgroup of yurt's around it, held by a keeper instead."""
+
+    def start(self, join_files: list[str], env: dict[str, str]) -> None:
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            theirs.set_inheritable(True)
+            own_session = str(int(self.worker.log is not None))
+            script = [
+                sys.executable,
+                "-I",
+                "-S",
+                keeper.__file__,
+                str(theirs.fileno()),
+                own_session,
+            ]
+            self._spawn([*script, *self._launcher(join_files)], env)
+        self._keeper_gone = self._loop.create_future()
+        self._loop.add_reader(self._channel, self._read_report)
+        self._watch(self._reap_keeper)
+        self.began()
+
+    def _read_report(self) -> None:
+        self._loop.remove_reader(self._channel)
+        with suppress(OSError, ValueError):
+            status, largest, cpu_seconds = self._channel.recv(256).split()
+            self.exited(Exit(exit_code(int(status)), int(largest) * KIB, 0, float(cpu_seconds)))
+        self.exited(Exit(None))
+
+    def _reap_keeper(self) -> None:
+        os.waitpid(self._pid, 0)
+        self._pid = 0
+        self._keeper_gone.set_result(None)
+
+    def pids(self) -> list[int]:
+        return keeper.descendants(self._pid) if self._pid else []
+
+    async def release(self, ending: Ending) -> None:
+        self._channel.close()
+        await asyncio.wait([self._keeper_gone], timeout=5)
+        await super().release(ending)

@@ -1,0 +1,99 @@
+"""Ends what a yurt process has left on this machine.
+
+The guardian runs this file as a script the moment that yurt dies, so it imports only the standard
+library. Any later yurt does the same, in case the guardian was killed too.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterable
+
+MANIFEST = "leftovers.json"
+
+
+def pids_below(folder: str) -> list[int]:
+    try:
+        with open(f"{folder}/cgroup.procs", "rb", buffering=0) as file:
+            pids = list(map(int, file.readall().split()))
+        has_children = os.stat(folder).st_nlink > 2
+        for child in _children(folder) if has_children else ():
+            pids += pids_below(child)
+    except OSError:
+        return []
+    # A process in another PID namespace is listed as 0, which `kill` takes for our own group.
+    return [pid for pid in pids if pid]
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_below(folder: str) -> None:
+    try:
+        with open(f"{folder}/cgroup.kill", "r+b", buffering=0) as file:  # v2, from Linux 5.14
+            file.write(b"1")
+    except OSError:
+        send(pids_below(folder), signal.SIGKILL)
+
+
+def remove_tree(folder: str) -> bool:
+    """Whether the cgroup is gone. One that still holds a process stays."""
+    try:
+        os.rmdir(folder)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        try:
+            for child in _children(folder):
+                remove_tree(child)
+            os.rmdir(folder)
+        except OSError:
+            return not os.path.exists(folder)
+    return True
+
+
+def _children(folder: str) -> list[str]:
+    with os.scandir(folder) as entries:
+        return [entry.path for entry in entries if entry.is_dir()]
+
+
+def sweep(home: str, patience: float = 10.0) -> bool:
+    """End everything in the manifest in `home`. False if something outlasted `patience`."""
+    try:
+        manifest = open(f"{home}/{MANIFEST}")  # noqa: SIM115
+    except FileNotFoundError:
+        return True
+    with manifest:
+        fcntl.flock(manifest, fcntl.LOCK_EX)
+        leftovers = json.load(manifest)
+        deadline = time.monotonic() + patience
+        while folders := [each for each in leftovers["cgroups"] if not remove_tree(each)]:
+            if time.monotonic() > deadline:
+                break
+            for folder in folders:
+                kill_below(folder)
+            time.sleep(0.005)
+        if runtime := leftovers.get("runtime"):
+            _remove_containers(runtime, leftovers["label"])
+    return not folders
+
+
+def _remove_containers(runtime: str, label: str) -> None:
+    import subprocess
+
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        listing = [runtime, "ps", "--all", "--quiet", "--filter", f"label={label}"]
+        if found := subprocess.run(listing, capture_output=True, timeout=60).stdout.split():
+            for verb in (["kill"], ["rm", "--force", "--volumes"]):
+                subprocess.run([runtime, *verb, *found], capture_output=True, timeout=60)
+
+
+if __name__ == "__main__":
+    sweep(sys.argv[1])

@@ -1,0 +1,32 @@
+"""The most memory that a job needed, as opposed to the page cache that it happened to fill."""
+
+from msgspec import Struct
+
+
+class Usage(Struct):
+    """A job's memory at one moment, in bytes."""
+
+    needed: int = 0  # Anonymous and shared memory, which only swap could take away.
+    reclaimable: int = 0  # Page cache and the kernel's own caches.
+    mapped: int = 0  # The part of the page cache that counts towards a process's RSS.
+
+    def raise_to(self, other: "Usage") -> None:
+        self.needed = max(self.needed, other.needed)
+        self.reclaimable = max(self.reclaimable, other.reclaimable)
+        self.mapped = max(self.mapped, other.mapped)
+
+
+def needed_peak(
+    highest: Usage, *, kernel_peak: int | None, largest_process: int = 0, file_traffic: int = 0
+) -> int | None:
+    """The best of three lower bounds, since each is blind to something.
+
+    Samples miss short spikes. The largest process's RSS misses the other processes. The kernel's
+    peak misses nothing but includes cache, so all the cache that there can have been comes off it:
+    the most that was seen, or else all that was read from disk and written.
+    """
+    bounds = [highest.needed, largest_process - highest.mapped]
+    if kernel_peak is None:
+        return max(bounds) or None
+    bounds.append(kernel_peak - max(highest.reclaimable, file_traffic))
+    return min(kernel_peak, max(bounds)) or None

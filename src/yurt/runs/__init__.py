@@ -1,0 +1,1 @@
+"""Drives a graph of jobs to its end."""

@@ -1,0 +1,76 @@
+"""Running a file from Python."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from yurt.engines.base import EngineOptions
+from yurt.errors import InputError
+from yurt.runs.session import Request, perform
+from yurt.runs.state import Observer
+from yurt.spec import units
+from yurt.spec.load import load
+from yurt.spec.model import Project
+from yurt.store.results import RunResult
+from yurt.store.store import Store
+
+
+class _Logging(Observer):
+    def notice(self, message: str) -> None:
+        logging.getLogger("yurt").warning(message)
+
+
+def run(
+    project: Project,
+    jobs: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    fail_fast: bool = False,
+    engine: str | None = None,
+    capacity_cpu: float | None = None,
+    capacity_memory: int | str | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+) -> RunResult:
+    """Run `jobs` and what they need, or else every job, as `yurt run` does.
+
+    A job's failure is in the result. Raises InputError if nothing could be started for a fault in
+    the arguments, and YurtError if yurt itself could not work.
+    """
+    try:
+        cores = None if capacity_cpu is None else units.parse_cpu(f"{capacity_cpu:.3f}")
+        size = f"{capacity_memory}B" if isinstance(capacity_memory, int) else capacity_memory
+        memory = None if size is None else units.parse_memory(size)
+    except ValueError as error:
+        raise InputError(f"capacity: {error}") from None
+    with Store(Path(state_dir) if state_dir else None) as store:
+        previous = None
+        if resume:
+            previous = find_resumable(store, [project.workspace], project.file)
+            project = reload_for(previous, project.overrides)
+        name = engine or (previous and previous.engine) or os.environ.get("YURT_ENGINE") or "local"
+        request = Request(
+            project=project,
+            options=EngineOptions(engine=name, capacity_cpu=cores, capacity_memory=memory),
+            selection=[jobs] if isinstance(jobs, str) else jobs,
+            resume=previous,
+            fail_fast=fail_fast,
+        )
+        return asyncio.run(perform(store, request, _Logging()))
+
+
+def find_resumable(store: Store, workspaces: Sequence[Path], file: Path | None) -> RunResult:
+    if previous := store.runs.resumable(workspaces, file):
+        return previous
+    raise InputError(f"there is no run to resume in {workspaces[-1]}; start one with 'yurt run'")
+
+
+def reload_for(previous: RunResult, overrides: dict[str, str]) -> Project:
+    """The file as it is now, with the vars that the run began with."""
+    project = load(previous.file, vars=previous.vars)
+    if overrides and load(previous.file, vars=previous.vars | overrides).jobs != project.jobs:
+        raise InputError(
+            f"run {previous.run} keeps the vars that it began with; start a new run to change them"
+        )
+    return project

@@ -1,0 +1,55 @@
+"""Finds out what an engine enforces by running a job on it."""
+
+import asyncio
+
+from yurt.engines.base import Engine, EngineOptions, Finding, StartFailed, Worker
+from yurt.runs.session import connected, owning
+from yurt.spec.model import Memory, WorkerSpec
+from yurt.spec.states import Outcome
+from yurt.spec.units import MIB, format_size
+from yurt.store.store import Store
+
+PROBE_LIMIT = 48 * MIB
+PROBE_SECONDS = 120
+# Doubles a string up to 64 MiB, and holds it long enough for a sampling watchdog to see.
+_HOG = 'x=x; for i in $(seq 26); do x="$x$x"; done; sleep 2'
+
+
+async def examine(store: Store, options: EngineOptions) -> tuple[list[Finding], bool]:
+    """The findings, and whether memory limits hold at all."""
+    async with connected(options, lambda _: None) as engine, owning(store, engine) as owner:
+        findings = [Finding("state", True, str(store.folder)), *await engine.examine()]
+        probe = await _probe(engine, store, owner)
+    return [*findings, probe], probe.ok
+
+
+async def _probe(engine: Engine, store: Store, owner: str) -> Finding:
+    home = store.owners / owner
+    worker = Worker(
+        id=f"yurt-{owner}-probe",
+        name="probe",
+        project="doctor",
+        spec=WorkerSpec(memory=Memory(PROBE_LIMIT), cpu=0.1),
+        command=("/bin/sh", "-c", _HOG),
+        env={},
+        workspace=home,
+        memory=PROBE_LIMIT,
+        limit=PROBE_LIMIT,
+        cpu=0.1,
+        log=home / "probe.log",
+        inputs=(),
+    )
+    if refusal := engine.refusal(worker.spec):
+        return Finding("probe", False, f"a job cannot start: {refusal}")
+    try:
+        running = await asyncio.wait_for(engine.start(worker, lambda _: None), PROBE_SECONDS)
+    except (StartFailed, TimeoutError) as error:
+        return Finding("probe", False, f"a job could not start: {error or 'it found no room'}")
+    ending = await running.wait()
+    running.acknowledge()
+    what = f"a job that outgrew {format_size(PROBE_LIMIT)}"
+    if ending.outcome is Outcome.OOM:
+        return Finding("probe", True, f"{what} was stopped, and reported as out of memory")
+    return Finding(
+        "probe", False, f"{what} ended as '{ending.outcome}' ({ending.detail or ending.exit_code})"
+    )

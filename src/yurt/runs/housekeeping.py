@@ -1,0 +1,61 @@
+"""Cancelling runs, and removing old ones."""
+
+import asyncio
+import os
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from yurt.engines.base import Say
+from yurt.errors import YurtError
+from yurt.runs.admission import bury_the_dead
+from yurt.runs.opening import close_dead
+from yurt.runs.session import stop_leftovers
+from yurt.spec.states import Status
+from yurt.store.results import RunResult
+from yurt.store.store import Store
+
+
+async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> None:
+    """Return once nothing of the run is left."""
+    store.runs.request_cancel(run)
+    deadline = asyncio.get_running_loop().time() + patience
+    while (header := store.runs.header(run)).status is Status.RUNNING:
+        if asyncio.get_running_loop().time() > deadline:
+            raise YurtError(f"run {run} was told to stop, but has not answered; is it suspended?")
+        await asyncio.sleep(0.05)
+    if header.ended is None:
+        bury_the_dead(store)
+        if not await stop_leftovers(store, header, say):
+            raise YurtError(f"run {run} could not be cancelled")
+        close_dead(store, run, "the run was cancelled")
+
+
+def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult]:
+    """Runs that are old, not among their workspace's newest, and of no use to `--resume`."""
+    cutoff = datetime.now(UTC) - timedelta(seconds=min(older_than, 1e10))
+    newer: dict[str, int] = {}
+    files_seen = set()
+    found = []
+    for run in store.runs.recent(None, -1):
+        newer[run.workspace] = rank = newer.get(run.workspace, 0) + 1
+        is_latest = run.file is not None and run.file not in files_seen
+        files_seen.add(run.file)
+        resumable = is_latest and (not run.ok or os.path.exists(run.file or ""))
+        # A dead run's row is all that tells what it left on a cluster.
+        unsettled = run.status is Status.RUNNING or (run.ended is None and run.engine != "local")
+        if rank > keep and (run.ended or run.started) <= cutoff and not resumable and not unsettled:
+            found.append(run)
+    return found
+
+
+def remove(store: Store, runs: list[RunResult]) -> int:
+    """Returns the bytes of logs freed."""
+    bury_the_dead(store)
+    freed = 0
+    for run in runs:
+        freed += sum(
+            log.stat().st_size for log in Path(store.runs.folder_of(int(run.run))).glob("*")
+        )
+        with store.transaction():
+            store.runs.delete(int(run.run))
+    return freed

@@ -1,0 +1,160 @@
+"""Connects the sizing policy to the store."""
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from yurt.policy import sizing
+from yurt.policy.forecast import Sample
+from yurt.policy.sizing import History, Peers
+from yurt.spec.model import Job, Project
+from yurt.spec.states import Outcome
+from yurt.store.blobs import Sizes
+from yurt.store.results import AttemptResult
+
+UNKNOWN_SECONDS = 1.0
+_PEERS = ""  # Stored where no job can be.
+_FAMILY = "[*"
+_HISTORY = msgspec.msgpack.Decoder(History)
+
+
+class Learning:
+    """What one project's jobs have been seen to need."""
+
+    def __init__(self, sizes: Sizes, project: str) -> None:
+        self._sizes = sizes
+        self._project = project
+        self._unseen: set[str] = set()  # Saves asking the store again and again.
+        self._families: dict[str, History] = {}
+        self._starts: dict[str, tuple[int | None, int]] = {}
+        self._peers = self._load_peers()
+
+    def stored(self, name: str) -> History | None:
+        blob = self._sizes.get(self._project, name)
+        return _HISTORY.decode(blob) if blob else None
+
+    def history(self, job: Job) -> History:
+        return self._load(job.name, job)
+
+    def names(self) -> list[str]:
+        return [name for name in self._sizes.names(self._project) if name and _FAMILY not in name]
+
+    def expected_seconds(self, job: Job) -> float:
+        history = self.history(job)
+        if history.is_blank:
+            self._unseen.add(job.name)
+        # Below a second, differences are noise, and the order of the file should hold.
+        return (
+            max(UNKNOWN_SECONDS, round(history.samples[-1].seconds))
+            if history.samples
+            else UNKNOWN_SECONDS
+        )
+
+    def starting_size(self, job: Job, input_bytes: int | None) -> int:
+        """From the job's own history, or else its siblings', or else the project's other jobs'."""
+        if (known := self._starts.get(job.name)) and known[0] == input_bytes:
+            return known[1]
+        if job.name not in self._unseen and not (history := self.history(job)).is_blank:
+            size = sizing.starting_size(history, self._peers, input_bytes=input_bytes)
+            self._starts[job.name] = input_bytes, size
+            return size
+        if (key := _family_key(job)) and key not in self._families:
+            self._families[key] = self._load(key, job)
+        history = self._families[key] if key else History(declared=job.worker.declared)
+        return sizing.starting_size(history, self._peers, input_bytes=input_bytes)
+
+    def learn_success(self, job: Job, attempt: AttemptResult, input_bytes: int | None) -> None:
+        seconds, peak = attempt.seconds or 0.0, attempt.peak_bytes
+        sample = Sample(peak, input_bytes, seconds) if peak else None
+        cores = (
+            attempt.cpu_seconds / seconds if attempt.cpu_seconds is not None and seconds else None
+        )
+        for key, history in self._revising(job, fits=(peak or 0) <= (job.worker.declared or -1)):
+            if key != job.name:
+                history.learn_success(attempt.memory_bytes, sample)
+            elif history.declared is None and history.runs == 0 and job.name == job.family:
+                self._peers = self._load_peers()
+                sizing.learn_from_success(
+                    history, self._peers, attempt.memory_bytes, sample, cores=cores
+                )
+                self._sizes.put(self._project, _PEERS, msgspec.msgpack.encode(self._peers))
+            else:
+                history.learn_success(attempt.memory_bytes, sample, cores)
+
+    def learn_shortage(self, job: Job, attempt: AttemptResult) -> None:
+        too_small = attempt.limit_bytes if attempt.outcome is Outcome.OOM else attempt.memory_bytes
+        if attempt.outcome is Outcome.EVICTED:
+            if (attempt.peak_bytes or 0) <= too_small:
+                return
+            too_small = attempt.peak_bytes or too_small
+        for _, history in self._revising(job, fits=False):
+            history.learn_too_small(too_small)
+
+    def carry_over(self, before: Project, after: Project) -> None:
+        """Keep the measurements of jobs whose size was changed on yurt's own advice."""
+        for name, job in after.jobs.items():
+            if name in before.jobs and before.jobs[name].worker.declared != job.worker.declared:
+                history = self.history(before.jobs[name])
+                history.redeclare(job.worker.declared)
+                self._sizes.put(self._project, name, msgspec.msgpack.encode(history))
+
+    def forget(self, name: str) -> bool:
+        """Clear a job, or every job of a matrix. False if nothing was known."""
+        family = name.partition("[")[0]
+        doomed = [
+            each
+            for each in self._sizes.names(self._project)
+            if each and (each == name or each.startswith((f"{name}[", f"{family}{_FAMILY}")))
+        ]
+        for each in doomed:
+            self._sizes.delete(self._project, each)
+        return bool(doomed)
+
+    def _revising(self, job: Job, *, fits: bool) -> Iterator[tuple[str, History]]:
+        """The job's history and its family's, each read afresh and saved once changed."""
+        self._starts.pop(job.name, None)
+        self._unseen.discard(job.name)
+        keys = [job.name]
+        # A job that fits its declared size has nothing to teach siblings that do too.
+        if (key := _family_key(job)) and not (fits and self._families.get(key, History()).is_blank):
+            keys.append(key)
+        for key in keys:
+            history = self._load(key, job)
+            yield key, history
+            self._sizes.put(self._project, key, msgspec.msgpack.encode(history))
+            if key != job.name:
+                self._families[key] = history
+
+    def _load(self, key: str, job: Job) -> History:
+        """Editing the declared size starts afresh."""
+        history = self.stored(key)
+        declared = job.worker.declared
+        return history if history and history.declared == declared else History(declared=declared)
+
+    def _load_peers(self) -> Peers:
+        blob = self._sizes.get(self._project, _PEERS)
+        return msgspec.msgpack.decode(blob, type=Peers) if blob else Peers()
+
+
+def _family_key(job: Job) -> str | None:
+    return None if job.family == job.name else f"{job.family}{_FAMILY}{job.worker.declared or ''}]"
+
+
+def measure_inputs(workspace: Path, patterns: tuple[str, ...]) -> int:
+    """The total size of the files that the patterns match, or that lie in folders they match."""
+    files: set[str] = set()
+    for pattern in patterns:
+        matches = glob.glob(pattern, root_dir=workspace, recursive=True, include_hidden=True)
+        for match in matches or [pattern]:
+            path = os.path.normpath(workspace / match)
+            below = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]
+            files.update(below if os.path.isdir(path) else [path])
+    total = 0
+    for file in files:
+        with suppress(OSError):
+            total += os.stat(file).st_size
+    return total

@@ -1,0 +1,134 @@
+"""Everything around a run: the store, the engine, signals and the dead runs before it."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+
+from yurt.engines.base import Engine, EngineOptions, Say
+from yurt.engines.choose import make_engine
+from yurt.errors import InputError, YurtError
+from yurt.runs import opening
+from yurt.runs.admission import bury_the_dead
+from yurt.runs.driver import Driver
+from yurt.runs.state import Observer
+from yurt.runs.workers import misfits
+from yurt.spec.model import Project
+from yurt.spec.units import counted
+from yurt.store.database import explained
+from yurt.store.owners import Owner
+from yurt.store.results import RunResult
+from yurt.store.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    project: Project
+    options: EngineOptions
+    selection: Sequence[str] = ()
+    resume: RunResult | None = None
+    fail_fast: bool = False
+    learns: bool = True
+
+
+async def perform(store: Store, request: Request, observer: Observer) -> RunResult:
+    """Run to the end. INT, TERM and HUP cancel the run."""
+    project, selection = request.project, list(request.selection)
+    if request.resume:
+        opening.refuse_if_alive(request.resume)
+        selection = opening.resumed_selection(request.resume, project, selection)
+    if not (jobs := project.select(selection)):
+        raise InputError("the file has no jobs; add one under 'jobs:'")
+    async with connected(request.options, observer.notice) as engine:
+        if problems := misfits(project, jobs, engine):
+            raise InputError("\n".join(problems))
+        async with owning(store, engine) as owner:
+            name = request.options.engine
+            if request.resume:
+                opened = opening.open_again(
+                    store, int(request.resume.run), project, selection, name, owner
+                )
+                keep = {
+                    opened.worker_id(opened.stored[job].id, record.number)
+                    for job, record in opened.recoverable.items()
+                }
+                if request.resume.engine == name:
+                    await engine.discard(opened.token, keep)
+                else:
+                    await stop_leftovers(store, request.resume, observer.notice)
+            else:
+                for dead in store.runs.unfinished(project.workspace) if project.file else ():
+                    if await stop_leftovers(store, dead, observer.notice):
+                        opening.close_dead(store, int(dead.run))
+                opened = opening.open_new(store, project, selection, name, owner)
+            opened.learns = request.learns
+            if project.file:
+                with explained(store.folder):
+                    store.runs.folder_of(opened.run).mkdir(parents=True, exist_ok=True)
+            driver = Driver(opened, store, engine, observer, fail_fast=request.fail_fast)
+            with _on_interrupt(driver.cancel):
+                await driver.drive()
+    return store.runs.result(opened.run)
+
+
+@asynccontextmanager
+async def connected(options: EngineOptions, say: Say) -> AsyncIterator[Engine]:
+    engine = make_engine(options, say)
+    try:
+        await engine.connect()
+        yield engine
+    finally:
+        await engine.disconnect()
+
+
+@asynccontextmanager
+async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
+    """Be a process that may start workers. Gives the id by which the others know it."""
+    with explained(store.folder):
+        bury_the_dead(store)
+        owner = Owner(store.owners)
+    try:
+        with explained(store.folder):
+            await engine.open(owner.folder)
+        yield owner.id
+    finally:
+        await engine.close()
+        owner.close()
+        # If this fails, the next process sees that the owner is gone, and does it.
+        with suppress(Exception):
+            store.ledger.delete(owner.id)
+
+
+async def stop_leftovers(store: Store, dead: RunResult, say: Say) -> bool:
+    """Remove the workers of a dead run from its engine. False if that could not be reached."""
+    try:
+        async with connected(EngineOptions(engine=dead.engine), say) as engine:
+            count = await engine.discard(store.runs.token(int(dead.run)))
+    except YurtError as error:
+        say(f"run {dead.run} died, and may have left jobs on {dead.engine}: {error}")
+        return False
+    if count:
+        say(f"stopped {counted(count, 'job')} that run {dead.run} left on {dead.engine}")
+    return True
+
+
+@contextmanager
+def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
+    loop, before = asyncio.get_running_loop(), {}
+    if threading.current_thread() is threading.main_thread():
+        before = {
+            number: signal.getsignal(number)
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        }
+        if before[signal.SIGHUP] == signal.SIG_IGN:  # Under nohup.
+            del before[signal.SIGHUP]
+    for number in before:
+        loop.add_signal_handler(number, action)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            loop.remove_signal_handler(number)
+            signal.signal(number, handler or signal.SIG_DFL)

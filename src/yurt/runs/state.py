@@ -1,0 +1,79 @@
+"""A job as the driver sees it during a run, and the hooks for showing that to people."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from yurt.engines.base import Running
+from yurt.policy.retry import Limits, Settings
+from yurt.spec.model import Job
+from yurt.spec.states import Outcome, Status
+from yurt.store.results import AttemptResult
+
+
+class Plan(Struct):
+    """A job's next attempt, stored so that it survives a restart."""
+
+    settings: Settings
+    not_before: float  # Wall-clock time.
+    wait: float  # Bounds the rest of the wait, should the clock have been set back.
+
+
+@dataclass(slots=True, eq=False)
+class JobState:
+    job: Job
+    id: int
+    limits: Limits
+    attempts: int = 0
+    status: Status = Status.PENDING
+    reason: str | None = None
+    input_bytes: int | None = None
+    settings: Settings | None = None  # Of the latest or the planned attempt.
+    failures: dict[str, int] = field(default_factory=dict)
+    record: AttemptResult | None = None  # The attempt under way.
+    task: asyncio.Task[None] | None = None
+    running: Running | None = None
+
+    @property
+    def name(self) -> str:
+        return self.job.name
+
+    def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        if self.running:
+            self.running.stop(outcome, at_once=at_once)
+        elif self.task and not self.task.cancelling():
+            # Later, so that the task has begun and can report its own end.
+            asyncio.get_running_loop().call_soon(self._cancel_start, outcome)
+
+    def _cancel_start(self, outcome: Outcome) -> None:
+        if self.running:
+            self.running.stop(outcome)
+        elif self.task and not self.task.cancelling():
+            self.task.cancel()
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+    active: Collection[JobState]
+    waiting: Collection[JobState]  # The first few that are ready but held up.
+
+
+class Observer:
+    """Hears of each step after it is stored. This one ignores them all."""
+
+    def notice(self, message: str) -> None: ...
+
+    def run_began(self, run: int, total: int, done: int) -> None: ...
+
+    def attempt_began(self, state: JobState, attempt: AttemptResult) -> None: ...
+
+    def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None: ...
+
+    def held_up(self, state: JobState) -> None:
+        """Something outside this run keeps the job from starting; `state.reason` says what."""
+
+    def progress(self, progress: Progress) -> None: ...

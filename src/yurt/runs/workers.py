@@ -1,0 +1,88 @@
+"""From a job to the worker for one of its attempts."""
+
+import math
+from pathlib import Path
+
+from yurt.engines.base import Engine, Worker
+from yurt.errors import InputError
+from yurt.policy.retry import Limits, Settings
+from yurt.runs.learning import Learning
+from yurt.spec.faults import place
+from yurt.spec.model import Job, Project
+from yurt.spec.units import MIB
+
+SMALLEST_RESERVATION = 32 * MIB
+
+
+def limits_for(engine: Engine, job: Job) -> Limits:
+    largest = engine.largest(job.worker)
+    return Limits(largest.memory, largest.cpu)
+
+
+def misfits(project: Project, jobs: list[Job], engine: Engine) -> list[str]:
+    """A line for each job that can never start. Raises InputError for one that is plain wrong."""
+    found: dict[tuple[str, str], str] = {}
+    # The jobs of a matrix usually share one worker.
+    for job in {id(job.worker): job for job in reversed(jobs)}.values():
+        where = f"{place(project.file, job.line)}: " if project.file else ""
+        try:
+            reason = engine.refusal(job.worker)
+        except InputError as error:
+            raise InputError(f"{where}{error}") from None
+        if reason:
+            found[job.family, reason] = f"{where}{job.name} can never start: {reason}"
+    return list(found.values())[::-1]
+
+
+def first_settings(
+    job: Job, limits: Limits, learning: Learning, input_bytes: int | None
+) -> Settings:
+    cpu = job.worker.cpu
+    size = learning.starting_size(job, input_bytes)
+    if job.worker.memory is None:
+        size = max(size, SMALLEST_RESERVATION)
+    memory = min(size, job.worker.memory_cap(cpu, limits.memory))
+    return Settings(memory=memory, cpu=cpu, timeout=job.timeout)
+
+
+def memory_limit(job: Job, settings: Settings, limits: Limits) -> int:
+    if job.worker.memory:
+        return settings.memory
+    return job.worker.memory_cap(settings.cpu, limits.memory)
+
+
+def make_worker(
+    project: Project,
+    job: Job,
+    settings: Settings,
+    limits: Limits,
+    *,
+    worker_id: str,
+    run: str,
+    attempt: int,
+    log: Path | None,
+) -> Worker:
+    env = job.env | job.worker.env | settings.env
+    env |= {
+        "YURT_RUN": run,
+        "YURT_JOB": job.name,
+        "YURT_ATTEMPT": str(attempt),
+        "YURT_MEMORY_MB": str(settings.memory // MIB),
+        "YURT_CPUS": str(math.ceil(settings.cpu)),
+    }
+    return Worker(
+        id=worker_id,
+        name=job.name,
+        project=project.name,
+        spec=job.worker,
+        command=job.command,
+        env=env,
+        workspace=project.workspace,
+        memory=settings.memory,
+        limit=memory_limit(job, settings, limits),
+        cpu=settings.cpu,
+        log=log,
+        inputs=job.inputs,
+        outputs=job.outputs,
+        needed_outputs=project.outputs_before(job),
+    )
