@@ -1,5 +1,6 @@
 """Finds the command, and turns its errors into a message and an exit status."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -63,6 +64,8 @@ def yurt(engine: str | None) -> None:
 
 
 def main() -> None:
+    # Loading a file makes many objects and few cycles; the default would scan them again and again.
+    gc.set_threshold(50_000)
     try:
         status = yurt.main(prog_name="yurt", standalone_mode=False) or 0
         sys.stdout.flush()
@@ -82,6 +85,7 @@ def main() -> None:
         status = 141  # As if by SIGPIPE.
     except OSError as error:
         status = _report(f"{error.filename or 'error'}: {error.strerror}", BROKEN)
+    gc.freeze()  # Spares the last collection, of objects that are about to vanish anyway.
     sys.exit(status)
 
 

@@ -41,16 +41,18 @@ def _recent_maximum(samples: Sequence[Sample], input_bytes: int | None) -> float
 
 def _line_through_inputs(samples: Sequence[Sample], input_bytes: int | None) -> float:
     points = [(each.input_bytes, each.peak) for each in samples if each.input_bytes is not None]
-    if input_bytes is None or len(points) < 3:
+    if input_bytes is None or len(points) < 2:
         return _recent_maximum(samples, input_bytes)
     mean_input = sum(x for x, _ in points) / len(points)
     peaks = [y for _, y in points]
     spread = sum((x - mean_input) ** 2 for x, _ in points)
     slope = max(0.0, sum((x - mean_input) * y for x, y in points) / spread) if spread else 0.0
     on_line = sum(peaks) / len(peaks) + slope * (input_bytes - mean_input)
-    # A line fitted to similar inputs can point anywhere: at most, memory grows as the input does.
-    reach = max(1.0, input_bytes / max(1, *(x for x, _ in points)))
-    return min(max(on_line, min(peaks)), max(peaks) * min(reach, 8.0))
+    # A line fitted to similar inputs can point anywhere: at most, memory moves as the input does.
+    inputs = [max(1, x) for x, _ in points]
+    lowest = min(peaks) * min(1.0, max(0.5, input_bytes / min(inputs)))
+    highest = max(peaks) * max(1.0, min(8.0, input_bytes / max(inputs)))
+    return min(max(on_line, lowest), highest)
 
 
 def _nearest_inputs(samples: Sequence[Sample], input_bytes: int | None) -> float:
@@ -100,8 +102,10 @@ class Forecaster(Struct):
             predicted = max(1.0, predict(self.samples, sample.input_bytes))
             cost = _cost(self._padded(predicted, record), sample.peak)
             record.cost = COST_DECAY * record.cost + cost
-            record.errors = [*record.errors[1 - ERRORS_KEPT :], sample.peak / predicted]
-            record.margin = _cheapest_margin(record.errors)
+            # One sample says nothing of how a predictor follows the inputs.
+            if len(self.samples) > 1 or sample.input_bytes is None:
+                record.errors = [*record.errors[1 - ERRORS_KEPT :], sample.peak / predicted]
+                record.margin = _cheapest_margin(record.errors)
         self.samples = [*self.samples[1 - SAMPLES_KEPT :], sample]
         self.largest = max(self.largest * LARGEST_DECAY, *(each.peak for each in self.samples))
 

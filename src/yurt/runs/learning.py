@@ -19,6 +19,7 @@ from yurt.store.results import AttemptResult
 UNKNOWN_SECONDS = 1.0
 _PEERS = ""  # Stored where no job can be.
 _FAMILY = "[*"
+_BLANK = History()
 _HISTORY = msgspec.msgpack.Decoder(History)
 
 
@@ -64,7 +65,9 @@ class Learning:
             return size
         if (key := _family_key(job)) and key not in self._families:
             self._families[key] = self._load(key, job)
-        history = self._families[key] if key else History(declared=job.worker.declared)
+        history = self._families[key] if key else _BLANK
+        if history.is_blank and (declared := job.worker.declared):
+            return declared
         return sizing.starting_size(history, self._peers, input_bytes=input_bytes)
 
     def learn_success(self, job: Job, attempt: AttemptResult, input_bytes: int | None) -> None:
@@ -120,7 +123,7 @@ class Learning:
         self._unseen.discard(job.name)
         keys = [job.name]
         # A job that fits its declared size has nothing to teach siblings that do too.
-        if (key := _family_key(job)) and not (fits and self._families.get(key, History()).is_blank):
+        if (key := _family_key(job)) and not (fits and self._families.get(key, _BLANK).is_blank):
             keys.append(key)
         for key in keys:
             history = self._load(key, job)

@@ -26,10 +26,9 @@ from yurt.spec.kinds import (
     record,
     scalar,
 )
-from yurt.spec.model import Job
+from yurt.spec.model import DEFAULT_SHELL, Job
 from yurt.spec.workers import WORKER_KEYS, Layer, combine, named_layers
 
-DEFAULT_SHELL = ("/bin/sh", "-e")
 MAX_JOBS = 250_000
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from yurt.errors import InputError, suggest
-from yurt.spec.document import Mapping, Node, parse_document
+from yurt.spec.document import Mapping, Node
 from yurt.spec.faults import Faults, place
 from yurt.spec.jobs import JOB, MAX_JOBS, check_distinct, read_family, value_name
 from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record
@@ -18,6 +18,7 @@ from yurt.spec.model import Job, Project, members_by_name
 from yurt.spec.text import read_text
 from yurt.spec.units import MIB
 from yurt.spec.workers import NAMED_WORKER, combine, named_layers
+from yurt.spec.yaml_reader import parse_document
 
 MAX_FILE_BYTES = 32 * MIB
 

@@ -13,6 +13,7 @@ from yurt.errors import InputError, suggest
 from yurt.spec.constraints import Constraint
 from yurt.spec.rules import Rule
 
+DEFAULT_SHELL = ("/bin/sh", "-e")
 DEFAULT_GROWTH = 4  # memory_max, in multiples of a declared size
 
 

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from shlex import quote
@@ -13,12 +14,14 @@ from typing import Any
 
 from yurt.engines.base import Ending, Worker
 from yurt.engines.local import keeper
-from yurt.engines.local.cgroups.base import Cgroup, read
+from yurt.engines.local.cgroups.base import Cgroup, read_number
 from yurt.engines.local.supervise import Exit, Supervised, exit_code
+from yurt.spec.model import DEFAULT_SHELL
 from yurt.spec.states import Outcome
 from yurt.spec.units import KIB
 
 _NOT_STARTED = 125
+_LONGEST_INLINE = 16_000
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -45,6 +48,7 @@ class Process(Supervised):
         super().__init__(worker, code_file, grace)
         self.cgroup = cgroup
         self._refusal_file = f"{code_file}.refused"
+        self._destinations: list[str] = []
         self._pid = 0
 
     def start(self, join_files: list[str], env: dict[str, str]) -> None:
@@ -53,15 +57,19 @@ class Process(Supervised):
         self.began()
 
     def _launcher(self, join_files: list[str]) -> list[str]:
-        steps = [
-            (f"echo 0 >{quote(file)}", f"cannot join the cgroup {os.path.dirname(file)}")
-            for file in join_files
-        ]
         workspace = str(self.worker.workspace)
-        steps.append((f"cd {quote(workspace)}", f"cannot enter the workspace {workspace}"))
-        refuse = f'refuse() {{ printf %s "$1" >{quote(self._refusal_file)}; exit {_NOT_STARTED}; }}'
-        lines = [refuse, *(f"{step} || refuse {quote(reason)}" for step, reason in steps)]
-        return ["/bin/sh", "-c", "\n".join([*lines, 'exec "$@"']), "yurt", *self.worker.command]
+        steps = [(f"echo 0 >{quote(file)}", file.rpartition("/")[0]) for file in join_files]
+        steps.append((f"cd {quote(workspace)}", workspace))
+        refuse = f">{quote(self._refusal_file)}; exit {_NOT_STARTED}"
+        prelude = "".join(
+            f"{step} || {{ echo {number} {refuse}; }}; " for number, (step, _) in enumerate(steps)
+        )
+        self._destinations = [folder for _, folder in steps]
+        *shell, script = self.worker.command
+        if shell == [*DEFAULT_SHELL, "-c"] and len(script) < _LONGEST_INLINE:
+            # Saves starting a second shell. On one line, so that the script's keep their numbers.
+            return [*shell, prelude + script]
+        return ["/bin/sh", "-c", prelude + 'exec "$@"', "yurt", *self.worker.command]
 
     def _spawn(self, argv: list[str], env: dict[str, str]) -> None:
         self._pid = os.posix_spawn(
@@ -74,7 +82,7 @@ class Process(Supervised):
             setsigdef=_IGNORED_BY_PYTHON,
         )
 
-    def _watch(self, on_exit: Any) -> None:
+    def _watch(self, on_exit: Callable[[], None]) -> None:
         descriptor = os.pidfd_open(self._pid)
 
         def ready() -> None:
@@ -104,7 +112,13 @@ class Process(Supervised):
             self.cgroup.kill()
 
     async def release(self, ending: Ending) -> None:
-        if ending.exit_code == _NOT_STARTED and (reason := read(self._refusal_file)):
+        if (
+            ending.exit_code == _NOT_STARTED
+            and (step := read_number(self._refusal_file)) is not None
+        ):
+            is_last = step == len(self._destinations) - 1
+            action = "enter the workspace" if is_last else "join the cgroup"
+            reason = f"cannot {action} {self._destinations[step]}"
             ending.outcome, ending.exit_code, ending.detail = Outcome.START_FAILED, None, reason
             ending.peak_bytes = None
         # The kernel may take a moment to let go of a cgroup whose processes are all dead.

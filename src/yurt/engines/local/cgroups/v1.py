@@ -34,8 +34,11 @@ class CgroupV1(Cgroup):
     @classmethod
     def make_root(cls, mounted: dict[str, Hierarchy], name: str) -> Self:
         """A new cgroup below this process's own, in each hierarchy that allows it."""
-        made = {}
+        made: dict[str, str] = {}
         for controller in filter(mounted.__contains__, CONTROLLERS):
+            # CPU time also comes with the exit status, so it is not worth a hierarchy of its own.
+            if controller == "cpuacct" and f"{mounted[controller].own}/{name}" not in made.values():
+                continue
             folder = f"{mounted[controller].own}/{name}"
             try:
                 os.makedirs(folder, exist_ok=True)  # Controllers may share a mount.

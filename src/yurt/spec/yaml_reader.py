@@ -1,0 +1,148 @@
+"""From YAML text to a document, within limits."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from yurt.spec.document import Mapping, Node, Scalar, Sequence, is_empty
+from yurt.spec.faults import Faults
+
+MAX_DEPTH = 50
+MAX_VALUES = 2_000_000  # Counted with every alias expanded.
+
+_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def parse_document(text: str, faults: Faults) -> Node | None:
+    """The file's one document, or None if it is empty. Raises if the rest cannot be read."""
+    builder = _Builder(faults)
+    try:
+        for event in yaml.parse(text, Loader=_Loader):
+            builder.take(event)
+    except yaml.MarkedYAMLError as error:
+        _explain_syntax(error, text, faults)
+        raise faults.error() from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, max(0, text.find(chr(int(error.character))))) + 1
+        faults.add(line, f"the control character U+{error.character:04X} is not allowed; remove it")
+        raise faults.error() from None
+    return builder.root
+
+
+@dataclass(slots=True)
+class _Open:
+    """A list or mapping whose end has not come yet."""
+
+    node: Sequence | Mapping
+    anchor: str | None
+    values_before: int
+    depth: int = 1
+    key: Node | None = None
+    merges: list[Node] = field(default_factory=list)
+
+
+class _Builder:
+    """Works from parser events, since PyYAML's composer recurses in C without a limit."""
+
+    def __init__(self, faults: Faults) -> None:
+        self.root: Node | None = None
+        self._faults = faults
+        self._open: list[_Open] = []
+        self._anchors: dict[str, tuple[Node, int, int]] = {}  # node, its values, its depth
+        self._values = 0
+
+    def take(self, event: Any) -> None:
+        span = event.start_mark.line + 1, event.start_mark.index, event.end_mark.index
+        line = span[0]
+        if (tag := getattr(event, "tag", None)) and not tag.startswith("tag:yaml.org"):
+            self._faults.add(line, f"'{tag}' is read as a YAML tag; put the value in quotes")
+        if isinstance(event, yaml.ScalarEvent):
+            self._values += 1
+            self._attach(Scalar(*span, event.value, not event.style), event.anchor, 1, 0)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            node = Sequence(*span) if is_list else Mapping(*span, flow=bool(event.flow_style))
+            self._open.append(_Open(node, event.anchor, self._values))
+            self._values += 1
+            self._check_limits(line, 0)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            done = self._open.pop()
+            if isinstance(done.node, Mapping):
+                self._merge(done.node, done.merges)
+            self._attach(done.node, done.anchor, self._values - done.values_before, done.depth)
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._fatal(line, f"no anchor &{event.anchor} is complete before this alias")
+            target, values, depth = self._anchors[event.anchor]
+            self._values += values
+            self._check_limits(line, depth)
+            self._attach(target, None, values, depth)
+
+    def _check_limits(self, line: int, depth: int) -> None:
+        if len(self._open) + depth > MAX_DEPTH:
+            raise self._fatal(line, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        if self._values > MAX_VALUES:
+            raise self._fatal(line, f"more than {MAX_VALUES:,} values once aliases are expanded")
+
+    def _fatal(self, line: int, message: str) -> Exception:
+        self._faults.add(line, message)
+        return self._faults.error()
+
+    def _attach(self, node: Node, anchor: str | None, values: int, depth: int) -> None:
+        if anchor:
+            self._anchors[anchor] = node, values, depth
+        if not self._open:
+            if self.root is not None and not is_empty(node):
+                raise self._fatal(node.line, "a second YAML document; remove the '---' before it")
+            self.root = self.root if is_empty(node) else node
+            return
+        parent = self._open[-1]
+        parent.depth = max(parent.depth, depth + 1)
+        if isinstance(parent.node, Sequence):
+            parent.node.items.append(node)
+        elif parent.key is None:
+            parent.key = node
+        else:
+            key, parent.key = parent.key, None
+            self._add_entry(parent.node, parent.merges, key, node)
+
+    def _add_entry(self, mapping: Mapping, merges: list[Node], key: Node, value: Node) -> None:
+        if not isinstance(key, Scalar):
+            self._faults.add(key.line, "a key must be text; quote a value that starts with {")
+        elif key.plain and key.text == "<<":
+            merges += value.items if isinstance(value, Sequence) else [value]
+        elif first := mapping.keys.get(key.text):
+            self._faults.add(
+                key.line,
+                f"duplicate key '{key.text}', first on line {first.line}; rename or remove one",
+            )
+        else:
+            mapping.keys[key.text] = key
+            mapping.values[key.text] = value
+
+    def _merge(self, mapping: Mapping, sources: list[Node]) -> None:
+        for source in sources:
+            if not isinstance(source, Mapping):
+                self._faults.add(mapping.line, "'<<' takes a mapping, or a list of them")
+                continue
+            for name, value in source.values.items():
+                mapping.values.setdefault(name, value)
+                mapping.keys.setdefault(name, source.keys[name])
+
+
+def _explain_syntax(error: yaml.MarkedYAMLError, text: str, faults: Faults) -> None:
+    lines = text.splitlines() or [""]
+    mark = error.problem_mark or error.context_mark
+    number = min(mark.line + 1 if mark else 1, len(lines))
+    source, problem = lines[number - 1], error.problem or "cannot be read"
+    if "\t" in source[: len(source) - len(source.lstrip())]:
+        faults.add(number, "a tab in the indentation; YAML allows only spaces")
+        return
+    if "${{" in source and "flow" in (error.context or ""):
+        problem += "; inside { } or [ ], put a value with ${{ }} in quotes"
+    elif problem.startswith("mapping values"):
+        problem += "; check the indentation, or quote a value that contains ': '"
+    elif error.context and error.context_mark:
+        problem += f" {error.context} that starts on line {error.context_mark.line + 1}"
+    faults.add(number, f"not valid YAML: {problem}")

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.rigs.needs import has_cgroups, need
+from tests.rigs.sandbox import Sandbox
+from tests.rigs.workspace import Workspace
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def work(tmp_path):
+    workspace = Workspace(tmp_path)
+    yield workspace
+    workspace.close()
+
+
+@pytest.fixture(scope="session")
+def cgroups():
+    need(has_cgroups(), "cgroups that this user may write to")
+
+
+@pytest.fixture
+def sandbox():
+    sandbox = Sandbox()
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture
+def hiding_cgroups():
+    """A prefix under which a command finds no cgroup to use."""
+    if not has_cgroups():
+        return []
+    need(os.geteuid() == 0, "root, to hide the cgroups")
+    return ["unshare", "--mount", "sh", "-ec", 'umount -nlR /sys/fs/cgroup; exec "$@"', "sh"]

@@ -1,0 +1,71 @@
+"""`memory: auto`, with real processes."""
+
+import pytest
+
+from tests.rigs.workspace import Workspace, await_file, hog, spike
+
+pytestmark = pytest.mark.usefixtures("cgroups")
+
+
+def test_a_job_that_suddenly_needs_50_times_more_finishes_at_once(work):
+    work.jobs(a={"run": spike("${NEED}")})
+    for need in ("10", "10", "500"):
+        work.env["NEED"] = need
+        result = work.run()
+    assert result.outcomes("a") == ["ok"]
+    assert result.sizes("a")[0] < 50
+    assert work.run().sizes("a")[0] >= 500
+
+
+@pytest.mark.kernel
+def test_six_jobs_of_400_share_1000_and_a_declared_one_is_never_touched(work):
+    ends = "until [ $(cat trail | wc -l) = 6 ]; do sleep 0.2; done"
+    work.jobs(
+        declared={"cpu": 0.2, "memory": "100MB", "run": "touch trail; " + hog(80, ends)},
+        auto={
+            "cpu": 0.1,
+            "matrix": {"n": list(range(6))},
+            "run": hog(400, "sleep 1; echo >>trail"),
+        },
+    )
+    result = work.run("--capacity-memory=1GB")
+    assert result.code == 0, result
+    assert result.outcomes("declared") == ["ok"]
+    outcomes = {outcome for job in result.jobs for outcome in result.outcomes(job)}
+    assert outcomes == {"ok", "evicted"}
+
+
+def test_the_youngest_job_over_its_reservation_gives_way(work):
+    work.jobs(
+        old={"cpu": 0.3, "run": hog(500, f"touch full; {await_file('again')}")},
+        young={"cpu": 0.2, "run": f"{await_file('full')}; {hog(600, 'sleep 1')}"},
+        modest={"cpu": 0.1, "run": hog(20, await_file("again"))},
+    )
+    running = work.start("run", "--json", "--capacity-memory=1000MB")
+    while "young: evicted" not in (line := running.stderr.readline()):
+        assert line
+    (work / "again").touch()
+    result = work.result(running)
+    assert [result.outcomes(job) for job in result.jobs] == [["ok"], ["evicted", "ok"], ["ok"]]
+    assert result.sizes("young")[1] >= 2 * result.sizes("young")[0]
+
+
+def test_the_youngest_gives_way_across_processes(work):
+    flags = ("--capacity-memory=1000MB", "--cpu=0.1", "--", "sh", "-c")
+    old = work.start("exec", *flags, hog(600, f"echo >full; {await_file('done')}"))
+    work.read("full")
+    young = Workspace(work.root, "other").yurt("exec", *flags, hog(600, "sleep 60"))
+    (work / "done").touch()
+    assert (work.finish(old).returncode, young.returncode) == (0, 137)
+    assert "evicted" in young.stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [({}, "300 MiB is all that there is"), ({"memory_max": "100MB"}, "raise memory_max")],
+)
+def test_a_job_that_cannot_fit_is_oom_once(work, keys, reason):
+    work.jobs(a={"run": spike(400), **keys})
+    result = work.run("--capacity-memory=300MB")
+    assert result.outcomes("a") == ["oom"]
+    assert reason in result.jobs["a"]["reason"]

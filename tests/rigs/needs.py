@@ -1,0 +1,44 @@
+"""What a suite needs from the machine, and waiting for things to become true."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
+
+ROOT = Path(__file__).parents[2]
+IN_GUEST = "YURT_TEST_GUEST" in os.environ
+PATIENCE = 600 if IN_GUEST else 90  # An emulated machine is some thirty times slower.
+
+
+def need(condition, what):
+    """Skip a test that cannot run here. CI must have everything."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+def need_programs(*names):
+    for name in names:
+        need(shutil.which(name), f"the program {name}")
+
+
+def memory_hierarchy():
+    mounted = hierarchies()
+    return mounted.get("memory") or mounted.get(UNIFIED)
+
+
+def has_cgroups():
+    hierarchy = memory_hierarchy()
+    return bool(hierarchy) and os.access(hierarchy.own, os.W_OK)
+
+
+def until(condition, what="the condition", patience=PATIENCE):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value

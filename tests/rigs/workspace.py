@@ -1,0 +1,147 @@
+"""The real `yurt` command, in a folder and a store of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+from tests.rigs.needs import PATIENCE, until
+
+MIB = 2**20
+YURT = str(Path(sys.executable).with_name("yurt"))
+
+
+def hog(mebibytes, then="true"):
+    """A command that holds that much memory while `then` runs."""
+    # dd fills its buffer before it writes, and then blocks on the full pipe.
+    return (
+        f"dd if=/dev/zero bs={mebibytes}M count=1 2>/dev/null | {{ head -c1 >/dev/null; {then}; }}"
+    )
+
+
+def spike(mebibytes):
+    """A command that takes that much memory and exits at once."""
+    return f"dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1"
+
+
+def await_file(name):
+    return f"until [ -e {name} ]; do sleep 0.05; done"
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Result:
+    """The JSON of a run."""
+
+    def __init__(self, process):
+        self.code, self.stderr = process.returncode, process.stderr
+        self.json = json.loads(process.stdout)
+        self.jobs = {job["name"]: job for job in self.json.get("jobs", ())}
+
+    def __repr__(self):
+        return f"exit {self.code}\n{self.stderr}"
+
+    @property
+    def statuses(self):
+        return {name: job["status"] for name, job in self.jobs.items()}
+
+    def each(self, job, key):
+        return [attempt[key] for attempt in self.jobs[job]["attempts"]]
+
+    def outcomes(self, job):
+        return self.each(job, "outcome")
+
+    def sizes(self, job):
+        return [size // MIB for size in self.each(job, "memory_bytes")]
+
+    def last(self, job):
+        return self.jobs[job]["attempts"][-1]
+
+    def peak(self, job):
+        return self.last(job)["peak_bytes"] / MIB
+
+    def log(self, job):
+        return Path(self.last(job)["log"]).read_text()
+
+
+class Workspace:
+    def __init__(self, root, name="work", prefix=(), env=None):
+        self.root = root
+        self.path = root / name
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.state = root / "state"
+        self.prefix = list(prefix)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("YURT_", "NOMAD_"))}
+        self.env = (
+            inherited | {"YURT_STATE_DIR": str(self.state), "YURT_CAPACITY_CPU": "2"} | (env or {})
+        )
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)
+        self._started = []
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def write(self, text):
+        (self / "yurt.yaml").write_text(textwrap.dedent(text).lstrip("\n"))
+
+    def jobs(self, **jobs):
+        (self / "yurt.yaml").write_text(json.dumps({"jobs": jobs}, indent=1))
+
+    def start(self, *args, **options):
+        streams = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+        process = subprocess.Popen(
+            [*self.prefix, YURT, *map(str, args)],
+            cwd=self.path,
+            env=self.env,
+            **{"text": True, **streams, **options},
+        )
+        self._started.append(process)
+        return process
+
+    def finish(self, process, input=None):
+        stdout, stderr = process.communicate(input, timeout=PATIENCE * 2)
+        assert "Traceback" not in str(stderr), stderr
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def yurt(self, *args, input=None, **options):
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        return self.finish(self.start(*args, **options), input)
+
+    def run(self, *args):
+        return Result(self.yurt("run", "--json", *args))
+
+    def result(self, process):
+        return Result(self.finish(process))
+
+    def show(self, *args):
+        return Result(self.yurt("show", "--json", *args))
+
+    def read(self, name):
+        """A file's text, once it has a whole line."""
+        file = self / name
+        return until(
+            lambda: file.exists() and (text := file.read_text()).endswith("\n") and text, name
+        )
+
+    def lines(self, name):
+        return self.read(name).splitlines()
+
+    def close(self):
+        for process in self._started:
+            with suppress(subprocess.TimeoutExpired, ValueError):
+                process.terminate()
+                process.communicate(timeout=15)
+            process.kill()
