@@ -17,9 +17,7 @@ YURT = str(Path(sys.executable).with_name("yurt"))
 def hog(mebibytes, then="true"):
     """A command that holds that much memory while `then` runs."""
     # dd fills its buffer before it writes, and then blocks on the full pipe.
-    return (
-        f"dd if=/dev/zero bs={mebibytes}M count=1 2>/dev/null | {{ head -c1 >/dev/null; {then}; }}"
-    )
+    return f"dd if=/dev/zero bs={mebibytes}M count=1 2>/dev/null | {{ head -c1 >/dev/null; {then}; true; }}"
 
 
 def spike(mebibytes):
@@ -79,9 +77,15 @@ class Workspace:
         self.path.mkdir(parents=True, exist_ok=True)
         self.state = root / "state"
         self.prefix = list(prefix)
+        # Nothing is ever to reach for this machine's own Docker or Nomad.
+        absent = f"unix://{root}/absent"
+        no_services = {"YURT_RUNTIME": "docker", "DOCKER_HOST": absent, "NOMAD_ADDR": absent}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("YURT_", "NOMAD_"))}
         self.env = (
-            inherited | {"YURT_STATE_DIR": str(self.state), "YURT_CAPACITY_CPU": "2"} | (env or {})
+            inherited
+            | {"YURT_STATE_DIR": str(self.state), "YURT_CAPACITY_CPU": "2"}
+            | no_services
+            | (env or {})
         )
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)
         self._started = []

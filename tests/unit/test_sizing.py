@@ -39,9 +39,7 @@ def test_a_job_that_needed_more_never_runs_out_again():
 
 def test_sizes_fall_slowly_and_never_below_the_declared_one():
     starts = live(History(declared=100 * MIB), [300] + [10] * 60)[1:]
-    assert all(
-        0.9 * before <= after <= before for before, after in pairwise(starts)
-    )
+    assert all(0.9 * before <= after <= before for before, after in pairwise(starts))
     assert starts[-1] == 100
 
 

@@ -79,6 +79,12 @@ def engine_flags(command: F) -> F:
                 "--require-cgroups", is_flag=True, help="Refuse to fall back on sampling."
             ),
             click.option(
+                "--runtime",
+                type=click.Choice(["podman", "docker"]),
+                envvar="YURT_RUNTIME",
+                help="For local images. Default: whichever works.",
+            ),
+            click.option(
                 "--grace",
                 type=DURATION,
                 default="5s",

@@ -38,6 +38,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
+    run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
 
     @property
     def elastic(self) -> bool:
@@ -75,6 +76,10 @@ class Finding(Struct, frozen=True):
 class StartFailed(Exception):
     """The command never ran. The message says why."""
 
+    def __init__(self, reason: str, outcome: Outcome = Outcome.START_FAILED) -> None:
+        super().__init__(reason)
+        self.outcome = outcome
+
 
 class Running(ABC):
     """A worker whose command has begun."""
@@ -110,6 +115,8 @@ class Engine(ABC):
     capacity: Resources | None = None
     #: Processes with the same share divide one capacity.
     share: str = ""
+    #: Whether a worker can be let past its reservation.
+    elastic: bool = True
 
     def __init__(self, options: EngineOptions, say: Say) -> None:
         self.options = options

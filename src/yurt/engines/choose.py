@@ -5,7 +5,7 @@ from pathlib import Path
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.errors import InputError, suggest
 
-ENGINES = ("local",)
+ENGINES = ("local", "nomad")
 
 
 def clear_after(home: Path) -> bool:
@@ -20,4 +20,8 @@ def make_engine(options: EngineOptions, say: Say) -> Engine:
         from yurt.engines.local.engine import LocalEngine
 
         return LocalEngine(options, say)
+    if options.engine == "nomad":
+        from yurt.engines.nomad.engine import NomadEngine
+
+        return NomadEngine(options, say)
     raise InputError(f"unknown engine '{options.engine}'; {suggest(options.engine, ENGINES)}")

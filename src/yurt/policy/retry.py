@@ -72,6 +72,7 @@ class Limits:
 
     memory: int
     cpu: float
+    elastic: bool = True  # Whether an `auto` job may exceed its reservation.
 
 
 class _BadModifier(Exception):
@@ -112,7 +113,8 @@ def decide(
 
     cap = worker.memory_cap(changed.cpu, limits.memory)
     # An `auto` job has the cap for its limit all along.
-    tried = cap if failure.outcome is Outcome.OOM and worker.memory is None else settings.memory
+    ran_at_cap = worker.memory is None and limits.elastic
+    tried = cap if ran_at_cap and failure.outcome is Outcome.OOM else settings.memory
     wants_more = short or (rule.modifier is not None and changed.memory > settings.memory)
     changed = replace(changed, memory=min(changed.memory, cap))
     grew = changed.memory > tried

@@ -15,7 +15,7 @@ async def run_attempt(
     try:
         state.running = await (engine.recover if recover else engine.start)(worker, waiting)
     except StartFailed as failure:
-        return Ending(outcome=Outcome.START_FAILED, detail=str(failure))
+        return Ending(outcome=failure.outcome, detail=str(failure))
     except asyncio.CancelledError:
         return Ending(outcome=Outcome.CANCELLED)
     if (running := state.running) is None:

@@ -54,6 +54,7 @@ class Driver:
         self._observer = observer
         self._fail_fast = fail_fast
         self._logs = store.runs.folder_of(opened.run)
+        self._started = store.runs.header(opened.run).started.timestamp()
         self._loop = asyncio.get_running_loop()
         self._learning = Learning(store.sizes, opened.project.name)
         self._graph = Graph(opened.jobs)
@@ -97,6 +98,11 @@ class Driver:
                 self._finish()
         finally:
             self._timer.cancel()
+            # Only after a failure of yurt's own. What is stored stays open, for `--resume`.
+            tasks = [state.task for state in self._active.values() if state.task]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     # Turns
 
@@ -200,6 +206,7 @@ class Driver:
             run=str(self._run),
             attempt=record.number,
             log=self._logs / record.log if record.log else None,
+            run_started=self._started,
         )
 
         async def attempt() -> None:

@@ -1,6 +1,5 @@
 """Connects the sizing policy to the store."""
 
-import glob
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +11,7 @@ from yurt.policy import sizing
 from yurt.policy.forecast import Sample
 from yurt.policy.sizing import History, Peers
 from yurt.spec.model import Job, Project
+from yurt.spec.paths import matches
 from yurt.spec.states import Outcome
 from yurt.store.blobs import Sizes
 from yurt.store.results import AttemptResult
@@ -150,12 +150,10 @@ def _family_key(job: Job) -> str | None:
 def measure_inputs(workspace: Path, patterns: tuple[str, ...]) -> int:
     """The total size of the files that the patterns match, or that lie in folders they match."""
     files: set[str] = set()
-    for pattern in patterns:
-        matches = glob.glob(pattern, root_dir=workspace, recursive=True, include_hidden=True)
-        for match in matches or [pattern]:
-            path = os.path.normpath(workspace / match)
-            below = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]
-            files.update(below if os.path.isdir(path) else [path])
+    for match in matches(workspace, patterns):
+        path = os.path.normpath(workspace / match)
+        below = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]
+        files.update(below if os.path.isdir(path) else [path])
     total = 0
     for file in files:
         with suppress(OSError):

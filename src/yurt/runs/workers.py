@@ -16,7 +16,7 @@ SMALLEST_RESERVATION = 32 * MIB
 
 def limits_for(engine: Engine, job: Job) -> Limits:
     largest = engine.largest(job.worker)
-    return Limits(largest.memory, largest.cpu)
+    return Limits(largest.memory, largest.cpu, engine.elastic)
 
 
 def misfits(project: Project, jobs: list[Job], engine: Engine) -> list[str]:
@@ -46,7 +46,7 @@ def first_settings(
 
 
 def memory_limit(job: Job, settings: Settings, limits: Limits) -> int:
-    if job.worker.memory:
+    if job.worker.memory or not limits.elastic:
         return settings.memory
     return job.worker.memory_cap(settings.cpu, limits.memory)
 
@@ -61,6 +61,7 @@ def make_worker(
     run: str,
     attempt: int,
     log: Path | None,
+    run_started: float = 0.0,
 ) -> Worker:
     env = job.env | job.worker.env | settings.env
     env |= {
@@ -84,5 +85,6 @@ def make_worker(
         log=log,
         inputs=job.inputs,
         outputs=job.outputs,
+        run_started=run_started,
         needed_outputs=project.outputs_before(job),
     )

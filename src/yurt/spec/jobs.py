@@ -90,6 +90,12 @@ def _parse_workspace_path(text: str) -> str:
     return path
 
 
+def _parse_output(text: str) -> str:
+    if (path := _parse_workspace_path(text)) == "." or "**" in path:
+        raise ValueError(f"'{text}' is too wide; name a file or folder, with * for parts of a name")
+    return path
+
+
 def _read_axis(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     values: tuple[str, ...] = list_of(TEXT).read(scope, node, label)
     if not values:
@@ -111,7 +117,7 @@ JOB = record(
         "matrix": Kind(lambda *_: None, _MATRIX.schema).described("One job for each combination."),
         "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),
         "inputs": list_of(scalar(_parse_workspace_path)).described("Paths or globs that it reads."),
-        "outputs": list_of(scalar(_parse_workspace_path)).described("Paths that it produces."),
+        "outputs": list_of(scalar(_parse_output)).described("Paths that it produces."),
         **WORKER_KEYS,
     },
     required=("run",),

@@ -43,12 +43,17 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cgroup_v1_override: dict[str, str] = {}
     cgroup_v2_override: str | None = None
     nomad: dict[str, Any] = {}
+    transfer: bool = True
     retry: tuple[Rule, ...] = ()
 
     @property
     def declared(self) -> int | None:
         """The declared size in bytes, or None for `auto`."""
         return self.memory.total(self.cpu) if self.memory else None
+
+    @property
+    def has_override(self) -> bool:
+        return bool(self.cgroup_v1_override or self.cgroup_v2_override)
 
     def memory_cap(self, cpu: float, largest: int) -> int:
         """The most that an attempt on `cpu` cores may get, where no machine exceeds `largest`."""

@@ -12,6 +12,7 @@ from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.kinds import (
     ENVIRONMENT,
     NAME,
+    TEXT,
     Kind,
     Scope,
     as_mapping,
@@ -56,9 +57,15 @@ def _parse_controller(text: str) -> str:
     return text
 
 
+_STRINGS = map_of(TEXT)
+
+
 def _read_json(scope: Scope, node: Node, label: str) -> Any:
     if isinstance(node, Mapping):
-        return {key: _read_json(scope, value, label) for key, value in node.values.items()}
+        return {
+            key: (_STRINGS.read if key in ("Meta", "Env") else _read_json)(scope, value, label)
+            for key, value in node.values.items()
+        }
     if isinstance(node, Sequence):
         return [_read_json(scope, item, label) for item in node.items]
     value = as_scalar(node)
@@ -97,6 +104,9 @@ WORKER_KEYS = {
     "nomad": Kind(
         lambda scope, node, label: _read_json(scope, as_mapping(node), label), {"type": "object"}
     ).described("Merged last into the Nomad job (API JSON)."),
+    "transfer": scalar(units.parse_flag).described(
+        "False on a cluster whose nodes share the workspace's path."
+    ),
     "retry": RULES.described("Rules for failures; the first that matches decides."),
 }
 NAMED_WORKER = record({"extends": NAME.described("The worker to start from."), **WORKER_KEYS})
@@ -201,6 +211,6 @@ def conflicts(worker: WorkerSpec) -> list[tuple[str, str]]:
     if worker.cgroup_v1_override and worker.cgroup_v2_override:
         problem = "cgroup_v1_override and cgroup_v2_override are both set; keep one"
         found.append(("cgroup_v2_override", problem))
-    if worker.image and (worker.cgroup_v1_override or worker.cgroup_v2_override):
+    if worker.image and worker.has_override:
         found.append(("image", "a job in an image cannot have a cgroup override; remove one"))
     return found

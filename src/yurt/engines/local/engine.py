@@ -1,9 +1,11 @@
 """The local engine."""
 
+import asyncio
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -29,6 +31,9 @@ from yurt.errors import YurtError
 from yurt.spec.model import WorkerSpec
 from yurt.spec.units import MIB, format_size
 
+if TYPE_CHECKING:
+    from yurt.engines.local.runtime import Runtime
+
 # So that an `auto` job that is alone meets its own limit before the shared one.
 _SHARED_LIMIT_SLACK = 8 * MIB
 
@@ -52,13 +57,15 @@ class LocalEngine(Engine):
             f"{name}={value}" for name, value in os.environ.items() if not name.isidentifier()
         ]
         self._guardian: Guardian | None = None
+        self._runtime: Runtime | None = None
+        self._finding_runtime = asyncio.Lock()
         self._root: Cgroup | None = None
         self._no_cgroups: NoCgroups | None = None
         self._elastic: Cgroup | None = None
         self._elastic_limit = self.capacity.memory
 
     async def open(self, home: Path) -> None:
-        self._home = home
+        self._home, self._label = home, f"yurt.owner={home.name}"
         self._guardian = Guardian(home)
         try:
             self._root = make_root(self._mounted, f"yurt-{home.name}")
@@ -96,6 +103,49 @@ class LocalEngine(Engine):
         return None
 
     async def start(self, worker: Worker, waiting: Say) -> Running:
+        if worker.spec.image:
+            return await self._start_container(worker, worker.spec.image, waiting)
+        return self._start_process(worker)
+
+    async def _start_container(self, worker: Worker, image_name: str, waiting: Say) -> Running:
+        from yurt.engines.local.container import Container, NoShell
+
+        runtime = await self._find_runtime()
+        image = await runtime.image(image_name, waiting)
+        while True:
+            if not image.has_shell and worker.command[0] == "/bin/sh":
+                raise StartFailed(
+                    f"{image_name} has no /bin/sh for a script; write 'run' as a list"
+                )
+            container = Container(
+                worker, self._home / worker.id, self.options.grace, runtime, image
+            )
+            try:
+                await container.start(self._label)
+            except NoShell:
+                image.has_shell = False
+                continue
+            except OSError as error:
+                raise StartFailed(f"cannot start a container: {error}") from None
+            if not image.has_shell:
+                self.say_once(f"{image_name} has no /bin/sh, so its peaks are only sampled")
+            elif not container.cgroup:
+                self.say_once(
+                    f"{runtime.name} gives no cgroup that yurt can read; memory is best effort"
+                )
+            return container
+
+    async def _find_runtime(self) -> "Runtime":
+        from yurt.engines.local.runtime import Runtime
+
+        async with self._finding_runtime:
+            if self._runtime is None:
+                assert self._guardian
+                self._runtime = await Runtime.find(self.options.runtime)
+                self._guardian.entrust(runtime=self._runtime.program, label=self._label)
+        return self._runtime
+
+    def _start_process(self, worker: Worker) -> Running:
         code_file = self._home / f"{worker.id}.code"
         env = self._environment | worker.env
         env["YURT_CODE_FILE"] = str(code_file)
@@ -105,13 +155,13 @@ class LocalEngine(Engine):
                 worker, command=("/usr/bin/env", *self._odd_variables, *worker.command)
             )
         join_files, displaced = [], []
-        if overrides.requested(worker.spec):
+        if worker.spec.has_override:
             join_files = overrides.join_files(worker.spec, self._mounted)
             displaced = overrides.displaced(worker.spec, self._mounted)
             for warning in overrides.warnings(worker.spec, self._mounted):
                 self.say_once(warning)
         self._warn_of_missing_limits(worker.spec)
-        cgroup = None
+        cgroup = process = None
         try:
             cgroup = self._make_cgroup(worker, displaced)
             process = (Process if cgroup else KeptProcess)(
@@ -120,6 +170,8 @@ class LocalEngine(Engine):
             process.watchdog_enforces = self._root is None and "memory" not in displaced
             process.start((cgroup.join_files if cgroup else []) + join_files, env)
         except OSError as error:
+            if process:
+                process.close_log()
             if cgroup:
                 cgroup.remove()
             raise StartFailed(f"cannot start a worker: {error}") from None
@@ -162,13 +214,21 @@ class LocalEngine(Engine):
 
     async def examine(self) -> list[Finding]:
         size = f"{self.capacity.cpu:g} CPU and {format_size(self.capacity.memory)}"
-        findings = [Finding("capacity", True, size)]
+        try:
+            images = Finding("images", True, f"run with {(await self._find_runtime()).name}")
+        except StartFailed as error:
+            images = Finding(
+                "images", False, str(error), "install Podman or Docker, if jobs name an image"
+            )
+        return [Finding("capacity", True, size), images, *self._examine_cgroups()]
+
+    def _examine_cgroups(self) -> list[Finding]:
         if self._root is None:
             assert self._no_cgroups
             text = f"none: {self._no_cgroups}. Memory is kept by sampling, CPU and pids not at all"
-            return [*findings, Finding("cgroups", False, text, self._no_cgroups.fix)]
+            return [Finding("cgroups", False, text, self._no_cgroups.fix)]
         parent = os.path.dirname(self._root.folders[0])
-        findings.append(Finding("cgroups", True, f"v{self._root.version}, below {parent}"))
+        findings = [Finding("cgroups", True, f"v{self._root.version}, below {parent}")]
         for controller, what in (("cpu", "weights and quotas"), ("pids", "limits")):
             if controller in self._root.controllers:
                 findings.append(Finding(controller, True, f"{what} are enforced"))

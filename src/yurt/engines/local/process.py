@@ -25,14 +25,14 @@ _LONGEST_INLINE = 16_000
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def stream_actions(log: Path | None) -> list[tuple[Any, ...]]:
-    """For posix_spawn: no input and both outputs to the log, or else the caller's own streams."""
+def _stream_actions(log: int | None) -> list[tuple[Any, ...]]:
+    """No input and both outputs to the log, or else the caller's own streams."""
     if log is None:
         return []
     return [
+        (os.POSIX_SPAWN_DUP2, log, 1),
+        (os.POSIX_SPAWN_DUP2, log, 2),
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        (os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
-        (os.POSIX_SPAWN_DUP2, 1, 2),
     ]
 
 
@@ -76,7 +76,7 @@ class Process(Supervised):
             argv[0],
             argv,
             env,
-            file_actions=stream_actions(self.worker.log),
+            file_actions=_stream_actions(self.open_log()),
             # A command with the caller's streams keeps the caller's terminal too.
             setsid=self.worker.log is not None,
             setsigdef=_IGNORED_BY_PYTHON,

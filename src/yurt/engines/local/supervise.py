@@ -13,6 +13,7 @@ from msgspec import Struct
 from yurt.engines.base import Ending, Running, Worker, read_app_code
 from yurt.engines.local import watchdog
 from yurt.engines.local.cgroups.base import Cgroup, read, write
+from yurt.engines.local.logs import LogPump
 from yurt.engines.local.sweep import send
 from yurt.engines.peak import Usage, needed_peak
 from yurt.spec.states import Outcome
@@ -48,6 +49,7 @@ class Supervised(Running):
         self.watchdog_enforces = False
         self._code_file = code_file
         self._grace = grace
+        self._log: LogPump | None = None
         self._loop = asyncio.get_running_loop()
         self._exit: asyncio.Future[Exit] = self._loop.create_future()
         self._began = self._sampled = time.monotonic()
@@ -69,6 +71,18 @@ class Supervised(Running):
 
     def kill(self) -> None:
         send(self.pids(), signal.SIGKILL)
+
+    def open_log(self) -> int | None:
+        """The descriptor for the job's output; None if it has the caller's own."""
+        self._log = LogPump(self.worker.log) if self.worker.log else None
+        return self._log.inlet if self._log else None
+
+    def close_log(self) -> str | None:
+        """Gives what went wrong with the log, if anything."""
+        log, self._log = self._log, None
+        if log:
+            log.close()
+        return log.problem if log else None
 
     def began(self) -> None:
         self._began = time.monotonic()
@@ -141,6 +155,7 @@ class Supervised(Running):
             with suppress(OSError):
                 self._code_file.unlink()
         await self.release(ending)
+        ending.detail = self.close_log() or ending.detail
         return ending
 
     def _judge(self, result: Exit) -> Ending:

@@ -1,9 +1,11 @@
 """Picks the cgroup version that governs memory here. Hybrid mounts count as v1."""
 
+import re
+
 from yurt.engines.local.cgroups.base import Cgroup, NoCgroups
 from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
 from yurt.engines.local.cgroups.v1 import CONTROLLERS, CgroupV1
-from yurt.engines.local.cgroups.v2 import CgroupV2
+from yurt.engines.local.cgroups.v2 import CgroupV2, ContainerCgroupV2
 
 
 def make_root(mounted: dict[str, Hierarchy], name: str) -> Cgroup:
@@ -15,8 +17,18 @@ def make_root(mounted: dict[str, Hierarchy], name: str) -> Cgroup:
     raise NoCgroups("no cgroup filesystem is mounted", "mount one at /sys/fs/cgroup")
 
 
-def cgroup_of(pid: int) -> Cgroup | None:
-    mounted = hierarchies(pid)
-    if "memory" in mounted:
-        return CgroupV1({name: mounted[name].own for name in CONTROLLERS if name in mounted})
-    return CgroupV2(mounted[UNIFIED].own) if UNIFIED in mounted else None
+def container_cgroup(pid: int, container_id: str) -> Cgroup | None:
+    """The cgroup that a runtime made for a container, if it made one."""
+    folders = {
+        name: match[0]
+        for name, hierarchy in hierarchies(pid).items()
+        if (match := re.match(f".*?{re.escape(container_id)}[^/]*", hierarchy.own))
+    }
+    if "memory" in folders:
+        return CgroupV1({name: folders[name] for name in CONTROLLERS if name in folders})
+    if (
+        UNIFIED in folders
+        and "memory" in (cgroup := ContainerCgroupV2(folders[UNIFIED])).controllers
+    ):
+        return cgroup
+    return None

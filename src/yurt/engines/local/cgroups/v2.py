@@ -31,6 +31,7 @@ _DELEGATE = (
 
 class CgroupV2(Cgroup):
     version = 2
+    _OWN_EVENTS = "memory.events.local"
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -101,16 +102,13 @@ class CgroupV2(Cgroup):
             self.limit_memory(limits.memory)
         self._write_if_there("memory.oom.group", 1)
         if limits.cpu and limits.cpu != 1:
-            self.weigh(limits.cpu)
+            self._write_if_there("cpu.weight", max(1, min(round(100 * limits.cpu), 10_000)))
         if limits.cpu_max:
             self._write_if_there(
                 "cpu.max", f"{round(limits.cpu_max * QUOTA_PERIOD)} {QUOTA_PERIOD}"
             )
         if limits.pids:
             self._write_if_there("pids.max", min(limits.pids, MOST_PIDS))
-
-    def weigh(self, cores: float) -> None:
-        self._write_if_there("cpu.weight", max(1, min(round(100 * cores), 10_000)))
 
     def _write_if_there(self, name: str, value: object) -> None:
         with suppress(FileNotFoundError):
@@ -136,7 +134,7 @@ class CgroupV2(Cgroup):
         events = read_counters(f"{self._folder}/memory.events")
         if not events.get("oom_kill"):
             return None
-        own = read_counters(f"{self._folder}/memory.events.local") or events
+        own = read_counters(f"{self._folder}/{self._OWN_EVENTS}") or events
         if own["oom"]:
             return Outcome.OOM
         # A kill at a limit that a nested yurt set is that yurt's business.
@@ -151,6 +149,12 @@ class CgroupV2(Cgroup):
 
     def caps_swap(self) -> bool:
         return os.path.exists(f"{self._folder}/memory.swap.max")
+
+
+class ContainerCgroupV2(CgroupV2):
+    """A runtime may put the limit, and the processes, in a cgroup further down."""
+
+    _OWN_EVENTS = "memory.events"
 
 
 def _is_systemds_own(folder: str) -> bool:

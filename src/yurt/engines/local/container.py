@@ -1,0 +1,206 @@
+"""A worker in an image.
+
+A runtime removes a container's cgroup the moment that it ends, evidence and all, and says nothing
+of a child that was killed. So a shell is the container's first process: it waits while yurt finds
+the cgroup, runs the command, and waits again while yurt reads the counters.
+"""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from yurt.engines.base import Ending, StartFailed, Worker
+from yurt.engines.local import keeper
+from yurt.engines.local.cgroups.base import read, read_counters
+from yurt.engines.local.cgroups.find import container_cgroup
+from yurt.engines.local.runtime import Image, Runtime, reason_in
+from yurt.engines.local.supervise import Exit, Supervised
+from yurt.spec.states import Outcome
+from yurt.spec.units import MIB
+
+BOX = "/.yurt"
+_FIRST_PROCESS = f"""
+exec 3>&"$1" 2>/dev/null; shift
+trap : TERM INT
+echo began >{BOX}/said; read -r _ <{BOX}/told
+(echo 1000 >/proc/self/oom_score_adj; exec "$@" 2>&3 3>&-)
+echo $? >{BOX}/said; read -r _ <{BOX}/told
+"""
+_SMALLEST_LIMIT = 6 * MIB  # Docker's.
+
+
+class NoShell(StartFailed):
+    pass
+
+
+class Container(Supervised):
+    def __init__(
+        self, worker: Worker, box: Path, grace: float, runtime: Runtime, image: Image
+    ) -> None:
+        super().__init__(worker, box / "code", grace)
+        self._box, self._runtime, self._image = box, runtime, image
+        self._is_wrapped = image.has_shell
+        self._first_pid = 0
+        self._began_inside: asyncio.Future[None] = self._loop.create_future()
+        self._client: asyncio.Task[int] | None = None
+        self._pipes: list[int] = []
+        self._first_kill: float | None = None
+        self._killing: asyncio.Task[str] | None = None
+
+    async def start(self, label: str) -> None:
+        try:
+            await self._start(label)
+        except BaseException:
+            await asyncio.shield(self._remove())
+            self.close_log()
+            raise
+
+    async def _start(self, label: str) -> None:
+        self._box.mkdir()
+        for name in ("said", "told"):
+            os.mkfifo(self._box / name)
+            self._pipes.append(os.open(self._box / name, os.O_RDWR | os.O_NONBLOCK))
+        self._loop.add_reader(self._pipes[0], self._hear)
+        # Made first, so that there is no moment at which it exists but cannot be removed by name.
+        creating = asyncio.ensure_future(self._runtime.ask("create", *self._arguments(label)))
+        try:
+            container_id = (await asyncio.shield(creating)).splitlines()[-1]
+        finally:
+            await asyncio.wait([creating])
+        self._client = asyncio.create_task(self._attach())
+        while not (self._began_inside.done() or self._client.done() or self._first_pid):
+            awaited: list[asyncio.Future[Any]] = [self._began_inside, self._client]
+            await asyncio.wait(
+                awaited, timeout=None if self._is_wrapped else 0.05, return_when="FIRST_COMPLETED"
+            )
+            self._first_pid = int(await self._inspect("{{.State.Pid}}"))
+        if not (self._began_inside.done() or self._first_pid):
+            await self._check_that_it_ran()
+        self.cgroup = container_cgroup(self._first_pid, container_id)
+        if not self.cgroup and self.worker.id not in read(f"/proc/{self._first_pid}/cmdline"):
+            self._first_pid = 0  # A number from another machine or namespace.
+        self.watchdog_enforces = self.cgroup is None
+        self._client.add_done_callback(
+            lambda client: self.exited(Exit(None if client.cancelled() else client.result()))
+        )
+        os.write(self._pipes[1], b"\n")
+        self.began()
+
+    def _arguments(self, label: str) -> list[str]:
+        worker, spec, limit = self.worker, self.worker.spec, max(self.worker.limit, _SMALLEST_LIMIT)
+        # In a rootless runtime, root inside is the caller outside.
+        user = "0:0" if self._runtime.rootless else f"{os.getuid()}:{os.getgid()}"
+        arguments = [
+            f"--name={worker.id}",
+            f"--label={label}",
+            "--log-driver=none",
+            f"--user={user}",
+        ]
+        arguments += [f"--memory={limit}", f"--memory-swap={limit}", "--security-opt=label=disable"]
+        arguments += [
+            f"--workdir={worker.workspace}",
+            _mount(worker.workspace, worker.workspace),
+            _mount(self._box, BOX),
+        ]
+        optional = {
+            "--cpu-shares": worker.cpu != 1 and max(2, round(1024 * worker.cpu)),
+            "--cpus": spec.cpu_max and min(spec.cpu_max, os.cpu_count() or 1),
+            "--pids-limit": spec.pids_max and spec.pids_max + self._is_wrapped,
+            "--interactive": worker.log is None and "true",
+        }
+        arguments += [f"{flag}={value}" for flag, value in optional.items() if value]
+        # By name alone, so that the values stand on no command line.
+        arguments += [f"--env={name}" for name in spec.pass_env if name in os.environ]
+        env = worker.env | {"YURT_CODE_FILE": f"{BOX}/code"}
+        arguments += [f"--env={name}={value}" for name, value in env.items()]
+        program, *rest = worker.command
+        if self._is_wrapped:
+            errors_to = "1" if worker.log else "2"
+            program, rest = "/bin/sh", ["-c", _FIRST_PROCESS, worker.id, errors_to, *worker.command]
+        return [*arguments, f"--entrypoint={program}", self._image.id, *rest]
+
+    async def _attach(self) -> int:
+        log = self.open_log()
+        with (self._box / "errors").open("wb") as errors:
+            client = await asyncio.create_subprocess_exec(
+                *(self._runtime.program, "start", "--attach"),
+                *([] if log else ["--interactive"]),
+                self.worker.id,
+                stdin=subprocess.DEVNULL if log else None,
+                stdout=log,
+                stderr=errors if log and self._is_wrapped else log,
+                start_new_session=True,
+            )
+        return await client.wait()
+
+    async def _inspect(self, template: str) -> str:
+        return await self._runtime.ask("container", "inspect", "--format", template, self.worker.id)
+
+    async def _check_that_it_ran(self) -> None:
+        status, _, error = (await self._inspect("{{.State.Status}} {{.State.Error}}")).partition(
+            " "
+        )
+        if status in ("exited", "stopped") and not error and not self._is_wrapped:
+            return
+        reason = error or reason_in(read(str(self._box / "errors")))
+        lacks_shell = self._is_wrapped and ("/bin/sh" in reason or not self.worker.log)
+        raise (NoShell if lacks_shell else StartFailed)(reason)
+
+    def _hear(self) -> None:
+        for word in os.read(self._pipes[0], 4096).split():
+            if word.isdigit():
+                io = read_counters(f"/proc/{self._first_pid}/io")
+                self.exited(
+                    Exit(int(word), 0, io.get("read_bytes:", 0) + io.get("write_bytes:", 0))
+                )
+            elif not self._began_inside.done():
+                self._began_inside.set_result(None)
+
+    def pids(self) -> list[int]:
+        if not self._first_pid or (self._client and self._client.done()):
+            return []
+        found = self.cgroup.pids() if self.cgroup else keeper.descendants(self._first_pid)
+        return [pid for pid in found if pid != self._first_pid or not self._is_wrapped]
+
+    def kill(self) -> None:
+        super().kill()
+        # What yurt may not signal, or cannot see, is left to the runtime.
+        self._first_kill = self._first_kill or time.monotonic()
+        if not self._killing and (time.monotonic() - self._first_kill > 1 or not self._first_pid):
+            self._killing = asyncio.create_task(self._runtime.ask("kill", self.worker.id))
+            self._killing.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def release(self, ending: Ending) -> None:
+        assert self._client
+        ending.image_digest = self._image.digest
+        evidence_was_read = self.cgroup and not self._client.done()
+        os.write(self._pipes[1], b"\n")
+        await asyncio.wait([self._client], timeout=30)
+        if not evidence_was_read and ending.outcome in (Outcome.OK, Outcome.EXIT):
+            with suppress(StartFailed):
+                if await self._inspect("{{.State.OOMKilled}}") == "true":
+                    ending.outcome = Outcome.OOM
+        await self._remove()
+
+    async def _remove(self) -> None:
+        steps = [["kill"]] if self._client and not self._client.done() else []
+        for step in [*steps, ["rm", "--force", "--volumes"]]:
+            with suppress(StartFailed):
+                await self._runtime.ask(*step, self.worker.id)
+        if self._client:
+            await asyncio.wait([self._client], timeout=10)
+        for pipe in self._pipes:
+            self._loop.remove_reader(pipe)
+            os.close(pipe)
+        shutil.rmtree(self._box, ignore_errors=True)
+
+
+def _mount(source: Path, target: Path | str) -> str:
+    if ":" in f"{source}{target}":
+        return f"--mount=type=bind,source={source},target={target}"
+    return f"--volume={source}:{target}"

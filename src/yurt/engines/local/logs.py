@@ -1,0 +1,44 @@
+"""Carries a job's output to its log."""
+
+import asyncio
+import os
+from pathlib import Path
+
+_CHUNK = 1 << 20
+
+
+class LogPump:
+    """The job writes to a pipe, because one that opens /dev/stderr would truncate a file."""
+
+    def __init__(self, log: Path) -> None:
+        self.problem: str | None = None
+        self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._outlet, self.inlet = os.pipe()
+        os.set_blocking(self._outlet, False)
+        self._loop = asyncio.get_running_loop()
+        # Most short jobs never fill the pipe, and are read once, at their end.
+        self._listening = self._loop.call_later(
+            0.005, self._loop.add_reader, self._outlet, self._pump
+        )
+
+    def close(self) -> None:
+        """Take what is left in the pipe."""
+        self._listening.cancel()
+        self._loop.remove_reader(self._outlet)
+        for _ in range(64):  # Bounded, in case something has escaped and writes on.
+            if not self._pump():
+                break
+        for descriptor in (self._outlet, self.inlet, self._file):
+            os.close(descriptor)
+
+    def _pump(self) -> bool:
+        try:
+            data = os.read(self._outlet, _CHUNK)
+        except BlockingIOError:
+            return False
+        try:
+            while data and not self.problem:
+                data = data[os.write(self._file, data) :]
+        except OSError as error:
+            self.problem = f"its log is cut short: {error.strerror}"
+        return True

@@ -1,0 +1,273 @@
+"""Nomad's HTTP API: configured as its own command line is, and patient with outages."""
+
+import asyncio
+import base64
+import json
+import os
+import random
+import ssl
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from yurt.engines.base import Say
+from yurt.errors import YurtError
+
+CONNECTIONS = 40  # Nomad turns away the 101st from one address, and there may be two of us.
+OUTAGE_SECONDS = 600
+_TRANSIENT = (
+    "no cluster leader",
+    "no path to",
+    "eof",
+    "connection",
+    "timeout",
+    "not ready",
+    "rpc error: stream",
+    "leadership",
+)
+
+T = TypeVar("T")
+
+
+class NomadError(YurtError):
+    """Nomad understood, and said no."""
+
+    def __init__(self, status: int, text: str, doing: str) -> None:
+        self.status, self.text = status, " ".join(text.split())
+        hint = "; check NOMAD_TOKEN against the policy in the docs" if status == 403 else ""
+        super().__init__(f"Nomad refused {doing}: {self.text}{hint}")
+
+
+class Unreachable(YurtError):
+    """Trying again may help."""
+
+
+class Api:
+    def __init__(self, say: Say = lambda _: None, env: Mapping[str, str] = os.environ) -> None:
+        self.address = env.get("NOMAD_ADDR") or "http://127.0.0.1:4646"
+        self.namespace = env.get("NOMAD_NAMESPACE") or "default"
+        self.patience = (
+            0.0  # Raised once Nomad has answered, so that a wrong address fails at once.
+        )
+        self._say = say
+        self._is_down = False
+        self._query = {"namespace": self.namespace}
+        if region := env.get("NOMAD_REGION"):
+            self._query["region"] = region
+        headers = {"X-Nomad-Token": token} if (token := env.get("NOMAD_TOKEN")) else {}
+        if login := env.get("NOMAD_HTTP_AUTH"):
+            headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
+        scheme, _, rest = self.address.partition("://")
+        connector: aiohttp.BaseConnector
+        self._tls: dict[str, Any] = {}
+        if scheme == "unix":
+            self._base, connector = (
+                URL("http://localhost"),
+                aiohttp.UnixConnector(rest, limit=CONNECTIONS),
+            )
+        else:
+            self._base = _parse_address(self.address)
+            if scheme == "https":
+                self._tls = {
+                    "ssl": _tls_context(env),
+                    "server_hostname": env.get("NOMAD_TLS_SERVER_NAME") or None,
+                }
+            connector = aiohttp.TCPConnector(limit=CONNECTIONS)
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=60)
+        self._session = aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def get(self, path: str, /, **query: str) -> Any:
+        """The decoded reply, or None if there is no such thing."""
+        return (await self.get_indexed(path, **query))[0]
+
+    async def get_indexed(self, path: str, /, **query: str) -> tuple[Any, int]:
+        """With the index to give a blocking query."""
+        try:
+            return await self.patiently(lambda: self._once("GET", path, None, query))
+        except NomadError as error:
+            if error.status == 404:
+                return None, 0
+            raise
+
+    async def send(self, method: str, path: str, body: object = None, /, **query: str) -> Any:
+        """Only for requests that can safely arrive twice."""
+        return (await self.patiently(lambda: self._once(method, path, body, query)))[0]
+
+    async def send_once(self, method: str, path: str, body: object = None, /, **query: str) -> Any:
+        return (await self._once(method, path, body, query))[0]
+
+    async def _once(
+        self, method: str, path: str, body: object, query: dict[str, str]
+    ) -> tuple[Any, int]:
+        async with self.stream(method, path, body, **query) as response:
+            data = await response.read()
+            try:
+                value = msgspec.json.decode(data) if data.strip() else None
+            except msgspec.DecodeError:
+                raise Unreachable(f"{self.address} does not answer as Nomad does") from None
+            return value, int(response.headers.get("X-Nomad-Index", 0))
+
+    @asynccontextmanager
+    async def stream(
+        self, method: str, path: str, body: object = None, /, **query: str
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One try. Raises NomadError or Unreachable."""
+        data = None if body is None else msgspec.json.encode(body)
+        async with (
+            self._translated(),
+            self._session.request(
+                method, self._url(path, query), data=data, **self._tls
+            ) as response,
+        ):
+            if response.status >= 400:
+                text = (await response.text(errors="replace"))[:2000]
+                is_passing = response.status == 500 and any(
+                    word in text.lower() for word in _TRANSIENT
+                )
+                if is_passing or response.status in (429, 502, 503, 504):
+                    raise Unreachable(
+                        f"Nomad at {self.address} answers {response.status}: {text.strip()}"
+                    )
+                raise NomadError(response.status, text, f"{method} {path}")
+            yield response
+
+    async def exec(
+        self,
+        allocation: str,
+        task: str,
+        command: list[str],
+        stdin: AsyncIterable[bytes] | None = None,
+    ) -> tuple[int, str]:
+        """Run a command inside a task. Gives its status and the end of its output. One try."""
+        query = {"task": task, "tty": "false", "command": json.dumps(command)}
+        url = self._url(f"/v1/client/allocation/{allocation}/exec", query)
+        async with (
+            self._translated(),
+            self._session.ws_connect(url, heartbeat=None, **self._tls) as socket,
+        ):
+            feeding = asyncio.create_task(_feed(socket, stdin))
+            try:
+                return await _collect(socket)
+            finally:
+                feeding.cancel()
+
+    async def patiently(self, request: Callable[[], Awaitable[T]]) -> T:
+        loop, pause = asyncio.get_running_loop(), 0.1
+        began = loop.time()
+        while True:
+            try:
+                result = await request()
+            except Unreachable as error:
+                if (waited := loop.time() - began) >= self.patience:
+                    raise
+                if waited > 2 and not self._is_down:
+                    self._is_down = True
+                    self._say(f"{error}; trying again for {self.patience:.0f} s")
+                await asyncio.sleep(pause * random.uniform(0.5, 1))
+                pause = min(2 * pause, 3)
+            else:
+                if self._is_down:
+                    self._is_down = False
+                    self._say("Nomad answers again")
+                return result
+
+    def _url(self, path: str, query: dict[str, str]) -> URL:
+        return self._base.with_path(self._base.path.rstrip("/") + path).with_query(
+            self._query | query
+        )
+
+    @asynccontextmanager
+    async def _translated(self) -> AsyncIterator[None]:
+        shown = self._base.with_user(None) if self._base.user else self.address
+        try:
+            yield
+        except aiohttp.WSServerHandshakeError as error:
+            if error.status in (400, 403, 404):
+                raise NomadError(
+                    error.status,
+                    "Permission denied" if error.status == 403 else error.message,
+                    "exec",
+                ) from None
+            raise Unreachable(f"Nomad at {shown} answers {error.status} to exec") from None
+        except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
+            cause = getattr(error, "os_error", None) or error
+            is_plain = (
+                isinstance(cause, OSError)
+                and not isinstance(cause, ssl.SSLError)
+                and (cause.errno or 0) > 0
+            )
+            reason = (
+                os.strerror(getattr(cause, "errno", 0)) if is_plain else str(cause) or "timed out"
+            )
+            raise Unreachable(f"cannot reach Nomad at {shown} (NOMAD_ADDR): {reason}") from None
+
+
+async def _feed(
+    socket: aiohttp.ClientWebSocketResponse[Any], stdin: AsyncIterable[bytes] | None
+) -> None:
+    with suppress(aiohttp.ClientError, ConnectionError):  # The reader reports it.
+        if stdin:
+            async for chunk in stdin:
+                await socket.send_bytes(b'{"stdin":{"data":"%s"}}' % base64.b64encode(chunk))
+        await socket.send_str('{"stdin":{"close":true}}')
+        while True:  # A write is what finds out that the other end has gone.
+            await asyncio.sleep(10)
+            await socket.send_str("{}")
+
+
+async def _collect(socket: aiohttp.ClientWebSocketResponse[Any]) -> tuple[int, str]:
+    output = b""
+    while (message := await socket.receive()).type in (
+        aiohttp.WSMsgType.TEXT,
+        aiohttp.WSMsgType.BINARY,
+    ):
+        frame = json.loads(message.data)
+        for name in ("stdout", "stderr"):
+            output = (output + base64.b64decode(frame.get(name, {}).get("data", "")))[-4000:]
+        if frame.get("exited"):
+            return frame.get("result", {}).get("exit_code", 0), output.decode(
+                errors="replace"
+            ).strip()
+    reason = str(message.extra or "the connection was closed")
+    if "permission denied" in reason.lower():
+        raise NomadError(403, "Permission denied", "exec")
+    raise Unreachable(f"exec in a Nomad task failed: {reason}")
+
+
+def _parse_address(address: str) -> URL:
+    with suppress(ValueError):
+        if (url := URL(address)).scheme in ("http", "https") and url.host:
+            return url
+    raise YurtError(f"NOMAD_ADDR is '{address}'; write it like http://127.0.0.1:4646")
+
+
+def _tls_context(env: Mapping[str, str]) -> ssl.SSLContext:
+    variable = "NOMAD_CACERT" if env.get("NOMAD_CACERT") else "NOMAD_CAPATH"
+    try:
+        if not (trusted := env.get(variable)):
+            context = ssl.create_default_context()
+        else:
+            # Nomad reads every file in the folder, where OpenSSL would want hashed names.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            is_folder = variable == "NOMAD_CAPATH"
+            for file in (
+                [each.path for each in os.scandir(trusted) if each.is_file()]
+                if is_folder
+                else [trusted]
+            ):
+                context.load_verify_locations(file)
+        variable = "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
+        if certificate := env.get("NOMAD_CLIENT_CERT"):
+            context.load_cert_chain(certificate, env.get("NOMAD_CLIENT_KEY"))
+    except OSError as error:
+        raise YurtError(f"cannot use {variable}: {error.strerror or error}") from None
+    if env.get("NOMAD_SKIP_VERIFY", "").lower() in ("1", "t", "true"):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

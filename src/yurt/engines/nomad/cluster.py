@@ -1,0 +1,142 @@
+"""The cluster's nodes, and which of them could ever take a worker."""
+
+import asyncio
+from typing import Any, Self
+
+from msgspec import Struct
+
+from yurt.engines.base import Resources
+from yurt.engines.nomad.api import Api, NomadError
+from yurt.spec.model import WorkerSpec
+from yurt.spec.units import MIB, format_size
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    is_ready: bool  # Up, eligible and not draining.
+    attributes: dict[str, str]  # Under the names that constraints use.
+    drivers: frozenset[str]
+    memory: int
+    mhz: int
+    mhz_per_core: int
+
+    @classmethod
+    def parse(cls, raw: dict[str, Any]) -> Self:
+        facts = raw["Attributes"] or {}
+        attributes = {f"attr.{key}": value for key, value in facts.items()}
+        attributes |= {f"meta.{key}": value for key, value in (raw["Meta"] or {}).items()}
+        attributes |= {
+            "node.unique.id": raw["ID"],
+            "node.unique.name": raw["Name"],
+            "node.datacenter": raw["Datacenter"],
+            "node.class": raw["NodeClass"],
+            "node.pool": raw.get("NodePool") or "default",
+        }
+        total, reserved = raw["NodeResources"], raw.get("ReservedResources") or {}
+        mhz = total["Cpu"]["CpuShares"]
+        per_core = mhz // max(1, int(facts.get("cpu.numcores", 1)))
+        return cls(
+            id=raw["ID"],
+            name=raw["Name"],
+            is_ready=raw["Status"] == "ready" and raw["SchedulingEligibility"] == "eligible",
+            attributes=attributes,
+            drivers=frozenset(
+                name for name, state in (raw["Drivers"] or {}).items() if state["Detected"]
+            ),
+            memory=(total["Memory"]["MemoryMB"] - reserved.get("Memory", {}).get("MemoryMB", 0))
+            * MIB,
+            mhz=mhz - reserved.get("Cpu", {}).get("CpuShares", 0),
+            # An operator who sets cpu_total_compute above the hardware's means to overcommit.
+            mhz_per_core=max(1, min(per_core, int(facts.get("cpu.frequency") or 0) or per_core)),
+        )
+
+
+class NoNode(Exception):
+    """No node could ever take the worker. The message says why."""
+
+
+class Placement(Struct, frozen=True):
+    driver: str
+    nodes: list[Node]
+
+    @property
+    def mhz_per_core(self) -> int:
+        return min(node.mhz_per_core for node in self.nodes)
+
+    @property
+    def largest(self) -> Resources:
+        cores = max(node.mhz for node in self.nodes) * 1000 // self.mhz_per_core / 1000
+        return Resources(cores, max(node.memory for node in self.nodes))
+
+
+class Cluster(Struct, frozen=True):
+    nodes: list[Node]
+    oversubscribes: bool
+
+    @classmethod
+    async def survey(cls, api: Api) -> Self:
+        if (stubs := await api.get("/v1/nodes")) is None:
+            raise NomadError(404, "not found; is NOMAD_ADDR right?", "GET /v1/nodes")
+        found = await asyncio.gather(
+            *(api.get(f"/v1/node/{stub['ID']}") for stub in stubs if stub["Status"] != "down")
+        )
+        try:
+            config = (await api.get("/v1/operator/scheduler/configuration"))["SchedulerConfig"]
+        except NomadError:  # Reading it is optional.
+            config = {}
+        nodes = sorted((Node.parse(raw) for raw in found if raw), key=lambda node: node.name)
+        return cls(nodes, bool(config.get("MemoryOversubscriptionEnabled")))
+
+    def place(self, spec: WorkerSpec) -> Placement:
+        nodes = self.matching(spec)
+        drivers = (
+            ["docker"]
+            if spec.image
+            else ["raw_exec"]
+            if spec.has_override or not spec.transfer
+            else ["raw_exec", "exec"]
+        )
+        if chosen := _overridden_driver(spec):
+            drivers = [chosen]
+        offers = [
+            Placement(name, [node for node in nodes if name in node.drivers]) for name in drivers
+        ]
+        if not (offers := [offer for offer in offers if offer.nodes]):
+            which = "node that meets its constraints" if spec.constraints else "node"
+            raise NoNode(f"no {which} has the {' or '.join(drivers)} driver")
+        problems = []
+        for offer in offers:
+            roomy = [node for node in offer.nodes if node.memory >= (spec.declared or 0)]
+            if not roomy:
+                sizes = format_size(spec.declared or 0), format_size(offer.largest.memory)
+                problems.append(
+                    "it asks for {} of memory, and the largest node has {}".format(*sizes)
+                )
+            elif spec.cpu > (cores := Placement(offer.driver, roomy).largest.cpu):
+                problems.append(f"it asks for {spec.cpu:g} CPU, and the largest node has {cores:g}")
+            else:
+                return Placement(offer.driver, roomy)
+        raise NoNode(problems[0])
+
+    def matching(self, spec: WorkerSpec) -> list[Node]:
+        pool = node_pool(spec)
+        nodes = [node for node in self.nodes if pool in ("all", node.attributes["node.pool"])]
+        if not nodes:
+            raise NoNode(f"the node pool '{pool}' has no node that is up")
+        for constraint in spec.constraints:
+            if not (nodes := [node for node in nodes if constraint.holds(node.attributes)]):
+                raise NoNode(f"no node meets the constraint '{constraint}'")
+        return nodes
+
+
+def node_pool(spec: WorkerSpec) -> str:
+    names_one = any(each.attribute == "node.pool" for each in spec.constraints)
+    return str(spec.nomad.get("NodePool") or ("all" if names_one else "default"))
+
+
+def _overridden_driver(spec: WorkerSpec) -> str | None:
+    match spec.nomad:
+        case {"TaskGroups": [{"Tasks": [{"Driver": str(driver)}, *_]}, *_]}:
+            return driver
+    return None

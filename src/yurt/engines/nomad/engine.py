@@ -1,0 +1,257 @@
+"""The Nomad engine."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Collection
+from datetime import datetime
+from pathlib import Path
+
+from yurt.engines.base import Engine, Finding, Resources, Running, Say, StartFailed, Worker
+from yurt.engines.nomad import evidence, launch, render
+from yurt.engines.nomad.api import OUTAGE_SECONDS, Api, NomadError, Unreachable
+from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
+from yurt.engines.nomad.running import NomadRunning
+from yurt.engines.nomad.task import Task, purge
+from yurt.engines.nomad.transfer import Transfer
+from yurt.engines.nomad.watch import Watcher
+from yurt.errors import YurtError
+from yurt.spec.model import WorkerSpec
+from yurt.spec.units import counted, format_size
+
+FIRST_LOOK, LONGEST_LOOK = 2.0, 15.0  # At a job that waits, besides when it changes.
+DELIVERY_TRIES = 40
+
+
+class NomadEngine(Engine):
+    _api: Api | None = None
+
+    async def connect(self) -> None:
+        self._api = self.api = Api(self._say)
+        self._watcher = Watcher(self.api)
+        self._purges: set[asyncio.Task[None]] = set()
+        self._placements: dict[int, tuple[WorkerSpec, Placement]] = {}
+        self.api.patience = 2
+        self.cluster = await Cluster.survey(self.api)
+        self.api.patience = OUTAGE_SECONDS
+        self.elastic = self.cluster.oversubscribes
+
+    async def open(self, home: Path) -> None:
+        self._transfer = Transfer(home)
+
+    async def close(self) -> None:
+        """Workers whose endings were not stored stay, for `--resume` to take up."""
+        self.api.patience = min(self.api.patience, 30)
+        for failure in await asyncio.gather(*self._purges, return_exceptions=True):
+            if failure:
+                self.say_once(f"a Nomad job is left behind, and ends within the hour: {failure}")
+
+    async def disconnect(self) -> None:
+        if self._api:
+            await self._watcher.close()
+            await self._api.close()
+
+    def _placement(self, spec: WorkerSpec) -> Placement:
+        if id(spec) not in self._placements:
+            self._placements[id(spec)] = spec, self.cluster.place(spec)
+        return self._placements[id(spec)][1]
+
+    def largest(self, spec: WorkerSpec) -> Resources:
+        return self._placement(spec).largest
+
+    def refusal(self, spec: WorkerSpec) -> str | None:
+        render.check_overrides(spec)
+        try:
+            driver = self._placement(spec).driver
+        except NoNode as reason:
+            return str(reason)
+        for warning in render.lost_guarantees(spec, driver):
+            self.say_once(warning)
+        return None
+
+    def preview(self, worker: Worker) -> object:
+        return {"Job": render.render(worker, self._placement(worker.spec), self.options.grace)}
+
+    async def start(self, worker: Worker, waiting: Say) -> Running:
+        task = self._task(worker)
+        job = render.render(worker, self._placement(worker.spec), self.options.grace)
+        registering = asyncio.create_task(task.register(job))
+        try:
+            await asyncio.shield(registering)
+        except asyncio.CancelledError:
+            # Removing the job before it has arrived would leave it there.
+            await asyncio.wait([registering], timeout=10)
+            registering.cancel()
+            self._dismiss(task)
+            raise
+        except NomadError as error:
+            self._watcher.forget(worker.id)
+            if error.status == 403:
+                raise YurtError(
+                    f"the Nomad token lacks the capability submit-job in '{self.api.namespace}'"
+                ) from None
+            raise StartFailed(f"Nomad refused the job: {error.text}") from None
+        return await self._take_up(task, worker, waiting, is_new=True)
+
+    async def recover(self, worker: Worker, waiting: Say) -> Running | None:
+        job = await self.api.get(f"/v1/job/{worker.id}")
+        if job is None or job["Stop"]:
+            return None
+        task = self._task(worker)
+        await task.refresh()
+        return await self._take_up(task, worker, waiting, is_new=False)
+
+    async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
+        jobs = await self.api.get("/v1/jobs", prefix=f"{prefix}-")
+        doomed = [job["ID"] for job in jobs if job["ID"] not in keep]
+        await asyncio.gather(*(purge(self.api, job_id) for job_id in doomed))
+        return len(doomed)
+
+    def _task(self, worker: Worker) -> Task:
+        return Task(self.api, worker.id, self._watcher.follow(worker.id))
+
+    def _dismiss(self, task: Task) -> None:
+        self._watcher.forget(task.job_id)
+        purging = asyncio.create_task(task.purge())
+        self._purges.add(purging)
+        purging.add_done_callback(self._purged)
+
+    def _purged(self, purging: asyncio.Task[None]) -> None:
+        if purging.cancelled() or not purging.exception():
+            self._purges.discard(purging)
+
+    async def _take_up(self, task: Task, worker: Worker, waiting: Say, *, is_new: bool) -> Running:
+        try:
+            await self._await_placement(task, waiting)
+            elapsed, sent = None if is_new else await self._time_since_go(task), set[str]()
+            if elapsed is None:
+                sent.update(await self._deliver(task, worker))
+        except Unreachable:
+            raise
+        except (StartFailed, YurtError, asyncio.CancelledError):
+            self._dismiss(task)
+            raise
+        return NomadRunning(
+            task,
+            worker,
+            self._transfer,
+            grace=self.options.grace,
+            sent=sent,
+            elapsed=elapsed or 0.0,
+            dismiss=self._dismiss,
+        )
+
+    async def _await_placement(self, task: Task, waiting: Say) -> None:
+        pause = FIRST_LOOK
+        while task.exists and (not task.allocation or task.allocation["ClientStatus"] == "pending"):
+            await task.pause(pause)
+            is_overdue = not task.changed.is_set()
+            await task.refresh()
+            if not is_overdue:
+                continue
+            pause = min(2 * pause, LONGEST_LOOK)
+            if task.allocation:
+                if (latest := evidence.events(task.allocation)[-1:]) and latest[0][
+                    "Type"
+                ] == "Driver":
+                    waiting(
+                        f"waits on {task.allocation['NodeName']}: {latest[0]['DisplayMessage']}"
+                    )
+            elif (job := await self.api.get(f"/v1/job/{task.job_id}")) is None or job["Stop"]:
+                task.exists = False
+            elif reason := evidence.why_unplaced(
+                await self.api.get(f"/v1/job/{task.job_id}/evaluations")
+            ):
+                waiting(reason)
+
+    async def _time_since_go(self, task: Task) -> float | None:
+        """None if the task has yet to be given its job."""
+        while task.allocation:
+            try:
+                if not (go := (await task.files()).get("go")):
+                    return None
+                return max(0.0, time.time() - datetime.fromisoformat(go["ModTime"]).timestamp())
+            except (Unreachable, NomadError):
+                if evidence.is_over(task.allocation):
+                    break
+                await task.pause(1)
+                await task.refresh()
+        return 0.0  # Following it will find out what became of it.
+
+    async def _deliver(self, task: Task, worker: Worker) -> Collection[str]:
+        """Send the job and its files, which sets it going. Gives the paths that were sent."""
+        try:
+            parcel = await self._transfer.parcel(worker) if worker.spec.transfer else None
+        except OSError as error:
+            raise StartFailed(f"cannot pack the workspace: {error}") from None
+
+        async def content() -> AsyncIterator[bytes]:
+            yield launch.preamble(worker)
+            if parcel:
+                async for chunk in parcel.chunks():
+                    yield chunk
+
+        flags = ("1" if parcel else "", "" if worker.log else "1")
+        problem = ""
+        for tries in range(DELIVERY_TRIES):
+            if evidence.is_over(task.allocation):
+                ending = evidence.ending_without_result(task.allocation, began=False)
+                raise StartFailed(ending.detail or "", ending.outcome)
+            try:
+                async with self._transfer.uploads:
+                    status, output = await task.shell(
+                        render.script("receive.sh"), *flags, stdin=content()
+                    )
+            except Unreachable as error:
+                problem = str(error)
+            except NomadError as error:
+                if error.status == 403:
+                    raise self._exec_forbidden(task, worker) from None
+                problem = str(error)
+            else:
+                if status == 0:
+                    return parcel.paths if parcel else ()
+                if status == 127:
+                    raise StartFailed(
+                        f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}"
+                    )
+                if tries >= 2:
+                    raise StartFailed(f"its files could not be unpacked: {output[-300:] or status}")
+                problem = output
+            await task.pause(min(0.1 * 2**tries, 2))
+            await task.refresh()
+        raise StartFailed(f"its task could not be reached: {problem}")
+
+    def _exec_forbidden(self, task: Task, worker: Worker) -> YurtError:
+        is_raw = self._placement(worker.spec).driver == "raw_exec"
+        needed = "alloc-exec and alloc-node-exec" if is_raw else "alloc-exec"
+        node = task.allocation["NodeName"] if task.allocation else "the node"
+        return YurtError(
+            f"Nomad forbids exec, by which a job gets its command and files: the token needs "
+            f"{needed} in the namespace '{self.api.namespace}', "
+            f"and {node} must not set disable_remote_exec"
+        )
+
+    async def examine(self) -> list[Finding]:
+        nodes = self.cluster.nodes
+        findings = [Finding("nomad", True, f"{self.api.address}, namespace {self.api.namespace}")]
+        if not nodes:
+            return [*findings, Finding("nodes", False, "none is up", "start a Nomad client")]
+        largest = format_size(max(node.memory for node in nodes))
+        findings.append(
+            Finding("nodes", True, f"{counted(len(nodes), 'node')}, the largest with {largest}")
+        )
+        for topic, drivers in (("commands", ("raw_exec", "exec")), ("images", ("docker",))):
+            counts = {name: sum(name in node.drivers for node in nodes) for name in drivers}
+            text = ", ".join(
+                f"{name} on {counted(count, 'node')}" for name, count in counts.items() if count
+            )
+            fix = None if text else f"enable the {' or '.join(drivers)} driver on a client"
+            findings.append(Finding(topic, bool(text), text or "no node can run them", fix))
+        if self.elastic:
+            findings.append(Finding("auto", True, "jobs may exceed their reservation"))
+        else:
+            fix = "nomad operator scheduler set-config -memory-oversubscription=true"
+            findings.append(
+                Finding("auto", False, "a reservation is a hard limit, doubled when it is hit", fix)
+            )
+        return findings

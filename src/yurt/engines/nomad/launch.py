@@ -1,0 +1,60 @@
+"""What a waiting task is sent: shell code that holds the job byte for byte."""
+
+import os
+import re
+from shlex import join, quote
+
+from yurt.engines.base import Worker
+from yurt.engines.local.machine import SHARE_VARIABLE, share_of
+
+_BOX = '"$NOMAD_ALLOC_DIR/data"'
+
+
+def preamble(worker: Worker) -> bytes:
+    """The two lines that receive.sh reads first."""
+    return b"".join(_as_format(text) + b"\n" for text in (_launch(worker), _pack(worker)))
+
+
+def _folder(worker: Worker) -> str:
+    return '"$NOMAD_TASK_DIR/workspace"' if worker.spec.transfer else quote(str(worker.workspace))
+
+
+def _launch(worker: Worker) -> str:
+    passed = {name: os.environ[name] for name in worker.spec.pass_env if name in os.environ}
+    env = passed | worker.env | {SHARE_VARIABLE: share_of(worker.id, worker.cpu, worker.limit)}
+    lines = [
+        f"export YURT_CODE_FILE={_BOX}/code",
+        f"cd {_folder(worker)} || exit 125",
+        f"exec <{_BOX}/stdin" if worker.log is None else "exec </dev/null",
+        *(f"export {name}={quote(value)}" for name, value in env.items()),
+        f"exec {join(worker.command)}",
+    ]
+    return "\n".join(lines)
+
+
+def _pack(worker: Worker) -> str:
+    if not (worker.outputs and worker.spec.transfer):
+        return ""
+    # As it is written first, in case a name only looks like a pattern.
+    words = " ".join(
+        f"./{quote(path)} ./{_as_pattern(path)}"
+        if re.search(r"[*?[]", path)
+        else f"./{quote(path)}"
+        for path in worker.outputs
+    )
+    return (
+        f"cd {_folder(worker)} && set -- && for path in {words}; do\n"
+        '[ ! -e "$path" ] && [ ! -L "$path" ] || set -- "$@" "$path"\n'
+        f'done && {{ [ $# = 0 ] || tar -cf {_BOX}/outputs "$@"; }}'
+    )
+
+
+def _as_pattern(path: str) -> str:
+    pieces = re.split(r"([*?]|\[[\w!.-]+\])", path)
+    return "".join(
+        piece if index % 2 or not piece else quote(piece) for index, piece in enumerate(pieces)
+    )
+
+
+def _as_format(text: str) -> bytes:
+    return re.sub(rb"[^ !-$&-\[\]-~]|^-", lambda match: b"\\%03o" % match[0][0], os.fsencode(text))

@@ -1,0 +1,140 @@
+"""Puts a job's outputs into the workspace: only whole, and nowhere but where they were declared."""
+
+import os
+import shutil
+import stat
+import tarfile
+import tempfile
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO
+
+from yurt.engines.base import Worker
+from yurt.engines.nomad.upload import STAGING_PREFIX
+
+
+class BadArchive(Exception):
+    """Nothing in the workspace was changed."""
+
+
+def place(worker: Worker, archive: IO[bytes], sent: Collection[str]) -> None:
+    """`sent` holds the paths that the job was given."""
+    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=worker.workspace))
+    try:
+        new = staging / "new"
+        tops, folders = _extract(archive, worker.outputs, new)
+        for top in tops:
+            if (
+                not (worker.workspace / top)
+                .parent.resolve()
+                .is_relative_to(worker.workspace.resolve())
+            ):
+                raise BadArchive(f"{top} lies behind a link that leads out of the workspace")
+            _keep_siblings_files(worker, top, new, sent)
+        for number, top in enumerate(tops):
+            target = worker.workspace / top
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if os.path.lexists(target) and (_is_folder(target) or _is_folder(new / top)):
+                target.rename(staging / f"old-{number}")
+            (new / top).rename(target)
+        # Last, since a folder may forbid writing.
+        for path, mode in sorted(folders.items(), reverse=True):
+            (worker.workspace / path).chmod(mode)
+    finally:
+        _remove(staging)
+
+
+def _extract(
+    archive: IO[bytes], outputs: tuple[str, ...], into: Path
+) -> tuple[list[str], dict[str, int]]:
+    """Gives the outputs that were found, and the mode of each folder."""
+    tops: dict[str, None] = {}
+    folders: dict[str, int] = {}
+    files: set[str] = set()
+    others: set[str] = set()  # Links, and anything else that is no folder.
+    try:
+        with tarfile.open(fileobj=archive, mode="r:") as tar:
+            for member in tar:
+                path = os.path.normpath(member.name)
+                tops[_output_holding(path, outputs)] = None
+                if any(str(parent) in others for parent in Path(path).parents):
+                    raise BadArchive(f"'{member.name}' would be written through a link")
+                if path in others or path in folders:  # Two outputs may overlap.
+                    continue
+                (target := into / path).parent.mkdir(parents=True, exist_ok=True)
+                if member.isdir():
+                    target.mkdir(exist_ok=True)
+                    folders[path] = member.mode & 0o777
+                    continue
+                others.add(path)
+                if member.issym():
+                    target.symlink_to(member.linkname)
+                elif member.islnk():
+                    if (source := os.path.normpath(member.linkname)) not in files:
+                        raise BadArchive(
+                            f"'{member.name}' is a hard link to something that is no output"
+                        )
+                    os.link(into / source, target)
+                elif content := member.isfile() and tar.extractfile(member):
+                    with target.open("xb") as file:
+                        shutil.copyfileobj(content, file)
+                    target.chmod(member.mode & 0o777)
+                    os.utime(target, (member.mtime, member.mtime))
+                    files.add(path)
+            # tarfile stops in silence where a header is missing or damaged.
+            archive.seek(tar.offset)
+            if archive.read(512) != bytes(512):
+                raise BadArchive("the archive is cut short")
+    except (tarfile.TarError, EOFError) as error:
+        raise BadArchive(f"the archive is damaged: {error}") from None
+    return [top for top in tops if os.path.lexists(into / top)], folders
+
+
+def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
+    """The outermost declared output that `path` is, or lies in."""
+    parts = path.split("/")
+    if parts[0] not in ("", "..", "."):
+        for pattern in sorted((output.split("/") for output in outputs), key=len):
+            pairs = zip(parts, pattern, strict=False)
+            if len(parts) >= len(pattern) and all(a == b or fnmatchcase(a, b) for a, b in pairs):
+                return "/".join(parts[: len(pattern)])
+    raise BadArchive(f"'{path}' is outside the job's outputs")
+
+
+def _keep_siblings_files(worker: Worker, top: str, new: Path, sent: Collection[str]) -> None:
+    """Jobs of one run may fill one folder, as they would on one machine."""
+    if not (_is_folder(worker.workspace / top) and _is_folder(new / top)):
+        old = [top] if os.path.lexists(worker.workspace / top) else []
+    else:
+        old = [
+            os.path.relpath(f"{folder}/{name}", worker.workspace)
+            for folder, folders, files in os.walk(worker.workspace / top)
+            for name in folders + files
+        ]
+    for path in old:
+        here, there = (worker.workspace / path).lstat(), new / path
+        if stat.S_ISDIR(here.st_mode) or here.st_ctime < worker.run_started:
+            continue
+        if there.parent.resolve() != new.resolve() / os.path.dirname(path) or _is_folder(there):
+            continue
+        if os.path.lexists(there):
+            # A copy that went out with the job must not undo what another has brought since.
+            if path not in sent or there.lstat().st_mtime >= int(here.st_mtime):
+                continue
+            there.unlink()
+        elif path in sent:  # The job deleted it.
+            continue
+        there.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(worker.workspace / path, there, follow_symlinks=False)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _remove(folder: Path) -> None:
+    for parent, folders, _ in os.walk(folder):
+        for each in filter(_is_folder, (Path(parent, name) for name in folders)):
+            each.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,208 @@
+"""A job that has begun on Nomad: its log, its stop, its result and its outputs."""
+
+import asyncio
+import os
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Collection
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any
+
+from yurt.engines.base import Ending, Running, Worker
+from yurt.engines.nomad import evidence
+from yurt.engines.nomad.api import NomadError, Unreachable
+from yurt.engines.nomad.outputs import BadArchive
+from yurt.engines.nomad.task import Task
+from yurt.engines.nomad.transfer import CHUNK, Transfer
+from yurt.errors import YurtError
+from yurt.spec.states import Outcome
+
+FIRST_POLL, LONGEST_POLL = 0.1, 1.5
+REFRESH_EVERY = 10.0
+STOP_PATIENCE = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
+_BOX = "box=$NOMAD_ALLOC_DIR/data; "
+_STOP = _BOX + 'printf %s "$1" >"$box/stop"'
+_RELEASE = _BOX + ': >"$box/released"; read -r pid <"$box/pid"; kill -USR1 "$pid"'
+_FEED = _BOX + 'exec cat >"$box/stdin"'
+
+
+class NomadRunning(Running):
+    def __init__(
+        self,
+        task: Task,
+        worker: Worker,
+        transfer: Transfer,
+        *,
+        grace: float,
+        sent: Collection[str],
+        elapsed: float,
+        dismiss: Callable[[Task], None],
+    ) -> None:
+        self._task, self._worker, self._transfer = task, worker, transfer
+        self._grace, self._sent, self._dismiss = grace, sent, dismiss
+        self._began = time.monotonic() - elapsed
+        self._copied = {
+            "log": worker.log.stat().st_size if worker.log and worker.log.exists() else 0,
+            "err": 0,
+        }
+        self._stopped_as = Outcome.CANCELLED
+        self._give_up_at: float | None = None
+        self._helpers: set[asyncio.Task[None]] = set()
+        self._usage: int | None = None
+        self._is_watched = False
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def usage(self) -> int | None:
+        self._is_watched = True  # It costs a request, so it is fetched only for someone who looks.
+        return self._usage
+
+    def acknowledge(self) -> None:
+        self._dismiss(self._task)
+
+    def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        if self._give_up_at is None:
+            self._stopped_as = outcome
+        self._give_up_at = time.monotonic() + (3 if at_once else self._grace + STOP_PATIENCE)
+        self._helpers.add(asyncio.create_task(self._tell(_STOP, "now" if at_once else "")))
+
+    async def wait(self) -> Ending:
+        node = self._task.allocation and self._task.allocation["NodeName"]
+        if self._worker.log:
+            self._worker.log.touch(0o600)
+        else:
+            self._helpers.add(asyncio.create_task(self._feed_stdin()))
+        try:
+            ending = await self._follow()
+        finally:
+            for helper in self._helpers:
+                helper.cancel()
+        ending.node = node or None
+        ending.seconds = round(self.elapsed, 2) if ending.seconds is None else ending.seconds
+        return ending
+
+    async def _follow(self) -> Ending:
+        task, pause, refreshed, failures = self._task, FIRST_POLL, time.monotonic(), 0
+        while True:
+            allocation = task.allocation
+            # A lost node's task may run on, but its results must never be used.
+            if allocation is None or allocation["ClientStatus"] in ("lost", "unknown"):
+                return evidence.ending_without_result(allocation, began=True)
+            try:
+                if ending := await self._poll():
+                    return ending
+                failures = 0
+            except (Unreachable, NomadError) as error:
+                if isinstance(error, NomadError) and error.status == 403:
+                    raise YurtError("the Nomad token lacks the capability read-fs") from None
+                failures += 1
+            if evidence.is_over(allocation) and not 0 < failures < 5:
+                return evidence.ending_without_result(allocation, began=True)
+            if self._give_up_at and time.monotonic() > self._give_up_at:
+                return Ending(
+                    outcome=self._stopped_as, detail="its task did not answer, and was removed"
+                )
+            await task.pause(FIRST_POLL * 2 if self._give_up_at else pause)
+            pause = min(1.3 * pause, LONGEST_POLL)
+            if failures or task.changed.is_set() or time.monotonic() - refreshed > REFRESH_EVERY:
+                refreshed = time.monotonic()
+                await task.refresh()
+
+    async def _poll(self) -> Ending | None:
+        files = await self._task.files()
+        result = None
+        if "result" in files:
+            result = evidence.parse_result(await self._task.text("result", files["result"]["Size"]))
+            # The listing gives each size at a slightly different moment.
+            files = await self._task.files() if result and "log" in files else files
+        elif self._is_watched and "seen" in files:
+            now = (await self._task.text("seen", files["seen"]["Size"])).partition(" ")[0]
+            self._usage = int(now) or None if now.isdigit() else None
+        for name in filter(files.__contains__, self._copied):
+            await self._task.copy(
+                name, self._copied[name], files[name]["Size"], partial(self._write, name)
+            )
+        return await self._conclude(result, files) if result else None
+
+    def _write(self, name: str, data: bytes) -> None:
+        if log := self._worker.log:
+            with log.open("ab") as file:
+                file.write(data)
+        else:
+            stream = (sys.stdout if name == "log" else sys.stderr).buffer
+            stream.write(data)
+            stream.flush()
+        self._copied[name] += len(data)
+
+    async def _conclude(self, result: dict[str, str], files: dict[str, dict[str, Any]]) -> Ending:
+        ending = evidence.ending_from(result, self._worker, self._stopped_as)
+        wants_outputs = (
+            ending.outcome is Outcome.OK and self._worker.outputs and self._worker.spec.transfer
+        )
+        with self._transfer.temporary_file() as archive:
+            if wants_outputs and not result["packed"]:
+                reason = await self._task.text("pack.err", files.get("pack.err", {}).get("Size", 0))
+                return _without_outputs(ending, " ".join(reason.split())[-300:])
+            if wants_outputs and "outputs" in files:
+                await self._task.copy("outputs", 0, files["outputs"]["Size"], archive.write)
+            is_in_doubt = not result.get("sees_cgroup") and ending.outcome is not Outcome.CANCELLED
+            if is_in_doubt and await self._driver_saw_oom():
+                ending.outcome, ending.detail = Outcome.OOM, None
+                return ending
+            return await self._bring_back(ending, archive) if archive.tell() else ending
+
+    async def _bring_back(self, ending: Ending, archive: IO[bytes]) -> Ending:
+        try:
+            await self._transfer.place(self._worker, archive, self._sent)
+        except (BadArchive, OSError) as error:
+            return _without_outputs(ending, str(error))
+        return ending
+
+    async def _driver_saw_oom(self) -> bool:
+        """For a task that cannot see its cgroup. The driver tells only once it has ended."""
+        while not evidence.is_over(self._task.allocation):
+            with suppress(Unreachable):
+                await self._task.shell(_RELEASE)
+            await self._task.pause(3)
+            await self._task.refresh()
+        return evidence.driver_saw_oom(self._task.allocation)
+
+    async def _tell(self, script: str, *arguments: str) -> None:
+        with suppress(YurtError):
+            await self._task.api.patiently(partial(self._task.shell, script, *arguments))
+
+    async def _feed_stdin(self) -> None:
+        try:
+            await self._task.shell(_FEED, stdin=None if os.isatty(0) else _stdin())
+        except YurtError:
+            # The command would take a broken connection for the end of its input.
+            self.stop(Outcome.LOST, at_once=True)
+
+
+def _without_outputs(ending: Ending, reason: str) -> Ending:
+    ending.outcome, ending.detail = Outcome.EXIT, f"its outputs could not be brought back: {reason}"
+    return ending
+
+
+async def _stdin() -> AsyncIterator[bytes]:
+    loop, chunks = asyncio.get_running_loop(), asyncio.Queue[bytes](4)
+
+    def read() -> None:
+        with suppress(RuntimeError, CancelledError):  # The job has ended without reading it all.
+            chunk = b"not empty"
+            while chunk:
+                try:
+                    chunk = os.read(0, CHUNK)
+                except OSError:
+                    chunk = b""
+                asyncio.run_coroutine_threadsafe(chunks.put(chunk), loop).result()
+
+    # A daemon, since nothing can interrupt a read of an idle pipe.
+    threading.Thread(target=read, daemon=True).start()
+    while chunk := await chunks.get():
+        yield chunk

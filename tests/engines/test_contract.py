@@ -1,0 +1,193 @@
+"""What holds on every engine, with and without images."""
+
+import signal
+import subprocess
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.rigs import containers
+from tests.rigs.needs import has_cgroups, need, until
+from tests.rigs.nomad import Cluster
+from tests.rigs.sandbox import Sandbox
+from tests.rigs.workspace import Workspace, hog, spike
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+AWKWARD = """${X:-d} %{x} {{ y }} $$ $${z} ${NOMAD_TASK_NAME} \\n %s 'é" \n\t-"""
+FIXED = {"memory": "64MB", "memory_max": "64MB"}
+
+
+@dataclass
+class Setting:
+    name: str
+    prefix: list
+    env: dict
+    image: str | None = None
+    leftovers: object = list
+
+    def workspace(self, root):
+        work = Workspace(
+            root, prefix=self.prefix, env=self.env | {"YURT_GRACE": "1s", "SECRET": "hunter2"}
+        )
+        plain = work.jobs
+        keys = {"image": self.image, "cpu": 0.5} if self.image else {"cpu": 0.5}
+        work.jobs = lambda **jobs: plain(**{name: keys | job for name, job in jobs.items()})
+        return work
+
+
+@pytest.fixture(
+    scope="module",
+    params=["local", "podman", "docker", "nomad-raw_exec", "nomad-docker", "nomad-exec"],
+)
+def setting(request):
+    name = request.param
+    with ExitStack() as stack:
+        if name == "local":
+            need(has_cgroups(), "cgroups that this user may write to")
+            yield Setting(name, [], {})
+        elif name.startswith("nomad-"):
+            cluster = stack.enter_context(closing(Cluster(drivers=name.removeprefix("nomad-"))))
+            yield Setting(
+                name,
+                cluster.sandbox.prefix,
+                cluster.env,
+                cluster.docker and containers.IMAGE,
+                cluster.jobs,
+            )
+        else:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            sandbox = stack.enter_context(closing(Sandbox()))
+            runtime = getattr(containers, name)(sandbox, folder)
+            yield Setting(name, sandbox.prefix, runtime.env, containers.IMAGE, runtime.containers)
+
+
+@pytest.fixture
+def work(setting, tmp_path):
+    with closing(setting.workspace(tmp_path)) as work:
+        yield work
+    assert setting.leftovers() == []
+
+
+@pytest.fixture(scope="module")
+def first(setting, tmp_path_factory):
+    work = setting.workspace(tmp_path_factory.mktemp("contract"))
+    (work / "tool").write_text("#!/bin/sh\necho tool ran\n")
+    (work / "tool").chmod(0o750)
+    (work / "alias").symlink_to("tool")
+    work.jobs(
+        grows={"memory": "128MB", "run": spike(180)},
+        child={**FIXED, "run": f"{spike(100)} || true"},
+        kill_9={**FIXED, "run": "kill -9 $$"},
+        exit_3={"run": 'echo out; echo err >/dev/stderr; echo 50660 >"$YURT_CODE_FILE"; exit 3'},
+        hangs={"timeout": "1s", "run": "trap 'echo told; exit 0' TERM; sleep 3101 & wait"},
+        stubborn={"timeout": "1s", "run": "trap '' TERM; sleep 3102"},
+        daemon={"run": "(trap '' TERM; exec setsid sleep 3103) &"},
+        group={"run": "trap 'echo bye' TERM; kill 0; true"},
+        spike={"memory": "200MB", "run": hog(50, spike(50))},
+        cache={"memory": "200MB", "run": "dd if=/dev/zero of=big bs=1M count=120; sleep 1; rm big"},
+        loud={"run": "seq 200000"},
+        bytes={"env": {"V": AWKWARD}, "run": f"""printf %s "$V"; cat <<'END'\n{AWKWARD}\nEND"""},
+        argv={"run": ["printf", "[%s]", AWKWARD, ""]},
+        sees={
+            "memory": "100MB",
+            "pass_env": ["SECRET"],
+            "run": "echo $YURT_JOB $YURT_ATTEMPT $YURT_MEMORY_MB ${#SECRET}; ./alias; cat",
+        },
+        makes={"outputs": ["dist"], "run": "mkdir dist; cp -p tool dist/; ln -s tool dist/link"},
+        middle={"needs": "makes", "run": "true"},
+        uses={"needs": "middle", "inputs": [], "run": "dist/link; stat -c %a dist/tool"},
+    )
+    with closing(work):
+        return work, work.run()
+
+
+@pytest.fixture(scope="module")
+def ran(first):
+    return first[1]
+
+
+def test_out_of_memory_and_then_more(setting, ran):
+    assert (ran.outcomes("grows"), ran.sizes("grows")) == (["oom", "ok"], [128, 256]), ran
+    assert ran.outcomes("child") == ["oom"]
+
+
+def test_exits(ran):
+    assert (ran.outcomes("kill_9"), ran.last("kill_9")["exit_code"]) == (["exit"], 137)
+    assert [ran.last("exit_3")[key] for key in ("outcome", "exit_code", "app_code")] == [
+        "exit",
+        3,
+        50660,
+    ]
+    assert ran.log("exit_3") == "out\nerr\n"
+
+
+def test_peaks(setting, ran):
+    if setting.name == "nomad-exec":
+        assert ran.last("spike")["peak_bytes"] is None
+    else:
+        assert 178 <= ran.peak("grows") <= 200
+        assert 98 <= ran.peak("spike") <= 120
+        assert ran.peak("cache") < 30
+
+
+def test_timeouts(ran):
+    assert (ran.outcomes("hangs"), ran.outcomes("stubborn")) == (["timeout"], ["timeout"])
+    assert ran.log("hangs") == "told\n"
+
+
+def test_nothing_is_left(setting, ran):
+    assert (ran.outcomes("daemon"), ran.outcomes("group")) == (["ok"], ["ok"])
+    assert subprocess.run(["pgrep", "-fx", "sleep 310[1-3]"]).returncode == 1
+    assert setting.leftovers() == []
+
+
+def test_a_long_log_is_whole(ran):
+    assert ran.log("loud").split() == [str(number) for number in range(1, 200001)]
+
+
+def test_scripts_and_values_arrive_byte_for_byte(ran):
+    assert ran.log("bytes") == f"{AWKWARD}{AWKWARD}\n"
+    assert ran.log("argv") == f"[{AWKWARD}][]"
+
+
+def test_what_a_job_sees(first, ran):
+    assert ran.log("sees") == "sees 1 100 7\ntool ran\n"
+    assert not any(
+        b"hunter2" in file.read_bytes() for file in first[0].state.rglob("*") if file.is_file()
+    )
+
+
+def test_outputs_come_back_and_go_on(first, ran):
+    assert ran.log("uses") == "tool ran\n750\n"
+    assert (first[0] / "dist/link").readlink() == Path("tool")
+
+
+def test_cancel(work):
+    work.jobs(a={"run": "trap 'echo told; exit 1' TERM; echo began; sleep 3105 & wait"})
+    running = work.start("run", "--json")
+    until(lambda: work.yurt("logs", "a").stdout == "began\n", "the log, while the job runs")
+    running.send_signal(signal.SIGINT)
+    result = work.result(running)
+    assert (result.code, result.outcomes("a"), result.log("a")) == (
+        130,
+        ["cancelled"],
+        "began\ntold\n",
+    )
+
+
+def test_exec(setting, work):
+    data = bytes(range(256)) * 4000
+    image = ["--image", setting.image] if setting.image else []
+    done = work.yurt(
+        "exec", *image, "--", "sh", "-c", "cat; echo oops >&2; exit 7", input=data, text=False
+    )
+    assert (done.returncode, done.stdout, done.stderr.splitlines()[-1]) == (7, data, b"oops")
+
+
+def test_doctor(work):
+    done = work.yurt("doctor")
+    assert done.returncode == 0, done.stdout

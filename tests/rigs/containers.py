@@ -1,0 +1,116 @@
+"""Podman, Docker and a registry, each with storage of its own, inside a sandbox."""
+
+import os
+import shutil
+import subprocess
+import tarfile
+import urllib.request
+
+from tests.rigs.needs import need_programs, until
+
+IMAGE = "localhost/busybox:1"
+NO_SHELL = "localhost/no-shell:1"  # Only /busybox.
+NO_TAR = "localhost/no-tar:1"
+REGISTRY = "127.0.0.1:5000"
+
+
+def root_filesystems(folder):
+    """A tar archive for each test image, made from this machine's static busybox."""
+    need_programs("busybox")
+    applets = subprocess.run(["busybox", "--list"], capture_output=True, text=True).stdout.split()
+    archives = {
+        IMAGE: folder / "busybox.tar",
+        NO_SHELL: folder / "no-shell.tar",
+        NO_TAR: folder / "no-tar.tar",
+    }
+    with tarfile.open(archives[NO_SHELL], "w", dereference=True) as tar:
+        tar.add(shutil.which("busybox"), "busybox")
+    with tarfile.open(archives[IMAGE], "w", dereference=True) as tar:
+        tar.add(shutil.which("busybox"), "bin/busybox")
+        for applet in set(applets) - {"busybox"}:
+            link = tarfile.TarInfo(f"bin/{applet}")
+            link.type, link.linkname = tarfile.SYMTYPE, "busybox"
+            tar.addfile(link)
+    # busybox's shell finds its own tar, so this one has the machine's shell.
+    with tarfile.open(archives[NO_TAR], "w", dereference=True) as tar:
+        for program in ("/bin/sh", "/bin/sleep", "/bin/cat", "/bin/mkdir", "/bin/rm"):
+            libraries = subprocess.run(
+                ["ldd", program], capture_output=True, text=True
+            ).stdout.split()
+            for path in {program, *(word for word in libraries if word.startswith("/"))}:
+                if path[1:] not in tar.getnames():
+                    tar.add(path)
+    return archives
+
+
+class Runtime:
+    def __init__(self, sandbox, name, folder, env):
+        self.sandbox, self.name = sandbox, name
+        self.env = env | {"YURT_RUNTIME": name}
+        until(lambda: self.run("version", check=False).returncode == 0, f"{name} to start")
+        for image, archive in root_filesystems(folder).items():
+            self.run("import", "--change", "ENV PATH=/bin", archive, image)
+
+    def run(self, *arguments, check=True):
+        return self.sandbox.run(self.name, *arguments, env=os.environ | self.env, check=check)
+
+    def containers(self):
+        return self.run("ps", "--all", "--quiet").stdout.split()
+
+
+def podman(sandbox, folder):
+    need_programs("podman", "runc")
+    sandbox.run("mount", "-t", "tmpfs", "run", "/run")
+    (folder / "containers.conf").write_text(
+        '[containers]\nnetns = "host"\ndefault_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]\n'
+        f'[engine]\ncgroup_manager = "cgroupfs"\nruntime = "runc"\nevents_logger = "none"\nlock_type = "file"\n'
+        f'[network]\nnetwork_config_dir = "{folder}/networks"\n'
+    )
+    (folder / "storage.conf").write_text(
+        f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/store"\nrunroot = "/run/store"\n'
+    )
+    (folder / "registries.conf").write_text(
+        f'[[registry]]\nlocation = "{REGISTRY}"\ninsecure = true\n'
+    )
+    names = {
+        "CONTAINERS_CONF": "containers",
+        "CONTAINERS_STORAGE_CONF": "storage",
+        "CONTAINERS_REGISTRIES_CONF": "registries",
+    }
+    return Runtime(
+        sandbox, "podman", folder, {key: f"{folder}/{name}.conf" for key, name in names.items()}
+    )
+
+
+def docker(sandbox, folder):
+    need_programs("docker", "dockerd")
+    # With an empty /run it finds no containerd but its own.
+    sandbox.run("mount", "-t", "tmpfs", "run", "/run")
+    (folder / "daemon.json").write_text(f'{{"deprecated-key-path": "{folder}/key.json"}}')
+    host = f"unix://{folder}/docker.sock"
+    flags = [f"--host={host}", f"--data-root={folder}/data", f"--config-file={folder}/daemon.json"]
+    flags += ["--iptables=false", "--ip-forward=false", "--bridge=none", "--storage-driver=vfs"]
+    sandbox.start("dockerd", *flags, log=folder / "dockerd.log")
+    return Runtime(
+        sandbox, "docker", folder, {"DOCKER_HOST": host, "DOCKER_CONFIG": str(folder / "client")}
+    )
+
+
+def registry(sandbox, folder):
+    need_programs("docker-registry")
+    config = folder / "registry.yml"
+    config.write_text(
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}/registry}}}}\nhttp: {{addr: '{REGISTRY}'}}\n"
+    )
+    daemon = sandbox.start("docker-registry", "serve", config, log=folder / "registry.log")
+
+    def answers():
+        try:
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"http://{REGISTRY}/v2/"
+            )
+        except OSError:
+            return None
+
+    until(lambda: sandbox.call(answers), "the registry").close()
+    return daemon
