@@ -29,6 +29,10 @@ class Setting:
     image: str | None = None
     leftovers: object = list
 
+    @property
+    def image_flag(self):
+        return ["--image", self.image] if self.image else []
+
     def workspace(self, root):
         work = Workspace(
             root, prefix=self.prefix, env=self.env | {"YURT_GRACE": "1s", "SECRET": "hunter2"}
@@ -179,15 +183,39 @@ def test_cancel(work):
     )
 
 
+def test_an_image_without_a_shell_or_tar(setting, work):
+    if not setting.image:
+        pytest.skip("runs no images")
+    work.jobs(
+        script={"image": containers.NO_SHELL, "run": "true"},
+        listed={"image": containers.NO_SHELL, "run": ["/busybox", "echo", "hello"]},
+        hog={**FIXED, "image": containers.NO_SHELL, "run": ["/busybox", *spike(100).split()]},
+        tarless={"image": containers.NO_TAR, "run": "true"},
+    )
+    result = work.run()
+    assert result.outcomes("script") == ["start_failed"]
+    assert "/bin/sh" in result.last("script")["detail"]
+    if setting.name == "nomad-docker":
+        assert "'tar' is missing" in result.last("tarless")["detail"]
+    else:
+        assert (result.log("listed"), result.outcomes("hog")) == ("hello\n", ["oom"])
+
+
 def test_exec(setting, work):
     data = bytes(range(256)) * 4000
-    image = ["--image", setting.image] if setting.image else []
     done = work.yurt(
-        "exec", *image, "--", "sh", "-c", "cat; echo oops >&2; exit 7", input=data, text=False
+        "exec",
+        *setting.image_flag,
+        "--",
+        "sh",
+        "-c",
+        "cat; echo oops >&2; exit 7",
+        input=data,
+        text=False,
     )
     assert (done.returncode, done.stdout, done.stderr.splitlines()[-1]) == (7, data, b"oops")
 
 
-def test_doctor(work):
-    done = work.yurt("doctor")
+def test_doctor(setting, work):
+    done = work.yurt("doctor", *setting.image_flag)
     assert done.returncode == 0, done.stdout

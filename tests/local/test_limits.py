@@ -6,6 +6,7 @@ import pytest
 
 from tests.rigs.needs import IN_GUEST, memory_hierarchy
 from tests.rigs.workspace import Workspace, hog, spike
+from yurt.engines.local.cgroups.v1 import CgroupV1
 
 pytestmark = pytest.mark.kernel
 
@@ -124,3 +125,8 @@ def test_swap_gives_no_way_round(work, cgroups):
         str(50 * 2**20),
         "0",
     )
+
+
+def test_a_cgroup_that_has_vanished_has_nothing_to_tell(tmp_path):
+    gone = CgroupV1({"memory": str(tmp_path / "gone")})
+    assert (gone.memory_kill(), gone.usage(), gone.peak(), gone.pids()) == (None, None, None, [])

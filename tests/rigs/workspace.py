@@ -52,6 +52,7 @@ class Result:
         return {name: job["status"] for name, job in self.jobs.items()}
 
     def each(self, job, key):
+        assert job in self.jobs, self.stderr
         return [attempt[key] for attempt in self.jobs[job]["attempts"]]
 
     def outcomes(self, job):

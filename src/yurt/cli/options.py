@@ -12,6 +12,7 @@ from yurt.engines.choose import ENGINES
 from yurt.errors import InputError
 from yurt.spec import units
 from yurt.spec.locate import find_file, nearest_file
+from yurt.spec.workers import parse_image
 from yurt.store.results import RunResult
 from yurt.store.store import Store
 
@@ -41,6 +42,7 @@ def _parse_var(text: str) -> tuple[str, str]:
 
 MEMORY = Parsed("size", units.parse_memory)
 CORES = Parsed("cores", units.parse_cpu)
+IMAGE = Parsed("image", parse_image)
 DURATION = Parsed("duration", units.parse_duration)
 
 file = click.option(

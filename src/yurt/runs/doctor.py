@@ -15,21 +15,23 @@ PROBE_SECONDS = 120
 _HOG = 'x=x; for i in $(seq 26); do x="$x$x"; done; sleep 2'
 
 
-async def examine(store: Store, options: EngineOptions) -> tuple[list[Finding], bool]:
+async def examine(
+    store: Store, options: EngineOptions, image: str | None
+) -> tuple[list[Finding], bool]:
     """The findings, and whether memory limits hold at all."""
     async with connected(options, lambda _: None) as engine, owning(store, engine) as owner:
         findings = [Finding("state", True, str(store.folder)), *await engine.examine()]
-        probe = await _probe(engine, store, owner)
+        probe = await _probe(engine, store, owner, image)
     return [*findings, probe], probe.ok
 
 
-async def _probe(engine: Engine, store: Store, owner: str) -> Finding:
+async def _probe(engine: Engine, store: Store, owner: str, image: str | None) -> Finding:
     home = store.owners / owner
     worker = Worker(
         id=f"yurt-{owner}-probe",
         name="probe",
         project="doctor",
-        spec=WorkerSpec(memory=Memory(PROBE_LIMIT), cpu=0.1),
+        spec=WorkerSpec(memory=Memory(PROBE_LIMIT), cpu=0.1, image=image),
         command=("/bin/sh", "-c", _HOG),
         env={},
         workspace=home,
@@ -40,7 +42,7 @@ async def _probe(engine: Engine, store: Store, owner: str) -> Finding:
         inputs=(),
     )
     if refusal := engine.refusal(worker.spec):
-        return Finding("probe", False, f"a job cannot start: {refusal}")
+        return Finding("probe", False, f"a job cannot start: {refusal}", "try --image")
     try:
         running = await asyncio.wait_for(engine.start(worker, lambda _: None), PROBE_SECONDS)
     except (StartFailed, TimeoutError) as error:

@@ -10,15 +10,16 @@ from yurt.store.store import Store
 
 
 @click.command("doctor")
+@click.option("--image", type=options.IMAGE, help="Run the probe in this image.")
 @options.as_json
 @options.engine_flags
-def command(as_json: bool, **engine: Any) -> int:
+def command(image: str | None, as_json: bool, **engine: Any) -> int:
     """Say what can be enforced here, and how to fix what can't.
 
     Runs a real job that must be stopped at its memory limit. Exits 3 if it is not.
     """
     with Store() as store:
-        findings, works = asyncio.run(examine(store, options.engine_options(**engine)))
+        findings, works = asyncio.run(examine(store, options.engine_options(**engine), image))
     if as_json:
         terminal.print_json({"ok": works, "findings": findings})
     else:

@@ -18,7 +18,7 @@ from yurt.spec.locate import nameless_project
 from yurt.spec.model import Job, Memory, Project, WorkerSpec
 from yurt.spec.rules import Rule
 from yurt.spec.states import Outcome, Status
-from yurt.spec.workers import conflicts, parse_image, parse_memory_or_auto
+from yurt.spec.workers import conflicts, parse_memory_or_auto
 from yurt.store.results import AttemptResult
 from yurt.store.store import Store
 
@@ -41,7 +41,7 @@ _NEVER_RETRY = (Rule(outcomes=tuple(Outcome), attempts=1),)
 )
 @click.option("--memory-max", type=options.MEMORY, help="Retry with more memory, up to this.")
 @click.option("--cpu", type=options.CORES, help="Cores to reserve. Default: 1.")
-@click.option("--image", type=options.Parsed("image", parse_image), help="An OCI image to run in.")
+@click.option("--image", type=options.IMAGE, help="An OCI image to run in.")
 @click.option(
     "--timeout", type=options.Parsed("duration", units.parse_timeout), help="For each attempt."
 )

@@ -20,8 +20,7 @@ def pids_below(folder: str) -> list[int]:
     try:
         with open(f"{folder}/cgroup.procs", "rb", buffering=0) as file:
             pids = list(map(int, file.readall().split()))
-        has_children = os.stat(folder).st_nlink > 2
-        for child in _children(folder) if has_children else ():
+        for child in _children(folder) if has_children(folder) else ():
             pids += pids_below(child)
     except OSError:
         return []
@@ -57,6 +56,13 @@ def remove_tree(folder: str) -> bool:
         except OSError:
             return not os.path.exists(folder)
     return True
+
+
+def has_children(folder: str) -> bool:
+    try:
+        return os.stat(folder).st_nlink > 2
+    except FileNotFoundError:  # A runtime removes a container's cgroup when it likes.
+        return False
 
 
 def _children(folder: str) -> list[str]:

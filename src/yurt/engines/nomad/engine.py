@@ -3,23 +3,25 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 from datetime import datetime
 from pathlib import Path
 
 from yurt.engines.base import Engine, Finding, Resources, Running, Say, StartFailed, Worker
-from yurt.engines.nomad import evidence, launch, render
+from yurt.engines.nomad import evidence, render
 from yurt.engines.nomad.api import OUTAGE_SECONDS, Api, NomadError, Unreachable
 from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
+from yurt.engines.nomad.delivery import deliver
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.task import Task, purge
 from yurt.engines.nomad.transfer import Transfer
+from yurt.engines.nomad.turns import Turns, rival_of
 from yurt.engines.nomad.watch import Watcher
 from yurt.errors import YurtError
 from yurt.spec.model import WorkerSpec
 from yurt.spec.units import counted, format_size
 
 FIRST_LOOK, LONGEST_LOOK = 2.0, 15.0  # At a job that waits, besides when it changes.
-DELIVERY_TRIES = 40
 
 
 class NomadEngine(Engine):
@@ -28,6 +30,7 @@ class NomadEngine(Engine):
     async def connect(self) -> None:
         self._api = self.api = Api(self._say)
         self._watcher = Watcher(self.api)
+        self._turns = Turns()
         self._purges: set[asyncio.Task[None]] = set()
         self._placements: dict[int, tuple[WorkerSpec, Placement]] = {}
         self.api.patience = 2
@@ -72,33 +75,23 @@ class NomadEngine(Engine):
         return {"Job": render.render(worker, self._placement(worker.spec), self.options.grace)}
 
     async def start(self, worker: Worker, waiting: Say) -> Running:
-        task = self._task(worker)
-        job = render.render(worker, self._placement(worker.spec), self.options.grace)
-        registering = asyncio.create_task(task.register(job))
-        try:
-            await asyncio.shield(registering)
-        except asyncio.CancelledError:
-            # Removing the job before it has arrived would leave it there.
-            await asyncio.wait([registering], timeout=10)
-            registering.cancel()
-            self._dismiss(task)
-            raise
-        except NomadError as error:
-            self._watcher.forget(worker.id)
-            if error.status == 403:
-                raise YurtError(
-                    f"the Nomad token lacks the capability submit-job in '{self.api.namespace}'"
-                ) from None
-            raise StartFailed(f"Nomad refused the job: {error.text}") from None
-        return await self._take_up(task, worker, waiting, is_new=True)
+        placement = self._placement(worker.spec)
+        async with self._dismissed_on_failure(worker) as task:
+            async with self._turns.placing(task, worker, placement.nodes, waiting) as taken:
+                await task.register(render.render(worker, placement, self.options.grace, taken))
+                await self._await_placement(task, waiting)
+            return await self._begin(task, worker, waiting)
 
     async def recover(self, worker: Worker, waiting: Say) -> Running | None:
         job = await self.api.get(f"/v1/job/{worker.id}")
         if job is None or job["Stop"]:
             return None
-        task = self._task(worker)
-        await task.refresh()
-        return await self._take_up(task, worker, waiting, is_new=False)
+        async with self._dismissed_on_failure(worker) as task:
+            await task.refresh()
+            await self._await_placement(task, waiting)
+            if (elapsed := await self._time_since_go(task)) is None:
+                return await self._begin(task, worker, waiting)
+            return self._running(task, worker, sent=(), elapsed=elapsed)
 
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
         jobs = await self.api.get("/v1/jobs", prefix=f"{prefix}-")
@@ -106,11 +99,20 @@ class NomadEngine(Engine):
         await asyncio.gather(*(purge(self.api, job_id) for job_id in doomed))
         return len(doomed)
 
-    def _task(self, worker: Worker) -> Task:
-        return Task(self.api, worker.id, self._watcher.follow(worker.id))
+    @asynccontextmanager
+    async def _dismissed_on_failure(self, worker: Worker) -> AsyncIterator[Task]:
+        task = Task(self.api, worker.id, self._watcher.follow(worker.id))
+        try:
+            yield task
+        except Unreachable:
+            raise
+        except (StartFailed, YurtError, asyncio.CancelledError):
+            self._dismiss(task)
+            raise
 
     def _dismiss(self, task: Task) -> None:
         self._watcher.forget(task.job_id)
+        self._turns.release(task)
         purging = asyncio.create_task(task.purge())
         self._purges.add(purging)
         purging.add_done_callback(self._purged)
@@ -119,24 +121,24 @@ class NomadEngine(Engine):
         if purging.cancelled() or not purging.exception():
             self._purges.discard(purging)
 
-    async def _take_up(self, task: Task, worker: Worker, waiting: Say, *, is_new: bool) -> Running:
-        try:
-            await self._await_placement(task, waiting)
-            elapsed, sent = None if is_new else await self._time_since_go(task), set[str]()
-            if elapsed is None:
-                sent.update(await self._deliver(task, worker))
-        except Unreachable:
-            raise
-        except (StartFailed, YurtError, asyncio.CancelledError):
-            self._dismiss(task)
-            raise
+    async def _begin(self, task: Task, worker: Worker, waiting: Say) -> Running:
+        while not evidence.is_over(task.allocation) and (rival := await rival_of(task, worker)):
+            waiting(f"waits for {rival} to leave its node (one_per_node)")
+            await task.pause(1)
+            await task.refresh()
+        return self._running(task, worker, await deliver(task, worker, self._transfer), 0.0)
+
+    def _running(
+        self, task: Task, worker: Worker, sent: Collection[str], elapsed: float
+    ) -> Running:
+        grace = self.options.grace
         return NomadRunning(
             task,
             worker,
             self._transfer,
-            grace=self.options.grace,
+            grace=grace,
             sent=sent,
-            elapsed=elapsed or 0.0,
+            elapsed=elapsed,
             dismiss=self._dismiss,
         )
 
@@ -176,60 +178,6 @@ class NomadEngine(Engine):
                 await task.pause(1)
                 await task.refresh()
         return 0.0  # Following it will find out what became of it.
-
-    async def _deliver(self, task: Task, worker: Worker) -> Collection[str]:
-        """Send the job and its files, which sets it going. Gives the paths that were sent."""
-        try:
-            parcel = await self._transfer.parcel(worker) if worker.spec.transfer else None
-        except OSError as error:
-            raise StartFailed(f"cannot pack the workspace: {error}") from None
-
-        async def content() -> AsyncIterator[bytes]:
-            yield launch.preamble(worker)
-            if parcel:
-                async for chunk in parcel.chunks():
-                    yield chunk
-
-        flags = ("1" if parcel else "", "" if worker.log else "1")
-        problem = ""
-        for tries in range(DELIVERY_TRIES):
-            if evidence.is_over(task.allocation):
-                ending = evidence.ending_without_result(task.allocation, began=False)
-                raise StartFailed(ending.detail or "", ending.outcome)
-            try:
-                async with self._transfer.uploads:
-                    status, output = await task.shell(
-                        render.script("receive.sh"), *flags, stdin=content()
-                    )
-            except Unreachable as error:
-                problem = str(error)
-            except NomadError as error:
-                if error.status == 403:
-                    raise self._exec_forbidden(task, worker) from None
-                problem = str(error)
-            else:
-                if status == 0:
-                    return parcel.paths if parcel else ()
-                if status == 127:
-                    raise StartFailed(
-                        f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}"
-                    )
-                if tries >= 2:
-                    raise StartFailed(f"its files could not be unpacked: {output[-300:] or status}")
-                problem = output
-            await task.pause(min(0.1 * 2**tries, 2))
-            await task.refresh()
-        raise StartFailed(f"its task could not be reached: {problem}")
-
-    def _exec_forbidden(self, task: Task, worker: Worker) -> YurtError:
-        is_raw = self._placement(worker.spec).driver == "raw_exec"
-        needed = "alloc-exec and alloc-node-exec" if is_raw else "alloc-exec"
-        node = task.allocation["NodeName"] if task.allocation else "the node"
-        return YurtError(
-            f"Nomad forbids exec, by which a job gets its command and files: the token needs "
-            f"{needed} in the namespace '{self.api.namespace}', "
-            f"and {node} must not set disable_remote_exec"
-        )
 
     async def examine(self) -> list[Finding]:
         nodes = self.cluster.nodes

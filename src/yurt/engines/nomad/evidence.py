@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from yurt.engines.base import Ending, Worker, read_app_code
-from yurt.engines.nomad.render import TASK
 from yurt.engines.peak import Usage, needed_peak
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, counted
 
 Allocation = dict[str, Any]
+TASK = "job"
 NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, rm and sleep, and tar"
 
 
@@ -104,8 +104,6 @@ def why_unplaced(evaluations: list[dict[str, Any]]) -> str | None:
     for evaluation in sorted(evaluations, key=lambda each: -each["ModifyIndex"]):
         for metrics in (evaluation.get("FailedTGAllocs") or {}).values():
             if short := list(metrics.get("DimensionExhausted") or ()):
-                if any("one_per_node" in each for each in short):
-                    return "waits for a node with no other such job (one_per_node)"
                 return f"waits for a node with free {' and '.join(short)}"
             if filtered := list(metrics.get("ConstraintFiltered") or ()):
                 return f"waits for a node that is not ruled out by: {', '.join(filtered)}"

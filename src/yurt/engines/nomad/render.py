@@ -1,22 +1,24 @@
 """A worker as a Nomad job."""
 
 import math
-import zlib
+from collections.abc import Collection
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from yurt.engines.base import Worker
 from yurt.engines.nomad.cluster import Placement, node_pool
+from yurt.engines.nomad.evidence import TASK
+from yurt.engines.nomad.turns import META_KEY, turn_of
 from yurt.errors import InputError
+from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
 from yurt.spec.units import MIB
 from yurt.spec.workers import merge_json
 
-TASK = "job"
 HOLD_SECONDS = 3600  # How long a task waits for yurt, before its command and after it.
 SMALLEST_MEMORY_MB = 10
-_TURN_PORTS = range(61_000, 65_000)
+_WRAPPER_PROCESSES = 5
 _OURS = ("ID", "Namespace", "Region", "Type", "Job")
 
 
@@ -52,7 +54,9 @@ def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
     return found
 
 
-def render(worker: Worker, placement: Placement, grace: float) -> dict[str, Any]:
+def render(
+    worker: Worker, placement: Placement, grace: float, avoid: Collection[str] = ()
+) -> dict[str, Any]:
     spec = worker.spec
     resources = {
         "CPU": max(1, math.floor(worker.cpu * placement.mhz_per_core)),
@@ -77,21 +81,23 @@ def render(worker: Worker, placement: Placement, grace: float) -> dict[str, Any]
         "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
         "Tasks": [task],
     }
-    if spec.one_per_node:
-        # distinct_hosts holds only within a job, but no node gives out one port twice.
-        turn = zlib.crc32(f"{worker.project} {spec.one_per_node}".encode())
-        port = {"Label": "one_per_node", "Value": _TURN_PORTS[turn % len(_TURN_PORTS)]}
-        group["Networks"] = [{"ReservedPorts": [port]}]
+    meta = {"yurt_project": worker.project, "yurt_job": worker.name}
+    if turn := turn_of(worker):
+        meta[META_KEY] = turn
+    constraints = [
+        *spec.constraints,
+        *(Constraint("node.unique.id", "!=", node) for node in sorted(avoid)),
+    ]
     job = {
         "ID": worker.id,
         "Name": worker.id,
         "Type": "batch",
         "Datacenters": ["*"],
         "NodePool": node_pool(spec),
-        "Meta": {"yurt_project": worker.project, "yurt_job": worker.name},
+        "Meta": meta,
         "Constraints": [
             {"LTarget": f"${{{each.attribute}}}", "Operand": each.operator, "RTarget": each.value}
-            for each in spec.constraints
+            for each in constraints
         ],
         "TaskGroups": [group],
     }
@@ -124,9 +130,6 @@ def _driver_config(worker: Worker, driver: str, grace: float) -> dict[str, Any]:
     if not spec.transfer:
         config["volumes"] = [_verbatim(f"{worker.workspace}:{worker.workspace}")]
     return config
-
-
-_WRAPPER_PROCESSES = 5
 
 
 def _verbatim(text: str) -> str:

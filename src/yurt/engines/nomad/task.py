@@ -5,9 +5,10 @@ from collections.abc import AsyncIterable, Callable
 from contextlib import suppress
 from typing import Any
 
+from yurt.engines.base import StartFailed
 from yurt.engines.nomad.api import Api, NomadError, Unreachable
-from yurt.engines.nomad.evidence import Allocation
-from yurt.engines.nomad.render import TASK
+from yurt.engines.nomad.evidence import TASK, Allocation
+from yurt.errors import YurtError
 
 _BOX = "alloc/data"
 
@@ -21,13 +22,23 @@ class Task:
         self.exists = True
 
     async def register(self, job: dict[str, Any]) -> None:
+        """Does nothing if the job exists."""
+        body = {"Job": job, "EnforceIndex": True, "JobModifyIndex": 0}
+        sending = asyncio.create_task(self.api.send("POST", "/v1/jobs", body))
         try:
-            await self.api.send(
-                "POST", "/v1/jobs", {"Job": job, "EnforceIndex": True, "JobModifyIndex": 0}
-            )
+            await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            # Removing the job before it has arrived would leave it there.
+            await asyncio.wait([sending], timeout=10)
+            sending.cancel()
+            raise
         except NomadError as error:
-            if "already exists" not in error.text:  # An earlier try arrived after all.
-                raise
+            if error.status == 403:
+                raise YurtError(
+                    f"the Nomad token lacks submit-job in '{self.api.namespace}'"
+                ) from None
+            if "already exists" not in error.text:
+                raise StartFailed(f"Nomad refused the job: {error.text}") from None
 
     async def refresh(self) -> None:
         """Follow the job's first allocation, and never one that Nomad made to replace it."""

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Self
 
+from yurt.engines.local import sweep
 from yurt.engines.local.cgroups.base import (
     MOST_PIDS,
     QUOTA_PERIOD,
@@ -139,7 +140,7 @@ class CgroupV1(Cgroup):
         if _kills(self._memory):
             return Outcome.OOM if _reached_limit(self._memory) else Outcome.EVICTED
         # A kill counts only in the victim's own cgroup, which a nested yurt may have made.
-        if os.stat(self._memory).st_nlink > 2 and _reached_limit(self._memory):
+        if sweep.has_children(self._memory) and _reached_limit(self._memory):
             below = (folder for folder, _, _ in os.walk(self._memory))
             if any(_kills(folder) and not _reached_limit(folder) for folder in below):
                 return Outcome.OOM

@@ -1,0 +1,68 @@
+"""Keeps `one_per_node` workers apart, which Nomad can do only within one job."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from yurt.engines.base import Say, Worker
+from yurt.engines.nomad.cluster import Node
+from yurt.engines.nomad.evidence import is_over
+from yurt.engines.nomad.task import Task
+
+META_KEY = "yurt_one_per_node"
+
+
+def turn_of(worker: Worker) -> str | None:
+    return worker.spec.one_per_node and f"{worker.project} {worker.spec.one_per_node}"
+
+
+class Turns:
+    """Steers this process's workers to different nodes."""
+
+    def __init__(self) -> None:
+        self._placing = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._holders: dict[Task, str] = {}
+        self._freed = defaultdict[str, asyncio.Event](asyncio.Event)
+
+    @asynccontextmanager
+    async def placing(
+        self, task: Task, worker: Worker, nodes: list[Node], waiting: Say
+    ) -> AsyncIterator[set[str]]:
+        """Gives the nodes to keep away from. The task is to be placed before the block ends."""
+        if (turn := turn_of(worker)) is None:
+            yield set()
+            return
+        reason = "waits for a node with no other such job (one_per_node)"
+        if self._placing[turn].locked():
+            waiting(reason)
+        async with self._placing[turn]:
+            while {node.id for node in nodes} <= (taken := self._taken(turn)):
+                waiting(reason)
+                self._freed[turn].clear()
+                await self._freed[turn].wait()
+            self._holders[task] = turn
+            yield taken
+
+    def release(self, task: Task) -> None:
+        if turn := self._holders.pop(task, None):
+            self._freed[turn].set()
+
+    def _taken(self, turn: str) -> set[str]:
+        tasks = (task for task, held in self._holders.items() if held == turn)
+        return {task.allocation["NodeID"] for task in tasks if task.allocation}
+
+
+async def rival_of(task: Task, worker: Worker) -> str | None:
+    """An earlier worker of any yurt process that must leave the node before this one may begin."""
+    if (turn := turn_of(worker)) is None or (own := task.allocation) is None:
+        return None
+    for other in await task.api.get(f"/v1/node/{own['NodeID']}/allocations") or ():
+        meta = other["Job"]["Meta"] or {}
+        if (
+            meta.get(META_KEY) == turn
+            and other["CreateIndex"] < own["CreateIndex"]
+            and not is_over(other)
+        ):
+            return str(meta["yurt_job"])
+    return None

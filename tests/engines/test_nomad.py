@@ -1,0 +1,358 @@
+"""Three clients with Nomad's default garbage collection."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from tests.rigs.needs import ROOT, need_programs, until
+from tests.rigs.nomad import Cluster
+from tests.rigs.workspace import Workspace, await_file, spike
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with closing(Cluster(clients=3)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def work(cluster, tmp_path):
+    """Its tasks can also reach it as $HERE, to leave a trail and to be told when to go on."""
+    with closing(Workspace(tmp_path, prefix=cluster.sandbox.prefix, env=cluster.env)) as work:
+        work.env["HERE"] = str(work.path)
+        plain = work.jobs
+        work.jobs = lambda **jobs: plain(
+            **{name: {"pass_env": ["HERE"], "cpu": 0.2} | job for name, job in jobs.items()}
+        )
+        yield work
+    assert cluster.jobs() == []
+
+
+def traced(then="true"):
+    return f'echo "$YURT_JOB $YURT_ATTEMPT" >>"$HERE/trail"; {then}'
+
+
+GO = await_file('"$HERE/go"')
+
+
+def test_outcomes_outputs_and_a_long_log_across_nodes(work):
+    work.jobs(
+        grows={
+            "memory": "128MB",
+            "constraints": ["meta.number == 1"],
+            "outputs": ["out/*.txt"],
+            "run": f"{spike(180)}; mkdir -p out; echo made >out/a.txt; touch out/b",
+        },
+        killed={"run": "kill -9 $$"},
+        uses={
+            "needs": "grows",
+            "constraints": ["meta.number >= 3"],
+            "run": "cat out/*; seq 200000",
+        },
+    )
+    result = work.run()
+    assert (result.outcomes("grows"), result.outcomes("killed")) == (["oom", "ok"], ["exit"])
+    assert (result.last("grows")["node"], result.last("uses")["node"]) == ("client1", "client3")
+    assert result.log("uses").split() == ["made", *map(str, range(1, 200001))]
+    assert os.listdir(work / "out") == ["a.txt"]
+    assert work.run("grows").outcomes("grows") == ["ok"]
+
+
+def test_a_large_workspace_arrives_intact_less_what_git_ignores(work):
+    chance = random.Random(0)
+    for number in range(5000):
+        (folder := work / f"src/{number % 50} é").mkdir(parents=True, exist_ok=True)
+        (folder / str(number)).write_bytes(chance.randbytes(42_000))
+        (folder / str(number)).chmod(chance.choice([0o600, 0o644, 0o755]))
+    (work / "src/link").symlink_to("/nowhere")
+    (work / ".gitignore").write_text("secret\n")
+    (work / "secret").touch()
+    subprocess.run(["git", "init", "-q", work.path], check=True)
+    digest = "{ find src -type f -exec md5sum {} +; find src -printf '%p %m %l\\n'; } | LC_ALL=C sort | md5sum"
+    work.jobs(a={"memory": "64MB", "run": f"{digest}; ls -A"})
+    expected = subprocess.run(
+        digest, shell=True, cwd=work.path, capture_output=True, text=True
+    ).stdout
+    assert work.run().log("a") == f"{expected}.gitignore\nsrc\nyurt.yaml\n"
+
+
+def test_a_burst_keeps_every_log_and_fills_one_output_folder(work):
+    (work / "dist").mkdir()
+    (work / "dist/stale").touch()
+    work.jobs(
+        a={
+            "matrix": {"n": list(range(60))},
+            "constraints": ["meta.number == 2"],
+            "memory": "64MB",
+            "cpu": 0.1,
+            "inputs": [],
+            "outputs": ["dist"],
+            "run": "mkdir dist; echo $MATRIX_N | tee dist/$MATRIX_N",
+        }
+    )
+    result = work.run()
+    assert [result.log(f"a[n={number}]") for number in range(60)] == [
+        f"{number}\n" for number in range(60)
+    ]
+    assert sorted(os.listdir(work / "dist")) == sorted(map(str, range(60)))
+
+
+def test_a_failed_job_leaves_the_old_outputs(work):
+    (work / "out").write_text("old")
+    work.jobs(a={"outputs": ["out"], "run": "echo new >out; false"})
+    assert work.run().code == 1
+    assert (work / "out").read_text() == "old"
+
+
+def test_shared_storage(work):
+    work.jobs(a={"transfer": False, "run": "pwd >where"})
+    assert work.run().code == 0
+    assert work.read("where") == f"{work.path}\n"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"memory": "5GB"}, "5 GiB of memory, and the largest node has 4 GiB"),
+        ({"cpu": 999}, "999 CPU"),
+        (
+            {"constraints": ["meta.class == gpu"]},
+            "no node meets the constraint 'meta.class == gpu'",
+        ),
+        ({"image": "debian:12"}, "no node has the docker driver"),
+        ({"nomad": {"ID": "mine"}}, "'ID' cannot be set"),
+    ],
+)
+def test_what_no_node_can_take_is_refused_at_once(work, keys, message):
+    work.jobs(fine={"run": traced()}, never={"run": "true", **keys})
+    result = work.run()
+    assert (result.code, message in result.json["error"]) == (2, True), result
+    assert not (work / "trail").exists()
+
+
+def test_dry_run_shows_the_job_and_the_guarantees_lost(work):
+    extra = {"Priority": 70, "Meta": {"n": 1}, "TaskGroups": [{"EphemeralDisk": {"SizeMB": 500}}]}
+    work.jobs(
+        a={
+            "run": "true",
+            "memory": "1GB",
+            "pids_max": 9,
+            "cgroup_v1_override": {"pids": "x"},
+            "nomad": extra,
+        }
+    )
+    done = work.yurt("run", "--dry-run", "--json")
+    job = json.loads(done.stdout)["jobs"][0]["rendered"]["Job"]
+    (group,) = job["TaskGroups"]
+    assert (job["Priority"], job["Meta"]["n"], group["EphemeralDisk"]) == (70, "1", {"SizeMB": 500})
+    assert group["Tasks"][0]["Resources"]["MemoryMB"] == 1024
+    assert "sets no memory limit" in done.stderr
+    assert "does not enforce pids_max" in done.stderr
+    assert '"Driver": "raw_exec"' in work.yurt("run", "--dry-run").stdout
+
+
+def test_a_cgroup_override(cluster, work):
+    (cluster.machine("client1").cgroup("pids") / "theirs").mkdir()
+    here = {"constraints": ["node.unique.name == client1"], "run": "cat /proc/self/cgroup"}
+    work.jobs(
+        a={**here, "cgroup_v1_override": {"pids": "theirs"}},
+        b={**here, "cgroup_v1_override": {"pids": "absent"}},
+    )
+    result = work.run()
+    assert ":pids:/theirs\n" in result.log("a")
+    assert result.outcomes("b") == ["start_failed"]
+
+
+def test_one_per_node_and_the_reason_for_waiting_and_no_secret_in_nomad(cluster, work):
+    work.jobs(
+        a={
+            "matrix": {"n": [1, 2, 3, 4]},
+            "one_per_node": True,
+            "run": f'echo >>"$HERE/trail"; {GO}',
+        }
+    )
+    running = work.start("run", "--json")
+    until(lambda: "(one_per_node)" in work.yurt("show").stdout, "the reason")
+    until(lambda: len(work.lines("trail")) == 3)
+    placed = [
+        each["NodeName"]
+        for each in cluster.api("GET", "/v1/allocations")
+        if each["ClientStatus"] == "running" and each["DesiredStatus"] == "run"
+    ]
+    assert sorted(placed) == ["client1", "client2", "client3"]
+    assert not any(
+        str(work.path) in json.dumps(cluster.api("GET", f"/v1/job/{job}")["TaskGroups"])
+        for job in cluster.jobs()
+    )
+    (work / "go").touch()
+    assert work.result(running).code == 0
+
+
+def test_one_per_node_holds_between_runs(work):
+    work.jobs(a={"one_per_node": True, "constraints": ["meta.number == 1"], "run": traced(GO)})
+    first = work.start("run")
+    work.read("trail")
+    second = work.start("run")
+    until(lambda: "waits for a to leave its node" in work.yurt("show").stdout)
+    assert work.lines("trail") == ["a 1"]
+    (work / "go").touch()
+    assert [work.finish(each).returncode for each in (first, second)] == [0, 0]
+
+
+@pytest.mark.parametrize(("oversubscribed", "outcomes"), [(False, ["oom", "ok"]), (True, ["ok"])])
+def test_auto(cluster, work, oversubscribed, outcomes):
+    cluster.oversubscribe(oversubscribed)
+    work.jobs(a={"run": spike(400)})
+    assert work.run().outcomes("a") == outcomes
+    assert work.run().sizes("a")[0] > 400
+    cluster.oversubscribe(False)
+
+
+def test_resume_takes_up_what_runs_and_what_ended_meanwhile(work):
+    work.jobs(
+        first={"run": traced()},
+        runs_on={
+            "needs": "first",
+            "run": traced(f"echo before; {await_file('$HERE/later')}; echo after"),
+        },
+        ends={
+            "needs": "first",
+            "outputs": ["out"],
+            "run": traced(f'{GO}; echo made >out; echo >"$HERE/ended"'),
+        },
+        last={"needs": ["runs_on", "ends"], "run": traced("cat out")},
+    )
+    running = work.start("run")
+    until(lambda: len(work.lines("trail")) == 3 and work.yurt("logs", "runs_on").stdout)
+    running.kill()
+    (work / "go").touch()
+    work.read("ended")
+    del work.env["YURT_ENGINE"]
+    resumed = work.start("run", "--resume", "--json")
+    until(lambda: work.show().statuses["ends"] == "succeeded")
+    (work / "later").touch()
+    result = work.result(resumed)
+    assert sorted(work.lines("trail")) == ["ends 1", "first 1", "last 1", "runs_on 1"]
+    assert (result.log("runs_on"), result.log("last")) == ("before\nafter\n", "made\n")
+
+
+@pytest.mark.parametrize("command", ["run", "cancel"])
+def test_what_a_dead_run_left_is_stopped(work, command):
+    work.jobs(a={"run": traced("[ $YURT_RUN = 2 ] || sleep 3301")})
+    running = work.start("run")
+    work.read("trail")
+    running.kill()
+    running.wait()
+    assert "stopped 1 job that run 1 left on nomad" in work.yurt(command).stderr
+    until(lambda: subprocess.run(["pgrep", "-fx", "sleep 3301"]).returncode, "the task to end")
+
+
+def test_cancel_removes_jobs_that_still_wait(work):
+    work.jobs(
+        a={
+            "matrix": {"n": [1, 2]},
+            "memory": "3GB",
+            "constraints": ["meta.number == 1"],
+            "run": "sleep 3000",
+        }
+    )
+    running = work.start("run", "--json")
+    until(lambda: "waits for a node with free memory" in work.yurt("show").stdout)
+    work.yurt("cancel")
+    assert set(work.result(running).statuses.values()) == {"cancelled"}
+
+
+def test_a_server_restart_loses_and_repeats_nothing(cluster, work):
+    work.jobs(
+        a={"matrix": {"n": [1, 2, 3]}, "run": traced(f"{GO}; echo done")},
+        b={"needs": "a", "run": traced()},
+    )
+    running = work.start("run", "--json")
+    until(lambda: len(work.lines("trail")) == 3)
+    cluster.kill("server")
+    (work / "go").touch()
+    while "trying again" not in (line := running.stderr.readline()):
+        assert line
+    cluster.start_server()
+    result = work.result(running)
+    assert [result.outcomes(job) for job in result.jobs] == [["ok"]] * 4
+    assert len(work.lines("trail")) == 4
+
+
+def test_a_lost_node_gives_a_retry_and_its_results_are_never_used(cluster, work):
+    script = f'echo $NOMAD_ALLOC_ID >"$HERE/alloc"; [ $YURT_ATTEMPT = 2 ] || {GO}; echo $YURT_ATTEMPT >out'
+    work.jobs(a={"outputs": ["out"], "run": traced(script)})
+    running = work.start("run", "--json")
+    node = cluster.api("GET", f"/v1/allocation/{work.read('alloc').strip()}")["NodeName"]
+    cluster.kill(node)
+    (work / "go").touch()
+    result = work.result(running)
+    assert result.outcomes("a") == ["lost", "ok"]
+    assert (work.read("out"), work.lines("trail")) == ("2\n", ["a 1", "a 2"])
+
+
+def test_429s_are_ridden_out(tmp_path):
+    with closing(Cluster(config="limits { http_max_conns_per_client = 4 }")) as strict:
+        work = Workspace(tmp_path, prefix=strict.sandbox.prefix, env=strict.env)
+        work.jobs(a={"matrix": {"n": list(range(12))}, "cpu": 0.1, "run": "echo $MATRIX_N"})
+        result = work.run()
+        assert [(result.outcomes(job), result.log(job)) for job in result.jobs] == [
+            (["ok"], f"{n}\n") for n in range(12)
+        ]
+
+
+def test_with_acls_and_tls_and_the_least_policy(tmp_path):
+    policy = re.search(r"```hcl\n(.*?)```", (ROOT / "docs/nomad.md").read_text(), re.DOTALL)[1]
+    with closing(Cluster(secure=True)) as secure:
+        secure.api("POST", "/v1/namespace/builds", {"Name": "builds"})
+        work = Workspace(
+            tmp_path,
+            prefix=secure.sandbox.prefix,
+            env=secure.env | {"NOMAD_NAMESPACE": "builds", "NOMAD_REGION": "global"},
+        )
+        work.jobs(a={"outputs": ["out"], "run": "echo made | tee out"})
+
+        def run_with(rules):
+            name = f"policy{len(rules)}"
+            secure.api("POST", f"/v1/acl/policy/{name}", {"Name": name, "Rules": rules})
+            work.env["NOMAD_TOKEN"] = secure.api(
+                "POST", "/v1/acl/token", {"Type": "client", "Policies": [name]}
+            )["SecretID"]
+            return work.run()
+
+        assert "NOMAD_TOKEN" in work.run().json["error"]
+        assert (run_with(policy).log("a"), work.read("out")) == ("made\n", "made\n")
+        refused = run_with(policy.replace(', "alloc-node-exec"', ""))
+        assert (refused.code, "alloc-node-exec" in refused.json["error"]) == (3, True)
+        assert secure.jobs() == []
+        del work.env["NOMAD_CACERT"]
+        assert "certificate" in work.run().json["error"]
+
+
+def test_a_node_that_forbids_exec(tmp_path):
+    with closing(Cluster(config="client { disable_remote_exec = true }")) as closed:
+        work = Workspace(tmp_path, prefix=closed.sandbox.prefix, env=closed.env)
+        work.jobs(a={"run": "true"})
+        assert "disable_remote_exec" in work.run().json["error"]
+
+
+def test_no_nomad(tmp_path):
+    work = Workspace(tmp_path)
+    work.jobs(a={"run": "true"})
+    result = work.run("--engine=nomad")
+    assert (result.code, "cannot reach Nomad" in result.json["error"]) == (3, True)
+
+
+def test_the_example(sandbox):
+    need_programs("nomad")
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    done = sandbox.run(ROOT / "examples/on-nomad", env=os.environ | {"PATH": path})
+    assert "ok on attempt 3" in done.stdout
