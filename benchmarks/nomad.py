@@ -60,7 +60,7 @@ def main(jobs: int, rounds: int) -> int:
             result = work.run()
             ratios.append((ours := time.perf_counter() - began) / plain)
             kept = [(result.outcomes(job), result.log(job)) for job in result.jobs]
-            assert kept == [(["ok"], f"{number}\n") for number in range(jobs)], result
+            assert kept == [(["ok"], f"{number}\n") for number in range(jobs)], "a log is lost"
             print(f"plain {plain:.1f} s   yurt {ours:.1f} s   {ratios[-1]:.2f}x")
     ratio = statistics.median(ratios)
     print(f"{jobs} jobs: {ratio:.2f} times plain submission (median)")

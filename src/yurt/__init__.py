@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from yurt.api import run
     from yurt.errors import InputError, YurtError
     from yurt.policy.retry import Failure, Modifier, Settings
-    from yurt.runs.api import run
     from yurt.spec.load import load
     from yurt.spec.model import Project
     from yurt.spec.states import Outcome, Status
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # Searched on first use, so that the command line does not pay for what it does not need.
-_HOMES = ("errors", "spec.states", "spec.load", "policy.retry", "store.results", "runs.api")
+_HOMES = ("errors", "spec.states", "spec.load", "policy.retry", "store.results", "api")
 
 
 def __getattr__(name: str) -> object:

@@ -23,6 +23,8 @@ COMMANDS = (
     "cancel",
     "gc",
     "sizes",
+    "pool",
+    "serve",
 )
 FAILED, BAD_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 EXEC_FAILED = 125

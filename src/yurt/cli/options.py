@@ -58,6 +58,15 @@ var = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")
 
 
+consul = click.option(
+    "--consul",
+    metavar="ADDRESS",
+    envvar="CONSUL_HTTP_ADDR",
+    help="Register members in this Consul.",
+)
+ENGINE_FLAGS = EngineOptions.__struct_fields__
+
+
 def engine_flags(command: F) -> F:
     """Adds the flags that `engine_options` takes."""
     for flag in reversed(

@@ -28,7 +28,7 @@ class Lines(Observer):
 
     def attempt_began(self, state: JobState, attempt: AttemptResult) -> None:
         again = f"attempt {attempt.number} " if attempt.number > 1 else ""
-        self._about(state, f"{again}started with {wording.size_of(attempt)}, {attempt.cpu:g} CPU")
+        self._about(state, f"{again}starting with {wording.size_of(attempt)}, {attempt.cpu:g} CPU")
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
         self._done += state.status not in (Status.PENDING, Status.RUNNING)

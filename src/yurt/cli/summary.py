@@ -83,6 +83,10 @@ def _size_hint(job: Job, project: Project, peak: int) -> str:
 
 
 def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[str, list[str]]:
+    more = f" and {len(skipped) - 8} more" if len(skipped) > 8 else ""
+    victims = [f"skipped because of it: {', '.join(skipped[:8])}{more}"] if skipped else []
+    if not result.attempts or result.attempts[-1].decision != result.reason:
+        return "not started", [*(result.reason or "").split("; "), *victims]
     *earlier, last = result.attempts
     headline = wording.cause(last)
     if last.outcome is Outcome.EXIT or result.status is Status.PAUSED:
@@ -101,10 +105,7 @@ def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[st
     notes += [f"> {line}" for line in tail]
     if not is_whole:
         notes.append(f"whole log: yurt logs {shlex.quote(result.name)}{_file_flag(project)}")
-    if skipped:
-        more = f" and {len(skipped) - 8} more" if len(skipped) > 8 else ""
-        notes.append(f"skipped because of it: {', '.join(skipped[:8])}{more}")
-    return headline, notes
+    return headline, notes + victims
 
 
 def _log_tail(attempt: AttemptResult) -> tuple[list[str], bool]:

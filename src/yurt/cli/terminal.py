@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -75,3 +76,8 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def log(message: str) -> None:
+    """A line from a server."""
+    tell(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {harmless(message)}")

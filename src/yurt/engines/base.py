@@ -3,11 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from yurt.spec.model import WorkerSpec
 from yurt.spec.states import Outcome
+
+if TYPE_CHECKING:
+    from yurt.engines.members import Members
 
 Say = Callable[[str], None]
 
@@ -39,10 +43,16 @@ class Worker(Struct, frozen=True, kw_only=True):
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
     run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
+    peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.
+    mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
 
     @property
     def elastic(self) -> bool:
         return self.spec.memory is None
+
+    @property
+    def turn(self) -> str | None:
+        return self.spec.turn(self.project)
 
 
 class Ending(Struct, kw_only=True):
@@ -170,6 +180,10 @@ class Engine(ABC):
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
         """Remove the workers of a dead yurt whose ids start with `prefix`, and count them."""
         return 0
+
+    @abstractmethod
+    def members(self, folder: Path) -> "Members":
+        """Detached workers. `folder` lasts, and is for what this machine keeps of them."""
 
     def limit_elastic(self, memory: int) -> None:
         """Hold this process's `auto` workers to `memory` in all."""

@@ -23,7 +23,7 @@ from yurt.runs.attempt import complete, run_attempt
 from yurt.runs.learning import Learning, measure_inputs
 from yurt.runs.modifiers import find_modifier
 from yurt.runs.opening import WAITS_FOR_ROOM, Opened
-from yurt.runs.state import JobState, Observer, Plan, Progress
+from yurt.runs.state import JobState, Lender, Observer, Plan, PoolsNotReady, Progress
 from yurt.runs.workers import first_settings, limits_for, make_worker, memory_limit
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
@@ -46,6 +46,7 @@ class Driver:
         observer: Observer,
         *,
         fail_fast: bool = False,
+        lender: Lender | None = None,
     ) -> None:
         self._opened = opened
         self._project, self._run = opened.project, opened.run
@@ -53,6 +54,8 @@ class Driver:
         self._engine = engine
         self._observer = observer
         self._fail_fast = fail_fast
+        self._lender = lender
+        self._borrowing: dict[JobState, asyncio.Task[str]] = {}
         self._logs = store.runs.folder_of(opened.run)
         self._started = store.runs.header(opened.run).started.timestamp()
         self._loop = asyncio.get_running_loop()
@@ -88,7 +91,7 @@ class Driver:
         self._observer.run_began(self._run, len(self._states), self._done)
         try:
             self._turn(self._begin)
-            while self._active or self._sleeping or self._packer:
+            while self._active or self._sleeping or self._packer or self._borrowing:
                 await self._wake.wait()
                 self._wake.clear()
                 if self._crash:
@@ -129,11 +132,14 @@ class Driver:
         measured: dict[tuple[str, ...], int] = {}
         for job in jobs:
             state = self._states[job.name]
+            if job.pools and state.peers is None and job.name not in self._opened.recoverable:
+                self._borrow(state)
+                continue
             if job.inputs:
                 if job.inputs not in measured:
                     measured[job.inputs] = measure_inputs(self._project.workspace, job.inputs)
                 state.input_bytes = measured[job.inputs]
-            if job.needs:
+            if job.needs or job.pools:
                 self._set(state, Status.PENDING, WAITS_FOR_ROOM)
             if record := self._opened.recoverable.get(job.name):
                 self._recover(state, record)
@@ -144,10 +150,32 @@ class Driver:
             else:
                 self._enqueue(state)
 
+    def _borrow(self, state: JobState) -> None:
+        assert self._lender
+        if not self._stopping:
+            self._set(state, Status.PENDING, f"waits for the pool {', '.join(state.job.pools)}")
+            task = self._loop.create_task(self._lender.borrow(state.job.pools, self._opened.token))
+            task.add_done_callback(lambda _: self._wake.set())
+            self._borrowing[state] = task
+
+    def _settle_borrowing(self) -> None:
+        for state in [state for state, task in self._borrowing.items() if task.done()]:
+            try:
+                state.peers = self._borrowing.pop(state).result()
+            except PoolsNotReady as reason:
+                self._give_up(state, str(reason))
+            except asyncio.CancelledError:
+                pass
+            else:
+                self._make_ready([state.job])
+
     def _enqueue(self, state: JobState, wait: float = 0.0) -> None:
         if self._stopping:
             return
-        if wait > 0:
+        if state.job.pools and state.peers is None:  # It was recovered, and is to run again.
+            self._opened.recoverable.pop(state.name, None)
+            self._borrow(state)
+        elif wait > 0:
             self._sleeping[state] = self._loop.call_later(wait, self._awaken, state)
         else:
             self._packer.push(state.name, self._priorities[state.name])
@@ -165,7 +193,7 @@ class Driver:
     def _claim(self, name: str) -> Claim:
         state = self._states[name]
         settings, spec = self._settings(state), state.job.worker
-        turn = spec.one_per_node and f"{self._project.name} {spec.one_per_node}"
+        turn = spec.turn(self._project.name)
         return Claim(Room(round(settings.cpu * 1000), settings.memory), turn, spec.memory is None)
 
     # Attempts
@@ -207,6 +235,7 @@ class Driver:
             attempt=record.number,
             log=self._logs / record.log if record.log else None,
             run_started=self._started,
+            peers=state.peers,
         )
 
         async def attempt() -> None:
@@ -231,6 +260,7 @@ class Driver:
                 self._observer.held_up(state)
 
     def _settle(self) -> None:
+        self._settle_borrowing()
         ended, self._ended = self._ended, []
         for state, ending in ended:
             record, running = state.record, state.running
@@ -291,11 +321,14 @@ class Driver:
         elif decision.action is Action.PAUSE:
             self._conclude(state, Status.PAUSED, decision.reason)
         else:
-            self._conclude(state, Status.FAILED, decision.reason)
-            for job in self._graph.fail(state.job):
-                self._conclude(self._states[job.name], Status.SKIPPED, f"{state.name} failed")
-            if self._fail_fast:
-                self._stop_all(f"{state.name} failed, with --fail-fast")
+            self._give_up(state, decision.reason)
+
+    def _give_up(self, state: JobState, reason: str) -> None:
+        self._conclude(state, Status.FAILED, reason)
+        for job in self._graph.fail(state.job):
+            self._conclude(self._states[job.name], Status.SKIPPED, f"{state.name} failed")
+        if self._fail_fast:
+            self._stop_all(f"{state.name} failed, with --fail-fast")
 
     def _conclude(self, state: JobState, status: Status, reason: str | None = None) -> None:
         self._done += 1
@@ -318,6 +351,8 @@ class Driver:
         for timer in self._sleeping.values():
             timer.cancel()
         self._sleeping.clear()
+        for task in self._borrowing.values():
+            task.cancel()
         for state in self._active.values():
             state.stop(Outcome.CANCELLED, at_once=at_once)
         self._wake.set()
@@ -333,14 +368,14 @@ class Driver:
                 self._explain()
             waiting = [
                 each
-                for each in (*self._explained, *self._sleeping)
+                for each in (*self._explained, *self._sleeping, *self._borrowing)
                 if each.status is Status.PENDING
             ]
             self._observer.progress(
                 Progress(self._done, len(self._states), self._active.values(), waiting)
             )
             self._timer = self._loop.call_later(
-                QUICK_TICK if soon and not self._sleeping else TICK, self._tick
+                QUICK_TICK if soon and not (self._sleeping or self._borrowing) else TICK, self._tick
             )
         except Exception as error:
             self._crash = error

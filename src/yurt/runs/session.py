@@ -13,7 +13,7 @@ from yurt.errors import InputError, YurtError
 from yurt.runs import opening
 from yurt.runs.admission import bury_the_dead
 from yurt.runs.driver import Driver
-from yurt.runs.state import Observer
+from yurt.runs.state import Lender, Observer
 from yurt.runs.workers import misfits
 from yurt.spec.model import Project
 from yurt.spec.units import counted
@@ -31,6 +31,7 @@ class Request:
     resume: RunResult | None = None
     fail_fast: bool = False
     learns: bool = True
+    lender: Callable[[Store, Engine, Project, Say], Lender] | None = None
 
 
 async def perform(store: Store, request: Request, observer: Observer) -> RunResult:
@@ -44,6 +45,9 @@ async def perform(store: Store, request: Request, observer: Observer) -> RunResu
     async with connected(request.options, observer.notice) as engine:
         if problems := misfits(project, jobs, engine):
             raise InputError("\n".join(problems))
+        lender = request.lender(store, engine, project, observer.notice) if request.lender else None
+        if lender:
+            lender.check(jobs)
         async with owning(store, engine) as owner:
             name = request.options.engine
             if request.resume:
@@ -62,14 +66,20 @@ async def perform(store: Store, request: Request, observer: Observer) -> RunResu
                 for dead in store.runs.unfinished(project.workspace) if project.file else ():
                     if await stop_leftovers(store, dead, observer.notice):
                         opening.close_dead(store, int(dead.run))
+                        if lender:
+                            await lender.give_back(store.runs.token(int(dead.run)))
                 opened = opening.open_new(store, project, selection, name, owner)
             opened.learns = request.learns
             if project.file:
                 with explained(store.folder):
                     store.runs.folder_of(opened.run).mkdir(parents=True, exist_ok=True)
-            driver = Driver(opened, store, engine, observer, fail_fast=request.fail_fast)
+            driver = Driver(
+                opened, store, engine, observer, fail_fast=request.fail_fast, lender=lender
+            )
             with _on_interrupt(driver.cancel):
                 await driver.drive()
+                if lender:
+                    await lender.give_back(opened.token)
     return store.runs.result(opened.run)
 
 

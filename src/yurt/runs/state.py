@@ -1,7 +1,8 @@
 """A job as the driver sees it during a run, and the hooks for showing that to people."""
 
 import asyncio
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -30,6 +31,7 @@ class JobState:
     status: Status = Status.PENDING
     reason: str | None = None
     input_bytes: int | None = None
+    peers: str | None = None  # Once the pools that it needs are ready.
     settings: Settings | None = None  # Of the latest or the planned attempt.
     failures: dict[str, int] = field(default_factory=dict)
     record: AttemptResult | None = None  # The attempt under way.
@@ -60,6 +62,26 @@ class Progress:
     total: int
     active: Collection[JobState]
     waiting: Collection[JobState]  # The first few that are ready but held up.
+
+
+class PoolsNotReady(Exception):
+    """The message names each missing member, and why."""
+
+
+class Lender(ABC):
+    """Provides the pools that a run's jobs need. `token` names the run."""
+
+    @abstractmethod
+    def check(self, jobs: Sequence[Job]) -> None:
+        """Raises InputError if a job could never have its pools."""
+
+    @abstractmethod
+    async def borrow(self, names: Sequence[str], token: str) -> str:
+        """The peers file, once the pools are ready. Raises PoolsNotReady."""
+
+    @abstractmethod
+    async def give_back(self, token: str) -> None:
+        """Stop the pools that only this run kept up."""
 
 
 class Observer:

@@ -51,6 +51,10 @@ def memory_limit(job: Job, settings: Settings, limits: Limits) -> int:
     return job.worker.memory_cap(settings.cpu, limits.memory)
 
 
+def size_variables(memory: int, cpu: float) -> dict[str, str]:
+    return {"YURT_MEMORY_MB": str(memory // MIB), "YURT_CPUS": str(math.ceil(cpu))}
+
+
 def make_worker(
     project: Project,
     job: Job,
@@ -62,14 +66,14 @@ def make_worker(
     attempt: int,
     log: Path | None,
     run_started: float = 0.0,
+    peers: str | None = None,
 ) -> Worker:
     env = job.env | job.worker.env | settings.env
     env |= {
         "YURT_RUN": run,
         "YURT_JOB": job.name,
         "YURT_ATTEMPT": str(attempt),
-        "YURT_MEMORY_MB": str(settings.memory // MIB),
-        "YURT_CPUS": str(math.ceil(settings.cpu)),
+        **size_variables(settings.memory, settings.cpu),
     }
     return Worker(
         id=worker_id,
@@ -86,5 +90,6 @@ def make_worker(
         inputs=job.inputs,
         outputs=job.outputs,
         run_started=run_started,
+        peers=peers,
         needed_outputs=project.outputs_before(job),
     )

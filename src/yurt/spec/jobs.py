@@ -6,6 +6,7 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -26,7 +27,7 @@ from yurt.spec.kinds import (
     record,
     scalar,
 )
-from yurt.spec.model import DEFAULT_SHELL, Job
+from yurt.spec.model import DEFAULT_SHELL, Job, Site, WorkerSpec
 from yurt.spec.workers import WORKER_KEYS, Layer, combine, named_layers
 
 MAX_JOBS = 250_000
@@ -107,11 +108,14 @@ def _read_axis(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
 
 _MATRIX = map_of(Kind(_read_axis, list_of(TEXT).schema), value_name)
 _WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
+COMMAND_KEYS = {
+    "run": Kind(_read_run, _WORDS).described("A script, or a list to run with no shell."),
+    "shell": Kind(_read_shell, _WORDS).described("Runs the script. Default: /bin/sh -e."),
+    "worker": NAME.described("A named worker to start from."),
+}
 JOB = record(
     {
-        "run": Kind(_read_run, _WORDS).described("A script, or a list to run with no shell."),
-        "shell": Kind(_read_shell, _WORDS).described("Runs the script. Default: /bin/sh -e."),
-        "worker": NAME.described("A named worker to start from."),
+        **COMMAND_KEYS,
         "needs": list_of(NAME).described("Jobs that must succeed first."),
         # Read once for the whole family, before anything that may mention it.
         "matrix": Kind(lambda *_: None, _MATRIX.schema).described("One job for each combination."),
@@ -164,22 +168,38 @@ def _read_matrix(scope: Scope, job: Mapping) -> dict[str, tuple[str, ...]] | Non
     return axes
 
 
-def _read_job(scope: Scope, workers: Mapping, family: str, node: Mapping, line: int) -> Job:
-    values = JOB.read(scope, node, f"job {family}")
+def read_worker(
+    scope: Scope,
+    workers: Mapping,
+    owner: str,
+    node: Mapping,
+    values: dict[str, Any],
+    **defaults: Any,
+) -> tuple[WorkerSpec, dict[str, Site]]:
+    """The worker of a job or a pool: the named one, with its own keys on top."""
     layers = []
     if "worker" in values:
         layers = named_layers(scope, workers, values["worker"], node.values["worker"].line)
-    worker, sites = combine(scope, [*layers, Layer(f"job {family}", node, values)])
+    return combine(scope, [*layers, Layer(owner, node, values)], **defaults)
+
+
+def read_command(scope: Scope, node: Mapping, values: dict[str, Any]) -> tuple[str, ...]:
     command = values.get("run", ())
     if isinstance(command, str):
-        command = (*(values.get("shell") or DEFAULT_SHELL), "-c", command)
-    elif "shell" in values and command:
+        return (*(values.get("shell") or DEFAULT_SHELL), "-c", command)
+    if "shell" in values and command:
         message = "shell: a list under 'run' runs with no shell; remove 'shell', or write a script"
         scope.faults.add(node.values["shell"].line, message)
+    return tuple(command)
+
+
+def _read_job(scope: Scope, workers: Mapping, family: str, node: Mapping, line: int) -> Job:
+    values = JOB.read(scope, node, f"job {family}")
+    worker, sites = read_worker(scope, workers, f"job {family}", node, values)
     return Job(
         name=family,
         family=family,
-        command=command,
+        command=read_command(scope, node, values),
         worker=worker,
         needs=tuple(dict.fromkeys(values.get("needs", ()))),
         timeout=values.get("timeout"),

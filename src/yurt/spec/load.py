@@ -8,13 +8,16 @@ from collections.abc import Mapping as AnyMapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from yurt.errors import InputError, suggest
 from yurt.spec.document import Mapping, Node
 from yurt.spec.faults import Faults, place
 from yurt.spec.jobs import JOB, MAX_JOBS, check_distinct, read_family, value_name
-from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record
+from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record, scalar
 from yurt.spec.locate import default_project_name, find_file
-from yurt.spec.model import Job, Project, members_by_name
+from yurt.spec.model import Job, Pool, Project, members_by_name
+from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.text import read_text
 from yurt.spec.units import MIB
 from yurt.spec.workers import NAMED_WORKER, combine, named_layers
@@ -29,6 +32,7 @@ _TOP_LEVEL = {
     "vars": _VARS.described("Values for ${{ vars.NAME }} and $VAR_NAME; override with --var."),
     "workers": map_of(NAMED_WORKER).described("Named, reusable workers."),
     "jobs": map_of(JOB).described("What to run."),
+    "pools": map_of(POOL).described("Long-lived members, each with a stable index."),
 }
 
 
@@ -70,8 +74,10 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         name: combine(scope, named_layers(scope, workers, name, key.line))[0]
         for name, key in workers.keys.items()
     }
-    jobs = _read_jobs(scope, workers, entries)
-    _check_needs(faults, jobs, entries)
+    pool_entries = _section(scope, root, "pools")
+    pools = _read_pools(scope, workers, pool_entries, entries)
+    jobs = _read_jobs(scope, workers, entries, pool_entries)
+    _check_needs(faults, jobs, entries, pool_entries)
     name = None
     if "project" in root.values:
         name = Scope(faults, scope.vars, {}).read(NAME, root.values["project"], "project")
@@ -86,6 +92,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         overrides=overrides,
         workers=named,
         jobs=jobs,
+        pools=pools,
     )
 
 
@@ -105,7 +112,24 @@ def _read_vars(faults: Faults, root: Mapping, overrides: dict[str, str]) -> dict
     return scope.vars
 
 
-def _read_jobs(scope: Scope, workers: Mapping, entries: Mapping) -> dict[str, Job]:
+def _read_pools(scope: Scope, workers: Mapping, entries: Mapping, jobs: Mapping) -> dict[str, Pool]:
+    pools = {}
+    for name, key in entries.keys.items():
+        scope.read(scalar(dns_label), key, "pools")
+        if name in jobs.values:
+            scope.faults.add(key.line, f"'{name}' names both a job and a pool; rename one")
+        if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):
+            pools[name] = read_pool(scope, workers, name, node, key.line)
+    for pool in pools.values():
+        for need in pool.needs:
+            if need not in entries.values:
+                scope.faults.add(pool.line, f"needs: unknown pool '{need}'; {suggest(need, pools)}")
+    edges = {name: [need for need in pool.needs if need in pools] for name, pool in pools.items()}
+    _report_cycles(scope.faults, edges, lambda name: pools[name].line)
+    return pools
+
+
+def _read_jobs(scope: Scope, workers: Mapping, entries: Mapping, pools: Mapping) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for family, key in entries.keys.items():
         if not re.fullmatch(r"[^\x00-\x20\[\]-][^\x00-\x1f\[\]]*", family):
@@ -115,6 +139,9 @@ def _read_jobs(scope: Scope, workers: Mapping, entries: Mapping) -> dict[str, Jo
             scope.faults.add(key.line, f"job {family}: expected keys below it, such as 'run: make'")
             continue
         for job in read_family(scope, workers, family, node, key.line):
+            if needed := tuple(need for need in job.needs if need in pools.values):
+                others = tuple(need for need in job.needs if need not in needed)
+                job = replace(job, needs=others, pools=needed)
             if jobs.setdefault(job.name, job) is not job:
                 scope.faults.add(key.line, f"two combinations are both named {job.name}")
         if len(jobs) > MAX_JOBS:
@@ -123,7 +150,7 @@ def _read_jobs(scope: Scope, workers: Mapping, entries: Mapping) -> dict[str, Jo
     return jobs
 
 
-def _check_needs(faults: Faults, jobs: dict[str, Job], entries: Mapping) -> None:
+def _check_needs(faults: Faults, jobs: dict[str, Job], entries: Mapping, pools: Mapping) -> None:
     members = members_by_name(jobs.values())
 
     def needs_line(name: str) -> int:
@@ -137,7 +164,7 @@ def _check_needs(faults: Faults, jobs: dict[str, Job], entries: Mapping) -> None
             edges.setdefault(job.family, []).append(job.name)
         for need in job.needs:
             if need not in members and need not in entries.values:
-                message = f"needs: unknown job '{need}'; {suggest(need, members)}"
+                message = f"needs: unknown job '{need}'; {suggest(need, [*pools.values, *members])}"
                 faults.add(needs_line(job.name), message)
     _report_cycles(faults, edges, needs_line)
 

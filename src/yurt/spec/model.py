@@ -55,6 +55,10 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def has_override(self) -> bool:
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
 
+    def turn(self, project: str) -> str | None:
+        """No two workers with the same turn share a node."""
+        return self.one_per_node and f"{project} {self.one_per_node}"
+
     def memory_cap(self, cpu: float, largest: int) -> int:
         """The most that an attempt on `cpu` cores may get, where no machine exceeds `largest`."""
         if self.memory_max:
@@ -81,6 +85,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     worker: WorkerSpec
     env: dict[str, str] = {}  # VAR_X and MATRIX_X
     needs: tuple[str, ...] = ()  # Jobs, or whole families.
+    pools: tuple[str, ...] = ()  # Needed too.
     timeout: float | None = None
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
@@ -91,8 +96,47 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def fingerprint(self) -> str:
         """Changes with the job's definition, but not with its place in the file."""
         bare = msgspec.structs.replace(self, line=0, memory_site=None, memory_max_site=None)
-        encoded = msgspec.msgpack.encode(bare, order="deterministic")
-        return hashlib.blake2b(encoded, digest_size=12).hexdigest()
+        return _digest(bare)
+
+
+class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A command, or else a port: by HTTP if there is a path."""
+
+    command: tuple[str, ...] = ()
+    port: str | None = None
+    path: str | None = None
+
+
+class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The part of a pool that cannot change without replacing its members."""
+
+    command: tuple[str, ...]
+    worker: WorkerSpec
+    service: str
+    env: dict[str, str] = {}
+    ports: dict[str, int] = {}  # 0 where yurt chooses.
+    ready: Check | None = None
+
+    def revision(self) -> str:
+        return _digest(self)
+
+
+class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    member: MemberSpec
+    count: int = 1
+    per_node: bool = False
+    quorum: int | None = None
+    timeout: float = 300.0
+    hold: float = 600.0
+    drain: float = 600.0
+    needs: tuple[str, ...] = ()
+    line: int = 0
+
+
+def _digest(value: Struct) -> str:
+    encoded = msgspec.msgpack.encode(value, order="deterministic")
+    return hashlib.blake2b(encoded, digest_size=12).hexdigest()
 
 
 class Project(Struct, frozen=True, kw_only=True, dict=True):
@@ -104,6 +148,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     overrides: dict[str, str] = {}  # Vars that were given by the caller.
     workers: dict[str, WorkerSpec] = {}
     jobs: dict[str, Job] = {}
+    pools: dict[str, Pool] = {}
 
     @cached_property
     def members(self) -> dict[str, list[Job]]:

@@ -146,9 +146,11 @@ def named_layers(scope: Scope, workers: Mapping, name: str, line: int) -> list[L
     return layers[::-1]
 
 
-def combine(scope: Scope, layers: list[Layer]) -> tuple[WorkerSpec, dict[str, Site]]:
+def combine(
+    scope: Scope, layers: list[Layer], **defaults: Any
+) -> tuple[WorkerSpec, dict[str, Site]]:
     """The worker that the layers add up to, and where each of its keys was last set."""
-    merged: dict[str, Any] = {}
+    merged = defaults
     sites: dict[str, Site] = {}
     for layer in layers:
         for key, value in layer.values.items():

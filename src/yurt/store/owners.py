@@ -21,13 +21,13 @@ class Owner:
         # Nobody may see the folder before its lock is held.
         draft = root / f".{self.id}"
         draft.mkdir(parents=True)
-        self._lock = os.open(draft / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.lock = os.open(draft / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(self.lock, fcntl.LOCK_EX)
         draft.rename(self.folder)
 
     def leave(self) -> None:
         """Let go, and leave the folder for the next process to clear."""
-        os.close(self._lock)
+        os.close(self.lock)
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -25,9 +25,17 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     project = load(file, vars=dict(overrides))
     for problem in asyncio.run(_misfits(project, options.engine_options(**engine))):
         terminal.tell(f"warning: {problem}")
-    terminal.say(f"{place(project.file or '')} is valid: {counted(len(project.jobs), 'job')}")
+    pools = f", {counted(len(project.pools), 'pool')}" if project.pools else ""
+    terminal.say(
+        f"{place(project.file or '')} is valid: {counted(len(project.jobs), 'job')}{pools}"
+    )
 
 
 async def _misfits(project: Project, chosen: EngineOptions) -> list[str]:
     async with connected(chosen, terminal.notice) as engine:
-        return misfits(project, list(project.jobs.values()), engine)
+        found = misfits(project, list(project.jobs.values()), engine)
+        for pool in project.pools.values():
+            if reason := engine.refusal(pool.member.worker):
+                where = place(project.file or "", pool.line)
+                found.append(f"{where}: {pool.name} can never start: {reason}")
+        return found

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
+from yurt.api import find_resumable, lender_for, reload_for
 from yurt.cli import options, terminal
 from yurt.cli.main import FAILED, INTERRUPTED
 from yurt.cli.progress import Lines
 from yurt.cli.summary import summary
-from yurt.runs.api import find_resumable, reload_for
 from yurt.runs.preview import preview
 from yurt.runs.session import Request, perform
 from yurt.spec.load import load
@@ -64,6 +64,7 @@ def command(
             selection=jobs,
             resume=previous,
             fail_fast=fail_fast,
+            lender=lender_for(project),
         )
         if dry_run:
             _print_preview(asyncio.run(preview(store, request, Lines())), as_json)

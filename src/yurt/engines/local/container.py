@@ -107,7 +107,9 @@ class Container(Supervised):
             _mount(worker.workspace, worker.workspace),
             _mount(self._box, BOX),
         ]
+        arguments += [_mount(folder, folder) for folder in worker.mounts]
         optional = {
+            "--network": worker.peers is not None and "host",
             "--cpu-shares": worker.cpu != 1 and max(2, round(1024 * worker.cpu)),
             "--cpus": spec.cpu_max and min(spec.cpu_max, os.cpu_count() or 1),
             "--pids-limit": spec.pids_max and spec.pids_max + self._is_wrapped,

@@ -33,6 +33,7 @@ from yurt.spec.units import MIB, format_size
 
 if TYPE_CHECKING:
     from yurt.engines.local.runtime import Runtime
+    from yurt.engines.members import Members
 
 # So that an `auto` job that is alone meets its own limit before the shared one.
 _SHARED_LIMIT_SLACK = 8 * MIB
@@ -103,6 +104,11 @@ class LocalEngine(Engine):
         return None
 
     async def start(self, worker: Worker, waiting: Say) -> Running:
+        if worker.peers is not None and "YURT_PEERS_FILE" not in worker.env:
+            (folder := self._home / f"{worker.id}.peers").mkdir()
+            (folder / "peers").write_text(worker.peers)
+            env = worker.env | {"YURT_PEERS_FILE": str(folder / "peers")}
+            worker = replace(worker, env=env, mounts=(folder,))
         if worker.spec.image:
             return await self._start_container(worker, worker.spec.image, waiting)
         return self._start_process(worker)
@@ -203,6 +209,11 @@ class LocalEngine(Engine):
         ):
             if value and not (self._root and controller in self._root.controllers):
                 self.say_once(f"{key} is not enforced: there is no {controller} cgroup to use")
+
+    def members(self, folder: Path) -> "Members":
+        from yurt.engines.local.members import LocalMembers
+
+        return LocalMembers(folder, self.options)
 
     def limit_elastic(self, memory: int) -> None:
         if memory != self._elastic_limit:

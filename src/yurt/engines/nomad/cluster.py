@@ -14,7 +14,10 @@ from yurt.spec.units import MIB, format_size
 class Node(Struct, frozen=True, kw_only=True):
     id: str
     name: str
-    is_ready: bool  # Up, eligible and not draining.
+    address: str
+    version: int
+    is_settled: bool  # Up, and not draining.
+    is_eligible: bool
     attributes: dict[str, str]  # Under the names that constraints use.
     drivers: frozenset[str]
     memory: int
@@ -39,7 +42,10 @@ class Node(Struct, frozen=True, kw_only=True):
         return cls(
             id=raw["ID"],
             name=raw["Name"],
-            is_ready=raw["Status"] == "ready" and raw["SchedulingEligibility"] == "eligible",
+            address=facts.get("unique.network.ip-address") or raw["HTTPAddr"].rpartition(":")[0],
+            version=raw["ModifyIndex"],
+            is_settled=raw["Status"] == "ready" and not raw.get("DrainStrategy"),
+            is_eligible=raw["SchedulingEligibility"] == "eligible",
             attributes=attributes,
             drivers=frozenset(
                 name for name, state in (raw["Drivers"] or {}).items() if state["Detected"]
@@ -76,17 +82,22 @@ class Cluster(Struct, frozen=True):
 
     @classmethod
     async def survey(cls, api: Api) -> Self:
-        if (stubs := await api.get("/v1/nodes")) is None:
-            raise NomadError(404, "not found; is NOMAD_ADDR right?", "GET /v1/nodes")
-        found = await asyncio.gather(
-            *(api.get(f"/v1/node/{stub['ID']}") for stub in stubs if stub["Status"] != "down")
-        )
         try:
-            config = (await api.get("/v1/operator/scheduler/configuration"))["SchedulerConfig"]
+            config = await api.get("/v1/operator/scheduler/configuration") or {}
         except NomadError:  # Reading it is optional.
             config = {}
-        nodes = sorted((Node.parse(raw) for raw in found if raw), key=lambda node: node.name)
-        return cls(nodes, bool(config.get("MemoryOversubscriptionEnabled")))
+        oversubscribes = config.get("SchedulerConfig", {}).get("MemoryOversubscriptionEnabled")
+        return await cls([], bool(oversubscribes)).again(api)
+
+    async def again(self, api: Api) -> Self:
+        """As it is now. Only nodes that have changed are fetched."""
+        if (stubs := await api.get("/v1/nodes")) is None:
+            raise NomadError(404, "not found; is NOMAD_ADDR right?", "GET /v1/nodes")
+        up = {stub["ID"]: stub["ModifyIndex"] for stub in stubs if stub["Status"] != "down"}
+        same = {node.id: node for node in self.nodes if up.get(node.id) == node.version}
+        changed = await asyncio.gather(*(api.get(f"/v1/node/{each}") for each in up.keys() - same))
+        nodes = [*same.values(), *(Node.parse(raw) for raw in changed if raw)]
+        return type(self)(sorted(nodes, key=lambda node: node.name), self.oversubscribes)
 
     def place(self, spec: WorkerSpec) -> Placement:
         nodes = self.matching(spec)

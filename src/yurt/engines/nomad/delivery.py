@@ -1,6 +1,6 @@
 """Gives a waiting task its job."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 
 from yurt.engines.base import StartFailed, Worker
 from yurt.engines.nomad import evidence, launch, render
@@ -10,9 +10,12 @@ from yurt.engines.nomad.transfer import Transfer
 from yurt.errors import YurtError
 
 DELIVERY_TRIES = 40
+_SOMEONE_ELSE_SENDS = 75
 
 
-async def deliver(task: Task, worker: Worker, transfer: Transfer) -> Collection[str]:
+async def deliver(
+    task: Task, worker: Worker, transfer: Transfer, setup: Sequence[str] = ()
+) -> Collection[str]:
     """Send the job and its files, which sets it going. Gives the paths that were sent."""
     try:
         parcel = await transfer.parcel(worker) if worker.spec.transfer else None
@@ -20,7 +23,7 @@ async def deliver(task: Task, worker: Worker, transfer: Transfer) -> Collection[
         raise StartFailed(f"cannot pack the workspace: {error}") from None
 
     async def content() -> AsyncIterator[bytes]:
-        yield launch.preamble(worker)
+        yield launch.preamble(worker, setup)
         if parcel:
             async for chunk in parcel.chunks():
                 yield chunk
@@ -47,7 +50,7 @@ async def deliver(task: Task, worker: Worker, transfer: Transfer) -> Collection[
                 return parcel.paths if parcel else ()
             if status == 127:
                 raise StartFailed(f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}")
-            if tries >= 2:
+            if tries >= 2 and status != _SOMEONE_ELSE_SENDS:
                 raise StartFailed(f"its files could not be unpacked: {output[-300:] or status}")
             problem = output
         await task.pause(min(0.1 * 2**tries, 2))

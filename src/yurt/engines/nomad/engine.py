@@ -8,10 +8,12 @@ from datetime import datetime
 from pathlib import Path
 
 from yurt.engines.base import Engine, Finding, Resources, Running, Say, StartFailed, Worker
+from yurt.engines.members import Members
 from yurt.engines.nomad import evidence, render
 from yurt.engines.nomad.api import OUTAGE_SECONDS, Api, NomadError, Unreachable
 from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
 from yurt.engines.nomad.delivery import deliver
+from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.task import Task, purge
 from yurt.engines.nomad.transfer import Transfer
@@ -53,13 +55,21 @@ class NomadEngine(Engine):
             await self._watcher.close()
             await self._api.close()
 
+    def members(self, folder: Path) -> Members:
+        return NomadMembers(folder, self)
+
+    async def survey_again(self) -> None:
+        """For pools. A run's jobs keep the placements that it began with."""
+        self.cluster = await self.cluster.again(self.api)
+
     def _placement(self, spec: WorkerSpec) -> Placement:
         if id(spec) not in self._placements:
             self._placements[id(spec)] = spec, self.cluster.place(spec)
         return self._placements[id(spec)][1]
 
     def largest(self, spec: WorkerSpec) -> Resources:
-        return self._placement(spec).largest
+        known = self._placements.get(id(spec))
+        return (known[1] if known else self.cluster.place(spec)).largest
 
     def refusal(self, spec: WorkerSpec) -> str | None:
         render.check_overrides(spec)

@@ -2,27 +2,55 @@
 
 import os
 import re
+from collections.abc import Sequence
 from shlex import join, quote
 
 from yurt.engines.base import Worker
 from yurt.engines.local.machine import SHARE_VARIABLE, share_of
+from yurt.engines.members import Member, digest
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
 
 
-def preamble(worker: Worker) -> bytes:
+# Its input is the new file, and its argument that file's digest, by which yurt knows who has it.
+REPLACE_PEERS = f'cd {_BOX} && cat >"new-$$" && mv "new-$$" peers && rm -f peers-* && : >"peers-$1"'
+IMAGE_DATA_DIR = "/yurt-data"
+
+
+def data_path(member: Member) -> str:
+    """Below Nomad's data folder, where it outlives allocations."""
+    return f"yurt-data/{member.token}/{member.index}"
+
+
+def member_setup(member: Member) -> list[str]:
+    on_node = '"${NOMAD_ALLOC_DIR%/*/*/*}"/' + data_path(member)
+    return [
+        f"export YURT_DATA_DIR={IMAGE_DATA_DIR if member.worker.spec.image else on_node}",
+        f"export YURT_READY_FILE={_BOX}/ready YURT_BUSY_FILE={_BOX}/busy",
+        'mkdir -p "$YURT_DATA_DIR" || exit 125',
+    ]
+
+
+def preamble(worker: Worker, setup: Sequence[str]) -> bytes:
     """The two lines that receive.sh reads first."""
-    return b"".join(_as_format(text) + b"\n" for text in (_launch(worker), _pack(worker)))
+    return b"".join(_as_format(text) + b"\n" for text in (_launch(worker, setup), _pack(worker)))
 
 
 def _folder(worker: Worker) -> str:
     return '"$NOMAD_TASK_DIR/workspace"' if worker.spec.transfer else quote(str(worker.workspace))
 
 
-def _launch(worker: Worker) -> str:
+def _launch(worker: Worker, setup: Sequence[str]) -> str:
     passed = {name: os.environ[name] for name in worker.spec.pass_env if name in os.environ}
     env = passed | worker.env | {SHARE_VARIABLE: share_of(worker.id, worker.cpu, worker.limit)}
-    lines = [
+    lines = list(setup)
+    if worker.peers is not None:
+        text = quote(worker.peers)
+        lines += [
+            f"export YURT_PEERS_FILE={_BOX}/peers",
+            f"(set -- {digest(worker.peers)}; printf %s {text} | {{ {REPLACE_PEERS}; }})",
+        ]
+    lines += [
         f"export YURT_CODE_FILE={_BOX}/code",
         f"cd {_folder(worker)} || exit 125",
         f"exec <{_BOX}/stdin" if worker.log is None else "exec </dev/null",

@@ -7,9 +7,11 @@ from importlib.resources import files
 from typing import Any
 
 from yurt.engines.base import Worker
+from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
 from yurt.engines.nomad.evidence import TASK
-from yurt.engines.nomad.turns import META_KEY, turn_of
+from yurt.engines.nomad.launch import IMAGE_DATA_DIR, data_path
+from yurt.engines.nomad.turns import META_KEY
 from yurt.errors import InputError
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
@@ -19,6 +21,7 @@ from yurt.spec.workers import merge_json
 HOLD_SECONDS = 3600  # How long a task waits for yurt, before its command and after it.
 SMALLEST_MEMORY_MB = 10
 _WRAPPER_PROCESSES = 5
+_SECOND = 10**9
 _OURS = ("ID", "Namespace", "Region", "Type", "Job")
 
 
@@ -57,6 +60,46 @@ def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
 def render(
     worker: Worker, placement: Placement, grace: float, avoid: Collection[str] = ()
 ) -> dict[str, Any]:
+    return _with_overrides(_job(worker, placement, grace, avoid, linger=True), worker.spec)
+
+
+def render_member(member: Member, placement: Placement, grace: float) -> dict[str, Any]:
+    job = _job(member.worker, placement, grace, (), linger=False)
+    group = job["TaskGroups"][0]
+    if member.node:
+        job["Constraints"].append(
+            {"LTarget": "${node.unique.id}", "Operand": "=", "RTarget": member.node}
+        )
+    service: dict[str, Any] = {
+        "Name": member.service,
+        "Provider": "nomad",
+        "Tags": [member.worker.name],
+    }
+    if member.ports:
+        ports = [{"Label": name, "Value": number} for name, number in member.ports.items()]
+        group["Networks"], service["PortLabel"] = [{"ReservedPorts": ports}], ports[0]["Label"]
+    if (check := member.ready) and check.port:
+        kind = {"Type": "http", "Path": check.path} if check.path else {"Type": "tcp"}
+        service["Checks"] = [
+            {
+                "Name": "ready",
+                "PortLabel": check.port,
+                "Interval": _SECOND,
+                "Timeout": 2 * _SECOND,
+                **kind,
+            }
+        ]
+    group["Services"] = [service]
+    if member.worker.spec.image:
+        # Relative to the task's own folder.
+        volume = f"../../../{data_path(member)}:{IMAGE_DATA_DIR}"
+        group["Tasks"][0]["Config"].setdefault("volumes", []).append(volume)
+    return _with_overrides(job, member.worker.spec)
+
+
+def _job(
+    worker: Worker, placement: Placement, grace: float, avoid: Collection[str], *, linger: bool
+) -> dict[str, Any]:
     spec = worker.spec
     resources = {
         "CPU": max(1, math.floor(worker.cpu * placement.mhz_per_core)),
@@ -67,7 +110,7 @@ def render(
     task = {
         "Name": TASK,
         "Driver": placement.driver,
-        "Config": _driver_config(worker, placement.driver, grace),
+        "Config": _driver_config(worker, placement.driver, grace, linger),
         "Resources": resources,
         "KillSignal": "SIGTERM",
         # The wrapper keeps the log: Nomad's rotates, and loses the end of a container's.
@@ -82,13 +125,13 @@ def render(
         "Tasks": [task],
     }
     meta = {"yurt_project": worker.project, "yurt_job": worker.name}
-    if turn := turn_of(worker):
+    if turn := worker.turn:
         meta[META_KEY] = turn
     constraints = [
         *spec.constraints,
         *(Constraint("node.unique.id", "!=", node) for node in sorted(avoid)),
     ]
-    job = {
+    return {
         "ID": worker.id,
         "Name": worker.id,
         "Type": "batch",
@@ -101,6 +144,9 @@ def render(
         ],
         "TaskGroups": [group],
     }
+
+
+def _with_overrides(job: dict[str, Any], spec: WorkerSpec) -> dict[str, Any]:
     extra = dict(spec.nomad)
     # Constraints add up; merged item by item, they would overwrite the worker's.
     if isinstance(extra.get("Constraints"), list):
@@ -109,9 +155,9 @@ def render(
     return merged
 
 
-def _driver_config(worker: Worker, driver: str, grace: float) -> dict[str, Any]:
+def _driver_config(worker: Worker, driver: str, grace: float, linger: bool) -> dict[str, Any]:
     spec = worker.spec
-    settings = (HOLD_SECONDS, math.ceil(grace * 10), int(bool(spec.image)))
+    settings = (HOLD_SECONDS, math.ceil(grace * 10), int(bool(spec.image)), int(linger))
     arguments = ["-c", _verbatim(script("wrapper.sh")), "yurt", *map(str, settings)]
     if not spec.image:
         config: dict[str, Any] = {"command": "/bin/sh", "args": arguments}
@@ -127,6 +173,8 @@ def _driver_config(worker: Worker, driver: str, grace: float) -> dict[str, Any]:
         config["pids_limit"] = spec.pids_max + _WRAPPER_PROCESSES
     if spec.cpu_max == worker.cpu:
         config["cpu_hard_limit"] = True
+    if worker.peers is not None:
+        config["network_mode"] = "host"
     if not spec.transfer:
         config["volumes"] = [_verbatim(f"{worker.workspace}:{worker.workspace}")]
     return config

@@ -24,7 +24,7 @@ FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0
 STOP_PATIENCE = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
 _BOX = "box=$NOMAD_ALLOC_DIR/data; "
-_STOP = _BOX + 'printf %s "$1" >"$box/stop"'
+STOP = _BOX + 'printf %s "$1" >"$box/stop"'
 _RELEASE = _BOX + ': >"$box/released"; read -r pid <"$box/pid"; kill -USR1 "$pid"'
 _FEED = _BOX + 'exec cat >"$box/stdin"'
 
@@ -69,7 +69,7 @@ class NomadRunning(Running):
         if self._give_up_at is None:
             self._stopped_as = outcome
         self._give_up_at = time.monotonic() + (3 if at_once else self._grace + STOP_PATIENCE)
-        self._helpers.add(asyncio.create_task(self._tell(_STOP, "now" if at_once else "")))
+        self._helpers.add(asyncio.create_task(self._tell(STOP, "now" if at_once else "")))
 
     async def wait(self) -> Ending:
         node = self._task.allocation and self._task.allocation["NodeName"]

@@ -13,10 +13,6 @@ from yurt.engines.nomad.task import Task
 META_KEY = "yurt_one_per_node"
 
 
-def turn_of(worker: Worker) -> str | None:
-    return worker.spec.one_per_node and f"{worker.project} {worker.spec.one_per_node}"
-
-
 class Turns:
     """Steers this process's workers to different nodes."""
 
@@ -30,7 +26,7 @@ class Turns:
         self, task: Task, worker: Worker, nodes: list[Node], waiting: Say
     ) -> AsyncIterator[set[str]]:
         """Gives the nodes to keep away from. The task is to be placed before the block ends."""
-        if (turn := turn_of(worker)) is None:
+        if (turn := worker.turn) is None:
             yield set()
             return
         reason = "waits for a node with no other such job (one_per_node)"
@@ -55,7 +51,7 @@ class Turns:
 
 async def rival_of(task: Task, worker: Worker) -> str | None:
     """An earlier worker of any yurt process that must leave the node before this one may begin."""
-    if (turn := turn_of(worker)) is None or (own := task.allocation) is None:
+    if (turn := worker.turn) is None or (own := task.allocation) is None:
         return None
     for other in await task.api.get(f"/v1/node/{own['NodeID']}/allocations") or ():
         meta = other["Job"]["Meta"] or {}

@@ -1,4 +1,4 @@
-# The Nomad task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE
+# The Nomad task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE LINGER
 #
 # It waits for receive.sh to bring the job, runs it, gathers the evidence that Nomad's drivers do
 # not give, and stays until yurt has read it, since Nomad may delete a finished task's files at once.
@@ -10,7 +10,7 @@
 #   result    how it ended                 outputs    a tar archive
 #   released  yurt has all that it needs
 
-hold=$1 grace=$2 in_image=$3
+hold=$1 grace=$2 in_image=$3 linger=$4
 box=$NOMAD_ALLOC_DIR/data
 exec 2>>"$box/wrapper.err"
 command -v sleep >/dev/null || exit 127
@@ -105,7 +105,6 @@ sample() {
 watch() {
     trap '' TERM
     note_pid helpers
-    echo "$own" >"$box/watcher"
     ticks=0
     until [ -e "$box/status" ]; do
         if [ $((ticks += 1)) -lt 50 ]; then nap 1; else nap 4; fi
@@ -121,10 +120,21 @@ watch() {
     done
 }
 
-# In the foreground, since a shell makes what it starts in the background ignore SIGINT.
+# Any that had yet to name itself when a quick job ended would be taken for one of the job's.
+await_helpers() {
+    while :; do
+        count=0
+        while read -r _; do count=$((count + 1)); done <"$box/helpers"
+        [ "$count" -lt "$1" ] || return 0
+        nap 01
+    done
+}
+
+# supervise HELPERS. In the foreground, since a shell makes what it starts in the background ignore SIGINT.
 supervise() {
     trap : TERM
     note_pid helpers
+    await_helpers "$1"
     read -r began _ </proc/uptime
     (
         note_pid main
@@ -168,9 +178,9 @@ find_cgroup
 echo 0 0 0 >"$box/seen"
 watch &
 if [ -e "$box/stdin" ]; then
-    { supervise 3>&1 >&4 4>&- | keep err 4>&-; } 4>&1 | keep log
+    { trap : TERM; note_pid helpers; supervise 5 3>&1 >&4 4>&- | keep err 4>&-; } 4>&1 | keep log
 else
-    supervise 3>&1 | keep log
+    supervise 3 3>&1 | keep log
 fi
 read -r status <"$box/status"
 packed=''
@@ -178,5 +188,5 @@ if [ "$status" = 0 ] && [ -s "$box/pack" ]; then
     (. "$box/pack") 2>"$box/pack.err" && packed=1
 fi
 { cat "$box/evidence"; printf '%s\n' "packed=$packed" end; } >"$box/result"
-await released
+[ "$linger" = 0 ] || await released
 exit "${status:-137}"

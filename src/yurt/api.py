@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yurt.engines.base import EngineOptions
 from yurt.errors import InputError
@@ -15,6 +16,9 @@ from yurt.spec.load import load
 from yurt.spec.model import Project
 from yurt.store.results import RunResult
 from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.pools.lending import PoolLender
 
 
 class _Logging(Observer):
@@ -56,8 +60,17 @@ def run(
             selection=[jobs] if isinstance(jobs, str) else jobs,
             resume=previous,
             fail_fast=fail_fast,
+            lender=lender_for(project),
         )
         return asyncio.run(perform(store, request, _Logging()))
+
+
+def lender_for(project: Project) -> "type[PoolLender] | None":
+    if not project.pools:
+        return None
+    from yurt.pools.lending import PoolLender
+
+    return PoolLender
 
 
 def find_resumable(store: Store, workspaces: Sequence[Path], file: Path | None) -> RunResult:

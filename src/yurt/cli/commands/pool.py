@@ -1,0 +1,208 @@
+import asyncio
+import shutil
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.cli.main import FAILED
+from yurt.errors import InputError
+from yurt.pools import operations
+from yurt.pools.status import PoolStatus
+from yurt.pools.tender import Tender
+from yurt.runs.session import connected
+from yurt.spec.load import load
+from yurt.spec.pools import parse_member_count
+from yurt.spec.units import format_duration
+from yurt.store.store import Store
+
+_TINTS = {"ready": "succeeded", "failed": "failed", "starting": "running"}
+timeout_option = click.option(
+    "--timeout", type=options.DURATION, help="Default: the pool's timeout."
+)
+
+
+@click.group("pool")
+def command() -> None:
+    """Start, stop and wait for pools.
+
+    These work without a server, but only 'yurt serve' restarts a member that fails.
+    """
+
+
+def tending(action: Callable[..., Awaitable[int]]) -> Callable[..., int]:
+    """Adds the flags that every pool command has, and gives the action a Tender."""
+
+    @options.file
+    @options.var
+    @options.engine_flags
+    @wraps(action)
+    def run(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> int:
+        project = load(file, vars=dict(overrides))
+        chosen = options.engine_options(**{name: flags.pop(name) for name in options.ENGINE_FLAGS})
+
+        async def act(store: Store) -> int:
+            async with connected(chosen, terminal.notice) as engine:
+                return await action(Tender(store, engine, project, terminal.tell), **flags)
+
+        with Store() as store:
+            return asyncio.run(act(store))
+
+    return run
+
+
+@command.command()
+@click.argument("name")
+@timeout_option
+@options.consul
+@tending
+async def up(tender: Tender, name: str, timeout: float | None, consul: str | None) -> int:
+    """Start a pool, or bring it to the file's definition.
+
+    Returns once every member has been launched; 'pool wait' waits until they are ready.
+    """
+    return _report(await operations.up(tender, name, consul, timeout))
+
+
+@command.command()
+@click.argument("name")
+@click.argument("count", type=options.Parsed("count", parse_member_count))
+@timeout_option
+@tending
+async def scale(tender: Tender, name: str, count: int, timeout: float | None) -> int:
+    """Set the number of members, until the next 'up'."""
+    return _report(await operations.scale(tender, name, count, timeout))
+
+
+@command.command()
+@click.argument("name")
+@click.option("--purge", is_flag=True, help="Delete its members' data too.")
+@tending
+async def down(tender: Tender, name: str, purge: bool) -> int:
+    """Stop a pool, until the next 'up'."""
+    status = await operations.down(tender, name)
+    if status.members:
+        terminal.say(_table(status))
+        return FAILED
+    left = await tender.purge(name) if purge else []
+    for line in left:
+        terminal.notice(line)
+    terminal.say(
+        f"{name} is down" + ("" if left else f"; its data is {'deleted' if purge else 'kept'}")
+    )
+    return FAILED if left else 0
+
+
+@command.command()
+@click.argument("name", required=False)
+@options.as_json
+@tending
+async def status(tender: Tender, name: str | None, as_json: bool) -> int:
+    """Show the members of a pool, or of every pool."""
+    if name and not await tender.roster(name):
+        operations.with_needs(tender.project, [name])
+    found = [await tender.status(each) for each in ([name] if name else tender.project.pools)]
+    if as_json:
+        terminal.print_json(found[0] if name else found)
+    else:
+        terminal.say("\n\n".join(map(_table, found)) or "the file has no pools")
+    return 0
+
+
+@command.command()
+@click.argument("name")
+@timeout_option
+@click.option(
+    "--quorum",
+    type=click.IntRange(1),
+    help="How many must be ready. Default: the pool's quorum, or all.",
+)
+@tending
+async def wait(tender: Tender, name: str, timeout: float | None, quorum: int | None) -> int:
+    """Wait until a pool is ready, or else name what is missing."""
+    pool = operations.with_needs(tender.project, [name])[-1]
+    timeout = pool.timeout if timeout is None else timeout
+
+    def is_enough(now: PoolStatus) -> bool:
+        return sum(each.state == "ready" for each in now.members) >= quorum if quorum else now.ready
+
+    if is_enough(last := await operations.tend_until(tender, name, is_enough, timeout)):
+        terminal.say(f"{name} is ready")
+        return 0
+    terminal.notice(
+        "\n  ".join([f"{name} was not ready in {format_duration(timeout)}", *last.missing()])
+    )
+    return FAILED
+
+
+@command.command()
+@click.argument("name")
+@click.argument("index", type=click.IntRange(0), required=False)
+@click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
+@tending
+async def logs(tender: Tender, name: str, index: int | None, follow: bool) -> int:
+    """Print a member's output: 'logs zk 0', or 'logs zk-0'."""
+    if index is None and name not in tender.project.pools and name.rpartition("-")[2].isdigit():
+        name, index = name.rpartition("-")[0], int(name.rpartition("-")[2])
+    roster, index = await tender.roster(name), index or 0
+    if not roster or index >= len(roster.slots):
+        operations.with_needs(tender.project, [name])
+        raise InputError(f"{name}-{index} has never run")
+    positions: dict[str, int] = {}
+    while roster and index < len(roster.slots):
+        # Once a generation has been followed live, its stored end would only repeat it.
+        if not any(positions.get(key) for key in positions.keys() - {""}):
+            with (
+                suppress(FileNotFoundError),
+                tender.members.log_file(roster.token, index).open("rb") as log,
+            ):
+                log.seek(positions.get("", 0))
+                shutil.copyfileobj(log, sys.stdout.buffer)
+                positions[""] = log.tell()
+        worker = roster.worker_id(roster.slots[index])
+        while data := await tender.members.fetch_log(worker, positions.get(worker, 0)):
+            positions[worker] = positions.get(worker, 0) + sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+        if not follow:
+            break
+        await asyncio.sleep(0.5)
+        roster = await tender.roster(name)
+    return 0
+
+
+def _report(status: PoolStatus) -> int:
+    terminal.say(_table(status))
+    has_failed = any(each.state == "failed" for each in status.members)
+    return FAILED if status.halted or has_failed or not operations.is_settled(status) else 0
+
+
+def _table(status: PoolStatus) -> str:
+    rows = [["MEMBER", "STATE", "NODE", "GENERATION", "PORTS", ""]]
+    for each in status.members:
+        notes = [
+            each.reason,
+            "busy" if each.busy else "",
+            "" if each.current else "not updated yet",
+        ]
+        rows.append(
+            [
+                each.name,
+                terminal.tinted(each.state, _TINTS.get(each.state, "")),
+                each.node or "-",
+                str(each.generation),
+                " ".join(f"{port}={number}" for port, number in each.ports.items()) or "-",
+                "; ".join(filter(None, notes)),
+            ]
+        )
+    ready = sum(each.state == "ready" for each in status.members)
+    verdict = (
+        f"{status.name}: {ready} of {len(status.members)} ready"
+        if status.up
+        else f"{status.name} is down"
+    )
+    halted = f"; the update is halted, since {status.halted}" if status.halted else ""
+    return (terminal.columns(rows) + "\n" if status.members else "") + verdict + halted

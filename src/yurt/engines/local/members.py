@@ -1,0 +1,224 @@
+"""Pool members on this machine. Each is held by a warden, a small process of its own.
+
+pools/rosters/KEY            the roster
+pools/TOKEN/data/INDEX       $YURT_DATA_DIR
+pools/TOKEN/logs/INDEX.log
+pools/TOKEN/shared/peers     $YURT_PEERS_FILE
+pools/TOKEN/members/ID/      what the warden and yurt tell each other
+"""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from yurt.engines.base import Ending, EngineOptions, Worker
+from yurt.engines.local.cgroups.base import read
+from yurt.engines.members import Member, Members, Seat, digest, ended
+from yurt.spec.model import Check, WorkerSpec
+from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.states import Outcome
+
+LOOPBACK = "127.0.0.1"
+_HERE = "local"
+
+
+class Order(msgspec.Struct):
+    """What a warden is to do."""
+
+    worker: Worker
+    options: EngineOptions
+    ready: Check | None
+    ports: dict[str, int]
+    folder: Path
+    home: Path
+    locks: list[int]
+
+
+class LocalMembers(Members):
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        super().__init__(folder)
+        self._options = options
+        self._rosters = folder / "rosters"
+        self._wardens: list[subprocess.Popen[bytes]] = []
+
+    async def load(self, key: str) -> tuple[bytes | None, int]:
+        with suppress(FileNotFoundError):
+            return (self._rosters / key).read_bytes(), 0
+        return None, 0
+
+    async def save(self, key: str, roster: bytes, version: int) -> bool:
+        replace_file(self._rosters / key, roster)  # `exclusive` has kept the others out.
+        return True
+
+    async def keys(self) -> list[str]:
+        return [path.name for path in self._rosters.glob("[!.]*")]
+
+    @asynccontextmanager
+    async def exclusive(self, key: str) -> AsyncIterator[None]:
+        self._rosters.mkdir(parents=True, exist_ok=True)
+        with (self._rosters / f".{key}.lock").open("w") as lock:
+            while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+                await asyncio.sleep(0.02)
+            yield
+
+    async def hosts(self, spec: WorkerSpec) -> list[Host]:
+        return [Host(_HERE, os.uname().nodename, LOOPBACK)]
+
+    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Sighting]:
+        self._wardens = [warden for warden in self._wardens if warden.poll() is None]
+        peers = read(f"{self.folder}/{token}/peers.digest")
+        with suppress(FileNotFoundError), os.scandir(self.folder / token / "members") as entries:
+            return {each.name: _sight(each.path, members.get(each.name), peers) for each in entries}
+        return {}
+
+    def port_is_free(self, port: int) -> bool:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return True
+        return False
+
+    async def prepare(self, member: Member) -> None:
+        self._folder_of(member.worker.id).mkdir(parents=True, exist_ok=True)
+
+    async def launch(self, member: Member, seat: Seat | None) -> None:
+        assert seat
+        folder, root = self._folder_of(member.worker.id), self.folder / member.token
+        data, log = root / "data" / str(member.index), self.log_file(member.token, member.index)
+        for each in (data, log.parent, folder / "signals"):
+            each.mkdir(parents=True, exist_ok=True)
+        await self.publish(member.token, member.worker.peers or "", ())
+        paths = {
+            "YURT_DATA_DIR": data,
+            "YURT_PEERS_FILE": root / "shared/peers",
+            "YURT_READY_FILE": folder / "signals/ready",
+            "YURT_BUSY_FILE": folder / "signals/busy",
+        }
+        worker = msgspec.structs.replace(
+            member.worker,
+            env=member.worker.env | {name: str(path) for name, path in paths.items()},
+            log=log,
+            mounts=(data, root / "shared", folder / "signals"),
+        )
+        with (folder / "alive").open("x") as alive, log.open("ab") as errors:
+            fcntl.flock(alive, fcntl.LOCK_EX)
+            locks = [alive.fileno(), seat.lock]
+            order = Order(
+                worker, self._options, member.ready, member.ports, folder, seat.home, locks
+            )
+            (folder / "order").write_bytes(msgspec.msgpack.encode(order, enc_hook=str))
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "yurt.engines.local.warden",
+                str(folder / "order"),
+            ]
+            self._wardens.append(
+                subprocess.Popen(
+                    [*_own_scope(), *command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=errors,
+                    stderr=errors,
+                    pass_fds=locks,
+                    cwd="/",
+                    start_new_session=True,
+                )
+            )
+
+    async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
+        root = self.folder / token
+        if read(f"{root}/peers.digest") != digest(peers):
+            (root / "shared").mkdir(parents=True, exist_ok=True)
+            replace_file(root / "shared/peers", peers.encode())
+            replace_file(root / "peers.digest", digest(peers).encode())
+
+    async def stop(self, worker_id: str) -> None:
+        (self._folder_of(worker_id) / "stop").touch()
+
+    async def remove(self, worker_id: str) -> None:
+        shutil.rmtree(self._folder_of(worker_id), ignore_errors=True)
+
+    async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
+        shutil.rmtree(self.folder / token, ignore_errors=True)
+        return (
+            [f"{self.folder / token} could not be deleted"]
+            if (self.folder / token).exists()
+            else []
+        )
+
+    def _folder_of(self, worker_id: str) -> Path:
+        return self.folder / worker_id.rsplit("-", 2)[0] / "members" / worker_id
+
+
+def _sight(folder: str, member: Member | None, peers: str) -> Sighting:
+    try:
+        lock = os.open(f"{folder}/alive", os.O_RDONLY)
+    except FileNotFoundError:
+        if os.path.exists(f"{folder}/stop"):
+            return ended(Ending(outcome=Outcome.CANCELLED), None)
+        return Sighting(stage=Stage.WAITING, node=_HERE)
+    is_over = _try_lock(lock, fcntl.LOCK_SH)
+    os.close(lock)
+    if is_over:
+        text = read(f"{folder}/ending")
+        ending = (
+            msgspec.json.decode(text, type=Ending)
+            if text
+            else Ending(outcome=Outcome.LOST, detail="its warden died")
+        )
+        return ended(ending, member.worker.limit if member else None)
+    note = read(f"{folder}/health") or "starting"
+    if note == "ready" and member and member.ready and member.ready.command:
+        note = note if os.path.exists(f"{folder}/signals/ready") else "its ready command fails"
+    return Sighting(
+        stage=Stage.RUNNING,
+        node=_HERE,
+        ready=note == "ready",
+        busy=os.path.exists(f"{folder}/signals/busy"),
+        note=None if note == "ready" else note,
+        peers=peers,
+    )
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, also after a power cut."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+@cache
+def _own_scope() -> list[str]:
+    """Under systemd, a prefix that takes a process out of the service, which would end it too."""
+    if "INVOCATION_ID" not in os.environ or not shutil.which("systemd-run"):
+        return []
+    prefix = [
+        "systemd-run",
+        *(["--user"] if os.geteuid() else []),
+        "--scope",
+        "--quiet",
+        "--collect",
+    ]
+    prefix.append("--property=Delegate=yes")
+    works = subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    return prefix if works else []

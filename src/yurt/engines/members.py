@@ -1,0 +1,136 @@
+"""The interface for detached workers, which outlive the yurt that started them."""
+
+import hashlib
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from yurt.engines.base import Ending, Worker
+from yurt.spec.model import Check, WorkerSpec
+from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.states import Outcome
+from yurt.spec.units import format_size
+
+# Beside the command, so that it runs where the member does, in its image and under its limits.
+_CHECK_LOOP = """
+( while :; do
+    eval "$0" </dev/null >/dev/null 2>&1 && : >"$YURT_READY_FILE" || rm -f "$YURT_READY_FILE"
+    sleep 1
+done ) &
+exec "$@"
+"""
+
+
+class Member(Struct, frozen=True, kw_only=True):
+    """One generation of one index. Its worker's id is TOKEN-INDEX-GENERATION."""
+
+    worker: Worker
+    token: str
+    index: int
+    node: str | None  # None leaves the choice to the engine.
+    ports: dict[str, int]
+    ready: Check | None
+    service: str
+
+
+class Seat(Struct, frozen=True):
+    """A place in the machine's ledger, which lasts while some process holds `lock`."""
+
+    home: Path
+    lock: int
+
+
+class Members(ABC):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    # Rosters, kept where every process that can reach the members finds them.
+
+    @abstractmethod
+    async def load(self, key: str) -> tuple[bytes | None, int]:
+        """A roster and its version."""
+
+    @abstractmethod
+    async def save(self, key: str, roster: bytes, version: int) -> bool:
+        """False if another process has saved it since that version."""
+
+    @abstractmethod
+    async def keys(self) -> list[str]: ...
+
+    @asynccontextmanager
+    async def exclusive(self, key: str) -> AsyncIterator[None]:
+        """Surrounds a pass, for an engine that cannot otherwise order racing processes."""
+        yield
+
+    # Looking
+
+    @abstractmethod
+    async def hosts(self, spec: WorkerSpec) -> list[Host]: ...
+
+    @abstractmethod
+    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Sighting]:
+        """Every worker whose id starts with the token, whether or not it is among `members`."""
+
+    def port_is_free(self, port: int) -> bool:
+        return True
+
+    def refusal(self, spec: WorkerSpec) -> str | None:
+        """Why such a worker could be a job, but not a member."""
+        return None
+
+    def log_file(self, token: str, index: int) -> Path:
+        """What this machine has of an index's output, over all its generations."""
+        return self.folder / token / "logs" / f"{index}.log"
+
+    async def fetch_log(self, worker_id: str, start: int) -> bytes:
+        """Output of a live member that is not in `log_file` yet."""
+        return b""
+
+    # Acting. Each of these may be done twice.
+
+    @abstractmethod
+    async def prepare(self, member: Member) -> None:
+        """Find it a node, where it waits."""
+
+    @abstractmethod
+    async def launch(self, member: Member, seat: Seat | None) -> None: ...
+
+    @abstractmethod
+    async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
+        """Replace the peers file of these members, whole."""
+
+    @abstractmethod
+    async def stop(self, worker_id: str) -> None:
+        """Ask it to end, without waiting."""
+
+    @abstractmethod
+    async def remove(self, worker_id: str) -> None: ...
+
+    @abstractmethod
+    async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
+        """Delete the pool's data, on the nodes of `homes`. Gives a line for what has to stay."""
+
+
+def digest(peers: str) -> str:
+    return hashlib.blake2b(peers.encode(), digest_size=8).hexdigest()
+
+
+def with_check(command: tuple[str, ...], check: Check | None) -> tuple[str, ...]:
+    if not (check and check.command):
+        return command
+    return ("/bin/sh", "-c", _CHECK_LOOP, shlex.join(check.command), *command)
+
+
+def ended(ending: Ending, limit: int | None) -> Sighting:
+    if ending.outcome in (Outcome.OK, Outcome.EXIT):
+        note = f"exited with status {ending.exit_code}"
+    elif ending.outcome is Outcome.OOM:
+        note = "ran out of memory" + (f" at {format_size(limit)}" if limit else "")
+    else:
+        note = {Outcome.START_FAILED: "could not start"}.get(ending.outcome, ending.outcome.value)
+    detail = f" ({ending.detail})" if ending.detail else ""
+    return Sighting(stage=Stage.ENDED, outcome=ending.outcome, note=note + detail)

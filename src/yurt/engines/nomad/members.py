@@ -1,0 +1,260 @@
+"""Pool members on Nomad: one job for each generation of each index, to be stopped alone."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from yurt.engines.base import Ending, StartFailed
+from yurt.engines.members import Member, Members, Seat, digest, ended
+from yurt.engines.nomad import evidence, launch, render
+from yurt.engines.nomad.api import NomadError, Unreachable
+from yurt.engines.nomad.cluster import NoNode
+from yurt.engines.nomad.delivery import deliver
+from yurt.engines.nomad.running import STOP
+from yurt.engines.nomad.task import Task, purge
+from yurt.engines.nomad.transfer import Transfer
+from yurt.engines.nomad.turns import rival_of
+from yurt.engines.nomad.variables import Variables
+from yurt.spec.model import WorkerSpec
+from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.states import Outcome
+
+if TYPE_CHECKING:
+    from yurt.engines.nomad.engine import NomadEngine
+
+ROSTERS = "yurt/pools/"
+KEPT_LOG_BYTES = 1 << 20  # Of a generation that has ended.
+WIPE_SECONDS = 60
+# In an image the folder itself is a mount, and stays.
+_WIPE = 'cd "$YURT_DATA_DIR" && rm -rf ./* ./.[!.]* ./..?* && { rmdir "$PWD" "${PWD%/*}" || :; }'
+
+
+class NomadMembers(Members):
+    def __init__(self, folder: Path, engine: "NomadEngine") -> None:
+        super().__init__(folder)
+        self._engine, self._api = engine, engine.api
+        self._variables = Variables(engine.api)
+        self._tasks: dict[str, tuple[Task, object]] = {}
+        self._refused: dict[str, Sighting] = {}  # Nomad keeps no trace of these.
+        self._transfers: dict[str, tuple[float, Transfer | None]] = {}
+
+    async def load(self, key: str) -> tuple[bytes | None, int]:
+        return await self._variables.get_blob(ROSTERS + key)
+
+    async def save(self, key: str, roster: bytes, version: int) -> bool:
+        return await self._variables.put_blob(ROSTERS + key, roster, version)
+
+    async def keys(self) -> list[str]:
+        return [path.removeprefix(ROSTERS) for path in await self._variables.paths(ROSTERS)]
+
+    def refusal(self, spec: WorkerSpec) -> str | None:
+        with suppress(NoNode):
+            if self._engine.cluster.place(spec).driver == "exec":
+                return "Nomad's exec driver cannot keep a member's data; use an image, or raw_exec"
+        return None
+
+    async def hosts(self, spec: WorkerSpec) -> list[Host]:
+        await self._engine.survey_again()
+        try:
+            nodes = self._engine.cluster.place(spec).nodes
+        except NoNode:
+            return []
+        return [
+            Host(node.id, node.name, node.address, node.is_eligible)
+            for node in nodes
+            if node.is_settled
+        ]
+
+    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Sighting]:
+        jobs = await self._api.get("/v1/jobs", prefix=f"{token}-")
+        seen = await asyncio.gather(*(self._sight(job, members.get(job["ID"])) for job in jobs))
+        refused = {name: each for name, each in self._refused.items() if name.startswith(token)}
+        return {job["ID"]: each for job, each in zip(jobs, seen, strict=True)} | refused
+
+    async def _sight(self, job: dict[str, Any], member: Member | None) -> Sighting:
+        task, summary = self._task(job["ID"]), (job["JobSummary"]["ModifyIndex"], job["Stop"])
+        if not task.allocation or self._tasks[job["ID"]][1] != summary:
+            await task.refresh()
+            self._tasks[job["ID"]] = task, summary
+        if (allocation := task.allocation) is None:
+            if job["Stop"] or not task.exists:
+                return ended(Ending(outcome=Outcome.LOST, detail="its Nomad job was stopped"), None)
+            evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations")
+            return Sighting(stage=Stage.PLACING, note=evidence.why_unplaced(evaluations or []))
+        if evidence.is_over(allocation):
+            return ended(await self._ending(task, member), member.worker.limit if member else None)
+        node = allocation["NodeID"]
+        if allocation["ClientStatus"] == "pending":
+            latest = [event["DisplayMessage"] for event in evidence.events(allocation)[-1:]]
+            return Sighting(stage=Stage.PLACING, node=node, note="".join(latest) or None)
+        try:
+            files = await task.files()
+            if "go" not in files:
+                return Sighting(stage=Stage.WAITING, node=node)
+            note = "ending" if "status" in files else await self._health(allocation, member, files)
+        except (Unreachable, NomadError) as error:
+            return Sighting(
+                stage=Stage.PLACING, node=node, note=f"its node does not answer: {error}"
+            )
+        peers = next((name.partition("-")[2] for name in files if name.startswith("peers-")), None)
+        return Sighting(
+            stage=Stage.RUNNING,
+            node=node,
+            ready=not note,
+            busy="busy" in files,
+            note=note,
+            peers=peers,
+        )
+
+    async def _health(
+        self, allocation: evidence.Allocation, member: Member | None, files: Collection[str]
+    ) -> str | None:
+        if not (member and member.ready):
+            return None
+        if member.ready.command:
+            return None if "ready" in files else "its ready command fails"
+        checks = (
+            await self._api.send_once("GET", f"/v1/client/allocation/{allocation['ID']}/checks")
+            or {}
+        )
+        failing = [
+            check["Output"][:200] for check in checks.values() if check["Status"] != "success"
+        ]
+        return (
+            None
+            if checks and not failing
+            else f"its check on port {member.ready.port} fails: {''.join(failing)}"
+        )
+
+    async def _ending(self, task: Task, member: Member | None) -> Ending:
+        assert task.allocation
+        if member and task.allocation["ClientStatus"] in ("complete", "failed"):
+            with suppress(Unreachable, NomadError):
+                files = await task.files()
+                text = (
+                    await task.text("result", files["result"]["Size"]) if "result" in files else ""
+                )
+                if result := evidence.parse_result(text):
+                    return evidence.ending_from(result, member.worker, Outcome.CANCELLED)
+                return evidence.ending_without_result(task.allocation, began="go" in files)
+        has_run = any(event["Type"] == "Started" for event in evidence.events(task.allocation))
+        return evidence.ending_without_result(task.allocation, began=has_run)
+
+    async def fetch_log(self, worker_id: str, start: int) -> bytes:
+        task, data = self._task(worker_id), bytearray()
+        await task.refresh()
+        with suppress(Unreachable, NomadError, KeyError):
+            if task.allocation and task.allocation["ClientStatus"] != "lost":
+                size = (await task.files())["log"]["Size"]
+                start = max(0, size + start) if start < 0 else start
+                await task.copy("log", start, min(size, start + 8 * KEPT_LOG_BYTES), data.extend)
+        return bytes(data)
+
+    async def prepare(self, member: Member) -> None:
+        try:
+            placement = self._engine.cluster.place(member.worker.spec)
+            job = render.render_member(member, placement, self._engine.options.grace)
+            await self._task(member.worker.id).register(job)
+        except (StartFailed, NoNode) as error:
+            self._refuse(member, error)
+
+    async def launch(self, member: Member, seat: Seat | None) -> None:
+        task = self._task(member.worker.id)
+        if not await rival_of(task, member.worker):
+            try:
+                await deliver(
+                    task, member.worker, self._transfer(member.token), launch.member_setup(member)
+                )
+            except StartFailed as error:
+                await self.stop(member.worker.id)
+                self._refuse(member, error)
+
+    def _refuse(self, member: Member, error: Exception) -> None:
+        self._refused[member.worker.id] = ended(
+            Ending(outcome=Outcome.START_FAILED, detail=str(error)), None
+        )
+
+    def _transfer(self, token: str) -> Transfer:
+        """Shared by the members that one pass launches; a later pass packs the files again."""
+        made, transfer = self._transfers.get(token, (0.0, None))
+        if transfer is None or time.monotonic() - made > 1:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            transfer = Transfer(self.folder)
+            self._transfers[token] = time.monotonic(), transfer
+        return transfer
+
+    async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
+        async def content() -> AsyncIterator[bytes]:
+            for start in range(0, len(peers), 65536):
+                yield peers[start : start + 65536].encode()
+
+        async def send(worker_id: str) -> None:
+            with suppress(Unreachable):  # The next pass finds it outdated still.
+                await self._task(worker_id).shell(
+                    launch.REPLACE_PEERS, digest(peers), stdin=content()
+                )
+
+        await asyncio.gather(*map(send, outdated))
+
+    async def stop(self, worker_id: str) -> None:
+        task = self._task(worker_id)
+        with suppress(Unreachable, NomadError):
+            if (
+                task.allocation
+                and "go" in await task.files()
+                and (await task.shell(STOP, ""))[0] == 0
+            ):
+                return
+        await self._api.send("DELETE", f"/v1/job/{worker_id}")
+
+    async def remove(self, worker_id: str) -> None:
+        token, index, _ = worker_id.rsplit("-", 2)
+        if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES):
+            (log := self.log_file(token, int(index))).parent.mkdir(parents=True, exist_ok=True)
+            with log.open("ab") as file:
+                file.write(tail)
+        await purge(self._api, worker_id)
+        self._tasks.pop(worker_id, None)
+        self._refused.pop(worker_id, None)
+
+    async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
+        """By one more member on each node, whose command deletes its own data."""
+        up = {
+            node.id for node in self._engine.cluster.nodes if node.is_settled and node.is_eligible
+        }
+        wipers = {
+            each.worker.id: replace(
+                each,
+                ports={},
+                ready=None,
+                worker=replace(each.worker, command=("/bin/sh", "-c", _WIPE), inputs=()),
+            )
+            for each in homes
+        }
+        await asyncio.gather(*(self.prepare(each) for each in wipers.values() if each.node in up))
+        deadline = time.monotonic() + WIPE_SECONDS
+        while time.monotonic() < deadline:
+            seen = await self.observe(token, wipers)
+            if all(each.stage is Stage.ENDED for each in seen.values()):
+                break
+            waiting = [
+                wipers[name] for name in wipers.keys() & seen if seen[name].stage is Stage.WAITING
+            ]
+            await asyncio.gather(asyncio.sleep(0.3), *(self.launch(each, None) for each in waiting))
+        await self._engine.discard(token)
+        wiped = {name for name, each in seen.items() if each.outcome is Outcome.OK}
+        return [
+            f"yurt-data/{token}/{each.index} stays in Nomad's data folder on the node {each.node}"
+            for name, each in wipers.items()
+            if name not in wiped
+        ]
+
+    def _task(self, job_id: str) -> Task:
+        if job_id not in self._tasks:
+            self._tasks[job_id] = Task(self._api, job_id, asyncio.Event()), None
+        return self._tasks[job_id][0]

@@ -1,0 +1,87 @@
+"""Who holds which index of a pool. Every process that tends the pool shares this one document."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from yurt.spec.model import MemberSpec, Pool
+
+
+class Phase(StrEnum):
+    VACANT = "vacant"  # The latest generation is known to be over, or is lost.
+    ACTIVE = "active"
+    STOPPING = "stopping"
+
+
+class Slot(Struct, kw_only=True, omit_defaults=True):
+    """An index, and all that goes with it from one holder to the next."""
+
+    index: int
+    wanted: bool = False
+    phase: Phase = Phase.VACANT
+    generation: int = 0
+    revision: str = ""
+    node: str | None = None
+    node_name: str | None = None
+    address: str | None = None
+    homes: list[str] = []  # Nodes that may have its data.
+    ports: dict[str, int] = {}
+    memory: int | None = None  # Once it has had to grow.
+    since: float = 0.0  # When this generation was decided on, or launched.
+    launched: bool = False
+    proven: bool = False  # Has been ready with this revision.
+    on_trial: bool = False  # Was replaced by an update, and has not been ready since.
+    unwanted_since: float | None = None
+    failures: int = 0  # In a row.
+    failure: str | None = None  # How the latest generation ended, until the next begins.
+    earlier_failure: str | None = None  # Then this, until it is ready.
+    not_before: float = 0.0
+
+
+class Roster(Struct, kw_only=True, omit_defaults=True):
+    token: str  # Starts the id of each member, and names the folder of their data.
+    pool: Pool
+    workspace: str
+    mode: str = ""  # "up", "down", or neither if only runs have ever started it.
+    borrowers: list[str] = []  # Runs that need it now.
+    count: int | None = None  # Holds over the file's.
+    consul: str | None = None
+    retired: dict[str, MemberSpec] = {}  # Earlier revisions that members still have.
+    slots: list[Slot] = []
+
+    @property
+    def is_active(self) -> bool:
+        return self.mode == "up" or bool(self.borrowers)
+
+    @property
+    def size(self) -> int:
+        """How many members a pool with a count should have."""
+        return self.pool.count if self.count is None else self.count
+
+    def worker_id(self, slot: Slot) -> str:
+        return f"{self.token}-{slot.index}-{slot.generation}"
+
+    def name_of(self, slot: Slot) -> str:
+        return f"{self.pool.name}-{slot.index}"
+
+    def spec_of(self, slot: Slot) -> MemberSpec:
+        return self.retired.get(slot.revision, self.pool.member)
+
+    def adopt(self, pool: Pool) -> None:
+        """Make this the definition that members are brought to."""
+        known = self.retired | {self.pool.member.revision(): self.pool.member}
+        in_use = {slot.revision for slot in self.slots} - {pool.member.revision()}
+        self.retired = {revision: spec for revision, spec in known.items() if revision in in_use}
+        self.pool = pool
+
+    def peers(self) -> str:
+        """A line for each member whose address is known."""
+        return "".join(
+            " ".join(
+                [self.pool.name, str(slot.index), self.name_of(slot), slot.address]
+                + [f"{name}={number}" for name, number in slot.ports.items()]
+            )
+            + "\n"
+            for slot in self.slots
+            if slot.wanted and slot.address
+        )

@@ -1,0 +1,1 @@
+"""Keeps the members of pools running."""

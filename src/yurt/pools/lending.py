@@ -1,0 +1,92 @@
+"""Pools for the length of a run."""
+
+import asyncio
+from collections.abc import Sequence
+
+from yurt.engines.base import Engine, Say
+from yurt.errors import InputError
+from yurt.policy.roster import Roster
+from yurt.pools import operations
+from yurt.pools.tender import Tender
+from yurt.runs.state import Lender, PoolsNotReady
+from yurt.spec.model import Job, Project
+from yurt.spec.units import format_duration
+from yurt.store.store import Store
+
+
+class PoolLender(Lender):
+    def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
+        self._tender = Tender(store, engine, project, say)
+        self._say = say
+        self._asked: dict[str, asyncio.Task[str]] = {}
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        project, capacity = self._tender.project, self._tender.engine.capacity
+        operations.refuse_misfits(
+            self._tender,
+            operations.with_needs(project, {name for job in jobs for name in job.pools}),
+        )
+        for job in jobs if capacity else ():
+            pools = [
+                (pool.member.worker, 1 if pool.per_node else pool.count)
+                for pool in operations.with_needs(project, job.pools)
+            ]
+            cpu = job.worker.cpu + sum(spec.cpu * count for spec, count in pools)
+            memory = (job.worker.declared or 0) + sum(
+                (spec.declared or 0) * count for spec, count in pools
+            )
+            if capacity and (round(cpu, 3) > capacity.cpu or memory > capacity.memory):
+                raise InputError(
+                    f"{job.name} can never start: it does not fit beside "
+                    f"{', '.join(job.pools)}; lower its cpu or memory"
+                )
+
+    async def borrow(self, names: Sequence[str], token: str) -> str:
+        for name in names:
+            if name not in self._asked:
+                self._asked[name] = asyncio.create_task(self._bring(name, token))
+        return "".join([await asyncio.shield(self._asked[name]) for name in names])
+
+    async def _bring(self, name: str, token: str) -> str:
+        tender = self._tender
+        pools, started = operations.with_needs(tender.project, [name]), False
+
+        def join(roster: Roster) -> None:
+            nonlocal started
+            if started := roster.mode != "up":
+                if not roster.is_active:
+                    tender.take_from_file(roster)
+                roster.borrowers = sorted({*roster.borrowers, token})
+
+        for pool in pools:
+            await tender.edit(pool.name, join)
+        timeout = pools[-1].timeout
+        status = await operations.tend_until(
+            tender, name, lambda now: now.ready, timeout, restarts=started
+        )
+        if status.ready:
+            return status.peers
+        await self._leave([name], token)
+        raise PoolsNotReady(
+            f"the pool {name} was not ready in {format_duration(timeout)}: "
+            + "; ".join(status.missing()[:10])
+        )
+
+    async def give_back(self, token: str) -> None:
+        for task in self._asked.values():
+            task.cancel()
+        await asyncio.gather(*self._asked.values(), return_exceptions=True)
+        self._asked.clear()
+        pools = operations.with_needs(self._tender.project, self._tender.project.pools)
+        await self._leave([pool.name for pool in reversed(pools)], token)
+
+    async def _leave(self, names: list[str], token: str) -> None:
+        def leave(roster: Roster) -> None:
+            roster.borrowers = [each for each in roster.borrowers if each != token]
+
+        for name in names:
+            if (roster := await self._tender.roster(name)) and token in roster.borrowers:
+                await self._tender.edit(name, leave)
+                status = await operations.await_stop(self._tender, name)
+                if status.members and not status.up:
+                    self._say(f"{name} has not stopped yet; see: yurt pool status {name}")

@@ -1,0 +1,149 @@
+"""What people and runs ask of pools. Each makes passes until what was asked for holds."""
+
+import asyncio
+import graphlib
+import time
+from collections.abc import Callable, Iterable
+
+from yurt.errors import InputError, suggest
+from yurt.policy.roster import Roster
+from yurt.pools.status import PoolStatus
+from yurt.pools.tender import Tender
+from yurt.spec.faults import place
+from yurt.spec.model import Pool, Project
+from yurt.spec.units import format_size
+
+PASS_SECONDS = 0.2
+STOP_SECONDS = 120.0
+
+
+def with_needs(project: Project, names: Iterable[str]) -> list[Pool]:
+    """These pools and those that they need, the needed first."""
+    edges: dict[str, tuple[str, ...]] = {}
+    unvisited = list(names)
+    while unvisited:
+        if (name := unvisited.pop()) not in edges:
+            if name not in project.pools:
+                raise InputError(f"unknown pool '{name}'; {suggest(name, project.pools)}")
+            edges[name] = project.pools[name].needs
+            unvisited += edges[name]
+    return [project.pools[name] for name in graphlib.TopologicalSorter(edges).static_order()]
+
+
+def misfit(tender: Tender, pool: Pool, count: int | None = None) -> str | None:
+    """Why the pool can never be whole, if so."""
+    spec, capacity = pool.member.worker, tender.engine.capacity
+    reason = tender.engine.refusal(spec) or tender.members.refusal(spec)
+    count = 1 if pool.per_node else pool.count if count is None else count
+    if not reason and capacity:
+        if count > 1 and (spec.one_per_node or any(pool.member.ports.values())):
+            cause = "one_per_node" if spec.one_per_node else "a fixed port"
+            reason = f"{count} members with {cause} cannot share this machine"
+        elif (
+            round(count * spec.cpu, 3) > capacity.cpu
+            or count * (spec.declared or 0) > capacity.memory
+        ):
+            size = f"{capacity.cpu:g} CPU and {format_size(capacity.memory)}"
+            reason = f"{count} members are more than the capacity of {size}"
+    where = place(tender.project.file or "", pool.line)
+    return reason and f"{where}: the pool {pool.name} can never start: {reason}"
+
+
+def refuse_misfits(tender: Tender, pools: Iterable[Pool]) -> None:
+    if problems := [problem for pool in pools if (problem := misfit(tender, pool))]:
+        raise InputError("\n".join(problems))
+
+
+async def tend_until(
+    tender: Tender,
+    name: str,
+    done: Callable[[PoolStatus], object],
+    timeout: float,
+    *,
+    restarts: bool = False,
+) -> PoolStatus:
+    """Gives the last status, whether or not `done` held in time."""
+    deadline = time.monotonic() + timeout
+    needed = (
+        [pool.name for pool in with_needs(tender.project, [name])[:-1]]
+        if name in tender.project.pools
+        else []
+    )
+    while True:
+        for other in needed:
+            await tender.tend(other, restarts=restarts)
+        status = await tender.tend(name, restarts=restarts)
+        if done(status) or time.monotonic() >= deadline:
+            return status
+        await asyncio.sleep(PASS_SECONDS)
+
+
+def is_settled(status: PoolStatus) -> bool:
+    """Every member has been launched, or is draining, and no update is under way."""
+    moving = any(
+        each.state == "pending" or (each.state == "stopping" and not each.busy)
+        for each in status.members
+    )
+    return bool(status.halted) or not (moving or status.updating)
+
+
+async def up(tender: Tender, name: str, consul: str | None, timeout: float | None) -> PoolStatus:
+    pools = with_needs(tender.project, [name])
+    refuse_misfits(tender, pools)
+
+    def raise_it(roster: Roster) -> None:
+        if roster.pool.name == name or not roster.is_active:
+            tender.take_from_file(roster)
+            roster.count = None
+        roster.mode, roster.consul = "up", consul or roster.consul
+        for slot in roster.slots:
+            slot.failures, slot.failure = 0, None
+
+    for pool in pools:
+        await tender.tend(
+            pool.name, restarts=False
+        )  # Notes what has failed, for it to be forgiven.
+        await tender.edit(pool.name, raise_it)
+    # An update has the pool's timeout for each member.
+    status = await tend_until(
+        tender, name, lambda now: is_settled(now) or now.updating, timeout or pools[-1].timeout
+    )
+    if status.updating:
+        status = await tend_until(
+            tender, name, is_settled, timeout or pools[-1].timeout * (len(status.members) + 1)
+        )
+    return status
+
+
+async def scale(tender: Tender, name: str, count: int, timeout: float | None) -> PoolStatus:
+    pool = with_needs(tender.project, [name])[-1]
+    if pool.per_node:
+        raise InputError(
+            f"{name} has one member for each node; change its constraints, or give it a count"
+        )
+    if problem := misfit(tender, pool, count):
+        raise InputError(problem)
+
+    def resize(roster: Roster) -> None:
+        if roster.mode == "down":
+            raise InputError(f"{name} is down; start it with: yurt pool up {name}")
+        roster.mode, roster.count = "up", count
+
+    await tender.edit(name, resize)
+    return await tend_until(tender, name, is_settled, timeout or pool.timeout)
+
+
+async def down(tender: Tender, name: str) -> PoolStatus:
+    if not await tender.roster(name):
+        with_needs(tender.project, [name])
+
+    def lower(roster: Roster) -> None:
+        roster.mode, roster.borrowers = "down", []
+
+    await tender.edit(name, lower)
+    return await await_stop(tender, name)
+
+
+async def await_stop(tender: Tender, name: str) -> PoolStatus:
+    patience = STOP_SECONDS + tender.engine.options.grace
+    return await tend_until(tender, name, lambda status: status.up or not status.members, patience)

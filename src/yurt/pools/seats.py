@@ -1,0 +1,36 @@
+"""A member's place in the machine's ledger."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from yurt.engines.base import Engine, Worker
+from yurt.engines.members import Seat
+from yurt.policy.packing import Claim, Room
+from yurt.runs.admission import MachineAdmission, bury_the_dead
+from yurt.store.owners import Owner
+from yurt.store.store import Store
+
+
+class NoRoom(Exception):
+    """The message says what the member waits for."""
+
+
+@contextmanager
+def seat_for(store: Store, engine: Engine, worker: Worker) -> Iterator[Seat | None]:
+    """The seat is kept for as long as whatever inherits its lock lives."""
+    if engine.capacity is None:
+        yield None
+        return
+    # This also ends whatever is left of a generation whose warden was killed.
+    bury_the_dead(store)
+    owner = Owner(store.owners)
+    try:
+        claim = Claim(Room(round(worker.cpu * 1000), worker.memory), worker.turn)
+        admission = MachineAdmission(store, engine, owner.id, lambda _: claim)
+        admission.packer.push(worker.name, 0)
+        with store.transaction():
+            if not admission.admit():
+                raise NoRoom(admission.why_waiting(worker.name))
+        yield Seat(owner.folder, owner.lock)
+    finally:
+        owner.leave()

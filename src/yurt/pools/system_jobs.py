@@ -1,0 +1,56 @@
+"""Stable indices for the nodes of plain Nomad system jobs that ask for them in their meta."""
+
+import json
+import time
+from typing import Any
+
+from yurt.engines.base import Say
+from yurt.engines.nomad.api import Api
+from yurt.engines.nomad.variables import Variables
+from yurt.errors import InputError
+from yurt.policy.membership import assign_indices
+from yurt.spec import units
+
+OPT_IN, HOLD = "yurt_index", "yurt_index_hold"
+DEFAULT_HOLD = 600.0
+_BOOK = "yurt_index"  # The item that says which of the variable's items are yurt's.
+
+
+async def index_system_jobs(api: Api, say: Say) -> None:
+    jobs = await api.get("/v1/jobs", meta="true", filter='Type == "system"')
+    jobs = [
+        job
+        for job in jobs
+        if not job["Stop"] and (job.get("Meta") or {}).get(OPT_IN, "").lower() in ("1", "true")
+    ]
+    if jobs:
+        nodes = {node["ID"]: node for node in await api.get("/v1/nodes")}
+        for job in jobs:
+            await _index(api, job, nodes, say)
+
+
+async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say) -> None:
+    variables, path = Variables(api), f"nomad/jobs/{job['ID']}"
+    items, version = await variables.get(path)
+    allocations = await api.get(f"/v1/job/{job['ID']}/allocations") or []
+    live = {
+        each["NodeID"]
+        for each in allocations
+        if each["ClientStatus"] in ("pending", "running", "unknown")
+    }
+    book = json.loads(items.get(_BOOK, '{"indices": {}, "left": {}}'))
+    try:
+        hold = units.parse_duration(job["Meta"][HOLD]) if HOLD in job["Meta"] else DEFAULT_HOLD
+    except ValueError as error:
+        raise InputError(f"{job['ID']}: {HOLD}: {error}") from None
+    present = sorted(live & nodes.keys(), key=lambda node: nodes[node]["Name"])
+    indices, left = assign_indices(book["indices"], book["left"], present, time.time(), hold)
+    if (indices, left) == (book["indices"], book["left"]):
+        return
+    theirs = {key: value for key, value in items.items() if key not in book["indices"]}
+    ours = {node: str(index) for node, index in indices.items()} | {
+        _BOOK: json.dumps({"indices": indices, "left": left})
+    }
+    if await variables.put(path, theirs | ours, version):
+        for node in indices.keys() - book["indices"].keys():
+            say(f"{job['ID']}: {nodes[node]['Name']} has the index {indices[node]}")

@@ -1,0 +1,246 @@
+"""Tends a project's pools: reads the roster, looks, decides, stores, and only then acts."""
+
+import asyncio
+import hashlib
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from yurt.engines.base import Engine, Say, Worker
+from yurt.engines.members import Member, digest, with_check
+from yurt.errors import YurtError
+from yurt.policy.reconcile import Steps, World, memory_of, reconcile
+from yurt.policy.roster import Phase, Roster, Slot
+from yurt.pools.consul import Consul
+from yurt.pools.seats import NoRoom, seat_for
+from yurt.pools.status import PoolStatus, status_of
+from yurt.runs.workers import size_variables
+from yurt.spec.model import Pool, Project
+from yurt.spec.sightings import Sighting, Stage
+from yurt.store.store import Store
+
+PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ephemeral ones.
+_ROSTER = msgspec.json.Decoder(Roster)
+
+
+class Tender:
+    def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
+        self.project = project
+        self.engine = engine
+        self.members = engine.members(store.folder / "pools")
+        self._store = store
+        self._say = say
+        self._consul = Consul(say)
+        self._largest: dict[str, int] = {}
+
+    async def roster(self, name: str) -> Roster | None:
+        blob, _ = await self.members.load(self._key(name))
+        return _ROSTER.decode(blob) if blob else None
+
+    async def edit(self, name: str, change: Callable[[Roster], None]) -> None:
+        """Change a roster, making one from the file if there is none."""
+        key = self._key(name)
+        async with self.members.exclusive(key):
+            while True:
+                blob, version = await self.members.load(key)
+                roster = (
+                    _ROSTER.decode(blob) if blob else self._new_roster(self.project.pools[name])
+                )
+                change(roster)
+                if (new := msgspec.json.encode(roster)) == blob or await self.members.save(
+                    key, new, version
+                ):
+                    return
+
+    def take_from_file(self, roster: Roster) -> None:
+        roster.adopt(self.project.pools[roster.pool.name])
+        roster.workspace = str(self.project.workspace)
+
+    async def status(self, name: str) -> PoolStatus:
+        """Changes nothing."""
+        if (roster := await self.roster(name)) is None:
+            return PoolStatus(name=name)
+        sightings = await self.members.observe(roster.token, self._members_of(roster))
+        return status_of(roster, sightings, {}, time.time())
+
+    async def tend(self, name: str, *, restarts: bool) -> PoolStatus:
+        """One pass. Any number of processes may make theirs at once."""
+        key = self._key(name)
+        async with self.members.exclusive(key):
+            while True:
+                blob, version = await self.members.load(key)
+                if blob is None:
+                    return PoolStatus(name=name)
+                roster = _ROSTER.decode(blob)
+                needed = [
+                    await self.status(other) for other in roster.pool.needs if roster.is_active
+                ]
+                world = await self._look(roster, restarts, all(each.ready for each in needed))
+                steps = reconcile(roster, world)
+                if await self._commit(key, blob, msgspec.json.encode(roster), version, steps):
+                    break
+            holdups = await self._act(roster, steps, world, "".join(each.peers for each in needed))
+        for other in needed:
+            if not other.ready:
+                holdups |= {slot.index: f"waits for the pool {other.name}" for slot in roster.slots}
+        status = status_of(roster, world.sightings, holdups, time.time())
+        await self._consul.announce(roster, status)
+        return status
+
+    async def purge(self, name: str) -> list[str]:
+        """Delete the data of a pool that is down. Gives a line for what has to stay."""
+        if (roster := await self.roster(name)) is None:
+            return []
+        homes = []
+        for slot in roster.slots:
+            for number, node in enumerate(slot.homes, 1):
+                home = msgspec.structs.replace(slot, node=node, generation=slot.generation + number)
+                homes.append(self.member(roster, home))
+        left = await self.members.wipe(roster.token, homes)
+
+        def start_afresh(stored: Roster) -> None:
+            # A new token too, so that data on a node that is down never comes back.
+            if stored.token == roster.token and not stored.is_active:
+                stored.token, stored.slots, stored.retired = _new_token(), [], {}
+
+        await self.edit(name, start_afresh)
+        return left
+
+    async def _look(self, roster: Roster, restarts: bool, may_launch: bool) -> World:
+        spec = roster.pool.member.worker
+        hosts = {host.id: host for host in await self.members.hosts(spec)}
+        if hosts:
+            self._largest[roster.token] = self.engine.largest(spec).memory
+        sightings = await self.members.observe(roster.token, self._members_of(roster))
+        ports = self._free_ports(roster, await self._ports_of_others(roster))
+        return World(
+            hosts=hosts,
+            sightings=sightings,
+            now=time.time(),
+            largest_memory=self._largest_for(roster),
+            new_port=ports.__next__,
+            restarts=restarts,
+            may_launch=may_launch,
+        )
+
+    async def _commit(self, key: str, old: bytes, new: bytes, version: int, steps: Steps) -> bool:
+        """Whether the roster that was read still stands, now that the members have been seen."""
+        if new != old:
+            return await self.members.save(key, new, version)
+        acts = steps.prepare or steps.launch or steps.stop or steps.remove
+        return not acts or (await self.members.load(key))[1] == version
+
+    async def _act(
+        self, roster: Roster, steps: Steps, world: World, needed_peers: str
+    ) -> dict[int, str]:
+        for line in steps.news:
+            self._say(line)
+        members, peers = self.members, roster.peers() + needed_peers
+        holdups: dict[int, str] = {}
+
+        async def launch(slot: Slot) -> None:
+            member = self.member(roster, slot, peers)
+            try:
+                with seat_for(self._store, self.engine, member.worker) as seat:
+                    await members.launch(member, seat)
+            except NoRoom as reason:
+                holdups[slot.index] = str(reason)
+
+        await asyncio.gather(*map(members.remove, steps.remove))
+        await asyncio.gather(
+            *(members.stop(roster.worker_id(slot)) for slot in steps.stop),
+            *(members.prepare(self.member(roster, slot)) for slot in steps.prepare),
+            *map(launch, steps.launch),
+        )
+        if roster.is_active and (
+            outdated := _with_other_peers(roster, world.sightings, digest(peers))
+        ):
+            await members.publish(roster.token, peers, outdated)
+        return holdups
+
+    def member(self, roster: Roster, slot: Slot, peers: str = "") -> Member:
+        spec, name = roster.spec_of(slot), roster.name_of(slot)
+        largest = self._largest_for(roster)
+        memory, cpu = memory_of(roster, slot, largest), spec.worker.cpu
+        is_elastic = spec.worker.memory is None and self.engine.elastic
+        identity = {
+            "YURT_POOL": roster.pool.name,
+            "YURT_INDEX": str(slot.index),
+            "YURT_NAME": name,
+            "YURT_GENERATION": str(slot.generation),
+            **{f"YURT_PORT_{port.upper()}": str(number) for port, number in slot.ports.items()},
+        }
+        worker = Worker(
+            id=roster.worker_id(slot),
+            name=name,
+            project=self.project.name,
+            spec=spec.worker,
+            command=with_check(spec.command, spec.ready),
+            env=spec.env | spec.worker.env | identity | size_variables(memory, cpu),
+            workspace=Path(roster.workspace),
+            memory=memory,
+            limit=spec.worker.memory_cap(cpu, largest) if is_elastic else memory,
+            cpu=cpu,
+            log=self.members.folder,  # The engine knows where a member's log belongs.
+            peers=peers,
+        )
+        return Member(
+            worker=worker,
+            token=roster.token,
+            index=slot.index,
+            node=slot.node,
+            ports=slot.ports,
+            ready=spec.ready,
+            service=spec.service,
+        )
+
+    def _largest_for(self, roster: Roster) -> int:
+        capacity = self.engine.capacity
+        return self._largest.get(roster.token) or (capacity.memory if capacity else 2**50)
+
+    def _members_of(self, roster: Roster) -> dict[str, Member]:
+        live = (slot for slot in roster.slots if slot.phase is not Phase.VACANT)
+        return {roster.worker_id(slot): self.member(roster, slot) for slot in live}
+
+    async def _ports_of_others(self, roster: Roster) -> set[int]:
+        wanted = roster.pool.member.ports
+        has_all = sum(slot.wanted and slot.ports.keys() >= wanted.keys() for slot in roster.slots)
+        if not (wanted and roster.is_active) or (
+            has_all >= roster.size and not roster.pool.per_node
+        ):
+            return set()
+        blobs = [(await self.members.load(key))[0] for key in await self.members.keys()]
+        slots = (slot for blob in blobs if blob for slot in _ROSTER.decode(blob).slots)
+        return {port for slot in slots for port in slot.ports.values()}
+
+    def _free_ports(self, roster: Roster, taken: set[int]) -> Iterator[int]:
+        taken |= {port for slot in roster.slots for port in slot.ports.values()}
+        # Each pool starts somewhere else, so that two that come up at once seldom meet.
+        start = zlib.crc32(roster.token.encode()) % len(PORTS)
+        for port in (*PORTS[start:], *PORTS[:start]):
+            if port not in taken and self.members.port_is_free(port):
+                yield port
+        raise YurtError(f"no port from {PORTS[0]} to {PORTS[-1]} is left for {roster.pool.name}")
+
+    def _new_roster(self, pool: Pool) -> Roster:
+        return Roster(token=_new_token(), pool=pool, workspace=str(self.project.workspace))
+
+    def _key(self, name: str) -> str:
+        return f"{name}-{hashlib.blake2b(self.project.name.encode(), digest_size=6).hexdigest()}"
+
+
+def _new_token() -> str:
+    return f"yurt-pool-{os.urandom(5).hex()}"
+
+
+def _with_other_peers(roster: Roster, sightings: Mapping[str, Sighting], current: str) -> list[str]:
+    active = (roster.worker_id(slot) for slot in roster.slots if slot.phase is Phase.ACTIVE)
+    return [
+        each
+        for each in active
+        if (seen := sightings.get(each)) and seen.stage is Stage.RUNNING and seen.peers != current
+    ]

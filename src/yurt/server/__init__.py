@@ -1,0 +1,1 @@
+"""What `yurt serve` runs."""

@@ -1,0 +1,140 @@
+"""Pool keys."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from yurt.errors import suggest
+from yurt.spec import units
+from yurt.spec.document import Mapping, Node, Sequence
+from yurt.spec.jobs import COMMAND_KEYS, read_command, read_worker, variables
+from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
+from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Pool
+from yurt.spec.workers import WORKER_KEYS
+
+MEMBER_CPU = 0.1
+MOST_MEMBERS = 2000
+
+
+def dns_label(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_-]{0,48}[A-Za-z0-9])?", text):
+        raise ValueError(f"'{text}' becomes part of host names; use up to 50 letters, digits and -")
+    return text
+
+
+def parse_member_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or int(text) > MOST_MEMBERS:
+        raise ValueError(f"'{text}' is not a whole number from 0 to {MOST_MEMBERS}")
+    return int(text)
+
+
+def _port_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", text):
+        raise ValueError(
+            f"'{text}' cannot name a port; use small letters, digits and _, or write 'name: number'"
+        )
+    return text
+
+
+def _port_number(text: str) -> int:
+    if text == "auto":
+        return 0
+    if (number := units.parse_count(text)) > 65535:
+        raise ValueError(f"'{text}' is not a port's number")
+    return number
+
+
+_PORT_NAMES = list_of(scalar(_port_name))
+_PORT_NUMBERS = map_of(scalar(_port_number), _port_name)
+
+
+def _read_ports(scope: Scope, node: Node, label: str) -> Any:
+    if isinstance(node, Mapping):
+        return _PORT_NUMBERS.read(scope, node, label)
+    return dict.fromkeys(_PORT_NAMES.read(scope, node, label), 0)
+
+
+_DURATION = scalar(units.parse_duration)
+_READY = record(
+    {
+        "tcp": NAME.described("A port that accepts connections."),
+        "http": NAME.described("A port, or PORT/PATH, that answers GET without an error."),
+        "path": NAME.described("The path for http."),
+        "command": COMMAND_KEYS["run"].described("Succeeds, run beside the member."),
+    }
+)
+POOL = record(
+    {
+        **COMMAND_KEYS,
+        "count": scalar(parse_member_count).described("How many members. Default: 1."),
+        "per_node": scalar(units.parse_flag).described(
+            "One on every node that meets the constraints."
+        ),
+        "ports": Kind(_read_ports, {"anyOf": [_PORT_NAMES.schema, _PORT_NUMBERS.schema]}),
+        "ready": _READY.described("How to tell that a member is ready."),
+        "quorum": scalar(units.parse_count).described("How many must be ready. Default: all."),
+        "timeout": scalar(units.parse_timeout).described("To become ready. Default: 5m."),
+        "hold": _DURATION.described("How long a departed node's index is kept. Default: 10m."),
+        "drain": _DURATION.described("How long a busy member may finish. Default: 10m."),
+        "service": scalar(dns_label).described(
+            "Its name in Nomad and Consul. Default: the pool's."
+        ),
+        "needs": list_of(NAME).described("Pools that must be ready first."),
+        **{key: kind for key, kind in WORKER_KEYS.items() if key != "retry"},
+    },
+    required=("run",),
+)
+
+
+def read_pool(scope: Scope, workers: Mapping, name: str, node: Mapping, line: int) -> Pool:
+    scope = Scope(scope.faults, scope.vars, {})
+    values = POOL.read(scope, node, f"pool {name}")
+    worker, _ = read_worker(scope, workers, f"pool {name}", node, values, cpu=MEMBER_CPU)
+    ports = values.get("ports", {})
+    per_node, count = values.get("per_node", False), values.get("count", 1)
+    if per_node and "count" in values:
+        scope.faults.add(node.values["count"].line, "count and per_node are both set; keep one")
+    if not per_node and values.get("quorum", 0) > count:
+        scope.faults.add(
+            node.values["quorum"].line, f"quorum: there are only {count} members; lower it"
+        )
+    check = (
+        _read_check(scope, node.values["ready"], values["ready"], ports)
+        if "ready" in values
+        else None
+    )
+    member = MemberSpec(
+        command=read_command(scope, node, values),
+        worker=replace(worker, retry=()),
+        env=variables("vars", scope.vars),
+        ports=ports,
+        ready=check,
+        service=values.get("service", name.replace("_", "-")),
+    )
+    optional = {
+        key: values[key] for key in ("quorum", "timeout", "hold", "drain", "needs") if key in values
+    }
+    return Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
+
+
+def _read_check(
+    scope: Scope, node: Node, values: dict[str, Any], ports: dict[str, int]
+) -> Check | None:
+    written = as_mapping(node).values
+    if len(kinds := [kind for kind in ("tcp", "http", "command") if kind in written]) != 1:
+        scope.faults.add(node.line, "ready: give exactly one of tcp, http and command")
+    elif "path" in written and kinds != ["http"]:
+        scope.faults.add(node.line, "ready: 'path' is only for http; remove it")
+    elif command := values.get("command"):
+        is_list = isinstance(written["command"], Sequence)
+        return Check(command=command if is_list else (*DEFAULT_SHELL, "-c", command))
+    elif target := values.get(kinds[0]):
+        port, _, path = target.partition("/")
+        if not port and len(ports) == 1:
+            (port,) = ports
+        if port in ports:
+            path = "/" + values.get("path", path).removeprefix("/")
+            return Check(port=port, path=path if kinds == ["http"] else None)
+        scope.faults.add(node.line, f"ready: '{port}' is not under 'ports'; {suggest(port, ports)}")
+    return None

@@ -1,0 +1,33 @@
+"""What an engine sees of nodes and pool members, for the policy to decide on."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from yurt.spec.states import Outcome
+
+
+class Host(Struct, frozen=True):
+    """A node that is up, is not draining, and suits a pool."""
+
+    id: str
+    name: str
+    address: str
+    accepts: bool = True  # False if it keeps what it runs, but takes nothing new.
+
+
+class Stage(StrEnum):
+    PLACING = "placing"  # Not on a node yet, or out of sight.
+    WAITING = "waiting"  # On a node, and yet to be launched.
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+class Sighting(Struct, frozen=True, kw_only=True):
+    stage: Stage
+    node: str | None = None
+    ready: bool = False  # Its check passes, or it has none.
+    busy: bool = False
+    outcome: Outcome | None = None
+    note: str | None = None  # Why it is not ready, or how it ended.
+    peers: str | None = None  # The digest of the peers file that it has.

@@ -1,0 +1,131 @@
+"""What is particular to one engine."""
+
+import os
+import re
+import signal
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.pools.test_pools import holders
+from tests.rigs import containers
+from tests.rigs.needs import ROOT, until
+from tests.rigs.nomad import Cluster
+from tests.rigs.pools import PoolWorkspace
+from tests.rigs.workspace import is_alive
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+locally = pytest.mark.parametrize("work", ["local"], indirect=True)
+on_nomad = pytest.mark.parametrize("work", ["nomad"], indirect=True)
+
+
+@locally
+def test_members_hold_their_share_of_the_machine(work):
+    work.pools({"big": {"needs": "p", "cpu": 2, "run": "true"}}, p=holders(count=2, memory="400MB"))
+    assert "does not fit beside p" in work.run().json["error"]
+    assert work.yurt("pool", "up", "p", "--capacity-memory=700MB").returncode == 2
+    work.pool("up", "p")
+    waiting = work.start("exec", "--capacity-memory=1000MB", "--memory=300MB", "--", "true")
+    assert "200 MiB is free" in waiting.stderr.readline()
+    work.pool("scale", "p", 1)
+    assert work.finish(waiting).returncode == 0
+
+
+@locally
+def test_a_member_does_not_outlive_its_warden(work):
+    work.pools(p=holders())
+    work.serve()
+    pid = int(work.read("p-0").split()[0])
+    os.kill(int(Path(f"/proc/{pid}/stat").read_text().split()[3]), signal.SIGKILL)
+    work.await_members("p", state=["ready"], generation=[2])
+    assert not is_alive(pid)
+    assert not (work / "clash").exists()
+
+
+@pytest.mark.parametrize("engine", ["podman", "nomad"])
+def test_a_pool_in_an_image(request, tmp_path, engine):
+    if engine == "nomad":
+        cluster = Cluster(drivers="docker")
+        request.addfinalizer(cluster.close)
+        prefix, env = cluster.sandbox.prefix, cluster.env
+    else:
+        sandbox, folder = (
+            request.getfixturevalue("sandbox"),
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True),
+        )
+        request.addfinalizer(folder.cleanup)
+        prefix, env = sandbox.prefix, containers.podman(sandbox, Path(folder.name)).env
+    serve = 'cd "$YURT_DATA_DIR"; echo $YURT_GENERATION >>lives; exec httpd -f -p $YURT_PORT_WEB'
+    fetch = 'read _ _ _ address port <"$YURT_PEERS_FILE"; printf "GET /lives HTTP/1.0\\r\\n\\r\\n" | nc $address ${port#*=}'
+    with closing(PoolWorkspace(tmp_path, prefix=prefix, env=env)) as work:
+        image = {"image": containers.IMAGE}
+        work.pools(
+            {"a": {**image, "needs": "p", "run": fetch}},
+            p={**image, "run": serve, "ports": ["web"], "ready": {"tcp": "web"}},
+        )
+        work.run()
+        assert work.run().log("a").endswith("\n\n1\n2\n")
+        work.pool("down", "p", "--purge")
+        assert work.run().log("a").endswith("\n\n1\n")
+
+
+@on_nomad
+def test_a_plain_system_job_gets_distinct_indices(cluster, work):
+    snippet = re.search(r"```hcl\n(.*?)```", (ROOT / "docs/pools.md").read_text(), re.DOTALL)[1]
+    meta, template = snippet.replace("jobs/NAME", "jobs/plain").split("# In its task.")
+    config = f'config {{\ncommand = "/bin/sh"\nargs = ["-c", "echo $YURT_INDEX >>{work.path}/trail; exec sleep 3000"]\n}}'
+    hcl = f'job "plain" {{\ntype = "system"\n{meta}\ngroup "g" {{\ntask "t" {{\ndriver = "raw_exec"\n{config}\n#{template}}}\n}}\n}}'
+    cluster.api("PUT", "/v1/var/nomad/jobs/plain", {"Items": {"password": "theirs"}})
+    cluster.api("POST", "/v1/jobs", {"Job": cluster.api("POST", "/v1/jobs/parse", {"JobHCL": hcl})})
+    until(
+        lambda: (
+            str(cluster.api("GET", "/v1/job/plain/allocations")).count("Missing: nomad.var") >= 3
+        ),
+        "the tasks to wait",
+    )
+    work.serve()
+    until(lambda: len(work.lines("trail")) == 3)
+    assert sorted(work.lines("trail")) == ["0", "1", "2"]
+    assert cluster.api("GET", "/v1/var/nomad/jobs/plain")["Items"]["password"] == "theirs"
+    cluster.api("DELETE", "/v1/job/plain?purge=true")
+
+
+@on_nomad
+def test_per_node_follows_a_drain_and_outlives_the_callers_machine(cluster, work):
+    work.pools(p=holders(per_node=True, ports=["a"]))
+    work.pool("up", "p")
+    nodes = ["client1", "client2", "client3"]
+    work.await_members("p", node=nodes, index=[0, 1, 2], state=["ready"] * 3)
+    assert sorted(each["Tags"][0] for each in cluster.api("GET", "/v1/service/p")) == [
+        "p-0",
+        "p-1",
+        "p-2",
+    ]
+    work.env["YURT_STATE_DIR"] += "-elsewhere"
+    work.serve()
+    drain = f"/v1/node/{cluster.ready_nodes()['client1']['ID']}/drain"
+    cluster.api("POST", drain, {"DrainSpec": {"Deadline": 3600 * 10**9}})
+    work.await_members("p", index=[1, 2], generation=[1, 1])
+    cluster.api("POST", drain, {"DrainSpec": None, "MarkEligible": True})
+    work.await_members("p", node=nodes, generation=[2, 1, 1], state=["ready"] * 3)
+    assert not (work / "clash").exists()
+
+
+def test_a_lost_nodes_member_is_replaced_with_a_higher_generation(tmp_path):
+    with (
+        closing(Cluster(clients=2)) as cluster,
+        closing(PoolWorkspace(tmp_path, prefix=cluster.sandbox.prefix, env=cluster.env)) as work,
+    ):
+        work.pools(
+            p={"run": "sleep 3000", "one_per_node": True},
+            each={"run": "sleep 3000", "per_node": True},
+        )
+        work.serve()
+        work.await_members("p", state=["ready"], node=["client1"])
+        work.await_members("each", state=["ready"] * 2)
+        cluster.kill("client1")
+        cluster.start_client(3)
+        work.await_members("p", state=["ready"], index=[0], generation=[2])
+        work.await_members("each", state=["ready"] * 2, index=[1, 2], node=["client2", "client3"])

@@ -1,0 +1,62 @@
+"""A workspace whose pools are taken down afterwards."""
+
+import json
+import subprocess
+
+from tests.rigs.needs import until
+from tests.rigs.workspace import Workspace
+
+
+class PoolWorkspace(Workspace):
+    def pools(self, jobs=None, **pools):
+        (draft := self / "draft").write_text(
+            json.dumps({"pools": pools, "jobs": jobs or {}}, indent=1)
+        )
+        draft.replace(self / "yurt.yaml")
+
+    def pool(self, *args):
+        done = self.yurt("pool", *args)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def members(self, name):
+        return json.loads(self.pool("status", name, "--json"))["members"]
+
+    def await_members(self, name, /, **wanted):
+        """Until the members' fields are as given, such as state=["ready", "ready"]."""
+        members = []
+
+        def are_there():
+            members[:] = self.members(name)
+            return all([each[key] for each in members] == values for key, values in wanted.items())
+
+        try:
+            until(are_there)
+        except AssertionError:
+            raise AssertionError(f"wanted {wanted}, and still have {members}") from None
+        return members
+
+    def serve(self, *args):
+        """Gives the server, with its address as `url`. Its output is in `serve.log`."""
+        with (self.root / "serve.log").open("w") as log:
+            server = self.start(
+                "serve", "--listen=127.0.0.1:0", *args, stdout=subprocess.DEVNULL, stderr=log
+            )
+        server.url = self.await_said("listening on ").split()[-1]
+        return server
+
+    def await_said(self, text):
+        log = self.root / "serve.log"
+        return until(
+            lambda: next((line for line in log.read_text().splitlines() if text in line), None),
+            text,
+        )
+
+    def close(self):
+        super().close()
+        if (self / "yurt.yaml").exists() and (
+            listed := self.yurt("pool", "status", "--json")
+        ).returncode == 0:
+            for pool in json.loads(listed.stdout):
+                if pool["members"]:
+                    self.yurt("pool", "down", pool["name"])

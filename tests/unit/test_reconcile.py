@@ -1,0 +1,236 @@
+"""Pools under random events, tended by racing processes that may stall between any two steps."""
+
+import copy
+import itertools
+import random
+
+import msgspec
+import pytest
+
+from yurt.policy.membership import assign_indices
+from yurt.policy.reconcile import World, reconcile
+from yurt.policy.roster import Phase, Roster
+from yurt.pools.status import status_of
+from yurt.spec.model import Check, MemberSpec, Memory, Pool, WorkerSpec
+from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.states import Outcome
+from yurt.spec.units import GIB, MIB
+
+
+def pool(version="1", **keys):
+    member = MemberSpec(
+        command=(version,),
+        worker=WorkerSpec(memory=Memory(100 * MIB)),
+        service="zk",
+        ports={"client": 0},
+        ready=Check(port="client"),
+    )
+    return Pool(name="zk", member=member, **keys)
+
+
+class Cluster:
+    """Keeps the promises of the Members interface, and no others."""
+
+    def __init__(self, definition, nodes="abc"):
+        self.roster = Roster(token="t", pool=definition, workspace="", mode="up")
+        self.hosts = {name: Host(name, name, f"{name}.example") for name in nodes}
+        self.workers, self.stopping, self.launches = {}, set(), []
+        self.now, self.ports = 1000.0, itertools.count(10_000)
+
+    def set(self, worker, **changes):
+        self.workers[worker] = msgspec.structs.replace(self.workers[worker], **changes)
+
+    def a_pass(self):
+        read = copy.deepcopy(self.roster)
+        yield
+        world = World(
+            hosts=dict(self.hosts),
+            sightings=dict(self.workers),
+            now=self.now,
+            largest_memory=GIB,
+            new_port=self.ports.__next__,
+        )
+        yield
+        steps = reconcile(roster := copy.deepcopy(read), world)
+        if self.roster != read:
+            return
+        self.roster = copy.deepcopy(roster)
+        for action, slot in [
+            (name, slot) for name in ("stop", "prepare", "launch") for slot in getattr(steps, name)
+        ]:
+            yield
+            getattr(self, action)(roster.worker_id(slot), slot, roster)
+        for worker in steps.remove:
+            yield
+            assert worker not in self.workers or self.workers[worker].stage is not Stage.RUNNING
+            self.workers.pop(worker, None)
+
+    def prepare(self, worker, slot, roster):
+        if (node := slot.node or next(iter(self.hosts), None)) in self.hosts:
+            self.workers.setdefault(worker, Sighting(stage=Stage.WAITING, node=node))
+
+    def launch(self, worker, slot, roster):
+        if worker in self.workers and self.workers[worker].stage is Stage.WAITING:
+            assert not self.holders(slot.index), "two live holders"
+            assert all(
+                before < slot.generation
+                for index, before, *_ in self.launches
+                if index == slot.index
+            )
+            self.launches.append(
+                (slot.index, slot.generation, roster.spec_of(slot).command[0], roster.peers())
+            )
+            self.set(worker, stage=Stage.RUNNING, ready=roster.spec_of(slot).command != ("broken",))
+
+    def stop(self, worker, slot, roster):
+        self.stopping.add(worker)
+
+    def holders(self, index):
+        return [
+            name
+            for name, seen in self.workers.items()
+            if name.split("-")[1] == str(index) and seen.stage is Stage.RUNNING
+        ]
+
+    def end(self, worker, outcome=Outcome.EXIT):
+        if worker in self.workers:
+            self.set(worker, stage=Stage.ENDED, outcome=outcome, note=outcome.value)
+
+    def lose(self, node):
+        self.hosts.pop(node, None)
+        for worker in [name for name, seen in self.workers.items() if seen.node == node]:
+            self.end(worker, Outcome.LOST)
+
+    def settle(self, passes=40, seconds=1):
+        for _ in range(passes):
+            list(self.a_pass())
+            while self.stopping:
+                self.end(self.stopping.pop(), Outcome.CANCELLED)
+            self.now += seconds
+        return status_of(self.roster, self.workers, {}, self.now)
+
+    def nodes(self):
+        return {slot.node: slot.index for slot in self.roster.slots if slot.wanted}
+
+
+@pytest.mark.parametrize("per_node", [False, True])
+@pytest.mark.parametrize("seed", range(25))
+def test_no_index_has_two_live_holders_and_nobody_is_renumbered(seed, per_node):
+    chance, cluster = random.Random(seed), Cluster(pool(count=3, per_node=per_node, hold=30))
+    racers, indices, ports = [iter(()) for _ in range(3)], {}, {}
+    for _ in range(600):
+        # The last racer is slow, and so acts on old news.
+        which = chance.choices(range(3), [10, 10, 1])[0]
+        if next(racers[which], "done") == "done":
+            racers[which] = cluster.a_pass()
+        node, worker = chance.choice("abcde"), chance.choice([*cluster.workers, ""])
+        match chance.randrange(120):
+            case 0:
+                cluster.lose(node)
+                indices.pop(node, None)
+            case 1 | 2:
+                cluster.hosts[node] = Host(node, node, f"{node}.example")
+            case 3:
+                cluster.end(worker)
+            case 4 | 5:
+                cluster.roster.count = chance.randrange(5)
+            case 6:
+                cluster.roster.adopt(
+                    pool(str(chance.randrange(3)), count=3, per_node=per_node, hold=30)
+                )
+            case number if number > 100 and cluster.stopping:
+                cluster.end(min(cluster.stopping), Outcome.CANCELLED)
+                cluster.stopping.remove(min(cluster.stopping))
+        cluster.now += 0.5
+        for slot in cluster.roster.slots:
+            assert not slot.ports or ports.setdefault(slot.index, slot.ports) == slot.ports
+            if (
+                per_node
+                and slot.wanted
+                and slot.node in cluster.hosts
+                and cluster.holders(slot.index)
+            ):
+                assert indices.setdefault(slot.node, slot.index) == slot.index
+    cluster.hosts["z"] = Host("z", "z", "z.example")
+    status = cluster.settle(seconds=20)
+    assert [(each.state, each.current) for each in status.members] == [("ready", True)] * (
+        len(cluster.hosts) if per_node else cluster.roster.size
+    )
+
+
+def test_every_node_gets_its_own_index_and_knows_all_its_peers_from_the_start():
+    cluster = Cluster(pool(per_node=True))
+    assert cluster.settle().ready
+    assert cluster.nodes() == {"a": 0, "b": 1, "c": 2}
+    peers = "zk 0 zk-0 a.example client=10000\nzk 1 zk-1 b.example client=10001\nzk 2 zk-2 c.example client=10002\n"
+    assert {launch[3] for launch in cluster.launches} == {peers}
+
+
+def test_a_departed_nodes_index_is_held_and_then_reused_first():
+    cluster = Cluster(pool(per_node=True, hold=100))
+    cluster.settle()
+    cluster.lose("a")
+    cluster.hosts["d"] = Host("d", "d", "d")
+    cluster.settle()
+    assert cluster.nodes() == {"b": 1, "c": 2, "d": 3}
+    cluster.hosts["a"] = Host("a", "a", "a")
+    cluster.settle()
+    assert cluster.nodes()["a"] == 0
+    cluster.lose("b")
+    cluster.settle(seconds=10)
+    cluster.hosts["e"] = Host("e", "e", "e")
+    cluster.settle()
+    assert cluster.nodes() == {"a": 0, "e": 1, "c": 2, "d": 3}
+    assert cluster.roster.slots[1].generation == 2
+
+
+def test_an_update_goes_one_at_a_time_and_halts_at_a_failure():
+    cluster = Cluster(pool(count=3))
+    cluster.settle()
+    cluster.roster.adopt(pool("2", count=3))
+    assert (
+        min(sum(each.state == "ready" for each in cluster.settle(1).members) for _ in range(40))
+        == 2
+    )
+    cluster.roster.adopt(pool("broken", count=3, timeout=10))
+    assert cluster.settle().halted.startswith("zk-0 ")
+    cluster.end(cluster.holders(2)[0])
+    assert [each.state for each in cluster.settle().members] == ["starting", "ready", "ready"]
+    assert cluster.launches[-1][:3] == (2, 3, "2")
+    cluster.roster.adopt(pool("2", count=3))
+    assert cluster.settle().ready
+    assert [slot.generation for slot in cluster.roster.slots] == [4, 2, 3]
+
+
+def test_failures_back_off_and_running_out_of_memory_grows_up_to_the_cap():
+    cluster = Cluster(pool())
+    (slot,), waits, sizes = cluster.settle(5).members, [], []
+    for outcome in [Outcome.EXIT] * 4 + [Outcome.OOM] * 3:
+        cluster.end(cluster.holders(slot.index)[0], outcome)
+        list(cluster.a_pass())
+        waits.append(cluster.roster.slots[0].not_before - cluster.now)
+        sizes.append((cluster.roster.slots[0].memory or 0) // MIB)
+        cluster.settle(40)
+    assert (waits, sizes) == ([0, 1, 2, 4, 0, 0, 32], [0, 0, 0, 0, 200, 400, 400])
+
+
+def test_scaling_in_takes_idle_members_first_and_drains_a_busy_one_with_a_deadline():
+    cluster = Cluster(pool(count=3, drain=100))
+    cluster.settle()
+    cluster.set("t-2-1", busy=True)
+    cluster.roster.count = 1
+    assert [each.index for each in cluster.settle().members] == [2]
+    cluster.roster.count = 0
+    assert cluster.settle().members[0].busy
+    assert cluster.settle(seconds=5).members == []
+    assert {slot.phase for slot in cluster.roster.slots} == {Phase.VACANT}
+
+
+def test_indices_for_a_plain_system_job():
+    indices, left = assign_indices({}, {}, ["a", "b", "c"], 0, 10)
+    indices, left = assign_indices(indices, left, ["b", "c", "d"], 1, 10)
+    assert (indices, left) == ({"a": 0, "b": 1, "c": 2, "d": 3}, {"a": 1})
+    assert assign_indices(indices, left, ["b", "c", "d", "e"], 11, 10) == (
+        {"e": 0, "b": 1, "c": 2, "d": 3},
+        {},
+    )
