@@ -13,20 +13,16 @@ from pathlib import Path
 from aiohttp import web
 
 NODE = {
-
-        "ID": "node",
-        "Name": "node",
-        "Status": "ready",
-        "SchedulingEligibility": "eligible",
-        "ModifyIndex": 1
-    ,
-
-        "Datacenter": "dc1",
-        "NodeClass": "",
-        "Meta": {},
-        "HTTPAddr": "127.0.0.1:4646",
-        "Attributes": {}
-    ,
+    "ID": "node",
+    "Name": "node",
+    "Status": "ready",
+    "SchedulingEligibility": "eligible",
+    "ModifyIndex": 1,
+    "Datacenter": "dc1",
+    "NodeClass": "",
+    "Meta": {},
+    "HTTPAddr": "127.0.0.1:4646",
+    "Attributes": {},
     "Drivers": {"raw_exec": {"Detected": True}},
     "NodeResources": {"Cpu": {"CpuShares": 10**7}, "Memory": {"MemoryMB": 10**7}},
 }
@@ -36,6 +32,29 @@ EVENT = {
     "DisplayMessage": "Task started by client",
     "Details": {},
     "Message": "",
+}
+USAGE = {
+    "CpuStats": {
+        "Measured": ["System Mode", "User Mode", "Percent"],
+        "Percent": 2.5,
+        "SystemMode": 0.5,
+        "UserMode": 2.0,
+        "TotalTicks": 50.0,
+        "ThrottledPeriods": 0,
+        "ThrottledTime": 0,
+    },
+    "MemoryStats": {
+        "Measured": ["RSS", "Swap"],
+        "RSS": 2**25,
+        "Cache": 0,
+        "Swap": 0,
+        "Usage": 0,
+        "MaxUsage": 0,
+        "KernelUsage": 0,
+        "KernelMaxUsage": 0,
+        "MappedFile": 0,
+    },
+    "DeviceStats": None,
 }
 
 
@@ -53,7 +72,7 @@ def file_entry(name):
 class FakeNomad:
     def __init__(self, latency):
         self.latency, self.jobs, self.variables, self.index = latency, {}, {}, 1
-        self.peers, self.connections = "", set()
+        self.peers, self.connections, self.most_connections = "", set(), 0
 
     def stub(self, job):
         counts = {"Queued": 0, "Complete": 0, "Failed": 0, "Starting": 0, "Lost": 0, "Unknown": 0}
@@ -97,6 +116,7 @@ class FakeNomad:
         self.connections = {each for each in self.connections if not each.is_closing()} | {
             request.transport
         }
+        self.most_connections = max(self.most_connections, len(self.connections))
         if len(self.connections) > 100:
             return web.Response(status=429, text="too many concurrent connections")
         await asyncio.sleep(self.latency)
@@ -144,6 +164,14 @@ class FakeNomad:
                 ]
             case "GET", ["client", "allocation", _, "checks"]:
                 return {"1": {"Check": "ready", "Status": "success", "Output": "nomad: tcp ok"}}
+            case "GET", ["job", _, "deployment"]:
+                return None
+            case "GET", ["client", "allocation", _, "stats"]:
+                return {
+                    "ResourceUsage": USAGE,
+                    "Tasks": {"job": {"ResourceUsage": USAGE, "Pids": {"1": USAGE}}},
+                    "Timestamp": 1,
+                }
             case "PUT", ["var", *names]:
                 self.variables["/".join(names)] = body | {"ModifyIndex": self.index}
                 return {}
@@ -155,6 +183,8 @@ class FakeNomad:
                     for name, each in self.variables.items()
                     if name.startswith(query["prefix"])
                 ]
+            case "GET", ["fake", "connections"]:
+                return self.most_connections
             case "PUT", ["fake", "peers"]:
                 self.peers = body
                 return {}

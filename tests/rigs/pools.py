@@ -36,17 +36,19 @@ class PoolWorkspace(Workspace):
             raise AssertionError(f"wanted {wanted}, and still have {members}") from None
         return members
 
-    def serve(self, *args):
-        """Gives the server, with its address as `url`. Its output is in `serve.log`."""
-        with (self.root / "serve.log").open("w") as log:
+    def serve(self, *args, listen="127.0.0.1:0"):
+        """Gives the server, with its address as `url`."""
+        self.log = self.root / f"serve-{len(self._started)}.log"
+        with self.log.open("w") as log:
             server = self.start(
-                "serve", "--listen=127.0.0.1:0", *args, stdout=subprocess.DEVNULL, stderr=log
+                "serve", f"--listen={listen}", *args, stdout=subprocess.DEVNULL, stderr=log
             )
         server.url = self.await_said("listening on ").split()[-1]
         return server
 
     def await_said(self, text):
-        log = self.root / "serve.log"
+        """The line with that text, from the latest server."""
+        log = self.log
         return until(
             lambda: next((line for line in log.read_text().splitlines() if text in line), None),
             text,

@@ -25,6 +25,8 @@ COMMANDS = (
     "sizes",
     "pool",
     "serve",
+    "policy",
+    "scale",
 )
 FAILED, BAD_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 EXEC_FAILED = 125

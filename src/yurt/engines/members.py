@@ -44,6 +44,11 @@ class Seat(Struct, frozen=True):
     lock: int
 
 
+class Load(Struct, frozen=True):
+    cores: float
+    memory: int
+
+
 class Members(ABC):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -74,6 +79,10 @@ class Members(ABC):
     @abstractmethod
     async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Sighting]:
         """Every worker whose id starts with the token, whether or not it is among `members`."""
+
+    @abstractmethod
+    async def load_of(self, worker_id: str) -> Load | str:
+        """What a member that has been observed uses now, or why that is not known."""
 
     def port_is_free(self, port: int) -> bool:
         return True

@@ -45,6 +45,8 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.
     borrowers: list[str] = []  # Runs that need it now.
     count: int | None = None  # Holds over the file's.
+    scaled: int | None = None  # The autoscaler's choice.
+    scaled_at: float | None = None
     consul: str | None = None
     retired: dict[str, MemberSpec] = {}  # Earlier revisions that members still have.
     slots: list[Slot] = []
@@ -56,7 +58,9 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
     @property
     def size(self) -> int:
         """How many members a pool with a count should have."""
-        return self.pool.count if self.count is None else self.count
+        if self.count is not None:
+            return self.count
+        return self.scaled if self.pool.scale and self.scaled is not None else self.pool.count
 
     def worker_id(self, slot: Slot) -> str:
         return f"{self.token}-{slot.index}-{slot.generation}"

@@ -3,76 +3,199 @@
 import asyncio
 import os
 import signal
+import socket
+import ssl
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from yurt.autoscale.journal import Journal
+from yurt.autoscale.pools import scale_pool
+from yurt.autoscale.prometheus import Prometheus
+from yurt.autoscale.scaler import Scaler, ScalerOptions
 from yurt.engines.base import EngineOptions, Say
-from yurt.engines.nomad.engine import NomadEngine
+from yurt.engines.nomad.api import Api
 from yurt.errors import InputError, YurtError
 from yurt.pools import operations
 from yurt.pools.service import PoolService, keep_doing
 from yurt.pools.system_jobs import index_system_jobs
 from yurt.pools.tender import Tender
 from yurt.runs.session import connected
+from yurt.server import metrics, pages, queries, sherpa
+from yurt.server.context import CONTEXT, Context
+from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
 from yurt.spec.model import Project
 from yurt.store.store import Store
 
-SYSTEM_JOB_SECONDS = 2.0
+GROUP_SECONDS, POOL_SECONDS, SYSTEM_JOB_SECONDS = 60.0, 10.0, 2.0
+
+Step = Callable[[], Awaitable[float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    listen: tuple[str, int]
+    host: str
+    port: int
     engine: EngineOptions
+    scaler: ScalerOptions
+    advertise: str | None = None
+    token: str | None = None
+    anonymous: bool = False
+    host_names: tuple[str, ...] = ()
+    certificate: tuple[str, str] | None = None  # With its key.
+    dashboard: bool = True
     consul: str | None = None
 
 
-def parse_listen(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536):
-        raise ValueError(f"'{text}' is not HOST:PORT")
-    return host.strip("[]") or "127.0.0.1", int(port)
-
-
-async def serve(store: Store, project: Project, options: ServerOptions, say: Say) -> None:
+async def serve(
+    store: Store, project: Project, options: ServerOptions, say: Say, detail: Say
+) -> None:
     """Until INT or TERM."""
-    host, port = options.listen
-    if host not in ("127.0.0.1", "::1", "localhost"):
+    if not (is_loopback(options.host) or options.token or options.anonymous):
         raise InputError(
-            f"--listen: {host} is not the loopback, and the server has no authentication"
+            f"anyone who can reach {options.host} could use the server; "
+            "set YURT_TOKEN, or give --allow-anonymous"
         )
-    async with connected(options.engine, say) as engine:
+    tls, stop = _tls(options.certificate), asyncio.Event()
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_listen(options.host, options.port))
+        engine = await stack.enter_async_context(connected(options.engine, say))
         pools = PoolService(Tender(store, engine, project, say), options.consul, say)
         operations.refuse_misfits(pools.tender, project.pools.values())
-
-        async def health(_: web.Request) -> web.Response:
-            return web.json_response({"status": "ok"})
-
-        app = web.Application()
-        app.router.add_get("/v1/system/health", health)
-        runner = web.AppRunner(app, access_log=None)
+        prometheus = Prometheus(options.scaler.prometheus)
+        stack.push_async_callback(prometheus.close)
+        url = _url(bool(tls), options.host, listener.getsockname()[1])
+        everywhere = options.host in ("0.0.0.0", "::")
+        address = options.advertise or (
+            _url(bool(tls), socket.getfqdn(), options.port) if everywhere else url
+        )
+        context = Context(
+            store=store,
+            pools=pools,
+            journal=Journal(store.scalings, say, detail),
+            options=options.scaler,
+            address=address,
+        )
+        steps = [
+            _every(
+                options.scaler.interval or POOL_SECONDS, partial(_scale_pools, context, prometheus)
+            )
+        ]
+        if options.engine.engine == "nomad":
+            steps += await _nomad_steps(stack, context, prometheus, say)
+        runner = web.AppRunner(_application(context, options), access_log=None, shutdown_timeout=2)
         await runner.setup()
-        try:
-            await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            raise YurtError(
-                f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}"
-            ) from None
-        say(f"listening on http://{host}:{runner.addresses[0][1]}")
-        stop = asyncio.Event()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, listener, ssl_context=tls).start()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        say(f"listening on {url}")
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(pools.run())]
-            if isinstance(engine, NomadEngine):
-
-                async def index() -> float:
-                    await index_system_jobs(engine.api, say)
-                    return SYSTEM_JOB_SECONDS
-
-                tasks.append(group.create_task(keep_doing(index, say)))
+            tasks = [
+                group.create_task(each)
+                for each in (pools.run(), *(keep_doing(step, say) for step in steps))
+            ]
             await stop.wait()
             for task in tasks:
                 task.cancel()
-        await runner.cleanup()
+
+
+async def _nomad_steps(
+    stack: AsyncExitStack, context: Context, prometheus: Prometheus, say: Say
+) -> list[Step]:
+    # Its own connections, and no patience: a decision that has had to wait is out of date.
+    api, options = Api(say), context.options
+    stack.push_async_callback(api.close)
+    place = f"{socket.gethostname()} {context.store.folder} {context.address}"
+    context.scaler = scaler = Scaler(
+        api, prometheus, context.journal, options, context.address, place, say
+    )
+
+    async def resign() -> None:
+        with suppress(YurtError, TimeoutError):
+            await asyncio.wait_for(scaler.leadership.resign(), 3)
+
+    stack.push_async_callback(resign)
+    steps: list[Step] = [
+        scaler.leadership.step,
+        *([scaler.meta.step] if options.source == "meta" else []),
+    ]
+    for step in steps:  # So that the first request already finds a leader and its policies.
+        with suppress(YurtError):
+            await step()
+    if options.autoscale:
+        steps.append(_every(options.interval or GROUP_SECONDS, scaler.evaluate))
+    return [*steps, _every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say))]
+
+
+async def _scale_pools(context: Context, prometheus: Prometheus) -> None:
+    tender, dry_run = context.pools.tender, context.options.dry_run
+    names = [
+        name
+        for name, pool in tender.project.pools.items()
+        if pool.scale or name in context.journal.latest
+    ]
+    scalings = (
+        scale_pool(tender, name, prometheus, context.journal, dry_run=dry_run) for name in names
+    )
+    for failure in filter(None, await asyncio.gather(*scalings, return_exceptions=True)):
+        raise failure
+
+
+def _every(seconds: float, action: Callable[[], Awaitable[None]]) -> Step:
+    async def step() -> float:
+        began = time.monotonic()
+        await action()
+        return max(0.1, seconds - (time.monotonic() - began))
+
+    return step
+
+
+def _application(context: Context, options: ServerOptions) -> web.Application:
+    names = {
+        *options.host_names,
+        options.host,
+        socket.gethostname(),
+        urlsplit(context.address).hostname or "",
+    }
+    checks = guard(
+        options.token, {name.lower() for name in names}, on_loopback=is_loopback(options.host)
+    )
+    app = web.Application(middlewares=[checks], client_max_size=MAX_BODY_BYTES)
+    app[CONTEXT] = context
+    app.add_routes([*sherpa.routes, *queries.routes, web.get("/metrics", metrics.exposition)])
+    if options.dashboard:
+        app.add_routes(pages.routes)
+    return app
+
+
+def _url(secure: bool, host: str, port: int) -> str:
+    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        raise YurtError(f"cannot listen on {host}:{port}: {reason}") from None
+
+
+def _tls(certificate: tuple[str, str] | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(*certificate)
+    except OSError as error:
+        raise InputError(
+            f"cannot use {' and '.join(certificate)} for TLS: {error.strerror}"
+        ) from None
+    return context

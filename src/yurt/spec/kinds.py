@@ -93,6 +93,15 @@ def scalar(parse: Callable[[str], Any], schema: Schema = ANY_SCALAR) -> Kind:
     return Kind(lambda scope, node, _: parse(scope.fill(as_scalar(node).text)), schema)
 
 
+def one_of(*words: str) -> Kind:
+    def parse(text: str) -> str:
+        if text not in words:
+            raise ValueError(f"unknown value '{text}'; {suggest(text, words)}")
+        return text
+
+    return scalar(parse, {"enum": list(words)})
+
+
 def list_of(item: Kind) -> Kind:
     """A tuple. One item may stand without the brackets."""
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 from yurt.errors import InputError, suggest
 from yurt.spec.constraints import Constraint
 from yurt.spec.rules import Rule
+from yurt.spec.scaling import ScalingPolicy
 
 DEFAULT_SHELL = ("/bin/sh", "-e")
 DEFAULT_GROWTH = 4  # memory_max, in multiples of a declared size
@@ -126,6 +127,7 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     member: MemberSpec
     count: int = 1
     per_node: bool = False
+    scale: ScalingPolicy | None = None
     quorum: int | None = None
     timeout: float = 300.0
     hold: float = 600.0

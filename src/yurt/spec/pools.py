@@ -11,22 +11,16 @@ from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.jobs import COMMAND_KEYS, read_command, read_worker, variables
 from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
 from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Pool
+from yurt.spec.scaling import SCALE
 from yurt.spec.workers import WORKER_KEYS
 
 MEMBER_CPU = 0.1
-MOST_MEMBERS = 2000
 
 
 def dns_label(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_-]{0,48}[A-Za-z0-9])?", text):
         raise ValueError(f"'{text}' becomes part of host names; use up to 50 letters, digits and -")
     return text
-
-
-def parse_member_count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or int(text) > MOST_MEMBERS:
-        raise ValueError(f"'{text}' is not a whole number from 0 to {MOST_MEMBERS}")
-    return int(text)
 
 
 def _port_name(text: str) -> str:
@@ -67,10 +61,11 @@ _READY = record(
 POOL = record(
     {
         **COMMAND_KEYS,
-        "count": scalar(parse_member_count).described("How many members. Default: 1."),
+        "count": scalar(units.parse_member_count).described("How many members. Default: 1."),
         "per_node": scalar(units.parse_flag).described(
             "One on every node that meets the constraints."
         ),
+        "scale": SCALE,
         "ports": Kind(_read_ports, {"anyOf": [_PORT_NAMES.schema, _PORT_NUMBERS.schema]}),
         "ready": _READY.described("How to tell that a member is ready."),
         "quorum": scalar(units.parse_count).described("How many must be ready. Default: all."),
@@ -92,10 +87,14 @@ def read_pool(scope: Scope, workers: Mapping, name: str, node: Mapping, line: in
     values = POOL.read(scope, node, f"pool {name}")
     worker, _ = read_worker(scope, workers, f"pool {name}", node, values, cpu=MEMBER_CPU)
     ports = values.get("ports", {})
-    per_node, count = values.get("per_node", False), values.get("count", 1)
-    if per_node and "count" in values:
-        scope.faults.add(node.values["count"].line, "count and per_node are both set; keep one")
-    if not per_node and values.get("quorum", 0) > count:
+    per_node = values.get("per_node", False)
+    count = values["scale"].min if "scale" in values else values.get("count", 1)
+    sizes = [key for key in ("count", "per_node", "scale") if values.get(key, False) is not False]
+    if len(sizes) > 1:
+        scope.faults.add(
+            node.values[sizes[1]].line, f"{' and '.join(sizes)} are both set; keep one"
+        )
+    if sizes in ([], ["count"]) and values.get("quorum", 0) > count:
         scope.faults.add(
             node.values["quorum"].line, f"quorum: there are only {count} members; lower it"
         )
@@ -113,7 +112,9 @@ def read_pool(scope: Scope, workers: Mapping, name: str, node: Mapping, line: in
         service=values.get("service", name.replace("_", "-")),
     )
     optional = {
-        key: values[key] for key in ("quorum", "timeout", "hold", "drain", "needs") if key in values
+        key: values[key]
+        for key in ("quorum", "timeout", "hold", "drain", "needs", "scale")
+        if key in values
     }
     return Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
 

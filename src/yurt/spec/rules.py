@@ -17,6 +17,7 @@ from yurt.spec.kinds import (
     as_mapping,
     list_of,
     map_of,
+    one_of,
     record,
     scalar,
 )
@@ -79,15 +80,6 @@ def _parse_cause(text: str) -> Outcome | tuple[int, int]:
     return low, high
 
 
-def _one_of(*words: str) -> Kind:
-    def parse(text: str) -> str:
-        if text not in words:
-            raise ValueError(f"unknown value '{text}'; {suggest(text, words)}")
-        return text
-
-    return scalar(parse, {"enum": list(words)})
-
-
 def _parse_jitter(text: str) -> float:
     if text.lower() in ("true", "false"):
         return 0.5 if units.parse_flag(text) else 0.0
@@ -135,7 +127,7 @@ def _installed_modifier(name: str) -> str:
 _DURATION = scalar(units.parse_duration)
 _CURVE = record(
     {
-        "curve": _one_of(*get_args(Curve)),
+        "curve": one_of(*get_args(Curve)),
         "base": _DURATION,
         "max": _DURATION,
         "jitter": scalar(_parse_jitter),
@@ -155,7 +147,7 @@ _RULE = record(
         "when": list_of(scalar(_parse_cause)).described("Outcomes, codes and ranges of codes."),
         "attempts": scalar(units.parse_count).described("Tries in all; 1 means never retry."),
         "wait": Kind(_read_wait, {"anyOf": [_DURATION.schema, _CURVE.schema]}),
-        "then": _one_of("fail", "pause").described("What to do when the tries are spent."),
+        "then": one_of("fail", "pause").described("What to do when the tries are spent."),
         "memory": _step(units.parse_size, rising=True),
         "memory_per_cpu": _step(units.parse_size, rising=True),
         "timeout": _step(units.parse_timeout, rising=False),

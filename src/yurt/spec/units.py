@@ -4,6 +4,7 @@ import math
 import re
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+MOST_MEMBERS = 2000
 SMALLEST_MEMORY = 4 * MIB  # Less than this cannot start a shell.
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})"
@@ -82,6 +83,12 @@ def parse_timeout(text: str) -> float:
 def parse_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or int(text) < 1:
         raise ValueError(f"'{text}' is not a whole number from 1 up")
+    return int(text)
+
+
+def parse_member_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or int(text) > MOST_MEMBERS:
+        raise ValueError(f"'{text}' is not a whole number from 0 to {MOST_MEMBERS}")
     return int(text)
 
 

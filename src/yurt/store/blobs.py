@@ -1,4 +1,4 @@
-"""Tables whose rows are values that only `policy` understands."""
+"""Tables whose rows are values that only their callers understand."""
 
 import sqlite3
 
@@ -27,6 +27,23 @@ class Sizes:
 
     def delete(self, project: str, job: str) -> None:
         self._db.execute("DELETE FROM sizes WHERE project = ? AND job = ?", (project, job))
+
+
+class Scalings:
+    """The changes of count that this machine's servers have made."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, event: str, time: float, record: str) -> None:
+        self._db.execute("INSERT INTO scalings VALUES (?, ?, ?)", (event, time, record))
+
+    def since(self, time: float) -> list[str]:
+        query = "SELECT record FROM scalings WHERE time >= ? ORDER BY time DESC"
+        return [record for (record,) in self._db.execute(query, (time,))]
+
+    def delete_before(self, time: float) -> None:
+        self._db.execute("DELETE FROM scalings WHERE time < ?", (time,))
 
 
 class Ledger:

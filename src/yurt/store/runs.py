@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.errors import InputError
 from yurt.spec.model import Project
@@ -178,6 +180,23 @@ class Runs:
     def status_counts(self, run: int) -> dict[Status, int]:
         query = "SELECT status, count(*) FROM jobs WHERE run = ? GROUP BY status"
         return {Status(status): count for status, count in self._db.execute(query, (run,))}
+
+    def counts(self) -> dict[str, int]:
+        """Runs by status."""
+        query = "SELECT status, count(*) FROM runs WHERE ended IS NOT NULL GROUP BY status"
+        counts = Counter[str](dict(self._db.execute(query)))
+        counts.update(run.status.value for run in self._headers("ended IS NULL", ()))
+        return counts
+
+    def attempts_of(self, project: str, job: str, most: int = 100) -> list[AttemptResult]:
+        """A job's latest attempts over all runs, the oldest first."""
+        rows = self._db.execute(
+            "SELECT record FROM runs CROSS JOIN jobs ON run = runs.id"
+            " JOIN attempts ON job = jobs.id"
+            " WHERE project = ? AND name = ? ORDER BY runs.id DESC, number DESC LIMIT ?",
+            (project, job, most),
+        ).fetchall()
+        return [replace(_ATTEMPT.decode(record), log=None) for (record,) in reversed(rows)]
 
     def job_names(self, run: int) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM jobs WHERE run = ?", (run,))]

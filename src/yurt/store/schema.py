@@ -40,6 +40,13 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             history BLOB NOT NULL,  -- MessagePack
             PRIMARY KEY (project, job)
         )""",
+        "CREATE INDEX runs_by_project ON runs (project, id)",
+        """CREATE TABLE scalings (
+            id TEXT PRIMARY KEY,
+            time REAL NOT NULL,
+            record TEXT NOT NULL  -- JSON
+        )""",
+        "CREATE INDEX scalings_by_time ON scalings (time)",
         """CREATE TABLE ledger (
             owner TEXT PRIMARY KEY,
             share TEXT NOT NULL,  -- Empty for the machine, or the worker that a nested yurt divides

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Self
 
 from yurt.store import database
-from yurt.store.blobs import Ledger, Sizes
+from yurt.store.blobs import Ledger, Scalings, Sizes
 from yurt.store.runs import Runs
 
 
@@ -20,6 +20,7 @@ class Store:
         self._db = database.connect(self.folder)
         self.runs = Runs(self._db, self.folder)
         self.sizes = Sizes(self._db)
+        self.scalings = Scalings(self._db)
         self.ledger = Ledger(self._db)
 
     def transaction(self) -> AbstractContextManager[None]:

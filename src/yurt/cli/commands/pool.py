@@ -16,8 +16,7 @@ from yurt.pools.status import PoolStatus
 from yurt.pools.tender import Tender
 from yurt.runs.session import connected
 from yurt.spec.load import load
-from yurt.spec.pools import parse_member_count
-from yurt.spec.units import format_duration
+from yurt.spec.units import format_duration, parse_member_count
 from yurt.store.store import Store
 
 _TINTS = {"ready": "succeeded", "failed": "failed", "starting": "running"}

@@ -1,50 +1,188 @@
 import asyncio
+import json
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
+from yurt.autoscale.scaler import ScalerOptions
 from yurt.cli import options, terminal
-from yurt.server.serve import ServerOptions, parse_listen, serve
+from yurt.engines.base import Say
+from yurt.errors import InputError
+from yurt.server.serve import ServerOptions, serve
 from yurt.spec.load import load
 from yurt.spec.locate import nearest_file
 from yurt.spec.model import Project
 from yurt.store.store import Store
 
+_LEVELS = ("debug", "info", "warn", "error", "fatal")
+_INSTEAD = {
+    "storage_consul_enabled": "leave it out, and use 'yurt policy import' to fill Nomad Variables",
+    "telemetry_statsd_address": "have Prometheus scrape /metrics",
+    "telemetry_statsite_address": "have Prometheus scrape /metrics",
+    "debug_enabled": "there is no Go profiler here; --log-level=debug gives every decision",
+}
+
+
+def _parse_listen(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+        raise ValueError(f"'{text}' is not HOST:PORT")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[Any], Any]:
+    """One of Sherpa's flags, with its variable. A switch may stand alone, or be given =false."""
+    variable = "SHERPA_" + name.upper().replace("-", "_")
+    switch: dict[str, Any] = (
+        {"is_flag": False, "flag_value": "true", "metavar": "[=BOOL]"} if kind is bool else {}
+    )
+    return click.option(
+        f"--{name}",
+        type=kind,
+        envvar=variable,
+        help=help,
+        hidden=help is None,
+        default=None,
+        **switch,
+    )
+
 
 @click.command("serve")
 @click.option(
-    "--listen",
-    type=options.Parsed("HOST:PORT", parse_listen),
-    default="127.0.0.1:8000",
-    help="Default: 127.0.0.1:8000.",
+    "--listen", type=options.Parsed("HOST:PORT", _parse_listen), help="Default: 127.0.0.1:8000."
 )
+@click.option(
+    "--token", envvar="YURT_TOKEN", help="Required of every caller. Better given as $YURT_TOKEN."
+)
+@click.option("--allow-anonymous", is_flag=True, help="Listen beyond the loopback with no token.")
+@click.option(
+    "--allow-host",
+    metavar="NAME",
+    multiple=True,
+    help="A name by which browsers reach a server with no token.",
+)
+@click.option("--dry-run", is_flag=True, help="Decide on scaling, but change no count.")
 @options.file
 @options.var
 @options.consul
 @options.engine_flags
-def command(
-    listen: tuple[str, int],
-    file: str | None,
-    overrides: tuple[tuple[str, str], ...],
-    consul: str | None,
-    **engine: Any,
-) -> None:
-    """Keep the file's pools running.
+@_sherpa("autoscaler-enabled", bool, "Scale Nomad's job groups by their policies.")
+@_sherpa(
+    "autoscaler-evaluation-interval",
+    click.FloatRange(0.1, 86400),
+    "Seconds. Default: 60, and 10 for pools.",
+)
+@_sherpa("autoscaler-num-threads", click.IntRange(1))
+@_sherpa("policy-engine-api-enabled", bool)
+@_sherpa(
+    "policy-engine-nomad-meta-enabled", bool, "Take policies from group meta, not from the API."
+)
+@_sherpa(
+    "policy-engine-strict-checking-enabled",
+    bool,
+    "Hold manual scaling to the policy. Default: true.",
+)
+@_sherpa("metric-provider-prometheus-addr", str, "For external checks and demand.")
+@_sherpa("bind-addr")
+@_sherpa("bind-port", click.IntRange(0, 65535))
+@_sherpa("tls-cert-path", str, "Serve HTTPS with this certificate.")
+@_sherpa("tls-cert-key-path", str, "The certificate's key.")
+@_sherpa("cluster-name", str, "Servers with one name share a leader and policies.")
+@_sherpa("cluster-advertise-addr", str, "Where standbys send requests while this server leads.")
+@_sherpa("log-level", click.Choice(_LEVELS, case_sensitive=False), "debug gives every decision.")
+@_sherpa("log-format", click.Choice(["auto", "human", "zerolog"], case_sensitive=False))
+@_sherpa("log-use-color", bool)
+@_sherpa("ui", bool)
+@_sherpa("telemetry-prometheus", bool)
+@_sherpa("telemetry-statsd-address")
+@_sherpa("telemetry-statsite-address")
+@_sherpa("storage-consul-enabled", bool)
+@_sherpa("storage-consul-path")
+@_sherpa("debug-enabled", bool)
+def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> None:
+    """Keep pools running, scale with load, and serve the API and the dashboard.
 
-    Follows edits to the file. Stopping it stops no member.
+    Follows edits to the file, and needs none. Stopping it stops no member. It takes Sherpa's
+    server flags and SHERPA_* variables.
+
+    \b
+    Examples:
+      yurt serve
+      yurt serve --engine nomad --autoscaler-enabled --policy-engine-nomad-meta-enabled
     """
-    chosen = options.engine_options(**engine)
-    if file or nearest_file() or chosen.engine == "local":
-        project = load(file, vars=dict(overrides))
-    else:
-        project = Project(name="", workspace=Path.cwd())
+    chosen = _server_options(flags)
+    has_file = file or nearest_file()
+    project = (
+        load(file, vars=dict(overrides)) if has_file else Project(name="", workspace=Path.cwd())
+    )
+    wants_nomad = flags["policy_engine_nomad_meta_enabled"] or (
+        flags["autoscaler_enabled"] and not project.pools
+    )
+    if wants_nomad and chosen.engine.engine != "nomad":
+        raise InputError("to scale Nomad's job groups, add --engine nomad")
+    say, detail = (_logger(level, flags) for level in ("info", "debug"))
     with Store() as store:
-        asyncio.run(
-            serve(
-                store,
-                project,
-                ServerOptions(listen=listen, engine=chosen, consul=consul),
-                terminal.log,
-            )
+        asyncio.run(serve(store, project, chosen, say, detail))
+
+
+def _server_options(flags: dict[str, Any]) -> ServerOptions:
+    for name, instead in _INSTEAD.items():
+        if flags[name]:
+            raise InputError(f"--{name.replace('_', '-')} cannot be honoured: {instead}")
+    pair = flags["tls_cert_path"], flags["tls_cert_key_path"]
+    if any(pair) and not all(pair):
+        raise InputError("--tls-cert-path and --tls-cert-key-path go together")
+    port = 8000 if flags["bind_port"] is None else flags["bind_port"]
+    host, port = flags["listen"] or (flags["bind_addr"] or "127.0.0.1", port)
+    advertise = (flags["cluster_advertise_addr"] or "").rstrip("/")
+    if advertise and "://" not in advertise:
+        advertise = f"{'https' if all(pair) else 'http'}://{advertise}"
+    return ServerOptions(
+        host=host,
+        port=port,
+        engine=options.engine_options(**{name: flags[name] for name in options.ENGINE_FLAGS}),
+        scaler=_scaler_options(flags),
+        advertise=advertise or None,
+        token=flags["token"] or None,
+        anonymous=flags["allow_anonymous"],
+        host_names=flags["allow_host"],
+        certificate=pair if all(pair) else None,
+        dashboard=flags["ui"] is not False,
+        consul=flags["consul"],
+    )
+
+
+def _scaler_options(flags: dict[str, Any]) -> ScalerOptions:
+    by_api, by_meta = flags["policy_engine_api_enabled"], flags["policy_engine_nomad_meta_enabled"]
+    if by_api and by_meta:
+        raise InputError(
+            "policies come from the API or from meta, not both; enable one policy engine"
         )
+    source: Literal["api", "meta", "none"] = (
+        "meta" if by_meta else "none" if by_api is False else "api"
+    )
+    return ScalerOptions(
+        autoscale=bool(flags["autoscaler_enabled"]),
+        dry_run=flags["dry_run"],
+        interval=flags["autoscaler_evaluation_interval"],
+        source=source,
+        strict=flags["policy_engine_strict_checking_enabled"] is not False,
+        threads=flags["autoscaler_num_threads"] or 3,
+        cluster=re.sub(r"[^A-Za-z0-9_-]", "~", flags["cluster_name"] or "default")[:64],
+        prometheus=flags["metric_provider_prometheus_addr"],
+    )
+
+
+def _logger(level: str, flags: dict[str, Any]) -> Say:
+    # The server's few lines are all worth a warning, so only `debug` changes how many there are.
+    if level == "debug" and flags["log_level"] != "debug":
+        return lambda _: None
+    if flags["log_format"] != "zerolog":
+        return terminal.log
+    return lambda message: terminal.tell(
+        json.dumps({"level": level, "time": datetime.now(UTC).isoformat(), "message": message})
+    )

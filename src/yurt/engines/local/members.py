@@ -23,7 +23,7 @@ import msgspec
 
 from yurt.engines.base import Ending, EngineOptions, Worker
 from yurt.engines.local.cgroups.base import read
-from yurt.engines.members import Member, Members, Seat, digest, ended
+from yurt.engines.members import Load, Member, Members, Seat, digest, ended
 from yurt.spec.model import Check, WorkerSpec
 from yurt.spec.sightings import Host, Sighting, Stage
 from yurt.spec.states import Outcome
@@ -80,6 +80,11 @@ class LocalMembers(Members):
         with suppress(FileNotFoundError), os.scandir(self.folder / token / "members") as entries:
             return {each.name: _sight(each.path, members.get(each.name), peers) for each in entries}
         return {}
+
+    async def load_of(self, worker_id: str) -> Load | str:
+        folder = self._folder_of(worker_id)
+        text = "" if (folder / "ending").exists() else read(f"{folder}/load")
+        return msgspec.json.decode(text, type=Load) if text else "it has not been measured yet"
 
     def port_is_free(self, port: int) -> bool:
         with socket.socket() as probe, suppress(OSError):

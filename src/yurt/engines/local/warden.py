@@ -13,8 +13,11 @@ from urllib.parse import quote
 import msgspec
 
 from yurt.engines.base import Ending, Running, StartFailed
+from yurt.engines.local import watchdog
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.members import LOOPBACK, Order, replace_file
+from yurt.engines.local.supervise import Supervised
+from yurt.engines.members import Load
 from yurt.errors import YurtError
 from yurt.spec.model import Check
 from yurt.spec.states import Outcome
@@ -45,11 +48,13 @@ async def hold(order: Order) -> Ending:
 
 async def _attend(order: Order, running: Running, stop: asyncio.Task[None]) -> Ending:
     stop.add_done_callback(lambda task: task.cancelled() or running.stop(Outcome.CANCELLED))
-    checking = asyncio.create_task(_keep_checking(order))
+    assert isinstance(running, Supervised)
+    watching = asyncio.gather(_keep_checking(order), _keep_measuring(order, running))
     try:
         return await running.wait()
     finally:
-        checking.cancel()
+        watching.cancel()
+        await asyncio.gather(watching, return_exceptions=True)
 
 
 async def _appears(path: Path) -> None:
@@ -64,6 +69,17 @@ async def _keep_checking(order: Order) -> None:
         if (health := await _health(order.ready, order.ports)) != last:
             _report(order, last := health)
         await asyncio.sleep(CHECK_SECONDS if health == "ready" else POLL_SECONDS)
+
+
+async def _keep_measuring(order: Order, running: Supervised) -> None:
+    before = watchdog.cpu_seconds_of(running.pids()), running.elapsed
+    while True:
+        await asyncio.sleep(CHECK_SECONDS)
+        now = watchdog.cpu_seconds_of(running.pids()), running.elapsed
+        load = Load(max(0.0, now[0] - before[0]) / (now[1] - before[1]), running.usage() or 0)
+        (draft := order.folder / "load.new").write_bytes(msgspec.json.encode(load))
+        draft.replace(order.folder / "load")
+        before = now
 
 
 async def _health(check: Check | None, ports: dict[str, int]) -> str:

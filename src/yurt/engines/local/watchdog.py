@@ -1,5 +1,6 @@
-"""Measures a job's memory process by process, where no cgroup does it."""
+"""Measures a job process by process, where no cgroup does it."""
 
+import os
 from collections.abc import Sequence
 
 from yurt.engines.local.cgroups.base import read
@@ -20,6 +21,12 @@ def memory_of(pids: Sequence[int], *, exact_above: int) -> int:
         or _sum(f"/proc/{pid}/status", "RssAnon:")
         for pid in pids
     )
+
+
+def cpu_seconds_of(pids: Sequence[int]) -> float:
+    """Their own, and that of the children that they have waited for."""
+    fields = (read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15] for pid in pids)
+    return sum(int(ticks) for each in fields for ticks in each) / os.sysconf("SC_CLK_TCK")
 
 
 def _sum(path: str, *fields: str) -> int:

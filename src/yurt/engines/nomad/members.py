@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from yurt.engines.base import Ending, StartFailed
-from yurt.engines.members import Member, Members, Seat, digest, ended
+from yurt.engines.members import Load, Member, Members, Seat, digest, ended
 from yurt.engines.nomad import evidence, launch, render
 from yurt.engines.nomad.api import NomadError, Unreachable
 from yurt.engines.nomad.cluster import NoNode
 from yurt.engines.nomad.delivery import deliver
 from yurt.engines.nomad.running import STOP
+from yurt.engines.nomad.stats import stats_of
 from yurt.engines.nomad.task import Task, purge
 from yurt.engines.nomad.transfer import Transfer
 from yurt.engines.nomad.turns import rival_of
@@ -144,6 +145,13 @@ class NomadMembers(Members):
                 return evidence.ending_without_result(task.allocation, began="go" in files)
         has_run = any(event["Type"] == "Started" for event in evidence.events(task.allocation))
         return evidence.ending_without_result(task.allocation, began=has_run)
+
+    async def load_of(self, worker_id: str) -> Load | str:
+        allocation = self._task(worker_id).allocation
+        if not allocation or allocation["ClientStatus"] != "running":
+            return "it is not running"
+        stats = await stats_of(self._api, allocation["ID"])
+        return stats if isinstance(stats, str) else Load(stats.cores, stats.memory)
 
     async def fetch_log(self, worker_id: str, start: int) -> bytes:
         task, data = self._task(worker_id), bytearray()

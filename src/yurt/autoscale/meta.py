@@ -1,0 +1,59 @@
+"""Policies that stand in the meta of Nomad's job groups."""
+
+import asyncio
+from typing import Any
+
+from yurt.autoscale.groups import Groups
+from yurt.engines.base import Say
+from yurt.engines.nomad.api import Api
+from yurt.spec.scaling import ScalingPolicy
+from yurt.spec.sherpa import policy_from_meta
+
+
+class MetaPolicies:
+    def __init__(self, api: Api, groups: Groups, say: Say) -> None:
+        self.values: dict[str, dict[str, ScalingPolicy]] = {}
+        self._api, self._groups, self._say = api, groups, say
+        self._index = 0
+        self._versions: dict[str, int] = {}
+        self._problems: set[str] = set()
+
+    async def step(self) -> float:
+        """Wait for a change to any job, and follow it."""
+        stubs, index = await self._api.get_indexed("/v1/jobs", index=str(self._index), wait="30s")
+        alive = {stub["ID"]: stub for stub in stubs if _is_alive(stub)}
+        for name in self._versions.keys() - alive.keys():
+            del self._versions[name]
+            self.values.pop(name, None)
+        changed = [
+            name
+            for name, stub in alive.items()
+            if stub["Status"] != "pending" and self._versions.get(name) != stub["JobModifyIndex"]
+        ]
+        await asyncio.gather(*map(self._read, changed))
+        self._index = index
+        return 0.1
+
+    async def _read(self, name: str) -> None:
+        if (job := await self._groups.job(name)) is None:
+            return
+        policies = {}
+        for group, definition in job.groups.items():
+            policy, problems = policy_from_meta(definition.get("Meta"))
+            for problem in {f"{name}:{group}: {each}" for each in problems} - self._problems:
+                self._problems.add(problem)
+                self._say(problem)
+            if policy:
+                policies[group] = policy
+        self._versions[name] = job.version
+        if policies:
+            self.values[name] = policies
+        else:
+            self.values.pop(name, None)
+
+
+def _is_alive(stub: dict[str, Any]) -> bool:
+    if stub["Stop"] or stub["ID"].startswith("yurt-"):
+        return False
+    # A service that has been scaled to zero is called dead, and must still be woken.
+    return bool(stub["Status"] != "dead" or stub["Type"] == "service")

@@ -1,0 +1,69 @@
+"""Scales pools, by the same decision as Nomad groups."""
+
+import time
+
+from yurt.autoscale.journal import Journal
+from yurt.autoscale.prometheus import Prometheus
+from yurt.autoscale.scaler import meta_of, new_scaling
+from yurt.policy import scaling
+from yurt.policy.roster import Roster
+from yurt.policy.scaling import Sample, Situation
+from yurt.pools.tender import Tender
+
+
+async def scale_pool(
+    tender: Tender, name: str, prometheus: Prometheus, journal: Journal, *, dry_run: bool
+) -> None:
+    roster = await tender.roster(name)
+    if not (roster and roster.is_active and (policy := roster.pool.scale)):
+        journal.forget(name)
+        return
+    status = await tender.status(name)
+    cpu, memory = scaling.usage_of(
+        await _samples(tender, roster) if policy.cpu or policy.memory else ()
+    )
+    blocked = "it is being updated" if status.updating else None
+    if roster.count is not None:
+        blocked = f"its size was set by hand, until 'yurt pool up {name}'"
+    situation = Situation(
+        count=roster.size,
+        cpu=cpu,
+        memory=memory,
+        queries=await prometheus.read(policy.queries),
+        last_scaled=roster.scaled_at,
+        blocked=blocked,
+        wishes=previous.wishes if (previous := journal.latest.get(name)) else (),
+    )
+    journal.decided(name, decision := scaling.decide(policy, situation, time.time()))
+    if decision.desired == decision.count:
+        return
+    is_applied = False
+
+    def resize(stored: Roster) -> None:
+        nonlocal is_applied
+        # Another server may have got there first.
+        if is_applied := (stored.size, stored.scaled_at) == (roster.size, roster.scaled_at):
+            stored.scaled, stored.scaled_at = decision.desired, decision.time
+
+    if not dry_run:
+        await tender.edit(name, resize)
+    if is_applied:
+        journal.scaled(
+            new_scaling(name, decision.count, decision.desired, decision.reason, meta_of(decision))
+        )
+    else:
+        journal.held(name, "this is a dry run" if dry_run else "it has changed meanwhile")
+
+
+async def _samples(tender: Tender, roster: Roster) -> list[Sample | str]:
+    samples: list[Sample | str] = []
+    for slot in roster.slots:
+        if slot.wanted:
+            worker = tender.member(roster, slot).worker
+            load = await tender.members.load_of(worker.id)
+            samples.append(
+                f"{worker.name}: {load}"
+                if isinstance(load, str)
+                else Sample(load.cores, worker.cpu, load.memory, worker.memory)
+            )
+    return samples

@@ -1,0 +1,66 @@
+"""Instant queries, each of which must give exactly one number."""
+
+import asyncio
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import aiohttp
+
+from yurt.policy.scaling import Reading
+
+
+class Prometheus:
+    def __init__(self, address: str | None) -> None:
+        self._address = address and (address if "://" in address else f"http://{address}").rstrip(
+            "/"
+        )
+        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10))
+        self._at_once = asyncio.Semaphore(20)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def read(self, queries: Iterable[str]) -> dict[str, Reading]:
+        queries = list(queries)
+        return dict(zip(queries, await asyncio.gather(*map(self._read, queries)), strict=True))
+
+    async def _read(self, query: str) -> Reading:
+        if not self._address:
+            return Reading(problem="there is no Prometheus; give --metric-provider-prometheus-addr")
+        try:
+            async with (
+                self._at_once,
+                self._session.get(
+                    f"{self._address}/api/v1/query", params={"query": query}
+                ) as reply,
+            ):
+                return _reading(await reply.json(content_type=None))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return Reading(
+                problem=f"Prometheus does not answer ({type(error).__name__}); check its address"
+            )
+        except ValueError:
+            return Reading(problem="the answer is not Prometheus's; check its address")
+
+
+def _reading(answer: Any) -> Reading:
+    match answer:
+        case {"data": {"result": [{"value": [_, text]}]}} | {
+            "data": {"resultType": "scalar", "result": [_, text]}
+        }:
+            value = float(text)
+            return (
+                Reading(value)
+                if math.isfinite(value)
+                else Reading(problem=f"the query gives {text}")
+            )
+        case {"data": {"result": []}}:
+            return Reading(problem="the query gives no series; if that means 0, add 'or vector(0)'")
+        case {"data": {"resultType": "vector", "result": [*series]}}:
+            return Reading(
+                problem=f"the query gives {len(series)} series; combine them, as with sum()"
+            )
+        case {"error": str(error)}:
+            return Reading(problem=f"Prometheus refuses the query: {error[:200]}")
+    return Reading(problem="the query gives no instant vector")

@@ -1,0 +1,132 @@
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.cli.client import Client, path_of, with_client
+from yurt.errors import InputError
+from yurt.spec.faults import place
+from yurt.spec.scaling import ScalingPolicy, Usage
+from yurt.spec.sherpa import parse_job_policy, policy_json
+from yurt.spec.text import read_text
+from yurt.spec.units import MIB, counted
+
+group_option = click.option(
+    "--policy-group-name", "group", metavar="GROUP", help="Only this group of the job."
+)
+
+
+@click.group("policy")
+def command() -> None:
+    """Manage the scaling policies of Nomad's job groups, as Sherpa's command does."""
+
+
+@command.command()
+def init() -> None:
+    """Print a group's policy to start from."""
+    usage = Usage(out_above=75, in_below=30)
+    terminal.print_json(
+        policy_json(
+            ScalingPolicy(
+                min=4, max=16, cooldown=120, step_out=2, step_in=2, cpu=usage, memory=usage
+            )
+        )
+    )
+
+
+@command.command("list")
+@options.as_json
+@with_client
+def list_all(client: Client, as_json: bool) -> None:
+    """List every policy."""
+    policies = client.ask("GET", path_of("policies"))
+    if as_json:
+        terminal.print_json(policies)
+        return
+    keys = ("Enabled", "MinCount", "MaxCount", "Cooldown", "ScaleInCount", "ScaleOutCount")
+    rows = [
+        [terminal.harmless(f"{job}:{group}"), *(json.dumps(policy[key]) for key in keys)]
+        for job, groups in policies.items()
+        for group, policy in groups.items()
+    ]
+    terminal.say(terminal.columns([["Job:Group", *keys], *rows]) if rows else "no policies")
+
+
+@command.command()
+@click.argument("job")
+@group_option
+@with_client
+def read(client: Client, job: str, group: str | None) -> None:
+    """Print a job's policy, as 'write' takes it."""
+    terminal.print_json(client.ask("GET", path_of("policy", job, group)))
+
+
+@command.command()
+@click.argument("job")
+@click.argument("file")
+@group_option
+@with_client
+def write(client: Client, job: str, file: str, group: str | None) -> None:
+    """Set a job's policy from a JSON file, or from stdin with -."""
+    body = _read_json(file)
+    if (
+        group is None
+        and isinstance(body, dict)
+        and not all(isinstance(each, dict) for each in body.values())
+    ):
+        raise InputError(
+            f"{file} looks like one group's policy; name the group with --policy-group-name"
+        )
+    client.ask("POST", path_of("policy", job, group), body)
+    terminal.say(f"wrote the policy of {job}" + (f":{group}" if group else ""))
+
+
+@command.command()
+@click.argument("job")
+@group_option
+@with_client
+def delete(client: Client, job: str, group: str | None) -> None:
+    """Delete a job's policy."""
+    client.ask("DELETE", path_of("policy", job, group))
+    terminal.say(f"deleted the policy of {job}" + (f":{group}" if group else ""))
+
+
+@command.command("import")
+@click.argument("source")
+@with_client
+def import_all(client: Client, source: str) -> None:
+    """Take over policies from a running Sherpa's URL, or a file of its /v1/policies.
+
+    Nothing is written unless all are valid.
+    """
+    if source.startswith(("http://", "https://")):
+        policies = Client(source.removesuffix("/v1/policies"), client.tls).ask(
+            "GET", path_of("policies")
+        )
+    else:
+        policies = _read_json(source)
+    if not isinstance(policies, dict):
+        raise InputError(f"{source} is not a JSON object with a key for each job")
+    for job, groups in policies.items():
+        try:
+            parse_job_policy(groups)
+        except ValueError as error:
+            raise InputError(f"nothing was imported: {job}: {error}") from None
+    for job, groups in policies.items():
+        client.ask("POST", path_of("policy", job), groups)
+    count = sum(map(len, policies.values()))
+    terminal.say(f"imported {counted(count, 'group')} of {counted(len(policies), 'job')}")
+
+
+def _read_json(file: str) -> Any:
+    try:
+        return json.loads(
+            sys.stdin.buffer.read() if file == "-" else read_text(Path(file), limit=64 * MIB).text
+        )
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place(file, error.lineno)}: not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: not valid JSON: {error}") from None

@@ -1,0 +1,81 @@
+from datetime import datetime
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.cli.client import Client, path_of, with_client
+
+
+def _parse_meta(text: str) -> dict[str, str]:
+    pairs = [part.partition("=") for part in text.split(":")]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise ValueError(f"'{text}' is not like key=value:other=value")
+    return {key: value for key, _, value in pairs}
+
+
+@click.group("scale")
+def command() -> None:
+    """Scale Nomad's job groups by hand, as Sherpa's command does.
+
+    For a pool, see 'yurt pool scale'.
+    """
+
+
+def _add(direction: str, summary: str) -> None:
+    @command.command(direction, help=summary)
+    @click.argument("job")
+    @click.option("--group-name", "group", required=True, metavar="GROUP")
+    @click.option(
+        "--count",
+        type=click.IntRange(0),
+        default=0,
+        help="By how many. Default: the policy's step.",
+    )
+    @click.option(
+        "--meta", type=options.Parsed("K=V:K=V", _parse_meta), help="Stored with the event."
+    )
+    @with_client
+    def scale(
+        client: Client, job: str, group: str, count: int, meta: dict[str, str] | None
+    ) -> None:
+        reply = client.ask(
+            "POST", f"{path_of('scale', direction, job, group)}?count={count}", {"Meta": meta}
+        )
+        terminal.say(terminal.columns([["ID", reply["ID"]], ["EvalID", reply["EvaluationID"]]]))
+
+
+_add("in", "Lower a group's count.")
+_add("out", "Raise a group's count.")
+
+
+@command.command()
+@click.argument("event", required=False, metavar="[ID]")
+@click.option("--latest", is_flag=True, help="Only each group's latest.")
+@options.as_json
+@with_client
+def status(client: Client, event: str | None, latest: bool, as_json: bool) -> None:
+    """List scaling events, or show one."""
+    found = client.ask(
+        "GET", path_of("scale", "status", event) + ("?latest=true" if latest else "")
+    )
+    if as_json:
+        terminal.print_json(found)
+        return
+    events = [pair for groups in ([found] if event else found.values()) for pair in groups.items()]
+    rows = [
+        [
+            each["ID"],
+            terminal.harmless(group),
+            f"{each['Details']['Direction']} by {each['Details']['Count']}",
+            each["Status"],
+            each["Source"],
+            f"{datetime.fromtimestamp(each['Time'] / 1e9):%Y-%m-%d %H:%M:%S}",
+            terminal.harmless(" ".join(map("=".join, (each["Meta"] or {}).items()))),
+        ]
+        for group, each in sorted(events, key=lambda pair: -pair[1]["Time"])
+    ]
+    terminal.say(
+        terminal.columns([["ID", "Job:Group", "Change", "Status", "Source", "Time", "Meta"], *rows])
+        if rows
+        else "no events"
+    )

@@ -1,0 +1,133 @@
+"""The dashboard: pages made on the server, which load nothing from anywhere else."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from aiohttp import web
+
+from yurt.errors import InputError
+from yurt.server import charts, queries
+from yurt.server.context import CONTEXT, Context
+from yurt.server.queries import Query
+from yurt.spec.units import format_duration, format_size
+
+MOST_JOBS, MOST_EVENTS = 500, 30
+_HERE = Path(__file__).parent
+
+routes = web.RouteTableDef()
+routes.static("/ui/static", _HERE / "static")
+
+
+def _moment(value: datetime | float) -> str:
+    moment = value if isinstance(value, datetime) else datetime.fromtimestamp(value, UTC)
+    return moment.astimezone().strftime("%b %d %H:%M:%S")
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_HERE / "templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "size": lambda value: "?" if value is None else format_size(value),
+    "duration": lambda value: "?" if value is None else format_duration(value),
+    "moment": _moment,
+}
+
+
+def page(path: str, template: str) -> Callable[[Any], Any]:
+    def register(values: Callable[[Context, Query], dict[str, Any]]) -> object:
+        async def handle(request: web.Request) -> web.Response:
+            context = request.app[CONTEXT]
+            try:
+                name, status, found = (
+                    template,
+                    200,
+                    values(context, {**request.query, **request.match_info}),
+                )
+            except InputError as error:
+                name, status, found = "missing.html", 404, {"error": str(error)}
+            html = _TEMPLATES.get_template(name).render(found, context=context)
+            return web.Response(status=status, text=html, content_type="text/html")
+
+        routes.get(path)(handle)
+        return values
+
+    return register
+
+
+@routes.get("/")
+async def root(request: web.Request) -> web.Response:
+    return web.Response(status=303, headers={"Location": "/ui"})
+
+
+@page("/ui", "overview.html")
+def overview(context: Context, query: Query) -> dict[str, Any]:
+    return {
+        "runs": [
+            (run, context.store.runs.status_counts(int(run.run)))
+            for run in queries.runs(context, query)
+        ],
+        "pools": queries.pools(context, query),
+        "groups": queries.scaling(context, query),
+        "events": context.scalings()[:MOST_EVENTS],
+    }
+
+
+@page("/ui/runs/{run}", "run.html")
+def run(context: Context, query: Query) -> dict[str, Any]:
+    result = queries.run(context, query)
+    jobs = result.jobs
+    if len(jobs) > MOST_JOBS:
+        jobs = sorted(jobs, key=lambda job: job.status not in ("failed", "paused", "running"))[
+            :MOST_JOBS
+        ]
+    return {"run": result, "jobs": jobs, "span": charts.span}
+
+
+@page("/ui/runs/{run}/log", "log.html")
+def log(context: Context, query: Query) -> dict[str, Any]:
+    return {
+        "chunk": queries.log(context, query),
+        "run": query["run"],
+        "job": query["job"],
+        "attempt": query.get("attempt", ""),
+    }
+
+
+@page("/ui/sizes", "sizes.html")
+def sizes(context: Context, query: Query) -> dict[str, Any]:
+    if not (attempts := queries.sizes(context, query)):
+        raise InputError("no attempt of that job is stored")
+    top = max(max(each.memory_bytes, each.peak_bytes or 0) for each in attempts)
+    return {
+        "attempts": attempts,
+        "top": top,
+        "job": query["job"],
+        "project": query.get("project", ""),
+    }
+
+
+@page("/ui/scaling", "scaling.html")
+def scaling(context: Context, query: Query) -> dict[str, Any]:
+    history, lines = queries.history(context, query), {}
+    if points := history.points:
+        start, end = points[0].time, points[-1].time
+        lines["members"] = charts.line(
+            [(each.time, each.count) for each in points], start, end, steps=True
+        )
+        for signal in dict.fromkeys(name for each in points for name, _ in each.values):
+            values = [
+                (each.time, value)
+                for each in points
+                for name, value in each.values
+                if name == signal
+            ]
+            lines[f"{signal} %" if signal in ("cpu", "memory") else f"{signal} "] = charts.line(
+                values, start, end
+            )
+    return {"history": history, "lines": lines, "group": query["group"]}

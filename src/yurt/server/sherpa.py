@@ -1,0 +1,223 @@
+"""Sherpa's routes, in its shapes and with its words."""
+
+import json
+import uuid
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import wraps
+from typing import Any
+
+from aiohttp import web
+
+from yurt.autoscale.leadership import NotLeader
+from yurt.autoscale.records import Scaling
+from yurt.autoscale.scaler import Refusal, Scaler
+from yurt.errors import YurtError
+from yurt.server import metrics
+from yurt.server.context import CONTEXT, json_response
+from yurt.server.guard import plain
+from yurt.spec.scaling import ScalingPolicy
+from yurt.spec.sherpa import parse_job_policy, parse_policy, policy_json
+
+routes = web.RouteTableDef()
+_ENGINES = {"api": "Sherpa API", "meta": "Nomad Job Group Meta", "none": "Disabled"}
+
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+
+def on_the_leader(handler: Callable[[web.Request, Scaler], Awaitable[web.Response]]) -> Handler:
+    @wraps(handler)
+    async def handle(request: web.Request) -> web.Response:
+        context = request.app[CONTEXT]
+        if (scaler := context.scaler) is None:
+            return plain(
+                501, "policies are for Nomad's job groups; start the server with --engine nomad"
+            )
+        try:
+            if not scaler.leadership.is_leader:
+                raise NotLeader
+            return await handler(request, scaler)
+        except Refusal as refusal:
+            return plain(refusal.status, refusal.text, refusal.why)
+        except NotLeader:
+            if (leader := scaler.leadership.leader_address) in (None, context.address):
+                return plain(503, "no cluster leader found")
+            return web.Response(status=307, headers={"Location": f"{leader}{request.raw_path}"})
+        except YurtError as error:
+            return plain(500, str(error))
+
+    return handle
+
+
+def _job_json(policies: dict[str, ScalingPolicy]) -> dict[str, Any]:
+    return {group: policy_json(policy) for group, policy in sorted(policies.items())}
+
+
+@routes.get("/v1/policies")
+@on_the_leader
+async def list_policies(request: web.Request, scaler: Scaler) -> web.Response:
+    return json_response(
+        {job: _job_json(groups) for job, groups in sorted(scaler.policies.items())}
+    )
+
+
+@routes.get("/v1/policy/{job}")
+@routes.get("/v1/policy/{job}/{group}")
+@on_the_leader
+async def read_policy(request: web.Request, scaler: Scaler) -> web.Response:
+    groups, group = (
+        _job_json(scaler.policies.get(request.match_info["job"], {})),
+        request.match_info.get("group"),
+    )
+    if found := groups if group is None else groups.get(group):
+        return json_response(found)
+    raise web.HTTPNotFound
+
+
+@routes.post("/v1/policy/{job}")
+@routes.post("/v1/policy/{job}/{group}")
+@routes.put("/v1/policy/{job}")
+@routes.put("/v1/policy/{job}/{group}")
+@on_the_leader
+async def write_policy(request: web.Request, scaler: Scaler) -> web.Response:
+    _require_api_engine(scaler)
+    group, changes = request.match_info.get("group"), dict[str, ScalingPolicy | None]()
+    try:
+        body = json.loads(await request.read())
+        changes.update(parse_job_policy(body) if group is None else {group: parse_policy(body)})
+    except (ValueError, RecursionError) as error:
+        return plain(422, str(error))
+    await scaler.write_policies(request.match_info["job"], changes, merge=group is not None)
+    return web.Response(status=201)
+
+
+@routes.delete("/v1/policy/{job}")
+@routes.delete("/v1/policy/{job}/{group}")
+@on_the_leader
+async def delete_policy(request: web.Request, scaler: Scaler) -> web.Response:
+    _require_api_engine(scaler)
+    group = request.match_info.get("group")
+    await scaler.write_policies(
+        request.match_info["job"], {group: None} if group else {}, merge=bool(group)
+    )
+    return web.Response(status=204)
+
+
+def _require_api_engine(scaler: Scaler) -> None:
+    if scaler.options.source != "api":
+        raise Refusal(405, "the API policy engine is not enabled")
+
+
+@routes.post("/v1/scale/{direction:in|out}/{job}/{group}")
+@routes.put("/v1/scale/{direction:in|out}/{job}/{group}")
+@on_the_leader
+async def scale(request: web.Request, scaler: Scaler) -> web.Response:
+    try:
+        body = json.loads(await request.read() or "null") or {}
+        meta = {key.lower(): value for key, value in body.items()}.get("meta") or {}
+        if not all(isinstance(value, str) for value in meta.values()):
+            raise ValueError("every value of Meta must be text")
+    except (ValueError, AttributeError, RecursionError) as error:
+        return plain(400, f'the body must be like {{"Meta": {{"key": "value"}}}}: {error}')
+    count, path = request.query.get("count", ""), request.match_info
+    step = int(count) if count.isascii() and count.isdigit() and len(count) < 10 else None
+    event = await scaler.scale(path["job"], path["group"], path["direction"], step, meta)
+    return json_response({"ID": event.id, "EvaluationID": event.eval_id}, 201)
+
+
+def _events_json(scalings: list[Scaling]) -> dict[str, Any]:
+    # Only Nomad's groups have a colon in their name.
+    return {each.event.id: {each.group: each.event} for each in scalings if ":" in each.group}
+
+
+@routes.get("/v1/scale/status")
+@on_the_leader
+async def list_events(request: web.Request, scaler: Scaler) -> web.Response:
+    only_latest = request.query.get("latest") == "true"
+    return json_response(
+        _events_json(
+            list(scaler.latest.values.values()) if only_latest else request.app[CONTEXT].scalings()
+        )
+    )
+
+
+@routes.get("/v1/scale/status/{id}")
+@on_the_leader
+async def read_event(request: web.Request, scaler: Scaler) -> web.Response:
+    try:
+        wanted = str(uuid.UUID(request.match_info["id"]))
+    except ValueError:
+        return plain(500, f"uuid: incorrect UUID length: {request.match_info['id']}")
+    if found := _events_json(request.app[CONTEXT].scalings()).get(wanted):
+        return json_response(found)
+    raise web.HTTPNotFound
+
+
+@routes.get("/v1/system/health")
+async def health(request: web.Request) -> web.Response:
+    return json_response({"status": "ok"})
+
+
+@routes.get("/v1/system/info")
+async def info(request: web.Request) -> web.Response:
+    context = request.app[CONTEXT]
+    return json_response(
+        {
+            "NomadAddress": context.scaler.address if context.scaler else "",
+            "PolicyEngine": _ENGINES[context.options.source if context.scaler else "none"],
+            "StorageBackend": "Nomad Variables" if context.scaler else "In Memory",
+            "InternalAutoScalingEngine": context.options.autoscale,
+            "StrictPolicyChecking": context.options.strict,
+        }
+    )
+
+
+@routes.get("/v1/system/leader")
+async def leader(request: web.Request) -> web.Response:
+    context = request.app[CONTEXT]
+    address = (
+        (context.scaler.leadership.leader_address or "") if context.scaler else context.address
+    )
+    return json_response(
+        {
+            "IsSelf": context.is_leader,
+            "HAEnabled": context.scaler is not None,
+            "LeaderAddress": address.partition("://")[2],
+            "LeaderClusterAddress": address,
+        }
+    )
+
+
+@routes.get("/v1/system/metrics")
+async def system_metrics(request: web.Request) -> web.Response:
+    if request.query.get("format") == "prometheus":
+        return await metrics.exposition(request)
+    gauges, counters = [], []
+    for family in metrics.collect(request.app[CONTEXT]):
+        for sample in family.samples:
+            entry = {"Name": sample.name, "Labels": sample.labels}
+            if family.type == "counter":
+                counters.append(
+                    entry
+                    | {
+                        "Count": int(sample.value),
+                        "Sum": sample.value,
+                        "Rate": 0,
+                        "Min": 1,
+                        "Max": 1,
+                        "Mean": 1,
+                        "Stddev": 0,
+                    }
+                )
+            else:
+                gauges.append(entry | {"Value": sample.value})
+    timestamp = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S +0000 UTC")
+    return json_response(
+        {
+            "Timestamp": timestamp,
+            "Gauges": gauges,
+            "Points": [],
+            "Counters": counters,
+            "Samples": [],
+        }
+    )
