@@ -230,6 +230,13 @@ def test_exec_statuses(work, cgroups, arguments, status, tries):
     assert (done.returncode, done.stdout.count("try")) == (status, tries)
 
 
+def test_exec_takes_any_bytes(work):
+    assert (
+        work.yurt("exec", "--", "printf", "%s", os.fsdecode(b"caf\xe9"), text=False).stdout
+        == b"caf\xe9"
+    )
+
+
 def test_exec_times_out_and_reports_a_missing_program(work):
     assert work.yurt("exec", "--timeout=0.2s", "--", "sleep", "3000").returncode == 124
     assert work.yurt("exec", "--", "no-such-program").returncode == 127

@@ -14,7 +14,7 @@ from tests.rigs import containers
 from tests.rigs.needs import ROOT, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace
-from tests.rigs.workspace import is_alive
+from tests.rigs.workspace import await_file, is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 locally = pytest.mark.parametrize("work", ["local"], indirect=True)
@@ -31,6 +31,21 @@ def test_members_hold_their_share_of_the_machine(work):
     assert "200 MiB is free" in waiting.stderr.readline()
     work.pool("scale", "p", 1)
     assert work.finish(waiting).returncode == 0
+
+
+@locally
+def test_a_job_too_big_to_run_beside_a_pool_holds_up_nothing_and_runs_after_it(work):
+    uses = {"needs": ["p", "first"], "run": "true"}
+    work.pools(
+        {
+            "first": {"cpu": 0.1, "run": await_file("p-0")},
+            "big": {"needs": "first", "cpu": 2, "run": "true"},
+            "early": {"needs": "p", "cpu": 0.1, "run": "true"},
+            "uses": uses,
+        },
+        p=holders(count=2),
+    )
+    assert work.run().code == 0
 
 
 @locally

@@ -98,6 +98,7 @@ def test_an_update_is_one_at_a_time_and_a_failure_halts_it(work):
     good = (work / "yurt.yaml").read_text()
     (work / "yurt.yaml").write_text("pools: {p: {count: many}}")
     work.await_said("nothing is changed")
+    assert [each["state"] for each in work.members("p")] == ["ready"] * 2
     work.pools(p={**holders("bad", count=2, ready=ready), "run": "exit 7"})
     assert "p-0 has failed: exited with status 7" in work.await_said("halted")
     assert [(each["state"], each["generation"]) for each in work.members("p")][1] == ("ready", 2)

@@ -201,3 +201,10 @@ def test_writing_sizes_changes_nothing_else(tmp_path, encoding, newline):
 def test_a_shared_size_does_not_fall_while_a_job_that_shares_it_is_unmeasured(tmp_path):
     (file := tmp_path / "yurt.yaml").write_text(TEMPLATE.format("8GB", "8GB", "1GB"))
     assert write_sizes(yurt.load(file), {"a": 100 * MIB}).changes == []
+
+
+def test_a_size_that_a_pool_shares_is_left_alone(tmp_path):
+    text = "workers: {w: {memory: 1GB}}\njobs: {a: {run: x, worker: w}}\npools: {p: {run: x, worker: w}}"
+    (file := tmp_path / "yurt.yaml").write_text(text)
+    assert "a pool shares" in write_sizes(yurt.load(file), {"a": 100 * MIB}).left_alone[0]
+    assert file.read_text() == text

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from yurt.engines.nomad.api import Api, NomadError
+from yurt.engines.nomad.api import Api, NomadError, job_path
 from yurt.engines.nomad.stats import stats_of
 from yurt.policy.scaling import Sample
 from yurt.spec.units import MIB
@@ -92,7 +92,7 @@ class Groups:
         }
         try:
             return str(
-                (await self._api.send_once("POST", f"/v1/job/{job.id}/scale", body))["EvalID"]
+                (await self._api.send_once("POST", f"{job_path(job.id)}/scale", body))["EvalID"]
             )
         except NomadError as error:
             if "active deployment" in error.text:
@@ -103,4 +103,4 @@ class Groups:
 
     async def _get(self, job: str, part: str) -> Any:
         async with self._at_once:
-            return await self._api.get(f"/v1/job/{job}{part}")
+            return await self._api.get(job_path(job) + part)

@@ -53,7 +53,7 @@ class MetaPolicies:
 
 
 def _is_alive(stub: dict[str, Any]) -> bool:
-    if stub["Stop"] or stub["ID"].startswith("yurt-"):
+    if stub["Stop"] or (stub["Type"] == "batch" and stub["ID"].startswith("yurt-")):
         return False
     # A service that has been scaled to zero is called dead, and must still be woken.
     return bool(stub["Status"] != "dead" or stub["Type"] == "service")

@@ -7,8 +7,10 @@ from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.scaler import meta_of, new_scaling
 from yurt.policy import scaling
 from yurt.policy.roster import Roster
-from yurt.policy.scaling import Sample, Situation
+from yurt.policy.scaling import Reading, Sample, Situation
 from yurt.pools.tender import Tender
+
+JENKINS_QUERY = "jenkins"  # Stands for the builds that a pool of agents has, or that wait for it.
 
 
 async def scale_pool(
@@ -25,11 +27,14 @@ async def scale_pool(
     blocked = "it is being updated" if status.updating else None
     if roster.count is not None:
         blocked = f"its size was set by hand, until 'yurt pool up {name}'"
+    queries = await prometheus.read(policy.queries - {JENKINS_QUERY})
+    if JENKINS_QUERY in policy.queries and tender.attendant:
+        queries[JENKINS_QUERY] = Reading(await tender.attendant.demand(roster))
     situation = Situation(
         count=roster.size,
         cpu=cpu,
         memory=memory,
-        queries=await prometheus.read(policy.queries),
+        queries=queries,
         last_scaled=roster.scaled_at,
         blocked=blocked,
         wishes=previous.wishes if (previous := journal.latest.get(name)) else (),

@@ -1,5 +1,6 @@
 """Writing to people. A reader that goes away never stops a run."""
 
+import json
 import os
 import re
 import sys
@@ -51,7 +52,10 @@ def notice(message: str) -> None:
 def print_json(value: object) -> None:
     import msgspec
 
-    say(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())
+    text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
+    if not text.isascii() and sys.stdout.encoding != "utf-8":
+        text = json.dumps(json.loads(text), indent=2)
+    say(text)
 
 
 def tinted(text: str, status: str) -> str:

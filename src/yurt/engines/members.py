@@ -31,10 +31,12 @@ class Member(Struct, frozen=True, kw_only=True):
     worker: Worker
     token: str
     index: int
-    node: str | None  # None leaves the choice to the engine.
-    ports: dict[str, int]
-    ready: Check | None
-    service: str
+    node: str | None = None  # None leaves the choice to the engine.
+    ports: dict[str, int] = {}
+    ready: Check | None = None
+    service: str | None = None
+    secrets: dict[str, str] = {}  # Variables that are never stored.
+    is_disposable: bool = False  # It starts in an empty folder, and keeps no data.
 
 
 class Seat(Struct, frozen=True):
@@ -50,6 +52,9 @@ class Load(Struct, frozen=True):
 
 
 class Members(ABC):
+    #: Tells apart places whose members cannot see each other.
+    scope = ""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -142,4 +147,6 @@ def ended(ending: Ending, limit: int | None) -> Sighting:
     else:
         note = {Outcome.START_FAILED: "could not start"}.get(ending.outcome, ending.outcome.value)
     detail = f" ({ending.detail})" if ending.detail else ""
-    return Sighting(stage=Stage.ENDED, outcome=ending.outcome, note=note + detail)
+    return Sighting(
+        stage=Stage.ENDED, outcome=ending.outcome, peak=ending.peak_bytes, note=note + detail
+    )

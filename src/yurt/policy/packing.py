@@ -38,6 +38,7 @@ class Claim(Struct, frozen=True, array_like=True):
     room: Room
     turn: str | None = None  # No two claims with the same turn are held at once.
     elastic: bool = False  # May use more memory than it claims, while there is room.
+    lasting: bool = False  # A pool member, whose end nobody can wait for.
 
 
 class Hold(Struct, array_like=True):
@@ -121,6 +122,9 @@ class Packer:
         """Take the jobs that may start now, and enter them in the account."""
         holds = [hold for account in (self.account, *others) for hold in account.holds.values()]
         free = self.capacity - held(holds)
+        # Room is kept for no claim that would not fit even when every job has ended.
+        reachable = self.capacity - held(hold for hold in holds if hold.claim.lasting)
+        others = [each for each in others if each.want and reachable.holds(each.want.room)]
         turns = {hold.claim.turn for hold in holds if hold.claim.turn}
         self._recall(turns)
         starved = self._starved(free)
@@ -138,7 +142,7 @@ class Packer:
             claim = self._claim_of(name)
             if claim.turn in turns:
                 heapq.heappush(self._awaiting_turn.setdefault(claim.turn, []), entry)
-            elif free.holds(claim.room) and (spare is None or spare.holds(claim.room)):
+            elif free.holds(claim.room) and (not spare or claim.lasting or spare.holds(claim.room)):
                 free, spare = free - claim.room, spare and spare - claim.room
                 turns.update([claim.turn] if claim.turn else [])
                 # A job that goes in its own turn is not one that went ahead of the next.
@@ -153,7 +157,7 @@ class Packer:
                     spare = self._spare(self._senior_want(others, since, now), holds)
             else:
                 passed_over.append(entry)
-                if not self.account.want:
+                if not self.account.want and reachable.holds(claim.room):
                     self.account.want = Want(claim.room, since, now)
                     spare = spare or self._spare(self.account.want, holds)
         for entry in passed_over:

@@ -18,6 +18,7 @@ class PoolLender(Lender):
     def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
         self._tender = Tender(store, engine, project, say)
         self._say = say
+        self._returning: asyncio.Task[None] | None = None
         self._asked: dict[str, asyncio.Task[str]] = {}
 
     def check(self, jobs: Sequence[Job]) -> None:
@@ -72,7 +73,14 @@ class PoolLender(Lender):
             + "; ".join(status.missing()[:10])
         )
 
+    def give_back_soon(self, token: str) -> None:
+        self._returning = asyncio.create_task(self._return_all(token))
+
     async def give_back(self, token: str) -> None:
+        returning, self._returning = self._returning, None
+        await (returning or self._return_all(token))
+
+    async def _return_all(self, token: str) -> None:
         for task in self._asked.values():
             task.cancel()
         await asyncio.gather(*self._asked.values(), return_exceptions=True)

@@ -16,7 +16,9 @@ class NoRoom(Exception):
 
 
 @contextmanager
-def seat_for(store: Store, engine: Engine, worker: Worker) -> Iterator[Seat | None]:
+def seat_for(
+    store: Store, engine: Engine, worker: Worker, *, lasting: bool = True
+) -> Iterator[Seat | None]:
     """The seat is kept for as long as whatever inherits its lock lives."""
     if engine.capacity is None:
         yield None
@@ -25,7 +27,7 @@ def seat_for(store: Store, engine: Engine, worker: Worker) -> Iterator[Seat | No
     bury_the_dead(store)
     owner = Owner(store.owners)
     try:
-        claim = Claim(Room(round(worker.cpu * 1000), worker.memory), worker.turn)
+        claim = Claim(Room(round(worker.cpu * 1000), worker.memory), worker.turn, lasting=lasting)
         admission = MachineAdmission(store, engine, owner.id, lambda _: claim)
         admission.packer.push(worker.name, 0)
         with store.transaction():

@@ -1,11 +1,12 @@
 """Stable indices for the nodes of plain Nomad system jobs that ask for them in their meta."""
 
+import asyncio
 import json
 import time
 from typing import Any
 
 from yurt.engines.base import Say
-from yurt.engines.nomad.api import Api
+from yurt.engines.nomad.api import Api, job_path
 from yurt.engines.nomad.variables import Variables
 from yurt.errors import InputError
 from yurt.policy.membership import assign_indices
@@ -25,14 +26,15 @@ async def index_system_jobs(api: Api, say: Say) -> None:
     ]
     if jobs:
         nodes = {node["ID"]: node for node in await api.get("/v1/nodes")}
-        for job in jobs:
-            await _index(api, job, nodes, say)
+        indexing = (_index(api, job, nodes, say) for job in jobs)
+        for failure in filter(None, await asyncio.gather(*indexing, return_exceptions=True)):
+            raise failure
 
 
 async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say) -> None:
     variables, path = Variables(api), f"nomad/jobs/{job['ID']}"
     items, version = await variables.get(path)
-    allocations = await api.get(f"/v1/job/{job['ID']}/allocations") or []
+    allocations = await api.get(job_path(job["ID"]) + "/allocations") or []
     live = {
         each["NodeID"]
         for each in allocations

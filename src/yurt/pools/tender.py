@@ -5,14 +5,15 @@ import hashlib
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
 from yurt.engines.base import Engine, Say, Worker
 from yurt.engines.members import Member, digest, with_check
-from yurt.errors import YurtError
+from yurt.errors import InputError, YurtError
 from yurt.policy.reconcile import Steps, World, memory_of, reconcile
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.pools.consul import Consul
@@ -27,11 +28,34 @@ PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ep
 _ROSTER = msgspec.json.Decoder(Roster)
 
 
+class Attendant(ABC):
+    """Looks after members that are also nodes of Jenkins."""
+
+    @abstractmethod
+    async def busy(self, roster: Roster) -> Collection[str]:
+        """Asked first in each pass."""
+
+    @abstractmethod
+    async def admit(self, roster: Roster, name: str) -> dict[str, str]:
+        """Make ready for a member's launch, and give its secrets."""
+
+    @abstractmethod
+    async def may_stop(self, roster: Roster, name: str) -> bool: ...
+
+    @abstractmethod
+    async def tidy(self, roster: Roster) -> None: ...
+
+    @abstractmethod
+    async def demand(self, roster: Roster) -> float:
+        """The builds that its members have, or that wait for one."""
+
+
 class Tender:
     def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
         self.project = project
         self.engine = engine
         self.members = engine.members(store.folder / "pools")
+        self.attendant: Attendant | None = None
         self._store = store
         self._say = say
         self._consul = Consul(say)
@@ -116,6 +140,11 @@ class Tender:
         if hosts:
             self._largest[roster.token] = self.engine.largest(spec).memory
         sightings = await self.members.observe(roster.token, self._members_of(roster))
+        if attendant := self._attendant_of(roster):
+            busy = await attendant.busy(roster)
+            for slot in roster.slots:
+                if roster.name_of(slot) in busy and (seen := sightings.get(roster.worker_id(slot))):
+                    sightings[roster.worker_id(slot)] = msgspec.structs.replace(seen, busy=True)
         ports = self._free_ports(roster, await self._ports_of_others(roster))
         return World(
             hosts=hosts,
@@ -141,9 +170,19 @@ class Tender:
             self._say(line)
         members, peers = self.members, roster.peers() + needed_peers
         holdups: dict[int, str] = {}
+        if attendant := self._attendant_of(roster):
+            await attendant.tidy(roster)
+            steps.stop = [
+                slot
+                for slot in steps.stop
+                if await attendant.may_stop(roster, roster.name_of(slot))
+            ]
 
         async def launch(slot: Slot) -> None:
             member = self.member(roster, slot, peers)
+            if attendant:
+                secrets = await attendant.admit(roster, member.worker.name)
+                member = msgspec.structs.replace(member, secrets=secrets)
             try:
                 with seat_for(self._store, self.engine, member.worker) as seat:
                     await members.launch(member, seat)
@@ -174,6 +213,8 @@ class Tender:
             "YURT_GENERATION": str(slot.generation),
             **{f"YURT_PORT_{port.upper()}": str(number) for port, number in slot.ports.items()},
         }
+        if spec.jenkins_label and self.project.jenkins:
+            identity |= self.project.jenkins.agent_variables(name)
         worker = Worker(
             id=roster.worker_id(slot),
             name=name,
@@ -197,6 +238,11 @@ class Tender:
             ready=spec.ready,
             service=spec.service,
         )
+
+    def _attendant_of(self, roster: Roster) -> Attendant | None:
+        if roster.pool.member.jenkins_label and roster.is_active and not self.attendant:
+            raise InputError(f"{roster.pool.name} holds Jenkins agents, so no job can need it")
+        return self.attendant if roster.pool.member.jenkins_label else None
 
     def _largest_for(self, roster: Roster) -> int:
         capacity = self.engine.capacity

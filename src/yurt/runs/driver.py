@@ -55,6 +55,7 @@ class Driver:
         self._observer = observer
         self._fail_fast = fail_fast
         self._lender = lender
+        self._needing_pools = {job.name for job in opened.jobs if job.pools} - opened.done
         self._borrowing: dict[JobState, asyncio.Task[str]] = {}
         self._logs = store.runs.folder_of(opened.run)
         self._started = store.runs.header(opened.run).started.timestamp()
@@ -333,6 +334,10 @@ class Driver:
     def _conclude(self, state: JobState, status: Status, reason: str | None = None) -> None:
         self._done += 1
         self._set(state, status, reason)
+        if self._lender and state.name in self._needing_pools:
+            self._needing_pools.remove(state.name)
+            if not self._needing_pools:  # The jobs that are left may need their room.
+                self._after_commit.append(partial(self._lender.give_back_soon, self._opened.token))
         if state.attempts > 1 and status is not Status.CANCELLED:
             self._runs.set_plan(state.id, None)
 

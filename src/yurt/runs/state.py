@@ -80,6 +80,10 @@ class Lender(ABC):
         """The peers file, once the pools are ready. Raises PoolsNotReady."""
 
     @abstractmethod
+    def give_back_soon(self, token: str) -> None:
+        """Begin to `give_back`, which must still be called."""
+
+    @abstractmethod
     async def give_back(self, token: str) -> None:
         """Stop the pools that only this run kept up."""
 

@@ -21,6 +21,8 @@ from yurt.autoscale.scaler import Scaler, ScalerOptions
 from yurt.engines.base import EngineOptions, Say
 from yurt.engines.nomad.api import Api
 from yurt.errors import InputError, YurtError
+from yurt.jenkins.connect import attended
+from yurt.jenkins.provisioner import Provisioner
 from yurt.pools import operations
 from yurt.pools.service import PoolService, keep_doing
 from yurt.pools.system_jobs import index_system_jobs
@@ -88,6 +90,10 @@ async def serve(
         ]
         if options.engine.engine == "nomad":
             steps += await _nomad_steps(stack, context, prometheus, say)
+        if controller := await stack.enter_async_context(attended(pools.tender)):
+            steps.append(
+                partial(_provision, context, Provisioner(store, pools.tender, controller, say))
+            )
         runner = web.AppRunner(_application(context, options), access_log=None, shutdown_timeout=2)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -131,6 +137,10 @@ async def _nomad_steps(
     if options.autoscale:
         steps.append(_every(options.interval or GROUP_SECONDS, scaler.evaluate))
     return [*steps, _every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say))]
+
+
+async def _provision(context: Context, provisioner: Provisioner) -> float:
+    return await provisioner.step() if context.is_leader else 1.0
 
 
 async def _scale_pools(context: Context, prometheus: Prometheus) -> None:

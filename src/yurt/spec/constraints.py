@@ -55,7 +55,7 @@ class Constraint(Struct, frozen=True):
             return _ORDERINGS[self.operator](actual, self.value)
 
 
-def parse_constraint(text: str) -> Constraint:
+def parse_constraint(text: str, *, check_value: bool = True) -> Constraint:
     match = _FORM.fullmatch(text.strip())
     if not match:
         raise ValueError(f"'{text}' is not LEFT OP RIGHT; write it like 'meta.class == build'")
@@ -69,7 +69,8 @@ def parse_constraint(text: str) -> Constraint:
         raise ValueError(f"'{match[2]}' takes {'no' if value else 'a'} value on its right")
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
-    _check_value(name, value)
+    if check_value:
+        _check_value(name, value)
     return Constraint(attribute, name, value)
 
 

@@ -3,20 +3,23 @@
 import graphlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from collections.abc import Mapping as AnyMapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from yurt.errors import InputError, suggest
+from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node
 from yurt.spec.faults import Faults, place
+from yurt.spec.jenkins import JENKINS
 from yurt.spec.jobs import JOB, MAX_JOBS, check_distinct, read_family, value_name
 from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record, scalar
-from yurt.spec.locate import default_project_name, find_file
-from yurt.spec.model import Job, Pool, Project, members_by_name
+from yurt.spec.locate import FILE_NAMES, default_project_name, find_file, nearest_file
+from yurt.spec.model import Job, Pool, Project, WorkerSpec, members_by_name
 from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.text import read_text
 from yurt.spec.units import MIB
@@ -33,6 +36,7 @@ _TOP_LEVEL = {
     "workers": map_of(NAMED_WORKER).described("Named, reusable workers."),
     "jobs": map_of(JOB).described("What to run."),
     "pools": map_of(POOL).described("Long-lived members, each with a stable index."),
+    "jenkins": JENKINS,
 }
 
 
@@ -56,6 +60,23 @@ def load(
     return parse_project(read_text(path, limit=MAX_FILE_BYTES).text, path, dict(vars or {}))
 
 
+def worker_with_vars(project: Project, name: str, overrides: dict[str, str]) -> WorkerSpec:
+    if overrides and project.file:
+        project = parse_project(project.text, project.file, project.overrides | overrides)
+    return project.workers[name]
+
+
+def bare_project(file: str | os.PathLike[str] | None) -> Project:
+    """Only the name and the workspace, which even a file with faults, or no file, has."""
+    path = find_file(file) if file or nearest_file() else Path.cwd() / FILE_NAMES[0]
+    name = None
+    with suppress(InputError):
+        text = read_text(path, limit=MAX_FILE_BYTES).text
+        if line := re.search(r"^project *:.*", text, re.MULTILINE):
+            name = parse_project(line[0], path, {}).name
+    return Project(name=name or default_project_name(path), workspace=path.parent)
+
+
 def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     faults = Faults(path)
     root = parse_document(text, faults)
@@ -75,7 +96,8 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         for name, key in workers.keys.items()
     }
     pool_entries = _section(scope, root, "pools")
-    pools = _read_pools(scope, workers, pool_entries, entries)
+    jenkins = _read_jenkins(scope, root, workers)
+    pools = _read_pools(scope, workers, pool_entries, entries, jenkins)
     jobs = _read_jobs(scope, workers, entries, pool_entries)
     _check_needs(faults, jobs, entries, pool_entries)
     name = None
@@ -93,6 +115,8 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         workers=named,
         jobs=jobs,
         pools=pools,
+        jenkins=jenkins,
+        text=text if jenkins else "",
     )
 
 
@@ -112,18 +136,37 @@ def _read_vars(faults: Faults, root: Mapping, overrides: dict[str, str]) -> dict
     return scope.vars
 
 
-def _read_pools(scope: Scope, workers: Mapping, entries: Mapping, jobs: Mapping) -> dict[str, Pool]:
+def _read_jenkins(scope: Scope, root: Mapping, workers: Mapping) -> Jenkins | None:
+    if (node := root.values.get("jenkins")) is None:
+        return None
+    jenkins: Jenkins | None = Scope(scope.faults, scope.vars, {}).read(JENKINS, node, "jenkins")
+    if jenkins:
+        named = [name for name in (*jenkins.workers, jenkins.default_worker) if name]
+        _check_defined(scope, node.line, "worker", named, workers.values)
+        _check_defined(scope, node.line, "var", jenkins.vars, scope.vars)
+    return jenkins
+
+
+def _check_defined(
+    scope: Scope, line: int, noun: str, names: Iterable[str], known: Collection[str]
+) -> None:
+    for name in names:
+        if name not in known:
+            scope.faults.add(line, f"unknown {noun} '{name}'; {suggest(name, known)}")
+
+
+def _read_pools(
+    scope: Scope, workers: Mapping, entries: Mapping, jobs: Mapping, jenkins: Jenkins | None
+) -> dict[str, Pool]:
     pools = {}
     for name, key in entries.keys.items():
         scope.read(scalar(dns_label), key, "pools")
         if name in jobs.values:
             scope.faults.add(key.line, f"'{name}' names both a job and a pool; rename one")
         if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):
-            pools[name] = read_pool(scope, workers, name, node, key.line)
+            pools[name] = read_pool(scope, workers, name, node, key.line, jenkins)
     for pool in pools.values():
-        for need in pool.needs:
-            if need not in entries.values:
-                scope.faults.add(pool.line, f"needs: unknown pool '{need}'; {suggest(need, pools)}")
+        _check_defined(scope, pool.line, "pool", pool.needs, entries.values)
     edges = {name: [need for need in pool.needs if need in pools] for name, pool in pools.items()}
     _report_cycles(scope.faults, edges, lambda name: pools[name].line)
     return pools

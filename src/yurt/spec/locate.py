@@ -32,11 +32,6 @@ def _file_in(folder: Path) -> Path | None:
     return next((folder / name for name in FILE_NAMES if os.path.isfile(folder / name)), None)
 
 
-def nameless_project() -> str:
-    """The project of a command that runs with no file."""
-    return default_project_name(nearest_file() or Path.cwd() / FILE_NAMES[0])
-
-
 def default_project_name(file: Path) -> str:
     """The git remote plus the file's path in the repository, or else the folder's path."""
     folder = file.parent

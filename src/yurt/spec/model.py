@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from yurt.errors import InputError, suggest
+from yurt.spec.agents import Jenkins
 from yurt.spec.constraints import Constraint
 from yurt.spec.rules import Rule
 from yurt.spec.scaling import ScalingPolicy
@@ -117,6 +118,7 @@ class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     ports: dict[str, int] = {}  # 0 where yurt chooses.
     ready: Check | None = None
+    jenkins_label: str | None = None
 
     def revision(self) -> str:
         return _digest(self)
@@ -137,7 +139,10 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def _digest(value: Struct) -> str:
-    encoded = msgspec.msgpack.encode(value, order="deterministic")
+    try:
+        encoded = msgspec.msgpack.encode(value, order="deterministic")
+    except UnicodeEncodeError:  # An argument of `exec` may be any bytes.
+        encoded = ascii(value).encode()
     return hashlib.blake2b(encoded, digest_size=12).hexdigest()
 
 
@@ -151,6 +156,8 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     workers: dict[str, WorkerSpec] = {}
     jobs: dict[str, Job] = {}
     pools: dict[str, Pool] = {}
+    jenkins: Jenkins | None = None
+    text: str = ""  # As it was read, to be read again with other vars.
 
     @cached_property
     def members(self) -> dict[str, list[Job]]:

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from yurt.errors import suggest
 from yurt.spec import units
+from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.jobs import COMMAND_KEYS, read_command, read_worker, variables
 from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
-from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Pool
+from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Memory, Pool, WorkerSpec
 from yurt.spec.scaling import SCALE
 from yurt.spec.workers import WORKER_KEYS
 
@@ -75,14 +76,18 @@ POOL = record(
         "service": scalar(dns_label).described(
             "Its name in Nomad and Consul. Default: the pool's."
         ),
+        "jenkins_label": scalar(dns_label).described(
+            "Makes each member a Jenkins agent with this label."
+        ),
         "needs": list_of(NAME).described("Pools that must be ready first."),
         **{key: kind for key, kind in WORKER_KEYS.items() if key != "retry"},
     },
-    required=("run",),
 )
 
 
-def read_pool(scope: Scope, workers: Mapping, name: str, node: Mapping, line: int) -> Pool:
+def read_pool(
+    scope: Scope, workers: Mapping, name: str, node: Mapping, line: int, jenkins: Jenkins | None
+) -> Pool:
     scope = Scope(scope.faults, scope.vars, {})
     values = POOL.read(scope, node, f"pool {name}")
     worker, _ = read_worker(scope, workers, f"pool {name}", node, values, cpu=MEMBER_CPU)
@@ -103,10 +108,27 @@ def read_pool(scope: Scope, workers: Mapping, name: str, node: Mapping, line: in
         if "ready" in values
         else None
     )
+    command, env = read_command(scope, node, values), variables("vars", scope.vars)
+    if "jenkins_label" in values and not jenkins:
+        scope.faults.add(
+            node.values["jenkins_label"].line, "jenkins_label needs a 'jenkins' section"
+        )
+    elif "jenkins_label" in values and jenkins:
+        command = command or (
+            "/bin/sh",
+            "-c",
+            'cd "$YURT_DATA_DIR" && exec "$@"',
+            "sh",
+            *jenkins.agent_command,
+        )
+        worker = _with_allowance(worker, jenkins.agent_memory)
+    elif "run" not in node.values:
+        scope.faults.add(node.line, f"pool {name}: 'run' is missing; add it")
     member = MemberSpec(
-        command=read_command(scope, node, values),
+        command=command,
+        jenkins_label=values.get("jenkins_label"),
         worker=replace(worker, retry=()),
-        env=variables("vars", scope.vars),
+        env=env,
         ports=ports,
         ready=check,
         service=values.get("service", name.replace("_", "-")),
@@ -117,6 +139,17 @@ def read_pool(scope: Scope, workers: Mapping, name: str, node: Mapping, line: in
         if key in values
     }
     return Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
+
+
+def _with_allowance(worker: WorkerSpec, allowance: int) -> WorkerSpec:
+    sizes = {name: getattr(worker, name) for name in ("memory", "memory_max")}
+    return replace(
+        worker,
+        **{
+            name: size and Memory(size.total(worker.cpu) + allowance)
+            for name, size in sizes.items()
+        },
+    )
 
 
 def _read_check(

@@ -92,7 +92,7 @@ def _as_declared(job: Job, total: int) -> int:
 
 def _check_only_these_change(project: Project, before: str, after: str, jobs: list[Job]) -> None:
     """An anchor may carry a size to places that mean something else by it."""
-    if "&" not in before:
+    if "&" not in before and not project.pools:
         return
     assert project.file
     try:
@@ -101,6 +101,8 @@ def _check_only_these_change(project: Project, before: str, after: str, jobs: li
         )
     except InputError as error:
         raise ValueError(f"the advised size would make the file invalid ({error})") from None
+    if old.pools != new.pools:
+        raise ValueError("a pool shares this size, and what its members need is not known")
     sharing = {job.name for job in jobs}
     for name, job in old.jobs.items():
         other = new.jobs.get(name)

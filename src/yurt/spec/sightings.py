@@ -29,5 +29,6 @@ class Sighting(Struct, frozen=True, kw_only=True):
     ready: bool = False  # Its check passes, or it has none.
     busy: bool = False
     outcome: Outcome | None = None
+    peak: int | None = None
     note: str | None = None  # Why it is not ready, or how it ended.
     peers: str | None = None  # The digest of the peers file that it has.

@@ -5,21 +5,31 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.cli.main import BROKEN
+from yurt.errors import InputError
 from yurt.runs.doctor import examine
+from yurt.spec.agents import Jenkins
+from yurt.spec.load import load
 from yurt.store.store import Store
 
 
 @click.command("doctor")
 @click.option("--image", type=options.IMAGE, help="Run the probe in this image.")
+@options.file
 @options.as_json
 @options.engine_flags
-def command(image: str | None, as_json: bool, **engine: Any) -> int:
+def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -> int:
     """Say what can be enforced here, and how to fix what can't.
 
-    Runs a real job that must be stopped at its memory limit. Exits 3 if it is not.
+    Runs a real job that must be stopped at its memory limit. Exits 3 if it is not, or if the
+    file names a Jenkins that does not allow what yurt needs.
     """
     with Store() as store:
         findings, works = asyncio.run(examine(store, options.engine_options(**engine), image))
+    if jenkins := _jenkins_of(file):
+        from yurt.jenkins.doctor import examine_jenkins
+
+        more = asyncio.run(examine_jenkins(jenkins))
+        findings, works = findings + more, works and all(each.ok for each in more)
     if as_json:
         terminal.print_json({"ok": works, "findings": findings})
     else:
@@ -34,3 +44,12 @@ def command(image: str | None, as_json: bool, **engine: Any) -> int:
             rows += [["", "", f"fix: {finding.fix}"]] if finding.fix else []
         terminal.say(terminal.columns(rows))
     return 0 if works else BROKEN
+
+
+def _jenkins_of(file: str | None) -> Jenkins | None:
+    try:
+        return load(file).jenkins
+    except InputError:
+        if file:
+            raise
+        return None  # The machine can be examined with no file, or a faulty one.

@@ -14,7 +14,6 @@ from yurt.errors import InputError, suggest
 from yurt.runs.session import Request, perform
 from yurt.runs.state import JobState, Observer
 from yurt.spec import units
-from yurt.spec.locate import nameless_project
 from yurt.spec.model import Job, Memory, Project, WorkerSpec
 from yurt.spec.rules import Rule
 from yurt.spec.states import Outcome, Status
@@ -113,11 +112,9 @@ def _project(
     """The nearest file's project. A command that only needs its name can do without the file."""
     if not (required or wanted):
         return Project(name="", workspace=Path.cwd())
-    from yurt.spec.load import load
+    from yurt.spec.load import bare_project, load
 
-    with suppress(*(() if required else (InputError,))):
-        return load(file, vars=overrides)
-    return Project(name=nameless_project(), workspace=Path.cwd())
+    return load(file, vars=overrides) if required else bare_project(file)
 
 
 class _Remarks(Observer):

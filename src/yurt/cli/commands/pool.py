@@ -2,7 +2,7 @@ import asyncio
 import shutil
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import wraps
 from typing import Any
 
@@ -11,11 +11,12 @@ import click
 from yurt.cli import options, terminal
 from yurt.cli.main import FAILED
 from yurt.errors import InputError
+from yurt.jenkins.connect import attended
 from yurt.pools import operations
 from yurt.pools.status import PoolStatus
 from yurt.pools.tender import Tender
 from yurt.runs.session import connected
-from yurt.spec.load import load
+from yurt.spec.load import bare_project, load
 from yurt.spec.units import format_duration, parse_member_count
 from yurt.store.store import Store
 
@@ -41,12 +42,25 @@ def tending(action: Callable[..., Awaitable[int]]) -> Callable[..., int]:
     @options.engine_flags
     @wraps(action)
     def run(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> int:
-        project = load(file, vars=dict(overrides))
+        try:
+            project = load(file, vars=dict(overrides))
+        except InputError as faults:
+            # What runs can always be looked at and stopped.
+            if action.__name__ not in ("status", "down", "logs") or not flags["name"]:
+                raise
+            terminal.notice(f"going on without the file:\n{faults}")
+            project = bare_project(file)
         chosen = options.engine_options(**{name: flags.pop(name) for name in options.ENGINE_FLAGS})
 
         async def act(store: Store) -> int:
             async with connected(chosen, terminal.notice) as engine:
-                return await action(Tender(store, engine, project, terminal.tell), **flags)
+                tender = Tender(store, engine, project, terminal.tell)
+                pool = project.pools.get(flags["name"] or "")
+                needs_jenkins = (
+                    pool and pool.member.jenkins_label and action.__name__ not in ("status", "logs")
+                )
+                async with attended(tender) if needs_jenkins else nullcontext():
+                    return await action(tender, **flags)
 
         with Store() as store:
             return asyncio.run(act(store))

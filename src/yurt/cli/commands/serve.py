@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -115,6 +116,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: A
       yurt serve --engine nomad --autoscaler-enabled --policy-engine-nomad-meta-enabled
     """
     chosen = _server_options(flags)
+    os.environ.pop("YURT_TOKEN", None)  # Members and agents without an image would inherit it.
     has_file = file or nearest_file()
     project = (
         load(file, vars=dict(overrides)) if has_file else Project(name="", workspace=Path.cwd())

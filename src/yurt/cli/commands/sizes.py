@@ -8,8 +8,8 @@ from yurt.policy import sizing
 from yurt.runs.advice import Advice, advise
 from yurt.runs.learning import Learning
 from yurt.spec.faults import place
-from yurt.spec.load import load
-from yurt.spec.locate import nameless_project, nearest_file
+from yurt.spec.load import bare_project, load
+from yurt.spec.locate import nearest_file
 from yurt.spec.model import Project
 from yurt.spec.rewrite import write_sizes
 from yurt.spec.trace import read_trace
@@ -40,7 +40,7 @@ def command(
     if file or write or nearest_file():
         project = load(file, vars=dict(overrides))
     else:
-        project = Project(name=nameless_project(), workspace=Path.cwd())
+        project = bare_project(None)
     say = terminal.tell if as_json else terminal.say
     with Store() as store:
         learning = Learning(store.sizes, project.name)

@@ -47,6 +47,7 @@ class Order(msgspec.Struct):
 class LocalMembers(Members):
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         super().__init__(folder)
+        self.scope = f"{os.uname().nodename} {folder}"
         self._options = options
         self._rosters = folder / "rosters"
         self._wardens: list[subprocess.Popen[bytes]] = []
@@ -99,6 +100,7 @@ class LocalMembers(Members):
         assert seat
         folder, root = self._folder_of(member.worker.id), self.folder / member.token
         data, log = root / "data" / str(member.index), self.log_file(member.token, member.index)
+        data = folder / "work" if member.is_disposable else data
         for each in (data, log.parent, folder / "signals"):
             each.mkdir(parents=True, exist_ok=True)
         await self.publish(member.token, member.worker.peers or "", ())
@@ -108,11 +110,14 @@ class LocalMembers(Members):
             "YURT_READY_FILE": folder / "signals/ready",
             "YURT_BUSY_FILE": folder / "signals/busy",
         }
+        spec = member.worker.spec
         worker = msgspec.structs.replace(
             member.worker,
             env=member.worker.env | {name: str(path) for name, path in paths.items()},
             log=log,
-            mounts=(data, root / "shared", folder / "signals"),
+            workspace=data if member.is_disposable else member.worker.workspace,
+            spec=msgspec.structs.replace(spec, pass_env=(*spec.pass_env, *member.secrets)),
+            mounts=() if member.is_disposable else (data, root / "shared", folder / "signals"),
         )
         with (folder / "alive").open("x") as alive, log.open("ab") as errors:
             fcntl.flock(alive, fcntl.LOCK_EX)
@@ -134,6 +139,7 @@ class LocalMembers(Members):
                     stdin=subprocess.DEVNULL,
                     stdout=errors,
                     stderr=errors,
+                    env=os.environ | member.secrets,
                     pass_fds=locks,
                     cwd="/",
                     start_new_session=True,

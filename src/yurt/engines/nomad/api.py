@@ -9,6 +9,7 @@ import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
@@ -44,6 +45,11 @@ class NomadError(YurtError):
 
 class Unreachable(YurtError):
     """Trying again may help."""
+
+
+def job_path(name: str) -> str:
+    """For a job whose name is not yurt's choice."""
+    return "/v1/job/" + quote(name, safe="")
 
 
 class Api:
@@ -179,9 +185,9 @@ class Api:
                 return result
 
     def _url(self, path: str, query: dict[str, str]) -> URL:
-        return self._base.with_path(self._base.path.rstrip("/") + path).with_query(
-            self._query | query
-        )
+        return self._base.with_path(
+            self._base.raw_path.rstrip("/") + path, encoded=True
+        ).with_query(self._query | query)
 
     @asynccontextmanager
     async def _translated(self) -> AsyncIterator[None]:

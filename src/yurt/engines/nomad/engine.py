@@ -28,6 +28,7 @@ FIRST_LOOK, LONGEST_LOOK = 2.0, 15.0  # At a job that waits, besides when it cha
 
 class NomadEngine(Engine):
     _api: Api | None = None
+    _transfer: Transfer | None = None
 
     async def connect(self) -> None:
         self._api = self.api = Api(self._say)
@@ -68,13 +69,13 @@ class NomadEngine(Engine):
         return self._placements[id(spec)][1]
 
     def largest(self, spec: WorkerSpec) -> Resources:
-        known = self._placements.get(id(spec))
-        return (known[1] if known else self.cluster.place(spec)).largest
+        # Kept only in a run, whose jobs must hold to it; a server asks of ever new workers.
+        return (self._placement(spec) if self._transfer else self.cluster.place(spec)).largest
 
     def refusal(self, spec: WorkerSpec) -> str | None:
         render.check_overrides(spec)
         try:
-            driver = self._placement(spec).driver
+            driver = self.cluster.place(spec).driver
         except NoNode as reason:
             return str(reason)
         for warning in render.lost_guarantees(spec, driver):
@@ -132,6 +133,7 @@ class NomadEngine(Engine):
             self._purges.discard(purging)
 
     async def _begin(self, task: Task, worker: Worker, waiting: Say) -> Running:
+        assert self._transfer
         while not evidence.is_over(task.allocation) and (rival := await rival_of(task, worker)):
             waiting(f"waits for {rival} to leave its node (one_per_node)")
             await task.pause(1)
@@ -141,6 +143,7 @@ class NomadEngine(Engine):
     def _running(
         self, task: Task, worker: Worker, sent: Collection[str], elapsed: float
     ) -> Running:
+        assert self._transfer
         grace = self.options.grace
         return NomadRunning(
             task,

@@ -23,8 +23,12 @@ def data_path(member: Member) -> str:
 
 
 def member_setup(member: Member) -> list[str]:
+    secrets = [f"export {name}={quote(value)}" for name, value in member.secrets.items()]
+    if member.is_disposable:
+        return secrets
     on_node = '"${NOMAD_ALLOC_DIR%/*/*/*}"/' + data_path(member)
     return [
+        *secrets,
         f"export YURT_DATA_DIR={IMAGE_DATA_DIR if member.worker.spec.image else on_node}",
         f"export YURT_READY_FILE={_BOX}/ready YURT_BUSY_FILE={_BOX}/busy",
         'mkdir -p "$YURT_DATA_DIR" || exit 125',

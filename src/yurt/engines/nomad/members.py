@@ -39,6 +39,7 @@ class NomadMembers(Members):
     def __init__(self, folder: Path, engine: "NomadEngine") -> None:
         super().__init__(folder)
         self._engine, self._api = engine, engine.api
+        self.scope = engine.api.namespace
         self._variables = Variables(engine.api)
         self._tasks: dict[str, tuple[Task, object]] = {}
         self._refused: dict[str, Sighting] = {}  # Nomad keeps no trace of these.

@@ -89,8 +89,8 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
                 **kind,
             }
         ]
-    group["Services"] = [service]
-    if member.worker.spec.image:
+    group["Services"] = [service] if member.service else []
+    if member.worker.spec.image and not member.is_disposable:
         # Relative to the task's own folder.
         volume = f"../../../{data_path(member)}:{IMAGE_DATA_DIR}"
         group["Tasks"][0]["Config"].setdefault("volumes", []).append(volume)

@@ -1,0 +1,226 @@
+"""Jenkins' HTTP API."""
+
+import base64
+import json
+import os
+from functools import cache
+from typing import Any
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+import aiohttp
+from msgspec import Struct
+
+from yurt.errors import InputError, YurtError
+from yurt.spec.agents import Jenkins
+
+_QUEUE = "items[id,buildable,pending,why,task[name,url,labelExpression]]"
+_NODES = (
+    "computer[displayName,description,offline,temporarilyOffline,idle,absoluteRemotePath,"
+    "executors[currentExecutable[url]]]"
+)
+
+
+class JenkinsError(YurtError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Node(Struct, frozen=True):
+    name: str
+    description: str
+    connected: bool
+    marked_offline: bool
+    busy: bool
+    build: str | None
+
+
+@cache
+def _take_token(variable: str) -> str:
+    """Out of the environment, which workers without an image would inherit."""
+    if not (token := os.environ.pop(variable, None)):
+        raise InputError(f"${variable} is not set; put the Jenkins user's API token in it")
+    return token
+
+
+class Controller:
+    def __init__(self, jenkins: Jenkins) -> None:
+        self.url = jenkins.url
+        self.session_id = ""
+        login = base64.b64encode(
+            f"{jenkins.user}:{_take_token(jenkins.token_env)}".encode()
+        ).decode()
+        # The queue gives a pipeline's label only inside a sentence, so its language matters.
+        headers = {"Authorization": f"Basic {login}", "Accept-Language": "en"}
+        self._http = aiohttp.ClientSession(
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(30),
+            connector=aiohttp.TCPConnector(limit=20),
+        )
+
+    async def aclose(self) -> None:
+        await self._http.close()
+
+    async def queue(self) -> list[dict[str, Any]]:
+        return list((await self.get("/queue/api/json", _QUEUE))["items"])
+
+    async def nodes(self) -> dict[str, Node]:
+        found = {}
+        for each in (await self.get("/computer/api/json", _NODES))["computer"]:
+            builds = [
+                work["url"]
+                for executor in each["executors"]
+                if (work := executor.get("currentExecutable")) and work.get("url")
+            ]
+            connected = not each["offline"] or (
+                each["temporarilyOffline"] and bool(each.get("absoluteRemotePath"))
+            )
+            name = each["displayName"]
+            found[name] = Node(
+                name,
+                each["description"] or "",
+                connected,
+                each["temporarilyOffline"],
+                not each["idle"],
+                next(iter(builds), None),
+            )
+        return found
+
+    async def create_node(self, name: str, label: str, description: str) -> None:
+        form = {
+            "nodeDescription": description,
+            "numExecutors": 1,
+            "remoteFS": ".",
+            "labelString": label,
+            "mode": "EXCLUSIVE",
+            "launcher": {"stapler-class": "hudson.slaves.JNLPLauncher"},
+            "retentionStrategy": {"stapler-class": "hudson.slaves.RetentionStrategy$Always"},
+            "nodeProperties": {"stapler-class-bag": "true"},
+        }
+        data = {
+            "name": name,
+            "type": "hudson.slaves.DumbSlave$DescriptorImpl",
+            "json": json.dumps(form),
+        }
+        await self.request("POST", "/computer/doCreateItem", data=data)
+
+    async def configure_node(self, name: str, **elements: str) -> None:
+        """Its agent stays connected."""
+        # Jenkins declares XML 1.1, which Python's parser refuses.
+        root = _parse_xml(
+            (await self.request("GET", f"{_node(name)}/config.xml")).split("?>", 1)[-1]
+        )
+        for tag, text in elements.items():
+            (
+                found
+                if (found := root.find(tag)) is not None
+                else ElementTree.SubElement(root, tag)
+            ).text = text
+        headers = {"Content-Type": "application/xml; charset=UTF-8"}
+        await self.request(
+            "POST",
+            f"{_node(name)}/config.xml",
+            data=ElementTree.tostring(root, "utf-8"),
+            headers=headers,
+        )
+
+    async def secret_of(self, name: str) -> str:
+        root = _parse_xml(await self.request("GET", f"{_node(name)}/jenkins-agent.jnlp"))
+        if not (secret := root.findtext("application-desc/argument")):
+            raise JenkinsError("Jenkins gives no secret for an agent; the user needs Agent/Connect")
+        return secret
+
+    async def close_if_idle(self, name: str) -> bool:
+        """Let it take no more builds, and say whether it has none."""
+        await self.request(
+            "POST",
+            f"{_node(name)}/changeOfflineCause",
+            params={"offlineMessage": "retired by yurt"},
+        )
+        return bool((await self.get(f"{_node(name)}/api/json", "idle"))["idle"])
+
+    async def reopen(self, name: str) -> None:
+        if (await self.get(f"{_node(name)}/api/json", "temporarilyOffline"))["temporarilyOffline"]:
+            await self.request("POST", f"{_node(name)}/toggleOffline")
+
+    async def delete_node(self, name: str) -> None:
+        await self.request("POST", f"{_node(name)}/doDelete", may_be_gone=True)
+
+    async def cancel(self, item: int) -> None:
+        await self.request("POST", "/queue/cancelItem", params={"id": str(item)}, may_be_gone=True)
+
+    async def is_building(self, build: str) -> bool:
+        text = await self.request(
+            "GET", f"{path_of(build)}api/json", params={"tree": "building"}, may_be_gone=True
+        )
+        return bool(text and json.loads(text).get("building"))
+
+    async def annotate(self, build: str, note: str) -> None:
+        """Add a line to a build's description."""
+        before = (await self.get(f"{path_of(build)}api/json", "description"))["description"] or ""
+        if note not in before:
+            await self.request(
+                "POST",
+                f"{path_of(build)}submitDescription",
+                data={"description": f"{before}\n{note}".strip()},
+            )
+
+    async def get(self, path: str, tree: str) -> Any:
+        try:
+            return json.loads(await self.request("GET", path, params={"tree": tree}))
+        except ValueError:
+            raise JenkinsError(f"{self.url} does not answer as Jenkins does") from None
+
+    async def request(
+        self, method: str, path: str, *, may_be_gone: bool = False, **options: Any
+    ) -> str:
+        try:
+            # A form answers success with a redirect.
+            async with self._http.request(
+                method, self.url + path, allow_redirects=False, **options
+            ) as reply:
+                text = await reply.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise JenkinsError(
+                f"cannot reach Jenkins at {self.url}: {type(error).__name__}"
+            ) from None
+        self.session_id = reply.headers.get("X-Jenkins-Session", self.session_id)
+        if reply.status == 404 and may_be_gone:
+            return ""
+        if reply.status >= 400:
+            hints = {
+                401: "the user or the token is wrong",
+                403: "a permission is missing; see 'yurt doctor'",
+            }
+            why = reply.headers.get("X-Error") or hints.get(reply.status) or reply.reason
+            raise JenkinsError(
+                f"Jenkins answers {reply.status} to {method} {path}: {why}", reply.status
+            )
+        return text
+
+
+def path_of(url: str) -> str:
+    """/job/x/7/, whatever Jenkins takes its own address to be."""
+    return "/job/" + f"/{url}".partition("/job/")[2].rstrip("/") + "/"
+
+
+def job_of(url: str) -> str:
+    """The path of a build's job."""
+    parts = path_of(url).strip("/").split("/")
+    return "/".join(parts[: len(parts) // 2 * 2])
+
+
+def is_build(url: str) -> bool:
+    return path_of(url).strip("/") != job_of(url)
+
+
+def _node(name: str) -> str:
+    return f"/computer/{quote(name, safe='')}"
+
+
+def _parse_xml(text: str) -> ElementTree.Element:
+    try:
+        return ElementTree.fromstring(text.strip())
+    except ElementTree.ParseError as error:
+        raise JenkinsError(f"Jenkins sent XML that cannot be read: {error}") from None

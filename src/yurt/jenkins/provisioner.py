@@ -1,0 +1,359 @@
+"""Gives each waiting build a node and a worker of its own, and removes both afterwards.
+
+It keeps no list of its own: each pass starts from the nodes that Jenkins has and the workers that
+the engine has. A node is made before its worker and deleted before it, so whatever a crash leaves
+is either finished or removed by the next pass.
+"""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from yurt.engines.base import Say, Worker
+from yurt.engines.members import Member
+from yurt.errors import YurtError
+from yurt.jenkins.controller import Controller, Node, is_build
+from yurt.jenkins.notices import Notices
+from yurt.jenkins.queue import Labels
+from yurt.jenkins.requests import check_fits, job_for
+from yurt.policy import agents as policy
+from yurt.policy.agents import Agent, Item, Ticket
+from yurt.pools.seats import NoRoom, seat_for
+from yurt.pools.tender import Tender
+from yurt.runs.learning import Learning
+from yurt.runs.workers import size_variables
+from yurt.spec import label as labels
+from yurt.spec.agents import Jenkins
+from yurt.spec.model import Job, Memory, WorkerSpec
+from yurt.spec.sightings import Sighting
+from yurt.spec.states import Outcome
+from yurt.spec.units import MIB, format_size
+from yurt.store.results import AttemptResult
+from yurt.store.store import Store
+
+PASS_SECONDS = 0.5
+SMALL_ALLOWANCE = 200 * MIB
+
+
+class Provisioner:
+    def __init__(self, store: Store, tender: Tender, controller: Controller, say: Say) -> None:
+        self._store, self._tender, self._members = store, tender, tender.members
+        self._controller, self._say = controller, say
+        identity = f"{tender.project.name} {tender.engine.options.engine} {self._members.scope}"
+        self._token = f"yurt-ci-{hashlib.blake2b(identity.encode(), digest_size=4).hexdigest()}"
+        self._notices = Notices(controller, f"{self._token}-placeholder", say)
+        self._labels = Labels(say)
+        self._jobs: dict[str, Job] = {}  # By node.
+        self._retired: dict[str, Ticket] = {}  # Until its worker's peak is known.
+        self._changes: dict[str, tuple[tuple[object, ...], float]] = {}
+        self._failures: dict[int, tuple[int, float]] = {}  # By item: how many, and when to go on.
+        if self._settings.agent_memory < SMALL_ALLOWANCE and not self._settings.agent_run:
+            say(f"agent_memory is small: the agent's JVM may need {format_size(SMALL_ALLOWANCE)}")
+
+    @property
+    def _settings(self) -> Jenkins:
+        if (settings := self._tender.project.jenkins) is None:
+            raise YurtError("the file has no 'jenkins' section any more")
+        return settings
+
+    async def step(self) -> float:
+        async with self._members.exclusive(self._token):
+            await self._pass()
+        return PASS_SECONDS
+
+    async def _pass(self) -> None:
+        # The queue last, so that a build that gets its node in between is not counted as waiting.
+        nodes = await self._controller.nodes()
+        queue = await self._controller.queue()
+        tickets = {
+            name: ticket for name, node in nodes.items() if (ticket := self._ticket_of(node))
+        }
+        sightings = await self._members.observe(self._token, self._known_members(tickets))
+        # A used node has no label, so an item that names it is a pipeline coming back to it.
+        waiting = self._labels.waiting(
+            queue, {name: each.label for name, each in tickets.items() if not each.used}
+        )
+        awaited = {label for _, label in waiting}
+        agents = [
+            await self._agent(nodes[name], ticket, sightings.get(name), name in awaited)
+            for name, ticket in tickets.items()
+        ]
+        items = [
+            _item(raw, label, self._settings) for raw, label in waiting if labels.is_ours(label)
+        ]
+        self._forget_all_but({item.id for item in items}, tickets.keys() | sightings.keys())
+        resting = [item for item, (_, until) in self._failures.items() if time.monotonic() < until]
+        steps = policy.plan(self._settings, items, agents, sightings, resting)
+        if steps.create:
+            await self._members.hosts(WorkerSpec())  # Brings the engine up to date on its nodes.
+        by_id = {item.id: item for item in items}
+        results = await asyncio.gather(
+            *(self._counting(item, self._create(item)) for item in steps.create),
+            *(
+                self._start(agent, self._prepare(agent.name, agent.ticket), by_id)
+                for agent in steps.prepare
+            ),
+            *(self._start(agent, self._launch(agent, steps.held), by_id) for agent in steps.launch),
+            *(self._claim(agent, nodes[agent.name]) for agent in steps.claim),
+            *map(self._retire, steps.retire),
+            *(
+                self._bury(agent, note, sightings.get(agent.name), by_id, nodes[agent.name])
+                for agent, note in steps.failed
+            ),
+            *map(self._members.stop, steps.stop),
+            *(self._remove(name, sightings[name]) for name in steps.remove),
+            return_exceptions=True,
+        )
+        await self._notices.publish(
+            nodes, {by_id[item]: why for item, why in steps.held.items() if item in by_id}
+        )
+        for failure in filter(None, results):
+            raise failure
+
+    # Looking
+
+    def _ticket_of(self, node: Node) -> Ticket | None:
+        with suppress(msgspec.DecodeError):
+            if node.name.startswith(f"{self._token}-"):
+                return msgspec.json.decode(node.description, type=Ticket)
+        return None
+
+    def _known_members(self, tickets: dict[str, Ticket]) -> dict[str, Member]:
+        found = {}
+        for name, ticket in (self._retired | tickets).items():
+            with suppress(ValueError):  # The file may have changed since.
+                found[name] = self._member(name, ticket)
+        return found
+
+    async def _agent(
+        self, node: Node, ticket: Ticket, seen: Sighting | None, is_awaited: bool
+    ) -> Agent:
+        state, now = (
+            (node.connected, node.busy, seen and seen.stage, self._controller.session_id),
+            time.monotonic(),
+        )
+        if self._changes.get(node.name, (None,))[0] != state:
+            self._changes[node.name] = state, now
+        # After a restart of the controller, a pipeline that has yet to resume looks finished.
+        if (
+            ticket.used
+            and not node.busy
+            and not is_awaited
+            and ticket.session != self._controller.session_id
+        ):
+            is_awaited = await self._controller.is_building(ticket.url)
+        since = self._changes[node.name][1]
+        return Agent(
+            name=node.name,
+            ticket=ticket,
+            connected=node.connected,
+            busy=node.busy,
+            closed=node.marked_offline,
+            for_seconds=now - since,
+            is_awaited=is_awaited,
+        )
+
+    def _forget_all_but(self, items: set[int], names: set[str]) -> None:
+        self._failures = {item: each for item, each in self._failures.items() if item in items}
+        for table in (self._jobs, self._retired, self._changes):
+            for name in table.keys() - names:
+                del table[name]
+
+    def _job(self, name: str, ticket: Ticket) -> Job:
+        if name not in self._jobs:
+            self._jobs[name] = job_for(self._tender.project, ticket.label, ticket.url)
+        return self._jobs[name]
+
+    def _member(self, name: str, ticket: Ticket) -> Member:
+        settings, spec = self._settings, self._job(name, ticket).worker
+        size = ticket.memory + settings.agent_memory
+        worker = Worker(
+            id=name,
+            name=name,
+            project=self._tender.project.name,
+            spec=replace(spec, memory=Memory(size), memory_max=Memory(size)),
+            command=settings.agent_command,
+            env=spec.env | settings.agent_variables(name) | size_variables(ticket.memory, spec.cpu),
+            workspace=self._members.folder,
+            memory=size,
+            limit=size,
+            cpu=spec.cpu,
+            log=self._members.folder,
+            inputs=(),
+        )
+        return Member(
+            worker=worker, token=self._token, index=int(name.split("-")[-2]), is_disposable=True
+        )
+
+    # Starting
+
+    async def _create(self, item: Item) -> None:
+        engine, allowance = self._tender.engine, self._settings.agent_memory
+        try:
+            job = job_for(self._tender.project, item.label, item.url)
+            check_fits(
+                engine, replace(job.worker, memory=Memory((job.worker.declared or 0) + allowance))
+            )
+        except ValueError as reason:
+            await self._refuse(item, str(reason))
+            return
+        cap = job.worker.memory_cap(job.worker.cpu, engine.largest(job.worker).memory - allowance)
+        memory = min(self._learning().starting_size(job, None), cap)
+        ticket = Ticket(
+            label=item.label,
+            worker=item.worker,
+            item=item.id,
+            url=item.url,
+            memory=memory,
+            session=self._controller.session_id,
+        )
+        # An agent's secret follows from its name, so a name is never used again.
+        name = f"{self._token}-{secrets.randbelow(10**15)}-1"
+        await self._controller.create_node(name, item.label, msgspec.json.encode(ticket).decode())
+        await self._prepare(name, ticket)
+        self._say(f"{item.url}: {name} is starting with {format_size(memory)}")
+
+    async def _prepare(self, name: str, ticket: Ticket) -> None:
+        await self._members.prepare(self._member(name, ticket))
+
+    async def _launch(self, agent: Agent, held: dict[int, str]) -> None:
+        member = self._member(agent.name, agent.ticket)
+        member = replace(
+            member, secrets={"JENKINS_SECRET": await self._controller.secret_of(agent.name)}
+        )
+        try:
+            with seat_for(self._store, self._tender.engine, member.worker, lasting=False) as seat:
+                await self._members.launch(member, seat)
+        except NoRoom as reason:
+            held[agent.ticket.item] = str(reason)
+
+    async def _start(self, agent: Agent, action: Awaitable[None], items: dict[int, Item]) -> None:
+        try:
+            await action
+        except (YurtError, OSError, ValueError) as error:
+            await self._controller.delete_node(agent.name)
+            await self._note_failure(items.get(agent.ticket.item), str(error))
+
+    async def _counting(self, item: Item, action: Awaitable[None]) -> None:
+        try:
+            await action
+        except (YurtError, OSError) as error:
+            await self._note_failure(item, str(error))
+
+    async def _note_failure(self, item: Item | None, reason: str) -> None:
+        if item:
+            count = self._failures.get(item.id, (0, 0.0))[0] + 1
+            self._failures[item.id] = count, time.monotonic() + min(2 ** (count - 1), 60)
+            self._say(f"{item.url}: its agent failed: {reason}")
+            if count >= self._settings.attempts:
+                await self._refuse(item, f"its agent failed to start {count} times: {reason}")
+
+    async def _refuse(self, item: Item, reason: str) -> None:
+        await self._notices.tell(item.url, f"no worker for {item.label[:200]}: {reason}")
+        await self._controller.cancel(item.id)
+
+    # Ending
+
+    async def _claim(self, agent: Agent, node: Node) -> None:
+        ticket = replace(
+            agent.ticket,
+            used=True,
+            url=node.build or agent.ticket.url,
+            session=self._controller.session_id,
+        )
+        self._jobs.pop(agent.name, None)
+        await self._controller.configure_node(
+            agent.name, label="", description=msgspec.json.encode(ticket).decode()
+        )
+
+    async def _retire(self, agent: Agent) -> None:
+        if await self._controller.close_if_idle(agent.name):
+            await self._controller.delete_node(agent.name)
+            self._retired |= {agent.name: agent.ticket} if agent.ticket.used else {}
+        else:  # Marked offline, it could not be resumed on after a restart of the controller.
+            await self._controller.reopen(agent.name)
+
+    async def _bury(
+        self, agent: Agent, note: str, seen: Sighting | None, items: dict[int, Item], node: Node
+    ) -> None:
+        ticket = agent.ticket
+        url, item = (
+            node.build or ticket.url,
+            None if ticket.used or agent.busy else items.get(ticket.item),
+        )
+        if seen and seen.outcome is Outcome.OOM:
+            with suppress(ValueError):
+                note = self._learn_shortage(
+                    job_for(self._tender.project, ticket.label, url), ticket
+                )
+        elif item and (said := await self._last_words(agent.name)):
+            note += f": {said}"
+        if item is None and (is_build(url) or (seen and seen.outcome is Outcome.OOM)):
+            await self._notices.tell(url, f"the worker {note}")
+        await self._controller.delete_node(agent.name)
+        await self._note_failure(item, note)
+
+    def _learn_shortage(self, job: Job, ticket: Ticket) -> str:
+        learning = self._learning()
+        with self._store.transaction():
+            learning.learn_shortage(job, _attempt(ticket, Outcome.OOM, None))
+        following = job.worker.memory_cap(job.worker.cpu, learning.starting_size(job, None))
+        advice = (
+            f"the next gets {format_size(following)}"
+            if following > ticket.memory
+            else "raise memory or memory_max"
+        )
+        allowance = format_size(self._settings.agent_memory)
+        size = f"{format_size(ticket.memory)}, plus {allowance} for the agent"
+        return f"ran out of memory at {size}; {advice}"
+
+    async def _last_words(self, name: str) -> str:
+        output = await self._members.fetch_log(name, -2000)
+        with (
+            suppress(OSError),
+            self._members.log_file(self._token, int(name.split("-")[-2])).open("rb") as log,
+        ):
+            log.seek(max(0, log.seek(0, 2) - 2000))
+            output += log.read()
+        return output.decode(errors="replace").strip().rpartition("\n")[2][:300]
+
+    async def _remove(self, name: str, seen: Sighting) -> None:
+        if (ticket := self._retired.pop(name, None)) and name in self._jobs:
+            peak = seen.peak and max(MIB, seen.peak - self._settings.agent_memory)
+            with self._store.transaction():
+                self._learning().learn_success(
+                    self._jobs[name], _attempt(ticket, Outcome.OK, peak), None
+                )
+        await self._members.remove(name)
+        self._members.log_file(self._token, int(name.split("-")[-2])).unlink(missing_ok=True)
+
+    def _learning(self) -> Learning:
+        return Learning(self._store.sizes, self._tender.project.name)
+
+
+def _item(raw: dict[str, Any], label: str, settings: Jenkins) -> Item:
+    worker = settings.default_worker
+    with suppress(ValueError):  # It is refused, with the reason, when its turn comes.
+        worker = labels.parse_label(label).worker or worker
+    return Item(id=raw["id"], label=label, worker=worker, url=raw["task"]["url"])
+
+
+def _attempt(ticket: Ticket, outcome: Outcome, peak: int | None) -> AttemptResult:
+    size = ticket.memory
+    return AttemptResult(
+        number=1,
+        outcome=outcome,
+        memory_bytes=size,
+        limit_bytes=size,
+        peak_bytes=peak,
+        cpu=1,
+        started=datetime.now(UTC),
+    )

@@ -1,0 +1,78 @@
+"""From a label to the job that its agent is, within the administrator's limits."""
+
+from msgspec.structs import replace
+
+from yurt.engines.base import Engine
+from yurt.errors import InputError
+from yurt.jenkins.controller import job_of
+from yurt.spec.label import Request, check_allowed, parse_label, without_id
+from yurt.spec.load import worker_with_vars
+from yurt.spec.model import DEFAULT_GROWTH, Job, Memory, Project, WorkerSpec
+from yurt.spec.units import GIB, format_size
+from yurt.spec.workers import conflicts
+
+DEFAULT_MEMORY = GIB
+
+
+def job_for(project: Project, label: str, url: str) -> Job:
+    """Its sizes leave out the agent's allowance. Raises ValueError to refuse."""
+    assert project.jenkins
+    request = parse_label(label)
+    check_allowed(request, project.jenkins)
+    name = f"{job_of(url)} {without_id(label)}"
+    return Job(name=name, family=name, command=(), worker=_worker(project, request, name))
+
+
+def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
+    jenkins = project.jenkins
+    assert jenkins
+    spec = WorkerSpec()
+    if base := request.worker or jenkins.default_worker:
+        try:
+            spec = worker_with_vars(project, base, request.vars)
+        except InputError:
+            raise ValueError(f"the worker '{base}' is not valid with those vars") from None
+    if not (request.image or spec.image or request.worker):
+        raise ValueError("name an image or a worker")
+    # The worker's own constraints may be a fence, so a label can only add to them.
+    spec = replace(
+        spec,
+        image=request.image or spec.image,
+        cpu=request.cpu or spec.cpu,
+        constraints=spec.constraints + request.constraints,
+    )
+    memory = request.memory or spec.declared or min(DEFAULT_MEMORY, jenkins.memory_max)
+    ceiling = min(
+        jenkins.memory_max,
+        spec.memory_max.total(spec.cpu) if spec.memory_max else jenkins.memory_max,
+    )
+    if (most := max(memory, request.memory_max or 0)) > ceiling:
+        raise ValueError(
+            f"{format_size(most)} is more than the largest size allowed, {format_size(ceiling)}"
+        )
+    if spec.cpu > jenkins.cpu_max:
+        raise ValueError(f"{spec.cpu:g} CPU is more than the {jenkins.cpu_max:g} allowed")
+    cap = request.memory_max or (
+        ceiling if spec.memory_max else min(DEFAULT_GROWTH * memory, ceiling)
+    )
+    turn = spec.one_per_node or (name if request.one_per_node else None)
+    spec = replace(
+        spec,
+        memory=Memory(memory),
+        memory_max=Memory(cap),
+        one_per_node=turn,
+        transfer=True,
+        retry=(),
+    )
+    for _, problem in conflicts(spec):
+        raise ValueError(problem)
+    return spec
+
+
+def check_fits(engine: Engine, spec: WorkerSpec) -> None:
+    try:
+        reason = engine.refusal(spec)
+    except InputError as error:
+        reason = str(error)
+    if reason:
+        raise ValueError(f"no machine can ever take it: {reason}")

@@ -1,0 +1,61 @@
+"""Pools whose members are permanent Jenkins agents."""
+
+from collections.abc import Collection
+
+from yurt.jenkins.controller import Controller, JenkinsError, Node
+from yurt.jenkins.queue import Labels
+from yurt.policy.roster import Phase, Roster
+from yurt.pools.tender import Attendant
+
+
+class StaticAgents(Attendant):
+    def __init__(self, controller: Controller, project: str) -> None:
+        self._controller, self._project = controller, project
+        self._labels = Labels(lambda _: None)
+        self._nodes: dict[str, Node] = {}
+
+    def _mark(self, roster: Roster) -> str:
+        return f"A member of the pool {roster.pool.name} of {self._project}, made by yurt."
+
+    def _ours(self, roster: Roster) -> dict[str, Node]:
+        return {
+            name: node
+            for name, node in self._nodes.items()
+            if node.description == self._mark(roster)
+        }
+
+    async def busy(self, roster: Roster) -> Collection[str]:
+        self._nodes = await self._controller.nodes()
+        return [name for name, node in self._ours(roster).items() if node.busy]
+
+    async def admit(self, roster: Roster, name: str) -> dict[str, str]:
+        label = roster.pool.member.jenkins_label or ""
+        if name not in self._nodes:
+            await self._controller.create_node(name, label, self._mark(roster))
+        elif name in self._ours(roster):
+            await self._controller.configure_node(name, label=label)
+            await self._controller.reopen(name)
+        else:
+            raise JenkinsError(
+                f"Jenkins has a node {name} that yurt did not make; rename it or the pool"
+            )
+        return {"JENKINS_SECRET": await self._controller.secret_of(name)}
+
+    async def may_stop(self, roster: Roster, name: str) -> bool:
+        node = self._ours(roster).get(name)
+        return not (node and node.connected) or await self._controller.close_if_idle(name)
+
+    async def tidy(self, roster: Roster) -> None:
+        kept = {
+            roster.name_of(slot)
+            for slot in roster.slots
+            if slot.wanted or slot.phase is not Phase.VACANT
+        }
+        for name in self._ours(roster).keys() - kept:
+            await self._controller.delete_node(name)
+
+    async def demand(self, roster: Roster) -> float:
+        queue, busy = await self._controller.queue(), await self.busy(roster)
+        label = roster.pool.member.jenkins_label or ""
+        waiting = self._labels.waiting(queue, dict.fromkeys(self._ours(roster), label))
+        return len(busy) + sum(wanted == label for _, wanted in waiting)

@@ -1,0 +1,183 @@
+"""A controller and a workspace to go with it.
+
+With YURT_TEST_JENKINS_URL, YURT_TEST_JENKINS_USER and YURT_TEST_JENKINS_TOKEN, the controller is that
+one: a throwaway, with Pipeline installed, an administrator's token, and Java on this machine.
+"""
+
+import base64
+import json
+import os
+import sys
+import uuid
+from contextlib import ExitStack, closing, suppress
+from xml.sax.saxutils import escape
+
+import pytest
+
+from tests.rigs import jenkins as stand_in
+from tests.rigs.http import request
+from tests.rigs.needs import ROOT, until
+from tests.rigs.nomad import Cluster
+from tests.rigs.pools import PoolWorkspace
+from tests.rigs.sandbox import Sandbox
+
+REAL = os.environ.get("YURT_TEST_JENKINS_URL")
+
+
+class Jenkins:
+    def __init__(self, folder, sandbox):
+        self.url, self.user, self.token = "http://127.0.0.1:8080", stand_in.USER, stand_in.TOKEN
+        self._call, self._tag = (
+            sandbox.call if sandbox else lambda function, *args: function(*args),
+            uuid.uuid4().hex[:6],
+        )
+        self.process = None
+        if REAL:
+            self.url, self.user, self.token = (
+                REAL.rstrip("/"),
+                os.environ["YURT_TEST_JENKINS_USER"],
+                os.environ["YURT_TEST_JENKINS_TOKEN"],
+            )
+            return
+        self.process = sandbox.start(
+            sys.executable,
+            "-m",
+            "tests.rigs.jenkins",
+            8080,
+            log=folder / "jenkins.log",
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+        )
+
+        def answers():
+            with suppress(OSError):
+                return self.ask("GET", "/api/json")
+
+        until(answers, "the controller")
+
+    def ask(self, method, path, body=None):
+        login = base64.b64encode(f"{self.user}:{self.token}".encode()).decode()
+        headers = {
+            "Authorization": f"Basic {login}",
+            "Accept-Language": "en",
+            "Content-Type": "application/xml",
+        }
+        return self._call(request, method, self.url + path, body, headers)
+
+    def admin(self, action, body=None):
+        if REAL:
+            pytest.skip("only the stand-in can be made to do this")
+        return self.ask("POST", f"/_admin/{action}", body)
+
+    def build(self, name, label, script, attempts=1, freestyle=False):
+        """Gives the job's path."""
+        steps = f"node('{label}') {{ sh '''{script}''' }}"
+        steps = f"retry(count: {attempts}, conditions: [agent()]) {{ {steps} }}"
+        xml = f'<flow-definition><definition class="org.jenkinsci.plugins.workflow.cps.CpsFlowDefinition"><script>{escape(steps)}</script><sandbox>true</sandbox></definition></flow-definition>'
+        if freestyle:
+            xml = f"<project><assignedNode>{escape(label)}</assignedNode><canRoam>false</canRoam><builders><hudson.tasks.Shell><command>{escape(script)}</command></hudson.tasks.Shell></builders></project>"
+        job = f"/job/{name}-{self._tag}"
+        if self.ask("GET", f"{job}/api/json").status == 404:
+            assert self.ask("POST", f"/createItem?name={name}-{self._tag}", xml).status == 200
+        assert self.ask("POST", f"{job}/build").status == 201
+        return job
+
+    def outcome(self, job, number=1):
+        """The build's JSON once it has ended, with its `console`."""
+        build = until(
+            lambda: (
+                (reply := self.ask("GET", f"{job}/{number}/api/json")).status == 200
+                and not reply.json["building"]
+                and reply.json
+            ),
+            f"{job} to end",
+        )
+        return build | {"console": self.ask("GET", f"{job}/{number}/consoleText").text}
+
+    def nodes(self):
+        return {
+            each["displayName"]: each
+            for each in self.ask("GET", "/computer/api/json").json["computer"]
+        }
+
+    def agents(self):
+        return {
+            name: node
+            for name, node in self.nodes().items()
+            if name.startswith("yurt-ci-") and "placeholder" not in name
+        }
+
+    def notices(self):
+        return "".join(
+            node["description"] for name, node in self.nodes().items() if "placeholder" in name
+        )
+
+
+class Site(PoolWorkspace):
+    def __init__(self, root, sandbox, env, cluster=None):
+        super().__init__(root, prefix=sandbox.prefix if sandbox else (), env=env)
+        self.jenkins, self.cluster = Jenkins(root, sandbox), cluster
+        self.env |= {"JENKINS_API_TOKEN": self.jenkins.token, "YURT_GRACE": "1s"}
+        (java := self / "java").write_text(stand_in.JAVA)
+        java.chmod(0o755)
+
+    def configure(self, named=None, pools=None, **settings):
+        host = {
+            "cpu": 0.05,
+            "memory": "64MB",
+            "env": {"HERE": str(self.path)}
+            | ({} if REAL else {"PATH": f"{self.path}:{os.environ['PATH']}"}),
+        }
+        section = {
+            "url": self.jenkins.url,
+            "user": self.jenkins.user,
+            "workers": ["host"],
+            "idle_timeout": "1s",
+        }
+        section |= {} if REAL else {"agent_memory": "32MB"}
+        file = {
+            "vars": {"tag": "1"},
+            "workers": {"host": host} | (named or {}),
+            "pools": pools or {},
+            "jenkins": section | settings,
+        }
+        (self / "yurt.yaml").write_text(json.dumps(file))
+
+    def workers(self):
+        return (
+            self.cluster.jobs()
+            if self.cluster
+            else list(self.state.glob("pools/yurt-ci-*/members/*"))
+        )
+
+    def await_nothing_left(self):
+        until(
+            lambda: not self.jenkins.agents() and not self.workers(), "the nodes and workers to go"
+        )
+
+    def close(self):
+        super().close()
+        if self.jenkins.process:
+            self.jenkins.process.kill()
+            self.jenkins.process.wait()
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    if REAL:
+        pytest.skip("the tests' Nomad can reach nothing outside it")
+    with closing(Cluster()) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(request, tmp_path):
+    """Local, unless the test asks for "nomad"."""
+    with ExitStack() as stack:
+        if getattr(request, "param", "local") == "nomad":
+            cluster = request.getfixturevalue("cluster")
+            yield stack.enter_context(
+                closing(Site(tmp_path, cluster.sandbox, cluster.env, cluster))
+            )
+        else:
+            sandbox = None if REAL else stack.enter_context(closing(Sandbox()))
+            yield stack.enter_context(closing(Site(tmp_path, sandbox, {})))
