@@ -43,3 +43,8 @@ def hiding_cgroups():
         return []
     need(os.geteuid() == 0, "root, to hide the cgroups")
     return ["unshare", "--mount", "sh", "-ec", 'umount -nlR /sys/fs/cgroup; exec "$@"', "sh"]
+
+
+def pytest_collection_modifyitems(items):
+    """The emulated guests take longest, so they start first."""
+    items.sort(key=lambda item: item.path.name != "test_cgroup_v2.py")

@@ -7,6 +7,7 @@ import pytest
 
 from tests.rigs.needs import IN_GUEST, PATIENCE, memory_hierarchy, until
 from tests.rigs.workspace import Workspace, await_file, hog, is_alive
+from yurt.store.store import Store
 
 # Leaves its session, its parent and its environment, and ignores TERM.
 DAEMON = (
@@ -22,14 +23,10 @@ def work(request, work):
     else:
         work.prefix = request.getfixturevalue("hiding_cgroups")
     work.env["YURT_GRACE"] = "3s" if IN_GUEST else "0.5s"
-    before = yurts_cgroups()
     yield work
-    until(lambda: yurts_cgroups() <= before, "the cgroups to go")
-
-
-def yurts_cgroups():
-    base = memory_hierarchy().own.removesuffix("/yurt-callers")
-    return {name for name in os.listdir(base) if name.startswith("yurt-")} - {"yurt-callers"}
+    with Store(work.state) as store:
+        root = f"{memory_hierarchy().own.removesuffix('/yurt-callers')}/{store.runs.token(1)}"
+    until(lambda: not os.path.exists(root), "the cgroups to go")
 
 
 def test_a_jobs_end_takes_its_daemons(work):

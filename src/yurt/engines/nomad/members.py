@@ -213,11 +213,9 @@ class NomadMembers(Members):
     async def stop(self, worker_id: str) -> None:
         task = self._task(worker_id)
         with suppress(Unreachable, NomadError):
-            if (
-                task.allocation
-                and "go" in await task.files()
-                and (await task.shell(STOP, ""))[0] == 0
-            ):
+            if "go" in (files := await task.files() if task.allocation else {}):
+                if "stop" not in files:
+                    await task.shell(STOP, "")
                 return
         await self._api.send("DELETE", f"/v1/job/{worker_id}")
 

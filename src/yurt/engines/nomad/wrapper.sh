@@ -28,7 +28,7 @@ await() {
 }
 
 # Fractions of a second are common, but not in POSIX.
-nap() { sleep "0.$1" 2>/dev/null || sleep 1; }
+nap() { sleep "0.$1" 2>/dev/null || [ $? -gt 128 ] || sleep 1; }
 
 # $$ stays the same in a subshell.
 note_pid() {
@@ -67,12 +67,13 @@ list_job() {
     [ -n "$pids" ]
 }
 
-# end_job TENTHS: TERM, that long to obey, then KILL.
+# end_job TENTHS [FILE]: TERM, that long to obey, then KILL. It leaves off once FILE exists, since
+# two at once would each take the other's `sleep` for the job's.
 end_job() {
     left=$1
     list_job || return 0
     [ "$left" = 0 ] || { kill -TERM $pids; kill -CONT $pids; }
-    while list_job && [ $((left -= 1)) -gt -100 ]; do
+    while [ ! -e "${2-}" ] && list_job && [ $((left -= 1)) -gt -100 ]; do
         [ "$left" -ge 0 ] && [ ! -s "$box/stop" ] || kill -KILL $pids
         nap 1
     done
@@ -110,12 +111,12 @@ watch() {
         if [ $((ticks += 1)) -lt 50 ]; then nap 1; else nap 4; fi
         sample
         # The kernel may have taken just one child, and the rest must not carry on without it.
-        [ "$kills" = 0 ] || end_job 0
+        [ "$kills" = 0 ] || end_job 0 "$box/status"
         if [ -e "$box/stop" ] && [ ! -e "$box/status" ]; then
             list_job
             set -- $pids
             echo $# >"$box/stopped"
-            end_job "$grace"
+            end_job "$grace" "$box/status"
         fi
     done
 }
