@@ -12,6 +12,12 @@ from pathlib import Path
 
 MOST_RATIO = 4.0
 MOST_MIB = 100
+YURT_RUN = [
+    str(Path(sys.executable).with_name("yurt")),
+    "run",
+    "--capacity-cpu=2",
+    "--require-cgroups",
+]
 
 
 def measure(command: list[str], folder: Path, stdin: bytes = b"") -> tuple[float, float]:
@@ -35,12 +41,6 @@ def measure(command: list[str], folder: Path, stdin: bytes = b"") -> tuple[float
 
 
 def main(jobs: int, rounds: int) -> int:
-    yurt = [
-        str(Path(sys.executable).with_name("yurt")),
-        "run",
-        "--capacity-cpu=2",
-        "--require-cgroups",
-    ]
     xargs = ["xargs", "-P2", "-n1", "sh", "-c", "true"]
     ratios, peaks = [], []
     for number in range(rounds + 1):
@@ -49,7 +49,7 @@ def main(jobs: int, rounds: int) -> int:
             lines = (f'  job{index}: {{run: "true", memory: 50MB}}\n' for index in range(jobs))
             (folder / "yurt.yaml").write_text("jobs:\n" + "".join(lines))
             plain, _ = measure(xargs, folder, b"x\n" * jobs)
-            ours, peak = measure(yurt, folder)
+            ours, peak = measure(YURT_RUN, folder)
         if number:  # The first round warms the caches.
             ratios.append(ours / plain)
             peaks.append(peak)

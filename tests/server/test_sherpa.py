@@ -6,14 +6,15 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from tests.rigs.http import request
-from tests.rigs.needs import need_programs, until
+from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace
+from tests.rigs.workspace import YURT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -457,3 +458,29 @@ def test_statistics_that_are_all_zero_never_scale_in(tmp_path):
         work.ask("POST", "/v1/policy/shop/web", POLICY | {"ScaleInCPUPercentageThreshold": 30})
         work.await_said("publish_allocation_metrics")
         assert work.counts("shop") == [2]
+
+
+def test_the_example_nomad_job_runs_two_servers_with_one_leader(work):
+    source = {
+        "JobHCL": (ROOT / "examples/deploy/yurt.nomad.hcl").read_text(),
+        "Variables": f'yurt = "{YURT}"',
+    }
+    work.cluster.api("PUT", "/v1/var/nomad/jobs/autoscaler", {"Items": {"token": "sesame"}})
+    work.cluster.api(
+        "POST", "/v1/jobs", {"Job": work.cluster.api("POST", "/v1/jobs/parse", source)}
+    )
+
+    def leaders():
+        urls = [
+            f"http://{each['Address']}:{each['Port']}/v1/system/leader"
+            for each in work.cluster.api("GET", "/v1/service/yurt")
+        ]
+        with suppress(OSError):
+            return sorted(
+                work.cluster.sandbox.call(
+                    request, "GET", url, None, {"Authorization": "Bearer sesame"}
+                ).json["IsSelf"]
+                for url in urls
+            )
+
+    until(lambda: leaders() == [False, True])

@@ -1,9 +1,14 @@
+import json
+import shutil
 import sqlite3
 from contextlib import closing
 
+import msgspec
 import pytest
 
 import yurt
+from tests.rigs.needs import ROOT
+from yurt.policy.roster import Roster
 from yurt.store import database
 from yurt.store.schema import MIGRATIONS
 from yurt.store.store import Store
@@ -45,3 +50,34 @@ def test_a_damaged_store_gets_a_way_out(work):
     done = work.yurt("runs")
     assert done.returncode == 3
     assert "move it aside" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name
+)
+def test_what_a_release_stored_opens_whole(work, fixture):
+    shutil.copytree(fixture / "state", work.state)
+    shutil.copy(fixture / "yurt.yaml", work.path)
+    with closing(sqlite3.connect(work.state / database.FILE_NAME)) as db:
+        db.executescript((fixture / "yurt.sql").read_text())
+
+    def assert_within(then, now):
+        """A later release may add keys."""
+        if isinstance(then, dict):
+            for key, value in then.items():
+                assert_within(value, now[key])
+        elif isinstance(then, list):
+            for pair in zip(then, now, strict=True):
+                assert_within(*pair)
+        else:
+            assert now == then
+
+    shown = work.yurt("show", "1", "--json").stdout.replace(f"{work.state}/", "")
+    assert_within(json.loads((fixture / "run.json").read_text()), json.loads(shown))
+    assert work.yurt("logs", "fails", "--run=1").stdout == "broken\n"
+    assert work.run("--dry-run").jobs["grows"]["memory_bytes"] > 30 * 2**20
+    (roster,) = (work.state / "pools/rosters").iterdir()
+    assert [
+        slot.generation for slot in msgspec.json.decode(roster.read_bytes(), type=Roster).slots
+    ] == [1, 1]
+    assert work.yurt("pool", "status", "zk").stdout == "zk is down\n"

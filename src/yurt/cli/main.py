@@ -27,6 +27,7 @@ COMMANDS = (
     "serve",
     "policy",
     "scale",
+    "completion",
 )
 FAILED, BAD_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 EXEC_FAILED = 125

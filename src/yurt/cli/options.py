@@ -67,6 +67,21 @@ consul = click.option(
 ENGINE_FLAGS = EngineOptions.__struct_fields__
 
 
+def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Completes the names in one of the Project's tables."""
+
+    def complete(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
+        from yurt.spec.load import load
+
+        try:
+            names = getattr(load(context.params.get("file")), kind)
+        except InputError:
+            return []
+        return [name for name in names if name.startswith(begun)]
+
+    return complete
+
+
 def engine_flags(command: F) -> F:
     """Adds the flags that `engine_options` takes."""
     for flag in reversed(

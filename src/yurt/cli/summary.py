@@ -1,6 +1,5 @@
 """The end of a run: each job that deserves a word, and what to do next."""
 
-import os
 import shlex
 from collections import Counter
 
@@ -12,7 +11,8 @@ from yurt.spec.locate import nearest_file
 from yurt.spec.model import Job, Project
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size, spell_size
-from yurt.store.results import AttemptResult, JobResult, RunResult
+from yurt.store import logs
+from yurt.store.results import JobResult, RunResult
 
 TAIL_LINES = 10
 MOST_JOBS = 30
@@ -101,27 +101,12 @@ def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[st
         notes.append(decision)
     if before := wording.earlier_causes(earlier):
         notes.append(f"before that: {before}")
-    tail, is_whole = _log_tail(last)
+    lines, is_whole = logs.tail(last, 8192)
+    tail = [line[:300] for line in lines[-TAIL_LINES:]]
     notes += [f"> {line}" for line in tail]
-    if not is_whole:
+    if not is_whole or tail != lines:
         notes.append(f"whole log: yurt logs {shlex.quote(result.name)}{_file_flag(project)}")
     return headline, notes + victims
-
-
-def _log_tail(attempt: AttemptResult) -> tuple[list[str], bool]:
-    """The last lines of the log, and whether they are all of it."""
-    try:
-        with open(attempt.log or "", "rb") as log:
-            skipped = log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
-            text = log.read(8192).decode(errors="replace")
-    except OSError:
-        return [], True
-    # A progress bar rewrites its line, and only the last state is worth showing.
-    lines = [
-        terminal.harmless(line.rstrip().rpartition("\r")[2]) for line in text.rstrip().split("\n")
-    ]
-    tail = [line[:300] for line in lines[-TAIL_LINES:]]
-    return tail if any(tail) else [], not skipped and tail == lines
 
 
 def _file_flag(project: Project) -> str:

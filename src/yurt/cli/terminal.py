@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -10,9 +9,8 @@ from typing import TextIO
 
 import click
 
-_ESCAPES = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)|[\x00-\x08\x0b-\x1f\x7f]"
-)
+from yurt.store.logs import harmless
+
 _COLOURS = {"succeeded": "green", "failed": "red", "paused": "yellow", "running": "cyan"}
 
 
@@ -60,11 +58,6 @@ def print_json(value: object) -> None:
 
 def tinted(text: str, status: str) -> str:
     return click.style(text, fg=_COLOURS[status]) if status in _COLOURS else text
-
-
-def harmless(text: str) -> str:
-    """A job's output, without anything that would steer the terminal."""
-    return _ESCAPES.sub("", text)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

@@ -21,9 +21,9 @@ async def keep_doing(step: Callable[[], Awaitable[float]], say: Say) -> None:
     while True:
         try:
             rest, last = await step(), None
-        except (YurtError, OSError) as error:
-            if str(error) != last:
-                say(last := str(error))
+        except Exception as error:  # An odd answer to one part must not take down the others.
+            if (text := str(error) if isinstance(error, YurtError) else repr(error)) != last:
+                say(last := text)
             rest = 2 * IDLE_SECONDS
         await asyncio.sleep(rest)
 

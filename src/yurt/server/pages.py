@@ -1,42 +1,20 @@
 """The dashboard: pages made on the server, which load nothing from anywhere else."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
-import jinja2
 from aiohttp import web
 
 from yurt.errors import InputError
 from yurt.server import charts, queries
 from yurt.server.context import CONTEXT, Context
 from yurt.server.queries import Query
-from yurt.spec.units import format_duration, format_size
+from yurt.server.rendering import STATIC, render
 
-MOST_JOBS, MOST_EVENTS = 500, 30
-_HERE = Path(__file__).parent
+MOST_EVENTS = 30
 
 routes = web.RouteTableDef()
-routes.static("/ui/static", _HERE / "static")
-
-
-def _moment(value: datetime | float) -> str:
-    moment = value if isinstance(value, datetime) else datetime.fromtimestamp(value, UTC)
-    return moment.astimezone().strftime("%b %d %H:%M:%S")
-
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(_HERE / "templates"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-)
-_TEMPLATES.filters |= {
-    "size": lambda value: "?" if value is None else format_size(value),
-    "duration": lambda value: "?" if value is None else format_duration(value),
-    "moment": _moment,
-}
+routes.static("/ui/static", STATIC)
 
 
 def page(path: str, template: str) -> Callable[[Any], Any]:
@@ -51,7 +29,7 @@ def page(path: str, template: str) -> Callable[[Any], Any]:
                 )
             except InputError as error:
                 name, status, found = "missing.html", 404, {"error": str(error)}
-            html = _TEMPLATES.get_template(name).render(found, context=context)
+            html = render(name, context=context, **found)
             return web.Response(status=status, text=html, content_type="text/html")
 
         routes.get(path)(handle)
@@ -80,13 +58,7 @@ def overview(context: Context, query: Query) -> dict[str, Any]:
 
 @page("/ui/runs/{run}", "run.html")
 def run(context: Context, query: Query) -> dict[str, Any]:
-    result = queries.run(context, query)
-    jobs = result.jobs
-    if len(jobs) > MOST_JOBS:
-        jobs = sorted(jobs, key=lambda job: job.status not in ("failed", "paused", "running"))[
-            :MOST_JOBS
-        ]
-    return {"run": result, "jobs": jobs, "span": charts.span}
+    return {"run": queries.run(context, query)}
 
 
 @page("/ui/runs/{run}/log", "log.html")

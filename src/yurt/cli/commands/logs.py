@@ -15,7 +15,7 @@ POLL_SECONDS = 0.1
 
 
 @click.command("logs")
-@click.argument("job")
+@click.argument("job", shell_complete=options.completing("jobs"))
 @click.option("--run", help="Default: this workspace's latest.")
 @click.option("--attempt", type=click.IntRange(1), help="Default: the last.")
 @click.option("--follow", is_flag=True, help="Keep printing until the job ends, over its retries.")

@@ -13,6 +13,7 @@ from yurt.spec.scaling import ScalingPolicy, Usage
 from yurt.spec.sherpa import parse_job_policy, policy_json
 from yurt.spec.text import read_text
 from yurt.spec.units import MIB, counted
+from yurt.store.logs import harmless
 
 group_option = click.option(
     "--policy-group-name", "group", metavar="GROUP", help="Only this group of the job."
@@ -48,7 +49,7 @@ def list_all(client: Client, as_json: bool) -> None:
         return
     keys = ("Enabled", "MinCount", "MaxCount", "Cooldown", "ScaleInCount", "ScaleOutCount")
     rows = [
-        [terminal.harmless(f"{job}:{group}"), *(json.dumps(policy[key]) for key in keys)]
+        [harmless(f"{job}:{group}"), *(json.dumps(policy[key]) for key in keys)]
         for job, groups in policies.items()
         for group, policy in groups.items()
     ]

@@ -69,7 +69,7 @@ def tending(action: Callable[..., Awaitable[int]]) -> Callable[..., int]:
 
 
 @command.command()
-@click.argument("name")
+@click.argument("name", shell_complete=options.completing("pools"))
 @timeout_option
 @options.consul
 @tending
@@ -82,7 +82,7 @@ async def up(tender: Tender, name: str, timeout: float | None, consul: str | Non
 
 
 @command.command()
-@click.argument("name")
+@click.argument("name", shell_complete=options.completing("pools"))
 @click.argument("count", type=options.Parsed("count", parse_member_count))
 @timeout_option
 @tending
@@ -92,7 +92,7 @@ async def scale(tender: Tender, name: str, count: int, timeout: float | None) ->
 
 
 @command.command()
-@click.argument("name")
+@click.argument("name", shell_complete=options.completing("pools"))
 @click.option("--purge", is_flag=True, help="Delete its members' data too.")
 @tending
 async def down(tender: Tender, name: str, purge: bool) -> int:
@@ -127,7 +127,7 @@ async def status(tender: Tender, name: str | None, as_json: bool) -> int:
 
 
 @command.command()
-@click.argument("name")
+@click.argument("name", shell_complete=options.completing("pools"))
 @timeout_option
 @click.option(
     "--quorum",
@@ -153,7 +153,7 @@ async def wait(tender: Tender, name: str, timeout: float | None, quorum: int | N
 
 
 @command.command()
-@click.argument("name")
+@click.argument("name", shell_complete=options.completing("pools"))
 @click.argument("index", type=click.IntRange(0), required=False)
 @click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
 @tending

@@ -2,12 +2,13 @@ import asyncio
 import shlex
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
 
 from yurt.api import find_resumable, lender_for, reload_for
-from yurt.cli import options, terminal
+from yurt.cli import options, reports, terminal
 from yurt.cli.main import FAILED, INTERRUPTED
 from yurt.cli.progress import Lines
 from yurt.cli.summary import summary
@@ -21,13 +22,14 @@ from yurt.store.store import Store
 
 
 @click.command("run")
-@click.argument("jobs", nargs=-1, metavar="[JOB]...")
+@click.argument("jobs", nargs=-1, metavar="[JOB]...", shell_complete=options.completing("members"))
 @options.file
 @options.var
 @click.option("--resume", is_flag=True, help="Continue this workspace's latest run.")
 @click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
 @click.option("--dry-run", is_flag=True, help="Show each job's worker, and start nothing.")
 @options.as_json
+@reports.flags
 @options.engine_flags
 def command(
     jobs: tuple[str, ...],
@@ -37,6 +39,8 @@ def command(
     fail_fast: bool,
     dry_run: bool,
     as_json: bool,
+    junit: Path | None,
+    report: Path | None,
     **engine: Any,
 ) -> int:
     """Run jobs and what they need.
@@ -69,9 +73,11 @@ def command(
         if dry_run:
             _print_preview(asyncio.run(preview(store, request, Lines())), as_json)
             return 0
+        reports.prepare(junit, report)
         with closing(_view()) as view:
             result = asyncio.run(perform(store, request, view))
     (terminal.tell if as_json else terminal.say)(summary(result, project))
+    reports.write(result, junit, report)
     if as_json:
         terminal.print_json(result)
     return {Status.SUCCEEDED: 0, Status.CANCELLED: INTERRUPTED}.get(result.status, FAILED)

@@ -4,6 +4,7 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.cli.client import Client, path_of, with_client
+from yurt.store.logs import harmless
 
 
 def _parse_meta(text: str) -> dict[str, str]:
@@ -65,12 +66,12 @@ def status(client: Client, event: str | None, latest: bool, as_json: bool) -> No
     rows = [
         [
             each["ID"],
-            terminal.harmless(group),
+            harmless(group),
             f"{each['Details']['Direction']} by {each['Details']['Count']}",
             each["Status"],
             each["Source"],
             f"{datetime.fromtimestamp(each['Time'] / 1e9):%Y-%m-%d %H:%M:%S}",
-            terminal.harmless(" ".join(map("=".join, (each["Meta"] or {}).items()))),
+            harmless(" ".join(map("=".join, (each["Meta"] or {}).items()))),
         ]
         for group, each in sorted(events, key=lambda pair: -pair[1]["Time"])
     ]

@@ -6,5 +6,11 @@ from yurt.spec.load import json_schema
 
 @click.command("schema")
 def command() -> None:
-    """Print the JSON Schema of yurt.yaml."""
+    """Print the JSON Schema of yurt.yaml.
+
+    \b
+    For an editor, save it beside the file, and name it on the file's first line:
+      yurt schema > yurt.schema.json
+      # yaml-language-server: $schema=yurt.schema.json
+    """
     terminal.print_json(json_schema())

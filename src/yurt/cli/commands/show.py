@@ -1,6 +1,8 @@
+from pathlib import Path
+
 import click
 
-from yurt.cli import options, terminal, wording
+from yurt.cli import options, reports, terminal, wording
 from yurt.cli.summary import totals
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size
@@ -12,13 +14,17 @@ from yurt.store.store import Store
 @click.argument("run", required=False)
 @options.file
 @options.as_json
-def command(run: str | None, file: str | None, as_json: bool) -> None:
+@reports.flags
+def command(
+    run: str | None, file: str | None, as_json: bool, junit: Path | None, report: Path | None
+) -> None:
     """Show a run's jobs, attempts and decisions.
 
     RUN defaults to this workspace's latest. A job that waits says why.
     """
     with Store() as store:
         result = store.runs.result(options.chosen_run(store, run, file).run)
+    reports.write(result, junit, report)
     if as_json:
         terminal.print_json(result)
         return

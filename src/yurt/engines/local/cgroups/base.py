@@ -53,9 +53,24 @@ class Cgroup(ABC):
     def branch(self, name: str) -> Self:
         """Make a child that holds other cgroups."""
 
-    @abstractmethod
     def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
         """Make a child that holds processes, leaving out the hierarchies of some controllers."""
+        child = self._child(name, limits, without)
+        try:
+            for folder in child.folders:
+                os.mkdir(folder)
+            child._apply(limits)
+        except OSError:
+            child.remove()
+            raise
+        return child
+
+    @abstractmethod
+    def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
+        """Where a leaf would be."""
+
+    @abstractmethod
+    def _apply(self, limits: CgroupLimits) -> None: ...
 
     @abstractmethod
     def limit_memory(self, size: int) -> None: ...

@@ -74,23 +74,15 @@ class CgroupV1(Cgroup):
         shared = {key: folder for key, each in self._by_controller.items() if each == self._memory}
         return type(self)(self._by_controller | shared)
 
-    def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
+    def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
         left_out = {self._by_controller.get(controller) for controller in without}
-        child = type(self)(
+        return type(self)(
             {
                 controller: f"{folder}/{name}"
                 for controller, folder in self._by_controller.items()
                 if folder not in left_out and (controller != "pids" or limits.pids)
             }
         )
-        try:
-            for folder in child.folders:
-                os.mkdir(folder)
-            child._apply(limits)
-        except OSError:
-            child.remove()
-            raise
-        return child
 
     def _apply(self, limits: CgroupLimits) -> None:
         if limits.memory and self._memory:

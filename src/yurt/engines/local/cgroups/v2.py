@@ -87,15 +87,8 @@ class CgroupV2(Cgroup):
         child._pass_controllers_down()
         return child
 
-    def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
-        child = type(self)(f"{self._folder}/{name}")
-        os.mkdir(child._folder)
-        try:
-            child._apply(limits)
-        except OSError:
-            child.remove()
-            raise
-        return child
+    def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
+        return type(self)(f"{self._folder}/{name}")
 
     def _apply(self, limits: CgroupLimits) -> None:
         if limits.memory:

@@ -1,0 +1,71 @@
+"""A run as files for a CI system: JUnit XML, and one HTML page."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from yurt.cli import wording
+from yurt.errors import InputError
+from yurt.spec.states import Status
+from yurt.store import logs
+from yurt.store.results import RunResult
+
+JUNIT_LOG_BYTES = 32 * 1024
+
+
+def flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    file = click.Path(dir_okay=False, writable=True, path_type=Path)
+    command = click.option("--report", type=file, help="Write the run as one HTML page.")(command)
+    return click.option("--junit", type=file, help="Write the run as JUnit XML.")(command)
+
+
+def prepare(*files: Path | None) -> None:
+    """Before a run, so that a wrong path does not show only at its end."""
+    for file in filter(None, files):
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write {file}: {error.strerror}") from None
+
+
+def write(result: RunResult, junit: Path | None, report: Path | None) -> None:
+    prepare(junit, report)  # A job may have cleared the folder.
+    if junit:
+        junit.write_bytes(_junit(result))
+    if report:
+        from yurt.server.rendering import render
+
+        report.write_text(render("report.html", run=result), "utf-8")
+
+
+def _junit(result: RunResult) -> bytes:
+    from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+    suites, project = Element("testsuites"), logs.harmless(result.project)
+    suite = SubElement(
+        suites, "testsuite", name=project, timestamp=f"{result.started:%Y-%m-%dT%H:%M:%S}"
+    )
+    for job in result.jobs:
+        seconds = sum(attempt.seconds or 0 for attempt in job.attempts)
+        name = logs.harmless(job.name)
+        case = SubElement(
+            suite, "testcase", name=name, classname=name.partition("[")[0], time=f"{seconds:.3f}"
+        )
+        last, reason = job.attempts[-1] if job.attempts else None, job.reason or job.status
+        if job.status in (Status.FAILED, Status.PAUSED):
+            failure = SubElement(
+                case, "failure", message=logs.harmless(wording.ending(last) if last else reason)
+            )
+            failure.text = "\n".join(logs.tail(last, JUNIT_LOG_BYTES)[0]) if last else None
+        elif job.status is not Status.SUCCEEDED:
+            SubElement(case, "skipped", message=logs.harmless(reason))
+        if earlier := wording.earlier_causes(job.attempts[:-1]):
+            SubElement(case, "system-out").text = f"before that: {earlier}"
+    took = ((result.ended or result.started) - result.started).total_seconds()
+    counts = {"tests": ".", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    suite.attrib |= {key: str(len(suite.findall(f"testcase/{tag}"))) for key, tag in counts.items()}
+    suite.set("time", f"{took:.3f}")
+    indent(suites)
+    return bytes(tostring(suites, "utf-8", xml_declaration=True)) + b"\n"
