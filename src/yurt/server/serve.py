@@ -89,7 +89,7 @@ async def serve(
             )
         ]
         if options.engine.engine == "nomad":
-            steps += await _nomad_steps(stack, context, prometheus, say)
+            steps += await _nomad_steps(stack, context, prometheus, url, say)
         if controller := await stack.enter_async_context(attended(pools.tender)):
             steps.append(
                 partial(_provision, context, Provisioner(store, pools.tender, controller, say))
@@ -112,12 +112,13 @@ async def serve(
 
 
 async def _nomad_steps(
-    stack: AsyncExitStack, context: Context, prometheus: Prometheus, say: Say
+    stack: AsyncExitStack, context: Context, prometheus: Prometheus, url: str, say: Say
 ) -> list[Step]:
     # Its own connections, and no patience: a decision that has had to wait is out of date.
     api, options = Api(say), context.options
     stack.push_async_callback(api.close)
-    place = f"{socket.gethostname()} {context.store.folder} {context.address}"
+    # Having got this port, it knows that any leader who had it before is gone.
+    place = f"{socket.gethostname()} {url}"
     context.scaler = scaler = Scaler(
         api, prometheus, context.journal, options, context.address, place, say
     )

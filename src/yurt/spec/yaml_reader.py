@@ -1,5 +1,6 @@
 """From YAML text to a document, within limits."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +60,9 @@ class _Builder:
             self._faults.add(line, f"'{tag}' is read as a YAML tag; put the value in quotes")
         if isinstance(event, yaml.ScalarEvent):
             self._values += 1
-            self._attach(Scalar(*span, event.value, not event.style), event.anchor, 1, 0)
+            self._attach(
+                Scalar(*span, sys.intern(event.value), not event.style), event.anchor, 1, 0
+            )
         elif isinstance(event, yaml.CollectionStartEvent):
             is_list = isinstance(event, yaml.SequenceStartEvent)
             node = Sequence(*span) if is_list else Mapping(*span, flow=bool(event.flow_style))
