@@ -166,6 +166,8 @@ def cluster():
     if REAL:
         pytest.skip("the tests' Nomad can reach nothing outside it")
     with closing(Cluster()) as cluster:
+        cluster.api("POST", "/v1/namespace/ci", {"Name": "ci"})
+        cluster.env |= {"NOMAD_NAMESPACE": "ci", "NOMAD_REGION": "global"}
         yield cluster
 
 

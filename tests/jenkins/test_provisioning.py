@@ -118,7 +118,9 @@ def test_twenty_items_get_twenty_workers_and_no_secret_shows(site):
         if file.is_file() and not file.name.endswith("-shm")
     ]
     places += (
-        [json.dumps(site.cluster.api("GET", f"/v1/job/{name}")).encode()] if site.cluster else []
+        [json.dumps(site.cluster.api("GET", f"/v1/job/{name}?namespace=ci")).encode()]
+        if site.cluster
+        else []
     )
     assert not any(
         word.encode() in place for word in (secret, site.jenkins.token) for place in places
@@ -151,12 +153,16 @@ def test_out_of_memory_ends_the_agent_and_the_retry_and_the_next_build_get_more(
 
 def test_caps_and_refusals_say_why(site):
     site.configure(workers={"host": 1})
-    site.serve()
+    server = site.serve()
+    assert REAL or "agent_memory is small" in site.log.read_text()
     job, _ = (site.jenkins.build("capped", "yurt,worker=host", GO) for _ in range(2))
     forbidden = site.jenkins.build("forbidden", "yurt,image=evil", "true")
     site.jenkins.build("free", "yurt,worker=host,cpu=3", "true", freestyle=True)
     assert "the image 'evil' is not allowed" in site.jenkins.outcome(forbidden)["description"]
     until(lambda: "all 1 agents of the worker host are in use" in site.jenkins.notices())
+    server.kill()
+    site.serve()
+    site.await_said("all 1 agents of the worker host are in use")
     assert len(site.jenkins.agents()) == 1
     (site / "go").touch()
     assert site.jenkins.outcome(job, 2)["result"] == "SUCCESS"

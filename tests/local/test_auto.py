@@ -17,6 +17,7 @@ def test_a_job_that_suddenly_needs_50_times_more_finishes_at_once(work):
     assert work.run().sizes("a")[0] >= 500
 
 
+@pytest.mark.slow
 @pytest.mark.kernel
 def test_six_jobs_of_400_share_1000_and_a_declared_one_is_never_touched(work):
     ends = "until [ $(cat trail | wc -l) = 6 ]; do sleep 0.2; done"

@@ -95,6 +95,7 @@ def test_the_size_follows_the_inputs(work):
     assert 70 < result.sizes("a")[0] < 150
 
 
+@pytest.mark.slow
 def test_a_wait_holds_no_capacity_and_survives_a_restart(work):
     work.jobs(
         a={"cpu": 2, "run": "[ $YURT_ATTEMPT = 2 ]", "retry": [{"when": "exit", "wait": "3s"}]},
