@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 import pytest
 
+import yurt
 from tests.rigs.needs import until
 
 
@@ -51,3 +52,15 @@ def test_a_full_disk_gets_a_message_and_loses_nothing(work, sandbox):
     sandbox.run("rm", work.state / "ballast")
     assert work.run("--resume").code == 0
     assert work.lines("trail") == [""]
+
+
+def test_more_jobs_at_once_than_the_soft_limit_on_open_files_allows(work, cgroups):
+    work.prefix = ["sh", "-c", 'ulimit -Sn 128; exec "$@"', "sh"]
+    work.jobs(a={"matrix": {"n": list(range(100))}, "cpu": 0.01, "memory": "8MB", "run": "true"})
+    assert work.run().code == 0
+
+
+def test_on_a_kernel_without_pidfds(work, monkeypatch):
+    monkeypatch.delattr("os.pidfd_open")
+    work.jobs(a={"run": "sleep 0.05; exit 3"})
+    assert yurt.run(yurt.load(work.path), state_dir=work.state).job("a").attempts[0].exit_code == 3

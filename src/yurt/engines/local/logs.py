@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 from pathlib import Path
 
 _CHUNK = 1 << 20
@@ -14,6 +15,7 @@ class LogPump:
         self.problem: str | None = None
         self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._outlet, self.inlet = os.pipe()
+        _allow_more_than(self.inlet)
         os.set_blocking(self._outlet, False)
         self._loop = asyncio.get_running_loop()
         # Most short jobs never fill the pipe, and are read once, at their end.
@@ -42,3 +44,10 @@ class LogPump:
         except OSError as error:
             self.problem = f"its log is cut short: {error.strerror}"
         return True
+
+
+def _allow_more_than(descriptor: int) -> None:
+    """Each job takes four descriptors. Jobs inherit the limit, so it rises only when it must."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft - 64 < descriptor and soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard), hard))

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -83,7 +84,11 @@ class Process(Supervised):
         )
 
     def _watch(self, on_exit: Callable[[], None]) -> None:
-        descriptor = os.pidfd_open(self._pid)
+        try:
+            descriptor = os.pidfd_open(self._pid)
+        except (OSError, AttributeError):  # Before Linux 5.3, and in some sandboxes.
+            threading.Thread(target=self._wait_in_thread, args=[on_exit], daemon=True).start()
+            return
 
         def ready() -> None:
             self._loop.remove_reader(descriptor)
@@ -91,6 +96,11 @@ class Process(Supervised):
             on_exit()
 
         self._loop.add_reader(descriptor, ready)
+
+    def _wait_in_thread(self, on_exit: Callable[[], None]) -> None:
+        os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(on_exit)
 
     def _reap(self) -> None:
         _, status, usage = os.wait4(self._pid, 0)
