@@ -167,6 +167,7 @@ def test_what_a_job_sees(first, ran):
 
 def test_outputs_come_back_and_go_on(first, ran):
     assert ran.log("uses") == "tool ran\n750\n"
+    assert not (first[0] / "oom").exists()
     assert (first[0] / "dist/link").readlink() == Path("tool")
 
 

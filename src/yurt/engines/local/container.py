@@ -137,6 +137,7 @@ class Container(Supervised):
                 stdout=log,
                 stderr=errors if log and self._is_wrapped else log,
                 start_new_session=True,
+                cwd=self._box,  # Podman tells of a kill by leaving a file named `oom` here.
             )
         return await client.wait()
 
@@ -185,7 +186,8 @@ class Container(Supervised):
         await asyncio.wait([self._client], timeout=30)
         if not evidence_was_read and ending.outcome in (Outcome.OK, Outcome.EXIT):
             with suppress(StartFailed):
-                if await self._inspect("{{.State.OOMKilled}}") == "true":
+                was_flagged = await self._inspect("{{.State.OOMKilled}}") == "true"
+                if was_flagged or (self._box / "oom").exists():
                     ending.outcome = Outcome.OOM
         await self._remove()
 
