@@ -189,9 +189,7 @@ class Provisioner:
             log=self._members.folder,
             inputs=(),
         )
-        return Member(
-            worker=worker, token=self._token, index=int(name.split("-")[-2]), is_disposable=True
-        )
+        return Member(worker=worker, token=self._token, index=_index_of(name), is_disposable=True)
 
     # Starting
 
@@ -319,7 +317,7 @@ class Provisioner:
         output = await self._members.fetch_log(name, -2000)
         with (
             suppress(OSError),
-            self._members.log_file(self._token, int(name.split("-")[-2])).open("rb") as log,
+            self._members.log_file(self._token, _index_of(name)).open("rb") as log,
         ):
             log.seek(max(0, log.seek(0, 2) - 2000))
             output += log.read()
@@ -333,10 +331,14 @@ class Provisioner:
                     self._jobs[name], _attempt(ticket, Outcome.OK, peak), None
                 )
         await self._members.remove(name)
-        self._members.log_file(self._token, int(name.split("-")[-2])).unlink(missing_ok=True)
+        self._members.log_file(self._token, _index_of(name)).unlink(missing_ok=True)
 
     def _learning(self) -> Learning:
         return Learning(self._store.sizes, self._tender.project.name)
+
+
+def _index_of(name: str) -> int:
+    return int(name.split("-")[-2])
 
 
 def _item(raw: dict[str, Any], label: str, settings: Jenkins) -> Item:

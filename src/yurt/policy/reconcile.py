@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from yurt.policy.membership import choose_members, settle
 from yurt.policy.roster import Phase, Roster, Slot
+from yurt.policy.sizing import AUTO_GUESS
 from yurt.spec.sightings import Host, Sighting, Stage
 from yurt.spec.states import Outcome
-from yurt.spec.units import MIB, format_duration, format_size
+from yurt.spec.units import format_duration, format_size
 
-AUTO_RESERVATION = 256 * MIB
 SETTLING_SECONDS = 1.0  # A member with no check is ready once it has lived this long.
 STABLE_SECONDS = 60.0  # After this, a crash is no longer one of a series.
 LONGEST_BACKOFF = 300.0
@@ -59,7 +59,7 @@ def is_ready(roster: Roster, slot: Slot, sightings: Mapping[str, Sighting], now:
 
 def memory_of(roster: Roster, slot: Slot, largest: int) -> int:
     spec = roster.spec_of(slot).worker
-    return min(slot.memory or spec.declared or AUTO_RESERVATION, spec.memory_cap(spec.cpu, largest))
+    return min(slot.memory or spec.declared or AUTO_GUESS, spec.memory_cap(spec.cpu, largest))
 
 
 class _Pass:

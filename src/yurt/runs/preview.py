@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from yurt.errors import InputError
 from yurt.policy.graph import in_order
 from yurt.runs.learning import Learning, measure_inputs
 from yurt.runs.opening import resumed_selection
 from yurt.runs.session import Request, connected
 from yurt.runs.state import Observer
-from yurt.runs.workers import first_settings, limits_for, make_worker, misfits
+from yurt.runs.workers import first_settings, limits_for, make_worker, refuse_misfits
 from yurt.store.store import Store
 
 
@@ -21,8 +20,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
     learning = Learning(store.sizes, project.name)
     found = []
     async with connected(request.options, observer.notice) as engine:
-        if problems := misfits(project, jobs, engine):
-            raise InputError("\n".join(problems))
+        refuse_misfits(project, jobs, engine)
         for job in jobs:
             spec, limits = job.worker, limits_for(engine, job)
             input_bytes = measure_inputs(project.workspace, job.inputs) if job.inputs else None

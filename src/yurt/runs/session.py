@@ -14,7 +14,7 @@ from yurt.runs import opening
 from yurt.runs.admission import bury_the_dead
 from yurt.runs.driver import Driver
 from yurt.runs.state import Lender, Observer
-from yurt.runs.workers import misfits
+from yurt.runs.workers import refuse_misfits
 from yurt.spec.model import Project
 from yurt.spec.units import counted
 from yurt.store.database import explained
@@ -43,8 +43,7 @@ async def perform(store: Store, request: Request, observer: Observer) -> RunResu
     if not (jobs := project.select(selection)):
         raise InputError("the file has no jobs; add one under 'jobs:'")
     async with connected(request.options, observer.notice) as engine:
-        if problems := misfits(project, jobs, engine):
-            raise InputError("\n".join(problems))
+        refuse_misfits(project, jobs, engine)
         lender = request.lender(store, engine, project, observer.notice) if request.lender else None
         if lender:
             lender.check(jobs)

@@ -34,6 +34,11 @@ def misfits(project: Project, jobs: list[Job], engine: Engine) -> list[str]:
     return list(found.values())[::-1]
 
 
+def refuse_misfits(project: Project, jobs: list[Job], engine: Engine) -> None:
+    if problems := misfits(project, jobs, engine):
+        raise InputError("\n".join(problems))
+
+
 def first_settings(
     job: Job, limits: Limits, learning: Learning, input_bytes: int | None
 ) -> Settings:
