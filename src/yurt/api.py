@@ -1,6 +1,5 @@
 """Running a file from Python."""
 
-import asyncio
 import logging
 import os
 from collections.abc import Sequence
@@ -62,7 +61,7 @@ def run(
             fail_fast=fail_fast,
             lender=lender_for(project),
         )
-        return asyncio.run(perform(store, request, _Logging()))
+        return perform(store, request, _Logging())
 
 
 def lender_for(project: Project) -> "type[PoolLender] | None":

@@ -6,12 +6,12 @@ over once it has watched the variable stay the same for long enough. No two cloc
 
 import asyncio
 import os
-import time
 from collections.abc import Awaitable, Callable
 
 from yurt.engines.base import Say
 from yurt.engines.nomad.variables import Variables
 from yurt.errors import YurtError
+from yurt.runs.clock import uptime
 
 RENEW_SECONDS = 2.0
 VALID_SECONDS = 8.0  # How long a leader trusts a renewal,
@@ -21,11 +21,6 @@ TAKE_OVER_SECONDS = 12.0  # which is less than a standby waits.
 class NotLeader(YurtError):
     def __init__(self) -> None:
         super().__init__("this server is not the leader")
-
-
-def _clock() -> float:
-    """Runs on while the process, or its machine, is frozen."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class Leadership:
@@ -51,7 +46,7 @@ class Leadership:
 
     @property
     def is_leader(self) -> bool:
-        return self._has_loaded and _clock() < self._valid_until
+        return self._has_loaded and uptime() < self._valid_until
 
     async def step(self) -> float:
         if await self._campaign() and not self._has_loaded:
@@ -62,7 +57,7 @@ class Leadership:
 
     async def confirm(self) -> None:
         """Raises NotLeader unless Nomad agrees, just now, that this server leads."""
-        is_fresh = self._valid_until - _clock() > VALID_SECONDS - 1
+        is_fresh = self._valid_until - uptime() > VALID_SECONDS - 1
         if not (self._has_loaded and (is_fresh or await self._campaign()) and self.is_leader):
             raise NotLeader
 
@@ -73,10 +68,10 @@ class Leadership:
 
     async def _campaign(self) -> bool:
         async with self._writing:
-            asked = _clock()
+            asked = uptime()
             items, version = await self._variables.get(self._path)
             if version != self._watched[0]:
-                self._watched = version, _clock()
+                self._watched = version, uptime()
             is_ours = items.get("process") == self._record["process"]
             if not is_ours:
                 if self._has_loaded:

@@ -8,10 +8,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from yurt.cli import wording
+from yurt.cli import terminal, wording
 from yurt.cli.progress import Lines
 from yurt.runs.state import JobState, Progress
-from yurt.spec.states import Outcome
+from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size
 from yurt.store.results import AttemptResult
 
@@ -33,6 +33,9 @@ class LiveView(Lines):
 
     def line(self, text: str) -> None:
         self._console.print(Text.from_ansi(text), soft_wrap=True)
+
+    def tinted(self, text: str, status: Status) -> str:
+        return terminal.tinted(text, status)
 
     def close(self) -> None:
         self._live.stop()

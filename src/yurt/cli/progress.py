@@ -15,6 +15,9 @@ class Lines(Observer):
     def line(self, text: str) -> None:
         terminal.tell(text)
 
+    def tinted(self, text: str, status: Status) -> str:
+        return text
+
     def close(self) -> None: ...
 
     def notice(self, message: str) -> None:
@@ -32,7 +35,7 @@ class Lines(Observer):
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
         self._done += state.status not in (Status.PENDING, Status.RUNNING)
-        self._about(state, terminal.tinted(wording.ending(attempt), state.status))
+        self._about(state, self.tinted(wording.ending(attempt), state.status))
 
     def held_up(self, state: JobState) -> None:
         # Once for each kind of reason, though its figures keep changing.

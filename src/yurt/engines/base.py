@@ -38,7 +38,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     memory: int  # Reserved.
     limit: int  # Above `memory` only for `auto`.
     cpu: float
-    log: Path | None  # None passes the caller's streams through.
+    log: str | None  # None passes the caller's streams through.
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
@@ -144,6 +144,10 @@ class Engine(ABC):
 
     async def open(self, home: Path) -> None:
         """Get ready to start workers. `home` is a folder that lasts as long as this process."""
+        return
+
+    async def tidy(self) -> None:
+        """Return once nothing is left of the workers whose endings were acknowledged."""
         return
 
     @abstractmethod

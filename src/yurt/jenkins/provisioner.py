@@ -186,7 +186,7 @@ class Provisioner:
             memory=size,
             limit=size,
             cpu=spec.cpu,
-            log=self._members.folder,
+            log=str(self._members.folder),
             inputs=(),
         )
         return Member(worker=worker, token=self._token, index=_index_of(name), is_disposable=True)

@@ -4,7 +4,7 @@ import graphlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from yurt.spec.model import Job
+from yurt.spec.model import Job, is_in_order
 
 
 class Graph:
@@ -62,7 +62,7 @@ class Graph:
 
 def in_order(jobs: Sequence[Job]) -> list[Job]:
     """The jobs, each after all that it needs."""
-    if not any(job.needs for job in jobs):
+    if is_in_order(jobs):
         return list(jobs)
     sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
     for job in jobs:

@@ -21,8 +21,9 @@ class Room(Struct, frozen=True, array_like=True):
     millicores: int
     memory: int
 
-    def __add__(self, other: "Room") -> "Room":
-        return Room(self.millicores + other.millicores, self.memory + other.memory)
+    @staticmethod
+    def of(cores: float, memory: int) -> "Room":
+        return Room(round(cores * 1000), memory)
 
     def __sub__(self, other: "Room") -> "Room":
         return Room(self.millicores - other.millicores, self.memory - other.memory)
@@ -70,8 +71,11 @@ class Account(Struct):
 
 
 def held(holds: Iterable[Hold]) -> Room:
-    rooms = [hold.room for hold in holds]
-    return Room(sum(room.millicores for room in rooms), sum(room.memory for room in rooms))
+    millicores = memory = 0
+    for hold in holds:
+        room = hold.room
+        millicores, memory = millicores + room.millicores, memory + room.memory
+    return Room(millicores, memory)
 
 
 class Packer:
@@ -210,6 +214,8 @@ class Packer:
 
     @staticmethod
     def _senior_want(others: Sequence[Account], since: float, now: float) -> Want | None:
+        if not others:
+            return None
         wants = [
             want
             for account in others

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Protocol
 
+from msgspec import Struct
+
 from yurt.spec.model import WorkerSpec
 from yurt.spec.rules import Rule, Step, Wait
 from yurt.spec.states import Outcome
@@ -56,8 +58,7 @@ class Action(StrEnum):
     PAUSE = "pause"
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     action: Action
     reason: str
     settings: Settings
@@ -66,8 +67,7 @@ class Decision:
     wanted_memory: bool = False  # The failure says that the size was too small.
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True, gc=False):
     """The largest worker that the engine could ever start."""
 
     memory: int

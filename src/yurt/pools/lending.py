@@ -8,7 +8,7 @@ from yurt.errors import InputError
 from yurt.policy.roster import Roster
 from yurt.pools import operations
 from yurt.pools.tender import Tender
-from yurt.runs.state import Lender, PoolsNotReady
+from yurt.runs.loans import Lender, PoolsNotReady
 from yurt.spec.model import Job, Project
 from yurt.spec.units import format_duration
 from yurt.store.store import Store

@@ -27,7 +27,7 @@ def seat_for(
     bury_the_dead(store)
     owner = Owner(store.owners)
     try:
-        claim = Claim(Room(round(worker.cpu * 1000), worker.memory), worker.turn, lasting=lasting)
+        claim = Claim(Room.of(worker.cpu, worker.memory), worker.turn, lasting=lasting)
         admission = MachineAdmission(store, engine, owner.id, lambda _: claim)
         admission.packer.push(worker.name, 0)
         with store.transaction():

@@ -226,7 +226,7 @@ class Tender:
             memory=memory,
             limit=spec.worker.memory_cap(cpu, largest) if is_elastic else memory,
             cpu=cpu,
-            log=self.members.folder,  # The engine knows where a member's log belongs.
+            log=str(self.members.folder),  # The engine knows where a member's log belongs.
             peers=peers,
         )
         return Member(

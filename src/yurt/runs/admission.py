@@ -50,14 +50,14 @@ class MachineAdmission(Admission):
         self, store: Store, engine: Engine, owner: str, claim_of: Callable[[str], Claim]
     ) -> None:
         assert engine.capacity
-        self.packer = Packer(
-            Room(round(engine.capacity.cpu * 1000), engine.capacity.memory), claim_of
-        )
+        self.packer = Packer(Room.of(engine.capacity.cpu, engine.capacity.memory), claim_of)
         self._store = store
         self._engine = engine
         self._owner = owner
         self._blobs: dict[str, bytes] = {}
         self._others: list[Account] = []
+        self._published: list[object] = []
+        self._is_published = True
         self._changed = False
         self._admitted_at = 0.0
         self._scores: dict[JobState, int] = {}
@@ -67,12 +67,17 @@ class MachineAdmission(Admission):
         self._read_others()
         self._changed, self._admitted_at = False, time.monotonic()
         started = self.packer.admit(self._others, self._admitted_at)
-        self._publish()
+        # Alone on the machine, one job in place of another of its size is news that can wait.
+        self._is_published = False
+        if self._others or self._rooms() != self._published:
+            self._publish()
         if any(hold.claim.elastic for hold in self.packer.account.holds.values()):
             self._limit_elastic()
         return started
 
     def is_stale(self) -> bool:
+        if not self._is_published:
+            self._publish()
         self._read_others()
         if not all(owners.is_alive(self._store.owners / owner) for owner in self._blobs):
             bury_the_dead(self._store, self._blobs)
@@ -132,7 +137,13 @@ class MachineAdmission(Admission):
             eviction.elastic_room(capacity, self.packer.account, self._others)
         )
 
+    def _rooms(self) -> list[object]:
+        account = self.packer.account
+        holds = ((hold.claim, hold.used) for hold in account.holds.values())
+        return [account.want and account.want.room, *holds]
+
     def _publish(self) -> None:
+        self._published, self._is_published = self._rooms(), True
         self._store.ledger.put(
             self._owner, self._engine.share, msgspec.msgpack.encode(self.packer.account)
         )

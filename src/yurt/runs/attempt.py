@@ -1,9 +1,12 @@
-"""One attempt, from asking the engine for a worker to its ending."""
+"""One attempt, from asking the engine for a worker to the verdict on its ending."""
 
 import asyncio
+import random
 
 from yurt.engines.base import Ending, Engine, Say, StartFailed, Worker
+from yurt.policy import retry
 from yurt.runs.state import JobState
+from yurt.spec.rules import installed_modifiers
 from yurt.spec.states import Outcome
 from yurt.store.results import AttemptResult
 from yurt.store.runs import INTERRUPTED
@@ -36,3 +39,25 @@ async def run_attempt(
 def complete(record: AttemptResult, ending: Ending) -> None:
     for name in ending.__struct_fields__:
         setattr(record, name, getattr(ending, name))
+
+
+def judge_failure(state: JobState, record: AttemptResult) -> retry.Decision:
+    assert record.outcome
+    assert state.settings
+    failure = retry.Failure(
+        job=state.name,
+        attempt=record.number,
+        outcome=record.outcome,
+        exit_code=record.exit_code,
+        app_code=record.app_code,
+        peak_bytes=record.peak_bytes,
+    )
+    return retry.decide(
+        state.job.worker,
+        failure,
+        state.settings,
+        state.failures,
+        state.limits,
+        chance=random.random(),
+        find_modifier=lambda name: installed_modifiers()[name].load(),
+    )

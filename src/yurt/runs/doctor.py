@@ -38,7 +38,7 @@ async def _probe(engine: Engine, store: Store, owner: str, image: str | None) ->
         memory=PROBE_LIMIT,
         limit=PROBE_LIMIT,
         cpu=0.1,
-        log=home / "probe.log",
+        log=f"{home}/probe.log",
         inputs=(),
     )
     if refusal := engine.refusal(worker.spec):

@@ -5,7 +5,6 @@ stores the attempts that are about to start. Only then does anything start, or a
 """
 
 import asyncio
-import random
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -14,17 +13,17 @@ from functools import partial
 import msgspec
 
 from yurt.engines.base import Ending, Engine
-from yurt.policy import retry
 from yurt.policy.graph import Graph
 from yurt.policy.packing import Claim, Room
-from yurt.policy.retry import Action, Failure, Settings
+from yurt.policy.retry import Action, Settings
 from yurt.runs.admission import Admission, MachineAdmission
-from yurt.runs.attempt import complete, run_attempt
+from yurt.runs.attempt import complete, judge_failure, run_attempt
+from yurt.runs.clock import SteadyClock
 from yurt.runs.learning import Learning, measure_inputs
-from yurt.runs.modifiers import find_modifier
+from yurt.runs.loans import Lender, Loans
 from yurt.runs.opening import WAITS_FOR_ROOM, Opened
-from yurt.runs.state import JobState, Lender, Observer, Plan, PoolsNotReady, Progress
-from yurt.runs.workers import first_settings, limits_for, make_worker, memory_limit
+from yurt.runs.state import JobState, Observer, Plan, Progress
+from yurt.runs.workers import first_memory, first_settings, limits_for, make_worker, memory_limit
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
 from yurt.store.results import AttemptResult
@@ -54,11 +53,12 @@ class Driver:
         self._engine = engine
         self._observer = observer
         self._fail_fast = fail_fast
-        self._lender = lender
-        self._needing_pools = {job.name for job in opened.jobs if job.pools} - opened.done
-        self._borrowing: dict[JobState, asyncio.Task[str]] = {}
-        self._logs = store.runs.folder_of(opened.run)
+        self._wake = asyncio.Event()
+        to_do = (job for job in opened.jobs if job.name not in opened.done)
+        self._loans = Loans(lender, opened.token, to_do, self._wake.set)
+        self._logs = str(store.runs.folder_of(opened.run))
         self._started = store.runs.header(opened.run).started.timestamp()
+        self.clock = SteadyClock(not_before=self._started)
         self._loop = asyncio.get_running_loop()
         self._learning = Learning(store.sizes, opened.project.name)
         self._graph = Graph(opened.jobs)
@@ -75,7 +75,6 @@ class Driver:
         self._explained: list[JobState] = []
         self._ended: list[tuple[JobState, Ending]] = []
         self._after_commit: list[Callable[[], object]] = []
-        self._wake = asyncio.Event()
         self._crash: BaseException | None = None
         self._stopping: str | None = None
         self._done = len(opened.done)
@@ -88,18 +87,19 @@ class Driver:
         again, self.cancelled = self.cancelled, True
         self._stop_all("the run was cancelled", at_once=again)
 
-    async def drive(self) -> None:
+    async def drive(self) -> Status:
+        """Gives the status of the run, whose end is for the caller to store."""
         self._observer.run_began(self._run, len(self._states), self._done)
         try:
             self._turn(self._begin)
-            while self._active or self._sleeping or self._packer or self._borrowing:
+            while self._active or self._sleeping or self._packer or self._loans.waiting:
                 await self._wake.wait()
                 self._wake.clear()
                 if self._crash:
                     raise self._crash
                 self._turn(self._settle)
             with self._store.transaction():
-                self._finish()
+                return self._finish()
         finally:
             self._timer.cancel()
             # Only after a failure of yurt's own. What is stored stays open, for `--resume`.
@@ -113,6 +113,7 @@ class Driver:
     def _turn(self, step: Callable[[], None]) -> None:
         with self._store.transaction():
             step()
+            self._learning.catch_up(at_most_every=TICK)
             if self._stopping:
                 self._packer.clear()
             for name in self._admission.admit():
@@ -145,30 +146,16 @@ class Driver:
             if record := self._opened.recoverable.get(job.name):
                 self._recover(state, record)
             elif blob := self._opened.stored[job.name].plan:
-                plan = msgspec.msgpack.decode(blob, type=Plan)
+                plan = Plan.decode(blob)
                 state.settings = _within(state, plan.settings)
                 self._enqueue(state, min(plan.wait, plan.not_before - time.time()))
             else:
                 self._enqueue(state)
 
     def _borrow(self, state: JobState) -> None:
-        assert self._lender
         if not self._stopping:
             self._set(state, Status.PENDING, f"waits for the pool {', '.join(state.job.pools)}")
-            task = self._loop.create_task(self._lender.borrow(state.job.pools, self._opened.token))
-            task.add_done_callback(lambda _: self._wake.set())
-            self._borrowing[state] = task
-
-    def _settle_borrowing(self) -> None:
-        for state in [state for state, task in self._borrowing.items() if task.done()]:
-            try:
-                state.peers = self._borrowing.pop(state).result()
-            except PoolsNotReady as reason:
-                self._give_up(state, str(reason))
-            except asyncio.CancelledError:
-                pass
-            else:
-                self._make_ready([state.job])
+            self._loans.ask(state)
 
     def _enqueue(self, state: JobState, wait: float = 0.0) -> None:
         if self._stopping:
@@ -186,21 +173,22 @@ class Driver:
         self._enqueue(state)
         self._wake.set()
 
-    def _settings(self, state: JobState) -> Settings:
-        return state.settings or first_settings(
-            state.job, state.limits, self._learning, state.input_bytes
-        )
-
     def _claim(self, name: str) -> Claim:
         state = self._states[name]
-        settings, spec = self._settings(state), state.job.worker
-        turn = spec.turn(self._project.name)
-        return Claim(Room(round(settings.cpu * 1000), settings.memory), turn, spec.memory is None)
+        spec = state.job.worker
+        if state.settings:
+            cpu, memory = state.settings.cpu, state.settings.memory
+        else:
+            cpu = spec.cpu
+            memory = first_memory(state.job, state.limits, self._learning, state.input_bytes)
+        return Claim(Room.of(cpu, memory), spec.turn(self._project.name), spec.memory is None)
 
     # Attempts
 
     def _intend(self, state: JobState) -> None:
-        state.settings = settings = self._settings(state)
+        state.settings = settings = state.settings or first_settings(
+            state.job, state.limits, self._learning, state.input_bytes
+        )
         state.attempts += 1
         record = AttemptResult(
             number=state.attempts,
@@ -208,7 +196,7 @@ class Driver:
             limit_bytes=memory_limit(state.job, settings, state.limits),
             cpu=settings.cpu,
             timeout=settings.timeout,
-            started=datetime.now(UTC),
+            started=datetime.fromtimestamp(self.clock.now(), UTC),
             log=f"{state.id}.{state.attempts}.log" if self._project.file else None,
         )
         self._runs.put_attempt(state.id, record)
@@ -216,7 +204,7 @@ class Driver:
 
     def _recover(self, state: JobState, record: AttemptResult) -> None:
         plan = self._opened.stored[state.name].plan
-        env = msgspec.msgpack.decode(plan, type=Plan).settings.env if plan else {}
+        env = Plan.decode(plan).settings.env if plan else {}
         state.settings = Settings(
             memory=record.memory_bytes, cpu=record.cpu, timeout=record.timeout, env=env
         )
@@ -234,7 +222,7 @@ class Driver:
             worker_id=self._opened.worker_id(state.id, record.number),
             run=str(self._run),
             attempt=record.number,
-            log=self._logs / record.log if record.log else None,
+            log=record.log and f"{self._logs}/{record.log}",
             run_started=self._started,
             peers=state.peers,
         )
@@ -261,7 +249,11 @@ class Driver:
                 self._observer.held_up(state)
 
     def _settle(self) -> None:
-        self._settle_borrowing()
+        for state, refusal in self._loans.answers():
+            if refusal:
+                self._give_up(state, refusal)
+            else:
+                self._make_ready([state.job])
         ended, self._ended = self._ended, []
         for state, ending in ended:
             record, running = state.record, state.running
@@ -275,7 +267,8 @@ class Driver:
             elif ending.outcome is Outcome.CANCELLED:
                 self._conclude(state, Status.CANCELLED, self._stopping)
             elif ending.detail == INTERRUPTED:
-                state.settings = _within(state, self._settings(state))
+                assert state.settings
+                state.settings = _within(state, state.settings)
                 self._set(state, Status.PENDING, WAITS_FOR_ROOM)
                 self._enqueue(state)
             else:
@@ -288,28 +281,11 @@ class Driver:
     def _succeed(self, state: JobState, record: AttemptResult) -> None:
         self._conclude(state, Status.SUCCEEDED)
         if self._opened.learns:
-            self._learning.learn_success(state.job, record, state.input_bytes)
+            self._learning.learn_soon(state.job, record, state.input_bytes)
         self._make_ready(self._graph.succeed(state.job))
 
     def _fail(self, state: JobState, record: AttemptResult) -> None:
-        assert record.outcome
-        failure = Failure(
-            job=state.name,
-            attempt=record.number,
-            outcome=record.outcome,
-            exit_code=record.exit_code,
-            app_code=record.app_code,
-            peak_bytes=record.peak_bytes,
-        )
-        decision = retry.decide(
-            state.job.worker,
-            failure,
-            self._settings(state),
-            state.failures,
-            state.limits,
-            chance=random.random(),
-            find_modifier=find_modifier,
-        )
+        decision = judge_failure(state, record)
         record.decision, state.failures = decision.reason, decision.failures
         if decision.wanted_memory and self._opened.learns:
             self._learning.learn_shortage(state.job, record)
@@ -334,10 +310,9 @@ class Driver:
     def _conclude(self, state: JobState, status: Status, reason: str | None = None) -> None:
         self._done += 1
         self._set(state, status, reason)
-        if self._lender and state.name in self._needing_pools:
-            self._needing_pools.remove(state.name)
-            if not self._needing_pools:  # The jobs that are left may need their room.
-                self._after_commit.append(partial(self._lender.give_back_soon, self._opened.token))
+        state.settings = None
+        if state.job.pools:
+            self._after_commit.append(partial(self._loans.end_need_of, state.job))
         if state.attempts > 1 and status is not Status.CANCELLED:
             self._runs.set_plan(state.id, None)
 
@@ -356,8 +331,7 @@ class Driver:
         for timer in self._sleeping.values():
             timer.cancel()
         self._sleeping.clear()
-        for task in self._borrowing.values():
-            task.cancel()
+        self._loans.cancel()
         for state in self._active.values():
             state.stop(Outcome.CANCELLED, at_once=at_once)
         self._wake.set()
@@ -366,21 +340,25 @@ class Driver:
         try:
             if not self.cancelled and self._runs.cancel_requested(self._run):
                 self.cancel()
-            if self._admission.is_stale():
+            if jump := self.clock.jump():
+                self._observer.notice(f"{jump}; timeouts, waits and durations are not affected")
+            if self._admission.is_stale() or self._learning.is_behind:
                 self._wake.set()
             soon = self._admission.balance(self._active.values()) or not self._active
+            soon = soon and not (self._sleeping or self._loans.waiting)
             if self._loop.time() >= self._next_explanation:
                 self._explain()
             waiting = [
                 each
-                for each in (*self._explained, *self._sleeping, *self._borrowing)
+                for each in (*self._explained, *self._sleeping, *self._loans.waiting)
                 if each.status is Status.PENDING
             ]
             self._observer.progress(
                 Progress(self._done, len(self._states), self._active.values(), waiting)
             )
             self._timer = self._loop.call_later(
-                QUICK_TICK if soon and not (self._sleeping or self._borrowing) else TICK, self._tick
+                QUICK_TICK if soon else TICK,
+                self._tick,
             )
         except Exception as error:
             self._crash = error
@@ -396,7 +374,8 @@ class Driver:
                 if not self._active and state is self._explained[0]:
                     self._observer.held_up(state)
 
-    def _finish(self) -> None:
+    def _finish(self) -> Status:
+        self._learning.catch_up()
         for state in self._states.values():
             if state.status is Status.PENDING and self._stopping:
                 self._set(state, Status.CANCELLED, self._stopping)
@@ -404,8 +383,7 @@ class Driver:
         order = [Status.FAILED, Status.CANCELLED, Status.PAUSED]
         if self.cancelled:
             order.insert(0, Status.CANCELLED)
-        status = next((each for each in order if each in statuses), Status.SUCCEEDED)
-        self._runs.finish(self._run, status, time.time())
+        return next((each for each in order if each in statuses), Status.SUCCEEDED)
 
 
 def _within(state: JobState, settings: Settings) -> Settings:

@@ -1,6 +1,7 @@
 """Connects the sizing policy to the store."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,8 @@ class Learning:
         self._families: dict[str, History] = {}
         self._starts: dict[str, tuple[int | None, int]] = {}
         self._peers = self._load_peers()
+        self._backlog: list[tuple[Job, AttemptResult, int | None]] = []
+        self._caught_up = 0.0
 
     def stored(self, name: str) -> History | None:
         blob = self._sizes.get(self._project, name)
@@ -70,13 +73,35 @@ class Learning:
             return declared
         return sizing.starting_size(history, self._peers, input_bytes=input_bytes)
 
-    def learn_success(self, job: Job, attempt: AttemptResult, input_bytes: int | None) -> None:
+    def learn_soon(self, job: Job, attempt: AttemptResult, input_bytes: int | None) -> None:
+        """Learn from a success: at once if that may change a size in this run."""
+        # A job that fits its declared size has nothing to teach siblings that do too.
+        fits = (attempt.peak_bytes or 0) <= (job.worker.declared or -1)
+        if fits and self._families.get(_family_key(job) or "", _BLANK).is_blank:
+            self._backlog.append((job, attempt, input_bytes))
+        else:
+            self.learn_success(job, attempt, input_bytes)
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._backlog)
+
+    def catch_up(self, at_most_every: float = 0.0) -> None:
+        """A burst of short jobs is learned from in batches, at a third of the cost."""
+        if self._backlog and (now := time.monotonic()) - self._caught_up >= at_most_every:
+            backlog, self._backlog, self._caught_up = self._backlog, [], now
+            for lesson in backlog:
+                self.learn_success(*lesson, with_family=False)
+
+    def learn_success(
+        self, job: Job, attempt: AttemptResult, input_bytes: int | None, *, with_family: bool = True
+    ) -> None:
         seconds, peak = attempt.seconds or 0.0, attempt.peak_bytes
         sample = Sample(peak, input_bytes, seconds) if peak else None
         cores = (
             attempt.cpu_seconds / seconds if attempt.cpu_seconds is not None and seconds else None
         )
-        for key, history in self._revising(job, fits=(peak or 0) <= (job.worker.declared or -1)):
+        for key, history in self._revising(job, with_family=with_family):
             if key != job.name:
                 history.learn_success(attempt.memory_bytes, sample)
             elif history.declared is None and history.runs == 0 and job.name == job.family:
@@ -94,7 +119,7 @@ class Learning:
             if (attempt.peak_bytes or 0) <= too_small:
                 return
             too_small = attempt.peak_bytes or too_small
-        for _, history in self._revising(job, fits=False):
+        for _, history in self._revising(job, with_family=True):
             history.learn_too_small(too_small)
 
     def carry_over(self, before: Project, after: Project) -> None:
@@ -117,13 +142,12 @@ class Learning:
             self._sizes.delete(self._project, each)
         return bool(doomed)
 
-    def _revising(self, job: Job, *, fits: bool) -> Iterator[tuple[str, History]]:
+    def _revising(self, job: Job, *, with_family: bool) -> Iterator[tuple[str, History]]:
         """The job's history and its family's, each read afresh and saved once changed."""
         self._starts.pop(job.name, None)
         self._unseen.discard(job.name)
         keys = [job.name]
-        # A job that fits its declared size has nothing to teach siblings that do too.
-        if (key := _family_key(job)) and not (fits and self._families.get(key, _BLANK).is_blank):
+        if with_family and (key := _family_key(job)):
             keys.append(key)
         for key in keys:
             history = self._load(key, job)

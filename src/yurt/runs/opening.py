@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from yurt.errors import InputError
 from yurt.policy.graph import still_done
@@ -15,20 +16,23 @@ from yurt.store.store import Store
 WAITS_FOR_ROOM = "waits for room"
 
 
-@dataclass
-class Opened:
+class Opened(Struct):
     project: Project
     jobs: list[Job]
     run: int
     owner: str
     token: str
     stored: dict[str, StoredJob]
-    done: set[str] = field(default_factory=set)
-    recoverable: dict[str, AttemptResult] = field(default_factory=dict)
+    done: set[str] = set()
+    recoverable: dict[str, AttemptResult] = {}
     learns: bool = True
 
     def worker_id(self, job_id: int, attempt: int) -> str:
         return f"{self.token}-{job_id}-{attempt}"
+
+    def recoverable_workers(self) -> set[str]:
+        attempts = self.recoverable.items()
+        return {self.worker_id(self.stored[job].id, record.number) for job, record in attempts}
 
 
 def open_new(

@@ -5,7 +5,8 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.engines.choose import make_engine
@@ -13,7 +14,8 @@ from yurt.errors import InputError, YurtError
 from yurt.runs import opening
 from yurt.runs.admission import bury_the_dead
 from yurt.runs.driver import Driver
-from yurt.runs.state import Lender, Observer
+from yurt.runs.loans import Lender
+from yurt.runs.state import Observer
 from yurt.runs.workers import refuse_misfits
 from yurt.spec.model import Project
 from yurt.spec.units import counted
@@ -23,8 +25,7 @@ from yurt.store.results import RunResult
 from yurt.store.store import Store
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Struct, frozen=True, kw_only=True):
     project: Project
     options: EngineOptions
     selection: Sequence[str] = ()
@@ -34,39 +35,35 @@ class Request:
     lender: Callable[[Store, Engine, Project, Say], Lender] | None = None
 
 
-async def perform(store: Store, request: Request, observer: Observer) -> RunResult:
+def perform(store: Store, request: Request, observer: Observer) -> RunResult:
     """Run to the end. INT, TERM and HUP cancel the run."""
-    project, selection = request.project, list(request.selection)
+    # Only the id comes out of the loop, since asyncio takes the repr of what it returns.
+    return store.runs.result(asyncio.run(_perform(store, request, observer)))
+
+
+async def _perform(store: Store, request: Request, observer: Observer) -> int:
+    project, selection, say = request.project, list(request.selection), observer.notice
     if request.resume:
         opening.refuse_if_alive(request.resume)
         selection = opening.resumed_selection(request.resume, project, selection)
     if not (jobs := project.select(selection)):
         raise InputError("the file has no jobs; add one under 'jobs:'")
-    async with connected(request.options, observer.notice) as engine:
+    async with connected(request.options, say) as engine:
         refuse_misfits(project, jobs, engine)
-        lender = request.lender(store, engine, project, observer.notice) if request.lender else None
+        lender = request.lender(store, engine, project, say) if request.lender else None
         if lender:
             lender.check(jobs)
         async with owning(store, engine) as owner:
             name = request.options.engine
             if request.resume:
-                opened = opening.open_again(
-                    store, int(request.resume.run), project, selection, name, owner
-                )
-                keep = {
-                    opened.worker_id(opened.stored[job].id, record.number)
-                    for job, record in opened.recoverable.items()
-                }
+                run = int(request.resume.run)
+                opened = opening.open_again(store, run, project, selection, name, owner)
                 if request.resume.engine == name:
-                    await engine.discard(opened.token, keep)
+                    await engine.discard(opened.token, keep=opened.recoverable_workers())
                 else:
-                    await stop_leftovers(store, request.resume, observer.notice)
+                    await stop_leftovers(store, request.resume, say)
             else:
-                for dead in store.runs.unfinished(project.workspace) if project.file else ():
-                    if await stop_leftovers(store, dead, observer.notice):
-                        opening.close_dead(store, int(dead.run))
-                        if lender:
-                            await lender.give_back(store.runs.token(int(dead.run)))
+                await _close_dead_runs(store, project, lender, say)
                 opened = opening.open_new(store, project, selection, name, owner)
             opened.learns = request.learns
             if project.file:
@@ -76,10 +73,22 @@ async def perform(store: Store, request: Request, observer: Observer) -> RunResu
                 opened, store, engine, observer, fail_fast=request.fail_fast, lender=lender
             )
             with _on_interrupt(driver.cancel):
-                await driver.drive()
+                status = await driver.drive()
                 if lender:
                     await lender.give_back(opened.token)
-    return store.runs.result(opened.run)
+                await engine.tidy()
+                # Last, since only a run with no end is cleared up after.
+                store.runs.finish(opened.run, status, driver.clock.now())
+    return opened.run
+
+
+async def _close_dead_runs(store: Store, project: Project, lender: Lender | None, say: Say) -> None:
+    for dead in store.runs.unfinished(project.workspace):
+        # `exec` leaves alone what could be resumed.
+        if (project.file or not dead.file) and await stop_leftovers(store, dead, say):
+            if lender:
+                await lender.give_back(store.runs.token(int(dead.run)))
+            opening.close_dead(store, int(dead.run))
 
 
 @asynccontextmanager

@@ -1,11 +1,9 @@
 """A job as the driver sees it during a run, and the hooks for showing that to people."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from yurt.engines.base import Running
 from yurt.policy.retry import Limits, Settings
@@ -21,9 +19,12 @@ class Plan(Struct):
     not_before: float  # Wall-clock time.
     wait: float  # Bounds the rest of the wait, should the clock have been set back.
 
+    @staticmethod
+    def decode(blob: bytes) -> "Plan":
+        return msgpack.decode(blob, type=Plan)
 
-@dataclass(slots=True, eq=False)
-class JobState:
+
+class JobState(Struct, eq=False):
     job: Job
     id: int
     limits: Limits
@@ -33,7 +34,7 @@ class JobState:
     input_bytes: int | None = None
     peers: str | None = None  # Once the pools that it needs are ready.
     settings: Settings | None = None  # Of the latest or the planned attempt.
-    failures: dict[str, int] = field(default_factory=dict)
+    failures: dict[str, int] = {}
     record: AttemptResult | None = None  # The attempt under way.
     task: asyncio.Task[None] | None = None
     running: Running | None = None
@@ -56,36 +57,11 @@ class JobState:
             self.task.cancel()
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(Struct, frozen=True):
     done: int
     total: int
     active: Collection[JobState]
     waiting: Collection[JobState]  # The first few that are ready but held up.
-
-
-class PoolsNotReady(Exception):
-    """The message names each missing member, and why."""
-
-
-class Lender(ABC):
-    """Provides the pools that a run's jobs need. `token` names the run."""
-
-    @abstractmethod
-    def check(self, jobs: Sequence[Job]) -> None:
-        """Raises InputError if a job could never have its pools."""
-
-    @abstractmethod
-    async def borrow(self, names: Sequence[str], token: str) -> str:
-        """The peers file, once the pools are ready. Raises PoolsNotReady."""
-
-    @abstractmethod
-    def give_back_soon(self, token: str) -> None:
-        """Begin to `give_back`, which must still be called."""
-
-    @abstractmethod
-    async def give_back(self, token: str) -> None:
-        """Stop the pools that only this run kept up."""
 
 
 class Observer:

@@ -1,7 +1,6 @@
 """From a job to the worker for one of its attempts."""
 
 import math
-from pathlib import Path
 
 from yurt.engines.base import Engine, Worker
 from yurt.errors import InputError
@@ -39,15 +38,18 @@ def refuse_misfits(project: Project, jobs: list[Job], engine: Engine) -> None:
         raise InputError("\n".join(problems))
 
 
-def first_settings(
-    job: Job, limits: Limits, learning: Learning, input_bytes: int | None
-) -> Settings:
-    cpu = job.worker.cpu
+def first_memory(job: Job, limits: Limits, learning: Learning, input_bytes: int | None) -> int:
     size = learning.starting_size(job, input_bytes)
     if job.worker.memory is None:
         size = max(size, SMALLEST_RESERVATION)
-    memory = min(size, job.worker.memory_cap(cpu, limits.memory))
-    return Settings(memory=memory, cpu=cpu, timeout=job.timeout)
+    return min(size, job.worker.memory_cap(job.worker.cpu, limits.memory))
+
+
+def first_settings(
+    job: Job, limits: Limits, learning: Learning, input_bytes: int | None
+) -> Settings:
+    memory = first_memory(job, limits, learning, input_bytes)
+    return Settings(memory=memory, cpu=job.worker.cpu, timeout=job.timeout)
 
 
 def memory_limit(job: Job, settings: Settings, limits: Limits) -> int:
@@ -69,7 +71,7 @@ def make_worker(
     worker_id: str,
     run: str,
     attempt: int,
-    log: Path | None,
+    log: str | None,
     run_started: float = 0.0,
     peers: str | None = None,
 ) -> Worker:
@@ -96,5 +98,5 @@ def make_worker(
         outputs=job.outputs,
         run_started=run_started,
         peers=peers,
-        needed_outputs=project.outputs_before(job),
+        needed_outputs=project.outputs_before(job) if job.needs else (),
     )

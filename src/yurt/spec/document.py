@@ -1,31 +1,26 @@
 """YAML as a tree that keeps each value as typed, with its place in the file."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 
-@dataclass(slots=True)
-class Node:
+class Node(Struct, gc=False):
     line: int
     start: int  # Offsets into the text, anchor and quotes included.
     end: int
 
 
-@dataclass(slots=True)
 class Scalar(Node):
     text: str
     plain: bool  # Not quoted, and not a block.
 
 
-@dataclass(slots=True)
 class Sequence(Node):
-    items: list[Node] = field(default_factory=list)
+    items: list[Node] = []
 
 
-@dataclass(slots=True)
 class Mapping(Node):
-    flow: bool = False
-    values: dict[str, Node] = field(default_factory=dict)
-    keys: dict[str, Scalar] = field(default_factory=dict)
+    values: dict[str, Node] = {}
+    keys: dict[str, Scalar] = {}
 
 
 def is_empty(node: Node) -> bool:

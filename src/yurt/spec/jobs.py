@@ -1,17 +1,12 @@
-"""Job keys, and the jobs that one entry under `jobs` stands for."""
+"""Job keys."""
 
-import itertools
-import math
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from yurt.spec import units
-from yurt.spec.document import Mapping, Node, Sequence, mentions
+from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.kinds import (
     ANY_SCALAR,
     NAME,
@@ -27,10 +22,9 @@ from yurt.spec.kinds import (
     record,
     scalar,
 )
-from yurt.spec.model import DEFAULT_SHELL, Job, Site, WorkerSpec
-from yurt.spec.workers import WORKER_KEYS, Layer, combine, named_layers
+from yurt.spec.model import DEFAULT_SHELL
+from yurt.spec.workers import WORKER_KEYS, Layer, named_layers
 
-MAX_JOBS = 250_000
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
 
 
@@ -106,7 +100,7 @@ def _read_axis(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     return values
 
 
-_MATRIX = map_of(Kind(_read_axis, list_of(TEXT).schema), value_name)
+MATRIX = map_of(Kind(_read_axis, list_of(TEXT).schema), value_name)
 _WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
 COMMAND_KEYS = {
     "run": Kind(_read_run, _WORDS).described("A script, or a list to run with no shell."),
@@ -118,7 +112,7 @@ JOB = record(
         **COMMAND_KEYS,
         "needs": list_of(NAME).described("Jobs that must succeed first."),
         # Read once for the whole family, before anything that may mention it.
-        "matrix": Kind(lambda *_: None, _MATRIX.schema).described("One job for each combination."),
+        "matrix": Kind(lambda *_: None, MATRIX.schema).described("One job for each combination."),
         "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),
         "inputs": list_of(scalar(_parse_workspace_path)).described("Paths or globs that it reads."),
         "outputs": list_of(scalar(_parse_output)).described("Paths that it produces."),
@@ -128,59 +122,13 @@ JOB = record(
 )
 
 
-def read_family(
-    scope: Scope, workers: Mapping, family: str, node: Mapping, line: int
-) -> Iterator[Job]:
-    """The jobs of one entry. After a fault they are good only for finding more faults."""
-    shared = variables("vars", scope.vars)
-    axes = _read_matrix(scope, node)
-    if not axes:
-        # With a faulty matrix, its placeholders are not reported on top of that.
-        matrix: dict[str, str] | None = None if axes is None else {}
-        job = _read_job(Scope(scope.faults, scope.vars, matrix), workers, family, node, line)
-        yield msgspec.structs.replace(job, env=shared)
-        return
-    varies = mentions(node, "matrix.") or ("worker" in node.values and mentions(workers, "matrix."))
-    template = None
-    for values in itertools.product(*axes.values()):
-        matrix = dict(zip(axes, values, strict=True))
-        if template is None or varies:
-            template = _read_job(
-                Scope(scope.faults, scope.vars, matrix), workers, family, node, line
-            )
-        label = ",".join(f"{key}={value}" for key, value in matrix.items())
-        env = shared | variables("matrix", matrix)
-        yield msgspec.structs.replace(template, name=f"{family}[{label}]", env=env)
-
-
-def _read_matrix(scope: Scope, job: Mapping) -> dict[str, tuple[str, ...]] | None:
-    """The matrix's values by key: empty if there is none, None if it has a fault."""
-    if (node := job.values.get("matrix")) is None:
-        return {}
-    outside = Scope(scope.faults, scope.vars, {})
-    axes: dict[str, tuple[str, ...]] | None = outside.read(_MATRIX, node, "matrix")
-    if axes is None or len(axes) < len(as_mapping(node).values):
-        return None
-    check_distinct(scope, "matrix", node)
-    if (count := math.prod(map(len, axes.values()))) > MAX_JOBS:
-        scope.faults.add(node.line, f"matrix: {count:,} jobs are over the limit of {MAX_JOBS:,}")
-        return None
-    return axes
-
-
-def read_worker(
-    scope: Scope,
-    workers: Mapping,
-    owner: str,
-    node: Mapping,
-    values: dict[str, Any],
-    **defaults: Any,
-) -> tuple[WorkerSpec, dict[str, Site]]:
-    """The worker of a job or a pool: the named one, with its own keys on top."""
-    layers = []
-    if "worker" in values:
-        layers = named_layers(scope, workers, values["worker"], node.values["worker"].line)
-    return combine(scope, [*layers, Layer(owner, node, values)], **defaults)
+def base_layers(
+    scope: Scope, workers: Mapping, node: Mapping, values: dict[str, Any]
+) -> list[Layer]:
+    """Of the named worker that a job or a pool starts from."""
+    if "worker" not in values:
+        return []
+    return named_layers(scope, workers, values["worker"], node.values["worker"].line)
 
 
 def read_command(scope: Scope, node: Mapping, values: dict[str, Any]) -> tuple[str, ...]:
@@ -191,21 +139,3 @@ def read_command(scope: Scope, node: Mapping, values: dict[str, Any]) -> tuple[s
         message = "shell: a list under 'run' runs with no shell; remove 'shell', or write a script"
         scope.faults.add(node.values["shell"].line, message)
     return tuple(command)
-
-
-def _read_job(scope: Scope, workers: Mapping, family: str, node: Mapping, line: int) -> Job:
-    values = JOB.read(scope, node, f"job {family}")
-    worker, sites = read_worker(scope, workers, f"job {family}", node, values)
-    return Job(
-        name=family,
-        family=family,
-        command=read_command(scope, node, values),
-        worker=worker,
-        needs=tuple(dict.fromkeys(values.get("needs", ()))),
-        timeout=values.get("timeout"),
-        inputs=values.get("inputs"),
-        outputs=values.get("outputs", ()),
-        line=line,
-        memory_site=sites.get("memory"),
-        memory_max_site=sites.get("memory_max"),
-    )

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from yurt.errors import suggest
 from yurt.spec.document import Mapping, Node, Scalar, Sequence, is_empty
 from yurt.spec.faults import Faults
 
 PLACEHOLDER = re.compile(r"\$\{\{([^{}]*)\}\}")
+MAX_FILLED = 1 << 20
 ANY_SCALAR = {"type": ["string", "number", "boolean"]}
 
 Schema = dict[str, Any]
@@ -19,19 +21,24 @@ class Unknowable(Exception):
     """The value depends on a matrix, and is being checked apart from any job."""
 
 
-@dataclass
-class Scope:
+class Scope(Struct):
     """What placeholders stand for, and where faults go."""
 
     faults: Faults
-    vars: dict[str, str] = field(default_factory=dict)
+    vars: dict[str, str] = {}
     matrix: dict[str, str] | None = None
+
+    def within(self, matrix: dict[str, str] | None) -> "Scope":
+        return Scope(self.faults, self.vars, matrix)
 
     def fill(self, text: str) -> str:
         if "${{" not in text:
             return text
         if "${{" in PLACEHOLDER.sub("", text):
             raise ValueError("a placeholder is not closed; write it like ${{ vars.name }}")
+        # Vars that mention each other can double at each step.
+        if sum(len(self._lookup(each)) for each in PLACEHOLDER.finditer(text)) > MAX_FILLED:
+            raise ValueError("its placeholders stand for more than the limit of 1 MiB of text")
         return PLACEHOLDER.sub(self._lookup, text)
 
     def _lookup(self, match: re.Match[str]) -> str:
@@ -57,8 +64,7 @@ class Scope:
         return None
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(Struct, frozen=True):
     read: Callable[[Scope, Node, str], Any]  # Raises ValueError.
     schema: Schema
 

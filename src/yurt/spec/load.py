@@ -9,17 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from yurt.errors import InputError, suggest
 from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node
+from yurt.spec.families import JobReader
 from yurt.spec.faults import Faults, place
 from yurt.spec.jenkins import JENKINS
-from yurt.spec.jobs import JOB, MAX_JOBS, check_distinct, read_family, value_name
+from yurt.spec.jobs import JOB, check_distinct, value_name
 from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record, scalar
 from yurt.spec.locate import FILE_NAMES, default_project_name, find_file, nearest_file
-from yurt.spec.model import Job, Pool, Project, WorkerSpec, members_by_name
+from yurt.spec.model import Job, Pool, Project, WorkerSpec, is_in_order, members_by_name
 from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.text import read_text
 from yurt.spec.units import MIB
@@ -98,11 +97,11 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     pool_entries = _section(scope, root, "pools")
     jenkins = _read_jenkins(scope, root, workers)
     pools = _read_pools(scope, workers, pool_entries, entries, jenkins)
-    jobs = _read_jobs(scope, workers, entries, pool_entries)
+    jobs = JobReader(scope, workers, pool_entries.values).read(entries)
     _check_needs(faults, jobs, entries, pool_entries)
     name = None
     if "project" in root.values:
-        name = Scope(faults, scope.vars, {}).read(NAME, root.values["project"], "project")
+        name = scope.within({}).read(NAME, root.values["project"], "project")
     faults.raise_if_any()
     if undeclared := [each for each in overrides if each not in scope.vars]:
         hint = suggest(undeclared[0], scope.vars)
@@ -139,7 +138,7 @@ def _read_vars(faults: Faults, root: Mapping, overrides: dict[str, str]) -> dict
 def _read_jenkins(scope: Scope, root: Mapping, workers: Mapping) -> Jenkins | None:
     if (node := root.values.get("jenkins")) is None:
         return None
-    jenkins: Jenkins | None = Scope(scope.faults, scope.vars, {}).read(JENKINS, node, "jenkins")
+    jenkins: Jenkins | None = scope.within({}).read(JENKINS, node, "jenkins")
     if jenkins:
         named = [name for name in (*jenkins.workers, jenkins.default_worker) if name]
         _check_defined(scope, node.line, "worker", named, workers.values)
@@ -172,28 +171,9 @@ def _read_pools(
     return pools
 
 
-def _read_jobs(scope: Scope, workers: Mapping, entries: Mapping, pools: Mapping) -> dict[str, Job]:
-    jobs: dict[str, Job] = {}
-    for family, key in entries.keys.items():
-        if not re.fullmatch(r"[^\x00-\x20\[\]-][^\x00-\x1f\[\]]*", family):
-            message = f"{family!r} cannot name a job; leave out brackets and any leading '-'"
-            scope.faults.add(key.line, message)
-        if not isinstance(node := entries.values[family], Mapping):
-            scope.faults.add(key.line, f"job {family}: expected keys below it, such as 'run: make'")
-            continue
-        for job in read_family(scope, workers, family, node, key.line):
-            if needed := tuple(need for need in job.needs if need in pools.values):
-                others = tuple(need for need in job.needs if need not in needed)
-                job = replace(job, needs=others, pools=needed)
-            if jobs.setdefault(job.name, job) is not job:
-                scope.faults.add(key.line, f"two combinations are both named {job.name}")
-        if len(jobs) > MAX_JOBS:
-            scope.faults.add(key.line, f"the file has more jobs than the limit of {MAX_JOBS:,}")
-            raise scope.faults.error()
-    return jobs
-
-
 def _check_needs(faults: Faults, jobs: dict[str, Job], entries: Mapping, pools: Mapping) -> None:
+    if is_in_order(jobs.values()):
+        return
     members = members_by_name(jobs.values())
 
     def needs_line(name: str) -> int:

@@ -207,3 +207,13 @@ def members_by_name(jobs: Iterable[Job]) -> dict[str, list[Job]]:
         if job.name != job.family:
             members[job.name] = [job]
     return members
+
+
+def is_in_order(jobs: Iterable[Job]) -> bool:
+    """Whether each job comes after all that it needs, as in most files."""
+    seen: set[str] = set()
+    for job in jobs:
+        if job.family in job.needs or not seen.issuperset(job.needs):
+            return False
+        seen.update((job.name, job.family))
+    return True

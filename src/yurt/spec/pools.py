@@ -9,11 +9,11 @@ from yurt.errors import suggest
 from yurt.spec import units
 from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node, Sequence
-from yurt.spec.jobs import COMMAND_KEYS, read_command, read_worker, variables
+from yurt.spec.jobs import COMMAND_KEYS, base_layers, read_command, variables
 from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
 from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Memory, Pool, WorkerSpec
 from yurt.spec.scaling import SCALE
-from yurt.spec.workers import WORKER_KEYS
+from yurt.spec.workers import WORKER_KEYS, Layer, combine
 
 MEMBER_CPU = 0.1
 
@@ -88,9 +88,10 @@ POOL = record(
 def read_pool(
     scope: Scope, workers: Mapping, name: str, node: Mapping, line: int, jenkins: Jenkins | None
 ) -> Pool:
-    scope = Scope(scope.faults, scope.vars, {})
+    scope = scope.within({})
     values = POOL.read(scope, node, f"pool {name}")
-    worker, _ = read_worker(scope, workers, f"pool {name}", node, values, cpu=MEMBER_CPU)
+    layers = [*base_layers(scope, workers, node, values), Layer(f"pool {name}", node, values)]
+    worker, _ = combine(scope, layers, cpu=MEMBER_CPU)
     ports = values.get("ports", {})
     per_node = values.get("per_node", False)
     count = values["scale"].min if "scale" in values else values.get("count", 1)

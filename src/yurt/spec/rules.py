@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -22,6 +22,9 @@ from yurt.spec.kinds import (
     scalar,
 )
 from yurt.spec.states import Outcome
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoints
 
 MODIFIER_GROUP = "yurt.modifiers"
 
@@ -113,10 +116,14 @@ def _step(parse: Callable[[str], float], *, rising: bool) -> Kind:
     return Kind(read, values_kind.schema)
 
 
-def _installed_modifier(name: str) -> str:
+def installed_modifiers() -> "EntryPoints":
     from importlib.metadata import entry_points
 
-    if name not in (installed := entry_points(group=MODIFIER_GROUP).names):
+    return entry_points(group=MODIFIER_GROUP)
+
+
+def _installed_modifier(name: str) -> str:
+    if name not in (installed := installed_modifiers().names):
         raise ValueError(
             f"no installed package offers '{name}' under the entry point {MODIFIER_GROUP}; "
             + suggest(name, sorted(installed))

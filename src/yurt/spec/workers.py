@@ -2,8 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from yurt.errors import suggest
 from yurt.spec import units
@@ -112,8 +113,7 @@ WORKER_KEYS = {
 NAMED_WORKER = record({"extends": NAME.described("The worker to start from."), **WORKER_KEYS})
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(Struct, frozen=True):
     """The keys that one named worker, or the job itself, sets."""
 
     owner: str  # "worker big", "job build"

@@ -1,16 +1,17 @@
 """From YAML text to a document, within limits."""
 
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
+from msgspec import Struct
 
 from yurt.spec.document import Mapping, Node, Scalar, Sequence, is_empty
 from yurt.spec.faults import Faults
 
 MAX_DEPTH = 50
-MAX_VALUES = 2_000_000  # Counted with every alias expanded.
+MAX_ALIASED_VALUES = 2_000_000  # The size of the file bounds those that are written out.
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -19,8 +20,7 @@ def parse_document(text: str, faults: Faults) -> Node | None:
     """The file's one document, or None if it is empty. Raises if the rest cannot be read."""
     builder = _Builder(faults)
     try:
-        for event in yaml.parse(text, Loader=_Loader):
-            builder.take(event)
+        builder.take(iter(_Loader(text).get_event, None))
     except yaml.MarkedYAMLError as error:
         _explain_syntax(error, text, faults)
         raise faults.error() from None
@@ -31,8 +31,7 @@ def parse_document(text: str, faults: Faults) -> Node | None:
     return builder.root
 
 
-@dataclass(slots=True)
-class _Open:
+class _Open(Struct):
     """A list or mapping whose end has not come yet."""
 
     node: Sequence | Mapping
@@ -40,7 +39,7 @@ class _Open:
     values_before: int
     depth: int = 1
     key: Node | None = None
-    merges: list[Node] = field(default_factory=list)
+    merges: list[Node] = []
 
 
 class _Builder:
@@ -51,42 +50,53 @@ class _Builder:
         self._faults = faults
         self._open: list[_Open] = []
         self._anchors: dict[str, tuple[Node, int, int]] = {}  # node, its values, its depth
-        self._values = 0
+        self._values = self._aliased = 0
 
-    def take(self, event: Any) -> None:
-        span = event.start_mark.line + 1, event.start_mark.index, event.end_mark.index
-        line = span[0]
-        if (tag := getattr(event, "tag", None)) and not tag.startswith("tag:yaml.org"):
-            self._faults.add(line, f"'{tag}' is read as a YAML tag; put the value in quotes")
-        if isinstance(event, yaml.ScalarEvent):
-            self._values += 1
-            self._attach(
-                Scalar(*span, sys.intern(event.value), not event.style), event.anchor, 1, 0
+    def take(self, events: Iterable[Any]) -> None:
+        for event in events:
+            kind, mark = type(event), event.start_mark
+            line, start, end = mark.line + 1, mark.index, event.end_mark.index
+            if (tag := getattr(event, "tag", None)) and not tag.startswith("tag:yaml.org"):
+                self._faults.add(line, f"'{tag}' is read as a YAML tag; put the value in quotes")
+            if kind is yaml.ScalarEvent:
+                self._values += 1
+                scalar = Scalar(line, start, end, sys.intern(event.value), not event.style)
+                self._attach(scalar, event.anchor, 1, 0)
+            elif kind is yaml.MappingStartEvent:
+                self._begin(Mapping(line, start, end), event.anchor)
+            elif kind is yaml.SequenceStartEvent:
+                self._begin(Sequence(line, start, end), event.anchor)
+            elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+                self._end()
+            elif kind is yaml.AliasEvent:
+                self._repeat(event.anchor, line)
+
+    def _begin(self, node: Sequence | Mapping, anchor: str | None) -> None:
+        self._open.append(_Open(node, anchor, self._values))
+        self._values += 1
+        self._check_depth(node.line, 0)
+
+    def _end(self) -> None:
+        done = self._open.pop()
+        if isinstance(done.node, Mapping):
+            self._merge(done.node, done.merges)
+        self._attach(done.node, done.anchor, self._values - done.values_before, done.depth)
+
+    def _repeat(self, anchor: str, line: int) -> None:
+        if anchor not in self._anchors:
+            raise self._fatal(line, f"no anchor &{anchor} is complete before this alias")
+        target, values, depth = self._anchors[anchor]
+        self._values, self._aliased = self._values + values, self._aliased + values
+        if self._aliased > MAX_ALIASED_VALUES:
+            raise self._fatal(
+                line, f"more than {MAX_ALIASED_VALUES:,} values once aliases are expanded"
             )
-        elif isinstance(event, yaml.CollectionStartEvent):
-            is_list = isinstance(event, yaml.SequenceStartEvent)
-            node = Sequence(*span) if is_list else Mapping(*span, flow=bool(event.flow_style))
-            self._open.append(_Open(node, event.anchor, self._values))
-            self._values += 1
-            self._check_limits(line, 0)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            done = self._open.pop()
-            if isinstance(done.node, Mapping):
-                self._merge(done.node, done.merges)
-            self._attach(done.node, done.anchor, self._values - done.values_before, done.depth)
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._fatal(line, f"no anchor &{event.anchor} is complete before this alias")
-            target, values, depth = self._anchors[event.anchor]
-            self._values += values
-            self._check_limits(line, depth)
-            self._attach(target, None, values, depth)
+        self._check_depth(line, depth)
+        self._attach(target, None, values, depth)
 
-    def _check_limits(self, line: int, depth: int) -> None:
+    def _check_depth(self, line: int, depth: int) -> None:
         if len(self._open) + depth > MAX_DEPTH:
             raise self._fatal(line, f"nested deeper than the limit of {MAX_DEPTH} levels")
-        if self._values > MAX_VALUES:
-            raise self._fatal(line, f"more than {MAX_VALUES:,} values once aliases are expanded")
 
     def _fatal(self, line: int, message: str) -> Exception:
         self._faults.add(line, message)
@@ -101,7 +111,8 @@ class _Builder:
             self.root = self.root if is_empty(node) else node
             return
         parent = self._open[-1]
-        parent.depth = max(parent.depth, depth + 1)
+        if depth >= parent.depth:
+            parent.depth = depth + 1
         if isinstance(parent.node, Sequence):
             parent.node.items.append(node)
         elif parent.key is None:

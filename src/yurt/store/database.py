@@ -33,7 +33,7 @@ def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> s
         # With a write-ahead log, this loses nothing when a process dies, and stays whole when
         # the machine does.
         db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA wal_autocheckpoint = 8000")
+        db.execute("PRAGMA wal_autocheckpoint = 2000")
     return db
 
 
@@ -56,7 +56,7 @@ def _upgrade(path: Path, migrations: Sequence[Sequence[str]]) -> None:
     with (path.parent / "upgrade.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
-            db.execute("PRAGMA page_size = 1024")  # Each commit writes a few small rows.
+            db.execute("PRAGMA page_size = 2048")  # The least that holds an attempt's row whole.
             db.execute("PRAGMA journal_mode = WAL")
             with transaction(db):
                 version = db.execute("PRAGMA user_version").fetchone()[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from yurt.errors import InputError
 from yurt.spec.model import Project
@@ -101,9 +101,10 @@ class Runs:
         self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
 
     def put_attempt(self, job: int, record: AttemptResult) -> None:
+        known = {name: value for name, value in asdict(record).items() if value is not None}
         self._db.execute(
             "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?)",
-            (job, record.number, msgspec.json.encode(record).decode()),
+            (job, record.number, msgspec.json.encode(known).decode()),
         )
 
     def request_cancel(self, run: int) -> None:

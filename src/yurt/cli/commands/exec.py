@@ -1,4 +1,3 @@
-import asyncio
 import os
 import stat
 from contextlib import suppress
@@ -97,7 +96,7 @@ def command(
         learns=bool(name),
     )
     with Store() as store:
-        result = asyncio.run(perform(store, request, _Remarks(retries=bool(memory_max))))
+        result = perform(store, request, _Remarks(retries=bool(memory_max)))
     if result.status is Status.CANCELLED:
         return INTERRUPTED
     last = result.jobs[0].attempts[-1]

@@ -75,7 +75,7 @@ def command(
             return 0
         reports.prepare(junit, report)
         with closing(_view()) as view:
-            result = asyncio.run(perform(store, request, view))
+            result = perform(store, request, view)
     (terminal.tell if as_json else terminal.say)(summary(result, project))
     reports.write(result, junit, report)
     if as_json:

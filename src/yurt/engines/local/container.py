@@ -42,7 +42,7 @@ class Container(Supervised):
     def __init__(
         self, worker: Worker, box: Path, grace: float, runtime: Runtime, image: Image
     ) -> None:
-        super().__init__(worker, box / "code", grace)
+        super().__init__(worker, f"{box}/code", grace)
         self._box, self._runtime, self._image = box, runtime, image
         self._is_wrapped = image.has_shell
         self._first_pid = 0

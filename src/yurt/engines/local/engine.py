@@ -24,6 +24,7 @@ from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
 from yurt.engines.local.cgroups.find import make_root
 from yurt.engines.local.cgroups.mounts import hierarchies
+from yurt.engines.local.exits import Exits
 from yurt.engines.local.guardian import Guardian
 from yurt.engines.local.process import KeptProcess, Process
 from yurt.engines.local.sweep import sweep
@@ -67,6 +68,7 @@ class LocalEngine(Engine):
 
     async def open(self, home: Path) -> None:
         self._home, self._label = home, f"yurt.owner={home.name}"
+        self._exits = Exits()
         self._guardian = Guardian(home)
         try:
             self._root = make_root(self._mounted, f"yurt-{home.name}")
@@ -81,6 +83,7 @@ class LocalEngine(Engine):
         if self._guardian:
             sweep(str(self._home))
             self._guardian.dismiss()
+            self._exits.close()
 
     def largest(self, spec: WorkerSpec) -> Resources:
         return self.capacity
@@ -152,9 +155,9 @@ class LocalEngine(Engine):
         return self._runtime
 
     def _start_process(self, worker: Worker) -> Running:
-        code_file = self._home / f"{worker.id}.code"
+        code_file = f"{self._home}/{worker.id}.code"
         env = self._environment | worker.env
-        env["YURT_CODE_FILE"] = str(code_file)
+        env["YURT_CODE_FILE"] = code_file
         env[machine.SHARE_VARIABLE] = machine.share_of(worker.id, worker.cpu, worker.limit)
         if self._odd_variables and "=" not in worker.command[0]:
             worker = replace(
@@ -174,7 +177,7 @@ class LocalEngine(Engine):
                 worker, code_file, self.options.grace, cgroup
             )
             process.watchdog_enforces = self._root is None and "memory" not in displaced
-            process.start((cgroup.join_files if cgroup else []) + join_files, env)
+            process.start((cgroup.join_files if cgroup else []) + join_files, env, self._exits)
         except OSError as error:
             if process:
                 process.close_log()

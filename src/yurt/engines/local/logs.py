@@ -3,30 +3,31 @@
 import asyncio
 import os
 import resource
-from pathlib import Path
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16  # What a pipe holds.
 
 
 class LogPump:
     """The job writes to a pipe, because one that opens /dev/stderr would truncate a file."""
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: str) -> None:
         self.problem: str | None = None
         self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._outlet, self.inlet = os.pipe()
         _allow_more_than(self.inlet)
         os.set_blocking(self._outlet, False)
-        self._loop = asyncio.get_running_loop()
-        # Most short jobs never fill the pipe, and are read once, at their end.
-        self._listening = self._loop.call_later(
-            0.005, self._loop.add_reader, self._outlet, self._pump
-        )
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def follow(self) -> None:
+        """Empty the pipe as it fills."""
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._outlet, self._pump)
 
     def close(self) -> None:
         """Take what is left in the pipe."""
-        self._listening.cancel()
-        self._loop.remove_reader(self._outlet)
+        if self._loop:
+            self._loop.remove_reader(self._outlet)
         for _ in range(64):  # Bounded, in case something has escaped and writes on.
             if not self._pump():
                 break
@@ -48,6 +49,8 @@ class LogPump:
 
 def _allow_more_than(descriptor: int) -> None:
     """Each job takes four descriptors. Jobs inherit the limit, so it rises only when it must."""
+    if descriptor < 32:
+        return
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft - 64 < descriptor and soft < hard:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard), hard))

@@ -114,7 +114,7 @@ class LocalMembers(Members):
         worker = msgspec.structs.replace(
             member.worker,
             env=member.worker.env | {name: str(path) for name, path in paths.items()},
-            log=log,
+            log=str(log),
             workspace=data if member.is_disposable else member.worker.workspace,
             spec=msgspec.structs.replace(spec, pass_env=(*spec.pass_env, *member.secrets)),
             mounts=() if member.is_disposable else (data, root / "shared", folder / "signals"),

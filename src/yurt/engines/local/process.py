@@ -6,16 +6,14 @@ import resource
 import signal
 import socket
 import sys
-import threading
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from shlex import quote
 from typing import Any
 
 from yurt.engines.base import Ending, Worker
 from yurt.engines.local import keeper
 from yurt.engines.local.cgroups.base import Cgroup, read_number
+from yurt.engines.local.exits import Exits
 from yurt.engines.local.supervise import Exit, Supervised, exit_code
 from yurt.spec.model import DEFAULT_SHELL
 from yurt.spec.states import Outcome
@@ -43,18 +41,17 @@ class Process(Supervised):
     That puts the job inside before its first instruction, at half the cost of forking Python.
     """
 
-    def __init__(
-        self, worker: Worker, code_file: Path, grace: float, cgroup: Cgroup | None
-    ) -> None:
+    def __init__(self, worker: Worker, code_file: str, grace: float, cgroup: Cgroup | None) -> None:
         super().__init__(worker, code_file, grace)
         self.cgroup = cgroup
         self._refusal_file = f"{code_file}.refused"
         self._destinations: list[str] = []
         self._pid = 0
+        self._is_removed = False
 
-    def start(self, join_files: list[str], env: dict[str, str]) -> None:
+    def start(self, join_files: list[str], env: dict[str, str], exits: Exits) -> None:
         self._spawn(self._launcher(join_files), env)
-        self._watch(self._reap)
+        exits.watch(self._pid, self._reap)
         self.began()
 
     def _launcher(self, join_files: list[str]) -> list[str]:
@@ -83,25 +80,6 @@ class Process(Supervised):
             setsigdef=_IGNORED_BY_PYTHON,
         )
 
-    def _watch(self, on_exit: Callable[[], None]) -> None:
-        try:
-            descriptor = os.pidfd_open(self._pid)
-        except (OSError, AttributeError):  # Before Linux 5.3, and in some sandboxes.
-            threading.Thread(target=self._wait_in_thread, args=[on_exit], daemon=True).start()
-            return
-
-        def ready() -> None:
-            self._loop.remove_reader(descriptor)
-            os.close(descriptor)
-            on_exit()
-
-        self._loop.add_reader(descriptor, ready)
-
-    def _wait_in_thread(self, on_exit: Callable[[], None]) -> None:
-        os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(on_exit)
-
     def _reap(self) -> None:
         _, status, usage = os.wait4(self._pid, 0)
         self._pid = 0
@@ -115,6 +93,11 @@ class Process(Supervised):
         pids = self.cgroup.pids() if self.cgroup else []
         # The launcher may not have joined yet.
         return [self._pid, *pids] if self._pid and self._pid not in pids else pids
+
+    def is_vacant(self) -> bool:
+        # The kernel removes only an empty cgroup, which saves listing it first.
+        self._is_removed = bool(self.cgroup and self.cgroup.remove_if_empty())
+        return self._is_removed
 
     def kill(self) -> None:
         super().kill()
@@ -133,7 +116,7 @@ class Process(Supervised):
             ending.peak_bytes = None
         # The kernel may take a moment to let go of a cgroup whose processes are all dead.
         for _ in range(200):
-            if self.cgroup is None or self.cgroup.remove():
+            if self.cgroup is None or self._is_removed or self.cgroup.remove():
                 break
             self.cgroup.kill()
             await asyncio.sleep(0.005)
@@ -142,7 +125,7 @@ class Process(Supervised):
 class KeptProcess(Process):
     """A process with no cgroup of yurt's around it, held by a keeper instead."""
 
-    def start(self, join_files: list[str], env: dict[str, str]) -> None:
+    def start(self, join_files: list[str], env: dict[str, str], exits: Exits) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
@@ -158,7 +141,7 @@ class KeptProcess(Process):
             self._spawn([*script, *self._launcher(join_files)], env)
         self._keeper_gone = self._loop.create_future()
         self._loop.add_reader(self._channel, self._read_report)
-        self._watch(self._reap_keeper)
+        exits.watch(self._pid, self._reap_keeper)
         self.began()
 
     def _read_report(self) -> None:

@@ -6,7 +6,6 @@ import signal
 import time
 from abc import abstractmethod
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -19,6 +18,7 @@ from yurt.engines.peak import Usage, needed_peak
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, counted
 
+BRIEF_SECONDS = 0.005  # A job that ends sooner has its output read once, at its end.
 SAMPLE_SECONDS = 0.1
 FRESH_SECONDS = 0.02  # A sample this recent is not taken again.
 UNKILLABLE_SECONDS = 30  # A process stuck in the kernel must not hang the run.
@@ -43,7 +43,7 @@ def exit_code(wait_status: int) -> int:
 class Supervised(Running):
     """Subclasses start the command, list its processes and call `exited`."""
 
-    def __init__(self, worker: Worker, code_file: Path, grace: float) -> None:
+    def __init__(self, worker: Worker, code_file: str, grace: float) -> None:
         self.worker = worker
         self.cgroup: Cgroup | None = None
         self.watchdog_enforces = False
@@ -69,6 +69,10 @@ class Supervised(Running):
     async def release(self, ending: Ending) -> None:
         """Remove what held the job, and add to the ending whatever only that can tell."""
 
+    def is_vacant(self) -> bool:
+        """True only if no process is left. Asked once the evidence has been read."""
+        return False
+
     def kill(self) -> None:
         send(self.pids(), signal.SIGKILL)
 
@@ -86,7 +90,12 @@ class Supervised(Running):
 
     def began(self) -> None:
         self._began = time.monotonic()
-        self._timer = self._loop.call_later(SAMPLE_SECONDS, self._tick)
+        self._timer = self._loop.call_later(BRIEF_SECONDS, self._attend)
+
+    def _attend(self) -> None:
+        if self._log:
+            self._log.follow()
+        self._timer = self._loop.call_later(SAMPLE_SECONDS - BRIEF_SECONDS, self._tick)
 
     def exited(self, result: Exit) -> None:
         if not self._exit.done():
@@ -149,11 +158,12 @@ class Supervised(Running):
         if self._timer:
             self._timer.cancel()
         ending = self._judge(result)
-        await self._end_stragglers(at_once=ending.outcome in (Outcome.OOM, Outcome.EVICTED))
+        if not self.is_vacant():
+            await self._end_stragglers(at_once=ending.outcome in (Outcome.OOM, Outcome.EVICTED))
         if os.access(self._code_file, os.F_OK):
-            ending.app_code = read_app_code(read(str(self._code_file)))
+            ending.app_code = read_app_code(read(self._code_file))
             with suppress(OSError):
-                self._code_file.unlink()
+                os.unlink(self._code_file)
         await self.release(ending)
         ending.detail = self.close_log() or ending.detail
         return ending
@@ -188,6 +198,8 @@ class Supervised(Running):
         )
 
     async def _end_stragglers(self, *, at_once: bool) -> None:
+        if self._log:
+            self._log.follow()
         pause, give_up = 0.001, time.monotonic() + self._grace + UNKILLABLE_SECONDS
         while (pids := self.pids()) and time.monotonic() < give_up:
             if at_once or (self._kill_at is not None and time.monotonic() >= self._kill_at):

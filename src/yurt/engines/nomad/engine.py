@@ -46,6 +46,9 @@ class NomadEngine(Engine):
 
     async def close(self) -> None:
         """Workers whose endings were not stored stay, for `--resume` to take up."""
+        await self.tidy()
+
+    async def tidy(self) -> None:
         self.api.patience = min(self.api.patience, 30)
         for failure in await asyncio.gather(*self._purges, return_exceptions=True):
             if failure:

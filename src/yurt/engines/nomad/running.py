@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import IO, Any
 
 from yurt.engines.base import Ending, Running, Worker
@@ -44,8 +45,9 @@ class NomadRunning(Running):
         self._task, self._worker, self._transfer = task, worker, transfer
         self._grace, self._sent, self._dismiss = grace, sent, dismiss
         self._began = time.monotonic() - elapsed
+        self._log = Path(worker.log) if worker.log else None
         self._copied = {
-            "log": worker.log.stat().st_size if worker.log and worker.log.exists() else 0,
+            "log": self._log.stat().st_size if self._log and self._log.exists() else 0,
             "err": 0,
         }
         self._stopped_as = Outcome.CANCELLED
@@ -73,8 +75,8 @@ class NomadRunning(Running):
 
     async def wait(self) -> Ending:
         node = self._task.allocation and self._task.allocation["NodeName"]
-        if self._worker.log:
-            self._worker.log.touch(0o600)
+        if self._log:
+            self._log.touch(0o600)
         else:
             self._helpers.add(asyncio.create_task(self._feed_stdin()))
         try:
@@ -130,8 +132,8 @@ class NomadRunning(Running):
         return await self._conclude(result, files) if result else None
 
     def _write(self, name: str, data: bytes) -> None:
-        if log := self._worker.log:
-            with log.open("ab") as file:
+        if self._log:
+            with self._log.open("ab") as file:
                 file.write(data)
         else:
             stream = (sys.stdout if name == "log" else sys.stderr).buffer

@@ -34,10 +34,7 @@ class Cgroup(ABC):
     """One cgroup; on v1, one folder in each hierarchy. Measurements are None where missing."""
 
     version: int
-
-    @property
-    @abstractmethod
-    def folders(self) -> list[str]: ...
+    folders: list[str]
 
     @property
     @abstractmethod
@@ -100,6 +97,15 @@ class Cgroup(ABC):
 
     def kill(self) -> None:
         sweep.kill_below(self.folders[0])
+
+    def remove_if_empty(self) -> bool:
+        """False if it holds a process or another cgroup."""
+        try:
+            for folder in self.folders:
+                os.rmdir(folder)
+        except OSError:
+            return False
+        return True
 
     def remove(self) -> bool:
         """False if something still lives in it."""

@@ -28,6 +28,7 @@ class CgroupV1(Cgroup):
     version = 1
 
     def __init__(self, by_controller: dict[str, str]) -> None:
+        self.folders = list(dict.fromkeys(by_controller.values()))
         self._by_controller = by_controller
         self._memory = by_controller.get("memory")
         self._limit: int | None = None
@@ -54,10 +55,6 @@ class CgroupV1(Cgroup):
         with suppress(OSError):  # Always on since Linux 5.11.
             write(f"{made['memory']}/memory.use_hierarchy", 1)
         return cls(made)
-
-    @property
-    def folders(self) -> list[str]:
-        return list(dict.fromkeys(self._by_controller.values()))
 
     @property
     def controllers(self) -> Collection[str]:

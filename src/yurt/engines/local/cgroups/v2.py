@@ -34,7 +34,7 @@ class CgroupV2(Cgroup):
     _OWN_EVENTS = "memory.events.local"
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folders, self._folder = [folder], folder
 
     @classmethod
     def make_root(cls, unified: Hierarchy, name: str) -> Self:
@@ -68,10 +68,6 @@ class CgroupV2(Cgroup):
     def _pass_controllers_down(self) -> None:
         wanted = " ".join(f"+{name}" for name in CONTROLLERS if name in self.controllers)
         write(f"{self._folder}/cgroup.subtree_control", wanted)
-
-    @property
-    def folders(self) -> list[str]:
-        return [self._folder]
 
     @property
     def controllers(self) -> Collection[str]:
