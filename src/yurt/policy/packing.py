@@ -124,22 +124,29 @@ class Packer:
 
     def admit(self, others: Sequence[Account], now: float) -> dict[str, Claim]:
         """Take the jobs that may start now, and enter them in the account."""
-        holds = [hold for account in (self.account, *others) for hold in account.holds.values()]
+        account = self.account
+        holds = [hold for each in (account, *others) for hold in each.holds.values()]
         free = self.capacity - held(holds)
         # Room is kept for no claim that would not fit even when every job has ended.
-        reachable = self.capacity - held(hold for hold in holds if hold.claim.lasting)
-        others = [each for each in others if each.want and reachable.holds(each.want.room)]
+        lasting = [hold for hold in holds if hold.claim.lasting]
+        reachable = self.capacity - held(lasting) if lasting else self.capacity
+        rivals = [
+            want
+            for each in others
+            if (want := each.want)
+            and reachable.holds(want.room)
+            and now - want.renewed < WANT_EXPIRY
+        ]
+        oldest = min(rivals, key=lambda want: want.since) if rivals else None
         turns = {hold.claim.turn for hold in holds if hold.claim.turn}
         self._recall(turns)
         starved = self._starved(free)
-        since = self.account.want.since if self.account.want else now
-        spare = self._spare(self._senior_want(others, since, now), holds)
-        self.account.want = None
+        since = account.want.since if account.want else now
+        spare = self._spare(oldest, holds) if oldest and oldest.since < since else None
+        account.want = None
         started: dict[str, Claim] = {}
         passed_over: list[_Entry] = []
         while self._queue and len(passed_over) < LOOKAHEAD:
-            if self.account.want and free.millicores < self._fewest_millicores:
-                break
             entry = heapq.heappop(self._queue)
             if (name := entry[-1]) not in self._waiting:
                 continue
@@ -150,20 +157,21 @@ class Packer:
                 free, spare = free - claim.room, spare and spare - claim.room
                 turns.update([claim.turn] if claim.turn else [])
                 # A job that goes in its own turn is not one that went ahead of the next.
-                hold = Hold(claim, now if self.account.want else _just_before(now))
-                self.account.holds[name] = hold
+                account.holds[name] = hold = Hold(claim, now if account.want else now - 1e-6)
                 self._waiting.remove(name)
                 started[name] = claim
-                if not self.account.want:
+                if not account.want:
                     # Having had its turn, this process goes to the back of the line.
                     since = now
                     holds.append(hold)
-                    spare = self._spare(self._senior_want(others, since, now), holds)
+                    spare = self._spare(oldest, holds) if oldest and oldest.since < now else None
             else:
                 passed_over.append(entry)
-                if not self.account.want and reachable.holds(claim.room):
-                    self.account.want = Want(claim.room, since, now)
-                    spare = spare or self._spare(self.account.want, holds)
+                if not account.want and reachable.holds(claim.room):
+                    account.want = Want(claim.room, since, now)
+                    spare = spare or self._spare(account.want, holds)
+                if account.want and free.millicores < self._fewest_millicores:
+                    break
         for entry in passed_over:
             heapq.heappush(self._queue, entry)
         if started and starved:
@@ -212,23 +220,6 @@ class Packer:
         if times == PATIENCE:
             heapq.heappush(self._queue, (-float("inf"), 0, 0, 0, name))
 
-    @staticmethod
-    def _senior_want(others: Sequence[Account], since: float, now: float) -> Want | None:
-        if not others:
-            return None
-        wants = [
-            want
-            for account in others
-            if (want := account.want) and want.since < since and now - want.renewed < WANT_EXPIRY
-        ]
-        return min(wants, key=lambda want: want.since, default=None)
-
-    def _spare(self, want: Want | None, holds: list[Hold]) -> Room | None:
+    def _spare(self, want: Want, holds: list[Hold]) -> Room:
         """What may still go ahead of `want` without delaying it."""
-        if want is None:
-            return None
         return self.capacity - want.room - held(hold for hold in holds if hold.since >= want.since)
-
-
-def _just_before(now: float) -> float:
-    return now - 1e-6

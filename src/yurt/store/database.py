@@ -4,7 +4,7 @@ import fcntl
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from yurt.errors import YurtError
@@ -66,15 +66,10 @@ def _upgrade(path: Path, migrations: Sequence[Sequence[str]]) -> None:
                     db.execute(f"PRAGMA user_version = {number}")
 
 
-@contextmanager
-def transaction(db: sqlite3.Connection) -> Iterator[None]:
+def transaction(db: sqlite3.Connection) -> AbstractContextManager[object]:
+    """Begins one. The `with` block commits it, or rolls it back after an error."""
     db.execute("BEGIN IMMEDIATE")
-    try:
-        yield
-        db.execute("COMMIT")
-    except BaseException:
-        db.rollback()
-        raise
+    return db
 
 
 @contextmanager

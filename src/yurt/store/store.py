@@ -23,7 +23,7 @@ class Store:
         self.scalings = Scalings(self._db)
         self.ledger = Ledger(self._db)
 
-    def transaction(self) -> AbstractContextManager[None]:
+    def transaction(self) -> AbstractContextManager[object]:
         return database.transaction(self._db)
 
     def __enter__(self) -> Self:
