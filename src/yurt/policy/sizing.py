@@ -1,12 +1,15 @@
 """How much memory a job starts with. Live runs and `sizes replay` both decide here."""
 
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from yurt.policy.forecast import MIN_HEADROOM, Forecaster, Sample
-from yurt.spec.trace import TraceRow
 from yurt.spec.units import GIB, MIB, whole_mib
+
+if TYPE_CHECKING:
+    from yurt.spec.trace import TraceRow
 
 AUTO_GUESS = 256 * MIB  # What an `auto` job is taken to ask for.
 TRACE_GUESS = 4 * GIB  # The same, for a row of a trace with no request.
@@ -127,7 +130,7 @@ def advised_size(history: History) -> int | None:
     return -(-whole_mib(size) // step) * step
 
 
-def replay(rows: Iterable[TraceRow]) -> Iterator[list[int]]:
+def replay(rows: Iterable["TraceRow"]) -> Iterator[list[int]]:
     """The sizes tried for each row, if running out meant starting again."""
     histories: dict[str, History] = {}
     peers = Peers()

@@ -1,7 +1,6 @@
 """One attempt, from asking the engine for a worker to the verdict on its ending."""
 
 import asyncio
-import random
 
 from yurt.engines.base import Ending, Engine, Say, StartFailed, Worker
 from yurt.policy import retry
@@ -42,6 +41,8 @@ def complete(record: AttemptResult, ending: Ending) -> None:
 
 
 def judge_failure(state: JobState, record: AttemptResult) -> retry.Decision:
+    import random
+
     assert record.outcome
     assert state.settings
     failure = retry.Failure(

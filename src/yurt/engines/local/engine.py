@@ -53,7 +53,7 @@ class LocalEngine(Engine):
             options.capacity_cpu or usable.cpu, options.capacity_memory or usable.memory
         )
         self._attributes = machine.attributes()
-        self._environment = dict(os.environ)
+        self._environment = dict(os.environb)  # Encoded once, for all the jobs.
         # A shell drops variables whose names it could not spell, such as exported functions.
         self._odd_variables = [
             f"{name}={value}" for name, value in os.environ.items() if not name.isidentifier()
@@ -156,9 +156,11 @@ class LocalEngine(Engine):
 
     def _start_process(self, worker: Worker) -> Running:
         code_file = f"{self._home}/{worker.id}.code"
-        env = self._environment | worker.env
-        env["YURT_CODE_FILE"] = code_file
-        env[machine.SHARE_VARIABLE] = machine.share_of(worker.id, worker.cpu, worker.limit)
+        own = worker.env | {
+            "YURT_CODE_FILE": code_file,
+            machine.SHARE_VARIABLE: machine.share_of(worker.id, worker.cpu, worker.limit),
+        }
+        env = self._environment | {name.encode(): value for name, value in own.items()}
         if self._odd_variables and "=" not in worker.command[0]:
             worker = replace(
                 worker, command=("/usr/bin/env", *self._odd_variables, *worker.command)

@@ -6,7 +6,9 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from shlex import quote
 from typing import Any
 
@@ -19,9 +21,20 @@ from yurt.spec.model import DEFAULT_SHELL
 from yurt.spec.states import Outcome
 from yurt.spec.units import KIB
 
+Environment = Mapping[bytes, str | bytes]
+
 _NOT_STARTED = 125
 _LONGEST_INLINE = 16_000
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+@cache
+def _signals_to_reset() -> list[int]:
+    """Those that Python ignores; and those that nobody does, which saves libc asking about each."""
+    own = (signal.SIGPIPE, signal.SIGXFSZ)
+    numbers = signal.valid_signals()
+    return [
+        int(each) for each in numbers if each in own or signal.getsignal(each) != signal.SIG_IGN
+    ]
 
 
 def _stream_actions(log: int | None) -> list[tuple[Any, ...]]:
@@ -45,31 +58,28 @@ class Process(Supervised):
         super().__init__(worker, code_file, grace)
         self.cgroup = cgroup
         self._refusal_file = f"{code_file}.refused"
-        self._destinations: list[str] = []
+        self._join_files: list[str] = []
         self._pid = 0
         self._is_removed = False
 
-    def start(self, join_files: list[str], env: dict[str, str], exits: Exits) -> None:
+    def start(self, join_files: list[str], env: Environment, exits: Exits) -> None:
         self._spawn(self._launcher(join_files), env)
         exits.watch(self._pid, self._reap)
         self.began()
 
     def _launcher(self, join_files: list[str]) -> list[str]:
-        workspace = str(self.worker.workspace)
-        steps = [(f"echo 0 >{quote(file)}", file.rpartition("/")[0]) for file in join_files]
-        steps.append((f"cd {quote(workspace)}", workspace))
+        self._join_files = join_files
         refuse = f">{quote(self._refusal_file)}; exit {_NOT_STARTED}"
-        prelude = "".join(
-            f"{step} || {{ echo {number} {refuse}; }}; " for number, (step, _) in enumerate(steps)
-        )
-        self._destinations = [folder for _, folder in steps]
+        steps = [f"echo 0 >{quote(file)}" for file in join_files]
+        steps.append(f"cd {quote(str(self.worker.workspace))}")
+        prelude = "".join([f"{step} || {{ echo {n} {refuse}; }}; " for n, step in enumerate(steps)])
         *shell, script = self.worker.command
         if shell == [*DEFAULT_SHELL, "-c"] and len(script) < _LONGEST_INLINE:
             # Saves starting a second shell. On one line, so that the script's keep their numbers.
             return [*shell, prelude + script]
         return ["/bin/sh", "-c", prelude + 'exec "$@"', "yurt", *self.worker.command]
 
-    def _spawn(self, argv: list[str], env: dict[str, str]) -> None:
+    def _spawn(self, argv: list[str], env: Environment) -> None:
         self._pid = os.posix_spawn(
             argv[0],
             argv,
@@ -77,7 +87,7 @@ class Process(Supervised):
             file_actions=_stream_actions(self.open_log()),
             # A command with the caller's streams keeps the caller's terminal too.
             setsid=self.worker.log is not None,
-            setsigdef=_IGNORED_BY_PYTHON,
+            setsigdef=_signals_to_reset(),
         )
 
     def _reap(self) -> None:
@@ -109,9 +119,9 @@ class Process(Supervised):
             ending.exit_code == _NOT_STARTED
             and (step := read_number(self._refusal_file)) is not None
         ):
-            is_last = step == len(self._destinations) - 1
-            action = "enter the workspace" if is_last else "join the cgroup"
-            reason = f"cannot {action} {self._destinations[step]}"
+            reason = f"cannot enter the workspace {self.worker.workspace}"
+            if step < len(self._join_files):
+                reason = f"cannot join the cgroup {os.path.dirname(self._join_files[step])}"
             ending.outcome, ending.exit_code, ending.detail = Outcome.START_FAILED, None, reason
             ending.peak_bytes = None
         # The kernel may take a moment to let go of a cgroup whose processes are all dead.
@@ -125,7 +135,7 @@ class Process(Supervised):
 class KeptProcess(Process):
     """A process with no cgroup of yurt's around it, held by a keeper instead."""
 
-    def start(self, join_files: list[str], env: dict[str, str], exits: Exits) -> None:
+    def start(self, join_files: list[str], env: Environment, exits: Exits) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
