@@ -74,8 +74,7 @@ def copy_first_run(state: Path, times: int) -> None:
 
 
 def long_history() -> bool:
-    commands = ["run", "runs", "runs --all", "show", "logs a", "sizes", "run --resume"]
-    commands += ["exec -- true", "gc --dry-run --older-than=1d"]
+    commands = ["run", "runs", "runs --all", "show", "logs a", "sizes", "exec -- true"]
     results = []
     with scratch() as root:
         short, long = folders = [root / "short", root / "long"]

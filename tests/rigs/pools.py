@@ -6,6 +6,26 @@ import subprocess
 from tests.rigs.needs import until
 from tests.rigs.workspace import Workspace
 
+# Holds a lock on its index, is slow to die, and says so if it ever meets another holder.
+HOLDER = """
+exec 9>"$HERE/$YURT_NAME.lock"; flock -n 9 || echo $YURT_NAME >>"$HERE/clash"
+echo $YURT_GENERATION >>"$YURT_DATA_DIR/lives"
+echo $$ $YURT_DATA_DIR $YURT_PEERS_FILE >"$HERE/$YURT_NAME"
+echo "+$YURT_INDEX $VERSION $(wc -l <"$YURT_PEERS_FILE")" | tee -a "$HERE/trail"
+trap 'sleep 0.5; echo "-$YURT_INDEX" >>"$HERE/trail"; exit' TERM
+sleep 3000 9>&- & wait
+"""
+
+
+def holders(version="1", **keys):
+    return {
+        "run": HOLDER,
+        "pass_env": ["HERE"],
+        "env": {"VERSION": version},
+        "memory": "64MB",
+        **keys,
+    }
+
 
 class PoolWorkspace(Workspace):
     def pools(self, jobs=None, **pools):

@@ -1,8 +1,8 @@
 """Finds the command, and turns its errors into a message and an exit status."""
 
 import gc
-import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -86,7 +86,7 @@ def main() -> None:
     except (click.Abort, KeyboardInterrupt):
         status = INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.silence(sys.stdout)
         status = 141  # As if by SIGPIPE.
     except OSError as error:
         status = _report(f"{error.filename or 'error'}: {error.strerror}", BROKEN)
@@ -101,5 +101,6 @@ def _report(message: str, status: int) -> int:
     if yurt.chosen == "exec":
         return EXEC_FAILED
     if "--json" in sys.argv:
-        terminal.print_json({"error": message})
+        with suppress(YurtError):
+            terminal.print_json({"error": message})
     return status

@@ -9,6 +9,7 @@ from yurt.store.results import AttemptResult
 
 class Lines(Observer):
     def __init__(self) -> None:
+        self.run: int | None = None
         self._done = self._total = 0
         self._held_up: dict[str, str] = {}
 
@@ -24,7 +25,7 @@ class Lines(Observer):
         self.line(f"yurt: {message}")
 
     def run_began(self, run: int, total: int, done: int) -> None:
-        self._done, self._total = done, total
+        self.run, self._done, self._total = run, done, total
         self.line(
             f"run {run}: {counted(total, 'job')}" + (f", {done} already done" if done else "")
         )

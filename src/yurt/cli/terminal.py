@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import TextIO
 
 import click
+import msgspec
 
+from yurt.errors import YurtError
 from yurt.store.logs import harmless
 
 _COLOURS = {"succeeded": "green", "failed": "red", "paused": "yellow", "running": "cyan"}
@@ -26,8 +28,15 @@ def write(stream: TextIO | None, text: str) -> None:
     try:
         stream.write(text.encode(stream.encoding, "replace").decode(stream.encoding) + "\n")
         stream.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError as error:
+        silence(stream)
+        # Progress is not worth stopping for, and a reader that has left wants no more.
+        if stream is not sys.stderr and not isinstance(error, BrokenPipeError):
+            raise YurtError(f"cannot write the output: {error.strerror}") from None
+
+
+def silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say(text: str = "") -> None:
@@ -37,10 +46,7 @@ def say(text: str = "") -> None:
 
 def tell(text: str) -> None:
     """Progress, a warning or an error, on stderr."""
-    try:
-        write(sys.stderr, text)
-    except OSError:  # A terminal that has hung up, or a full disk.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    write(sys.stderr, text)
 
 
 def notice(message: str) -> None:
@@ -48,8 +54,6 @@ def notice(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    import msgspec
-
     text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
     if not text.isascii() and sys.stdout.encoding != "utf-8":
         text = json.dumps(json.loads(text), indent=2)

@@ -166,6 +166,10 @@ class Engine(ABC):
     def refusal(self, spec: WorkerSpec) -> str | None:
         """Why such a worker can never start, if so. Raises InputError if it is plain wrong."""
 
+    def member_refusal(self, spec: WorkerSpec) -> str | None:
+        """Why such a worker could be a job, but not a member of a pool."""
+        return None
+
     def preview(self, worker: Worker) -> object:
         """What the engine would be asked for, as JSON, where that says more than the worker."""
         return None

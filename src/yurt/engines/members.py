@@ -92,10 +92,6 @@ class Members(ABC):
     def port_is_free(self, port: int) -> bool:
         return True
 
-    def refusal(self, spec: WorkerSpec) -> str | None:
-        """Why such a worker could be a job, but not a member."""
-        return None
-
     def log_file(self, token: str, index: int) -> Path:
         """What this machine has of an index's output, over all its generations."""
         return self.folder / token / "logs" / f"{index}.log"

@@ -86,7 +86,7 @@ def assign_indices(
     hold: float,
 ) -> tuple[dict[str, int], dict[str, float]]:
     """The same rule for a plain system job: each node's index, and when absent nodes left."""
-    left = {node: left.get(node, now) for node in indices if node not in present}
+    left = {node: min(left.get(node, now), now) for node in indices if node not in present}
     left = {node: since for node, since in left.items() if now - since < hold}
     kept = {node: index for node, index in indices.items() if node in present or node in left}
     taken = set(kept.values())

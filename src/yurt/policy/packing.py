@@ -9,6 +9,7 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.spec.units import format_size
 
@@ -151,6 +152,9 @@ class Packer:
             if (name := entry[-1]) not in self._waiting:
                 continue
             claim = self._claim_of(name)
+            if claim.elastic and claim.room.memory > reachable.memory > 0:
+                # A reservation is only a guess, and no reason to wait for a pool to end.
+                claim = replace(claim, room=Room(claim.room.millicores, reachable.memory))
             if claim.turn in turns:
                 heapq.heappush(self._awaiting_turn.setdefault(claim.turn, []), entry)
             elif free.holds(claim.room) and (not spare or claim.lasting or spare.holds(claim.room)):

@@ -103,6 +103,9 @@ class _Pass:
         return steps
 
     def take_note(self, slot: Slot) -> None:
+        # A time in the future is from a clock that has since been set back.
+        slot.since = min(slot.since, self.now)
+        slot.unwanted_since = slot.unwanted_since and min(slot.unwanted_since, self.now)
         seen = self.seen(slot)
         if slot.phase is Phase.STOPPING and (seen is None or seen.stage is Stage.ENDED):
             slot.phase = Phase.VACANT

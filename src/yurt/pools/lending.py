@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 from yurt.engines.base import Engine, Say
 from yurt.errors import InputError
+from yurt.policy.packing import Room
 from yurt.policy.roster import Roster
+from yurt.policy.sizing import AUTO_GUESS
 from yurt.pools import operations
+from yurt.pools.fit import refuse_pool_misfits
 from yurt.pools.tender import Tender
 from yurt.runs.loans import Lender, PoolsNotReady
 from yurt.spec.model import Job, Project
@@ -22,25 +25,28 @@ class PoolLender(Lender):
         self._asked: dict[str, asyncio.Task[str]] = {}
 
     def check(self, jobs: Sequence[Job]) -> None:
-        project, capacity = self._tender.project, self._tender.engine.capacity
-        operations.refuse_misfits(
-            self._tender,
-            operations.with_needs(project, {name for job in jobs for name in job.pools}),
-        )
-        for job in jobs if capacity else ():
-            pools = [
-                (pool.member.worker, 1 if pool.per_node else pool.count)
-                for pool in operations.with_needs(project, job.pools)
-            ]
-            cpu = job.worker.cpu + sum(spec.cpu * count for spec, count in pools)
-            memory = (job.worker.declared or 0) + sum(
-                (spec.declared or 0) * count for spec, count in pools
-            )
-            if capacity and (round(cpu, 3) > capacity.cpu or memory > capacity.memory):
+        project, engine = self._tender.project, self._tender.engine
+        pools = operations.with_needs(project, {name for job in jobs for name in job.pools})
+        refuse_pool_misfits(project, engine, pools)
+        if (capacity := engine.capacity) is None:
+            return
+        for job in filter(lambda job: job.pools, jobs):
+            left = Room.of(capacity.cpu, capacity.memory) - self.taken_beside(job)
+            if not left.holds(Room.of(job.worker.cpu, job.worker.declared or 1)):
                 raise InputError(
                     f"{job.name} can never start: it does not fit beside "
                     f"{', '.join(job.pools)}; lower its cpu or memory"
                 )
+
+    def taken_beside(self, job: Job) -> Room:
+        pools = operations.with_needs(self._tender.project, job.pools)
+        members = [
+            pool.member.worker
+            for pool in (pools if self._tender.engine.capacity else ())
+            for _ in range(1 if pool.per_node else pool.count)
+        ]
+        memory = sum(spec.declared or spec.memory_cap(spec.cpu, AUTO_GUESS) for spec in members)
+        return Room.of(sum(spec.cpu for spec in members), memory)
 
     async def borrow(self, names: Sequence[str], token: str) -> str:
         for name in names:

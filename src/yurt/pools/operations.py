@@ -5,13 +5,14 @@ import graphlib
 import time
 from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
+
 from yurt.errors import InputError, suggest
 from yurt.policy.roster import Roster
+from yurt.pools.fit import refuse_pool_misfits
 from yurt.pools.status import PoolStatus
 from yurt.pools.tender import Tender
-from yurt.spec.faults import place
 from yurt.spec.model import Pool, Project
-from yurt.spec.units import format_size
 
 PASS_SECONDS = 0.2
 STOP_SECONDS = 120.0
@@ -28,30 +29,6 @@ def with_needs(project: Project, names: Iterable[str]) -> list[Pool]:
             edges[name] = project.pools[name].needs
             unvisited += edges[name]
     return [project.pools[name] for name in graphlib.TopologicalSorter(edges).static_order()]
-
-
-def misfit(tender: Tender, pool: Pool, count: int | None = None) -> str | None:
-    """Why the pool can never be whole, if so."""
-    spec, capacity = pool.member.worker, tender.engine.capacity
-    reason = tender.engine.refusal(spec) or tender.members.refusal(spec)
-    count = 1 if pool.per_node else pool.count if count is None else count
-    if not reason and capacity:
-        if count > 1 and (spec.one_per_node or any(pool.member.ports.values())):
-            cause = "one_per_node" if spec.one_per_node else "a fixed port"
-            reason = f"{count} members with {cause} cannot share this machine"
-        elif (
-            round(count * spec.cpu, 3) > capacity.cpu
-            or count * (spec.declared or 0) > capacity.memory
-        ):
-            size = f"{capacity.cpu:g} CPU and {format_size(capacity.memory)}"
-            reason = f"{count} members are more than the capacity of {size}"
-    where = place(tender.project.file or "", pool.line)
-    return reason and f"{where}: the pool {pool.name} can never start: {reason}"
-
-
-def refuse_misfits(tender: Tender, pools: Iterable[Pool]) -> None:
-    if problems := [problem for pool in pools if (problem := misfit(tender, pool))]:
-        raise InputError("\n".join(problems))
 
 
 async def tend_until(
@@ -89,7 +66,7 @@ def is_settled(status: PoolStatus) -> bool:
 
 async def up(tender: Tender, name: str, consul: str | None, timeout: float | None) -> PoolStatus:
     pools = with_needs(tender.project, [name])
-    refuse_misfits(tender, pools)
+    refuse_pool_misfits(tender.project, tender.engine, pools)
 
     def raise_it(roster: Roster) -> None:
         if roster.pool.name == name or not roster.is_active:
@@ -100,9 +77,8 @@ async def up(tender: Tender, name: str, consul: str | None, timeout: float | Non
             slot.failures, slot.failure = 0, None
 
     for pool in pools:
-        await tender.tend(
-            pool.name, restarts=False
-        )  # Notes what has failed, for it to be forgiven.
+        # This pass notes what has failed, for it to be forgiven.
+        await tender.tend(pool.name, restarts=False)
         await tender.edit(pool.name, raise_it)
     # An update has the pool's timeout for each member.
     status = await tend_until(
@@ -121,8 +97,7 @@ async def scale(tender: Tender, name: str, count: int, timeout: float | None) ->
         raise InputError(
             f"{name} has one member for each node; change its constraints, or give it a count"
         )
-    if problem := misfit(tender, pool, count):
-        raise InputError(problem)
+    refuse_pool_misfits(tender.project, tender.engine, [replace(pool, count=count)])
 
     def resize(roster: Roster) -> None:
         if roster.mode == "down":

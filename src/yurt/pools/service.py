@@ -7,7 +7,7 @@ from functools import partial
 from yurt.engines.base import Say
 from yurt.errors import InputError, YurtError
 from yurt.policy.roster import Roster
-from yurt.pools import operations
+from yurt.pools.fit import refuse_pool_misfits
 from yurt.pools.status import PoolStatus
 from yurt.pools.tender import Tender
 from yurt.spec.load import load
@@ -63,7 +63,7 @@ class PoolService:
             new = load(old.file, vars=old.overrides)
             if new.name != old.name:
                 raise InputError("the project's name has changed, which takes a restart")
-            operations.refuse_misfits(self.tender, new.pools.values())
+            refuse_pool_misfits(new, self.tender.engine, new.pools.values())
         except InputError as error:
             self._say(f"the edited file is not used, and nothing is changed:\n{error}")
             return

@@ -15,7 +15,7 @@ import msgspec
 from yurt.engines.base import Ending, Engine
 from yurt.policy.graph import Graph
 from yurt.policy.packing import Claim, Room
-from yurt.policy.retry import Action, Settings
+from yurt.policy.retry import Action, Limits, Settings
 from yurt.runs.admission import Admission, MachineAdmission
 from yurt.runs.attempt import complete, judge_failure, run_attempt
 from yurt.runs.clock import SteadyClock
@@ -63,7 +63,7 @@ class Driver:
         self._learning = Learning(store.sizes, opened.project.name)
         self._graph = Graph(opened.jobs)
         self._priorities = self._graph.chain_lengths(self._learning.expected_seconds)
-        self._states = {job.name: self._state_of(job) for job in opened.jobs}
+        self._states = {job.name: self._state_of(job, lender) for job in opened.jobs}
         self._admission = (
             MachineAdmission(store, engine, opened.owner, self._claim)
             if engine.capacity
@@ -320,9 +320,13 @@ class Driver:
         state.status, state.reason = status, reason
         self._runs.set_job(state.id, status, reason)
 
-    def _state_of(self, job: Job) -> JobState:
-        stored = self._opened.stored[job.name]
-        return JobState(job, stored.id, limits_for(self._engine, job), stored.attempts)
+    def _state_of(self, job: Job, lender: Lender | None) -> JobState:
+        stored, limits = self._opened.stored[job.name], limits_for(self._engine, job)
+        if lender and job.pools:  # Grown past what its pools leave, it would wait for ever.
+            taken = lender.taken_beside(job)
+            cpu = round(limits.cpu - taken.millicores / 1000, 3)
+            limits = Limits(limits.memory - taken.memory, cpu, limits.elastic)
+        return JobState(job, stored.id, limits, stored.attempts)
 
     # Between turns
 

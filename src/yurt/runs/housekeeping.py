@@ -3,7 +3,6 @@
 import asyncio
 import os
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 from yurt.engines.base import Say
 from yurt.errors import YurtError
@@ -52,10 +51,8 @@ def remove(store: Store, runs: list[RunResult]) -> int:
     """Returns the bytes of logs freed."""
     bury_the_dead(store)
     freed = 0
-    for run in runs:
-        freed += sum(
-            log.stat().st_size for log in Path(store.runs.folder_of(int(run.run))).glob("*")
-        )
+    # In batches, so that a run beside it never waits long for the store.
+    for start in range(0, len(runs), 200):
         with store.transaction():
-            store.runs.delete(int(run.run))
+            freed += sum(store.runs.delete(int(run.run)) for run in runs[start : start + 200])
     return freed

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from yurt.policy.packing import Room
 from yurt.runs.state import JobState
 from yurt.spec.model import Job
 
@@ -18,6 +19,10 @@ class Lender(ABC):
     @abstractmethod
     def check(self, jobs: Sequence[Job]) -> None:
         """Raises InputError if a job could never have its pools."""
+
+    @abstractmethod
+    def taken_beside(self, job: Job) -> Room:
+        """What the job's pools hold of the capacity that the job itself draws on."""
 
     @abstractmethod
     async def borrow(self, names: Sequence[str], token: str) -> str:

@@ -9,6 +9,7 @@ from yurt.errors import InputError
 from yurt.policy.graph import still_done
 from yurt.spec.model import Job, Project
 from yurt.spec.states import Outcome, Status
+from yurt.store.database import explained
 from yurt.store.results import AttemptResult, RunResult
 from yurt.store.runs import INTERRUPTED, OpenAttempt, StoredJob
 from yurt.store.store import Store
@@ -43,6 +44,9 @@ def open_new(
     with store.transaction():
         run = store.runs.create(project, list(selection), engine, owner, time.time())
         store.runs.put_jobs(run, rows)
+        if project.file:
+            with explained(store.folder):
+                store.runs.make_folder(run)
     return Opened(project, jobs, run, owner, store.runs.token(run), store.runs.jobs(run))
 
 
@@ -96,6 +100,8 @@ def open_again(
                 recoverable[attempt.job] = attempt.record
             else:
                 _write_off(store, attempt)
+    with explained(store.folder):
+        store.runs.folder_of(run).mkdir(parents=True, exist_ok=True)
     token, stored = store.runs.token(run), store.runs.jobs(run)
     return Opened(project, jobs, run, owner, token, stored, done, recoverable)
 
@@ -112,7 +118,9 @@ def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
             if job.status in (Status.PENDING, Status.RUNNING):
                 store.runs.set_job(job.id, Status.CANCELLED, reason)
         store.runs.finish(
-            run, Status.FAILED if reason == INTERRUPTED else Status.CANCELLED, time.time()
+            run,
+            Status.FAILED if reason == INTERRUPTED else Status.CANCELLED,
+            max(time.time(), header.started.timestamp()),
         )
 
 

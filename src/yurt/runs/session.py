@@ -63,12 +63,9 @@ async def _perform(store: Store, request: Request, observer: Observer) -> int:
                 else:
                     await stop_leftovers(store, request.resume, say)
             else:
-                await _close_dead_runs(store, project, lender, say)
+                await _close_dead_runs(store, request, lender, say)
                 opened = opening.open_new(store, project, selection, name, owner)
             opened.learns = request.learns
-            if project.file:
-                with explained(store.folder):
-                    store.runs.folder_of(opened.run).mkdir(parents=True, exist_ok=True)
             driver = Driver(
                 opened, store, engine, observer, fail_fast=request.fail_fast, lender=lender
             )
@@ -82,10 +79,11 @@ async def _perform(store: Store, request: Request, observer: Observer) -> int:
     return opened.run
 
 
-async def _close_dead_runs(store: Store, project: Project, lender: Lender | None, say: Say) -> None:
-    for dead in store.runs.unfinished(project.workspace):
-        # `exec` leaves alone what could be resumed.
-        if (project.file or not dead.file) and await stop_leftovers(store, dead, say):
+async def _close_dead_runs(store: Store, request: Request, lender: Lender | None, say: Say) -> None:
+    for dead in store.runs.unfinished(request.project.workspace):
+        # `exec` clears up only after its own kind.
+        is_alike = not dead.file and dead.engine == request.options.engine
+        if (request.project.file or is_alike) and await stop_leftovers(store, dead, say):
             if lender:
                 await lender.give_back(store.runs.token(int(dead.run)))
             opening.close_dead(store, int(dead.run))

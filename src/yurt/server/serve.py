@@ -23,10 +23,11 @@ from yurt.engines.nomad.api import Api
 from yurt.errors import InputError, YurtError
 from yurt.jenkins.connect import attended
 from yurt.jenkins.provisioner import Provisioner
-from yurt.pools import operations
+from yurt.pools.fit import refuse_pool_misfits
 from yurt.pools.service import PoolService, keep_doing
 from yurt.pools.system_jobs import index_system_jobs
 from yurt.pools.tender import Tender
+from yurt.runs.clock import SteadyClock
 from yurt.runs.session import connected
 from yurt.server import metrics, pages, queries, sherpa
 from yurt.server.context import CONTEXT, Context
@@ -34,7 +35,7 @@ from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
 from yurt.spec.model import Project
 from yurt.store.store import Store
 
-GROUP_SECONDS, POOL_SECONDS, SYSTEM_JOB_SECONDS = 60.0, 10.0, 2.0
+GROUP_SECONDS, POOL_SECONDS, SYSTEM_JOB_SECONDS, CLOCK_SECONDS = 60.0, 10.0, 2.0, 2.0
 
 Step = Callable[[], Awaitable[float]]
 
@@ -68,7 +69,7 @@ async def serve(
         listener = stack.enter_context(_listen(options.host, options.port))
         engine = await stack.enter_async_context(connected(options.engine, say))
         pools = PoolService(Tender(store, engine, project, say), options.consul, say)
-        operations.refuse_misfits(pools.tender, project.pools.values())
+        refuse_pool_misfits(project, engine, project.pools.values())
         prometheus = Prometheus(options.scaler.prometheus)
         stack.push_async_callback(prometheus.close)
         url = _url(bool(tls), options.host, listener.getsockname()[1])
@@ -88,6 +89,7 @@ async def serve(
                 options.scaler.interval or POOL_SECONDS, partial(_scale_pools, context, prometheus)
             )
         ]
+        steps.append(_every(CLOCK_SECONDS, partial(_watch_clock, SteadyClock(), say)))
         if options.engine.engine == "nomad":
             steps += await _nomad_steps(stack, context, prometheus, url, say)
         if controller := await stack.enter_async_context(attended(pools.tender)):
@@ -138,6 +140,11 @@ async def _nomad_steps(
     if options.autoscale:
         steps.append(_every(options.interval or GROUP_SECONDS, scaler.evaluate))
     return [*steps, _every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say))]
+
+
+async def _watch_clock(clock: SteadyClock, say: Say) -> None:
+    if jump := clock.jump():
+        say(f"{jump}; a cooldown, hold or drain that is under way may end early or start again")
 
 
 async def _provision(context: Context, provisioner: Provisioner) -> float:

@@ -12,6 +12,9 @@ from yurt.store.schema import MIGRATIONS
 
 FILE_NAME = "yurt.db"
 BUSY_SECONDS = 60
+_OUTSIDE_CAUSES = tuple(
+    f"SQLITE_{name}" for name in ("CANTOPEN", "FULL", "IOERR", "NOMEM", "PERM", "READONLY")
+)
 
 
 def default_state_dir() -> Path:
@@ -24,9 +27,12 @@ def default_state_dir() -> Path:
 
 def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sqlite3.Connection:
     path = folder / FILE_NAME
-    with explained(folder):
+    # SQLite's message about a damaged schema may itself be no text.
+    with explained(folder), decoding():
         # Logs may hold secrets.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if path.exists() and not (os.access(path, os.W_OK) and os.access(folder, os.W_OK)):
+            return _snapshot(path, migrations)
         if _stored_version(path, len(migrations)) < len(migrations):
             _upgrade(path, migrations)
         db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
@@ -37,18 +43,37 @@ def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> s
     return db
 
 
+def _reader(path: Path, mode: str = "mode=ro") -> closing[sqlite3.Connection]:
+    # Read-only, so that closing it does not fold a newer release's log into its file.
+    return closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True, timeout=BUSY_SECONDS))
+
+
 def _stored_version(path: Path, newest: int) -> int:
     if not path.exists():
         return 0
-    # Read-only, so that closing it does not fold a newer release's log into its file.
-    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=BUSY_SECONDS)) as db:
-        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    with _reader(path) as db:
+        return _version(db, path, newest)
+
+
+def _version(db: sqlite3.Connection, path: Path, newest: int) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
     if version > newest:
         raise YurtError(
             f"{path} is from a newer yurt (format {version}; this one knows up to {newest}) and "
             "was left untouched; upgrade yurt, or set YURT_STATE_DIR to another folder"
         )
     return version
+
+
+def _snapshot(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connection:
+    """A store that cannot be written can still be read, through a copy that can be upgraded."""
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    # SQLite would try to make a write-ahead log, unless told that the file cannot change.
+    with _reader(path, "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1") as stored:
+        stored.backup(db)
+    _migrate(db, path, migrations)
+    db.execute("PRAGMA query_only = ON")
+    return db
 
 
 def _upgrade(path: Path, migrations: Sequence[Sequence[str]]) -> None:
@@ -58,12 +83,16 @@ def _upgrade(path: Path, migrations: Sequence[Sequence[str]]) -> None:
         with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
             db.execute("PRAGMA page_size = 2048")  # The least that holds an attempt's row whole.
             db.execute("PRAGMA journal_mode = WAL")
-            with transaction(db):
-                version = db.execute("PRAGMA user_version").fetchone()[0]
-                for number, statements in enumerate(migrations[version:], version + 1):
-                    for statement in statements:
-                        db.execute(statement)
-                    db.execute(f"PRAGMA user_version = {number}")
+            _migrate(db, path, migrations)
+
+
+def _migrate(db: sqlite3.Connection, path: Path, migrations: Sequence[Sequence[str]]) -> None:
+    with transaction(db):
+        version = _version(db, path, len(migrations))
+        for number, statements in enumerate(migrations[version:], version + 1):
+            for statement in statements:
+                db.execute(statement)
+            db.execute(f"PRAGMA user_version = {number}")
 
 
 def transaction(db: sqlite3.Connection) -> AbstractContextManager[object]:
@@ -83,11 +112,23 @@ def explained(folder: Path) -> Iterator[None]:
 
 def store_error(folder: Path, error: sqlite3.Error | OSError) -> YurtError:
     cause = error.strerror if isinstance(error, OSError) else str(error)
-    name = getattr(error, "sqlite_errorname", "")
-    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        fix = f"it is damaged: restore {FILE_NAME} from a backup, or move it aside to start afresh"
-    elif name.startswith("SQLITE_BUSY"):
+    name = getattr(error, "sqlite_errorname", None) or ""
+    if isinstance(error, OSError) or name.startswith(_OUTSIDE_CAUSES):
+        fix = "check its permissions and free space, or set YURT_STATE_DIR to another folder"
+    elif name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL")):
         fix = "another process keeps it locked"
     else:
-        fix = "check its permissions and free space, or set YURT_STATE_DIR to another folder"
+        fix = f"it is damaged: restore {FILE_NAME} from a backup, or move it aside to start afresh"
     return YurtError(f"cannot use the state in {folder}: {cause}; {fix}")
+
+
+class BadRow(sqlite3.DatabaseError):
+    """SQLite keeps no checksums, so damage inside a value shows only when it is decoded."""
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError) as error:
+        raise BadRow(f"a stored value cannot be read ({error!s:.100})") from error

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from msgspec.structs import asdict, replace
 from yurt.errors import InputError
 from yurt.spec.model import Project
 from yurt.spec.states import Outcome, Status
+from yurt.store.database import decoding
 from yurt.store.owners import is_alive
 from yurt.store.results import AttemptResult, JobResult, RunResult
 
@@ -49,6 +51,13 @@ class Runs:
 
     def folder_of(self, run: int) -> Path:
         return self._folder / "runs" / str(run)
+
+    def make_folder(self, run: int) -> None:
+        """For a new run. Ids start afresh with the database, and old logs must not be added to."""
+        folder = self.folder_of(run)
+        if folder.exists() and any(folder.iterdir()):
+            folder.rename(f"{folder}.before-{self.token(run)}")
+        folder.mkdir(parents=True, exist_ok=True)
 
     # Writing
 
@@ -110,13 +119,18 @@ class Runs:
     def request_cancel(self, run: int) -> None:
         self._db.execute("UPDATE runs SET cancel_requested = 1 WHERE id = ?", (run,))
 
-    def delete(self, run: int) -> None:
+    def delete(self, run: int) -> int:
+        """Gives the bytes of logs that were freed."""
         self._db.execute(
             "DELETE FROM attempts WHERE job IN (SELECT id FROM jobs WHERE run = ?)", (run,)
         )
         self._db.execute("DELETE FROM jobs WHERE run = ?", (run,))
         self._db.execute("DELETE FROM runs WHERE id = ?", (run,))
-        shutil.rmtree(self.folder_of(run), ignore_errors=True)
+        freed = 0
+        with suppress(FileNotFoundError):
+            freed = sum(log.stat().st_size for log in self.folder_of(run).iterdir())
+            shutil.rmtree(self.folder_of(run), ignore_errors=True)
+        return freed
 
     # Reading
 
@@ -127,6 +141,7 @@ class Runs:
     def token(self, run: int) -> str:
         return str(self._db.execute("SELECT token FROM runs WHERE id = ?", (run,)).fetchone()[0])
 
+    @decoding()
     def jobs(self, run: int) -> dict[str, StoredJob]:
         rows = self._db.execute(
             "SELECT name, id, fingerprint, status, plan,"
@@ -138,6 +153,7 @@ class Runs:
             for name, job, fingerprint, status, plan, attempts in rows
         }
 
+    @decoding()
     def open_attempts(self, run: int) -> list[OpenAttempt]:
         rows = self._db.execute(
             "SELECT id, name, record FROM jobs JOIN attempts ON job = id"
@@ -178,6 +194,7 @@ class Runs:
             return found[0]
         raise InputError(f"there is no run '{run}'; 'yurt runs' lists them")
 
+    @decoding()
     def status_counts(self, run: int) -> dict[Status, int]:
         query = "SELECT status, count(*) FROM jobs WHERE run = ? GROUP BY status"
         return {Status(status): count for status, count in self._db.execute(query, (run,))}
@@ -189,6 +206,7 @@ class Runs:
         counts.update(run.status.value for run in self._headers("ended IS NULL", ()))
         return counts
 
+    @decoding()
     def attempts_of(self, project: str, job: str, most: int = 100) -> list[AttemptResult]:
         """A job's latest attempts over all runs, the oldest first."""
         rows = self._db.execute(
@@ -202,6 +220,7 @@ class Runs:
     def job_names(self, run: int) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM jobs WHERE run = ?", (run,))]
 
+    @decoding()
     def result(self, run: int | str, only_job: str | None = None) -> RunResult:
         result = self.header(run)
         jobs: dict[int, JobResult] = {}
@@ -223,6 +242,7 @@ class Runs:
             _show_as_interrupted(result)
         return result
 
+    @decoding()
     def _headers(self, where: str, values: tuple[Any, ...], most: int = -1) -> list[RunResult]:
         query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT {most}"
         return [self._header(*row) for row in self._db.execute(query, values).fetchall()]

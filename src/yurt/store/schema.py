@@ -53,4 +53,5 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             account BLOB NOT NULL  -- MessagePack
         ) WITHOUT ROWID""",
     ),
+    ("CREATE INDEX runs_without_end ON runs (workspace, id) WHERE ended IS NULL",),
 )

@@ -6,6 +6,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+import msgspec
+
 from yurt.store import database
 from yurt.store.blobs import Ledger, Scalings, Sizes
 from yurt.store.runs import Runs
@@ -36,5 +38,7 @@ class Store:
         traceback: TracebackType | None,
     ) -> None:
         self._db.close()
+        if isinstance(error, msgspec.DecodeError):  # Of a size, a plan or the ledger.
+            error = database.BadRow(f"a stored value cannot be read ({error})")
         if isinstance(error, sqlite3.Error):
             raise database.store_error(self.folder, error) from error

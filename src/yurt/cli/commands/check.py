@@ -5,6 +5,7 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.engines.base import EngineOptions
+from yurt.pools.fit import pool_misfits
 from yurt.runs.session import connected
 from yurt.runs.workers import misfits
 from yurt.spec.faults import place
@@ -34,8 +35,4 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
 async def _misfits(project: Project, chosen: EngineOptions) -> list[str]:
     async with connected(chosen, terminal.notice) as engine:
         found = misfits(project, list(project.jobs.values()), engine)
-        for pool in project.pools.values():
-            if reason := engine.refusal(pool.member.worker):
-                where = place(project.file or "", pool.line)
-                found.append(f"{where}: {pool.name} can never start: {reason}")
-        return found
+        return found + pool_misfits(project, engine, project.pools.values())

@@ -1,7 +1,8 @@
 import asyncio
 import shlex
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from yurt.cli import options, reports, terminal
 from yurt.cli.main import FAILED, INTERRUPTED
 from yurt.cli.progress import Lines
 from yurt.cli.summary import summary
+from yurt.errors import YurtError
 from yurt.runs.preview import preview
 from yurt.runs.session import Request, perform
 from yurt.spec.load import load
@@ -55,7 +57,8 @@ def command(
       yurt run --resume
     """
     project = None if resume else load(file, vars=dict(overrides))
-    with Store() as store:
+    view = _view()
+    with _offering_resume(view, file), Store() as store:
         previous = None
         if project is None:
             previous = find_resumable(
@@ -74,13 +77,25 @@ def command(
             _print_preview(asyncio.run(preview(store, request, Lines())), as_json)
             return 0
         reports.prepare(junit, report)
-        with closing(_view()) as view:
+        with closing(view):
             result = perform(store, request, view)
     (terminal.tell if as_json else terminal.say)(summary(result, project))
     reports.write(result, junit, report)
     if as_json:
         terminal.print_json(result)
     return {Status.SUCCEEDED: 0, Status.CANCELLED: INTERRUPTED}.get(result.status, FAILED)
+
+
+@contextmanager
+def _offering_resume(view: Lines, file: str | None) -> Iterator[None]:
+    try:
+        yield
+    except YurtError as error:
+        if view.run is None:
+            raise
+        flag = f" -f {shlex.quote(file)}" if file else ""
+        hint = f"run {view.run} is kept so far; resume with: yurt run --resume{flag}"
+        raise YurtError(f"{error}\n{hint}") from error
 
 
 def _view() -> Lines:

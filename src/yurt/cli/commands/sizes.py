@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
@@ -45,7 +46,7 @@ def command(
     with Store() as store:
         learning = Learning(store.sizes, project.name)
         known = [*project.members, *learning.names()]
-        with store.transaction():
+        with store.transaction() if forget else nullcontext():
             for name in forget:
                 if not learning.forget(name) and name not in project.members:
                     raise InputError(f"unknown job '{name}'; {suggest(name, known)}")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from yurt.engines.base import Ending, StartFailed, Worker
-from yurt.engines.local import keeper
+from yurt.engines.local import keeper, sweep
 from yurt.engines.local.cgroups.base import read, read_counters
 from yurt.engines.local.cgroups.find import container_cgroup
 from yurt.engines.local.runtime import Image, Runtime, reason_in
@@ -67,7 +67,7 @@ class Container(Supervised):
             self._pipes.append(os.open(self._box / name, os.O_RDWR | os.O_NONBLOCK))
         self._loop.add_reader(self._pipes[0], self._hear)
         # Made first, so that there is no moment at which it exists but cannot be removed by name.
-        creating = asyncio.ensure_future(self._runtime.ask("create", *self._arguments(label)))
+        creating = asyncio.ensure_future(self._create(label))
         try:
             container_id = (await asyncio.shield(creating)).splitlines()[-1]
         finally:
@@ -90,6 +90,11 @@ class Container(Supervised):
         )
         os.write(self._pipes[1], b"\n")
         self.began()
+
+    async def _create(self, label: str) -> str:
+        # Should yurt die now, the runtime goes on, and its container must not come after the sweep.
+        with sweep.postponed(str(self._box.parent)) as lock:
+            return await self._runtime.ask("create", *self._arguments(label), holding=[lock])
 
     def _arguments(self, label: str) -> list[str]:
         worker, spec, limit = self.worker, self.worker.spec, max(self.worker.limit, _SMALLEST_LIMIT)

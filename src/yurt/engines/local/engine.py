@@ -22,7 +22,7 @@ from yurt.engines.base import (
 from yurt.engines.local import machine
 from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
-from yurt.engines.local.cgroups.find import make_root
+from yurt.engines.local.cgroups.find import make_root, root_folders
 from yurt.engines.local.cgroups.mounts import hierarchies
 from yurt.engines.local.exits import Exits
 from yurt.engines.local.guardian import Guardian
@@ -70,14 +70,13 @@ class LocalEngine(Engine):
         self._home, self._label = home, f"yurt.owner={home.name}"
         self._exits = Exits()
         self._guardian = Guardian(home)
+        self._guardian.entrust(cgroups=root_folders(self._mounted, name := f"yurt-{home.name}"))
         try:
-            self._root = make_root(self._mounted, f"yurt-{home.name}")
+            self._root = make_root(self._mounted, name)
         except NoCgroups as problem:
             if self.options.require_cgroups:
                 raise YurtError(f"cgroups are required, but {problem}; {problem.fix}") from None
             self._no_cgroups = problem
-        else:
-            self._guardian.entrust(cgroups=self._root.folders)
 
     async def close(self) -> None:
         if self._guardian:

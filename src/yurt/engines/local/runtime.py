@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -47,8 +48,8 @@ class Runtime:
                 return cls(name, program, rootless=answer == "true" or "rootless" in answer)
         raise StartFailed("; ".join(problems))
 
-    async def ask(self, *arguments: str) -> str:
-        process = await self._spawn(arguments, stderr=asyncio.subprocess.PIPE)
+    async def ask(self, *arguments: str, holding: Sequence[int] = ()) -> str:
+        process = await self._spawn(arguments, asyncio.subprocess.PIPE, holding)
         try:
             output, errors = await asyncio.wait_for(process.communicate(), ANSWER_SECONDS)
         except TimeoutError:
@@ -91,13 +92,16 @@ class Runtime:
         if process.returncode:
             raise StartFailed(f"cannot pull {name}: " + reason_in("\n".join(lines)))
 
-    async def _spawn(self, arguments: tuple[str, ...], stderr: int) -> asyncio.subprocess.Process:
+    async def _spawn(
+        self, arguments: tuple[str, ...], stderr: int, holding: Sequence[int] = ()
+    ) -> asyncio.subprocess.Process:
         return await asyncio.create_subprocess_exec(
             self.program,
             *arguments,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=stderr,
+            pass_fds=holding,
             start_new_session=True,
         )
 

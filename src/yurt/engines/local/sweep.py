@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 MANIFEST = "leftovers.json"
 
@@ -68,6 +68,14 @@ def has_children(folder: str) -> bool:
 def _children(folder: str) -> list[str]:
     with os.scandir(folder) as entries:
         return [entry.path for entry in entries if entry.is_dir()]
+
+
+@contextlib.contextmanager
+def postponed(home: str) -> Iterator[int]:
+    """A descriptor that keeps a sweep waiting for as long as any process has it open."""
+    with open(f"{home}/{MANIFEST}") as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_SH)
+        yield manifest.fileno()
 
 
 def sweep(home: str, patience: float = 10.0) -> bool:

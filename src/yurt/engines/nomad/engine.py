@@ -85,6 +85,11 @@ class NomadEngine(Engine):
             self.say_once(warning)
         return None
 
+    def member_refusal(self, spec: WorkerSpec) -> str | None:
+        if self.cluster.place(spec).driver == "exec":
+            return "Nomad's exec driver cannot keep a member's data; use an image, or raw_exec"
+        return None
+
     def preview(self, worker: Worker) -> object:
         return {"Job": render.render(worker, self._placement(worker.spec), self.options.grace)}
 

@@ -54,12 +54,6 @@ class NomadMembers(Members):
     async def keys(self) -> list[str]:
         return [path.removeprefix(ROSTERS) for path in await self._variables.paths(ROSTERS)]
 
-    def refusal(self, spec: WorkerSpec) -> str | None:
-        with suppress(NoNode):
-            if self._engine.cluster.place(spec).driver == "exec":
-                return "Nomad's exec driver cannot keep a member's data; use an image, or raw_exec"
-        return None
-
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
         await self._engine.survey_again()
         try:

@@ -4,7 +4,6 @@ import os
 import shutil
 import stat
 import tarfile
-import tempfile
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,7 +19,9 @@ class BadArchive(Exception):
 
 def place(worker: Worker, archive: IO[bytes], sent: Collection[str]) -> None:
     """`sent` holds the paths that the job was given."""
-    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=worker.workspace))
+    staging = worker.workspace / f"{STAGING_PREFIX}{worker.id}"
+    _remove(staging)  # From a yurt that was killed at this step.
+    staging.mkdir(0o700)
     try:
         new = staging / "new"
         tops, folders = _extract(archive, worker.outputs, new)

@@ -5,7 +5,7 @@ import re
 from yurt.engines.local.cgroups.base import Cgroup, NoCgroups
 from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
 from yurt.engines.local.cgroups.v1 import CONTROLLERS, CgroupV1
-from yurt.engines.local.cgroups.v2 import CgroupV2, ContainerCgroupV2
+from yurt.engines.local.cgroups.v2 import CgroupV2, ContainerCgroupV2, starting_folder
 
 
 def make_root(mounted: dict[str, Hierarchy], name: str) -> Cgroup:
@@ -15,6 +15,14 @@ def make_root(mounted: dict[str, Hierarchy], name: str) -> Cgroup:
     if UNIFIED in mounted:
         return CgroupV2.make_root(mounted[UNIFIED], name)
     raise NoCgroups("no cgroup filesystem is mounted", "mount one at /sys/fs/cgroup")
+
+
+def root_folders(mounted: dict[str, Hierarchy], name: str) -> list[str]:
+    """All that `make_root` may make."""
+    parents = [mounted[each].own for each in CONTROLLERS if each in mounted]
+    if "memory" not in mounted and UNIFIED in mounted:
+        parents = [starting_folder(mounted[UNIFIED])]
+    return [f"{parent}/{name}" for parent in dict.fromkeys(parents)]
 
 
 def container_cgroup(pid: int, container_id: str) -> Cgroup | None:

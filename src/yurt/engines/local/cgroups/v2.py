@@ -39,7 +39,7 @@ class CgroupV2(Cgroup):
     @classmethod
     def make_root(cls, unified: Hierarchy, name: str) -> Self:
         """A new cgroup below the one that this process was started in."""
-        base = cls(unified.own.removesuffix(f"/{CALLERS}"))
+        base = cls(starting_folder(unified))
         if "memory" not in base.controllers:
             raise NoCgroups(f"the memory controller is not enabled for {base._folder}", _DELEGATE)
         try:
@@ -144,6 +144,11 @@ class ContainerCgroupV2(CgroupV2):
     """A runtime may put the limit, and the processes, in a cgroup further down."""
 
     _OWN_EVENTS = "memory.events"
+
+
+def starting_folder(unified: Hierarchy) -> str:
+    """The cgroup that this process was in, before any yurt moved it."""
+    return unified.own.removesuffix(f"/{CALLERS}")
 
 
 def _is_systemds_own(folder: str) -> bool:
