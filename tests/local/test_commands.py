@@ -81,6 +81,19 @@ def test_the_summary_gives_each_cause_and_what_to_do(work, cgroups):
     assert "\x1b" not in done.stdout + done.stderr
 
 
+def test_the_summary_of_a_matrix_with_long_names(work):
+    work.jobs(
+        compile={"matrix": {"file": ["source/util/a-long-name.cc"]}, "run": "echo boom; exit 1"},
+        test={"needs": "compile", "matrix": {"n": [1, 2, 3]}, "run": "true"},
+    )
+    assert work.yurt("run").stdout.strip().splitlines()[:-2] == [
+        "compile[file=source/util/a-long-name.cc]  failed, exit 1",
+        "    not retried",
+        "    > boom",
+        "    skipped because of it: test (3 jobs)",
+    ]
+
+
 def test_a_terminal_shows_memory_against_the_limit(work):
     work.jobs(busy={"memory": "100MB", "run": hog(40, await_file("seen"))})
     work.env |= {"TERM": "xterm", "COLUMNS": "100"}

@@ -36,7 +36,7 @@ client {{
   servers = ["127.0.0.1:4647"]
   network_interface = "lo"
   cpu_total_compute = 20000
-  memory_total_mb = 4096
+  memory_total_mb = {memory}
   min_dynamic_port = {low}
   max_dynamic_port = {high}
   gc_disk_usage_threshold = 99
@@ -53,7 +53,7 @@ plugin "raw_exec" {{ config {{ enabled = true }} }}
 
 
 class Cluster:
-    def __init__(self, clients=1, drivers="raw_exec", config="", secure=False):
+    def __init__(self, clients=1, drivers="raw_exec", config="", secure=False, memory_mib=4096):
         need_programs("nomad")
         self.sandbox = Sandbox()
         # Short, for the sockets in it; and open to tasks that run as nobody.
@@ -62,6 +62,7 @@ class Cluster:
         self.env = {"YURT_ENGINE": "nomad", "NOMAD_ADDR": "http://127.0.0.1:4646"}
         self.token, self.docker = None, None
         self._drivers, self._config, self._tls = drivers, config, None
+        self._memory_mib = memory_mib
         self._machines, self._agents = {}, {}
         try:
             if secure:
@@ -91,7 +92,12 @@ class Cluster:
             name,
             number,
             _CLIENT.format(
-                low=low, high=low + 999, number=number, drivers=self._drivers, chroot=chroot
+                low=low,
+                high=low + 999,
+                number=number,
+                drivers=self._drivers,
+                chroot=chroot,
+                memory=self._memory_mib,
             ),
         )
         until(lambda: not wait or name in self.ready_nodes(), name)

@@ -1,11 +1,17 @@
+import re
 import textwrap
+from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 import yurt
 from tests.rigs.needs import ROOT
+from yurt.spec.faults import Faults
+from yurt.spec.kinds import Scope
 from yurt.spec.load import json_schema
 from yurt.spec.units import GIB, MIB
 
@@ -77,6 +83,44 @@ def test_a_matrix_keeps_values_as_typed(load):
     assert project.outputs_before(job) == ("dist",)
 
 
+def test_a_matrix_over_files(load, tmp_path):
+    for name in ("b.c", "a b.c", "lib/é.c", "lib/x_test.c", "notes.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    text = "jobs: {cc: {run: x, matrix: {file: {glob: '**/*.c', exclude: [lib/*_test.c]}}}}"
+    assert [job.env["MATRIX_FILE"] for job in load(text).jobs.values()] == [
+        "a b.c",
+        "b.c",
+        "lib/é.c",
+    ]
+    jsonschema.validate(yaml.safe_load(text), json_schema())
+    assert faults(load, text.replace("*.c'", "*.rs'")) == [
+        "yurt.yaml:1: matrix.file: no file matches **/*.rs, so the job would never run"
+    ]
+    assert "outside the workspace" in faults(load, text.replace("**/", "../"))[0]
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            ["${{", "}}", "{", "}", "$", " ", "vars.", "matrix.", "a", "b", "é", "\\1", "\n"]
+        )
+    )
+)
+def test_a_placeholder_is_filled_once_or_refused(parts):
+    scope = Scope(
+        Faults(Path("yurt.yaml")), Path(), {"a": "${{ vars.b }}\\1", "b": "B"}, {"a": "M"}
+    )
+    try:
+        filled = scope.fill(text := "".join(parts))
+    except ValueError as error:
+        assert "placeholder" in str(error) or "unknown" in str(error)  # noqa: PT017
+    else:
+        assert "B" not in filled
+        assert filled.count("${{") == len(re.findall(r"\$\{\{\s*vars\.a\s*\}\}", text))
+        assert filled == text or "${{" in text
+
+
 def test_selecting_a_job_brings_what_it_needs(load):
     project = load(FULL)
     assert [job.name for job in project.select(["test[node=22]"])] == ["build", "test[node=22]"]
@@ -95,6 +139,12 @@ def test_selecting_a_job_brings_what_it_needs(load):
         f"%YAML 1.1\n---\n{FULL}...\n".encode(),
         f"---\n{FULL}---\n".encode(),
         FULL.rstrip().encode(),
+        FULL.replace("\n", "\r").encode(),
+        FULL.replace("15GB", "15 gib")
+        .replace("24GB", "24\u00a0G")
+        .replace("10m", "10 MIN")
+        .replace("500m", "500 m")
+        .encode(),
     ],
     ids=[
         "bom",
@@ -104,6 +154,8 @@ def test_selecting_a_job_brings_what_it_needs(load):
         "markers",
         "empty-second-document",
         "no-last-newline",
+        "cr",
+        "odd-units",
     ],
 )
 def test_the_same_however_it_is_saved(load, saved):
@@ -210,6 +262,15 @@ def test_a_fault_names_its_cause(load, keys, message):
         (
             b"x-a: &a [0,1,2,3,4,5,6,7,8,9]\njobs: {a: {run: x, matrix: {a: *a, b: *a, c: *a, d: *a, e: *a, f: *a}}}",
             "1,000,000 jobs are over the limit",
+        ),
+        (
+            b"x-a: &a [0,1,2,3,4,5,6,7,8,9]\nx-m: &m {run: x, matrix: {a: *a, b: *a, c: *a, d: *a, e: *a}}\njobs: {a: *m, b: *m, c: *m}",
+            "more jobs than the limit of 250,000",
+        ),
+        (
+            b"vars:\n  v0: x\n"
+            + b"".join(b"  v%d: ${{vars.v%d}}${{vars.v%d}}\n" % (n + 1, n, n) for n in range(60)),
+            "yurt.yaml:23: vars.v21: its placeholders stand for more than the limit of 1 MiB",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -16,6 +16,7 @@ from yurt.store.results import JobResult, RunResult
 
 TAIL_LINES = 10
 MOST_JOBS = 30
+WIDEST_HEADING = 40
 
 
 def summary(result: RunResult, project: Project) -> str:
@@ -27,21 +28,29 @@ def summary(result: RunResult, project: Project) -> str:
     retried = [
         job for job in result.jobs if job.status is Status.SUCCEEDED and len(job.attempts) > 1
     ]
-    rows = []
-    for job in [*retried[:MOST_JOBS], *failed[:MOST_JOBS]]:
-        if job.status is Status.SUCCEEDED:
-            headline, notes = _retried(job, project)
-        else:
-            headline, notes = _failed(job, project, skipped.get(f"{job.name} failed", []))
-        rows.append([job.name, terminal.tinted(headline, job.status), notes[0]])
-        rows += [["", "", note] for note in notes[1:]]
-    lines = ["", terminal.columns(rows)] if rows else []
+    entries = [(job, *_retried(job, project)) for job in retried[:MOST_JOBS]]
+    entries += [
+        (job, *_failed(job, project, skipped.get(f"{job.name} failed", [])))
+        for job in failed[:MOST_JOBS]
+    ]
+    lines = ["", _laid_out(entries)] if entries else []
     if unlisted := len(failed[MOST_JOBS:]) + len(retried[MOST_JOBS:]):
         lines.append(f"and {unlisted} more; see: yurt show {result.run}")
     lines.append(totals(result))
     if not result.ok:
         lines.append(f"resume with: yurt run --resume{_file_flag(project)}")
     return "\n".join(lines)
+
+
+def _laid_out(entries: list[tuple[JobResult, str, list[str]]]) -> str:
+    """Each job's notes beside its name and headline, or below them where that leaves no room."""
+    indent = max(len(job.name) for job, *_ in entries) + max(len(text) for _, text, _ in entries)
+    rows, lines = [], []
+    for job, headline, notes in entries:
+        heading = [job.name, terminal.tinted(headline, job.status)]
+        rows += [[*heading, notes[0]], *(["", "", note] for note in notes[1:])]
+        lines += ["  ".join(heading), *(f"    {note}" for note in notes if note)]
+    return terminal.columns(rows) if indent <= WIDEST_HEADING else "\n".join(lines)
 
 
 def totals(result: RunResult) -> str:
@@ -83,8 +92,7 @@ def _size_hint(job: Job, project: Project, peak: int) -> str:
 
 
 def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[str, list[str]]:
-    more = f" and {len(skipped) - 8} more" if len(skipped) > 8 else ""
-    victims = [f"skipped because of it: {', '.join(skipped[:8])}{more}"] if skipped else []
+    victims = [f"skipped because of it: {_by_family(skipped)}"] if skipped else []
     if not result.attempts or result.attempts[-1].decision != result.reason:
         return "not started", [*(result.reason or "").split("; "), *victims]
     *earlier, last = result.attempts
@@ -107,6 +115,17 @@ def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[st
     if not is_whole or tail != lines:
         notes.append(f"whole log: yurt logs {shlex.quote(result.name)}{_file_flag(project)}")
     return headline, notes + victims
+
+
+def _by_family(names: list[str]) -> str:
+    families: dict[str, list[str]] = {}
+    for name in names:
+        families.setdefault(name.partition("[")[0], []).append(name)
+    parts = [
+        jobs[0] if len(jobs) == 1 else f"{family} ({len(jobs)} jobs)"
+        for family, jobs in families.items()
+    ]
+    return ", ".join(parts[:8]) + (f" and {len(parts) - 8} more" if len(parts) > 8 else "")
 
 
 def _file_flag(project: Project) -> str:

@@ -23,6 +23,7 @@ from yurt.spec.kinds import (
     scalar,
 )
 from yurt.spec.model import DEFAULT_SHELL
+from yurt.spec.paths import matches
 from yurt.spec.workers import WORKER_KEYS, Layer, named_layers
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
@@ -91,7 +92,33 @@ def _parse_output(text: str) -> str:
     return path
 
 
+_PATHS = list_of(scalar(_parse_workspace_path))
+_FILES = record(
+    {
+        "glob": _PATHS.described("A value for each path that matches."),
+        "exclude": _PATHS.described("Patterns to leave out."),
+    },
+    required=("glob",),
+)
+
+
+def _read_files(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
+    patterns = _FILES.read(scope, node, label)
+    found, unwanted = (
+        matches(scope.workspace, patterns.get(key, ())) for key in ("glob", "exclude")
+    )
+    if "glob" in patterns and not found - unwanted:
+        raise ValueError(
+            f"no file matches {', '.join(patterns['glob'])}, so the job would never run"
+        )
+    if odd := [path for path in found - unwanted if not path.isprintable()]:
+        raise ValueError(f"{odd[0]!r} cannot name a job; rename or exclude it")
+    return tuple(sorted(found - unwanted))
+
+
 def _read_axis(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
+    if isinstance(node, Mapping):
+        return _read_files(scope, node, label)
     values: tuple[str, ...] = list_of(TEXT).read(scope, node, label)
     if not values:
         raise ValueError("there are no values, so the job would never run")
@@ -100,7 +127,7 @@ def _read_axis(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     return values
 
 
-MATRIX = map_of(Kind(_read_axis, list_of(TEXT).schema), value_name)
+MATRIX = map_of(Kind(_read_axis, {"anyOf": [list_of(TEXT).schema, _FILES.schema]}), value_name)
 _WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
 COMMAND_KEYS = {
     "run": Kind(_read_run, _WORDS).described("A script, or a list to run with no shell."),
@@ -114,7 +141,7 @@ JOB = record(
         # Read once for the whole family, before anything that may mention it.
         "matrix": Kind(lambda *_: None, MATRIX.schema).described("One job for each combination."),
         "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),
-        "inputs": list_of(scalar(_parse_workspace_path)).described("Paths or globs that it reads."),
+        "inputs": _PATHS.described("Paths or globs that it reads."),
         "outputs": list_of(scalar(_parse_output)).described("Paths that it produces."),
         **WORKER_KEYS,
     },

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -22,14 +23,15 @@ class Unknowable(Exception):
 
 
 class Scope(Struct):
-    """What placeholders stand for, and where faults go."""
+    """What placeholders and patterns stand for, and where faults go."""
 
     faults: Faults
+    workspace: Path
     vars: dict[str, str] = {}
     matrix: dict[str, str] | None = None
 
     def within(self, matrix: dict[str, str] | None) -> "Scope":
-        return Scope(self.faults, self.vars, matrix)
+        return Scope(self.faults, self.workspace, self.vars, matrix)
 
     def fill(self, text: str) -> str:
         if "${{" not in text:

@@ -88,7 +88,8 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         if key not in _TOP_LEVEL and not key.startswith("x-"):
             faults.add(node.line, f"unknown key '{key}'; {suggest(key, _TOP_LEVEL)}")
 
-    scope = Scope(faults, _read_vars(faults, root, overrides))
+    scope = Scope(faults, path.parent)
+    _read_vars(scope.within({}), root, overrides)
     workers, entries = (_section(scope, root, key) for key in ("workers", "jobs"))
     named = {
         name: combine(scope, named_layers(scope, workers, name, key.line))[0]
@@ -124,15 +125,13 @@ def _section(scope: Scope, root: Mapping, key: str) -> Mapping:
     return found or Mapping(1, 0, 0)
 
 
-def _read_vars(faults: Faults, root: Mapping, overrides: dict[str, str]) -> dict[str, str]:
-    """Each var may mention those above it."""
-    scope = Scope(faults, {}, {})
+def _read_vars(scope: Scope, root: Mapping, overrides: dict[str, str]) -> None:
+    """Adds them to the scope. Each may mention those above it."""
     section = _section(scope, root, "vars")
     check_distinct(scope, "vars", section)
     for name, node in section.values.items():
         one = Mapping(node.line, 0, 0, values={name: node}, keys={name: section.keys[name]})
         scope.vars[name] = overrides.get(name, _VARS.read(scope, one, "vars").get(name, ""))
-    return scope.vars
 
 
 def _read_jenkins(scope: Scope, root: Mapping, workers: Mapping) -> Jenkins | None:

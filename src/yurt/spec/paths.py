@@ -1,4 +1,4 @@
-"""The paths and patterns under `inputs` and `outputs`."""
+"""The paths and patterns under `inputs`, `outputs` and `glob`."""
 
 import glob
 import os

@@ -107,9 +107,9 @@ def _print_table(advice: list[Advice]) -> None:
         terminal.say("nothing has been learned yet; run the jobs first")
         return
     terminal.say(terminal.columns(rows))
-    saved = sum(each.saved_gib_hours for each in advice)
-    amount = f"{saved:.2f}" if saved >= 0.01 or not saved else "under 0.01"
-    terminal.say(f"the advised sizes would have saved {amount} GiB-hours of memory in recent runs")
+    if saved := sum(each.saved_gib_hours for each in advice):
+        amount = f"{saved:.2f}" if saved >= 0.01 else "under 0.01"
+        terminal.say(f"the advised sizes would have saved {amount} GiB-hours in recent runs")
     if any(
         each.declared_bytes and each.advised_bytes not in (None, each.declared_bytes)
         for each in advice

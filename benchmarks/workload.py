@@ -1,0 +1,93 @@
+#!/usr/bin/env python3
+"""A real C++ build and its tests in little memory: examples/re2, beside the library's own Makefile.
+
+Local builds run in a cgroup with that limit and no swap. On Nomad it is the client's memory.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+from measuring import scratch
+
+from tests.rigs.needs import ROOT
+from tests.rigs.nomad import Cluster
+from tests.rigs.sandbox import Sandbox
+from tests.rigs.workspace import MIB, Result, Workspace
+from yurt.engines.local.cgroups.base import read_counters
+
+# The same tests as the example's, built with the same flags and run as they are linked.
+MAKEFILE = "check: $(TESTS:=.ran)\n%.ran: %\n\t$<\n"
+
+
+def limited(mib: int) -> Sandbox:
+    sandbox = Sandbox()
+    for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):
+        (sandbox.cgroup("memory") / name).write_text(str(mib * MIB))
+    return sandbox
+
+
+def with_make(example: Path, mib: int, jobs: str) -> None:
+    with scratch() as folder, closing(limited(mib)) as sandbox:
+        source = shutil.copytree(example / "source", folder / "source")
+        (source / "check.mk").write_text(MAKEFILE)
+        command = ["make", jobs, "-fMakefile", "-fcheck.mk", "REBUILD_TABLES=1", "check"]
+        began = time.perf_counter()
+        try:
+            done = sandbox.run(*command, cwd=source, check=False, timeout=600)
+            ending = "failed" if done.returncode else "succeeded"
+        except subprocess.TimeoutExpired:
+            ending = "was still thrashing"
+        seconds = time.perf_counter() - began
+        kills = read_counters(f"{sandbox.cgroup('memory')}/memory.oom_control")["oom_kill"]
+    print(f"make {jobs}: {ending} after {seconds:.0f} s; {kills} killed for memory", flush=True)
+
+
+def with_yurt(example: Path, where: str, prefix: list[str], env: dict[str, str]) -> bool:
+    results = []
+    with scratch() as folder:
+        work = Workspace(folder, prefix=prefix, env=env)
+        for name in ("first", "second"):
+            shutil.rmtree(work.path)
+            shutil.copytree(example, work.path)
+            began = time.perf_counter()
+            with (folder / "progress").open("w") as progress:
+                running = work.start("run", "--json", stderr=progress)
+                running.stdout = running.communicate()[0]
+            seconds = time.perf_counter() - began
+            results.append(result := Result(running))
+            again = [each for job in result.jobs for each in result.outcomes(job) if each != "ok"]
+            print(
+                f"yurt {where}, {name} run: {result.json['status']} after {seconds:.0f} s; "
+                f"{len(again)} retried {sorted(set(again))}",
+                flush=True,
+            )
+    return not any(result.code for result in results)
+
+
+def main(mib: int, parts: list[str]) -> bool:
+    results = []
+    with scratch() as folder:
+        example = shutil.copytree(ROOT / "examples/re2", folder / "re2")
+        if not (example / "source").exists():
+            subprocess.run(["./fetch"], cwd=example, check=True)
+        for jobs in ("-j", "-j2", "-j1") if "make" in parts else ():
+            with_make(example, mib, jobs)
+        if "local" in parts:
+            with closing(limited(mib)) as sandbox:
+                results.append(with_yurt(example, "locally", sandbox.prefix, {}))
+        if "nomad" in parts:
+            with closing(Cluster(memory_mib=mib)) as cluster:
+                results.append(with_yurt(example, "on Nomad", cluster.sandbox.prefix, cluster.env))
+    return all(results)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["make", "local", "nomad"])
+    parser.add_argument("--mib", type=int, default=320)
+    sys.exit(not main(**vars(parser.parse_args())))
