@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.pools.test_pools import holders
 from tests.rigs import containers
 from tests.rigs.needs import ROOT, until
 from tests.rigs.nomad import Cluster
-from tests.rigs.pools import PoolWorkspace
-from tests.rigs.workspace import await_file, is_alive
+from tests.rigs.pools import PoolWorkspace, holders
+from tests.rigs.workspace import await_file, is_alive, spike
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 locally = pytest.mark.parametrize("work", ["local"], indirect=True)
@@ -46,6 +45,30 @@ def test_a_job_too_big_to_run_beside_a_pool_holds_up_nothing_and_runs_after_it(w
         p=holders(count=2),
     )
     assert work.run().code == 0
+
+
+@locally
+def test_a_job_grows_no_further_than_its_pool_leaves_room_for(work):
+    job = {"needs": "p", "memory": "100MB", "run": spike(500)}
+    work.pools({"a": job}, p={"run": "sleep 3000", "memory": "150MB"})
+    result = work.run("--capacity-memory=400MB")
+    assert (result.code, result.sizes("a")) == (1, [100, 200, 250])
+
+
+@locally
+def test_a_reservation_is_cut_to_what_a_pool_leaves(work):
+    work.env["YURT_CAPACITY_MEMORY"] = "400MB"
+    work.pools({"a": {"run": "true"}}, p={"run": "sleep 3000", "memory": "300MB"})
+    work.pool("up", "p")
+    assert work.run().outcomes("a") == ["ok"]
+
+
+@locally
+def test_check_warns_of_what_up_refuses(work):
+    work.pools(p={"run": "sleep 3000", "count": 2, "ports": {"web": 8080}})
+    refusal = work.yurt("pool", "up", "p").stderr
+    assert "2 members with a fixed port cannot share this machine" in refusal
+    assert work.yurt("check").stderr == f"warning: {refusal}"
 
 
 @locally

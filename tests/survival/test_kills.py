@@ -17,6 +17,7 @@ from tests.rigs.needs import until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace, holders
 from tests.rigs.sandbox import Sandbox
+from tests.rigs.workspace import await_file
 from yurt.engines.local.sweep import pids_below
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -161,4 +162,20 @@ def test_the_server(work):
     server.kill()
     assert work.members("p") == before
     work.pool("down", "p")
+    work.assert_clean()
+
+
+@pytest.mark.parametrize("work", ["local", "nomad"], indirect=True)
+@pytest.mark.parametrize("command", [["run", "--resume"], ["run", "alone"]], ids=" ".join)
+def test_a_run_that_is_killed_while_it_stops_its_pool(work, command):
+    script = f"""cd "$HERE"; trap 'echo >stopping; {await_file("go")}; exit' TERM; sleep 3000 & wait"""
+    jobs = {"a": {"needs": "p", "run": "true"}, "alone": {"run": "true"}}
+    work.pools(jobs, p={"run": script, "pass_env": ["HERE"]})
+    running = work.start("run", "a", "--grace=1m", **QUIET)
+    work.read("stopping")
+    running.kill()
+    running.wait()
+    (work / "go").touch()
+    assert work.yurt(*command).returncode == 0
+    assert work.members("p") == []
     work.assert_clean()

@@ -249,6 +249,7 @@ def test_a_fault_names_its_cause(load, keys, message):
         (b"jobs:\n  a: {run: caf\xe9}\n", "yurt.yaml:2: this is not valid UTF-8"),
         (b"jobs:\n  a: {run: \x01}\n", "yurt.yaml:2: the control character U+0001"),
         (b"jobs:\n  a:\n    run: ! grep x y\n", "yurt.yaml:3: '!' is read as a YAML tag"),
+        (b"```yaml\njobs: {}\n```\n", "yurt.yaml:1: not valid YAML: ``` belongs to Markdown"),
         (b"jobs: {}\n---\njobs: {}\n", "yurt.yaml:3: a second YAML document"),
         (b"jobs: &a {b: *a}\n", "no anchor &a is complete"),
         (b"workers: {a: {extends: b}, b: {extends: a}}\n", "a cycle: a -> b -> a"),

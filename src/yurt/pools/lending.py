@@ -99,7 +99,9 @@ class PoolLender(Lender):
             roster.borrowers = [each for each in roster.borrowers if each != token]
 
         for name in names:
-            if (roster := await self._tender.roster(name)) and token in roster.borrowers:
+            roster = await self._tender.roster(name)
+            # A run that was killed may have left the pool, and not yet have stopped it.
+            if roster and (token in roster.borrowers or not roster.is_active):
                 await self._tender.edit(name, leave)
                 status = await operations.await_stop(self._tender, name)
                 if status.members and not status.up:

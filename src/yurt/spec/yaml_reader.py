@@ -153,7 +153,9 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str, faults: Faults) -> N
     if "\t" in source[: len(source) - len(source.lstrip())]:
         faults.add(number, "a tab in the indentation; YAML allows only spaces")
         return
-    if "\u00a0" in "".join(lines[max(0, number - 2) : number]):
+    if source.startswith("```"):
+        problem = "``` belongs to Markdown; remove the line"
+    elif "\u00a0" in "".join(lines[max(0, number - 2) : number]):
         problem += "; there is a no-break space here, where YAML needs a plain one"
     elif "${{" in source and "flow" in (error.context or ""):
         problem += "; inside { } or [ ], put a value with ${{ }} in quotes"

@@ -1,5 +1,6 @@
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -123,11 +124,17 @@ def import_all(client: Client, source: str) -> None:
 
 
 def _read_json(file: str) -> Any:
+    text = sys.stdin.buffer.read() if file == "-" else read_text(Path(file), limit=64 * MIB).text
     try:
-        return json.loads(
-            sys.stdin.buffer.read() if file == "-" else read_text(Path(file), limit=64 * MIB).text
-        )
+        return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         raise InputError(f"{place(file, error.lineno)}: not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid JSON: {error}") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key '{key}' is there twice; remove one")
+    return dict(pairs)
