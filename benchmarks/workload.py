@@ -22,6 +22,7 @@ from yurt.engines.local.cgroups.base import read_counters
 
 # The same tests as the example's, built with the same flags and run as they are linked.
 MAKEFILE = "check: $(TESTS:=.ran)\n%.ran: %\n\t$<\n"
+DEBIAN = {"PATH": "/usr/bin:/usr/sbin"}  # Its scripts need Debian's own python3.
 
 
 def limited(mib: int) -> Sandbox:
@@ -38,7 +39,7 @@ def with_make(example: Path, mib: int, jobs: str) -> None:
         command = ["make", jobs, "-fMakefile", "-fcheck.mk", "REBUILD_TABLES=1", "check"]
         began = time.perf_counter()
         try:
-            done = sandbox.run(*command, cwd=source, check=False, timeout=600)
+            done = sandbox.run(*command, cwd=source, env=DEBIAN, check=False, timeout=600)
             ending = "failed" if done.returncode else "succeeded"
         except subprocess.TimeoutExpired:
             ending = "was still thrashing"

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -16,6 +17,13 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_the_readmes_first_command(tmp_path):
+    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    env = os.environ | {"YURT_STATE_DIR": str(tmp_path / "state")}
+    command = blocks(ROOT / "README.md", "sh")[0]
+    assert "hog  ok on attempt 3" in run("sh", "-c", command, cwd=copy, env=env)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

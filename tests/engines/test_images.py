@@ -32,6 +32,12 @@ def work(runtime, tmp_path):
     until(lambda: not runtime.containers(), "the containers to go")
 
 
+def test_the_example(work):
+    work.copy_example("image")
+    assert work.run(f"--var=image={IMAGE}").code == 0
+    assert work.read("greeting") == f"hello from {IMAGE}, in 64 MB\n"
+
+
 def test_an_image_is_pulled_once_and_its_digest_stored(runtime, work):
     name = f"{REGISTRY}/tools:1"
     runtime.run("tag", containers.NO_TAR, name)

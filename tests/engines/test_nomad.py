@@ -3,13 +3,13 @@
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 from contextlib import closing
 
 import pytest
 
+from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.workspace import Workspace, await_file, spike
@@ -310,7 +310,7 @@ def test_429s_are_ridden_out(tmp_path):
 
 
 def test_with_acls_and_tls_and_the_least_policy(tmp_path):
-    policy = re.search(r"```hcl\n(.*?)```", (ROOT / "docs/nomad.md").read_text(), re.DOTALL)[1]
+    policy = blocks(ROOT / "docs/nomad.md", "hcl")[0]
     with closing(Cluster(secure=True)) as secure:
         secure.api("POST", "/v1/namespace/builds", {"Name": "builds"})
         work = Workspace(

@@ -1,9 +1,8 @@
-import shutil
+"""Reports for CI systems, and completion."""
+
 import subprocess
-from pathlib import Path
 from xml.etree import ElementTree
 
-from tests.rigs.needs import ROOT, need_programs
 from tests.rigs.workspace import YURT
 
 
@@ -41,16 +40,3 @@ def test_completion_in_bash(work):
         ).stdout
         == "build bundle\n"
     )
-
-
-def test_the_make_example_learns(work, cgroups):
-    need_programs("make")
-    shutil.copy(ROOT / "examples/make/Makefile", work.path)
-    env = work.env | {"PATH": f"{Path(YURT).parent}:{work.env['PATH']}"}
-    builds = [
-        subprocess.run(
-            ["make", "-sBj9"], cwd=work.path, env=env, capture_output=True, text=True, check=True
-        )
-        for _ in range(2)
-    ]
-    assert [build.stderr.count("out of memory") for build in builds] == [2, 0]

@@ -7,6 +7,7 @@ from datetime import datetime
 
 import pytest
 
+from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT, until
 from tests.rigs.workspace import MIB, Workspace, spike
 
@@ -129,9 +130,7 @@ def test_a_paused_job_waits_for_a_person_and_gets_a_fresh_budget(work):
 
 
 def test_a_modifier_from_an_entry_point(work):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/retries.md").read_text(), re.DOTALL)[
-        1
-    ]
+    example = blocks(ROOT / "docs/retries.md", "python")[0]
     (work / "my_modifiers.py").write_text(example)
     (info := work / "mine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
@@ -175,7 +174,7 @@ def test_replay(work):
 
 def test_the_wmcore_examples_do_what_their_page_says(work):
     """Each job there ends in a comment with the sizes, or the waits, that it goes through."""
-    for text in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/wmcore.md").read_text(), re.DOTALL):
+    for text in blocks(ROOT / "docs/wmcore.md", "yaml"):
         work.write(text)
         result = work.run()
         claims = re.findall(r"^  ([\w-]+):.*# (sizes|waits): (.*); (\w+)$", text, re.MULTILINE)

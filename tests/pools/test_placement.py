@@ -1,7 +1,6 @@
 """What is particular to one engine."""
 
 import os
-import re
 import signal
 import tempfile
 from contextlib import closing
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.rigs import containers
+from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace, holders
@@ -111,7 +111,7 @@ def test_a_pool_in_an_image(request, tmp_path, engine):
 
 @on_nomad
 def test_a_plain_system_job_gets_distinct_indices(cluster, work):
-    snippet = re.search(r"```hcl\n(.*?)```", (ROOT / "docs/pools.md").read_text(), re.DOTALL)[1]
+    snippet = blocks(ROOT / "docs/pools.md", "hcl")[0]
     meta, template = snippet.replace("jobs/NAME", "jobs/plain").split("# In its task.")
     config = f'config {{\ncommand = "/bin/sh"\nargs = ["-c", "echo $YURT_INDEX >>{work.path}/trail; exec sleep 3000"]\n}}'
     hcl = f'job "plain" {{\ntype = "system"\n{meta}\ngroup "g" {{\ntask "t" {{\ndriver = "raw_exec"\n{config}\n#{template}}}\n}}\n}}'

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import socket
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rigs.needs import ROOT, need, need_programs, until
+from tests.rigs.needs import need, need_programs, until
 from tests.rigs.pools import holders
 from tests.rigs.workspace import await_file, is_alive, spike
 
@@ -145,7 +144,7 @@ def test_a_pool_that_is_never_ready_fails_its_job_by_name_and_is_released(work):
 
 def test_zookeeper_forms_a_quorum_and_its_leader_comes_back_with_its_data(work):
     need(Path("/usr/share/java/zookeeper.jar").exists(), "Debian's zookeeper")
-    shutil.copytree(ROOT / "examples/zookeeper", work.path, dirs_exist_ok=True)
+    work.copy_example("zookeeper")
     if work.engine == "nomad":
         (work / "per-node.yaml").replace(work / "yurt.yaml")
     with (work / "yurt.yaml").open("a") as file:

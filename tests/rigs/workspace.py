@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from contextlib import suppress
 from pathlib import Path
 
-from tests.rigs.needs import PATIENCE, until
+from tests.rigs.needs import PATIENCE, ROOT, until
 
 MIB = 2**20
 YURT = str(Path(sys.executable).with_name("yurt"))
@@ -124,6 +125,22 @@ class Workspace:
         if input is not None:
             options["stdin"] = subprocess.PIPE
         return self.finish(self.start(*args, **options), input)
+
+    def shell(self, script, timeout=PATIENCE * 2):
+        """As typed by someone who has yurt on the PATH. Both streams come as `stdout`."""
+        return subprocess.run(
+            [*self.prefix, "bash", "-c", script],
+            cwd=self.path,
+            env=self.env | {"PATH": f"{Path(YURT).parent}:{self.env['PATH']}"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout,
+        )
+
+    def copy_example(self, name):
+        shutil.copytree(ROOT / "examples" / name, self.path, dirs_exist_ok=True)
 
     def run(self, *args):
         return Result(self.yurt("run", "--json", *args))

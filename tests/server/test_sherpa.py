@@ -1,101 +1,21 @@
-"""The autoscaler and Sherpa's routes, against real Nomad and Prometheus."""
+"""Sherpa's routes and commands, against real Nomad."""
 
 import json
-import signal
-import subprocess
-import sys
 import time
 import uuid
-from contextlib import closing, suppress
 
 import pytest
 
-from tests.rigs.http import request
-from tests.rigs.needs import ROOT, need_programs, until
-from tests.rigs.nomad import Cluster
-from tests.rigs.pools import PoolWorkspace
-from tests.rigs.workspace import YURT
+from tests.rigs.manual import blocks, commands_in_help
+from tests.rigs.needs import ROOT, until
+from tests.rigs.scaling import POLICY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
-AUTOSCALE = ("--autoscaler-enabled", "--autoscaler-evaluation-interval=0.5")
-POLICY = {"Enabled": True, "MinCount": 1, "MaxCount": 4, "Cooldown": 1, "ScaleOutCount": 2}
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with closing(Cluster(config="telemetry { publish_allocation_metrics = true }")) as cluster:
-        yield cluster
-
-
-class Bench(PoolWorkspace):
-    def __init__(self, root, cluster):
-        super().__init__(
-            root,
-            prefix=cluster.sandbox.prefix,
-            env=cluster.env | {"SHERPA_CLUSTER_NAME": uuid.uuid4().hex},
-        )
-        self.cluster = cluster
-
-    def serve(self, *args, **options):
-        server = super().serve(*args, **options)
-        self.url = self.env["YURT_ADDR"] = server.url
-        return server
-
-    def ask(self, method, path, body=None, url=None):
-        return self.cluster.sandbox.call(request, method, (url or self.url) + path, body)
-
-    def refusal(self, path, body=None):
-        reply = self.ask("POST", path, body)
-        return reply.status, reply.text
-
-    def submit(self, name, deploys=False, **groups):
-        """Each group with its count, and perhaps its meta and script."""
-
-        def group(label, count, meta=None, script="exec sleep 3000"):
-            task = {
-                "Name": "t",
-                "Driver": "raw_exec",
-                "Config": {"command": "/bin/sh", "args": ["-c", script]},
-                "Resources": {"CPU": 500, "MemoryMB": 100},
-            }
-            update = (
-                {"MaxParallel": 1, "MinHealthyTime": 250 * 10**9} if deploys else {"MaxParallel": 0}
-            )
-            return {"Name": label, "Count": count, "Meta": meta, "Tasks": [task], "Update": update}
-
-        job = {
-            "ID": name,
-            "Type": "service",
-            "TaskGroups": [group(label, *facts) for label, facts in groups.items()],
-        }
-        self.cluster.api("POST", "/v1/jobs", {"Job": job})
-
-    def counts(self, name):
-        return [
-            group["Count"] for group in self.cluster.api("GET", f"/v1/job/{name}")["TaskGroups"]
-        ]
-
-    def reason(self, group):
-        return next(
-            (
-                each["reason"]
-                for each in self.ask("GET", "/api/scaling").json
-                if each["name"] == group
-            ),
-            "",
-        )
-
-    def close(self):
-        super().close()
-        for job in self.cluster.jobs():
-            self.cluster.api("DELETE", f"/v1/job/{job}?purge=true")
-
 
 @pytest.fixture
-def work(cluster, tmp_path):
-    with closing(Bench(tmp_path, cluster)) as work:
-        yield work
+def work(bench):
+    return bench
 
 
 def test_policy_routes(work):
@@ -224,263 +144,22 @@ def test_the_commands(work):
     assert work.yurt("scale", "in", "shop", "--group-name=web", "--count=3").returncode == 1
 
 
-def test_real_load_scales_only_the_middle_group_out_and_idleness_scales_it_in(work):
-    meta = {
-        "sherpa_enabled": "true",
-        "sherpa_min_count": "1",
-        "sherpa_max_count": "2",
-        "sherpa_cooldown": "1",
-        "sherpa_scale_out_cpu_percentage_threshold": "80",
-        "sherpa_scale_in_cpu_percentage_threshold": "30",
-    }
-    (flag := work / "busy").touch()
-    load = f"n=0; while [ -e {flag} ] && [ $n -lt 200000000 ]; do n=$((n+1)); done; exec sleep 3000"
-    work.serve(*AUTOSCALE, "--policy-engine-nomad-meta-enabled")
-    work.submit("shop", proxy=[1], render=[1, meta, load], cron=[1, {"owner": "ops"}])
-    until(lambda: work.counts("shop") == [1, 2, 1], "scaling out")
-    assert work.ask("POST", "/v1/policy/shop/cron", POLICY).status == 405
-    flag.unlink()
-    until(lambda: len(work.ask("GET", "/v1/scale/status").json) == 2, "scaling in")
-    assert work.counts("shop") == [1, 1, 1]
-    events = sorted(
-        (each["shop:render"] for each in work.ask("GET", "/v1/scale/status").json.values()),
-        key=lambda each: each["Time"],
-    )
-    assert [(each["Source"], each["Meta"]["nomad-cpu-threshold"]) for each in events] == [
-        ("InternalAutoscaler", "80.00"),
-        ("InternalAutoscaler", "30.00"),
-    ]
-    work.cluster.api("DELETE", "/v1/job/shop")
-    until(lambda: work.ask("GET", "/v1/policies").json == {}, "the policy to go")
+def test_the_examples_in_the_help(work):
+    work.submit("shop", web=[4])
+    work.serve()
+    *writing, deleting = commands_in_help("policy")
+    for command in (*writing, *commands_in_help("scale"), deleting):
+        assert (done := work.shell(command)).returncode == 0, done.stdout
+    assert work.counts("shop") == [6]
 
 
-def test_each_group_is_judged_on_its_own_and_a_deployment_is_left_alone(work):
-    work.submit("shop", cooling=[1], free=[0], broken=[1])
-    work.submit("fresh", deploys=True, web=[1])
-    until(lambda: work.cluster.api("GET", "/v1/job/fresh/deployment"))
-    dry = work.serve(*AUTOSCALE, "--dry-run")
-    work.ask("POST", "/v1/policy/shop/cooling", POLICY | {"Cooldown": 600})
-    work.ask("POST", "/v1/scale/out/shop/cooling?count=1")
-    work.ask(
-        "POST",
-        "/v1/policy/shop",
-        {
-            "gone": POLICY,
-            "cooling": POLICY | {"Cooldown": 600, "MinCount": 3},
-            "broken": POLICY | {"DemandQuery": "q"},
-            "free": POLICY,
-        },
-    )
-    work.ask("POST", "/v1/policy/fresh/web", POLICY | {"MinCount": 2})
-    until(lambda: work.reason("shop:free").startswith("this is a dry run; otherwise 1"))
-    assert work.counts("shop") == [2, 0, 1]
-    dry.terminate()
-    dry.wait()
-    work.serve(*AUTOSCALE)
-    until(
-        lambda: (
-            work.counts("shop") == [2, 1, 1]
-            and work.reason("fresh:web")
-            and work.reason("shop:cooling")
-        )
-    )
-    assert work.reason("shop:cooling").startswith("cooling down")
-    assert "--metric-provider-prometheus-addr" in work.reason("shop:broken")
-    assert (work.reason("fresh:web").partition(";")[0], work.counts("fresh")) == (
-        "it is being deployed",
-        [1],
-    )
-    assert work.cluster.api("GET", "/v1/job/fresh/deployment")["Status"] == "running"
-
-
-def test_a_deploy_between_looking_and_scaling_is_not_overwritten(work):
-    work.submit("shop", web=[1])
-    script = """
-import asyncio, sys
-from yurt.autoscale.groups import ChangedMeanwhile, Groups
-from yurt.engines.nomad.api import Api
-async def main():
-    groups = Groups(api := Api())
-    job = await groups.job("shop")
-    print(flush=True); sys.stdin.readline()
-    try:
-        await groups.scale(job, "web", 2, "")
-    except ChangedMeanwhile:
-        print("refused")
-    await api.close()
-asyncio.run(main())
-"""
-    with subprocess.Popen(
-        [*work.prefix, sys.executable, "-c", script],
-        env=work.env,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as scaler:
-        scaler.stdout.readline()
-        work.submit("shop", web=[3])
-        assert scaler.communicate("\n")[0] == "refused\n"
-    assert work.counts("shop") == [3]
-
-
-def test_prometheus_drives_checks_and_pools_and_scrapes_the_server(work, tmp_path):
-    need_programs("prometheus")
-
-    def backlog(number):
-        (work / "draft").write_text(f"backlog {number}\n")
-        (work / "draft").replace(work / "backlog.txt")
-
-    backlog(30)
-    sandbox = work.cluster.sandbox
-    config = {
-        "global": {"scrape_interval": "1s"},
-        "scrape_configs": [
-            {
-                "job_name": "load",
-                "metrics_path": "/backlog.txt",
-                "static_configs": [{"targets": ["127.0.0.1:9001"]}],
-            },
-            {"job_name": "yurt", "static_configs": [{"targets": ["127.0.0.1:9002"]}]},
-        ],
-    }
-    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-    daemons = [
-        sandbox.start(
-            sys.executable,
-            "-m",
-            "http.server",
-            "-b127.0.0.1",
-            f"-d{work.path}",
-            9001,
-            log=tmp_path / "load.log",
-        ),
-        sandbox.start(
-            "prometheus",
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=data",
-            "--web.listen-address=127.0.0.1:9090",
-            log=tmp_path / "prometheus.log",
-        ),
-    ]
-    work.pools(
-        p={
-            "run": "sleep 3000",
-            "scale": {
-                "min": 0,
-                "max": 5,
-                "cooldown": "0s",
-                "stabilization": "1s",
-                "demand": {"query": "sum(backlog)", "per_member": 10},
-            },
-        }
-    )
-    work.serve(
-        *AUTOSCALE,
-        "--policy-engine-nomad-meta-enabled",
-        "--metric-provider-prometheus-addr=http://127.0.0.1:9090",
-        listen="127.0.0.1:9002",
-    )
-    check = {"Enabled": True, "Provider": "prometheus", "Query": "sum(backlog)"}
-    checks = {
-        "high": check
-        | {"ComparisonOperator": "greater-than", "ComparisonValue": 25, "Action": "scale-out"},
-        "low": check
-        | {"ComparisonOperator": "less-than", "ComparisonValue": 2, "Action": "scale-in"},
-    }
-    meta = {
-        "sherpa_enabled": "true",
-        "sherpa_min_count": "0",
-        "sherpa_max_count": "2",
-        "sherpa_cooldown": "1",
-        "sherpa_external_checks": json.dumps(checks),
-    }
-    work.submit("builds", linux=[1, meta])
-    for waiting, count, members in ((30, 2, 3), (0, 0, 0), (30, 2, 3)):
-        backlog(waiting)
-        until(lambda count=count: work.counts("builds") == [count], f"{count} allocations")
-        work.await_members("p", state=["ready"] * members)
-    query = "/api/v1/query?query=yurt_scaling_events_total{group=%22p%22,direction=%22out%22}"
-    until(
-        lambda: (
-            [
-                each["value"][1]
-                for each in work.ask("GET", query, url="http://127.0.0.1:9090").json["data"][
-                    "result"
-                ]
-            ]
-            == ["2"]
-        ),
-        "the scrape",
-    )
-    for daemon in daemons:
-        daemon.kill()
-
-
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_a_standby_takes_over_with_every_policy_and_scales_nothing_twice(work, fate):
-    work.submit("shop", web=[1])
-    first = work.serve(*AUTOSCALE)
-    work.ask("POST", "/v1/policy/shop/web", POLICY | {"Cooldown": 600, "MinCount": 2})
-    until(lambda: work.counts("shop") == [2])
-    work.env["YURT_STATE_DIR"] += "-second"
-    second = work.serve(*AUTOSCALE)
-    redirect = work.ask("POST", "/v1/scale/out/shop/web?count=2")
-    assert (redirect.status, redirect.headers["Location"]) == (
-        307,
-        f"{first.url}/v1/scale/out/shop/web?count=2",
-    )
-    wants_more = POLICY | {"Cooldown": 600, "MinCount": 3, "ScaleInCount": 1}
-    assert (
-        work.yurt("policy", "write", "shop", "-", input=json.dumps({"web": wants_more})).returncode
-        == 0
-    )
-    first.send_signal(fate)
-    until(lambda: work.ask("GET", "/v1/system/leader").json["IsSelf"], "a new leader", 30)
-    assert work.ask("GET", "/v1/policy/shop/web").json == wants_more
-    until(lambda: work.reason("shop:web").startswith("cooling down"))
-    assert len(work.ask("GET", "/v1/scale/status").json) == 1
-    if fate == signal.SIGSTOP:
-        first.send_signal(signal.SIGCONT)
-        assert work.ask("DELETE", "/v1/policy/shop", url=first.url).status in (307, 503)
-        until(
-            lambda: (
-                work.ask("GET", "/v1/policies", url=first.url).headers["Location"]
-                == f"{second.url}/v1/policies"
-            )
-        )
-    assert work.counts("shop") == [2]
-
-
-def test_statistics_that_are_all_zero_never_scale_in(tmp_path):
-    with closing(Cluster()) as silent, closing(Bench(tmp_path, silent)) as work:
-        work.serve(*AUTOSCALE)
-        work.submit("shop", web=[2])
-        work.ask("POST", "/v1/policy/shop/web", POLICY | {"ScaleInCPUPercentageThreshold": 30})
-        work.await_said("publish_allocation_metrics")
-        assert work.counts("shop") == [2]
-
-
-def test_the_example_nomad_job_runs_two_servers_with_one_leader(work):
-    source = {
-        "JobHCL": (ROOT / "examples/deploy/yurt.nomad.hcl").read_text(),
-        "Variables": f'yurt = "{YURT}"',
-    }
-    work.cluster.api("PUT", "/v1/var/nomad/jobs/autoscaler", {"Items": {"token": "sesame"}})
-    work.cluster.api(
-        "POST", "/v1/jobs", {"Job": work.cluster.api("POST", "/v1/jobs/parse", source)}
-    )
-
-    def leaders():
-        urls = [
-            f"http://{each['Address']}:{each['Port']}/v1/system/leader"
-            for each in work.cluster.api("GET", "/v1/service/yurt")
-        ]
-        with suppress(OSError):
-            return sorted(
-                work.cluster.sandbox.call(
-                    request, "GET", url, None, {"Authorization": "Bearer sesame"}
-                ).json["IsSelf"]
-                for url in urls
-            )
-
-    until(lambda: leaders() == [False, True])
+def test_the_steps_for_moving_from_sherpa(work):
+    """Another yurt stands in for Sherpa."""
+    work.serve("--cluster-name=sherpa", listen="127.0.0.1:8000")
+    work.yurt("policy", "write", "shop", ROOT / "examples/scaling/policy.json")
+    serving, importing = blocks(ROOT / "docs/sherpa.md", "sh")[0].splitlines()
+    server = work.start(*serving.removesuffix("&").split()[1:])
+    assert any("listening on" in line for line in server.stderr)
+    assert work.shell(importing).stdout == "imported 1 group of 1 job\n"
+    policy = work.ask("GET", "/v1/policy/shop/web", url="http://127.0.0.1:8001").json
+    assert policy["TargetCPUPercentage"] == 60

@@ -168,7 +168,9 @@ def test_the_server(work):
 @pytest.mark.parametrize("work", ["local", "nomad"], indirect=True)
 @pytest.mark.parametrize("command", [["run", "--resume"], ["run", "alone"]], ids=" ".join)
 def test_a_run_that_is_killed_while_it_stops_its_pool(work, command):
-    script = f"""cd "$HERE"; trap 'echo >stopping; {await_file("go")}; exit' TERM; sleep 3000 & wait"""
+    script = (
+        f"""cd "$HERE"; trap 'echo >stopping; {await_file("go")}; exit' TERM; sleep 3000 & wait"""
+    )
     jobs = {"a": {"needs": "p", "run": "true"}, "alone": {"run": "true"}}
     work.pools(jobs, p={"run": script, "pass_env": ["HERE"]})
     running = work.start("run", "a", "--grace=1m", **QUIET)

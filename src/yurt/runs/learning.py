@@ -18,6 +18,7 @@ from yurt.store.blobs import Sizes
 from yurt.store.results import AttemptResult
 
 UNKNOWN_SECONDS = 1.0
+SHORTEST_FOR_CPU = 0.05  # Seconds. In less, starting the job outweighs what it does.
 _PEERS = ""  # Stored where no job can be.
 _FAMILY = "[*"
 _BLANK = History()
@@ -98,9 +99,8 @@ class Learning:
     ) -> None:
         seconds, peak = attempt.seconds or 0.0, attempt.peak_bytes
         sample = Sample(peak, input_bytes, seconds) if peak else None
-        cores = (
-            attempt.cpu_seconds / seconds if attempt.cpu_seconds is not None and seconds else None
-        )
+        busy = attempt.cpu_seconds
+        cores = busy / seconds if busy is not None and seconds >= SHORTEST_FOR_CPU else None
         for key, history in self._revising(job, with_family=with_family):
             if key != job.name:
                 history.learn_success(attempt.memory_bytes, sample)

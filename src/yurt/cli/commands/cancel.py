@@ -14,6 +14,11 @@ def command(run: str | None, file: str | None) -> None:
     """Stop a run, and wait until nothing of it is left.
 
     RUN defaults to this workspace's latest.
+
+    \b
+    Examples:
+      yurt cancel
+      yurt cancel 1
     """
     with Store() as store:
         chosen = options.chosen_run(store, run, file)

@@ -22,6 +22,11 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     """Report every fault in a file.
 
     A job that could never start here draws only a warning, since it may be meant for elsewhere.
+
+    \b
+    Examples:
+      yurt check
+      yurt check --var tag=15 --capacity-memory 8GB
     """
     project = load(file, vars=dict(overrides))
     for problem in asyncio.run(_misfits(project, options.engine_options(**engine))):

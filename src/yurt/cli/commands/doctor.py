@@ -22,6 +22,11 @@ def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -
 
     Runs a real job that must be stopped at its memory limit. Exits 3 if it is not, or if the
     file names a Jenkins that does not allow what yurt needs.
+
+    \b
+    Examples:
+      yurt doctor
+      yurt doctor --engine nomad --image debian:12
     """
     with Store() as store:
         findings, works = asyncio.run(examine(store, options.engine_options(**engine), image))

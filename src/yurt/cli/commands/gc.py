@@ -24,6 +24,11 @@ def command(keep: int, older_than: float, dry_run: bool) -> None:
     """Remove old runs and their logs.
 
     Learned sizes stay, and so does every run that is running or can be resumed.
+
+    \b
+    Examples:
+      yurt gc --dry-run
+      yurt gc --keep 5 --older-than 30d
     """
     with Store() as store:
         runs = collectable(store, keep=keep, older_than=older_than)

@@ -28,7 +28,12 @@ jobs:
 @click.command("init")
 @click.option("-f", "--file", default="yurt.yaml", metavar="FILE", help="Default: yurt.yaml.")
 def command(file: str) -> None:
-    """Write a starter file."""
+    """Write a starter file.
+
+    \b
+    Examples:
+      yurt init -f nightly.yaml
+    """
     try:
         with Path(file).open("x") as new:
             new.write(STARTER)

@@ -26,7 +26,7 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
     \b
     Examples:
       yurt logs build --follow
-      yurt logs 'test[node=22]' --run 12 --attempt 1
+      yurt logs 'test[node=22]' --run 1 --attempt 1
     """
     with Store() as store:
         chosen = options.chosen_run(store, run, file)

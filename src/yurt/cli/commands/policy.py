@@ -23,7 +23,18 @@ group_option = click.option(
 
 @click.group("policy")
 def command() -> None:
-    """Manage the scaling policies of Nomad's job groups, as Sherpa's command does."""
+    """Manage the scaling policies of Nomad's job groups.
+
+    It takes the arguments of Sherpa's command.
+
+    \b
+    Examples:
+      yurt policy init > web.json
+      yurt policy write shop web.json --policy-group-name web
+      yurt policy list
+      yurt policy read shop
+      yurt policy delete shop
+    """
 
 
 @command.command()
@@ -73,7 +84,7 @@ def read(client: Client, job: str, group: str | None) -> None:
 @with_client
 def write(client: Client, job: str, file: str, group: str | None) -> None:
     """Set a job's policy from a JSON file, or from stdin with -."""
-    body = _read_json(file)
+    body = read_json(file)
     if (
         group is None
         and isinstance(body, dict)
@@ -109,7 +120,7 @@ def import_all(client: Client, source: str) -> None:
             "GET", path_of("policies")
         )
     else:
-        policies = _read_json(source)
+        policies = read_json(source)
     if not isinstance(policies, dict):
         raise InputError(f"{source} is not a JSON object with a key for each job")
     for job, groups in policies.items():
@@ -123,14 +134,27 @@ def import_all(client: Client, source: str) -> None:
     terminal.say(f"imported {counted(count, 'group')} of {counted(len(policies), 'job')}")
 
 
-def _read_json(file: str) -> Any:
+def read_json(file: str) -> Any:
     text = sys.stdin.buffer.read() if file == "-" else read_text(Path(file), limit=64 * MIB).text
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
-        raise InputError(f"{place(file, error.lineno)}: not valid JSON: {error.msg}") from None
+        message = f"not valid JSON: {_explain(error)}"
+        raise InputError(f"{place(file, error.lineno)}: {message}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid JSON: {error}") from None
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return "it is empty"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return f"remove the comma before {after[0]}"
+    if after.startswith(("//", "/*", "#")):
+        return "it can have no comments"
+    found = repr(after.splitlines()[0][:30]) if after else "its end"
+    return f"{error.msg.removesuffix(' at').lower()} at {found}"
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -17,8 +17,11 @@ from yurt.pools.status import PoolStatus
 from yurt.pools.tender import Tender
 from yurt.runs.session import connected
 from yurt.spec.load import bare_project, load
+from yurt.spec.model import Project
 from yurt.spec.units import format_duration, parse_member_count
 from yurt.store.store import Store
+
+Action = Callable[..., Awaitable[int]]
 
 _TINTS = {"ready": "succeeded", "failed": "failed", "starting": "running"}
 timeout_option = click.option(
@@ -31,48 +34,64 @@ def command() -> None:
     """Start, stop and wait for pools.
 
     These work without a server, but only 'yurt serve' restarts a member that fails.
+
+    \b
+    Examples:
+      yurt pool up zk
+      yurt pool wait zk --timeout 2m
+      yurt pool scale zk 3
+      yurt pool status zk --json
+      yurt pool logs zk 0
+      yurt pool down zk --purge
     """
 
 
-def tending(action: Callable[..., Awaitable[int]]) -> Callable[..., int]:
+def tending(
+    *, needs_file: bool = True, changes_members: bool = True
+) -> Callable[[Action], Callable[..., int]]:
     """Adds the flags that every pool command has, and gives the action a Tender."""
 
-    @options.file
-    @options.var
-    @options.engine_flags
-    @wraps(action)
-    def run(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> int:
-        try:
-            project = load(file, vars=dict(overrides))
-        except InputError as faults:
-            # What runs can always be looked at and stopped.
-            if action.__name__ not in ("status", "down", "logs") or not flags["name"]:
-                raise
-            terminal.notice(f"going on without the file:\n{faults}")
-            project = bare_project(file)
-        chosen = options.engine_options(**{name: flags.pop(name) for name in options.ENGINE_FLAGS})
+    def decorate(action: Action) -> Callable[..., int]:
+        @options.file
+        @options.var
+        @options.engine_flags
+        @wraps(action)
+        def run(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> int:
+            project = _project(file, dict(overrides), is_needed=needs_file or not flags["name"])
+            chosen = options.engine_options(**{key: flags.pop(key) for key in options.ENGINE_FLAGS})
+            pool = project.pools.get(flags["name"] or "")
+            needs_jenkins = changes_members and pool and pool.member.jenkins_label
 
-        async def act(store: Store) -> int:
-            async with connected(chosen, terminal.notice) as engine:
-                tender = Tender(store, engine, project, terminal.tell)
-                pool = project.pools.get(flags["name"] or "")
-                needs_jenkins = (
-                    pool and pool.member.jenkins_label and action.__name__ not in ("status", "logs")
-                )
-                async with attended(tender) if needs_jenkins else nullcontext():
-                    return await action(tender, **flags)
+            async def act(store: Store) -> int:
+                async with connected(chosen, terminal.notice) as engine:
+                    tender = Tender(store, engine, project, terminal.tell)
+                    async with attended(tender) if needs_jenkins else nullcontext():
+                        return await action(tender, **flags)
 
-        with Store() as store:
-            return asyncio.run(act(store))
+            with Store() as store:
+                return asyncio.run(act(store))
 
-    return run
+        return run
+
+    return decorate
+
+
+def _project(file: str | None, overrides: dict[str, str], *, is_needed: bool) -> Project:
+    """What runs can be looked at and stopped even while the file has faults."""
+    try:
+        return load(file, vars=overrides)
+    except InputError as faults:
+        if is_needed:
+            raise
+        terminal.notice(f"going on without the file:\n{faults}")
+        return bare_project(file)
 
 
 @command.command()
 @click.argument("name", shell_complete=options.completing("pools"))
 @timeout_option
 @options.consul
-@tending
+@tending()
 async def up(tender: Tender, name: str, timeout: float | None, consul: str | None) -> int:
     """Start a pool, or bring it to the file's definition.
 
@@ -85,7 +104,7 @@ async def up(tender: Tender, name: str, timeout: float | None, consul: str | Non
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.argument("count", type=options.Parsed("count", parse_member_count))
 @timeout_option
-@tending
+@tending()
 async def scale(tender: Tender, name: str, count: int, timeout: float | None) -> int:
     """Set the number of members, until the next 'up'."""
     return _report(await operations.scale(tender, name, count, timeout))
@@ -94,7 +113,7 @@ async def scale(tender: Tender, name: str, count: int, timeout: float | None) ->
 @command.command()
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.option("--purge", is_flag=True, help="Delete its members' data too.")
-@tending
+@tending(needs_file=False)
 async def down(tender: Tender, name: str, purge: bool) -> int:
     """Stop a pool, until the next 'up'."""
     status = await operations.down(tender, name)
@@ -113,7 +132,7 @@ async def down(tender: Tender, name: str, purge: bool) -> int:
 @command.command()
 @click.argument("name", required=False)
 @options.as_json
-@tending
+@tending(needs_file=False, changes_members=False)
 async def status(tender: Tender, name: str | None, as_json: bool) -> int:
     """Show the members of a pool, or of every pool."""
     if name and not await tender.roster(name):
@@ -134,7 +153,7 @@ async def status(tender: Tender, name: str | None, as_json: bool) -> int:
     type=click.IntRange(1),
     help="How many must be ready. Default: the pool's quorum, or all.",
 )
-@tending
+@tending()
 async def wait(tender: Tender, name: str, timeout: float | None, quorum: int | None) -> int:
     """Wait until a pool is ready, or else name what is missing."""
     pool = operations.with_needs(tender.project, [name])[-1]
@@ -156,7 +175,7 @@ async def wait(tender: Tender, name: str, timeout: float | None, quorum: int | N
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.argument("index", type=click.IntRange(0), required=False)
 @click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
-@tending
+@tending(needs_file=False, changes_members=False)
 async def logs(tender: Tender, name: str, index: int | None, follow: bool) -> int:
     """Print a member's output: 'logs zk 0', or 'logs zk-0'."""
     if index is None and name not in tender.project.pools and name.rpartition("-")[2].isdigit():

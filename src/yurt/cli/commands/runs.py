@@ -14,7 +14,13 @@ from yurt.store.store import Store
 )
 @options.as_json
 def command(file: str | None, everywhere: bool, limit: int, as_json: bool) -> None:
-    """List this workspace's runs, the newest first."""
+    """List this workspace's runs, the newest first.
+
+    \b
+    Examples:
+      yurt runs
+      yurt runs --all -n 100 --json
+    """
     with Store() as store:
         runs = store.runs.recent(None if everywhere else options.workspaces_of(file), limit)
         counts = [store.runs.status_counts(int(run.run)) for run in runs]

@@ -19,6 +19,11 @@ def command() -> None:
     """Scale Nomad's job groups by hand, as Sherpa's command does.
 
     For a pool, see 'yurt pool scale'.
+
+    \b
+    Examples:
+      yurt scale out shop --group-name web --count 2
+      yurt scale status --latest
     """
 
 

@@ -9,8 +9,11 @@ def command() -> None:
     """Print the JSON Schema of yurt.yaml.
 
     \b
-    For an editor, save it beside the file, and name it on the file's first line:
-      yurt schema > yurt.schema.json
+    For an editor, save it beside the file, and begin the file with:
       # yaml-language-server: $schema=yurt.schema.json
+
+    \b
+    Examples:
+      yurt schema > yurt.schema.json
     """
     terminal.print_json(json_schema())

@@ -105,7 +105,7 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 @_sherpa("storage-consul-path")
 @_sherpa("debug-enabled", bool)
 def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> None:
-    """Keep pools running, scale with load, and serve the API and the dashboard.
+    """Keep pools running, scale them, and serve the dashboard.
 
     Follows edits to the file, and needs none. Stopping it stops no member. It takes Sherpa's
     server flags and SHERPA_* variables.

@@ -21,6 +21,11 @@ def command(
     """Show a run's jobs, attempts and decisions.
 
     RUN defaults to this workspace's latest. A job that waits says why.
+
+    \b
+    Examples:
+      yurt show
+      yurt show 1 --report report.html
     """
     with Store() as store:
         result = store.runs.result(options.chosen_run(store, run, file).run)

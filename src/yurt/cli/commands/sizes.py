@@ -35,7 +35,14 @@ def command(
     write: bool,
     forget: tuple[str, ...],
 ) -> None:
-    """Show declared, used and advised sizes."""
+    """Show declared, used and advised sizes.
+
+    \b
+    Examples:
+      yurt sizes
+      yurt sizes --write
+      yurt sizes --forget build
+    """
     if context.invoked_subcommand:
         return
     if file or write or nearest_file():
@@ -126,6 +133,10 @@ def replay(context: click.Context, trace: Path, as_json: bool) -> None:
 
     TRACE is CSV, in the order in which the jobs ran, with the columns
     job,input_bytes,requested_bytes,peak_bytes,seconds.
+
+    \b
+    Examples:
+      yurt sizes replay trace.csv
     """
     rows = read_trace(trace)
     attempts = list(sizing.replay(rows))

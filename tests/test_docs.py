@@ -1,0 +1,111 @@
+"""The docs and `--help` say what is so. What needs a cluster is tried beside the other tests of it."""
+
+import re
+import shlex
+import textwrap
+from contextlib import closing
+
+import click
+import pytest
+import yaml
+
+from tests.rigs.manual import blocks, commands_in_help
+from tests.rigs.needs import ROOT
+from tests.rigs.pools import PoolWorkspace
+from yurt.cli.main import COMMANDS, yurt
+from yurt.spec.load import json_schema, parse_project
+
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def comparable(text):
+    """Without what differs from one run to the next."""
+    text = re.sub(r"in [\d.]+ m?s", "in TIME", re.sub(r"peak 15\d", "peak 15x", text))
+    return re.sub(" +", " ", text)
+
+
+def test_the_quickstart(work, cgroups):
+    page = ROOT / "docs/quickstart.md"
+    work.write(*blocks(page, "yaml"))
+    steps = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(page, "console")), re.MULTILINE)
+    status = 0
+    for command, shown in steps:
+        done = work.shell(f"(exit {status}); {command}")
+        pattern = re.escape(comparable(shown)).replace(re.escape("...\n"), "(.*\n)*")
+        assert re.fullmatch(pattern, comparable(done.stdout)), f"{command}\n{done.stdout}"
+        status = done.returncode
+    assert len(steps) == 8
+
+
+@each_page
+def test_each_file_that_is_shown_is_valid(page):
+    for text in blocks(page, "yaml"):
+        if not yaml.safe_load(text).keys() <= json_schema()["properties"].keys():
+            text = "jobs:\n  a:\n    run: x\n" + textwrap.indent(text, "    ")
+        if "worker: cpp" in text:  # Of the block before it.
+            text += "workers: {cpp: {}}\njenkins: {url: 'http://ci', user: yurt}\n"
+        project = parse_project(text, page, {})
+        assert project.jobs or project.pools or project.jenkins
+
+
+def assert_exists(words):
+    """The command, and each flag."""
+    command, context = yurt, click.Context(yurt)
+    while isinstance(command, click.Group) and words and re.fullmatch("[a-z]+", words[0]):
+        command = command.get_command(context, words.pop(0))
+        assert command
+    known = {"--help", *(name for parameter in command.params for name in parameter.opts)}
+    words = words[: words.index("--")] if "--" in words else words
+    assert {word.partition("=")[0] for word in words if word.startswith("-")} <= known
+
+
+@each_page
+def test_each_command_that_is_named_exists(page):
+    for mention in re.findall(r"`yurt ([a-z][^`]*)`", page.read_text()):
+        assert_exists(mention.split())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@each_page
+def test_each_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists()
+        assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_examples(name):
+    examples = commands_in_help(name)
+    assert examples
+    for example in examples:
+        assert_exists(shlex.split(re.search(r"yurt ([^)>]*)", example)[1]))
+
+
+@pytest.mark.slow
+def test_the_examples_in_the_help_and_the_python_one_run(tmp_path):
+    with closing(PoolWorkspace(tmp_path, env={"HOME": str(tmp_path)})) as work:
+        work.write("""
+            vars: {tag: "14"}
+            pools: {zk: {run: sleep 3000}}
+            jobs:
+              build: {run: "true"}
+              test: {needs: build, matrix: {node: [20, 22]}, run: "true"}
+        """)
+        (work / "trace.csv").write_text("job,peak_bytes\na,1000\n")
+        (tmp_path / ".config/fish/completions").mkdir(parents=True)
+        stand_ins = (
+            "mkdir -p bin; ln -sf /bin/true bin/make; ln -sf /bin/true bin/ninja; PATH=bin:$PATH"
+        )
+        # `logs build` must come straight after a run that has that job.
+        names = ["run", "logs", *(name for name in COMMANDS if name not in ("run", "logs"))]
+        for name in (name for name in names if name not in ("serve", "policy", "scale")):
+            for example in (each for each in commands_in_help(name) if "nomad" not in each):
+                done = work.shell(f"{stand_ins}; {example}")
+                assert done.returncode == 0, f"{example}\n{done.stdout}"
+        (work / "example.py").write_text(*blocks(ROOT / "docs/commands.md", "python"))
+        assert "test[node=22] succeeded" in work.shell("python example.py").stdout
