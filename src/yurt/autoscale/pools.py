@@ -4,7 +4,7 @@ import time
 
 from yurt.autoscale.journal import Journal
 from yurt.autoscale.prometheus import Prometheus
-from yurt.autoscale.scaler import meta_of, new_scaling
+from yurt.autoscale.records import decided_scaling
 from yurt.policy import scaling
 from yurt.policy.roster import Roster
 from yurt.policy.scaling import Reading, Sample, Situation
@@ -53,9 +53,7 @@ async def scale_pool(
     if not dry_run:
         await tender.edit(name, resize)
     if is_applied:
-        journal.scaled(
-            new_scaling(name, decision.count, decision.desired, decision.reason, meta_of(decision))
-        )
+        journal.scaled(decided_scaling(name, decision))
     else:
         journal.held(name, "this is a dry run" if dry_run else "it has changed meanwhile")
 

@@ -8,13 +8,12 @@ from typing import Any
 import aiohttp
 
 from yurt.policy.scaling import Reading
+from yurt.spec.addresses import base_url
 
 
 class Prometheus:
     def __init__(self, address: str | None) -> None:
-        self._address = address and (address if "://" in address else f"http://{address}").rstrip(
-            "/"
-        )
+        self._address = address and base_url(address)
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10))
         self._at_once = asyncio.Semaphore(20)
 
@@ -28,13 +27,9 @@ class Prometheus:
     async def _read(self, query: str) -> Reading:
         if not self._address:
             return Reading(problem="there is no Prometheus; give --metric-provider-prometheus-addr")
+        url = f"{self._address}/api/v1/query"
         try:
-            async with (
-                self._at_once,
-                self._session.get(
-                    f"{self._address}/api/v1/query", params={"query": query}
-                ) as reply,
-            ):
+            async with self._at_once, self._session.get(url, params={"query": query}) as reply:
                 return _reading(await reply.json(content_type=None))
         except (aiohttp.ClientError, TimeoutError) as error:
             return Reading(
@@ -46,15 +41,10 @@ class Prometheus:
 
 def _reading(answer: Any) -> Reading:
     match answer:
-        case {"data": {"result": [{"value": [_, text]}]}} | {
-            "data": {"resultType": "scalar", "result": [_, text]}
-        }:
-            value = float(text)
-            return (
-                Reading(value)
-                if math.isfinite(value)
-                else Reading(problem=f"the query gives {text}")
-            )
+        case {"data": {"result": [{"value": [_, text]}]}}:
+            return _number(text)
+        case {"data": {"resultType": "scalar", "result": [_, text]}}:
+            return _number(text)
         case {"data": {"result": []}}:
             return Reading(problem="the query gives no series; if that means 0, add 'or vector(0)'")
         case {"data": {"resultType": "vector", "result": [*series]}}:
@@ -64,3 +54,8 @@ def _reading(answer: Any) -> Reading:
         case {"error": str(error)}:
             return Reading(problem=f"Prometheus refuses the query: {error[:200]}")
     return Reading(problem="the query gives no instant vector")
+
+
+def _number(text: str) -> Reading:
+    value = float(text)
+    return Reading(value) if math.isfinite(value) else Reading(problem=f"the query gives {text}")

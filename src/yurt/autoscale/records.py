@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+import time
+import uuid
 from typing import Any, Literal
 
 import msgspec
@@ -9,6 +11,7 @@ from msgspec import Struct
 
 from yurt.autoscale.leadership import NotLeader
 from yurt.engines.nomad.variables import Variables
+from yurt.policy.scaling import Decision
 from yurt.spec.scaling import ScalingPolicy
 
 
@@ -37,6 +40,41 @@ class Scaling(Struct, frozen=True, kw_only=True):
     after: int
     reason: str
     event: Event
+
+
+def new_scaling(
+    group: str, before: int, after: int, reason: str, meta: dict[str, str], *, by_hand: bool = False
+) -> Scaling:
+    event = Event(
+        id=str(uuid.uuid4()),
+        source="API" if by_hand else "InternalAutoscaler",
+        time=time.time_ns(),
+        status="Completed",
+        details=Details(abs(after - before), "out" if after > before else "in"),
+        meta=meta,
+    )
+    return Scaling(group=group, before=before, after=after, reason=reason, event=event)
+
+
+def decided_scaling(group: str, decision: Decision) -> Scaling:
+    return new_scaling(group, decision.count, decision.desired, decision.reason, _meta_of(decision))
+
+
+def _meta_of(decision: Decision) -> dict[str, str]:
+    """The signals that called for the change, under Sherpa's names."""
+    meta: dict[str, str] = {}
+    for vote in decision.votes:
+        agrees = (
+            vote.count is not None
+            and (vote.count - decision.count) * (decision.desired - decision.count) > 0
+        )
+        if agrees and vote.value is not None:
+            name = f"nomad-{vote.signal}" if vote.signal in ("cpu", "memory") else vote.signal
+            meta |= {
+                f"{name}-value": f"{vote.value:.2f}",
+                f"{name}-threshold": f"{vote.threshold:.2f}",
+            }
+    return meta
 
 
 class Shared:

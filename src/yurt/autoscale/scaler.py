@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -14,13 +13,22 @@ from yurt.autoscale.journal import Journal
 from yurt.autoscale.leadership import Leadership, NotLeader
 from yurt.autoscale.meta import MetaPolicies
 from yurt.autoscale.prometheus import Prometheus
-from yurt.autoscale.records import Details, Event, Scaling, Shared, shared_events, shared_policies
+from yurt.autoscale.records import (
+    Event,
+    Scaling,
+    Shared,
+    decided_scaling,
+    new_scaling,
+    shared_events,
+    shared_policies,
+)
 from yurt.engines.base import Say
 from yurt.engines.nomad.api import Api, NomadError
 from yurt.engines.nomad.variables import Variables
 from yurt.errors import YurtError
 from yurt.policy import scaling
 from yurt.policy.scaling import Decision, Situation
+from yurt.pools.loops import in_words
 from yurt.spec.scaling import ScalingPolicy
 
 JOBS_AT_ONCE = 64
@@ -44,37 +52,6 @@ class Refusal(Exception):
 
     def __init__(self, status: int, text: str, why: str = "") -> None:
         self.status, self.text, self.why = status, text, why
-
-
-def new_scaling(
-    group: str, before: int, after: int, reason: str, meta: dict[str, str], *, by_hand: bool = False
-) -> Scaling:
-    event = Event(
-        id=str(uuid.uuid4()),
-        source="API" if by_hand else "InternalAutoscaler",
-        time=time.time_ns(),
-        status="Completed",
-        details=Details(abs(after - before), "out" if after > before else "in"),
-        meta=meta,
-    )
-    return Scaling(group=group, before=before, after=after, reason=reason, event=event)
-
-
-def meta_of(decision: Decision) -> dict[str, str]:
-    """The signals that called for the change, under Sherpa's names."""
-    meta: dict[str, str] = {}
-    for vote in decision.votes:
-        agrees = (
-            vote.count is not None
-            and (vote.count - decision.count) * (decision.desired - decision.count) > 0
-        )
-        if agrees and vote.value is not None:
-            name = f"nomad-{vote.signal}" if vote.signal in ("cpu", "memory") else vote.signal
-            meta |= {
-                f"{name}-value": f"{vote.value:.2f}",
-                f"{name}-threshold": f"{vote.threshold:.2f}",
-            }
-    return meta
 
 
 class Scaler:
@@ -105,9 +82,8 @@ class Scaler:
 
     @property
     def policies(self) -> dict[str, dict[str, ScalingPolicy]]:
-        return {"api": self.stored.values, "meta": self.meta.values, "none": {}}[
-            self.options.source
-        ]
+        sources = {"api": self.stored.values, "meta": self.meta.values}
+        return sources.get(self.options.source, {})
 
     async def _take_over(self) -> None:
         self._forget(self._judged)
@@ -144,8 +120,7 @@ class Scaler:
             async with self._evaluating:
                 await self._evaluate(name, policies)
         except Exception as error:  # One job's trouble must never stop the rest.
-            cause = error if isinstance(error, YurtError) else repr(error)
-            self._say(f"{name} could not be judged: {cause}")
+            self._say(f"{name} could not be judged: {in_words(error)}")
 
     async def _evaluate(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
         job, deploying = await asyncio.gather(self._groups.job(name), self._groups.deploying(name))
@@ -197,24 +172,13 @@ class Scaler:
         key = f"{name}:{group}"
         async with self._job_locks[name], self._changing:
             job = await self._groups.job(name)
-            is_same = (
-                job
-                and not job.is_stopped
-                and job.groups.get(group, {}).get("Count") == decision.count
-            )
+            count = job and job.groups.get(group, {}).get("Count")
+            is_same = count == decision.count and self.policies.get(name, {}).get(group) == policy
             is_due = not scaling.cooldown_left(policy, self._last_scaled(key), time.time())
-            if not (
-                job and is_same and is_due and self.policies.get(name, {}).get(group) == policy
-            ):
+            if not job or job.is_stopped or not (is_same and is_due):
                 return "it has changed meanwhile"
             try:
-                await self._apply(
-                    job,
-                    group,
-                    new_scaling(
-                        key, decision.count, decision.desired, decision.reason, meta_of(decision)
-                    ),
-                )
+                await self._apply(job, group, decided_scaling(key, decision))
             except Deploying:
                 return "Nomad waits for the job's deployment to end"
             except ChangedMeanwhile:
@@ -246,9 +210,8 @@ class Scaler:
                 replace(failed, reason=error.text if isinstance(error, NomadError) else str(error))
             )
             raise
-        self.journal.scaled(
-            done := replace(intent, event=replace(intent.event, eval_id=evaluation))
-        )
+        done = replace(intent, event=replace(intent.event, eval_id=evaluation))
+        self.journal.scaled(done)
         await self.latest.put(intent.group, done)
         return done.event
 
@@ -271,11 +234,8 @@ class Scaler:
     async def _scale(
         self, name: str, group: str, direction: str, step: int | None, meta: dict[str, str]
     ) -> Event:
-        key, strict, policy = (
-            f"{name}:{group}",
-            self.options.strict,
-            self.policies.get(name, {}).get(group),
-        )
+        key, strict = f"{name}:{group}", self.options.strict
+        policy = self.policies.get(name, {}).get(group)
         if group in await self._groups.deploying(name):
             raise Refusal(403, _DEPLOYING)
         if strict and not policy:
@@ -304,8 +264,5 @@ class Scaler:
                 f"scaling action will break job group {bound} threshold",
                 f"it would go from {count} to {after}",
             )
-        return await self._apply(
-            job,
-            group,
-            new_scaling(key, count, after, "asked for through the API", meta, by_hand=True),
-        )
+        intent = new_scaling(key, count, after, "asked for through the API", meta, by_hand=True)
+        return await self._apply(job, group, intent)

@@ -15,6 +15,7 @@ import click
 from yurt.cli import terminal
 from yurt.cli.main import FAILED
 from yurt.errors import InputError, YurtError
+from yurt.spec.addresses import base_url
 
 
 class Refused(YurtError):
@@ -32,12 +33,9 @@ class Client:
     token: str | None = None
 
     def ask(self, method: str, path: str, body: object = None) -> Any:
-        url = (self.address if "://" in self.address else f"http://{self.address}").rstrip(
-            "/"
-        ) + path
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        )
+        url, headers = base_url(self.address) + path, {"Content-Type": "application/json"}
+        if self.token:
+            headers["Authorization"] = f"Bearer {self.token}"
         data = None if body is None else json.dumps(body).encode()
         for _ in range(4):
             try:
@@ -61,13 +59,9 @@ def _failure(error: urllib.error.HTTPError) -> YurtError:
     text += f" ({why})" if (why := error.headers.get("X-Yurt-Reason")) else ""
     if text == "404 page not found":
         text = "there is no such policy or event"
-    return (
-        InputError(text)
-        if error.code in (400, 422)
-        else Refused(text)
-        if error.code < 500
-        else YurtError(text)
-    )
+    if error.code in (400, 422):
+        return InputError(text)
+    return Refused(text) if error.code < 500 else YurtError(text)
 
 
 def with_client(action: Callable[..., Any]) -> Callable[..., Any]:

@@ -109,7 +109,7 @@ def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[st
         notes.append(decision)
     if before := wording.earlier_causes(earlier):
         notes.append(f"before that: {before}")
-    lines, is_whole = logs.tail(last, 8192)
+    lines, is_whole = logs.tail(last.log, 8192)
     tail = [line[:300] for line in lines[-TAIL_LINES:]]
     notes += [f"> {line}" for line in tail]
     if not is_whole or tail != lines:

@@ -48,9 +48,8 @@ class Controller:
     def __init__(self, jenkins: Jenkins) -> None:
         self.url = jenkins.url
         self.session_id = ""
-        login = base64.b64encode(
-            f"{jenkins.user}:{_take_token(jenkins.token_env)}".encode()
-        ).decode()
+        credentials = f"{jenkins.user}:{_take_token(jenkins.token_env)}"
+        login = base64.b64encode(credentials.encode()).decode()
         # The queue gives a pipeline's label only inside a sentence, so its language matters.
         headers = {"Authorization": f"Basic {login}", "Accept-Language": "en"}
         self._http = aiohttp.ClientSession(
@@ -108,15 +107,12 @@ class Controller:
     async def configure_node(self, name: str, **elements: str) -> None:
         """Its agent stays connected."""
         # Jenkins declares XML 1.1, which Python's parser refuses.
-        root = _parse_xml(
-            (await self.request("GET", f"{_node(name)}/config.xml")).split("?>", 1)[-1]
-        )
+        config = await self.request("GET", f"{_node(name)}/config.xml")
+        root = _parse_xml(config.split("?>", 1)[-1])
         for tag, text in elements.items():
-            (
-                found
-                if (found := root.find(tag)) is not None
-                else ElementTree.SubElement(root, tag)
-            ).text = text
+            if (element := root.find(tag)) is None:
+                element = ElementTree.SubElement(root, tag)
+            element.text = text
         headers = {"Content-Type": "application/xml; charset=UTF-8"}
         await self.request(
             "POST",

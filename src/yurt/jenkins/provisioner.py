@@ -9,9 +9,8 @@ import asyncio
 import hashlib
 import secrets
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -24,11 +23,12 @@ from yurt.jenkins.controller import Controller, Node, is_build
 from yurt.jenkins.notices import Notices
 from yurt.jenkins.queue import Labels
 from yurt.jenkins.requests import check_fits, job_for
+from yurt.jenkins.sizes import BuildSizes
 from yurt.policy import agents as policy
 from yurt.policy.agents import Agent, Item, Ticket
+from yurt.pools.loops import finish_all
 from yurt.pools.seats import NoRoom, seat_for
 from yurt.pools.tender import Tender
-from yurt.runs.learning import Learning
 from yurt.runs.workers import size_variables
 from yurt.spec import label as labels
 from yurt.spec.agents import Jenkins
@@ -36,7 +36,7 @@ from yurt.spec.model import Job, Memory, WorkerSpec
 from yurt.spec.sightings import Sighting
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, format_size
-from yurt.store.results import AttemptResult
+from yurt.store import logs
 from yurt.store.store import Store
 
 PASS_SECONDS = 0.5
@@ -51,6 +51,7 @@ class Provisioner:
         self._token = f"yurt-ci-{hashlib.blake2b(identity.encode(), digest_size=4).hexdigest()}"
         self._notices = Notices(controller, f"{self._token}-placeholder", say)
         self._labels = Labels(say)
+        self._sizes = BuildSizes(store, tender.project.name)
         self._jobs: dict[str, Job] = {}  # By node.
         self._retired: dict[str, Ticket] = {}  # Until its worker's peak is known.
         self._changes: dict[str, tuple[tuple[object, ...], float]] = {}
@@ -95,28 +96,34 @@ class Provisioner:
         if steps.create:
             await self._members.hosts(WorkerSpec())  # Brings the engine up to date on its nodes.
         by_id = {item.id: item for item in items}
-        results = await asyncio.gather(
-            *(self._counting(item, self._create(item)) for item in steps.create),
-            *(
-                self._start(agent, self._prepare(agent.name, agent.ticket), by_id)
-                for agent in steps.prepare
-            ),
-            *(self._start(agent, self._launch(agent, steps.held), by_id) for agent in steps.launch),
-            *(self._claim(agent, nodes[agent.name]) for agent in steps.claim),
-            *map(self._retire, steps.retire),
-            *(
-                self._bury(agent, note, sightings.get(agent.name), by_id, nodes[agent.name])
-                for agent, note in steps.failed
-            ),
-            *map(self._members.stop, steps.stop),
-            *(self._remove(name, sightings[name]) for name in steps.remove),
-            return_exceptions=True,
-        )
-        await self._notices.publish(
-            nodes, {by_id[item]: why for item, why in steps.held.items() if item in by_id}
-        )
-        for failure in filter(None, results):
+        acting = finish_all(self._actions(steps, nodes, sightings, by_id))
+        (failure,) = await asyncio.gather(acting, return_exceptions=True)
+        held = {by_id[item]: why for item, why in steps.held.items() if item in by_id}
+        await self._notices.publish(nodes, held)
+        if failure:
             raise failure
+
+    def _actions(
+        self,
+        steps: policy.Plan,
+        nodes: dict[str, Node],
+        sightings: dict[str, Sighting],
+        items: dict[int, Item],
+    ) -> Iterator[Awaitable[None]]:
+        for item in steps.create:
+            yield self._counting(item, self._create(item))
+        for agent in steps.prepare:
+            yield self._start(agent, self._prepare(agent.name, agent.ticket), items)
+        for agent in steps.launch:
+            yield self._start(agent, self._launch(agent, steps.held), items)
+        for agent in steps.claim:
+            yield self._claim(agent, nodes[agent.name])
+        yield from map(self._retire, steps.retire)
+        for agent, note in steps.failed:
+            yield self._bury(agent, note, sightings.get(agent.name), items, nodes[agent.name])
+        yield from map(self._members.stop, steps.stop)
+        for name in steps.remove:
+            yield self._remove(name, sightings[name])
 
     # Looking
 
@@ -136,10 +143,8 @@ class Provisioner:
     async def _agent(
         self, node: Node, ticket: Ticket, seen: Sighting | None, is_awaited: bool
     ) -> Agent:
-        state, now = (
-            (node.connected, node.busy, seen and seen.stage, self._controller.session_id),
-            time.monotonic(),
-        )
+        state = node.connected, node.busy, seen and seen.stage, self._controller.session_id
+        now = time.monotonic()
         if self._changes.get(node.name, (None,))[0] != state:
             self._changes[node.name] = state, now
         # After a restart of the controller, a pipeline that has yet to resume looks finished.
@@ -203,8 +208,7 @@ class Provisioner:
         except ValueError as reason:
             await self._refuse(item, str(reason))
             return
-        cap = job.worker.memory_cap(job.worker.cpu, engine.largest(job.worker).memory - allowance)
-        memory = min(self._learning().starting_size(job, None), cap)
+        memory = self._sizes.next_size(job, engine.largest(job.worker).memory - allowance)
         ticket = Ticket(
             label=item.label,
             worker=item.worker,
@@ -283,10 +287,8 @@ class Provisioner:
         self, agent: Agent, note: str, seen: Sighting | None, items: dict[int, Item], node: Node
     ) -> None:
         ticket = agent.ticket
-        url, item = (
-            node.build or ticket.url,
-            None if ticket.used or agent.busy else items.get(ticket.item),
-        )
+        url = node.build or ticket.url
+        item = None if ticket.used or agent.busy else items.get(ticket.item)
         if seen and seen.outcome is Outcome.OOM:
             with suppress(ValueError):
                 note = self._learn_shortage(
@@ -300,41 +302,26 @@ class Provisioner:
         await self._note_failure(item, note)
 
     def _learn_shortage(self, job: Job, ticket: Ticket) -> str:
-        learning = self._learning()
-        with self._store.transaction():
-            learning.learn_shortage(job, _attempt(ticket, Outcome.OOM, None))
-        following = job.worker.memory_cap(job.worker.cpu, learning.starting_size(job, None))
-        advice = (
-            f"the next gets {format_size(following)}"
-            if following > ticket.memory
-            else "raise memory or memory_max"
-        )
+        self._sizes.note_shortage(job, ticket.memory)
+        following = self._sizes.next_size(job, self._settings.memory_max)
+        advice = "raise memory or memory_max"
+        if following > ticket.memory:
+            advice = f"the next gets {format_size(following)}"
         allowance = format_size(self._settings.agent_memory)
         size = f"{format_size(ticket.memory)}, plus {allowance} for the agent"
         return f"ran out of memory at {size}; {advice}"
 
     async def _last_words(self, name: str) -> str:
-        output = await self._members.fetch_log(name, -2000)
-        with (
-            suppress(OSError),
-            self._members.log_file(self._token, _index_of(name)).open("rb") as log,
-        ):
-            log.seek(max(0, log.seek(0, 2) - 2000))
-            output += log.read()
-        return output.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        live = logs.lines_of(await self._members.fetch_log(name, -2000))
+        kept, _ = logs.tail(self._members.log_file(self._token, _index_of(name)), 2000)
+        return "".join((kept or live)[-1:])[:300]
 
     async def _remove(self, name: str, seen: Sighting) -> None:
         if (ticket := self._retired.pop(name, None)) and name in self._jobs:
             peak = seen.peak and max(MIB, seen.peak - self._settings.agent_memory)
-            with self._store.transaction():
-                self._learning().learn_success(
-                    self._jobs[name], _attempt(ticket, Outcome.OK, peak), None
-                )
+            self._sizes.note_success(self._jobs[name], ticket.memory, peak)
         await self._members.remove(name)
         self._members.log_file(self._token, _index_of(name)).unlink(missing_ok=True)
-
-    def _learning(self) -> Learning:
-        return Learning(self._store.sizes, self._tender.project.name)
 
 
 def _index_of(name: str) -> int:
@@ -346,16 +333,3 @@ def _item(raw: dict[str, Any], label: str, settings: Jenkins) -> Item:
     with suppress(ValueError):  # It is refused, with the reason, when its turn comes.
         worker = labels.parse_label(label).worker or worker
     return Item(id=raw["id"], label=label, worker=worker, url=raw["task"]["url"])
-
-
-def _attempt(ticket: Ticket, outcome: Outcome, peak: int | None) -> AttemptResult:
-    size = ticket.memory
-    return AttemptResult(
-        number=1,
-        outcome=outcome,
-        memory_bytes=size,
-        limit_bytes=size,
-        peak_bytes=peak,
-        cpu=1,
-        started=datetime.now(UTC),
-    )

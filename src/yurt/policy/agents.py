@@ -71,14 +71,10 @@ def plan(
 
     # An agent that is still starting is supply too.
     free = [agent for agent in agents if not (agent.ticket.used or agent.busy or agent.closed)]
-    supply, served = (
-        Counter(agent.ticket.label for agent in free),
-        {agent.ticket.item for agent in free},
-    )
-    total, by_worker = (
-        len(agents) + len(steps.stop),
-        Counter(agent.ticket.worker for agent in agents),
-    )
+    supply = Counter(agent.ticket.label for agent in free)
+    served = {agent.ticket.item for agent in free}
+    total = len(agents) + len(steps.stop)
+    by_worker = Counter(agent.ticket.worker for agent in agents)
     for item in sorted(items, key=lambda item: (item.id not in served, item.id)):
         cap = jenkins.workers.get(item.worker or "")
         if supply[item.label] > 0:

@@ -91,6 +91,5 @@ def assign_indices(
     kept = {node: index for node, index in indices.items() if node in present or node in left}
     taken = set(kept.values())
     free = (index for index in itertools.count() if index not in taken)
-    return kept | dict(
-        zip((node for node in present if node not in kept), free, strict=False)
-    ), left
+    newcomers = (node for node in present if node not in kept)
+    return kept | dict(zip(newcomers, free, strict=False)), left

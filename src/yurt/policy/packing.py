@@ -102,9 +102,8 @@ class Packer:
         """Some of the jobs that wait, the next to start first."""
         fronts = [self._queue[:LOOKAHEAD], *(heap[:most] for heap in self._awaiting_turn.values())]
         entries = sorted(entry for front in fronts for entry in front)
-        return list(dict.fromkeys(entry[-1] for entry in entries if entry[-1] in self._waiting))[
-            :most
-        ]
+        names = dict.fromkeys(entry[-1] for entry in entries if entry[-1] in self._waiting)
+        return list(names)[:most]
 
     def push(self, name: str, priority: float) -> None:
         room = self._claim_of(name).room
@@ -191,17 +190,15 @@ class Packer:
         elsewhere = held(hold for account in others for hold in account.holds.values())
         free = self.capacity - held(self.account.holds.values()) - elsewhere
         if claim.room.memory > free.memory:
-            have, hold_size = format_size(max(0, free.memory)), format_size(elsewhere.memory)
-            reason = f"waits for {format_size(claim.room.memory)} of memory; {have} is free"
+            wanted = f"{format_size(claim.room.memory)} of memory"
+            have, held_elsewhere = format_size(max(0, free.memory)), format_size(elsewhere.memory)
         elif claim.room.millicores > free.millicores:
-            have, hold_size = (
-                f"{max(0, free.millicores) / 1000:g}",
-                f"{elsewhere.millicores / 1000:g}",
-            )
-            reason = f"waits for {claim.room.millicores / 1000:g} CPU; {have} is free"
+            wanted = f"{_cores(claim.room)} CPU"
+            have, held_elsewhere = _cores(free), _cores(elsewhere)
         else:
             return "waits behind a job that is ahead of it"
-        return f"{reason}, and other yurt processes hold {hold_size}" if theirs else reason
+        reason = f"waits for {wanted}; {have} is free"
+        return f"{reason}, and other yurt processes hold {held_elsewhere}" if theirs else reason
 
     def _recall(self, taken: set[str]) -> None:
         """Put back in the queue the first job for each turn that has come free."""
@@ -227,3 +224,7 @@ class Packer:
     def _spare(self, want: Want, holds: list[Hold]) -> Room:
         """What may still go ahead of `want` without delaying it."""
         return self.capacity - want.room - held(hold for hold in holds if hold.since >= want.since)
+
+
+def _cores(room: Room) -> str:
+    return f"{max(0, room.millicores) / 1000:g}"

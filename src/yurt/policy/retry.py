@@ -182,16 +182,9 @@ def _modified(
     elif not rule.memory_per_cpu and _means_more_memory(worker, rule, failure):
         was_evicted = failure.outcome is Outcome.EVICTED
         memory = max(2 * memory, 1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
-    new = Settings(
-        memory=old.memory
-        if memory == old.memory
-        else max(whole_mib(round(memory)), SMALLEST_MEMORY),
-        cpu=cpu,
-        timeout=_stepped(rule.timeout, old.timeout)
-        if rule.timeout and old.timeout
-        else old.timeout,
-        env=old.env | rule.env,
-    )
+    size = old.memory if memory == old.memory else max(whole_mib(round(memory)), SMALLEST_MEMORY)
+    timeout = _stepped(rule.timeout, old.timeout) if rule.timeout and old.timeout else old.timeout
+    new = Settings(memory=size, cpu=cpu, timeout=timeout, env=old.env | rule.env)
     if rule.modifier and find_modifier:
         try:
             returned = find_modifier(rule.modifier)(

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from yurt.spec.scaling import ScalingPolicy, Usage
 from yurt.spec.units import format_duration
@@ -113,10 +114,8 @@ def _votes(policy: ScalingPolicy, situation: Situation) -> Iterator[Vote]:
     for name, check in policy.checks.items():
         if not check.enabled:
             continue
-        reading, side = (
-            situation.queries.get(check.query, Reading()),
-            "above" if check.above else "below",
-        )
+        reading = situation.queries.get(check.query, Reading())
+        side = "above" if check.above else "below"
         if (value := reading.value) is None:
             yield _no_data(name, reading, count)
         elif value > check.value if check.above else value < check.value:
@@ -203,12 +202,8 @@ def usage_of(samples: Sequence[Sample | str]) -> tuple[Reading, Reading]:
     problem = next((each for each in samples if isinstance(each, str)), None)
     if not good:
         return (missing := Reading(problem=problem or "no member is running")), missing
-    cpu = (
-        100 * sum(each.cpu for each in good) / (sum(each.cpu_reserved for each in good) or math.inf)
+    cpu, cpu_reserved, memory, memory_reserved = map(sum, zip(*map(astuple, good), strict=True))
+    return (
+        Reading(100 * cpu / (cpu_reserved or math.inf), problem, len(good)),
+        Reading(100 * memory / (memory_reserved or math.inf), problem, len(good)),
     )
-    memory = (
-        100
-        * sum(each.memory for each in good)
-        / (sum(each.memory_reserved for each in good) or math.inf)
-    )
-    return Reading(cpu, problem, len(good)), Reading(memory, problem, len(good))

@@ -7,6 +7,7 @@ from typing import Any
 from yurt.engines.base import Say
 from yurt.policy.roster import Roster
 from yurt.pools.status import PoolStatus
+from yurt.spec.addresses import base_url
 
 RESYNC_SECONDS = 30  # In case Consul has forgotten.
 _META = "yurt-pool"
@@ -55,7 +56,7 @@ class Consul:
 async def _synchronise(address: str, token: str, wanted: dict[str, dict[str, Any]]) -> None:
     import aiohttp
 
-    base = (address if "://" in address else f"http://{address}").rstrip("/") + "/v1/catalog"
+    base = f"{base_url(address)}/v1/catalog"
     headers = {"X-Consul-Token": secret} if (secret := os.environ.get("CONSUL_HTTP_TOKEN")) else {}
     async with aiohttp.ClientSession(
         headers=headers, raise_for_status=True, timeout=aiohttp.ClientTimeout(5)

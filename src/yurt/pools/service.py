@@ -1,31 +1,18 @@
 """Keeps a file's pools running for as long as a server lives, following edits to the file."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from yurt.engines.base import Say
-from yurt.errors import InputError, YurtError
+from yurt.errors import InputError
 from yurt.policy.roster import Roster
 from yurt.pools.fit import refuse_pool_misfits
+from yurt.pools.loops import keep_doing
 from yurt.pools.status import PoolStatus
 from yurt.pools.tender import Tender
 from yurt.spec.load import load
 
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
-
-
-async def keep_doing(step: Callable[[], Awaitable[float]], say: Say) -> None:
-    """Repeat a step, resting as long as it asks. A failure is said once, and stops nothing."""
-    last = None
-    while True:
-        try:
-            rest, last = await step(), None
-        except Exception as error:  # An odd answer to one part must not take down the others.
-            if (text := str(error) if isinstance(error, YurtError) else repr(error)) != last:
-                say(last := text)
-            rest = 2 * IDLE_SECONDS
-        await asyncio.sleep(rest)
 
 
 class PoolService:

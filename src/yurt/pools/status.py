@@ -54,11 +54,8 @@ def status_of(
     members = []
     for slot in slots:
         seen = sightings.get(roster.worker_id(slot))
-        state, reason = (
-            ("ready", None)
-            if slot.wanted and is_ready(roster, slot, sightings, now)
-            else _trouble(slot, seen)
-        )
+        is_well = slot.wanted and is_ready(roster, slot, sightings, now)
+        state, reason = ("ready", None) if is_well else _trouble(slot, seen)
         if state == "pending":
             reason = holdups.get(slot.index, reason)
         if state in ("pending", "starting") and slot.earlier_failure:

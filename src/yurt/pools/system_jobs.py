@@ -1,6 +1,5 @@
 """Stable indices for the nodes of plain Nomad system jobs that ask for them in their meta."""
 
-import asyncio
 import json
 import time
 from typing import Any
@@ -10,6 +9,7 @@ from yurt.engines.nomad.api import Api, job_path
 from yurt.engines.nomad.variables import Variables
 from yurt.errors import InputError
 from yurt.policy.membership import assign_indices
+from yurt.pools.loops import finish_all
 from yurt.spec import units
 
 OPT_IN, HOLD = "yurt_index", "yurt_index_hold"
@@ -26,9 +26,7 @@ async def index_system_jobs(api: Api, say: Say) -> None:
     ]
     if jobs:
         nodes = {node["ID"]: node for node in await api.get("/v1/nodes")}
-        indexing = (_index(api, job, nodes, say) for job in jobs)
-        for failure in filter(None, await asyncio.gather(*indexing, return_exceptions=True)):
-            raise failure
+        await finish_all(_index(api, job, nodes, say) for job in jobs)
 
 
 async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say) -> None:
@@ -50,9 +48,8 @@ async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say)
     if (indices, left) == (book["indices"], book["left"]):
         return
     theirs = {key: value for key, value in items.items() if key not in book["indices"]}
-    ours = {node: str(index) for node, index in indices.items()} | {
-        _BOOK: json.dumps({"indices": indices, "left": left})
-    }
+    ours = {node: str(index) for node, index in indices.items()}
+    ours[_BOOK] = json.dumps({"indices": indices, "left": left})
     if await variables.put(path, theirs | ours, version):
         for node in indices.keys() - book["indices"].keys():
             say(f"{job['ID']}: {nodes[node]['Name']} has the index {indices[node]}")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 
 from aiohttp import web
 from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, generate_latest
@@ -87,3 +88,20 @@ async def exposition(request: web.Request) -> web.Response:
         body=generate_latest(registry),
         headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
     )
+
+
+def as_sherpas(context: Context) -> dict[str, object]:
+    """The same, in the shape of Go's in-memory metrics."""
+    gauges, counters = [], []
+    per_event = {"Rate": 0, "Min": 1, "Max": 1, "Mean": 1, "Stddev": 0}
+    for family in collect(context):
+        for sample in family.samples:
+            entry = {"Name": sample.name, "Labels": sample.labels}
+            if family.type == "counter":
+                counters.append(
+                    entry | {"Count": int(sample.value), "Sum": sample.value} | per_event
+                )
+            else:
+                gauges.append(entry | {"Value": sample.value})
+    now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S +0000 UTC")
+    return {"Timestamp": now, "Gauges": gauges, "Points": [], "Counters": counters, "Samples": []}

@@ -21,15 +21,11 @@ def page(path: str, template: str) -> Callable[[Any], Any]:
     def register(values: Callable[[Context, Query], dict[str, Any]]) -> object:
         async def handle(request: web.Request) -> web.Response:
             context = request.app[CONTEXT]
+            query = {**request.query, **request.match_info}
             try:
-                name, status, found = (
-                    template,
-                    200,
-                    values(context, {**request.query, **request.match_info}),
-                )
+                status, html = 200, render(template, context=context, **values(context, query))
             except InputError as error:
-                name, status, found = "missing.html", 404, {"error": str(error)}
-            html = render(name, context=context, **found)
+                status, html = 404, render("missing.html", context=context, error=str(error))
             return web.Response(status=status, text=html, content_type="text/html")
 
         routes.get(path)(handle)
@@ -99,7 +95,6 @@ def scaling(context: Context, query: Query) -> dict[str, Any]:
                 for name, value in each.values
                 if name == signal
             ]
-            lines[f"{signal} %" if signal in ("cpu", "memory") else f"{signal} "] = charts.line(
-                values, start, end
-            )
+            unit = "%" if signal in ("cpu", "memory") else ""
+            lines[f"{signal} {unit}"] = charts.line(values, start, end)
     return {"history": history, "lines": lines, "group": query["group"]}

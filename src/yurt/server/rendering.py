@@ -23,9 +23,8 @@ def _moment(value: datetime | float) -> str:
 def _shown_jobs(run: RunResult) -> list[JobResult]:
     if len(run.jobs) <= MOST_JOBS:
         return run.jobs
-    return sorted(run.jobs, key=lambda job: job.status not in ("failed", "paused", "running"))[
-        :MOST_JOBS
-    ]
+    notable = ("failed", "paused", "running")
+    return sorted(run.jobs, key=lambda job: job.status not in notable)[:MOST_JOBS]
 
 
 _TEMPLATES = jinja2.Environment(
@@ -39,7 +38,7 @@ _TEMPLATES.filters |= {
     "size": lambda value: "?" if value is None else format_size(value),
     "duration": lambda value: "?" if value is None else format_duration(value),
     "moment": _moment,
-    "tail": lambda attempt: logs.tail(attempt, REPORTED_LOG_BYTES),
+    "tail": lambda attempt: logs.tail(attempt.log, REPORTED_LOG_BYTES),
 }
 
 

@@ -5,8 +5,6 @@ import os
 import signal
 import socket
 import ssl
-import time
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +22,8 @@ from yurt.errors import InputError, YurtError
 from yurt.jenkins.connect import attended
 from yurt.jenkins.provisioner import Provisioner
 from yurt.pools.fit import refuse_pool_misfits
-from yurt.pools.service import PoolService, keep_doing
+from yurt.pools.loops import Step, every, finish_all, keep_doing
+from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
 from yurt.pools.tender import Tender
 from yurt.runs.clock import SteadyClock
@@ -36,8 +35,6 @@ from yurt.spec.model import Project
 from yurt.store.store import Store
 
 GROUP_SECONDS, POOL_SECONDS, SYSTEM_JOB_SECONDS, CLOCK_SECONDS = 60.0, 10.0, 2.0, 2.0
-
-Step = Callable[[], Awaitable[float]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +70,9 @@ async def serve(
         prometheus = Prometheus(options.scaler.prometheus)
         stack.push_async_callback(prometheus.close)
         url = _url(bool(tls), options.host, listener.getsockname()[1])
-        everywhere = options.host in ("0.0.0.0", "::")
-        address = options.advertise or (
-            _url(bool(tls), socket.getfqdn(), options.port) if everywhere else url
-        )
+        address = options.advertise or url
+        if not options.advertise and options.host in ("0.0.0.0", "::"):
+            address = _url(bool(tls), socket.getfqdn(), options.port)
         context = Context(
             store=store,
             pools=pools,
@@ -84,12 +80,11 @@ async def serve(
             options=options.scaler,
             address=address,
         )
+        interval = options.scaler.interval or POOL_SECONDS
         steps = [
-            _every(
-                options.scaler.interval or POOL_SECONDS, partial(_scale_pools, context, prometheus)
-            )
+            every(interval, partial(_scale_pools, context, prometheus)),
+            every(CLOCK_SECONDS, partial(_watch_clock, SteadyClock(), say)),
         ]
-        steps.append(_every(CLOCK_SECONDS, partial(_watch_clock, SteadyClock(), say)))
         if options.engine.engine == "nomad":
             steps += await _nomad_steps(stack, context, prometheus, url, say)
         if controller := await stack.enter_async_context(attended(pools.tender)):
@@ -130,16 +125,15 @@ async def _nomad_steps(
             await asyncio.wait_for(scaler.leadership.resign(), 3)
 
     stack.push_async_callback(resign)
-    steps: list[Step] = [
-        scaler.leadership.step,
-        *([scaler.meta.step] if options.source == "meta" else []),
-    ]
+    steps: list[Step] = [scaler.leadership.step]
+    if options.source == "meta":
+        steps.append(scaler.meta.step)
     for step in steps:  # So that the first request already finds a leader and its policies.
         with suppress(YurtError):
             await step()
     if options.autoscale:
-        steps.append(_every(options.interval or GROUP_SECONDS, scaler.evaluate))
-    return [*steps, _every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say))]
+        steps.append(every(options.interval or GROUP_SECONDS, scaler.evaluate))
+    return [*steps, every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say))]
 
 
 async def _watch_clock(clock: SteadyClock, say: Say) -> None:
@@ -158,20 +152,9 @@ async def _scale_pools(context: Context, prometheus: Prometheus) -> None:
         for name, pool in tender.project.pools.items()
         if pool.scale or name in context.journal.latest
     ]
-    scalings = (
+    await finish_all(
         scale_pool(tender, name, prometheus, context.journal, dry_run=dry_run) for name in names
     )
-    for failure in filter(None, await asyncio.gather(*scalings, return_exceptions=True)):
-        raise failure
-
-
-def _every(seconds: float, action: Callable[[], Awaitable[None]]) -> Step:
-    async def step() -> float:
-        began = time.monotonic()
-        await action()
-        return max(0.1, seconds - (time.monotonic() - began))
-
-    return step
 
 
 def _application(context: Context, options: ServerOptions) -> web.Application:

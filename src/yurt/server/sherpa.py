@@ -3,7 +3,6 @@
 import json
 import uuid
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import wraps
 from typing import Any
 
@@ -65,10 +64,8 @@ async def list_policies(request: web.Request, scaler: Scaler) -> web.Response:
 @routes.get("/v1/policy/{job}/{group}")
 @on_the_leader
 async def read_policy(request: web.Request, scaler: Scaler) -> web.Response:
-    groups, group = (
-        _job_json(scaler.policies.get(request.match_info["job"], {})),
-        request.match_info.get("group"),
-    )
+    groups = _job_json(scaler.policies.get(request.match_info["job"], {}))
+    group = request.match_info.get("group")
     if found := groups if group is None else groups.get(group):
         return json_response(found)
     raise web.HTTPNotFound
@@ -133,12 +130,9 @@ def _events_json(scalings: list[Scaling]) -> dict[str, Any]:
 @routes.get("/v1/scale/status")
 @on_the_leader
 async def list_events(request: web.Request, scaler: Scaler) -> web.Response:
-    only_latest = request.query.get("latest") == "true"
-    return json_response(
-        _events_json(
-            list(scaler.latest.values.values()) if only_latest else request.app[CONTEXT].scalings()
-        )
-    )
+    if request.query.get("latest") == "true":
+        return json_response(_events_json(list(scaler.latest.values.values())))
+    return json_response(_events_json(request.app[CONTEXT].scalings()))
 
 
 @routes.get("/v1/scale/status/{id}")
@@ -192,32 +186,4 @@ async def leader(request: web.Request) -> web.Response:
 async def system_metrics(request: web.Request) -> web.Response:
     if request.query.get("format") == "prometheus":
         return await metrics.exposition(request)
-    gauges, counters = [], []
-    for family in metrics.collect(request.app[CONTEXT]):
-        for sample in family.samples:
-            entry = {"Name": sample.name, "Labels": sample.labels}
-            if family.type == "counter":
-                counters.append(
-                    entry
-                    | {
-                        "Count": int(sample.value),
-                        "Sum": sample.value,
-                        "Rate": 0,
-                        "Min": 1,
-                        "Max": 1,
-                        "Mean": 1,
-                        "Stddev": 0,
-                    }
-                )
-            else:
-                gauges.append(entry | {"Value": sample.value})
-    timestamp = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S +0000 UTC")
-    return json_response(
-        {
-            "Timestamp": timestamp,
-            "Gauges": gauges,
-            "Points": [],
-            "Counters": counters,
-            "Samples": [],
-        }
-    )
+    return json_response(metrics.as_sherpas(request.app[CONTEXT]))

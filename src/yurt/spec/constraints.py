@@ -94,10 +94,8 @@ def _version_meets(version: str, clause: str) -> bool:
         return False
     actual, wanted = ([int(part) for part in match[2].split(".")] for match in (have, want))
     fixed = len(wanted) - 1  # ~> lets only the last given part rise.
-    actual, wanted = (
-        actual + [0] * (len(wanted) - len(actual)),
-        wanted + [0] * (len(actual) - len(wanted)),
-    )
+    length = max(len(actual), len(wanted))
+    actual, wanted = (parts + [0] * (length - len(parts)) for parts in (actual, wanted))
     if want[1] == "~>":
         return actual >= wanted and actual[:fixed] == wanted[:fixed]
     if want[1] in _ORDERINGS:

@@ -104,16 +104,14 @@ _FILES = record(
 
 def _read_files(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     patterns = _FILES.read(scope, node, label)
-    found, unwanted = (
-        matches(scope.workspace, patterns.get(key, ())) for key in ("glob", "exclude")
-    )
-    if "glob" in patterns and not found - unwanted:
-        raise ValueError(
-            f"no file matches {', '.join(patterns['glob'])}, so the job would never run"
-        )
-    if odd := [path for path in found - unwanted if not path.isprintable()]:
+    found = matches(scope.workspace, patterns.get("glob", ()))
+    found -= matches(scope.workspace, patterns.get("exclude", ()))
+    if "glob" in patterns and not found:
+        wanted = ", ".join(patterns["glob"])
+        raise ValueError(f"no file matches {wanted}, so the job would never run")
+    if odd := [path for path in found if not path.isprintable()]:
         raise ValueError(f"{odd[0]!r} cannot name a job; rename or exclude it")
-    return tuple(sorted(found - unwanted))
+    return tuple(sorted(found))
 
 
 def _read_axis(scope: Scope, node: Node, label: str) -> tuple[str, ...]:

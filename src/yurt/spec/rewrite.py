@@ -96,9 +96,8 @@ def _check_only_these_change(project: Project, before: str, after: str, jobs: li
         return
     assert project.file
     try:
-        old, new = (
-            parse_project(text, project.file, project.overrides) for text in (before, after)
-        )
+        old = parse_project(before, project.file, project.overrides)
+        new = parse_project(after, project.file, project.overrides)
     except InputError as error:
         raise ValueError(f"the advised size would make the file invalid ({error})") from None
     if old.pools != new.pools:
@@ -106,13 +105,13 @@ def _check_only_these_change(project: Project, before: str, after: str, jobs: li
     sharing = {job.name for job in jobs}
     for name, job in old.jobs.items():
         other = new.jobs.get(name)
-        same = other and (job.command, job.env, job.worker.env) == (
-            other.command,
-            other.env,
-            other.worker.env,
-        )
-        if not other or not same or (name not in sharing and job.worker != other.worker):
+        is_same = other and _what_runs(job) == _what_runs(other)
+        if not (other and is_same) or (name not in sharing and job.worker != other.worker):
             raise ValueError(f"an alias also uses this value for something else in {name}")
+
+
+def _what_runs(job: Job) -> object:
+    return job.command, job.env, job.worker.env
 
 
 def _replace_file(path: Path, content: bytes) -> None:

@@ -1,9 +1,10 @@
-"""Reading the end of an attempt's log."""
+"""Reading logs, which may be of any size and hold any bytes."""
 
 import os
 import re
-
-from yurt.store.results import AttemptResult
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
 
 _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)"
@@ -16,14 +17,28 @@ def harmless(text: str) -> str:
     return _ESCAPES.sub("", text)
 
 
-def tail(attempt: AttemptResult, most_bytes: int) -> tuple[list[str], bool]:
+def tail(path: Path | str | None, most_bytes: int) -> tuple[list[str], bool]:
     """The last lines, and whether they are all of it."""
     try:
-        with open(attempt.log or "", "rb") as log:
+        with open(path or "", "rb") as log:
             skipped = log.seek(max(0, log.seek(0, os.SEEK_END) - most_bytes))
-            text = log.read(most_bytes).decode(errors="replace").rstrip()
+            return lines_of(log.read(most_bytes)), not skipped
     except OSError:
         return [], True
+
+
+def lines_of(output: bytes) -> list[str]:
+    text = output.decode(errors="replace").rstrip()
     # A progress bar rewrites its line, and only the last state is worth showing.
-    lines = [harmless(line.rstrip().rpartition("\r")[2]) for line in text.split("\n")]
-    return lines if text else [], not skipped
+    return [harmless(line.rstrip().rpartition("\r")[2]) for line in text.split("\n") if text]
+
+
+def copy(path: Path | str | None, position: int, destination: BinaryIO) -> int:
+    """Pass on what is there from that position. Gives the position to go on from."""
+    with suppress(FileNotFoundError), open(path or "", "rb") as log:
+        log.seek(position)
+        while chunk := log.read(1 << 16):
+            destination.write(chunk)
+        destination.flush()
+        return log.tell()
+    return position

@@ -1,13 +1,12 @@
-import shutil
 import sys
 import time
-from contextlib import suppress
 
 import click
 
 from yurt.cli import options, terminal
 from yurt.errors import InputError, suggest
 from yurt.spec.states import Status
+from yurt.store import logs
 from yurt.store.results import JobResult
 from yurt.store.store import Store
 
@@ -43,7 +42,7 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
             is_live = is_live and state.status in (Status.PENDING, Status.RUNNING)
             if number <= len(state.attempts):
                 current = state.attempts[number - 1]
-                position = _copy(current.log or "", position)
+                position = logs.copy(current.log, position, sys.stdout.buffer)
                 if not follow or (current.outcome and attempt):
                     return
                 if number < len(state.attempts):
@@ -67,12 +66,3 @@ def _job(store: Store, run: str, name: str) -> JobResult:
     if members := [each for each in names if each.startswith(f"{name}[")]:
         raise InputError(f"{name} is a matrix; name one of its jobs, such as '{members[0]}'")
     raise InputError(f"run {run} has no job '{name}'; {suggest(name, names)}")
-
-
-def _copy(path: str, position: int) -> int:
-    with suppress(FileNotFoundError), open(path, "rb") as log:
-        log.seek(position)
-        shutil.copyfileobj(log, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
-        return log.tell()
-    return position

@@ -1,8 +1,7 @@
 import asyncio
-import shutil
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -19,6 +18,7 @@ from yurt.runs.session import connected
 from yurt.spec.load import bare_project, load
 from yurt.spec.model import Project
 from yurt.spec.units import format_duration, parse_member_count
+from yurt.store.logs import copy as copy_log
 from yurt.store.store import Store
 
 Action = Callable[..., Awaitable[int]]
@@ -184,20 +184,15 @@ async def logs(tender: Tender, name: str, index: int | None, follow: bool) -> in
     if not roster or index >= len(roster.slots):
         operations.with_needs(tender.project, [name])
         raise InputError(f"{name}-{index} has never run")
-    positions: dict[str, int] = {}
+    kept_position, live_positions = 0, dict[str, int]()
     while roster and index < len(roster.slots):
         # Once a generation has been followed live, its stored end would only repeat it.
-        if not any(positions.get(key) for key in positions.keys() - {""}):
-            with (
-                suppress(FileNotFoundError),
-                tender.members.log_file(roster.token, index).open("rb") as log,
-            ):
-                log.seek(positions.get("", 0))
-                shutil.copyfileobj(log, sys.stdout.buffer)
-                positions[""] = log.tell()
+        if not live_positions:
+            kept = tender.members.log_file(roster.token, index)
+            kept_position = copy_log(kept, kept_position, sys.stdout.buffer)
         worker = roster.worker_id(roster.slots[index])
-        while data := await tender.members.fetch_log(worker, positions.get(worker, 0)):
-            positions[worker] = positions.get(worker, 0) + sys.stdout.buffer.write(data)
+        while data := await tender.members.fetch_log(worker, live_positions.get(worker, 0)):
+            live_positions[worker] = live_positions.get(worker, 0) + sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
         if not follow:
             break

@@ -14,6 +14,7 @@ from yurt.cli import options, terminal
 from yurt.engines.base import Say
 from yurt.errors import InputError
 from yurt.server.serve import ServerOptions, serve
+from yurt.spec.addresses import base_url
 from yurt.spec.load import load
 from yurt.spec.locate import nearest_file
 from yurt.spec.model import Project
@@ -140,15 +141,13 @@ def _server_options(flags: dict[str, Any]) -> ServerOptions:
         raise InputError("--tls-cert-path and --tls-cert-key-path go together")
     port = 8000 if flags["bind_port"] is None else flags["bind_port"]
     host, port = flags["listen"] or (flags["bind_addr"] or "127.0.0.1", port)
-    advertise = (flags["cluster_advertise_addr"] or "").rstrip("/")
-    if advertise and "://" not in advertise:
-        advertise = f"{'https' if all(pair) else 'http'}://{advertise}"
+    advertise = flags["cluster_advertise_addr"]
     return ServerOptions(
         host=host,
         port=port,
         engine=options.engine_options(**{name: flags[name] for name in options.ENGINE_FLAGS}),
         scaler=_scaler_options(flags),
-        advertise=advertise or None,
+        advertise=base_url(advertise, "https" if all(pair) else "http") if advertise else None,
         token=flags["token"] or None,
         anonymous=flags["allow_anonymous"],
         host_names=flags["allow_host"],

@@ -150,9 +150,8 @@ class Container(Supervised):
         return await self._runtime.ask("container", "inspect", "--format", template, self.worker.id)
 
     async def _check_that_it_ran(self) -> None:
-        status, _, error = (await self._inspect("{{.State.Status}} {{.State.Error}}")).partition(
-            " "
-        )
+        state = await self._inspect("{{.State.Status}} {{.State.Error}}")
+        status, _, error = state.partition(" ")
         if status in ("exited", "stopped") and not error and not self._is_wrapped:
             return
         reason = error or reason_in(read(str(self._box / "errors")))

@@ -96,10 +96,8 @@ class LocalEngine(Engine):
                 actual = self._attributes[constraint.attribute]
                 return f"it asks for {constraint}, and this machine has {actual}"
         if (spec.declared or 0) > self.capacity.memory:
-            sizes = format_size(spec.declared or 0), format_size(self.capacity.memory)
-            return "it asks for {} of memory, and the capacity is {} (--capacity-memory)".format(
-                *sizes
-            )
+            wanted, have = format_size(spec.declared or 0), format_size(self.capacity.memory)
+            return f"it asks for {wanted} of memory, and the capacity is {have} (--capacity-memory)"
         if spec.cpu > self.capacity.cpu:
             have = f"{self.capacity.cpu:g} (--capacity-cpu)"
             return f"it asks for {spec.cpu:g} CPU, and the capacity is {have}"

@@ -126,13 +126,7 @@ class LocalMembers(Members):
                 worker, self._options, member.ready, member.ports, folder, seat.home, locks
             )
             (folder / "order").write_bytes(msgspec.msgpack.encode(order, enc_hook=str))
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "yurt.engines.local.warden",
-                str(folder / "order"),
-            ]
+            command = [sys.executable, "-P", "-m", "yurt.engines.local.warden", f"{folder}/order"]
             self._wardens.append(
                 subprocess.Popen(
                     [*_own_scope(), *command],
@@ -160,12 +154,8 @@ class LocalMembers(Members):
         shutil.rmtree(self._folder_of(worker_id), ignore_errors=True)
 
     async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
-        shutil.rmtree(self.folder / token, ignore_errors=True)
-        return (
-            [f"{self.folder / token} could not be deleted"]
-            if (self.folder / token).exists()
-            else []
-        )
+        shutil.rmtree(root := self.folder / token, ignore_errors=True)
+        return [f"{root} could not be deleted"] if root.exists() else []
 
     def _folder_of(self, worker_id: str) -> Path:
         return self.folder / worker_id.rsplit("-", 2)[0] / "members" / worker_id
@@ -223,13 +213,7 @@ def _own_scope() -> list[str]:
     """Under systemd, a prefix that takes a process out of the service, which would end it too."""
     if "INVOCATION_ID" not in os.environ or not shutil.which("systemd-run"):
         return []
-    prefix = [
-        "systemd-run",
-        *(["--user"] if os.geteuid() else []),
-        "--scope",
-        "--quiet",
-        "--collect",
-    ]
-    prefix.append("--property=Delegate=yes")
+    prefix = ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes"]
+    prefix += ["--user"] if os.geteuid() else []
     works = subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
     return prefix if works else []

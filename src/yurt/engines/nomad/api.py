@@ -16,6 +16,7 @@ import msgspec
 from yarl import URL
 
 from yurt.engines.base import Say
+from yurt.engines.nomad.tls import tls_context
 from yurt.errors import YurtError
 
 CONNECTIONS = 40  # Nomad turns away the 101st from one address, and there may be two of us.
@@ -56,9 +57,8 @@ class Api:
     def __init__(self, say: Say = lambda _: None, env: Mapping[str, str] = os.environ) -> None:
         self.address = env.get("NOMAD_ADDR") or "http://127.0.0.1:4646"
         self.namespace = env.get("NOMAD_NAMESPACE") or "default"
-        self.patience = (
-            0.0  # Raised once Nomad has answered, so that a wrong address fails at once.
-        )
+        # Raised once Nomad has answered, so that a wrong address fails at once.
+        self.patience = 0.0
         self._say = say
         self._is_down = False
         self._query = {"namespace": self.namespace}
@@ -71,15 +71,13 @@ class Api:
         connector: aiohttp.BaseConnector
         self._tls: dict[str, Any] = {}
         if scheme == "unix":
-            self._base, connector = (
-                URL("http://localhost"),
-                aiohttp.UnixConnector(rest, limit=CONNECTIONS),
-            )
+            self._base = URL("http://localhost")
+            connector = aiohttp.UnixConnector(rest, limit=CONNECTIONS)
         else:
             self._base = _parse_address(self.address)
             if scheme == "https":
                 self._tls = {
-                    "ssl": _tls_context(env),
+                    "ssl": tls_context(env),
                     "server_hostname": env.get("NOMAD_TLS_SERVER_NAME") or None,
                 }
             connector = aiohttp.TCPConnector(limit=CONNECTIONS)
@@ -185,9 +183,8 @@ class Api:
                 return result
 
     def _url(self, path: str, query: dict[str, str]) -> URL:
-        return self._base.with_path(
-            self._base.raw_path.rstrip("/") + path, encoded=True
-        ).with_query(self._query | query)
+        url = self._base.with_path(self._base.raw_path.rstrip("/") + path, encoded=True)
+        return url.with_query(self._query | query)
 
     @asynccontextmanager
     async def _translated(self) -> AsyncIterator[None]:
@@ -203,16 +200,18 @@ class Api:
                 ) from None
             raise Unreachable(f"Nomad at {shown} answers {error.status} to exec") from None
         except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
-            cause = getattr(error, "os_error", None) or error
-            is_plain = (
-                isinstance(cause, OSError)
-                and not isinstance(cause, ssl.SSLError)
-                and (cause.errno or 0) > 0
-            )
-            reason = (
-                os.strerror(getattr(cause, "errno", 0)) if is_plain else str(cause) or "timed out"
-            )
+            reason = _reason(getattr(error, "os_error", None) or error)
             raise Unreachable(f"cannot reach Nomad at {shown} (NOMAD_ADDR): {reason}") from None
+
+
+def _reason(error: BaseException) -> str:
+    if (
+        isinstance(error, OSError)
+        and not isinstance(error, ssl.SSLError)
+        and (error.errno or 0) > 0
+    ):
+        return os.strerror(error.errno or 0)
+    return str(error) or "timed out"
 
 
 async def _feed(
@@ -238,9 +237,8 @@ async def _collect(socket: aiohttp.ClientWebSocketResponse[Any]) -> tuple[int, s
         for name in ("stdout", "stderr"):
             output = (output + base64.b64decode(frame.get(name, {}).get("data", "")))[-4000:]
         if frame.get("exited"):
-            return frame.get("result", {}).get("exit_code", 0), output.decode(
-                errors="replace"
-            ).strip()
+            status = frame.get("result", {}).get("exit_code", 0)
+            return status, output.decode(errors="replace").strip()
     reason = str(message.extra or "the connection was closed")
     if "permission denied" in reason.lower():
         raise NomadError(403, "Permission denied", "exec")
@@ -252,28 +250,3 @@ def _parse_address(address: str) -> URL:
         if (url := URL(address)).scheme in ("http", "https") and url.host:
             return url
     raise YurtError(f"NOMAD_ADDR is '{address}'; write it like http://127.0.0.1:4646")
-
-
-def _tls_context(env: Mapping[str, str]) -> ssl.SSLContext:
-    variable = "NOMAD_CACERT" if env.get("NOMAD_CACERT") else "NOMAD_CAPATH"
-    try:
-        if not (trusted := env.get(variable)):
-            context = ssl.create_default_context()
-        else:
-            # Nomad reads every file in the folder, where OpenSSL would want hashed names.
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            is_folder = variable == "NOMAD_CAPATH"
-            for file in (
-                [each.path for each in os.scandir(trusted) if each.is_file()]
-                if is_folder
-                else [trusted]
-            ):
-                context.load_verify_locations(file)
-        variable = "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
-        if certificate := env.get("NOMAD_CLIENT_CERT"):
-            context.load_cert_chain(certificate, env.get("NOMAD_CLIENT_KEY"))
-    except OSError as error:
-        raise YurtError(f"cannot use {variable}: {error.strerror or error}") from None
-    if env.get("NOMAD_SKIP_VERIFY", "").lower() in ("1", "t", "true"):
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context

@@ -101,15 +101,7 @@ class Cluster(Struct, frozen=True):
 
     def place(self, spec: WorkerSpec) -> Placement:
         nodes = self.matching(spec)
-        drivers = (
-            ["docker"]
-            if spec.image
-            else ["raw_exec"]
-            if spec.has_override or not spec.transfer
-            else ["raw_exec", "exec"]
-        )
-        if chosen := _overridden_driver(spec):
-            drivers = [chosen]
+        drivers = _drivers_for(spec)
         offers = [
             Placement(name, [node for node in nodes if name in node.drivers]) for name in drivers
         ]
@@ -146,8 +138,11 @@ def node_pool(spec: WorkerSpec) -> str:
     return str(spec.nomad.get("NodePool") or ("all" if names_one else "default"))
 
 
-def _overridden_driver(spec: WorkerSpec) -> str | None:
+def _drivers_for(spec: WorkerSpec) -> list[str]:
+    """The best first."""
     match spec.nomad:
-        case {"TaskGroups": [{"Tasks": [{"Driver": str(driver)}, *_]}, *_]}:
-            return driver
-    return None
+        case {"TaskGroups": [{"Tasks": [{"Driver": str(driver)}, *_]}, *_]} if driver:
+            return [driver]
+    if spec.image:
+        return ["docker"]
+    return ["raw_exec"] if spec.has_override or not spec.transfer else ["raw_exec", "exec"]

@@ -173,12 +173,10 @@ class NomadEngine(Engine):
                 continue
             pause = min(2 * pause, LONGEST_LOOK)
             if task.allocation:
-                if (latest := evidence.events(task.allocation)[-1:]) and latest[0][
-                    "Type"
-                ] == "Driver":
-                    waiting(
-                        f"waits on {task.allocation['NodeName']}: {latest[0]['DisplayMessage']}"
-                    )
+                for latest in evidence.events(task.allocation)[-1:]:
+                    if latest["Type"] == "Driver":
+                        node = task.allocation["NodeName"]
+                        waiting(f"waits on {node}: {latest['DisplayMessage']}")
             elif (job := await self.api.get(f"/v1/job/{task.job_id}")) is None or job["Stop"]:
                 task.exists = False
             elif reason := evidence.why_unplaced(

@@ -26,11 +26,8 @@ def place(worker: Worker, archive: IO[bytes], sent: Collection[str]) -> None:
         new = staging / "new"
         tops, folders = _extract(archive, worker.outputs, new)
         for top in tops:
-            if (
-                not (worker.workspace / top)
-                .parent.resolve()
-                .is_relative_to(worker.workspace.resolve())
-            ):
+            parent = (worker.workspace / top).parent.resolve()
+            if not parent.is_relative_to(worker.workspace.resolve()):
                 raise BadArchive(f"{top} lies behind a link that leads out of the workspace")
             _keep_siblings_files(worker, top, new, sent)
         for number, top in enumerate(tops):

@@ -24,12 +24,11 @@ async def stats_of(api: Api, allocation: str) -> Stats | str:
     """Or why that is not known."""
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            usage = (await api.send_once("GET", f"/v1/client/allocation/{allocation}/stats"))[
-                "ResourceUsage"
-            ]
+            reply = await api.send_once("GET", f"/v1/client/allocation/{allocation}/stats")
     except (YurtError, TimeoutError) as error:
         return f"no statistics for the allocation {allocation[:8]} ({str(error) or 'timed out'})"
-    cpu, memory = (usage or {}).get("CpuStats") or {}, (usage or {}).get("MemoryStats") or {}
+    usage = reply["ResourceUsage"] or {}
+    cpu, memory = usage.get("CpuStats") or {}, usage.get("MemoryStats") or {}
     # On cgroup v2 some drivers give no RSS.
     if not (size := memory.get("RSS") or memory.get("Usage")):
         return _ALL_ZERO
