@@ -81,3 +81,10 @@ def test_what_a_release_stored_opens_whole(work, fixture):
         slot.generation for slot in msgspec.json.decode(roster.read_bytes(), type=Roster).slots
     ] == [1, 1]
     assert work.yurt("pool", "status", "zk").stdout == "zk is down\n"
+
+    with closing(sqlite3.connect(work.state / database.FILE_NAME)) as db, db:
+        db.execute(
+            "UPDATE runs SET workspace = ?, file = ?", (str(work.path), str(work / "yurt.yaml"))
+        )
+    resumed = work.run("--resume")
+    assert [len(resumed.outcomes(job)) for job in resumed.jobs] == [2, 1, 1, 4]
