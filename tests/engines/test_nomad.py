@@ -287,6 +287,30 @@ def test_a_server_restart_loses_and_repeats_nothing(cluster, work):
     assert len(work.lines("trail")) == 4
 
 
+def test_an_outage_that_outlasts_yurts_patience_loses_and_repeats_nothing(cluster, work):
+    work.jobs(a={"run": traced(f"{GO}; echo done")}, b={"needs": "a", "run": traced()})
+    impatient = (
+        "import yurt.engines.nomad.engine as e, yurt.cli.main as m; e.OUTAGE_SECONDS = 1; m.main()"
+    )
+    command = [*work.prefix, sys.executable, "-c", impatient, "run"]
+    running = subprocess.Popen(
+        command, cwd=work.path, env=work.env, stderr=subprocess.PIPE, text=True
+    )
+    work.read("trail")
+    cluster.kill("server")
+    failed = work.finish(running)
+    cluster.start_server()
+    assert failed.returncode == 3
+    assert failed.stderr.splitlines()[-2:] == [
+        "yurt: cannot reach Nomad at http://127.0.0.1:4646 (NOMAD_ADDR): Connection refused",
+        "run 1 is kept so far; resume with: yurt run --resume",
+    ]
+    (work / "go").touch()
+    result = work.run("--resume")
+    assert (result.outcomes("a"), result.log("a")) == (["ok"], "done\n")
+    assert work.lines("trail") == ["a 1", "b 1"]
+
+
 def test_a_lost_node_gives_a_retry_and_its_results_are_never_used(cluster, work):
     script = f'echo $NOMAD_ALLOC_ID >"$HERE/alloc"; [ $YURT_ATTEMPT = 2 ] || {GO}; echo $YURT_ATTEMPT >out'
     work.jobs(a={"outputs": ["out"], "run": traced(script)})

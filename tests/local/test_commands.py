@@ -2,13 +2,13 @@ import json
 import os
 import pty
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
 import yurt
 from tests.rigs.needs import until
-from tests.rigs.workspace import await_file, hog, spike
+from tests.rigs.workspace import Workspace, await_file, hog, spike
 
 
 def test_a_newcomers_first_minute(work):
@@ -109,6 +109,16 @@ def test_a_terminal_shows_memory_against_the_limit(work):
     os.close(ours)
     assert b"0 of 1 done, 1 running" in screen
     assert running.wait() == 0
+
+
+def test_spaces_quotes_and_accents_in_every_path(tmp_path):
+    with closing(Workspace(tmp_path / "it's my é", "a $b")) as work:
+        work.jobs(**{"naïve job": {"run": 'pwd; echo 7 >"$YURT_CODE_FILE"'}})
+        result = work.run()
+        assert (result.log("naïve job"), result.each("naïve job", "app_code")) == (
+            f"{work.path}\n",
+            [7],
+        )
 
 
 def test_fail_fast(work):

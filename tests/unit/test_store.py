@@ -84,7 +84,8 @@ def test_what_a_release_stored_opens_whole(work, fixture):
 
     with closing(sqlite3.connect(work.state / database.FILE_NAME)) as db, db:
         db.execute(
-            "UPDATE runs SET workspace = ?, file = ?", (str(work.path), str(work / "yurt.yaml"))
+            "UPDATE runs SET workspace = ?, file = ? WHERE id = 1",
+            (str(work.path), str(work / "yurt.yaml")),
         )
     resumed = work.run("--resume")
     assert [len(resumed.outcomes(job)) for job in resumed.jobs] == [2, 1, 1, 4]
