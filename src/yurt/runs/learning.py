@@ -49,15 +49,12 @@ class Learning:
         return [name for name in self._sizes.names(self._project) if name and _FAMILY not in name]
 
     def expected_seconds(self, job: Job) -> float:
-        history = self.history(job)
-        if history.is_blank:
+        history = self.stored(job.name)
+        if not history or history.is_blank or history.declared != job.worker.declared:
             self._unseen.add(job.name)
+            return UNKNOWN_SECONDS
         # Below a second, differences are noise, and the order of the file should hold.
-        return (
-            max(UNKNOWN_SECONDS, round(history.samples[-1].seconds))
-            if history.samples
-            else UNKNOWN_SECONDS
-        )
+        return max([UNKNOWN_SECONDS, *(round(each.seconds) for each in history.samples[-1:])])
 
     def starting_size(self, job: Job, input_bytes: int | None) -> int:
         """From the job's own history, or else its siblings', or else the project's other jobs'."""
