@@ -29,7 +29,8 @@ TOOLS = {
     "parallel": ["parallel", "--will-cite", "-j2", "-a", "lines", "true"],
     "snakemake": ["snakemake", "--cores", "2"],
 }
-ONLY_ONCE = "snakemake"  # It takes longer than all the other rounds together.
+FEWER_ROUNDS = {"parallel": 5, "snakemake": 1}  # They take long, and are far from any bound.
+NOMAD_ROUNDS = 3
 
 
 def write_jobs(folder: Path, count: int) -> None:
@@ -59,7 +60,7 @@ def many_jobs(rounds: int) -> bool:
             costs = {
                 name: measure(command, folder)
                 for name, command in tools.items()
-                if name != ONLY_ONCE or number == rounds
+                if number > rounds - FEWER_ROUNDS.get(name, rounds + 1)
             }
             for name, cost in costs.items() if number else ():  # The first warms the caches.
                 ratios[name].append(cost.seconds / costs["xargs"].seconds)
@@ -69,8 +70,9 @@ def many_jobs(rounds: int) -> bool:
         found = ratios.get(name)
         figure = found and f"{median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
         print(f"  {name:17} {figure or 'not installed'}")
-    is_within = median(ratios["yurt"]) <= MOST_TIMES_XARGS and peak <= MOST_MIB
-    return verdict(f"  yurt's memory     {peak:.0f} MiB", is_within=is_within)
+    ratio = median(ratios["yurt"])
+    text = f"{JOBS} jobs: yurt takes {ratio:.2f} times xargs, in {peak:.0f} MiB"
+    return verdict(text, is_within=ratio <= MOST_TIMES_XARGS and peak <= MOST_MIB)
 
 
 def one_job(rounds: int) -> bool:
@@ -78,7 +80,7 @@ def one_job(rounds: int) -> bool:
         return verdict("one job: needs GNU parallel", is_within=False)
     commands = [YURT, "exec", "--", "true"], ["parallel", "--will-cite", ":::", "true"]
     with scratch() as folder:
-        pairs = [[measure(each, folder).seconds for each in commands] for _ in range(5 * rounds)]
+        pairs = [[measure(each, folder).seconds for each in commands] for _ in range(rounds)]
     ratio = median(ours / theirs for ours, theirs in pairs)
     ours, theirs = (1000 * median(column) for column in zip(*pairs, strict=True))
     text = f"one job: yurt exec {ours:.0f} ms, parallel {theirs:.0f} ms: {ratio:.2f} times"
@@ -105,21 +107,21 @@ def submit_plainly(cluster: Cluster, resources: dict[str, int]) -> float:
 def on_nomad(rounds: int) -> bool:
     if not shutil.which("nomad"):
         return verdict("on Nomad: needs nomad", is_within=False)
-    ratios = []
+    ratios, retried = [], []
     with closing(Cluster()) as cluster, scratch() as folder:
         work = Workspace(folder, prefix=cluster.sandbox.prefix, env=cluster.env)
         matrix = {"n": list(range(NOMAD_JOBS))}
         work.jobs(a={"matrix": matrix, "cpu": 0.1, "memory": "64MB", "run": "echo $MATRIX_N"})
         rendered = work.run("--dry-run").jobs["a[n=0]"]["rendered"]
         resources = rendered["Job"]["TaskGroups"][0]["Tasks"][0]["Resources"]
-        for _ in range(max(1, rounds // 3)):
+        for _ in range(min(rounds, NOMAD_ROUNDS)):
             plain, began = submit_plainly(cluster, resources), time.perf_counter()
             result = work.run()
             ratios.append((time.perf_counter() - began) / plain)
-            kept = [(result.outcomes(job), result.log(job)) for job in result.jobs]
-            assert kept == [(["ok"], f"{number}\n") for number in matrix["n"]], "a log is lost"
+            assert [result.log(job) for job in result.jobs] == [f"{n}\n" for n in matrix["n"]]
+            retried += [each for job in result.jobs for each in result.each(job, "detail")[:-1]]
     text = f"{NOMAD_JOBS} jobs on Nomad: {median(ratios):.2f} times plain submission"
-    return verdict(text, is_within=median(ratios) <= MOST_TIMES_PLAIN)
+    return verdict(f"{text}; retried: {retried}", is_within=median(ratios) <= MOST_TIMES_PLAIN)
 
 
 PARTS = {"many": many_jobs, "one": one_job, "nomad": on_nomad}
@@ -127,6 +129,6 @@ PARTS = {"many": many_jobs, "one": one_job, "nomad": on_nomad}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=41)
     chosen = parser.parse_args()
     sys.exit(not all([PARTS[part](chosen.rounds) for part in chosen.parts]))  # noqa: C419

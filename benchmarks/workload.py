@@ -39,7 +39,9 @@ def with_make(example: Path, mib: int, jobs: str) -> None:
         command = ["make", jobs, "-fMakefile", "-fcheck.mk", "REBUILD_TABLES=1", "check"]
         began = time.perf_counter()
         try:
-            done = sandbox.run(*command, cwd=source, env=DEBIAN, check=False, timeout=600)
+            done = sandbox.run(
+                *command, cwd=source, env=DEBIAN, check=False, timeout=600, errors="replace"
+            )
             ending = "failed" if done.returncode else "succeeded"
         except subprocess.TimeoutExpired:
             ending = "was still thrashing"
