@@ -1,4 +1,4 @@
-"""The Nomad task's script, run by itself."""
+"""The Nomad task's script, run by itself with a `sleep` of the test's own."""
 
 import os
 import subprocess
@@ -8,14 +8,26 @@ from tests.rigs.workspace import is_alive
 from yurt.engines.nomad.render import script
 
 
-def test_a_waiting_task_that_is_stopped_leaves_nothing_to_hold_its_room(work):
+def start_wrapper(work, long_sleep):
     (work / "data").mkdir()
-    (work / "sleep").write_text("#!/bin/sh\necho $$ >sleeper; exec /bin/sleep 100\n")
+    (work / "launch").write_text("exit 0")
+    (work / "sleep").write_text(f'#!/bin/sh\n[ "$1" = 2 ] || exec /bin/sleep "$1"\n{long_sleep}\n')
     (work / "sleep").chmod(0o755)
-    env = {"NOMAD_ALLOC_DIR": str(work.path), "PATH": f"{work.path}:{os.defpath}"}
-    command = ["/bin/sh", "-c", script("wrapper.sh"), "yurt", "60", "10", "0", "1"]
-    with subprocess.Popen(command, cwd=work.path, env=env) as wrapper:
+    env = dict.fromkeys(("NOMAD_ALLOC_DIR", "NOMAD_SECRETS_DIR"), str(work.path))
+    # No cgroup has this name, so the script takes none for the job's.
+    env |= {"NOMAD_ALLOC_ID": "no-such-allocation", "PATH": f"{work.path}:{os.defpath}"}
+    command = ["/bin/sh", "-c", script("wrapper.sh"), "yurt", "60", "10", "0", "0"]
+    return subprocess.Popen(command, cwd=work.path, env=env)
+
+
+def test_a_waiting_task_that_is_stopped_leaves_nothing_to_hold_its_room(work):
+    with start_wrapper(work, "echo $$ >sleeper; exec /bin/sleep 100") as wrapper:
         sleeper = int(work.read("sleeper"))
         wrapper.terminate()
     assert wrapper.returncode == 143
     until(lambda: not is_alive(sleeper), "its sleep to end")
+
+
+def test_a_job_that_arrives_just_as_a_wait_ends_is_run(work):
+    assert start_wrapper(work, ": >data/go; exit 1").wait() == 0
+    assert "status=0" in work.lines("data/result")

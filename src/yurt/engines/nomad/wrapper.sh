@@ -24,7 +24,7 @@ await() {
     until [ -e "$box/$1" ]; do
         [ $((waited += 2)) -le "$hold" ] || return
         sleep 2 &
-        wait $! || kill $!
+        wait $! || kill $! || : # It may have ended by itself just now.
     done
 }
 
