@@ -40,7 +40,8 @@ def test_real_load_scales_only_the_middle_group_out_and_idleness_scales_it_in(wo
     until(lambda: work.counts("shop") == [1, 2, 1], "scaling out")
     assert work.ask("POST", "/v1/policy/shop/cron", POLICY).status == 405
     flag.unlink()
-    until(lambda: len(work.ask("GET", "/v1/scale/status").json) == 2, "scaling in")
+    # An event is listed before it is carried out, and completed after.
+    until(lambda: work.ask("GET", "/v1/scale/status").text.count("Completed") == 2, "scaling in")
     assert work.counts("shop") == [1, 1, 1]
     events = sorted(
         (each["shop:render"] for each in work.ask("GET", "/v1/scale/status").json.values()),
