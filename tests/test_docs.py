@@ -25,6 +25,7 @@ def comparable(text):
     return re.sub(" +", " ", text)
 
 
+@pytest.mark.slow
 def test_the_quickstart(work, cgroups):
     page = ROOT / "docs/quickstart.md"
     work.write(*blocks(page, "yaml"))

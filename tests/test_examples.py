@@ -28,12 +28,14 @@ def test_retries(work):
     assert (result.sizes("index"), result.code) == ([100, 150, 200], 0)
 
 
+@pytest.mark.slow
 def test_python(work, cgroups):
     done = work.shell(f"{EXAMPLES}/python/peaks.py {EXAMPLES}/first-run")
     size, _, name = done.stdout.split()[:3]
     assert (done.returncode, name, 300 <= int(size) < 330) == (0, "hog", True)
 
 
+@pytest.mark.slow
 def test_make(work, cgroups):
     need_programs("make")
     work.copy_example("make")

@@ -32,6 +32,7 @@ def test_a_full_disk_gets_a_message_and_loses_nothing(work, sandbox):
 
 
 @pytest.mark.parametrize("how_it_ended", ["true", "kill -9 $PPID"])
+@pytest.mark.slow
 def test_a_read_only_store_can_be_read(work, sandbox, how_it_ended):
     work.prefix = sandbox.prefix
     work.jobs(a={"run": "echo kept"}, b={"needs": "a", "run": how_it_ended})
@@ -46,6 +47,7 @@ def test_a_read_only_store_can_be_read(work, sandbox, how_it_ended):
         assert "check its permissions and free space, or set YURT_STATE_DIR" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_store_that_is_damaged_anywhere_gets_a_message(work, monkeypatch, capsys):
     work.jobs(a={"matrix": {"n": [1, 2]}, "run": "true"}, b={"needs": "a", "run": "false"})
     work.run()
@@ -80,6 +82,7 @@ def test_starting_afresh_leaves_the_old_logs_whole_and_apart(work):
 @pytest.mark.parametrize(
     "command", ["run", "run --json", "show --json", "logs a", "nonsense --json"]
 )
+@pytest.mark.slow
 def test_output_to_a_full_disk(work, command):
     work.jobs(a={"run": "echo kept"})
     work.run()
@@ -105,6 +108,7 @@ def set_clock(work, offset):
 
 
 @pytest.mark.parametrize(("offset", "words"), [("+3h", "forward by 3 h"), ("-3h", "back by 3 h")])
+@pytest.mark.slow
 def test_a_clock_that_jumps_in_a_run(work, offset, words):
     set_clock(work, "+0")
     retry = [{"when": 75, "wait": "0.1s"}]
