@@ -107,7 +107,7 @@ def submit_plainly(cluster: Cluster, resources: dict[str, int]) -> float:
 def on_nomad(rounds: int) -> bool:
     if not shutil.which("nomad"):
         return verdict("on Nomad: needs nomad", is_within=False)
-    ratios, retried = [], []
+    ratios = []
     with closing(Cluster()) as cluster, scratch() as folder:
         work = Workspace(folder, prefix=cluster.sandbox.prefix, env=cluster.env)
         matrix = {"n": list(range(NOMAD_JOBS))}
@@ -118,10 +118,10 @@ def on_nomad(rounds: int) -> bool:
             plain, began = submit_plainly(cluster, resources), time.perf_counter()
             result = work.run()
             ratios.append((time.perf_counter() - began) / plain)
-            assert [result.log(job) for job in result.jobs] == [f"{n}\n" for n in matrix["n"]]
-            retried += [each for job in result.jobs for each in result.each(job, "detail")[:-1]]
+            kept = [(result.outcomes(job), result.log(job)) for job in result.jobs]
+            assert kept == [(["ok"], f"{number}\n") for number in matrix["n"]], result
     text = f"{NOMAD_JOBS} jobs on Nomad: {median(ratios):.2f} times plain submission"
-    return verdict(f"{text}; retried: {retried}", is_within=median(ratios) <= MOST_TIMES_PLAIN)
+    return verdict(text, is_within=median(ratios) <= MOST_TIMES_PLAIN)
 
 
 PARTS = {"many": many_jobs, "one": one_job, "nomad": on_nomad}

@@ -85,7 +85,7 @@ class Learning:
         return bool(self._backlog)
 
     def catch_up(self, at_most_every: float = 0.0) -> None:
-        """A burst of short jobs is learned from in batches, at a third of the cost."""
+        """A burst of short jobs is learned from in batches, which spares most commits a write."""
         if self._backlog and (now := time.monotonic()) - self._caught_up >= at_most_every:
             backlog, self._backlog, self._caught_up = self._backlog, [], now
             for lesson in backlog:

@@ -125,10 +125,13 @@ def store_error(folder: Path, error: sqlite3.Error | OSError) -> YurtError:
 class BadRow(sqlite3.DatabaseError):
     """SQLite keeps no checksums, so damage inside a value shows only when it is decoded."""
 
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(f"a stored value cannot be read ({cause!s:.100})")
+
 
 @contextmanager
 def decoding() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, OverflowError) as error:
-        raise BadRow(f"a stored value cannot be read ({error!s:.100})") from error
+        raise BadRow(error) from error

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -37,8 +38,7 @@ def copy(path: Path | str | None, position: int, destination: BinaryIO) -> int:
     """Pass on what is there from that position. Gives the position to go on from."""
     with suppress(FileNotFoundError), open(path or "", "rb") as log:
         log.seek(position)
-        while chunk := log.read(1 << 16):
-            destination.write(chunk)
+        shutil.copyfileobj(log, destination)
         destination.flush()
         return log.tell()
     return position

@@ -39,6 +39,6 @@ class Store:
     ) -> None:
         self._db.close()
         if isinstance(error, msgspec.DecodeError):  # Of a size, a plan or the ledger.
-            error = database.BadRow(f"a stored value cannot be read ({error})")
+            error = database.BadRow(error)
         if isinstance(error, sqlite3.Error):
             raise database.store_error(self.folder, error) from error

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 
 class Exits:
-    """One poller for all, which costs a job a third of what the event loop's own would."""
+    """One poller for all, which is cheaper than adding each to the event loop's own."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

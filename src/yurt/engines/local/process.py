@@ -104,7 +104,7 @@ class Process(Supervised):
         # The launcher may not have joined yet.
         return [self._pid, *pids] if self._pid and self._pid not in pids else pids
 
-    def is_vacant(self) -> bool:
+    def clear_if_vacant(self) -> bool:
         # The kernel removes only an empty cgroup, which saves listing it first.
         self._is_removed = bool(self.cgroup and self.cgroup.remove_if_empty())
         return self._is_removed

@@ -69,8 +69,8 @@ class Supervised(Running):
     async def release(self, ending: Ending) -> None:
         """Remove what held the job, and add to the ending whatever only that can tell."""
 
-    def is_vacant(self) -> bool:
-        """True only if no process is left. Asked once the evidence has been read."""
+    def clear_if_vacant(self) -> bool:
+        """True if no process is left. It may remove the evidence, so read that first."""
         return False
 
     def kill(self) -> None:
@@ -158,7 +158,7 @@ class Supervised(Running):
         if self._timer:
             self._timer.cancel()
         ending = self._judge(result)
-        if not self.is_vacant():
+        if not self.clear_if_vacant():
             await self._end_stragglers(at_once=ending.outcome in (Outcome.OOM, Outcome.EVICTED))
         if os.access(self._code_file, os.F_OK):
             ending.app_code = read_app_code(read(self._code_file))
