@@ -38,7 +38,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     memory: int  # Reserved.
     limit: int  # Above `memory` only for `auto`.
     cpu: float
-    log: str | None  # None passes the caller's streams through.
+    log: str | None  # None gives it `streams` instead.
+    streams: tuple[int, int, int] = (0, 1, 2)  # Descriptors for its stdin, stdout and stderr.
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.

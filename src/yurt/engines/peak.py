@@ -1,5 +1,7 @@
 """The most memory that a job needed, as opposed to the page cache that it happened to fill."""
 
+import mmap
+
 from msgspec import Struct
 
 
@@ -9,11 +11,19 @@ class Usage(Struct):
     needed: int = 0  # Anonymous and shared memory, which only swap could take away.
     reclaimable: int = 0  # Page cache and the kernel's own caches.
     mapped: int = 0  # The part of the page cache that counts towards a process's RSS.
+    refaulted: int = 0  # So far: page cache that was dropped, and then read in again.
 
     def raise_to(self, other: "Usage") -> None:
         self.needed = max(self.needed, other.needed)
         self.reclaimable = max(self.reclaimable, other.reclaimable)
         self.mapped = max(self.mapped, other.mapped)
+        self.refaulted = max(self.refaulted, other.refaulted)
+
+
+def refaulted_bytes(stat: dict[str, int], prefix: str = "") -> int:
+    """From a cgroup's memory.stat. Linux 5.9 split the counter into files and anonymous memory."""
+    name = f"{prefix}workingset_refault"
+    return mmap.PAGESIZE * stat.get(f"{name}_file", stat.get(name, 0))
 
 
 def needed_peak(

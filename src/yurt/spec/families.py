@@ -94,6 +94,7 @@ class JobReader:
             timeout=values.get("timeout"),
             inputs=values.get("inputs"),
             outputs=values.get("outputs", ()),
+            keep_outputs=values.get("keep_outputs", False),
             line=line,
             memory_site=sites.get("memory"),
             memory_max_site=sites.get("memory_max"),

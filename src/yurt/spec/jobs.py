@@ -141,6 +141,9 @@ JOB = record(
         "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),
         "inputs": _PATHS.described("Paths or globs that it reads."),
         "outputs": list_of(scalar(_parse_output)).described("Paths that it produces."),
+        "keep_outputs": scalar(units.parse_flag).described(
+            "A retry sees the outputs that the failed attempt made, as checkpoints."
+        ),
         **WORKER_KEYS,
     },
     required=("run",),

@@ -70,6 +70,12 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return largest
 
 
+_SIZE_AND_RETRY_DEFAULTS = {
+    key: getattr(WorkerSpec(), key)
+    for key in ("memory", "memory_max", "cpu", "cpu_max", "pids_max", "retry")
+}
+
+
 class Site(Struct, frozen=True):
     """Where a value stands in the file's text."""
 
@@ -91,14 +97,24 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timeout: float | None = None
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
+    keep_outputs: bool = False  # A retry sees what the failed attempt made.
     line: int = 0
     memory_site: Site | None = None
     memory_max_site: Site | None = None
 
     def fingerprint(self) -> str:
         """Changes with the job's definition, but not with its place in the file."""
-        bare = msgspec.structs.replace(self, line=0, memory_site=None, memory_max_site=None)
-        return _digest(bare)
+        return _digest(self._unplaced())
+
+    def work_fingerprint(self) -> str:
+        """Changes with what the job does, but not with its size, timeout or retries."""
+        worker = msgspec.structs.replace(self.worker, **_SIZE_AND_RETRY_DEFAULTS)
+        return _digest(self._unplaced(worker=worker, timeout=None, keep_outputs=False))
+
+    def _unplaced(self, **changes: Any) -> "Job":
+        return msgspec.structs.replace(
+            self, line=0, memory_site=None, memory_max_site=None, **changes
+        )
 
 
 class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):

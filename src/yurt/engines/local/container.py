@@ -132,15 +132,15 @@ class Container(Supervised):
         return [*arguments, f"--entrypoint={program}", self._image.id, *rest]
 
     async def _attach(self) -> int:
-        log = self.open_log()
+        log, (stdin, stdout, stderr) = self.open_log(), self.worker.streams
         with (self._box / "errors").open("wb") as errors:
             client = await asyncio.create_subprocess_exec(
                 *(self._runtime.program, "start", "--attach"),
                 *([] if log else ["--interactive"]),
                 self.worker.id,
-                stdin=subprocess.DEVNULL if log else None,
-                stdout=log,
-                stderr=errors if log and self._is_wrapped else log,
+                stdin=subprocess.DEVNULL if log else stdin,
+                stdout=log or stdout,
+                stderr=errors if log and self._is_wrapped else log or stderr,
                 start_new_session=True,
                 cwd=self._box,  # Podman tells of a kill by leaving a file named `oom` here.
             )
@@ -167,6 +167,10 @@ class Container(Supervised):
                 )
             elif not self._began_inside.done():
                 self._began_inside.set_result(None)
+
+    def poll(self) -> None:
+        with suppress(BlockingIOError):
+            self._hear()
 
     def pids(self) -> list[int]:
         if not self._first_pid or (self._client and self._client.done()):

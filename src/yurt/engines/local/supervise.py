@@ -69,6 +69,10 @@ class Supervised(Running):
     async def release(self, ending: Ending) -> None:
         """Remove what held the job, and add to the ending whatever only that can tell."""
 
+    def poll(self) -> None:
+        """Call `exited` now if the command has ended, ahead of the event loop."""
+        return
+
     def clear_if_vacant(self) -> bool:
         """True if no process is left. It may remove the evidence, so read that first."""
         return False

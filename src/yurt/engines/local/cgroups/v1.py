@@ -17,7 +17,7 @@ from yurt.engines.local.cgroups.base import (
     write,
 )
 from yurt.engines.local.cgroups.mounts import Hierarchy
-from yurt.engines.peak import Usage
+from yurt.engines.peak import Usage, refaulted_bytes
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 
@@ -118,6 +118,7 @@ class CgroupV1(Cgroup):
             needed=stat["total_rss"] + shared + stat.get("total_swap", 0),
             reclaimable=stat["total_cache"] - shared + kernel,
             mapped=max(0, stat["total_mapped_file"] - shared),
+            refaulted=refaulted_bytes(stat, "total_"),
         )
 
     def peak(self) -> int | None:

@@ -18,7 +18,7 @@ from yurt.engines.local.cgroups.base import (
     write,
 )
 from yurt.engines.local.cgroups.mounts import Hierarchy
-from yurt.engines.peak import Usage
+from yurt.engines.peak import Usage, refaulted_bytes
 from yurt.spec.states import Outcome
 
 CONTROLLERS = ("memory", "cpu", "pids")
@@ -114,6 +114,7 @@ class CgroupV2(Cgroup):
             needed=stat["anon"] + stat["shmem"],
             reclaimable=stat["file"] - stat["shmem"] + stat.get("slab_reclaimable", 0),
             mapped=max(0, stat["file_mapped"] - stat["shmem"]),
+            refaulted=refaulted_bytes(stat),
         )
 
     def peak(self) -> int | None:
