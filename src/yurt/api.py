@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from yurt.engines.base import EngineOptions
 from yurt.errors import InputError
-from yurt.runs.session import Request, perform
+from yurt.runs.choosing import run_to_resume
+from yurt.runs.perform import Request, perform
+from yurt.runs.signals import Signals
 from yurt.runs.state import Observer
 from yurt.spec import units
 from yurt.spec.load import load
@@ -50,7 +52,7 @@ def run(
     with Store(Path(state_dir) if state_dir else None) as store:
         previous = None
         if resume:
-            previous = find_resumable(store, [project.workspace], project.file)
+            previous = run_to_resume(store, None, project.file)
             project = reload_for(previous, project.overrides)
         name = engine or (previous and previous.engine) or os.environ.get("YURT_ENGINE") or "local"
         request = Request(
@@ -61,7 +63,7 @@ def run(
             fail_fast=fail_fast,
             lender=lender_for(project),
         )
-        return perform(store, request, _Logging())
+        return perform(store, request, _Logging(), Signals())
 
 
 def lender_for(project: Project) -> "type[PoolLender] | None":
@@ -70,12 +72,6 @@ def lender_for(project: Project) -> "type[PoolLender] | None":
     from yurt.pools.lending import PoolLender
 
     return PoolLender
-
-
-def find_resumable(store: Store, workspaces: Sequence[Path], file: Path | None) -> RunResult:
-    if previous := store.runs.resumable(workspaces, file):
-        return previous
-    raise InputError(f"there is no run to resume in {workspaces[-1]}; start one with 'yurt run'")
 
 
 def reload_for(previous: RunResult, overrides: dict[str, str]) -> Project:

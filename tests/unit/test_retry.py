@@ -194,3 +194,30 @@ def test_no_size_passes_its_cap_and_retries_always_end(memory, cap, rules, cause
     assert decision.action is Action.FAIL
     assert all(0 < each.memory <= spec.memory_cap(each.cpu, LIMITS.memory) for each in tried)
     assert all(each.cpu <= LIMITS.cpu for each in tried)
+
+
+HEAP = 'Exception in thread "main" java.lang.OutOfMemoryError: Java heap space'
+
+
+@pytest.mark.parametrize(
+    ("keys", "output", "options", "size", "reason"),
+    [
+        ("memory: 100MB", HEAP, {}, 200, "its heap was full; retrying with 200 MiB"),
+        ("memory: 100MB", "FATAL ERROR: JavaScript heap out of memory", {}, 200, "heap"),
+        ("memory: 100MB", "System.OutOfMemoryException: thrown", {}, 200, "heap"),
+        ("memory: 100MB", "OutOfMemoryError: Metaspace\nKilled", {}, None, "not retried"),
+        ("memory: 100MB, memory_max: 100MB", HEAP, {}, None, "raise memory_max"),
+        ("memory: 100MB, retry: [{when: exit, attempts: 1}]", HEAP, {}, None, "not retried"),
+        ("memory: 100MB, retry: [{when: exit}]", HEAP, {}, 200, "heap"),
+        ("memory: auto", HEAP, {}, None, "-Xmx"),
+        ("memory: auto", HEAP, {"reads_size": True}, 200, "heap"),
+        ("memory: 100MB", "", {"last_good": 300 * MIB}, 300, "the last size that worked"),
+        ("memory: 100MB, memory_max: 150MB", "", {"last_good": 300 * MIB}, 150, "150 MiB"),
+    ],
+)
+def test_an_exit_that_may_be_for_want_of_memory(keys, output, options, size, reason):
+    failure = Failure(job="a", attempt=1, outcome=Outcome.EXIT, exit_code=1, output=output)
+    settings = Settings(memory=100 * MIB, cpu=1)
+    decision = decide(worker(keys), failure, settings, {}, LIMITS, **options)
+    retried_with = decision.settings.memory // MIB if decision.action is Action.RETRY else None
+    assert (retried_with, reason in decision.reason) == (size, True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import yurt
 from yurt.policy.forecast import Sample
-from yurt.policy.sizing import History, Peers, advised_size, replay, starting_size
+from yurt.policy.sizing import History, Peers, advised_size, replay, safe_limit, starting_size
 from yurt.spec.rewrite import write_sizes
 from yurt.spec.trace import TraceRow, read_trace
 from yurt.spec.units import GIB, MIB
@@ -208,3 +208,37 @@ def test_a_size_that_a_pool_shares_is_left_alone(tmp_path):
     (file := tmp_path / "yurt.yaml").write_text(text)
     assert "a pool shares" in write_sizes(yurt.load(file), {"a": 100 * MIB}).left_alone[0]
     assert file.read_text() == text
+
+
+def test_a_size_that_mended_an_unmeasured_failure_never_falls():
+    history = History(declared=150 * MIB)
+    history.learn_too_small(300 * MIB, measured=False)
+    history.learn_success(600 * MIB, Sample(200 * MIB, None, 1))
+    assert set(live(history, [200] * 100)) == {600}
+    assert advised_size(history) == 600 * MIB
+
+
+@given(st.lists(st.integers(1, 900), min_size=1, max_size=60))
+def test_advice_is_above_every_size_that_failed(peaks):
+    history, failed = History(declared=100 * MIB), 0
+    for peak in peaks:
+        (size,) = live(history, [peak])
+        failed = max(failed, size if size < peak else 0)
+        assert advised_size(history) > failed * MIB
+
+
+def test_a_learned_limit_holds_the_heap_and_a_reservation_only_the_peak():
+    history = History()
+    safe = safe_limit(4 * GIB, 200 * MIB, mapped=None, refaulted=None, has_heap=True)
+    history.learn_success(4 * GIB, Sample(200 * MIB, None, 1), safe_limit=safe)
+    assert starting_size(history, Peers()) == 1280 * MIB
+    assert starting_size(history, Peers(), is_limit=False) < 300 * MIB
+
+
+def test_a_lowered_size_that_thrashes_is_given_up():
+    history = History(declared=400 * MIB)
+    live(history, [10])
+    history.redeclare(30 * MIB)
+    history.learn_success(30 * MIB, Sample(10 * MIB, None, 60))
+    history.learn_limit_worked(30 * MIB, thrashed=True)
+    assert starting_size(history, Peers()) == advised_size(history) == 400 * MIB

@@ -40,6 +40,9 @@ class LiveView(Lines):
     def close(self) -> None:
         self._live.stop()
 
+    def pausing(self) -> None:
+        self._live.stop()
+
     def attempt_began(self, state: JobState, attempt: AttemptResult) -> None: ...
 
     def held_up(self, state: JobState) -> None: ...
@@ -49,6 +52,7 @@ class LiveView(Lines):
             super().attempt_ended(state, attempt)
         else:
             self._done += 1
+            self._name_leftovers(state, attempt)
 
     def progress(self, progress: Progress) -> None:
         running = Table.grid(padding=(0, 2))

@@ -1,13 +1,15 @@
 """Finds the command, and turns its errors into a message and an exit status."""
 
 import gc
+import os
+import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
 
 import click
 
-from yurt.cli import terminal
+from yurt.cli import debug, exiting, terminal
 from yurt.errors import InputError, YurtError, suggest
 
 COMMANDS = (
@@ -46,6 +48,7 @@ class _LazyGroup(click.Group):
             ctx.fail(f"unknown command '{cmd_name}'; {suggest(cmd_name, COMMANDS)}")
         self.chosen = cmd_name
         command: click.Command = import_module(f"yurt.cli.commands.{cmd_name}").command
+        debug.add_flag(command)
         return command
 
 
@@ -71,9 +74,15 @@ def yurt(engine: str | None) -> None:
 def main() -> None:
     # Loading a file makes many objects and few cycles; the default would scan them again and again.
     gc.set_threshold(50_000)
+    _undo_locale_coercion()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no status.
+    debug.add_flag(yurt)
+    if debug.is_asked_for():
+        debug.turn_on()
     try:
         status = yurt.main(prog_name="yurt", standalone_mode=False) or 0
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         status = BAD_INPUT
@@ -84,14 +93,26 @@ def main() -> None:
     except YurtError as error:
         status = _report(str(error), BAD_INPUT if isinstance(error, InputError) else BROKEN)
     except (click.Abort, KeyboardInterrupt):
-        status = INTERRUPTED
+        is_ctrl_c = exiting.is_in_foreground() and exiting.shares_session_with_parent()
+        status = -signal.SIGINT if is_ctrl_c else INTERRUPTED
     except BrokenPipeError:
         terminal.silence(sys.stdout)
         status = 141  # As if by SIGPIPE.
     except OSError as error:
         status = _report(f"{error.filename or 'error'}: {error.strerror}", BROKEN)
     gc.freeze()  # Spares the last collection, of objects that are about to vanish anyway.
-    sys.exit(status)
+    exiting.leave(status)
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, and jobs must not inherit that."""
+    if os.environ.get("LC_CTYPE") not in ("C.UTF-8", "C.utf8", "UTF-8"):
+        return
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del os.environ["LC_CTYPE"]
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
 
 
 def _report(message: str, status: int) -> int:

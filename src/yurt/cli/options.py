@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -11,10 +10,7 @@ from yurt.engines.base import EngineOptions
 from yurt.engines.choose import ENGINES
 from yurt.errors import InputError
 from yurt.spec import units
-from yurt.spec.locate import find_file, nearest_file
 from yurt.spec.workers import parse_image
-from yurt.store.results import RunResult
-from yurt.store.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -127,21 +123,3 @@ def engine_options(engine: str | None, default: str | None = None, **flags: Any)
     before_command = click.get_current_context().find_root().params.get("engine")
     name = engine or before_command or default or os.environ.get("YURT_ENGINE") or "local"
     return EngineOptions(engine=name, **flags)
-
-
-def workspaces_of(file: str | None) -> list[Path]:
-    """Where "this workspace" may be: `exec`, and a file with another name, run right here."""
-    if file:
-        return [find_file(file).parent]
-    found = nearest_file()
-    return [Path.cwd(), found.parent] if found else [Path.cwd()]
-
-
-def chosen_run(store: Store, run: str | None, file: str | None) -> RunResult:
-    """The run with that id, or else this workspace's latest; without its jobs."""
-    if run is not None and run != "last":
-        return store.runs.header(run)
-    workspaces = workspaces_of(file)
-    if latest := store.runs.recent(workspaces, 1):
-        return latest[0]
-    raise InputError(f"nothing has run in {workspaces[-1]} yet; 'yurt runs --all' lists other runs")

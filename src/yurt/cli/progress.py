@@ -37,6 +37,11 @@ class Lines(Observer):
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
         self._done += state.status not in (Status.PENDING, Status.RUNNING)
         self._about(state, self.tinted(wording.ending(attempt), state.status))
+        self._name_leftovers(state, attempt)
+
+    def _name_leftovers(self, state: JobState, attempt: AttemptResult) -> None:
+        if attempt.left_behind:
+            self.notice(f"{state.name}: {wording.leftovers(attempt)}")
 
     def held_up(self, state: JobState) -> None:
         # Once for each kind of reason, though its figures keep changing.

@@ -4,15 +4,14 @@ import shlex
 from collections import Counter
 
 from yurt.cli import terminal, wording
-from yurt.policy.forecast import Sample
-from yurt.policy.sizing import History, advised_size
+from yurt.runs.learning import advice_from
 from yurt.spec.faults import place
 from yurt.spec.locate import nearest_file
 from yurt.spec.model import Job, Project
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size, spell_size
 from yurt.store import logs
-from yurt.store.results import JobResult, RunResult
+from yurt.store.results import AttemptResult, JobResult, RunResult
 
 TAIL_LINES = 10
 MOST_JOBS = 30
@@ -70,16 +69,15 @@ def _retried(result: JobResult, project: Project) -> tuple[str, list[str]]:
     notes = ["; ".join(filter(None, [wording.earlier_causes(earlier), peak]))]
     job = project.jobs.get(result.name)
     declared = job and job.worker.declared
-    if job and declared and last.peak_bytes and last.peak_bytes > declared:
-        notes.append(_size_hint(job, project, last.peak_bytes))
+    has_grown = last.memory_bytes > earlier[0].memory_bytes
+    if job and declared and (has_grown or (last.peak_bytes or 0) > declared):
+        notes.append(_size_hint(job, project, result.attempts))
     return f"ok on attempt {last.number}", notes
 
 
-def _size_hint(job: Job, project: Project, peak: int) -> str:
-    history = History()
-    history.learn_success(peak, Sample(peak, None, 0))
+def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str:
     size = min(
-        advised_size(history) or peak,
+        advice_from(job, attempts) or attempts[-1].memory_bytes,
         job.worker.memory_max.total(job.worker.cpu) if job.worker.memory_max else 2**62,
     )
     key = "memory"

@@ -1,9 +1,11 @@
 """Attempts and their causes, in words."""
 
 import signal
+from collections import Counter
 
 from yurt.spec.states import Outcome
-from yurt.spec.units import format_duration, format_size
+from yurt.spec.units import counted, format_duration, format_size
+from yurt.store.logs import harmless
 from yurt.store.results import AttemptResult
 
 
@@ -49,6 +51,13 @@ def ending(attempt: AttemptResult) -> str:
         return f"ok in {format_duration(attempt.seconds or 0)}{peak}"
     detail = f" ({attempt.detail})" if attempt.detail else ""
     return cause(attempt) + detail + (f"; {attempt.decision}" if attempt.decision else "")
+
+
+def leftovers(attempt: AttemptResult) -> str:
+    counts = Counter(attempt.left_behind or ())
+    names = (name + (f" ({count})" if count > 1 else "") for name, count in counts.most_common(5))
+    listed = harmless(", ".join(names))
+    return f"ended {counted(counts.total(), 'process')} that it left running: {listed}"
 
 
 def earlier_causes(attempts: list[AttemptResult]) -> str:

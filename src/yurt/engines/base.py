@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Say = Callable[[str], None]
 
+LINGER_SECONDS = 2  # For processes that a job leaves behind, to finish by themselves.
+
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
     engine: str = "local"
@@ -46,6 +48,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
     peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.
     mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
+    is_job: bool = False  # An attempt of a job, as opposed to a member or an agent.
 
     @property
     def elastic(self) -> bool:
@@ -61,8 +64,13 @@ class Ending(Struct, kw_only=True):
 
     outcome: Outcome
     exit_code: int | None = None
+    signal: int | None = None
     app_code: int | None = None
     peak_bytes: int | None = None
+    mapped_bytes: int | None = None
+    refault_bytes: int | None = None
+    heap_runtime: str | None = None
+    left_behind: list[str] | None = None
     cpu_seconds: float | None = None
     seconds: float | None = None
     node: str | None = None
@@ -98,7 +106,7 @@ class Running(ABC):
     @property
     @abstractmethod
     def elapsed(self) -> float:
-        """Seconds since the command began."""
+        """Seconds since the command began, less any pauses."""
 
     @abstractmethod
     async def wait(self) -> Ending:
@@ -107,6 +115,20 @@ class Running(ABC):
     @abstractmethod
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         """End it with TERM, a grace period and KILL; `at_once` skips to KILL."""
+
+    @abstractmethod
+    def pass_on(self, number: int, *, to_group: bool) -> None:
+        """Deliver a signal that yurt got, unless the command has had it too.
+
+        `to_group` says that it was sent to yurt's whole process group, as a terminal's are.
+        """
+
+    def pause(self, *, to_group: bool) -> bool:
+        """yurt got SIGTSTP. False if the command goes on by its own choice, so yurt must too."""
+        return True
+
+    def resume(self) -> None:
+        return
 
     def acknowledge(self) -> None:
         """Its ending is stored, so the engine need keep it no longer."""
@@ -201,6 +223,11 @@ class Engine(ABC):
     @abstractmethod
     async def examine(self) -> list[Finding]:
         """What this engine can enforce, and how to fix what it cannot."""
+
+
+def signal_behind(status: int | None) -> int | None:
+    """For a command that ran under a shell, which reports signal N as 128 + N."""
+    return status - 128 if status and 128 < status <= 128 + 64 else None
 
 
 def read_app_code(text: str) -> int | None:

@@ -1,12 +1,14 @@
 """What happens after a failed attempt."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace as replace_fields
 
 from yurt.spec.model import WorkerSpec
 from yurt.spec.rules import Rule, Step, Wait
@@ -18,6 +20,13 @@ DISRUPTED_ATTEMPTS = 4  # For `lost` and `evicted`, which are not the job's faul
 LONGEST_WAIT = 366 * 86400.0
 
 _DEFAULT_RULE = Rule()
+# Of runtimes that size their heap by the limit, and so stop themselves before the kernel would.
+_HEAP_ERRORS = (
+    "Java heap space|GC overhead limit exceeded|JVM heap space is exhausted"
+    "|OutOfMemoryError: (Direct buffer memory|Cannot reserve)"
+    "|JavaScript heap out of memory|ERR_WORKER_OUT_OF_MEMORY"
+    r"|System\.OutOfMemoryException|^Out of memory\.$"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +53,8 @@ class Failure:
     app_code: int | None = None
     """What the job wrote to $YURT_CODE_FILE."""
     peak_bytes: int | None = None
+    output: str = ""
+    """The end of the attempt's output."""
 
 
 class Modifier(Protocol):
@@ -65,6 +76,7 @@ class Decision(Struct, frozen=True):
     failures: dict[str, int]  # So far, for each rule.
     wait: float = 0.0
     wanted_memory: bool = False  # The failure says that the size was too small.
+    suspects_memory: bool = False  # It may have been; only a success with more will tell.
 
 
 class Limits(Struct, frozen=True, gc=False):
@@ -88,11 +100,69 @@ def decide(
     *,
     chance: float = 0.0,
     find_modifier: Callable[[str], Modifier] | None = None,
+    last_good: int | None = None,
+    reads_size: bool = False,
 ) -> Decision:
-    """Apply the first rule that matches. `chance`, from 0 to 1, drives any jitter."""
+    """Apply the first rule that matches. `chance`, from 0 to 1, drives any jitter.
+
+    `last_good` is a larger size that worked, if the present one is in doubt. `reads_size` says
+    that the job goes by $YURT_MEMORY_MB, so that even a reservation matters to it.
+    """
     label, rule = _matching_rule(worker, failure)
-    if rule is None:
-        return Decision(Action.FAIL, "not retried", settings, dict(failures))
+    decision = Decision(Action.FAIL, "not retried", settings, dict(failures))
+    if rule:
+        decision = _apply(
+            label, rule, worker, failure, settings, failures, limits, chance, find_modifier
+        )
+    # A rule that sets the size, or forbids a retry, has the last word.
+    if rule and (rule.attempts == 1 or rule.memory or rule.memory_per_cpu or rule.modifier):
+        return decision
+    cap = worker.memory_cap(decision.settings.cpu, limits.memory)
+    may_retry = rule is None or decision.action is Action.RETRY
+    if may_retry and has_heap_error(failure):
+        tried = settings.memory if worker.memory or reads_size or not limits.elastic else cap
+        if tried < cap:
+            size = min(max(2 * tried, last_good or 0), cap)
+            return _with_size(decision, settings, size, "its heap was full; {}")
+        if rule is None:
+            limit = _at_the_cap(worker, cap, cap, limits)
+            reason = f"its heap was full; {limit}, or the runtime's own maximum, such as -Xmx"
+            return replace_fields(decision, reason=reason)
+    if (size := min(last_good or 0, cap)) > decision.settings.memory:
+        return _with_size(decision, settings, size, "{}, the last size that worked")
+    return decision
+
+
+def has_heap_error(failure: Failure) -> bool:
+    return failure.outcome is Outcome.EXIT and _is_in(failure.output, _HEAP_ERRORS)
+
+
+def _is_in(output: str, pattern: str) -> bool:
+    return bool(re.search(pattern, output, re.MULTILINE))
+
+
+def _with_size(decision: Decision, old: Settings, size: int, template: str) -> Decision:
+    settings = replace(decision.settings, memory=size)
+    return replace_fields(
+        decision,
+        action=Action.RETRY,
+        reason=template.format(_describe(old, settings, decision.wait)),
+        settings=settings,
+        suspects_memory=not decision.wanted_memory,
+    )
+
+
+def _apply(
+    label: str,
+    rule: Rule,
+    worker: WorkerSpec,
+    failure: Failure,
+    settings: Settings,
+    failures: Mapping[str, int],
+    limits: Limits,
+    chance: float,
+    find_modifier: Callable[[str], Modifier] | None,
+) -> Decision:
     count = failures.get(label, 0) + 1
     short = _means_more_memory(worker, rule, failure)
 
@@ -149,7 +219,8 @@ def _matching_rule(worker: WorkerSpec, failure: Failure) -> tuple[str, Rule | No
     codes = [code for code in (failure.app_code, exit_code) if code is not None]
     for number, rule in enumerate(worker.retry, 1):
         by_code = any(low <= code <= high for low, high in rule.codes for code in codes)
-        if by_code or failure.outcome in rule.outcomes:
+        applies = by_code or failure.outcome in rule.outcomes
+        if applies and (rule.output is None or _is_in(failure.output, rule.output)):
             return f"rule {number}", rule
     by_default = failure.outcome in (Outcome.OOM, Outcome.LOST, Outcome.EVICTED)
     return failure.outcome.value, _DEFAULT_RULE if by_default else None

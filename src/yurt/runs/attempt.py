@@ -2,8 +2,11 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from yurt.engines.base import Ending, Engine, Say, StartFailed, Worker
 from yurt.policy import retry
+from yurt.runs.learning import Learning, reads_size
 from yurt.runs.state import JobState
 from yurt.spec.rules import installed_modifiers
 from yurt.spec.states import Outcome
@@ -23,12 +26,19 @@ async def run_attempt(
     if (running := state.running) is None:
         return Ending(outcome=Outcome.LOST, detail=INTERRUPTED)
     waiting("")
-    timeout = state.settings and state.settings.timeout
-    if not timeout:
+    if not (timeout := state.settings and state.settings.timeout):
         return await running.wait()
-    alarm = asyncio.get_running_loop().call_later(
-        timeout - running.elapsed, running.stop, Outcome.TIMEOUT
-    )
+    loop = asyncio.get_running_loop()
+    alarm: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal alarm
+        if (left := timeout - running.elapsed) > 0:  # It was paused meanwhile.
+            alarm = loop.call_later(left, check)
+        else:
+            running.stop(Outcome.TIMEOUT)
+
+    alarm = loop.call_later(timeout - running.elapsed, check)
     try:
         return await running.wait()
     finally:
@@ -40,7 +50,10 @@ def complete(record: AttemptResult, ending: Ending) -> None:
         setattr(record, name, getattr(ending, name))
 
 
-def judge_failure(state: JobState, record: AttemptResult) -> retry.Decision:
+def judge_failure(
+    state: JobState, record: AttemptResult, output: str, learning: Learning, obstacle: str | None
+) -> retry.Decision:
+    """`obstacle` rules out a retry, and says why."""
     import random
 
     assert record.outcome
@@ -52,13 +65,19 @@ def judge_failure(state: JobState, record: AttemptResult) -> retry.Decision:
         exit_code=record.exit_code,
         app_code=record.app_code,
         peak_bytes=record.peak_bytes,
+        output=output,
     )
-    return retry.decide(
-        state.job.worker,
+    decision = retry.decide(
+        learning.worker_of(state.job),
         failure,
         state.settings,
         state.failures,
         state.limits,
         chance=random.random(),
         find_modifier=lambda name: installed_modifiers()[name].load(),
+        last_good=learning.last_good(state.job, record, heap_error=retry.has_heap_error(failure)),
+        reads_size=reads_size(state.job),
     )
+    if obstacle and decision.action is retry.Action.RETRY:
+        return replace(decision, action=retry.Action.FAIL, reason=f"not retried: {obstacle}")
+    return decision

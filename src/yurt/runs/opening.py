@@ -1,5 +1,6 @@
 """Enters a new run in the store, or takes up an old one."""
 
+import os
 import time
 from collections.abc import Sequence
 
@@ -7,47 +8,53 @@ from msgspec import Struct
 
 from yurt.errors import InputError
 from yurt.policy.graph import still_done
+from yurt.runs.files import Changes
+from yurt.runs.state import WAITS_FOR_ROOM
 from yurt.spec.model import Job, Project
 from yurt.spec.states import Outcome, Status
 from yurt.store.database import explained
 from yurt.store.results import AttemptResult, RunResult
-from yurt.store.runs import INTERRUPTED, OpenAttempt, StoredJob
+from yurt.store.runs import INTERRUPTED, LiveRun, NewRun, OpenAttempt, StoredJob
 from yurt.store.store import Store
 
-WAITS_FOR_ROOM = "waits for room"
+AFTER_ITS_NEEDS = "a job that it needs runs again"
 
 
 class Opened(Struct):
     project: Project
     jobs: list[Job]
-    run: int
-    owner: str
-    token: str
+    run: LiveRun
     stored: dict[str, StoredJob]
     done: set[str] = set()
     recoverable: dict[str, AttemptResult] = {}
-    learns: bool = True
-
-    def worker_id(self, job_id: int, attempt: int) -> str:
-        return f"{self.token}-{job_id}-{attempt}"
 
     def recoverable_workers(self) -> set[str]:
         attempts = self.recoverable.items()
-        return {self.worker_id(self.stored[job].id, record.number) for job, record in attempts}
+        return {self.run.worker_id(self.stored[job].id, each.number) for job, each in attempts}
 
 
-def open_new(
-    store: Store, project: Project, selection: Sequence[str], engine: str, owner: str
-) -> Opened:
-    jobs = project.select(selection)
-    rows = [_pending(job, job.fingerprint()) for job in jobs]
+class Remainder(Struct):
+    """How much of an earlier run stands."""
+
+    done: set[str]
+    repeated: dict[str, str]  # The successes that do not, each with the reason.
+
+
+def enclosing_run() -> int | None:
+    """The run in one of whose jobs this process is."""
+    number = os.environ.get("YURT_RUN", "")
+    return int(number) if number.isascii() and number.isdigit() and len(number) < 19 else None
+
+
+def open_new(store: Store, new: NewRun, jobs: list[Job], owner: str) -> LiveRun:
+    rows = [_pending(job, _fingerprints(job)) for job in jobs]
     with store.transaction():
-        run = store.runs.create(project, list(selection), engine, owner, time.time())
+        run = store.runs.create(new, owner, time.time(), enclosing_run())
         store.runs.put_jobs(run, rows)
-        if project.file:
+        if new.file:
             with explained(store.folder):
                 store.runs.make_folder(run)
-    return Opened(project, jobs, run, owner, store.runs.token(run), store.runs.jobs(run))
+    return store.runs.live(run)
 
 
 def resumed_selection(previous: RunResult, project: Project, extra: Sequence[str]) -> list[str]:
@@ -70,17 +77,40 @@ def refuse_if_alive(previous: RunResult) -> None:
         )
 
 
+def remainder(store: Store, run: int, project: Project, jobs: list[Job]) -> Remainder:
+    before = store.runs.jobs(run)
+    changes = Changes(project, store.runs.folder_of(run), store.folder)
+    succeeded, reasons = [], {}
+    for job in jobs:
+        if (stored := before.get(job.name)) and stored.status is Status.SUCCEEDED:
+            succeeded.append(job.name)
+            if not _does_the_same(job, stored):
+                reasons[job.name] = "its definition changed"
+            elif reason := changes.reason_to_repeat(job, stored.id):
+                reasons[job.name] = reason
+    done = still_done(jobs, (name for name in succeeded if name not in reasons))
+    repeated = (name for name in succeeded if name not in done)
+    return Remainder(done, {name: reasons.get(name, AFTER_ITS_NEEDS) for name in repeated})
+
+
 def open_again(
-    store: Store, run: int, project: Project, selection: list[str], engine: str, owner: str
+    store: Store,
+    run: int,
+    project: Project,
+    selection: list[str],
+    done: set[str],
+    engine: str,
+    owner: str,
 ) -> Opened:
     jobs = project.select(selection)
-    prints = {job.name: job.fingerprint() for job in jobs}
+    prints = {job.name: _fingerprints(job) for job in jobs}
     with store.transaction():
         refuse_if_alive(previous := store.runs.header(run))
-        store.runs.reopen(run, selection, engine, owner)
+        store.runs.reopen(run, selection, engine, owner, time.time())
         before = store.runs.jobs(run)
-        same = {name for name, job in before.items() if job.fingerprint == prints.get(name)}
-        done = still_done(jobs, (name for name in same if before[name].status is Status.SUCCEEDED))
+        for name in before.keys() & prints.keys():
+            if prints[name].endswith(before[name].fingerprint):  # Unchanged, so it keeps its plan.
+                prints[name] = before[name].fingerprint
         store.runs.put_jobs(
             run, (_pending(job, prints[job.name]) for job in jobs if job.name not in done)
         )
@@ -91,7 +121,8 @@ def open_again(
                 )
         recoverable = {}
         for attempt in store.runs.open_attempts(run):
-            valid = attempt.job in same and previous.engine == engine
+            job = project.jobs[attempt.job] if attempt.job in prints else None
+            valid = job and _does_the_same(job, before[job.name]) and previous.engine == engine
             if valid and all(
                 need.name in done
                 for name in project.jobs[attempt.job].needs
@@ -102,8 +133,7 @@ def open_again(
                 _write_off(store, attempt)
     with explained(store.folder):
         store.runs.folder_of(run).mkdir(parents=True, exist_ok=True)
-    token, stored = store.runs.token(run), store.runs.jobs(run)
-    return Opened(project, jobs, run, owner, token, stored, done, recoverable)
+    return Opened(project, jobs, store.runs.live(run), store.runs.jobs(run), done, recoverable)
 
 
 def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
@@ -127,6 +157,16 @@ def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
 def _write_off(store: Store, attempt: OpenAttempt) -> None:
     attempt.record.outcome, attempt.record.detail = Outcome.LOST, INTERRUPTED
     store.runs.put_attempt(attempt.job_id, attempt.record)
+
+
+def _fingerprints(job: Job) -> str:
+    """WORK:WHOLE. Runs from before format 3 have only the second."""
+    return f"{job.work_fingerprint()}:{job.fingerprint()}"
+
+
+def _does_the_same(job: Job, stored: StoredJob) -> bool:
+    work, _, whole = stored.fingerprint.rpartition(":")
+    return work == job.work_fingerprint() if work else whole == job.fingerprint()
 
 
 def _pending(job: Job, fingerprint: str) -> tuple[str, str, str]:

@@ -1,44 +1,47 @@
 """What a run would do, for `--dry-run`."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from yurt.policy.graph import in_order
-from yurt.runs.learning import Learning, measure_inputs
-from yurt.runs.opening import resumed_selection
-from yurt.runs.session import Request, connected
-from yurt.runs.state import Observer
+from yurt.runs.learning import Learning
+from yurt.runs.opening import Remainder, remainder
+from yurt.runs.perform import Request
+from yurt.runs.session import connected
+from yurt.runs.state import JobState, Observer
 from yurt.runs.workers import first_settings, limits_for, make_worker, refuse_misfits
+from yurt.store.results import AttemptResult
+from yurt.store.runs import LiveRun
 from yurt.store.store import Store
+from yurt.workspace.inputs import Inputs, total_size
 
 
 async def preview(store: Store, request: Request, observer: Observer) -> list[dict[str, Any]]:
-    """Each job with its resolved worker, in an order in which they could run."""
-    project, selection = request.project, request.selection
+    """Each job that would run, with its resolved worker, in an order in which they could."""
+    project = request.project
+    jobs, left = in_order(project.select(request.selected())), Remainder(set(), {})
     if request.resume:
-        selection = resumed_selection(request.resume, project, selection)
-    jobs = in_order(project.select(selection))
-    learning = Learning(store.sizes, project.name)
-    found = []
+        left = remainder(store, int(request.resume.run), project, jobs)
+        jobs = [job for job in jobs if job.name not in left.done]
+        observer.notice(f"run {request.resume.run}: {len(left.done)} done, {len(jobs)} left")
+    run = LiveRun(0, "", "yurt-preview", project.name, project.workspace, 0.0, None)
+    attempt = AttemptResult(
+        number=1, memory_bytes=0, limit_bytes=0, cpu=0, started=datetime.now(UTC)
+    )
+    inputs, found = Inputs(project.workspace), []
     async with connected(request.options, observer.notice) as engine:
-        refuse_misfits(project, jobs, engine)
+        refuse_misfits(project.file, jobs, engine)
+        learning = Learning.of(store, project, elastic=engine.elastic)
         for job in jobs:
-            spec, limits = job.worker, limits_for(engine, job)
-            input_bytes = measure_inputs(project.workspace, job.inputs) if job.inputs else None
+            spec, limits = learning.worker_of(job), limits_for(engine, job)
+            input_bytes = total_size(inputs.scan(job.inputs)) if job.inputs else None
             settings = first_settings(job, limits, learning, input_bytes)
-            worker = make_worker(
-                project,
-                job,
-                settings,
-                limits,
-                worker_id="yurt-preview",
-                run="0",
-                attempt=1,
-                log=None,
-            )
+            worker = make_worker(run, JobState(job, 0, limits, settings=settings), attempt)
             found.append(
                 {
                     "name": job.name,
                     "needs": job.needs,
+                    "runs_again_because": left.repeated.get(job.name),
                     "command": job.command,
                     "timeout": job.timeout,
                     "auto": spec.memory is None,

@@ -1,4 +1,4 @@
-"""A job as the driver sees it during a run, and the hooks for showing that to people."""
+"""A job as the scheduler sees it during a run, and the hooks for showing that to people."""
 
 import asyncio
 from collections.abc import Collection
@@ -10,6 +10,8 @@ from yurt.policy.retry import Limits, Settings
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
 from yurt.store.results import AttemptResult
+
+WAITS_FOR_ROOM = "waits for room"
 
 
 class Plan(Struct):
@@ -29,12 +31,14 @@ class JobState(Struct, eq=False):
     id: int
     limits: Limits
     attempts: int = 0
+    priority: float = 0.0
     status: Status = Status.PENDING
     reason: str | None = None
     input_bytes: int | None = None
     peers: str | None = None  # Once the pools that it needs are ready.
     settings: Settings | None = None  # Of the latest or the planned attempt.
     failures: dict[str, int] = {}
+    suspect_size: int = 0  # It failed at this size, perhaps for want of memory.
     record: AttemptResult | None = None  # The attempt under way.
     task: asyncio.Task[None] | None = None
     running: Running | None = None
@@ -42,6 +46,11 @@ class JobState(Struct, eq=False):
     @property
     def name(self) -> str:
         return self.job.name
+
+    def resume_with(self, settings: Settings) -> None:
+        """Take settings from before a restart, cut down to a capacity that may have shrunk."""
+        memory, cpu = min(settings.memory, self.limits.memory), min(settings.cpu, self.limits.cpu)
+        self.settings = Settings(memory=memory, cpu=cpu, timeout=settings.timeout, env=settings.env)
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         if self.running:
@@ -77,5 +86,8 @@ class Observer:
 
     def held_up(self, state: JobState) -> None:
         """Something outside this run keeps the job from starting; `state.reason` says what."""
+
+    def pausing(self) -> None:
+        """The process is about to stop, and leave the terminal to the shell."""
 
     def progress(self, progress: Progress) -> None: ...

@@ -1,14 +1,18 @@
 """From a job to the worker for one of its attempts."""
 
 import math
+from pathlib import Path
 
 from yurt.engines.base import Engine, Worker
 from yurt.errors import InputError
 from yurt.policy.retry import Limits, Settings
-from yurt.runs.learning import Learning
+from yurt.runs.learning import SIZE_VARIABLE, Learning
+from yurt.runs.state import JobState
 from yurt.spec.faults import place
-from yurt.spec.model import Job, Project
+from yurt.spec.model import Job
 from yurt.spec.units import MIB
+from yurt.store.results import AttemptResult
+from yurt.store.runs import LiveRun
 
 SMALLEST_RESERVATION = 32 * MIB
 
@@ -18,12 +22,12 @@ def limits_for(engine: Engine, job: Job) -> Limits:
     return Limits(largest.memory, largest.cpu, engine.elastic)
 
 
-def misfits(project: Project, jobs: list[Job], engine: Engine) -> list[str]:
+def misfits(file: Path | None, jobs: list[Job], engine: Engine) -> list[str]:
     """A line for each job that can never start. Raises InputError for one that is plain wrong."""
     found: dict[tuple[str, str], str] = {}
     # The jobs of a matrix usually share one worker.
     for job in {id(job.worker): job for job in reversed(jobs)}.values():
-        where = f"{place(project.file, job.line)}: " if project.file else ""
+        where = f"{place(file, job.line)}: " if file else ""
         try:
             reason = engine.refusal(job.worker)
         except InputError as error:
@@ -33,8 +37,8 @@ def misfits(project: Project, jobs: list[Job], engine: Engine) -> list[str]:
     return list(found.values())[::-1]
 
 
-def refuse_misfits(project: Project, jobs: list[Job], engine: Engine) -> None:
-    if problems := misfits(project, jobs, engine):
+def refuse_misfits(file: Path | None, jobs: list[Job], engine: Engine) -> None:
+    if problems := misfits(file, jobs, engine):
         raise InputError("\n".join(problems))
 
 
@@ -42,7 +46,9 @@ def first_memory(job: Job, limits: Limits, learning: Learning, input_bytes: int 
     size = learning.starting_size(job, input_bytes)
     if job.worker.memory is None:
         size = max(size, SMALLEST_RESERVATION)
-    return min(size, job.worker.memory_cap(job.worker.cpu, limits.memory))
+    if size <= job.worker.memory_cap(job.worker.cpu, limits.memory):
+        return size
+    return min(size, learning.worker_of(job).memory_cap(job.worker.cpu, limits.memory))
 
 
 def first_settings(
@@ -59,44 +65,34 @@ def memory_limit(job: Job, settings: Settings, limits: Limits) -> int:
 
 
 def size_variables(memory: int, cpu: float) -> dict[str, str]:
-    return {"YURT_MEMORY_MB": str(memory // MIB), "YURT_CPUS": str(math.ceil(cpu))}
+    return {SIZE_VARIABLE: str(memory // MIB), "YURT_CPUS": str(math.ceil(cpu))}
 
 
-def make_worker(
-    project: Project,
-    job: Job,
-    settings: Settings,
-    limits: Limits,
-    *,
-    worker_id: str,
-    run: str,
-    attempt: int,
-    log: str | None,
-    run_started: float = 0.0,
-    peers: str | None = None,
-) -> Worker:
+def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
+    job, settings = state.job, state.settings
+    assert settings
     env = job.env | job.worker.env | settings.env
     env |= {
-        "YURT_RUN": run,
+        "YURT_RUN": str(run.id),
         "YURT_JOB": job.name,
-        "YURT_ATTEMPT": str(attempt),
+        "YURT_ATTEMPT": str(record.number),
         **size_variables(settings.memory, settings.cpu),
     }
     return Worker(
-        id=worker_id,
+        id=run.worker_id(state.id, record.number),
         name=job.name,
-        project=project.name,
+        project=run.project,
         spec=job.worker,
         command=job.command,
         env=env,
-        workspace=project.workspace,
+        workspace=run.workspace,
         memory=settings.memory,
-        limit=memory_limit(job, settings, limits),
+        limit=memory_limit(job, settings, state.limits),
         cpu=settings.cpu,
-        log=log,
+        log=record.log and f"{run.logs}/{record.log}",
         inputs=job.inputs,
         outputs=job.outputs,
-        run_started=run_started,
-        peers=peers,
-        needed_outputs=project.outputs_before(job) if job.needs else (),
+        run_started=run.started,
+        peers=state.peers,
+        is_job=True,
     )

@@ -17,6 +17,7 @@ from yurt.spec.kinds import (
     as_mapping,
     list_of,
     map_of,
+    not_blank,
     one_of,
     record,
     scalar,
@@ -50,6 +51,7 @@ class Step(Struct, frozen=True, kw_only=True):
 class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     outcomes: tuple[Outcome, ...] = ()
     codes: tuple[tuple[int, int], ...] = ()  # Ranges, both ends included.
+    output: str | None = None  # A regular expression that the end of the log must match too.
     attempts: int | None = None
     wait: Wait | None = None
     pause: bool = False
@@ -90,6 +92,13 @@ def _parse_jitter(text: str) -> float:
     if units.is_number(number) and (share := float(number) / (100 if "%" in text else 1)) <= 1:
         return share
     raise ValueError(f"'{text}' is not a share of the wait; write it like 20% or 0.2")
+
+
+def _parse_pattern(text: str) -> str:
+    try:
+        return re.compile(not_blank(text)).pattern
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"'{text}' is not a regular expression: {error}") from None
 
 
 def _step(parse: Callable[[str], float], *, rising: bool) -> Kind:
@@ -152,6 +161,7 @@ def _read_wait(scope: Scope, node: Node, label: str) -> Wait:
 _RULE = record(
     {
         "when": list_of(scalar(_parse_cause)).described("Outcomes, codes and ranges of codes."),
+        "output": scalar(_parse_pattern).described("A regular expression for the end of the log."),
         "attempts": scalar(units.parse_count).described("Tries in all; 1 means never retry."),
         "wait": Kind(_read_wait, {"anyOf": [_DURATION.schema, _CURVE.schema]}),
         "then": one_of("fail", "pause").described("What to do when the tries are spent."),
@@ -162,8 +172,7 @@ _RULE = record(
         "env": ENVIRONMENT,
         "modifier": scalar(_installed_modifier).described("An installed Python modifier."),
         "with": map_of(TEXT).described("Keyword arguments for the modifier."),
-    },
-    required=("when",),
+    }
 )
 
 
@@ -172,13 +181,15 @@ def _read_rule(scope: Scope, node: Node, label: str) -> Rule:
         raise ValueError("expected a rule, like {when: [exit], attempts: 3}")
     values: dict[str, Any] = _RULE.read(scope, node, label)
     written = as_mapping(node).values
+    if not written.keys() & {"when", "output"}:
+        raise ValueError("'when' is missing; add it")
     if "memory" in written and "memory_per_cpu" in written:
         raise ValueError("a rule takes memory or memory_per_cpu, not both")
     if "with" in written and "modifier" not in written:
         raise ValueError("'with' needs a 'modifier' to pass its values to")
     if isinstance(when := written.get("when"), Sequence) and not when.items:
         raise ValueError("'when' is empty, so the rule never applies")
-    causes = values.pop("when", ())
+    causes = values.pop("when", (Outcome.EXIT,))
     return Rule(
         outcomes=tuple(cause for cause in causes if isinstance(cause, Outcome)),
         codes=tuple(cause for cause in causes if not isinstance(cause, Outcome)),
@@ -188,4 +199,5 @@ def _read_rule(scope: Scope, node: Node, label: str) -> Rule:
     )
 
 
-RULES = list_of(Kind(_read_rule, _RULE.schema))
+_WHEN_OR_OUTPUT = [{"required": ["when"]}, {"required": ["output"]}]
+RULES = list_of(Kind(_read_rule, _RULE.schema | {"anyOf": _WHEN_OR_OUTPUT}))

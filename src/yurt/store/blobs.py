@@ -29,6 +29,16 @@ class Sizes:
         self._db.execute("DELETE FROM sizes WHERE project = ? AND job = ?", (project, job))
 
 
+class NoSizes(Sizes):
+    """For commands with no name, which have nothing in common."""
+
+    def __init__(self) -> None: ...
+
+    def get(self, project: str, job: str) -> None: ...
+
+    def put(self, project: str, job: str, history: bytes) -> None: ...
+
+
 class Scalings:
     """The changes of count that this machine's servers have made."""
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+TAIL_BYTES = 64 * 1024  # What retry rules see of a log.
+
 _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)"
     r"|[\x00-\x08\x0b-\x1f\x7f\ufffe\uffff]"

@@ -1,10 +1,18 @@
 """What happened in a run. These are also the shapes of `--json`."""
 
 from datetime import datetime
+from enum import StrEnum
 
 from msgspec import Struct
 
 from yurt.spec.states import Outcome, Status
+
+
+class Kind(StrEnum):
+    """The command that began a run."""
+
+    RUN = "run"
+    EXEC = "exec"
 
 
 class AttemptResult(Struct, kw_only=True):
@@ -13,12 +21,22 @@ class AttemptResult(Struct, kw_only=True):
     number: int
     outcome: Outcome | None = None
     exit_code: int | None = None
+    signal: int | None = None
+    """The signal that ended the command. In an image or on Nomad, it is read off the status."""
     app_code: int | None = None
     """What the job wrote to $YURT_CODE_FILE."""
     memory_bytes: int
     """The limit, or for an `auto` job the reservation."""
     limit_bytes: int
     peak_bytes: int | None = None
+    mapped_bytes: int | None = None
+    """The most that it had in memory of files that it mapped. Not part of the peak."""
+    refault_bytes: int | None = None
+    """Page cache that it lost and had to read again."""
+    heap_runtime: str | None = None
+    """`java`, `node` or `dotnet`, if one was seen: they size their heaps by the limit."""
+    left_behind: list[str] | None = None
+    """The processes that outlived the command, and that yurt ended."""
     cpu: float
     cpu_seconds: float | None = None
     seconds: float | None = None
@@ -45,6 +63,7 @@ class JobResult(Struct, kw_only=True):
 class RunResult(Struct, kw_only=True):
     run: str
     status: Status
+    kind: Kind = Kind.RUN
     project: str
     workspace: str
     file: str | None

@@ -15,17 +15,42 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from yurt.errors import InputError
-from yurt.spec.model import Project
 from yurt.spec.states import Outcome, Status
 from yurt.store.database import decoding
 from yurt.store.owners import is_alive
-from yurt.store.results import AttemptResult, JobResult, RunResult
+from yurt.store.results import AttemptResult, JobResult, Kind, RunResult
+from yurt.store.wanted import Wanted
 
 _ATTEMPT = msgspec.json.Decoder(AttemptResult)
 _RUN_COLUMNS = (
-    "id, project, workspace, file, engine, vars, selection, status, owner, started, ended"
+    "id, kind, project, workspace, file, engine, vars, selection, status, owner, started, ended"
 )
 INTERRUPTED = "its yurt process died"
+
+
+class NewRun(Struct, frozen=True, kw_only=True):
+    kind: Kind
+    project: str
+    workspace: Path
+    engine: str
+    file: Path | None = None
+    vars: dict[str, str] = {}
+    selection: list[str] = []
+
+
+class LiveRun(Struct, frozen=True):
+    """A run as the process that drives it knows it."""
+
+    id: int
+    owner: str
+    token: str
+    project: str
+    workspace: Path
+    started: float
+    logs: str | None  # Their folder. None if its output is not stored.
+
+    def worker_id(self, job_id: int, attempt: int) -> str:
+        return f"{self.token}-{job_id}-{attempt}"
 
 
 class StoredJob(Struct):
@@ -61,25 +86,23 @@ class Runs:
 
     # Writing
 
-    def create(
-        self, project: Project, selection: list[str], engine: str, owner: str, now: float
-    ) -> int:
-        file = project.file and str(project.file)
-        place = (project.name, str(project.workspace), file, engine)
-        asked = (json.dumps(project.overrides), json.dumps(selection))
+    def create(self, new: NewRun, owner: str, now: float, parent: int | None = None) -> int:
+        place = (new.project, str(new.workspace), new.file and str(new.file), new.engine)
+        asked = (json.dumps(new.vars), json.dumps(new.selection))
         cursor = self._db.execute(
             "INSERT INTO runs (project, workspace, file, engine, vars, selection, status, owner,"
-            " token, started) VALUES (?, ?, ?, ?, ?, ?, 'running', ?, ?, ?)",
-            (*place, *asked, owner, f"yurt-{owner}", now),
+            " token, started, kind, parent) VALUES (?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?,"
+            " (SELECT id FROM runs WHERE id = ? AND ended IS NULL))",
+            (*place, *asked, owner, f"yurt-{owner}", now, new.kind.value, parent),
         )
         assert cursor.lastrowid is not None
         return cursor.lastrowid
 
-    def reopen(self, run: int, selection: list[str], engine: str, owner: str) -> None:
+    def reopen(self, run: int, selection: list[str], engine: str, owner: str, now: float) -> None:
         self._db.execute(
             "UPDATE runs SET status = 'running', selection = ?, engine = ?, owner = ?,"
-            " ended = NULL, cancel_requested = 0 WHERE id = ?",
-            (json.dumps(selection), engine, owner, run),
+            " ended = NULL, cancel_requested = 0, resumed = ? WHERE id = ?",
+            (json.dumps(selection), engine, owner, now, run),
         )
 
     def finish(self, run: int, status: Status, now: float) -> None:
@@ -142,6 +165,13 @@ class Runs:
         return str(self._db.execute("SELECT token FROM runs WHERE id = ?", (run,)).fetchone()[0])
 
     @decoding()
+    def live(self, run: int) -> LiveRun:
+        query = "SELECT owner, token, project, workspace, started, kind FROM runs WHERE id = ?"
+        owner, token, project, workspace, started, kind = self._db.execute(query, (run,)).fetchone()
+        logs = None if kind == Kind.EXEC else str(self.folder_of(run))
+        return LiveRun(run, owner, token, project, Path(workspace), started, logs)
+
+    @decoding()
     def jobs(self, run: int) -> dict[str, StoredJob]:
         rows = self._db.execute(
             "SELECT name, id, fingerprint, status, plan,"
@@ -173,10 +203,19 @@ class Runs:
             return self._headers("1", (), most)
         return self._newest_in(workspaces, "1", (), most)
 
-    def resumable(self, workspaces: Sequence[Path], file: Path | None) -> RunResult | None:
-        """The latest run of that file, or else of any, without its jobs."""
-        found = self._newest_in(workspaces, "file = coalesce(?, file)", (file and str(file),), 1)
-        return found[0] if found else None
+    def latest(self, workspaces: Sequence[Path], wanted: Wanted) -> RunResult | None:
+        """The one that was last begun or resumed, without its jobs."""
+        where, values = wanted.as_sql(workspaces)
+        newest = self._newest_in(workspaces, where, values, 1)
+        found = [(run.started.timestamp(), run) for run in newest]
+        for workspace in set(workspaces):
+            query = (
+                "SELECT resumed, id FROM runs WHERE workspace = ? AND resumed IS NOT NULL"
+                f" AND {where} ORDER BY resumed DESC LIMIT 1"
+            )
+            rows = self._db.execute(query, (str(workspace), *values)).fetchall()
+            found += [(resumed, self.header(run)) for resumed, run in rows]
+        return max(found, key=lambda pair: pair[0])[1] if found else None
 
     def _newest_in(
         self, workspaces: Sequence[Path], where: str, values: tuple[Any, ...], most: int
@@ -247,7 +286,7 @@ class Runs:
         query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT {most}"
         return [self._header(*row) for row in self._db.execute(query, values).fetchall()]
 
-    def _header(self, run: int, *row: Any) -> RunResult:
+    def _header(self, run: int, kind: str, *row: Any) -> RunResult:
         project, workspace, file, engine, overrides, selection, status, owner, started, ended = row
         if ended is None and not is_alive(self._folder / "owners" / owner):
             # It may have ended properly since the row was read.
@@ -257,6 +296,7 @@ class Runs:
         return RunResult(
             run=str(run),
             status=Status(status),
+            kind=Kind(kind),
             project=project,
             workspace=workspace,
             file=file,

@@ -54,4 +54,12 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         ) WITHOUT ROWID""",
     ),
     ("CREATE INDEX runs_without_end ON runs (workspace, id) WHERE ended IS NULL",),
+    (
+        "ALTER TABLE runs ADD COLUMN kind TEXT NOT NULL DEFAULT 'run'",
+        "UPDATE runs SET kind = 'exec' WHERE file IS NULL",
+        # The run in one of whose jobs it was started.
+        "ALTER TABLE runs ADD COLUMN parent INTEGER",
+        "ALTER TABLE runs ADD COLUMN resumed REAL",
+        "CREATE INDEX resumed_runs ON runs (workspace, resumed) WHERE resumed IS NOT NULL",
+    ),
 )

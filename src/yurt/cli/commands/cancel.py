@@ -3,8 +3,10 @@ import asyncio
 import click
 
 from yurt.cli import options, terminal
+from yurt.runs.choosing import chosen_run
 from yurt.runs.housekeeping import cancel
 from yurt.store.store import Store
+from yurt.store.wanted import Wanted
 
 
 @click.command("cancel")
@@ -13,7 +15,7 @@ from yurt.store.store import Store
 def command(run: str | None, file: str | None) -> None:
     """Stop a run, and wait until nothing of it is left.
 
-    RUN defaults to this workspace's latest.
+    RUN defaults to this workspace's latest that has not ended.
 
     \b
     Examples:
@@ -21,7 +23,7 @@ def command(run: str | None, file: str | None) -> None:
       yurt cancel 1
     """
     with Store() as store:
-        chosen = options.chosen_run(store, run, file)
+        chosen = chosen_run(store, run, file, Wanted(unfinished=True))
         if chosen.ended:
             terminal.say(f"run {chosen.run} has already ended: {chosen.status}")
             return

@@ -39,5 +39,5 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
 
 async def _misfits(project: Project, chosen: EngineOptions) -> list[str]:
     async with connected(chosen, terminal.notice) as engine:
-        found = misfits(project, list(project.jobs.values()), engine)
+        found = misfits(project.file, list(project.jobs.values()), engine)
         return found + pool_misfits(project, engine, project.pools.values())

@@ -1,6 +1,5 @@
 import os
-import stat
-from contextlib import suppress
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,15 @@ from msgspec.structs import replace
 from yurt.cli import options, terminal, wording
 from yurt.cli.main import EXEC_FAILED, INTERRUPTED
 from yurt.errors import InputError, suggest
-from yurt.runs.session import Request, perform
+from yurt.runs.command import Command, execute
+from yurt.runs.signals import Signals
 from yurt.runs.state import JobState, Observer
 from yurt.spec import units
 from yurt.spec.model import Job, Memory, Project, WorkerSpec
 from yurt.spec.rules import Rule
 from yurt.spec.states import Outcome, Status
 from yurt.spec.workers import conflicts, parse_memory_or_auto
-from yurt.store.results import AttemptResult
+from yurt.store.results import AttemptResult, RunResult
 from yurt.store.store import Store
 
 _STATUSES = {
@@ -38,6 +38,9 @@ _NEVER_RETRY = (Rule(outcomes=tuple(Outcome), attempts=1),)
     help="A limit, or auto (the default).",
 )
 @click.option("--memory-max", type=options.MEMORY, help="Retry with more memory, up to this.")
+@click.option(
+    "--hold-output", is_flag=True, help="Keep output back, and pass on only the last attempt's."
+)
 @click.option("--cpu", type=options.CORES, help="Cores to reserve. Default: 1.")
 @click.option("--image", type=options.IMAGE, help="An OCI image to run in.")
 @click.option(
@@ -52,6 +55,7 @@ def command(
     name: str | None,
     memory: Memory | str | None,
     memory_max: int | None,
+    hold_output: bool,
     cpu: float | None,
     image: str | None,
     timeout: float | None,
@@ -62,8 +66,8 @@ def command(
 ) -> int:
     """Run one command in one worker.
 
-    Its streams are passed through untouched. It runs once, unless --memory-max is given; stdin is
-    not replayed.
+    It has the caller's streams, signals and environment. It runs once, unless --memory-max is
+    given. A retry gets the whole of stdin again, and what was written to a file is taken back.
 
     Exits with the command's status, or 137 out of memory, 124 timed out, 125 bad usage or yurt's
     own failure.
@@ -89,17 +93,29 @@ def command(
         raise InputError(problem)
     label = name or os.path.basename(argv[0]).encode(errors="replace").decode()
     job = Job(name=label, family=label, command=argv, worker=spec, timeout=timeout)
-    request = Request(
-        # Unnamed commands have nothing in common, so nothing is learned of them.
-        project=Project(name=project.name if name else "", workspace=Path.cwd(), jobs={label: job}),
+    request = Command(
+        job=job,
+        project=project.name if name else None,
         options=options.engine_options(**engine),
-        learns=bool(name),
+        has_vars=bool(overrides),
+        retries=bool(memory_max),
+        holds_output=hold_output,
     )
+    signals = Signals()
     with Store() as store:
-        result = perform(store, request, _Remarks(retries=bool(memory_max)))
+        result = execute(store, request, _Remarks(retries=bool(memory_max)), signals)
+    return _status(result, signals.received)
+
+
+def _status(result: RunResult, received: dict[int, bool]) -> int:
+    """Negative for a signal that yurt must die of, as the command did."""
+    # Only a shell that got the INT as well needs to see a death, to stop its script.
+    fatal = [number for number, to_group in received.items() if to_group or number != signal.SIGINT]
     if result.status is Status.CANCELLED:
-        return INTERRUPTED
+        return -signal.SIGINT if signal.SIGINT in fatal else INTERRUPTED
     last = result.jobs[0].attempts[-1]
+    if last.outcome is Outcome.EXIT and last.signal and last.signal in fatal:
+        return -last.signal
     if last.outcome in (Outcome.OK, Outcome.EXIT):
         return last.exit_code or 0
     return _STATUSES.get(last.outcome or Outcome.LOST, EXEC_FAILED)
@@ -132,13 +148,12 @@ class _Remarks(Observer):
             self.notice(f"{state.name} {state.reason}")
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
-        again = state.status is Status.PENDING
-        if not again and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
+        if attempt.left_behind:
+            self.notice(f"{state.name}: {wording.leftovers(attempt)}")
+        is_plain = not self._retries or attempt.decision in (None, "not retried")
+        if is_plain and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
             return
         text = wording.ending(attempt if self._retries else replace(attempt, decision=None))
         if attempt.outcome in (Outcome.OOM, Outcome.EVICTED) and not self._retries:
             text += "; raise --memory, or give --memory-max to retry with more"
-        with suppress(OSError):
-            if again and not stat.S_ISCHR(os.fstat(0).st_mode):
-                text += " (stdin is not replayed)"
         self.notice(f"{state.name}: {text.replace('raise memory_max', 'raise --memory-max')}")

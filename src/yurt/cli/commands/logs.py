@@ -5,17 +5,19 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.errors import InputError, suggest
+from yurt.runs.choosing import chosen_run
 from yurt.spec.states import Status
 from yurt.store import logs
 from yurt.store.results import JobResult
 from yurt.store.store import Store
+from yurt.store.wanted import Wanted
 
 POLL_SECONDS = 0.1
 
 
 @click.command("logs")
 @click.argument("job", shell_complete=options.completing("jobs"))
-@click.option("--run", help="Default: this workspace's latest.")
+@click.option("--run", help="Default: this workspace's latest that has the job.")
 @click.option("--attempt", type=click.IntRange(1), help="Default: the last.")
 @click.option("--follow", is_flag=True, help="Keep printing until the job ends, over its retries.")
 @options.file
@@ -28,7 +30,7 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
       yurt logs 'test[node=22]' --run 1 --attempt 1
     """
     with Store() as store:
-        chosen = options.chosen_run(store, run, file)
+        chosen = chosen_run(store, run, file, Wanted(execs=False, job=job), Wanted(execs=False))
         if chosen.file is None:
             raise InputError(
                 f"run {chosen.run} was 'yurt exec', whose output is not stored; try --run"

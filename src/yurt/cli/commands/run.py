@@ -1,5 +1,6 @@
 import asyncio
 import shlex
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,16 +9,17 @@ from typing import Any
 
 import click
 
-from yurt.api import find_resumable, lender_for, reload_for
-from yurt.cli import options, reports, terminal
+from yurt.api import lender_for, reload_for
+from yurt.cli import debug, exiting, options, reports, terminal
 from yurt.cli.main import FAILED, INTERRUPTED
 from yurt.cli.progress import Lines
 from yurt.cli.summary import summary
-from yurt.errors import YurtError
+from yurt.errors import InputError, YurtError
+from yurt.runs.choosing import run_to_resume
+from yurt.runs.perform import Request, perform
 from yurt.runs.preview import preview
-from yurt.runs.session import Request, perform
+from yurt.runs.signals import Signals
 from yurt.spec.load import load
-from yurt.spec.locate import find_file
 from yurt.spec.states import Status
 from yurt.spec.units import format_duration, format_size
 from yurt.store.store import Store
@@ -28,6 +30,7 @@ from yurt.store.store import Store
 @options.file
 @options.var
 @click.option("--resume", is_flag=True, help="Continue this workspace's latest run.")
+@click.option("--run", metavar="RUN", help="With --resume: continue this one instead.")
 @click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
 @click.option("--dry-run", is_flag=True, help="Show each job's worker, and start nothing.")
 @options.as_json
@@ -38,6 +41,7 @@ def command(
     file: str | None,
     overrides: tuple[tuple[str, str], ...],
     resume: bool,
+    run: str | None,
     fail_fast: bool,
     dry_run: bool,
     as_json: bool,
@@ -55,15 +59,16 @@ def command(
       yurt run test --var tag=15
       yurt run 'test[node=22]'
       yurt run --resume
+      yurt run --resume --run 1 --dry-run
     """
+    if run and not resume:
+        raise InputError("--run names the run to continue, so it needs --resume")
     project = None if resume else load(file, vars=dict(overrides))
-    view = _view()
+    view, signals = _view(), Signals()
     with _offering_resume(view, file), Store() as store:
         previous = None
         if project is None:
-            previous = find_resumable(
-                store, options.workspaces_of(file), find_file(file) if file else None
-            )
+            previous = run_to_resume(store, run, file)
             project = reload_for(previous, dict(overrides))
         request = Request(
             project=project,
@@ -78,11 +83,13 @@ def command(
             return 0
         reports.prepare(junit, report)
         with closing(view):
-            result = perform(store, request, view)
+            result = perform(store, request, view, signals)
     (terminal.tell if as_json else terminal.say)(summary(result, project))
     reports.write(result, junit, report)
     if as_json:
         terminal.print_json(result)
+    if signals.received.get(signal.SIGINT) and exiting.shares_session_with_parent():
+        return -signal.SIGINT
     return {Status.SUCCEEDED: 0, Status.CANCELLED: INTERRUPTED}.get(result.status, FAILED)
 
 
@@ -99,7 +106,7 @@ def _offering_resume(view: Lines, file: str | None) -> Iterator[None]:
 
 
 def _view() -> Lines:
-    if not terminal.is_terminal(sys.stderr):
+    if debug.is_on() or not terminal.is_terminal(sys.stderr):
         return Lines()
     from yurt.cli.live import LiveView
 
@@ -117,6 +124,7 @@ def _print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
         elif job["memory_bytes"] != job["declared_bytes"]:
             memory += f" (learned; {format_size(job['declared_bytes'])} is declared)"
         facts = {
+            "again": job["runs_again_because"],
             "memory": f"{memory}, at most {format_size(job['memory_max_bytes'])}",
             "cpu": f"{job['cpu']:g}" + (f", at most {job['cpu_max']:g}" if job["cpu_max"] else ""),
             "timeout": job["timeout"] and format_duration(job["timeout"]),

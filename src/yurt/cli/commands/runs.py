@@ -1,6 +1,7 @@
 import click
 
 from yurt.cli import options, terminal
+from yurt.runs.choosing import workspaces_of
 from yurt.spec.states import Status
 from yurt.spec.units import format_duration
 from yurt.store.store import Store
@@ -22,7 +23,7 @@ def command(file: str | None, everywhere: bool, limit: int, as_json: bool) -> No
       yurt runs --all -n 100 --json
     """
     with Store() as store:
-        runs = store.runs.recent(None if everywhere else options.workspaces_of(file), limit)
+        runs = store.runs.recent(None if everywhere else workspaces_of(file), limit)
         counts = [store.runs.status_counts(int(run.run)) for run in runs]
     if as_json:
         fields = ("run", "status", "project", "workspace", "file", "engine", "started", "ended")

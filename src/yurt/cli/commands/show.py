@@ -4,6 +4,7 @@ import click
 
 from yurt.cli import options, reports, terminal, wording
 from yurt.cli.summary import totals
+from yurt.runs.choosing import chosen_run
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size
 from yurt.store.results import AttemptResult, JobResult
@@ -28,7 +29,7 @@ def command(
       yurt show 1 --report report.html
     """
     with Store() as store:
-        result = store.runs.result(options.chosen_run(store, run, file).run)
+        result = store.runs.result(chosen_run(store, run, file).run)
     reports.write(result, junit, report)
     if as_json:
         terminal.print_json(result)
@@ -61,5 +62,6 @@ def _attempt_cells(attempt: AttemptResult) -> list[str]:
         wording.size_of(attempt),
         "?" if attempt.peak_bytes is None else format_size(attempt.peak_bytes),
         "?" if attempt.seconds is None else format_duration(attempt.seconds),
-        "ok" if attempt.outcome is Outcome.OK else wording.ending(attempt),
+        ("ok" if attempt.outcome is Outcome.OK else wording.ending(attempt))
+        + (f"; {wording.leftovers(attempt)}" if attempt.left_behind else ""),
     ]

@@ -14,7 +14,7 @@ from yurt.spec.locate import nearest_file
 from yurt.spec.model import Project
 from yurt.spec.rewrite import write_sizes
 from yurt.spec.trace import read_trace
-from yurt.spec.units import GIB, counted, format_size
+from yurt.spec.units import GIB, counted, format_size, spell_size
 from yurt.store.store import Store
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -61,8 +61,11 @@ def command(
         if write:
             for line in _write(project, advice):
                 say(line)
+            written = load(file, vars=dict(overrides))
             with store.transaction():
-                learning.carry_over(project, load(file, vars=dict(overrides)))
+                learning.carry_over(project, written)
+            for line in [*_reasons(advice), *_lowered_caps(project, written)]:
+                terminal.notice(line)
     for name in forget:
         say(f"forgot {name}")
     if as_json:
@@ -78,13 +81,39 @@ def _write(project: Project, advice: list[Advice]) -> list[str]:
     )
     lines = []
     for change in rewrite.changes:
-        jobs = ", ".join(change.jobs) if len(change.jobs) <= 4 else counted(len(change.jobs), "job")
+        jobs = _listed(change.jobs)
         lines.append(
             f"{place(project.file or '', change.line)}: {change.old} -> {change.new} ({jobs})"
         )
     return [*lines, *rewrite.left_alone] or [
         "nothing to change; only declared sizes of jobs that have run are written"
     ]
+
+
+def _reasons(advice: list[Advice]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for each in advice:
+        if each.reason:
+            by_reason.setdefault(each.reason, []).append(each.name)
+    return [f"{_listed(jobs)}: no less is advised, as {why}" for why, jobs in by_reason.items()]
+
+
+def _lowered_caps(before: Project, after: Project) -> list[str]:
+    """For jobs that could no longer grow to their old size where nothing has been learned."""
+    by_size: dict[int, list[str]] = {}
+    for name, job in before.jobs.items():
+        old, new = job.worker.declared, after.jobs.get(name, job).worker
+        if old and new.memory_cap(new.cpu, old) < old:
+            by_size.setdefault(old, []).append(name)
+    return [
+        f"{_listed(jobs)}: can still grow to the old size here; for other machines, add "
+        f"memory_max: {spell_size(size)}, since the default is 4 times memory"
+        for size, jobs in by_size.items()
+    ]
+
+
+def _listed(jobs: list[str]) -> str:
+    return ", ".join(jobs) if len(jobs) <= 4 else counted(len(jobs), "job")
 
 
 def _print_table(advice: list[Advice]) -> None:
@@ -113,7 +142,7 @@ def _print_table(advice: list[Advice]) -> None:
     if not any(each.advised_bytes for each in advice):
         terminal.say("nothing has been learned yet; run the jobs first")
         return
-    terminal.say(terminal.columns(rows))
+    terminal.say("\n".join([terminal.columns(rows), *_reasons(advice)]))
     if saved := sum(each.saved_gib_hours for each in advice):
         amount = f"{saved:.2f}" if saved >= 0.01 else "under 0.01"
         terminal.say(f"the advised sizes would have saved {amount} GiB-hours in recent runs")

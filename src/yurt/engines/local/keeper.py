@@ -45,8 +45,8 @@ def main(channel: int, own_session: bool, command: list[str]) -> None:
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(channel, False)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
+    for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM"):
+        if signal.getsignal(number := signal.Signals[f"SIG{name}"]) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
     # Python may have added a locale to os.environ.
     with open("/proc/self/environ", "rb") as file:

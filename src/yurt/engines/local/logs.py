@@ -4,14 +4,17 @@ import asyncio
 import os
 import resource
 
+from yurt.engines.masking import Masker
+
 _CHUNK = 1 << 16  # What a pipe holds.
 
 
 class LogPump:
     """The job writes to a pipe, because one that opens /dev/stderr would truncate a file."""
 
-    def __init__(self, log: str) -> None:
+    def __init__(self, log: str, masker: Masker | None) -> None:
         self.problem: str | None = None
+        self._masker = masker
         self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._outlet, self.inlet = os.pipe()
         _allow_more_than(self.inlet)
@@ -31,6 +34,8 @@ class LogPump:
         for _ in range(64):  # Bounded, in case something has escaped and writes on.
             if not self._pump():
                 break
+        if self._masker:
+            self._write(self._masker.flush())
         for descriptor in (self._outlet, self.inlet, self._file):
             os.close(descriptor)
 
@@ -39,12 +44,15 @@ class LogPump:
             data = os.read(self._outlet, _CHUNK)
         except BlockingIOError:
             return False
+        self._write(self._masker.feed(data) if self._masker else data)
+        return True
+
+    def _write(self, data: bytes) -> None:
         try:
             while data and not self.problem:
                 data = data[os.write(self._file, data) :]
         except OSError as error:
             self.problem = f"its log is cut short: {error.strerror}"
-        return True
 
 
 def _allow_more_than(descriptor: int) -> None:

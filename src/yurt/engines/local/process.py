@@ -16,7 +16,7 @@ from yurt.engines.base import Ending, Worker
 from yurt.engines.local import keeper
 from yurt.engines.local.cgroups.base import Cgroup, read_number
 from yurt.engines.local.exits import Exits
-from yurt.engines.local.supervise import Exit, Supervised, exit_code
+from yurt.engines.local.supervise import Exit, Supervised
 from yurt.spec.model import DEFAULT_SHELL
 from yurt.spec.states import Outcome
 from yurt.spec.units import KIB
@@ -25,6 +25,7 @@ Environment = Mapping[bytes, str | bytes]
 
 _NOT_STARTED = 125
 _LONGEST_INLINE = 16_000
+_SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_", "IFS", "OPTIND", "PPID", "LINENO", "PS1", "PS2")
 
 
 @cache
@@ -37,15 +38,23 @@ def _signals_to_reset() -> list[int]:
     ]
 
 
-def _stream_actions(log: int | None) -> list[tuple[Any, ...]]:
-    """No input and both outputs to the log, or else the caller's own streams."""
+def _stream_actions(log: int | None, streams: tuple[int, int, int]) -> list[tuple[Any, ...]]:
+    """No input and both outputs to the log, or else the given streams."""
     if log is None:
-        return []
+        return [(os.POSIX_SPAWN_DUP2, each, n) for n, each in enumerate(streams) if each != n]
     return [
         (os.POSIX_SPAWN_DUP2, log, 1),
         (os.POSIX_SPAWN_DUP2, log, 2),
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
     ]
+
+
+def _restoring(env: Environment) -> list[str]:
+    """A prefix that undoes what the launching shell does to the environment."""
+    values = {name: env.get(name.encode()) for name in _SHELL_VARIABLES}
+    unset = [word for name, value in values.items() if value is None for word in ("-u", name)]
+    kept = [f"{name}={os.fsdecode(value)}" for name, value in values.items() if value is not None]
+    return ["/usr/bin/env", *unset, *kept]
 
 
 class Process(Supervised):
@@ -63,41 +72,50 @@ class Process(Supervised):
         self._is_removed = False
 
     def start(self, join_files: list[str], env: Environment, exits: Exits) -> None:
-        self._spawn(self._launcher(join_files), env)
+        self._spawn(self._launcher(join_files, env), env)
         exits.watch(self._pid, self._reap)
         self.began()
 
-    def _launcher(self, join_files: list[str]) -> list[str]:
+    def _launcher(self, join_files: list[str], env: Environment) -> list[str]:
         self._join_files = join_files
         refuse = f">{quote(self._refusal_file)}; exit {_NOT_STARTED}"
         steps = [f"echo 0 >{quote(file)}" for file in join_files]
         steps.append(f"cd {quote(str(self.worker.workspace))}")
         prelude = "".join([f"{step} || {{ echo {n} {refuse}; }}; " for n, step in enumerate(steps)])
-        *shell, script = self.worker.command
+        command = self.worker.command
+        if self.worker.log is None and "=" not in command[0]:  # `env` takes that for a variable.
+            command = (*_restoring(env), *command)
+        *shell, script = command
         if shell == [*DEFAULT_SHELL, "-c"] and len(script) < _LONGEST_INLINE:
             # Saves starting a second shell. On one line, so that the script's keep their numbers.
             return [*shell, prelude + script]
-        return ["/bin/sh", "-c", prelude + 'exec "$@"', "yurt", *self.worker.command]
+        return ["/bin/sh", "-c", prelude + 'exec "$@"', "yurt", *command]
 
     def _spawn(self, argv: list[str], env: Environment) -> None:
         self._pid = os.posix_spawn(
             argv[0],
             argv,
             env,
-            file_actions=_stream_actions(self.open_log()),
+            file_actions=_stream_actions(self.open_log(), self.worker.streams),
             # A command with the caller's streams keeps the caller's terminal too.
             setsid=self.worker.log is not None,
             setsigdef=_signals_to_reset(),
         )
 
+    def poll(self) -> None:
+        if self._pid and os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            self._reap()
+
     def _reap(self) -> None:
+        if not self._pid:
+            return
         _, status, usage = os.wait4(self._pid, 0)
         self._pid = 0
         # A child starts with its parent's high-water mark, so only a higher one is its own.
         inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         largest = usage.ru_maxrss * KIB if usage.ru_maxrss > 1.05 * inherited else 0
         traffic = 512 * (usage.ru_inblock + usage.ru_oublock)
-        self.exited(Exit(exit_code(status), largest, traffic, usage.ru_utime + usage.ru_stime))
+        self.exited(Exit.of(status, largest, traffic, usage.ru_utime + usage.ru_stime))
 
     def pids(self) -> list[int]:
         pids = self.cgroup.pids() if self.cgroup else []
@@ -148,17 +166,22 @@ class KeptProcess(Process):
                 str(theirs.fileno()),
                 own_session,
             ]
-            self._spawn([*script, *self._launcher(join_files)], env)
+            self._spawn([*script, *self._launcher(join_files, env)], env)
         self._keeper_gone = self._loop.create_future()
         self._loop.add_reader(self._channel, self._read_report)
         exits.watch(self._pid, self._reap_keeper)
         self.began()
 
+    def poll(self) -> None:
+        with suppress(OSError):
+            if self._channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                self._read_report()
+
     def _read_report(self) -> None:
         self._loop.remove_reader(self._channel)
         with suppress(OSError, ValueError):
-            status, largest, cpu_seconds = self._channel.recv(256).split()
-            self.exited(Exit(exit_code(int(status)), int(largest) * KIB, 0, float(cpu_seconds)))
+            status, largest, cpu_seconds = self._channel.recv(256, socket.MSG_DONTWAIT).split()
+            self.exited(Exit.of(int(status), int(largest) * KIB, 0, float(cpu_seconds)))
         self.exited(Exit(None))
 
     def _reap_keeper(self) -> None:

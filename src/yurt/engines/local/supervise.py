@@ -1,6 +1,7 @@
 """The life of a local worker once it has started: watching, stopping and the verdict."""
 
 import asyncio
+import logging
 import os
 import signal
 import time
@@ -9,11 +10,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from yurt.engines.base import Ending, Running, Worker, read_app_code
-from yurt.engines.local import watchdog
+from yurt.engines.base import LINGER_SECONDS, Ending, Running, Worker, read_app_code, signal_behind
+from yurt.engines.local import procfs, watchdog
 from yurt.engines.local.cgroups.base import Cgroup, read, write
 from yurt.engines.local.logs import LogPump
 from yurt.engines.local.sweep import send
+from yurt.engines.masking import masker_for
 from yurt.engines.peak import Usage, needed_peak
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, counted
@@ -23,7 +25,10 @@ SAMPLE_SECONDS = 0.1
 FRESH_SECONDS = 0.02  # A sample this recent is not taken again.
 UNKILLABLE_SECONDS = 30  # A process stuck in the kernel must not hang the run.
 _SMALL_PEAK = 4 * MIB  # Not worth telling apart from cache.
+_SMALLEST_RUNTIME = 8 * MIB  # No JVM or Node runs in less.
+_PAUSE_SECONDS = 1.0  # For a command that handles SIGTSTP to put the terminal in order and stop.
 _NODE = os.uname().nodename
+_log = logging.getLogger(__name__)
 
 
 class Exit(Struct, frozen=True):
@@ -33,11 +38,13 @@ class Exit(Struct, frozen=True):
     largest_process: int = 0
     file_traffic: int = 0
     cpu_seconds: float | None = None
+    signal: int | None = None
 
-
-def exit_code(wait_status: int) -> int:
-    code = os.waitstatus_to_exitcode(wait_status)
-    return code if code >= 0 else 128 - code
+    @staticmethod
+    def of(wait_status: int, largest: int, traffic: int, cpu_seconds: float) -> "Exit":
+        if (code := os.waitstatus_to_exitcode(wait_status)) >= 0:
+            return Exit(code, largest, traffic, cpu_seconds)
+        return Exit(128 - code, largest, traffic, cpu_seconds, -code)
 
 
 class Supervised(Running):
@@ -60,6 +67,9 @@ class Supervised(Running):
         self._verdict: Outcome | None = None
         self._detail: str | None = None
         self._kill_at: float | None = None
+        self._paused_at: float | None = None
+        self._heap_runtime: str | None = None
+        self._searched_at_usage = 0
 
     @abstractmethod
     def pids(self) -> list[int]:
@@ -82,7 +92,8 @@ class Supervised(Running):
 
     def open_log(self) -> int | None:
         """The descriptor for the job's output; None if it has the caller's own."""
-        self._log = LogPump(self.worker.log) if self.worker.log else None
+        path = self.worker.log
+        self._log = LogPump(path, masker_for(self.worker.spec)) if path else None
         return self._log.inlet if self._log else None
 
     def close_log(self) -> str | None:
@@ -121,6 +132,11 @@ class Supervised(Running):
                 write(f"/proc/{pid}/oom_score_adj", score)
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        if outcome is Outcome.TIMEOUT:
+            self.poll()  # After yurt was held up, the timer fires before news of an earlier end.
+            if self._exit.done():
+                return
+        _log.debug("%s: stopping it as %s, at once: %s", self.worker.id, outcome, at_once)
         if not self._exit.done() and self._verdict is None:
             self._verdict = (self.cgroup and self.cgroup.memory_kill()) or outcome
             if self._verdict is Outcome.TIMEOUT:
@@ -130,6 +146,45 @@ class Supervised(Running):
             self.kill()
         elif self._kill_at is None:
             self._terminate(self.pids())
+
+    def pass_on(self, number: int, *, to_group: bool) -> None:
+        if (main := procfs.oldest(pids := self.pids())) is None:
+            # A runtime's processes may be out of yurt's sight.
+            if number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+                self.stop(Outcome.CANCELLED)
+        elif not to_group:
+            send([main], number)
+        elif (group := procfs.group_of(main)) != os.getpgrp():
+            send([pid for pid in pids if procfs.group_of(pid) == group], number)
+
+    def pause(self, *, to_group: bool) -> bool:
+        main = procfs.oldest(self.pids())
+        if main and procfs.group_of(main) == os.getpgrp():
+            self.pass_on(signal.SIGTSTP, to_group=to_group)
+            give_up = time.monotonic() + _PAUSE_SECONDS
+            while not procfs.is_stopped(main):
+                if time.monotonic() > give_up:
+                    return False
+                time.sleep(0.005)
+        else:
+            # The kernel drops SIGTSTP for a job that has a session of its own.
+            stopped: set[int] = set()
+            while new := set(self.pids()) - stopped:
+                send(sorted(new), signal.SIGSTOP)
+                stopped |= new
+        self._paused_at = time.monotonic()
+        return True
+
+    def resume(self) -> None:
+        if self._paused_at is None:
+            return
+        paused, self._paused_at = time.monotonic() - self._paused_at, None
+        self._began += paused
+        self._kill_at = self._kill_at and self._kill_at + paused
+        # The shell's `fg` has woken those that are in yurt's own group.
+        woken = {pid for pid in self.pids() if procfs.group_of(pid) == os.getpgrp()}
+        asleep = [pid for pid in self.pids() if pid not in woken or procfs.is_stopped(pid)]
+        send(asleep, signal.SIGCONT)
 
     def _terminate(self, pids: list[int]) -> None:
         self._kill_at = time.monotonic() + self._grace
@@ -149,6 +204,7 @@ class Supervised(Running):
             usage = Usage(watchdog.memory_of(self.pids(), exact_above=self._highest.needed))
         self._now = usage.needed
         self._highest.raise_to(usage)
+        self._search_for_runtime(usage.needed)
         if self._verdict is not None:
             return
         if self.watchdog_enforces and usage.needed > self.worker.limit:
@@ -157,12 +213,23 @@ class Supervised(Running):
             # The kernel may have taken just one child, and the rest must not carry on without it.
             self.stop(killed, at_once=True)
 
+    def _search_for_runtime(self, used: int) -> None:
+        """It reads every process's maps, so only when memory has moved as a new one's would."""
+        has_moved = abs(used - self._searched_at_usage) > max(_SMALLEST_RUNTIME, used // 5)
+        if has_moved and not self._heap_runtime:
+            self._searched_at_usage = used
+            self._heap_runtime = procfs.heap_runtime(self.pids())
+
     async def wait(self) -> Ending:
         result = await self._exit
         if self._timer:
             self._timer.cancel()
         ending = self._judge(result)
         if not self.clear_if_vacant():
+            if self.worker.is_job and ending.outcome in (Outcome.OK, Outcome.EXIT) and self.pids():
+                left = await self._linger()
+                ending = self._judge(result)  # They may have run out of memory since.
+                ending.left_behind = left or None
             await self._end_stragglers(at_once=ending.outcome in (Outcome.OOM, Outcome.EVICTED))
         if os.access(self._code_file, os.F_OK):
             ending.app_code = read_app_code(read(self._code_file))
@@ -191,15 +258,31 @@ class Supervised(Running):
                 file_traffic=result.file_traffic,
             )
         cpu_seconds = cgroup.cpu_seconds() if cgroup else None
+        # Pages that another cgroup read first are charged there, and show only in the RSS.
+        mapped = max(self._highest.mapped, result.largest_process - (peak or 0))
         return Ending(
             outcome=outcome,
             exit_code=result.code,
+            signal=signal_behind(result.code) if self.worker.spec.image else result.signal,
             peak_bytes=peak,
+            mapped_bytes=mapped or None,
+            refault_bytes=self._highest.refaulted or None,
+            heap_runtime=self._heap_runtime,
             cpu_seconds=result.cpu_seconds if cpu_seconds is None else cpu_seconds,
             seconds=round(self._seconds, 4),
             node=_NODE,
             detail=self._detail,
         )
+
+    async def _linger(self) -> list[str]:
+        """Wait for what the command left running, such as `>(gzip)`. Names those that go on."""
+        if self._log:
+            self._log.follow()
+        pause, give_up = 0.001, self.elapsed + LINGER_SECONDS
+        while (pids := self.pids()) and self.elapsed < give_up and self._kill_at is None:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        return procfs.names(pids)
 
     async def _end_stragglers(self, *, at_once: bool) -> None:
         if self._log:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from yurt.engines.base import Ending, Worker, read_app_code
+from yurt.engines.base import Ending, Worker, read_app_code, signal_behind
 from yurt.engines.peak import Usage, needed_peak
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, counted
@@ -11,6 +11,7 @@ from yurt.spec.units import MIB, counted
 Allocation = dict[str, Any]
 TASK = "job"
 NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, rm and sleep, and tar"
+_PAGE = 4096  # The least that a node's page can be.
 
 
 def parse_result(text: str) -> dict[str, str] | None:
@@ -44,8 +45,13 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
     return Ending(
         outcome=outcome,
         exit_code=status,
+        signal=signal_behind(status),
         app_code=read_app_code(result["code"]),
         peak_bytes=peak,
+        mapped_bytes=number("mapped") or None,
+        refault_bytes=(number("refaults") or 0) * _PAGE or None,
+        heap_runtime=result.get("runtime") or None,
+        left_behind=result.get("left", "").split("/")[:-1] or None,
         cpu_seconds=sum(60 * int(minutes) + float(seconds) for minutes, seconds in times)
         if times
         else None,

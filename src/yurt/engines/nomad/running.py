@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-import sys
+import select
+import signal
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from yurt.engines.base import Ending, Running, Worker
+from yurt.engines.masking import masker_for
 from yurt.engines.nomad import evidence
 from yurt.engines.nomad.api import NomadError, Unreachable
 from yurt.engines.nomad.outputs import BadArchive
@@ -27,6 +29,7 @@ STOP_PATIENCE = 15.0  # Beyond the grace period, before the Nomad job is simply 
 _BOX = "box=$NOMAD_ALLOC_DIR/data; "
 STOP = _BOX + 'printf %s "$1" >"$box/stop"'
 _RELEASE = _BOX + ': >"$box/released"; read -r pid <"$box/pid"; kill -USR1 "$pid"'
+_SIGNAL = _BOX + 'echo "$1 $2" >"$box/signal"'
 _FEED = _BOX + 'exec cat >"$box/stdin"'
 
 
@@ -50,6 +53,7 @@ class NomadRunning(Running):
             "log": self._log.stat().st_size if self._log and self._log.exists() else 0,
             "err": 0,
         }
+        self._masker = masker_for(worker.spec) if self._log else None
         self._stopped_as = Outcome.CANCELLED
         self._give_up_at: float | None = None
         self._helpers: set[asyncio.Task[None]] = set()
@@ -73,6 +77,10 @@ class NomadRunning(Running):
         self._give_up_at = time.monotonic() + (3 if at_once else self._grace + STOP_PATIENCE)
         self._helpers.add(asyncio.create_task(self._tell(STOP, "now" if at_once else "")))
 
+    def pass_on(self, number: int, *, to_group: bool) -> None:
+        name, whom = signal.Signals(number).name.removeprefix("SIG"), "all" if to_group else "main"
+        self._helpers.add(asyncio.create_task(self._tell(_SIGNAL, name, whom)))
+
     async def wait(self) -> Ending:
         node = self._task.allocation and self._task.allocation["NodeName"]
         if self._log:
@@ -84,6 +92,8 @@ class NomadRunning(Running):
         finally:
             for helper in self._helpers:
                 helper.cancel()
+        if self._masker:
+            self._append_to_log(self._masker.flush())
         ending.node = node or None
         ending.seconds = round(self.elapsed, 2) if ending.seconds is None else ending.seconds
         return ending
@@ -133,13 +143,16 @@ class NomadRunning(Running):
 
     def _write(self, name: str, data: bytes) -> None:
         if self._log:
-            with self._log.open("ab") as file:
-                file.write(data)
+            self._append_to_log(self._masker.feed(data) if self._masker else data)
         else:
-            stream = (sys.stdout if name == "log" else sys.stderr).buffer
-            stream.write(data)
-            stream.flush()
+            with open(self._worker.streams[1 if name == "log" else 2], "wb", closefd=False) as out:
+                out.write(data)
         self._copied[name] += len(data)
+
+    def _append_to_log(self, data: bytes) -> None:
+        assert self._log
+        with self._log.open("ab") as file:
+            file.write(data)
 
     async def _conclude(self, result: dict[str, str], files: dict[str, dict[str, Any]]) -> Ending:
         ending = evidence.ending_from(result, self._worker, self._stopped_as)
@@ -179,11 +192,15 @@ class NomadRunning(Running):
             await self._task.api.patiently(partial(self._task.shell, script, *arguments))
 
     async def _feed_stdin(self) -> None:
+        source, is_over = self._worker.streams[0], threading.Event()
         try:
-            await self._task.shell(_FEED, stdin=None if os.isatty(0) else _stdin())
+            chunks = None if os.isatty(source) else _chunks_of(source, is_over)
+            await self._task.shell(_FEED, stdin=chunks)
         except YurtError:
             # The command would take a broken connection for the end of its input.
             self.stop(Outcome.LOST, at_once=True)
+        finally:
+            is_over.set()
 
 
 def _without_outputs(ending: Ending, reason: str) -> Ending:
@@ -191,20 +208,22 @@ def _without_outputs(ending: Ending, reason: str) -> Ending:
     return ending
 
 
-async def _stdin() -> AsyncIterator[bytes]:
+async def _chunks_of(source: int, is_over: threading.Event) -> AsyncIterator[bytes]:
     loop, chunks = asyncio.get_running_loop(), asyncio.Queue[bytes](4)
 
     def read() -> None:
         with suppress(RuntimeError, CancelledError):  # The job has ended without reading it all.
             chunk = b"not empty"
-            while chunk:
+            # The next attempt may read from the same descriptor, so this one must leave off.
+            while chunk and not is_over.is_set():
                 try:
-                    chunk = os.read(0, CHUNK)
+                    if not select.select([source], [], [], 0.1)[0] or is_over.is_set():
+                        continue
+                    chunk = os.read(source, CHUNK)
                 except OSError:
                     chunk = b""
                 asyncio.run_coroutine_threadsafe(chunks.put(chunk), loop).result()
 
-    # A daemon, since nothing can interrupt a read of an idle pipe.
     threading.Thread(target=read, daemon=True).start()
     while chunk := await chunks.get():
         yield chunk

@@ -8,7 +8,7 @@
 #   go        the job has arrived          log, err   its output
 #   stop      yurt asks to end it          seen       memory: now, and the highest samples
 #   result    how it ended                 outputs    a tar archive
-#   released  yurt has all that it needs
+#   released  yurt has all that it needs   signal     to pass on: "NAME main" or "NAME all"
 
 hold=$1 grace=$2 in_image=$3 linger=$4
 box=$NOMAD_ALLOC_DIR/data
@@ -81,7 +81,7 @@ end_job() {
 }
 
 sample() {
-    kills=0 limit_hits='' anon=0 cache=0 shared=0 kernel=0
+    kills=0 limit_hits='' anon=0 cache=0 shared=0 kernel=0 files=0 refaults=0
     [ -n "$memory" ] || return 0
     for file in memory.stat memory.oom_control memory.events; do
         [ -e "$memory/$file" ] || continue
@@ -90,6 +90,8 @@ sample() {
             total_rss | anon) anon=$value ;;
             total_cache | file) cache=$value ;;
             total_shmem | shmem) shared=$value ;;
+            total_mapped_file | file_mapped) files=$value ;;
+            *workingset_refault | *workingset_refault_file) refaults=$value ;;
             slab_reclaimable) kernel=$value ;;
             oom_kill) kills=$value ;;
             oom) limit_hits=$value ;;
@@ -101,7 +103,39 @@ sample() {
     anon=$((anon + shared)) cache=$((cache - shared + kernel))
     [ "$anon" -le "${needed:=0}" ] || needed=$anon
     [ "$cache" -le "${reclaimable:=0}" ] || reclaimable=$cache
-    echo "$anon $needed $reclaimable" 1<>"$box/seen"
+    [ $((files - shared)) -le "${mapped:=0}" ] || mapped=$((files - shared))
+    echo "$anon $needed $reclaimable $mapped " 1<>"$box/seen"
+}
+
+# Sets $names to the programs of the job's processes, each followed by a slash.
+name_job() {
+    names=''
+    list_job || return 0
+    for pid in $pids; do read -r name <"/proc/$pid/comm" && names=$names$name/; done 2>/dev/null
+}
+
+# These size their heaps by the limit.
+find_runtime() {
+    name_job
+    case /$names in
+    */java/*) echo java ;;
+    */dotnet/*) echo dotnet ;;
+    */node/* | */node-MainThread/* | */MainThread/*) echo node ;;
+    esac >"$box/runtime"
+}
+
+pass_signal_on() {
+    read -r name whom <"$box/signal"
+    : >"$box/signal"
+    if [ "$whom" = all ]; then list_job; else read -r pids <"$box/main"; fi
+    kill -s "$name" $pids
+}
+
+# Gives what the command left running two seconds to finish, and sets $names to the rest.
+await_stragglers() {
+    left=20
+    while list_job && [ $((left -= 1)) -ge 0 ]; do nap 1; done
+    name_job
 }
 
 watch() {
@@ -111,6 +145,8 @@ watch() {
     until [ -e "$box/status" ]; do
         if [ $((ticks += 1)) -lt 50 ]; then nap 1; else nap 4; fi
         sample
+        [ -s "$box/runtime" ] || [ "$anon" -lt 8388608 ] || find_runtime
+        [ ! -s "$box/signal" ] || pass_signal_on
         # The kernel may have taken just one child, and the rest must not carry on without it.
         [ "$kills" = 0 ] || end_job 0 "$box/status"
         if [ -e "$box/stop" ] && [ ! -e "$box/status" ]; then
@@ -150,12 +186,14 @@ supervise() {
     echo "$status" >"$box/status"
     times >"$box/times"
     { read -r _ && read -r user system; } <"$box/times"
-    traffic=0 peak='' code='' stopped=''
+    traffic=0 peak='' code='' stopped='' runtime='' names=''
     while read -r name value; do
         case $name in read_bytes: | write_bytes:) traffic=$((traffic + value)) ;; esac
     done </proc/self/io
-    read -r _ needed reclaimable _ <"$box/seen"
+    [ "$linger" = 0 ] || [ -e "$box/stopped" ] || await_stragglers
+    read -r _ needed reclaimable mapped _ <"$box/seen"
     sample
+    [ ! -s "$box/runtime" ] || read -r runtime <"$box/runtime"
     for file in memory.max_usage_in_bytes memory.peak; do
         [ -z "$memory" ] || [ ! -e "$memory/$file" ] || read -r peak <"$memory/$file"
     done
@@ -163,7 +201,8 @@ supervise() {
     [ ! -e "$box/stopped" ] || read -r stopped <"$box/stopped"
     printf '%s\n' "status=$status" "began=$began" "ended=$ended" "user=$user" "system=$system" \
         "sees_cgroup=${memory:+1}" "kills=$kills" "limit_hits=$limit_hits" "peak=$peak" "needed=$needed" \
-        "reclaimable=$reclaimable" "traffic=$traffic" "stopped=$stopped" "code=$code" >"$box/evidence"
+        "reclaimable=$reclaimable" "traffic=$traffic" "stopped=$stopped" "code=$code" \
+        "mapped=$mapped" "refaults=$refaults" "runtime=$runtime" "left=$names" >"$box/evidence"
     end_job "$grace"
 }
 
@@ -177,7 +216,7 @@ keep() {
 await go || exit 75
 trap : TERM
 find_cgroup
-echo 0 0 0 >"$box/seen"
+echo 0 0 0 0 >"$box/seen"
 watch &
 if [ -e "$box/stdin" ]; then
     { trap : TERM; note_pid helpers; supervise 5 3>&1 >&4 4>&- | keep err 4>&-; } 4>&1 | keep log

@@ -1,0 +1,53 @@
+"""`--debug`: each decision and each call to the system, on stderr."""
+
+import logging
+import os
+import re
+
+import click
+
+_SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|PASSWD|AUTH$|_KEY$|CREDENTIAL")
+_logger = logging.getLogger("yurt")
+
+
+class _Formatter(logging.Formatter):
+    """No call logs a secret. This is for one that comes back inside a server's own message."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        for name, value in os.environ.items():
+            if len(value) >= 6 and _SECRET_NAME.search(name.upper()):
+                text = text.replace(value, "***")
+        return text
+
+
+def is_on() -> bool:
+    return _logger.level == logging.DEBUG
+
+
+def turn_on() -> None:
+    if not is_on():
+        handler = logging.StreamHandler()
+        layout = "%(asctime)s.%(msecs)03d yurt[%(process)d] %(name)s: %(message)s"
+        handler.setFormatter(_Formatter(layout, "%H:%M:%S"))
+        _logger.addHandler(handler)
+        _logger.setLevel(logging.DEBUG)
+
+
+def is_asked_for() -> bool:
+    return os.environ.get("YURT_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def add_flag(command: click.Command) -> None:
+    """To the command and all below it, so that it may stand anywhere."""
+    if not any(each.name == "debug" for each in command.params):
+        flag = click.Option(
+            ["--debug"],
+            is_flag=True,
+            expose_value=False,
+            callback=lambda _context, _option, value: turn_on() if value else None,
+            help="Log each decision and system call. Default: $YURT_DEBUG.",
+        )
+        command.params.append(flag)
+    for each in command.commands.values() if isinstance(command, click.Group) else ():
+        add_flag(each)

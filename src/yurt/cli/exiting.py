@@ -1,0 +1,30 @@
+"""Ending as a shell expects. It stops a script only if the program died of the Ctrl-C."""
+
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+
+def shares_session_with_parent() -> bool:
+    """Otherwise no Ctrl-C can have reached both."""
+    with suppress(OSError):
+        return os.getsid(os.getppid()) == os.getsid(0)
+    return False
+
+
+def is_in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def leave(status: int) -> NoReturn:
+    """A negative status is a signal to die of."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the command's own.
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    sys.exit(128 - status if status < 0 else status)  # PID 1 does not die of its own signals.

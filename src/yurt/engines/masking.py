@@ -1,0 +1,52 @@
+"""Keeps the values of `pass_env` out of logs, and so out of all that is made from them."""
+
+import os
+import re
+
+from yurt.spec.model import WorkerSpec
+
+SHORTEST_SECRET = 6  # Masking `1` or `true` would ruin a log, and hide nothing.
+
+
+class Masker:
+    """Replaces each byte of a secret by a star, in a stream that arrives in pieces.
+
+    Lengths are kept, because a log's size is also the offset from which to fetch the rest.
+    """
+
+    def __init__(self, secrets: set[bytes]) -> None:
+        self._secrets = secrets
+        self._pattern = re.compile(b"|".join(map(re.escape, sorted(secrets, key=len)[::-1])))
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """What can be written now. An end that may be the start of a secret is held back."""
+        data = self._held + data
+        cut = min(_start_of_partial(secret, data) for secret in self._secrets)
+        for match in self._pattern.finditer(data):
+            if match.start() < cut < match.end():
+                cut = match.start()
+        self._held = data[cut:]
+        return self.mask(data[:cut])
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return self.mask(held)
+
+    def mask(self, data: bytes) -> bytes:
+        return self._pattern.sub(lambda match: b"*" * len(match[0]), data)
+
+
+def masker_for(spec: WorkerSpec) -> Masker | None:
+    """Each line of a value is a secret by itself, since tools indent and prefix lines."""
+    values = (os.fsencode(os.environ.get(name, "")) for name in spec.pass_env)
+    lines = {line.strip() for value in values for line in value.splitlines()}
+    secrets = {line for line in lines if len(line) >= SHORTEST_SECRET}
+    return Masker(secrets) if secrets else None
+
+
+def _start_of_partial(secret: bytes, data: bytes) -> int:
+    start = data.find(secret[:1], max(0, len(data) - len(secret) + 1))
+    while start >= 0 and not secret.startswith(data[start:]):
+        start = data.find(secret[:1], start + 1)
+    return len(data) if start < 0 else start

@@ -1,0 +1,152 @@
+"""`yurt exec`: one command, with the caller's streams."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from yurt.engines.base import EngineOptions, Say, Worker
+from yurt.errors import YurtError
+from yurt.runs import opening
+from yurt.runs.learning import Learning
+from yurt.runs.scheduler import Caller, Scheduler
+from yurt.runs.session import close_dead_runs, connected, owning
+from yurt.runs.signals import Signals
+from yurt.runs.state import JobState, Observer
+from yurt.runs.workers import limits_for, refuse_misfits
+from yurt.spec.model import Job
+from yurt.store.database import explained
+from yurt.store.results import AttemptResult, Kind, RunResult
+from yurt.store.runs import NewRun
+from yurt.store.store import Store
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    job: Job
+    options: EngineOptions
+    project: str | None  # Under which its size is learned, if it is.
+    has_vars: bool = False
+    retries: bool = False
+    holds_output: bool = False
+
+
+def execute(store: Store, command: Command, observer: Observer, signals: Signals) -> RunResult:
+    return store.runs.result(asyncio.run(_execute(store, command, observer, signals)))
+
+
+async def _execute(store: Store, command: Command, observer: Observer, signals: Signals) -> int:
+    job, name, say = command.job, command.options.engine, observer.notice
+    new = NewRun(kind=Kind.EXEC, project=command.project or "", workspace=Path.cwd(), engine=name)
+    # Before any helper process starts, which would look like another writer of the output.
+    with explained(store.folder):
+        caller = (
+            _Streams(store.folder, say, holds_output=command.holds_output)
+            if command.retries or command.holds_output
+            else Caller()
+        )
+    async with connected(command.options, say) as engine:
+        refuse_misfits(None, [job], engine)
+        async with owning(store, engine) as owner:
+            for dead in store.runs.unfinished(new.workspace):
+                if dead.kind is Kind.EXEC and dead.engine == name:
+                    await close_dead_runs(store, [dead], say)
+            run = opening.open_new(store, new, [job], owner)
+            learning = Learning(
+                store.sizes if command.project else None,
+                new.project,
+                has_vars=command.has_vars,
+                elastic=engine.elastic,
+            )
+            scheduler = Scheduler(store, engine, run, learning, observer, caller)
+            state = JobState(job, store.runs.jobs(run.id)[job.name].id, limits_for(engine, job))
+            scheduler.add(state)
+            with signals.passed_on(scheduler):
+                await scheduler.drive(lambda: scheduler.submit(state))
+                await engine.tidy()
+                store.runs.finish(run.id, scheduler.status(), scheduler.clock.now())
+    if isinstance(caller, _Streams):
+        caller.raise_if_cut_short()
+    return run.id
+
+
+class _Streams(Caller):
+    """Lets each attempt start as the first one did."""
+
+    def __init__(self, scratch: Path, say: Say, *, holds_output: bool) -> None:
+        from yurt.runs import outlets, replay
+
+        def outlet(target: int, stream: object) -> outlets.Outlet:
+            if stream is None:  # It is closed.
+                return outlets.Outlet(target)
+            return outlets.Held(target, scratch) if holds_output else outlets.outlet_for(target)
+
+        self._say = say
+        self._stdin = replay.replayable_stdin(scratch)
+        self._outlets = [outlet(1, sys.stdout)]
+        # One outlet for both keeps their order, as with `2>&1`.
+        if not (sys.stdout and sys.stderr and os.path.sameopenfile(1, 2)):
+            self._outlets.append(outlet(2, sys.stderr))
+        self._holds_output = holds_output
+        self._is_whole = True
+
+    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
+        outputs = [each.open() for each in self._outlets]
+        return replace(worker, streams=(self._stdin.open(), outputs[0], outputs[-1]))
+
+    async def after_attempt(self, state: JobState, record: AttemptResult) -> None:
+        self._stdin.close()
+        await self._await_all([each.close for each in self._outlets])
+
+    def output_of(self, record: AttemptResult) -> str:
+        return b"\n".join(each.tail() for each in self._outlets).decode(errors="replace")
+
+    def retry_obstacle(self) -> str | None:
+        has_failed = any(each.error for each in self._outlets) or not self._is_whole
+        return "its output could not be written" if has_failed else self._stdin.obstacle
+
+    async def before_retry(self, state: JobState) -> None:
+        stdout, *stderr = self._outlets
+        if not stdout.undo():
+            self._say(
+                f"{state.name}: what attempt {state.attempts} wrote to stdout cannot be taken "
+                "back, so the output may repeat; --hold-output keeps it until the last attempt"
+            )
+        if stderr and self._holds_output:
+            stderr[0].undo()
+        if os.isatty(0):
+            self._say(f"{state.name}: anything that was typed to it must be typed again")
+
+    async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
+        self._stdin.release()
+        if self._is_whole:
+            await self._await_all([each.commit for each in self._outlets])
+
+    def raise_if_cut_short(self) -> None:
+        """A command that wrote to yurt never heard that its output did not arrive."""
+        for error in filter(None, (each.error for each in self._outlets)):
+            if isinstance(error, BrokenPipeError):
+                raise error
+            raise YurtError(f"cannot write the output: {error.strerror}")
+        if not self._is_whole:
+            raise KeyboardInterrupt
+
+    async def _await_all(self, steps: list[Callable[[], None]]) -> None:
+        """In a daemon thread, since a reader that has stalled must not keep yurt from ending."""
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def take_steps() -> None:
+            for step in steps:
+                step()
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+        self._is_whole = False
+        threading.Thread(target=take_steps, daemon=True).start()
+        await done.wait()
+        self._is_whole = True

@@ -1,0 +1,406 @@
+"""Jobs go in at any time, and endings come out.
+
+Each step of the loop is one transaction: it stores the attempts that have ended, and the attempts
+that are about to start. Only then does anything start, or anyone hear of it. Whatever may be slow,
+such as reading files or calling a modifier, is done outside it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from yurt.engines.base import Ending, Engine, Running, Worker
+from yurt.policy.packing import Claim, Room
+from yurt.policy.retry import Action, Decision, Settings
+from yurt.runs.admission import Admission, MachineAdmission
+from yurt.runs.attempt import complete, judge_failure, run_attempt
+from yurt.runs.clock import SteadyClock
+from yurt.runs.learning import Learning
+from yurt.runs.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
+from yurt.runs.workers import first_memory, first_settings, make_worker, memory_limit
+from yurt.spec.states import Outcome, Status
+from yurt.store.results import AttemptResult
+from yurt.store.runs import INTERRUPTED, LiveRun
+from yurt.store.store import Store
+
+TICK = 0.1
+QUICK_TICK = 0.025  # While `auto` jobs are growing side by side.
+EXPLAIN_EVERY = 0.5
+MOST_EXPLAINED = 20
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+
+
+class Caller:
+    """What whoever submits jobs adds to their attempts. This one adds nothing."""
+
+    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
+        return worker
+
+    async def after_attempt(self, state: JobState, record: AttemptResult) -> None: ...
+
+    def output_of(self, record: AttemptResult) -> str:
+        """The end of what a failed attempt wrote."""
+        return ""
+
+    def retry_obstacle(self) -> str | None:
+        """Why another attempt could not start as the first one did."""
+        return None
+
+    async def before_retry(self, state: JobState) -> None: ...
+
+    async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None: ...
+
+    def defers(self, state: JobState) -> bool:
+        """True if the job is not ready to run again, and the caller will submit it when it is."""
+        return False
+
+    def concluded(self, state: JobState) -> None:
+        """The job has its final status. Called inside the transaction, and may submit others."""
+
+
+class Scheduler:
+    def __init__(
+        self,
+        store: Store,
+        engine: Engine,
+        run: LiveRun,
+        learning: Learning,
+        observer: Observer,
+        caller: Caller,
+    ) -> None:
+        self.observer = observer
+        self.clock = SteadyClock(not_before=run.started)
+        self.states: dict[str, JobState] = {}
+        self.stopping: str | None = None
+        self.cancelled = False
+        self._store, self._runs, self._run = store, store.runs, run
+        self._engine, self._learning, self._caller = engine, learning, caller
+        self._loop = asyncio.get_running_loop()
+        self._wake = asyncio.Event()
+        self._admission = (
+            MachineAdmission(store, engine, run.owner, self._claim)
+            if engine.capacity
+            else Admission()
+        )
+        self._packer = self._admission.packer
+        self._active: dict[str, JobState] = {}
+        self._sleeping: dict[JobState, asyncio.TimerHandle] = {}
+        self._preparing: dict[asyncio.Future[Any], Collection[JobState]] = {}
+        self._explained: list[JobState] = []
+        self._in_next_step: list[Callable[[], object]] = []
+        self._after_commit: list[Callable[[], object]] = []
+        self._crash: BaseException | None = None
+        self._no_retries: str | None = None
+        self._done = 0
+        self._next_explanation = self._loop.time() + EXPLAIN_EVERY
+
+    # For the caller
+
+    def add(self, state: JobState) -> None:
+        """Count in a job that has its row in the store. It may have succeeded already."""
+        self.states[state.name] = state
+        self._done += state.status is Status.SUCCEEDED
+
+    def submit(self, state: JobState, wait: float = 0.0) -> None:
+        """Run it, after `wait` seconds, as soon as there is room."""
+        if self.stopping:
+            return
+        if wait > 0:
+            self._sleeping[state] = self._loop.call_later(wait, self._awaken, state)
+        else:
+            self._packer.push(state.name, state.priority)
+            self._wake.set()
+
+    def recover(self, state: JobState, record: AttemptResult, env: dict[str, str]) -> None:
+        """Take up an attempt that a dead yurt started."""
+        state.settings = Settings(
+            memory=record.memory_bytes, cpu=record.cpu, timeout=record.timeout, env=env
+        )
+        self._launch(state, record, recover=True)
+
+    def after(
+        self, work: asyncio.Future[T], states: Collection[JobState], then: Callable[[T], None]
+    ) -> None:
+        """Call `then` inside a transaction once `work`, which these jobs wait for, is done."""
+
+        def finish() -> None:
+            del self._preparing[work]
+            if not work.cancelled():
+                then(work.result())
+
+        self._preparing[work] = states
+        work.add_done_callback(lambda _: self._soon(finish))
+        if self.stopping:
+            work.cancel()
+
+    def after_commit(self, action: Callable[[], object]) -> None:
+        self._after_commit.append(action)
+
+    def set_status(self, state: JobState, status: Status, reason: str | None = None) -> None:
+        _log.debug("%s: %s%s", state.name, status, f": {reason}" if reason else "")
+        state.status, state.reason = status, reason
+        self._runs.set_job(state.id, status, reason)
+
+    def conclude(self, state: JobState, status: Status, reason: str | None = None) -> None:
+        self._done += 1
+        self.set_status(state, status, reason)
+        state.settings = None
+        if state.attempts > 1 and status is not Status.CANCELLED:
+            self._runs.set_plan(state.id, None)
+        self._caller.concluded(state)
+
+    def running(self) -> list[Running]:
+        return [state.running for state in self._active.values() if state.running]
+
+    def forbid_retries(self, reason: str) -> None:
+        self._no_retries = reason
+
+    def cancel(self) -> None:
+        """Stop every job; the second time, without a grace period."""
+        again, self.cancelled = self.cancelled, True
+        self.stop("the run was cancelled", at_once=again)
+
+    def stop(self, reason: str, *, at_once: bool = False) -> None:
+        self.stopping = self.stopping or reason
+        while self._sleeping:
+            self._sleeping.popitem()[1].cancel()
+        for work in self._preparing:
+            work.cancel()
+        for state in self._active.values():
+            state.stop(Outcome.CANCELLED, at_once=at_once)
+        self._wake.set()
+
+    async def drive(self, begin: Callable[[], None]) -> None:
+        """Call `begin` inside a transaction, and return when no job is left to wait for."""
+        self.observer.run_began(self._run.id, len(self.states), self._done)
+        self._timer = self._loop.call_later(QUICK_TICK, self._tick)
+        try:
+            self._soon(begin)
+            self._step()
+            while self._active or self._sleeping or self._packer or self._preparing:
+                await self._wake.wait()
+                if self._crash:
+                    raise self._crash
+                self._step()
+            with self._store.transaction():
+                self._finish()
+        finally:
+            self._timer.cancel()
+            # Only after a failure of yurt's own. What is stored stays open, for `--resume`.
+            tasks = [state.task for state in self._active.values() if state.task]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def status(self) -> Status:
+        """Of the whole run, whose end is for the caller to store."""
+        statuses = {state.status for state in self.states.values()}
+        order = [Status.FAILED, Status.CANCELLED, Status.PAUSED]
+        if self.cancelled:
+            order.insert(0, Status.CANCELLED)
+        return next((each for each in order if each in statuses), Status.SUCCEEDED)
+
+    # Inside a transaction
+
+    def _soon(self, action: Callable[[], object]) -> None:
+        self._in_next_step.append(action)
+        self._wake.set()
+
+    def _step(self) -> None:
+        actions, self._in_next_step = self._in_next_step, []
+        with self._store.transaction():
+            for action in actions:
+                action()
+            self._learning.catch_up(at_most_every=TICK)
+            if self.stopping:
+                self._packer.clear()
+            for name in self._admission.admit():
+                self._intend(self.states[name])
+        self._wake.clear()
+        actions, self._after_commit = self._after_commit, []
+        for action in actions:
+            action()
+
+    def _claim(self, name: str) -> Claim:
+        state = self.states[name]
+        spec = state.job.worker
+        if state.settings:
+            cpu, memory = state.settings.cpu, state.settings.memory
+        else:
+            cpu = spec.cpu
+            memory = first_memory(state.job, state.limits, self._learning, state.input_bytes)
+        return Claim(Room.of(cpu, memory), spec.turn(self._run.project), spec.memory is None)
+
+    def _intend(self, state: JobState) -> None:
+        state.settings = settings = state.settings or first_settings(
+            state.job, state.limits, self._learning, state.input_bytes
+        )
+        state.attempts += 1
+        record = AttemptResult(
+            number=state.attempts,
+            memory_bytes=settings.memory,
+            limit_bytes=memory_limit(state.job, settings, state.limits),
+            cpu=settings.cpu,
+            timeout=settings.timeout,
+            started=datetime.fromtimestamp(self.clock.now(), UTC),
+            log=f"{state.id}.{state.attempts}.log" if self._run.logs else None,
+        )
+        _log.debug("%s: admitted as %s", state.name, record)
+        self._runs.put_attempt(state.id, record)
+        self._launch(state, record, recover=False)
+
+    def _launch(self, state: JobState, record: AttemptResult, *, recover: bool) -> None:
+        state.record, self._active[state.name] = record, state
+        self.set_status(state, Status.RUNNING)
+
+        def begin() -> None:
+            state.task = self._loop.create_task(self._attempt(state, record, recover=recover))
+            self.observer.attempt_began(state, record)
+
+        self._after_commit.append(begin)
+
+    def _settle(
+        self,
+        state: JobState,
+        record: AttemptResult,
+        running: Running | None,
+        decision: Decision | None,
+    ) -> None:
+        state.record = state.task = None
+        del self._active[state.name]
+        self._packer.release(state.name)
+        self._after_commit.append(partial(self.observer.attempt_ended, state, record))
+        if decision:
+            self._follow(state, record, decision)
+        elif record.outcome is Outcome.OK:
+            self._learning.learn_soon(state.job, record, state.input_bytes, state.suspect_size)
+            self.conclude(state, Status.SUCCEEDED)
+        elif record.outcome is Outcome.CANCELLED:
+            self.conclude(state, Status.CANCELLED, self.stopping)
+        else:  # It died with an earlier yurt.
+            assert state.settings
+            state.resume_with(state.settings)
+            self.set_status(state, Status.PENDING, WAITS_FOR_ROOM)
+            self._resubmit(state, 0.0)
+        self._runs.put_attempt(state.id, record)
+        if running:
+            self._after_commit.append(running.acknowledge)
+
+    def _follow(self, state: JobState, record: AttemptResult, decision: Decision) -> None:
+        record.decision, state.failures = decision.reason, decision.failures
+        if decision.wanted_memory:
+            self._learning.learn_shortage(state.job, record)
+        if decision.action is not Action.RETRY:
+            status = Status.PAUSED if decision.action is Action.PAUSE else Status.FAILED
+            self.conclude(state, status, decision.reason)
+            return
+        if decision.suspects_memory:
+            state.suspect_size = record.memory_bytes
+            self._learning.learn_interim(state.job, decision.settings.memory)
+        state.settings = decision.settings
+        plan = Plan(decision.settings, self.clock.now() + decision.wait, decision.wait)
+        self._runs.set_plan(state.id, msgspec.msgpack.encode(plan))
+        self.set_status(state, Status.PENDING, decision.reason)
+        self._resubmit(state, decision.wait)
+
+    def _resubmit(self, state: JobState, wait: float) -> None:
+        if not self._caller.defers(state):
+            self.submit(state, wait)
+
+    def _finish(self) -> None:
+        self._learning.catch_up()
+        for state in self.states.values():
+            if state.status is Status.PENDING and self.stopping:
+                self.set_status(state, Status.CANCELLED, self.stopping)
+
+    # Between transactions
+
+    async def _attempt(self, state: JobState, record: AttemptResult, *, recover: bool) -> None:
+        try:
+            worker = make_worker(self._run, state, record)
+            try:
+                worker = await self._caller.before_attempt(state, worker)
+            except asyncio.CancelledError:
+                ending = Ending(outcome=Outcome.CANCELLED)
+            else:
+                waiting = partial(self._held_up, state)
+                ending = await run_attempt(self._engine, state, worker, waiting, recover=recover)
+            running, state.running = state.running, None
+            complete(record, ending)
+            _log.debug("%s: %s", state.name, ending)
+            decision = await self._review(state, record)
+            self._soon(partial(self._settle, state, record, running, decision))
+        except Exception as error:
+            self._crash = error
+            self._wake.set()
+
+    async def _review(self, state: JobState, record: AttemptResult) -> Decision | None:
+        """What follows a failure. The attempt's ending stands even if the run is stopped now."""
+        caller, decision = self._caller, None
+        with suppress(asyncio.CancelledError):
+            await caller.after_attempt(state, record)
+        is_failure = record.outcome not in (Outcome.OK, Outcome.CANCELLED)
+        if is_failure and record.detail != INTERRUPTED:
+            obstacle = self._no_retries or caller.retry_obstacle()
+            output = caller.output_of(record)
+            decision = judge_failure(state, record, output, self._learning, obstacle)
+        with suppress(asyncio.CancelledError):
+            if decision and decision.action is Action.RETRY and not self.stopping:
+                await caller.before_retry(state)
+            else:
+                await caller.after_last_attempt(state, record)
+        return decision
+
+    def _awaken(self, state: JobState) -> None:
+        del self._sleeping[state]
+        self.submit(state)
+
+    def _held_up(self, state: JobState, reason: str) -> None:
+        if (reason or None) != state.reason:
+            self.set_status(state, Status.RUNNING, reason or None)
+            if reason:
+                self.observer.held_up(state)
+
+    def _tick(self) -> None:
+        try:
+            if not self.cancelled and self._runs.cancel_requested(self._run.id):
+                self.cancel()
+            if jump := self.clock.jump():
+                self.observer.notice(f"{jump}; timeouts, waits and durations are not affected")
+            if self._admission.is_stale() or self._learning.is_behind:
+                self._wake.set()
+            soon = self._admission.balance(self._active.values()) or not self._active
+            soon = soon and not (self._sleeping or self._preparing)
+            if self._loop.time() >= self._next_explanation:
+                self._explain()
+            held = (state for states in self._preparing.values() for state in states)
+            waiting = [
+                each
+                for each in (*self._explained, *self._sleeping, *held)
+                if each.status is Status.PENDING
+            ]
+            self.observer.progress(
+                Progress(self._done, len(self.states), self._active.values(), waiting)
+            )
+            self._timer = self._loop.call_later(QUICK_TICK if soon else TICK, self._tick)
+        except Exception as error:
+            self._crash = error
+            self._wake.set()
+
+    def _explain(self) -> None:
+        """Store why the next jobs in line wait, for `yurt show` and the live view."""
+        self._next_explanation = self._loop.time() + EXPLAIN_EVERY
+        self._explained = [self.states[name] for name in self._packer.waiting(MOST_EXPLAINED)]
+        for state in self._explained:
+            if (reason := self._admission.why_waiting(state.name)) != state.reason:
+                self.set_status(state, Status.PENDING, reason)
+                if not self._active and state is self._explained[0]:
+                    self.observer.held_up(state)

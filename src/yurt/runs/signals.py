@@ -1,0 +1,133 @@
+"""What yurt does with the signals that it gets while it runs jobs."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from signal import SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGUSR1, SIGUSR2
+
+from yurt.runs.scheduler import Scheduler
+
+_ENDING = (SIGINT, SIGTERM, SIGHUP, SIGQUIT)
+_PAUSING = (SIGTSTP, SIGTTIN)
+_OTHERS = (SIGUSR1, SIGUSR2, SIGALRM, signal.SIGWINCH)
+_log = logging.getLogger(__name__)
+
+
+class Signals:
+    def __init__(self) -> None:
+        #: Each that has come, and whether it was sent to yurt's whole process group.
+        self.received: dict[int, bool] = {}
+
+    def cancelling(self, scheduler: Scheduler) -> AbstractContextManager[None]:
+        """For a run, whose jobs have sessions of their own, and are yurt's to end."""
+        # A script's `&` ignores INT, and the script must still be able to cancel with it.
+        numbers = {SIGINT, SIGTERM, *_not_ignored(_ENDING + _PAUSING)}
+        return self._handling(numbers, scheduler, lambda *_: scheduler.cancel())
+
+    def passed_on(self, scheduler: Scheduler) -> AbstractContextManager[None]:
+        """For one command, which decides for itself what a signal means."""
+
+        def pass_on(number: int, to_group: bool) -> None:
+            for running in (commands := scheduler.running()):
+                running.pass_on(number, to_group=to_group)
+            if number in _ENDING:
+                scheduler.forbid_retries(f"it was sent {signal.Signals(number).name}")
+                if not commands:
+                    scheduler.cancel()
+
+        return self._handling(_not_ignored(_ENDING + _PAUSING + _OTHERS), scheduler, pass_on)
+
+    @contextmanager
+    def _handling(
+        self, numbers: set[signal.Signals], scheduler: Scheduler, act: Callable[[int, bool], None]
+    ) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        loop, witness = asyncio.get_running_loop(), _GroupWitness(numbers)
+        before = {number: signal.getsignal(number) for number in numbers}
+
+        def handle(number: signal.Signals) -> None:
+            self.received[number] = to_group = witness.got(number)
+            _log.debug("got %s; sent to the process group: %s", number.name, to_group)
+            if number in _PAUSING:
+                _pause(scheduler, number, to_group)
+            else:
+                act(number, to_group)
+
+        for number in numbers:
+            loop.add_signal_handler(number, handle, number)
+        try:
+            yield
+        finally:
+            witness.close()
+            for number, handler in before.items():
+                loop.remove_signal_handler(number)
+                signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _not_ignored(numbers: tuple[signal.Signals, ...]) -> set[signal.Signals]:
+    """As under nohup, one that the caller ignores stays ignored."""
+    return {each for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
+
+
+def _pause(scheduler: Scheduler, number: int, to_group: bool) -> None:
+    commands = scheduler.running()
+    if all([each.pause(to_group=to_group) for each in commands]):  # noqa: C419
+        scheduler.observer.pausing()
+        handler = signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)  # Returns on SIGCONT.
+        signal.signal(number, handler)
+    for each in commands:
+        each.resume()
+
+
+class _GroupWitness:
+    """Tells a signal to yurt's process group from one to yurt alone, which the kernel does not.
+
+    It is an idle process in the group with the signals blocked, so that they stay pending there.
+    """
+
+    def __init__(self, numbers: set[signal.Signals]) -> None:
+        self._numbers = numbers
+        self._reader, self._lifeline = os.pipe()
+        self._pid = self._spawn()
+        self._pending = 0
+
+    def got(self, number: int) -> bool:
+        with open(f"/proc/{self._pid}/status", "rb") as status:
+            pending = int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
+        if pending:  # Nothing can clear them, so a new process takes over.
+            old, self._pid = self._pid, self._spawn()
+            self._pending |= pending
+            _end(old)
+        bit = 1 << number - 1
+        was_pending, self._pending = bool(self._pending & bit), self._pending & ~bit
+        return was_pending
+
+    def close(self) -> None:
+        _end(self._pid)
+        os.close(self._reader)
+        os.close(self._lifeline)
+
+    def _spawn(self) -> int:
+        return os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", "read -r _"],
+            {},
+            setsigmask=self._numbers,
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, self._reader, 0),
+                (os.POSIX_SPAWN_CLOSE, 1),
+                (os.POSIX_SPAWN_CLOSE, 2),
+            ],
+        )
+
+
+def _end(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)

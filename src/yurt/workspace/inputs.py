@@ -1,0 +1,80 @@
+"""A job's inputs at one moment, and what has changed since."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from yurt.spec.units import MIB
+from yurt.workspace.listing import listing
+
+HASHED_BYTES = 256 * MIB  # For one job, smallest files first. The rest go by size and time.
+
+
+class FileState(Struct, array_like=True, gc=False):
+    size: int
+    modified: int
+    changed: int
+    digest: bytes | None = None
+
+
+Manifest = dict[bytes, FileState]  # By path, which may be any bytes.
+
+
+def total_size(manifest: Manifest) -> int:
+    return sum(each.size for each in manifest.values())
+
+
+class Inputs:
+    """Reads each file once for as long as it stays the same."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+        self._digests: dict[tuple[bytes, int, int], bytes | None] = {}
+
+    def scan(self, patterns: Iterable[str]) -> Manifest:
+        """Without digests."""
+        manifest = {}
+        for path in sorted(listing(self._workspace, patterns)):
+            with suppress(OSError):
+                if stat.S_ISREG((facts := os.stat(self._workspace / path)).st_mode):
+                    state = FileState(facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
+                    manifest[os.fsencode(path)] = state
+        return manifest
+
+    def record(self, patterns: Iterable[str]) -> Manifest:
+        manifest, budget = self.scan(patterns), HASHED_BYTES
+        for path, state in sorted(manifest.items(), key=lambda item: item[1].size):
+            if (budget := budget - state.size) < 0:
+                break
+            state.digest = self._digest(path, state)
+        return manifest
+
+    def changes(self, patterns: Iterable[str], before: Manifest) -> dict[str, str]:
+        """How each path differs. A file that was only touched, or checked out again, does not."""
+        now = self.scan(patterns)
+        found = {path: "is gone" for path in before if path not in now}
+        for path, state in now.items():
+            if path not in before:
+                found[path] = "is new"
+            elif not self._is_same(path, before[path], state):
+                found[path] = "changed"
+        return {os.fsdecode(path): how for path, how in found.items()}
+
+    def _is_same(self, path: bytes, old: FileState, new: FileState) -> bool:
+        if old.size != new.size:
+            return False
+        if old.digest is None or old.changed == new.changed:
+            return old.modified == new.modified
+        return old.digest == self._digest(path, new)
+
+    def _digest(self, path: bytes, state: FileState) -> bytes | None:
+        if (key := (path, state.size, state.changed)) not in self._digests:
+            self._digests[key] = None
+            with suppress(OSError), open(self._workspace / os.fsdecode(path), "rb") as file:
+                self._digests[key] = hashlib.file_digest(file, "sha256").digest()[:16]
+        return self._digests[key]

@@ -1,0 +1,101 @@
+"""A retry starts as the first attempt did."""
+
+import pytest
+
+from tests.rigs.workspace import await_file, spike
+from yurt.runs.replay import REPLAYED_BYTES
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
+
+EXEC = "yurt exec --memory 30MB --memory-max 100MB"
+FIRST_DIES = f"[ $YURT_ATTEMPT = 2 ] || {spike(200)}"
+# Copies some of its input, is killed the first time, and copies the rest.
+COPIER = f"-- sh -c 'dd bs=1 count=9000 2>/dev/null; {FIRST_DIES} 2>/dev/null; cat'"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"{EXEC} {COPIER} <in >out",
+        f"cat in | {EXEC} {COPIER} >out",
+        f"head -n1 in >out; tail -n+2 in | {EXEC} {COPIER} >>out",
+        f"{{ read a; echo $a; {EXEC} {COPIER}; }} <in >out",
+        f"cat in | {EXEC} --hold-output {COPIER} | cat >out",
+    ],
+    ids=["files", "pipe", "append", "shared offsets", "held"],
+)
+def test_exec_gives_the_whole_output_once(work, script):
+    done = work.shell(f"seq 100000 >in; set -eo pipefail; {script}; cmp in out")
+    assert done.returncode == 0, done.stdout
+    assert "retrying with 60 MiB" in done.stdout
+    assert "taken back" not in done.stdout
+
+
+def test_output_that_has_gone_down_a_pipe_is_said_to_repeat(work):
+    said = work.shell(f"{EXEC} -- sh -c 'echo line; {FIRST_DIES}' | cat >out").stdout
+    assert "cannot be taken back" in said
+    assert "--hold-output" in said
+    assert work.lines("out") == ["line", "line"]
+    assert "taken back" not in work.shell(f"{EXEC} -- sh -c '{FIRST_DIES}; echo' | cat").stdout
+
+
+def test_another_writers_lines_are_never_cut(work):
+    command = f"echo mine; touch began; {await_file('wrote')}; {FIRST_DIES}"
+    other = f"{await_file('began')}; echo theirs >>out; touch wrote"
+    said = work.shell(f"({other}) & {EXEC} -- sh -c '{command}' >>out").stdout
+    assert sorted(work.lines("out")) == ["mine", "mine", "theirs"]
+    assert "cannot be taken back" in said
+
+
+def test_a_pipe_beyond_the_bound_is_not_retried(work):
+    command = f"cat >/dev/null; echo tried; {FIRST_DIES}"
+    done = work.shell(f"head -c {REPLAYED_BYTES + 1} /dev/zero | {EXEC} -- sh -c '{command}'")
+    assert (done.returncode, done.stdout.count("tried\n")) == (137, 1)
+    assert "not retried: it has read over 256 MiB from a pipe" in done.stdout
+
+
+def test_output_that_cannot_be_written_is_no_success(work):
+    done = work.shell(f"{EXEC} --hold-output -- echo hello >/dev/full")
+    assert (done.returncode, "No space left" in done.stdout) == (125, True)
+
+
+def test_a_retry_does_not_see_what_the_killed_attempt_made(work):
+    (work / "dist").mkdir()
+    for name in ("dist/old", "dist/renamed", "dist/grows", "source", "copied"):
+        (work / name).write_text("before\n")
+    (work / "elsewhere").mkdir()
+    first = f"""
+        mkdir -p dist/a/b new; touch dist/a/b/c new/d one.part elsewhere/kept
+        mv dist/renamed dist/other; mv source dist/moved; cp -p copied dist/copy; echo more >>dist/grows
+        ln copied dist/hard; ln -s elsewhere link; {spike(200)}
+    """
+    script = f"if [ $YURT_ATTEMPT = 1 ]; then {first} fi; find . -mindepth 1 | sort >../seen"
+    work.jobs(a={"memory": "30MB", "outputs": ["dist", "new", "*.part", "link"], "run": script})
+    result = work.run()
+    assert (work.root / "seen").read_text().replace("./", "").split() == [
+        *("copied", "dist", "dist/grows", "dist/moved", "dist/old", "dist/other"),
+        *("elsewhere", "elsewhere/kept", "yurt.yaml"),
+    ]
+    assert "dist/grows is not reset for the retry: it was there before" in result.stderr
+    assert "did not make its output new, *.part, link" in result.stderr
+
+
+def test_checkpoints_and_the_last_attempts_files_stay(work):
+    script = "echo $YURT_ATTEMPT >>$YURT_JOB; exit 1"
+    retry = [{"when": "exit", "attempts": 2}]
+    work.jobs(
+        kept={"keep_outputs": True, "outputs": ["kept"], "run": script, "retry": retry},
+        reset={"outputs": ["reset"], "run": script, "retry": retry},
+    )
+    work.run()
+    assert (work.lines("kept"), work.lines("reset")) == (["1", "2"], ["2"])
+
+
+def test_what_a_neighbour_made_in_a_shared_folder_stays(work):
+    work.jobs(
+        dies={"memory": "30MB", "outputs": ["dist"], "run": f"touch began; {await_file('dist/theirs')}; {FIRST_DIES}"},
+        other={"outputs": ["dist"], "run": f"{await_file('began')}; mkdir dist; echo >dist/theirs"},
+    )  # fmt: skip
+    result = work.run()
+    assert (result.code, work.read("dist/theirs")) == (0, "\n")
+    assert "another job may have made it" in result.stderr

@@ -1,0 +1,49 @@
+"""An interactive bash on a pseudo-terminal, for what only keys can do."""
+
+import os
+import pty
+import subprocess
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from tests.rigs.needs import until
+from tests.rigs.workspace import YURT
+
+CTRL_C, CTRL_Z, CTRL_BACKSLASH = "\x03", "\x1a", "\x1c"
+
+
+class Terminal:
+    def __init__(self, work):
+        self.screen = ""
+        self._ours, theirs = pty.openpty()
+        path = f"{Path(YURT).parent}:{work.env['PATH']}"
+        # The tests may themselves run in the background, where INT and QUIT are ignored.
+        shell = ["env", "--default-signal", "setsid", "--ctty", "bash", "--norc", "--noprofile"]
+        self._shell = subprocess.Popen(
+            [*work.prefix, *shell, "--noediting", "-i"],
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            cwd=work.path,
+            env=work.env | {"PATH": path, "HISTFILE": os.devnull, "TERM": "xterm"},
+        )
+        os.close(theirs)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with suppress(OSError):
+            while data := os.read(self._ours, 65536):
+                self.screen += data.decode(errors="replace")
+
+    def type(self, keys):
+        os.write(self._ours, keys.encode())
+
+    def await_text(self, text):
+        until(lambda: text in self.screen, f"{text!r} on the screen")
+
+    def close(self):
+        self._shell.send_signal(1)
+        self._shell.wait()
+        os.close(self._ours)
