@@ -36,7 +36,7 @@ def test_output_that_has_gone_down_a_pipe_is_said_to_repeat(work):
     assert "cannot be taken back" in said
     assert "--hold-output" in said
     assert work.lines("out") == ["line", "line"]
-    assert "taken back" not in work.shell(f"{EXEC} -- sh -c '{FIRST_DIES}; echo' | cat").stdout
+    assert "taken back" not in work.shell(f"{EXEC} -- sh -c '{FIRST_DIES} && echo' | cat").stdout
 
 
 def test_another_writers_lines_are_never_cut(work):

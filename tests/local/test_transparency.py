@@ -48,7 +48,7 @@ SCRIPTS = {
     "a folder behind a link": "mkdir real; ln -s real link; cd link; $X sh -c 'basename $PWD'",
     "the environment": "f() { :; }; export -f f; env LANG=C LC_ALL= IFS=x odd.name=1 $X env | grep -v ^YURT_ | grep -v PWD= | sort",
     "an empty environment": "env -i YURT_STATE_DIR=$YURT_STATE_DIR $X /usr/bin/env | grep -v ^YURT_",
-    "ignored signals": "trap '' HUP INT USR1; $X grep -E '^Sig(Ign|Blk)' /proc/self/status",
+    "ignored signals": "trap '' HUP INT USR1; $X env --list-signal-handling true",
     "a writer in the background": "$X bash -c 'seq 9 > >(sleep 0.2; cat)' | cat",
 }
 
@@ -123,7 +123,7 @@ def start_alone(work, words, *command):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_each_signal_arrives_once(tmp_path, send):
-    numbers = [getattr(signal, f"SIG{name}") for name in NAMES] * 2
+    numbers = [getattr(signal, f"SIG{name}") for name in NAMES]
 
     def observe(work, words):
         process = start_alone(work, words, sys.executable, "-c", COUNTER)

@@ -75,6 +75,7 @@ def main() -> None:
     # Loading a file makes many objects and few cycles; the default would scan them again and again.
     gc.set_threshold(50_000)
     _undo_locale_coercion()
+    _reserve_closed_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no status.
     debug.add_flag(yurt)
     if debug.is_asked_for():
@@ -102,6 +103,13 @@ def main() -> None:
         status = _report(f"{error.filename or 'error'}: {error.strerror}", BROKEN)
     gc.freeze()  # Spares the last collection, of objects that are about to vanish anyway.
     exiting.leave(status)
+
+
+def _reserve_closed_streams() -> None:
+    """So that no file of yurt's takes their numbers. A command still finds them closed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _undo_locale_coercion() -> None:

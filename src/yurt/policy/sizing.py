@@ -217,8 +217,8 @@ def advice_reason(history: History) -> str | None:
 def _advised_for(history: History) -> int | None:
     peak = max((sample.peak for sample in history.samples[-RECENT:]), default=0)
     # Histories from before `required` was kept show an unmeasured failure only by their floor.
-    unexplained_floor = history.floor if history.floor > 2.3 * peak else 0
-    if not (need := max(peak, unexplained_floor, history.too_small)):
+    unexplained_floor = history.floor if history.floor > max(2.3 * peak, history.required) else 0
+    if not (need := max(peak, unexplained_floor, history.too_small) or history.required):
         return None
     size = max(_with_margin(peak), unexplained_floor, 2 * history.too_small)
     if history.required <= history.failed:

@@ -21,6 +21,7 @@ from yurt.runs.signals import Signals
 from yurt.runs.state import JobState, Observer
 from yurt.runs.workers import limits_for, refuse_misfits
 from yurt.spec.model import Job
+from yurt.spec.states import Status
 from yurt.store.database import explained
 from yurt.store.results import AttemptResult, Kind, RunResult
 from yurt.store.runs import NewRun
@@ -70,7 +71,7 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
                 await scheduler.drive(lambda: scheduler.submit(state))
                 await engine.tidy()
                 store.runs.finish(run.id, scheduler.status(), scheduler.clock.now())
-    if isinstance(caller, _Streams):
+    if isinstance(caller, _Streams) and state.status is Status.SUCCEEDED:
         caller.raise_if_cut_short()
     return run.id
 
@@ -148,5 +149,8 @@ class _Streams(Caller):
 
         self._is_whole = False
         threading.Thread(target=take_steps, daemon=True).start()
-        await done.wait()
-        self._is_whole = True
+        try:
+            await done.wait()
+        except asyncio.CancelledError:  # What the command wrote as it was interrupted counts too.
+            await asyncio.wait([asyncio.create_task(done.wait())], timeout=1)
+        self._is_whole = done.is_set()

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from signal import SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGUSR1, SIGUSR2
@@ -14,6 +16,7 @@ from yurt.runs.scheduler import Scheduler
 _ENDING = (SIGINT, SIGTERM, SIGHUP, SIGQUIT)
 _PAUSING = (SIGTSTP, SIGTTIN)
 _OTHERS = (SIGUSR1, SIGUSR2, SIGALRM, signal.SIGWINCH)
+_SAME_SIGNAL_SECONDS = 0.2
 _log = logging.getLogger(__name__)
 
 
@@ -96,18 +99,24 @@ class _GroupWitness:
         self._numbers = numbers
         self._reader, self._lifeline = os.pipe()
         self._pid = self._spawn()
-        self._pending = 0
+        self._unclaimed: set[int] = set()
+        self._claimed_at: dict[int, float] = {}
 
     def got(self, number: int) -> bool:
-        with open(f"/proc/{self._pid}/status", "rb") as status:
-            pending = int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
-        if pending:  # Nothing can clear them, so a new process takes over.
+        """Also if it was just now, since two signals in quick succession leave only one mark."""
+        if self._pending(self._pid):  # Nothing can clear them, so a new process takes over.
             old, self._pid = self._pid, self._spawn()
-            self._pending |= pending
+            self._unclaimed.update(self._pending(old))
             _end(old)
-        bit = 1 << number - 1
-        was_pending, self._pending = bool(self._pending & bit), self._pending & ~bit
-        return was_pending
+        if number in self._unclaimed:
+            self._unclaimed.remove(number)
+            self._claimed_at[number] = time.monotonic()
+        return time.monotonic() - self._claimed_at.get(number, -math.inf) < _SAME_SIGNAL_SECONDS
+
+    def _pending(self, pid: int) -> list[int]:
+        with open(f"/proc/{pid}/status", "rb") as status:
+            mask = int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
+        return [number for number in self._numbers if mask >> number - 1 & 1]
 
     def close(self) -> None:
         _end(self._pid)

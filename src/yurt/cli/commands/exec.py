@@ -102,8 +102,11 @@ def command(
         holds_output=hold_output,
     )
     signals = Signals()
-    with Store() as store:
-        result = execute(store, request, _Remarks(retries=bool(memory_max)), signals)
+    try:
+        with Store() as store:
+            result = execute(store, request, _Remarks(retries=bool(memory_max)), signals)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
     return _status(result, signals.received)
 
 
