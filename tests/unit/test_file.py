@@ -94,9 +94,6 @@ def test_a_matrix_over_files(load, tmp_path):
         "lib/é.c",
     ]
     jsonschema.validate(yaml.safe_load(text), json_schema())
-    assert faults(load, text.replace("*.c'", "*.rs'")) == [
-        "yurt.yaml:1: matrix.file: no file matches **/*.rs, so the job would never run"
-    ]
     assert "outside the workspace" in faults(load, text.replace("**/", "../"))[0]
 
 

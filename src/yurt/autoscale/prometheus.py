@@ -1,6 +1,7 @@
 """Instant queries, each of which must give exactly one number."""
 
 import asyncio
+import logging
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,11 +10,16 @@ import aiohttp
 
 from yurt.policy.scaling import Reading
 from yurt.spec.addresses import base_url
+from yurt.spec.proxies import route_to
+
+_PATH = "/api/v1/query"
+_log = logging.getLogger(__name__)
 
 
 class Prometheus:
     def __init__(self, address: str | None) -> None:
         self._address = address and base_url(address)
+        self._route = route_to(self._address or "")
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10))
         self._at_once = asyncio.Semaphore(20)
 
@@ -27,16 +33,23 @@ class Prometheus:
     async def _read(self, query: str) -> Reading:
         if not self._address:
             return Reading(problem="there is no Prometheus; give --metric-provider-prometheus-addr")
-        url = f"{self._address}/api/v1/query"
+        url, route = self._address + _PATH, self._route
         try:
-            async with self._at_once, self._session.get(url, params={"query": query}) as reply:
+            async with (
+                self._at_once,
+                self._session.get(url, params={"query": query}, proxy=route.proxy) as reply,
+            ):
+                _log.debug("GET %s %s: %s", _PATH, route, reply.status)
                 return _reading(await reply.json(content_type=None))
         except (aiohttp.ClientError, TimeoutError) as error:
+            _log.debug("GET %s %s: %s", _PATH, route, cause := type(error).__name__)
             return Reading(
-                problem=f"Prometheus does not answer ({type(error).__name__}); check its address"
+                problem=f"Prometheus does not answer{route.suffix} ({cause}); check its address"
             )
         except ValueError:
-            return Reading(problem="the answer is not Prometheus's; check its address")
+            return Reading(
+                problem=f"the answer{route.suffix} is not Prometheus's; check its address"
+            )
 
 
 def _reading(answer: Any) -> Reading:

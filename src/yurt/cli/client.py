@@ -1,6 +1,7 @@
 """Talks to a server: yurt's, or Sherpa's."""
 
 import json
+import logging
 import ssl
 import urllib.error
 import urllib.request
@@ -16,6 +17,9 @@ from yurt.cli import terminal
 from yurt.cli.main import FAILED
 from yurt.errors import InputError, YurtError
 from yurt.spec.addresses import base_url
+from yurt.spec.proxies import Route, route_to
+
+_log = logging.getLogger(__name__)
 
 
 class Refused(YurtError):
@@ -24,6 +28,21 @@ class Refused(YurtError):
 
 def path_of(*parts: str | None) -> str:
     return "/v1/" + "/".join(quote(part, safe="") for part in parts if part is not None)
+
+
+class _Router(urllib.request.ProxyHandler):
+    """Takes the place of urllib's own choice of a proxy, also after a redirect."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.route = Route()
+
+    def default_open(self, request: urllib.request.Request) -> None:
+        self.route = route_to(request.full_url)
+        if self.route.proxy:
+            request.set_proxy(self.route.address, self.route.scheme)
+            for name, value in self.route.headers.items():
+                request.add_unredirected_header(name, value)
 
 
 @dataclass(frozen=True)
@@ -37,28 +56,34 @@ class Client:
         if self.token:
             headers["Authorization"] = f"Bearer {self.token}"
         data = None if body is None else json.dumps(body).encode()
+        router = _Router()
+        opener = urllib.request.build_opener(router, urllib.request.HTTPSHandler(context=self.tls))
         for _ in range(4):
             try:
                 request = urllib.request.Request(url, data, headers, method=method)
-                with urllib.request.urlopen(request, timeout=60, context=self.tls) as reply:
+                with opener.open(request, timeout=60) as reply:
+                    _log.debug("%s %s %s: %s", method, path, router.route, reply.status)
                     return json.loads(reply.read() or "null")
             except urllib.error.HTTPError as error:
+                _log.debug("%s %s %s: %s", method, path, router.route, error.code)
                 if error.code != 307:
-                    raise _failure(error) from None
+                    raise _failure(error, router.route) from None
                 url = error.headers["Location"]  # From a standby; urllib follows only a GET.
             except (OSError, ValueError) as error:
+                _log.debug("%s %s %s: %s", method, path, router.route, type(error).__name__)
                 reason = getattr(error, "reason", error)
-                raise YurtError(
-                    f"cannot use the server at {self.address} (--addr): {reason}"
-                ) from None
+                server = f"{self.address} (--addr){router.route.suffix}"
+                raise YurtError(f"cannot use the server at {server}: {reason}") from None
         raise YurtError("the servers do not agree on a leader; try again")
 
 
-def _failure(error: urllib.error.HTTPError) -> YurtError:
+def _failure(error: urllib.error.HTTPError, route: Route) -> YurtError:
     text = error.read(2000).decode(errors="replace").strip()
     text += f" ({why})" if (why := error.headers.get("X-Yurt-Reason")) else ""
     if text == "404 page not found":
         text = "there is no such policy or event"
+    if route.proxy and error.code in (403, 407, 502, 503, 504):
+        text = f"{error.code}{route.suffix}: {text}"
     if error.code in (400, 422):
         return InputError(text)
     return Refused(text) if error.code < 500 else YurtError(text)
@@ -92,12 +117,15 @@ def with_client(action: Callable[..., Any]) -> Callable[..., Any]:
         client_cert_key_path: str | None,
         **flags: Any,
     ) -> Any:
+        files = [client_ca_path]  # Python's errors do not name them.
         try:
             tls = ssl.create_default_context(cafile=client_ca_path)
             if client_cert_path:
+                files = [client_cert_path, client_cert_key_path]
                 tls.load_cert_chain(client_cert_path, client_cert_key_path)
         except OSError as error:
-            raise InputError(f"cannot use the certificates: {error.strerror}") from None
+            named = " and ".join(filter(None, files))
+            raise InputError(f"cannot use the certificates in {named}: {error.strerror}") from None
         try:
             return action(Client(addr, tls, token), **flags)
         except Refused as refusal:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import os
 from functools import cache
 from typing import Any
@@ -13,6 +14,9 @@ from msgspec import Struct
 
 from yurt.errors import InputError, YurtError
 from yurt.spec.agents import Jenkins
+from yurt.spec.proxies import route_to
+
+_log = logging.getLogger(__name__)
 
 _QUEUE = "items[id,buildable,pending,why,task[name,url,labelExpression]]"
 _NODES = (
@@ -51,9 +55,10 @@ class Controller:
         credentials = f"{jenkins.user}:{_take_token(jenkins.token_env)}"
         login = base64.b64encode(credentials.encode()).decode()
         # The queue gives a pipeline's label only inside a sentence, so its language matters.
-        headers = {"Authorization": f"Basic {login}", "Accept-Language": "en"}
+        # Sent with each request, since aiohttp shows a session's own headers to the proxy.
+        self._headers = {"Authorization": f"Basic {login}", "Accept-Language": "en"}
+        self._route = route_to(self.url)
         self._http = aiohttp.ClientSession(
-            headers=headers,
             timeout=aiohttp.ClientTimeout(30),
             connector=aiohttp.TCPConnector(limit=20),
         )
@@ -171,16 +176,24 @@ class Controller:
     async def request(
         self, method: str, path: str, *, may_be_gone: bool = False, **options: Any
     ) -> str:
+        headers, route = self._headers | options.pop("headers", {}), self._route
         try:
             # A form answers success with a redirect.
             async with self._http.request(
-                method, self.url + path, allow_redirects=False, **options
+                method,
+                self.url + path,
+                allow_redirects=False,
+                headers=headers,
+                proxy=route.proxy,
+                **options,
             ) as reply:
                 text = await reply.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
+            _log.debug("%s %s %s: %s", method, path, route, cause := type(error).__name__)
             raise JenkinsError(
-                f"cannot reach Jenkins at {self.url}: {type(error).__name__}"
+                f"cannot reach Jenkins at {self.url}{route.suffix}: {cause}"
             ) from None
+        _log.debug("%s %s %s: %s", method, path, route, reply.status)
         self.session_id = reply.headers.get("X-Jenkins-Session", self.session_id)
         if reply.status == 404 and may_be_gone:
             return ""
@@ -191,7 +204,8 @@ class Controller:
             }
             why = reply.headers.get("X-Error") or hints.get(reply.status) or reply.reason
             raise JenkinsError(
-                f"Jenkins answers {reply.status} to {method} {path}: {why}", reply.status
+                f"Jenkins answers {reply.status} to {method} {path}{route.suffix}: {why}",
+                reply.status,
             )
         return text
 

@@ -1,16 +1,19 @@
 """Gives each ready member a name in Consul's DNS: NAME.SERVICE.service.consul."""
 
+import logging
 import os
 import time
 from typing import Any
 
 from yurt.engines.base import Say
+from yurt.errors import YurtError
 from yurt.policy.roster import Roster
 from yurt.pools.status import PoolStatus
 from yurt.spec.addresses import base_url
 
 RESYNC_SECONDS = 30  # In case Consul has forgotten.
 _META = "yurt-pool"
+_log = logging.getLogger(__name__)
 
 
 class Consul:
@@ -41,11 +44,9 @@ class Consul:
         before, at = self._announced.get(roster.token, (None, 0.0))
         if wanted == before and time.monotonic() - at < RESYNC_SECONDS:
             return
-        import aiohttp
-
         try:
             await _synchronise(roster.consul, roster.token, wanted)
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except YurtError as error:
             if (problem := f"cannot update Consul at {roster.consul}: {error}") != self._problem:
                 self._say(problem)
             self._problem = problem
@@ -56,14 +57,31 @@ class Consul:
 async def _synchronise(address: str, token: str, wanted: dict[str, dict[str, Any]]) -> None:
     import aiohttp
 
-    base = f"{base_url(address)}/v1/catalog"
+    from yurt.spec.proxies import route_to
+
+    route = route_to(base := base_url(address))
+    # With each request, since aiohttp shows a session's own headers to the proxy.
     headers = {"X-Consul-Token": secret} if (secret := os.environ.get("CONSUL_HTTP_TOKEN")) else {}
-    async with aiohttp.ClientSession(
-        headers=headers, raise_for_status=True, timeout=aiohttp.ClientTimeout(5)
-    ) as session:
-        async with session.get(f"{base}/nodes", params={"node-meta": f"{_META}:{token}"}) as reply:
-            known = {node["Node"] for node in await reply.json()}
-        for node in known - wanted.keys():
-            (await session.put(f"{base}/deregister", json={"Node": node})).release()
+
+    async def call(method: str, name: str, **options: Any) -> Any:
+        path = f"/v1/catalog/{name}"
+        try:
+            async with session.request(
+                method, base + path, headers=headers, proxy=route.proxy, **options
+            ) as reply:
+                _log.debug("%s %s %s: %s", method, path, route, reply.status)
+                if reply.ok:
+                    return await reply.json() if method == "GET" else None
+                cause = f"{reply.status} {reply.reason}"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            _log.debug("%s %s %s: %s", method, path, route, cause := type(error).__name__)
+            if isinstance(error, OSError):  # The text of others may have the proxy's password.
+                cause = str(error) or "timed out"
+        raise YurtError(f"{cause}{route.suffix}")
+
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5)) as session:
+        nodes = await call("GET", "nodes", params={"node-meta": f"{_META}:{token}"})
+        for node in {each["Node"] for each in nodes} - wanted.keys():
+            await call("PUT", "deregister", json={"Node": node})
         for node, entry in wanted.items():
-            (await session.put(f"{base}/register", json={"Node": node, **entry})).release()
+            await call("PUT", "register", json={"Node": node, **entry})

@@ -220,7 +220,7 @@ class Tender:
             name=name,
             project=self.project.name,
             spec=spec.worker,
-            command=with_check(spec.command, spec.ready),
+            command=with_check(spec.argv(), spec.ready and spec.ready.executable()),
             env=spec.env | spec.worker.env | identity | size_variables(memory, cpu),
             workspace=Path(roster.workspace),
             memory=memory,

@@ -8,6 +8,7 @@ from yurt.policy.retry import Limits, Settings
 from yurt.runs.learning import Learning
 from yurt.spec.faults import place
 from yurt.spec.model import Job, Project
+from yurt.spec.scripts import argv_of
 from yurt.spec.units import MIB
 
 SMALLEST_RESERVATION = 32 * MIB
@@ -87,7 +88,7 @@ def make_worker(
         name=job.name,
         project=project.name,
         spec=job.worker,
-        command=job.command,
+        command=argv_of(job.command) if project.file else job.command,
         env=env,
         workspace=project.workspace,
         memory=settings.memory,

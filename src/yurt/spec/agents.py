@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from yurt.spec.scripts import argv_of
+
 _START_AGENT = """\
 jar=/usr/share/jenkins/agent.jar
 if [ ! -e $jar ]; then
@@ -37,8 +39,13 @@ class Jenkins(Struct, frozen=True, kw_only=True):
     attempts: int = 3
 
     @property
-    def agent_command(self) -> tuple[str, ...]:
+    def agent_script(self) -> tuple[str, ...]:
+        """As it is stored, with any #! line not yet acted on."""
         return self.agent_run or ("/bin/sh", "-e", "-c", _START_AGENT)
+
+    @property
+    def agent_command(self) -> tuple[str, ...]:
+        return argv_of(self.agent_script)
 
     def agent_variables(self, name: str) -> dict[str, str]:
         megabytes = str(self.agent_memory >> 20)

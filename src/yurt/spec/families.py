@@ -2,13 +2,14 @@
 
 import itertools
 import math
-import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from yurt.spec.document import Mapping, mentions
+from yurt.spec.faults import Note
 from yurt.spec.jobs import (
     JOB,
     MATRIX,
@@ -19,13 +20,15 @@ from yurt.spec.jobs import (
     variables,
 )
 from yurt.spec.kinds import Scope, as_mapping
+from yurt.spec.lint import lint_command, lint_values
+from yurt.spec.matrix import Axis
 from yurt.spec.model import Job, WorkerSpec
+from yurt.spec.scripts import DEFAULT_SHELL
 from yurt.spec.workers import Layer, combine
 
 MAX_JOBS = 250_000
-_JOB_NAME = re.compile(r"[^\x00-\x20\[\]-][^\x00-\x1f\[\]]*")
 
-Axes = dict[str, tuple[str, ...]]
+Axes = dict[str, Axis]
 
 
 class JobReader:
@@ -37,22 +40,30 @@ class JobReader:
         self._workers_vary = mentions(workers, "matrix.")
         self._layers: dict[str, list[Layer]] = {}
         self._specs: dict[bytes, WorkerSpec] = {}
+        self.warnings: dict[str, list[Note]] = {}
+        self.empty_globs: dict[str, Note] = {}
 
     def read(self, entries: Mapping) -> dict[str, Job]:
+        """A family with an empty glob gives one job, only so that its needs are checked."""
         faults, jobs = self._scope.faults, dict[str, Job]()
+        matrices = {}
         for family, node, line, axes in self._families(entries):
+            if axes:
+                matrices[family] = line
             for job in self._expand(family, node, line, axes):
                 if jobs.setdefault(job.name, job) is not job:
                     faults.add(line, f"two combinations are both named {job.name}")
+        for family, line in matrices.items():
+            if family in jobs and jobs[family].family != family:
+                faults.add(line, f"{family} also names a job of another matrix; rename it")
         return jobs
 
     def _families(self, entries: Mapping) -> list[tuple[str, Mapping, int, Axes | None]]:
         """Counted before any is expanded."""
         faults, found, total = self._scope.faults, [], 0
         for family, key in entries.keys.items():
-            if not _JOB_NAME.fullmatch(family):
-                message = f"{family!r} cannot name a job; leave out brackets and any leading '-'"
-                faults.add(key.line, message)
+            if not family or "\0" in family:
+                faults.add(key.line, f"{family!r} cannot name a job")
             if not isinstance(node := entries.values[family], Mapping):
                 faults.add(key.line, f"job {family}: expected keys below it, such as 'run: make'")
                 continue
@@ -63,31 +74,53 @@ class JobReader:
         return found
 
     def _expand(self, family: str, node: Mapping, line: int, axes: Axes | None) -> Iterator[Job]:
+        for axis in axes.values() if axes else ():
+            self._warn(family, axis.warnings)
+            if axis.error:
+                self.empty_globs.setdefault(
+                    family, (axis.error[0], f"job {family}: {axis.error[1]}")
+                )
+                axes = None
         if not axes:
             # With a faulty matrix, its placeholders are not reported on top of that.
             yield self._job(self._scope.within(None if axes is None else {}), family, node, line)
             return
         varies = mentions(node, "matrix.") or ("worker" in node.values and self._workers_vary)
         names, template = [variable_for("matrix", key) for key in axes], None
-        for values in itertools.product(*axes.values()):
-            matrix = dict(zip(axes, values, strict=True))
+        combinations = itertools.product(*(axis.values for axis in axes.values()))
+        for values, name in zip(combinations, _names(family, axes), strict=True):
             if template is None or varies:
-                template = self._job(self._scope.within(matrix), family, node, line)
-            label = ",".join(map("=".join, matrix.items()))
+                scope = self._scope.within(dict(zip(axes, values, strict=True)))
+                template = self._job(scope, family, node, line, lint=template is None)
             env = self._env | dict(zip(names, values, strict=True))
-            yield msgspec.structs.replace(template, name=f"{family}[{label}]", env=env)
+            yield msgspec.structs.replace(template, name=name, env=env)
 
-    def _job(self, scope: Scope, family: str, node: Mapping, line: int) -> Job:
+    def _warn(self, family: str, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self.warnings.setdefault(family, []).append(note)
+
+    def _job(self, scope: Scope, family: str, node: Mapping, line: int, lint: bool = True) -> Job:
         values = JOB.read(scope, node, f"job {family}")
         base = self._base(scope, node, values)
         worker, sites = combine(scope, [*base, Layer(f"job {family}", node, values)])
+        command = read_command(scope, node, values)
+        # Most jobs are a plain script, and a file may have very many.
+        if lint and (command[:2] != DEFAULT_SHELL or "#!" in command[-1]):
+            self._warn(family, lint_command(scope.workspace, node, values))
+        if lint and worker.env and any("$" in each or "~" in each for each in worker.env.values()):
+            nodes = [*(layer.node for layer in base), node]
+            self._warn(family, lint_values("env", (each.values.get("env") for each in nodes)))
+        try:
+            # Shared, which saves memory, and asking the engine about each.
+            worker = self._specs.setdefault(msgspec.msgpack.encode(worker), worker)
+        except UnicodeEncodeError:  # It holds a file's name that is not UTF-8.
+            worker = self._specs.setdefault(ascii(worker).encode(), worker)
         needs = dict.fromkeys(values.get("needs", ()))
         return Job(
             name=family,
             family=family,
-            command=read_command(scope, node, values),
-            # Shared, which saves memory, and asking the engine about each.
-            worker=self._specs.setdefault(msgspec.msgpack.encode(worker), worker),
+            command=command,
+            worker=worker,
             env=self._env,
             needs=tuple(need for need in needs if need not in self._pools),
             pools=tuple(filter(self._pools.__contains__, needs)),
@@ -108,7 +141,19 @@ class JobReader:
 
 
 def _count(axes: Axes) -> int:
-    return math.prod(map(len, axes.values()))
+    return math.prod(len(axis.values) for axis in axes.values())
+
+
+def _names(family: str, axes: Axes) -> list[str]:
+    pairs = ([f"{key}={label}" for label in axis.labels] for key, axis in axes.items())
+    names = [f"{family}[{','.join(each)}]" for each in itertools.product(*pairs)]
+    # Files' names may hold commas, or look like another's escapes.
+    if any(axis.is_glob for axis in axes.values()) and len(set(names)) < len(names):
+        seen = Counter[str]()
+        for index, name in enumerate(names):
+            seen[name] += 1
+            names[index] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+    return names
 
 
 def _read_matrix(scope: Scope, job: Mapping) -> Axes | None:

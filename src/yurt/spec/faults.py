@@ -7,6 +7,8 @@ from yurt.errors import InputError
 
 MOST_REPORTED = 100
 
+Note = tuple[int, str]  # A line of the file, and what to say of it.
+
 
 class Faults:
     def __init__(self, file: Path) -> None:
@@ -32,5 +34,30 @@ class Faults:
 
 def place(file: Path | str, line: int | None = None) -> str:
     """FILE:LINE, with the file as the caller would type it."""
-    shown = min(os.path.relpath(file), str(file), key=len)
+    try:
+        shown = min(os.path.relpath(file), str(file), key=len)
+    except FileNotFoundError:  # The current folder has been deleted.
+        shown = str(file)
     return f"{shown}:{line}" if line else shown
+
+
+def printable(name: str) -> str:
+    r"""A file's name on one line of valid text, with escapes such as \n and \xff."""
+    if name.isprintable():
+        return name
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def describe(error: OSError) -> str:
+    """An error from the system, with the paths that it is about."""
+    reason = error.strerror or str(error)
+    names = [each for each in (error.filename, error.filename2) if each is not None]
+    paths = [str(each) if isinstance(each, int) else os.fsdecode(each) for each in names]
+    if isinstance(error, FileNotFoundError) and not (paths and os.path.isabs(paths[0])):
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            folder = os.path.realpath("/proc/self/cwd").removesuffix(" (deleted)")
+            return f"the current folder, {printable(folder)}, has been deleted; cd to another"
+    return f"{printable(' -> '.join(paths))}: {reason}" if paths else reason

@@ -1,6 +1,5 @@
 """Job keys."""
 
-import posixpath
 import re
 import shlex
 from typing import Any
@@ -22,8 +21,9 @@ from yurt.spec.kinds import (
     record,
     scalar,
 )
-from yurt.spec.model import DEFAULT_SHELL
-from yurt.spec.paths import matches
+from yurt.spec.matrix import AXIS
+from yurt.spec.patterns import OUTPUTS, PATTERNS
+from yurt.spec.scripts import DEFAULT_SHELL
 from yurt.spec.workers import WORKER_KEYS, Layer, named_layers
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
@@ -79,57 +79,13 @@ def _read_shell(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     return tuple(words if isinstance(node, Sequence) else shlex.split(" ".join(words)))
 
 
-def _parse_workspace_path(text: str) -> str:
-    path = posixpath.normpath(not_blank(text))
-    if path.startswith("/") or path.split("/")[0] == "..":
-        raise ValueError(f"'{text}' is outside the workspace; give a path below the file's folder")
-    return path
-
-
-def _parse_output(text: str) -> str:
-    if (path := _parse_workspace_path(text)) == "." or "**" in path:
-        raise ValueError(f"'{text}' is too wide; name a file or folder, with * for parts of a name")
-    return path
-
-
-_PATHS = list_of(scalar(_parse_workspace_path))
-_FILES = record(
-    {
-        "glob": _PATHS.described("A value for each path that matches."),
-        "exclude": _PATHS.described("Patterns to leave out."),
-    },
-    required=("glob",),
-)
-
-
-def _read_files(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
-    patterns = _FILES.read(scope, node, label)
-    found = matches(scope.workspace, patterns.get("glob", ()))
-    found -= matches(scope.workspace, patterns.get("exclude", ()))
-    if "glob" in patterns and not found:
-        wanted = ", ".join(patterns["glob"])
-        raise ValueError(f"no file matches {wanted}, so the job would never run")
-    if odd := [path for path in found if not path.isprintable()]:
-        raise ValueError(f"{odd[0]!r} cannot name a job; rename or exclude it")
-    return tuple(sorted(found))
-
-
-def _read_axis(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
-    if isinstance(node, Mapping):
-        return _read_files(scope, node, label)
-    values: tuple[str, ...] = list_of(TEXT).read(scope, node, label)
-    if not values:
-        raise ValueError("there are no values, so the job would never run")
-    if len(set(values)) < len(values):
-        raise ValueError("a value is listed twice; remove one")
-    return values
-
-
-MATRIX = map_of(Kind(_read_axis, {"anyOf": [list_of(TEXT).schema, _FILES.schema]}), value_name)
+MATRIX = map_of(AXIS, value_name)
 _WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
 COMMAND_KEYS = {
     "run": Kind(_read_run, _WORDS).described("A script, or a list to run with no shell."),
-    "shell": Kind(_read_shell, _WORDS).described("Runs the script. Default: /bin/sh -e."),
+    "shell": Kind(_read_shell, _WORDS).described(
+        "Runs the script. Default: its #! line, or /bin/sh -e."
+    ),
     "worker": NAME.described("A named worker to start from."),
 }
 JOB = record(
@@ -139,8 +95,8 @@ JOB = record(
         # Read once for the whole family, before anything that may mention it.
         "matrix": Kind(lambda *_: None, MATRIX.schema).described("One job for each combination."),
         "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),
-        "inputs": _PATHS.described("Paths or globs that it reads."),
-        "outputs": list_of(scalar(_parse_output)).described("Paths that it produces."),
+        "inputs": PATTERNS.described("Paths or globs that it reads."),
+        "outputs": OUTPUTS.described("Paths that it produces."),
         "keep_outputs": scalar(units.parse_flag).described(
             "A retry sees the outputs that the failed attempt made, as checkpoints."
         ),

@@ -9,16 +9,34 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from yurt.errors import InputError, suggest
 from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node
 from yurt.spec.families import JobReader
-from yurt.spec.faults import Faults, place
+from yurt.spec.faults import Faults, Note, place
 from yurt.spec.jenkins import JENKINS
 from yurt.spec.jobs import JOB, check_distinct, value_name
 from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record, scalar
-from yurt.spec.locate import FILE_NAMES, default_project_name, find_file, nearest_file
-from yurt.spec.model import Job, Pool, Project, WorkerSpec, is_in_order, members_by_name
+from yurt.spec.lint import lint_values
+from yurt.spec.locate import (
+    FILE_NAMES,
+    current_folder,
+    default_project_name,
+    find_file,
+    nearest_file,
+)
+from yurt.spec.model import (
+    Job,
+    Pool,
+    Project,
+    WorkerSpec,
+    family_among,
+    is_in_order,
+    job_name,
+    members_by_name,
+)
 from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.text import read_text
 from yurt.spec.units import MIB
@@ -67,7 +85,7 @@ def worker_with_vars(project: Project, name: str, overrides: dict[str, str]) -> 
 
 def bare_project(file: str | os.PathLike[str] | None) -> Project:
     """Only the name and the workspace, which even a file with faults, or no file, has."""
-    path = find_file(file) if file or nearest_file() else Path.cwd() / FILE_NAMES[0]
+    path = find_file(file) if file or nearest_file() else current_folder() / FILE_NAMES[0]
     name = None
     with suppress(InputError):
         text = read_text(path, limit=MAX_FILE_BYTES).text
@@ -97,9 +115,16 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     }
     pool_entries = _section(scope, root, "pools")
     jenkins = _read_jenkins(scope, root, workers)
-    pools = _read_pools(scope, workers, pool_entries, entries, jenkins)
-    jobs = JobReader(scope, workers, pool_entries.values).read(entries)
-    _check_needs(faults, jobs, entries, pool_entries)
+    reader = JobReader(scope, workers, pool_entries.values)
+    warnings = reader.warnings
+    pools = _read_pools(scope, workers, pool_entries, entries, jenkins, warnings)
+    jobs = reader.read(entries)
+    _check_needs(faults, jobs, entries, pool_entries, reader.empty_globs)
+    _warn_of_templates(jobs, entries, warnings)
+    for line, text in lint_values("vars", [_without(_section(scope, root, "vars"), overrides)]):
+        warnings.setdefault("", []).append((line, text))
+    for family in reader.empty_globs:
+        jobs.pop(family, None)
     name = None
     if "project" in root.values:
         name = scope.within({}).read(NAME, root.values["project"], "project")
@@ -117,7 +142,29 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         pools=pools,
         jenkins=jenkins,
         text=text if jenkins else "",
+        warnings=warnings,
+        empty_globs=reader.empty_globs,
     )
+
+
+def _without(mapping: Mapping, names: Collection[str]) -> Mapping:
+    values = {name: node for name, node in mapping.values.items() if name not in names}
+    return msgspec.structs.replace(mapping, values=values)
+
+
+def _warn_of_templates(
+    jobs: dict[str, Job], entries: Mapping, warnings: dict[str, list[Note]]
+) -> None:
+    """GitLab does not run a job whose name starts with a dot."""
+    if not (dotted := [name for name in entries.keys if name[:1] == "." and "/" not in name]):
+        return
+    # As in make, a job may be named for what it makes, such as `.venv`.
+    meant = {name for job in jobs.values() for name in (*job.needs, *job.outputs)}
+    for name in dotted:
+        if name not in meant:
+            fix = f"if it is a template, move it to the top level as 'x-{name[1:]}'"
+            note = entries.keys[name].line, f"job {name} runs like any other; {fix}"
+            warnings.setdefault(name, []).append(note)
 
 
 def _section(scope: Scope, root: Mapping, key: str) -> Mapping:
@@ -154,7 +201,12 @@ def _check_defined(
 
 
 def _read_pools(
-    scope: Scope, workers: Mapping, entries: Mapping, jobs: Mapping, jenkins: Jenkins | None
+    scope: Scope,
+    workers: Mapping,
+    entries: Mapping,
+    jobs: Mapping,
+    jenkins: Jenkins | None,
+    warnings: dict[str, list[Note]],
 ) -> dict[str, Pool]:
     pools = {}
     for name, key in entries.keys.items():
@@ -162,7 +214,9 @@ def _read_pools(
         if name in jobs.values:
             scope.faults.add(key.line, f"'{name}' names both a job and a pool; rename one")
         if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):
-            pools[name] = read_pool(scope, workers, name, node, key.line, jenkins)
+            pools[name], notes = read_pool(scope, workers, name, node, key.line, jenkins)
+            if notes:
+                warnings[name] = notes
     for pool in pools.values():
         _check_defined(scope, pool.line, "pool", pool.needs, entries.values)
     edges = {name: [need for need in pool.needs if need in pools] for name, pool in pools.items()}
@@ -170,7 +224,9 @@ def _read_pools(
     return pools
 
 
-def _check_needs(faults: Faults, jobs: dict[str, Job], entries: Mapping, pools: Mapping) -> None:
+def _check_needs(
+    faults: Faults, jobs: dict[str, Job], entries: Mapping, pools: Mapping, empty: Collection[str]
+) -> None:
     if is_in_order(jobs.values()):
         return
     members = members_by_name(jobs.values())
@@ -181,11 +237,14 @@ def _check_needs(faults: Faults, jobs: dict[str, Job], entries: Mapping, pools: 
 
     edges: dict[str, list[str]] = {}
     for job in jobs.values():
+        if not all(map(members.__contains__, job.needs)):
+            needs = tuple(job_name(members, need) for need in job.needs)
+            job = jobs[job.name] = msgspec.structs.replace(job, needs=needs)
         edges[job.name] = [need for need in job.needs if need in members]
         if job.family != job.name:
             edges.setdefault(job.family, []).append(job.name)
         for need in job.needs:
-            if need not in members and need not in entries.values:
+            if not (need in members or need in entries.values or family_among(empty, need)):
                 message = f"needs: unknown job '{need}'; {suggest(need, [*pools.values, *members])}"
                 faults.add(needs_line(job.name), message)
     _report_cycles(faults, edges, needs_line)

@@ -4,14 +4,22 @@ import os
 import re
 from pathlib import Path
 
-from yurt.errors import InputError
+from yurt.errors import InputError, YurtError
+from yurt.spec.faults import describe
 
 FILE_NAMES = ("yurt.yaml", "yurt.yml")
 
 
+def current_folder() -> Path:
+    try:
+        return Path.cwd()
+    except OSError as error:
+        raise YurtError(describe(error)) from None
+
+
 def nearest_file() -> Path | None:
     """The file in the current folder, or else the nearest above it."""
-    here = Path.cwd()
+    here = current_folder()
     return next(filter(None, map(_file_in, (here, *here.parents))), None)
 
 
@@ -22,7 +30,7 @@ def find_file(given: str | os.PathLike[str] | None) -> Path:
         raise InputError(
             "no yurt.yaml here or above; make one with 'yurt init', or name it with -f"
         )
-    path = Path(given)
+    path = Path(given) if os.path.isabs(given) else current_folder() / given
     if path.is_dir():
         path = _file_in(path) or path / FILE_NAMES[0]
     return path.parent.resolve() / path.name

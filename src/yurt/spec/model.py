@@ -1,7 +1,7 @@
 """What a yurt.yaml says, once it is known to be valid."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ from msgspec import Struct
 from yurt.errors import InputError, suggest
 from yurt.spec.agents import Jenkins
 from yurt.spec.constraints import Constraint
+from yurt.spec.faults import Note, place, printable
 from yurt.spec.rules import Rule
 from yurt.spec.scaling import ScalingPolicy
+from yurt.spec.scripts import DEFAULT_SHELL as DEFAULT_SHELL
+from yurt.spec.scripts import argv_of
 
-DEFAULT_SHELL = ("/bin/sh", "-e")
 DEFAULT_GROWTH = 4  # memory_max, in multiples of a declared size
 
 
@@ -124,6 +126,10 @@ class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):
     port: str | None = None
     path: str | None = None
 
+    def executable(self) -> "Check":
+        """With its script's #! line acted on."""
+        return msgspec.structs.replace(self, command=argv_of(self.command, "check"))
+
 
 class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The part of a pool that cannot change without replacing its members."""
@@ -138,6 +144,11 @@ class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def revision(self) -> str:
         return _digest(self)
+
+    def argv(self) -> tuple[str, ...]:
+        # An agent's script, of four words, comes after a wrapper that changes its folder.
+        start = -4 if self.jenkins_label else 0
+        return self.command[:start] + argv_of(self.command[start:])
 
 
 class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -174,11 +185,13 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     pools: dict[str, Pool] = {}
     jenkins: Jenkins | None = None
     text: str = ""  # As it was read, to be read again with other vars.
+    warnings: dict[str, list[Note]] = {}  # By family or pool; under "", those of the whole file.
+    empty_globs: dict[str, Note] = {}  # The families that have no jobs, and why.
 
     @cached_property
     def members(self) -> dict[str, list[Job]]:
         """The jobs that each name stands for."""
-        return members_by_name(self.jobs.values())
+        return members_by_name(self.jobs.values()) | {name: [] for name in self.empty_globs}
 
     @cached_property
     def _outputs_through(self) -> dict[str, tuple[str, ...]]:
@@ -202,18 +215,53 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     def select(self, names: Sequence[str]) -> list[Job]:
         """The named jobs and all that they need, in the file's order; with no names, every job."""
         if not names:
+            if self.empty_globs:
+                raise InputError(f"{self.empty_glob_errors()}; the other jobs run if you name them")
             return list(self.jobs.values())
         for name in names:
-            if name not in self.members:
-                raise InputError(f"unknown job '{name}'; {suggest(name, self.members)}")
+            if name not in self.members and not family_among(self.empty_globs, name):
+                shown = printable(name)
+                raise InputError(f"unknown job '{shown}'; {suggest(shown, self.members)}")
         chosen: set[str] = set()
         seen, unvisited = set(names), list(names)
         while unvisited:
-            for job in self.members[unvisited.pop()]:
+            if not (members := self.members.get(name := unvisited.pop())):
+                error = self.empty_glob_errors([family_among(self.empty_globs, name) or name])
+                raise InputError(error if name in names else f"{error}; a selected job needs it")
+            for job in members:
                 chosen.add(job.name)
                 unvisited += [need for need in job.needs if need not in seen]
                 seen.update(job.needs)
         return [job for job in self.jobs.values() if job.name in chosen]
+
+    def empty_glob_errors(self, families: Iterable[str] = ()) -> str:
+        """A line for each of those families; by default, for all that have no jobs."""
+        return "\n".join(self._located(self.empty_globs[f] for f in families or self.empty_globs))
+
+    def warnings_for(self, jobs: Iterable[Job], pools: Iterable[str] = ()) -> list[str]:
+        """Lines about what will run, but perhaps not as it was meant. Looks at the workspace."""
+        jobs, found = list(jobs), []
+        if self.warnings:
+            names = {"", *pools, *(name for job in jobs for name in (job.family, *job.pools))}
+            found = [note for name in names for note in self.warnings.get(name, ())]
+        if self.file and (readers := [job for job in jobs if job.inputs]):
+            from yurt.spec.inputs import InputChecker
+
+            found += InputChecker(self.workspace, self.jobs.values()).check(readers)
+        return self._located(found)
+
+    def _located(self, notes: Iterable[Note]) -> list[str]:
+        return [f"{place(self.file or '', line)}: {text}" for line, text in sorted(set(notes))]
+
+
+def family_among(families: Iterable[str], name: str) -> str | None:
+    """The one of them that `name` is, or would be a job of."""
+    return next((each for each in families if name == each or name.startswith(f"{each}[")), None)
+
+
+def job_name(known: Container[str], given: str) -> str:
+    """A job's name, which may be given with a file's name as it is, without escapes."""
+    return given if given in known else printable(given)
 
 
 def members_by_name(jobs: Iterable[Job]) -> dict[str, list[Job]]:

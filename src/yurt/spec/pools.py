@@ -9,8 +9,10 @@ from yurt.errors import suggest
 from yurt.spec import units
 from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node, Sequence
+from yurt.spec.faults import Note
 from yurt.spec.jobs import COMMAND_KEYS, base_layers, read_command, variables
 from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
+from yurt.spec.lint import lint_command, lint_values
 from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Memory, Pool, WorkerSpec
 from yurt.spec.scaling import SCALE
 from yurt.spec.workers import WORKER_KEYS, Layer, combine
@@ -87,7 +89,8 @@ POOL = record(
 
 def read_pool(
     scope: Scope, workers: Mapping, name: str, node: Mapping, line: int, jenkins: Jenkins | None
-) -> Pool:
+) -> tuple[Pool, list[Note]]:
+    """The pool, and its warnings."""
     scope = scope.within({})
     values = POOL.read(scope, node, f"pool {name}")
     layers = [*base_layers(scope, workers, node, values), Layer(f"pool {name}", node, values)]
@@ -120,7 +123,7 @@ def read_pool(
             "-c",
             'cd "$YURT_DATA_DIR" && exec "$@"',
             "sh",
-            *jenkins.agent_command,
+            *jenkins.agent_script,
         )
         worker = _with_allowance(worker, jenkins.agent_memory)
     elif "run" not in node.values:
@@ -139,7 +142,9 @@ def read_pool(
         for key in ("quorum", "timeout", "hold", "drain", "needs", "scale")
         if key in values
     }
-    return Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
+    pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
+    envs = (layer.node.values.get("env") for layer in layers)
+    return pool, [*lint_command(scope.workspace, node, values), *lint_values("env", envs)]
 
 
 def _with_allowance(worker: WorkerSpec, allowance: int) -> WorkerSpec:

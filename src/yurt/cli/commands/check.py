@@ -5,6 +5,7 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.engines.base import EngineOptions
+from yurt.errors import InputError
 from yurt.pools.fit import pool_misfits
 from yurt.runs.session import connected
 from yurt.runs.workers import misfits
@@ -22,6 +23,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     """Report every fault in a file.
 
     A job that could never start here draws only a warning, since it may be meant for elsewhere.
+    So does what is valid but seldom meant, such as a pattern that matches nothing.
 
     \b
     Examples:
@@ -29,6 +31,10 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
       yurt check --var tag=15 --capacity-memory 8GB
     """
     project = load(file, vars=dict(overrides))
+    for warning in project.warnings_for(project.jobs.values(), project.pools):
+        terminal.tell(f"warning: {warning}")
+    if project.empty_globs:
+        raise InputError(project.empty_glob_errors())
     for problem in asyncio.run(_misfits(project, options.engine_options(**engine))):
         terminal.tell(f"warning: {problem}")
     pools = f", {counted(len(project.pools), 'pool')}" if project.pools else ""

@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
 
 import click
 
 from yurt.cli import terminal
-from yurt.errors import InputError
+from yurt.errors import InputError, YurtError
+from yurt.spec.faults import place
+from yurt.spec.locate import FILE_NAMES, current_folder, nearest_file
 
 STARTER = """\
 # Run everything with `yurt run`, or one job and what it needs with `yurt run test`.
@@ -34,11 +37,19 @@ def command(file: str) -> None:
     Examples:
       yurt init -f nightly.yaml
     """
+    path = Path(file) if os.path.isabs(file) else current_folder() / file
+    if path.name == FILE_NAMES[0] and os.path.lexists(other := path.with_name(FILE_NAMES[1])):
+        raise InputError(f"{place(other)} already exists, and a new {file} would hide it")
+    above = nearest_file() if file in FILE_NAMES else None
     try:
-        with Path(file).open("x") as new:
+        with path.open("x") as new:
             new.write(STARTER)
     except FileExistsError:
         raise InputError(f"{file} already exists, and was left as it is") from None
     except FileNotFoundError:
         raise InputError(f"the folder of {file} does not exist") from None
+    except OSError as error:
+        raise YurtError(f"cannot write {file}: {error.strerror}") from None
+    if above and above.parent != path.parent:
+        terminal.notice(f"in this folder, {file} now takes the place of {place(above)}")
     terminal.say(f"wrote {file}; try: yurt run" + ("" if file == "yurt.yaml" else f" -f {file}"))

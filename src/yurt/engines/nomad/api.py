@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import logging
 import os
 import random
 import ssl
@@ -18,6 +19,7 @@ from yarl import URL
 from yurt.engines.base import Say
 from yurt.engines.nomad.tls import tls_context
 from yurt.errors import YurtError
+from yurt.spec.proxies import Route, route_to
 
 CONNECTIONS = 40  # Nomad turns away the 101st from one address, and there may be two of us.
 OUTAGE_SECONDS = 600
@@ -33,6 +35,7 @@ _TRANSIENT = (
 )
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
 class NomadError(YurtError):
@@ -67,6 +70,9 @@ class Api:
         headers = {"X-Nomad-Token": token} if (token := env.get("NOMAD_TOKEN")) else {}
         if login := env.get("NOMAD_HTTP_AUTH"):
             headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
+        # With each request, since aiohttp shows a session's own headers to the proxy.
+        self._headers = headers
+        self._route = Route()
         scheme, _, rest = self.address.partition("://")
         connector: aiohttp.BaseConnector
         self._tls: dict[str, Any] = {}
@@ -75,17 +81,28 @@ class Api:
             connector = aiohttp.UnixConnector(rest, limit=CONNECTIONS)
         else:
             self._base = _parse_address(self.address)
+            self._route = route_to(self.address, env)
             if scheme == "https":
                 self._tls = {
                     "ssl": tls_context(env),
                     "server_hostname": env.get("NOMAD_TLS_SERVER_NAME") or None,
                 }
-            connector = aiohttp.TCPConnector(limit=CONNECTIONS)
+            # Half are left for the tunnels below.
+            is_tunnelled = scheme == self._route.scheme == "http"
+            connector = aiohttp.TCPConnector(
+                limit=CONNECTIONS // 2 if is_tunnelled else CONNECTIONS
+            )
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=60)
-        self._session = aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout)
+        self._session = self._sockets = aiohttp.ClientSession(connector=connector, timeout=timeout)
+        if scheme == self._route.scheme == "http":
+            from yurt.engines.nomad.tunnel import TunnelConnector
+
+            tunnel = TunnelConnector(self._route, CONNECTIONS // 2)
+            self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=timeout)
 
     async def close(self) -> None:
         await self._session.close()
+        await self._sockets.close()
 
     async def get(self, path: str, /, **query: str) -> Any:
         """The decoded reply, or None if there is no such thing."""
@@ -115,7 +132,7 @@ class Api:
             try:
                 value = msgspec.json.decode(data) if data.strip() else None
             except msgspec.DecodeError:
-                raise Unreachable(f"{self.address} does not answer as Nomad does") from None
+                raise Unreachable(f"{self._shown} does not answer as Nomad does") from None
             return value, int(response.headers.get("X-Nomad-Index", 0))
 
     @asynccontextmanager
@@ -125,11 +142,19 @@ class Api:
         """One try. Raises NomadError or Unreachable."""
         data = None if body is None else msgspec.json.encode(body)
         async with (
-            self._translated(),
+            self._translated(method, path),
             self._session.request(
-                method, self._url(path, query), data=data, **self._tls
+                method,
+                self._url(path, query),
+                data=data,
+                headers=self._headers,
+                proxy=self._route.proxy,
+                **self._tls,
             ) as response,
         ):
+            _log.debug("%s %s %s: %s", method, path, self._route, response.status)
+            if self._route.proxy and response.status == 407:
+                raise self._unreachable("the proxy answers 407; check its user and password")
             if response.status >= 400:
                 text = (await response.text(errors="replace"))[:2000]
                 is_passing = response.status == 500 and any(
@@ -137,9 +162,9 @@ class Api:
                 )
                 if is_passing or response.status in (429, 502, 503, 504):
                     raise Unreachable(
-                        f"Nomad at {self.address} answers {response.status}: {text.strip()}"
+                        f"Nomad at {self._shown} answers {response.status}: {text.strip()}"
                     )
-                raise NomadError(response.status, text, f"{method} {path}")
+                raise NomadError(response.status, text, f"{method} {path}{self._route.suffix}")
             yield response
 
     async def exec(
@@ -151,11 +176,15 @@ class Api:
     ) -> tuple[int, str]:
         """Run a command inside a task. Gives its status and the end of its output. One try."""
         query = {"task": task, "tty": "false", "command": json.dumps(command)}
-        url = self._url(f"/v1/client/allocation/{allocation}/exec", query)
+        url = self._url(path := f"/v1/client/allocation/{allocation}/exec", query)
+        proxy = self._route.proxy if self._sockets is self._session else None
         async with (
-            self._translated(),
-            self._session.ws_connect(url, heartbeat=None, **self._tls) as socket,
+            self._translated("GET", path),
+            self._sockets.ws_connect(
+                url, heartbeat=None, headers=self._headers, proxy=proxy, **self._tls
+            ) as socket,
         ):
+            _log.debug("GET %s %s: 101", path, self._route)
             feeding = asyncio.create_task(_feed(socket, stdin))
             try:
                 return await _collect(socket)
@@ -186,25 +215,38 @@ class Api:
         url = self._base.with_path(self._base.raw_path.rstrip("/") + path, encoded=True)
         return url.with_query(self._query | query)
 
+    @property
+    def _shown(self) -> str:
+        address = self._base.with_user(None) if self._base.user else self.address
+        return f"{address}{self._route.suffix}"
+
+    def _unreachable(self, reason: str) -> Unreachable:
+        address = self._base.with_user(None) if self._base.user else self.address
+        return Unreachable(
+            f"cannot reach Nomad at {address} (NOMAD_ADDR){self._route.suffix}: {reason}"
+        )
+
     @asynccontextmanager
-    async def _translated(self) -> AsyncIterator[None]:
-        shown = self._base.with_user(None) if self._base.user else self.address
+    async def _translated(self, method: str, path: str) -> AsyncIterator[None]:
         try:
             yield
         except aiohttp.WSServerHandshakeError as error:
+            _log.debug("%s %s %s: %s", method, path, self._route, error.status)
             if error.status in (400, 403, 404):
                 raise NomadError(
                     error.status,
                     "Permission denied" if error.status == 403 else error.message,
                     "exec",
                 ) from None
-            raise Unreachable(f"Nomad at {shown} answers {error.status} to exec") from None
+            raise Unreachable(f"Nomad at {self._shown} answers {error.status} to exec") from None
         except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
-            reason = _reason(getattr(error, "os_error", None) or error)
-            raise Unreachable(f"cannot reach Nomad at {shown} (NOMAD_ADDR): {reason}") from None
+            _log.debug("%s %s %s: %s", method, path, self._route, type(error).__name__)
+            raise self._unreachable(_reason(getattr(error, "os_error", None) or error)) from None
 
 
 def _reason(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientHttpProxyError):  # Its text has the proxy's password.
+        return f"the proxy answers {error.status}"
     if (
         isinstance(error, OSError)
         and not isinstance(error, ssl.SSLError)

@@ -8,6 +8,7 @@ from shlex import join, quote
 from yurt.engines.base import Worker
 from yurt.engines.local.machine import SHARE_VARIABLE, share_of
 from yurt.engines.members import Member, digest
+from yurt.spec.paths import WILDCARD, alternatives
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
 
@@ -69,10 +70,10 @@ def _pack(worker: Worker) -> str:
         return ""
     # As it is written first, in case a name only looks like a pattern.
     words = " ".join(
-        f"./{quote(path)} ./{_as_pattern(path)}"
-        if re.search(r"[*?[]", path)
-        else f"./{quote(path)}"
-        for path in worker.outputs
+        f"./{quote(path)} ./{_as_pattern(path)}" if WILDCARD.search(path) else f"./{quote(path)}"
+        for output in worker.outputs
+        for path in alternatives(output)
+        if path != "."
     )
     return (
         f"cd {_folder(worker)} && set -- && for path in {words}; do\n"

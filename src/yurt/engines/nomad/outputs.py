@@ -11,6 +11,8 @@ from typing import IO
 
 from yurt.engines.base import Worker
 from yurt.engines.nomad.upload import STAGING_PREFIX
+from yurt.spec.faults import printable
+from yurt.spec.paths import alternatives
 
 
 class BadArchive(Exception):
@@ -24,11 +26,14 @@ def place(worker: Worker, archive: IO[bytes], sent: Collection[str]) -> None:
     staging.mkdir(0o700)
     try:
         new = staging / "new"
-        tops, folders = _extract(archive, worker.outputs, new)
+        patterns = tuple(each for output in worker.outputs for each in alternatives(output))
+        tops, folders = _extract(archive, patterns, new)
         for top in tops:
             parent = (worker.workspace / top).parent.resolve()
             if not parent.is_relative_to(worker.workspace.resolve()):
-                raise BadArchive(f"{top} lies behind a link that leads out of the workspace")
+                raise BadArchive(
+                    f"{printable(top)} lies behind a link that leads out of the workspace"
+                )
             _keep_siblings_files(worker, top, new, sent)
         for number, top in enumerate(tops):
             target = worker.workspace / top
@@ -57,7 +62,7 @@ def _extract(
                 path = os.path.normpath(member.name)
                 tops[_output_holding(path, outputs)] = None
                 if any(str(parent) in others for parent in Path(path).parents):
-                    raise BadArchive(f"'{member.name}' would be written through a link")
+                    raise BadArchive(f"'{printable(path)}' would be written through a link")
                 if path in others or path in folders:  # Two outputs may overlap.
                     continue
                 (target := into / path).parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +76,7 @@ def _extract(
                 elif member.islnk():
                     if (source := os.path.normpath(member.linkname)) not in files:
                         raise BadArchive(
-                            f"'{member.name}' is a hard link to something that is no output"
+                            f"'{printable(path)}' is a hard link to something that is no output"
                         )
                     os.link(into / source, target)
                 elif content := member.isfile() and tar.extractfile(member):
@@ -97,7 +102,7 @@ def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
             pairs = zip(parts, pattern, strict=False)
             if len(parts) >= len(pattern) and all(a == b or fnmatchcase(a, b) for a, b in pairs):
                 return "/".join(parts[: len(pattern)])
-    raise BadArchive(f"'{path}' is outside the job's outputs")
+    raise BadArchive(f"'{printable(path)}' is outside the job's outputs")
 
 
 def _keep_siblings_files(worker: Worker, top: str, new: Path, sent: Collection[str]) -> None:

@@ -1,0 +1,24 @@
+"""What `check` and `init` say of the files around them."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def test_init_does_not_hide_a_file(work):
+    (work / "yurt.yml").write_text("jobs: {a: {run: x}}")
+    for flags in ((), ("-f", "./yurt.yaml")):
+        done = work.yurt("init", *flags)
+        assert (done.returncode, "yurt.yml already exists" in done.stderr) == (2, True)
+    assert not (work / "yurt.yaml").exists()
+    assert "takes the place of ../yurt.yml" in work.shell("mkdir sub; cd sub; yurt init").stdout
+
+
+def test_check_warns_and_reports_an_empty_glob(work):
+    work.write("pools: {p: {run: x, env: {A: $B}}}")
+    done = work.yurt("check")
+    assert (done.returncode, done.stderr[:29]) == (0, "warning: yurt.yaml:1: env.A: ")
+    work.write("jobs: {cc: {run: x, matrix: {f: {glob: '*.c'}}}, lint: {run: 'true'}}")
+    done = work.yurt("check")
+    assert (done.returncode, "no file matches *.c" in done.stderr) == (2, True)
+    assert work.run("lint").statuses == {"lint": "succeeded"}
