@@ -91,7 +91,7 @@ COMMAND_KEYS = {
 JOB = record(
     {
         **COMMAND_KEYS,
-        "needs": list_of(NAME).described("Jobs that must succeed first."),
+        "needs": list_of(TEXT).described("Jobs that must succeed first."),
         # Read once for the whole family, before anything that may mention it.
         "matrix": Kind(lambda *_: None, MATRIX.schema).described("One job for each combination."),
         "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),

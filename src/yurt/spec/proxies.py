@@ -81,7 +81,7 @@ def _covers(entry: str, host: str, address: _Address | None, port: int) -> bool:
         with suppress(ValueError):
             return address is not None and address in ipaddress.ip_network(entry, strict=False)
         return False
-    if with_port := re.fullmatch(r"(?:\[(.*)\]|([^:]*)):(.*)", entry):
+    if with_port := re.fullmatch(r"(?:\[(.*)\]|([^:]*)):([^:]*)", entry):
         entry = with_port[1] or with_port[2] or ""
         if with_port[3] not in ("", str(port)):
             return False
