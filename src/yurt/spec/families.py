@@ -20,10 +20,9 @@ from yurt.spec.jobs import (
     variables,
 )
 from yurt.spec.kinds import Scope, as_mapping
-from yurt.spec.lint import lint_command, lint_values
+from yurt.spec.lint import lint_command, lint_values, needs_lint
 from yurt.spec.matrix import Axis
 from yurt.spec.model import Job, WorkerSpec
-from yurt.spec.scripts import DEFAULT_SHELL
 from yurt.spec.workers import Layer, combine
 
 MAX_JOBS = 250_000
@@ -104,10 +103,9 @@ class JobReader:
         base = self._base(scope, node, values)
         worker, sites = combine(scope, [*base, Layer(f"job {family}", node, values)])
         command = read_command(scope, node, values)
-        # Most jobs are a plain script, and a file may have very many.
-        if lint and (command[:2] != DEFAULT_SHELL or "#!" in command[-1]):
+        if lint and needs_lint(values):
             self._warn(family, lint_command(scope.workspace, node, values))
-        if lint and worker.env and any("$" in each or "~" in each for each in worker.env.values()):
+        if lint and worker.env and ("$" in (text := "".join(worker.env.values())) or "~" in text):
             nodes = [*(layer.node for layer in base), node]
             self._warn(family, lint_values("env", (each.values.get("env") for each in nodes)))
         try:

@@ -26,6 +26,9 @@ _INTERPRETING = frozenset(
     {"ssh", "parallel", "watch", "expr", "test", "[", "tr", "envsubst", "grep", "rg", "jq", "sed"}
 )
 
+# A word with a space, a variable or an operator; or a path as the program, or after it.
+_SUSPECT_LIST = re.compile(r"[ $&|>]|^[^\0]*(/|\0\./)")
+
 # Patterns, compiled on first use: most files need none of them.
 _READS_ARGUMENTS = rb"\$\{?[1@*]|getopt|argv|argparse|click|typer"
 _VARIABLE = (
@@ -42,6 +45,13 @@ _CANNOT_FAIL = (
     r"(if|elif|while|until|for|case|set|shopt|export|echo|printf|trap)\b.*|\w+=[^\s(`]*|.*\|\|.*"
     r"|fi|esac|then|do|[{}()]|"
 )
+
+
+def needs_lint(values: dict[str, Any]) -> bool:
+    """Quickly rules out most commands, since a file may have very many."""
+    if isinstance(run := values.get("run", ""), str):
+        return "shell" in values or "#!" in run
+    return _SUSPECT_LIST.search("\0".join(run)) is not None
 
 
 def lint_command(workspace: Path, node: Mapping, values: dict[str, Any]) -> Iterator[Note]:
