@@ -10,8 +10,9 @@ from yurt.runs.learning import SIZE_VARIABLE, Learning
 from yurt.runs.state import JobState
 from yurt.spec.faults import place
 from yurt.spec.model import Job
+from yurt.spec.scripts import argv_of
 from yurt.spec.units import MIB
-from yurt.store.results import AttemptResult
+from yurt.store.results import AttemptResult, Kind
 from yurt.store.runs import LiveRun
 
 SMALLEST_RESERVATION = 32 * MIB
@@ -83,7 +84,7 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         name=job.name,
         project=run.project,
         spec=job.worker,
-        command=job.command,
+        command=argv_of(job.command) if run.kind is Kind.RUN else job.command,
         env=env,
         workspace=run.workspace,
         memory=settings.memory,
