@@ -102,6 +102,12 @@ def first(setting, tmp_path_factory):
             "run": "echo $YURT_JOB $YURT_ATTEMPT $YURT_MEMORY_MB ${#SECRET}; ./alias; cat",
         },
         makes={"outputs": ["dist"], "run": "mkdir dist; cp -p tool dist/; ln -s tool dist/link"},
+        tells={"pass_env": ["SECRET"], "run": 'echo "<$SECRET>"; printf hunt'},
+        lingers={"outputs": ["late"], "run": "(sleep 0.5; echo whole >late) &"},
+        heap={
+            "memory": "64MB",
+            "run": "[ $YURT_ATTEMPT = 2 ] || { echo Java heap space; exit 1; }",
+        },
         middle={"needs": "makes", "run": "true"},
         uses={"needs": "middle", "inputs": [], "run": "dist/link; stat -c %a dist/tool"},
     )
@@ -147,6 +153,20 @@ def test_nothing_is_left(setting, ran):
     assert (ran.outcomes("daemon"), ran.outcomes("group")) == (["ok"], ["ok"])
     assert subprocess.run(["pgrep", "-fx", "sleep 310[1-3]"]).returncode == 1
     assert setting.leftovers() == []
+
+
+def test_what_outlives_the_command_may_finish_or_else_is_named(first, ran):
+    assert (first[0].read("late"), ran.last("lingers")["left_behind"]) == ("whole\n", None)
+    assert ran.last("daemon")["left_behind"] == ["sleep"]
+    assert [job for job in ran.jobs if ran.last(job)["left_behind"]] == ["daemon"]
+
+
+def test_a_heap_error_gets_more_memory(ran):
+    assert (ran.outcomes("heap"), ran.sizes("heap")) == (["exit", "ok"], [64, 128])
+
+
+def test_a_passed_value_is_masked(ran):
+    assert ran.log("tells") == "<*******>\nhunt"
 
 
 def test_a_long_log_is_whole(ran):
@@ -215,6 +235,23 @@ def test_exec(setting, work):
         text=False,
     )
     assert (done.returncode, done.stdout, done.stderr.splitlines()[-1]) == (7, data, b"oops")
+
+
+def test_a_retried_exec_gets_all_its_input_and_gives_its_output_once(setting, work):
+    command = f"dd bs=1 count=99 2>/dev/null; [ $YURT_ATTEMPT = 2 ] || {spike(200)}; cat"
+    flags = " ".join([*setting.image_flag, "--memory=64MB", "--memory-max=128MB"])
+    for stdin in ("<in", "cat in |"):
+        done = work.shell(f"seq 50000 >in; {stdin} yurt exec {flags} -- sh -c '{command}' >out")
+        assert "retrying with 128 MiB" in done.stdout
+        assert (done.returncode, work.read("out")) == (0, work.read("in"))
+
+
+def test_exec_passes_a_signal_on(setting, work):
+    script = "trap 'echo got; exit 9' USR1; echo ready; while :; do sleep 0.1; done"
+    running = work.start("exec", *setting.image_flag, "--", "sh", "-c", script)
+    assert running.stdout.readline() == "ready\n"
+    running.send_signal(signal.SIGUSR1)
+    assert (running.stdout.read(), running.wait()) == ("got\n", 9)
 
 
 def test_doctor(setting, work):

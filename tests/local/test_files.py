@@ -1,6 +1,11 @@
 """What `check` and `init` say of the files around them."""
 
+import os
+from contextlib import closing
+
 import pytest
+
+from tests.rigs.workspace import Workspace
 
 pytestmark = pytest.mark.slow
 
@@ -22,3 +27,9 @@ def test_check_warns_and_reports_an_empty_glob(work):
     done = work.yurt("check")
     assert (done.returncode, "no file matches *.c" in done.stderr) == (2, True)
     assert work.run("lint").statuses == {"lint": "succeeded"}
+
+
+def test_a_workspace_whose_path_is_no_text_is_refused_by_name(tmp_path):
+    with closing(Workspace(tmp_path, os.fsdecode(b"caf\xe9"))) as work:
+        done = work.yurt("exec", "--", "true")
+    assert (done.returncode, r"caf\xe9, which is not UTF-8" in done.stderr) == (125, True)

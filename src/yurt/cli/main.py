@@ -11,6 +11,7 @@ import click
 
 from yurt.cli import debug, exiting, terminal
 from yurt.errors import InputError, YurtError, suggest
+from yurt.spec.faults import describe
 
 COMMANDS = (
     "run",
@@ -100,7 +101,7 @@ def main() -> None:
         terminal.silence(sys.stdout)
         status = 141  # As if by SIGPIPE.
     except OSError as error:
-        status = _report(f"{error.filename or 'error'}: {error.strerror}", BROKEN)
+        status = _report(describe(error), BROKEN)
     gc.freeze()  # Spares the last collection, of objects that are about to vanish anyway.
     exiting.leave(status)
 

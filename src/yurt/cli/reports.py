@@ -33,11 +33,18 @@ def prepare(*files: Path | None) -> None:
 def write(result: RunResult, junit: Path | None, report: Path | None) -> None:
     prepare(junit, report)  # A job may have cleared the folder.
     if junit:
-        junit.write_bytes(_junit(result))
+        _save(junit, _junit(result))
     if report:
         from yurt.server.rendering import render
 
-        report.write_text(render("report.html", run=result), "utf-8")
+        _save(report, render("report.html", run=result).encode())
+
+
+def _save(file: Path, content: bytes) -> None:
+    try:
+        file.write_bytes(content)
+    except OSError as error:  # One from `write` has no path.
+        raise OSError(error.errno, error.strerror, file) from None
 
 
 def _junit(result: RunResult) -> bytes:

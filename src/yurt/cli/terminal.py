@@ -54,7 +54,10 @@ def notice(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
+    try:
+        text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
+    except UnicodeEncodeError:  # A file's name need not be UTF-8.
+        text = json.dumps(msgspec.to_builtins(value), indent=2)
     if not text.isascii() and sys.stdout.encoding != "utf-8":
         text = json.dumps(json.loads(text), indent=2)
     say(text)

@@ -59,7 +59,8 @@ def open_new(store: Store, new: NewRun, jobs: list[Job], owner: str) -> LiveRun:
 
 def resumed_selection(previous: RunResult, project: Project, extra: Sequence[str]) -> list[str]:
     """What the run was asked for, less jobs that have left the file, plus any named now."""
-    project.select(extra)
+    if extra:
+        project.select(extra)
     if not previous.selection:
         return []
     kept = [name for name in previous.selection if name in project.members]

@@ -47,6 +47,8 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
         opening.refuse_if_alive(request.resume)
     if not (jobs := project.select(request.selected())):
         raise InputError("the file has no jobs; add one under 'jobs:'")
+    for warning in project.warnings_for(jobs):
+        say(f"warning: {warning}")
     async with connected(request.options, say) as engine:
         refuse_misfits(project.file, jobs, engine)
         lender = request.lender(store, engine, project, say) if request.lender else None

@@ -10,7 +10,7 @@ from yurt.runs.perform import Request
 from yurt.runs.session import connected
 from yurt.runs.state import JobState, Observer
 from yurt.runs.workers import first_settings, limits_for, make_worker, refuse_misfits
-from yurt.store.results import AttemptResult
+from yurt.store.results import AttemptResult, Kind
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 from yurt.workspace.inputs import Inputs, total_size
@@ -20,11 +20,13 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
     """Each job that would run, with its resolved worker, in an order in which they could."""
     project = request.project
     jobs, left = in_order(project.select(request.selected())), Remainder(set(), {})
+    for warning in project.warnings_for(jobs):
+        observer.notice(f"warning: {warning}")
     if request.resume:
         left = remainder(store, int(request.resume.run), project, jobs)
         jobs = [job for job in jobs if job.name not in left.done]
         observer.notice(f"run {request.resume.run}: {len(left.done)} done, {len(jobs)} left")
-    run = LiveRun(0, "", "yurt-preview", project.name, project.workspace, 0.0, None)
+    run = LiveRun(0, Kind.RUN, "", "yurt-preview", project.name, project.workspace, 0.0, None)
     attempt = AttemptResult(
         number=1, memory_bytes=0, limit_bytes=0, cpu=0, started=datetime.now(UTC)
     )

@@ -112,6 +112,8 @@ def explained(folder: Path) -> Iterator[None]:
 
 def store_error(folder: Path, error: sqlite3.Error | OSError) -> YurtError:
     cause = error.strerror if isinstance(error, OSError) else str(error)
+    if path := getattr(error, "filename", None):
+        cause = f"{path}: {cause}" if str(path) != str(folder) else cause
     name = getattr(error, "sqlite_errorname", None) or ""
     if isinstance(error, OSError) or name.startswith(_OUTSIDE_CAUSES):
         fix = "check its permissions and free space, or set YURT_STATE_DIR to another folder"
@@ -133,5 +135,7 @@ class BadRow(sqlite3.DatabaseError):
 def decoding() -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError:  # Of a value that was asked for, not of one that is stored.
+        raise
     except (ValueError, TypeError, OverflowError) as error:
         raise BadRow(error) from error

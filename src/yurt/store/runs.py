@@ -42,6 +42,7 @@ class LiveRun(Struct, frozen=True):
     """A run as the process that drives it knows it."""
 
     id: int
+    kind: Kind
     owner: str
     token: str
     project: str
@@ -169,7 +170,7 @@ class Runs:
         query = "SELECT owner, token, project, workspace, started, kind FROM runs WHERE id = ?"
         owner, token, project, workspace, started, kind = self._db.execute(query, (run,)).fetchone()
         logs = None if kind == Kind.EXEC else str(self.folder_of(run))
-        return LiveRun(run, owner, token, project, Path(workspace), started, logs)
+        return LiveRun(run, Kind(kind), owner, token, project, Path(workspace), started, logs)
 
     @decoding()
     def jobs(self, run: int) -> dict[str, StoredJob]:

@@ -8,6 +8,8 @@ from typing import Self
 
 import msgspec
 
+from yurt.errors import InputError
+from yurt.spec.faults import printable
 from yurt.store import database
 from yurt.store.blobs import Ledger, Scalings, Sizes
 from yurt.store.runs import Runs
@@ -38,6 +40,9 @@ class Store:
         traceback: TracebackType | None,
     ) -> None:
         self._db.close()
+        if isinstance(error, UnicodeEncodeError):
+            text = printable(error.object)
+            raise InputError(f"yurt cannot store {text}, which is not UTF-8; rename it") from None
         if isinstance(error, msgspec.DecodeError):  # Of a size, a plan or the ledger.
             error = database.BadRow(error)
         if isinstance(error, sqlite3.Error):

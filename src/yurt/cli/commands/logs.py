@@ -6,6 +6,7 @@ import click
 from yurt.cli import options, terminal
 from yurt.errors import InputError, suggest
 from yurt.runs.choosing import chosen_run
+from yurt.spec.model import job_name
 from yurt.spec.states import Status
 from yurt.store import logs
 from yurt.store.results import JobResult
@@ -30,11 +31,14 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
       yurt logs 'test[node=22]' --run 1 --attempt 1
     """
     with Store() as store:
-        chosen = chosen_run(store, run, file, Wanted(execs=False, job=job), Wanted(execs=False))
+        with_job = Wanted(execs=False, job=job if job.isprintable() else None)
+        chosen = chosen_run(store, run, file, with_job, Wanted(execs=False))
         if chosen.file is None:
             raise InputError(
                 f"run {chosen.run} was 'yurt exec', whose output is not stored; try --run"
             )
+        if not job.isprintable():
+            job = job_name(store.runs.job_names(int(chosen.run)), job)
         state = _job(store, chosen.run, job)
         number, position = attempt or max(1, len(state.attempts)), 0
         while True:

@@ -20,6 +20,7 @@ from yurt.runs.perform import Request, perform
 from yurt.runs.preview import preview
 from yurt.runs.signals import Signals
 from yurt.spec.load import load
+from yurt.spec.model import job_name
 from yurt.spec.states import Status
 from yurt.spec.units import format_duration, format_size
 from yurt.store.store import Store
@@ -73,7 +74,7 @@ def command(
         request = Request(
             project=project,
             options=options.engine_options(default=previous.engine if previous else None, **engine),
-            selection=jobs,
+            selection=[job_name(project.members, each) for each in jobs],
             resume=previous,
             fail_fast=fail_fast,
             lender=lender_for(project),

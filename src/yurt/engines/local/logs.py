@@ -14,7 +14,7 @@ class LogPump:
 
     def __init__(self, log: str, masker: Masker | None) -> None:
         self.problem: str | None = None
-        self._masker = masker
+        self._path, self._masker = log, masker
         self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._outlet, self.inlet = os.pipe()
         _allow_more_than(self.inlet)
@@ -52,7 +52,7 @@ class LogPump:
             while data and not self.problem:
                 data = data[os.write(self._file, data) :]
         except OSError as error:
-            self.problem = f"its log is cut short: {error.strerror}"
+            self.problem = f"its log is cut short: {error.strerror} ({self._path})"
 
 
 def _allow_more_than(descriptor: int) -> None:

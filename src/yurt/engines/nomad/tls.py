@@ -24,7 +24,8 @@ def tls_context(env: Mapping[str, str]) -> ssl.SSLContext:
         if certificate := env.get("NOMAD_CLIENT_CERT"):
             context.load_cert_chain(certificate, env.get("NOMAD_CLIENT_KEY"))
     except OSError as error:
-        raise YurtError(f"cannot use {variable}: {error.strerror or error}") from None
+        paths = ", ".join(filter(None, map(env.get, variable.split(" and "))))
+        raise YurtError(f"cannot use {variable} ({paths}): {error.strerror or error}") from None
     if env.get("NOMAD_SKIP_VERIFY", "").lower() in ("1", "t", "true"):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
