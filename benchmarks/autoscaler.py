@@ -19,7 +19,7 @@ from tests.rigs import fake_nomad
 from yurt.autoscale.journal import Journal
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.scaler import Scaler, ScalerOptions
-from yurt.engines.nomad.api import Api
+from yurt.nomad.api import Api
 from yurt.policy.scaling import Reading, Situation, decide
 from yurt.spec.scaling import ScalingPolicy, Usage
 from yurt.store.store import Store

@@ -20,7 +20,7 @@ from tests.rigs import fake_nomad
 from tests.rigs.pools import PoolWorkspace
 from yurt.engines.base import EngineOptions
 from yurt.engines.members import digest
-from yurt.pools.tender import Tender
+from yurt.pools.controller import PoolController
 from yurt.runs.session import connected
 from yurt.spec.load import load
 from yurt.store.store import Store
@@ -32,17 +32,17 @@ async def cpu_of_passes(work: PoolWorkspace) -> list[float]:
     work.pools(p={"count": MEMBERS, "run": "serve", "ports": ["a"], "ready": {"tcp": "a"}})
     with Store(work.state) as store:
         async with connected(EngineOptions(engine="nomad"), print) as engine:
-            tender = Tender(store, engine, load(work.path), lambda _: None)
-            await tender.edit("p", lambda roster: setattr(roster, "mode", "up"))
-            await tender.tend("p", restarts=True)
-            roster = await tender.roster("p")
+            pool_controller = PoolController(store, engine, load(work.path), lambda _: None)
+            await pool_controller.edit("p", lambda roster: setattr(roster, "mode", "up"))
+            await pool_controller.reconcile("p", restarts=True)
+            roster = await pool_controller.roster("p")
             for slot in roster.slots:
                 slot.address = "127.0.0.1"
             await engine.api.send("PUT", "/v1/fake/peers", digest(roster.peers()))
             seconds = []
             for _ in range(6):
                 began = time.process_time()
-                assert (await tender.tend("p", restarts=True)).ready
+                assert (await pool_controller.reconcile("p", restarts=True)).ready
                 seconds.append(time.process_time() - began)
     return seconds
 

@@ -10,8 +10,8 @@ from yurt.engines.base import EngineOptions
 from yurt.errors import InputError
 from yurt.runs.choosing import run_to_resume
 from yurt.runs.perform import Request, perform
-from yurt.runs.signals import Signals
-from yurt.runs.state import Observer
+from yurt.scheduler.signals import Signals
+from yurt.scheduler.state import Observer
 from yurt.spec import units
 from yurt.spec.load import load
 from yurt.spec.model import Project
@@ -19,7 +19,7 @@ from yurt.store.results import RunResult
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
-    from yurt.pools.lending import PoolLender
+    from yurt.runs.lending import PoolLender
 
 
 class _Logging(Observer):
@@ -69,7 +69,7 @@ def run(
 def lender_for(project: Project) -> "type[PoolLender] | None":
     if not project.pools:
         return None
-    from yurt.pools.lending import PoolLender
+    from yurt.runs.lending import PoolLender
 
     return PoolLender
 

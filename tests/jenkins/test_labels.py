@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from tests.rigs.needs import ROOT, need_programs
 from yurt.jenkins.queue import Labels
 from yurt.jenkins.requests import job_for
-from yurt.policy.agents import Agent, Item, Ticket, plan
+from yurt.policy.agents import Agent, AgentRequest, Item, plan
 from yurt.spec.agents import Jenkins
 from yurt.spec.constraints import Constraint
 from yurt.spec.label import Request, parse_label, without_id
 from yurt.spec.load import parse_project
-from yurt.spec.sightings import Sighting, Stage
+from yurt.spec.observations import Observation, Stage
 from yurt.spec.units import GIB
 
 FILE = """
@@ -124,10 +124,10 @@ def test_the_queues_reasons(why, label):
 
 def test_booting_counts_as_supply_and_has_a_deadline_of_its_own():
     settings = Jenkins(url="", user="", idle_timeout=0, boot_timeout=60, max_agents=3)
-    ticket = Ticket(label="L", worker=None, item=1, url="", memory=1, session="")
+    request = AgentRequest(label="L", worker=None, item=1, url="", memory=1, session="")
     items = [Item(id=number, label="L", worker=None, url="") for number in range(1, 5)]
-    booting = Agent(name="a", ticket=ticket, connected=False, busy=False, for_seconds=59)
-    steps = plan(settings, items, [booting], {"a": Sighting(stage=Stage.RUNNING)}, ())
+    booting = Agent(name="a", request=request, connected=False, busy=False, for_seconds=59)
+    steps = plan(settings, items, [booting], {"a": Observation(stage=Stage.RUNNING)}, ())
     assert ([item.id for item in steps.create], list(steps.held), steps.retire, steps.failed) == (
         [2, 3],
         [4],

@@ -72,7 +72,7 @@ def test_check_warns_of_what_up_refuses(work):
 
 
 @locally
-def test_a_member_does_not_outlive_its_warden(work):
+def test_a_member_does_not_outlive_its_supervisor(work):
     work.pools(p=holders())
     work.serve()
     pid = int(work.read("p-0").split()[0])

@@ -99,7 +99,7 @@ def test_a_deploy_between_looking_and_scaling_is_not_overwritten(work):
     script = """
 import asyncio, sys
 from yurt.autoscale.groups import ChangedMeanwhile, Groups
-from yurt.engines.nomad.api import Api
+from yurt.nomad.api import Api
 async def main():
     groups = Groups(api := Api())
     job = await groups.job("shop")

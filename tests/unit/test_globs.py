@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 import yurt
-from yurt.spec import braces
 from yurt.spec.faults import describe
-from yurt.spec.paths import matches
+from yurt.workspace import braces
+from yurt.workspace.globs import matches
 
 ODD_NAMES = [
     "a\nb",

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from yurt.policy import eviction
 from yurt.policy.graph import Graph, still_done
-from yurt.policy.packing import PATIENCE, WANT_EXPIRY, Account, Claim, Hold, Packer, Room, held
+from yurt.policy.packing import CLAIM_EXPIRY, PATIENCE, Account, Claim, Grant, Packer, Room, held
 from yurt.spec.model import Job, WorkerSpec
 
 CAPACITY = Room(4000, 100)
@@ -76,7 +76,7 @@ def test_packing_keeps_to_capacity_and_needs_and_always_finishes(loads):
             process.step(now, [other for other in processes if other is not process])
             holds = [hold for each in processes for hold in each.packer.account.holds.values()]
             assert CAPACITY.holds(held(holds))
-            turns = [hold.claim.turn for hold in holds if hold.claim.turn]
+            turns = [hold.claim.exclusion_key for hold in holds if hold.claim.exclusion_key]
             assert len(turns) == len(set(turns))
     for process in processes:
         for name, each in process.jobs.items():
@@ -129,7 +129,7 @@ def test_a_process_that_has_waited_longer_goes_first_unless_it_is_suspended():
     assert not late.admit([busy.account], 0.5)
     busy.release("b")
     assert not busy.admit([late.account], 2)
-    assert list(busy.admit([late.account], 2 + WANT_EXPIRY)) == ["a"]
+    assert list(busy.admit([late.account], 2 + CLAIM_EXPIRY)) == ["a"]
 
 
 def test_a_changed_job_makes_its_dependents_run_again():
@@ -145,7 +145,7 @@ def test_a_changed_job_makes_its_dependents_run_again():
 
 def test_the_youngest_job_over_its_reservation_is_the_victim():
     def hold(since, reserved, used, elastic=True):
-        return Hold(Claim(Room(0, reserved), elastic=elastic), since, used)
+        return Grant(Claim(Room(0, reserved), elastic=elastic), since, used)
 
     mine = Account(
         {

@@ -13,9 +13,9 @@ from aiohttp import web
 
 from yurt.autoscale.prometheus import Prometheus
 from yurt.cli.client import Client
-from yurt.engines.nomad.api import Api
 from yurt.errors import YurtError
 from yurt.jenkins.controller import Controller
+from yurt.nomad.api import Api
 from yurt.pools.consul import _synchronise
 from yurt.spec.agents import Jenkins
 from yurt.spec.proxies import route_to

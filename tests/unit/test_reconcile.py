@@ -12,7 +12,7 @@ from yurt.policy.reconcile import World, reconcile
 from yurt.policy.roster import Phase, Roster
 from yurt.pools.status import status_of
 from yurt.spec.model import Check, MemberSpec, Memory, Pool, WorkerSpec
-from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 from yurt.spec.units import GIB, MIB
 
@@ -45,7 +45,7 @@ class Cluster:
         yield
         world = World(
             hosts=dict(self.hosts),
-            sightings=dict(self.workers),
+            observations=dict(self.workers),
             now=self.now,
             largest_memory=GIB,
             new_port=self.ports.__next__,
@@ -67,7 +67,7 @@ class Cluster:
 
     def prepare(self, worker, slot, roster):
         if (node := slot.node or next(iter(self.hosts), None)) in self.hosts:
-            self.workers.setdefault(worker, Sighting(stage=Stage.WAITING, node=node))
+            self.workers.setdefault(worker, Observation(stage=Stage.WAITING, node=node))
 
     def launch(self, worker, slot, roster):
         if worker in self.workers and self.workers[worker].stage is Stage.WAITING:

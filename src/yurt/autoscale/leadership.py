@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from yurt.engines.base import Say
 from yurt.engines.nomad.variables import Variables
 from yurt.errors import YurtError
-from yurt.runs.clock import uptime
+from yurt.scheduler.clock import uptime
 
 RENEW_SECONDS = 2.0
 VALID_SECONDS = 8.0  # How long a leader trusts a renewal,

@@ -5,7 +5,7 @@ from typing import Any
 
 from yurt.autoscale.groups import Groups
 from yurt.engines.base import Say
-from yurt.engines.nomad.api import Api
+from yurt.nomad.api import Api
 from yurt.spec.scaling import ScalingPolicy
 from yurt.spec.sherpa import policy_from_meta
 

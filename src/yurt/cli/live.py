@@ -10,7 +10,7 @@ from rich.text import Text
 
 from yurt.cli import terminal, wording
 from yurt.cli.progress import Lines
-from yurt.runs.state import JobState, Progress
+from yurt.scheduler.state import JobState, Progress
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size
 from yurt.store.results import AttemptResult

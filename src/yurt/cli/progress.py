@@ -1,7 +1,7 @@
 """A run's progress as plain lines, for a pipe or a CI log."""
 
 from yurt.cli import terminal, wording
-from yurt.runs.state import JobState, Observer
+from yurt.scheduler.state import JobState, Observer
 from yurt.spec.states import Status
 from yurt.spec.units import counted
 from yurt.store.results import AttemptResult

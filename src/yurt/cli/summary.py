@@ -3,8 +3,8 @@
 import shlex
 from collections import Counter
 
+from yurt.capacity.learning import advice_from
 from yurt.cli import terminal, wording
-from yurt.runs.learning import advice_from
 from yurt.spec.faults import place
 from yurt.spec.locate import nearest_file
 from yurt.spec.model import Job, Project

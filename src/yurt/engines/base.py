@@ -55,8 +55,8 @@ class Worker(Struct, frozen=True, kw_only=True):
         return self.spec.memory is None
 
     @property
-    def turn(self) -> str | None:
-        return self.spec.turn(self.project)
+    def exclusion_key(self) -> str | None:
+        return self.spec.exclusion_key(self.project)
 
 
 class Ending(Struct, kw_only=True):
@@ -138,7 +138,7 @@ class Running(ABC):
         """The memory that it needs right now."""
         return None
 
-    def expose(self, score: int) -> None:
+    def set_oom_score(self, score: int) -> None:
         """Set how readily it is killed when memory runs out, from 0 to 1000."""
         return
 

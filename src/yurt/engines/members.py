@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from yurt.engines.base import Ending, Worker
 from yurt.spec.model import Check, WorkerSpec
-from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_size
 
@@ -39,7 +39,7 @@ class Member(Struct, frozen=True, kw_only=True):
     is_disposable: bool = False  # It starts in an empty folder, and keeps no data.
 
 
-class Seat(Struct, frozen=True):
+class Reservation(Struct, frozen=True):
     """A place in the machine's ledger, which lasts while some process holds `lock`."""
 
     home: Path
@@ -82,7 +82,7 @@ class Members(ABC):
     async def hosts(self, spec: WorkerSpec) -> list[Host]: ...
 
     @abstractmethod
-    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Sighting]:
+    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Observation]:
         """Every worker whose id starts with the token, whether or not it is among `members`."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Members(ABC):
         """Find it a node, where it waits."""
 
     @abstractmethod
-    async def launch(self, member: Member, seat: Seat | None) -> None: ...
+    async def launch(self, member: Member, reservation: Reservation | None) -> None: ...
 
     @abstractmethod
     async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
@@ -135,7 +135,7 @@ def with_check(command: tuple[str, ...], check: Check | None) -> tuple[str, ...]
     return ("/bin/sh", "-c", _CHECK_LOOP, shlex.join(check.command), *command)
 
 
-def ended(ending: Ending, limit: int | None) -> Sighting:
+def ended(ending: Ending, limit: int | None) -> Observation:
     if ending.outcome in (Outcome.OK, Outcome.EXIT):
         note = f"exited with status {ending.exit_code}"
     elif ending.outcome is Outcome.OOM:
@@ -143,6 +143,6 @@ def ended(ending: Ending, limit: int | None) -> Sighting:
     else:
         note = {Outcome.START_FAILED: "could not start"}.get(ending.outcome, ending.outcome.value)
     detail = f" ({ending.detail})" if ending.detail else ""
-    return Sighting(
+    return Observation(
         stage=Stage.ENDED, outcome=ending.outcome, peak=ending.peak_bytes, note=note + detail
     )

@@ -1,1 +1,1 @@
-"""Turns the items in Jenkins' queue into workers."""
+"""Exclusions the items in Jenkins' queue into workers."""

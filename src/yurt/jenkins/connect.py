@@ -4,21 +4,21 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 
-from yurt.pools.tender import Tender
+from yurt.pools.controller import PoolController
 
 if TYPE_CHECKING:
     from yurt.jenkins.controller import Controller
 
 
 @asynccontextmanager
-async def attended(tender: Tender) -> AsyncIterator["Controller | None"]:
-    """Lets the tender look after pools of permanent agents."""
-    if tender.project.jenkins is None:
+async def attended(pool_controller: PoolController) -> AsyncIterator["Controller | None"]:
+    """Lets the pool_controller look after pools of permanent agents."""
+    if pool_controller.project.jenkins is None:
         yield None
         return
     from yurt.jenkins.controller import Controller
     from yurt.jenkins.static import StaticAgents
 
-    async with aclosing(Controller(tender.project.jenkins)) as controller:
-        tender.attendant = StaticAgents(controller, tender.project.name)
+    async with aclosing(Controller(pool_controller.project.jenkins)) as controller:
+        pool_controller.hooks = StaticAgents(controller, pool_controller.project.name)
         yield controller

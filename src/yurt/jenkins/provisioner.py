@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from yurt.capacity.reservations import NoRoom, reservation_for
 from yurt.engines.base import Say, Worker
 from yurt.engines.members import Member
 from yurt.errors import YurtError
@@ -25,15 +26,14 @@ from yurt.jenkins.queue import Labels
 from yurt.jenkins.requests import check_fits, job_for
 from yurt.jenkins.sizes import BuildSizes
 from yurt.policy import agents as policy
-from yurt.policy.agents import Agent, Item, Ticket
+from yurt.policy.agents import Agent, AgentRequest, Item
+from yurt.pools.controller import PoolController
 from yurt.pools.loops import finish_all
-from yurt.pools.seats import NoRoom, seat_for
-from yurt.pools.tender import Tender
-from yurt.runs.workers import size_variables
+from yurt.scheduler.workers import size_variables
 from yurt.spec import label as labels
 from yurt.spec.agents import Jenkins
 from yurt.spec.model import Job, Memory, WorkerSpec
-from yurt.spec.sightings import Sighting
+from yurt.spec.observations import Observation
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, format_size
 from yurt.store import logs
@@ -44,16 +44,22 @@ SMALL_ALLOWANCE = 200 * MIB
 
 
 class Provisioner:
-    def __init__(self, store: Store, tender: Tender, controller: Controller, say: Say) -> None:
-        self._store, self._tender, self._members = store, tender, tender.members
+    def __init__(
+        self, store: Store, pool_controller: PoolController, controller: Controller, say: Say
+    ) -> None:
+        self._store, self._pool_controller, self._members = (
+            store,
+            pool_controller,
+            pool_controller.members,
+        )
         self._controller, self._say = controller, say
-        identity = f"{tender.project.name} {tender.engine.options.engine} {self._members.scope}"
+        identity = f"{pool_controller.project.name} {pool_controller.engine.options.engine} {self._members.scope}"
         self._token = f"yurt-ci-{hashlib.blake2b(identity.encode(), digest_size=4).hexdigest()}"
         self._notices = Notices(controller, f"{self._token}-placeholder", say)
         self._labels = Labels(say)
-        self._sizes = BuildSizes(store, tender.project.name)
+        self._sizes = BuildSizes(store, pool_controller.project.name)
         self._jobs: dict[str, Job] = {}  # By node.
-        self._retired: dict[str, Ticket] = {}  # Until its worker's peak is known.
+        self._retired: dict[str, AgentRequest] = {}  # Until its worker's peak is known.
         self._changes: dict[str, tuple[tuple[object, ...], float]] = {}
         self._failures: dict[int, tuple[int, float]] = {}  # By item: how many, and when to go on.
         if self._settings.agent_memory < SMALL_ALLOWANCE and not self._settings.agent_run:
@@ -61,7 +67,7 @@ class Provisioner:
 
     @property
     def _settings(self) -> Jenkins:
-        if (settings := self._tender.project.jenkins) is None:
+        if (settings := self._pool_controller.project.jenkins) is None:
             raise YurtError("the file has no 'jenkins' section any more")
         return settings
 
@@ -74,29 +80,29 @@ class Provisioner:
         # The queue last, so that a build that gets its node in between is not counted as waiting.
         nodes = await self._controller.nodes()
         queue = await self._controller.queue()
-        tickets = {
-            name: ticket for name, node in nodes.items() if (ticket := self._ticket_of(node))
+        requests = {
+            name: request for name, node in nodes.items() if (request := self._request_of(node))
         }
-        sightings = await self._members.observe(self._token, self._known_members(tickets))
+        observations = await self._members.observe(self._token, self._known_members(requests))
         # A used node has no label, so an item that names it is a pipeline coming back to it.
         waiting = self._labels.waiting(
-            queue, {name: each.label for name, each in tickets.items() if not each.used}
+            queue, {name: each.label for name, each in requests.items() if not each.used}
         )
         awaited = {label for _, label in waiting}
         agents = [
-            await self._agent(nodes[name], ticket, sightings.get(name), name in awaited)
-            for name, ticket in tickets.items()
+            await self._agent(nodes[name], request, observations.get(name), name in awaited)
+            for name, request in requests.items()
         ]
         items = [
             _item(raw, label, self._settings) for raw, label in waiting if labels.is_ours(label)
         ]
-        self._forget_all_but({item.id for item in items}, tickets.keys() | sightings.keys())
+        self._forget_all_but({item.id for item in items}, requests.keys() | observations.keys())
         resting = [item for item, (_, until) in self._failures.items() if time.monotonic() < until]
-        steps = policy.plan(self._settings, items, agents, sightings, resting)
+        steps = policy.plan(self._settings, items, agents, observations, resting)
         if steps.create:
             await self._members.hosts(WorkerSpec())  # Brings the engine up to date on its nodes.
         by_id = {item.id: item for item in items}
-        acting = finish_all(self._actions(steps, nodes, sightings, by_id))
+        acting = finish_all(self._actions(steps, nodes, observations, by_id))
         (failure,) = await asyncio.gather(acting, return_exceptions=True)
         held = {by_id[item]: why for item, why in steps.held.items() if item in by_id}
         await self._notices.publish(nodes, held)
@@ -107,41 +113,41 @@ class Provisioner:
         self,
         steps: policy.Plan,
         nodes: dict[str, Node],
-        sightings: dict[str, Sighting],
+        observations: dict[str, Observation],
         items: dict[int, Item],
     ) -> Iterator[Awaitable[None]]:
         for item in steps.create:
             yield self._counting(item, self._create(item))
         for agent in steps.prepare:
-            yield self._start(agent, self._prepare(agent.name, agent.ticket), items)
+            yield self._start(agent, self._prepare(agent.name, agent.request), items)
         for agent in steps.launch:
             yield self._start(agent, self._launch(agent, steps.held), items)
         for agent in steps.claim:
             yield self._claim(agent, nodes[agent.name])
         yield from map(self._retire, steps.retire)
         for agent, note in steps.failed:
-            yield self._bury(agent, note, sightings.get(agent.name), items, nodes[agent.name])
+            yield self._bury(agent, note, observations.get(agent.name), items, nodes[agent.name])
         yield from map(self._members.stop, steps.stop)
         for name in steps.remove:
-            yield self._remove(name, sightings[name])
+            yield self._remove(name, observations[name])
 
     # Looking
 
-    def _ticket_of(self, node: Node) -> Ticket | None:
+    def _request_of(self, node: Node) -> AgentRequest | None:
         with suppress(msgspec.DecodeError):
             if node.name.startswith(f"{self._token}-"):
-                return msgspec.json.decode(node.description, type=Ticket)
+                return msgspec.json.decode(node.description, type=AgentRequest)
         return None
 
-    def _known_members(self, tickets: dict[str, Ticket]) -> dict[str, Member]:
+    def _known_members(self, requests: dict[str, AgentRequest]) -> dict[str, Member]:
         found = {}
-        for name, ticket in (self._retired | tickets).items():
+        for name, request in (self._retired | requests).items():
             with suppress(ValueError):  # The file may have changed since.
-                found[name] = self._member(name, ticket)
+                found[name] = self._member(name, request)
         return found
 
     async def _agent(
-        self, node: Node, ticket: Ticket, seen: Sighting | None, is_awaited: bool
+        self, node: Node, request: AgentRequest, seen: Observation | None, is_awaited: bool
     ) -> Agent:
         state = node.connected, node.busy, seen and seen.stage, self._controller.session_id
         now = time.monotonic()
@@ -149,16 +155,16 @@ class Provisioner:
             self._changes[node.name] = state, now
         # After a restart of the controller, a pipeline that has yet to resume looks finished.
         if (
-            ticket.used
+            request.used
             and not node.busy
             and not is_awaited
-            and ticket.session != self._controller.session_id
+            and request.session != self._controller.session_id
         ):
-            is_awaited = await self._controller.is_building(ticket.url)
+            is_awaited = await self._controller.is_building(request.url)
         since = self._changes[node.name][1]
         return Agent(
             name=node.name,
-            ticket=ticket,
+            request=request,
             connected=node.connected,
             busy=node.busy,
             closed=node.marked_offline,
@@ -172,21 +178,23 @@ class Provisioner:
             for name in table.keys() - names:
                 del table[name]
 
-    def _job(self, name: str, ticket: Ticket) -> Job:
+    def _job(self, name: str, request: AgentRequest) -> Job:
         if name not in self._jobs:
-            self._jobs[name] = job_for(self._tender.project, ticket.label, ticket.url)
+            self._jobs[name] = job_for(self._pool_controller.project, request.label, request.url)
         return self._jobs[name]
 
-    def _member(self, name: str, ticket: Ticket) -> Member:
-        settings, spec = self._settings, self._job(name, ticket).worker
-        size = ticket.memory + settings.agent_memory
+    def _member(self, name: str, request: AgentRequest) -> Member:
+        settings, spec = self._settings, self._job(name, request).worker
+        size = request.memory + settings.agent_memory
         worker = Worker(
             id=name,
             name=name,
-            project=self._tender.project.name,
+            project=self._pool_controller.project.name,
             spec=replace(spec, memory=Memory(size), memory_max=Memory(size)),
             command=settings.agent_command,
-            env=spec.env | settings.agent_variables(name) | size_variables(ticket.memory, spec.cpu),
+            env=spec.env
+            | settings.agent_variables(name)
+            | size_variables(request.memory, spec.cpu),
             workspace=self._members.folder,
             memory=size,
             limit=size,
@@ -199,9 +207,9 @@ class Provisioner:
     # Starting
 
     async def _create(self, item: Item) -> None:
-        engine, allowance = self._tender.engine, self._settings.agent_memory
+        engine, allowance = self._pool_controller.engine, self._settings.agent_memory
         try:
-            job = job_for(self._tender.project, item.label, item.url)
+            job = job_for(self._pool_controller.project, item.label, item.url)
             check_fits(
                 engine, replace(job.worker, memory=Memory((job.worker.declared or 0) + allowance))
             )
@@ -209,7 +217,7 @@ class Provisioner:
             await self._refuse(item, str(reason))
             return
         memory = self._sizes.next_size(job, engine.largest(job.worker).memory - allowance)
-        ticket = Ticket(
+        request = AgentRequest(
             label=item.label,
             worker=item.worker,
             item=item.id,
@@ -219,30 +227,32 @@ class Provisioner:
         )
         # An agent's secret follows from its name, so a name is never used again.
         name = f"{self._token}-{secrets.randbelow(10**15)}-1"
-        await self._controller.create_node(name, item.label, msgspec.json.encode(ticket).decode())
-        await self._prepare(name, ticket)
+        await self._controller.create_node(name, item.label, msgspec.json.encode(request).decode())
+        await self._prepare(name, request)
         self._say(f"{item.url}: {name} is starting with {format_size(memory)}")
 
-    async def _prepare(self, name: str, ticket: Ticket) -> None:
-        await self._members.prepare(self._member(name, ticket))
+    async def _prepare(self, name: str, request: AgentRequest) -> None:
+        await self._members.prepare(self._member(name, request))
 
     async def _launch(self, agent: Agent, held: dict[int, str]) -> None:
-        member = self._member(agent.name, agent.ticket)
+        member = self._member(agent.name, agent.request)
         member = replace(
             member, secrets={"JENKINS_SECRET": await self._controller.secret_of(agent.name)}
         )
         try:
-            with seat_for(self._store, self._tender.engine, member.worker, lasting=False) as seat:
-                await self._members.launch(member, seat)
+            with reservation_for(
+                self._store, self._pool_controller.engine, member.worker, lasting=False
+            ) as reservation:
+                await self._members.launch(member, reservation)
         except NoRoom as reason:
-            held[agent.ticket.item] = str(reason)
+            held[agent.request.item] = str(reason)
 
     async def _start(self, agent: Agent, action: Awaitable[None], items: dict[int, Item]) -> None:
         try:
             await action
         except (YurtError, OSError, ValueError) as error:
             await self._controller.delete_node(agent.name)
-            await self._note_failure(items.get(agent.ticket.item), str(error))
+            await self._note_failure(items.get(agent.request.item), str(error))
 
     async def _counting(self, item: Item, action: Awaitable[None]) -> None:
         try:
@@ -265,34 +275,34 @@ class Provisioner:
     # Ending
 
     async def _claim(self, agent: Agent, node: Node) -> None:
-        ticket = replace(
-            agent.ticket,
+        request = replace(
+            agent.request,
             used=True,
-            url=node.build or agent.ticket.url,
+            url=node.build or agent.request.url,
             session=self._controller.session_id,
         )
         self._jobs.pop(agent.name, None)
         await self._controller.configure_node(
-            agent.name, label="", description=msgspec.json.encode(ticket).decode()
+            agent.name, label="", description=msgspec.json.encode(request).decode()
         )
 
     async def _retire(self, agent: Agent) -> None:
         if await self._controller.close_if_idle(agent.name):
             await self._controller.delete_node(agent.name)
-            self._retired |= {agent.name: agent.ticket} if agent.ticket.used else {}
+            self._retired |= {agent.name: agent.request} if agent.request.used else {}
         else:  # Marked offline, it could not be resumed on after a restart of the controller.
             await self._controller.reopen(agent.name)
 
     async def _bury(
-        self, agent: Agent, note: str, seen: Sighting | None, items: dict[int, Item], node: Node
+        self, agent: Agent, note: str, seen: Observation | None, items: dict[int, Item], node: Node
     ) -> None:
-        ticket = agent.ticket
-        url = node.build or ticket.url
-        item = None if ticket.used or agent.busy else items.get(ticket.item)
+        request = agent.request
+        url = node.build or request.url
+        item = None if request.used or agent.busy else items.get(request.item)
         if seen and seen.outcome is Outcome.OOM:
             with suppress(ValueError):
                 note = self._learn_shortage(
-                    job_for(self._tender.project, ticket.label, url), ticket
+                    job_for(self._pool_controller.project, request.label, url), request
                 )
         elif item and (said := await self._last_words(agent.name)):
             note += f": {said}"
@@ -301,14 +311,14 @@ class Provisioner:
         await self._controller.delete_node(agent.name)
         await self._note_failure(item, note)
 
-    def _learn_shortage(self, job: Job, ticket: Ticket) -> str:
-        self._sizes.note_shortage(job, ticket.memory)
+    def _learn_shortage(self, job: Job, request: AgentRequest) -> str:
+        self._sizes.note_shortage(job, request.memory)
         following = self._sizes.next_size(job, self._settings.memory_max)
         advice = "raise memory or memory_max"
-        if following > ticket.memory:
+        if following > request.memory:
             advice = f"the next gets {format_size(following)}"
         allowance = format_size(self._settings.agent_memory)
-        size = f"{format_size(ticket.memory)}, plus {allowance} for the agent"
+        size = f"{format_size(request.memory)}, plus {allowance} for the agent"
         return f"ran out of memory at {size}; {advice}"
 
     async def _last_words(self, name: str) -> str:
@@ -316,10 +326,10 @@ class Provisioner:
         kept, _ = logs.tail(self._members.log_file(self._token, _index_of(name)), 2000)
         return "".join((kept or live)[-1:])[:300]
 
-    async def _remove(self, name: str, seen: Sighting) -> None:
-        if (ticket := self._retired.pop(name, None)) and name in self._jobs:
+    async def _remove(self, name: str, seen: Observation) -> None:
+        if (request := self._retired.pop(name, None)) and name in self._jobs:
             peak = seen.peak and max(MIB, seen.peak - self._settings.agent_memory)
-            self._sizes.note_success(self._jobs[name], ticket.memory, peak)
+            self._sizes.note_success(self._jobs[name], request.memory, peak)
         await self._members.remove(name)
         self._members.log_file(self._token, _index_of(name)).unlink(missing_ok=True)
 

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from yurt.runs.learning import Learning
+from yurt.capacity.learning import Learning
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome
 from yurt.store.results import AttemptResult

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from yurt.jenkins.controller import Controller, JenkinsError, Node
 from yurt.jenkins.queue import Labels
 from yurt.policy.roster import Phase, Roster
-from yurt.pools.tender import Attendant
+from yurt.pools.controller import PoolHooks
 
 
-class StaticAgents(Attendant):
+class StaticAgents(PoolHooks):
     def __init__(self, controller: Controller, project: str) -> None:
         self._controller, self._project = controller, project
         self._labels = Labels(lambda _: None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from yurt.spec.agents import Jenkins
-from yurt.spec.sightings import Sighting, Stage
+from yurt.spec.observations import Observation, Stage
 from yurt.spec.units import format_duration
 
 
@@ -20,7 +20,7 @@ class Item(Struct, frozen=True, kw_only=True):
     url: str  # Of its build, or of its job if it has no build yet.
 
 
-class Ticket(Struct, frozen=True, kw_only=True):
+class AgentRequest(Struct, frozen=True, kw_only=True):
     """What a node was made for. It is kept in the node's description, and nowhere else."""
 
     label: str
@@ -34,7 +34,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
 
 class Agent(Struct, frozen=True, kw_only=True):
     name: str
-    ticket: Ticket
+    request: AgentRequest
     connected: bool
     busy: bool
     closed: bool = False  # Marked offline, so that it takes no build.
@@ -59,22 +59,22 @@ def plan(
     jenkins: Jenkins,
     items: Sequence[Item],
     agents: Sequence[Agent],
-    sightings: Mapping[str, Sighting],
+    observations: Mapping[str, Observation],
     resting: Collection[int],
 ) -> Plan:
     """`resting` are the items whose last agent failed a moment ago."""
     steps, demand = Plan(), Counter(item.label for item in items)
     for agent in agents:
-        _judge(jenkins, agent, sightings.get(agent.name), demand[agent.ticket.label] > 0, steps)
-    for name in sightings.keys() - {agent.name for agent in agents}:
-        (steps.remove if sightings[name].stage is Stage.ENDED else steps.stop).append(name)
+        _judge(jenkins, agent, observations.get(agent.name), demand[agent.request.label] > 0, steps)
+    for name in observations.keys() - {agent.name for agent in agents}:
+        (steps.remove if observations[name].stage is Stage.ENDED else steps.stop).append(name)
 
     # An agent that is still starting is supply too.
-    free = [agent for agent in agents if not (agent.ticket.used or agent.busy or agent.closed)]
-    supply = Counter(agent.ticket.label for agent in free)
-    served = {agent.ticket.item for agent in free}
+    free = [agent for agent in agents if not (agent.request.used or agent.busy or agent.closed)]
+    supply = Counter(agent.request.label for agent in free)
+    served = {agent.request.item for agent in free}
     total = len(agents) + len(steps.stop)
-    by_worker = Counter(agent.ticket.worker for agent in agents)
+    by_worker = Counter(agent.request.worker for agent in agents)
     for item in sorted(items, key=lambda item: (item.id not in served, item.id)):
         cap = jenkins.workers.get(item.worker or "")
         if supply[item.label] > 0:
@@ -90,16 +90,16 @@ def plan(
 
 
 def _judge(
-    jenkins: Jenkins, agent: Agent, seen: Sighting | None, is_wanted: bool, steps: Plan
+    jenkins: Jenkins, agent: Agent, seen: Observation | None, is_wanted: bool, steps: Plan
 ) -> None:
-    ticket = agent.ticket
+    request = agent.request
     if seen and seen.stage is Stage.ENDED:
         steps.failed.append((agent, seen.note or "ended"))
-    elif seen is None and (ticket.used or agent.busy):
+    elif seen is None and (request.used or agent.busy):
         steps.failed.append((agent, "vanished"))
     elif agent.busy:
-        steps.claim += [] if ticket.used else [agent]
-    elif ticket.used or agent.closed:
+        steps.claim += [] if request.used else [agent]
+    elif request.used or agent.closed:
         if not agent.is_awaited or agent.for_seconds > jenkins.boot_timeout:
             steps.retire.append(agent)
     elif agent.connected:
@@ -118,4 +118,4 @@ def _judge(
     elif seen.stage is Stage.WAITING:
         steps.launch.append(agent)
     elif seen.note:  # Waiting for room is no failure, however long it takes.
-        steps.held[ticket.item] = seen.note
+        steps.held[request.item] = seen.note

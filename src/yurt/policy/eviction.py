@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from yurt.policy.packing import Account, Hold, held
+from yurt.policy.packing import Account, Grant, held
 
 
 def elastic_room(capacity: int, mine: Account, others: Sequence[Account]) -> int:
@@ -32,5 +32,5 @@ def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | Non
     return name if name and mine.holds[name].since >= max(theirs, default=0.0) else None
 
 
-def _is_over(hold: Hold) -> bool:
+def _is_over(hold: Grant) -> bool:
     return hold.claim.elastic and hold.used > hold.claim.room.memory

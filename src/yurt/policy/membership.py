@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from yurt.policy.roster import Phase, Roster, Slot
-from yurt.spec.sightings import Host
+from yurt.spec.observations import Host
 
 
 def choose_members(

@@ -15,7 +15,7 @@ from yurt.spec.units import format_size
 
 LOOKAHEAD = 64  # How many jobs that do not fit are passed over in search of one that does.
 PATIENCE = 8  # How often jobs of higher priority may overtake one that is too big for the gaps.
-WANT_EXPIRY = 5.0  # A suspended process must not hold up the others.
+CLAIM_EXPIRY = 5.0  # A suspended process must not hold up the others.
 
 
 class Room(Struct, frozen=True, array_like=True):
@@ -38,12 +38,12 @@ _Entry = tuple[float, int, int, int, str]  # Sorts by priority, then size, then 
 
 class Claim(Struct, frozen=True, array_like=True):
     room: Room
-    turn: str | None = None  # No two claims with the same turn are held at once.
+    exclusion_key: str | None = None  # No two claims with the same key are held at once.
     elastic: bool = False  # May use more memory than it claims, while there is room.
     lasting: bool = False  # A pool member, whose end nobody can wait for.
 
 
-class Hold(Struct, array_like=True):
+class Grant(Struct, array_like=True):
     """A claim that has been granted."""
 
     claim: Claim
@@ -56,7 +56,7 @@ class Hold(Struct, array_like=True):
         return Room(room.millicores, self.used) if self.used > room.memory else room
 
 
-class Want(Struct, frozen=True, array_like=True):
+class PendingClaim(Struct, frozen=True, array_like=True):
     """The first claim of a process that does not fit."""
 
     room: Room
@@ -67,11 +67,11 @@ class Want(Struct, frozen=True, array_like=True):
 class Account(Struct):
     """One process's page in the machine's ledger."""
 
-    holds: dict[str, Hold] = {}
-    want: Want | None = None
+    holds: dict[str, Grant] = {}
+    want: PendingClaim | None = None
 
 
-def held(holds: Iterable[Hold]) -> Room:
+def held(holds: Iterable[Grant]) -> Room:
     millicores = memory = 0
     for hold in holds:
         room = hold.room
@@ -135,10 +135,10 @@ class Packer:
             for each in others
             if (want := each.want)
             and reachable.holds(want.room)
-            and now - want.renewed < WANT_EXPIRY
+            and now - want.renewed < CLAIM_EXPIRY
         ]
         oldest = min(rivals, key=lambda want: want.since) if rivals else None
-        turns = {hold.claim.turn for hold in holds if hold.claim.turn}
+        turns = {hold.claim.exclusion_key for hold in holds if hold.claim.exclusion_key}
         self._recall(turns)
         starved = self._starved(free)
         since = account.want.since if account.want else now
@@ -154,13 +154,13 @@ class Packer:
             if claim.elastic and claim.room.memory > reachable.memory > 0:
                 # A reservation is only a guess, and no reason to wait for a pool to end.
                 claim = replace(claim, room=Room(claim.room.millicores, reachable.memory))
-            if claim.turn in turns:
-                heapq.heappush(self._awaiting_turn.setdefault(claim.turn, []), entry)
+            if claim.exclusion_key in turns:
+                heapq.heappush(self._awaiting_turn.setdefault(claim.exclusion_key, []), entry)
             elif free.holds(claim.room) and (not spare or claim.lasting or spare.holds(claim.room)):
                 free, spare = free - claim.room, spare and spare - claim.room
-                turns.update([claim.turn] if claim.turn else [])
+                turns.update([claim.exclusion_key] if claim.exclusion_key else [])
                 # A job that goes in its own turn is not one that went ahead of the next.
-                account.holds[name] = hold = Hold(claim, now if account.want else now - 1e-6)
+                account.holds[name] = hold = Grant(claim, now if account.want else now - 1e-6)
                 self._waiting.remove(name)
                 started[name] = claim
                 if not account.want:
@@ -171,7 +171,7 @@ class Packer:
             else:
                 passed_over.append(entry)
                 if not account.want and reachable.holds(claim.room):
-                    account.want = Want(claim.room, since, now)
+                    account.want = PendingClaim(claim.room, since, now)
                     spare = spare or self._spare(account.want, holds)
                 if account.want and free.millicores < self._fewest_millicores:
                     break
@@ -185,7 +185,7 @@ class Packer:
         claim = self._claim_of(name)
         theirs = {job: hold for account in others for job, hold in account.holds.items()}
         for job, hold in (*self.account.holds.items(), *theirs.items()):
-            if claim.turn and hold.claim.turn == claim.turn:
+            if claim.exclusion_key and hold.claim.exclusion_key == claim.exclusion_key:
                 return f"waits for {job} to end (one_per_node)"
         elsewhere = held(hold for account in others for hold in account.holds.values())
         free = self.capacity - held(self.account.holds.values()) - elsewhere
@@ -221,7 +221,7 @@ class Packer:
         if times == PATIENCE:
             heapq.heappush(self._queue, (-float("inf"), 0, 0, 0, name))
 
-    def _spare(self, want: Want, holds: list[Hold]) -> Room:
+    def _spare(self, want: PendingClaim, holds: list[Grant]) -> Room:
         """What may still go ahead of `want` without delaying it."""
         return self.capacity - want.room - held(hold for hold in holds if hold.since >= want.since)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from yurt.policy.membership import choose_members, settle
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.policy.sizing import AUTO_GUESS
-from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_duration, format_size
 
@@ -24,7 +24,7 @@ STRAGGLER_SECONDS = 20.0  # How long a quorum waits for the rest to be placed.
 @dataclass(frozen=True, kw_only=True)
 class World:
     hosts: Mapping[str, Host]
-    sightings: Mapping[str, Sighting]  # Made after the roster was read.
+    observations: Mapping[str, Observation]  # Made after the roster was read.
     now: float
     largest_memory: int
     new_port: Callable[[], int]
@@ -48,8 +48,10 @@ def reconcile(roster: Roster, world: World) -> Steps:
     return _Pass(roster, world).run()
 
 
-def is_ready(roster: Roster, slot: Slot, sightings: Mapping[str, Sighting], now: float) -> bool:
-    seen = sightings.get(roster.worker_id(slot))
+def is_ready(
+    roster: Roster, slot: Slot, observations: Mapping[str, Observation], now: float
+) -> bool:
+    seen = observations.get(roster.worker_id(slot))
     if slot.phase is not Phase.ACTIVE or not (seen and seen.stage is Stage.RUNNING and seen.ready):
         return False
     return bool(roster.spec_of(slot).ready) or (
@@ -68,11 +70,11 @@ class _Pass:
         self.target = roster.pool.member.revision()
         self.steps = Steps()
 
-    def seen(self, slot: Slot) -> Sighting | None:
-        return self.world.sightings.get(self.roster.worker_id(slot))
+    def seen(self, slot: Slot) -> Observation | None:
+        return self.world.observations.get(self.roster.worker_id(slot))
 
     def is_ready(self, slot: Slot) -> bool:
-        return is_ready(self.roster, slot, self.world.sightings, self.now)
+        return is_ready(self.roster, slot, self.world.observations, self.now)
 
     def run(self) -> Steps:
         roster, steps = self.roster, self.steps
@@ -91,7 +93,7 @@ class _Pass:
         current = {
             roster.worker_id(slot): slot for slot in roster.slots if slot.phase is not Phase.VACANT
         }
-        steps.remove = [worker for worker in self.world.sightings if worker not in current]
+        steps.remove = [worker for worker in self.world.observations if worker not in current]
         may_launch = self.world.may_launch and self.has_formed()
         for slot in current.values():
             if (seen := self.seen(slot)) is None:
@@ -115,7 +117,7 @@ class _Pass:
         elif seen is None:
             if slot.launched:
                 self.note_failure(
-                    slot, Sighting(stage=Stage.ENDED, outcome=Outcome.LOST, note="vanished")
+                    slot, Observation(stage=Stage.ENDED, outcome=Outcome.LOST, note="vanished")
                 )
         elif seen.stage is Stage.ENDED:
             self.note_failure(slot, seen)
@@ -128,7 +130,7 @@ class _Pass:
             if self.is_ready(slot):
                 slot.proven, slot.on_trial, slot.earlier_failure = True, False, None
 
-    def note_failure(self, slot: Slot, seen: Sighting) -> None:
+    def note_failure(self, slot: Slot, seen: Observation) -> None:
         was_stable = slot.launched and self.now - slot.since > STABLE_SECONDS
         slot.failures = 1 if was_stable else slot.failures + 1
         slot.phase, slot.failure = Phase.VACANT, seen.note or str(seen.outcome)

@@ -9,21 +9,21 @@ from yurt.spec.model import Pool, Project
 from yurt.spec.units import format_size
 
 
-def pool_misfits(project: Project, engine: Engine, pools: Iterable[Pool]) -> list[str]:
+def unschedulable_pools(project: Project, engine: Engine, pools: Iterable[Pool]) -> list[str]:
     """A line for each pool that never could."""
     return [
         f"{place(project.file or '', pool.line)}: the pool {pool.name} can never start: {reason}"
         for pool in pools
-        if (reason := _misfit(engine, pool))
+        if (reason := _why_unschedulable(engine, pool))
     ]
 
 
-def refuse_pool_misfits(project: Project, engine: Engine, pools: Iterable[Pool]) -> None:
-    if problems := pool_misfits(project, engine, pools):
+def refuse_unschedulable_pools(project: Project, engine: Engine, pools: Iterable[Pool]) -> None:
+    if problems := unschedulable_pools(project, engine, pools):
         raise InputError("\n".join(problems))
 
 
-def _misfit(engine: Engine, pool: Pool) -> str | None:
+def _why_unschedulable(engine: Engine, pool: Pool) -> str | None:
     spec, capacity = pool.member.worker, engine.capacity
     reason = engine.refusal(spec) or engine.member_refusal(spec)
     if reason or not capacity:

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from yurt.errors import InputError, suggest
 from yurt.policy.roster import Roster
-from yurt.pools.fit import refuse_pool_misfits
+from yurt.pools.controller import PoolController
+from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.pools.status import PoolStatus
-from yurt.pools.tender import Tender
 from yurt.spec.model import Pool, Project
 
 PASS_SECONDS = 0.2
@@ -31,8 +31,8 @@ def with_needs(project: Project, names: Iterable[str]) -> list[Pool]:
     return [project.pools[name] for name in graphlib.TopologicalSorter(edges).static_order()]
 
 
-async def tend_until(
-    tender: Tender,
+async def reconcile_until(
+    pool_controller: PoolController,
     name: str,
     done: Callable[[PoolStatus], object],
     timeout: float,
@@ -42,14 +42,14 @@ async def tend_until(
     """Gives the last status, whether or not `done` held in time."""
     deadline = time.monotonic() + timeout
     needed = (
-        [pool.name for pool in with_needs(tender.project, [name])[:-1]]
-        if name in tender.project.pools
+        [pool.name for pool in with_needs(pool_controller.project, [name])[:-1]]
+        if name in pool_controller.project.pools
         else []
     )
     while True:
         for other in needed:
-            await tender.tend(other, restarts=restarts)
-        status = await tender.tend(name, restarts=restarts)
+            await pool_controller.reconcile(other, restarts=restarts)
+        status = await pool_controller.reconcile(name, restarts=restarts)
         if done(status) or time.monotonic() >= deadline:
             return status
         await asyncio.sleep(PASS_SECONDS)
@@ -64,13 +64,15 @@ def is_settled(status: PoolStatus) -> bool:
     return bool(status.halted) or not (moving or status.updating)
 
 
-async def up(tender: Tender, name: str, consul: str | None, timeout: float | None) -> PoolStatus:
-    pools = with_needs(tender.project, [name])
-    refuse_pool_misfits(tender.project, tender.engine, pools)
+async def up(
+    pool_controller: PoolController, name: str, consul: str | None, timeout: float | None
+) -> PoolStatus:
+    pools = with_needs(pool_controller.project, [name])
+    refuse_unschedulable_pools(pool_controller.project, pool_controller.engine, pools)
 
     def raise_it(roster: Roster) -> None:
         if roster.pool.name == name or not roster.is_active:
-            tender.take_from_file(roster)
+            pool_controller.take_from_file(roster)
             roster.count = None
         roster.mode, roster.consul = "up", consul or roster.consul
         for slot in roster.slots:
@@ -78,47 +80,59 @@ async def up(tender: Tender, name: str, consul: str | None, timeout: float | Non
 
     for pool in pools:
         # This pass notes what has failed, for it to be forgiven.
-        await tender.tend(pool.name, restarts=False)
-        await tender.edit(pool.name, raise_it)
+        await pool_controller.reconcile(pool.name, restarts=False)
+        await pool_controller.edit(pool.name, raise_it)
     # An update has the pool's timeout for each member.
-    status = await tend_until(
-        tender, name, lambda now: is_settled(now) or now.updating, timeout or pools[-1].timeout
+    status = await reconcile_until(
+        pool_controller,
+        name,
+        lambda now: is_settled(now) or now.updating,
+        timeout or pools[-1].timeout,
     )
     if status.updating:
-        status = await tend_until(
-            tender, name, is_settled, timeout or pools[-1].timeout * (len(status.members) + 1)
+        status = await reconcile_until(
+            pool_controller,
+            name,
+            is_settled,
+            timeout or pools[-1].timeout * (len(status.members) + 1),
         )
     return status
 
 
-async def scale(tender: Tender, name: str, count: int, timeout: float | None) -> PoolStatus:
-    pool = with_needs(tender.project, [name])[-1]
+async def scale(
+    pool_controller: PoolController, name: str, count: int, timeout: float | None
+) -> PoolStatus:
+    pool = with_needs(pool_controller.project, [name])[-1]
     if pool.per_node:
         raise InputError(
             f"{name} has one member for each node; change its constraints, or give it a count"
         )
-    refuse_pool_misfits(tender.project, tender.engine, [replace(pool, count=count)])
+    refuse_unschedulable_pools(
+        pool_controller.project, pool_controller.engine, [replace(pool, count=count)]
+    )
 
     def resize(roster: Roster) -> None:
         if roster.mode == "down":
             raise InputError(f"{name} is down; start it with: yurt pool up {name}")
         roster.mode, roster.count = "up", count
 
-    await tender.edit(name, resize)
-    return await tend_until(tender, name, is_settled, timeout or pool.timeout)
+    await pool_controller.edit(name, resize)
+    return await reconcile_until(pool_controller, name, is_settled, timeout or pool.timeout)
 
 
-async def down(tender: Tender, name: str) -> PoolStatus:
-    if not await tender.roster(name):
-        with_needs(tender.project, [name])
+async def down(pool_controller: PoolController, name: str) -> PoolStatus:
+    if not await pool_controller.roster(name):
+        with_needs(pool_controller.project, [name])
 
     def lower(roster: Roster) -> None:
         roster.mode, roster.borrowers = "down", []
 
-    await tender.edit(name, lower)
-    return await await_stop(tender, name)
+    await pool_controller.edit(name, lower)
+    return await await_stop(pool_controller, name)
 
 
-async def await_stop(tender: Tender, name: str) -> PoolStatus:
-    patience = STOP_SECONDS + tender.engine.options.grace
-    return await tend_until(tender, name, lambda status: status.up or not status.members, patience)
+async def await_stop(pool_controller: PoolController, name: str) -> PoolStatus:
+    patience = STOP_SECONDS + pool_controller.engine.options.grace
+    return await reconcile_until(
+        pool_controller, name, lambda status: status.up or not status.members, patience
+    )

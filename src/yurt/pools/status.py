@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from yurt.policy.reconcile import is_ready
 from yurt.policy.roster import Phase, Roster, Slot
-from yurt.spec.sightings import Sighting, Stage
+from yurt.spec.observations import Observation, Stage
 
 
 class MemberStatus(Struct, kw_only=True):
@@ -47,14 +47,14 @@ class PoolStatus(Struct, kw_only=True):
 
 
 def status_of(
-    roster: Roster, sightings: Mapping[str, Sighting], holdups: Mapping[int, str], now: float
+    roster: Roster, observations: Mapping[str, Observation], holdups: Mapping[int, str], now: float
 ) -> PoolStatus:
     target = roster.pool.member.revision()
     slots = [slot for slot in roster.slots if slot.wanted or slot.phase is not Phase.VACANT]
     members = []
     for slot in slots:
-        seen = sightings.get(roster.worker_id(slot))
-        is_well = slot.wanted and is_ready(roster, slot, sightings, now)
+        seen = observations.get(roster.worker_id(slot))
+        is_well = slot.wanted and is_ready(roster, slot, observations, now)
         state, reason = ("ready", None) if is_well else _trouble(slot, seen)
         if state == "pending":
             reason = holdups.get(slot.index, reason)
@@ -97,7 +97,7 @@ def status_of(
     )
 
 
-def _trouble(slot: Slot, seen: Sighting | None) -> tuple[str, str]:
+def _trouble(slot: Slot, seen: Observation | None) -> tuple[str, str]:
     if slot.phase is Phase.STOPPING or not slot.wanted:
         return (
             "stopping",

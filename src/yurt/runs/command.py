@@ -11,15 +11,15 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.capacity.learning import Learning
 from yurt.engines.base import EngineOptions, Say, Worker
 from yurt.errors import YurtError
 from yurt.runs import opening
-from yurt.runs.learning import Learning
-from yurt.runs.scheduler import Caller, Scheduler
 from yurt.runs.session import close_dead_runs, connected, owning
-from yurt.runs.signals import Signals
-from yurt.runs.state import JobState, Observer
-from yurt.runs.workers import limits_for, refuse_misfits
+from yurt.scheduler.scheduler import Caller, Scheduler
+from yurt.scheduler.signals import Signals
+from yurt.scheduler.state import JobState, Observer
+from yurt.scheduler.workers import limits_for, refuse_unschedulable
 from yurt.spec.model import Job
 from yurt.spec.states import Status
 from yurt.store.database import explained
@@ -52,7 +52,7 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
             else Caller()
         )
     async with connected(command.options, say) as engine:
-        refuse_misfits(None, [job], engine)
+        refuse_unschedulable(None, [job], engine)
         async with owning(store, engine) as owner:
             for dead in store.runs.unfinished(new.workspace):
                 if dead.kind is Kind.EXEC and dead.engine == name:

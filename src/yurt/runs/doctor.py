@@ -11,7 +11,7 @@ from yurt.store.store import Store
 
 PROBE_LIMIT = 48 * MIB
 PROBE_SECONDS = 120
-# Doubles a string up to 64 MiB, and holds it long enough for a sampling watchdog to see.
+# Doubles a string up to 64 MiB, and holds it long enough for a sampling sampler to see.
 _HOG = 'x=x; for i in $(seq 26); do x="$x$x"; done; sleep 2'
 
 

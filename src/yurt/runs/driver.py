@@ -5,16 +5,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from yurt.capacity.learning import Learning
 from yurt.engines.base import Engine, Worker
 from yurt.policy.graph import Graph
 from yurt.policy.retry import Limits
 from yurt.runs.files import RunFiles
-from yurt.runs.learning import Learning
 from yurt.runs.loans import Lender, PoolsNotReady
 from yurt.runs.opening import Opened
-from yurt.runs.scheduler import Caller, Scheduler
-from yurt.runs.state import WAITS_FOR_ROOM, JobState, Observer, Plan
-from yurt.runs.workers import limits_for
+from yurt.scheduler.scheduler import Caller, Scheduler
+from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan
+from yurt.scheduler.workers import limits_for
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
 from yurt.store import logs

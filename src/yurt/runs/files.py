@@ -13,11 +13,11 @@ import msgspec
 from msgspec import Struct
 
 from yurt.engines.base import Say
-from yurt.runs.state import JobState
+from yurt.scheduler.state import JobState
 from yurt.spec.model import Job, Project
-from yurt.spec.paths import matches
 from yurt.store.database import explained
 from yurt.store.runs import LiveRun
+from yurt.workspace.globs import matches
 from yurt.workspace.inputs import Inputs, Manifest, total_size
 from yurt.workspace.listing import listing
 from yurt.workspace.outputs import Outputs

@@ -4,9 +4,9 @@ import asyncio
 import os
 from datetime import UTC, datetime, timedelta
 
+from yurt.capacity.admission import reap_dead_owners
 from yurt.engines.base import Say
 from yurt.errors import YurtError
-from yurt.runs.admission import bury_the_dead
 from yurt.runs.opening import close_dead
 from yurt.runs.session import stop_leftovers
 from yurt.spec.states import Status
@@ -23,7 +23,7 @@ async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> N
             raise YurtError(f"run {run} was told to stop, but has not answered; is it suspended?")
         await asyncio.sleep(0.05)
     if header.ended is None:
-        bury_the_dead(store)
+        reap_dead_owners(store)
         if not await stop_leftovers(store, header, say):
             raise YurtError(f"run {run} could not be cancelled")
         close_dead(store, run, "the run was cancelled")
@@ -49,7 +49,7 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
 
 def remove(store: Store, runs: list[RunResult]) -> int:
     """Returns the bytes of logs freed."""
-    bury_the_dead(store)
+    reap_dead_owners(store)
     freed = 0
     # In batches, so that a run beside it never waits long for the store.
     for start in range(0, len(runs), 200):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from yurt.errors import InputError
 from yurt.policy.graph import still_done
 from yurt.runs.files import Changes
-from yurt.runs.state import WAITS_FOR_ROOM
+from yurt.scheduler.state import WAITS_FOR_ROOM
 from yurt.spec.model import Job, Project
 from yurt.spec.states import Outcome, Status
 from yurt.store.database import explained

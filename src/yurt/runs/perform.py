@@ -11,9 +11,9 @@ from yurt.runs import opening
 from yurt.runs.driver import Driver
 from yurt.runs.loans import Lender
 from yurt.runs.session import close_dead_runs, connected, owning, stop_leftovers
-from yurt.runs.signals import Signals
-from yurt.runs.state import Observer
-from yurt.runs.workers import refuse_misfits
+from yurt.scheduler.signals import Signals
+from yurt.scheduler.state import Observer
+from yurt.scheduler.workers import refuse_unschedulable
 from yurt.spec.model import Job, Project
 from yurt.store.results import Kind, RunResult
 from yurt.store.runs import NewRun
@@ -50,7 +50,7 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
     for warning in project.warnings_for(jobs):
         say(f"warning: {warning}")
     async with connected(request.options, say) as engine:
-        refuse_misfits(project.file, jobs, engine)
+        refuse_unschedulable(project.file, jobs, engine)
         lender = request.lender(store, engine, project, say) if request.lender else None
         if lender:
             lender.check(jobs)

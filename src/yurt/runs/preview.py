@@ -3,13 +3,13 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from yurt.capacity.learning import Learning
 from yurt.policy.graph import in_order
-from yurt.runs.learning import Learning
 from yurt.runs.opening import Remainder, remainder
 from yurt.runs.perform import Request
 from yurt.runs.session import connected
-from yurt.runs.state import JobState, Observer
-from yurt.runs.workers import first_settings, limits_for, make_worker, refuse_misfits
+from yurt.scheduler.state import JobState, Observer
+from yurt.scheduler.workers import first_settings, limits_for, make_worker, refuse_unschedulable
 from yurt.store.results import AttemptResult, Kind
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
@@ -32,7 +32,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
     )
     inputs, found = Inputs(project.workspace), []
     async with connected(request.options, observer.notice) as engine:
-        refuse_misfits(project.file, jobs, engine)
+        refuse_unschedulable(project.file, jobs, engine)
         learning = Learning.of(store, project, elastic=engine.elastic)
         for job in jobs:
             spec, limits = learning.worker_of(job), limits_for(engine, job)

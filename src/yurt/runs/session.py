@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from yurt.capacity.admission import reap_dead_owners
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.engines.choose import make_engine
 from yurt.errors import YurtError
 from yurt.runs import opening
-from yurt.runs.admission import bury_the_dead
 from yurt.runs.loans import Lender
 from yurt.spec.units import counted
 from yurt.store.database import explained
@@ -40,7 +40,7 @@ async def connected(options: EngineOptions, say: Say) -> AsyncIterator[Engine]:
 async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
     """Be a process that may start workers. Gives the id by which the others know it."""
     with explained(store.folder):
-        bury_the_dead(store)
+        reap_dead_owners(store)
         owner = Owner(store.owners)
     try:
         with explained(store.folder):

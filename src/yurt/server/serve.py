@@ -17,17 +17,17 @@ from yurt.autoscale.pools import scale_pool
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.scaler import Scaler, ScalerOptions
 from yurt.engines.base import EngineOptions, Say
-from yurt.engines.nomad.api import Api
 from yurt.errors import InputError, YurtError
 from yurt.jenkins.connect import attended
 from yurt.jenkins.provisioner import Provisioner
-from yurt.pools.fit import refuse_pool_misfits
+from yurt.nomad.api import Api
+from yurt.pools.controller import PoolController
+from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.pools.loops import Step, every, finish_all, keep_doing
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
-from yurt.pools.tender import Tender
-from yurt.runs.clock import SteadyClock
 from yurt.runs.session import connected
+from yurt.scheduler.clock import SteadyClock
 from yurt.server import metrics, pages, queries, sherpa
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
@@ -65,8 +65,8 @@ async def serve(
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(options.host, options.port))
         engine = await stack.enter_async_context(connected(options.engine, say))
-        pools = PoolService(Tender(store, engine, project, say), options.consul, say)
-        refuse_pool_misfits(project, engine, project.pools.values())
+        pools = PoolService(PoolController(store, engine, project, say), options.consul, say)
+        refuse_unschedulable_pools(project, engine, project.pools.values())
         prometheus = Prometheus(options.scaler.prometheus)
         stack.push_async_callback(prometheus.close)
         url = _url(bool(tls), options.host, listener.getsockname()[1])
@@ -87,9 +87,11 @@ async def serve(
         ]
         if options.engine.engine == "nomad":
             steps += await _nomad_steps(stack, context, prometheus, url, say)
-        if controller := await stack.enter_async_context(attended(pools.tender)):
+        if controller := await stack.enter_async_context(attended(pools.pool_controller)):
             steps.append(
-                partial(_provision, context, Provisioner(store, pools.tender, controller, say))
+                partial(
+                    _provision, context, Provisioner(store, pools.pool_controller, controller, say)
+                )
             )
         runner = web.AppRunner(_application(context, options), access_log=None, shutdown_timeout=2)
         await runner.setup()
@@ -146,14 +148,15 @@ async def _provision(context: Context, provisioner: Provisioner) -> float:
 
 
 async def _scale_pools(context: Context, prometheus: Prometheus) -> None:
-    tender, dry_run = context.pools.tender, context.options.dry_run
+    pool_controller, dry_run = context.pools.pool_controller, context.options.dry_run
     names = [
         name
-        for name, pool in tender.project.pools.items()
+        for name, pool in pool_controller.project.pools.items()
         if pool.scale or name in context.journal.latest
     ]
     await finish_all(
-        scale_pool(tender, name, prometheus, context.journal, dry_run=dry_run) for name in names
+        scale_pool(pool_controller, name, prometheus, context.journal, dry_run=dry_run)
+        for name in names
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from yurt.spec.faults import Note, printable
-from yurt.spec.paths import WILDCARD, Globber, alternatives
+from yurt.workspace.globs import WILDCARD, Globber, alternatives
 
 if TYPE_CHECKING:
     from yurt.spec.model import Job

@@ -5,8 +5,8 @@ from msgspec import Struct
 from yurt.spec.document import Mapping, Node
 from yurt.spec.faults import Note, printable
 from yurt.spec.kinds import TEXT, Kind, Scope, list_of, record
-from yurt.spec.paths import Globber, is_within
 from yurt.spec.patterns import PATTERNS
+from yurt.workspace.globs import Globber, is_within
 
 
 class Axis(Struct, frozen=True):

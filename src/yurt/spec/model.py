@@ -59,7 +59,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def has_override(self) -> bool:
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
 
-    def turn(self, project: str) -> str | None:
+    def exclusion_key(self, project: str) -> str | None:
         """No two workers with the same turn share a node."""
         return self.one_per_node and f"{project} {self.one_per_node}"
 

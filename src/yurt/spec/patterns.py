@@ -3,10 +3,10 @@
 import posixpath
 from functools import partial
 
-from yurt.spec import braces
 from yurt.spec.document import Node
 from yurt.spec.kinds import ANY_SCALAR, PLACEHOLDER, Kind, Scope, as_scalar, list_of, not_blank
-from yurt.spec.paths import is_outside
+from yurt.workspace import braces
+from yurt.workspace.globs import is_outside
 
 
 def _read(is_output: bool, scope: Scope, node: Node, label: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from yurt.spec.paths import matches
+from yurt.workspace.globs import matches
 
 
 def listing(workspace: Path, patterns: Iterable[str]) -> set[str]:

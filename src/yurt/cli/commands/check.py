@@ -6,9 +6,9 @@ import click
 from yurt.cli import options, terminal
 from yurt.engines.base import EngineOptions
 from yurt.errors import InputError
-from yurt.pools.fit import pool_misfits
+from yurt.pools.fit import unschedulable_pools
 from yurt.runs.session import connected
-from yurt.runs.workers import misfits
+from yurt.scheduler.workers import unschedulable
 from yurt.spec.faults import place
 from yurt.spec.load import load
 from yurt.spec.model import Project
@@ -35,7 +35,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
         terminal.tell(f"warning: {warning}")
     if project.empty_globs:
         raise InputError(project.empty_glob_errors())
-    for problem in asyncio.run(_misfits(project, options.engine_options(**engine))):
+    for problem in asyncio.run(_unschedulable(project, options.engine_options(**engine))):
         terminal.tell(f"warning: {problem}")
     pools = f", {counted(len(project.pools), 'pool')}" if project.pools else ""
     terminal.say(
@@ -43,7 +43,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     )
 
 
-async def _misfits(project: Project, chosen: EngineOptions) -> list[str]:
+async def _unschedulable(project: Project, chosen: EngineOptions) -> list[str]:
     async with connected(chosen, terminal.notice) as engine:
-        found = misfits(project.file, list(project.jobs.values()), engine)
-        return found + pool_misfits(project, engine, project.pools.values())
+        found = unschedulable(project.file, list(project.jobs.values()), engine)
+        return found + unschedulable_pools(project, engine, project.pools.values())

@@ -10,8 +10,8 @@ from yurt.cli import options, terminal, wording
 from yurt.cli.main import EXEC_FAILED, INTERRUPTED
 from yurt.errors import InputError, suggest
 from yurt.runs.command import Command, execute
-from yurt.runs.signals import Signals
-from yurt.runs.state import JobState, Observer
+from yurt.scheduler.signals import Signals
+from yurt.scheduler.state import JobState, Observer
 from yurt.spec import units
 from yurt.spec.model import Job, Memory, Project, WorkerSpec
 from yurt.spec.rules import Rule

@@ -12,8 +12,8 @@ from yurt.cli.main import FAILED
 from yurt.errors import InputError
 from yurt.jenkins.connect import attended
 from yurt.pools import operations
+from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
-from yurt.pools.tender import Tender
 from yurt.runs.session import connected
 from yurt.spec.load import bare_project, load
 from yurt.spec.model import Project
@@ -49,7 +49,7 @@ def command() -> None:
 def tending(
     *, needs_file: bool = True, changes_members: bool = True
 ) -> Callable[[Action], Callable[..., int]]:
-    """Adds the flags that every pool command has, and gives the action a Tender."""
+    """Adds the flags that every pool command has, and gives the action a PoolController."""
 
     def decorate(action: Action) -> Callable[..., int]:
         @options.file
@@ -64,9 +64,9 @@ def tending(
 
             async def act(store: Store) -> int:
                 async with connected(chosen, terminal.notice) as engine:
-                    tender = Tender(store, engine, project, terminal.tell)
-                    async with attended(tender) if needs_jenkins else nullcontext():
-                        return await action(tender, **flags)
+                    pool_controller = PoolController(store, engine, project, terminal.tell)
+                    async with attended(pool_controller) if needs_jenkins else nullcontext():
+                        return await action(pool_controller, **flags)
 
             with Store() as store:
                 return asyncio.run(act(store))
@@ -92,12 +92,14 @@ def _project(file: str | None, overrides: dict[str, str], *, is_needed: bool) ->
 @timeout_option
 @options.consul
 @tending()
-async def up(tender: Tender, name: str, timeout: float | None, consul: str | None) -> int:
+async def up(
+    pool_controller: PoolController, name: str, timeout: float | None, consul: str | None
+) -> int:
     """Start a pool, or bring it to the file's definition.
 
     Returns once every member has been launched; 'pool wait' waits until they are ready.
     """
-    return _report(await operations.up(tender, name, consul, timeout))
+    return _report(await operations.up(pool_controller, name, consul, timeout))
 
 
 @command.command()
@@ -105,22 +107,24 @@ async def up(tender: Tender, name: str, timeout: float | None, consul: str | Non
 @click.argument("count", type=options.Parsed("count", parse_member_count))
 @timeout_option
 @tending()
-async def scale(tender: Tender, name: str, count: int, timeout: float | None) -> int:
+async def scale(
+    pool_controller: PoolController, name: str, count: int, timeout: float | None
+) -> int:
     """Set the number of members, until the next 'up'."""
-    return _report(await operations.scale(tender, name, count, timeout))
+    return _report(await operations.scale(pool_controller, name, count, timeout))
 
 
 @command.command()
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.option("--purge", is_flag=True, help="Delete its members' data too.")
 @tending(needs_file=False)
-async def down(tender: Tender, name: str, purge: bool) -> int:
+async def down(pool_controller: PoolController, name: str, purge: bool) -> int:
     """Stop a pool, until the next 'up'."""
-    status = await operations.down(tender, name)
+    status = await operations.down(pool_controller, name)
     if status.members:
         terminal.say(_table(status))
         return FAILED
-    left = await tender.purge(name) if purge else []
+    left = await pool_controller.purge(name) if purge else []
     for line in left:
         terminal.notice(line)
     terminal.say(
@@ -133,11 +137,14 @@ async def down(tender: Tender, name: str, purge: bool) -> int:
 @click.argument("name", required=False)
 @options.as_json
 @tending(needs_file=False, changes_members=False)
-async def status(tender: Tender, name: str | None, as_json: bool) -> int:
+async def status(pool_controller: PoolController, name: str | None, as_json: bool) -> int:
     """Show the members of a pool, or of every pool."""
-    if name and not await tender.roster(name):
-        operations.with_needs(tender.project, [name])
-    found = [await tender.status(each) for each in ([name] if name else tender.project.pools)]
+    if name and not await pool_controller.roster(name):
+        operations.with_needs(pool_controller.project, [name])
+    found = [
+        await pool_controller.status(each)
+        for each in ([name] if name else pool_controller.project.pools)
+    ]
     if as_json:
         terminal.print_json(found[0] if name else found)
     else:
@@ -154,15 +161,19 @@ async def status(tender: Tender, name: str | None, as_json: bool) -> int:
     help="How many must be ready. Default: the pool's quorum, or all.",
 )
 @tending()
-async def wait(tender: Tender, name: str, timeout: float | None, quorum: int | None) -> int:
+async def wait(
+    pool_controller: PoolController, name: str, timeout: float | None, quorum: int | None
+) -> int:
     """Wait until a pool is ready, or else name what is missing."""
-    pool = operations.with_needs(tender.project, [name])[-1]
+    pool = operations.with_needs(pool_controller.project, [name])[-1]
     timeout = pool.timeout if timeout is None else timeout
 
     def is_enough(now: PoolStatus) -> bool:
         return sum(each.state == "ready" for each in now.members) >= quorum if quorum else now.ready
 
-    if is_enough(last := await operations.tend_until(tender, name, is_enough, timeout)):
+    if is_enough(
+        last := await operations.reconcile_until(pool_controller, name, is_enough, timeout)
+    ):
         terminal.say(f"{name} is ready")
         return 0
     terminal.notice(
@@ -176,28 +187,34 @@ async def wait(tender: Tender, name: str, timeout: float | None, quorum: int | N
 @click.argument("index", type=click.IntRange(0), required=False)
 @click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
 @tending(needs_file=False, changes_members=False)
-async def logs(tender: Tender, name: str, index: int | None, follow: bool) -> int:
+async def logs(pool_controller: PoolController, name: str, index: int | None, follow: bool) -> int:
     """Print a member's output: 'logs zk 0', or 'logs zk-0'."""
-    if index is None and name not in tender.project.pools and name.rpartition("-")[2].isdigit():
+    if (
+        index is None
+        and name not in pool_controller.project.pools
+        and name.rpartition("-")[2].isdigit()
+    ):
         name, index = name.rpartition("-")[0], int(name.rpartition("-")[2])
-    roster, index = await tender.roster(name), index or 0
+    roster, index = await pool_controller.roster(name), index or 0
     if not roster or index >= len(roster.slots):
-        operations.with_needs(tender.project, [name])
+        operations.with_needs(pool_controller.project, [name])
         raise InputError(f"{name}-{index} has never run")
     kept_position, live_positions = 0, dict[str, int]()
     while roster and index < len(roster.slots):
         # Once a generation has been followed live, its stored end would only repeat it.
         if not live_positions:
-            kept = tender.members.log_file(roster.token, index)
+            kept = pool_controller.members.log_file(roster.token, index)
             kept_position = copy_log(kept, kept_position, sys.stdout.buffer)
         worker = roster.worker_id(roster.slots[index])
-        while data := await tender.members.fetch_log(worker, live_positions.get(worker, 0)):
+        while data := await pool_controller.members.fetch_log(
+            worker, live_positions.get(worker, 0)
+        ):
             live_positions[worker] = live_positions.get(worker, 0) + sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
         if not follow:
             break
         await asyncio.sleep(0.5)
-        roster = await tender.roster(name)
+        roster = await pool_controller.roster(name)
     return 0
 
 

@@ -18,7 +18,7 @@ from yurt.errors import InputError, YurtError
 from yurt.runs.choosing import run_to_resume
 from yurt.runs.perform import Request, perform
 from yurt.runs.preview import preview
-from yurt.runs.signals import Signals
+from yurt.scheduler.signals import Signals
 from yurt.spec.load import load
 from yurt.spec.model import job_name
 from yurt.spec.states import Status

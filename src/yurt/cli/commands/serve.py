@@ -86,7 +86,7 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 @_sherpa(
     "policy-engine-strict-checking-enabled",
     bool,
-    "Hold manual scaling to the policy. Default: true.",
+    "Grant manual scaling to the policy. Default: true.",
 )
 @_sherpa("metric-provider-prometheus-addr", str, "For external checks and demand.")
 @_sherpa("bind-addr")

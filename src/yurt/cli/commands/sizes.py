@@ -3,11 +3,11 @@ from pathlib import Path
 
 import click
 
+from yurt.capacity.advice import Advice, advise
+from yurt.capacity.learning import Learning
 from yurt.cli import options, terminal
 from yurt.errors import InputError, suggest
 from yurt.policy import sizing
-from yurt.runs.advice import Advice, advise
-from yurt.runs.learning import Learning
 from yurt.spec.faults import place
 from yurt.spec.load import bare_project, load
 from yurt.spec.locate import nearest_file

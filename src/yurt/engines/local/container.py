@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from yurt.engines.base import Ending, StartFailed, Worker
-from yurt.engines.local import keeper, sweep
+from yurt.engines.local import subreaper, sweep
 from yurt.engines.local.cgroups.base import read, read_counters
 from yurt.engines.local.cgroups.find import container_cgroup
 from yurt.engines.local.runtime import Image, Runtime, reason_in
@@ -84,7 +84,7 @@ class Container(Supervised):
         self.cgroup = container_cgroup(self._first_pid, container_id)
         if not self.cgroup and self.worker.id not in read(f"/proc/{self._first_pid}/cmdline"):
             self._first_pid = 0  # A number from another machine or namespace.
-        self.watchdog_enforces = self.cgroup is None
+        self.sampler_enforces = self.cgroup is None
         self._client.add_done_callback(
             lambda client: self.exited(Exit(None if client.cancelled() else client.result()))
         )
@@ -175,7 +175,7 @@ class Container(Supervised):
     def pids(self) -> list[int]:
         if not self._first_pid or (self._client and self._client.done()):
             return []
-        found = self.cgroup.pids() if self.cgroup else keeper.descendants(self._first_pid)
+        found = self.cgroup.pids() if self.cgroup else subreaper.descendants(self._first_pid)
         return [pid for pid in found if pid != self._first_pid or not self._is_wrapped]
 
     def kill(self) -> None:

@@ -24,9 +24,9 @@ from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
 from yurt.engines.local.cgroups.find import make_root, root_folders
 from yurt.engines.local.cgroups.mounts import hierarchies
+from yurt.engines.local.cleanup import CleanupProcess
 from yurt.engines.local.exits import Exits
-from yurt.engines.local.guardian import Guardian
-from yurt.engines.local.process import KeptProcess, Process
+from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.sweep import sweep
 from yurt.errors import YurtError
 from yurt.spec.model import WorkerSpec
@@ -58,7 +58,7 @@ class LocalEngine(Engine):
         self._odd_variables = [
             f"{name}={value}" for name, value in os.environ.items() if not name.isidentifier()
         ]
-        self._guardian: Guardian | None = None
+        self._cleanup: CleanupProcess | None = None
         self._runtime: Runtime | None = None
         self._finding_runtime = asyncio.Lock()
         self._root: Cgroup | None = None
@@ -69,8 +69,8 @@ class LocalEngine(Engine):
     async def open(self, home: Path) -> None:
         self._home, self._label = home, f"yurt.owner={home.name}"
         self._exits = Exits()
-        self._guardian = Guardian(home)
-        self._guardian.entrust(cgroups=root_folders(self._mounted, name := f"yurt-{home.name}"))
+        self._cleanup = CleanupProcess(home)
+        self._cleanup.register(cgroups=root_folders(self._mounted, name := f"yurt-{home.name}"))
         try:
             self._root = make_root(self._mounted, name)
         except NoCgroups as problem:
@@ -79,9 +79,9 @@ class LocalEngine(Engine):
             self._no_cgroups = problem
 
     async def close(self) -> None:
-        if self._guardian:
+        if self._cleanup:
             sweep(str(self._home))
-            self._guardian.dismiss()
+            self._cleanup.dismiss()
             self._exits.close()
 
     def largest(self, spec: WorkerSpec) -> Resources:
@@ -146,9 +146,9 @@ class LocalEngine(Engine):
 
         async with self._finding_runtime:
             if self._runtime is None:
-                assert self._guardian
+                assert self._cleanup
                 self._runtime = await Runtime.find(self.options.runtime)
-                self._guardian.entrust(runtime=self._runtime.program, label=self._label)
+                self._cleanup.register(runtime=self._runtime.program, label=self._label)
         return self._runtime
 
     def _start_process(self, worker: Worker) -> Running:
@@ -172,10 +172,10 @@ class LocalEngine(Engine):
         cgroup = process = None
         try:
             cgroup = self._make_cgroup(worker, displaced)
-            process = (Process if cgroup else KeptProcess)(
+            process = (Process if cgroup else SubreapedProcess)(
                 worker, code_file, self.options.grace, cgroup
             )
-            process.watchdog_enforces = self._root is None and "memory" not in displaced
+            process.sampler_enforces = self._root is None and "memory" not in displaced
             process.start((cgroup.join_files if cgroup else []) + join_files, env, self._exits)
         except OSError as error:
             if process:

@@ -1,10 +1,10 @@
-"""Pool members on this machine. Each is held by a warden, a small process of its own.
+"""Pool members on this machine. Each is held by a supervisor, a small process of its own.
 
 pools/rosters/KEY            the roster
 pools/TOKEN/data/INDEX       $YURT_DATA_DIR
 pools/TOKEN/logs/INDEX.log
 pools/TOKEN/shared/peers     $YURT_PEERS_FILE
-pools/TOKEN/members/ID/      what the warden and yurt tell each other
+pools/TOKEN/members/ID/      what the supervisor and yurt tell each other
 """
 
 import asyncio
@@ -23,9 +23,9 @@ import msgspec
 
 from yurt.engines.base import Ending, EngineOptions, Worker
 from yurt.engines.local.cgroups.base import read
-from yurt.engines.members import Load, Member, Members, Seat, digest, ended
+from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.spec.model import Check, WorkerSpec
-from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 
 LOOPBACK = "127.0.0.1"
@@ -33,7 +33,7 @@ _HERE = "local"
 
 
 class Order(msgspec.Struct):
-    """What a warden is to do."""
+    """What a supervisor is to do."""
 
     worker: Worker
     options: EngineOptions
@@ -50,7 +50,7 @@ class LocalMembers(Members):
         self.scope = f"{os.uname().nodename} {folder}"
         self._options = options
         self._rosters = folder / "rosters"
-        self._wardens: list[subprocess.Popen[bytes]] = []
+        self._supervisors: list[subprocess.Popen[bytes]] = []
 
     async def load(self, key: str) -> tuple[bytes | None, int]:
         with suppress(FileNotFoundError):
@@ -75,8 +75,10 @@ class LocalMembers(Members):
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
         return [Host(_HERE, os.uname().nodename, LOOPBACK)]
 
-    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Sighting]:
-        self._wardens = [warden for warden in self._wardens if warden.poll() is None]
+    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Observation]:
+        self._supervisors = [
+            supervisor for supervisor in self._supervisors if supervisor.poll() is None
+        ]
         peers = read(f"{self.folder}/{token}/peers.digest")
         with suppress(FileNotFoundError), os.scandir(self.folder / token / "members") as entries:
             return {each.name: _sight(each.path, members.get(each.name), peers) for each in entries}
@@ -96,8 +98,8 @@ class LocalMembers(Members):
     async def prepare(self, member: Member) -> None:
         self._folder_of(member.worker.id).mkdir(parents=True, exist_ok=True)
 
-    async def launch(self, member: Member, seat: Seat | None) -> None:
-        assert seat
+    async def launch(self, member: Member, reservation: Reservation | None) -> None:
+        assert reservation
         folder, root = self._folder_of(member.worker.id), self.folder / member.token
         data, log = root / "data" / str(member.index), self.log_file(member.token, member.index)
         data = folder / "work" if member.is_disposable else data
@@ -121,13 +123,19 @@ class LocalMembers(Members):
         )
         with (folder / "alive").open("x") as alive, log.open("ab") as errors:
             fcntl.flock(alive, fcntl.LOCK_EX)
-            locks = [alive.fileno(), seat.lock]
+            locks = [alive.fileno(), reservation.lock]
             order = Order(
-                worker, self._options, member.ready, member.ports, folder, seat.home, locks
+                worker, self._options, member.ready, member.ports, folder, reservation.home, locks
             )
             (folder / "order").write_bytes(msgspec.msgpack.encode(order, enc_hook=str))
-            command = [sys.executable, "-P", "-m", "yurt.engines.local.warden", f"{folder}/order"]
-            self._wardens.append(
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "yurt.engines.local.member_supervisor",
+                f"{folder}/order",
+            ]
+            self._supervisors.append(
                 subprocess.Popen(
                     [*_own_scope(), *command],
                     stdin=subprocess.DEVNULL,
@@ -161,13 +169,13 @@ class LocalMembers(Members):
         return self.folder / worker_id.rsplit("-", 2)[0] / "members" / worker_id
 
 
-def _sight(folder: str, member: Member | None, peers: str) -> Sighting:
+def _sight(folder: str, member: Member | None, peers: str) -> Observation:
     try:
         lock = os.open(f"{folder}/alive", os.O_RDONLY)
     except FileNotFoundError:
         if os.path.exists(f"{folder}/stop"):
             return ended(Ending(outcome=Outcome.CANCELLED), None)
-        return Sighting(stage=Stage.WAITING, node=_HERE)
+        return Observation(stage=Stage.WAITING, node=_HERE)
     is_over = _try_lock(lock, fcntl.LOCK_SH)
     os.close(lock)
     if is_over:
@@ -175,13 +183,13 @@ def _sight(folder: str, member: Member | None, peers: str) -> Sighting:
         ending = (
             msgspec.json.decode(text, type=Ending)
             if text
-            else Ending(outcome=Outcome.LOST, detail="its warden died")
+            else Ending(outcome=Outcome.LOST, detail="its supervisor died")
         )
         return ended(ending, member.worker.limit if member else None)
     note = read(f"{folder}/health") or "starting"
     if note == "ready" and member and member.ready and member.ready.command:
         note = note if os.path.exists(f"{folder}/signals/ready") else "its ready command fails"
-    return Sighting(
+    return Observation(
         stage=Stage.RUNNING,
         node=_HERE,
         ready=note == "ready",

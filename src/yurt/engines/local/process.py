@@ -13,7 +13,7 @@ from shlex import quote
 from typing import Any
 
 from yurt.engines.base import Ending, Worker
-from yurt.engines.local import keeper
+from yurt.engines.local import subreaper
 from yurt.engines.local.cgroups.base import Cgroup, read_number
 from yurt.engines.local.exits import Exits
 from yurt.engines.local.supervise import Exit, Supervised
@@ -150,8 +150,8 @@ class Process(Supervised):
             await asyncio.sleep(0.005)
 
 
-class KeptProcess(Process):
-    """A process with no cgroup of yurt's around it, held by a keeper instead."""
+class SubreapedProcess(Process):
+    """A process with no cgroup of yurt's around it, held by a subreaper instead."""
 
     def start(self, join_files: list[str], env: Environment, exits: Exits) -> None:
         self._channel, theirs = socket.socketpair()
@@ -162,14 +162,14 @@ class KeptProcess(Process):
                 sys.executable,
                 "-I",
                 "-S",
-                keeper.__file__,
+                subreaper.__file__,
                 str(theirs.fileno()),
                 own_session,
             ]
             self._spawn([*script, *self._launcher(join_files, env)], env)
-        self._keeper_gone = self._loop.create_future()
+        self._subreaper_gone = self._loop.create_future()
         self._loop.add_reader(self._channel, self._read_report)
-        exits.watch(self._pid, self._reap_keeper)
+        exits.watch(self._pid, self._reap_subreaper)
         self.began()
 
     def poll(self) -> None:
@@ -184,15 +184,15 @@ class KeptProcess(Process):
             self.exited(Exit.of(int(status), int(largest) * KIB, 0, float(cpu_seconds)))
         self.exited(Exit(None))
 
-    def _reap_keeper(self) -> None:
+    def _reap_subreaper(self) -> None:
         os.waitpid(self._pid, 0)
         self._pid = 0
-        self._keeper_gone.set_result(None)
+        self._subreaper_gone.set_result(None)
 
     def pids(self) -> list[int]:
-        return keeper.descendants(self._pid) if self._pid else []
+        return subreaper.descendants(self._pid) if self._pid else []
 
     async def release(self, ending: Ending) -> None:
         self._channel.close()
-        await asyncio.wait([self._keeper_gone], timeout=5)
+        await asyncio.wait([self._subreaper_gone], timeout=5)
         await super().release(ending)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from yurt.engines.base import LINGER_SECONDS, Ending, Running, Worker, read_app_code, signal_behind
-from yurt.engines.local import procfs, watchdog
+from yurt.engines.local import procfs, sampler
 from yurt.engines.local.cgroups.base import Cgroup, read, write
 from yurt.engines.local.logs import LogPump
 from yurt.engines.local.sweep import send
@@ -53,7 +53,7 @@ class Supervised(Running):
     def __init__(self, worker: Worker, code_file: str, grace: float) -> None:
         self.worker = worker
         self.cgroup: Cgroup | None = None
-        self.watchdog_enforces = False
+        self.sampler_enforces = False
         self._code_file = code_file
         self._grace = grace
         self._log: LogPump | None = None
@@ -126,7 +126,7 @@ class Supervised(Running):
             self._sample()
         return self._now
 
-    def expose(self, score: int) -> None:
+    def set_oom_score(self, score: int) -> None:
         for pid in self.pids():
             with suppress(OSError):
                 write(f"/proc/{pid}/oom_score_adj", score)
@@ -201,13 +201,13 @@ class Supervised(Running):
         self._sampled = time.monotonic()
         usage = self.cgroup.usage() if self.cgroup else None
         if usage is None:
-            usage = Usage(watchdog.memory_of(self.pids(), exact_above=self._highest.needed))
+            usage = Usage(sampler.memory_of(self.pids(), exact_above=self._highest.needed))
         self._now = usage.needed
         self._highest.raise_to(usage)
         self._search_for_runtime(usage.needed)
         if self._verdict is not None:
             return
-        if self.watchdog_enforces and usage.needed > self.worker.limit:
+        if self.sampler_enforces and usage.needed > self.worker.limit:
             self.stop(Outcome.OOM, at_once=True)
         elif self.cgroup and (killed := self.cgroup.memory_kill()):
             # The kernel may have taken just one child, and the rest must not carry on without it.

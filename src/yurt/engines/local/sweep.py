@@ -1,7 +1,7 @@
 """Ends what a yurt process has left on this machine.
 
-The guardian runs this file as a script the moment that yurt dies, so it imports only the standard
-library. Any later yurt does the same, in case the guardian was killed too.
+The cleanup process runs this file as a script the moment that yurt dies, so it imports only the standard
+library. Any later yurt does the same, in case the cleanup process was killed too.
 """
 
 import contextlib

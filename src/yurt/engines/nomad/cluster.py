@@ -6,7 +6,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from yurt.engines.base import Resources
-from yurt.engines.nomad.api import Api, NomadError
+from yurt.nomad.api import Api, NomadError
 from yurt.spec.model import WorkerSpec
 from yurt.spec.units import MIB, format_size
 

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Collection, Sequence
 
 from yurt.engines.base import StartFailed, Worker
 from yurt.engines.nomad import evidence, launch, render
-from yurt.engines.nomad.api import NomadError, Unreachable
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.transfer import Transfer
 from yurt.errors import YurtError
+from yurt.nomad.api import NomadError, Unreachable
 
 DELIVERY_TRIES = 40
 _SOMEONE_ELSE_SENDS = 75

@@ -10,16 +10,16 @@ from pathlib import Path
 from yurt.engines.base import Engine, Finding, Resources, Running, Say, StartFailed, Worker
 from yurt.engines.members import Members
 from yurt.engines.nomad import evidence, render
-from yurt.engines.nomad.api import OUTAGE_SECONDS, Api, NomadError, Unreachable
 from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
 from yurt.engines.nomad.delivery import deliver
+from yurt.engines.nomad.exclusion import Exclusions, rival_of
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.task import Task, purge
 from yurt.engines.nomad.transfer import Transfer
-from yurt.engines.nomad.turns import Turns, rival_of
 from yurt.engines.nomad.watch import Watcher
 from yurt.errors import YurtError
+from yurt.nomad.api import OUTAGE_SECONDS, Api, NomadError, Unreachable
 from yurt.spec.model import WorkerSpec
 from yurt.spec.units import counted, format_size
 
@@ -33,7 +33,7 @@ class NomadEngine(Engine):
     async def connect(self) -> None:
         self._api = self.api = Api(self._say)
         self._watcher = Watcher(self.api)
-        self._turns = Turns()
+        self._exclusions = Exclusions()
         self._purges: set[asyncio.Task[None]] = set()
         self._placements: dict[int, tuple[WorkerSpec, Placement]] = {}
         self.api.patience = 2
@@ -96,7 +96,7 @@ class NomadEngine(Engine):
     async def start(self, worker: Worker, waiting: Say) -> Running:
         placement = self._placement(worker.spec)
         async with self._dismissed_on_failure(worker) as task:
-            async with self._turns.placing(task, worker, placement.nodes, waiting) as taken:
+            async with self._exclusions.placing(task, worker, placement.nodes, waiting) as taken:
                 await task.register(render.render(worker, placement, self.options.grace, taken))
                 await self._await_placement(task, waiting)
             return await self._begin(task, worker, waiting)
@@ -131,7 +131,7 @@ class NomadEngine(Engine):
 
     def _dismiss(self, task: Task) -> None:
         self._watcher.forget(task.job_id)
-        self._turns.release(task)
+        self._exclusions.release(task)
         purging = asyncio.create_task(task.purge())
         self._purges.add(purging)
         purging.add_done_callback(self._purged)

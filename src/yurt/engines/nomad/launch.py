@@ -8,7 +8,7 @@ from shlex import join, quote
 from yurt.engines.base import Worker
 from yurt.engines.local.machine import SHARE_VARIABLE, share_of
 from yurt.engines.members import Member, digest
-from yurt.spec.paths import WILDCARD, alternatives
+from yurt.workspace.globs import WILDCARD, alternatives
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
 

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from yurt.engines.base import Ending, StartFailed
-from yurt.engines.members import Load, Member, Members, Seat, digest, ended
+from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.nomad import evidence, launch, render
-from yurt.engines.nomad.api import NomadError, Unreachable
 from yurt.engines.nomad.cluster import NoNode
 from yurt.engines.nomad.delivery import deliver
+from yurt.engines.nomad.exclusion import rival_of
 from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.stats import stats_of
 from yurt.engines.nomad.task import Task, purge
 from yurt.engines.nomad.transfer import Transfer
-from yurt.engines.nomad.turns import rival_of
 from yurt.engines.nomad.variables import Variables
+from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.model import WorkerSpec
-from yurt.spec.sightings import Host, Sighting, Stage
+from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class NomadMembers(Members):
         self.scope = engine.api.namespace
         self._variables = Variables(engine.api)
         self._tasks: dict[str, tuple[Task, object]] = {}
-        self._refused: dict[str, Sighting] = {}  # Nomad keeps no trace of these.
+        self._refused: dict[str, Observation] = {}  # Nomad keeps no trace of these.
         self._transfers: dict[str, tuple[float, Transfer | None]] = {}
 
     async def load(self, key: str) -> tuple[bytes | None, int]:
@@ -66,13 +66,13 @@ class NomadMembers(Members):
             if node.is_settled
         ]
 
-    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Sighting]:
+    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Observation]:
         jobs = await self._api.get("/v1/jobs", prefix=f"{token}-")
         seen = await asyncio.gather(*(self._sight(job, members.get(job["ID"])) for job in jobs))
         refused = {name: each for name, each in self._refused.items() if name.startswith(token)}
         return {job["ID"]: each for job, each in zip(jobs, seen, strict=True)} | refused
 
-    async def _sight(self, job: dict[str, Any], member: Member | None) -> Sighting:
+    async def _sight(self, job: dict[str, Any], member: Member | None) -> Observation:
         task, summary = self._task(job["ID"]), (job["JobSummary"]["ModifyIndex"], job["Stop"])
         if not task.allocation or self._tasks[job["ID"]][1] != summary:
             await task.refresh()
@@ -81,24 +81,24 @@ class NomadMembers(Members):
             if job["Stop"] or not task.exists:
                 return ended(Ending(outcome=Outcome.LOST, detail="its Nomad job was stopped"), None)
             evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations")
-            return Sighting(stage=Stage.PLACING, note=evidence.why_unplaced(evaluations or []))
+            return Observation(stage=Stage.PLACING, note=evidence.why_unplaced(evaluations or []))
         if evidence.is_over(allocation):
             return ended(await self._ending(task, member), member.worker.limit if member else None)
         node = allocation["NodeID"]
         if allocation["ClientStatus"] == "pending":
             latest = [event["DisplayMessage"] for event in evidence.events(allocation)[-1:]]
-            return Sighting(stage=Stage.PLACING, node=node, note="".join(latest) or None)
+            return Observation(stage=Stage.PLACING, node=node, note="".join(latest) or None)
         try:
             files = await task.files()
             if "go" not in files:
-                return Sighting(stage=Stage.WAITING, node=node)
+                return Observation(stage=Stage.WAITING, node=node)
             note = "ending" if "status" in files else await self._health(allocation, member, files)
         except (Unreachable, NomadError) as error:
-            return Sighting(
+            return Observation(
                 stage=Stage.PLACING, node=node, note=f"its node does not answer: {error}"
             )
         peers = next((name.partition("-")[2] for name in files if name.startswith("peers-")), None)
-        return Sighting(
+        return Observation(
             stage=Stage.RUNNING,
             node=node,
             ready=not note,
@@ -166,7 +166,7 @@ class NomadMembers(Members):
         except (StartFailed, NoNode) as error:
             self._refuse(member, error)
 
-    async def launch(self, member: Member, seat: Seat | None) -> None:
+    async def launch(self, member: Member, reservation: Reservation | None) -> None:
         task = self._task(member.worker.id)
         if not await rival_of(task, member.worker):
             try:

@@ -12,7 +12,7 @@ from typing import IO
 from yurt.engines.base import Worker
 from yurt.engines.nomad.upload import STAGING_PREFIX
 from yurt.spec.faults import printable
-from yurt.spec.paths import alternatives
+from yurt.workspace.globs import alternatives
 
 
 class BadArchive(Exception):

@@ -10,8 +10,8 @@ from yurt.engines.base import Worker
 from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
 from yurt.engines.nomad.evidence import TASK
+from yurt.engines.nomad.exclusion import META_KEY
 from yurt.engines.nomad.launch import IMAGE_DATA_DIR, data_path
-from yurt.engines.nomad.turns import META_KEY
 from yurt.errors import InputError
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
@@ -125,7 +125,7 @@ def _job(
         "Tasks": [task],
     }
     meta = {"yurt_project": worker.project, "yurt_job": worker.name}
-    if turn := worker.turn:
+    if turn := worker.exclusion_key:
         meta[META_KEY] = turn
     constraints = [
         *spec.constraints,

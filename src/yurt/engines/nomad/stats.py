@@ -4,8 +4,8 @@ import asyncio
 
 from msgspec import Struct
 
-from yurt.engines.nomad.api import Api
 from yurt.errors import YurtError
+from yurt.nomad.api import Api
 
 ANSWER_SECONDS = 5
 _ALL_ZERO = (

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from yurt.engines.base import StartFailed
-from yurt.engines.nomad.api import Api, NomadError, Unreachable
 from yurt.engines.nomad.evidence import TASK, Allocation
 from yurt.errors import YurtError
+from yurt.nomad.api import Api, NomadError, Unreachable
 
 _BOX = "alloc/data"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from yurt.engines.base import Worker
-from yurt.spec.paths import matches
+from yurt.workspace.globs import matches
 
 STAGING_PREFIX = ".yurt-incoming-"
 _LAST_MEMBER = ".yurt-whole"  # tar takes an archive that is cut between members for a whole one.

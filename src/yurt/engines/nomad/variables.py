@@ -3,7 +3,7 @@
 import base64
 import zlib
 
-from yurt.engines.nomad.api import Api, NomadError
+from yurt.nomad.api import Api, NomadError
 
 
 class Variables:

@@ -7,8 +7,8 @@ state, so nothing is missed across a reconnection.
 import asyncio
 from contextlib import suppress
 
-from yurt.engines.nomad.api import Api
 from yurt.errors import YurtError
+from yurt.nomad.api import Api
 
 PAUSE = 0.2  # Between queries, so that a burst of changes costs one.
 

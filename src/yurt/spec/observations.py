@@ -23,7 +23,7 @@ class Stage(StrEnum):
     ENDED = "ended"
 
 
-class Sighting(Struct, frozen=True, kw_only=True):
+class Observation(Struct, frozen=True, kw_only=True):
     stage: Stage
     node: str | None = None
     ready: bool = False  # Its check passes, or it has none.

@@ -17,8 +17,8 @@ import msgspec
 from yarl import URL
 
 from yurt.engines.base import Say
-from yurt.engines.nomad.tls import tls_context
 from yurt.errors import YurtError
+from yurt.nomad.tls import tls_context
 from yurt.spec.proxies import Route, route_to
 
 CONNECTIONS = 40  # Nomad turns away the 101st from one address, and there may be two of us.
@@ -95,7 +95,7 @@ class Api:
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=60)
         self._session = self._sockets = aiohttp.ClientSession(connector=connector, timeout=timeout)
         if scheme == self._route.scheme == "http":
-            from yurt.engines.nomad.tunnel import TunnelConnector
+            from yurt.nomad.tunnel import TunnelConnector
 
             tunnel = TunnelConnector(self._route, CONNECTIONS // 2)
             self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=timeout)

@@ -11,7 +11,7 @@ from yurt.engines.local import sweep
 _WAIT = 'trap "" HUP INT TERM; read -r _; exec "$@"'
 
 
-class Guardian:
+class CleanupProcess:
     """Holds one end of a pipe, which the kernel closes however this process dies."""
 
     def __init__(self, home: Path) -> None:
@@ -20,7 +20,17 @@ class Guardian:
         theirs, self._lifeline = os.pipe()
         self._pid = os.posix_spawn(
             "/bin/sh",
-            ["sh", "-c", _WAIT, "guardian", sys.executable, "-I", "-S", sweep.__file__, str(home)],
+            [
+                "sh",
+                "-c",
+                _WAIT,
+                "yurt-cleanup",
+                sys.executable,
+                "-I",
+                "-S",
+                sweep.__file__,
+                str(home),
+            ],
             os.environ,
             setsid=True,
             file_actions=[
@@ -31,7 +41,7 @@ class Guardian:
         )
         os.close(theirs)
 
-    def entrust(self, **leftovers: object) -> None:
+    def register(self, **leftovers: object) -> None:
         """Add to what must be ended; `sweep` gives the keys their meaning."""
         self._leftovers |= leftovers
         draft = self._home / f"{sweep.MANIFEST}.new"

@@ -9,8 +9,8 @@ from yurt.policy.packing import Room
 from yurt.policy.roster import Roster
 from yurt.policy.sizing import AUTO_GUESS
 from yurt.pools import operations
-from yurt.pools.fit import refuse_pool_misfits
-from yurt.pools.tender import Tender
+from yurt.pools.controller import PoolController
+from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.runs.loans import Lender, PoolsNotReady
 from yurt.spec.model import Job, Project
 from yurt.spec.units import format_duration
@@ -19,15 +19,15 @@ from yurt.store.store import Store
 
 class PoolLender(Lender):
     def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
-        self._tender = Tender(store, engine, project, say)
+        self._pool_controller = PoolController(store, engine, project, say)
         self._say = say
         self._returning: asyncio.Task[None] | None = None
         self._asked: dict[str, asyncio.Task[str]] = {}
 
     def check(self, jobs: Sequence[Job]) -> None:
-        project, engine = self._tender.project, self._tender.engine
+        project, engine = self._pool_controller.project, self._pool_controller.engine
         pools = operations.with_needs(project, {name for job in jobs for name in job.pools})
-        refuse_pool_misfits(project, engine, pools)
+        refuse_unschedulable_pools(project, engine, pools)
         if (capacity := engine.capacity) is None:
             return
         for job in filter(lambda job: job.pools, jobs):
@@ -39,10 +39,10 @@ class PoolLender(Lender):
                 )
 
     def taken_beside(self, job: Job) -> Room:
-        pools = operations.with_needs(self._tender.project, job.pools)
+        pools = operations.with_needs(self._pool_controller.project, job.pools)
         members = [
             pool.member.worker
-            for pool in (pools if self._tender.engine.capacity else ())
+            for pool in (pools if self._pool_controller.engine.capacity else ())
             for _ in range(1 if pool.per_node else pool.count)
         ]
         memory = sum(spec.declared or spec.memory_cap(spec.cpu, AUTO_GUESS) for spec in members)
@@ -55,21 +55,21 @@ class PoolLender(Lender):
         return "".join([await asyncio.shield(self._asked[name]) for name in names])
 
     async def _bring(self, name: str, token: str) -> str:
-        tender = self._tender
-        pools, started = operations.with_needs(tender.project, [name]), False
+        pool_controller = self._pool_controller
+        pools, started = operations.with_needs(pool_controller.project, [name]), False
 
         def join(roster: Roster) -> None:
             nonlocal started
             if started := roster.mode != "up":
                 if not roster.is_active:
-                    tender.take_from_file(roster)
+                    pool_controller.take_from_file(roster)
                 roster.borrowers = sorted({*roster.borrowers, token})
 
         for pool in pools:
-            await tender.edit(pool.name, join)
+            await pool_controller.edit(pool.name, join)
         timeout = pools[-1].timeout
-        status = await operations.tend_until(
-            tender, name, lambda now: now.ready, timeout, restarts=started
+        status = await operations.reconcile_until(
+            pool_controller, name, lambda now: now.ready, timeout, restarts=started
         )
         if status.ready:
             return status.peers
@@ -91,7 +91,9 @@ class PoolLender(Lender):
             task.cancel()
         await asyncio.gather(*self._asked.values(), return_exceptions=True)
         self._asked.clear()
-        pools = operations.with_needs(self._tender.project, self._tender.project.pools)
+        pools = operations.with_needs(
+            self._pool_controller.project, self._pool_controller.project.pools
+        )
         await self._leave([pool.name for pool in reversed(pools)], token)
 
     async def _leave(self, names: list[str], token: str) -> None:
@@ -99,10 +101,10 @@ class PoolLender(Lender):
             roster.borrowers = [each for each in roster.borrowers if each != token]
 
         for name in names:
-            roster = await self._tender.roster(name)
+            roster = await self._pool_controller.roster(name)
             # A run that was killed may have left the pool, and not yet have stopped it.
             if roster and (token in roster.borrowers or not roster.is_active):
-                await self._tender.edit(name, leave)
-                status = await operations.await_stop(self._tender, name)
+                await self._pool_controller.edit(name, leave)
+                status = await operations.await_stop(self._pool_controller, name)
                 if status.members and not status.up:
                     self._say(f"{name} has not stopped yet; see: yurt pool status {name}")

@@ -4,8 +4,8 @@ import math
 
 from msgspec import Struct
 
+from yurt.capacity.learning import Learning
 from yurt.policy.sizing import RECENT, History, advice_reason, advised_size
-from yurt.runs.learning import Learning
 from yurt.spec.model import Job, Project
 from yurt.spec.units import GIB
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from signal import SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGUSR1, SIGUSR2
 
-from yurt.runs.scheduler import Scheduler
+from yurt.scheduler.scheduler import Scheduler
 
 _ENDING = (SIGINT, SIGTERM, SIGHUP, SIGQUIT)
 _PAUSING = (SIGTSTP, SIGTTIN)

@@ -13,7 +13,7 @@ from yurt.engines.nomad.task import Task
 META_KEY = "yurt_one_per_node"
 
 
-class Turns:
+class Exclusions:
     """Steers this process's workers to different nodes."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Turns:
         self, task: Task, worker: Worker, nodes: list[Node], waiting: Say
     ) -> AsyncIterator[set[str]]:
         """Gives the nodes to keep away from. The task is to be placed before the block ends."""
-        if (turn := worker.turn) is None:
+        if (turn := worker.exclusion_key) is None:
             yield set()
             return
         reason = "waits for a node with no other such job (one_per_node)"
@@ -51,7 +51,7 @@ class Turns:
 
 async def rival_of(task: Task, worker: Worker) -> str | None:
     """An earlier worker of any yurt process that must leave the node before this one may begin."""
-    if (turn := worker.turn) is None or (own := task.allocation) is None:
+    if (turn := worker.exclusion_key) is None or (own := task.allocation) is None:
         return None
     for other in await task.api.get(f"/v1/node/{own['NodeID']}/allocations") or ():
         meta = other["Job"]["Meta"] or {}

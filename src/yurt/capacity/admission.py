@@ -9,8 +9,8 @@ import msgspec
 from yurt.engines.base import Engine
 from yurt.engines.choose import clear_after
 from yurt.policy import eviction
-from yurt.policy.packing import WANT_EXPIRY, Account, Claim, Packer, Room
-from yurt.runs.state import JobState
+from yurt.policy.packing import CLAIM_EXPIRY, Account, Claim, Packer, Room
+from yurt.scheduler.state import JobState
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 from yurt.store import owners
@@ -80,9 +80,9 @@ class MachineAdmission(Admission):
             self._publish()
         self._read_others()
         if not all(owners.is_alive(self._store.owners / owner) for owner in self._blobs):
-            bury_the_dead(self._store, self._blobs)
+            reap_dead_owners(self._store, self._blobs)
             self._read_others()
-        is_due = time.monotonic() - self._admitted_at > WANT_EXPIRY / 4
+        is_due = time.monotonic() - self._admitted_at > CLAIM_EXPIRY / 4
         return bool(self.packer) and (self._changed or is_due)
 
     def why_waiting(self, name: str) -> str:
@@ -128,7 +128,7 @@ class MachineAdmission(Admission):
         scores = {state: 100 if position else 1000 for position, state in enumerate(offenders)}
         for state in self._scores.keys() | scores.keys():
             if state.running and scores.get(state) != self._scores.get(state):
-                state.running.expose(scores.get(state, 0))
+                state.running.set_oom_score(scores.get(state, 0))
         self._scores = scores
 
     def _limit_elastic(self) -> None:
@@ -155,7 +155,7 @@ class MachineAdmission(Admission):
             self._others = [_ACCOUNT.decode(blob) for blob in blobs.values()]
 
 
-def bury_the_dead(store: Store, suspects: Collection[str] = ()) -> None:
+def reap_dead_owners(store: Store, suspects: Collection[str] = ()) -> None:
     """End what dead yurt processes left running, and only then free what they held."""
     homes = {*owners.dead_owners(store.owners), *(store.owners / each for each in suspects)}
     for home in homes:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.spec import braces
+from yurt.workspace import braces
 
 WILDCARD = re.compile(r"[*?[]")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)

@@ -11,24 +11,24 @@ from pathlib import Path
 
 import msgspec
 
+from yurt.capacity.reservations import NoRoom, reservation_for
 from yurt.engines.base import Engine, Say, Worker
 from yurt.engines.members import Member, digest, with_check
 from yurt.errors import InputError, YurtError
 from yurt.policy.reconcile import Steps, World, memory_of, reconcile
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.pools.consul import Consul
-from yurt.pools.seats import NoRoom, seat_for
 from yurt.pools.status import PoolStatus, status_of
-from yurt.runs.workers import size_variables
+from yurt.scheduler.workers import size_variables
 from yurt.spec.model import Pool, Project
-from yurt.spec.sightings import Sighting, Stage
+from yurt.spec.observations import Observation, Stage
 from yurt.store.store import Store
 
 PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ephemeral ones.
 _ROSTER = msgspec.json.Decoder(Roster)
 
 
-class Attendant(ABC):
+class PoolHooks(ABC):
     """Looks after members that are also nodes of Jenkins."""
 
     @abstractmethod
@@ -50,12 +50,12 @@ class Attendant(ABC):
         """The builds that its members have, or that wait for one."""
 
 
-class Tender:
+class PoolController:
     def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
         self.project = project
         self.engine = engine
         self.members = engine.members(store.folder / "pools")
-        self.attendant: Attendant | None = None
+        self.hooks: PoolHooks | None = None
         self._store = store
         self._say = say
         self._consul = Consul(say)
@@ -88,10 +88,10 @@ class Tender:
         """Changes nothing."""
         if (roster := await self.roster(name)) is None:
             return PoolStatus(name=name)
-        sightings = await self.members.observe(roster.token, self._members_of(roster))
-        return status_of(roster, sightings, {}, time.time())
+        observations = await self.members.observe(roster.token, self._members_of(roster))
+        return status_of(roster, observations, {}, time.time())
 
-    async def tend(self, name: str, *, restarts: bool) -> PoolStatus:
+    async def reconcile(self, name: str, *, restarts: bool) -> PoolStatus:
         """One pass. Any number of processes may make theirs at once."""
         key = self._key(name)
         async with self.members.exclusive(key):
@@ -111,7 +111,7 @@ class Tender:
         for other in needed:
             if not other.ready:
                 holdups |= {slot.index: f"waits for the pool {other.name}" for slot in roster.slots}
-        status = status_of(roster, world.sightings, holdups, time.time())
+        status = status_of(roster, world.observations, holdups, time.time())
         await self._consul.announce(roster, status)
         return status
 
@@ -139,16 +139,18 @@ class Tender:
         hosts = {host.id: host for host in await self.members.hosts(spec)}
         if hosts:
             self._largest[roster.token] = self.engine.largest(spec).memory
-        sightings = await self.members.observe(roster.token, self._members_of(roster))
-        if attendant := self._attendant_of(roster):
-            busy = await attendant.busy(roster)
+        observations = await self.members.observe(roster.token, self._members_of(roster))
+        if hooks := self._hooks_of(roster):
+            busy = await hooks.busy(roster)
             for slot in roster.slots:
-                if roster.name_of(slot) in busy and (seen := sightings.get(roster.worker_id(slot))):
-                    sightings[roster.worker_id(slot)] = msgspec.structs.replace(seen, busy=True)
+                if roster.name_of(slot) in busy and (
+                    seen := observations.get(roster.worker_id(slot))
+                ):
+                    observations[roster.worker_id(slot)] = msgspec.structs.replace(seen, busy=True)
         ports = self._free_ports(roster, await self._ports_of_others(roster))
         return World(
             hosts=hosts,
-            sightings=sightings,
+            observations=observations,
             now=time.time(),
             largest_memory=self._largest_for(roster),
             new_port=ports.__next__,
@@ -170,22 +172,20 @@ class Tender:
             self._say(line)
         members, peers = self.members, roster.peers() + needed_peers
         holdups: dict[int, str] = {}
-        if attendant := self._attendant_of(roster):
-            await attendant.tidy(roster)
+        if hooks := self._hooks_of(roster):
+            await hooks.tidy(roster)
             steps.stop = [
-                slot
-                for slot in steps.stop
-                if await attendant.may_stop(roster, roster.name_of(slot))
+                slot for slot in steps.stop if await hooks.may_stop(roster, roster.name_of(slot))
             ]
 
         async def launch(slot: Slot) -> None:
             member = self.member(roster, slot, peers)
-            if attendant:
-                secrets = await attendant.admit(roster, member.worker.name)
+            if hooks:
+                secrets = await hooks.admit(roster, member.worker.name)
                 member = msgspec.structs.replace(member, secrets=secrets)
             try:
-                with seat_for(self._store, self.engine, member.worker) as seat:
-                    await members.launch(member, seat)
+                with reservation_for(self._store, self.engine, member.worker) as reservation:
+                    await members.launch(member, reservation)
             except NoRoom as reason:
                 holdups[slot.index] = str(reason)
 
@@ -196,7 +196,7 @@ class Tender:
             *map(launch, steps.launch),
         )
         if roster.is_active and (
-            outdated := _with_other_peers(roster, world.sightings, digest(peers))
+            outdated := _with_other_peers(roster, world.observations, digest(peers))
         ):
             await members.publish(roster.token, peers, outdated)
         return holdups
@@ -239,10 +239,10 @@ class Tender:
             service=spec.service,
         )
 
-    def _attendant_of(self, roster: Roster) -> Attendant | None:
-        if roster.pool.member.jenkins_label and roster.is_active and not self.attendant:
+    def _hooks_of(self, roster: Roster) -> PoolHooks | None:
+        if roster.pool.member.jenkins_label and roster.is_active and not self.hooks:
             raise InputError(f"{roster.pool.name} holds Jenkins agents, so no job can need it")
-        return self.attendant if roster.pool.member.jenkins_label else None
+        return self.hooks if roster.pool.member.jenkins_label else None
 
     def _largest_for(self, roster: Roster) -> int:
         capacity = self.engine.capacity
@@ -283,10 +283,14 @@ def _new_token() -> str:
     return f"yurt-pool-{os.urandom(5).hex()}"
 
 
-def _with_other_peers(roster: Roster, sightings: Mapping[str, Sighting], current: str) -> list[str]:
+def _with_other_peers(
+    roster: Roster, observations: Mapping[str, Observation], current: str
+) -> list[str]:
     active = (roster.worker_id(slot) for slot in roster.slots if slot.phase is Phase.ACTIVE)
     return [
         each
         for each in active
-        if (seen := sightings.get(each)) and seen.stage is Stage.RUNNING and seen.peers != current
+        if (seen := observations.get(each))
+        and seen.stage is Stage.RUNNING
+        and seen.peers != current
     ]

@@ -3,11 +3,11 @@
 import math
 from pathlib import Path
 
+from yurt.capacity.learning import SIZE_VARIABLE, Learning
 from yurt.engines.base import Engine, Worker
 from yurt.errors import InputError
 from yurt.policy.retry import Limits, Settings
-from yurt.runs.learning import SIZE_VARIABLE, Learning
-from yurt.runs.state import JobState
+from yurt.scheduler.state import JobState
 from yurt.spec.faults import place
 from yurt.spec.model import Job
 from yurt.spec.scripts import argv_of
@@ -23,7 +23,7 @@ def limits_for(engine: Engine, job: Job) -> Limits:
     return Limits(largest.memory, largest.cpu, engine.elastic)
 
 
-def misfits(file: Path | None, jobs: list[Job], engine: Engine) -> list[str]:
+def unschedulable(file: Path | None, jobs: list[Job], engine: Engine) -> list[str]:
     """A line for each job that can never start. Raises InputError for one that is plain wrong."""
     found: dict[tuple[str, str], str] = {}
     # The jobs of a matrix usually share one worker.
@@ -38,8 +38,8 @@ def misfits(file: Path | None, jobs: list[Job], engine: Engine) -> list[str]:
     return list(found.values())[::-1]
 
 
-def refuse_misfits(file: Path | None, jobs: list[Job], engine: Engine) -> None:
-    if problems := misfits(file, jobs, engine):
+def refuse_unschedulable(file: Path | None, jobs: list[Job], engine: Engine) -> None:
+    if problems := unschedulable(file, jobs, engine):
         raise InputError("\n".join(problems))
 
 

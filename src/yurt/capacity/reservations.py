@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from yurt.capacity.admission import MachineAdmission, reap_dead_owners
 from yurt.engines.base import Engine, Worker
-from yurt.engines.members import Seat
+from yurt.engines.members import Reservation
 from yurt.policy.packing import Claim, Room
-from yurt.runs.admission import MachineAdmission, bury_the_dead
 from yurt.store.owners import Owner
 from yurt.store.store import Store
 
@@ -16,23 +16,23 @@ class NoRoom(Exception):
 
 
 @contextmanager
-def seat_for(
+def reservation_for(
     store: Store, engine: Engine, worker: Worker, *, lasting: bool = True
-) -> Iterator[Seat | None]:
-    """The seat is kept for as long as whatever inherits its lock lives."""
+) -> Iterator[Reservation | None]:
+    """The reservation is kept for as long as whatever inherits its lock lives."""
     if engine.capacity is None:
         yield None
         return
-    # This also ends whatever is left of a generation whose warden was killed.
-    bury_the_dead(store)
+    # This also ends whatever is left of a generation whose supervisor was killed.
+    reap_dead_owners(store)
     owner = Owner(store.owners)
     try:
-        claim = Claim(Room.of(worker.cpu, worker.memory), worker.turn, lasting=lasting)
+        claim = Claim(Room.of(worker.cpu, worker.memory), worker.exclusion_key, lasting=lasting)
         admission = MachineAdmission(store, engine, owner.id, lambda _: claim)
         admission.packer.push(worker.name, 0)
         with store.transaction():
             if not admission.admit():
                 raise NoRoom(admission.why_waiting(worker.name))
-        yield Seat(owner.folder, owner.lock)
+        yield Reservation(owner.folder, owner.lock)
     finally:
         owner.leave()

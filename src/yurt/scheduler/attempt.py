@@ -4,10 +4,10 @@ import asyncio
 
 from msgspec.structs import replace
 
+from yurt.capacity.learning import Learning, reads_size
 from yurt.engines.base import Ending, Engine, Say, StartFailed, Worker
 from yurt.policy import retry
-from yurt.runs.learning import Learning, reads_size
-from yurt.runs.state import JobState
+from yurt.scheduler.state import JobState
 from yurt.spec.rules import installed_modifiers
 from yurt.spec.states import Outcome
 from yurt.store.results import AttemptResult

@@ -1,6 +1,6 @@
 """Holds one pool member: runs it as any local worker, checks it, and records how it ended.
 
-Run as `python -m yurt.engines.local.warden ORDER_FILE`.
+Run as `python -m yurt.engines.local.member_supervisor ORDER_FILE`.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from urllib.parse import quote
 import msgspec
 
 from yurt.engines.base import Ending, Running, StartFailed
-from yurt.engines.local import watchdog
+from yurt.engines.local import sampler
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.members import LOOPBACK, Order, replace_file
 from yurt.engines.local.supervise import Supervised
@@ -58,7 +58,7 @@ async def _attend(order: Order, running: Running, stop: asyncio.Task[None]) -> E
 
 
 async def _appears(path: Path) -> None:
-    # A warden whose folder has been deleted could never be found again, and stops too.
+    # A supervisor whose folder has been deleted could never be found again, and stops too.
     while path.parent.exists() and not path.exists():
         await asyncio.sleep(POLL_SECONDS)
 
@@ -72,10 +72,10 @@ async def _keep_checking(order: Order) -> None:
 
 
 async def _keep_measuring(order: Order, running: Supervised) -> None:
-    before = watchdog.cpu_seconds_of(running.pids()), running.elapsed
+    before = sampler.cpu_seconds_of(running.pids()), running.elapsed
     while True:
         await asyncio.sleep(CHECK_SECONDS)
-        now = watchdog.cpu_seconds_of(running.pids()), running.elapsed
+        now = sampler.cpu_seconds_of(running.pids()), running.elapsed
         load = Load(max(0.0, now[0] - before[0]) / (now[1] - before[1]), running.usage() or 0)
         (draft := order.folder / "load.new").write_bytes(msgspec.json.encode(load))
         draft.replace(order.folder / "load")

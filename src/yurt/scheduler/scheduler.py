@@ -15,15 +15,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from yurt.capacity.admission import Admission, MachineAdmission
+from yurt.capacity.learning import Learning
 from yurt.engines.base import Ending, Engine, Running, Worker
 from yurt.policy.packing import Claim, Room
 from yurt.policy.retry import Action, Decision, Settings
-from yurt.runs.admission import Admission, MachineAdmission
-from yurt.runs.attempt import complete, judge_failure, run_attempt
-from yurt.runs.clock import SteadyClock
-from yurt.runs.learning import Learning
-from yurt.runs.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
-from yurt.runs.workers import first_memory, first_settings, make_worker, memory_limit
+from yurt.scheduler.attempt import complete, judge_failure, run_attempt
+from yurt.scheduler.clock import SteadyClock
+from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
+from yurt.scheduler.workers import first_memory, first_settings, make_worker, memory_limit
 from yurt.spec.states import Outcome, Status
 from yurt.store.results import AttemptResult
 from yurt.store.runs import INTERRUPTED, LiveRun
@@ -237,7 +237,9 @@ class Scheduler:
         else:
             cpu = spec.cpu
             memory = first_memory(state.job, state.limits, self._learning, state.input_bytes)
-        return Claim(Room.of(cpu, memory), spec.turn(self._run.project), spec.memory is None)
+        return Claim(
+            Room.of(cpu, memory), spec.exclusion_key(self._run.project), spec.memory is None
+        )
 
     def _intend(self, state: JobState) -> None:
         state.settings = settings = state.settings or first_settings(

@@ -1,6 +1,6 @@
 """Keeps hold of a job's processes where no cgroup of yurt's does.
 
-Run as a script, with only the standard library: `keeper.py SOCKET_FD OWN_SESSION COMMAND...`.
+Run as a script, with only the standard library: `subreaper.py SOCKET_FD OWN_SESSION COMMAND...`.
 As a subreaper it becomes the parent of every daemon that the job leaves, so the job is exactly its
 descendants. It reports the command's end on the socket, and kills the job if the socket closes.
 """

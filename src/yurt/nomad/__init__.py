@@ -1,0 +1,1 @@
+"""The client for Nomad's API, shared by the engine and the autoscaler."""

@@ -1,0 +1,1 @@
+"""Jobs in, endings out: admission, attempts, retries and the transaction."""
