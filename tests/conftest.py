@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.rigs.needs import has_cgroups, need
+from tests.rigs.needs import IN_SYSTEMD_GUEST, has_cgroups, need
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.workspace import Workspace
 
@@ -15,6 +15,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# They start and stop units, so they run only in the guest that test_cgroup_v2.py boots for them.
+collect_ignore = [] if IN_SYSTEMD_GUEST else ["systemd"]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from contextlib import closing
@@ -13,7 +14,7 @@ from tests.rigs import containers
 from tests.rigs.containers import IMAGE, REGISTRY
 from tests.rigs.needs import until
 from tests.rigs.sandbox import Sandbox
-from tests.rigs.workspace import Workspace, hog
+from tests.rigs.workspace import Workspace, hog, spike
 
 pytestmark = pytest.mark.slow
 
@@ -92,6 +93,37 @@ def test_files_belong_to_the_caller_whoever_the_image_names(runtime, work, tmp_p
         os.getuid(),
         os.getgid(),
     )
+
+
+def test_the_runtime_adds_no_pids_limit_and_no_proxy(work):
+    run = "cat /sys/fs/cgroup/pids/pids.max; env | grep -i _proxy"
+    work.jobs(a={"image": IMAGE, "pass_env": ["no_proxy"], "run": run})
+    work.env |= {"http_proxy": "http://127.0.0.1:9", "HTTPS_PROXY": "http://127.0.0.1:9"}
+    work.env["no_proxy"] = "wanted"
+    assert work.run().log("a").splitlines() == ["max", "no_proxy=wanted"]
+
+
+def test_a_container_that_cannot_report_fails_at_once(runtime, work, tmp_path):
+    # A wrapper that has the last word on the user, as a site's policy might.
+    (wrapper := tmp_path / runtime.name).write_text(
+        f'#!/bin/bash\nexec {shutil.which(runtime.name)} "${{@/#--user=*/--user=4321}}"\n'
+    )
+    wrapper.chmod(0o755)
+    work.env["PATH"] = f"{tmp_path}:{work.env['PATH']}"
+    work.jobs(a={"image": IMAGE, "run": "true"})
+    result = work.run()
+    assert result.outcomes("a") == ["start_failed"]
+    assert result.last("a")["detail"].endswith("must run it as the caller")
+
+
+def test_with_dockers_remapping_a_job_still_runs_as_the_caller(tmp_path):
+    with tempfile.TemporaryDirectory() as folder, closing(Sandbox()) as sandbox:
+        docker = containers.remapping_docker(sandbox, Path(folder))
+        assert "name=userns" in docker.run("info", "--format={{.SecurityOptions}}").stdout
+        with closing(Workspace(tmp_path, prefix=sandbox.prefix, env=docker.env)) as work:
+            work.jobs(a={"image": IMAGE, "memory": "20MB", "run": f"touch made; {spike(30)}"})
+            assert work.run().outcomes("a") == ["oom", "ok"]
+            assert (work / "made").stat().st_uid == os.getuid()
 
 
 def test_auto_jobs_in_images_give_way(work):

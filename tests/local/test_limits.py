@@ -1,11 +1,12 @@
 """What the kernel enforces, and what yurt makes of it. One run serves all the tests."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from tests.rigs.needs import IN_GUEST, memory_hierarchy
-from tests.rigs.workspace import Workspace, hog, spike
+from tests.rigs.workspace import YURT, Workspace, hog, spike
 from yurt.engines.local.cgroups.v1 import CgroupV1
 
 pytestmark = pytest.mark.kernel
@@ -125,6 +126,21 @@ def test_swap_gives_no_way_round(work, cgroups):
         str(50 * 2**20),
         "0",
     )
+
+
+@pytest.mark.skipif(not IN_GUEST, reason="on cgroup v1 no process is ever in the way")
+def test_in_a_cgroup_with_a_shell_it_samples_and_alone_there_it_moves_only_itself(work, ran):
+    root = memory_hierarchy().root
+    folder = Path(memory_hierarchy().own.removesuffix("/yurt-callers"), "container")
+    folder.mkdir()
+    here, where = f"0::/{folder.relative_to(root)}", "cat /proc/self/cgroup"
+    command = f"{YURT} exec --memory=50MB -- {where}"
+    done = work.shell(f"echo $$ >{folder}/cgroup.procs; {command}; {where}; exec {command}")
+    warning, sampled, shell, limited = done.stdout.splitlines()
+    assert f"{folder} holds processes that yurt did not start" in warning
+    assert warning.endswith(f"first move them to {folder}/yurt-callers")
+    assert sampled == shell == here
+    assert limited.startswith(f"{here}/yurt-")
 
 
 def test_a_cgroup_that_has_vanished_has_nothing_to_tell(tmp_path):

@@ -6,7 +6,7 @@ import subprocess
 import tarfile
 import urllib.request
 
-from tests.rigs.needs import need_programs, until
+from tests.rigs.needs import need, need_programs, until
 
 IMAGE = "localhost/busybox:1"
 NO_SHELL = "localhost/no-shell:1"  # Only /busybox.
@@ -82,7 +82,7 @@ def podman(sandbox, folder):
     )
 
 
-def docker(sandbox, folder):
+def docker(sandbox, folder, *more_flags):
     need_programs("docker", "dockerd")
     # With an empty /run it finds no containerd but its own.
     sandbox.run("mount", "-t", "tmpfs", "run", "/run")
@@ -90,10 +90,20 @@ def docker(sandbox, folder):
     host = f"unix://{folder}/docker.sock"
     flags = [f"--host={host}", f"--data-root={folder}/data", f"--config-file={folder}/daemon.json"]
     flags += ["--iptables=false", "--ip-forward=false", "--bridge=none", "--storage-driver=vfs"]
-    sandbox.start("dockerd", *flags, log=folder / "dockerd.log")
+    sandbox.start("dockerd", *flags, *more_flags, log=folder / "dockerd.log")
     return Runtime(
         sandbox, "docker", folder, {"DOCKER_HOST": host, "DOCKER_CONFIG": str(folder / "client")}
     )
+
+
+def remapping_docker(sandbox, folder):
+    """With userns-remap, so that root in a container is uid 200000 outside."""
+    (folder / "subordinate").write_text("daemon:200000:65536\n")
+    for file in ("/etc/subuid", "/etc/subgid"):
+        need(os.path.exists(file), file)
+        sandbox.run("mount", "--bind", folder / "subordinate", file)
+    folder.chmod(0o711)
+    return docker(sandbox, folder, "--userns-remap=daemon")
 
 
 def registry(sandbox, folder):

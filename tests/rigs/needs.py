@@ -11,6 +11,7 @@ from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
 
 ROOT = Path(__file__).parents[2]
 IN_GUEST = "YURT_TEST_GUEST" in os.environ
+IN_SYSTEMD_GUEST = os.environ.get("YURT_TEST_GUEST") == "systemd"
 PATIENCE = 600 if IN_GUEST else 60  # An emulated machine is some thirty times slower.
 
 

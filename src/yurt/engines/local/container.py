@@ -6,6 +6,7 @@ the cgroup, runs the command, and waits again while yurt reads the counters.
 """
 
 import asyncio
+import logging
 import os
 import shutil
 import subprocess
@@ -18,16 +19,19 @@ from yurt.engines.base import Ending, StartFailed, Worker
 from yurt.engines.local import keeper, sweep
 from yurt.engines.local.cgroups.base import read, read_counters
 from yurt.engines.local.cgroups.find import container_cgroup
-from yurt.engines.local.runtime import Image, Runtime, reason_in
+from yurt.engines.local.runtime import ANSWER_SECONDS, Image, Runtime, reason_in
 from yurt.engines.local.supervise import Exit, Supervised
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 
+log = logging.getLogger(__name__)
+
 BOX = "/.yurt"
+_CANNOT_REPORT = 97
 _FIRST_PROCESS = f"""
 exec 3>&"$1" 2>/dev/null; shift
 trap : TERM INT
-echo began >{BOX}/said; read -r _ <{BOX}/told
+echo began >{BOX}/said && read -r _ <{BOX}/told || exit {_CANNOT_REPORT}
 (echo 1000 >/proc/self/oom_score_adj; exec "$@" 2>&3 3>&-)
 echo $? >{BOX}/said; read -r _ <{BOX}/told
 """
@@ -73,18 +77,26 @@ class Container(Supervised):
         finally:
             await asyncio.wait([creating])
         self._client = asyncio.create_task(self._attach())
+        deadline = time.monotonic() + ANSWER_SECONDS
         while not (self._began_inside.done() or self._client.done() or self._first_pid):
             awaited: list[asyncio.Future[Any]] = [self._began_inside, self._client]
-            await asyncio.wait(
-                awaited, timeout=None if self._is_wrapped else 0.05, return_when="FIRST_COMPLETED"
-            )
+            pause = ANSWER_SECONDS if self._is_wrapped else 0.05
+            done, _ = await asyncio.wait(awaited, timeout=pause, return_when="FIRST_COMPLETED")
+            if not done and time.monotonic() >= deadline:
+                # As when it runs in a virtual machine, which a named pipe does not reach.
+                raise StartFailed(
+                    f"the container gave no sign of life in {ANSWER_SECONDS} s; "
+                    f"{self._runtime.name} must run it on this machine's own kernel"
+                )
             self._first_pid = int(await self._inspect("{{.State.Pid}}"))
         if not (self._began_inside.done() or self._first_pid):
             await self._check_that_it_ran()
         self.cgroup = container_cgroup(self._first_pid, container_id)
         if not self.cgroup and self.worker.id not in read(f"/proc/{self._first_pid}/cmdline"):
             self._first_pid = 0  # A number from another machine or namespace.
-        self.watchdog_enforces = self.cgroup is None
+        is_limited = self.cgroup and "memory" in self._runtime.abilities.controllers
+        self.watchdog_enforces = not is_limited
+        log.debug("%s is in the cgroup %s", self.worker.id, self.cgroup and self.cgroup.folders)
         self._client.add_done_callback(
             lambda client: self.exited(Exit(None if client.cancelled() else client.result()))
         )
@@ -97,16 +109,16 @@ class Container(Supervised):
             return await self._runtime.ask("create", *self._arguments(label), holding=[lock])
 
     def _arguments(self, label: str) -> list[str]:
-        worker, spec, limit = self.worker, self.worker.spec, max(self.worker.limit, _SMALLEST_LIMIT)
+        worker, spec, abilities = self.worker, self.worker.spec, self._runtime.abilities
         # In a rootless runtime, root inside is the caller outside.
-        user = "0:0" if self._runtime.rootless else f"{os.getuid()}:{os.getgid()}"
+        user = "0:0" if abilities.rootless else f"{os.getuid()}:{os.getgid()}"
         arguments = [
             f"--name={worker.id}",
             f"--label={label}",
             "--log-driver=none",
             f"--user={user}",
         ]
-        arguments += [f"--memory={limit}", f"--memory-swap={limit}", "--security-opt=label=disable"]
+        arguments += ["--security-opt=label=disable", *self._limits()]
         arguments += [
             f"--workdir={worker.workspace}",
             _mount(worker.workspace, worker.workspace),
@@ -115,9 +127,9 @@ class Container(Supervised):
         arguments += [_mount(folder, folder) for folder in worker.mounts]
         optional = {
             "--network": worker.peers is not None and "host",
-            "--cpu-shares": worker.cpu != 1 and max(2, round(1024 * worker.cpu)),
-            "--cpus": spec.cpu_max and min(spec.cpu_max, os.cpu_count() or 1),
-            "--pids-limit": spec.pids_max and spec.pids_max + self._is_wrapped,
+            # Under any other mapping that user is not the caller, and cannot write the workspace.
+            "--userns": abilities.remaps_users and "host",
+            "--http-proxy": self._runtime.name == "podman" and "false",
             "--interactive": worker.log is None and "true",
         }
         arguments += [f"{flag}={value}" for flag, value in optional.items() if value]
@@ -131,16 +143,37 @@ class Container(Supervised):
             program, rest = "/bin/sh", ["-c", _FIRST_PROCESS, worker.id, errors_to, *worker.command]
         return [*arguments, f"--entrypoint={program}", self._image.id, *rest]
 
+    def _limits(self) -> list[str]:
+        worker, spec, limit = self.worker, self.worker.spec, max(self.worker.limit, _SMALLEST_LIMIT)
+        no_pids_limit = self._runtime.name == "podman" and -1  # Its default is 2,048.
+        by_controller: dict[str, dict[str, float | None]] = {
+            "memory": {"--memory": limit, "--memory-swap": limit},
+            "cpu": {
+                "--cpu-shares": worker.cpu != 1 and max(2, round(1024 * worker.cpu)),
+                "--cpus": spec.cpu_max and min(spec.cpu_max, os.cpu_count() or 1),
+            },
+            "pids": {
+                "--pids-limit": spec.pids_max + self._is_wrapped if spec.pids_max else no_pids_limit
+            },
+        }
+        return [
+            f"{flag}={value}"
+            for controller, flags in by_controller.items()
+            for flag, value in flags.items()
+            if value and controller in self._runtime.abilities.controllers
+        ]
+
     async def _attach(self) -> int:
-        log, (stdin, stdout, stderr) = self.open_log(), self.worker.streams
+        log.debug("calling %s start --attach %s", self._runtime.name, self.worker.id)
+        output, (stdin, stdout, stderr) = self.open_log(), self.worker.streams
         with (self._box / "errors").open("wb") as errors:
             client = await asyncio.create_subprocess_exec(
                 *(self._runtime.program, "start", "--attach"),
-                *([] if log else ["--interactive"]),
+                *([] if output else ["--interactive"]),
                 self.worker.id,
-                stdin=subprocess.DEVNULL if log else stdin,
-                stdout=log or stdout,
-                stderr=errors if log and self._is_wrapped else log or stderr,
+                stdin=subprocess.DEVNULL if output else stdin,
+                stdout=output or stdout,
+                stderr=errors if output and self._is_wrapped else output or stderr,
                 start_new_session=True,
                 cwd=self._box,  # Podman tells of a kill by leaving a file named `oom` here.
             )
@@ -150,8 +183,13 @@ class Container(Supervised):
         return await self._runtime.ask("container", "inspect", "--format", template, self.worker.id)
 
     async def _check_that_it_ran(self) -> None:
-        state = await self._inspect("{{.State.Status}} {{.State.Error}}")
-        status, _, error = state.partition(" ")
+        state = await self._inspect("{{.State.Status}}:{{.State.ExitCode}}:{{.State.Error}}")
+        status, code, error = state.split(":", 2)
+        if self._is_wrapped and code == str(_CANNOT_REPORT):
+            raise StartFailed(
+                f"the container may not write to {self._box}; {self._runtime.name} must run it as "
+                "the caller"
+            )
         if status in ("exited", "stopped") and not error and not self._is_wrapped:
             return
         reason = error or reason_in(read(str(self._box / "errors")))

@@ -1,6 +1,7 @@
 """The local engine."""
 
 import asyncio
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -19,7 +20,7 @@ from yurt.engines.base import (
     StartFailed,
     Worker,
 )
-from yurt.engines.local import machine
+from yurt.engines.local import machine, placement
 from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
 from yurt.engines.local.cgroups.find import make_root, root_folders
@@ -35,6 +36,8 @@ from yurt.spec.units import MIB, format_size
 if TYPE_CHECKING:
     from yurt.engines.local.runtime import Runtime
     from yurt.engines.members import Members
+
+log = logging.getLogger(__name__)
 
 # So that an `auto` job that is alone meets its own limit before the shared one.
 _SHARED_LIMIT_SLACK = 8 * MIB
@@ -52,6 +55,7 @@ class LocalEngine(Engine):
         self.capacity = Resources(
             options.capacity_cpu or usable.cpu, options.capacity_memory or usable.memory
         )
+        log.debug("the capacity is %s", self.capacity)
         self._attributes = machine.attributes()
         self._environment = dict(os.environb)  # Encoded once, for all the jobs.
         # A shell drops variables whose names it could not spell, such as exported functions.
@@ -63,17 +67,23 @@ class LocalEngine(Engine):
         self._finding_runtime = asyncio.Lock()
         self._root: Cgroup | None = None
         self._no_cgroups: NoCgroups | None = None
+        self._systemd: str | None = None
         self._elastic: Cgroup | None = None
         self._elastic_limit = self.capacity.memory
 
     async def open(self, home: Path) -> None:
         self._home, self._label = home, f"yurt.owner={home.name}"
-        self._exits = Exits()
-        self._guardian = Guardian(home)
-        self._guardian.entrust(cgroups=root_folders(self._mounted, name := f"yurt-{home.name}"))
         try:
+            try:
+                self._systemd = placement.settle(home)
+            finally:  # Only now, so that the guardian is wherever this process has gone.
+                self._exits = Exits()
+                self._guardian = Guardian(home)
+            self._mounted, name = hierarchies(), f"yurt-{home.name}"
+            self._guardian.entrust(cgroups=root_folders(self._mounted, name))
             self._root = make_root(self._mounted, name)
         except NoCgroups as problem:
+            log.debug("no cgroups: %s", problem)
             if self.options.require_cgroups:
                 raise YurtError(f"cgroups are required, but {problem}; {problem.fix}") from None
             self._no_cgroups = problem
@@ -117,6 +127,8 @@ class LocalEngine(Engine):
         from yurt.engines.local.container import Container, NoShell
 
         runtime = await self._find_runtime()
+        for key in runtime.unenforced(worker.spec):
+            self.say_once(f"{key} is not enforced in images: {runtime.name} has no cgroup for it")
         image = await runtime.image(image_name, waiting)
         while True:
             if not image.has_shell and worker.command[0] == "/bin/sh":
@@ -135,7 +147,7 @@ class LocalEngine(Engine):
                 raise StartFailed(f"cannot start a container: {error}") from None
             if not image.has_shell:
                 self.say_once(f"{image_name} has no /bin/sh, so its peaks are only sampled")
-            elif not container.cgroup:
+            elif container.watchdog_enforces:
                 self.say_once(
                     f"{runtime.name} gives no cgroup that yurt can read; memory is best effort"
                 )
@@ -203,7 +215,7 @@ class LocalEngine(Engine):
         if self._no_cgroups:
             self.say_once(
                 f"memory limits are best effort, kept by sampling ({self._no_cgroups}); "
-                "'yurt doctor' gives the fix"
+                f"{self._no_cgroups.fix}"
             )
         for key, value, controller in (
             ("cpu_max", spec.cpu_max, "cpu"),
@@ -215,7 +227,9 @@ class LocalEngine(Engine):
     def members(self, folder: Path) -> "Members":
         from yurt.engines.local.members import LocalMembers
 
-        return LocalMembers(folder, self.options)
+        # A member's supervisor leaves this cgroup, and could not work the capacity out again.
+        cpu, memory = self.capacity.cpu, self.capacity.memory
+        return LocalMembers(folder, replace(self.options, capacity_cpu=cpu, capacity_memory=memory))
 
     def limit_elastic(self, memory: int) -> None:
         if memory != self._elastic_limit:
@@ -228,12 +242,12 @@ class LocalEngine(Engine):
     async def examine(self) -> list[Finding]:
         size = f"{self.capacity.cpu:g} CPU and {format_size(self.capacity.memory)}"
         try:
-            images = Finding("images", True, f"run with {(await self._find_runtime()).name}")
+            images = (await self._find_runtime()).examine()
         except StartFailed as error:
-            images = Finding(
-                "images", False, str(error), "install Podman or Docker, if jobs name an image"
-            )
-        return [Finding("capacity", True, size), images, *self._examine_cgroups()]
+            fix = "install Podman or Docker, if jobs name an image"
+            images = Finding("images", False, str(error), fix)
+        systemd = [Finding("systemd", True, self._systemd)] if self._systemd else []
+        return [Finding("capacity", True, size), images, *systemd, *self._examine_cgroups()]
 
     def _examine_cgroups(self) -> list[Finding]:
         if self._root is None:
@@ -246,7 +260,9 @@ class LocalEngine(Engine):
             if controller in self._root.controllers:
                 findings.append(Finding(controller, True, f"{what} are enforced"))
             else:
-                fix = "set Delegate=cpu memory pids in user@.service"
+                fix = f"enable the {controller} controller for yurt's cgroup"
+                if "/user@" in parent:
+                    fix = "set Delegate=cpu memory pids in user@.service"
                 findings.append(Finding(controller, False, f"{what} are not enforced", fix))
         if self._root.caps_swap() or len(read("/proc/swaps").splitlines()) < 2:
             findings.append(Finding("swap", True, "gives no way round a limit"))

@@ -1,11 +1,14 @@
 """The process that ends a run's workers if yurt dies."""
 
 import json
+import logging
 import os
 import sys
 from pathlib import Path
 
 from yurt.engines.local import sweep
+
+log = logging.getLogger(__name__)
 
 # Only a shell waits, so that a run that ends properly never pays for a second Python.
 _WAIT = 'trap "" HUP INT TERM; read -r _; exec "$@"'
@@ -30,6 +33,7 @@ class Guardian:
             ],
         )
         os.close(theirs)
+        log.debug("started the cleanup process %d", self._pid)
 
     def entrust(self, **leftovers: object) -> None:
         """Add to what must be ended; `sweep` gives the keys their meaning."""

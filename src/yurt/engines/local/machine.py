@@ -1,34 +1,32 @@
 """What this process may really use, and what this machine is."""
 
+import logging
 import math
 import os
 
 from yurt.engines.base import Resources
-from yurt.engines.local.cgroups.base import read, read_number
-from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy
-from yurt.engines.local.cgroups.v1 import quota_above
+from yurt.engines.local.cgroups.inherited import InheritedLimits, inherited_limits
+from yurt.engines.local.cgroups.mounts import Hierarchy
 from yurt.spec.units import MIB
+
+log = logging.getLogger(__name__)
 
 SHARE_VARIABLE = "YURT_SHARE"  # "WORKER CORES BYTES", for a yurt inside a yurt job.
 _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
+
+#: Of the cgroups that this process has left. Its scope has them too, but only for the controllers
+#: that its manager was given.
+left_behind: list[InheritedLimits] = []
 
 
 def usable(mounted: dict[str, Hierarchy]) -> tuple[str, Resources]:
     """The name of the share that this process divides with others, and its size."""
     cores = [float(len(os.sched_getaffinity(0)))]
     sizes: list[int | None] = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if "cpu" in mounted:
-        cores.append(quota_above(mounted["cpu"].own))
-    for folder in mounted["memory"].lineage() if "memory" in mounted else ():
-        # The limit shared by the `auto` jobs of an outer yurt comes and goes.
-        if not folder.endswith("/auto"):
-            sizes.append(read_number(f"{folder}/memory.limit_in_bytes"))
-    for folder in mounted[UNIFIED].lineage() if UNIFIED in mounted else ():
-        if not folder.endswith("/auto"):
-            sizes.append(read_number(f"{folder}/memory.max"))
-        quota, _, period = read(f"{folder}/cpu.max").partition(" ")
-        if quota.isdigit():
-            cores.append(int(quota) / int(period))
+    for limits in (inherited_limits(mounted), *left_behind):
+        log.debug("this process is under %s", limits)
+        cores += [limits.cores] if limits.cores else []
+        sizes.append(limits.memory)
     share = ""
     match os.environ.get(SHARE_VARIABLE, "").split():
         case [worker, cpus, memory] if cpus.isdigit() and memory.isdigit():

@@ -9,24 +9,27 @@ pools/TOKEN/members/ID/      what the warden and yurt tell each other
 
 import asyncio
 import fcntl
+import logging
 import os
 import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from yurt.engines.base import Ending, EngineOptions, Worker
+from yurt.engines.local import placement, relay
 from yurt.engines.local.cgroups.base import read
 from yurt.engines.members import Load, Member, Members, Seat, digest, ended
 from yurt.spec.model import Check, WorkerSpec
 from yurt.spec.sightings import Host, Sighting, Stage
 from yurt.spec.states import Outcome
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 _HERE = "local"
@@ -99,9 +102,12 @@ class LocalMembers(Members):
     async def launch(self, member: Member, seat: Seat | None) -> None:
         assert seat
         folder, root = self._folder_of(member.worker.id), self.folder / member.token
-        data, log = root / "data" / str(member.index), self.log_file(member.token, member.index)
+        data, log_file = (
+            root / "data" / str(member.index),
+            self.log_file(member.token, member.index),
+        )
         data = folder / "work" if member.is_disposable else data
-        for each in (data, log.parent, folder / "signals"):
+        for each in (data, log_file.parent, folder / "signals"):
             each.mkdir(parents=True, exist_ok=True)
         await self.publish(member.token, member.worker.peers or "", ())
         paths = {
@@ -114,31 +120,40 @@ class LocalMembers(Members):
         worker = msgspec.structs.replace(
             member.worker,
             env=member.worker.env | {name: str(path) for name, path in paths.items()},
-            log=str(log),
+            log=str(log_file),
             workspace=data if member.is_disposable else member.worker.workspace,
             spec=msgspec.structs.replace(spec, pass_env=(*spec.pass_env, *member.secrets)),
             mounts=() if member.is_disposable else (data, root / "shared", folder / "signals"),
         )
-        with (folder / "alive").open("x") as alive, log.open("ab") as errors:
+        with ExitStack() as stack:
+            alive = stack.enter_context((folder / "alive").open("x"))
+            errors = stack.enter_context(log_file.open("ab"))
             fcntl.flock(alive, fcntl.LOCK_EX)
             locks = [alive.fileno(), seat.lock]
+            if placement.is_in_login_session():
+                locks.append(relay.hold_session_open())
+                stack.callback(os.close, locks[-1])
             order = Order(
                 worker, self._options, member.ready, member.ports, folder, seat.home, locks
             )
             (folder / "order").write_bytes(msgspec.msgpack.encode(order, enc_hook=str))
-            command = [sys.executable, "-P", "-m", "yurt.engines.local.warden", f"{folder}/order"]
-            self._wardens.append(
-                subprocess.Popen(
-                    [*_own_scope(), *command],
-                    stdin=subprocess.DEVNULL,
-                    stdout=errors,
-                    stderr=errors,
-                    env=os.environ | member.secrets,
-                    pass_fds=locks,
-                    cwd="/",
-                    start_new_session=True,
-                )
+            warden = subprocess.Popen(
+                [sys.executable, "-P", "-m", "yurt.engines.local.warden", f"{folder}/order"],
+                stdin=subprocess.PIPE,
+                stdout=errors,
+                stderr=errors,
+                env=os.environ | member.secrets,
+                pass_fds=locks,
+                cwd="/",
+                start_new_session=True,
             )
+            self._wardens.append(warden)
+        log.debug("started process %d to supervise %s", warden.pid, worker.id)
+        assert warden.stdin
+        # It waits for the end of its input. Were it to move itself, a service that ends right
+        # after `pool up` could take it along.
+        with warden.stdin:
+            placement.place_member(warden.pid, seat.home)
 
     async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
         root = self.folder / token
@@ -206,14 +221,3 @@ def replace_file(path: Path, content: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-
-
-@cache
-def _own_scope() -> list[str]:
-    """Under systemd, a prefix that takes a process out of the service, which would end it too."""
-    if "INVOCATION_ID" not in os.environ or not shutil.which("systemd-run"):
-        return []
-    prefix = ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes"]
-    prefix += ["--user"] if os.geteuid() else []
-    works = subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
-    return prefix if works else []

@@ -2,18 +2,24 @@
 
 import asyncio
 import json
+import logging
+import shlex
 import shutil
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct
 
-from yurt.engines.base import Say, StartFailed
+from yurt.engines.base import Finding, Say, StartFailed
+from yurt.spec.model import WorkerSpec
+
+log = logging.getLogger(__name__)
 
 RUNTIMES = ("podman", "docker")
 ANSWER_SECONDS = 120
+_CONTROLLERS = frozenset({"memory", "cpu", "pids"})
 
 
 class Image(Struct):
@@ -22,9 +28,31 @@ class Image(Struct):
     has_shell: bool = True
 
 
+class Abilities(Struct, frozen=True):
+    rootless: bool = False
+    remaps_users: bool = False  # It may, unless it is told not to.
+    controllers: Collection[str] = _CONTROLLERS  # A flag for any other may fail the start.
+
+
+def abilities_in(name: str, info: dict[str, Any]) -> Abilities:
+    """From the JSON of the runtime's `info`."""
+    if name == "docker":
+        security = " ".join(info.get("SecurityOptions") or ())
+        keys = {"memory": "MemoryLimit", "cpu": "CpuCfsQuota", "pids": "PidsLimit"}
+        controllers = {controller for controller, key in keys.items() if info.get(key)}
+        return Abilities("name=rootless" in security, "name=userns" in security, controllers)
+    host = info["host"]
+    rootless = host["security"]["rootless"]
+    controllers = set(_CONTROLLERS & set(host.get("cgroupControllers", _CONTROLLERS) or ()))
+    if rootless and (host["cgroupManager"], host["cgroupVersion"]) != ("systemd", "v2"):
+        controllers = set()  # It lists those of its caller's cgroup, but makes no cgroup.
+    # `info` does not tell of keep-id and its like, which come from a file or a variable.
+    return Abilities(rootless, True, controllers)
+
+
 class Runtime:
-    def __init__(self, name: str, program: str, *, rootless: bool) -> None:
-        self.name, self.program, self.rootless = name, program, rootless
+    def __init__(self, name: str, program: str) -> None:
+        self.name, self.program, self.abilities = name, program, Abilities()
         self._images: dict[str, Image] = {}
         self._pulling: dict[str, asyncio.Lock] = {}
 
@@ -36,17 +64,37 @@ class Runtime:
             if not (program := shutil.which(name)):
                 problems.append(f"{name} is not installed")
                 continue
-            question = "{{.Host.Security.Rootless}}" if name == "podman" else "{{.SecurityOptions}}"
+            runtime = cls(name, program)
             try:
-                answer = await cls(name, program, rootless=False).ask("info", "--format", question)
+                info = await runtime.ask("info", "--format", "{{json .}}")
                 # Docker's client answers even when its daemon does not.
                 if name == "docker":
-                    await cls(name, program, rootless=False).ask("version")
+                    await runtime.ask("version")
+                runtime.abilities = abilities_in(name, json.loads(info))
             except StartFailed as error:
                 problems.append(f"{name} does not work: {error}")
+            except (ValueError, KeyError):
+                problems.append(f"{name} does not work: 'info' gave an answer of an unknown form")
             else:
-                return cls(name, program, rootless=answer == "true" or "rootless" in answer)
+                log.debug("images run with %s, which has %s", program, runtime.abilities)
+                return runtime
         raise StartFailed("; ".join(problems))
+
+    def unenforced(self, spec: WorkerSpec) -> list[str]:
+        """The keys of this worker that the runtime has no controller for."""
+        keys = (("cpu_max", spec.cpu_max, "cpu"), ("pids_max", spec.pids_max, "pids"))
+        return [
+            key for key, value, name in keys if value and name not in self.abilities.controllers
+        ]
+
+    def examine(self) -> Finding:
+        text = f"run with {'rootless ' if self.abilities.rootless else ''}{self.name}"
+        if not (missing := sorted(_CONTROLLERS.difference(self.abilities.controllers))):
+            return Finding("images", True, text)
+        fix = "enable those controllers in the kernel"
+        if self.abilities.rootless:
+            fix = "use cgroup v2 and systemd, with Delegate=cpu memory pids in user@.service"
+        return Finding("images", False, f"{text}, which cannot limit {' or '.join(missing)}", fix)
 
     async def ask(self, *arguments: str, holding: Sequence[int] = ()) -> str:
         process = await self._spawn(arguments, asyncio.subprocess.PIPE, holding)
@@ -56,6 +104,7 @@ class Runtime:
             raise StartFailed(f"'{self.name} {arguments[0]}' did not answer") from None
         finally:
             await _end(process)
+        log.debug("%s %s exited with %s", self.name, arguments[0], process.returncode)
         if process.returncode:
             raise StartFailed(reason_in(errors.decode(errors="replace")))
         return output.decode(errors="replace").strip()
@@ -95,6 +144,7 @@ class Runtime:
     async def _spawn(
         self, arguments: tuple[str, ...], stderr: int, holding: Sequence[int] = ()
     ) -> asyncio.subprocess.Process:
+        log.debug("calling %s %s", self.name, without_secrets(arguments))
         return await asyncio.create_subprocess_exec(
             self.program,
             *arguments,
@@ -111,6 +161,16 @@ async def _end(process: asyncio.subprocess.Process) -> None:
         with suppress(ProcessLookupError):
             process.kill()
         await process.wait()
+
+
+def without_secrets(arguments: Sequence[str]) -> str:
+    """A command line to log: variables by name alone, and nothing of the job's own command."""
+    shown = []
+    for word in arguments:
+        if word.startswith("--entrypoint="):
+            break
+        shown.append("=".join(word.split("=")[:2]) if word.startswith("--env=") else word)
+    return shlex.join(shown)
 
 
 def reason_in(errors: str) -> str:

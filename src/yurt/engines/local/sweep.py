@@ -7,11 +7,14 @@ library. Any later yurt does the same, in case the guardian was killed too.
 import contextlib
 import fcntl
 import json
+import logging
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "leftovers.json"
 
@@ -30,11 +33,13 @@ def pids_below(folder: str) -> list[int]:
 
 def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
+        log.debug("sending signal %d to process %d", number, pid)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def kill_below(folder: str) -> None:
+    log.debug("killing what is in the cgroup %s", folder)
     try:
         with open(f"{folder}/cgroup.kill", "r+b", buffering=0) as file:  # v2, from Linux 5.14
             file.write(b"1")
@@ -47,7 +52,7 @@ def remove_tree(folder: str) -> bool:
     try:
         os.rmdir(folder)
     except FileNotFoundError:
-        pass
+        return True
     except OSError:
         try:
             for child in _children(folder):
@@ -55,6 +60,7 @@ def remove_tree(folder: str) -> bool:
             os.rmdir(folder)
         except OSError:
             return not os.path.exists(folder)
+    log.debug("removed the cgroup %s", folder)
     return True
 
 
@@ -102,6 +108,7 @@ def sweep(home: str, patience: float = 10.0) -> bool:
 def _remove_containers(runtime: str, label: str) -> None:
     import subprocess
 
+    log.debug("calling %s to remove the containers labelled %s", runtime, label)
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         listing = [runtime, "ps", "--all", "--quiet", "--filter", f"label={label}"]
         if found := subprocess.run(listing, capture_output=True, timeout=60).stdout.split():

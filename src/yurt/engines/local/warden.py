@@ -116,6 +116,7 @@ def main(order_file: str) -> None:
     )
     for lock in order.locks:
         os.set_inheritable(lock, False)
+    sys.stdin.buffer.read()  # Until yurt has put this process in the cgroup where it is to stay.
     ending = asyncio.run(hold(order))
     if order.folder.exists():
         replace_file(order.folder / "ending", msgspec.json.encode(ending))

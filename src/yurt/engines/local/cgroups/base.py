@@ -1,5 +1,6 @@
 """What a cgroup offers, whichever its version."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -10,6 +11,8 @@ from msgspec import Struct
 from yurt.engines.local import sweep
 from yurt.engines.peak import Usage
 from yurt.spec.states import Outcome
+
+log = logging.getLogger(__name__)
 
 QUOTA_PERIOD = 100_000  # Microseconds.
 MOST_PIDS = 4 * 1024 * 1024  # The kernel refuses a higher pids.max.
@@ -55,7 +58,7 @@ class Cgroup(ABC):
         child = self._child(name, limits, without)
         try:
             for folder in child.folders:
-                os.mkdir(folder)
+                make(folder)
             child._apply(limits)
         except OSError:
             child.remove()
@@ -103,6 +106,7 @@ class Cgroup(ABC):
         try:
             for folder in self.folders:
                 os.rmdir(folder)
+                log.debug("removed the cgroup %s", folder)
         except OSError:
             return False
         return True
@@ -112,12 +116,19 @@ class Cgroup(ABC):
         return all([sweep.remove_tree(folder) for folder in self.folders])  # noqa: C419
 
 
+def make(folder: str) -> None:
+    log.debug("making the cgroup %s", folder)
+    os.mkdir(folder)
+
+
 def write(path: str, value: object) -> None:
+    log.debug("writing %s to %s", value, path)
     # Plain descriptors, since a text file object costs more than the system calls do.
     descriptor = os.open(path, os.O_WRONLY)
     try:
         os.write(descriptor, str(value).encode())
     except OSError as error:
+        log.debug("the kernel refused: %s", error.strerror)
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         os.close(descriptor)

@@ -12,6 +12,7 @@ from yurt.engines.local.cgroups.base import (
     Cgroup,
     CgroupLimits,
     NoCgroups,
+    make,
     read_counters,
     read_number,
     write,
@@ -43,7 +44,8 @@ class CgroupV1(Cgroup):
                 continue
             folder = f"{mounted[controller].own}/{name}"
             try:
-                os.makedirs(folder, exist_ok=True)  # Controllers may share a mount.
+                with suppress(FileExistsError):  # Controllers may share a mount.
+                    make(folder)
                 made[controller] = folder
             except OSError as error:
                 if controller == "memory":
@@ -67,7 +69,7 @@ class CgroupV1(Cgroup):
 
     def branch(self, name: str) -> Self:
         # Only memory nests: CPU weights compare among siblings.
-        os.mkdir(folder := f"{self._memory}/{name}")
+        make(folder := f"{self._memory}/{name}")
         shared = {key: folder for key, each in self._by_controller.items() if each == self._memory}
         return type(self)(self._by_controller | shared)
 

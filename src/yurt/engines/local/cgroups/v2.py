@@ -12,6 +12,7 @@ from yurt.engines.local.cgroups.base import (
     Cgroup,
     CgroupLimits,
     NoCgroups,
+    make,
     read,
     read_counters,
     read_number,
@@ -22,10 +23,10 @@ from yurt.engines.peak import Usage, refaulted_bytes
 from yurt.spec.states import Outcome
 
 CONTROLLERS = ("memory", "cpu", "pids")
-CALLERS = "yurt-callers"  # Where the processes of the cgroup that yurt starts in are moved.
-_DELEGATE = (
-    "start yurt with 'systemd-run --user --scope -p Delegate=yes yurt ...', or give its service "
-    "Delegate=yes; in a container, mount /sys/fs/cgroup writable"
+CALLERS = "yurt-callers"  # The leaf that yurt itself is in, beside the cgroups that it makes.
+_WRITABLE = (
+    "run as root, or from a cgroup that this user owns; in a container, mount /sys/fs/cgroup "
+    "writable"
 )
 
 
@@ -38,32 +39,12 @@ class CgroupV2(Cgroup):
 
     @classmethod
     def make_root(cls, unified: Hierarchy, name: str) -> Self:
-        """A new cgroup below the one that this process was started in."""
+        """A new cgroup below the one that this process was started in. Call `vacate` first."""
         base = cls(starting_folder(unified))
-        if "memory" not in base.controllers:
-            raise NoCgroups(f"the memory controller is not enabled for {base._folder}", _DELEGATE)
         try:
-            base._make_room_for_children()
             return base.branch(name)
         except OSError as error:
-            reason = f"cannot make a cgroup in {base._folder}: {error.strerror}"
-            raise NoCgroups(reason, _DELEGATE) from None
-
-    def _make_room_for_children(self) -> None:
-        for _ in range(20):  # A process may fork while the others are being moved.
-            try:
-                self._pass_controllers_down()
-                return
-            except OSError as error:
-                if error.errno != errno.EBUSY:
-                    raise
-            if _is_systemds_own(self._folder):
-                raise NoCgroups(f"systemd has not delegated {self._folder}", _DELEGATE)
-            os.makedirs(f"{self._folder}/{CALLERS}", exist_ok=True)
-            for pid in read(f"{self._folder}/cgroup.procs").split():
-                with suppress(ProcessLookupError):
-                    write(f"{self._folder}/{CALLERS}/cgroup.procs", pid)
-        self._pass_controllers_down()
+            raise _cannot_make(base._folder, error) from None
 
     def _pass_controllers_down(self) -> None:
         wanted = " ".join(f"+{name}" for name in CONTROLLERS if name in self.controllers)
@@ -79,7 +60,7 @@ class CgroupV2(Cgroup):
 
     def branch(self, name: str) -> Self:
         child = type(self)(f"{self._folder}/{name}")
-        os.mkdir(child._folder)
+        make(child._folder)
         child._pass_controllers_down()
         return child
 
@@ -152,8 +133,53 @@ def starting_folder(unified: Hierarchy) -> str:
     return unified.own.removesuffix(f"/{CALLERS}")
 
 
-def _is_systemds_own(folder: str) -> bool:
-    """A service's cgroup that systemd still starts processes in, and so must stay a leaf."""
-    if not folder.endswith(".service"):
-        return False
-    return not {"user.delegate", "trusted.delegate"} & set(os.listxattr(folder))
+def others_in_the_way(unified: Hierarchy) -> list[int]:
+    """The other processes that keep this one's cgroup from having limited children."""
+    folder = starting_folder(unified)
+    if not os.path.exists(f"{folder}/cgroup.type"):  # The true root may hold both.
+        return []
+    return [pid for pid in _processes(folder) if pid != os.getpid()]
+
+
+def vacate(unified: Hierarchy, *, with_others: bool, child: int | None = None) -> None:
+    """Move this process, and a child, to a leaf, so that its cgroup can have limited children.
+
+    Other processes are moved only `with_others`. Raises NoCgroups.
+    """
+    base = CgroupV2(folder := starting_folder(unified))
+    if "memory" not in base.controllers:
+        raise NoCgroups(
+            f"the memory controller is not enabled for {folder}",
+            "under systemd, set Delegate=cpu memory pids in user@.service; elsewhere, add +memory "
+            "to cgroup.subtree_control in the cgroups above",
+        )
+    try:
+        for _ in range(20):  # A process may fork while the others are being moved.
+            try:
+                base._pass_controllers_down()
+                return
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    raise
+            if not with_others and set(others_in_the_way(unified)) - {child}:
+                raise NoCgroups(
+                    f"{folder} holds processes that yurt did not start",
+                    f"start yurt alone in a cgroup, or first move them to {folder}/{CALLERS}",
+                )
+            with suppress(FileExistsError):
+                make(f"{folder}/{CALLERS}")
+            for pid in _processes(folder):
+                if with_others or pid in (os.getpid(), child):
+                    with suppress(ProcessLookupError):
+                        write(f"{folder}/{CALLERS}/cgroup.procs", pid)
+        base._pass_controllers_down()
+    except OSError as error:
+        raise _cannot_make(folder, error) from None
+
+
+def _processes(folder: str) -> list[int]:
+    return list(map(int, read(f"{folder}/cgroup.procs").split()))
+
+
+def _cannot_make(folder: str, error: OSError) -> NoCgroups:
+    return NoCgroups(f"cannot make a cgroup in {folder}: {error.strerror}", _WRITABLE)

@@ -1,0 +1,43 @@
+"""The limits that a process is under, from its own cgroup and from those above it."""
+
+from msgspec import Struct
+
+from yurt.engines.local.cgroups.base import read, read_number
+from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy
+from yurt.engines.local.cgroups.v1 import quota_above
+
+_UNLIMITED = 2**62  # v1 shows no limit as a number just below 2**63.
+
+
+class InheritedLimits(Struct, frozen=True, kw_only=True):
+    """The tightest of each kind, or None."""
+
+    cores: float | None = None
+    memory: int | None = None
+    memory_high: int | None = None
+    swap: int | None = None
+    pids: int | None = None
+
+
+def inherited_limits(mounted: dict[str, Hierarchy]) -> InheritedLimits:
+    def lineage(name: str) -> list[str]:
+        folders = mounted[name].lineage() if name in mounted else []
+        # The limit shared by the `auto` jobs of an outer yurt comes and goes.
+        return [folder for folder in folders if not folder.endswith("/auto")]
+
+    def tightest(*places: tuple[str, str]) -> int | None:
+        found = [read_number(f"{each}/{file}") for name, file in places for each in lineage(name)]
+        return min((n for n in found if n is not None and n < _UNLIMITED), default=None)
+
+    cores = [quota_above(mounted["cpu"].own)] if "cpu" in mounted else []
+    for folder in lineage(UNIFIED):
+        quota, _, period = read(f"{folder}/cpu.max").partition(" ")
+        if quota.isdigit():
+            cores.append(int(quota) / int(period))
+    return InheritedLimits(
+        cores=min((each for each in cores if each < _UNLIMITED), default=None),
+        memory=tightest(("memory", "memory.limit_in_bytes"), (UNIFIED, "memory.max")),
+        memory_high=tightest((UNIFIED, "memory.high")),
+        swap=tightest((UNIFIED, "memory.swap.max")),
+        pids=tightest(("pids", "pids.max"), (UNIFIED, "pids.max")),
+    )
