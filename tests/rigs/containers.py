@@ -26,6 +26,8 @@ def root_filesystems(folder):
     with tarfile.open(archives[NO_SHELL], "w", dereference=True) as tar:
         tar.add(shutil.which("busybox"), "busybox")
     with tarfile.open(archives[IMAGE], "w", dereference=True) as tar:
+        # Left to itself, Docker makes the folder with a mode that lets only root in.
+        tar.add("/usr/bin", "bin", recursive=False)
         tar.add(shutil.which("busybox"), "bin/busybox")
         for applet in set(applets) - {"busybox"}:
             link = tarfile.TarInfo(f"bin/{applet}")

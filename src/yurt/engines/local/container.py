@@ -194,7 +194,9 @@ class Container(Supervised):
             return
         reason = error or reason_in(read(str(self._box / "errors")))
         lacks_shell = self._is_wrapped and ("/bin/sh" in reason or not self.worker.log)
-        raise (NoShell if lacks_shell else StartFailed)(reason)
+        raise (NoShell if lacks_shell and "permission denied" not in reason else StartFailed)(
+            reason
+        )
 
     def _hear(self) -> None:
         for word in os.read(self._pipes[0], 4096).split():
