@@ -8,8 +8,9 @@ import subprocess
 import pytest
 
 from tests.rigs.needs import ROOT, until
-from tests.rigs.units import PLACES, SCOPE, cgroup_of, systemctl
+from tests.rigs.units import PLACES, SCOPE, cgroup_of
 from tests.rigs.workspace import await_file, is_alive, spike
+from yurt.engines.local.cgroups.base import read
 
 each_place = pytest.mark.parametrize("place", PLACES)
 WHERE = "cat /proc/self/cgroup"
@@ -54,17 +55,17 @@ def test_after_kill_9_the_jobs_die(work, place):
 @each_place
 def test_a_member_has_its_limit_and_outlives_the_unit_that_started_it(work, place):
     work.write("pools: {db: {memory: 64MB, run: 'echo $$ >member; exec sleep 3000'}}")
-    shell = work.start_in(PLACES[place], "yurt pool up db; echo $$ >shell; sleep 3000")
-    unit = cgroup_of(int(work.read("shell")))
+    shell = work.start_in(PLACES[place], "yurt pool up db; echo $$ >shell; exec sleep 3000")
+    unit = cgroup_of(shell_pid := int(work.read("shell")))
     member = int(work.read("member"))
     assert (cgroup_of(member) / "memory.max").read_text() == f"{64 * 2**20}\n"
     if place == "login":
         # Logging out must leave the session open, or the user's manager would stop.
-        for pid in (unit / "cgroup.procs").read_text().split():
-            if os.path.realpath(f"/proc/{pid}/exe").endswith("/sleep"):
-                os.kill(int(pid), signal.SIGKILL)
+        os.kill(shell_pid, signal.SIGKILL)
         shell.wait()
-        assert systemctl("show", "--value", "-p", "ActiveState", unit.name) == "active"
+        until(lambda: len(read(f"{unit}/cgroup.procs").split()) < 2, "the login to end")
+        (left,) = read(f"{unit}/cgroup.procs").split()
+        assert "relay" in read(f"/proc/{left}/cmdline")
     manager = ["in-session", "systemctl", "--user"] if place == "terminal" else ["systemctl"]
     subprocess.run([*manager, "stop", unit.name], check=True, cwd="/")
     shell.wait()

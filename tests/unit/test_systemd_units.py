@@ -102,6 +102,12 @@ def test_inside_a_job_that_has_no_cgroup_it_does_not_leave(settle, monkeypatch):
     assert settle(TERMINAL, Delegation.NO) == "samples"
 
 
+def test_on_v1_a_container_that_sees_the_hosts_unit_keeps_its_limits(tmp_path, monkeypatch):
+    mounted = {"memory": Hierarchy("/cg", "/cg/system.slice/containerd.service/pod")}
+    monkeypatch.setattr(placement, "hierarchies", lambda: mounted)
+    assert placement.settle(tmp_path) is None
+
+
 def test_the_tightest_limits_above_it(tmp_path):
     (own := tmp_path / "a.slice/b.scope").mkdir(parents=True)
     for folder, files in {

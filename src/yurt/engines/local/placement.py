@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_BOOTED = "/run/systemd/system"  # There if systemd runs, and this is no container of its machine.
+
 _lock = threading.Lock()  # The whole process moves, whichever thread calls `yurt.run`.
 _relay: "Relay | None" = None
 
@@ -123,7 +125,7 @@ def _scope_name(home: Path) -> str:
 
 
 def _fix(unit: Unit) -> str:
-    if not os.path.isdir("/run/systemd/system"):
+    if not os.path.isdir(_BOOTED):
         return "run yurt outside this container or chroot, or give it a cgroup namespace"
     if (uid := os.geteuid()) and not os.path.exists(f"/run/user/{uid}/systemd"):
         return f"start this user's systemd manager with 'sudo loginctl enable-linger {uid}'"
@@ -151,7 +153,11 @@ def _is_in_a_job(mounted: dict[str, Hierarchy]) -> bool:
 
 def _own_unit(mounted: dict[str, Hierarchy]) -> Unit | None:
     """None also inside a job, for which the outer yurt has dealt with systemd."""
-    return None if _is_in_a_job(mounted) else unit_of(_own_cgroup(mounted))
+    own = _own_cgroup(mounted)
+    if _is_in_a_job(mounted) or not (unit := unit_of(own)):
+        return None
+    # On v1 systemd sees no out-of-memory kill, so a cgroup that yurt cannot leave is safe to use.
+    return unit if _is_v2(mounted) or (own == unit.folder and os.path.isdir(_BOOTED)) else None
 
 
 def _why_it_must_stay(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
