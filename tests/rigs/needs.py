@@ -41,5 +41,5 @@ def until(condition, what="the condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(0.25 if IN_GUEST else 0.02)
     return value

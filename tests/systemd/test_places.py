@@ -9,7 +9,7 @@ import pytest
 
 from tests.rigs.needs import ROOT, until
 from tests.rigs.units import PLACES, SCOPE, cgroup_of
-from tests.rigs.workspace import await_file, is_alive, spike
+from tests.rigs.workspace import is_alive, spike
 from yurt.engines.local.cgroups.base import read
 
 each_place = pytest.mark.parametrize("place", PLACES)
@@ -42,13 +42,13 @@ def test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing(work,
 @each_place
 def test_after_kill_9_the_jobs_die(work, place):
     job = "sh -c 'setsid sleep 3000 & echo $! >daemon; wait'"
-    script = f"yurt exec -- {job} & echo $! >yurt; {await_file('over')}"
-    shell = work.start_in(PLACES[place], script)
+    os.mkfifo(work / "over")
+    shell = work.start_in(PLACES[place], f"yurt exec -- {job} & echo $! >yurt; cat over")
     daemon, yurt = int(work.read("daemon")), int(work.read("yurt"))
     assert cgroup_of(yurt).parent in cgroup_of(daemon).parents
     os.kill(yurt, signal.SIGKILL)
     until(lambda: not is_alive(daemon), "the daemon to die")
-    (work / "over").touch()
+    (work / "over").write_text("")
     assert shell.wait() == 0
 
 

@@ -14,6 +14,7 @@ SETTINGS = """
 [containers]
 netns = "host"
 userns = "keep-id"
+seccomp_profile = "unconfined"  # Slow to compile under emulation.
 [engine]
 runtime = "crun"
 events_logger = "none"
@@ -36,20 +37,27 @@ def no_cpu_controller():
 
 def test_rootless_podman(no_cpu_controller, work):
     (work / "containers.conf").write_text(SETTINGS)
-    limits = "cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/memory.max"
-    run = f'touch made; {limits}; echo "${{http_proxy:-no proxy}}"; {spike(30)} 2>/dev/null'
-    work.jobs(a={"image": IMAGE, "memory": "20MB", "cpu": 0.5, "cpu_max": 0.5, "run": run})
-    output = work.run_in(
+    os.mkfifo(work / "go")
+    run = f'echo "${{http_proxy:-no proxy}}" >made; cat go; {spike(30)}'
+    size = {"memory": "20MB", "memory_max": "20MB", "cpu": 0.5, "cpu_max": 0.5}
+    work.jobs(a={"image": IMAGE, **size, "run": run})
+    shell = work.start_in(
         PLACES["terminal"],
         f"""
         export CONTAINERS_CONF=$PWD/containers.conf STORAGE_DRIVER=vfs YURT_RUNTIME=podman
         podman import --quiet --change 'ENV PATH=/bin' {root_filesystems(work.path)[IMAGE]} {IMAGE}
-        http_proxy=http://127.0.0.1:9 yurt run --json >run.json
+        http_proxy=http://127.0.0.1:9 yurt run --json >run.json || true
         """,
     )
-    attempts = json.loads(work.read("run.json"))["jobs"][0]["attempts"]
-    assert [each["outcome"] for each in attempts] == ["oom", "ok"]
-    log = Path(attempts[1]["log"]).read_text()
-    assert log.splitlines() == ["max", str(40 * 2**20), "no proxy"]
+    assert work.read("made") == "no proxy\n"
+    (scope,) = Path("/sys/fs/cgroup/user.slice").glob(f"**/libpod-{'?' * 64}.scope")
+    controllers = (scope / "cgroup.controllers").read_text().split()
+    pids_limit = (scope / "container/pids.max").read_text()
+    (work / "go").write_text("")
+    assert (controllers, pids_limit) == (["memory", "pids"], "max\n")
+    output = shell.communicate()[0]
+    (attempt,) = json.loads(work.read("run.json"))["jobs"][0]["attempts"]
+    assert attempt["outcome"] == "oom", output
+    assert 19 * 2**20 <= attempt["peak_bytes"] <= 20 * 2**20
     assert os.stat(work / "made").st_uid == UID
     assert output.count("cpu_max is not enforced in images") == 1

@@ -51,7 +51,7 @@ def test_only_a_run_takes_a_scope_once_and_the_units_limits_go_with_it(work):
     ("start", "properties", "is_graceful"),
     [
         ("exec yurt run", [], True),
-        ("yurt run; true", [], True),
+        ("trap : TERM; yurt run; true", [], True),
         ("yurt run; true", ["KillMode=mixed"], False),
     ],
     ids=["main", "in a script", "killed"],
