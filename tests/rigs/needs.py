@@ -11,6 +11,7 @@ from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
 
 ROOT = Path(__file__).parents[2]
 IN_GUEST = "YURT_TEST_GUEST" in os.environ
+IN_SYSTEMD_GUEST = os.environ.get("YURT_TEST_GUEST") == "systemd"
 PATIENCE = 600 if IN_GUEST else 60  # An emulated machine is some thirty times slower.
 
 
@@ -40,5 +41,5 @@ def until(condition, what="the condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(0.25 if IN_GUEST else 0.02)
     return value

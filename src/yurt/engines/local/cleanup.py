@@ -1,11 +1,14 @@
 """The process that ends a run's workers if yurt dies."""
 
 import json
+import logging
 import os
 import sys
 from pathlib import Path
 
 from yurt.engines.local import sweep
+
+log = logging.getLogger(__name__)
 
 # Only a shell waits, so that a run that ends properly never pays for a second Python.
 _WAIT = 'trap "" HUP INT TERM; read -r _; exec "$@"'
@@ -40,6 +43,7 @@ class CleanupProcess:
             ],
         )
         os.close(theirs)
+        log.debug("started the cleanup process %d", self._pid)
 
     def register(self, **leftovers: object) -> None:
         """Add to what must be ended; `sweep` gives the keys their meaning."""
