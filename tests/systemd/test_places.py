@@ -43,7 +43,9 @@ def test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing(work,
 def test_after_kill_9_the_jobs_die(work, place):
     job = "sh -c 'setsid sleep 3000 & echo $! >daemon; wait'"
     os.mkfifo(work / "over")
-    shell = work.start_in(PLACES[place], f"yurt exec -- {job} & echo $! >yurt; cat over")
+    shell = work.start_in(
+        PLACES[place], f"yurt exec --memory 100MB -- {job} & echo $! >yurt; cat over"
+    )
     daemon, yurt = int(work.read("daemon")), int(work.read("yurt"))
     assert cgroup_of(yurt).parent in cgroup_of(daemon).parents
     os.kill(yurt, signal.SIGKILL)

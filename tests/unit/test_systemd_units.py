@@ -122,7 +122,7 @@ def test_the_tightest_limits_above_it(tmp_path):
 
 def test_a_limit_that_the_new_scope_cannot_have_still_bounds_the_capacity(monkeypatch):
     monkeypatch.setattr(machine, "left_behind", [InheritedLimits(cores=1.0, memory=2**26)])
-    _, usable = machine.usable({})
+    usable = machine.usable({})
     assert (usable.cpu, usable.memory) == (1.0, 2**26)
 
 

@@ -1,166 +1,241 @@
-"""Connects packing and eviction to the machine's ledger."""
+"""Says when a worker may start. Jobs, pool members and Jenkins agents all come through here."""
 
-import shutil
-import time
-from collections.abc import Callable, Collection
+import asyncio
+from collections.abc import Callable, Mapping
 
-import msgspec
+from msgspec.structs import replace
 
-from yurt.engines.base import Engine
-from yurt.engines.choose import clear_after
+from yurt.capacity import ledger
+from yurt.capacity.balancing import Balancer
+from yurt.capacity.ledger import Ledger
+from yurt.capacity.pipelines import Pipeline
+from yurt.engines.base import Engine, Running
 from yurt.policy import eviction
-from yurt.policy.packing import CLAIM_EXPIRY, Account, Claim, Packer, Room
-from yurt.scheduler.state import JobState
-from yurt.spec.states import Outcome
-from yurt.spec.units import MIB
+from yurt.policy.accounts import Account, Claim, Holder, grants_of, held
+from yurt.policy.packing import Packer, free_for
+from yurt.policy.waiting import describe, why_waiting
+from yurt.spec.model import WorkerSpec
+from yurt.spec.resources import Resources
+from yurt.spec.units import format_size
 from yurt.store import owners
 from yurt.store.store import Store
 
 MOST_SUBMITTED = 200  # To an engine that does its own queueing.
-_ACCOUNT = msgspec.msgpack.Decoder(Account)
-_ONE_SLOT = Claim(Room(1, 0))
+HEARTBEAT_SECONDS = 0.9
+_ONE_SLOT = Claim(Resources(1, 0))
+
+
+def claim_for(
+    engine: Engine, spec: WorkerSpec, project: str, size: Resources, *, lasting: bool = False
+) -> Claim:
+    is_elastic = spec.memory is None
+    is_grouped = is_elastic and engine.limits_together(spec)
+    return Claim(size, spec.exclusion_key(project), is_elastic, lasting, is_grouped)
+
+
+def admission_for(
+    store: Store, engine: Engine, owner: str, holder: Holder, claim_of: Callable[[str], Claim]
+) -> "Admission":
+    if engine.capacity is None:
+        return Admission()
+    return MachineAdmission(store, engine, engine.capacity, owner, holder, claim_of)
 
 
 class Admission:
     """Hands out slots in order of priority, for an engine with a scheduler of its own."""
 
     def __init__(self) -> None:
-        self.packer = Packer(Room(MOST_SUBMITTED, 1), lambda _: _ONE_SLOT)
+        self.packer = Packer(Resources(MOST_SUBMITTED, 1), lambda _: _ONE_SLOT)
 
     def admit(self) -> dict[str, Claim]:
-        """Call inside a transaction."""
-        return self.packer.admit((), time.monotonic())
+        """Call inside a transaction, and `announce` after it."""
+        return self.packer.admit((), asyncio.get_running_loop().time())
 
-    def is_stale(self) -> bool:
-        """Whether `admit` is due although none of this run's jobs has ended."""
+    def announce(self) -> None:
+        """Wake the processes for which the last `admit` has made room."""
+
+    def poll(self, running: Mapping[str, Running]) -> bool:
+        """Look at the other processes and at these jobs. True if `admit` is due."""
+        return False
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether `auto` jobs are growing side by side, so that `poll` should come again soon."""
         return False
 
     def why_waiting(self, name: str) -> str:
         return f"waits its turn; {MOST_SUBMITTED} jobs are submitted at a time"
 
-    def balance(self, active: Collection[JobState]) -> bool:
-        """Look after `auto` jobs. True if that should be done again very soon."""
-        return False
+    def step_aside(self) -> None:
+        """The process is about to be suspended."""
+
+    def add_leftover(self, account: Account) -> None:
+        """Count files that a job left in a tmpfs. Call inside a transaction."""
+
+    def leftovers(self) -> tuple[int, str]:
+        """The memory that is in such files, and what they are."""
+        return 0, ""
+
+    def elastic_room(self) -> int | None:
+        """The memory that is left for all `auto` workers together."""
+        return None
 
 
 class MachineAdmission(Admission):
     """Shares one capacity with every other yurt process that uses the same store."""
 
     def __init__(
-        self, store: Store, engine: Engine, owner: str, claim_of: Callable[[str], Claim]
+        self,
+        store: Store,
+        engine: Engine,
+        capacity: Resources,
+        owner: str,
+        holder: Holder,
+        claim_of: Callable[[str], Claim],
     ) -> None:
-        assert engine.capacity
-        self.packer = Packer(Room.of(engine.capacity.cpu, engine.capacity.memory), claim_of)
-        self._store = store
-        self._engine = engine
-        self._owner = owner
-        self._blobs: dict[str, bytes] = {}
-        self._others: list[Account] = []
-        self._published: list[object] = []
-        self._is_published = True
-        self._changed = False
-        self._admitted_at = 0.0
-        self._scores: dict[JobState, int] = {}
-        self._evicting: JobState | None = None
+        self.packer = Packer(capacity, claim_of)
+        self._account = self.packer.account
+        self._account.holder, self._account.capacity = holder, capacity
+        self._store, self._engine, self._home = store, engine, f"{store.owners}/{owner}"
+        self._clock = asyncio.get_running_loop().time
+        self._ledger = Ledger(store, engine.share, owner)
+        self._balancer = Balancer(self._account, capacity.memory)
+        self._written: list[object] = []
+        self._is_behind = self._must_write = self._has_news = self._is_moving = False
+        self._cleared: list[str] = []
+        self._heartbeat_at = -HEARTBEAT_SECONDS
+        self._pipeline: Pipeline | None = None
+        self._piped_holders: set[str] = set()
+
+    @property
+    def _others(self) -> list[Account]:
+        return list(self._ledger.others.values())
+
+    # Inside a transaction
 
     def admit(self) -> dict[str, Claim]:
-        self._read_others()
-        self._changed, self._admitted_at = False, time.monotonic()
-        started = self.packer.admit(self._others, self._admitted_at)
-        # Alone on the machine, one job in place of another of its size is news that can wait.
-        self._is_published = False
-        if self._others or self._rooms() != self._published:
-            self._publish()
-        if any(hold.claim.elastic for hold in self.packer.account.holds.values()):
-            self._limit_elastic()
+        if self._cleared:
+            ledger.forget(self._store, self._cleared)
+            self._cleared, self._has_news = [], True
+        self._ledger.read()
+        others, now = self._others, self._clock()
+        self._beat(now)
+        started = self.packer.admit(others, now)
+        if self.packer and not started and self._is_awaited():
+            started = self.packer.admit(others, now, is_awaited=True)
+        self._account.limit_group = self._engine.limit_group
+        # With no other yurt running, defer the ledger write if only job names changed.
+        sizes = self._sizes()
+        self._is_behind = True
+        if self._must_write or others or sizes != self._written:
+            self._has_news |= sizes != self._written
+            self._write(sizes)
+        self._limit_groups(others, may_defer=bool(self._account.grants))
         return started
 
-    def is_stale(self) -> bool:
-        if not self._is_published:
-            self._publish()
-        self._read_others()
-        if not all(owners.is_alive(self._store.owners / owner) for owner in self._blobs):
-            reap_dead_owners(self._store, self._blobs)
-            self._read_others()
-        is_due = time.monotonic() - self._admitted_at > CLAIM_EXPIRY / 4
-        return bool(self.packer) and (self._changed or is_due)
+    def add_leftover(self, account: Account) -> None:
+        self._ledger.write_leftover(account)
+
+    def _is_awaited(self) -> bool:
+        """Whether a worker that is running shares a pipeline with this process."""
+        if not any(self._account.pipes):
+            return False
+        piped = {key: each for key, each in self._ledger.others.items() if each.grants}
+        piped = {key: each for key, each in piped.items() if any(each.pipes)}
+        if piped.keys() - self._piped_holders:
+            self._pipeline, self._piped_holders = Pipeline(self._account.pipes), set(piped)
+        return self._pipeline is not None and any(map(self._pipeline.includes, piped.values()))
+
+    def _sizes(self) -> list[object]:
+        account = self._account
+        grants = ((each.claim, each.used, each.idle) for each in account.grants.values())
+        return [account.pending and account.pending.resources, bool(self.packer), *grants]
+
+    def _write(self, sizes: list[object]) -> None:
+        self._written, self._is_behind, self._must_write = sizes, False, False
+        self._account.waiting = len(self.packer)
+        first = self.packer.first()
+        self._account.first_waiting = (first, self.packer.claim_of(first)) if first else None
+        self._ledger.write(self._account)
+
+    # Between transactions
+
+    def announce(self) -> None:
+        if self._has_news and self._ledger.others:
+            self._ledger.wake_next(self._account)
+        self._has_news = False
+
+    def poll(self, running: Mapping[str, Running]) -> bool:
+        now = self._clock()
+        self._beat(now)
+        holders = {key for key, each in self._ledger.others.items() if each.grants}
+        has_changed = self._ledger.read(holders_only=True)
+        self._cleared = ledger.cleared(self._store, self._ledger.finished(), patience=0.2)
+        others = self._others
+        self._is_moving = False
+        if running:
+            self._balance(running, others, now)
+        self._must_write |= self._is_behind
+        if self._must_write or self._cleared:
+            return True
+        if not self.packer:
+            return False
+        if pending := len(self.packer) == 1 and self._account.pending:
+            is_new = any(
+                each.grants and key not in holders for key, each in self._ledger.others.items()
+            )
+            free = free_for(self.packer.capacity, self._account, others)
+            return free.holds(pending.resources) or (is_new and any(self._account.pipes))
+        return has_changed or any(each.pending for each in others)
+
+    def _balance(self, running: Mapping[str, Running], others: list[Account], now: float) -> None:
+        if any(each.waiting for each in others):
+            self._must_write |= self._balancer.find_idle(running, now)
+        elastic = [each for each in grants_of([self._account, *others]) if each.claim.elastic]
+        if not elastic:
+            return
+        if self._balancer.measure(running, now):
+            self._must_write, self._is_moving = True, len(elastic) > 1 or bool(others)
+        self._limit_groups(others, may_defer=False)
+        self._balancer.choose_victim(running, others)
+
+    @property
+    def is_moving(self) -> bool:
+        return self._is_moving
 
     def why_waiting(self, name: str) -> str:
-        return self.packer.why_waiting(name, self._others)
+        claim = self.packer.claim_of(name)
+        return why_waiting(claim, self.packer.capacity, self._account, self._others)
 
-    def balance(self, active: Collection[JobState]) -> bool:
-        account = self.packer.account
-        elastic = {
-            state.name: state
-            for state in active
-            if state.running
-            and state.name in account.holds
-            and account.holds[state.name].claim.elastic
-        }
-        if not elastic:
-            return False
-        moving = self._measure(elastic)
-        if moving:
-            self._publish()
-            self._changed = True
-        self._limit_elastic()
-        self._rank(
-            [elastic[name] for name in eviction.victims_in_order(account) if name in elastic]
-        )
-        if not (self._evicting and self._evicting.running):
-            name = eviction.victim(self.packer.capacity.memory, account, self._others)
-            self._evicting = elastic.get(name or "")
-            if self._evicting:
-                self._evicting.stop(Outcome.EVICTED, at_once=True)
-        return moving and (len(elastic) > 1 or bool(self._others))
+    def step_aside(self) -> None:
+        owners.heartbeat(self._home, 0.0)
+        self._heartbeat_at = -HEARTBEAT_SECONDS
+        self._ledger.wake_next(replace(self._account, grants={}, pending=None))
 
-    def _measure(self, elastic: dict[str, JobState]) -> bool:
-        moving = False
-        for name, state in elastic.items():
-            hold = self.packer.account.holds[name]
-            used = (state.running and state.running.usage()) or 0
-            if abs(used - hold.used) > max(4 * MIB, hold.used // 50):
-                hold.used, moving = used, True
-        return moving
-
-    def _rank(self, offenders: list[JobState]) -> None:
-        """Tell the kernel whom to take, for when memory runs out between two samples."""
-        scores = {state: 100 if position else 1000 for position, state in enumerate(offenders)}
-        for state in self._scores.keys() | scores.keys():
-            if state.running and scores.get(state) != self._scores.get(state):
-                state.running.set_oom_score(scores.get(state, 0))
-        self._scores = scores
-
-    def _limit_elastic(self) -> None:
-        capacity = self.packer.capacity.memory
-        self._engine.limit_elastic(
-            eviction.elastic_room(capacity, self.packer.account, self._others)
+    def leftovers(self) -> tuple[int, str]:
+        if not (accounts := [each for each in self._others if each.files and each.grants]):
+            return 0, ""
+        size = held(grants_of(accounts)).memory
+        largest = max(accounts, key=lambda each: held(each.grants.values()).memory)
+        first = describe(next(iter(largest.grants)), largest)
+        return (
+            size,
+            f"{format_size(size)} is taken by {first}{', and others' if accounts[1:] else ''}",
         )
 
-    def _rooms(self) -> list[object]:
-        account = self.packer.account
-        holds = ((hold.claim, hold.used) for hold in account.holds.values())
-        return [account.want and account.want.room, *holds]
+    def elastic_room(self) -> int:
+        grants = grants_of([self._account, *self._others])
+        return (
+            self.packer.capacity - held(each for each in grants if not each.claim.elastic)
+        ).memory
 
-    def _publish(self) -> None:
-        self._published, self._is_published = self._rooms(), True
-        self._store.ledger.put(
-            self._owner, self._engine.share, msgspec.msgpack.encode(self.packer.account)
-        )
+    def _beat(self, now: float) -> None:
+        if now - self._heartbeat_at >= HEARTBEAT_SECONDS:
+            self._heartbeat_at = now
+            owners.heartbeat(self._home)
 
-    def _read_others(self) -> None:
-        blobs = self._store.ledger.others(self._owner, self._engine.share)
-        if blobs != self._blobs:
-            self._blobs, self._changed = blobs, True
-            self._others = [_ACCOUNT.decode(blob) for blob in blobs.values()]
-
-
-def reap_dead_owners(store: Store, suspects: Collection[str] = ()) -> None:
-    """End what dead yurt processes left running, and only then free what they held."""
-    homes = {*owners.dead_owners(store.owners), *(store.owners / each for each in suspects)}
-    for home in homes:
-        if not owners.is_alive(home):
-            is_clear = clear_after(home)
-            store.ledger.delete(home.name)
-            if is_clear:
-                shutil.rmtree(home, ignore_errors=True)
+    def _limit_groups(self, others: list[Account], *, may_defer: bool) -> None:
+        accounts = [self._account, *others]
+        if any(grant.claim.grouped for grant in grants_of(accounts)):
+            limits = eviction.group_limits(self.packer.capacity.memory, accounts)
+            self._engine.limit_groups(limits, self.leftovers()[0], may_defer=may_defer)

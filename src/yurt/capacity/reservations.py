@@ -1,38 +1,72 @@
-"""A member's place in the machine's ledger."""
+"""Admission for detached workers: pool members and Jenkins agents."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from yurt.capacity.admission import MachineAdmission, reap_dead_owners
+from yurt.capacity.admission import Admission, admission_for, claim_for
+from yurt.capacity.ledger import reap_dead_owners
 from yurt.engines.base import Engine, Worker
 from yurt.engines.members import Reservation
-from yurt.policy.packing import Claim, Room
+from yurt.policy.accounts import Claim, Holder
+from yurt.spec.resources import Resources
 from yurt.store.owners import Owner
 from yurt.store.store import Store
 
 
 class NoRoom(Exception):
-    """The message says what the member waits for."""
+    """The message says what the worker waits for."""
 
 
-@contextmanager
-def reservation_for(
-    store: Store, engine: Engine, worker: Worker, *, lasting: bool = True
-) -> Iterator[Reservation | None]:
-    """The reservation is kept for as long as whatever inherits its lock lives."""
-    if engine.capacity is None:
-        yield None
-        return
-    # This also ends whatever is left of a generation whose supervisor was killed.
-    reap_dead_owners(store)
-    owner = Owner(store.owners)
-    try:
-        claim = Claim(Room.of(worker.cpu, worker.memory), worker.exclusion_key, lasting=lasting)
-        admission = MachineAdmission(store, engine, owner.id, lambda _: claim)
+class Reservations:
+    """Each worker gets an account of its own, which lasts as long as the worker does.
+
+    After a refusal the account is kept for the next try, so that its queue keeps its place in line.
+    A queue that stops trying loses that place within seconds, as a suspended process does.
+    """
+
+    def __init__(self, store: Store, engine: Engine) -> None:
+        self._store, self._engine = store, engine
+        self._refused: dict[str, tuple[Owner, Admission]] = {}
+        self._claims: dict[str, Claim] = {}
+
+    @contextmanager
+    def reserve(self, worker: Worker, queue: str, *, lasting: bool) -> Iterator[Reservation | None]:
+        """It is kept for as long as whatever inherits its lock lives. Raises NoRoom."""
+        if self._engine.capacity is None:
+            yield None
+            return
+        # This also ends whatever is left of a generation whose supervisor was killed.
+        reap_dead_owners(self._store)
+        if queue not in self._refused:
+            self._refused[queue] = self._open(worker, lasting=lasting)
+        owner, admission = self._refused[queue]
+        size = Resources.of(worker.cpu, worker.memory)
+        claim = claim_for(self._engine, worker.spec, worker.project, size, lasting=lasting)
+        self._claims = {worker.name: claim}
+        admission.packer.clear()
         admission.packer.push(worker.name, 0)
-        with store.transaction():
-            if not admission.admit():
-                raise NoRoom(admission.why_waiting(worker.name))
-        yield Reservation(owner.folder, owner.lock)
-    finally:
-        owner.leave()
+        with self._store.transaction():
+            is_admitted = admission.admit()
+        admission.announce()
+        if not is_admitted:
+            raise NoRoom(admission.why_waiting(worker.name))
+        del self._refused[queue]
+        try:
+            yield Reservation(owner.folder, owner.lock, admission.elastic_room())
+        finally:
+            owner.leave()
+
+    def withdraw(self, queue: str) -> None:
+        """Nothing in that queue waits any more."""
+        if refused := self._refused.pop(queue, None):
+            refused[0].leave()
+            reap_dead_owners(self._store)
+
+    def _open(self, worker: Worker, *, lasting: bool) -> tuple[Owner, Admission]:
+        owner = Owner(self._store.owners)
+        kind = "member" if lasting else "agent"
+        holder = Holder(kind=kind, workspace=os.fsdecode(worker.workspace) if lasting else None)
+        return owner, admission_for(
+            self._store, self._engine, owner.id, holder, lambda name: self._claims[name]
+        )

@@ -20,6 +20,7 @@ COMMANDS = (
     "check",
     "schema",
     "doctor",
+    "top",
     "runs",
     "show",
     "logs",

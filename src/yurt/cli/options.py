@@ -78,6 +78,21 @@ def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
     return complete
 
 
+def capacity_flags(command: F) -> F:
+    command = click.option(
+        "--capacity-memory",
+        type=MEMORY,
+        envvar="YURT_CAPACITY_MEMORY",
+        help="Memory that the local engine hands out.",
+    )(command)
+    return click.option(
+        "--capacity-cpu",
+        type=CORES,
+        envvar="YURT_CAPACITY_CPU",
+        help="Cores that the local engine hands out.",
+    )(command)
+
+
 def engine_flags(command: F) -> F:
     """Adds the flags that `engine_options` takes."""
     for flag in reversed(
@@ -85,18 +100,7 @@ def engine_flags(command: F) -> F:
             click.option(
                 "--engine", type=click.Choice(ENGINES), help="Default: $YURT_ENGINE, or local."
             ),
-            click.option(
-                "--capacity-cpu",
-                type=CORES,
-                envvar="YURT_CAPACITY_CPU",
-                help="Cores that the local engine hands out.",
-            ),
-            click.option(
-                "--capacity-memory",
-                type=MEMORY,
-                envvar="YURT_CAPACITY_MEMORY",
-                help="Memory that the local engine hands out.",
-            ),
+            capacity_flags,
             click.option(
                 "--require-cgroups", is_flag=True, help="Refuse to fall back on sampling."
             ),

@@ -1,13 +1,15 @@
 """The interface that every engine offers."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from yurt.spec.model import WorkerSpec
+from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 Say = Callable[[str], None]
 
+SHARE_VARIABLE = "YURT_SHARE"  # "WORKER CORES BYTES", for a yurt inside a job.
 LINGER_SECONDS = 2  # For processes that a job leaves behind, to finish by themselves.
 
 
@@ -55,6 +58,11 @@ class Worker(Struct, frozen=True, kw_only=True):
         return self.spec.memory is None
 
     @property
+    def share(self) -> str:
+        """The value of $YURT_SHARE."""
+        return f"{self.id} {math.ceil(self.cpu)} {self.limit}"
+
+    @property
     def exclusion_key(self) -> str | None:
         return self.spec.exclusion_key(self.project)
 
@@ -69,6 +77,7 @@ class Ending(Struct, kw_only=True):
     peak_bytes: int | None = None
     mapped_bytes: int | None = None
     refault_bytes: int | None = None
+    tmpfs_bytes: int | None = None
     heap_runtime: str | None = None
     left_behind: list[str] | None = None
     cpu_seconds: float | None = None
@@ -76,11 +85,6 @@ class Ending(Struct, kw_only=True):
     node: str | None = None
     image_digest: str | None = None
     detail: str | None = None
-
-
-class Resources(Struct, frozen=True):
-    cpu: float
-    memory: int
 
 
 class Finding(Struct, frozen=True):
@@ -138,6 +142,10 @@ class Running(ABC):
         """The memory that it needs right now."""
         return None
 
+    def cpu_seconds(self) -> float | None:
+        """What it has used so far."""
+        return None
+
     def set_oom_score(self, score: int) -> None:
         """Set how readily it is killed when memory runs out, from 0 to 1000."""
         return
@@ -150,6 +158,10 @@ class Engine(ABC):
     share: str = ""
     #: Whether a worker can be let past its reservation.
     elastic: bool = True
+    #: Names the cgroup whose one limit this process's `auto` workers share with other processes'.
+    limit_group: str | None = None
+    #: That group's limit, as it was last decided.
+    elastic_limit: int | None = None
 
     def __init__(self, options: EngineOptions, say: Say) -> None:
         self.options = options
@@ -216,8 +228,15 @@ class Engine(ABC):
     def members(self, folder: Path) -> "Members":
         """Detached workers. `folder` lasts, and is for what this machine keeps of them."""
 
-    def limit_elastic(self, memory: int) -> None:
-        """Hold this process's `auto` workers to `memory` in all."""
+    def limits_together(self, spec: WorkerSpec) -> bool:
+        """Whether such a worker, if it is `auto`, goes in the `limit_group`."""
+        return False
+
+    def limit_groups(self, limits: Mapping[str, int], leftovers: int, *, may_defer: bool) -> None:
+        """Set the limit of each group that can be reached. `may_defer` is about raising one.
+
+        `leftovers` have been taken off already: bytes in a tmpfs that a group may still be charged.
+        """
         return
 
     @abstractmethod

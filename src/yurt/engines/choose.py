@@ -8,11 +8,11 @@ from yurt.errors import InputError, suggest
 ENGINES = ("local", "nomad")
 
 
-def clear_after(home: Path) -> bool:
+def clear_after(home: Path, patience: float) -> bool:
     """End what the dead yurt with this home left on this machine. False if some is still there."""
     from yurt.engines.local.sweep import sweep
 
-    return sweep(str(home), patience=2)
+    return sweep(str(home), patience)
 
 
 def make_engine(options: EngineOptions, say: Say) -> Engine:

@@ -4,7 +4,7 @@ import hashlib
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,6 +15,7 @@ from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_size
 
+_USAGE = "usage"
 # Beside the command, so that it runs where the member does, in its image and under its limits.
 _CHECK_LOOP = """
 ( while :; do
@@ -44,6 +45,7 @@ class Reservation(Struct, frozen=True):
 
     home: Path
     lock: int
+    elastic_limit: int | None = None  # For the limit group, if the worker is `auto`.
 
 
 class Load(Struct, frozen=True):
@@ -123,6 +125,19 @@ class Members(ABC):
     @abstractmethod
     async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
         """Delete the pool's data, on the nodes of `homes`. Gives a line for what has to stay."""
+
+
+def write_usage(home: Path, used: int, limit_group: str | None) -> None:
+    """How a member's supervisor, which does not open the store, tells the ledger of its growth."""
+    (draft := home / f"{_USAGE}.new").write_text(f"{used} {limit_group or ''}")
+    draft.replace(home / _USAGE)
+
+
+def read_usage(home: str) -> tuple[int, str | None]:
+    with suppress(OSError, ValueError), open(f"{home}/{_USAGE}") as file:
+        used, _, group = file.read().partition(" ")
+        return int(used), group or None
+    return 0, None
 
 
 def digest(peers: str) -> str:

@@ -11,6 +11,7 @@ class Usage(Struct):
     needed: int = 0  # Anonymous and shared memory, which only swap could take away.
     reclaimable: int = 0  # Page cache and the kernel's own caches.
     mapped: int = 0  # The part of the page cache that counts towards a process's RSS.
+    shared: int = 0  # The part of `needed` that is in a tmpfs or in shared memory.
     refaulted: int = 0  # So far: page cache that was dropped, and then read in again.
 
     def raise_to(self, other: "Usage") -> None:

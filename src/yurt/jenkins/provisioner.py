@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from yurt.capacity.reservations import NoRoom, reservation_for
+from yurt.capacity.reservations import NoRoom
 from yurt.engines.base import Say, Worker
 from yurt.engines.members import Member
 from yurt.errors import YurtError
@@ -53,9 +53,11 @@ class Provisioner:
             pool_controller.members,
         )
         self._controller, self._say = controller, say
-        identity = f"{pool_controller.project.name} {pool_controller.engine.options.engine} {self._members.scope}"
+        project, engine = pool_controller.project, pool_controller.engine
+        identity = f"{project.name} {engine.options.engine} {self._members.scope}"
         self._token = f"yurt-ci-{hashlib.blake2b(identity.encode(), digest_size=4).hexdigest()}"
         self._notices = Notices(controller, f"{self._token}-placeholder", say)
+        self._reservations = pool_controller.reservations
         self._labels = Labels(say)
         self._sizes = BuildSizes(store, pool_controller.project.name)
         self._jobs: dict[str, Job] = {}  # By node.
@@ -99,6 +101,8 @@ class Provisioner:
         self._forget_all_but({item.id for item in items}, requests.keys() | observations.keys())
         resting = [item for item, (_, until) in self._failures.items() if time.monotonic() < until]
         steps = policy.plan(self._settings, items, agents, observations, resting)
+        if not steps.launch:
+            self._reservations.withdraw(self._token)
         if steps.create:
             await self._members.hosts(WorkerSpec())  # Brings the engine up to date on its nodes.
         by_id = {item.id: item for item in items}
@@ -240,10 +244,8 @@ class Provisioner:
             member, secrets={"JENKINS_SECRET": await self._controller.secret_of(agent.name)}
         )
         try:
-            with reservation_for(
-                self._store, self._pool_controller.engine, member.worker, lasting=False
-            ) as reservation:
-                await self._members.launch(member, reservation)
+            with self._reservations.reserve(member.worker, self._token, lasting=False) as granted:
+                await self._members.launch(member, granted)
         except NoRoom as reason:
             held[agent.request.item] = str(reason)
 

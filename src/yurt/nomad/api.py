@@ -16,7 +16,6 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from yurt.engines.base import Say
 from yurt.errors import YurtError
 from yurt.nomad.tls import tls_context
 from yurt.spec.proxies import Route, route_to
@@ -57,7 +56,9 @@ def job_path(name: str) -> str:
 
 
 class Api:
-    def __init__(self, say: Say = lambda _: None, env: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self, say: Callable[[str], None] = lambda _: None, env: Mapping[str, str] = os.environ
+    ) -> None:
         self.address = env.get("NOMAD_ADDR") or "http://127.0.0.1:4646"
         self.namespace = env.get("NOMAD_NAMESPACE") or "default"
         # Raised once Nomad has answered, so that a wrong address fails at once.

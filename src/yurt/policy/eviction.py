@@ -1,36 +1,69 @@
-"""Who gives way when `auto` jobs, having outgrown their reservations, fill the machine."""
+"""How much memory `auto` workers may use together, and who gives way when they fill it.
+
+Every process decides from the whole ledger, so all of them come to the same victim.
+"""
 
 from collections.abc import Sequence
 
-from yurt.policy.packing import Account, Grant, held
+from yurt.policy.accounts import Account, Grant, grants_of
+
+# Apart by more than jobs usually differ in size, which the kernel adds in thousandths of the limit.
+_OOM_SCORES = (1000, 700, 400, 100)
 
 
-def elastic_room(capacity: int, mine: Account, others: Sequence[Account]) -> int:
-    """The memory that this process's `auto` jobs may use together."""
-    fixed = held(hold for hold in mine.holds.values() if not hold.claim.elastic).memory
-    theirs = held(hold for account in others for hold in account.holds.values()).memory
-    reserved = sum(hold.claim.room.memory for hold in mine.holds.values() if hold.claim.elastic)
-    return max(capacity - fixed - theirs, reserved)
+def group_limits(capacity: int, accounts: Sequence[Account]) -> dict[str, int]:
+    """A limit for each group. With all that is outside them, they add up to the capacity."""
+    needs: dict[str, int] = {}
+    outside, capacities = 0, []
+    for account in accounts:
+        for grant in account.grants.values():
+            if (group := account.limit_group) and grant.claim.grouped:
+                needs[group] = needs.get(group, 0) + grant.resources.memory
+                capacities.append(account.capacity.memory if account.capacity else capacity)
+            else:
+                outside += _in_use(grant)
+    if not needs:
+        return {}
+    # A process that was given a small capacity must not squeeze the workers of the others.
+    spare = (max(capacities) - outside - sum(needs.values())) // len(needs)
+    if len(needs) > 1 or spare >= 0:
+        return {group: need + max(0, spare) for group, need in needs.items()}
+    grouped = (grant for grant in grants_of(accounts) if grant.claim.grouped)
+    reserved = sum(grant.claim.resources.memory for grant in grouped)
+    return {group: max(need + spare, reserved) for group, need in needs.items()}
 
 
-def victims_in_order(account: Account) -> list[str]:
-    """This process's jobs that are over their reservation, the youngest first."""
-    return [name for name, hold in reversed(account.holds.items()) if _is_over(hold)]
+def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:
+    """For this process's jobs: whom the kernel takes, if memory runs out between two samples."""
+    order = _victims_in_order((mine, *others))
+    return {
+        name: _OOM_SCORES[min(position, len(_OOM_SCORES) - 1)]
+        for position, (account, name) in enumerate(order)
+        if account is mine
+    }
 
 
 def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | None:
-    """The job of this process that must go now, if the machine's youngest offender is one.
-
-    An `auto` job within its reservation counts with what it uses: until it needs the rest, there
-    is room.
-    """
-    holds = [hold for account in (mine, *others) for hold in account.holds.values()]
-    if sum(hold.used if hold.claim.elastic else hold.room.memory for hold in holds) <= capacity:
+    """The job that must go now, if it is this process's."""
+    if sum(map(_in_use, grants_of((mine, *others)))) <= capacity:
         return None
-    theirs = [hold.since for account in others for hold in account.holds.values() if _is_over(hold)]
-    name = next(iter(victims_in_order(mine)), None)
-    return name if name and mine.holds[name].since >= max(theirs, default=0.0) else None
+    order = _victims_in_order([mine, *(each for each in others if not each.suspended)])
+    return order[0][1] if order and order[0][0] is mine else None
 
 
-def _is_over(hold: Grant) -> bool:
-    return hold.claim.elastic and hold.used > hold.claim.room.memory
+def _victims_in_order(accounts: Sequence[Account]) -> list[tuple[Account, str]]:
+    """The jobs that are over their reservation, or about to be; the youngest first."""
+    found = [
+        (grant.since, position, account, name)
+        for account in accounts
+        for position, (name, grant) in enumerate(account.grants.items())
+        if grant.claim.elastic
+        and not grant.claim.lasting
+        and max(grant.used, grant.expected) > grant.claim.resources.memory
+    ]
+    return [each[2:] for each in sorted(found, key=lambda each: each[:2], reverse=True)]
+
+
+def _in_use(grant: Grant) -> int:
+    """Until an `auto` worker needs the rest of its reservation, others may grow into it."""
+    return grant.used if grant.claim.elastic else grant.claim.resources.memory

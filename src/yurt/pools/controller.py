@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.capacity.reservations import NoRoom, reservation_for
+from yurt.capacity.reservations import NoRoom, Reservations
 from yurt.engines.base import Engine, Say, Worker
 from yurt.engines.members import Member, digest, with_check
 from yurt.errors import InputError, YurtError
@@ -56,7 +56,7 @@ class PoolController:
         self.engine = engine
         self.members = engine.members(store.folder / "pools")
         self.hooks: PoolHooks | None = None
-        self._store = store
+        self.reservations = Reservations(store, engine)
         self._say = say
         self._consul = Consul(say)
         self._largest: dict[str, int] = {}
@@ -184,8 +184,10 @@ class PoolController:
                 secrets = await hooks.admit(roster, member.worker.name)
                 member = msgspec.structs.replace(member, secrets=secrets)
             try:
-                with reservation_for(self._store, self.engine, member.worker) as reservation:
-                    await members.launch(member, reservation)
+                with self.reservations.reserve(
+                    member.worker, roster.token, lasting=True
+                ) as granted:
+                    await members.launch(member, granted)
             except NoRoom as reason:
                 holdups[slot.index] = str(reason)
 
@@ -195,6 +197,8 @@ class PoolController:
             *(members.prepare(self.member(roster, slot)) for slot in steps.prepare),
             *map(launch, steps.launch),
         )
+        if not holdups:
+            self.reservations.withdraw(roster.token)
         if roster.is_active and (
             outdated := _with_other_peers(roster, world.observations, digest(peers))
         ):

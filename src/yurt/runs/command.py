@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.capacity.learning import Learning
+from yurt.capacity.pipelines import own_pipes
 from yurt.engines.base import EngineOptions, Say, Worker
 from yurt.errors import YurtError
 from yurt.runs import opening
@@ -67,10 +68,11 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
             scheduler = Scheduler(store, engine, run, learning, observer, caller)
             state = JobState(job, store.runs.jobs(run.id)[job.name].id, limits_for(engine, job))
             scheduler.add(state)
+            scheduler.admission.packer.account.pipes = own_pipes()
             with signals.passed_on(scheduler):
                 await scheduler.drive(lambda: scheduler.submit(state))
                 await engine.tidy()
-                store.runs.finish(run.id, scheduler.status(), scheduler.clock.now())
+                await scheduler.store_end()
     if isinstance(caller, _Streams) and state.status is Status.SUCCEEDED:
         caller.raise_if_cut_short()
     return run.id

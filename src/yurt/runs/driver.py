@@ -49,18 +49,15 @@ class Driver(Caller):
                 state.status = Status.SUCCEEDED
             self.scheduler.add(state)
 
-    async def drive(self) -> Status:
+    async def drive(self) -> None:
         await self.scheduler.drive(self._begin)
-        return self.scheduler.status()
 
     def _limits(self, engine: Engine, job: Job) -> Limits:
         limits = limits_for(engine, job)
         if not (self._lender and job.pools):
             return limits
         # Grown past what its pools leave, it would wait for ever.
-        taken = self._lender.taken_beside(job)
-        cpu = round(limits.cpu - taken.millicores / 1000, 3)
-        return Limits(limits.memory - taken.memory, cpu, limits.elastic)
+        return replace(limits, memory=limits.memory - self._lender.taken_beside(job).memory)
 
     # From needs that are met to the scheduler: pools first, then inputs
 

@@ -4,19 +4,22 @@ import asyncio
 import os
 from datetime import UTC, datetime, timedelta
 
-from yurt.capacity.admission import reap_dead_owners
+from yurt.capacity.ledger import reap_dead_owners
 from yurt.engines.base import Say
 from yurt.errors import YurtError
 from yurt.runs.opening import close_dead
 from yurt.runs.session import stop_leftovers
 from yurt.spec.states import Status
+from yurt.store import owners
 from yurt.store.results import RunResult
 from yurt.store.store import Store
 
 
 async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> None:
     """Return once nothing of the run is left."""
-    store.runs.request_cancel(run)
+    with store.transaction():
+        store.runs.request_cancel(run)
+    owners.wake(store.owners / store.runs.live(run).owner)
     deadline = asyncio.get_running_loop().time() + patience
     while (header := store.runs.header(run)).status is Status.RUNNING:
         if asyncio.get_running_loop().time() > deadline:

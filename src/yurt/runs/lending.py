@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from yurt.engines.base import Engine, Say
 from yurt.errors import InputError
-from yurt.policy.packing import Room
 from yurt.policy.roster import Roster
 from yurt.policy.sizing import AUTO_GUESS
 from yurt.pools import operations
@@ -13,6 +12,7 @@ from yurt.pools.controller import PoolController
 from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.runs.loans import Lender, PoolsNotReady
 from yurt.spec.model import Job, Project
+from yurt.spec.resources import Resources
 from yurt.spec.units import format_duration
 from yurt.store.store import Store
 
@@ -31,14 +31,13 @@ class PoolLender(Lender):
         if (capacity := engine.capacity) is None:
             return
         for job in filter(lambda job: job.pools, jobs):
-            left = Room.of(capacity.cpu, capacity.memory) - self.taken_beside(job)
-            if not left.holds(Room.of(job.worker.cpu, job.worker.declared or 1)):
+            if (job.worker.declared or 1) > (capacity - self.taken_beside(job)).memory:
                 raise InputError(
                     f"{job.name} can never start: it does not fit beside "
-                    f"{', '.join(job.pools)}; lower its cpu or memory"
+                    f"{', '.join(job.pools)}; lower its memory"
                 )
 
-    def taken_beside(self, job: Job) -> Room:
+    def taken_beside(self, job: Job) -> Resources:
         pools = operations.with_needs(self._pool_controller.project, job.pools)
         members = [
             pool.member.worker
@@ -46,7 +45,7 @@ class PoolLender(Lender):
             for _ in range(1 if pool.per_node else pool.count)
         ]
         memory = sum(spec.declared or spec.memory_cap(spec.cpu, AUTO_GUESS) for spec in members)
-        return Room.of(sum(spec.cpu for spec in members), memory)
+        return Resources.of(sum(spec.cpu for spec in members), memory)
 
     async def borrow(self, names: Sequence[str], token: str) -> str:
         for name in names:

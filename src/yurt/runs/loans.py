@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from yurt.policy.packing import Room
 from yurt.spec.model import Job
+from yurt.spec.resources import Resources
 
 
 class PoolsNotReady(Exception):
@@ -19,7 +19,7 @@ class Lender(ABC):
         """Raises InputError if a job could never have its pools."""
 
     @abstractmethod
-    def taken_beside(self, job: Job) -> Room:
+    def taken_beside(self, job: Job) -> Resources:
         """What the job's pools hold of the capacity that the job itself draws on."""
 
     @abstractmethod

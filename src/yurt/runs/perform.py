@@ -64,12 +64,11 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
                 opened, store, engine, observer, fail_fast=request.fail_fast, lender=lender
             )
             with signals.cancelling(driver.scheduler):
-                status = await driver.drive()
+                await driver.drive()
                 if lender:
                     await lender.give_back(opened.run.token)
                 await engine.tidy()
-                # Last, since only a run with no end is cleared up after.
-                store.runs.finish(opened.run.id, status, driver.scheduler.clock.now())
+                await driver.scheduler.store_end()
     return opened.run.id
 
 

@@ -1,6 +1,6 @@
 """What a run would do, for `--dry-run`."""
 
-from datetime import UTC, datetime
+import time
 from typing import Any
 
 from yurt.capacity.learning import Learning
@@ -9,8 +9,14 @@ from yurt.runs.opening import Remainder, remainder
 from yurt.runs.perform import Request
 from yurt.runs.session import connected
 from yurt.scheduler.state import JobState, Observer
-from yurt.scheduler.workers import first_settings, limits_for, make_worker, refuse_unschedulable
-from yurt.store.results import AttemptResult, Kind
+from yurt.scheduler.workers import (
+    first_settings,
+    limits_for,
+    make_worker,
+    new_attempt,
+    refuse_unschedulable,
+)
+from yurt.store.results import Kind
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 from yurt.workspace.inputs import Inputs, total_size
@@ -27,9 +33,6 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
         jobs = [job for job in jobs if job.name not in left.done]
         observer.notice(f"run {request.resume.run}: {len(left.done)} done, {len(jobs)} left")
     run = LiveRun(0, Kind.RUN, "", "yurt-preview", project.name, project.workspace, 0.0, None)
-    attempt = AttemptResult(
-        number=1, memory_bytes=0, limit_bytes=0, cpu=0, started=datetime.now(UTC)
-    )
     inputs, found = Inputs(project.workspace), []
     async with connected(request.options, observer.notice) as engine:
         refuse_unschedulable(project.file, jobs, engine)
@@ -38,7 +41,8 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
             spec, limits = learning.worker_of(job), limits_for(engine, job)
             input_bytes = total_size(inputs.scan(job.inputs)) if job.inputs else None
             settings = first_settings(job, limits, learning, input_bytes)
-            worker = make_worker(run, JobState(job, 0, limits, settings=settings), attempt)
+            state = JobState(job, 0, limits, attempts=1, settings=settings)
+            worker = make_worker(run, state, new_attempt(run, state, time.time()))
             found.append(
                 {
                     "name": job.name,

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from yurt.capacity.admission import reap_dead_owners
+from yurt.capacity.ledger import cleared, forget, reap_dead_owners
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.engines.choose import make_engine
 from yurt.errors import YurtError
@@ -48,10 +48,12 @@ async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
         yield owner.id
     finally:
         await engine.close()
-        owner.close()
+        owner.leave()
         # If this fails, the next process sees that the owner is gone, and does it.
         with suppress(Exception):
-            store.ledger.delete(owner.id)
+            if names := cleared(store, [owner.id], patience=0):
+                with store.transaction(patience=1):
+                    forget(store, names)
 
 
 async def stop_leftovers(store: Store, dead: RunResult, say: Say) -> bool:

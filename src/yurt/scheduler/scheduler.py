@@ -7,30 +7,44 @@ such as reading files or calling a modifier, is done outside it.
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from datetime import UTC, datetime
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from yurt.capacity.admission import Admission, MachineAdmission
+from yurt.capacity.admission import admission_for, claim_for
 from yurt.capacity.learning import Learning
+from yurt.capacity.tmpfs import SMALLEST_LEFTOVER, leftover_of
 from yurt.engines.base import Ending, Engine, Running, Worker
-from yurt.policy.packing import Claim, Room
+from yurt.policy.accounts import Claim, Holder
 from yurt.policy.retry import Action, Decision, Settings
 from yurt.scheduler.attempt import complete, judge_failure, run_attempt
 from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
-from yurt.scheduler.workers import first_memory, first_settings, make_worker, memory_limit
+from yurt.scheduler.workers import (
+    SMALLEST_RESERVATION,
+    first_memory,
+    first_settings,
+    make_worker,
+    new_attempt,
+)
+from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome, Status
+from yurt.spec.units import format_size
+from yurt.store import owners
+from yurt.store.database import Locked
 from yurt.store.results import AttemptResult
 from yurt.store.runs import INTERRUPTED, LiveRun
 from yurt.store.store import Store
 
 TICK = 0.1
 QUICK_TICK = 0.025  # While `auto` jobs are growing side by side.
+WAITING_TICK = 1.0  # With nothing running. Whoever frees room wakes it; this finds the dead.
+LOCKED_SECONDS = 3.0
 EXPLAIN_EVERY = 0.5
 MOST_EXPLAINED = 20
 
@@ -85,12 +99,11 @@ class Scheduler:
         self._engine, self._learning, self._caller = engine, learning, caller
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
-        self._admission = (
-            MachineAdmission(store, engine, run.owner, self._claim)
-            if engine.capacity
-            else Admission()
+        holder = Holder(
+            kind=run.kind.value, run=run.id, pid=os.getpid(), workspace=str(run.workspace)
         )
-        self._packer = self._admission.packer
+        self.admission = admission_for(store, engine, run.owner, holder, self._claim)
+        self._packer = self.admission.packer
         self._active: dict[str, JobState] = {}
         self._sleeping: dict[JobState, asyncio.TimerHandle] = {}
         self._preparing: dict[asyncio.Future[Any], Collection[JobState]] = {}
@@ -99,7 +112,7 @@ class Scheduler:
         self._after_commit: list[Callable[[], object]] = []
         self._crash: BaseException | None = None
         self._no_retries: str | None = None
-        self._done = 0
+        self._done, self._is_dozing = 0, False
         self._next_explanation = self._loop.time() + EXPLAIN_EVERY
 
     # For the caller
@@ -160,6 +173,11 @@ class Scheduler:
     def running(self) -> list[Running]:
         return [state.running for state in self._active.values() if state.running]
 
+    def step_aside(self) -> None:
+        """The process is about to be suspended, with its jobs."""
+        self.admission.step_aside()
+        self.observer.pausing()
+
     def forbid_retries(self, reason: str) -> None:
         self._no_retries = reason
 
@@ -181,27 +199,39 @@ class Scheduler:
     async def drive(self, begin: Callable[[], None]) -> None:
         """Call `begin` inside a transaction, and return when no job is left to wait for."""
         self.observer.run_began(self._run.id, len(self.states), self._done)
+        bell = owners.listen(self._store.owners / self._run.owner)
+        self._loop.add_reader(bell, self._answer, bell)
         self._timer = self._loop.call_later(QUICK_TICK, self._tick)
         try:
             self._soon(begin)
-            self._step()
-            while self._active or self._sleeping or self._packer or self._preparing:
+            while self._in_next_step or self._is_busy():
                 await self._wake.wait()
                 if self._crash:
                     raise self._crash
-                self._step()
-            with self._store.transaction():
-                self._finish()
+                self._step(await self._transaction())
         finally:
             self._timer.cancel()
+            self._loop.remove_reader(bell)
+            os.close(bell)
             # Only after a failure of yurt's own. What is stored stays open, for `--resume`.
             tasks = [state.task for state in self._active.values() if state.task]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    def status(self) -> Status:
-        """Of the whole run, whose end is for the caller to store."""
+    async def store_end(self) -> None:
+        """Call it once nothing of the run is left, since only a run with no end is cleared up."""
+        with await self._transaction():
+            self._learning.catch_up()
+            for state in self.states.values():
+                if state.status is Status.PENDING and self.stopping:
+                    self.set_status(state, Status.CANCELLED, self.stopping)
+            self._runs.finish(self._run.id, self._status(), self.clock.now())
+
+    def _is_busy(self) -> bool:
+        return bool(self._active or self._sleeping or self._packer or self._preparing)
+
+    def _status(self) -> Status:
         statuses = {state.status for state in self.states.values()}
         order = [Status.FAILED, Status.CANCELLED, Status.PAUSED]
         if self.cancelled:
@@ -214,20 +244,38 @@ class Scheduler:
         self._in_next_step.append(action)
         self._wake.set()
 
-    def _step(self) -> None:
+    async def _transaction(self) -> AbstractContextManager[object]:
+        """While another process keeps the lock, timeouts and signals must still be attended to."""
+        began, has_said = self._loop.time(), False
+        while True:
+            try:
+                return self._store.transaction(patience=0)
+            except Locked as locked:
+                if self._loop.time() - began > LOCKED_SECONDS and not has_said:
+                    has_said = True
+                    self.observer.notice(f"waiting for the store: {locked}")
+                if has_said and self.cancelled and not self.running():
+                    raise
+            await asyncio.sleep(TICK)
+
+    def _step(self, transaction: AbstractContextManager[object]) -> None:
         actions, self._in_next_step = self._in_next_step, []
-        with self._store.transaction():
+        with transaction:
             for action in actions:
                 action()
             self._learning.catch_up(at_most_every=TICK)
             if self.stopping:
                 self._packer.clear()
-            for name in self._admission.admit():
+            for name in self.admission.admit():
                 self._intend(self.states[name])
         self._wake.clear()
+        self.admission.announce()
         actions, self._after_commit = self._after_commit, []
         for action in actions:
             action()
+        if self._is_dozing and (self._active or self._preparing):
+            self._timer.cancel()
+            self._set_timer(QUICK_TICK)
 
     def _claim(self, name: str) -> Claim:
         state = self.states[name]
@@ -237,24 +285,20 @@ class Scheduler:
         else:
             cpu = spec.cpu
             memory = first_memory(state.job, state.limits, self._learning, state.input_bytes)
-        return Claim(
-            Room.of(cpu, memory), spec.exclusion_key(self._run.project), spec.memory is None
-        )
+        return claim_for(self._engine, spec, self._run.project, Resources.of(cpu, memory))
 
     def _intend(self, state: JobState) -> None:
-        state.settings = settings = state.settings or first_settings(
+        if state.job.worker.memory is None and (taken := self.admission.leftovers()[0]):
+            # Or it would be evicted again and again, for memory that no retry can find.
+            left = max(self._packer.capacity.memory - taken, SMALLEST_RESERVATION)
+            state.limits = replace(state.limits, memory=min(state.limits.memory, left))
+            if state.settings:
+                state.resume_with(state.settings)
+        state.settings = state.settings or first_settings(
             state.job, state.limits, self._learning, state.input_bytes
         )
         state.attempts += 1
-        record = AttemptResult(
-            number=state.attempts,
-            memory_bytes=settings.memory,
-            limit_bytes=memory_limit(state.job, settings, state.limits),
-            cpu=settings.cpu,
-            timeout=settings.timeout,
-            started=datetime.fromtimestamp(self.clock.now(), UTC),
-            log=f"{state.id}.{state.attempts}.log" if self._run.logs else None,
-        )
+        record = new_attempt(self._run, state, self.clock.now())
         _log.debug("%s: admitted as %s", state.name, record)
         self._runs.put_attempt(state.id, record)
         self._launch(state, record, recover=False)
@@ -317,12 +361,6 @@ class Scheduler:
         if not self._caller.defers(state):
             self.submit(state, wait)
 
-    def _finish(self) -> None:
-        self._learning.catch_up()
-        for state in self.states.values():
-            if state.status is Status.PENDING and self.stopping:
-                self.set_status(state, Status.CANCELLED, self.stopping)
-
     # Between transactions
 
     async def _attempt(self, state: JobState, record: AttemptResult, *, recover: bool) -> None:
@@ -338,6 +376,10 @@ class Scheduler:
             running, state.running = state.running, None
             complete(record, ending)
             _log.debug("%s: %s", state.name, ending)
+            if (record.tmpfs_bytes or 0) >= SMALLEST_LEFTOVER:
+                await self._count_leftover(state, record)
+            if state.job.worker.memory is None and record.outcome in (Outcome.OOM, Outcome.EVICTED):
+                record.detail = record.detail or self.admission.leftovers()[1] or None
             decision = await self._review(state, record)
             self._soon(partial(self._settle, state, record, running, decision))
         except Exception as error:
@@ -365,11 +407,36 @@ class Scheduler:
         del self._sleeping[state]
         self.submit(state)
 
+    async def _count_leftover(self, state: JobState, record: AttemptResult) -> None:
+        size, since = record.tmpfs_bytes or 0, record.started.timestamp()
+        with suppress(asyncio.CancelledError):
+            found = await asyncio.to_thread(leftover_of, state.name, size, since, self._run.id)
+            if found:
+                self._soon(partial(self.admission.add_leftover, found))
+                name, grant = next(iter(found.grants.items()))
+                taken = format_size(grant.resources.memory)
+                self.observer.notice(f"{name}, is in a tmpfs: {taken} stays taken until it is gone")
+
     def _held_up(self, state: JobState, reason: str) -> None:
         if (reason or None) != state.reason:
-            self.set_status(state, Status.RUNNING, reason or None)
+            self._restate(state, reason or None)
             if reason:
                 self.observer.held_up(state)
+
+    def _restate(self, state: JobState, reason: str | None) -> None:
+        state.reason = reason
+        self._soon(lambda: self.set_status(state, state.status, state.reason))
+
+    def _answer(self, bell: int) -> None:
+        """Another process has freed room, or asks for the run to be cancelled."""
+        os.read(bell, 4096)
+        self._wake.set()
+        self._timer.cancel()
+        self._set_timer(0)
+
+    def _set_timer(self, seconds: float) -> None:
+        self._is_dozing = seconds > TICK
+        self._timer = self._loop.call_later(seconds, self._tick)
 
     def _tick(self) -> None:
         try:
@@ -377,10 +444,9 @@ class Scheduler:
                 self.cancel()
             if jump := self.clock.jump():
                 self.observer.notice(f"{jump}; timeouts, waits and durations are not affected")
-            if self._admission.is_stale() or self._learning.is_behind:
+            running = {name: each.running for name, each in self._active.items() if each.running}
+            if self.admission.poll(running) or self._learning.is_behind:
                 self._wake.set()
-            soon = self._admission.balance(self._active.values()) or not self._active
-            soon = soon and not (self._sleeping or self._preparing)
             if self._loop.time() >= self._next_explanation:
                 self._explain()
             held = (state for states in self._preparing.values() for state in states)
@@ -392,7 +458,10 @@ class Scheduler:
             self.observer.progress(
                 Progress(self._done, len(self.states), self._active.values(), waiting)
             )
-            self._timer = self._loop.call_later(QUICK_TICK if soon else TICK, self._tick)
+            if self._active or self._preparing:
+                self._set_timer(QUICK_TICK if self.admission.is_moving else TICK)
+            else:
+                self._set_timer(WAITING_TICK if self._explained else EXPLAIN_EVERY)
         except Exception as error:
             self._crash = error
             self._wake.set()
@@ -402,7 +471,7 @@ class Scheduler:
         self._next_explanation = self._loop.time() + EXPLAIN_EVERY
         self._explained = [self.states[name] for name in self._packer.waiting(MOST_EXPLAINED)]
         for state in self._explained:
-            if (reason := self._admission.why_waiting(state.name)) != state.reason:
-                self.set_status(state, Status.PENDING, reason)
+            if (reason := self.admission.why_waiting(state.name)) != state.reason:
+                self._restate(state, reason)
                 if not self._active and state is self._explained[0]:
                     self.observer.held_up(state)

@@ -81,7 +81,7 @@ def _not_ignored(numbers: tuple[signal.Signals, ...]) -> set[signal.Signals]:
 def _pause(scheduler: Scheduler, number: int, to_group: bool) -> None:
     commands = scheduler.running()
     if all([each.pause(to_group=to_group) for each in commands]):  # noqa: C419
-        scheduler.observer.pausing()
+        scheduler.step_aside()
         handler = signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)  # Returns on SIGCONT.
         signal.signal(number, handler)

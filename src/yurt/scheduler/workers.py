@@ -1,6 +1,7 @@
 """From a job to the worker for one of its attempts."""
 
 import math
+from datetime import UTC, datetime
 from pathlib import Path
 
 from yurt.capacity.learning import SIZE_VARIABLE, Learning
@@ -69,6 +70,19 @@ def size_variables(memory: int, cpu: float) -> dict[str, str]:
     return {SIZE_VARIABLE: str(memory // MIB), "YURT_CPUS": str(math.ceil(cpu))}
 
 
+def new_attempt(run: LiveRun, state: JobState, now: float) -> AttemptResult:
+    assert state.settings
+    return AttemptResult(
+        number=state.attempts,
+        memory_bytes=state.settings.memory,
+        limit_bytes=memory_limit(state.job, state.settings, state.limits),
+        cpu=state.settings.cpu,
+        timeout=state.settings.timeout,
+        started=datetime.fromtimestamp(now, UTC),
+        log=f"{state.id}.{state.attempts}.log" if run.logs else None,
+    )
+
+
 def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
     job, settings = state.job, state.settings
     assert settings
@@ -88,7 +102,7 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         env=env,
         workspace=run.workspace,
         memory=settings.memory,
-        limit=memory_limit(job, settings, state.limits),
+        limit=record.limit_bytes,
         cpu=settings.cpu,
         log=record.log and f"{run.logs}/{record.log}",
         inputs=job.inputs,

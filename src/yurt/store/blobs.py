@@ -2,6 +2,8 @@
 
 import sqlite3
 
+from yurt.store.database import transaction
+
 
 class Sizes:
     """What has been learned of each job."""
@@ -46,14 +48,16 @@ class Scalings:
         self._db = db
 
     def add(self, event: str, time: float, record: str) -> None:
-        self._db.execute("INSERT INTO scalings VALUES (?, ?, ?)", (event, time, record))
+        with transaction(self._db):
+            self._db.execute("INSERT INTO scalings VALUES (?, ?, ?)", (event, time, record))
 
     def since(self, time: float) -> list[str]:
         query = "SELECT record FROM scalings WHERE time >= ? ORDER BY time DESC"
         return [record for (record,) in self._db.execute(query, (time,))]
 
     def delete_before(self, time: float) -> None:
-        self._db.execute("DELETE FROM scalings WHERE time < ?", (time,))
+        with transaction(self._db):
+            self._db.execute("DELETE FROM scalings WHERE time < ?", (time,))
 
 
 class Ledger:

@@ -3,8 +3,9 @@
 import fcntl
 import os
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from yurt.errors import YurtError
@@ -12,6 +13,8 @@ from yurt.store.schema import MIGRATIONS
 
 FILE_NAME = "yurt.db"
 BUSY_SECONDS = 60
+_TRY_MILLISECONDS = 100
+_PATH_QUERY = "SELECT file FROM pragma_database_list"
 _OUTSIDE_CAUSES = tuple(
     f"SQLITE_{name}" for name in ("CANTOPEN", "FULL", "IOERR", "NOMEM", "PERM", "READONLY")
 )
@@ -40,6 +43,9 @@ def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> s
         # the machine does.
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA wal_autocheckpoint = 2000")
+        # Once it has read, only writes can be kept waiting, and `transaction` sees to those.
+        _version(db, path, len(migrations))
+        db.execute(f"PRAGMA busy_timeout = {_TRY_MILLISECONDS}")
     return db
 
 
@@ -95,10 +101,36 @@ def _migrate(db: sqlite3.Connection, path: Path, migrations: Sequence[Sequence[s
             db.execute(f"PRAGMA user_version = {number}")
 
 
-def transaction(db: sqlite3.Connection) -> AbstractContextManager[object]:
-    """Begins one. The `with` block commits it, or rolls it back after an error."""
-    db.execute("BEGIN IMMEDIATE")
-    return db
+class Locked(sqlite3.OperationalError):
+    sqlite_errorname = "SQLITE_BUSY"
+
+    def __init__(self, pid: int | None) -> None:
+        super().__init__("the database is locked" + (f" by process {pid}" if pid else ""))
+
+
+def transaction(db: sqlite3.Connection, *, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
+    """Begins one. The `with` block commits it, or rolls it back after an error. Raises Locked."""
+    if _begin(db):
+        return db
+    from yurt.store import locks
+
+    give_up, path = time.monotonic() + patience, Path(db.execute(_PATH_QUERY).fetchone()[0])
+    while True:
+        with locks.continued(writer := locks.writer_of(path), path.parent):
+            if _begin(db):
+                return db
+        if time.monotonic() >= give_up:
+            raise Locked(writer)
+
+
+def _begin(db: sqlite3.Connection) -> bool:
+    try:
+        db.execute("BEGIN IMMEDIATE")
+    except sqlite3.OperationalError as error:
+        if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
+            raise
+        return False
+    return True
 
 
 @contextmanager

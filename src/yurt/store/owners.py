@@ -6,10 +6,12 @@ which holds across PID namespaces and reboots, as a stored PID would not.
 
 import fcntl
 import os
-import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
 
 _LOCK = "alive"
+_WAKE = "wake"
 
 
 class Owner:
@@ -26,23 +28,47 @@ class Owner:
         draft.rename(self.folder)
 
     def leave(self) -> None:
-        """Let go, and leave the folder for the next process to clear."""
+        """Let go. The folder is removed once nothing that it tells of is left."""
         os.close(self.lock)
 
-    def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.leave()
 
-
-def is_alive(folder: Path) -> bool:
+def is_alive(folder: Path | str) -> bool:
     try:
-        with (folder / _LOCK).open("rb") as lock:
+        with open(f"{folder}/{_LOCK}", "rb", buffering=0) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except FileNotFoundError:
         pass
     return False
+
+
+def heartbeat(folder: str, now: float | None = None) -> None:
+    """A process that is stopped or frozen keeps its lock, and only this tells of it."""
+    now = time.monotonic() if now is None else now
+    with suppress(OSError):
+        os.utime(f"{folder}/{_LOCK}", (now, now))
+
+
+def last_heartbeat(folder: str) -> float:
+    with suppress(OSError):
+        return os.stat(f"{folder}/{_LOCK}").st_mtime
+    return 0.0
+
+
+def listen(folder: Path) -> int:
+    """A descriptor that turns readable on `wake`."""
+    os.mkfifo(folder / _WAKE, 0o600)
+    return os.open(folder / _WAKE, os.O_RDWR | os.O_NONBLOCK)
+
+
+def wake(folder: Path) -> None:
+    with suppress(OSError):  # It does not listen, or has yet to read the last.
+        descriptor = os.open(folder / _WAKE, os.O_RDWR | os.O_NONBLOCK)
+        try:
+            os.write(descriptor, b"!")
+        finally:
+            os.close(descriptor)
 
 
 def dead_owners(root: Path) -> list[Path]:

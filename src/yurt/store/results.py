@@ -33,6 +33,8 @@ class AttemptResult(Struct, kw_only=True):
     """The most that it had in memory of files that it mapped. Not part of the peak."""
     refault_bytes: int | None = None
     """Page cache that it lost and had to read again."""
+    tmpfs_bytes: int | None = None
+    """What it left in a tmpfs or in shared memory."""
     heap_runtime: str | None = None
     """`java`, `node` or `dotnet`, if one was seen: they size their heaps by the limit."""
     left_behind: list[str] | None = None

@@ -27,8 +27,10 @@ class Store:
         self.scalings = Scalings(self._db)
         self.ledger = Ledger(self._db)
 
-    def transaction(self) -> AbstractContextManager[object]:
-        return database.transaction(self._db)
+    def transaction(
+        self, *, patience: float = database.BUSY_SECONDS
+    ) -> AbstractContextManager[object]:
+        return database.transaction(self._db, patience=patience)
 
     def __enter__(self) -> Self:
         return self

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.spec.units import MIB
 from yurt.workspace.listing import listing
 
-HASHED_BYTES = 256 * MIB  # For one job, smallest files first. The rest go by size and time.
+HASHED_BYTES = 256 * 2**20  # For one job, smallest files first. The rest go by size and time.
 
 
 class FileState(Struct, array_like=True, gc=False):

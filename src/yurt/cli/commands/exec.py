@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from yurt.cli import options, terminal, wording
 from yurt.cli.main import EXEC_FAILED, INTERRUPTED
 from yurt.errors import InputError, suggest
+from yurt.policy.waiting import NEVER_FREED
 from yurt.runs.command import Command, execute
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
@@ -140,14 +141,15 @@ class _Remarks(Observer):
 
     def __init__(self, *, retries: bool) -> None:
         self._retries = retries
-        self._has_waited = False
+        self._told: set[bool] = set()
 
     def notice(self, message: str) -> None:
         terminal.notice(message)
 
     def held_up(self, state: JobState) -> None:
-        if not self._has_waited:
-            self._has_waited = True
+        # Once, and again if it turns out that no job's end will help.
+        if (is_stuck := NEVER_FREED in (state.reason or "")) not in self._told:
+            self._told.add(is_stuck)
             self.notice(f"{state.name} {state.reason}")
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from yurt.engines.local import sweep
@@ -19,7 +20,8 @@ class CleanupProcess:
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._leftovers: dict[str, object] = {"cgroups": []}
+        self._cgroups: list[str] = []
+        self._leftovers: dict[str, object] = {"cgroups": self._cgroups}
         theirs, self._lifeline = os.pipe()
         self._pid = os.posix_spawn(
             "/bin/sh",
@@ -45,8 +47,9 @@ class CleanupProcess:
         os.close(theirs)
         log.debug("started the cleanup process %d", self._pid)
 
-    def register(self, **leftovers: object) -> None:
+    def register(self, *, cgroups: Sequence[str] = (), **leftovers: object) -> None:
         """Add to what must be ended; `sweep` gives the keys their meaning."""
+        self._cgroups += cgroups
         self._leftovers |= leftovers
         draft = self._home / f"{sweep.MANIFEST}.new"
         draft.write_text(json.dumps(self._leftovers))

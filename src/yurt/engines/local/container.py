@@ -8,6 +8,7 @@ the cgroup, runs the command, and waits again while yurt reads the counters.
 import asyncio
 import logging
 import os
+import shlex
 import shutil
 import subprocess
 import time
@@ -137,10 +138,17 @@ class Container(Supervised):
         arguments += [f"--env={name}" for name in spec.pass_env if name in os.environ]
         env = worker.env | {"YURT_CODE_FILE": f"{BOX}/code"}
         arguments += [f"--env={name}={value}" for name, value in env.items()]
-        program, *rest = worker.command
+        command = worker.command
+        exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
+        script = os.fsencode(f"{exports}exec {shlex.join(command)}")
+        # Runtimes pass arguments and variables through JSON, which spoils what is not UTF-8.
+        if self._is_wrapped and script.decode(errors="ignore").encode() != script:
+            (self._box / "command").write_bytes(script)
+            command = ("/bin/sh", f"{BOX}/command")
+        program, *rest = command
         if self._is_wrapped:
             errors_to = "1" if worker.log else "2"
-            program, rest = "/bin/sh", ["-c", _FIRST_PROCESS, worker.id, errors_to, *worker.command]
+            program, rest = "/bin/sh", ["-c", _FIRST_PROCESS, worker.id, errors_to, *command]
         return [*arguments, f"--entrypoint={program}", self._image.id, *rest]
 
     def _limits(self) -> list[str]:

@@ -4,33 +4,35 @@ import asyncio
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from yurt.engines.base import (
+    SHARE_VARIABLE,
     Engine,
     EngineOptions,
     Finding,
-    Resources,
     Running,
     Say,
     StartFailed,
     Worker,
 )
-from yurt.engines.local import machine, placement
+from yurt.engines.local import limit_group, machine, placement
 from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
 from yurt.engines.local.cgroups.find import make_root, root_folders
 from yurt.engines.local.cgroups.mounts import hierarchies
 from yurt.engines.local.cleanup import CleanupProcess
 from yurt.engines.local.exits import Exits
+from yurt.engines.local.nesting import enclosing_job
 from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.sweep import sweep
 from yurt.errors import YurtError
 from yurt.spec.model import WorkerSpec
+from yurt.spec.resources import Resources
 from yurt.spec.units import MIB, format_size
 
 if TYPE_CHECKING:
@@ -38,9 +40,6 @@ if TYPE_CHECKING:
     from yurt.engines.members import Members
 
 log = logging.getLogger(__name__)
-
-# So that an `auto` job that is alone meets its own limit before the shared one.
-_SHARED_LIMIT_SLACK = 8 * MIB
 
 
 class LocalEngine(Engine):
@@ -51,10 +50,13 @@ class LocalEngine(Engine):
             raise YurtError("the local engine needs Linux")
         super().__init__(options, say)
         self._mounted = hierarchies()
-        self.share, usable = machine.usable(self._mounted)
-        self.capacity = Resources(
-            options.capacity_cpu or usable.cpu, options.capacity_memory or usable.memory
-        )
+        usable = machine.usable(self._mounted)
+        cpu, memory = options.capacity_cpu or usable.cpu, options.capacity_memory or usable.memory
+        self._outer = outer = enclosing_job(self._mounted)
+        if outer:
+            self.share, cpu = outer.worker, min(cpu, outer.cores)
+            memory = min(memory, usable.memory, (outer.memory or memory) // MIB * MIB)
+        self.capacity = Resources.of(cpu, memory)
         log.debug("the capacity is %s", self.capacity)
         self._attributes = machine.attributes()
         self._environment = dict(os.environb)  # Encoded once, for all the jobs.
@@ -68,8 +70,7 @@ class LocalEngine(Engine):
         self._root: Cgroup | None = None
         self._no_cgroups: NoCgroups | None = None
         self._systemd: str | None = None
-        self._elastic: Cgroup | None = None
-        self._elastic_limit = self.capacity.memory
+        self._group: limit_group.LimitGroup | None = None
 
     async def open(self, home: Path) -> None:
         self._home, self._label = home, f"yurt.owner={home.name}"
@@ -82,6 +83,9 @@ class LocalEngine(Engine):
             self._mounted, name = hierarchies(), f"yurt-{home.name}"
             self._cleanup.register(cgroups=root_folders(self._mounted, name))
             self._root = make_root(self._mounted, name)
+            outer = self._outer.cgroup if self._outer else None
+            self._group = limit_group.LimitGroup(self._root, home, self._cleanup, outer)
+            self.limit_group = self._group.id
         except NoCgroups as problem:
             log.debug("no cgroups: %s", problem)
             if self.options.require_cgroups:
@@ -92,6 +96,8 @@ class LocalEngine(Engine):
         if self._cleanup:
             sweep(str(self._home))
             self._cleanup.dismiss()
+            if self._group:
+                self._group.close()
             self._exits.close()
 
     def largest(self, spec: WorkerSpec) -> Resources:
@@ -108,7 +114,7 @@ class LocalEngine(Engine):
         if (spec.declared or 0) > self.capacity.memory:
             wanted, have = format_size(spec.declared or 0), format_size(self.capacity.memory)
             return f"it asks for {wanted} of memory, and the capacity is {have} (--capacity-memory)"
-        if spec.cpu > self.capacity.cpu:
+        if spec.cpu > self.capacity.cpu and not self._outer:  # In a job, it runs by itself.
             have = f"{self.capacity.cpu:g} (--capacity-cpu)"
             return f"it asks for {spec.cpu:g} CPU, and the capacity is {have}"
         return None
@@ -167,7 +173,7 @@ class LocalEngine(Engine):
         code_file = f"{self._home}/{worker.id}.code"
         own = worker.env | {
             "YURT_CODE_FILE": code_file,
-            machine.SHARE_VARIABLE: machine.share_of(worker.id, worker.cpu, worker.limit),
+            SHARE_VARIABLE: worker.share,
         }
         env = self._environment | {name.encode(): value for name, value in own.items()}
         if self._odd_variables and "=" not in worker.command[0]:
@@ -200,10 +206,10 @@ class LocalEngine(Engine):
     def _make_cgroup(self, worker: Worker, displaced: list[str]) -> Cgroup | None:
         if self._root is None or (displaced and self._root.version == 2):
             return None
-        if worker.elastic and self._elastic is None:
-            self._elastic = self._root.branch("auto")
-            self._elastic.limit_memory(self._elastic_limit + _SHARED_LIMIT_SLACK)
-        parent = self._elastic if worker.elastic and self._elastic else self._root
+        parent = self._root
+        if worker.elastic and self._group and self.limits_together(worker.spec):
+            parent = self._group.own_part(self.elastic_limit or self.capacity.memory, self._mounted)
+            self.limit_group = self._group.id
         spec = worker.spec
         limits = CgroupLimits(
             memory=worker.limit, cpu=worker.cpu, cpu_max=spec.cpu_max, pids=spec.pids_max
@@ -231,23 +237,30 @@ class LocalEngine(Engine):
         cpu, memory = self.capacity.cpu, self.capacity.memory
         return LocalMembers(folder, replace(self.options, capacity_cpu=cpu, capacity_memory=memory))
 
-    def limit_elastic(self, memory: int) -> None:
-        if memory != self._elastic_limit:
-            # v1 refuses a limit below present use; an eviction follows, and then this call again.
-            with suppress(OSError):
-                if self._elastic:
-                    self._elastic.limit_memory(memory + _SHARED_LIMIT_SLACK)
-                self._elastic_limit = memory
+    def limits_together(self, spec: WorkerSpec) -> bool:
+        # A runtime places a container's cgroup. A supervisor, if it has no cgroups, tells of none.
+        return not (spec.image or spec.has_override or self._no_cgroups)
+
+    def limit_groups(self, limits: Mapping[str, int], leftovers: int, *, may_defer: bool) -> None:
+        limits = dict(limits)
+        if self._group and self._group.id in limits:
+            self.elastic_limit = limits[self._group.id]
+            limits[self._group.id] = self._group.within_outer(self.elastic_limit)
+        limit_group.set_limits(limits, leftovers, may_defer=may_defer)
 
     async def examine(self) -> list[Finding]:
-        size = f"{self.capacity.cpu:g} CPU and {format_size(self.capacity.memory)}"
         try:
             images = (await self._find_runtime()).examine()
         except StartFailed as error:
             fix = "install Podman or Docker, if jobs name an image"
             images = Finding("images", False, str(error), fix)
         systemd = [Finding("systemd", True, self._systemd)] if self._systemd else []
-        return [Finding("capacity", True, size), images, *systemd, *self._examine_cgroups()]
+        return [
+            Finding("capacity", True, str(self.capacity)),
+            images,
+            *systemd,
+            *self._examine_cgroups(),
+        ]
 
     def _examine_cgroups(self) -> list[Finding]:
         if self._root is None:

@@ -1,17 +1,15 @@
 """What this process may really use, and what this machine is."""
 
 import logging
-import math
 import os
 
-from yurt.engines.base import Resources
 from yurt.engines.local.cgroups.inherited import InheritedLimits, inherited_limits
 from yurt.engines.local.cgroups.mounts import Hierarchy
+from yurt.spec.resources import Resources
 from yurt.spec.units import MIB
 
 log = logging.getLogger(__name__)
 
-SHARE_VARIABLE = "YURT_SHARE"  # "WORKER CORES BYTES", for a yurt inside a yurt job.
 _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
 
 #: Of the cgroups that this process has left. Its scope has them too, but only for the controllers
@@ -19,26 +17,15 @@ _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i6
 left_behind: list[InheritedLimits] = []
 
 
-def usable(mounted: dict[str, Hierarchy]) -> tuple[str, Resources]:
-    """The name of the share that this process divides with others, and its size."""
+def usable(mounted: dict[str, Hierarchy]) -> Resources:
     cores = [float(len(os.sched_getaffinity(0)))]
     sizes: list[int | None] = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for limits in (inherited_limits(mounted), *left_behind):
         log.debug("this process is under %s", limits)
         cores += [limits.cores] if limits.cores else []
         sizes.append(limits.memory)
-    share = ""
-    match os.environ.get(SHARE_VARIABLE, "").split():
-        case [worker, cpus, memory] if cpus.isdigit() and memory.isdigit():
-            share = worker
-            cores.append(int(cpus))
-            sizes.append(int(memory))
     # Even a fraction of a core runs one ordinary job at a time.
-    return share, Resources(max(1.0, min(cores)), min(filter(None, sizes)) // MIB * MIB)
-
-
-def share_of(worker_id: str, cpu: float, limit: int) -> str:
-    return f"{worker_id} {math.ceil(cpu)} {limit}"
+    return Resources.of(max(1.0, min(cores)), min(filter(None, sizes)) // MIB * MIB)
 
 
 def attributes() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Holds one pool member: runs it as any local worker, checks it, and records how it ended.
+"""Supervises one pool member: runs it as any local worker, checks it, and records how it ended.
 
 Run as `python -m yurt.engines.local.member_supervisor ORDER_FILE`.
 """
@@ -7,6 +7,7 @@ import asyncio
 import os
 import signal
 import sys
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,28 +17,30 @@ from yurt.engines.base import Ending, Running, StartFailed
 from yurt.engines.local import sampler
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.members import LOOPBACK, Order, replace_file
-from yurt.engines.local.supervise import Supervised
-from yurt.engines.members import Load
+from yurt.engines.local.supervise import SAMPLE_SECONDS, Supervised
+from yurt.engines.members import Load, write_usage
 from yurt.errors import YurtError
 from yurt.spec.model import Check
 from yurt.spec.states import Outcome
+from yurt.spec.units import MIB
 
 POLL_SECONDS = 0.2
 CHECK_SECONDS = 2.0  # Between checks of a member that is ready, and the longest that one may take.
 
 
-async def hold(order: Order) -> Ending:
+async def supervise(order: Order) -> Ending:
     engine = LocalEngine(order.options, lambda message: print(f"yurt: {message}", flush=True))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (order.folder / "stop").touch)
     stop = asyncio.create_task(_appears(order.folder / "stop"))
     try:
         await engine.open(order.home)
+        engine.elastic_limit = order.elastic_limit
         starting = asyncio.create_task(
             engine.start(order.worker, lambda reason: _report(order, reason))
         )
         stop.add_done_callback(lambda _: starting.cancel())
         running = await starting
-        return await _attend(order, running, stop)
+        return await _supervise(order, engine, running, stop)
     except (StartFailed, YurtError) as error:
         return Ending(outcome=Outcome.START_FAILED, detail=str(error))
     except asyncio.CancelledError:
@@ -46,10 +49,16 @@ async def hold(order: Order) -> Ending:
         await engine.close()
 
 
-async def _attend(order: Order, running: Running, stop: asyncio.Task[None]) -> Ending:
+async def _supervise(
+    order: Order, engine: LocalEngine, running: Running, stop: asyncio.Task[None]
+) -> Ending:
     stop.add_done_callback(lambda task: task.cancelled() or running.stop(Outcome.CANCELLED))
     assert isinstance(running, Supervised)
-    watching = asyncio.gather(_keep_checking(order), _keep_measuring(order, running))
+    watching = asyncio.gather(
+        _keep_checking(order),
+        _keep_measuring(order, running),
+        _keep_accounting(order, engine, running),
+    )
     try:
         return await running.wait()
     finally:
@@ -82,28 +91,38 @@ async def _keep_measuring(order: Order, running: Supervised) -> None:
         before = now
 
 
+async def _keep_accounting(order: Order, engine: LocalEngine, running: Running) -> None:
+    """An `auto` member may outgrow its reservation, and the other yurts must know."""
+    told = None
+    while order.worker.elastic:
+        if told is None or abs((running.usage() or 0) - told) > max(2 * MIB, told // 50):
+            with suppress(OSError):
+                write_usage(order.home, told := running.usage() or 0, engine.limit_group)
+        await asyncio.sleep(SAMPLE_SECONDS)
+
+
 async def _health(check: Check | None, ports: dict[str, int]) -> str:
     if not (check and check.port):
         return "ready"
-    where = f"port {check.port} ({ports[check.port]})"
-    try:
-        async with asyncio.timeout(CHECK_SECONDS):
-            reader, writer = await asyncio.open_connection(LOOPBACK, ports[check.port])
-            try:
-                if not check.path:
-                    return "ready"
-                target = quote(check.path, safe="/?&=%")
-                writer.write(f"GET {target} HTTP/1.0\r\nHost: {LOOPBACK}\r\n\r\n".encode())
-                status = (await reader.read(64)).decode("ascii", "replace").split()[1:2]
-            finally:
-                writer.close()
-    except (OSError, TimeoutError):
-        return f"{where} does not answer"
-    return (
-        "ready"
-        if status and status[0][0] in "23"
-        else f"{where} answers {''.join(status) or 'no HTTP'}"
-    )
+    trouble = await asyncio.to_thread(_probe, ports[check.port], check.path)
+    return f"port {check.port} ({ports[check.port]}) {trouble}" if trouble else "ready"
+
+
+def _probe(port: int, path: str | None) -> str | None:
+    import http.client
+
+    with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=CHECK_SECONDS)) as connection:
+        try:
+            connection.connect()
+            if not path:
+                return None
+            connection.request("GET", quote(path, safe="/?&=%"))
+            status = connection.getresponse().status
+        except http.client.HTTPException:
+            return "answers no HTTP"
+        except OSError:
+            return "does not answer"
+    return None if 200 <= status < 400 else f"answers {status}"
 
 
 def _report(order: Order, health: str) -> None:
@@ -117,7 +136,7 @@ def main(order_file: str) -> None:
     for lock in order.locks:
         os.set_inheritable(lock, False)
     sys.stdin.buffer.read()  # Until yurt has put this process in the cgroup where it is to stay.
-    ending = asyncio.run(hold(order))
+    ending = asyncio.run(supervise(order))
     if order.folder.exists():
         replace_file(order.folder / "ending", msgspec.json.encode(ending))
 

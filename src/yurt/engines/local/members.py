@@ -45,6 +45,7 @@ class Order(msgspec.Struct):
     folder: Path
     home: Path
     locks: list[int]
+    elastic_limit: int | None
 
 
 class LocalMembers(Members):
@@ -136,7 +137,14 @@ class LocalMembers(Members):
                 locks.append(relay.hold_session_open())
                 stack.callback(os.close, locks[-1])
             order = Order(
-                worker, self._options, member.ready, member.ports, folder, reservation.home, locks
+                worker,
+                self._options,
+                member.ready,
+                member.ports,
+                folder,
+                reservation.home,
+                locks,
+                reservation.elastic_limit,
             )
             (folder / "order").write_bytes(msgspec.msgpack.encode(order, enc_hook=str))
             supervisor = subprocess.Popen(

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from yurt.engines.base import SHARE_VARIABLE
 from yurt.engines.local import machine
 from yurt.engines.local.cgroups import v2
 from yurt.engines.local.cgroups.base import NoCgroups
@@ -161,7 +162,7 @@ def _own_unit(mounted: dict[str, Hierarchy]) -> Unit | None:
 
 
 def _why_it_must_stay(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
-    if machine.SHARE_VARIABLE in os.environ:
+    if SHARE_VARIABLE in os.environ:
         return "a yurt inside a job stays where that job is"
     if _own_cgroup(mounted) != unit.folder:  # As in a batch system's job.
         return "yurt stays in the cgroup below it in which it was put"

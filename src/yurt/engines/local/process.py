@@ -13,7 +13,7 @@ from shlex import quote
 from typing import Any
 
 from yurt.engines.base import Ending, Worker
-from yurt.engines.local import subreaper
+from yurt.engines.local import subreaper, sweep
 from yurt.engines.local.cgroups.base import Cgroup, read_number
 from yurt.engines.local.exits import Exits
 from yurt.engines.local.supervise import Exit, Supervised
@@ -164,6 +164,7 @@ class SubreapedProcess(Process):
                 "-S",
                 subreaper.__file__,
                 str(theirs.fileno()),
+                f"{os.path.dirname(self._code_file)}/{sweep.SUBREAPERS}",
                 own_session,
             ]
             self._spawn([*script, *self._launcher(join_files, env)], env)
@@ -191,6 +192,15 @@ class SubreapedProcess(Process):
 
     def pids(self) -> list[int]:
         return subreaper.descendants(self._pid) if self._pid else []
+
+    async def wait(self) -> Ending:
+        try:
+            return await super().wait()
+        except asyncio.CancelledError:  # yurt has given up, and the subreaper must end the job.
+            if self._channel.fileno() >= 0:
+                self._loop.remove_reader(self._channel)
+                self._channel.close()
+            raise
 
     async def release(self, ending: Ending) -> None:
         self._channel.close()

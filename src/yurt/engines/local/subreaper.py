@@ -1,6 +1,7 @@
 """Keeps hold of a job's processes where no cgroup of yurt's does.
 
-Run as a script, with only the standard library: `subreaper.py SOCKET_FD OWN_SESSION COMMAND...`.
+Run as a script, with only the standard library:
+`subreaper.py SOCKET_FD LOCK OWN_SESSION COMMAND...`.
 As a subreaper it becomes the parent of every daemon that the job leaves, so the job is exactly its
 descendants. It reports the command's end on the socket, and kills the job if the socket closes.
 """
@@ -39,10 +40,12 @@ def _kill_all_when_closed(channel: int) -> None:
         time.sleep(0.01)
 
 
-def main(channel: int, own_session: bool, command: list[str]) -> None:
+def main(channel: int, lock: str, own_session: bool, command: list[str]) -> None:
     import _thread
     import ctypes
+    import fcntl
 
+    fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(channel, False)
     for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM"):
@@ -64,4 +67,4 @@ def main(channel: int, own_session: bool, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2] == "1", sys.argv[3:])
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3] == "1", sys.argv[4:])

@@ -126,6 +126,10 @@ class Supervised(Running):
             self._sample()
         return self._now
 
+    def cpu_seconds(self) -> float | None:
+        seconds = self.cgroup.cpu_seconds() if self.cgroup else None
+        return sampler.cpu_seconds_of(self.pids()) if seconds is None else seconds
+
     def set_oom_score(self, score: int) -> None:
         for pid in self.pids():
             with suppress(OSError):
@@ -247,10 +251,12 @@ class Supervised(Running):
         if outcome is Outcome.EXIT and cgroup and cgroup.refused_a_fork():
             self._detail = f"it reached pids_max ({self.worker.spec.pids_max})"
         kernel_peak = cgroup.peak() if cgroup else None
-        if kernel_peak is not None and (kernel_peak <= _SMALL_PEAK or outcome is Outcome.OOM):
+        is_small = kernel_peak is not None and kernel_peak <= _SMALL_PEAK
+        last = (cgroup.usage() if cgroup and not is_small else None) or Usage()
+        if is_small or (kernel_peak is not None and outcome is Outcome.OOM):
             peak: int | None = kernel_peak or None
         else:
-            self._highest.raise_to((cgroup and cgroup.usage()) or Usage())
+            self._highest.raise_to(last)
             peak = needed_peak(
                 self._highest,
                 kernel_peak=kernel_peak,
@@ -267,6 +273,7 @@ class Supervised(Running):
             peak_bytes=peak,
             mapped_bytes=mapped or None,
             refault_bytes=self._highest.refaulted or None,
+            tmpfs_bytes=last.shared or None,
             heap_runtime=self._heap_runtime,
             cpu_seconds=result.cpu_seconds if cpu_seconds is None else cpu_seconds,
             seconds=round(self._seconds, 4),

@@ -1,7 +1,7 @@
 """Ends what a yurt process has left on this machine.
 
-The cleanup process runs this file as a script the moment that yurt dies, so it imports only the standard
-library. Any later yurt does the same, in case the cleanup process was killed too.
+The cleanup process runs this file as a script the moment that yurt dies, so it imports only the
+standard library. Any later yurt does the same, in case the cleanup process was killed too.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 log = logging.getLogger(__name__)
 
 MANIFEST = "leftovers.json"
+SUBREAPERS = "subreapers.lock"
 
 
 def pids_below(folder: str) -> list[int]:
@@ -79,30 +80,54 @@ def _children(folder: str) -> list[str]:
 @contextlib.contextmanager
 def postponed(home: str) -> Iterator[int]:
     """A descriptor that keeps a sweep waiting for as long as any process has it open."""
-    with open(f"{home}/{MANIFEST}") as manifest:
-        fcntl.flock(manifest, fcntl.LOCK_SH)
-        yield manifest.fileno()
+    with _locked(home, fcntl.LOCK_SH) as descriptor:
+        yield descriptor
+
+
+@contextlib.contextmanager
+def _locked(path: str, kind: int) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, kind)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def sweep(home: str, patience: float = 10.0) -> bool:
     """End everything in the manifest in `home`. False if something outlasted `patience`."""
-    try:
-        manifest = open(f"{home}/{MANIFEST}")  # noqa: SIM115
-    except FileNotFoundError:
-        return True
-    with manifest:
-        fcntl.flock(manifest, fcntl.LOCK_EX)
-        leftovers = json.load(manifest)
+    with contextlib.suppress(FileNotFoundError), _locked(home, fcntl.LOCK_EX):
+        with open(f"{home}/{MANIFEST}") as manifest:
+            leftovers = json.load(manifest)
         deadline = time.monotonic() + patience
-        while folders := [each for each in leftovers["cgroups"] if not remove_tree(each)]:
-            if time.monotonic() > deadline:
-                break
+        while (folders := _not_removed(leftovers["cgroups"])) or _has_subreapers(home):
             for folder in folders:
                 kill_below(folder)
+            if time.monotonic() > deadline:
+                break
             time.sleep(0.005)
+        for folder in leftovers.get("shared", ()):
+            with contextlib.suppress(OSError):  # Other yurts are still in it.
+                os.rmdir(folder)
         if runtime := leftovers.get("runtime"):
             _remove_containers(runtime, leftovers["label"])
-    return not folders
+        if folders or _has_subreapers(home):
+            return False
+        os.unlink(f"{home}/{MANIFEST}")
+    return True
+
+
+def _not_removed(folders: list[str]) -> list[str]:
+    return [each for each in folders if not remove_tree(each)]
+
+
+def _has_subreapers(home: str) -> bool:
+    """Each ends its own job when yurt dies, and holds the lock until it has."""
+    try:
+        with _locked(f"{home}/{SUBREAPERS}", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return False
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
 
 
 def _remove_containers(runtime: str, label: str) -> None:

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from yurt.engines.base import Resources
 from yurt.nomad.api import Api, NomadError
 from yurt.spec.model import WorkerSpec
+from yurt.spec.resources import Resources
 from yurt.spec.units import MIB, format_size
 
 
@@ -73,7 +73,7 @@ class Placement(Struct, frozen=True):
     @property
     def largest(self) -> Resources:
         cores = max(node.mhz for node in self.nodes) * 1000 // self.mhz_per_core / 1000
-        return Resources(cores, max(node.memory for node in self.nodes))
+        return Resources.of(cores, max(node.memory for node in self.nodes))
 
 
 class Cluster(Struct, frozen=True):

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 from pathlib import Path
 
-from yurt.engines.base import Engine, Finding, Resources, Running, Say, StartFailed, Worker
+from yurt.engines.base import Engine, Finding, Running, Say, StartFailed, Worker
 from yurt.engines.members import Members
 from yurt.engines.nomad import evidence, render
 from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
@@ -21,6 +21,7 @@ from yurt.engines.nomad.watch import Watcher
 from yurt.errors import YurtError
 from yurt.nomad.api import OUTAGE_SECONDS, Api, NomadError, Unreachable
 from yurt.spec.model import WorkerSpec
+from yurt.spec.resources import Resources
 from yurt.spec.units import counted, format_size
 
 FIRST_LOOK, LONGEST_LOOK = 2.0, 15.0  # At a job that waits, besides when it changes.

@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from shlex import join, quote
 
-from yurt.engines.base import Worker
-from yurt.engines.local.machine import SHARE_VARIABLE, share_of
+from yurt.engines.base import SHARE_VARIABLE, Worker
 from yurt.engines.members import Member, digest
 from yurt.workspace.globs import WILDCARD, alternatives
 
@@ -47,7 +46,7 @@ def _folder(worker: Worker) -> str:
 
 def _launch(worker: Worker, setup: Sequence[str]) -> str:
     passed = {name: os.environ[name] for name in worker.spec.pass_env if name in os.environ}
-    env = passed | worker.env | {SHARE_VARIABLE: share_of(worker.id, worker.cpu, worker.limit)}
+    env = passed | worker.env | {SHARE_VARIABLE: worker.share}
     lines = list(setup)
     if worker.peers is not None:
         text = quote(worker.peers)

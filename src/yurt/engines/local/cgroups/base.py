@@ -53,6 +53,10 @@ class Cgroup(ABC):
     def branch(self, name: str) -> Self:
         """Make a child that holds other cgroups."""
 
+    @abstractmethod
+    def beside(self, name: str) -> Self:
+        """A sibling that holds other cgroups, made unless another process has made it."""
+
     def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
         """Make a child that holds processes, leaving out the hierarchies of some controllers."""
         child = self._child(name, limits, without)
@@ -74,6 +78,9 @@ class Cgroup(ABC):
 
     @abstractmethod
     def limit_memory(self, size: int) -> None: ...
+
+    @abstractmethod
+    def memory_limit(self) -> int | None: ...
 
     @abstractmethod
     def usage(self) -> Usage | None: ...

@@ -1,5 +1,6 @@
 """Picks the cgroup version that governs memory here. Hybrid mounts count as v1."""
 
+import os
 import re
 
 from yurt.engines.local.cgroups.base import Cgroup, NoCgroups
@@ -23,6 +24,12 @@ def root_folders(mounted: dict[str, Hierarchy], name: str) -> list[str]:
     if "memory" not in mounted and UNIFIED in mounted:
         parents = [starting_folder(mounted[UNIFIED])]
     return [f"{parent}/{name}" for parent in dict.fromkeys(parents)]
+
+
+def memory_cgroup(folder: str) -> Cgroup:
+    """One that exists, as far as its memory goes."""
+    is_v1 = os.path.exists(f"{folder}/memory.limit_in_bytes")
+    return CgroupV1({"memory": folder}) if is_v1 else CgroupV2(folder)
 
 
 def container_cgroup(pid: int, container_id: str) -> Cgroup | None:

@@ -1,11 +1,15 @@
 """The limits that a process is under, from its own cgroup and from those above it."""
 
+import re
+
 from msgspec import Struct
 
 from yurt.engines.local.cgroups.base import read, read_number
 from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy
 from yurt.engines.local.cgroups.v1 import quota_above
 
+GROUP_PREFIX = "yurt_auto_"  # No dashes, which in the name of a slice would make it a path.
+_LIMIT_GROUP = re.compile(f"/(auto|{GROUP_PREFIX}[^/]*)$")
 _UNLIMITED = 2**62  # v1 shows no limit as a number just below 2**63.
 
 
@@ -23,7 +27,7 @@ def inherited_limits(mounted: dict[str, Hierarchy]) -> InheritedLimits:
     def lineage(name: str) -> list[str]:
         folders = mounted[name].lineage() if name in mounted else []
         # The limit shared by the `auto` jobs of an outer yurt comes and goes.
-        return [folder for folder in folders if not folder.endswith("/auto")]
+        return [folder for folder in folders if not _LIMIT_GROUP.search(folder)]
 
     def tightest(*places: tuple[str, str]) -> int | None:
         found = [read_number(f"{each}/{file}") for name, file in places for each in lineage(name)]

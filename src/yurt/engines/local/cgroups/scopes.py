@@ -32,7 +32,9 @@ def delegation_of(unit: Unit) -> Delegation:
         raise
 
 
-def start_scope(name: str, description: str, pid: int, limits: InheritedLimits) -> None:
+def start_scope(
+    name: str, description: str, pid: int, limits: InheritedLimits, *, in_slice: str | None = None
+) -> None:
     """Move one process into a new scope, under the limits that it had. Raises SystemdError."""
     properties: systemd.Properties = {
         "Description": ("s", description),
@@ -49,9 +51,17 @@ def start_scope(name: str, description: str, pid: int, limits: InheritedLimits) 
         "CPUQuotaPerSecUSec": None if limits.cores is None else round(limits.cores * 1e6),
     }
     properties |= {key: ("t", value) for key, value in optional.items() if value is not None}
+    if in_slice:
+        properties["Slice"] = ("s", in_slice)
     cpus = os.sched_getaffinity(0)
     with systemd.connected() as manager:
         manager.start_transient(name, properties)
     with suppress(OSError):  # A move between cpusets resets it.
         os.sched_setaffinity(pid, cpus)
     log.debug("process %d is now in %s", pid, name)
+
+
+def limit_slice(name: str, memory: int) -> None:
+    """Raises SystemdError."""
+    with systemd.connected() as manager:
+        manager.set_properties(name, {"MemoryMax": ("t", memory)})

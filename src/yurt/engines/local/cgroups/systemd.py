@@ -102,6 +102,10 @@ class Manager:
         if self._job_results[job] != "done":
             raise SystemdError(f"systemd could not start {unit}")
 
+    def set_properties(self, unit: str, properties: Properties) -> None:
+        """Until the next boot."""
+        self._call(_MANAGER, "SetUnitProperties", "sba(sv)", unit, True, list(properties.items()))
+
     def _call(self, address: Any, method: str, signature: str, *arguments: object) -> Any:
         log.debug("calling systemd: %s%s", method, arguments)
         self._serial += 1

@@ -68,8 +68,18 @@ class CgroupV1(Cgroup):
         return [f"{folder}/tasks" for folder in self.folders]
 
     def branch(self, name: str) -> Self:
-        # Only memory nests: CPU weights compare among siblings.
         make(folder := f"{self._memory}/{name}")
+        return self._with_memory(folder)
+
+    def beside(self, name: str) -> Self:
+        with suppress(FileExistsError):
+            make(folder := f"{os.path.dirname(self._memory or '')}/{name}")
+        with suppress(OSError):
+            write(f"{folder}/memory.use_hierarchy", 1)
+        return self._with_memory(folder)
+
+    def _with_memory(self, folder: str) -> Self:
+        # Only memory nests: CPU weights compare among siblings.
         shared = {key: folder for key, each in self._by_controller.items() if each == self._memory}
         return type(self)(self._by_controller | shared)
 
@@ -110,6 +120,10 @@ class CgroupV1(Cgroup):
                 write(f"{self._memory}/memory.swappiness", 0)
         self._limit = size
 
+    def memory_limit(self) -> int | None:
+        self._limit = read_number(f"{self._memory}/memory.limit_in_bytes")
+        return self._limit
+
     def usage(self) -> Usage | None:
         stat = read_counters(f"{self._memory}/memory.stat") if self._memory else None
         if not stat:
@@ -120,6 +134,7 @@ class CgroupV1(Cgroup):
             needed=stat["total_rss"] + shared + stat.get("total_swap", 0),
             reclaimable=stat["total_cache"] - shared + kernel,
             mapped=max(0, stat["total_mapped_file"] - shared),
+            shared=shared,
             refaulted=refaulted_bytes(stat, "total_"),
         )
 
@@ -134,9 +149,15 @@ class CgroupV1(Cgroup):
         # A kill counts only in the victim's own cgroup, which a nested yurt may have made.
         if sweep.has_children(self._memory) and _reached_limit(self._memory):
             below = (folder for folder, _, _ in os.walk(self._memory))
-            if any(_kills(folder) and not _reached_limit(folder) for folder in below):
+            if any(_kills(folder) and not self._was_stopped_within(folder) for folder in below):
                 return Outcome.OOM
         return None
+
+    def _was_stopped_within(self, folder: str) -> bool:
+        """By a limit that lies between that cgroup and this one."""
+        while folder != self._memory and not _reached_limit(folder):
+            folder = os.path.dirname(folder)
+        return folder != self._memory
 
     def cpu_seconds(self) -> float | None:
         folder = self._by_controller.get("cpuacct")

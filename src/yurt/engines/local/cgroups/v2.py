@@ -64,6 +64,13 @@ class CgroupV2(Cgroup):
         child._pass_controllers_down()
         return child
 
+    def beside(self, name: str) -> Self:
+        sibling = type(self)(f"{os.path.dirname(self._folder)}/{name}")
+        with suppress(FileExistsError):
+            make(sibling._folder)
+        sibling._pass_controllers_down()
+        return sibling
+
     def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
         return type(self)(f"{self._folder}/{name}")
 
@@ -88,6 +95,9 @@ class CgroupV2(Cgroup):
         write(f"{self._folder}/memory.max", size)
         self._write_if_there("memory.swap.max", 0)
 
+    def memory_limit(self) -> int | None:
+        return read_number(f"{self._folder}/memory.max")
+
     def usage(self) -> Usage | None:
         if not (stat := read_counters(f"{self._folder}/memory.stat")):
             return None
@@ -95,6 +105,7 @@ class CgroupV2(Cgroup):
             needed=stat["anon"] + stat["shmem"],
             reclaimable=stat["file"] - stat["shmem"] + stat.get("slab_reclaimable", 0),
             mapped=max(0, stat["file_mapped"] - stat["shmem"]),
+            shared=stat["shmem"],
             refaulted=refaulted_bytes(stat),
         )
 

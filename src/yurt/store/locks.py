@@ -1,0 +1,59 @@
+"""Gets the store's write lock back from a yurt that was stopped while it held it."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_WRITE_LOCK_BYTE = 120  # Of the -shm file, in SQLite's WAL format.
+_log = logging.getLogger(__name__)
+
+
+def writer_of(database: Path) -> int | None:
+    """The process that holds the write lock, if it can be seen from here."""
+    # Not by fcntl: closing a second descriptor of the file would drop this process's own locks.
+    with suppress(OSError), open("/proc/locks") as locks:
+        inode = os.stat(f"{database}-shm").st_ino
+        for _, kind, _, mode, pid, file, first, last in filter(_is_held, map(str.split, locks)):
+            is_ours = (kind, mode) == ("POSIX", "WRITE") and file.endswith(f":{inode}")
+            if is_ours and last.isdigit() and int(first) <= _WRITE_LOCK_BYTE <= int(last):
+                return int(pid) if int(pid) > 0 else None
+    return None
+
+
+@contextmanager
+def continued(pid: int | None, state_folder: Path) -> Iterator[None]:
+    """Let a stopped yurt run for the length of the block, which takes the lock from it.
+
+    Ctrl-Z stops yurt between transactions. This is for SIGSTOP, which cannot be caught.
+    """
+    if not (pid and _is_stopped_yurt(pid, state_folder)):
+        yield
+        return
+    _log.debug("letting the stopped process %d finish its transaction", pid)
+    with suppress(OSError):
+        os.kill(pid, signal.SIGCONT)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGSTOP)
+
+
+def _is_held(fields: list[str]) -> bool:
+    return len(fields) == 8  # A process that waits for a lock has an arrow in its line.
+
+
+def _is_stopped_yurt(pid: int, state_folder: Path) -> bool:
+    with suppress(OSError):
+        process = Path(f"/proc/{pid}")
+        if (process / "stat").read_bytes().rpartition(b")")[2].split()[0] != b"T":
+            return False
+        words = (process / "cmdline").read_bytes().split(b"\0")[:3]
+        owners = f"{state_folder.resolve()}/owners/"  # A program that calls `yurt.run` has one.
+        return any(os.path.basename(word) == b"yurt" for word in words) or any(
+            os.readlink(each).startswith(owners) for each in (process / "fd").iterdir()
+        )
+    return False
