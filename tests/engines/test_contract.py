@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.rigs import containers
-from tests.rigs.needs import has_cgroups, need, until
+from tests.rigs.needs import ROOT, has_cgroups, need, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.workspace import Workspace, hog, spike
@@ -45,12 +46,16 @@ class Setting:
 
 @pytest.fixture(
     scope="module",
-    params=["local", "podman", "docker", "nomad-raw_exec", "nomad-docker", "nomad-exec"],
+    params=["memory", "local", "podman", "docker", "nomad-raw_exec", "nomad-docker", "nomad-exec"],
 )
 def setting(request):
     name = request.param
     with ExitStack() as stack:
-        if name == "local":
+        if name == "memory":
+            yield Setting(
+                name, [sys.executable, "-m", "tests.rigs.memory_engine"], {"PYTHONPATH": str(ROOT)}
+            )
+        elif name == "local":
             need(has_cgroups(), "cgroups that this user may write to")
             yield Setting(name, [], {})
         elif name.startswith("nomad-"):
@@ -67,6 +72,15 @@ def setting(request):
             sandbox = stack.enter_context(closing(Sandbox()))
             runtime = getattr(containers, name)(sandbox, folder)
             yield Setting(name, sandbox.prefix, runtime.env, containers.IMAGE, runtime.containers)
+
+
+@pytest.fixture
+def processes(setting):
+    if setting.name == "memory":
+        pytest.skip("has no files, streams or processes")
+
+
+with_processes = pytest.mark.usefixtures("processes")
 
 
 @pytest.fixture
@@ -140,6 +154,7 @@ def test_peaks(setting, ran):
         assert ran.last("spike")["peak_bytes"] is None
     else:
         assert 178 <= ran.peak("grows") <= 200
+    if setting.name not in ("nomad-exec", "memory"):
         assert 98 <= ran.peak("spike") <= 120
         assert ran.peak("cache") < 30
 
@@ -149,12 +164,14 @@ def test_timeouts(ran):
     assert ran.log("hangs") == "told\n"
 
 
+@with_processes
 def test_nothing_is_left(setting, ran):
     assert (ran.outcomes("daemon"), ran.outcomes("group")) == (["ok"], ["ok"])
     assert subprocess.run(["pgrep", "-fx", "sleep 310[1-3]"]).returncode == 1
     assert setting.leftovers() == []
 
 
+@with_processes
 def test_what_outlives_the_command_may_finish_or_else_is_named(first, ran):
     assert (first[0].read("late"), ran.last("lingers")["left_behind"]) == ("whole\n", None)
     assert ran.last("daemon")["left_behind"] == ["sleep"]
@@ -165,19 +182,23 @@ def test_a_heap_error_gets_more_memory(ran):
     assert (ran.outcomes("heap"), ran.sizes("heap")) == (["exit", "ok"], [64, 128])
 
 
+@with_processes
 def test_a_passed_value_is_masked(ran):
     assert ran.log("tells") == "<*******>\nhunt"
 
 
+@with_processes
 def test_a_long_log_is_whole(ran):
     assert ran.log("loud").split() == [str(number) for number in range(1, 200001)]
 
 
+@with_processes
 def test_scripts_and_values_arrive_byte_for_byte(ran):
     assert ran.log("bytes") == f"{AWKWARD}{AWKWARD}\n"
     assert ran.log("argv") == f"[{AWKWARD}][]"
 
 
+@with_processes
 def test_what_a_job_sees(first, ran):
     assert ran.log("sees") == "sees 1 100 7\ntool ran\n"
     assert not any(
@@ -185,6 +206,7 @@ def test_what_a_job_sees(first, ran):
     )
 
 
+@with_processes
 def test_outputs_come_back_and_go_on(first, ran):
     assert ran.log("uses") == "tool ran\n750\n"
     assert not (first[0] / "oom").exists()
@@ -222,6 +244,7 @@ def test_an_image_without_a_shell_or_tar(setting, work):
         assert (result.log("listed"), result.outcomes("hog")) == ("hello\n", ["oom"])
 
 
+@with_processes
 def test_exec(setting, work):
     data = bytes(range(256)) * 4000
     done = work.yurt(
@@ -237,6 +260,7 @@ def test_exec(setting, work):
     assert (done.returncode, done.stdout, done.stderr.splitlines()[-1]) == (7, data, b"oops")
 
 
+@with_processes
 def test_a_retried_exec_gets_all_its_input_and_gives_its_output_once(setting, work):
     command = f"dd bs=1 count=99 2>/dev/null; [ $YURT_ATTEMPT = 2 ] || {spike(200)}; cat"
     flags = " ".join([*setting.image_flag, "--memory=64MB", "--memory-max=128MB"])
@@ -246,6 +270,7 @@ def test_a_retried_exec_gets_all_its_input_and_gives_its_output_once(setting, wo
         assert (done.returncode, work.read("out")) == (0, work.read("in"))
 
 
+@with_processes
 def test_exec_passes_a_signal_on(setting, work):
     script = "trap 'echo got; exit 9' USR1; echo ready; while :; do sleep 0.1; done"
     running = work.start("exec", *setting.image_flag, "--", "sh", "-c", script)
@@ -254,6 +279,7 @@ def test_exec_passes_a_signal_on(setting, work):
     assert (running.stdout.read(), running.wait()) == ("got\n", 9)
 
 
+@with_processes
 def test_doctor(setting, work):
     done = work.yurt("doctor", *setting.image_flag)
     assert done.returncode == 0, done.stdout

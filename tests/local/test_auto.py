@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.rigs import crowd
+from tests.rigs.needs import until
 from tests.rigs.workspace import Workspace, await_file, hog, spike
 
 pytestmark = pytest.mark.usefixtures("cgroups")
@@ -70,3 +72,26 @@ def test_a_job_that_cannot_fit_is_oom_once(work, keys, reason):
     result = work.run("--capacity-memory=300MB")
     assert result.outcomes("a") == ["oom"]
     assert reason in result.jobs["a"]["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_crowd_of_yurts_stays_within_the_capacity_and_all_finish(work):
+    work.env |= crowd.ENV
+    with crowd.MemoryWatch(work) as watch:
+        done = work.shell(crowd.script(crowd.commands(work, seed=1)), timeout=380)
+    assert done.returncode == 0, done.stdout
+    assert crowd.CAPACITY / 2 <= watch.mebibytes <= crowd.CAPACITY + 8
+
+
+@pytest.mark.slow
+def test_yurts_in_different_cgroups_get_limits_that_add_up(work, sandbox):
+    work.env["YURT_CAPACITY_MEMORY"] = "600MB"
+    elsewhere = Workspace(work.root, prefix=sandbox.prefix, env={"YURT_CAPACITY_MEMORY": "600MB"})
+    script = f"echo >>up; {await_file('go')}; {hog(400, 'sleep 1')}"
+    with crowd.MemoryWatch(work) as watch:
+        both = [each.start("exec", "--memory-max=600MB", "--", "sh", "-c", script) for each in (work, elsewhere)]  # fmt: skip
+        until(lambda: len(work.lines("up")) >= 2)
+        (work / "go").touch()
+        assert [work.finish(each).returncode for each in both] == [0, 0]
+    assert 390 <= watch.mebibytes <= 616

@@ -194,6 +194,14 @@ def test_the_limits_of_separate_groups_add_up(jobs):
         assert limit >= sum(size for own, size, elastic in jobs if elastic and own == group)
 
 
+def test_a_group_takes_no_room_that_another_has_yet_to_give_up():
+    old = Account({"a": grant(1, 10)}, limit_group="old", group_limit=100)
+    new = Account({"b": grant(2, 10)}, limit_group="new")
+    assert eviction.group_limits(100, [old, new]) == {"old": 50, "new": 10}
+    old.group_limit = 50
+    assert eviction.group_limits(100, [old, new]) == {"old": 50, "new": 50}
+
+
 def test_cpu_is_overcommitted_only_where_the_wait_might_never_end():
     def starts(holder, *, memory=1, suspended=False, **options):
         other = Account({"other": holder}, suspended=suspended)

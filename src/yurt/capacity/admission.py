@@ -124,13 +124,13 @@ class MachineAdmission(Admission):
         if self.packer and not started and self._is_awaited():
             started = self.packer.admit(others, now, is_awaited=True)
         self._account.limit_group = self._engine.limit_group
+        self._limit_groups(others, in_transaction=True)
         # With no other yurt running, defer the ledger write if only job names changed.
         sizes = self._sizes()
         self._is_behind = True
         if self._must_write or others or sizes != self._written:
             self._has_news |= sizes != self._written
             self._write(sizes)
-        self._limit_groups(others, may_defer=bool(self._account.grants))
         return started
 
     def add_leftover(self, account: Account) -> None:
@@ -196,7 +196,7 @@ class MachineAdmission(Admission):
             return
         if self._balancer.measure(running, now):
             self._must_write, self._is_moving = True, len(elastic) > 1 or bool(others)
-        self._limit_groups(others, may_defer=False)
+        self._limit_groups(others, in_transaction=False)
         self._balancer.choose_victim(running, others)
 
     @property
@@ -234,8 +234,18 @@ class MachineAdmission(Admission):
             self._heartbeat_at = now
             owners.heartbeat(self._home)
 
-    def _limit_groups(self, others: list[Account], *, may_defer: bool) -> None:
-        accounts = [self._account, *others]
-        if any(grant.claim.grouped for grant in grants_of(accounts)):
-            limits = eviction.group_limits(self.packer.capacity.memory, accounts)
-            self._engine.limit_groups(limits, self.leftovers()[0], may_defer=may_defer)
+    def _limit_groups(self, others: list[Account], *, in_transaction: bool) -> None:
+        account, accounts = self._account, [self._account, *others]
+        if not any(grant.claim.grouped for grant in grants_of(accounts)):
+            return
+        limits = eviction.group_limits(self.packer.capacity.memory, accounts)
+        if len(limits) > 1:
+            # Each process sets its own, under the store's lock, so that no two take the same room.
+            limits = {name: size for name, size in limits.items() if name == account.limit_group}
+            if not in_transaction:
+                self._must_write |= any(size != account.group_limit for size in limits.values())
+                return
+        may_defer = in_transaction and bool(account.grants)  # The next `poll` comes back to it.
+        self._engine.limit_groups(limits, self.leftovers()[0], may_defer=may_defer)
+        if (limit := self._engine.elastic_limit or 0) != account.group_limit:
+            account.group_limit, self._must_write = limit, True

@@ -5,32 +5,45 @@ Every process decides from the whole ledger, so all of them come to the same vic
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from yurt.policy.accounts import Account, Grant, grants_of
 
 # Apart by more than jobs usually differ in size, which the kernel adds in thousandths of the limit.
 _OOM_SCORES = (1000, 700, 400, 100)
 
 
+class _Group(Struct):
+    reserved: int = 0
+    needed: int = 0  # Each worker's reservation, or its use if that is more.
+    limit: int = 0  # As its processes last set it.
+
+
 def group_limits(capacity: int, accounts: Sequence[Account]) -> dict[str, int]:
-    """A limit for each group. With all that is outside them, they add up to the capacity."""
-    needs: dict[str, int] = {}
+    """A limit for each group. With all that is outside them, they add up to the capacity.
+
+    Several groups divide what is spare, and each takes its part only once the others have let go.
+    """
+    groups: dict[str, _Group] = {}
     outside, capacities = 0, []
     for account in accounts:
         for grant in account.grants.values():
-            if (group := account.limit_group) and grant.claim.grouped:
-                needs[group] = needs.get(group, 0) + grant.resources.memory
-                capacities.append(account.capacity.memory if account.capacity else capacity)
-            else:
+            if not (account.limit_group and grant.claim.grouped):
                 outside += _in_use(grant)
-    if not needs:
-        return {}
+                continue
+            group = groups.setdefault(account.limit_group, _Group())
+            group.reserved += grant.claim.resources.memory
+            group.needed += grant.resources.memory
+            group.limit = max(group.limit, account.group_limit)
+            capacities.append(account.capacity.memory if account.capacity else capacity)
     # A process that was given a small capacity must not squeeze the workers of the others.
-    spare = (max(capacities) - outside - sum(needs.values())) // len(needs)
-    if len(needs) > 1 or spare >= 0:
-        return {group: need + max(0, spare) for group, need in needs.items()}
-    grouped = (grant for grant in grants_of(accounts) if grant.claim.grouped)
-    reserved = sum(grant.claim.resources.memory for grant in grouped)
-    return {group: max(need + spare, reserved) for group, need in needs.items()}
+    room = max(capacities, default=0) - outside
+    spare = room - sum(group.needed for group in groups.values())
+    limits = {}
+    for name, group in groups.items():
+        theirs = sum(max(each.limit, each.needed) for each in groups.values() if each is not group)
+        limits[name] = max(group.reserved, min(group.needed + spare // len(groups), room - theirs))
+    return limits
 
 
 def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:

@@ -29,9 +29,11 @@ from yurt.scheduler.workers import (
     SMALLEST_RESERVATION,
     first_memory,
     first_settings,
+    limits_for,
     make_worker,
     new_attempt,
 )
+from yurt.spec.model import Job
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_size
@@ -116,6 +118,13 @@ class Scheduler:
         self._next_explanation = self._loop.time() + EXPLAIN_EVERY
 
     # For the caller
+
+    def enter(self, job: Job) -> None:
+        """Store a job that is new to the run, and submit it. Call inside a transaction."""
+        self._runs.put_jobs(self._run.id, [(job.name, job.fingerprint(), WAITS_FOR_ROOM)])
+        row = self._runs.jobs(self._run.id)[job.name].id
+        self.add(state := JobState(job, row, limits_for(self._engine, job)))
+        self.submit(state)
 
     def add(self, state: JobState) -> None:
         """Count in a job that has its row in the store. It may have succeeded already."""

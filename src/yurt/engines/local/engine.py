@@ -242,11 +242,12 @@ class LocalEngine(Engine):
         return not (spec.image or spec.has_override or self._no_cgroups)
 
     def limit_groups(self, limits: Mapping[str, int], leftovers: int, *, may_defer: bool) -> None:
-        limits = dict(limits)
-        if self._group and self._group.id in limits:
-            self.elastic_limit = limits[self._group.id]
-            limits[self._group.id] = self._group.within_outer(self.elastic_limit)
-        limit_group.set_limits(limits, leftovers, may_defer=may_defer)
+        own = self._group
+        for group, limit in limits.items():
+            is_own = own is not None and group == own.id
+            size = own.within_outer(limit) if own and is_own else limit
+            if limit_group.set_limit_of(group, size, leftovers, may_defer=may_defer) and is_own:
+                self.elastic_limit = limit
 
     async def examine(self) -> list[Finding]:
         try:

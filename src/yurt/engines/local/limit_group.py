@@ -10,7 +10,6 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -114,14 +113,16 @@ def _id_of(folder: str) -> str:
     return f"{os.stat(os.path.dirname(folder)).st_ino}:{folder}"
 
 
-def set_limits(limits: Mapping[str, int], leftovers: int, *, may_defer: bool) -> None:
-    for group, limit in limits.items():
-        folder = group.partition(":")[2]
-        # v1 refuses a limit below present use; an eviction follows, and then this call again.
-        with suppress(OSError):
-            if os.path.basename(folder).startswith(GROUP_PREFIX) and _id_of(folder) == group:
-                stranded = min(leftovers, _stranded(folder)) if leftovers else 0
-                set_limit(folder, limit + stranded, may_defer=may_defer)
+def set_limit_of(group: str, limit: int, leftovers: int, *, may_defer: bool) -> bool:
+    """False if it keeps the limit that it had."""
+    folder = group.partition(":")[2]
+    # v1 refuses a limit below present use; an eviction follows, and then this call again.
+    with suppress(OSError):
+        if os.path.basename(folder).startswith(GROUP_PREFIX) and _id_of(folder) == group:
+            stranded = min(leftovers, _stranded(folder)) if leftovers else 0
+            set_limit(folder, limit + stranded, may_defer=may_defer)
+            return True
+    return False
 
 
 _raised_at: dict[str, float] = {}
