@@ -8,7 +8,7 @@ import threading
 import pytest
 from jeepney import HeaderFields, Parser, new_error
 
-from yurt.engines.local import machine, placement
+from yurt.engines.local import machine, placement, under_systemd
 from yurt.engines.local.cgroups import scopes, systemd
 from yurt.engines.local.cgroups.base import NoCgroups
 from yurt.engines.local.cgroups.inherited import InheritedLimits, inherited_limits
@@ -60,7 +60,7 @@ def settle(tmp_path, monkeypatch):
         steps = []
         mounted = {UNIFIED: Hierarchy(str(tmp_path), str(own))}
         monkeypatch.setattr(placement, "hierarchies", lambda: mounted)
-        monkeypatch.setattr(placement, "_leave", lambda *_: steps.append("leaves"))
+        monkeypatch.setattr(under_systemd, "_leave", lambda *_: steps.append("leaves"))
         monkeypatch.setattr(scopes, "delegation_of", lambda _: delegation)
         monkeypatch.setattr(
             placement.v2,

@@ -8,6 +8,23 @@ from yurt.engines.local.cgroups.v1 import CONTROLLERS, CgroupV1
 from yurt.engines.local.cgroups.v2 import CgroupV2, ContainerCgroupV2, starting_folder
 
 
+def is_v2(mounted: dict[str, Hierarchy]) -> bool:
+    return "memory" not in mounted and UNIFIED in mounted
+
+
+def own_cgroup(mounted: dict[str, Hierarchy]) -> str:
+    """The folder of the one that governs this process's memory, or nothing."""
+    if "memory" in mounted:
+        return mounted["memory"].own
+    return starting_folder(mounted[UNIFIED]) if UNIFIED in mounted else ""
+
+
+def is_in_a_job(mounted: dict[str, Hierarchy]) -> bool:
+    """In a cgroup that an outer yurt made, where every process is one that yurt started."""
+    own = own_cgroup(mounted)
+    return "/yurt-" in own and bool(re.search(r"/yurt-[0-9a-f]{12}/", own))
+
+
 def make_root(mounted: dict[str, Hierarchy], name: str) -> Cgroup:
     """The cgroup that holds all of this process's workers. Raises NoCgroups."""
     if "memory" in mounted:
@@ -20,7 +37,7 @@ def make_root(mounted: dict[str, Hierarchy], name: str) -> Cgroup:
 def root_folders(mounted: dict[str, Hierarchy], name: str) -> list[str]:
     """All that `make_root` may make."""
     parents = [mounted[each].own for each in CONTROLLERS if each in mounted]
-    if "memory" not in mounted and UNIFIED in mounted:
+    if is_v2(mounted):
         parents = [starting_folder(mounted[UNIFIED])]
     return [f"{parent}/{name}" for parent in dict.fromkeys(parents)]
 

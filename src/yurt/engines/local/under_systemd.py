@@ -1,0 +1,124 @@
+"""Decides whether to stay in a systemd unit, and leaves it for a scope if not."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from yurt.engines.local import machine
+from yurt.engines.local.cgroups import scopes, systemd, v2
+from yurt.engines.local.cgroups.base import NoCgroups
+from yurt.engines.local.cgroups.find import is_v2, own_cgroup
+from yurt.engines.local.cgroups.inherited import inherited_limits
+from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy
+from yurt.engines.local.cgroups.units import Delegation, Plan, Unit, plan_for, unit_of
+from yurt.engines.local.relay import Relay
+
+log = logging.getLogger(__name__)
+
+_BOOTED = "/run/systemd/system"  # There if systemd runs, and this is no container of its machine.
+
+_relay: Relay | None = None  # Lasts as long as this process, as its scope does.
+
+
+def settle(mounted: dict[str, Hierarchy], home: Path) -> str | None:
+    """Says what was found and done. Raises NoCgroups."""
+    if not (unit := _own_unit(mounted)):
+        return None
+    found = _settle_in(unit, mounted, home)
+    if _relay:
+        _relay.watch()
+    return found
+
+
+def place_member(mounted: dict[str, Hierarchy], pid: int, home: Path) -> bool:
+    """Move a child to a scope. True if it stays instead, in a cgroup that yurt may use."""
+    if not (unit := _own_unit(mounted)):
+        return True
+    delegation = Delegation.NO
+    try:
+        delegation = scopes.delegation_of(unit)
+        if not (delegation is Delegation.UNKNOWN_UNIT or _why_it_must_stay(unit, mounted)):
+            limits = inherited_limits(mounted)
+            scopes.start_scope(_scope_name(home), "yurt pool member", pid, limits)
+            return False
+    except systemd.SystemdError as error:
+        log.debug("the member stays in %s: %s", unit.name, error)
+    return plan_for(delegation, is_shared=False, may_leave=False) is Plan.STAY
+
+
+def _settle_in(unit: Unit, mounted: dict[str, Hierarchy], home: Path) -> str:
+    if re.fullmatch(r"yurt-[0-9a-f]{12}\.scope", unit.name):
+        return f"{unit.name} {Delegation.YES.value}"
+    if os.statvfs(unit.folder).f_flag & os.ST_RDONLY:
+        raise NoCgroups(
+            "the cgroup filesystem is read-only",
+            "in a container, mount /sys/fs/cgroup writable; in a service, unset "
+            "ProtectControlGroups",
+        )
+    try:
+        delegation = scopes.delegation_of(unit)
+    except systemd.SystemdError as error:
+        raise NoCgroups(f"cannot tell if {unit.name} is delegated: {error}", _fix(unit)) from None
+    is_shared = is_v2(mounted) and bool(v2.others_in_the_way(mounted[UNIFIED]))
+    found = f"{unit.name} {delegation.value}"
+    if delegation is Delegation.YES and is_shared:
+        found = f"{unit.name} holds other processes"
+    must_stay = _why_it_must_stay(unit, mounted)
+    plan = plan_for(delegation, is_shared=is_shared, may_leave=not must_stay)
+    log.debug("%s, so yurt will %s", found, plan.value)
+    if plan is Plan.STAY:
+        return found
+    if plan is Plan.SAMPLE:
+        raise NoCgroups(f"{found}, and {must_stay}", f"give {unit.name} Delegate=yes")
+    if os.geteuid() and not is_v2(mounted):
+        fix = "run as root, or boot with systemd.unified_cgroup_hierarchy=1"
+        raise NoCgroups(f"{found}, and on cgroup v1 a user's scope has no limits", fix)
+    try:
+        _leave(mounted, home)
+    except systemd.SystemdError as error:
+        raise NoCgroups(f"{found}, and {error}", _fix(unit)) from None
+    return f"{found}, so yurt moved itself to {_scope_name(home)}"
+
+
+def _leave(mounted: dict[str, Hierarchy], home: Path) -> None:
+    global _relay
+    limits, relay = inherited_limits(mounted), Relay()
+    try:
+        scopes.start_scope(_scope_name(home), "yurt", os.getpid(), limits)
+    except BaseException:
+        relay.dismiss()
+        raise
+    _relay = relay
+    machine.left_behind.append(limits)
+
+
+def _scope_name(home: Path) -> str:
+    return f"yurt-{home.name}.scope"
+
+
+def _fix(unit: Unit) -> str:
+    if not os.path.isdir(_BOOTED):
+        return "run yurt outside this container or chroot, or give it a cgroup namespace"
+    if (uid := os.geteuid()) and not os.path.exists(f"/run/user/{uid}/systemd"):
+        return f"start this user's systemd manager with 'sudo loginctl enable-linger {uid}'"
+    if unit.name.endswith(".service"):
+        return f"give {unit.name} Delegate=yes, and make yurt its only process"
+    user = " --user" if uid else ""
+    return f"start yurt with 'systemd-run{user} --scope -p Delegate=yes yurt ...'"
+
+
+def _own_unit(mounted: dict[str, Hierarchy]) -> Unit | None:
+    own = own_cgroup(mounted)
+    if not (unit := unit_of(own)):
+        return None
+    # On v1 systemd sees no out-of-memory kill, so a cgroup that yurt cannot leave is safe to use.
+    return unit if is_v2(mounted) or (own == unit.folder and os.path.isdir(_BOOTED)) else None
+
+
+def _why_it_must_stay(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
+    if machine.SHARE_VARIABLE in os.environ:
+        return "a yurt inside a job stays where that job is"
+    if own_cgroup(mounted) != unit.folder:  # As in a batch system's job.
+        return "yurt stays in the cgroup below it in which it was put"
+    return None
