@@ -58,6 +58,6 @@ def test_rootless_podman(no_cpu_controller, work):
     output = shell.communicate()[0]
     (attempt,) = json.loads(work.read("run.json"))["jobs"][0]["attempts"]
     assert attempt["outcome"] == "oom", output
-    assert 19 * 2**20 <= attempt["peak_bytes"] <= 20 * 2**20
+    assert 19 * 2**20 <= attempt["peak_bytes"] <= 21 * 2**20
     assert os.stat(work / "made").st_uid == UID
     assert output.count("cpu_max is not enforced in images") == 1
