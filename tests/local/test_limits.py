@@ -36,10 +36,14 @@ def ran(tmp_path_factory, cgroups):
         spike={"memory": "200MB", "run": spike(100)},
         together={"memory": "200MB", "run": hog(40, hog(40, hog(40)))},
         helpers={"memory": "100MB", "run": hog(60, hog(60))},
-        writes={"memory": "200MB", "run": "dd if=/dev/zero of=big bs=1M count=120; rm big"},
+        # They last long enough to be sampled, however fast the disk is.
+        writes={
+            "memory": "200MB",
+            "run": "dd if=/dev/zero of=big bs=1M count=120; sleep 1; rm big",
+        },
         writes_past_limit={
             **FIXED,
-            "run": "dd if=/dev/zero of=bigger bs=1M count=120 conv=fsync; rm bigger",
+            "run": "dd if=/dev/zero of=bigger bs=1M count=120 conv=fsync; sleep 1; rm bigger",
         },
         forks={**FIXED, "pids_max": 5, "run": "for n in 1 2 3 4 5 6 7 8; do sleep 3000 & done"},
         throttled={**FIXED, "cpu_max": 0.2, "run": "timeout 2 sh -c 'while :; do :; done' || true"},
