@@ -17,7 +17,7 @@ from measuring import YURT, YURT_RUN, measure, scratch, verdict
 from tests.rigs.nomad import Cluster
 from tests.rigs.workspace import Workspace
 
-MOST_TIMES_XARGS, MOST_MIB, MOST_TIMES_PARALLEL, MOST_TIMES_PLAIN = 3.0, 100, 2.0, 1.5
+MOST_TIMES_XARGS, MOST_MIB, MOST_TIMES_PARALLEL, MOST_TIMES_PLAIN = 2.7, 100, 2.0, 1.5
 JOBS, NOMAD_JOBS = 1000, 200
 # Each runs `true` in a shell, two at a time. The ; keeps make from doing without the shell.
 TOOLS = {

@@ -63,6 +63,11 @@ class Admission:
         """Whether `auto` jobs are growing side by side, so that `poll` should come again soon."""
         return False
 
+    @property
+    def is_behind_others(self) -> bool:
+        """Whether another process has waited longer, and so watches for holders that die."""
+        return False
+
     def why_waiting(self, name: str) -> str:
         return f"waits its turn; {MOST_SUBMITTED} jobs are submitted at a time"
 
@@ -101,7 +106,7 @@ class MachineAdmission(Admission):
         self._ledger = Ledger(store, engine.share, owner)
         self._balancer = Balancer(self._account, capacity.memory)
         self._written: list[object] = []
-        self._is_behind = self._must_write = self._has_news = self._is_moving = False
+        self._is_deferred = self._must_write = self._has_news = self._is_moving = False
         self._cleared: list[str] = []
         self._heartbeat_at = -HEARTBEAT_SECONDS
         self._pipeline: Pipeline | None = None
@@ -127,7 +132,7 @@ class MachineAdmission(Admission):
         self._limit_groups(others, in_transaction=True)
         # With no other yurt running, defer the ledger write if only job names changed.
         sizes = self._sizes()
-        self._is_behind = True
+        self._is_deferred = True
         if self._must_write or others or sizes != self._written:
             self._has_news |= sizes != self._written
             self._write(sizes)
@@ -152,7 +157,7 @@ class MachineAdmission(Admission):
         return [account.pending and account.pending.resources, bool(self.packer), *grants]
 
     def _write(self, sizes: list[object]) -> None:
-        self._written, self._is_behind, self._must_write = sizes, False, False
+        self._written, self._is_deferred, self._must_write = sizes, False, False
         self._account.waiting = len(self.packer)
         first = self.packer.first()
         self._account.first_waiting = (first, self.packer.claim_of(first)) if first else None
@@ -175,7 +180,7 @@ class MachineAdmission(Admission):
         self._is_moving = False
         if running:
             self._balance(running, others, now)
-        self._must_write |= self._is_behind
+        self._must_write |= self._is_deferred
         if self._must_write or self._cleared:
             return True
         if not self.packer:
@@ -202,6 +207,12 @@ class MachineAdmission(Admission):
     @property
     def is_moving(self) -> bool:
         return self._is_moving
+
+    @property
+    def is_behind_others(self) -> bool:
+        mine = self._account.pending
+        theirs = (each.pending for each in self._ledger.others.values() if each.pending)
+        return mine is not None and any(each.since < mine.since for each in theirs)
 
     def why_waiting(self, name: str) -> str:
         claim = self.packer.claim_of(name)

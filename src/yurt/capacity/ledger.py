@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import msgspec
 from msgspec.structs import replace
@@ -86,10 +86,7 @@ class Ledger:
     def wake_next(self, mine: Account | None = None) -> None:
         """Call after the transaction that changed the ledger."""
         accounts = self.others | ({self._owner: mine} if mine else {})
-        self.wake(owner for owner in next_in_line(accounts) if owner != self._owner)
-
-    def wake(self, names: Iterable[str]) -> None:
-        for owner in names:
+        for owner in set(next_in_line(accounts)) - {self._owner}:
             _log.debug("waking %s", owner)
             owners.wake(self._store.owners / owner)
 

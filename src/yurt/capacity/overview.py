@@ -1,11 +1,13 @@
 """The ledger as people see it. These are also the shapes of `yurt top --json`."""
 
+import sqlite3
 import time
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
-from yurt.capacity.ledger import Ledger
+from yurt.capacity.ledger import Ledger, reap_dead_owners
 from yurt.engines.base import Engine
 from yurt.policy.accounts import Account, Claim, Grant, grants_of, held
 from yurt.policy.waiting import why_waiting
@@ -53,6 +55,8 @@ class Overview(Struct, kw_only=True):
 def overview(store: Store, engine: Engine, *, is_given: bool) -> Overview:
     """Unless the capacity `is_given`, it is the largest that a process in the ledger goes by."""
     assert engine.capacity
+    with suppress(OSError, sqlite3.Error):  # The store may be read-only.
+        reap_dead_owners(store)
     ledger, now = Ledger(store, engine.share), time.monotonic()
     ledger.read()
     accounts, dead = ledger.others, ledger.finished()

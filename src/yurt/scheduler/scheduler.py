@@ -45,7 +45,7 @@ from yurt.store.store import Store
 
 TICK = 0.1
 QUICK_TICK = 0.025  # While `auto` jobs are growing side by side.
-WAITING_TICK = 1.0  # With nothing running. Whoever frees room wakes it; this finds the dead.
+WAITING_TICK = 2.0  # Behind other processes, with nothing running. Whoever frees room wakes it.
 LOCKED_SECONDS = 3.0
 EXPLAIN_EVERY = 0.5
 MOST_EXPLAINED = 20
@@ -470,7 +470,8 @@ class Scheduler:
             if self._active or self._preparing:
                 self._set_timer(QUICK_TICK if self.admission.is_moving else TICK)
             else:
-                self._set_timer(WAITING_TICK if self._explained else EXPLAIN_EVERY)
+                may_doze = self._explained and self.admission.is_behind_others
+                self._set_timer(WAITING_TICK if may_doze else EXPLAIN_EVERY)
         except Exception as error:
             self._crash = error
             self._wake.set()
