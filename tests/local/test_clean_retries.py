@@ -1,5 +1,7 @@
 """A retry starts as the first attempt did."""
 
+import re
+
 import pytest
 
 from tests.rigs.workspace import await_file, spike
@@ -21,8 +23,10 @@ COPIER = f"-- sh -c 'dd bs=1 count=9000 2>/dev/null; {FIRST_DIES} 2>/dev/null; c
         f"head -n1 in >out; tail -n+2 in | {EXEC} {COPIER} >>out",
         f"{{ read a; echo $a; {EXEC} {COPIER}; }} <in >out",
         f"cat in | {EXEC} --hold-output {COPIER} | cat >out",
+        f"{EXEC} -- sh -c 'exec <$0; dd bs=1 count=99 2>/dev/null; {FIRST_DIES} 2>/dev/null; cat' <(cat in) >out",
+        f"{EXEC} -- sh -c 'exec <&3; head -n9; {FIRST_DIES} 2>/dev/null; cat' 3<in >out",
     ],
-    ids=["files", "pipe", "append", "shared offsets", "held"],
+    ids=["files", "pipe", "append", "shared offsets", "held", "substitution", "descriptor"],
 )
 def test_exec_gives_the_whole_output_once(work, script):
     done = work.shell(f"seq 100000 >in; set -eo pipefail; {script}; cmp in out")
@@ -37,6 +41,11 @@ def test_output_that_has_gone_down_a_pipe_is_said_to_repeat(work):
     assert "--hold-output" in said
     assert work.lines("out") == ["line", "line"]
     assert "taken back" not in work.shell(f"{EXEC} -- sh -c '{FIRST_DIES} && echo' | cat").stdout
+
+
+def test_output_to_another_descriptor_is_said_to_repeat(work):
+    said = work.shell(f"{EXEC} -- sh -c 'echo >&3; {FIRST_DIES}' 3>out 9>lock").stdout
+    assert ("descriptor 3 cannot" in said, "descriptor 9" in said) == (True, False)
 
 
 def test_another_writers_lines_are_never_cut(work):
@@ -78,6 +87,14 @@ def test_a_retry_does_not_see_what_the_killed_attempt_made(work):
     ]
     assert "dist/grows is not reset for the retry: it was there before" in result.stderr
     assert "did not make its output new, *.part, link" in result.stderr
+
+
+def test_a_removed_output_may_have_been_the_only_copy(work):
+    (work / "in").write_text("only a\n")
+    script = f"mkdir out; [ ! -e in ] || {{ sed -i s/a/b/ in; mv in out; }}; {FIRST_DIES}"
+    work.jobs(a={"memory": "30MB", "outputs": ["out"], "run": script})
+    copies = re.search("removed out/in for the retry; copies are in (.*)", work.run().stderr)[1]
+    assert (work / copies / "out/in").read_text() == "only b\n"
 
 
 def test_checkpoints_and_the_last_attempts_files_stay(work):

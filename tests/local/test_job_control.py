@@ -57,6 +57,17 @@ def test_a_job_that_ended_while_yurt_was_stopped_did_not_time_out(work):
     assert work.result(running).outcomes("a") == ["ok"]
 
 
+def test_a_suspended_run_can_be_cancelled(work):
+    work.jobs(a={"run": "echo $$ >pid; exec sleep 3000"})
+    with closing(Terminal(work)) as terminal:
+        terminal.type("yurt run\n")
+        pid = int(work.read("pid"))
+        terminal.type(CTRL_Z)
+        terminal.await_text("Stopped")
+        assert work.yurt("cancel").stdout == "run 1 cancelled\n"
+    assert not is_alive(pid)
+
+
 def test_ctrl_c_ends_the_script_around_a_run(work):
     work.jobs(a={"run": "echo >began; sleep 3000"})
     with closing(Terminal(work)) as terminal:

@@ -78,6 +78,18 @@ def test_outputs_and_the_file_itself_are_no_change_to_the_whole_workspace(work):
     assert len(work.run("--resume").outcomes("a")) == 1
 
 
+def test_a_matrix_that_has_lost_a_job_repeats_what_needs_it_once(work):
+    work.jobs(
+        each={"matrix": {"f": {"glob": "*.c"}}, "run": "true"},
+        link={"needs": "each", "run": "true"},
+        last={"needs": "link", "run": "false"},
+    )
+    work.shell("touch a.c b.c; yurt run; rm b.c")
+    assert "each[f=b.c], which it needed, has left" in work.run("--resume").stderr
+    result = work.run("--resume")
+    assert (len(result.outcomes("link")), "ok on attempt" in result.stderr) == (2, False)
+
+
 def test_an_earlier_run_is_taken_up_and_is_then_the_latest(failed):
     failed.run("upload")
     failed.yurt("exec", "--", "true")

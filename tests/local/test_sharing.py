@@ -130,6 +130,8 @@ def test_a_pipeline_finishes_but_commands_that_only_share_a_pipe_take_turns(work
     # Well within the time after which the CPU of any idle job is lent.
     assert work.shell(f"{pipeline} >count", timeout=25).returncode == 0
     assert work.read("count") == "500000\n"
+    numbers = "<(yurt exec -- seq 100000)"
+    assert work.shell(f"yurt exec -- diff {numbers} {numbers}", timeout=25).returncode == 0
     work.shell(
         f"yes | {{ for n in 1 2 3; do yurt exec -- sh -c '{TRACED}' <&0 & done; wait; }} | cat"
     )
@@ -154,6 +156,23 @@ def test_nested_auto_jobs_take_turns_and_the_outer_job_lives(work, cgroups):
     work.jobs(outer={"cpu": 2, "memory": "600MB", "run": f"{inner} & {inner}; wait $!"})
     result = work.run()
     assert result.outcomes("outer") == ["ok"], result.log("outer")
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_does_not_fit_says_so(work):
+    flags = ("exec", "--capacity-memory=500MB", "--memory=300MB", "--")
+    first = work.start(*flags, "yes")
+    first.stdout.readline()
+    second = work.start(*flags, "cat", stdin=first.stdout)
+    assert "which no job will free while its pipeline waits" in second.stderr.readline()
+
+
+@pytest.mark.slow
+def test_nested_yurts_leave_room_for_themselves(work, cgroups):
+    inner = f"{YURT} exec --memory 100MB --cpu 0.1 -- sh -c '{hog(90, 'sleep 0.5')}'"
+    script = f"for n in 1 2 3 4 5 6; do {inner} & done; wait"
+    work.jobs(outer={"cpu": 2, "memory": "350MB", "run": script})
+    assert work.run().outcomes("outer") == ["ok"]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import pytest
 
 from tests.rigs.needs import PATIENCE, ROOT, until
 from tests.rigs.terminal import CTRL_BACKSLASH, CTRL_C, CTRL_Z, Terminal
-from tests.rigs.workspace import YURT, Workspace, await_file
+from tests.rigs.workspace import YURT, Workspace, await_file, is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
 
@@ -146,6 +146,16 @@ def test_a_death_by_a_signal_is_one(tmp_path, number):
         return process.wait(PATIENCE)
 
     assert both_ways(tmp_path, RETRYING, observe) == -number
+
+
+def test_a_signal_that_is_seen_after_the_commands_death_is_still_died_of(work):
+    process = start_alone(work, PLAIN, "sh", "-c", "echo $$ >ready; exec sleep 3000")
+    command = int(work.read("ready"))
+    process.send_signal(signal.SIGSTOP)
+    os.killpg(process.pid, signal.SIGINT)
+    until(lambda: not is_alive(command))
+    process.send_signal(signal.SIGCONT)
+    assert process.wait(PATIENCE) == -signal.SIGINT
 
 
 WAITS = "sh -c 'echo >ready; exec sleep 3000'"

@@ -11,7 +11,7 @@ from yurt.capacity.ledger import Ledger
 from yurt.capacity.pipelines import Pipeline
 from yurt.engines.base import Engine, Running
 from yurt.policy import eviction
-from yurt.policy.accounts import Account, Claim, Holder, grants_of, held
+from yurt.policy.accounts import Account, Claim, Grant, Holder, grants_of, held
 from yurt.policy.packing import Packer, free_for
 from yurt.policy.waiting import describe, why_waiting
 from yurt.spec.model import WorkerSpec
@@ -22,6 +22,7 @@ from yurt.store.store import Store
 
 MOST_SUBMITTED = 200  # To an engine that does its own queueing.
 HEARTBEAT_SECONDS = 0.9
+_OVERHEAD = "the enclosing job's own processes"
 _ONE_SLOT = Claim(Resources(1, 0))
 
 
@@ -125,9 +126,10 @@ class MachineAdmission(Admission):
         self._ledger.read()
         others, now = self._others, self._clock()
         self._beat(now)
-        started = self.packer.admit(others, now)
-        if self.packer and not started and self._is_awaited():
-            started = self.packer.admit(others, now, is_awaited=True)
+        rivals = self._with_overhead(others)
+        started = self.packer.admit(rivals, now)
+        if self.packer and not started and self._piped():
+            started = self.packer.admit(rivals, now, is_awaited=True)
         self._account.limit_group = self._engine.limit_group
         self._limit_groups(others, in_transaction=True)
         # With no other yurt running, defer the ledger write if only job names changed.
@@ -141,15 +143,26 @@ class MachineAdmission(Admission):
     def add_leftover(self, account: Account) -> None:
         self._ledger.write_leftover(account)
 
-    def _is_awaited(self) -> bool:
-        """Whether a worker that is running shares a pipeline with this process."""
+    def _with_overhead(self, others: list[Account]) -> list[Account]:
+        """Inside a job, its other processes take from the share too, such as each waiting yurt."""
+        if not (self._engine.share and (first := self.packer.first())):
+            return others
+        size = self._engine.overhead()
+        if not any(each.grants for each in (self._account, *others)):  # One worker may always run.
+            need = self.packer.claim_of(first).resources.memory
+            size = max(0, min(size, self.packer.capacity.memory - need))
+        grant = Grant(Claim(Resources(0, size)), since=0.0)
+        return [*others, Account({_OVERHEAD: grant}, holder=Holder(kind="job"))]
+
+    def _piped(self) -> list[Account]:
+        """The holders that share a pipeline with this process."""
         if not any(self._account.pipes):
-            return False
+            return []
         piped = {key: each for key, each in self._ledger.others.items() if each.grants}
         piped = {key: each for key, each in piped.items() if any(each.pipes)}
         if piped.keys() - self._piped_holders:
             self._pipeline, self._piped_holders = Pipeline(self._account.pipes), set(piped)
-        return self._pipeline is not None and any(map(self._pipeline.includes, piped.values()))
+        return list(filter(self._pipeline.includes, piped.values())) if self._pipeline else []
 
     def _sizes(self) -> list[object]:
         account = self._account
@@ -216,7 +229,8 @@ class MachineAdmission(Admission):
 
     def why_waiting(self, name: str) -> str:
         claim = self.packer.claim_of(name)
-        return why_waiting(claim, self.packer.capacity, self._account, self._others)
+        others = self._with_overhead(self._others)
+        return why_waiting(claim, self.packer.capacity, self._account, others, self._piped())
 
     def step_aside(self) -> None:
         owners.heartbeat(self._home, 0.0)

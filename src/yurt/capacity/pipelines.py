@@ -4,12 +4,35 @@ import os
 import stat
 from contextlib import suppress
 
+from msgspec import Struct
+
 from yurt.policy.accounts import Account
 
 
-def own_pipes() -> tuple[int, int]:
-    """The inodes of this process's stdin and stdout; 0 for one that is no pipe."""
-    return _pipe_at(0), _pipe_at(1)
+class Descriptor(Struct, frozen=True):
+    number: int
+    facts: os.stat_result
+    writes: bool
+
+
+def one_way_descriptors(pid: int | str = "self") -> list[Descriptor]:
+    """Those that a process would hand on, less a pipe of which it has both ends, like make's."""
+    found = []
+    for name in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(OSError), open(f"/proc/{pid}/fdinfo/{name}") as info:
+            flags = int(info.read().partition("flags:")[2].split()[0], 8)
+            mode = flags & os.O_ACCMODE
+            if not flags & os.O_CLOEXEC and mode != os.O_RDWR:
+                facts = os.stat(f"/proc/{pid}/fd/{name}")
+                found.append(Descriptor(int(name), facts, mode == os.O_WRONLY))
+    read, written = _pipes(found)
+    return [each for each in found if each.facts.st_ino not in read & written]
+
+
+def own_pipes() -> tuple[list[int], list[int]]:
+    """The inodes of the pipes that this process was given to read, and to write."""
+    read, written = _pipes(one_way_descriptors())
+    return sorted(read), sorted(written)
 
 
 class Pipeline:
@@ -18,31 +41,33 @@ class Pipeline:
     Commands that only write to the same pipe, as under `make -j | tee`, are not joined.
     """
 
-    def __init__(self, pipes: tuple[int, int]) -> None:
-        links = set()
+    def __init__(self, pipes: tuple[list[int], list[int]]) -> None:
+        read, written, links = set(pipes[0]), set(pipes[1]), set()
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):
                 if os.getsid(int(pid)) == os.getsid(0):
-                    links.add((_pipe_at(f"/proc/{pid}/fd/0"), _pipe_at(f"/proc/{pid}/fd/1")))
-        # A shell or make that has both of our pipes is no way from one of its children to another.
-        links = {link for link in links if all(link) and link != pipes}
-        self._upstream = _reached(pipes[0], {(output, source) for source, output in links})
-        self._downstream = _reached(pipes[1], links)
+                    sources, outputs = _pipes(one_way_descriptors(pid))
+                    links |= {(source, output) for source in sources for output in outputs}
+        # A shell or make that has the same pipes is no way from one of its children to another.
+        links = {link for link in links if not (link[0] in read and link[1] in written)}
+        self._upstream = _reached(read, {(output, source) for source, output in links})
+        self._downstream = _reached(written, links)
 
     def includes(self, account: Account) -> bool:
-        stdin, stdout = account.pipes
-        return stdout in self._upstream or stdin in self._downstream
+        read, written = account.pipes
+        return not (self._upstream.isdisjoint(written) and self._downstream.isdisjoint(read))
 
 
-def _reached(start: int, links: set[tuple[int, int]]) -> set[int]:
-    found = {start} - {0}
+def _reached(start: set[int], links: set[tuple[int, int]]) -> set[int]:
+    found = set(start)
     while more := {to for source, to in links if source in found} - found:
         found |= more
     return found
 
 
-def _pipe_at(where: int | str) -> int:
-    with suppress(OSError):
-        if stat.S_ISFIFO((facts := os.stat(where)).st_mode):
-            return facts.st_ino
-    return 0
+def _pipes(descriptors: list[Descriptor]) -> tuple[set[int], set[int]]:
+    pipes = [each for each in descriptors if stat.S_ISFIFO(each.facts.st_mode)]
+    return (
+        {each.facts.st_ino for each in pipes if not each.writes},
+        {each.facts.st_ino for each in pipes if each.writes},
+    )

@@ -25,7 +25,12 @@ def summary(result: RunResult, project: Project) -> str:
             skipped.setdefault(job.reason or "", []).append(job.name)
     failed = [job for job in result.jobs if job.status in (Status.FAILED, Status.PAUSED)]
     retried = [
-        job for job in result.jobs if job.status is Status.SUCCEEDED and len(job.attempts) > 1
+        job
+        for job in result.jobs
+        # One that `--resume` repeated after a success has not been retried.
+        if job.status is Status.SUCCEEDED
+        and len(job.attempts) > 1
+        and job.attempts[-2].outcome is not Outcome.OK
     ]
     entries = [(job, *_retried(job, project)) for job in retried[:MOST_JOBS]]
     entries += [

@@ -45,6 +45,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     cpu: float
     log: str | None  # None gives it `streams` instead.
     streams: tuple[int, int, int] = (0, 1, 2)  # Descriptors for its stdin, stdout and stderr.
+    descriptors: dict[int, int] = {}  # Others that it inherits, and what to put in their place.
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
@@ -227,6 +228,10 @@ class Engine(ABC):
     @abstractmethod
     def members(self, folder: Path) -> "Members":
         """Detached workers. `folder` lasts, and is for what this machine keeps of them."""
+
+    def overhead(self) -> int:
+        """Inside a job, the memory of that job's processes that are in no worker."""
+        return 0
 
     def limits_together(self, spec: WorkerSpec) -> bool:
         """Whether such a worker, if it is `auto`, goes in the `limit_group`."""

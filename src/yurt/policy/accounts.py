@@ -60,7 +60,7 @@ class Account(Struct, omit_defaults=True):
     capacity: Resources | None = None  # As this process sees it.
     limit_group: str | None = None  # The cgroup whose one limit its `auto` workers share.
     group_limit: int = 0
-    pipes: tuple[int, int] = (0, 0)  # The inodes of a command's stdin and stdout, if pipes.
+    pipes: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # Read, written.
     files: list[tuple[bytes, int, int]] = []  # In a tmpfs: path, time of change, size.
     suspended: bool = False  # Found by the reader: it has stopped showing signs of life.
 

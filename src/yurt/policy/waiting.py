@@ -11,25 +11,37 @@ MOST_NAMED = 3
 NEVER_FREED = "which no job will free"
 
 
-def why_waiting(claim: Claim, capacity: Resources, mine: Account, others: Sequence[Account]) -> str:
+def why_waiting(
+    claim: Claim,
+    capacity: Resources,
+    mine: Account,
+    others: Sequence[Account],
+    piped: Sequence[Account] = (),
+) -> str:
+    """`piped` are those of `others` that cannot end before this claim's command has run."""
     for account in (mine, *others) if claim.exclusion_key else ():
         for job, grant in account.grants.items():
             if grant.claim.exclusion_key == claim.exclusion_key:
                 return f"waits for {job} to end (one_per_node)"
     need, free = claim.resources, free_for(capacity, mine, others)
-    elsewhere = held(grants_of(others))
+    own, elsewhere = held(mine.grants.values()), held(grants_of(others))
     if need.memory > free.memory:
         wanted = f"{format_size(need.memory)} of memory"
-        have, theirs = format_size(max(0, free.memory)), format_size(elsewhere.memory)
-        if need.memory > reachable(capacity, others).memory and not claim.elastic:
-            wanted += f", {NEVER_FREED}"
+        have, ours, theirs = (format_size(max(0, each.memory)) for each in (free, own, elsewhere))
+        most = reachable(capacity, others).memory
+        if need.memory > most - held(grants_of(piped)).memory and not claim.elastic:
+            wanted += f", {NEVER_FREED}" + (
+                " while its pipeline waits" if need.memory <= most else ""
+            )
     elif need.millicores > free.millicores:
-        wanted, have, theirs = f"{need.cpu:g} CPU", f"{max(0, free.cpu):g}", f"{elsewhere.cpu:g}"
+        wanted = f"{need.cpu:g} CPU"
+        have, ours, theirs = (f"{max(0, each.cpu):g}" for each in (free, own, elsewhere))
     else:
         return "waits behind a job that is ahead of it"
     reason = f"waits for {wanted}; {have} is free"
     if not any(account.grants for account in others):
         return reason
+    reason += f", its own run holds {ours}" if mine.grants else ""
     return f"{reason}, and other yurt processes hold {theirs}: {_largest_holders(others)}"
 
 
@@ -38,6 +50,8 @@ def describe(name: str, account: Account) -> str:
     holder = account.holder
     if holder.kind == "tmpfs":
         return f"{name} in a tmpfs"
+    if holder.kind == "job":
+        return name
     whose = f"run {holder.run}" if holder.run else holder.kind
     return f"{name} ({whose}{', suspended' if account.suspended else ''})"
 

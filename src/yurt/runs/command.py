@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.capacity.learning import Learning
-from yurt.capacity.pipelines import own_pipes
+from yurt.capacity.pipelines import one_way_descriptors, own_pipes
 from yurt.engines.base import EngineOptions, Say, Worker
 from yurt.errors import YurtError
 from yurt.runs import opening
@@ -90,7 +90,11 @@ class _Streams(Caller):
             return outlets.Held(target, scratch) if holds_output else outlets.outlet_for(target)
 
         self._say = say
-        self._stdin = replay.replayable_stdin(scratch)
+        self._inputs = {0: replay.replayable(0, scratch) if sys.stdin else replay.Input(0)}
+        others = [each for each in one_way_descriptors() if each.number > 2]
+        for each in (each for each in others if not each.writes):
+            self._inputs[each.number] = replay.replayable(each.number, scratch)
+        self._other_outputs = [each for each in others if each.writes]
         self._outlets = [outlet(1, sys.stdout)]
         # One outlet for both keeps their order, as with `2>&1`.
         if not (sys.stdout and sys.stderr and os.path.sameopenfile(1, 2)):
@@ -100,10 +104,12 @@ class _Streams(Caller):
 
     async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
         outputs = [each.open() for each in self._outlets]
-        return replace(worker, streams=(self._stdin.open(), outputs[0], outputs[-1]))
+        inputs = {number: each.open() for number, each in self._inputs.items()}
+        return replace(worker, streams=(inputs.pop(0), outputs[0], outputs[-1]), descriptors=inputs)
 
     async def after_attempt(self, state: JobState, record: AttemptResult) -> None:
-        self._stdin.close()
+        for each in self._inputs.values():
+            each.close()
         await self._await_all([each.close for each in self._outlets])
 
     def output_of(self, record: AttemptResult) -> str:
@@ -111,7 +117,8 @@ class _Streams(Caller):
 
     def retry_obstacle(self) -> str | None:
         has_failed = any(each.error for each in self._outlets) or not self._is_whole
-        return "its output could not be written" if has_failed else self._stdin.obstacle
+        obstacle = next(filter(None, (each.obstacle for each in self._inputs.values())), None)
+        return "its output could not be written" if has_failed else obstacle
 
     async def before_retry(self, state: JobState) -> None:
         stdout, *stderr = self._outlets
@@ -120,13 +127,21 @@ class _Streams(Caller):
                 f"{state.name}: what attempt {state.attempts} wrote to stdout cannot be taken "
                 "back, so the output may repeat; --hold-output keeps it until the last attempt"
             )
+        for each in self._other_outputs:
+            is_named = any(f"/fd/{each.number}" in word for word in state.job.command)
+            if is_named or os.fstat(each.number).st_size != each.facts.st_size:
+                self._say(
+                    f"{state.name}: what attempt {state.attempts} wrote to descriptor "
+                    f"{each.number} cannot be taken back, so that output may repeat"
+                )
         if stderr and self._holds_output:
             stderr[0].undo()
         if os.isatty(0):
             self._say(f"{state.name}: anything that was typed to it must be typed again")
 
     async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
-        self._stdin.release()
+        for each in self._inputs.values():
+            each.release()
         if self._is_whole:
             await self._await_all([each.commit for each in self._outlets])
 

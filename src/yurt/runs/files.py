@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from yurt.engines.base import Say
 from yurt.scheduler.state import JobState
+from yurt.spec.faults import printable
 from yurt.spec.model import Job, Project
 from yurt.store.database import explained
 from yurt.store.runs import LiveRun
@@ -59,8 +60,14 @@ class RunFiles:
     async def undo_outputs(self, state: JobState) -> None:
         if (outputs := self._outputs.get(state)) is None:
             return
-        kept = {} if state.job.keep_outputs else await asyncio.to_thread(outputs.remove_new)
+        copies = self._folder / f"{state.id}.{state.attempts}.outputs"
+        kept = {} if state.job.keep_outputs else await asyncio.to_thread(outputs.remove_new, copies)
         del self._outputs[state]
+        if outputs.removed:
+            where = f"; copies are in {copies}" if copies.exists() else ""
+            self._say(
+                f"{state.name}: removed {_some(sorted(outputs.removed))} for the retry{where}"
+            )
         for reason in dict.fromkeys(kept.values()):
             paths = _some(sorted(path for path in kept if kept[path] == reason))
             self._say(f"{state.name}: {paths} is not reset for the retry: {reason}")
@@ -116,11 +123,11 @@ class Changes:
             record = msgspec.msgpack.decode(stored, type=_Record)
             for path in map(os.fsdecode, record.outputs):
                 if not os.path.lexists(self._project.workspace / path):
-                    return f"its output {path} is gone"
+                    return f"its output {printable(path)} is gone"
             if record.inputs and (changes := self._changed_inputs(job, record.inputs)):
                 path, how = min(changes.items())
                 more = f", and {len(changes) - 1} more" if len(changes) > 1 else ""
-                return f"its input {path} {how}{more}"
+                return f"its input {printable(path)} {how}{more}"
         return None
 
     def _changed_inputs(self, job: Job, manifest: str) -> dict[str, str]:
@@ -148,4 +155,4 @@ class Changes:
 
 def _some(paths: list[str]) -> str:
     more = f" and {len(paths) - MOST_NAMED} more" if len(paths) > MOST_NAMED else ""
-    return ", ".join(paths[:MOST_NAMED]) + more
+    return printable(", ".join(paths[:MOST_NAMED])) + more

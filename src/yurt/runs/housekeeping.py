@@ -19,7 +19,9 @@ async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> N
     """Return once nothing of the run is left."""
     with store.transaction():
         store.runs.request_cancel(run)
-    owners.wake(store.owners / store.runs.live(run).owner)
+    owners.wake(home := store.owners / store.runs.live(run).owner)
+    if pid := owners.continue_if_stopped(home):
+        say(f"run {run} was suspended; its process {pid} goes on, to end its jobs")
     deadline = asyncio.get_running_loop().time() + patience
     while (header := store.runs.header(run)).status is Status.RUNNING:
         if asyncio.get_running_loop().time() > deadline:

@@ -82,11 +82,14 @@ def remainder(store: Store, run: int, project: Project, jobs: list[Job]) -> Rema
     before = store.runs.jobs(run)
     changes = Changes(project, store.runs.folder_of(run), store.folder)
     succeeded, reasons = [], {}
+    shrunk = {name.partition("[")[0]: name for name in _left_a_matrix(project, before)}
     for job in jobs:
         if (stored := before.get(job.name)) and stored.status is Status.SUCCEEDED:
             succeeded.append(job.name)
             if not _does_the_same(job, stored):
                 reasons[job.name] = "its definition changed"
+            elif lost := next((shrunk[need] for need in job.needs if need in shrunk), None):
+                reasons[job.name] = f"{lost}, which it needed, has left the matrix"
             elif reason := changes.reason_to_repeat(job, stored.id):
                 reasons[job.name] = reason
     done = still_done(jobs, (name for name in succeeded if name not in reasons))
@@ -115,8 +118,9 @@ def open_again(
         store.runs.put_jobs(
             run, (_pending(job, prints[job.name]) for job in jobs if job.name not in done)
         )
+        gone = _left_a_matrix(project, before)
         for name in before.keys() - prints.keys():
-            if before[name].status is not Status.SUCCEEDED:
+            if before[name].status is not Status.SUCCEEDED or name in gone:
                 store.runs.set_job(
                     before[name].id, Status.SKIPPED, "it is no longer part of the run"
                 )
@@ -158,6 +162,15 @@ def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
 def _write_off(store: Store, attempt: OpenAttempt) -> None:
     attempt.record.outcome, attempt.record.detail = Outcome.LOST, INTERRUPTED
     store.runs.put_attempt(attempt.job_id, attempt.record)
+
+
+def _left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
+    """The successes that the file no longer has, of a matrix that it still has."""
+    return {
+        name
+        for name in before.keys() - project.jobs.keys()
+        if before[name].status is Status.SUCCEEDED and name.partition("[")[0] in project.members
+    }
 
 
 def _fingerprints(job: Job) -> str:

@@ -1,4 +1,4 @@
-"""Gives each attempt of `yurt exec` the whole of its stdin."""
+"""Gives each attempt of `yurt exec` the whole of its input: stdin, and others such as `<(...)`."""
 
 import array
 import fcntl
@@ -7,7 +7,6 @@ import os
 import select
 import socket
 import stat
-import sys
 import tempfile
 import termios
 import threading
@@ -25,9 +24,12 @@ class Input:
     #: Why another attempt could not have all of it.
     obstacle: str | None = None
 
+    def __init__(self, source: int) -> None:
+        self._source = source
+
     def open(self) -> int:
         """The descriptor for the next attempt."""
-        return 0
+        return self._source
 
     def close(self) -> None:
         """The attempt has ended."""
@@ -37,12 +39,13 @@ class Input:
 
 
 class FileInput(Input):
-    def __init__(self) -> None:
-        self._start = os.lseek(0, 0, os.SEEK_CUR)
+    def __init__(self, source: int) -> None:
+        super().__init__(source)
+        self._start = os.lseek(source, 0, os.SEEK_CUR)
 
     def open(self) -> int:
-        os.lseek(0, self._start, os.SEEK_SET)
-        return 0
+        os.lseek(self._source, self._start, os.SEEK_SET)
+        return self._source
 
 
 class PipeInput(Input):
@@ -52,10 +55,11 @@ class PipeInput(Input):
     input of whatever comes next, as in `while read name; do yurt exec ...; done`.
     """
 
-    def __init__(self, scratch: Path, *, is_socket: bool) -> None:
+    def __init__(self, source: int, scratch: Path, *, is_socket: bool) -> None:
+        super().__init__(source)
         self._kept = tempfile.TemporaryFile(dir=scratch, buffering=0)  # noqa: SIM115
         self._size = 0
-        self._peek = _SocketPeek() if is_socket else _PipePeek()
+        self._peek = _SocketPeek(source) if is_socket else _PipePeek(source)
 
     def open(self) -> int:
         self._reader, writer = os.pipe()
@@ -82,7 +86,7 @@ class PipeInput(Input):
                 piece = os.pread(self._kept.fileno(), mmap.PAGESIZE, start)
                 if self._offer(writer, piece) < len(piece):
                     return
-            while self._await([0], []):
+            while self._await([self._source], []):
                 try:
                     piece = self._peek(mmap.PAGESIZE)
                 except BlockingIOError:
@@ -90,7 +94,7 @@ class PipeInput(Input):
                 except OSError:
                     return
                 if taken := piece and self._offer(writer, piece):
-                    self._keep(os.read(0, taken))
+                    self._keep(os.read(self._source, taken))
                 if not piece or taken != len(piece):
                     return
 
@@ -110,28 +114,29 @@ class PipeInput(Input):
         if self._size + len(data) > REPLAYED_BYTES:
             self.obstacle = (
                 f"it has read over {format_size(REPLAYED_BYTES)} from a pipe, which is more than "
-                "yurt keeps to replay; give it a file as stdin"
+                "yurt keeps to replay; give it a file instead"
             )
         try:
             while data and not self.obstacle:
                 written = self._kept.write(data)
                 self._size, data = self._size + written, data[written:]
         except OSError as error:
-            self.obstacle = f"its stdin could not be kept to replay: {error.strerror}"
+            self.obstacle = f"its input could not be kept to replay: {error.strerror}"
 
 
 class _PipePeek:
     """Reads without consuming, through tee(2), for which Python has no call."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: int) -> None:
         import ctypes
 
+        self._source = source
         self._tee, self._errno = ctypes.CDLL(None, use_errno=True).tee, ctypes.get_errno
         self._reader, self._writer = os.pipe()
 
     def __call__(self, most: int) -> bytes:
-        if (size := self._tee(0, self._writer, most, _SPLICE_F_NONBLOCK)) < 0:
-            raise OSError(self._errno(), "cannot read stdin")
+        if (size := self._tee(self._source, self._writer, most, _SPLICE_F_NONBLOCK)) < 0:
+            raise OSError(self._errno(), "cannot read the input")
         return os.read(self._reader, size) if size else b""
 
     def close(self) -> None:
@@ -140,8 +145,8 @@ class _PipePeek:
 
 
 class _SocketPeek:
-    def __init__(self) -> None:
-        self._socket = socket.socket(fileno=os.dup(0))
+    def __init__(self, source: int) -> None:
+        self._socket = socket.socket(fileno=os.dup(source))
 
     def __call__(self, most: int) -> bytes:
         return self._socket.recv(most, socket.MSG_PEEK | socket.MSG_DONTWAIT)
@@ -150,8 +155,8 @@ class _SocketPeek:
         self._socket.close()
 
 
-def replayable_stdin(scratch: Path) -> Input:
-    mode = os.fstat(0).st_mode if sys.stdin else 0
+def replayable(source: int, scratch: Path) -> Input:
+    mode = os.fstat(source).st_mode
     if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
-        return PipeInput(scratch, is_socket=stat.S_ISSOCK(mode))
-    return FileInput() if stat.S_ISREG(mode) or stat.S_ISBLK(mode) else Input()
+        return PipeInput(source, scratch, is_socket=stat.S_ISSOCK(mode))
+    return FileInput(source) if stat.S_ISREG(mode) or stat.S_ISBLK(mode) else Input(source)

@@ -55,7 +55,11 @@ class Signals:
         before = {number: signal.getsignal(number) for number in numbers}
 
         def handle(number: signal.Signals) -> None:
-            self.received[number] = to_group = witness.got(number)
+            if witness.is_closed:  # The command ended first, and perhaps of this very signal.
+                self.received.setdefault(number, False)
+                return
+            to_group = witness.got(number)
+            self.received[number] = to_group or self.received.get(number, False)
             _log.debug("got %s; sent to the process group: %s", number.name, to_group)
             if number in _PAUSING:
                 _pause(scheduler, number, to_group)
@@ -67,7 +71,7 @@ class Signals:
         try:
             yield
         finally:
-            witness.close()
+            self.received |= dict.fromkeys(witness.close(), True)
             for number, handler in before.items():
                 loop.remove_signal_handler(number)
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -96,6 +100,7 @@ class _GroupWitness:
     """
 
     def __init__(self, numbers: set[signal.Signals]) -> None:
+        self.is_closed = False
         self._numbers = numbers
         self._reader, self._lifeline = os.pipe()
         self._pid = self._spawn()
@@ -118,10 +123,13 @@ class _GroupWitness:
             mask = int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
         return [number for number in self._numbers if mask >> number - 1 & 1]
 
-    def close(self) -> None:
+    def close(self) -> set[int]:
+        """Gives the signals that nobody has asked about."""
+        unclaimed, self.is_closed = {*self._unclaimed, *self._pending(self._pid)}, True
         _end(self._pid)
         os.close(self._reader)
         os.close(self._lifeline)
+        return unclaimed
 
     def _spawn(self) -> int:
         return os.posix_spawn(

@@ -1,4 +1,4 @@
-"""Gets the store's write lock back from a yurt that was stopped while it held it."""
+"""Who holds a lock, and getting it back from a yurt that was stopped with it."""
 
 import logging
 import os
@@ -13,12 +13,16 @@ _log = logging.getLogger(__name__)
 
 def writer_of(database: Path) -> int | None:
     """The process that holds the write lock, if it can be seen from here."""
+    return holder_of(Path(f"{database}-shm"), _WRITE_LOCK_BYTE)
+
+
+def holder_of(file: Path, byte: int = 0) -> int | None:
     # Not by fcntl: closing a second descriptor of the file would drop this process's own locks.
     with suppress(OSError), open("/proc/locks") as locks:
-        inode = os.stat(f"{database}-shm").st_ino
-        for _, kind, _, mode, pid, file, first, last in filter(_is_held, map(str.split, locks)):
-            is_ours = (kind, mode) == ("POSIX", "WRITE") and file.endswith(f":{inode}")
-            if is_ours and last.isdigit() and int(first) <= _WRITE_LOCK_BYTE <= int(last):
+        inode = file.stat().st_ino
+        for *_, mode, pid, where, first, last in filter(_is_held, map(str.split, locks)):
+            covers = int(first) <= byte and (last == "EOF" or byte <= int(last))
+            if mode == "WRITE" and where.endswith(f":{inode}") and covers:
                 return int(pid) if int(pid) > 0 else None
     return None
 
@@ -29,7 +33,7 @@ def continued(pid: int | None, state_folder: Path) -> Iterator[None]:
 
     Ctrl-Z stops yurt between transactions. This is for SIGSTOP, which cannot be caught.
     """
-    if not (pid and _is_stopped_yurt(pid, state_folder)):
+    if not (pid and is_stopped_yurt(pid, state_folder)):
         yield
         return
     _log.debug("letting the stopped process %d finish its transaction", pid)
@@ -46,7 +50,7 @@ def _is_held(fields: list[str]) -> bool:
     return len(fields) == 8  # A process that waits for a lock has an arrow in its line.
 
 
-def _is_stopped_yurt(pid: int, state_folder: Path) -> bool:
+def is_stopped_yurt(pid: int, state_folder: Path) -> bool:
     with suppress(OSError):
         process = Path(f"/proc/{pid}")
         if (process / "stat").read_bytes().rpartition(b")")[2].split()[0] != b"T":

@@ -6,6 +6,7 @@ which holds across PID namespaces and reboots, as a stored PID would not.
 
 import fcntl
 import os
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -69,6 +70,18 @@ def wake(folder: Path) -> None:
             os.write(descriptor, b"!")
         finally:
             os.close(descriptor)
+
+
+def continue_if_stopped(folder: Path) -> int | None:
+    """Gives its process id, if it was stopped."""
+    from yurt.store import locks
+
+    pid = locks.holder_of(folder / _LOCK)
+    if not (pid and locks.is_stopped_yurt(pid, folder.parent.parent)):
+        return None
+    with suppress(OSError):
+        os.kill(pid, signal.SIGCONT)
+    return pid
 
 
 def dead_owners(root: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Tells what an attempt made under its `outputs`, and removes that before a retry."""
 
 import os
+import shutil
 import stat
 import struct
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from yurt.workspace.listing import listing
 
+SAVED_BYTES = 256 * 2**20
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, by which the kernel stamps files.
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
@@ -21,6 +23,7 @@ class Outputs:
         self.patterns = patterns
         #: The outputs of the jobs that ran beside it. What matches these too may be theirs.
         self.neighbours: set[str] = set()
+        self.removed: list[str] = []
         self._workspace = workspace
         self._before: dict[str, os.stat_result] = {}
         self._began = 0
@@ -32,13 +35,21 @@ class Outputs:
     def own(self) -> set[str]:
         return listing(self._workspace, self.patterns) - listing(self._workspace, self.neighbours)
 
-    def remove_new(self) -> dict[str, str]:
-        """Gives each file that the next attempt will still find changed, with the reason."""
+    def remove_new(self, copies: Path) -> dict[str, str]:
+        """Gives each file that the next attempt will still find changed, with the reason.
+
+        A new file may be the only copy of its content, as after `sed -i` and `mv`. So the smaller
+        ones are moved to `copies`.
+        """
         kept: dict[str, str] = {}
         now, shared = self._stat_all(), listing(self._workspace, self.neighbours)
         new_links = {
             path for path in self._folders_of(now) if self._is_new_link(self._workspace / path)
         }
+        saved, budget = set(), SAVED_BYTES
+        for path in sorted(now.keys() - self._before.keys(), key=lambda each: now[each].st_size):
+            if (budget := budget - now[path].st_size) >= 0 and stat.S_ISREG(now[path].st_mode):
+                saved.add(path)
         for path in sorted(now, reverse=True):  # A folder comes after its contents.
             if new_links and not new_links.isdisjoint(map(str, Path(path).parents)):
                 continue  # It lies elsewhere.
@@ -52,16 +63,24 @@ class Outputs:
                     kept[path] = "it was there before"
             elif path in shared:
                 kept[path] = "another job may have made it"
-            elif problem := self._remove(self._workspace / path):
+            elif problem := self._remove(
+                self._workspace / path, copies / path if path in saved else None
+            ):
                 kept[path] = problem
+            else:
+                self.removed.append(path)
         return kept
 
-    def _remove(self, path: Path) -> str | None:
+    def _remove(self, path: Path, copy: Path | None) -> str | None:
         try:
             facts = path.lstat()
             if facts.st_nlink == 1 and not self._is_new(path, facts):
                 return "it is older than the attempt, which must have moved it there"
-            path.unlink()
+            if copy:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, copy)
+            else:
+                path.unlink()
         except OSError as error:
             return error.strerror
         return None

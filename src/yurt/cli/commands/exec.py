@@ -159,6 +159,8 @@ class _Remarks(Observer):
         if is_plain and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
             return
         text = wording.ending(attempt if self._retries else replace(attempt, decision=None))
-        if attempt.outcome in (Outcome.OOM, Outcome.EVICTED) and not self._retries:
+        if attempt.outcome is Outcome.OOM and not self._retries:
             text += "; raise --memory, or give --memory-max to retry with more"
+        elif attempt.outcome is Outcome.EVICTED and not self._retries:
+            text += ", as memory ran out around it; give --memory-max to run it again"
         self.notice(f"{state.name}: {text.replace('raise memory_max', 'raise --memory-max')}")

@@ -23,7 +23,7 @@ from yurt.engines.base import (
 from yurt.engines.local import limit_group, machine, placement
 from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
-from yurt.engines.local.cgroups.find import make_root, root_folders
+from yurt.engines.local.cgroups.find import make_root, memory_cgroup, root_folders
 from yurt.engines.local.cgroups.mounts import hierarchies
 from yurt.engines.local.cleanup import CleanupProcess
 from yurt.engines.local.exits import Exits
@@ -113,7 +113,8 @@ class LocalEngine(Engine):
                 return f"it asks for {constraint}, and this machine has {actual}"
         if (spec.declared or 0) > self.capacity.memory:
             wanted, have = format_size(spec.declared or 0), format_size(self.capacity.memory)
-            return f"it asks for {wanted} of memory, and the capacity is {have} (--capacity-memory)"
+            source = "the memory of the job that yurt is in" if self._outer else "--capacity-memory"
+            return f"it asks for {wanted} of memory, and the capacity is {have} ({source})"
         if spec.cpu > self.capacity.cpu and not self._outer:  # In a job, it runs by itself.
             have = f"{self.capacity.cpu:g} (--capacity-cpu)"
             return f"it asks for {spec.cpu:g} CPU, and the capacity is {have}"
@@ -236,6 +237,13 @@ class LocalEngine(Engine):
         # A member's supervisor leaves this cgroup, and could not work the capacity out again.
         cpu, memory = self.capacity.cpu, self.capacity.memory
         return LocalMembers(folder, replace(self.options, capacity_cpu=cpu, capacity_memory=memory))
+
+    def overhead(self) -> int:
+        return (
+            memory_cgroup(self._outer.cgroup).own_usage()
+            if self._outer and self._outer.cgroup
+            else 0
+        )
 
     def limits_together(self, spec: WorkerSpec) -> bool:
         # A runtime places a container's cgroup. A supervisor, if it has no cgroups, tells of none.

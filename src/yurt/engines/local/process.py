@@ -38,10 +38,11 @@ def _signals_to_reset() -> list[int]:
     ]
 
 
-def _stream_actions(log: int | None, streams: tuple[int, int, int]) -> list[tuple[Any, ...]]:
+def _stream_actions(log: int | None, worker: Worker) -> list[tuple[Any, ...]]:
     """No input and both outputs to the log, or else the given streams."""
     if log is None:
-        return [(os.POSIX_SPAWN_DUP2, each, n) for n, each in enumerate(streams) if each != n]
+        pairs = (dict(enumerate(worker.streams)) | worker.descriptors).items()
+        return [(os.POSIX_SPAWN_DUP2, each, number) for number, each in pairs if each != number]
     return [
         (os.POSIX_SPAWN_DUP2, log, 1),
         (os.POSIX_SPAWN_DUP2, log, 2),
@@ -96,7 +97,7 @@ class Process(Supervised):
             argv[0],
             argv,
             env,
-            file_actions=_stream_actions(self.open_log(), self.worker.streams),
+            file_actions=_stream_actions(self.open_log(), self.worker),
             # A command with the caller's streams keeps the caller's terminal too.
             setsid=self.worker.log is not None,
             setsigdef=_signals_to_reset(),

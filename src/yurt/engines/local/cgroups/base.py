@@ -86,6 +86,10 @@ class Cgroup(ABC):
     def usage(self) -> Usage | None: ...
 
     @abstractmethod
+    def own_usage(self) -> int:
+        """The memory of the processes that are in no worker's cgroup below this one."""
+
+    @abstractmethod
     def peak(self) -> int | None:
         """The kernel's high-water mark, page cache included."""
 

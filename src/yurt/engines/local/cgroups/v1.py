@@ -138,6 +138,9 @@ class CgroupV1(Cgroup):
             refaulted=refaulted_bytes(stat, "total_"),
         )
 
+    def own_usage(self) -> int:
+        return read_counters(f"{self._memory}/memory.stat").get("rss", 0)
+
     def peak(self) -> int | None:
         return read_number(f"{self._memory}/memory.max_usage_in_bytes") if self._memory else None
 

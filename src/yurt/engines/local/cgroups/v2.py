@@ -109,6 +109,15 @@ class CgroupV2(Cgroup):
             refaulted=refaulted_bytes(stat),
         )
 
+    def own_usage(self) -> int:
+        # What a process took before it moved to the leaf stays charged here, so go by the rest.
+        with os.scandir(self._folder) as entries:
+            below = [each.path for each in entries if each.is_dir() and each.name != CALLERS]
+        whole, *parts = (
+            read_counters(f"{each}/memory.stat").get("anon", 0) for each in (self._folder, *below)
+        )
+        return max(0, whole - sum(parts))
+
     def peak(self) -> int | None:
         return read_number(f"{self._folder}/memory.peak")
 
