@@ -74,7 +74,7 @@ def test_stopping_the_service_that_it_left_ends_its_jobs(work, start, properties
 )
 def test_a_delegated_service_is_used_unless_a_jobs_kill_would_stop_it(work, properties, stays):
     flags = [f"--property={each}" for each in ("Delegate=yes", *properties)]
-    script = "exec yurt exec --require-cgroups -- cat /proc/self/cgroup"
+    script = "exec yurt exec --require-cgroups --memory 50MB -- cat /proc/self/cgroup"
     output = work.run_in([*SERVICE, "--unit=given", *flags], script)
     assert output.startswith(f"0::/system.slice/{'given.service/' if stays else ''}yurt-")
 
