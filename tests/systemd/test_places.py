@@ -79,7 +79,9 @@ def test_a_member_has_its_limit_and_outlives_the_unit_that_started_it(work, plac
 def test_a_delegated_scope_that_holds_the_shell_is_left_too(work):
     place = [*PLACES["terminal"], "--property=Delegate=yes"]
     # With none of the variables that a login sets, as under cron.
-    command = f"env -u XDG_RUNTIME_DIR -u DBUS_SESSION_BUS_ADDRESS yurt exec --memory 50MB -- {WHERE}"
+    command = (
+        f"env -u XDG_RUNTIME_DIR -u DBUS_SESSION_BUS_ADDRESS yurt exec --memory 50MB -- {WHERE}"
+    )
     before, job, after = work.run_in(place, f"{WHERE}; {command}; {WHERE}").splitlines()
     assert before == after
     assert "/app.slice/yurt-" in job

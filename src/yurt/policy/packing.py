@@ -98,7 +98,8 @@ class Packer:
         obtainable = free if is_awaited else most
         oldest = None if is_awaited else _oldest_pending(others, most)
         keys = {grant.claim.exclusion_key for grant in grants if grant.claim.exclusion_key}
-        self._recall(keys)
+        if self._excluded:
+            self._recall(keys)
         starved = self._starved(free)
         since = account.pending.since if account.pending else now
         spare = self._spare(oldest, grants) if oldest and oldest.since < since else None

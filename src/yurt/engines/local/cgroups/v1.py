@@ -33,6 +33,8 @@ class CgroupV1(Cgroup):
         self._by_controller = by_controller
         self._memory = by_controller.get("memory")
         self._limit: int | None = None
+        self._idle_cpu: list[str] = []  # Folders that its children have finished with.
+        self._borrowed_cpu: tuple[str, list[str]] | None = None  # And where to give it back.
 
     @classmethod
     def make_root(cls, mounted: dict[str, Hierarchy], name: str) -> Self:
@@ -65,7 +67,8 @@ class CgroupV1(Cgroup):
     @property
     def join_files(self) -> list[str]:
         # Moving one thread skips a machine-wide lock that moving a process takes.
-        return [f"{folder}/tasks" for folder in self.folders]
+        borrowed = self._borrowed_cpu[:1] if self._borrowed_cpu else ()
+        return [f"{folder}/tasks" for folder in (*self.folders, *borrowed)]
 
     def branch(self, name: str) -> Self:
         make(folder := f"{self._memory}/{name}")
@@ -82,6 +85,37 @@ class CgroupV1(Cgroup):
         # Only memory nests: CPU weights compare among siblings.
         shared = {key: folder for key, each in self._by_controller.items() if each == self._memory}
         return type(self)(self._by_controller | shared)
+
+    def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
+        """A cpu cgroup with the default weight is used again: making one is a tenth of a short job."""
+        cpu, others = (
+            self._by_controller.get("cpu"),
+            (self._memory, self._by_controller.get("pids")),
+        )
+        if not cpu or cpu in others or without or limits.cpu != 1 or limits.cpu_max:
+            return super().leaf(name, limits, without)
+        if not self._idle_cpu:
+            make(f"{cpu}/{name}")
+            self._idle_cpu.append(f"{cpu}/{name}")
+        if has_accounting := self._by_controller.get("cpuacct") == cpu:
+            write(f"{self._idle_cpu[-1]}/cpuacct.usage", 0)
+        child = super().leaf(name, limits, ["cpu"])
+        child._borrowed_cpu = self._idle_cpu.pop(), self._idle_cpu
+        if has_accounting:
+            child._by_controller["cpuacct"] = child._borrowed_cpu[0]
+        return child
+
+    def remove_if_empty(self) -> bool:
+        is_removed = super().remove_if_empty()
+        if is_removed and self._borrowed_cpu:
+            (folder, idle), self._borrowed_cpu = self._borrowed_cpu, None
+            idle.append(folder)
+        return is_removed
+
+    def remove(self) -> bool:
+        return super().remove() and (
+            not self._borrowed_cpu or sweep.remove_tree(self._borrowed_cpu[0])
+        )
 
     def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
         left_out = {self._by_controller.get(controller) for controller in without}
