@@ -14,7 +14,7 @@ from urllib.parse import quote
 import click
 
 from yurt.cli import terminal
-from yurt.cli.main import FAILED
+from yurt.cli.statuses import FAILED
 from yurt.errors import InputError, YurtError
 from yurt.spec.addresses import base_url
 from yurt.spec.proxies import Route, route_to

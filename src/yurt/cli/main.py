@@ -10,6 +10,7 @@ from importlib import import_module
 import click
 
 from yurt.cli import debug, exiting, terminal
+from yurt.cli.statuses import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
 from yurt.errors import InputError, YurtError, suggest
 from yurt.spec.faults import describe
 
@@ -33,8 +34,6 @@ COMMANDS = (
     "scale",
     "completion",
 )
-FAILED, BAD_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
-EXEC_FAILED = 125
 
 
 class _LazyGroup(click.Group):

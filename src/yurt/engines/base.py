@@ -1,19 +1,17 @@
 """The interface that every engine offers."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from yurt.engines.members import Members
+from yurt.engines.worker import Ending as Ending
+from yurt.engines.worker import Worker as Worker
 from yurt.spec.model import WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
-
-if TYPE_CHECKING:
-    from yurt.engines.members import Members
 
 Say = Callable[[str], None]
 
@@ -28,63 +26,6 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     require_cgroups: bool = False
     runtime: str | None = None  # podman or docker; None takes whichever works.
     grace: float = 5.0  # Seconds between TERM and KILL.
-
-
-class Worker(Struct, frozen=True, kw_only=True):
-    """One command, and all that is needed to run it at one size."""
-
-    id: str  # Unique, and enough for the engine to find it again.
-    name: str
-    project: str
-    spec: WorkerSpec
-    command: tuple[str, ...]
-    env: dict[str, str]
-    workspace: Path
-    memory: int  # Reserved.
-    limit: int  # Above `memory` only for `auto`.
-    cpu: float
-    log: str | None  # None gives it `streams` instead.
-    streams: tuple[int, int, int] = (0, 1, 2)  # Descriptors for its stdin, stdout and stderr.
-    inputs: tuple[str, ...] | None = None
-    outputs: tuple[str, ...] = ()
-    needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
-    run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
-    peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.
-    mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
-    is_job: bool = False  # An attempt of a job, as opposed to a member or an agent.
-
-    @property
-    def elastic(self) -> bool:
-        return self.spec.memory is None
-
-    @property
-    def share(self) -> str:
-        """The value of $YURT_SHARE."""
-        return f"{self.id} {math.ceil(self.cpu)} {self.limit}"
-
-    @property
-    def exclusion_key(self) -> str | None:
-        return self.spec.exclusion_key(self.project)
-
-
-class Ending(Struct, kw_only=True):
-    """How a worker ended. What the engine could not measure is None."""
-
-    outcome: Outcome
-    exit_code: int | None = None
-    signal: int | None = None
-    app_code: int | None = None
-    peak_bytes: int | None = None
-    mapped_bytes: int | None = None
-    refault_bytes: int | None = None
-    tmpfs_bytes: int | None = None
-    heap_runtime: str | None = None
-    left_behind: list[str] | None = None
-    cpu_seconds: float | None = None
-    seconds: float | None = None
-    node: str | None = None
-    image_digest: str | None = None
-    detail: str | None = None
 
 
 class Finding(Struct, frozen=True):
@@ -225,7 +166,7 @@ class Engine(ABC):
         return 0
 
     @abstractmethod
-    def members(self, folder: Path) -> "Members":
+    def members(self, folder: Path) -> Members:
         """Detached workers. `folder` lasts, and is for what this machine keeps of them."""
 
     def limits_together(self, spec: WorkerSpec) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.engines.base import Ending, Worker
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.model import Check, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from yurt.cli import options, terminal
-from yurt.cli.main import BROKEN
+from yurt.cli.statuses import BROKEN
 from yurt.errors import InputError
 from yurt.runs.doctor import examine
 from yurt.spec.agents import Jenkins

@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from yurt.cli import options, terminal, wording
-from yurt.cli.main import EXEC_FAILED, INTERRUPTED
+from yurt.cli.statuses import EXEC_FAILED, INTERRUPTED
 from yurt.errors import InputError, suggest
 from yurt.policy.waiting import NEVER_FREED
 from yurt.runs.command import Command, execute

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from yurt.cli import options, terminal
-from yurt.cli.main import FAILED
+from yurt.cli.statuses import FAILED
 from yurt.errors import InputError
 from yurt.jenkins.connect import attended
 from yurt.pools import operations

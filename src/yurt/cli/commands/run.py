@@ -11,8 +11,8 @@ import click
 
 from yurt.api import lender_for, reload_for
 from yurt.cli import debug, exiting, options, reports, terminal
-from yurt.cli.main import FAILED, INTERRUPTED
 from yurt.cli.progress import Lines
+from yurt.cli.statuses import FAILED, INTERRUPTED
 from yurt.cli.summary import summary
 from yurt.errors import InputError, YurtError
 from yurt.runs.choosing import run_to_resume

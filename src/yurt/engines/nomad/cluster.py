@@ -76,7 +76,9 @@ class Placement(Struct, frozen=True):
         return Resources.of(cores, max(node.memory for node in self.nodes))
 
 
-class Cluster(Struct, frozen=True):
+class Cluster(Struct):
+    """Shared by the engine and its members, so that both see the nodes as last fetched."""
+
     nodes: list[Node]
     oversubscribes: bool
 
@@ -87,17 +89,19 @@ class Cluster(Struct, frozen=True):
         except NomadError:  # Reading it is optional.
             config = {}
         oversubscribes = config.get("SchedulerConfig", {}).get("MemoryOversubscriptionEnabled")
-        return await cls([], bool(oversubscribes)).again(api)
+        cluster = cls([], bool(oversubscribes))
+        await cluster.refresh(api)
+        return cluster
 
-    async def again(self, api: Api) -> Self:
-        """As it is now. Only nodes that have changed are fetched."""
+    async def refresh(self, api: Api) -> None:
+        """Fetch the nodes that have changed. A run's jobs keep the placements they began with."""
         if (stubs := await api.get("/v1/nodes")) is None:
             raise NomadError(404, "not found; is NOMAD_ADDR right?", "GET /v1/nodes")
         up = {stub["ID"]: stub["ModifyIndex"] for stub in stubs if stub["Status"] != "down"}
         same = {node.id: node for node in self.nodes if up.get(node.id) == node.version}
         changed = await asyncio.gather(*(api.get(f"/v1/node/{each}") for each in up.keys() - same))
         nodes = [*same.values(), *(Node.parse(raw) for raw in changed if raw)]
-        return type(self)(sorted(nodes, key=lambda node: node.name), self.oversubscribes)
+        self.nodes = sorted(nodes, key=lambda node: node.name)
 
     def place(self, spec: WorkerSpec) -> Placement:
         nodes = self.matching(spec)

@@ -15,7 +15,7 @@ from yurt.engines.nomad.delivery import deliver
 from yurt.engines.nomad.exclusion import Exclusions, rival_of
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.running import NomadRunning
-from yurt.engines.nomad.task import Task, purge
+from yurt.engines.nomad.task import Task, purge_all
 from yurt.engines.nomad.transfer import Transfer
 from yurt.engines.nomad.watch import Watcher
 from yurt.errors import YurtError
@@ -61,11 +61,7 @@ class NomadEngine(Engine):
             await self._api.close()
 
     def members(self, folder: Path) -> Members:
-        return NomadMembers(folder, self)
-
-    async def survey_again(self) -> None:
-        """For pools. A run's jobs keep the placements that it began with."""
-        self.cluster = await self.cluster.again(self.api)
+        return NomadMembers(folder, self.api, self.cluster, self.options.grace)
 
     def _placement(self, spec: WorkerSpec) -> Placement:
         if id(spec) not in self._placements:
@@ -114,10 +110,7 @@ class NomadEngine(Engine):
             return self._running(task, worker, sent=(), elapsed=elapsed)
 
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
-        jobs = await self.api.get("/v1/jobs", prefix=f"{prefix}-")
-        doomed = [job["ID"] for job in jobs if job["ID"] not in keep]
-        await asyncio.gather(*(purge(self.api, job_id) for job_id in doomed))
-        return len(doomed)
+        return await purge_all(self.api, prefix, keep)
 
     @asynccontextmanager
     async def _dismissed_on_failure(self, worker: Worker) -> AsyncIterator[Task]:

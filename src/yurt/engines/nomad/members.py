@@ -5,28 +5,25 @@ import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from yurt.engines.base import Ending, StartFailed
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.nomad import evidence, launch, render
-from yurt.engines.nomad.cluster import NoNode
+from yurt.engines.nomad.cluster import Cluster, NoNode
 from yurt.engines.nomad.delivery import deliver
 from yurt.engines.nomad.exclusion import rival_of
 from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.stats import stats_of
-from yurt.engines.nomad.task import Task, purge
+from yurt.engines.nomad.task import Task, purge, purge_all
 from yurt.engines.nomad.transfer import Transfer
 from yurt.engines.nomad.variables import Variables
-from yurt.nomad.api import NomadError, Unreachable
+from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.spec.model import WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
-
-if TYPE_CHECKING:
-    from yurt.engines.nomad.engine import NomadEngine
 
 ROSTERS = "yurt/pools/"
 KEPT_LOG_BYTES = 1 << 20  # Of a generation that has ended.
@@ -36,11 +33,11 @@ _WIPE = 'cd "$YURT_DATA_DIR" && rm -rf ./* ./.[!.]* ./..?* && { rmdir "$PWD" "${
 
 
 class NomadMembers(Members):
-    def __init__(self, folder: Path, engine: "NomadEngine") -> None:
+    def __init__(self, folder: Path, api: Api, cluster: Cluster, grace: float) -> None:
         super().__init__(folder)
-        self._engine, self._api = engine, engine.api
-        self.scope = engine.api.namespace
-        self._variables = Variables(engine.api)
+        self._api, self._cluster, self._grace = api, cluster, grace
+        self.scope = api.namespace
+        self._variables = Variables(api)
         self._tasks: dict[str, tuple[Task, object]] = {}
         self._refused: dict[str, Observation] = {}  # Nomad keeps no trace of these.
         self._transfers: dict[str, tuple[float, Transfer | None]] = {}
@@ -55,9 +52,9 @@ class NomadMembers(Members):
         return [path.removeprefix(ROSTERS) for path in await self._variables.paths(ROSTERS)]
 
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
-        await self._engine.survey_again()
+        await self._cluster.refresh(self._api)
         try:
-            nodes = self._engine.cluster.place(spec).nodes
+            nodes = self._cluster.place(spec).nodes
         except NoNode:
             return []
         return [
@@ -160,8 +157,8 @@ class NomadMembers(Members):
 
     async def prepare(self, member: Member) -> None:
         try:
-            placement = self._engine.cluster.place(member.worker.spec)
-            job = render.render_member(member, placement, self._engine.options.grace)
+            placement = self._cluster.place(member.worker.spec)
+            job = render.render_member(member, placement, self._grace)
             await self._task(member.worker.id).register(job)
         except (StartFailed, NoNode) as error:
             self._refuse(member, error)
@@ -225,9 +222,7 @@ class NomadMembers(Members):
 
     async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
         """By one more member on each node, whose command deletes its own data."""
-        up = {
-            node.id for node in self._engine.cluster.nodes if node.is_settled and node.is_eligible
-        }
+        up = {node.id for node in self._cluster.nodes if node.is_settled and node.is_eligible}
         wipers = {
             each.worker.id: replace(
                 each,
@@ -247,7 +242,7 @@ class NomadMembers(Members):
                 wipers[name] for name in wipers.keys() & seen if seen[name].stage is Stage.WAITING
             ]
             await asyncio.gather(asyncio.sleep(0.3), *(self.launch(each, None) for each in waiting))
-        await self._engine.discard(token)
+        await purge_all(self._api, token)
         wiped = {name for name, each in seen.items() if each.outcome is Outcome.OK}
         return [
             f"yurt-data/{token}/{each.index} stays in Nomad's data folder on the node {each.node}"

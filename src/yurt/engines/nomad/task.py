@@ -1,7 +1,7 @@
 """One Nomad job with one task, as seen through the API."""
 
 import asyncio
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -101,3 +101,11 @@ class Task:
 
 async def purge(api: Api, job_id: str) -> None:
     await api.send("DELETE", f"/v1/job/{job_id}", purge="true")
+
+
+async def purge_all(api: Api, id_prefix: str, keep: Collection[str] = ()) -> int:
+    """Remove the jobs of one run or pool, and count them."""
+    jobs = await api.get("/v1/jobs", prefix=f"{id_prefix}-")
+    unwanted = [job["ID"] for job in jobs if job["ID"] not in keep]
+    await asyncio.gather(*(purge(api, job_id) for job_id in unwanted))
+    return len(unwanted)
