@@ -19,9 +19,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.rigs import fake_nomad
 from tests.rigs.pools import PoolWorkspace
 from yurt.engines.base import EngineOptions
+from yurt.engines.choose import connected
 from yurt.engines.members import digest
 from yurt.pools.controller import PoolController
-from yurt.runs.session import connected
 from yurt.spec.load import load
 from yurt.store.store import Store
 

@@ -7,9 +7,7 @@ import time
 
 import pytest
 
-from yurt.engines.base import Worker
-from yurt.engines.nomad.outputs import BadArchive, place
-from yurt.spec.model import WorkerSpec
+from yurt.workspace.unpack import BadArchive, unpack
 
 
 def archive(*members):
@@ -35,20 +33,8 @@ def bring(tmp_path):
     (workspace / "away").symlink_to(tmp_path)
 
     def bring(data, run_started=None, sent=()):
-        sizes = {"memory": 1, "limit": 1, "cpu": 1, "run_started": run_started or time.time() + 9}
-        worker = Worker(
-            id="",
-            name="",
-            project="",
-            spec=WorkerSpec(),
-            command=(),
-            env={},
-            workspace=workspace,
-            log=None,
-            outputs=("dist", "away/out"),
-            **sizes,
-        )
-        place(worker, io.BytesIO(data), sent)
+        started, outputs = run_started or time.time() + 9, ("dist", "away/out")
+        unpack(io.BytesIO(data), workspace, outputs, worker_id="", sent=sent, run_started=started)
 
     return bring
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yurt.autoscale.prometheus import _reading
-from yurt.engines.nomad.stats import stats_of
+from yurt.nomad.stats import stats_of
 from yurt.policy.scaling import Reading, Sample, Situation, decide, usage_of
 from yurt.spec.scaling import Demand, QueryCheck, ScalingPolicy, Usage
 from yurt.spec.sherpa import parse_job_policy, parse_policy, policy_from_meta, policy_json

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from yurt.engines.nomad.stats import stats_of
 from yurt.nomad.api import Api, NomadError, job_path
+from yurt.nomad.stats import stats_of
 from yurt.policy.scaling import Sample
 from yurt.spec.units import MIB
 

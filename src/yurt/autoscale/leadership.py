@@ -9,8 +9,8 @@ import os
 from collections.abc import Awaitable, Callable
 
 from yurt.engines.base import Say
-from yurt.engines.nomad.variables import Variables
 from yurt.errors import YurtError
+from yurt.nomad.variables import Variables
 from yurt.scheduler.clock import uptime
 
 RENEW_SECONDS = 2.0

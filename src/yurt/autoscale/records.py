@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from yurt.autoscale.leadership import NotLeader
-from yurt.engines.nomad.variables import Variables
+from yurt.nomad.variables import Variables
 from yurt.policy.scaling import Decision
 from yurt.spec.scaling import ScalingPolicy
 

@@ -23,9 +23,9 @@ from yurt.autoscale.records import (
     shared_policies,
 )
 from yurt.engines.base import Say
-from yurt.engines.nomad.variables import Variables
 from yurt.errors import YurtError
 from yurt.nomad.api import Api, NomadError
+from yurt.nomad.variables import Variables
 from yurt.policy import scaling
 from yurt.policy.scaling import Decision, Situation
 from yurt.pools.loops import in_words

@@ -72,14 +72,22 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     widths: dict[int, int] = {}
     for row in rows:
         for index, cell in enumerate(row[:-1]):
-            widths[index] = max(widths.get(index, 0), len(click.unstyle(cell)))
+            widths[index] = max(widths.get(index, 0), _width(cell))
     return "\n".join(
         "  ".join(
-            cell + " " * (widths.get(index, 0) - len(click.unstyle(cell)))
-            for index, cell in enumerate(row)
+            cell + " " * (widths.get(index, 0) - _width(cell)) for index, cell in enumerate(row)
         ).rstrip()
         for row in rows
     )
+
+
+def _width(cell: str) -> int:
+    """In terminal columns: a CJK character takes two, and a combining accent none."""
+    if (text := click.unstyle(cell)).isascii():
+        return len(text)
+    from rich.cells import cell_len  # Slow to import, and seldom needed.
+
+    return cell_len(text)
 
 
 def log(message: str) -> None:

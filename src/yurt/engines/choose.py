@@ -1,5 +1,7 @@
 """Makes the engine that the options name, importing no other."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from yurt.engines.base import Engine, EngineOptions, Say
@@ -25,3 +27,13 @@ def make_engine(options: EngineOptions, say: Say) -> Engine:
 
         return NomadEngine(options, say)
     raise InputError(f"unknown engine '{options.engine}'; {suggest(options.engine, ENGINES)}")
+
+
+@asynccontextmanager
+async def connected(options: EngineOptions, say: Say) -> AsyncIterator[Engine]:
+    engine = make_engine(options, say)
+    try:
+        await engine.connect()
+        yield engine
+    finally:
+        await engine.disconnect()

@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from yurt.engines.base import Say
-from yurt.engines.nomad.variables import Variables
 from yurt.errors import InputError
 from yurt.nomad.api import Api, job_path
+from yurt.nomad.variables import Variables
 from yurt.policy.membership import assign_indices
 from yurt.pools.loops import finish_all
 from yurt.spec import units

@@ -14,9 +14,10 @@ from msgspec.structs import replace
 from yurt.capacity.learning import Learning
 from yurt.capacity.pipelines import own_pipes
 from yurt.engines.base import EngineOptions, Say, Worker
+from yurt.engines.choose import connected
 from yurt.errors import YurtError
 from yurt.runs import opening
-from yurt.runs.session import close_dead_runs, connected, owning
+from yurt.runs.session import close_dead_runs, owning
 from yurt.scheduler.scheduler import Caller, Scheduler
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer

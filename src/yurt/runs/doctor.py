@@ -3,7 +3,8 @@
 import asyncio
 
 from yurt.engines.base import Engine, EngineOptions, Finding, StartFailed, Worker
-from yurt.runs.session import connected, owning
+from yurt.engines.choose import connected
+from yurt.runs.session import owning
 from yurt.spec.model import Memory, WorkerSpec
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, format_size

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from yurt.engines.base import Engine, EngineOptions, Say
+from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.runs import opening
 from yurt.runs.driver import Driver
 from yurt.runs.loans import Lender
-from yurt.runs.session import close_dead_runs, connected, owning, stop_leftovers
+from yurt.runs.session import close_dead_runs, owning, stop_leftovers
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
 from yurt.scheduler.workers import refuse_unschedulable

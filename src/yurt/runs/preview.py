@@ -4,10 +4,10 @@ import time
 from typing import Any
 
 from yurt.capacity.learning import Learning
+from yurt.engines.choose import connected
 from yurt.policy.graph import in_order
 from yurt.runs.opening import Remainder, remainder
 from yurt.runs.perform import Request
-from yurt.runs.session import connected
 from yurt.scheduler.state import JobState, Observer
 from yurt.scheduler.workers import (
     first_settings,

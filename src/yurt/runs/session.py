@@ -1,11 +1,11 @@
-"""What every run needs around it: its engine, its owner, and an end to the dead runs before it."""
+"""What surrounds every run: registering this process, and cleaning up after runs that died."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from yurt.capacity.ledger import cleared, forget, reap_dead_owners
 from yurt.engines.base import Engine, EngineOptions, Say
-from yurt.engines.choose import make_engine
+from yurt.engines.choose import connected
 from yurt.errors import YurtError
 from yurt.runs import opening
 from yurt.runs.loans import Lender
@@ -24,16 +24,6 @@ async def close_dead_runs(
             if lender:
                 await lender.give_back(store.runs.token(int(dead.run)))
             opening.close_dead(store, int(dead.run))
-
-
-@asynccontextmanager
-async def connected(options: EngineOptions, say: Say) -> AsyncIterator[Engine]:
-    engine = make_engine(options, say)
-    try:
-        await engine.connect()
-        yield engine
-    finally:
-        await engine.disconnect()
 
 
 @asynccontextmanager

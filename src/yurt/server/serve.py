@@ -17,6 +17,7 @@ from yurt.autoscale.pools import scale_pool
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.scaler import Scaler, ScalerOptions
 from yurt.engines.base import EngineOptions, Say
+from yurt.engines.choose import connected
 from yurt.errors import InputError, YurtError
 from yurt.jenkins.connect import attended
 from yurt.jenkins.provisioner import Provisioner
@@ -26,7 +27,6 @@ from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.pools.loops import Step, every, finish_all, keep_doing
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
-from yurt.runs.session import connected
 from yurt.scheduler.clock import SteadyClock
 from yurt.server import metrics, pages, queries, sherpa
 from yurt.server.context import CONTEXT, Context

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from yurt.errors import InputError
+from yurt.workspace.names import printable as printable
 
 MOST_REPORTED = 100
 
@@ -39,14 +40,6 @@ def place(file: Path | str, line: int | None = None) -> str:
     except FileNotFoundError:  # The current folder has been deleted.
         shown = str(file)
     return f"{shown}:{line}" if line else shown
-
-
-def printable(name: str) -> str:
-    r"""A file's name on one line of valid text, with escapes such as \n and \xff."""
-    if name.isprintable():
-        return name
-    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def describe(error: OSError) -> str:

@@ -5,9 +5,9 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.engines.base import EngineOptions
+from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.pools.fit import unschedulable_pools
-from yurt.runs.session import connected
 from yurt.scheduler.workers import unschedulable
 from yurt.spec.faults import place
 from yurt.spec.load import load

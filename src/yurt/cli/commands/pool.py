@@ -9,12 +9,12 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.cli.statuses import FAILED
+from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.jenkins.connect import attended
 from yurt.pools import operations
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
-from yurt.runs.session import connected
 from yurt.spec.load import bare_project, load
 from yurt.spec.model import Project
 from yurt.spec.units import format_duration, parse_member_count

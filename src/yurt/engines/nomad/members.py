@@ -16,11 +16,11 @@ from yurt.engines.nomad.cluster import Cluster, NoNode
 from yurt.engines.nomad.delivery import deliver
 from yurt.engines.nomad.exclusion import rival_of
 from yurt.engines.nomad.running import STOP
-from yurt.engines.nomad.stats import stats_of
 from yurt.engines.nomad.task import Task, purge, purge_all
 from yurt.engines.nomad.transfer import Transfer
-from yurt.engines.nomad.variables import Variables
 from yurt.nomad.api import Api, NomadError, Unreachable
+from yurt.nomad.stats import stats_of
+from yurt.nomad.variables import Variables
 from yurt.spec.model import WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome

@@ -16,12 +16,12 @@ from typing import IO, Any
 from yurt.engines.base import Ending, Running, Worker
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import evidence
-from yurt.engines.nomad.outputs import BadArchive
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.transfer import CHUNK, Transfer
 from yurt.errors import YurtError
 from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.states import Outcome
+from yurt.workspace.unpack import BadArchive
 
 FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from yurt.engines.base import Worker
-from yurt.engines.nomad import outputs, upload
+from yurt.workspace.pack import pack
+from yurt.workspace.unpack import unpack
 
 CHUNK = 256 * 1024  # Nomad closes the socket on a message of 4 MiB.
 MOST_UPLOADS = 16  # Leaves connections for everything else.
@@ -44,14 +45,20 @@ class Transfer:
         async with self._workspace:
             if self._latest is None or self._latest[0] != key:
                 archive = self.temporary_file()
-                self._latest = (
-                    key,
-                    Parcel(archive, await asyncio.to_thread(upload.pack, worker, archive)),
-                )
+                paths = await asyncio.to_thread(pack, archive, *key)
+                self._latest = key, Parcel(archive, paths)
             return self._latest[1]
 
     async def place(self, worker: Worker, archive: IO[bytes], sent: Collection[str]) -> None:
         async with self._workspace:
             self._latest = None
             archive.seek(0)
-            await asyncio.to_thread(outputs.place, worker, archive, sent)
+            await asyncio.to_thread(
+                unpack,
+                archive,
+                worker.workspace,
+                worker.outputs,
+                worker_id=worker.id,
+                sent=sent,
+                run_started=worker.run_started,
+            )

@@ -1,4 +1,8 @@
-"""Puts a job's outputs into the workspace: only whole, and nowhere but where they were declared."""
+"""Puts a job's outputs into the workspace: only whole, and nowhere but where they were declared.
+
+tarfile's data filter does not serve here. It refuses links to absolute paths, as in a virtualenv,
+and changes modes, so outputs would differ from a local job's. Python 3.11.2 also lacks it.
+"""
 
 import os
 import shutil
@@ -9,41 +13,52 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from yurt.engines.base import Worker
-from yurt.engines.nomad.upload import STAGING_PREFIX
-from yurt.spec.faults import printable
 from yurt.workspace.globs import alternatives
+from yurt.workspace.names import printable
+from yurt.workspace.pack import STAGING_PREFIX
 
 
 class BadArchive(Exception):
     """Nothing in the workspace was changed."""
 
 
-def place(worker: Worker, archive: IO[bytes], sent: Collection[str]) -> None:
-    """`sent` holds the paths that the job was given."""
-    staging = worker.workspace / f"{STAGING_PREFIX}{worker.id}"
+def unpack(
+    archive: IO[bytes],
+    workspace: Path,
+    outputs: Collection[str],
+    *,
+    worker_id: str,
+    sent: Collection[str],
+    run_started: float,
+) -> None:
+    """Replace `outputs` by what the archive holds. Raises BadArchive.
+
+    `sent` holds the paths that the job was given. Files that have changed since `run_started` may
+    be the outputs of other jobs, and are kept.
+    """
+    staging = workspace / f"{STAGING_PREFIX}{worker_id}"
     _remove(staging)  # From a yurt that was killed at this step.
     staging.mkdir(0o700)
     try:
         new = staging / "new"
-        patterns = tuple(each for output in worker.outputs for each in alternatives(output))
+        patterns = tuple(each for output in outputs for each in alternatives(output))
         tops, folders = _extract(archive, patterns, new)
         for top in tops:
-            parent = (worker.workspace / top).parent.resolve()
-            if not parent.is_relative_to(worker.workspace.resolve()):
+            parent = (workspace / top).parent.resolve()
+            if not parent.is_relative_to(workspace.resolve()):
                 raise BadArchive(
                     f"{printable(top)} lies behind a link that leads out of the workspace"
                 )
-            _keep_siblings_files(worker, top, new, sent)
+            _keep_other_jobs_files(workspace, top, new, sent, run_started)
         for number, top in enumerate(tops):
-            target = worker.workspace / top
+            target = workspace / top
             target.parent.mkdir(parents=True, exist_ok=True)
             if os.path.lexists(target) and (_is_folder(target) or _is_folder(new / top)):
                 target.rename(staging / f"old-{number}")
             (new / top).rename(target)
         # Last, since a folder may forbid writing.
         for path, mode in sorted(folders.items(), reverse=True):
-            (worker.workspace / path).chmod(mode)
+            (workspace / path).chmod(mode)
     finally:
         _remove(staging)
 
@@ -105,19 +120,21 @@ def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
     raise BadArchive(f"'{printable(path)}' is outside the job's outputs")
 
 
-def _keep_siblings_files(worker: Worker, top: str, new: Path, sent: Collection[str]) -> None:
+def _keep_other_jobs_files(
+    workspace: Path, top: str, new: Path, sent: Collection[str], run_started: float
+) -> None:
     """Jobs of one run may fill one folder, as they would on one machine."""
-    if not (_is_folder(worker.workspace / top) and _is_folder(new / top)):
-        old = [top] if os.path.lexists(worker.workspace / top) else []
+    if not (_is_folder(workspace / top) and _is_folder(new / top)):
+        old = [top] if os.path.lexists(workspace / top) else []
     else:
         old = [
-            os.path.relpath(f"{folder}/{name}", worker.workspace)
-            for folder, folders, files in os.walk(worker.workspace / top)
+            os.path.relpath(f"{folder}/{name}", workspace)
+            for folder, folders, files in os.walk(workspace / top)
             for name in folders + files
         ]
     for path in old:
-        here, there = (worker.workspace / path).lstat(), new / path
-        if stat.S_ISDIR(here.st_mode) or here.st_ctime < worker.run_started:
+        here, there = (workspace / path).lstat(), new / path
+        if stat.S_ISDIR(here.st_mode) or here.st_ctime < run_started:
             continue
         if there.parent.resolve() != new.resolve() / os.path.dirname(path) or _is_folder(there):
             continue
@@ -129,7 +146,7 @@ def _keep_siblings_files(worker: Worker, top: str, new: Path, sent: Collection[s
         elif path in sent:  # The job deleted it.
             continue
         there.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(worker.workspace / path, there, follow_symlinks=False)
+        shutil.copy2(workspace / path, there, follow_symlinks=False)
 
 
 def _is_folder(path: Path) -> bool:

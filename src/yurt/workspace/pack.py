@@ -1,4 +1,4 @@
-"""Packs what a job takes with it."""
+"""Packs the files that a job needs on another machine."""
 
 import os
 import subprocess
@@ -8,21 +8,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from yurt.engines.base import Worker
 from yurt.workspace.globs import matches
 
 STAGING_PREFIX = ".yurt-incoming-"
-_LAST_MEMBER = ".yurt-whole"  # tar takes an archive that is cut between members for a whole one.
+# Marks the end, since tar does not notice when an archive is cut off between two members.
+_LAST_MEMBER = ".yurt-whole"
 
 
-def pack(worker: Worker, archive: IO[bytes]) -> set[str]:
-    """Write the workspace less what git ignores, or just the inputs; and the outputs needed.
+def pack(
+    archive: IO[bytes], root: Path, inputs: tuple[str, ...] | None, needed_outputs: tuple[str, ...]
+) -> set[str]:
+    """Write `inputs` and `needed_outputs` as a tar archive.
 
+    With no `inputs`, it takes the whole workspace less what git ignores.
     Returns the paths that went in.
     """
-    root = worker.workspace
-    paths = set(_workspace(root) if worker.inputs is None else _expand(root, worker.inputs))
-    paths.update(_expand(root, worker.needed_outputs))
+    paths = set(_workspace(root) if inputs is None else _expand(root, inputs))
+    paths.update(_expand(root, needed_outputs))
     for path in list(paths):
         while (path := os.path.dirname(path)) and path not in paths:
             paths.add(path)
@@ -30,10 +32,10 @@ def pack(worker: Worker, archive: IO[bytes]) -> set[str]:
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
         for path in sorted(paths, key=lambda each: each.split("/")):
             # An input reached through a link to a folder needs that folder to be real over there.
-            is_passage = os.path.islink(root / path) and any(
+            leads_to_inputs = os.path.islink(root / path) and any(
                 each.startswith(f"{path}/") for each in paths
             )
-            source = os.path.realpath(root / path) if is_passage else root / path
+            source = os.path.realpath(root / path) if leads_to_inputs else root / path
             with suppress(FileNotFoundError):  # git lists files that have been deleted.
                 tar.add(source, path, recursive=False, filter=_ownerless)
         tar.addfile(tarfile.TarInfo(_LAST_MEMBER))
