@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from yurt.engines.base import EngineOptions
 from yurt.errors import InputError
@@ -17,9 +16,6 @@ from yurt.spec.load import load
 from yurt.spec.model import Project
 from yurt.store.results import RunResult
 from yurt.store.store import Store
-
-if TYPE_CHECKING:
-    from yurt.runs.lending import PoolLender
 
 
 class _Logging(Observer):
@@ -61,17 +57,8 @@ def run(
             selection=[jobs] if isinstance(jobs, str) else jobs,
             resume=previous,
             fail_fast=fail_fast,
-            lender=lender_for(project),
         )
         return perform(store, request, _Logging(), Signals())
-
-
-def lender_for(project: Project) -> "type[PoolLender] | None":
-    if not project.pools:
-        return None
-    from yurt.runs.lending import PoolLender
-
-    return PoolLender
 
 
 def reload_for(previous: RunResult, overrides: dict[str, str]) -> Project:

@@ -25,7 +25,7 @@ def work(request, work):
     work.env["YURT_GRACE"] = "3s" if IN_GUEST else "0.5s"
     yield work
     with Store(work.state) as store:
-        root = f"{memory_hierarchy().own.removesuffix('/yurt-callers')}/{store.runs.token(1)}"
+        root = f"{memory_hierarchy().own.removesuffix('/yurt-callers')}/{store.runs.id_prefix(1)}"
     until(lambda: not os.path.exists(root), "the cgroups to go")
 
 

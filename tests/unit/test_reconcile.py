@@ -32,7 +32,7 @@ class Cluster:
     """Keeps the promises of the Members interface, and no others."""
 
     def __init__(self, definition, nodes="abc"):
-        self.roster = Roster(token="t", pool=definition, workspace="", mode="up")
+        self.roster = Roster(id_prefix="t", pool=definition, workspace="", mode="up")
         self.hosts = {name: Host(name, name, f"{name}.example") for name in nodes}
         self.workers, self.stopping, self.launches = {}, set(), []
         self.now, self.ports = 1000.0, itertools.count(10_000)

@@ -33,7 +33,7 @@ class Reservations:
     @contextmanager
     def reserve(self, worker: Worker, queue: str, *, lasting: bool) -> Iterator[Reservation | None]:
         """It is kept for as long as whatever inherits its lock lives. Raises NoRoom."""
-        if self._engine.capacity is None:
+        if self._engine.capabilities.has_scheduler:
             yield None
             return
         # This also ends whatever is left of a generation whose supervisor was killed.

@@ -9,6 +9,7 @@ from msgspec import Struct
 from yurt.engines.members import Members
 from yurt.engines.worker import Ending as Ending
 from yurt.engines.worker import Worker as Worker
+from yurt.spec.capabilities import Capabilities, capabilities_of
 from yurt.spec.model import WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
@@ -26,6 +27,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     require_cgroups: bool = False
     runtime: str | None = None  # podman or docker; None takes whichever works.
     grace: float = 5.0  # Seconds between TERM and KILL.
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.engine)
 
 
 class Finding(Struct, frozen=True):
@@ -106,6 +111,7 @@ class Engine(ABC):
 
     def __init__(self, options: EngineOptions, say: Say) -> None:
         self.options = options
+        self.capabilities = options.capabilities
         self._say = say
         self._said: set[str] = set()
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.errors import InputError, suggest
+from yurt.spec.capabilities import CAPABILITIES
 
-ENGINES = ("local", "nomad")
+ENGINES = tuple(CAPABILITIES)
 
 
 def clear_after(home: Path, patience: float) -> bool:

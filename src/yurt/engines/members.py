@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from yurt.engines.worker import Ending, Worker
+from yurt.spec.ids import MemberId
 from yurt.spec.model import Check, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
@@ -27,11 +28,10 @@ exec "$@"
 
 
 class Member(Struct, frozen=True, kw_only=True):
-    """One generation of one index. Its worker's id is TOKEN-INDEX-GENERATION."""
+    """One generation of one index."""
 
+    id: MemberId
     worker: Worker
-    token: str
-    index: int
     node: str | None = None  # None leaves the choice to the engine.
     ports: dict[str, int] = {}
     ready: Check | None = None
@@ -84,8 +84,8 @@ class Members(ABC):
     async def hosts(self, spec: WorkerSpec) -> list[Host]: ...
 
     @abstractmethod
-    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Observation]:
-        """Every worker whose id starts with the token, whether or not it is among `members`."""
+    async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
+        """Every worker whose id has that prefix, whether or not it is among `members`."""
 
     @abstractmethod
     async def load_of(self, worker_id: str) -> Load | str:
@@ -94,12 +94,15 @@ class Members(ABC):
     def port_is_free(self, port: int) -> bool:
         return True
 
-    def log_file(self, token: str, index: int) -> Path:
+    def log_file(self, id_prefix: str, index: int) -> Path:
         """What this machine has of an index's output, over all its generations."""
-        return self.folder / token / "logs" / f"{index}.log"
+        return self.folder / id_prefix / "logs" / f"{index}.log"
 
-    async def fetch_log(self, worker_id: str, start: int) -> bytes:
-        """Output of a live member that is not in `log_file` yet."""
+    async def fetch_log(self, worker_id: str, start: int, pass_env: Collection[str]) -> bytes:
+        """Output of a live member that is not in `log_file` yet, with `pass_env` masked.
+
+        A negative `start` counts from the end.
+        """
         return b""
 
     # Acting. Each of these may be done twice.
@@ -112,7 +115,7 @@ class Members(ABC):
     async def launch(self, member: Member, reservation: Reservation | None) -> None: ...
 
     @abstractmethod
-    async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
+    async def publish(self, id_prefix: str, peers: str, outdated: Collection[str]) -> None:
         """Replace the peers file of these members, whole."""
 
     @abstractmethod
@@ -120,10 +123,11 @@ class Members(ABC):
         """Ask it to end, without waiting."""
 
     @abstractmethod
-    async def remove(self, worker_id: str) -> None: ...
+    async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
+        """Forget one that has ended. Its output stays in `log_file`, with `pass_env` masked."""
 
     @abstractmethod
-    async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
+    async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
         """Delete the pool's data, on the nodes of `homes`. Gives a line for what has to stay."""
 
 

@@ -13,6 +13,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     """One command, and all that is needed to run it at one size."""
 
     id: str  # Unique, and enough for the engine to find it again.
+    id_prefix: str = ""  # Shared by the workers of one run or pool, to list them together.
     name: str
     project: str
     spec: WorkerSpec

@@ -11,27 +11,30 @@ import secrets
 import time
 from collections.abc import Awaitable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from yurt.capacity.fit import why_unschedulable
 from yurt.capacity.reservations import NoRoom
-from yurt.engines.base import Say, Worker
+from yurt.capacity.workers import Size, new_worker
+from yurt.engines.base import Say
 from yurt.engines.members import Member
-from yurt.errors import YurtError
+from yurt.errors import InputError, YurtError
 from yurt.jenkins.controller import Controller, Node, is_build
 from yurt.jenkins.notices import Notices
 from yurt.jenkins.queue import Labels
-from yurt.jenkins.requests import check_fits, job_for
+from yurt.jenkins.requests import job_for
 from yurt.jenkins.sizes import BuildSizes
 from yurt.policy import agents as policy
 from yurt.policy.agents import Agent, AgentRequest, Item
 from yurt.pools.controller import PoolController
 from yurt.pools.loops import finish_all
-from yurt.scheduler.workers import size_variables
 from yurt.spec import label as labels
 from yurt.spec.agents import Jenkins
+from yurt.spec.ids import MemberId
 from yurt.spec.model import Job, Memory, WorkerSpec
 from yurt.spec.observations import Observation
 from yurt.spec.states import Outcome
@@ -189,24 +192,28 @@ class Provisioner:
 
     def _member(self, name: str, request: AgentRequest) -> Member:
         settings, spec = self._settings, self._job(name, request).worker
-        size = request.memory + settings.agent_memory
-        worker = Worker(
+        size = Size(
+            memory=request.memory,
+            limit=request.memory,
+            cpu=spec.cpu,
+            overhead=settings.agent_memory,
+        )
+        total = Memory(size.limit + size.overhead)
+        worker = new_worker(
+            replace(spec, memory=total, memory_max=total),
+            size,
             id=name,
+            id_prefix=self._token,
             name=name,
             project=self._pool_controller.project.name,
-            spec=replace(spec, memory=Memory(size), memory_max=Memory(size)),
             command=settings.agent_command,
-            env=spec.env
-            | settings.agent_variables(name)
-            | size_variables(request.memory, spec.cpu),
+            env=spec.env | settings.agent_variables(name),
             workspace=self._members.folder,
-            memory=size,
-            limit=size,
-            cpu=spec.cpu,
             log=str(self._members.folder),
-            inputs=(),
         )
-        return Member(worker=worker, token=self._token, index=_index_of(name), is_disposable=True)
+        return Member(
+            id=MemberId.parse(name), worker=replace(worker, inputs=()), is_disposable=True
+        )
 
     # Starting
 
@@ -214,11 +221,16 @@ class Provisioner:
         engine, allowance = self._pool_controller.engine, self._settings.agent_memory
         try:
             job = job_for(self._pool_controller.project, item.label, item.url)
-            check_fits(
-                engine, replace(job.worker, memory=Memory((job.worker.declared or 0) + allowance))
-            )
-        except ValueError as reason:
-            await self._refuse(item, str(reason))
+        except ValueError as error:
+            await self._refuse(item, str(error))
+            return
+        total = Memory((job.worker.declared or 0) + allowance)
+        try:
+            reason = why_unschedulable(engine, replace(job.worker, memory=total))
+        except InputError as error:
+            reason = str(error)
+        if reason:
+            await self._refuse(item, f"no machine can ever take it: {reason}")
             return
         memory = self._sizes.next_size(job, engine.largest(job.worker).memory - allowance)
         request = AgentRequest(
@@ -230,7 +242,7 @@ class Provisioner:
             session=self._controller.session_id,
         )
         # An agent's secret follows from its name, so a name is never used again.
-        name = f"{self._token}-{secrets.randbelow(10**15)}-1"
+        name = str(MemberId(self._token, secrets.randbelow(10**15), 1))
         await self._controller.create_node(name, item.label, msgspec.json.encode(request).decode())
         await self._prepare(name, request)
         self._say(f"{item.url}: {name} is starting with {format_size(memory)}")
@@ -324,20 +336,20 @@ class Provisioner:
         return f"ran out of memory at {size}; {advice}"
 
     async def _last_words(self, name: str) -> str:
-        live = logs.lines_of(await self._members.fetch_log(name, -2000))
-        kept, _ = logs.tail(self._members.log_file(self._token, _index_of(name)), 2000)
+        pass_env = self._jobs[name].worker.pass_env if name in self._jobs else ()
+        live = logs.lines_of(await self._members.fetch_log(name, -2000, pass_env))
+        kept, _ = logs.tail(self._log_file(name), 2000)
         return "".join((kept or live)[-1:])[:300]
 
     async def _remove(self, name: str, seen: Observation) -> None:
         if (request := self._retired.pop(name, None)) and name in self._jobs:
             peak = seen.peak and max(MIB, seen.peak - self._settings.agent_memory)
             self._sizes.note_success(self._jobs[name], request.memory, peak)
-        await self._members.remove(name)
-        self._members.log_file(self._token, _index_of(name)).unlink(missing_ok=True)
+        await self._members.remove(name, pass_env=())  # Nothing to mask: the log is deleted.
+        self._log_file(name).unlink(missing_ok=True)
 
-
-def _index_of(name: str) -> int:
-    return int(name.split("-")[-2])
+    def _log_file(self, name: str) -> Path:
+        return self._members.log_file(self._token, MemberId.parse(name).index)
 
 
 def _item(raw: dict[str, Any], label: str, settings: Jenkins) -> Item:

@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from yurt.engines.base import Engine
 from yurt.errors import InputError
 from yurt.jenkins.controller import job_of
 from yurt.spec.label import Request, check_allowed, parse_label, without_id
@@ -67,12 +66,3 @@ def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
     for _, problem in conflicts(spec):
         raise ValueError(problem)
     return spec
-
-
-def check_fits(engine: Engine, spec: WorkerSpec) -> None:
-    try:
-        reason = engine.refusal(spec)
-    except InputError as error:
-        reason = str(error)
-    if reason:
-        raise ValueError(f"no machine can ever take it: {reason}")

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from yurt.capacity.learning import Learning
+from yurt.capacity.workers import learned_memory
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome
 from yurt.store.results import AttemptResult
@@ -16,8 +17,7 @@ class BuildSizes:
         self._store, self._project = store, project
 
     def next_size(self, job: Job, largest: int) -> int:
-        size = self._learning().starting_size(job, None)
-        return min(size, job.worker.memory_cap(job.worker.cpu, largest))
+        return learned_memory(job, largest, self._learning(), None)
 
     def note_success(self, job: Job, size: int, peak: int | None) -> None:
         with self._store.transaction():

@@ -8,6 +8,7 @@ however many processes race, an index never has two live holders.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from yurt.policy.growth import capped, doubled
 from yurt.policy.membership import choose_members, settle
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.policy.sizing import AUTO_GUESS
@@ -61,7 +62,7 @@ def is_ready(
 
 def memory_of(roster: Roster, slot: Slot, largest: int) -> int:
     spec = roster.spec_of(slot).worker
-    return min(slot.memory or spec.declared or AUTO_GUESS, spec.memory_cap(spec.cpu, largest))
+    return capped(spec, slot.memory or spec.declared or AUTO_GUESS, largest)
 
 
 class _Pass:
@@ -140,7 +141,7 @@ class _Pass:
         if seen.outcome is Outcome.OOM:
             spec, largest = self.roster.spec_of(slot).worker, self.world.largest_memory
             size = memory_of(self.roster, slot, largest)
-            if (grown := min(2 * size, spec.memory_cap(spec.cpu, largest))) > size:
+            if (grown := doubled(spec, size, largest)) > size:
                 slot.memory, wait = grown, 0.0
                 slot.failure += f"; next with {format_size(grown)}"
             else:

@@ -2,8 +2,9 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from yurt.spec.ids import MemberId
 from yurt.spec.model import MemberSpec, Pool
 
 
@@ -39,7 +40,7 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
 
 
 class Roster(Struct, kw_only=True, omit_defaults=True):
-    token: str  # Starts the id of each member, and names the folder of their data.
+    id_prefix: str = field(name="token")  # Also names the folder of the members' data.
     pool: Pool
     workspace: str
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.
@@ -62,8 +63,17 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
             return self.count
         return self.scaled if self.pool.scale and self.scaled is not None else self.pool.count
 
+    @property
+    def pass_env(self) -> set[str]:
+        """Of every revision that a member may have."""
+        specs = (self.pool.member, *self.retired.values())
+        return {name for spec in specs for name in spec.worker.pass_env}
+
+    def member_id(self, slot: Slot) -> MemberId:
+        return MemberId(self.id_prefix, slot.index, slot.generation)
+
     def worker_id(self, slot: Slot) -> str:
-        return f"{self.token}-{slot.index}-{slot.generation}"
+        return str(self.member_id(slot))
 
     def name_of(self, slot: Slot) -> str:
         return f"{self.pool.name}-{slot.index}"

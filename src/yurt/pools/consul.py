@@ -28,9 +28,9 @@ class Consul:
         if not roster.consul:
             return
         wanted = {
-            f"{roster.token}-{member.index}": {
+            f"{roster.id_prefix}-{member.index}": {
                 "Address": member.address,
-                "NodeMeta": {_META: roster.token, "external-node": "true"},
+                "NodeMeta": {_META: roster.id_prefix, "external-node": "true"},
                 "Service": {
                     "Service": roster.pool.member.service,
                     "Tags": [member.name],
@@ -41,20 +41,20 @@ class Consul:
             for member in status.members
             if member.address and member.state in ("starting", "ready")
         }
-        before, at = self._announced.get(roster.token, (None, 0.0))
+        before, at = self._announced.get(roster.id_prefix, (None, 0.0))
         if wanted == before and time.monotonic() - at < RESYNC_SECONDS:
             return
         try:
-            await _synchronise(roster.consul, roster.token, wanted)
+            await _synchronise(roster.consul, roster.id_prefix, wanted)
         except YurtError as error:
             if (problem := f"cannot update Consul at {roster.consul}: {error}") != self._problem:
                 self._say(problem)
             self._problem = problem
         else:
-            self._announced[roster.token], self._problem = (wanted, time.monotonic()), None
+            self._announced[roster.id_prefix], self._problem = (wanted, time.monotonic()), None
 
 
-async def _synchronise(address: str, token: str, wanted: dict[str, dict[str, Any]]) -> None:
+async def _synchronise(address: str, id_prefix: str, wanted: dict[str, dict[str, Any]]) -> None:
     import aiohttp
 
     from yurt.spec.proxies import route_to
@@ -80,7 +80,7 @@ async def _synchronise(address: str, token: str, wanted: dict[str, dict[str, Any
         raise YurtError(f"{cause}{route.suffix}")
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5)) as session:
-        nodes = await call("GET", "nodes", params={"node-meta": f"{_META}:{token}"})
+        nodes = await call("GET", "nodes", params={"node-meta": f"{_META}:{id_prefix}"})
         for node in {each["Node"] for each in nodes} - wanted.keys():
             await call("PUT", "deregister", json={"Node": node})
         for node, entry in wanted.items():

@@ -12,19 +12,20 @@ from pathlib import Path
 import msgspec
 
 from yurt.capacity.reservations import NoRoom, Reservations
-from yurt.engines.base import Engine, Say, Worker
+from yurt.capacity.workers import Size, memory_limit, new_worker
+from yurt.engines.base import Engine, Say
 from yurt.engines.members import Member, digest, with_check
 from yurt.errors import InputError, YurtError
 from yurt.policy.reconcile import Steps, World, memory_of, reconcile
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.pools.consul import Consul
 from yurt.pools.status import PoolStatus, status_of
-from yurt.scheduler.workers import size_variables
 from yurt.spec.model import Pool, Project
 from yurt.spec.observations import Observation, Stage
 from yurt.store.store import Store
 
 PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ephemeral ones.
+_UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has been seen.
 _ROSTER = msgspec.json.Decoder(Roster)
 
 
@@ -88,7 +89,7 @@ class PoolController:
         """Changes nothing."""
         if (roster := await self.roster(name)) is None:
             return PoolStatus(name=name)
-        observations = await self.members.observe(roster.token, self._members_of(roster))
+        observations = await self.members.observe(roster.id_prefix, self._members_of(roster))
         return status_of(roster, observations, {}, time.time())
 
     async def reconcile(self, name: str, *, restarts: bool) -> PoolStatus:
@@ -124,12 +125,12 @@ class PoolController:
             for number, node in enumerate(slot.homes, 1):
                 home = msgspec.structs.replace(slot, node=node, generation=slot.generation + number)
                 homes.append(self.member(roster, home))
-        left = await self.members.wipe(roster.token, homes)
+        left = await self.members.wipe(roster.id_prefix, homes)
 
         def start_afresh(stored: Roster) -> None:
-            # A new token too, so that data on a node that is down never comes back.
-            if stored.token == roster.token and not stored.is_active:
-                stored.token, stored.slots, stored.retired = _new_token(), [], {}
+            # A new prefix too, so that data on a node that is down never comes back.
+            if stored.id_prefix == roster.id_prefix and not stored.is_active:
+                stored.id_prefix, stored.slots, stored.retired = _new_id_prefix(), [], {}
 
         await self.edit(name, start_afresh)
         return left
@@ -138,8 +139,8 @@ class PoolController:
         spec = roster.pool.member.worker
         hosts = {host.id: host for host in await self.members.hosts(spec)}
         if hosts:
-            self._largest[roster.token] = self.engine.largest(spec).memory
-        observations = await self.members.observe(roster.token, self._members_of(roster))
+            self._largest[roster.id_prefix] = self.engine.largest(spec).memory
+        observations = await self.members.observe(roster.id_prefix, self._members_of(roster))
         if hooks := self._hooks_of(roster):
             busy = await hooks.busy(roster)
             for slot in roster.slots:
@@ -185,31 +186,31 @@ class PoolController:
                 member = msgspec.structs.replace(member, secrets=secrets)
             try:
                 with self.reservations.reserve(
-                    member.worker, roster.token, lasting=True
+                    member.worker, roster.id_prefix, lasting=True
                 ) as granted:
                     await members.launch(member, granted)
             except NoRoom as reason:
                 holdups[slot.index] = str(reason)
 
-        await asyncio.gather(*map(members.remove, steps.remove))
+        await asyncio.gather(*(members.remove(each, roster.pass_env) for each in steps.remove))
         await asyncio.gather(
             *(members.stop(roster.worker_id(slot)) for slot in steps.stop),
             *(members.prepare(self.member(roster, slot)) for slot in steps.prepare),
             *map(launch, steps.launch),
         )
         if not holdups:
-            self.reservations.withdraw(roster.token)
+            self.reservations.withdraw(roster.id_prefix)
         if roster.is_active and (
             outdated := _with_other_peers(roster, world.observations, digest(peers))
         ):
-            await members.publish(roster.token, peers, outdated)
+            await members.publish(roster.id_prefix, peers, outdated)
         return holdups
 
     def member(self, roster: Roster, slot: Slot, peers: str = "") -> Member:
         spec, name = roster.spec_of(slot), roster.name_of(slot)
         largest = self._largest_for(roster)
         memory, cpu = memory_of(roster, slot, largest), spec.worker.cpu
-        is_elastic = spec.worker.memory is None and self.engine.elastic
+        limit = memory_limit(spec.worker, memory, cpu, largest, elastic=self.engine.elastic)
         identity = {
             "YURT_POOL": roster.pool.name,
             "YURT_INDEX": str(slot.index),
@@ -219,24 +220,21 @@ class PoolController:
         }
         if spec.jenkins_label and self.project.jenkins:
             identity |= self.project.jenkins.agent_variables(name)
-        worker = Worker(
+        worker = new_worker(
+            spec.worker,
+            Size(memory=memory, limit=limit, cpu=cpu),
             id=roster.worker_id(slot),
+            id_prefix=roster.id_prefix,
             name=name,
             project=self.project.name,
-            spec=spec.worker,
             command=with_check(spec.argv(), spec.ready and spec.ready.executable()),
-            env=spec.env | spec.worker.env | identity | size_variables(memory, cpu),
+            env=spec.env | spec.worker.env | identity,
             workspace=Path(roster.workspace),
-            memory=memory,
-            limit=spec.worker.memory_cap(cpu, largest) if is_elastic else memory,
-            cpu=cpu,
             log=str(self.members.folder),  # The engine knows where a member's log belongs.
-            peers=peers,
         )
         return Member(
-            worker=worker,
-            token=roster.token,
-            index=slot.index,
+            id=roster.member_id(slot),
+            worker=msgspec.structs.replace(worker, peers=peers),
             node=slot.node,
             ports=slot.ports,
             ready=spec.ready,
@@ -249,8 +247,9 @@ class PoolController:
         return self.hooks if roster.pool.member.jenkins_label else None
 
     def _largest_for(self, roster: Roster) -> int:
-        capacity = self.engine.capacity
-        return self._largest.get(roster.token) or (capacity.memory if capacity else 2**50)
+        if self.engine.capabilities.is_single_node:
+            return self.engine.largest(roster.pool.member.worker).memory
+        return self._largest.get(roster.id_prefix, _UNBOUNDED)
 
     def _members_of(self, roster: Roster) -> dict[str, Member]:
         live = (slot for slot in roster.slots if slot.phase is not Phase.VACANT)
@@ -270,20 +269,20 @@ class PoolController:
     def _free_ports(self, roster: Roster, taken: set[int]) -> Iterator[int]:
         taken |= {port for slot in roster.slots for port in slot.ports.values()}
         # Each pool starts somewhere else, so that two that come up at once seldom meet.
-        start = zlib.crc32(roster.token.encode()) % len(PORTS)
+        start = zlib.crc32(roster.id_prefix.encode()) % len(PORTS)
         for port in (*PORTS[start:], *PORTS[:start]):
             if port not in taken and self.members.port_is_free(port):
                 yield port
         raise YurtError(f"no port from {PORTS[0]} to {PORTS[-1]} is left for {roster.pool.name}")
 
     def _new_roster(self, pool: Pool) -> Roster:
-        return Roster(token=_new_token(), pool=pool, workspace=str(self.project.workspace))
+        return Roster(id_prefix=_new_id_prefix(), pool=pool, workspace=str(self.project.workspace))
 
     def _key(self, name: str) -> str:
         return f"{name}-{hashlib.blake2b(self.project.name.encode(), digest_size=6).hexdigest()}"
 
 
-def _new_token() -> str:
+def _new_id_prefix() -> str:
     return f"yurt-pool-{os.urandom(5).hex()}"
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from yurt.capacity.fit import refuse_unschedulable_pools
 from yurt.errors import InputError, suggest
 from yurt.policy.roster import Roster
 from yurt.pools.controller import PoolController
-from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.pools.status import PoolStatus
 from yurt.spec.model import Pool, Project
 

@@ -3,11 +3,11 @@
 import asyncio
 from functools import partial
 
+from yurt.capacity.fit import refuse_unschedulable_pools
 from yurt.engines.base import Say
 from yurt.errors import InputError
 from yurt.policy.roster import Roster
 from yurt.pools.controller import PoolController
-from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.pools.loops import keep_doing
 from yurt.pools.status import PoolStatus
 from yurt.spec.load import load

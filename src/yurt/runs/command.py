@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
 from yurt.capacity.pipelines import own_pipes
 from yurt.engines.base import EngineOptions, Say, Worker
@@ -21,7 +22,7 @@ from yurt.runs.session import close_dead_runs, owning
 from yurt.scheduler.scheduler import Caller, Scheduler
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
-from yurt.scheduler.workers import limits_for, refuse_unschedulable
+from yurt.scheduler.workers import limits_for
 from yurt.spec.model import Job
 from yurt.spec.states import Status
 from yurt.store.database import explained

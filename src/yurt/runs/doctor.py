@@ -2,6 +2,7 @@
 
 import asyncio
 
+from yurt.capacity.fit import why_unschedulable
 from yurt.engines.base import Engine, EngineOptions, Finding, StartFailed, Worker
 from yurt.engines.choose import connected
 from yurt.runs.session import owning
@@ -12,7 +13,7 @@ from yurt.store.store import Store
 
 PROBE_LIMIT = 48 * MIB
 PROBE_SECONDS = 120
-# Doubles a string up to 64 MiB, and holds it long enough for a sampling sampler to see.
+# Doubles a string up to 64 MiB, and holds it long enough for sampling to notice.
 _HOG = 'x=x; for i in $(seq 26); do x="$x$x"; done; sleep 2'
 
 
@@ -42,7 +43,7 @@ async def _probe(engine: Engine, store: Store, owner: str, image: str | None) ->
         log=f"{home}/probe.log",
         inputs=(),
     )
-    if refusal := engine.refusal(worker.spec):
+    if refusal := why_unschedulable(engine, worker.spec):
         return Finding("probe", False, f"a job cannot start: {refusal}", "try --image")
     try:
         running = await asyncio.wait_for(engine.start(worker, lambda _: None), PROBE_SECONDS)

@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -10,7 +11,6 @@ from yurt.engines.base import Engine, Worker
 from yurt.policy.graph import Graph
 from yurt.policy.retry import Limits
 from yurt.runs.files import RunFiles
-from yurt.runs.loans import Lender, PoolsNotReady
 from yurt.runs.opening import Opened
 from yurt.scheduler.scheduler import Caller, Scheduler
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan
@@ -20,6 +20,9 @@ from yurt.spec.states import Outcome, Status
 from yurt.store import logs
 from yurt.store.results import AttemptResult
 from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.runs.borrowing import Borrowed, PoolBorrower
 
 
 class Driver(Caller):
@@ -31,13 +34,13 @@ class Driver(Caller):
         observer: Observer,
         *,
         fail_fast: bool = False,
-        lender: Lender | None = None,
+        pools: "PoolBorrower | None" = None,
     ) -> None:
         self._opened, self._project = opened, opened.project
-        self._fail_fast, self._lender = fail_fast, lender
+        self._fail_fast, self._pools = fail_fast, pools
         self._files = RunFiles(opened.project.workspace, opened.run, observer.notice)
         self._graph = Graph(opened.jobs)
-        self._borrowers = {job.name for job in opened.jobs if job.pools} - opened.done
+        self._jobs_with_pools = {job.name for job in opened.jobs if job.pools} - opened.done
         learning = Learning.of(store, opened.project, elastic=engine.elastic)
         self.scheduler = Scheduler(store, engine, opened.run, learning, observer, self)
         priorities = self._graph.chain_lengths(learning.expected_seconds)
@@ -54,12 +57,12 @@ class Driver(Caller):
 
     def _limits(self, engine: Engine, job: Job) -> Limits:
         limits = limits_for(engine, job)
-        if not (self._lender and job.pools):
+        if not (self._pools and job.pools):
             return limits
-        # Grown past what its pools leave, it would wait for ever.
-        return replace(limits, memory=limits.memory - self._lender.taken_beside(job).memory)
+        # If it grew past the memory that its pools leave, it would wait for ever.
+        return replace(limits, memory=limits.memory - self._pools.memory_beside(job))
 
-    # From needs that are met to the scheduler: pools first, then inputs
+    # Once its needs are met, a job gets its pools, has its inputs read, and is submitted.
 
     def _begin(self) -> None:
         ready = self._graph.roots()
@@ -79,29 +82,25 @@ class Driver(Caller):
             self._submit(states)
 
     def defers(self, state: JobState) -> bool:
-        """Asks for its pools. An attempt that is taken up from a dead yurt has them already."""
+        """True if it must wait for its pools. An attempt recovered from a dead yurt has them."""
         job = state.job
         if not job.pools or state.peers is not None or job.name in self._opened.recoverable:
             return False
         if not self.scheduler.stopping:
             reason = f"waits for the pool {', '.join(job.pools)}"
             self.scheduler.set_status(state, Status.PENDING, reason)
-            borrowing = asyncio.create_task(self._borrow(state))
+            assert self._pools
+            borrowing = asyncio.create_task(
+                self._pools.borrow(job.pools, self._opened.run.id_prefix)
+            )
             self.scheduler.after(borrowing, [state], partial(self._borrowed, state))
         return True
 
-    async def _borrow(self, state: JobState) -> str | None:
-        assert self._lender
-        try:
-            state.peers = await self._lender.borrow(state.job.pools, self._opened.run.token)
-        except PoolsNotReady as refusal:
-            return str(refusal)
-        return None
-
-    def _borrowed(self, state: JobState, refusal: str | None) -> None:
-        if refusal:
-            self.scheduler.conclude(state, Status.FAILED, refusal)
+    def _borrowed(self, state: JobState, borrowed: "Borrowed") -> None:
+        if borrowed.problem:
+            self.scheduler.conclude(state, Status.FAILED, borrowed.problem)
         else:
+            state.peers = borrowed.peers
             self._make_ready([state.job])
 
     def _submit(self, states: list[JobState]) -> None:
@@ -140,7 +139,7 @@ class Driver(Caller):
 
     def concluded(self, state: JobState) -> None:
         if state.job.pools:
-            self.scheduler.after_commit(partial(self._end_need_of, state.job))
+            self.scheduler.after_commit(partial(self._release_pools, state.job))
         if state.status is Status.SUCCEEDED:
             self._make_ready(self._graph.succeed(state.job))
         elif state.status is Status.FAILED:
@@ -150,8 +149,10 @@ class Driver(Caller):
             if self._fail_fast:
                 self.scheduler.stop(f"{state.name} failed, with --fail-fast")
 
-    def _end_need_of(self, job: Job) -> None:
-        assert self._lender
-        self._borrowers.remove(job.name)
-        if not self._borrowers:  # The jobs that are left may need their room.
-            self._lender.give_back_soon(self._opened.run.token)
+    def _release_pools(self, job: Job) -> None:
+        assert self._pools
+        self._jobs_with_pools.remove(job.name)
+        if (
+            not self._jobs_with_pools
+        ):  # The jobs that are left may need the capacity that the pools hold.
+            self._pools.give_back_soon(self._opened.run.id_prefix)

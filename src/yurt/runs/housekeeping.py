@@ -9,6 +9,7 @@ from yurt.engines.base import Say
 from yurt.errors import YurtError
 from yurt.runs.opening import close_dead
 from yurt.runs.session import stop_leftovers
+from yurt.spec.capabilities import capabilities_of
 from yurt.spec.states import Status
 from yurt.store import owners
 from yurt.store.results import RunResult
@@ -43,9 +44,10 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
         is_latest = run.file is not None and run.file not in files_seen
         files_seen.add(run.file)
         resumable = is_latest and (not run.ok or os.path.exists(run.file or ""))
-        # A dead run's row is all that tells what it left on a cluster.
-        unsettled = run.status is Status.RUNNING or (run.ended is None and run.engine != "local")
-        if rank > keep and (run.ended or run.started) <= cutoff and not resumable and not unsettled:
+        # Without a dead run's row, the jobs that it left on a cluster could not be found.
+        may_have_jobs = run.ended is None and capabilities_of(run.engine).jobs_outlive_yurt
+        is_needed = resumable or may_have_jobs or run.status is Status.RUNNING
+        if rank > keep and (run.ended or run.started) <= cutoff and not is_needed:
             found.append(run)
     return found
 

@@ -1,20 +1,19 @@
 """`yurt run`, from a request to its result."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
+from yurt.capacity.fit import refuse_unschedulable
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.runs import opening
 from yurt.runs.driver import Driver
-from yurt.runs.loans import Lender
 from yurt.runs.session import close_dead_runs, owning, stop_leftovers
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
-from yurt.scheduler.workers import refuse_unschedulable
 from yurt.spec.model import Job, Project
 from yurt.store.results import Kind, RunResult
 from yurt.store.runs import NewRun
@@ -29,7 +28,6 @@ class Request(Struct, frozen=True, kw_only=True):
     selection: Sequence[str] = ()
     resume: RunResult | None = None
     fail_fast: bool = False
-    lender: Callable[[Store, Engine, Project, Say], Lender] | None = None
 
     def selected(self) -> list[str]:
         if self.resume:
@@ -52,22 +50,25 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
         say(f"warning: {warning}")
     async with connected(request.options, say) as engine:
         refuse_unschedulable(project.file, jobs, engine)
-        lender = request.lender(store, engine, project, say) if request.lender else None
-        if lender:
-            lender.check(jobs)
+        pools = None
+        if project.pools:
+            from yurt.runs.borrowing import PoolBorrower  # Most runs are spared this import.
+
+            pools = PoolBorrower(store, engine, project, say)
+            pools.check(jobs)
         async with owning(store, engine) as owner:
             if request.resume:
                 opened = await _resume(store, request, jobs, engine, owner, say)
             else:
-                await close_dead_runs(store, store.runs.unfinished(project.workspace), say, lender)
+                await close_dead_runs(store, store.runs.unfinished(project.workspace), say, pools)
                 opened = _begin(store, request, jobs, owner)
             driver = Driver(
-                opened, store, engine, observer, fail_fast=request.fail_fast, lender=lender
+                opened, store, engine, observer, fail_fast=request.fail_fast, pools=pools
             )
             with signals.cancelling(driver.scheduler):
                 await driver.drive()
-                if lender:
-                    await lender.give_back(opened.run.token)
+                if pools:
+                    await pools.give_back(opened.run.id_prefix)
                 await engine.tidy()
                 await driver.scheduler.store_end()
     return opened.run.id
@@ -97,7 +98,7 @@ async def _resume(
     explain_repeats(left, say)
     opened = opening.open_again(store, run, project, request.selected(), left.done, name, owner)
     if request.resume.engine == name:
-        await engine.discard(opened.run.token, keep=opened.recoverable_workers())
+        await engine.discard(opened.run.id_prefix, keep=opened.recoverable_workers())
     else:
         await stop_leftovers(store, request.resume, say)
     return opened

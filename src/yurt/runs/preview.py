@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
 from yurt.engines.choose import connected
 from yurt.policy.graph import in_order
@@ -14,7 +15,6 @@ from yurt.scheduler.workers import (
     limits_for,
     make_worker,
     new_attempt,
-    refuse_unschedulable,
 )
 from yurt.store.results import Kind
 from yurt.store.runs import LiveRun

@@ -2,33 +2,36 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
 from yurt.capacity.ledger import cleared, forget, reap_dead_owners
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.engines.choose import connected
 from yurt.errors import YurtError
 from yurt.runs import opening
-from yurt.runs.loans import Lender
 from yurt.spec.units import counted
 from yurt.store.database import explained
 from yurt.store.owners import Owner
 from yurt.store.results import RunResult
 from yurt.store.store import Store
 
+if TYPE_CHECKING:
+    from yurt.runs.borrowing import PoolBorrower
+
 
 async def close_dead_runs(
-    store: Store, runs: list[RunResult], say: Say, lender: Lender | None = None
+    store: Store, runs: list[RunResult], say: Say, pools: "PoolBorrower | None" = None
 ) -> None:
     for dead in runs:
         if await stop_leftovers(store, dead, say):
-            if lender:
-                await lender.give_back(store.runs.token(int(dead.run)))
+            if pools:
+                await pools.give_back(store.runs.id_prefix(int(dead.run)))
             opening.close_dead(store, int(dead.run))
 
 
 @asynccontextmanager
 async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
-    """Be a process that may start workers. Gives the id by which the others know it."""
+    """Register as an owner of workers, and open the engine. Gives the owner's id."""
     with explained(store.folder):
         reap_dead_owners(store)
         owner = Owner(store.owners)
@@ -50,7 +53,7 @@ async def stop_leftovers(store: Store, dead: RunResult, say: Say) -> bool:
     """Remove the workers of a dead run from its engine. False if that could not be reached."""
     try:
         async with connected(EngineOptions(engine=dead.engine), say) as engine:
-            count = await engine.discard(store.runs.token(int(dead.run)))
+            count = await engine.discard(store.runs.id_prefix(int(dead.run)))
     except YurtError as error:
         say(f"run {dead.run} died, and may have left jobs on {dead.engine}: {error}")
         return False

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from yurt.capacity.admission import admission_for, claim_for
 from yurt.capacity.learning import Learning
 from yurt.capacity.tmpfs import SMALLEST_LEFTOVER, leftover_of
+from yurt.capacity.workers import SMALLEST_RESERVATION
 from yurt.engines.base import Ending, Engine, Running, Worker
 from yurt.policy.accounts import Claim, Holder
 from yurt.policy.retry import Action, Decision, Settings
@@ -26,7 +27,6 @@ from yurt.scheduler.attempt import complete, judge_failure, run_attempt
 from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
 from yurt.scheduler.workers import (
-    SMALLEST_RESERVATION,
     first_memory,
     first_settings,
     make_worker,

@@ -16,6 +16,7 @@ from yurt.autoscale.journal import Journal
 from yurt.autoscale.pools import scale_pool
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.scaler import Scaler, ScalerOptions
+from yurt.capacity.fit import refuse_unschedulable_pools
 from yurt.engines.base import EngineOptions, Say
 from yurt.engines.choose import connected
 from yurt.errors import InputError, YurtError
@@ -23,7 +24,6 @@ from yurt.jenkins.connect import attended
 from yurt.jenkins.provisioner import Provisioner
 from yurt.nomad.api import Api
 from yurt.pools.controller import PoolController
-from yurt.pools.fit import refuse_unschedulable_pools
 from yurt.pools.loops import Step, every, finish_all, keep_doing
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
@@ -85,7 +85,7 @@ async def serve(
             every(interval, partial(_scale_pools, context, prometheus)),
             every(CLOCK_SECONDS, partial(_watch_clock, SteadyClock(), say)),
         ]
-        if options.engine.engine == "nomad":
+        if engine.capabilities.has_nomad_api:
             steps += await _nomad_steps(stack, context, prometheus, url, say)
         if controller := await stack.enter_async_context(attended(pools.pool_controller)):
             steps.append(

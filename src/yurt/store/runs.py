@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from yurt.errors import InputError
+from yurt.spec.capabilities import capabilities_of
 from yurt.spec.states import Outcome, Status
 from yurt.store.database import decoding
 from yurt.store.owners import is_alive
@@ -44,14 +45,14 @@ class LiveRun(Struct, frozen=True):
     id: int
     kind: Kind
     owner: str
-    token: str
+    id_prefix: str  # Of its workers. The column is called `token`.
     project: str
     workspace: Path
     started: float
     logs: str | None  # Their folder. None if its output is not stored.
 
     def worker_id(self, job_id: int, attempt: int) -> str:
-        return f"{self.token}-{job_id}-{attempt}"
+        return f"{self.id_prefix}-{job_id}-{attempt}"
 
 
 class StoredJob(Struct):
@@ -82,7 +83,7 @@ class Runs:
         """For a new run. Ids start afresh with the database, and old logs must not be added to."""
         folder = self.folder_of(run)
         if folder.exists() and any(folder.iterdir()):
-            folder.rename(f"{folder}.before-{self.token(run)}")
+            folder.rename(f"{folder}.before-{self.id_prefix(run)}")
         folder.mkdir(parents=True, exist_ok=True)
 
     # Writing
@@ -162,15 +163,16 @@ class Runs:
         query = "SELECT cancel_requested FROM runs WHERE id = ?"
         return bool(self._db.execute(query, (run,)).fetchone()[0])
 
-    def token(self, run: int) -> str:
+    def id_prefix(self, run: int) -> str:
         return str(self._db.execute("SELECT token FROM runs WHERE id = ?", (run,)).fetchone()[0])
 
     @decoding()
     def live(self, run: int) -> LiveRun:
         query = "SELECT owner, token, project, workspace, started, kind FROM runs WHERE id = ?"
-        owner, token, project, workspace, started, kind = self._db.execute(query, (run,)).fetchone()
+        row = self._db.execute(query, (run,)).fetchone()
+        owner, id_prefix, project, workspace, started, kind = row
         logs = None if kind == Kind.EXEC else str(self.folder_of(run))
-        return LiveRun(run, Kind(kind), owner, token, project, Path(workspace), started, logs)
+        return LiveRun(run, Kind(kind), owner, id_prefix, project, Path(workspace), started, logs)
 
     @decoding()
     def jobs(self, run: int) -> dict[str, StoredJob]:
@@ -310,9 +312,10 @@ class Runs:
 
 
 def _show_as_interrupted(result: RunResult) -> None:
+    jobs_died_too = not capabilities_of(result.engine).jobs_outlive_yurt
     for job in result.jobs:
         if job.status in (Status.RUNNING, Status.PENDING):
             job.status, job.reason = Status.PENDING, INTERRUPTED
         for attempt in job.attempts:
-            if attempt.outcome is None and result.engine == "local":
+            if attempt.outcome is None and jobs_died_too:
                 attempt.outcome, attempt.detail = Outcome.LOST, INTERRUPTED

@@ -3,12 +3,11 @@ from typing import Any
 
 import click
 
+from yurt.capacity.fit import unschedulable, unschedulable_pools
 from yurt.cli import options, terminal
 from yurt.engines.base import EngineOptions
 from yurt.engines.choose import connected
 from yurt.errors import InputError
-from yurt.pools.fit import unschedulable_pools
-from yurt.scheduler.workers import unschedulable
 from yurt.spec.faults import place
 from yurt.spec.load import load
 from yurt.spec.model import Project

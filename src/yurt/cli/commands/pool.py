@@ -203,11 +203,11 @@ async def logs(pool_controller: PoolController, name: str, index: int | None, fo
     while roster and index < len(roster.slots):
         # Once a generation has been followed live, its stored end would only repeat it.
         if not live_positions:
-            kept = pool_controller.members.log_file(roster.token, index)
+            kept = pool_controller.members.log_file(roster.id_prefix, index)
             kept_position = copy_log(kept, kept_position, sys.stdout.buffer)
         worker = roster.worker_id(roster.slots[index])
         while data := await pool_controller.members.fetch_log(
-            worker, live_positions.get(worker, 0)
+            worker, live_positions.get(worker, 0), roster.pass_env
         ):
             live_positions[worker] = live_positions.get(worker, 0) + sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()

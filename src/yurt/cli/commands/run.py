@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from yurt.api import lender_for, reload_for
+from yurt.api import reload_for
 from yurt.cli import debug, exiting, options, reports, terminal
 from yurt.cli.progress import Lines
 from yurt.cli.statuses import FAILED, INTERRUPTED
@@ -77,7 +77,6 @@ def command(
             selection=[job_name(project.members, each) for each in jobs],
             resume=previous,
             fail_fast=fail_fast,
-            lender=lender_for(project),
         )
         if dry_run:
             _print_preview(asyncio.run(preview(store, request, Lines())), as_json)

@@ -125,7 +125,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: A
     wants_nomad = flags["policy_engine_nomad_meta_enabled"] or (
         flags["autoscaler_enabled"] and not project.pools
     )
-    if wants_nomad and chosen.engine.engine != "nomad":
+    if wants_nomad and not chosen.engine.capabilities.has_nomad_api:
         raise InputError("to scale Nomad's job groups, add --engine nomad")
     say, detail = (_logger(level, flags) for level in ("info", "debug"))
     with Store() as store:

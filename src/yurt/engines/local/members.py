@@ -1,10 +1,10 @@
 """Pool members on this machine. Each is held by a supervisor, a small process of its own.
 
-pools/rosters/KEY            the roster
-pools/TOKEN/data/INDEX       $YURT_DATA_DIR
-pools/TOKEN/logs/INDEX.log
-pools/TOKEN/shared/peers     $YURT_PEERS_FILE
-pools/TOKEN/members/ID/      what the supervisor and yurt tell each other
+pools/rosters/KEY             the roster
+pools/PREFIX/data/INDEX       $YURT_DATA_DIR
+pools/PREFIX/logs/INDEX.log
+pools/PREFIX/shared/peers     $YURT_PEERS_FILE
+pools/PREFIX/members/ID/      what the supervisor and yurt tell each other
 """
 
 import asyncio
@@ -25,6 +25,7 @@ from yurt.engines.base import Ending, EngineOptions, Worker
 from yurt.engines.local import placement, relay
 from yurt.engines.local.cgroups.base import read
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
+from yurt.spec.ids import MemberId
 from yurt.spec.model import Check, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
@@ -79,12 +80,15 @@ class LocalMembers(Members):
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
         return [Host(_HERE, os.uname().nodename, LOOPBACK)]
 
-    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Observation]:
+    async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
         self._supervisors = [
             supervisor for supervisor in self._supervisors if supervisor.poll() is None
         ]
-        peers = read(f"{self.folder}/{token}/peers.digest")
-        with suppress(FileNotFoundError), os.scandir(self.folder / token / "members") as entries:
+        peers = read(f"{self.folder}/{id_prefix}/peers.digest")
+        with (
+            suppress(FileNotFoundError),
+            os.scandir(self.folder / id_prefix / "members") as entries,
+        ):
             return {each.name: _sight(each.path, members.get(each.name), peers) for each in entries}
         return {}
 
@@ -104,15 +108,12 @@ class LocalMembers(Members):
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
         assert reservation
-        folder, root = self._folder_of(member.worker.id), self.folder / member.token
-        data, log_file = (
-            root / "data" / str(member.index),
-            self.log_file(member.token, member.index),
-        )
-        data = folder / "work" if member.is_disposable else data
+        folder, root = self._folder_of(member.worker.id), self.folder / member.id.prefix
+        data = folder / "work" if member.is_disposable else root / "data" / str(member.id.index)
+        log_file = self.log_file(member.id.prefix, member.id.index)
         for each in (data, log_file.parent, folder / "signals"):
             each.mkdir(parents=True, exist_ok=True)
-        await self.publish(member.token, member.worker.peers or "", ())
+        await self.publish(member.id.prefix, member.worker.peers or "", ())
         paths = {
             "YURT_DATA_DIR": data,
             "YURT_PEERS_FILE": root / "shared/peers",
@@ -171,8 +172,8 @@ class LocalMembers(Members):
         with supervisor.stdin:
             placement.place_member(supervisor.pid, reservation.home)
 
-    async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
-        root = self.folder / token
+    async def publish(self, id_prefix: str, peers: str, outdated: Collection[str]) -> None:
+        root = self.folder / id_prefix
         if read(f"{root}/peers.digest") != digest(peers):
             (root / "shared").mkdir(parents=True, exist_ok=True)
             replace_file(root / "shared/peers", peers.encode())
@@ -181,15 +182,15 @@ class LocalMembers(Members):
     async def stop(self, worker_id: str) -> None:
         (self._folder_of(worker_id) / "stop").touch()
 
-    async def remove(self, worker_id: str) -> None:
+    async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
         shutil.rmtree(self._folder_of(worker_id), ignore_errors=True)
 
-    async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
-        shutil.rmtree(root := self.folder / token, ignore_errors=True)
+    async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
+        shutil.rmtree(root := self.folder / id_prefix, ignore_errors=True)
         return [f"{root} could not be deleted"] if root.exists() else []
 
     def _folder_of(self, worker_id: str) -> Path:
-        return self.folder / worker_id.rsplit("-", 2)[0] / "members" / worker_id
+        return self.folder / MemberId.parse(worker_id).prefix / "members" / worker_id
 
 
 def _sight(folder: str, member: Member | None, peers: str) -> Observation:

@@ -114,7 +114,9 @@ class NomadEngine(Engine):
 
     @asynccontextmanager
     async def _dismissed_on_failure(self, worker: Worker) -> AsyncIterator[Task]:
-        task = Task(self.api, worker.id, self._watcher.follow(worker.id))
+        task = Task(
+            self.api, worker.id, self._watcher.follow(worker.id, worker.id_prefix or worker.id)
+        )
         try:
             yield task
         except Unreachable:

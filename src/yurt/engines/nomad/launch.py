@@ -19,7 +19,7 @@ IMAGE_DATA_DIR = "/yurt-data"
 
 def data_path(member: Member) -> str:
     """Below Nomad's data folder, where it outlives allocations."""
-    return f"yurt-data/{member.token}/{member.index}"
+    return f"yurt-data/{member.id.prefix}/{member.id.index}"
 
 
 def member_setup(member: Member) -> list[str]:

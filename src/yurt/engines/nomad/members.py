@@ -1,6 +1,7 @@
 """Pool members on Nomad: one job for each generation of each index, to be stopped alone."""
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.engines.base import Ending, StartFailed
+from yurt.engines.masking import masker_for
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.nomad import evidence, launch, render
 from yurt.engines.nomad.cluster import Cluster, NoNode
@@ -21,6 +23,7 @@ from yurt.engines.nomad.transfer import Transfer
 from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.nomad.stats import stats_of
 from yurt.nomad.variables import Variables
+from yurt.spec.ids import MemberId
 from yurt.spec.model import WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
@@ -63,10 +66,10 @@ class NomadMembers(Members):
             if node.is_settled
         ]
 
-    async def observe(self, token: str, members: dict[str, Member]) -> dict[str, Observation]:
-        jobs = await self._api.get("/v1/jobs", prefix=f"{token}-")
+    async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
+        jobs = await self._api.get("/v1/jobs", prefix=f"{id_prefix}-")
         seen = await asyncio.gather(*(self._sight(job, members.get(job["ID"])) for job in jobs))
-        refused = {name: each for name, each in self._refused.items() if name.startswith(token)}
+        refused = {name: each for name, each in self._refused.items() if name.startswith(id_prefix)}
         return {job["ID"]: each for job, each in zip(jobs, seen, strict=True)} | refused
 
     async def _sight(self, job: dict[str, Any], member: Member | None) -> Observation:
@@ -94,7 +97,9 @@ class NomadMembers(Members):
             return Observation(
                 stage=Stage.PLACING, node=node, note=f"its node does not answer: {error}"
             )
-        peers = next((name.partition("-")[2] for name in files if name.startswith("peers-")), None)
+        peers = next(
+            (name.removeprefix("peers-") for name in files if name.startswith("peers-")), None
+        )
         return Observation(
             stage=Stage.RUNNING,
             node=node,
@@ -145,15 +150,25 @@ class NomadMembers(Members):
         stats = await stats_of(self._api, allocation["ID"])
         return stats if isinstance(stats, str) else Load(stats.cores, stats.memory)
 
-    async def fetch_log(self, worker_id: str, start: int) -> bytes:
+    async def fetch_log(self, worker_id: str, start: int, pass_env: Collection[str]) -> bytes:
         task, data = self._task(worker_id), bytearray()
         await task.refresh()
+        if not task.allocation or task.allocation["ClientStatus"] == "lost":
+            return b""
+        # A secret may lie across `start`, so the bytes before it are read and masked too.
+        overlap = max((len(os.fsencode(os.environ.get(name, ""))) for name in pass_env), default=0)
+        is_whole = False
         with suppress(Unreachable, NomadError, KeyError):
-            if task.allocation and task.allocation["ClientStatus"] != "lost":
-                size = (await task.files())["log"]["Size"]
-                start = max(0, size + start) if start < 0 else start
-                await task.copy("log", start, min(size, start + 8 * KEPT_LOG_BYTES), data.extend)
-        return bytes(data)
+            size = (await task.files())["log"]["Size"]
+            start = max(0, size + start) if start < 0 else start
+            overlap, end = min(overlap, start), min(size, start + 8 * KEPT_LOG_BYTES)
+            await task.copy("log", start - overlap, end, data.extend)
+            is_whole = end == size and evidence.is_over(task.allocation)
+        log = bytes(data)
+        if masker := masker_for(WorkerSpec(pass_env=tuple(pass_env))):
+            # What may be the start of a secret is left for the next call, if more can follow.
+            log = masker.mask(log) if is_whole else masker.feed(log)
+        return log[overlap:]
 
     async def prepare(self, member: Member) -> None:
         try:
@@ -168,7 +183,10 @@ class NomadMembers(Members):
         if not await rival_of(task, member.worker):
             try:
                 await deliver(
-                    task, member.worker, self._transfer(member.token), launch.member_setup(member)
+                    task,
+                    member.worker,
+                    self._transfer(member.id.prefix),
+                    launch.member_setup(member),
                 )
             except StartFailed as error:
                 await self.stop(member.worker.id)
@@ -179,16 +197,16 @@ class NomadMembers(Members):
             Ending(outcome=Outcome.START_FAILED, detail=str(error)), None
         )
 
-    def _transfer(self, token: str) -> Transfer:
+    def _transfer(self, id_prefix: str) -> Transfer:
         """Shared by the members that one pass launches; a later pass packs the files again."""
-        made, transfer = self._transfers.get(token, (0.0, None))
+        made, transfer = self._transfers.get(id_prefix, (0.0, None))
         if transfer is None or time.monotonic() - made > 1:
             self.folder.mkdir(parents=True, exist_ok=True)
             transfer = Transfer(self.folder)
-            self._transfers[token] = time.monotonic(), transfer
+            self._transfers[id_prefix] = time.monotonic(), transfer
         return transfer
 
-    async def publish(self, token: str, peers: str, outdated: Collection[str]) -> None:
+    async def publish(self, id_prefix: str, peers: str, outdated: Collection[str]) -> None:
         async def content() -> AsyncIterator[bytes]:
             for start in range(0, len(peers), 65536):
                 yield peers[start : start + 65536].encode()
@@ -210,17 +228,18 @@ class NomadMembers(Members):
                 return
         await self._api.send("DELETE", f"/v1/job/{worker_id}")
 
-    async def remove(self, worker_id: str) -> None:
-        token, index, _ = worker_id.rsplit("-", 2)
-        if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES):
-            (log := self.log_file(token, int(index))).parent.mkdir(parents=True, exist_ok=True)
+    async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
+        if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES, pass_env):
+            member_id = MemberId.parse(worker_id)
+            log = self.log_file(member_id.prefix, member_id.index)
+            log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as file:
                 file.write(tail)
         await purge(self._api, worker_id)
         self._tasks.pop(worker_id, None)
         self._refused.pop(worker_id, None)
 
-    async def wipe(self, token: str, homes: Sequence[Member]) -> list[str]:
+    async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
         """By one more member on each node, whose command deletes its own data."""
         up = {node.id for node in self._cluster.nodes if node.is_settled and node.is_eligible}
         wipers = {
@@ -235,17 +254,17 @@ class NomadMembers(Members):
         await asyncio.gather(*(self.prepare(each) for each in wipers.values() if each.node in up))
         deadline = time.monotonic() + WIPE_SECONDS
         while time.monotonic() < deadline:
-            seen = await self.observe(token, wipers)
+            seen = await self.observe(id_prefix, wipers)
             if all(each.stage is Stage.ENDED for each in seen.values()):
                 break
             waiting = [
                 wipers[name] for name in wipers.keys() & seen if seen[name].stage is Stage.WAITING
             ]
             await asyncio.gather(asyncio.sleep(0.3), *(self.launch(each, None) for each in waiting))
-        await purge_all(self._api, token)
+        await purge_all(self._api, id_prefix)
         wiped = {name for name, each in seen.items() if each.outcome is Outcome.OK}
         return [
-            f"yurt-data/{token}/{each.index} stays in Nomad's data folder on the node {each.node}"
+            f"{launch.data_path(each)} stays in Nomad's data folder on the node {each.node}"
             for name, each in wipers.items()
             if name not in wiped
         ]

@@ -19,8 +19,8 @@ class Watcher:
         self._changed: dict[str, asyncio.Event] = {}
         self._queries: dict[str, asyncio.Task[None]] = {}
 
-    def follow(self, job_id: str) -> asyncio.Event:
-        prefix = "-".join(job_id.split("-")[:2])
+    def follow(self, job_id: str, prefix: str) -> asyncio.Event:
+        """Jobs whose ids start with the same `prefix` share a query."""
         if prefix not in self._queries:
             self._queries[prefix] = asyncio.create_task(self._query(prefix))
         return self._changed.setdefault(job_id, asyncio.Event())

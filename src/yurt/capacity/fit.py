@@ -1,0 +1,81 @@
+"""Whether a job, a pool or a Jenkins agent could ever start on an engine."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from yurt.engines.base import Engine
+from yurt.errors import InputError
+from yurt.policy.sizing import AUTO_GUESS
+from yurt.spec.faults import place
+from yurt.spec.model import Job, Pool, Project, WorkerSpec
+from yurt.spec.resources import Resources
+
+
+def why_unschedulable(engine: Engine, spec: WorkerSpec, pool: Pool | None = None) -> str | None:
+    """`pool` is given for a member. Raises InputError if the worker is invalid on this engine."""
+    if (reason := engine.refusal(spec)) or pool is None:
+        return reason
+    return engine.member_refusal(spec) or _why_members_do_not_fit(engine, pool)
+
+
+def unschedulable(file: Path | None, jobs: list[Job], engine: Engine) -> list[str]:
+    """A line for each job that can never start. Raises InputError for one that is invalid."""
+    found: dict[tuple[str, str], str] = {}
+    # The jobs of a matrix usually share one worker.
+    for job in {id(job.worker): job for job in reversed(jobs)}.values():
+        where = f"{place(file, job.line)}: " if file else ""
+        try:
+            reason = why_unschedulable(engine, job.worker)
+        except InputError as error:
+            raise InputError(f"{where}{error}") from None
+        if reason:
+            found[job.family, reason] = f"{where}{job.name} can never start: {reason}"
+    return list(found.values())[::-1]
+
+
+def refuse_unschedulable(file: Path | None, jobs: list[Job], engine: Engine) -> None:
+    if problems := unschedulable(file, jobs, engine):
+        raise InputError("\n".join(problems))
+
+
+def unschedulable_pools(project: Project, engine: Engine, pools: Iterable[Pool]) -> list[str]:
+    """A line for each pool that can never have all its members."""
+    return [
+        f"{place(project.file or '', pool.line)}: the pool {pool.name} can never start: {reason}"
+        for pool in pools
+        if (reason := why_unschedulable(engine, pool.member.worker, pool))
+    ]
+
+
+def refuse_unschedulable_pools(project: Project, engine: Engine, pools: Iterable[Pool]) -> None:
+    if problems := unschedulable_pools(project, engine, pools):
+        raise InputError("\n".join(problems))
+
+
+def memory_of_pools(engine: Engine, pools: Iterable[Pool]) -> int:
+    """What their members take from any job that runs beside them."""
+    if not engine.capabilities.is_single_node:
+        return 0
+    total = 0
+    for pool in pools:
+        spec = pool.member.worker
+        each = spec.declared or spec.memory_cap(spec.cpu, AUTO_GUESS)
+        total += each * _members_on_one_node(pool)
+    return total
+
+
+def _why_members_do_not_fit(engine: Engine, pool: Pool) -> str | None:
+    if not engine.capabilities.is_single_node:
+        return None
+    spec, count = pool.member.worker, _members_on_one_node(pool)
+    if count > 1 and (spec.one_per_node or any(pool.member.ports.values())):
+        cause = "one_per_node" if spec.one_per_node else "a fixed port"
+        return f"{count} members with {cause} cannot share this machine"
+    capacity = engine.largest(spec)
+    if not capacity.holds(Resources.of(count * spec.cpu, count * (spec.declared or 0))):
+        return f"{count} members are more than the capacity of {capacity}"
+    return None
+
+
+def _members_on_one_node(pool: Pool) -> int:
+    return 1 if pool.per_node else pool.count

@@ -1,0 +1,13 @@
+"""A worker's cap, and its next size once it has run out of memory."""
+
+from yurt.spec.model import WorkerSpec
+
+
+def capped(spec: WorkerSpec, size: int, largest: int) -> int:
+    """`largest` is the most that the engine could give one worker."""
+    return min(size, spec.memory_cap(spec.cpu, largest))
+
+
+def doubled(spec: WorkerSpec, size: int, largest: int) -> int:
+    """No more than `size` if that is at the cap already."""
+    return capped(spec, 2 * size, largest)

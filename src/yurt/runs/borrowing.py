@@ -1,0 +1,115 @@
+"""Keeps the pools that a run's jobs need up, for as long as they need them."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from yurt.capacity.fit import memory_of_pools, refuse_unschedulable_pools
+from yurt.engines.base import Engine, Say
+from yurt.errors import InputError
+from yurt.policy.roster import Roster
+from yurt.pools import operations
+from yurt.pools.controller import PoolController
+from yurt.spec.model import Job, Project
+from yurt.spec.units import format_duration
+from yurt.store.store import Store
+
+
+class Borrowed(Struct, frozen=True, kw_only=True):
+    peers: str | None = None  # For $YURT_PEERS_FILE, if the pools are ready.
+    problem: str | None = None  # Otherwise each missing member, and why.
+
+
+class PoolBorrower:
+    """A roster lists each run that borrows its pool, by the run's id prefix."""
+
+    def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
+        self._engine, self._project, self._say = engine, project, say
+        self._controller = PoolController(store, engine, project, say)
+        self._starting: dict[str, asyncio.Task[Borrowed]] = {}
+        self._returning: asyncio.Task[None] | None = None
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        """Raises InputError if a job could never run together with its pools."""
+        pools = operations.with_needs(self._project, {name for job in jobs for name in job.pools})
+        refuse_unschedulable_pools(self._project, self._engine, pools)
+        for job in jobs:
+            if not (job.pools and (taken := self.memory_beside(job))):
+                continue
+            if (job.worker.declared or 1) > self._engine.largest(job.worker).memory - taken:
+                raise InputError(
+                    f"{job.name} can never start: it does not fit beside "
+                    f"{', '.join(job.pools)}; lower its memory"
+                )
+
+    def memory_beside(self, job: Job) -> int:
+        """What the job's pools take of the memory that it could otherwise have."""
+        return memory_of_pools(self._engine, operations.with_needs(self._project, job.pools))
+
+    async def borrow(self, names: Sequence[str], borrower: str) -> Borrowed:
+        """Returns once the pools are ready, or one of them has timed out."""
+        for name in names:
+            if name not in self._starting:
+                self._starting[name] = asyncio.create_task(self._start(name, borrower))
+        peers = ""
+        for name in names:
+            borrowed = await asyncio.shield(self._starting[name])  # Other jobs await it too.
+            if borrowed.peers is None:
+                return borrowed
+            peers += borrowed.peers
+        return Borrowed(peers=peers)
+
+    async def _start(self, name: str, borrower: str) -> Borrowed:
+        pools, started = operations.with_needs(self._project, [name]), False
+
+        def join(roster: Roster) -> None:
+            nonlocal started
+            if started := roster.mode != "up":
+                if not roster.is_active:
+                    self._controller.take_from_file(roster)
+                roster.borrowers = sorted({*roster.borrowers, borrower})
+
+        for pool in pools:
+            await self._controller.edit(pool.name, join)
+        timeout = pools[-1].timeout
+        status = await operations.reconcile_until(
+            self._controller, name, lambda now: now.ready, timeout, restarts=started
+        )
+        if status.ready:
+            return Borrowed(peers=status.peers)
+        await self._leave([name], borrower)
+        missing = "; ".join(status.missing()[:10])
+        return Borrowed(
+            problem=f"the pool {name} was not ready in {format_duration(timeout)}: {missing}"
+        )
+
+    def give_back_soon(self, borrower: str) -> None:
+        """Begin in the background. `give_back` must still be called."""
+        self._returning = asyncio.create_task(self._return_all(borrower))
+
+    async def give_back(self, borrower: str) -> None:
+        """Stop the pools that only this run kept up."""
+        returning, self._returning = self._returning, None
+        await (returning or self._return_all(borrower))
+
+    async def _return_all(self, borrower: str) -> None:
+        for task in self._starting.values():
+            task.cancel()
+        await asyncio.gather(*self._starting.values(), return_exceptions=True)
+        self._starting.clear()
+        pools = operations.with_needs(self._project, self._project.pools)
+        await self._leave([pool.name for pool in reversed(pools)], borrower)
+
+    async def _leave(self, names: list[str], borrower: str) -> None:
+        def leave(roster: Roster) -> None:
+            roster.borrowers = [each for each in roster.borrowers if each != borrower]
+
+        for name in names:
+            roster = await self._controller.roster(name)
+            # A run that was killed may have left the pool, and not yet have stopped it.
+            if roster and (borrower in roster.borrowers or not roster.is_active):
+                await self._controller.edit(name, leave)
+                status = await operations.await_stop(self._controller, name)
+                if status.members and not status.up:
+                    self._say(f"{name} has not stopped yet; see: yurt pool status {name}")
