@@ -74,4 +74,4 @@ def test_under_systemd():
     need_programs("systemctl", "dbus-daemon", "podman", "crun", "newuidmap")
     need(os.path.exists("/usr/share/pam-configs/systemd"), "libpam-systemd")
     need(os.path.exists("/usr/lib/systemd/user/dbus.socket"), "dbus-user-session")
-    assert_passed(boot("systemd", "tests/systemd"), 18)
+    assert_passed(boot("systemd", "tests/systemd"), 22)
