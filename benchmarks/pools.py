@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""The CPU of one pass over a large pool, and what an idle server costs.
+"""The CPU of reconciling a large pool once, and what an idle server costs.
 
 The large pool is on a stand-in for Nomad's API, in another process. The idle server is real, and
-tends three local members.
+keeps three local members running.
 """
 
 import asyncio
@@ -28,21 +28,21 @@ from yurt.store.store import Store
 MEMBERS, IDLE_SECONDS = 1000, 30
 
 
-async def cpu_of_passes(work: PoolWorkspace) -> list[float]:
+async def cpu_of_reconciling(work: PoolWorkspace) -> list[float]:
     work.pools(p={"count": MEMBERS, "run": "serve", "ports": ["a"], "ready": {"tcp": "a"}})
     with Store(work.state) as store:
         async with connected(EngineOptions(engine="nomad"), print) as engine:
-            pool_controller = PoolController(store, engine, load(work.path), lambda _: None)
-            await pool_controller.edit("p", lambda roster: setattr(roster, "mode", "up"))
-            await pool_controller.reconcile("p", restarts=True)
-            roster = await pool_controller.roster("p")
+            controller = PoolController(store, engine, load(work.path), lambda _: None)
+            await controller.edit("p", lambda roster: setattr(roster, "mode", "up"))
+            await controller.reconcile("p", restarts=True)
+            roster = await controller.roster("p")
             for slot in roster.slots:
                 slot.address = "127.0.0.1"
             await engine.api.send("PUT", "/v1/fake/peers", digest(roster.peers()))
             seconds = []
             for _ in range(6):
                 began = time.process_time()
-                assert (await pool_controller.reconcile("p", restarts=True)).ready
+                assert (await controller.reconcile("p", restarts=True)).ready
                 seconds.append(time.process_time() - began)
     return seconds
 
@@ -68,11 +68,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         with fake_nomad.running(Path(name)) as address:
             os.environ["NOMAD_ADDR"] = address
-            first, *later = asyncio.run(cpu_of_passes(PoolWorkspace(Path(name, "large"))))
+            first, *later = asyncio.run(cpu_of_reconciling(PoolWorkspace(Path(name, "large"))))
         with closing(PoolWorkspace(Path(name, "idle"))) as work:
             share, peak = idle_server(work)
     usual = statistics.median(later)
-    print(f"a pass over {MEMBERS} members: {usual:.2f} s of CPU (median; the first, {first:.2f} s)")
+    print(f"reconciling {MEMBERS} members: {usual:.2f} s of CPU (median; the first, {first:.2f} s)")
     print(f"an idle server: {share:.2%} of a core, {peak:.0f} MiB")
     return int(usual >= 1 or share >= 0.02 or peak >= 150)
 

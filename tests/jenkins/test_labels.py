@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.rigs.needs import ROOT, need_programs
 from yurt.jenkins.queue import Labels
 from yurt.jenkins.requests import job_for
-from yurt.policy.agents import Agent, AgentRequest, Item, plan
+from yurt.policy.agents import Agent, AgentRecord, Item, plan
 from yurt.spec.agents import Jenkins
 from yurt.spec.constraints import Constraint
 from yurt.spec.label import Request, parse_label, without_id
@@ -124,9 +124,9 @@ def test_the_queues_reasons(why, label):
 
 def test_booting_counts_as_supply_and_has_a_deadline_of_its_own():
     settings = Jenkins(url="", user="", idle_timeout=0, boot_timeout=60, max_agents=3)
-    request = AgentRequest(label="L", worker=None, item=1, url="", memory=1, session="")
+    record = AgentRecord(label="L", worker=None, item=1, url="", memory=1, session="")
     items = [Item(id=number, label="L", worker=None, url="") for number in range(1, 5)]
-    booting = Agent(name="a", request=request, connected=False, busy=False, for_seconds=59)
+    booting = Agent(name="a", record=record, connected=False, busy=False, for_seconds=59)
     steps = plan(settings, items, [booting], {"a": Observation(stage=Stage.RUNNING)}, ())
     assert ([item.id for item in steps.create], list(steps.held), steps.retire, steps.failed) == (
         [2, 3],

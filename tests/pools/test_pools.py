@@ -94,6 +94,15 @@ def test_a_member_that_runs_out_of_memory_gets_more(work):
     work.await_members("p", state=["ready"], generation=[2])
 
 
+def test_passed_values_are_masked_in_live_and_kept_logs(work):
+    work.pools(p={"pass_env": ["HERE"], "run": 'echo "<$HERE>"; sleep 3000'})
+    masked = f"<{'*' * len(work.env['HERE'])}>\n"
+    work.pool("up", "p")
+    assert masked in until(lambda: "<" in (log := work.pool("logs", "p-0")) and log)
+    work.pool("down", "p")
+    assert masked in work.pool("logs", "p-0")
+
+
 def test_checks_and_the_barrier(work):
     server = f"[ $YURT_INDEX = 0 ] || {await_file('$HERE/go')}; exec {sys.executable} -m http.server -b 127.0.0.1 $YURT_PORT_WEB"
     web = {"count": 2, "pass_env": ["HERE"], "ports": ["web"], "run": server}

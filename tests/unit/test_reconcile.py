@@ -1,4 +1,4 @@
-"""Pools under random events, tended by racing processes that may stall between any two steps."""
+"""Pools under random events, reconciled by racing processes that may stall between any two steps."""
 
 import copy
 import itertools
@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from yurt.policy.membership import assign_indices
-from yurt.policy.reconcile import World, reconcile
+from yurt.policy.reconcile import Snapshot, reconcile
 from yurt.policy.roster import Phase, Roster
 from yurt.pools.status import status_of
 from yurt.spec.model import Check, MemberSpec, Memory, Pool, WorkerSpec
@@ -40,10 +40,10 @@ class Cluster:
     def set(self, worker, **changes):
         self.workers[worker] = msgspec.structs.replace(self.workers[worker], **changes)
 
-    def a_pass(self):
+    def reconciling(self):
         read = copy.deepcopy(self.roster)
         yield
-        world = World(
+        snapshot = Snapshot(
             hosts=dict(self.hosts),
             observations=dict(self.workers),
             now=self.now,
@@ -51,7 +51,7 @@ class Cluster:
             new_port=self.ports.__next__,
         )
         yield
-        steps = reconcile(roster := copy.deepcopy(read), world)
+        steps = reconcile(roster := copy.deepcopy(read), snapshot)
         if self.roster != read:
             return
         self.roster = copy.deepcopy(roster)
@@ -101,9 +101,9 @@ class Cluster:
         for worker in [name for name, seen in self.workers.items() if seen.node == node]:
             self.end(worker, Outcome.LOST)
 
-    def settle(self, passes=40, seconds=1):
-        for _ in range(passes):
-            list(self.a_pass())
+    def settle(self, steps=40, seconds=1):
+        for _ in range(steps):
+            list(self.reconciling())
             while self.stopping:
                 self.end(self.stopping.pop(), Outcome.CANCELLED)
             self.now += seconds
@@ -122,7 +122,7 @@ def test_no_index_has_two_live_holders_and_nobody_is_renumbered(seed, per_node):
         # The last racer is slow, and so acts on old news.
         which = chance.choices(range(3), [10, 10, 1])[0]
         if next(racers[which], "done") == "done":
-            racers[which] = cluster.a_pass()
+            racers[which] = cluster.reconciling()
         node, worker = chance.choice("abcde"), chance.choice([*cluster.workers, ""])
         match chance.randrange(120):
             case 0:
@@ -207,7 +207,7 @@ def test_failures_back_off_and_running_out_of_memory_grows_up_to_the_cap():
     (slot,), waits, sizes = cluster.settle(5).members, [], []
     for outcome in [Outcome.EXIT] * 4 + [Outcome.OOM] * 3:
         cluster.end(cluster.holders(slot.index)[0], outcome)
-        list(cluster.a_pass())
+        list(cluster.reconciling())
         waits.append(cluster.roster.slots[0].not_before - cluster.now)
         sizes.append((cluster.roster.slots[0].memory or 0) // MIB)
         cluster.settle(40)

@@ -14,27 +14,27 @@ JENKINS_QUERY = "jenkins"  # Stands for the builds that a pool of agents has, or
 
 
 async def scale_pool(
-    pool_controller: PoolController,
+    controller: PoolController,
     name: str,
     prometheus: Prometheus,
     journal: Journal,
     *,
     dry_run: bool,
 ) -> None:
-    roster = await pool_controller.roster(name)
+    roster = await controller.roster(name)
     if not (roster and roster.is_active and (policy := roster.pool.scale)):
         journal.forget(name)
         return
-    status = await pool_controller.status(name)
+    status = await controller.status(name)
     cpu, memory = scaling.usage_of(
-        await _samples(pool_controller, roster) if policy.cpu or policy.memory else ()
+        await _samples(controller, roster) if policy.cpu or policy.memory else ()
     )
     blocked = "it is being updated" if status.updating else None
     if roster.count is not None:
         blocked = f"its size was set by hand, until 'yurt pool up {name}'"
     queries = await prometheus.read(policy.queries - {JENKINS_QUERY})
-    if JENKINS_QUERY in policy.queries and pool_controller.hooks:
-        queries[JENKINS_QUERY] = Reading(await pool_controller.hooks.demand(roster))
+    if JENKINS_QUERY in policy.queries and controller.hooks:
+        queries[JENKINS_QUERY] = Reading(await controller.hooks.demand(roster))
     situation = Situation(
         count=roster.size,
         cpu=cpu,
@@ -56,19 +56,19 @@ async def scale_pool(
             stored.scaled, stored.scaled_at = decision.desired, decision.time
 
     if not dry_run:
-        await pool_controller.edit(name, resize)
+        await controller.edit(name, resize)
     if is_applied:
         journal.scaled(decided_scaling(name, decision))
     else:
         journal.held(name, "this is a dry run" if dry_run else "it has changed meanwhile")
 
 
-async def _samples(pool_controller: PoolController, roster: Roster) -> list[Sample | str]:
+async def _samples(controller: PoolController, roster: Roster) -> list[Sample | str]:
     samples: list[Sample | str] = []
     for slot in roster.slots:
         if slot.wanted:
-            worker = pool_controller.member(roster, slot).worker
-            load = await pool_controller.members.load_of(worker.id)
+            worker = controller.member(roster, slot).worker
+            load = await controller.members.load_of(worker.id)
             samples.append(
                 f"{worker.name}: {load}"
                 if isinstance(load, str)

@@ -33,7 +33,7 @@ class Event(Struct, frozen=True, kw_only=True, rename="pascal"):
 
 
 class Scaling(Struct, frozen=True, kw_only=True):
-    """An event, and what Sherpa's shape has no room for."""
+    """An event, and the details that Sherpa's format lacks."""
 
     group: str  # JOB:GROUP, or a pool's name.
     before: int

@@ -28,7 +28,7 @@ from yurt.nomad.api import Api, NomadError
 from yurt.nomad.variables import Variables
 from yurt.policy import scaling
 from yurt.policy.scaling import Decision, Situation
-from yurt.pools.loops import in_words
+from yurt.pools.loops import describe_failure
 from yurt.spec.scaling import ScalingPolicy
 
 JOBS_AT_ONCE = 64
@@ -120,7 +120,7 @@ class Scaler:
             async with self._evaluating:
                 await self._evaluate(name, policies)
         except Exception as error:  # One job's trouble must never stop the rest.
-            self._say(f"{name} could not be judged: {in_words(error)}")
+            self._say(f"{name} could not be judged: {describe_failure(error)}")
 
     async def _evaluate(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
         job, deploying = await asyncio.gather(self._groups.job(name), self._groups.deploying(name))

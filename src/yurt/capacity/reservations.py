@@ -14,15 +14,15 @@ from yurt.store.owners import Owner
 from yurt.store.store import Store
 
 
-class NoRoom(Exception):
+class NoCapacity(Exception):
     """The message says what the worker waits for."""
 
 
 class Reservations:
     """Each worker gets an account of its own, which lasts as long as the worker does.
 
-    After a refusal the account is kept for the next try, so that its queue keeps its place in line.
-    A queue that stops trying loses that place within seconds, as a suspended process does.
+    A queue is one pool, or one project's agents. After a refusal its account is kept for the next
+    try, so that it keeps its priority. If it stops trying, it loses that within seconds.
     """
 
     def __init__(self, store: Store, engine: Engine) -> None:
@@ -32,7 +32,7 @@ class Reservations:
 
     @contextmanager
     def reserve(self, worker: Worker, queue: str, *, lasting: bool) -> Iterator[Reservation | None]:
-        """It is kept for as long as whatever inherits its lock lives. Raises NoRoom."""
+        """It is kept for as long as whatever inherits its lock lives. Raises NoCapacity."""
         if self._engine.capabilities.has_scheduler:
             yield None
             return
@@ -50,7 +50,7 @@ class Reservations:
             is_admitted = admission.admit()
         admission.announce()
         if not is_admitted:
-            raise NoRoom(admission.why_waiting(worker.name))
+            raise NoCapacity(admission.why_waiting(worker.name))
         del self._refused[queue]
         try:
             yield Reservation(owner.folder, owner.lock, admission.elastic_room())

@@ -146,7 +146,7 @@ class Engine(ABC):
 
     @abstractmethod
     def refusal(self, spec: WorkerSpec) -> str | None:
-        """Why such a worker can never start, if so. Raises InputError if it is plain wrong."""
+        """Why such a worker can never start, if so. Raises InputError if it is invalid here."""
 
     def member_refusal(self, spec: WorkerSpec) -> str | None:
         """Why such a worker could be a job, but not a member of a pool."""

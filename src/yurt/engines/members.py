@@ -41,7 +41,7 @@ class Member(Struct, frozen=True, kw_only=True):
 
 
 class Reservation(Struct, frozen=True):
-    """A place in the machine's ledger, which lasts while some process holds `lock`."""
+    """An account in the machine's ledger, which lasts while some process holds `lock`."""
 
     home: Path
     lock: int
@@ -75,10 +75,10 @@ class Members(ABC):
 
     @asynccontextmanager
     async def exclusive(self, key: str) -> AsyncIterator[None]:
-        """Surrounds a pass, for an engine that cannot otherwise order racing processes."""
+        """Locks a roster, for an engine whose `save` cannot compare versions."""
         yield
 
-    # Looking
+    # Observing
 
     @abstractmethod
     async def hosts(self, spec: WorkerSpec) -> list[Host]: ...

@@ -1,4 +1,4 @@
-"""The controller of a project that has one."""
+"""Connects to a project's Jenkins, importing the HTTP client only if it has one."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 
 @asynccontextmanager
-async def attended(pool_controller: PoolController) -> AsyncIterator["Controller | None"]:
-    """Lets the pool_controller look after pools of permanent agents."""
-    if pool_controller.project.jenkins is None:
+async def connected_to_jenkins(pools: PoolController) -> AsyncIterator["Controller | None"]:
+    """Also installs the hooks that pools of permanent agents need."""
+    if pools.project.jenkins is None:
         yield None
         return
     from yurt.jenkins.controller import Controller
     from yurt.jenkins.static import StaticAgents
 
-    async with aclosing(Controller(pool_controller.project.jenkins)) as controller:
-        pool_controller.hooks = StaticAgents(controller, pool_controller.project.name)
+    async with aclosing(Controller(pools.project.jenkins)) as controller:
+        pools.hooks = StaticAgents(controller, pools.project.name)
         yield controller

@@ -24,7 +24,7 @@ class Labels:
     def __init__(self, say: Say) -> None:
         self._say = say
         self._known: dict[int, str] = {}  # Once a node matches, the reason names that instead.
-        self._puzzles: set[int] = set()
+        self._unparsed: set[int] = set()
 
     def waiting(
         self, queue: list[dict[str, Any]], nodes: Mapping[str, str]
@@ -32,7 +32,7 @@ class Labels:
         """The items that lack only a node, each with its label. `nodes` gives our nodes' labels."""
         present = {item["id"] for item in queue}
         self._known = {item: label for item, label in self._known.items() if item in present}
-        self._puzzles &= present
+        self._unparsed &= present
         ready = (
             item
             for item in queue
@@ -51,8 +51,8 @@ class Labels:
         elif match := _TELLS_NODE_OR_LABEL.match(why):
             named = match[match.lastindex or 0]
             return nodes.get(named, named)
-        elif why != _TELLS_NOTHING and item["id"] not in self._puzzles:
-            self._puzzles.add(item["id"])
+        elif why != _TELLS_NOTHING and item["id"] not in self._unparsed:
+            self._unparsed.add(item["id"])
             self._say(
                 f"cannot tell the label of {item['task'].get('url')} from {why!r}; "
                 "Jenkins must answer in English"

@@ -1,4 +1,4 @@
-"""From a label to the job that its agent is, within the administrator's limits."""
+"""Turns what a label requests into a job, within the administrator's limits."""
 
 from msgspec.structs import replace
 
@@ -33,7 +33,7 @@ def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
             raise ValueError(f"the worker '{base}' is not valid with those vars") from None
     if not (request.image or spec.image or request.worker):
         raise ValueError("name an image or a worker")
-    # The worker's own constraints may be a fence, so a label can only add to them.
+    # The worker's own constraints may be there for isolation, so a label can only add to them.
     spec = replace(
         spec,
         image=request.image or spec.image,
@@ -54,12 +54,12 @@ def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
     cap = request.memory_max or (
         ceiling if spec.memory_max else min(DEFAULT_GROWTH * memory, ceiling)
     )
-    turn = spec.one_per_node or (name if request.one_per_node else None)
+    exclusion_key = spec.one_per_node or (name if request.one_per_node else None)
     spec = replace(
         spec,
         memory=Memory(memory),
         memory_max=Memory(cap),
-        one_per_node=turn,
+        one_per_node=exclusion_key,
         transfer=True,
         retry=(),
     )

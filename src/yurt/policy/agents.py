@@ -20,7 +20,7 @@ class Item(Struct, frozen=True, kw_only=True):
     url: str  # Of its build, or of its job if it has no build yet.
 
 
-class AgentRequest(Struct, frozen=True, kw_only=True):
+class AgentRecord(Struct, frozen=True, kw_only=True):
     """What a node was made for. It is kept in the node's description, and nowhere else."""
 
     label: str
@@ -34,7 +34,7 @@ class AgentRequest(Struct, frozen=True, kw_only=True):
 
 class Agent(Struct, frozen=True, kw_only=True):
     name: str
-    request: AgentRequest
+    record: AgentRecord
     connected: bool
     busy: bool
     closed: bool = False  # Marked offline, so that it takes no build.
@@ -48,7 +48,7 @@ class Plan:
     held: dict[int, str] = field(default_factory=dict)  # By item: why it gets no agent yet.
     prepare: list[Agent] = field(default_factory=list)
     launch: list[Agent] = field(default_factory=list)
-    claim: list[Agent] = field(default_factory=list)  # Has its build, and is to take no other.
+    mark_used: list[Agent] = field(default_factory=list)  # Has its build, and is to take no other.
     retire: list[Agent] = field(default_factory=list)  # If it is still idle.
     failed: list[tuple[Agent, str]] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)  # Workers whose node is gone.
@@ -60,21 +60,23 @@ def plan(
     items: Sequence[Item],
     agents: Sequence[Agent],
     observations: Mapping[str, Observation],
-    resting: Collection[int],
+    backing_off: Collection[int],
 ) -> Plan:
-    """`resting` are the items whose last agent failed a moment ago."""
+    """`backing_off` holds the items whose last agent failed a moment ago."""
     steps, demand = Plan(), Counter(item.label for item in items)
     for agent in agents:
-        _judge(jenkins, agent, observations.get(agent.name), demand[agent.request.label] > 0, steps)
+        _plan_for_agent(
+            jenkins, agent, observations.get(agent.name), demand[agent.record.label] > 0, steps
+        )
     for name in observations.keys() - {agent.name for agent in agents}:
         (steps.remove if observations[name].stage is Stage.ENDED else steps.stop).append(name)
 
     # An agent that is still starting is supply too.
-    free = [agent for agent in agents if not (agent.request.used or agent.busy or agent.closed)]
-    supply = Counter(agent.request.label for agent in free)
-    served = {agent.request.item for agent in free}
+    free = [agent for agent in agents if not (agent.record.used or agent.busy or agent.closed)]
+    supply = Counter(agent.record.label for agent in free)
+    served = {agent.record.item for agent in free}
     total = len(agents) + len(steps.stop)
-    by_worker = Counter(agent.request.worker for agent in agents)
+    by_worker = Counter(agent.record.worker for agent in agents)
     for item in sorted(items, key=lambda item: (item.id not in served, item.id)):
         cap = jenkins.workers.get(item.worker or "")
         if supply[item.label] > 0:
@@ -83,23 +85,23 @@ def plan(
             steps.held[item.id] = f"all {jenkins.max_agents} agents are in use (max_agents)"
         elif cap and by_worker[item.worker] >= cap:
             steps.held[item.id] = f"all {cap} agents of the worker {item.worker} are in use"
-        elif item.id not in resting:
+        elif item.id not in backing_off:
             steps.create.append(item)
             total, by_worker[item.worker] = total + 1, by_worker[item.worker] + 1
     return steps
 
 
-def _judge(
+def _plan_for_agent(
     jenkins: Jenkins, agent: Agent, seen: Observation | None, is_wanted: bool, steps: Plan
 ) -> None:
-    request = agent.request
+    record = agent.record
     if seen and seen.stage is Stage.ENDED:
         steps.failed.append((agent, seen.note or "ended"))
-    elif seen is None and (request.used or agent.busy):
+    elif seen is None and (record.used or agent.busy):
         steps.failed.append((agent, "vanished"))
     elif agent.busy:
-        steps.claim += [] if request.used else [agent]
-    elif request.used or agent.closed:
+        steps.mark_used += [] if record.used else [agent]
+    elif record.used or agent.closed:
         if not agent.is_awaited or agent.for_seconds > jenkins.boot_timeout:
             steps.retire.append(agent)
     elif agent.connected:
@@ -117,5 +119,5 @@ def _judge(
         steps.prepare.append(agent)
     elif seen.stage is Stage.WAITING:
         steps.launch.append(agent)
-    elif seen.note:  # Waiting for room is no failure, however long it takes.
-        steps.held[request.item] = seen.note
+    elif seen.note:  # Waiting for capacity is no failure, however long it takes.
+        steps.held[record.item] = seen.note

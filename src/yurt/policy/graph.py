@@ -18,7 +18,7 @@ class Graph:
                 self._dependents.setdefault(need, []).append(job)
         self._unmet = {job.name: len(job.needs) for job in jobs}
         self._unfinished = Counter(name for job in jobs for name in _names(job))
-        self._doomed: set[str] = set()
+        self._blocked: set[str] = set()
 
     def roots(self) -> list[Job]:
         return [job for job in self._jobs if not job.needs]
@@ -37,16 +37,16 @@ class Graph:
 
     def fail(self, job: Job) -> list[Job]:
         """The jobs that can no longer run, each reported once."""
-        self._doomed.add(job.name)
-        doomed, unvisited = [], [job]
+        self._blocked.add(job.name)
+        blocked, unvisited = [], [job]
         while unvisited:
             for name in _names(unvisited.pop()):
                 for dependent in self._dependents.pop(name, ()):
-                    if dependent.name not in self._doomed:
-                        self._doomed.add(dependent.name)
-                        doomed.append(dependent)
+                    if dependent.name not in self._blocked:
+                        self._blocked.add(dependent.name)
+                        blocked.append(dependent)
                         unvisited.append(dependent)
-        return doomed
+        return blocked
 
     def chain_lengths(self, seconds: Callable[[Job], float]) -> dict[str, float]:
         """For each job, the time of the longest chain of jobs that starts with it."""
@@ -74,7 +74,7 @@ def in_order(jobs: Sequence[Job]) -> list[Job]:
 
 
 def still_done(jobs: Sequence[Job], unchanged_successes: Iterable[str]) -> set[str]:
-    """The successes that stand on resuming: those with nothing to run again before them."""
+    """The jobs that a resumed run can skip: they succeeded, and nothing they need runs again."""
     done, stale = set(unchanged_successes), set[str]()
     for job in in_order(jobs):
         if job.name not in done or not stale.isdisjoint(job.needs):

@@ -25,14 +25,14 @@ def _keep_count(roster: Roster, busy: Collection[int], now: float) -> None:
     idle_and_highest_first = sorted(wanted, key=lambda slot: (slot.index in busy, -slot.index))
     for slot in idle_and_highest_first[: max(0, len(wanted) - roster.size)]:
         _unwant(slot, now)
-    free = (slot for slot in _endless(roster) if not slot.wanted)
+    free = (slot for slot in _all_slots(roster) if not slot.wanted)
     for slot in itertools.islice(free, max(0, roster.size - len(wanted))):
         _want(slot)
 
 
 def _follow_nodes(roster: Roster, hosts: Mapping[str, Host], now: float) -> None:
     served: set[str] = set()
-    # Those that are wanted first, in case two have been on one node.
+    # If two slots have been on one node, the one that is wanted keeps it.
     for slot in sorted(roster.slots, key=lambda slot: not slot.wanted):
         host = hosts.get(slot.node or "")
         is_there = slot.wanted and slot.phase is not Phase.VACANT
@@ -47,12 +47,12 @@ def _follow_nodes(roster: Roster, hosts: Mapping[str, Host], now: float) -> None
         return not slot.wanted and slot.phase is Phase.VACANT and has_expired
 
     newcomers = [host for host in hosts.values() if host.accepts and host.id not in served]
-    for host, slot in zip(newcomers, filter(is_free, _endless(roster)), strict=False):
+    for host, slot in zip(newcomers, filter(is_free, _all_slots(roster)), strict=False):
         _want(slot)
-        settle(slot, host)
+        assign_node(slot, host)
 
 
-def settle(slot: Slot, host: Host | None) -> None:
+def assign_node(slot: Slot, host: Host | None) -> None:
     slot.node, slot.node_name, slot.address = (
         (host.id, host.name, host.address) if host else (None,) * 3
     )
@@ -60,7 +60,7 @@ def settle(slot: Slot, host: Host | None) -> None:
         slot.homes = [*slot.homes, host.id]
 
 
-def _endless(roster: Roster) -> Iterator[Slot]:
+def _all_slots(roster: Roster) -> Iterator[Slot]:
     """The slots from 0 up, made as they are reached."""
     for index in itertools.count():
         if index == len(roster.slots):

@@ -1,4 +1,4 @@
-"""Who holds which index of a pool. Every process that tends the pool shares this one document."""
+"""Who holds which index of a pool. All processes that reconcile the pool share this document."""
 
 from enum import StrEnum
 
@@ -35,7 +35,7 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
     unwanted_since: float | None = None
     failures: int = 0  # In a row.
     failure: str | None = None  # How the latest generation ended, until the next begins.
-    earlier_failure: str | None = None  # Then this, until it is ready.
+    earlier_failure: str | None = None  # The previous `failure`, until the member is ready.
     not_before: float = 0.0
 
 
@@ -45,7 +45,7 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
     workspace: str
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.
     borrowers: list[str] = []  # Runs that need it now.
-    count: int | None = None  # Holds over the file's.
+    count: int | None = None  # Set by `pool scale`, and overrides the file's.
     scaled: int | None = None  # The autoscaler's choice.
     scaled_at: float | None = None
     consul: str | None = None

@@ -1,7 +1,7 @@
 """How many members a group should have.
 
-Each signal votes for a count, or abstains. The highest vote wins: so out beats in, and in needs
-every signal to agree. A signal with no data votes to stay.
+Each signal votes for a count, or abstains. The highest vote wins, so any signal can scale out,
+and scaling in needs all of them. A signal with no data votes to stay.
 """
 
 import math
@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 from yurt.spec.scaling import ScalingPolicy, Usage
 from yurt.spec.units import format_duration
 
-TOLERANCE = 0.1  # This near its target, a usage is on it.
+TOLERANCE = 0.1  # Usage within this fraction of its target changes nothing.
 
 
 class Reading(Struct, frozen=True):
@@ -48,7 +48,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     desired: int
     reason: str
     votes: list[Vote] = []
-    wishes: list[tuple[float, int]] = []  # When each count was last wished for, within the window.
+    wishes: list[tuple[float, int]] = []  # Recent desired counts, for the stabilization window.
 
 
 def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
@@ -58,7 +58,7 @@ def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
     deciding = [vote for vote in votes if vote.count == wish or not counts]
     reason = "; ".join(vote.says for vote in deciding) or "it has no checks"
     desired = min(max(wish, policy.min), policy.max)
-    # Having only just begun to look, we cannot know that less would have been enough.
+    # With no history yet, the window starts at the present count, which delays a scale-in.
     earlier = [
         (at, each)
         for at, each in situation.wishes or [(now, count)]

@@ -1,4 +1,4 @@
-"""Tends a project's pools: reads the roster, looks, decides, stores, and only then acts."""
+"""Reconciles pools: reads the roster, observes the members, decides, stores, and only then acts."""
 
 import asyncio
 import hashlib
@@ -11,12 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.capacity.reservations import NoRoom, Reservations
+from yurt.capacity.reservations import NoCapacity, Reservations
 from yurt.capacity.workers import Size, memory_limit, new_worker
 from yurt.engines.base import Engine, Say
 from yurt.engines.members import Member, digest, with_check
 from yurt.errors import InputError, YurtError
-from yurt.policy.reconcile import Steps, World, memory_of, reconcile
+from yurt.policy.reconcile import Snapshot, Steps, memory_of, reconcile
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.pools.consul import Consul
 from yurt.pools.status import PoolStatus, status_of
@@ -30,11 +30,11 @@ _ROSTER = msgspec.json.Decoder(Roster)
 
 
 class PoolHooks(ABC):
-    """Looks after members that are also nodes of Jenkins."""
+    """Called while reconciling a pool whose members are also Jenkins nodes."""
 
     @abstractmethod
     async def busy(self, roster: Roster) -> Collection[str]:
-        """Asked first in each pass."""
+        """The names of the members that have a build. It is called before the other hooks."""
 
     @abstractmethod
     async def admit(self, roster: Roster, name: str) -> dict[str, str]:
@@ -93,7 +93,7 @@ class PoolController:
         return status_of(roster, observations, {}, time.time())
 
     async def reconcile(self, name: str, *, restarts: bool) -> PoolStatus:
-        """One pass. Any number of processes may make theirs at once."""
+        """Take one step towards what the roster asks for. Processes may do this concurrently."""
         key = self._key(name)
         async with self.members.exclusive(key):
             while True:
@@ -104,15 +104,19 @@ class PoolController:
                 needed = [
                     await self.status(other) for other in roster.pool.needs if roster.is_active
                 ]
-                world = await self._look(roster, restarts, all(each.ready for each in needed))
-                steps = reconcile(roster, world)
+                snapshot = await self._observe(roster, restarts, all(each.ready for each in needed))
+                steps = reconcile(roster, snapshot)
                 if await self._commit(key, blob, msgspec.json.encode(roster), version, steps):
                     break
-            holdups = await self._act(roster, steps, world, "".join(each.peers for each in needed))
+            wait_reasons = await self._act(
+                roster, steps, snapshot, "".join(each.peers for each in needed)
+            )
         for other in needed:
             if not other.ready:
-                holdups |= {slot.index: f"waits for the pool {other.name}" for slot in roster.slots}
-        status = status_of(roster, world.observations, holdups, time.time())
+                wait_reasons |= {
+                    slot.index: f"waits for the pool {other.name}" for slot in roster.slots
+                }
+        status = status_of(roster, snapshot.observations, wait_reasons, time.time())
         await self._consul.announce(roster, status)
         return status
 
@@ -127,15 +131,15 @@ class PoolController:
                 homes.append(self.member(roster, home))
         left = await self.members.wipe(roster.id_prefix, homes)
 
-        def start_afresh(stored: Roster) -> None:
+        def reset(stored: Roster) -> None:
             # A new prefix too, so that data on a node that is down never comes back.
             if stored.id_prefix == roster.id_prefix and not stored.is_active:
                 stored.id_prefix, stored.slots, stored.retired = _new_id_prefix(), [], {}
 
-        await self.edit(name, start_afresh)
+        await self.edit(name, reset)
         return left
 
-    async def _look(self, roster: Roster, restarts: bool, may_launch: bool) -> World:
+    async def _observe(self, roster: Roster, restarts: bool, may_launch: bool) -> Snapshot:
         spec = roster.pool.member.worker
         hosts = {host.id: host for host in await self.members.hosts(spec)}
         if hosts:
@@ -149,7 +153,7 @@ class PoolController:
                 ):
                     observations[roster.worker_id(slot)] = msgspec.structs.replace(seen, busy=True)
         ports = self._free_ports(roster, await self._ports_of_others(roster))
-        return World(
+        return Snapshot(
             hosts=hosts,
             observations=observations,
             now=time.time(),
@@ -160,19 +164,19 @@ class PoolController:
         )
 
     async def _commit(self, key: str, old: bytes, new: bytes, version: int, steps: Steps) -> bool:
-        """Whether the roster that was read still stands, now that the members have been seen."""
+        """Compare and swap: False if another process has changed the roster since it was read."""
         if new != old:
             return await self.members.save(key, new, version)
         acts = steps.prepare or steps.launch or steps.stop or steps.remove
         return not acts or (await self.members.load(key))[1] == version
 
     async def _act(
-        self, roster: Roster, steps: Steps, world: World, needed_peers: str
+        self, roster: Roster, steps: Steps, snapshot: Snapshot, needed_peers: str
     ) -> dict[int, str]:
-        for line in steps.news:
+        for line in steps.messages:
             self._say(line)
         members, peers = self.members, roster.peers() + needed_peers
-        holdups: dict[int, str] = {}
+        wait_reasons: dict[int, str] = {}
         if hooks := self._hooks_of(roster):
             await hooks.tidy(roster)
             steps.stop = [
@@ -189,8 +193,8 @@ class PoolController:
                     member.worker, roster.id_prefix, lasting=True
                 ) as granted:
                     await members.launch(member, granted)
-            except NoRoom as reason:
-                holdups[slot.index] = str(reason)
+            except NoCapacity as reason:
+                wait_reasons[slot.index] = str(reason)
 
         await asyncio.gather(*(members.remove(each, roster.pass_env) for each in steps.remove))
         await asyncio.gather(
@@ -198,13 +202,13 @@ class PoolController:
             *(members.prepare(self.member(roster, slot)) for slot in steps.prepare),
             *map(launch, steps.launch),
         )
-        if not holdups:
+        if not wait_reasons:
             self.reservations.withdraw(roster.id_prefix)
         if roster.is_active and (
-            outdated := _with_other_peers(roster, world.observations, digest(peers))
+            outdated := _with_other_peers(roster, snapshot.observations, digest(peers))
         ):
             await members.publish(roster.id_prefix, peers, outdated)
-        return holdups
+        return wait_reasons
 
     def member(self, roster: Roster, slot: Slot, peers: str = "") -> Member:
         spec, name = roster.spec_of(slot), roster.name_of(slot)
@@ -268,7 +272,7 @@ class PoolController:
 
     def _free_ports(self, roster: Roster, taken: set[int]) -> Iterator[int]:
         taken |= {port for slot in roster.slots for port in slot.ports.values()}
-        # Each pool starts somewhere else, so that two that come up at once seldom meet.
+        # Each pool starts somewhere else, so that two that come up at once seldom collide.
         start = zlib.crc32(roster.id_prefix.encode()) % len(PORTS)
         for port in (*PORTS[start:], *PORTS[:start]):
             if port not in taken and self.members.port_is_free(port):

@@ -1,4 +1,4 @@
-"""Steps that a server repeats, none of which may take down another."""
+"""Steps that a server repeats, where a failure in one must not stop the others."""
 
 import asyncio
 import time
@@ -7,22 +7,22 @@ from collections.abc import Awaitable, Callable, Iterable
 from yurt.engines.base import Say
 from yurt.errors import YurtError
 
-REST_AFTER_FAILURE = 2.0
+RETRY_SECONDS = 2.0
 
 Step = Callable[[], Awaitable[float]]  # Gives the seconds until it is due again.
 
 
-async def keep_doing(step: Step, say: Say) -> None:
-    """A failure is said once, and stops nothing."""
+async def run_forever(step: Step, say: Say) -> None:
+    """A step that fails is tried again. The same failure is reported only once in a row."""
     last = None
     while True:
         try:
-            rest, last = await step(), None
+            delay, last = await step(), None
         except Exception as error:
-            if (text := in_words(error)) != last:
+            if (text := describe_failure(error)) != last:
                 say(last := text)
-            rest = REST_AFTER_FAILURE
-        await asyncio.sleep(rest)
+            delay = RETRY_SECONDS
+        await asyncio.sleep(delay)
 
 
 def every(seconds: float, action: Callable[[], Awaitable[None]]) -> Step:
@@ -41,5 +41,5 @@ async def finish_all(actions: Iterable[Awaitable[None]]) -> None:
             raise result
 
 
-def in_words(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
     return str(error) if isinstance(error, YurtError) else repr(error)

@@ -1,4 +1,4 @@
-"""What people and runs ask of pools. Each makes passes until what was asked for holds."""
+"""`up`, `scale` and `down`. Each edits the roster, then reconciles until the members follow."""
 
 import asyncio
 import graphlib
@@ -14,7 +14,7 @@ from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
 from yurt.spec.model import Pool, Project
 
-PASS_SECONDS = 0.2
+POLL_SECONDS = 0.2
 STOP_SECONDS = 120.0
 
 
@@ -32,7 +32,7 @@ def with_needs(project: Project, names: Iterable[str]) -> list[Pool]:
 
 
 async def reconcile_until(
-    pool_controller: PoolController,
+    controller: PoolController,
     name: str,
     done: Callable[[PoolStatus], object],
     timeout: float,
@@ -42,17 +42,17 @@ async def reconcile_until(
     """Gives the last status, whether or not `done` held in time."""
     deadline = time.monotonic() + timeout
     needed = (
-        [pool.name for pool in with_needs(pool_controller.project, [name])[:-1]]
-        if name in pool_controller.project.pools
+        [pool.name for pool in with_needs(controller.project, [name])[:-1]]
+        if name in controller.project.pools
         else []
     )
     while True:
         for other in needed:
-            await pool_controller.reconcile(other, restarts=restarts)
-        status = await pool_controller.reconcile(name, restarts=restarts)
+            await controller.reconcile(other, restarts=restarts)
+        status = await controller.reconcile(name, restarts=restarts)
         if done(status) or time.monotonic() >= deadline:
             return status
-        await asyncio.sleep(PASS_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
 
 
 def is_settled(status: PoolStatus) -> bool:
@@ -65,33 +65,33 @@ def is_settled(status: PoolStatus) -> bool:
 
 
 async def up(
-    pool_controller: PoolController, name: str, consul: str | None, timeout: float | None
+    controller: PoolController, name: str, consul: str | None, timeout: float | None
 ) -> PoolStatus:
-    pools = with_needs(pool_controller.project, [name])
-    refuse_unschedulable_pools(pool_controller.project, pool_controller.engine, pools)
+    pools = with_needs(controller.project, [name])
+    refuse_unschedulable_pools(controller.project, controller.engine, pools)
 
-    def raise_it(roster: Roster) -> None:
+    def mark_up(roster: Roster) -> None:
         if roster.pool.name == name or not roster.is_active:
-            pool_controller.take_from_file(roster)
+            controller.take_from_file(roster)
             roster.count = None
         roster.mode, roster.consul = "up", consul or roster.consul
         for slot in roster.slots:
             slot.failures, slot.failure = 0, None
 
     for pool in pools:
-        # This pass notes what has failed, for it to be forgiven.
-        await pool_controller.reconcile(pool.name, restarts=False)
-        await pool_controller.edit(pool.name, raise_it)
+        # Record any failures first, so that `mark_up` clears them and those members start again.
+        await controller.reconcile(pool.name, restarts=False)
+        await controller.edit(pool.name, mark_up)
     # An update has the pool's timeout for each member.
     status = await reconcile_until(
-        pool_controller,
+        controller,
         name,
         lambda now: is_settled(now) or now.updating,
         timeout or pools[-1].timeout,
     )
     if status.updating:
         status = await reconcile_until(
-            pool_controller,
+            controller,
             name,
             is_settled,
             timeout or pools[-1].timeout * (len(status.members) + 1),
@@ -100,39 +100,37 @@ async def up(
 
 
 async def scale(
-    pool_controller: PoolController, name: str, count: int, timeout: float | None
+    controller: PoolController, name: str, count: int, timeout: float | None
 ) -> PoolStatus:
-    pool = with_needs(pool_controller.project, [name])[-1]
+    pool = with_needs(controller.project, [name])[-1]
     if pool.per_node:
         raise InputError(
             f"{name} has one member for each node; change its constraints, or give it a count"
         )
-    refuse_unschedulable_pools(
-        pool_controller.project, pool_controller.engine, [replace(pool, count=count)]
-    )
+    refuse_unschedulable_pools(controller.project, controller.engine, [replace(pool, count=count)])
 
     def resize(roster: Roster) -> None:
         if roster.mode == "down":
             raise InputError(f"{name} is down; start it with: yurt pool up {name}")
         roster.mode, roster.count = "up", count
 
-    await pool_controller.edit(name, resize)
-    return await reconcile_until(pool_controller, name, is_settled, timeout or pool.timeout)
+    await controller.edit(name, resize)
+    return await reconcile_until(controller, name, is_settled, timeout or pool.timeout)
 
 
-async def down(pool_controller: PoolController, name: str) -> PoolStatus:
-    if not await pool_controller.roster(name):
-        with_needs(pool_controller.project, [name])
+async def down(controller: PoolController, name: str) -> PoolStatus:
+    if not await controller.roster(name):
+        with_needs(controller.project, [name])
 
-    def lower(roster: Roster) -> None:
+    def mark_down(roster: Roster) -> None:
         roster.mode, roster.borrowers = "down", []
 
-    await pool_controller.edit(name, lower)
-    return await await_stop(pool_controller, name)
+    await controller.edit(name, mark_down)
+    return await await_stop(controller, name)
 
 
-async def await_stop(pool_controller: PoolController, name: str) -> PoolStatus:
-    patience = STOP_SECONDS + pool_controller.engine.options.grace
+async def await_stop(controller: PoolController, name: str) -> PoolStatus:
+    timeout = STOP_SECONDS + controller.engine.options.grace
     return await reconcile_until(
-        pool_controller, name, lambda status: status.up or not status.members, patience
+        controller, name, lambda status: status.up or not status.members, timeout
     )

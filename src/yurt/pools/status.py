@@ -1,4 +1,4 @@
-"""How a pool stands. This is also the shape of `pool status --json`."""
+"""A pool's status. This is also the shape of `pool status --json`."""
 
 from collections.abc import Mapping
 
@@ -47,17 +47,20 @@ class PoolStatus(Struct, kw_only=True):
 
 
 def status_of(
-    roster: Roster, observations: Mapping[str, Observation], holdups: Mapping[int, str], now: float
+    roster: Roster,
+    observations: Mapping[str, Observation],
+    wait_reasons: Mapping[int, str],
+    now: float,
 ) -> PoolStatus:
     target = roster.pool.member.revision()
     slots = [slot for slot in roster.slots if slot.wanted or slot.phase is not Phase.VACANT]
     members = []
     for slot in slots:
         seen = observations.get(roster.worker_id(slot))
-        is_well = slot.wanted and is_ready(roster, slot, observations, now)
-        state, reason = ("ready", None) if is_well else _trouble(slot, seen)
+        is_serving = slot.wanted and is_ready(roster, slot, observations, now)
+        state, reason = ("ready", None) if is_serving else _state_of_unready(slot, seen)
         if state == "pending":
-            reason = holdups.get(slot.index, reason)
+            reason = wait_reasons.get(slot.index, reason)
         if state in ("pending", "starting") and slot.earlier_failure:
             reason = f"{reason} (before that: {slot.earlier_failure})"
         members.append(
@@ -97,7 +100,7 @@ def status_of(
     )
 
 
-def _trouble(slot: Slot, seen: Observation | None) -> tuple[str, str]:
+def _state_of_unready(slot: Slot, seen: Observation | None) -> tuple[str, str]:
     if slot.phase is Phase.STOPPING or not slot.wanted:
         return (
             "stopping",

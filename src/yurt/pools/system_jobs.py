@@ -14,7 +14,7 @@ from yurt.spec import units
 
 OPT_IN, HOLD = "yurt_index", "yurt_index_hold"
 DEFAULT_HOLD = 600.0
-_BOOK = "yurt_index"  # The item that says which of the variable's items are yurt's.
+_STATE = "yurt_index"  # The item that says which of the variable's items are yurt's.
 
 
 async def index_system_jobs(api: Api, say: Say) -> None:
@@ -38,18 +38,18 @@ async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say)
         for each in allocations
         if each["ClientStatus"] in ("pending", "running", "unknown")
     }
-    book = json.loads(items.get(_BOOK, '{"indices": {}, "left": {}}'))
+    state = json.loads(items.get(_STATE, '{"indices": {}, "left": {}}'))
     try:
         hold = units.parse_duration(job["Meta"][HOLD]) if HOLD in job["Meta"] else DEFAULT_HOLD
     except ValueError as error:
         raise InputError(f"{job['ID']}: {HOLD}: {error}") from None
     present = sorted(live & nodes.keys(), key=lambda node: nodes[node]["Name"])
-    indices, left = assign_indices(book["indices"], book["left"], present, time.time(), hold)
-    if (indices, left) == (book["indices"], book["left"]):
+    indices, left = assign_indices(state["indices"], state["left"], present, time.time(), hold)
+    if (indices, left) == (state["indices"], state["left"]):
         return
-    theirs = {key: value for key, value in items.items() if key not in book["indices"]}
+    theirs = {key: value for key, value in items.items() if key not in state["indices"]}
     ours = {node: str(index) for node, index in indices.items()}
-    ours[_BOOK] = json.dumps({"indices": indices, "left": left})
+    ours[_STATE] = json.dumps({"indices": indices, "left": left})
     if await variables.put(path, theirs | ours, version):
-        for node in indices.keys() - book["indices"].keys():
+        for node in indices.keys() - state["indices"].keys():
             say(f"{job['ID']}: {nodes[node]['Name']} has the index {indices[node]}")

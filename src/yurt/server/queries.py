@@ -103,7 +103,7 @@ def sizes(context: Context, query: Query) -> list[AttemptResult]:
 
 @route("/api/pools")
 def pools(context: Context, query: Query) -> list[PoolStatus]:
-    """The pools that this server tends."""
+    """The pools that this server keeps running."""
     return context.pool_statuses()
 
 

@@ -20,11 +20,11 @@ from yurt.capacity.fit import refuse_unschedulable_pools
 from yurt.engines.base import EngineOptions, Say
 from yurt.engines.choose import connected
 from yurt.errors import InputError, YurtError
-from yurt.jenkins.connect import attended
+from yurt.jenkins.connect import connected_to_jenkins
 from yurt.jenkins.provisioner import Provisioner
 from yurt.nomad.api import Api
 from yurt.pools.controller import PoolController
-from yurt.pools.loops import Step, every, finish_all, keep_doing
+from yurt.pools.loops import Step, every, finish_all, run_forever
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
 from yurt.scheduler.clock import SteadyClock
@@ -65,7 +65,8 @@ async def serve(
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(options.host, options.port))
         engine = await stack.enter_async_context(connected(options.engine, say))
-        pools = PoolService(PoolController(store, engine, project, say), options.consul, say)
+        controller = PoolController(store, engine, project, say)
+        pools = PoolService(controller, options.consul, say)
         refuse_unschedulable_pools(project, engine, project.pools.values())
         prometheus = Prometheus(options.scaler.prometheus)
         stack.push_async_callback(prometheus.close)
@@ -87,12 +88,8 @@ async def serve(
         ]
         if engine.capabilities.has_nomad_api:
             steps += await _nomad_steps(stack, context, prometheus, url, say)
-        if controller := await stack.enter_async_context(attended(pools.pool_controller)):
-            steps.append(
-                partial(
-                    _provision, context, Provisioner(store, pools.pool_controller, controller, say)
-                )
-            )
+        if jenkins := await stack.enter_async_context(connected_to_jenkins(controller)):
+            steps.append(partial(_provision, context, Provisioner(store, controller, jenkins, say)))
         runner = web.AppRunner(_application(context, options), access_log=None, shutdown_timeout=2)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -103,7 +100,7 @@ async def serve(
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(each)
-                for each in (pools.run(), *(keep_doing(step, say) for step in steps))
+                for each in (pools.run(), *(run_forever(step, say) for step in steps))
             ]
             await stop.wait()
             for task in tasks:
@@ -113,10 +110,10 @@ async def serve(
 async def _nomad_steps(
     stack: AsyncExitStack, context: Context, prometheus: Prometheus, url: str, say: Say
 ) -> list[Step]:
-    # Its own connections, and no patience: a decision that has had to wait is out of date.
+    # A client of its own, which does not wait out an outage: a late decision is out of date.
     api, options = Api(say), context.options
     stack.push_async_callback(api.close)
-    # Having got this port, it knows that any leader who had it before is gone.
+    # This server holds the port, so an earlier leader with the same host and port must be gone.
     place = f"{socket.gethostname()} {url}"
     context.scaler = scaler = Scaler(
         api, prometheus, context.journal, options, context.address, place, say
@@ -148,15 +145,14 @@ async def _provision(context: Context, provisioner: Provisioner) -> float:
 
 
 async def _scale_pools(context: Context, prometheus: Prometheus) -> None:
-    pool_controller, dry_run = context.pools.pool_controller, context.options.dry_run
+    controller, dry_run = context.pools.controller, context.options.dry_run
     names = [
         name
-        for name, pool in pool_controller.project.pools.items()
+        for name, pool in controller.project.pools.items()
         if pool.scale or name in context.journal.latest
     ]
     await finish_all(
-        scale_pool(pool_controller, name, prometheus, context.journal, dry_run=dry_run)
-        for name in names
+        scale_pool(controller, name, prometheus, context.journal, dry_run=dry_run) for name in names
     )
 
 

@@ -60,7 +60,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
 
     def exclusion_key(self, project: str) -> str | None:
-        """No two workers with the same turn share a node."""
+        """No two workers with the same key share a node."""
         return self.one_per_node and f"{project} {self.one_per_node}"
 
     def memory_cap(self, cpu: float, largest: int) -> int:

@@ -17,7 +17,7 @@ class Host(Struct, frozen=True):
 
 
 class Stage(StrEnum):
-    PLACING = "placing"  # Not on a node yet, or out of sight.
+    PLACING = "placing"  # Not on a node yet, or on one that does not answer.
     WAITING = "waiting"  # On a node, and yet to be launched.
     RUNNING = "running"
     ENDED = "ended"

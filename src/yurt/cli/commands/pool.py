@@ -11,7 +11,7 @@ from yurt.cli import options, terminal
 from yurt.cli.statuses import FAILED
 from yurt.engines.choose import connected
 from yurt.errors import InputError
-from yurt.jenkins.connect import attended
+from yurt.jenkins.connect import connected_to_jenkins
 from yurt.pools import operations
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
@@ -46,7 +46,7 @@ def command() -> None:
     """
 
 
-def tending(
+def with_controller(
     *, needs_file: bool = True, changes_members: bool = True
 ) -> Callable[[Action], Callable[..., int]]:
     """Adds the flags that every pool command has, and gives the action a PoolController."""
@@ -64,9 +64,9 @@ def tending(
 
             async def act(store: Store) -> int:
                 async with connected(chosen, terminal.notice) as engine:
-                    pool_controller = PoolController(store, engine, project, terminal.tell)
-                    async with attended(pool_controller) if needs_jenkins else nullcontext():
-                        return await action(pool_controller, **flags)
+                    controller = PoolController(store, engine, project, terminal.tell)
+                    async with connected_to_jenkins(controller) if needs_jenkins else nullcontext():
+                        return await action(controller, **flags)
 
             with Store() as store:
                 return asyncio.run(act(store))
@@ -91,40 +91,38 @@ def _project(file: str | None, overrides: dict[str, str], *, is_needed: bool) ->
 @click.argument("name", shell_complete=options.completing("pools"))
 @timeout_option
 @options.consul
-@tending()
+@with_controller()
 async def up(
-    pool_controller: PoolController, name: str, timeout: float | None, consul: str | None
+    controller: PoolController, name: str, timeout: float | None, consul: str | None
 ) -> int:
     """Start a pool, or bring it to the file's definition.
 
     Returns once every member has been launched; 'pool wait' waits until they are ready.
     """
-    return _report(await operations.up(pool_controller, name, consul, timeout))
+    return _report(await operations.up(controller, name, consul, timeout))
 
 
 @command.command()
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.argument("count", type=options.Parsed("count", parse_member_count))
 @timeout_option
-@tending()
-async def scale(
-    pool_controller: PoolController, name: str, count: int, timeout: float | None
-) -> int:
+@with_controller()
+async def scale(controller: PoolController, name: str, count: int, timeout: float | None) -> int:
     """Set the number of members, until the next 'up'."""
-    return _report(await operations.scale(pool_controller, name, count, timeout))
+    return _report(await operations.scale(controller, name, count, timeout))
 
 
 @command.command()
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.option("--purge", is_flag=True, help="Delete its members' data too.")
-@tending(needs_file=False)
-async def down(pool_controller: PoolController, name: str, purge: bool) -> int:
+@with_controller(needs_file=False)
+async def down(controller: PoolController, name: str, purge: bool) -> int:
     """Stop a pool, until the next 'up'."""
-    status = await operations.down(pool_controller, name)
+    status = await operations.down(controller, name)
     if status.members:
         terminal.say(_table(status))
         return FAILED
-    left = await pool_controller.purge(name) if purge else []
+    left = await controller.purge(name) if purge else []
     for line in left:
         terminal.notice(line)
     terminal.say(
@@ -136,14 +134,13 @@ async def down(pool_controller: PoolController, name: str, purge: bool) -> int:
 @command.command()
 @click.argument("name", required=False)
 @options.as_json
-@tending(needs_file=False, changes_members=False)
-async def status(pool_controller: PoolController, name: str | None, as_json: bool) -> int:
+@with_controller(needs_file=False, changes_members=False)
+async def status(controller: PoolController, name: str | None, as_json: bool) -> int:
     """Show the members of a pool, or of every pool."""
-    if name and not await pool_controller.roster(name):
-        operations.with_needs(pool_controller.project, [name])
+    if name and not await controller.roster(name):
+        operations.with_needs(controller.project, [name])
     found = [
-        await pool_controller.status(each)
-        for each in ([name] if name else pool_controller.project.pools)
+        await controller.status(each) for each in ([name] if name else controller.project.pools)
     ]
     if as_json:
         terminal.print_json(found[0] if name else found)
@@ -160,20 +157,18 @@ async def status(pool_controller: PoolController, name: str | None, as_json: boo
     type=click.IntRange(1),
     help="How many must be ready. Default: the pool's quorum, or all.",
 )
-@tending()
+@with_controller()
 async def wait(
-    pool_controller: PoolController, name: str, timeout: float | None, quorum: int | None
+    controller: PoolController, name: str, timeout: float | None, quorum: int | None
 ) -> int:
     """Wait until a pool is ready, or else name what is missing."""
-    pool = operations.with_needs(pool_controller.project, [name])[-1]
+    pool = operations.with_needs(controller.project, [name])[-1]
     timeout = pool.timeout if timeout is None else timeout
 
     def is_enough(now: PoolStatus) -> bool:
         return sum(each.state == "ready" for each in now.members) >= quorum if quorum else now.ready
 
-    if is_enough(
-        last := await operations.reconcile_until(pool_controller, name, is_enough, timeout)
-    ):
+    if is_enough(last := await operations.reconcile_until(controller, name, is_enough, timeout)):
         terminal.say(f"{name} is ready")
         return 0
     terminal.notice(
@@ -186,27 +181,23 @@ async def wait(
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.argument("index", type=click.IntRange(0), required=False)
 @click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
-@tending(needs_file=False, changes_members=False)
-async def logs(pool_controller: PoolController, name: str, index: int | None, follow: bool) -> int:
+@with_controller(needs_file=False, changes_members=False)
+async def logs(controller: PoolController, name: str, index: int | None, follow: bool) -> int:
     """Print a member's output: 'logs zk 0', or 'logs zk-0'."""
-    if (
-        index is None
-        and name not in pool_controller.project.pools
-        and name.rpartition("-")[2].isdigit()
-    ):
+    if index is None and name not in controller.project.pools and name.rpartition("-")[2].isdigit():
         name, index = name.rpartition("-")[0], int(name.rpartition("-")[2])
-    roster, index = await pool_controller.roster(name), index or 0
+    roster, index = await controller.roster(name), index or 0
     if not roster or index >= len(roster.slots):
-        operations.with_needs(pool_controller.project, [name])
+        operations.with_needs(controller.project, [name])
         raise InputError(f"{name}-{index} has never run")
     kept_position, live_positions = 0, dict[str, int]()
     while roster and index < len(roster.slots):
         # Once a generation has been followed live, its stored end would only repeat it.
         if not live_positions:
-            kept = pool_controller.members.log_file(roster.id_prefix, index)
+            kept = controller.members.log_file(roster.id_prefix, index)
             kept_position = copy_log(kept, kept_position, sys.stdout.buffer)
         worker = roster.worker_id(roster.slots[index])
-        while data := await pool_controller.members.fetch_log(
+        while data := await controller.members.fetch_log(
             worker, live_positions.get(worker, 0), roster.pass_env
         ):
             live_positions[worker] = live_positions.get(worker, 0) + sys.stdout.buffer.write(data)
@@ -214,7 +205,7 @@ async def logs(pool_controller: PoolController, name: str, index: int | None, fo
         if not follow:
             break
         await asyncio.sleep(0.5)
-        roster = await pool_controller.roster(name)
+        roster = await controller.roster(name)
     return 0
 
 

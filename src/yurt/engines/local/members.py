@@ -89,7 +89,10 @@ class LocalMembers(Members):
             suppress(FileNotFoundError),
             os.scandir(self.folder / id_prefix / "members") as entries,
         ):
-            return {each.name: _sight(each.path, members.get(each.name), peers) for each in entries}
+            return {
+                each.name: _observe_one(each.path, members.get(each.name), peers)
+                for each in entries
+            }
         return {}
 
     async def load_of(self, worker_id: str) -> Load | str:
@@ -193,7 +196,7 @@ class LocalMembers(Members):
         return self.folder / MemberId.parse(worker_id).prefix / "members" / worker_id
 
 
-def _sight(folder: str, member: Member | None, peers: str) -> Observation:
+def _observe_one(folder: str, member: Member | None, peers: str) -> Observation:
     try:
         lock = os.open(f"{folder}/alive", os.O_RDONLY)
     except FileNotFoundError:

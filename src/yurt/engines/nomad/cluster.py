@@ -83,7 +83,7 @@ class Cluster(Struct):
     oversubscribes: bool
 
     @classmethod
-    async def survey(cls, api: Api) -> Self:
+    async def fetch(cls, api: Api) -> Self:
         try:
             config = await api.get("/v1/operator/scheduler/configuration") or {}
         except NomadError:  # Reading it is optional.
@@ -114,16 +114,16 @@ class Cluster(Struct):
             raise NoNode(f"no {which} has the {' or '.join(drivers)} driver")
         problems = []
         for offer in offers:
-            roomy = [node for node in offer.nodes if node.memory >= (spec.declared or 0)]
-            if not roomy:
+            large_enough = [node for node in offer.nodes if node.memory >= (spec.declared or 0)]
+            if not large_enough:
                 sizes = format_size(spec.declared or 0), format_size(offer.largest.memory)
                 problems.append(
                     "it asks for {} of memory, and the largest node has {}".format(*sizes)
                 )
-            elif spec.cpu > (cores := Placement(offer.driver, roomy).largest.cpu):
+            elif spec.cpu > (cores := Placement(offer.driver, large_enough).largest.cpu):
                 problems.append(f"it asks for {spec.cpu:g} CPU, and the largest node has {cores:g}")
             else:
-                return Placement(offer.driver, roomy)
+                return Placement(offer.driver, large_enough)
         raise NoNode(problems[0])
 
     def matching(self, spec: WorkerSpec) -> list[Node]:

@@ -18,17 +18,17 @@ async def deliver(
 ) -> Collection[str]:
     """Send the job and its files, which sets it going. Gives the paths that were sent."""
     try:
-        parcel = await transfer.parcel(worker) if worker.spec.transfer else None
+        upload = await transfer.pack_for(worker) if worker.spec.transfer else None
     except OSError as error:
         raise StartFailed(f"cannot pack the workspace: {error}") from None
 
     async def content() -> AsyncIterator[bytes]:
         yield launch.preamble(worker, setup)
-        if parcel:
-            async for chunk in parcel.chunks():
+        if upload:
+            async for chunk in upload.chunks():
                 yield chunk
 
-    flags = ("1" if parcel else "", "" if worker.log else "1")
+    flags = ("1" if upload else "", "" if worker.log else "1")
     problem = ""
     for tries in range(DELIVERY_TRIES):
         if evidence.is_over(task.allocation):
@@ -47,7 +47,7 @@ async def deliver(
             problem = str(error)
         else:
             if status == 0:
-                return parcel.paths if parcel else ()
+                return upload.paths if upload else ()
             if status == 127:
                 raise StartFailed(f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}")
             if tries >= 2 and status != _SOMEONE_ELSE_SENDS:

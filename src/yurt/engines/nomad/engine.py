@@ -12,7 +12,7 @@ from yurt.engines.members import Members
 from yurt.engines.nomad import evidence, render
 from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
 from yurt.engines.nomad.delivery import deliver
-from yurt.engines.nomad.exclusion import Exclusions, rival_of
+from yurt.engines.nomad.exclusion import Exclusions, blocker_of
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.task import Task, purge_all
@@ -24,7 +24,7 @@ from yurt.spec.model import WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.units import counted, format_size
 
-FIRST_LOOK, LONGEST_LOOK = 2.0, 15.0  # At a job that waits, besides when it changes.
+FIRST_POLL, LONGEST_POLL = 2.0, 15.0  # For a job that waits, on top of the blocking query.
 
 
 class NomadEngine(Engine):
@@ -38,7 +38,7 @@ class NomadEngine(Engine):
         self._purges: set[asyncio.Task[None]] = set()
         self._placements: dict[int, tuple[WorkerSpec, Placement]] = {}
         self.api.patience = 2
-        self.cluster = await Cluster.survey(self.api)
+        self.cluster = await Cluster.fetch(self.api)
         self.api.patience = OUTAGE_SECONDS
         self.elastic = self.cluster.oversubscribes
 
@@ -69,7 +69,8 @@ class NomadEngine(Engine):
         return self._placements[id(spec)][1]
 
     def largest(self, spec: WorkerSpec) -> Resources:
-        # Kept only in a run, whose jobs must hold to it; a server asks of ever new workers.
+        # A run caches placements, so that a job's limits stay the same. A server must not: it
+        # keeps getting new workers, and the nodes change.
         return (self._placement(spec) if self._transfer else self.cluster.place(spec)).largest
 
     def refusal(self, spec: WorkerSpec) -> str | None:
@@ -92,7 +93,7 @@ class NomadEngine(Engine):
 
     async def start(self, worker: Worker, waiting: Say) -> Running:
         placement = self._placement(worker.spec)
-        async with self._dismissed_on_failure(worker) as task:
+        async with self._released_on_failure(worker) as task:
             async with self._exclusions.placing(task, worker, placement.nodes, waiting) as taken:
                 await task.register(render.render(worker, placement, self.options.grace, taken))
                 await self._await_placement(task, waiting)
@@ -102,7 +103,7 @@ class NomadEngine(Engine):
         job = await self.api.get(f"/v1/job/{worker.id}")
         if job is None or job["Stop"]:
             return None
-        async with self._dismissed_on_failure(worker) as task:
+        async with self._released_on_failure(worker) as task:
             await task.refresh()
             await self._await_placement(task, waiting)
             if (elapsed := await self._time_since_go(task)) is None:
@@ -113,7 +114,7 @@ class NomadEngine(Engine):
         return await purge_all(self.api, prefix, keep)
 
     @asynccontextmanager
-    async def _dismissed_on_failure(self, worker: Worker) -> AsyncIterator[Task]:
+    async def _released_on_failure(self, worker: Worker) -> AsyncIterator[Task]:
         task = Task(
             self.api, worker.id, self._watcher.follow(worker.id, worker.id_prefix or worker.id)
         )
@@ -122,10 +123,10 @@ class NomadEngine(Engine):
         except Unreachable:
             raise
         except (StartFailed, YurtError, asyncio.CancelledError):
-            self._dismiss(task)
+            self._release(task)
             raise
 
-    def _dismiss(self, task: Task) -> None:
+    def _release(self, task: Task) -> None:
         self._watcher.forget(task.job_id)
         self._exclusions.release(task)
         purging = asyncio.create_task(task.purge())
@@ -138,8 +139,8 @@ class NomadEngine(Engine):
 
     async def _begin(self, task: Task, worker: Worker, waiting: Say) -> Running:
         assert self._transfer
-        while not evidence.is_over(task.allocation) and (rival := await rival_of(task, worker)):
-            waiting(f"waits for {rival} to leave its node (one_per_node)")
+        while not evidence.is_over(task.allocation) and (blocker := await blocker_of(task, worker)):
+            waiting(f"waits for {blocker} to leave its node (one_per_node)")
             await task.pause(1)
             await task.refresh()
         return self._running(task, worker, await deliver(task, worker, self._transfer), 0.0)
@@ -156,18 +157,18 @@ class NomadEngine(Engine):
             grace=grace,
             sent=sent,
             elapsed=elapsed,
-            dismiss=self._dismiss,
+            release=self._release,
         )
 
     async def _await_placement(self, task: Task, waiting: Say) -> None:
-        pause = FIRST_LOOK
+        pause = FIRST_POLL
         while task.exists and (not task.allocation or task.allocation["ClientStatus"] == "pending"):
             await task.pause(pause)
             is_overdue = not task.changed.is_set()
             await task.refresh()
             if not is_overdue:
                 continue
-            pause = min(2 * pause, LONGEST_LOOK)
+            pause = min(2 * pause, LONGEST_POLL)
             if task.allocation:
                 for latest in evidence.events(task.allocation)[-1:]:
                     if latest["Type"] == "Driver":

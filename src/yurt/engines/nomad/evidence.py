@@ -102,8 +102,8 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
             outcome=Outcome.START_FAILED, detail=f"on Nomad, a job needs {NEEDS} ({reason})"
         )
     # Nomad's executor can be killed for memory while it launches a small task.
-    is_passing = reason.endswith("EOF") or code in (75, 137)
-    return Ending(outcome=Outcome.LOST if is_passing else Outcome.START_FAILED, detail=reason)
+    is_transient = reason.endswith("EOF") or code in (75, 137)
+    return Ending(outcome=Outcome.LOST if is_transient else Outcome.START_FAILED, detail=reason)
 
 
 def why_unplaced(evaluations: list[dict[str, Any]]) -> str | None:

@@ -26,37 +26,37 @@ class Exclusions:
         self, task: Task, worker: Worker, nodes: list[Node], waiting: Say
     ) -> AsyncIterator[set[str]]:
         """Gives the nodes to keep away from. The task is to be placed before the block ends."""
-        if (turn := worker.exclusion_key) is None:
+        if (key := worker.exclusion_key) is None:
             yield set()
             return
         reason = "waits for a node with no other such job (one_per_node)"
-        if self._placing[turn].locked():
+        if self._placing[key].locked():
             waiting(reason)
-        async with self._placing[turn]:
-            while {node.id for node in nodes} <= (taken := self._taken(turn)):
+        async with self._placing[key]:
+            while {node.id for node in nodes} <= (taken := self._taken(key)):
                 waiting(reason)
-                self._freed[turn].clear()
-                await self._freed[turn].wait()
-            self._holders[task] = turn
+                self._freed[key].clear()
+                await self._freed[key].wait()
+            self._holders[task] = key
             yield taken
 
     def release(self, task: Task) -> None:
-        if turn := self._holders.pop(task, None):
-            self._freed[turn].set()
+        if key := self._holders.pop(task, None):
+            self._freed[key].set()
 
-    def _taken(self, turn: str) -> set[str]:
-        tasks = (task for task, held in self._holders.items() if held == turn)
+    def _taken(self, key: str) -> set[str]:
+        tasks = (task for task, held in self._holders.items() if held == key)
         return {task.allocation["NodeID"] for task in tasks if task.allocation}
 
 
-async def rival_of(task: Task, worker: Worker) -> str | None:
+async def blocker_of(task: Task, worker: Worker) -> str | None:
     """An earlier worker of any yurt process that must leave the node before this one may begin."""
-    if (turn := worker.exclusion_key) is None or (own := task.allocation) is None:
+    if (key := worker.exclusion_key) is None or (own := task.allocation) is None:
         return None
     for other in await task.api.get(f"/v1/node/{own['NodeID']}/allocations") or ():
         meta = other["Job"]["Meta"] or {}
         if (
-            meta.get(META_KEY) == turn
+            meta.get(META_KEY) == key
             and other["CreateIndex"] < own["CreateIndex"]
             and not is_over(other)
         ):

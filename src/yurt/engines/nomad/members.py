@@ -16,7 +16,7 @@ from yurt.engines.members import Load, Member, Members, Reservation, digest, end
 from yurt.engines.nomad import evidence, launch, render
 from yurt.engines.nomad.cluster import Cluster, NoNode
 from yurt.engines.nomad.delivery import deliver
-from yurt.engines.nomad.exclusion import rival_of
+from yurt.engines.nomad.exclusion import blocker_of
 from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.task import Task, purge, purge_all
 from yurt.engines.nomad.transfer import Transfer
@@ -68,11 +68,13 @@ class NomadMembers(Members):
 
     async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
         jobs = await self._api.get("/v1/jobs", prefix=f"{id_prefix}-")
-        seen = await asyncio.gather(*(self._sight(job, members.get(job["ID"])) for job in jobs))
+        seen = await asyncio.gather(
+            *(self._observe_one(job, members.get(job["ID"])) for job in jobs)
+        )
         refused = {name: each for name, each in self._refused.items() if name.startswith(id_prefix)}
         return {job["ID"]: each for job, each in zip(jobs, seen, strict=True)} | refused
 
-    async def _sight(self, job: dict[str, Any], member: Member | None) -> Observation:
+    async def _observe_one(self, job: dict[str, Any], member: Member | None) -> Observation:
         task, summary = self._task(job["ID"]), (job["JobSummary"]["ModifyIndex"], job["Stop"])
         if not task.allocation or self._tasks[job["ID"]][1] != summary:
             await task.refresh()
@@ -180,7 +182,7 @@ class NomadMembers(Members):
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
         task = self._task(member.worker.id)
-        if not await rival_of(task, member.worker):
+        if not await blocker_of(task, member.worker):
             try:
                 await deliver(
                     task,
@@ -198,7 +200,7 @@ class NomadMembers(Members):
         )
 
     def _transfer(self, id_prefix: str) -> Transfer:
-        """Shared by the members that one pass launches; a later pass packs the files again."""
+        """Members that are launched together share one archive. Later ones get fresh files."""
         made, transfer = self._transfers.get(id_prefix, (0.0, None))
         if transfer is None or time.monotonic() - made > 1:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -212,7 +214,7 @@ class NomadMembers(Members):
                 yield peers[start : start + 65536].encode()
 
         async def send(worker_id: str) -> None:
-            with suppress(Unreachable):  # The next pass finds it outdated still.
+            with suppress(Unreachable):  # It stays outdated, so it is tried again.
                 await self._task(worker_id).shell(
                     launch.REPLACE_PEERS, digest(peers), stdin=content()
                 )
@@ -240,9 +242,9 @@ class NomadMembers(Members):
         self._refused.pop(worker_id, None)
 
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
-        """By one more member on each node, whose command deletes its own data."""
+        """Starts one more member on each node, whose command deletes its own data."""
         up = {node.id for node in self._cluster.nodes if node.is_settled and node.is_eligible}
-        wipers = {
+        cleaners = {
             each.worker.id: replace(
                 each,
                 ports={},
@@ -251,21 +253,23 @@ class NomadMembers(Members):
             )
             for each in homes
         }
-        await asyncio.gather(*(self.prepare(each) for each in wipers.values() if each.node in up))
+        await asyncio.gather(*(self.prepare(each) for each in cleaners.values() if each.node in up))
         deadline = time.monotonic() + WIPE_SECONDS
         while time.monotonic() < deadline:
-            seen = await self.observe(id_prefix, wipers)
+            seen = await self.observe(id_prefix, cleaners)
             if all(each.stage is Stage.ENDED for each in seen.values()):
                 break
             waiting = [
-                wipers[name] for name in wipers.keys() & seen if seen[name].stage is Stage.WAITING
+                cleaners[name]
+                for name in cleaners.keys() & seen
+                if seen[name].stage is Stage.WAITING
             ]
             await asyncio.gather(asyncio.sleep(0.3), *(self.launch(each, None) for each in waiting))
         await purge_all(self._api, id_prefix)
         wiped = {name for name, each in seen.items() if each.outcome is Outcome.OK}
         return [
             f"{launch.data_path(each)} stays in Nomad's data folder on the node {each.node}"
-            for name, each in wipers.items()
+            for name, each in cleaners.items()
             if name not in wiped
         ]
 

@@ -125,8 +125,8 @@ def _job(
         "Tasks": [task],
     }
     meta = {"yurt_project": worker.project, "yurt_job": worker.name}
-    if turn := worker.exclusion_key:
-        meta[META_KEY] = turn
+    if exclusion_key := worker.exclusion_key:
+        meta[META_KEY] = exclusion_key
     constraints = [
         *spec.constraints,
         *(Constraint("node.unique.id", "!=", node) for node in sorted(avoid)),

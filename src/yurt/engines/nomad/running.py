@@ -25,7 +25,7 @@ from yurt.workspace.unpack import BadArchive
 
 FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0
-STOP_PATIENCE = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
+STOP_TIMEOUT = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
 _BOX = "box=$NOMAD_ALLOC_DIR/data; "
 STOP = _BOX + 'printf %s "$1" >"$box/stop"'
 _RELEASE = _BOX + ': >"$box/released"; read -r pid <"$box/pid"; kill -USR1 "$pid"'
@@ -43,10 +43,10 @@ class NomadRunning(Running):
         grace: float,
         sent: Collection[str],
         elapsed: float,
-        dismiss: Callable[[Task], None],
+        release: Callable[[Task], None],
     ) -> None:
         self._task, self._worker, self._transfer = task, worker, transfer
-        self._grace, self._sent, self._dismiss = grace, sent, dismiss
+        self._grace, self._sent, self._release = grace, sent, release
         self._began = time.monotonic() - elapsed
         self._log = Path(worker.log) if worker.log else None
         self._copied = {
@@ -69,12 +69,12 @@ class NomadRunning(Running):
         return self._usage
 
     def acknowledge(self) -> None:
-        self._dismiss(self._task)
+        self._release(self._task)
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         if self._give_up_at is None:
             self._stopped_as = outcome
-        self._give_up_at = time.monotonic() + (3 if at_once else self._grace + STOP_PATIENCE)
+        self._give_up_at = time.monotonic() + (3 if at_once else self._grace + STOP_TIMEOUT)
         self._helpers.add(asyncio.create_task(self._tell(STOP, "now" if at_once else "")))
 
     def pass_on(self, number: int, *, to_group: bool) -> None:
@@ -173,7 +173,7 @@ class NomadRunning(Running):
 
     async def _bring_back(self, ending: Ending, archive: IO[bytes]) -> Ending:
         try:
-            await self._transfer.place(self._worker, archive, self._sent)
+            await self._transfer.unpack_outputs(self._worker, archive, self._sent)
         except (BadArchive, OSError) as error:
             return _without_outputs(ending, str(error))
         return ending

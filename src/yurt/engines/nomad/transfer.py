@@ -17,8 +17,8 @@ MOST_UPLOADS = 16  # Leaves connections for everything else.
 
 
 @dataclass(frozen=True)
-class Parcel:
-    archive: IO[bytes]  # Has no name, and goes with its last user.
+class Upload:
+    archive: IO[bytes]  # An unnamed temporary file, deleted once nothing refers to it.
     paths: Collection[str]
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -34,22 +34,24 @@ class Transfer:
         self.uploads = asyncio.Semaphore(MOST_UPLOADS)
         self._scratch = scratch
         self._workspace = asyncio.Lock()
-        self._latest: tuple[object, Parcel] | None = None
+        self._latest: tuple[object, Upload] | None = None
 
     def temporary_file(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._scratch)
 
-    async def parcel(self, worker: Worker) -> Parcel:
+    async def pack_for(self, worker: Worker) -> Upload:
         """Packed once for all the jobs in a row that take the same files."""
         key = (worker.workspace, worker.inputs, worker.needed_outputs)
         async with self._workspace:
             if self._latest is None or self._latest[0] != key:
                 archive = self.temporary_file()
                 paths = await asyncio.to_thread(pack, archive, *key)
-                self._latest = key, Parcel(archive, paths)
+                self._latest = key, Upload(archive, paths)
             return self._latest[1]
 
-    async def place(self, worker: Worker, archive: IO[bytes], sent: Collection[str]) -> None:
+    async def unpack_outputs(
+        self, worker: Worker, archive: IO[bytes], sent: Collection[str]
+    ) -> None:
         async with self._workspace:
             self._latest = None
             archive.seek(0)

@@ -36,7 +36,7 @@ class Watcher:
     async def _query(self, prefix: str) -> None:
         index, before = 0, dict[str, object]()
         while True:
-            # Workers also look for themselves now and then, and report what is wrong.
+            # Each worker also polls its own job, and reports any error.
             with suppress(YurtError):
                 jobs, index = await self._api.get_indexed(
                     "/v1/jobs", prefix=prefix, index=str(index), wait="20s"

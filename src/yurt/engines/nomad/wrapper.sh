@@ -16,7 +16,7 @@ exec 2>>"$box/wrapper.err"
 command -v sleep >/dev/null || exit 127
 
 await() {
-    # Nomad frees a task's room only once its `sleep` has gone too.
+    # Nomad frees a task's resources only once its `sleep` has gone too.
     trap 'kill $!; exit 143' TERM
     trap : USR1
     echo $$ >"$box/pid"
