@@ -9,7 +9,7 @@ box=$NOMAD_ALLOC_DIR/data
 for program in cat mkdir rm ${1:+tar}; do
     command -v "$program" >/dev/null || { echo "$program"; exit 127; }
 done
-# Two processes that tend one pool may both be here.
+# Two processes that reconcile one pool may both be here.
 until (set -C && echo $$ >"$box/receiver") 2>/dev/null; do
     read -r other <"$box/receiver" && ! kill -0 "$other" 2>/dev/null || exit 75
     rm -f "$box/receiver"
