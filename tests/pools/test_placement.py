@@ -22,8 +22,9 @@ on_nomad = pytest.mark.parametrize("work", ["nomad"], indirect=True)
 
 @locally
 def test_members_hold_their_share_of_the_machine(work):
-    work.pools({"big": {"needs": "p", "cpu": 2, "run": "true"}}, p=holders(count=2, memory="400MB"))
-    assert "does not fit beside p" in work.run().json["error"]
+    big = {"needs": "p", "memory": "300MB", "run": "true"}
+    work.pools({"big": big}, p=holders(count=2, memory="400MB"))
+    assert "does not fit beside p" in work.run("--capacity-memory=1000MB").json["error"]
     assert work.yurt("pool", "up", "p", "--capacity-memory=700MB").returncode == 2
     work.pool("up", "p")
     waiting = work.start("exec", "--capacity-memory=1000MB", "--memory=300MB", "--", "true")
