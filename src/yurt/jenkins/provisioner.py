@@ -121,6 +121,11 @@ class Provisioner:
         observations: dict[str, Observation],
         items: dict[int, Item],
     ) -> Iterator[Awaitable[None]]:
+        # Failures first: a retry that is queued already must be sized by the shortage before it.
+        for agent, note in steps.failed:
+            yield self._handle_failure(
+                agent, note, observations.get(agent.name), items, nodes[agent.name]
+            )
         for item in steps.create:
             yield self._counting_failure(item, self._create(item))
         for agent in steps.prepare:
@@ -130,10 +135,6 @@ class Provisioner:
         for agent in steps.mark_used:
             yield self._mark_used(agent, nodes[agent.name])
         yield from map(self._retire, steps.retire)
-        for agent, note in steps.failed:
-            yield self._handle_failure(
-                agent, note, observations.get(agent.name), items, nodes[agent.name]
-            )
         yield from map(self._members.stop, steps.stop)
         for name in steps.remove:
             yield self._remove(name, observations[name])
