@@ -175,6 +175,10 @@ class Engine(ABC):
     def members(self, folder: Path) -> Members:
         """Detached workers. `folder` lasts, and is for what this machine keeps of them."""
 
+    def overhead(self) -> int:
+        """Inside a job, the memory of that job's processes that are in no worker."""
+        return 0
+
     def limits_together(self, spec: WorkerSpec) -> bool:
         """Whether such a worker, if it is `auto`, goes in the `limit_group`."""
         return False

@@ -25,6 +25,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     cpu: float
     log: str | None  # None gives it `streams` instead.
     streams: tuple[int, int, int] = (0, 1, 2)  # Descriptors for its stdin, stdout and stderr.
+    descriptors: dict[int, int] = {}  # Others that it inherits, and what to put in their place.
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
