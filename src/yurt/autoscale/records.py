@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from yurt.autoscale.leadership import NotLeader
-from yurt.engines.nomad.variables import Variables
+from yurt.nomad.variables import Variables
 from yurt.policy.scaling import Decision
 from yurt.spec.scaling import ScalingPolicy
 
@@ -33,7 +33,7 @@ class Event(Struct, frozen=True, kw_only=True, rename="pascal"):
 
 
 class Scaling(Struct, frozen=True, kw_only=True):
-    """An event, and what Sherpa's shape has no room for."""
+    """An event, and the details that Sherpa's format lacks."""
 
     group: str  # JOB:GROUP, or a pool's name.
     before: int

@@ -1,11 +1,14 @@
 """Makes the engine that the options name, importing no other."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.errors import InputError, suggest
+from yurt.spec.capabilities import CAPABILITIES
 
-ENGINES = ("local", "nomad")
+ENGINES = tuple(CAPABILITIES)
 
 
 def clear_after(home: Path, patience: float) -> bool:
@@ -25,3 +28,13 @@ def make_engine(options: EngineOptions, say: Say) -> Engine:
 
         return NomadEngine(options, say)
     raise InputError(f"unknown engine '{options.engine}'; {suggest(options.engine, ENGINES)}")
+
+
+@asynccontextmanager
+async def connected(options: EngineOptions, say: Say) -> AsyncIterator[Engine]:
+    engine = make_engine(options, say)
+    try:
+        await engine.connect()
+        yield engine
+    finally:
+        await engine.disconnect()

@@ -1,9 +1,10 @@
-"""Who holds which index of a pool. Every process that tends the pool shares this one document."""
+"""Who holds which index of a pool. All processes that reconcile the pool share this document."""
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from yurt.spec.ids import MemberId
 from yurt.spec.model import MemberSpec, Pool
 
 
@@ -34,17 +35,17 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
     unwanted_since: float | None = None
     failures: int = 0  # In a row.
     failure: str | None = None  # How the latest generation ended, until the next begins.
-    earlier_failure: str | None = None  # Then this, until it is ready.
+    earlier_failure: str | None = None  # The previous `failure`, until the member is ready.
     not_before: float = 0.0
 
 
 class Roster(Struct, kw_only=True, omit_defaults=True):
-    token: str  # Starts the id of each member, and names the folder of their data.
+    id_prefix: str = field(name="token")  # Also names the folder of the members' data.
     pool: Pool
     workspace: str
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.
     borrowers: list[str] = []  # Runs that need it now.
-    count: int | None = None  # Holds over the file's.
+    count: int | None = None  # Set by `pool scale`, and overrides the file's.
     scaled: int | None = None  # The autoscaler's choice.
     scaled_at: float | None = None
     consul: str | None = None
@@ -62,8 +63,17 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
             return self.count
         return self.scaled if self.pool.scale and self.scaled is not None else self.pool.count
 
+    @property
+    def pass_env(self) -> set[str]:
+        """Of every revision that a member may have."""
+        specs = (self.pool.member, *self.retired.values())
+        return {name for spec in specs for name in spec.worker.pass_env}
+
+    def member_id(self, slot: Slot) -> MemberId:
+        return MemberId(self.id_prefix, slot.index, slot.generation)
+
     def worker_id(self, slot: Slot) -> str:
-        return f"{self.token}-{slot.index}-{slot.generation}"
+        return str(self.member_id(slot))
 
     def name_of(self, slot: Slot) -> str:
         return f"{self.pool.name}-{slot.index}"

@@ -11,16 +11,18 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
 from yurt.capacity.pipelines import one_way_descriptors, own_pipes
 from yurt.engines.base import EngineOptions, Say, Worker
+from yurt.engines.choose import connected
 from yurt.errors import YurtError
 from yurt.runs import opening
-from yurt.runs.session import close_dead_runs, connected, owning
+from yurt.runs.session import close_dead_runs, owning
 from yurt.scheduler.scheduler import Caller, Scheduler
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
-from yurt.scheduler.workers import limits_for, refuse_unschedulable
+from yurt.scheduler.workers import limits_for
 from yurt.spec.model import Job
 from yurt.spec.states import Status
 from yurt.store.database import explained

@@ -3,18 +3,18 @@
 import time
 from typing import Any
 
+from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
+from yurt.engines.choose import connected
 from yurt.policy.graph import in_order
 from yurt.runs.opening import Remainder, remainder
 from yurt.runs.perform import Request
-from yurt.runs.session import connected
 from yurt.scheduler.state import JobState, Observer
 from yurt.scheduler.workers import (
     first_settings,
     limits_for,
     make_worker,
     new_attempt,
-    refuse_unschedulable,
 )
 from yurt.store.results import Kind
 from yurt.store.runs import LiveRun

@@ -76,28 +76,32 @@ class Placement(Struct, frozen=True):
         return Resources.of(cores, max(node.memory for node in self.nodes))
 
 
-class Cluster(Struct, frozen=True):
+class Cluster(Struct):
+    """Shared by the engine and its members, so that both see the nodes as last fetched."""
+
     nodes: list[Node]
     oversubscribes: bool
 
     @classmethod
-    async def survey(cls, api: Api) -> Self:
+    async def fetch(cls, api: Api) -> Self:
         try:
             config = await api.get("/v1/operator/scheduler/configuration") or {}
         except NomadError:  # Reading it is optional.
             config = {}
         oversubscribes = config.get("SchedulerConfig", {}).get("MemoryOversubscriptionEnabled")
-        return await cls([], bool(oversubscribes)).again(api)
+        cluster = cls([], bool(oversubscribes))
+        await cluster.refresh(api)
+        return cluster
 
-    async def again(self, api: Api) -> Self:
-        """As it is now. Only nodes that have changed are fetched."""
+    async def refresh(self, api: Api) -> None:
+        """Fetch the nodes that have changed. A run's jobs keep the placements they began with."""
         if (stubs := await api.get("/v1/nodes")) is None:
             raise NomadError(404, "not found; is NOMAD_ADDR right?", "GET /v1/nodes")
         up = {stub["ID"]: stub["ModifyIndex"] for stub in stubs if stub["Status"] != "down"}
         same = {node.id: node for node in self.nodes if up.get(node.id) == node.version}
         changed = await asyncio.gather(*(api.get(f"/v1/node/{each}") for each in up.keys() - same))
         nodes = [*same.values(), *(Node.parse(raw) for raw in changed if raw)]
-        return type(self)(sorted(nodes, key=lambda node: node.name), self.oversubscribes)
+        self.nodes = sorted(nodes, key=lambda node: node.name)
 
     def place(self, spec: WorkerSpec) -> Placement:
         nodes = self.matching(spec)
@@ -110,16 +114,16 @@ class Cluster(Struct, frozen=True):
             raise NoNode(f"no {which} has the {' or '.join(drivers)} driver")
         problems = []
         for offer in offers:
-            roomy = [node for node in offer.nodes if node.memory >= (spec.declared or 0)]
-            if not roomy:
+            large_enough = [node for node in offer.nodes if node.memory >= (spec.declared or 0)]
+            if not large_enough:
                 sizes = format_size(spec.declared or 0), format_size(offer.largest.memory)
                 problems.append(
                     "it asks for {} of memory, and the largest node has {}".format(*sizes)
                 )
-            elif spec.cpu > (cores := Placement(offer.driver, roomy).largest.cpu):
+            elif spec.cpu > (cores := Placement(offer.driver, large_enough).largest.cpu):
                 problems.append(f"it asks for {spec.cpu:g} CPU, and the largest node has {cores:g}")
             else:
-                return Placement(offer.driver, roomy)
+                return Placement(offer.driver, large_enough)
         raise NoNode(problems[0])
 
     def matching(self, spec: WorkerSpec) -> list[Node]:

@@ -19,8 +19,8 @@ class Watcher:
         self._changed: dict[str, asyncio.Event] = {}
         self._queries: dict[str, asyncio.Task[None]] = {}
 
-    def follow(self, job_id: str) -> asyncio.Event:
-        prefix = "-".join(job_id.split("-")[:2])
+    def follow(self, job_id: str, prefix: str) -> asyncio.Event:
+        """Jobs whose ids start with the same `prefix` share a query."""
         if prefix not in self._queries:
             self._queries[prefix] = asyncio.create_task(self._query(prefix))
         return self._changed.setdefault(job_id, asyncio.Event())
@@ -36,7 +36,7 @@ class Watcher:
     async def _query(self, prefix: str) -> None:
         index, before = 0, dict[str, object]()
         while True:
-            # Workers also look for themselves now and then, and report what is wrong.
+            # Each worker also polls its own job, and reports any error.
             with suppress(YurtError):
                 jobs, index = await self._api.get_indexed(
                     "/v1/jobs", prefix=prefix, index=str(index), wait="20s"
