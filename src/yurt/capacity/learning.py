@@ -40,6 +40,8 @@ class Learning:
         self._sizes = sizes or NoSizes()
         self._project = project
         self._has_vars, self._elastic = has_vars, elastic
+        #: Rises with whatever may change the size of a job that has not run yet.
+        self.revision = 0
         self._unseen: set[str] = set()  # Saves asking the store again and again.
         self._families: dict[str, History] = {}
         self._starts: dict[str, tuple[int | None, int]] = {}
@@ -206,6 +208,7 @@ class Learning:
 
     def _revising(self, job: Job, *, with_family: bool) -> Iterator[tuple[str, History]]:
         """The job's history and its family's, each read afresh and saved once changed."""
+        self.revision += with_family
         self._starts.pop(job.name, None)
         self._unseen.discard(job.name)
         keys = [job.name]

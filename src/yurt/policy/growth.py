@@ -2,6 +2,8 @@
 
 from yurt.spec.model import WorkerSpec
 
+GROWTH = 2  # For jobs too, unless a retry rule says otherwise.
+
 
 def capped(spec: WorkerSpec, size: int, largest: int) -> int:
     """`largest` is the most that the engine could give one worker."""
@@ -10,4 +12,4 @@ def capped(spec: WorkerSpec, size: int, largest: int) -> int:
 
 def doubled(spec: WorkerSpec, size: int, largest: int) -> int:
     """No more than `size` if that is at the cap already."""
-    return capped(spec, 2 * size, largest)
+    return capped(spec, GROWTH * size, largest)

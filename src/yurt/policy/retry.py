@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace as replace_fields
 
+from yurt.policy.growth import GROWTH
 from yurt.spec.model import WorkerSpec
 from yurt.spec.rules import Rule, Step, Wait
 from yurt.spec.states import Outcome
@@ -122,7 +123,7 @@ def decide(
     if may_retry and has_heap_error(failure):
         tried = settings.memory if worker.memory or reads_size or not limits.elastic else cap
         if tried < cap:
-            size = min(max(2 * tried, last_good or 0), cap)
+            size = min(max(GROWTH * tried, last_good or 0), cap)
             return _with_size(decision, settings, size, "its heap was full; {}")
         if rule is None:
             limit = _at_the_cap(worker, cap, cap, limits)
@@ -252,7 +253,7 @@ def _modified(
         memory = _stepped(rule.memory, memory)
     elif not rule.memory_per_cpu and _means_more_memory(worker, rule, failure):
         was_evicted = failure.outcome is Outcome.EVICTED
-        memory = max(2 * memory, 1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
+        memory = max(GROWTH * memory, 1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
     size = old.memory if memory == old.memory else max(whole_mib(round(memory)), SMALLEST_MEMORY)
     timeout = _stepped(rule.timeout, old.timeout) if rule.timeout and old.timeout else old.timeout
     new = Settings(memory=size, cpu=cpu, timeout=timeout, env=old.env | rule.env)

@@ -22,7 +22,6 @@ from yurt.runs.session import close_dead_runs, owning
 from yurt.scheduler.scheduler import Caller, Scheduler
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
-from yurt.scheduler.workers import limits_for
 from yurt.spec.model import Job
 from yurt.spec.states import Status
 from yurt.store.database import explained
@@ -60,7 +59,7 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
             for dead in store.runs.unfinished(new.workspace):
                 if dead.kind is Kind.EXEC and dead.engine == name:
                     await close_dead_runs(store, [dead], say)
-            run = opening.open_new(store, new, [job], owner)
+            run = opening.open_new(store, new, [], owner)
             learning = Learning(
                 store.sizes if command.project else None,
                 new.project,
@@ -68,14 +67,12 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
                 elastic=engine.elastic,
             )
             scheduler = Scheduler(store, engine, run, learning, observer, caller)
-            state = JobState(job, store.runs.jobs(run.id)[job.name].id, limits_for(engine, job))
-            scheduler.add(state)
             scheduler.admission.packer.account.pipes = own_pipes()
             with signals.passed_on(scheduler):
-                await scheduler.drive(lambda: scheduler.submit(state))
+                await scheduler.drive(lambda: scheduler.enter(job))
                 await engine.tidy()
                 await scheduler.store_end()
-    if isinstance(caller, _Streams) and state.status is Status.SUCCEEDED:
+    if isinstance(caller, _Streams) and scheduler.states[job.name].status is Status.SUCCEEDED:
         caller.raise_if_cut_short()
     return run.id
 

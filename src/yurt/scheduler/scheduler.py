@@ -121,8 +121,7 @@ class Scheduler:
 
     def enter(self, job: Job) -> None:
         """Store a job that is new to the run, and submit it. Call inside a transaction."""
-        self._runs.put_jobs(self._run.id, [(job.name, job.fingerprint(), WAITS_FOR_ROOM)])
-        row = self._runs.jobs(self._run.id)[job.name].id
+        row = self._runs.add_job(self._run.id, job.name, job.fingerprint(), WAITS_FOR_ROOM)
         self.add(state := JobState(job, row, limits_for(self._engine, job)))
         self.submit(state)
 
@@ -174,7 +173,7 @@ class Scheduler:
     def conclude(self, state: JobState, status: Status, reason: str | None = None) -> None:
         self._done += 1
         self.set_status(state, status, reason)
-        state.settings = None
+        state.settings = state.claim = None
         if state.attempts > 1 and status is not Status.CANCELLED:
             self._runs.set_plan(state.id, None)
         self._caller.concluded(state)
@@ -289,12 +288,16 @@ class Scheduler:
     def _claim(self, name: str) -> Claim:
         state = self.states[name]
         spec = state.job.worker
+        if not state.settings and state.claim and state.claim[0] == self._learning.revision:
+            return state.claim[1]
         if state.settings:
             cpu, memory = state.settings.cpu, state.settings.memory
         else:
             cpu = spec.cpu
             memory = first_memory(state.job, state.limits, self._learning, state.input_bytes)
-        return claim_for(self._engine, spec, self._run.project, Resources.of(cpu, memory))
+        claim = claim_for(self._engine, spec, self._run.project, Resources.of(cpu, memory))
+        state.claim = self._learning.revision, claim
+        return claim
 
     def _intend(self, state: JobState) -> None:
         if state.job.worker.memory is None and (taken := self.admission.leftovers()[0]):

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from msgspec import Struct, msgpack
 
 from yurt.engines.base import Running
+from yurt.policy.accounts import Claim
 from yurt.policy.retry import Limits, Settings
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
@@ -37,6 +38,7 @@ class JobState(Struct, eq=False):
     input_bytes: int | None = None
     peers: str | None = None  # Once the pools that it needs are ready.
     settings: Settings | None = None  # Of the latest or the planned attempt.
+    claim: tuple[int, Claim] | None = None  # With the revision of the sizes that it rests on.
     failures: dict[str, int] = {}
     suspect_size: int = 0  # It failed at this size, perhaps for want of memory.
     record: AttemptResult | None = None  # The attempt under way.

@@ -126,6 +126,11 @@ class Runs:
             ((run, *job) for job in jobs),
         )
 
+    def add_job(self, run: int, name: str, fingerprint: str, reason: str) -> int:
+        self.put_jobs(run, [(name, fingerprint, reason)])
+        query = "SELECT id FROM jobs WHERE run = ? AND name = ?"
+        return int(self._db.execute(query, (run, name)).fetchone()[0])
+
     def set_job(self, job: int, status: Status, reason: str | None = None) -> None:
         self._db.execute(
             "UPDATE jobs SET status = ?, reason = ? WHERE id = ?", (status.value, reason, job)

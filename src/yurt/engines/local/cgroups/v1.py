@@ -87,7 +87,7 @@ class CgroupV1(Cgroup):
         return type(self)(self._by_controller | shared)
 
     def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
-        """A cpu cgroup with the default weight is used again: making one is a tenth of a short job."""
+        """A cpu cgroup with the default weight is used again, which speeds up short jobs."""
         cpu, others = (
             self._by_controller.get("cpu"),
             (self._memory, self._by_controller.get("pids")),
