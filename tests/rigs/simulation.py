@@ -8,7 +8,8 @@ from tests.rigs.memory_engine import MIB, MemoryEngine
 from yurt.capacity.learning import Learning
 from yurt.engines.base import EngineOptions
 from yurt.runs.opening import open_new
-from yurt.scheduler.scheduler import Caller, Scheduler
+from yurt.scheduler.caller import Caller
+from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.state import Observer
 from yurt.spec.load import parse_project
 from yurt.store.owners import Owner

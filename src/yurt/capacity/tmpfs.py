@@ -1,5 +1,6 @@
 """Files that a finished job left in a tmpfs. They are memory for as long as they exist."""
 
+import asyncio
 import heapq
 import os
 import time
@@ -12,7 +13,8 @@ from msgspec.structs import replace
 from yurt.policy.accounts import Account, Claim, Grant, Holder
 from yurt.spec.faults import printable
 from yurt.spec.resources import Resources
-from yurt.spec.units import MIB
+from yurt.spec.units import MIB, format_size
+from yurt.store.results import AttemptResult
 
 SMALLEST_LEFTOVER = 16 * MIB
 _MOST_SEARCHED = 50_000  # Entries, in each tmpfs.
@@ -20,7 +22,20 @@ _MOST_WATCHED = 20  # The largest files stand for all.
 _MANY_LEFTOVERS = 10  # Beyond this, each is looked at only once a second.
 
 
-def leftover_of(job: str, size: int, since: float, run: int) -> Account | None:
+async def find_leftover(job: str, attempt: AttemptResult, run: int) -> Account | None:
+    if (size := attempt.tmpfs_bytes or 0) >= SMALLEST_LEFTOVER:
+        with suppress(asyncio.CancelledError):  # The attempt's ending must still be stored.
+            return await asyncio.to_thread(_search, job, size, attempt.started.timestamp(), run)
+    return None
+
+
+def describe_leftover(account: Account) -> str:
+    ((name, grant),) = account.grants.items()
+    size = format_size(grant.resources.memory)
+    return f"{name}, is in a tmpfs: {size} stays taken until it is gone"
+
+
+def _search(job: str, size: int, since: float, run: int) -> Account | None:
     """`size` is what the job's cgroup was still charged. The files are found by their times."""
     files = [each for root in _mount_points() for each in _changed_files(root, since)]
     size = min(size, sum(each[2] for each in files))

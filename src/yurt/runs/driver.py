@@ -12,7 +12,8 @@ from yurt.policy.graph import Graph
 from yurt.policy.retry import Limits
 from yurt.runs.files import RunFiles
 from yurt.runs.opening import Opened
-from yurt.scheduler.scheduler import Caller, Scheduler
+from yurt.scheduler.caller import Caller
+from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan
 from yurt.scheduler.workers import limits_for
 from yurt.spec.model import Job

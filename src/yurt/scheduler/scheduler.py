@@ -18,12 +18,13 @@ from msgspec.structs import replace
 
 from yurt.capacity.admission import admission_for, claim_for
 from yurt.capacity.learning import Learning
-from yurt.capacity.tmpfs import SMALLEST_LEFTOVER, leftover_of
+from yurt.capacity.tmpfs import describe_leftover, find_leftover
 from yurt.capacity.workers import SMALLEST_RESERVATION
-from yurt.engines.base import Ending, Engine, Running, Worker
+from yurt.engines.base import Ending, Engine, Running
 from yurt.policy.accounts import Claim, Holder
 from yurt.policy.retry import Action, Decision, Settings
 from yurt.scheduler.attempt import complete, judge_failure, run_attempt
+from yurt.scheduler.caller import Caller
 from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
 from yurt.scheduler.workers import (
@@ -36,7 +37,6 @@ from yurt.scheduler.workers import (
 from yurt.spec.model import Job
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome, Status
-from yurt.spec.units import format_size
 from yurt.store import owners
 from yurt.store.database import Locked
 from yurt.store.results import AttemptResult
@@ -52,34 +52,6 @@ MOST_EXPLAINED = 20
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
-
-
-class Caller:
-    """What whoever submits jobs adds to their attempts. This one adds nothing."""
-
-    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
-        return worker
-
-    async def after_attempt(self, state: JobState, record: AttemptResult) -> None: ...
-
-    def output_of(self, record: AttemptResult) -> str:
-        """The end of what a failed attempt wrote."""
-        return ""
-
-    def retry_obstacle(self) -> str | None:
-        """Why another attempt could not start as the first one did."""
-        return None
-
-    async def before_retry(self, state: JobState) -> None: ...
-
-    async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None: ...
-
-    def defers(self, state: JobState) -> bool:
-        """True if the job is not ready to run again, and the caller will submit it when it is."""
-        return False
-
-    def concluded(self, state: JobState) -> None:
-        """The job has its final status. Called inside the transaction, and may submit others."""
 
 
 class Scheduler:
@@ -388,8 +360,9 @@ class Scheduler:
             running, state.running = state.running, None
             complete(record, ending)
             _log.debug("%s: %s", state.name, ending)
-            if (record.tmpfs_bytes or 0) >= SMALLEST_LEFTOVER:
-                await self._count_leftover(state, record)
+            if leftover := await find_leftover(state.name, record, self._run.id):
+                self._soon(partial(self.admission.add_leftover, leftover))
+                self.observer.notice(describe_leftover(leftover))
             if state.job.worker.memory is None and record.outcome in (Outcome.OOM, Outcome.EVICTED):
                 record.detail = record.detail or self.admission.leftovers()[1] or None
             decision = await self._review(state, record)
@@ -418,16 +391,6 @@ class Scheduler:
     def _awaken(self, state: JobState) -> None:
         del self._sleeping[state]
         self.submit(state)
-
-    async def _count_leftover(self, state: JobState, record: AttemptResult) -> None:
-        size, since = record.tmpfs_bytes or 0, record.started.timestamp()
-        with suppress(asyncio.CancelledError):
-            found = await asyncio.to_thread(leftover_of, state.name, size, since, self._run.id)
-            if found:
-                self._soon(partial(self.admission.add_leftover, found))
-                name, grant = next(iter(found.grants.items()))
-                taken = format_size(grant.resources.memory)
-                self.observer.notice(f"{name}, is in a tmpfs: {taken} stays taken until it is gone")
 
     def _held_up(self, state: JobState, reason: str) -> None:
         if (reason or None) != state.reason:

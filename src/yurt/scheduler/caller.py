@@ -1,0 +1,33 @@
+"""How a source of jobs takes part in their attempts."""
+
+from yurt.engines.base import Worker
+from yurt.scheduler.state import JobState
+from yurt.store.results import AttemptResult
+
+
+class Caller:
+    """The asynchronous methods run outside any transaction. These do nothing."""
+
+    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
+        return worker
+
+    async def after_attempt(self, state: JobState, record: AttemptResult) -> None: ...
+
+    def output_of(self, record: AttemptResult) -> str:
+        """The end of what a failed attempt wrote."""
+        return ""
+
+    def retry_obstacle(self) -> str | None:
+        """Why another attempt could not start as the first one did."""
+        return None
+
+    async def before_retry(self, state: JobState) -> None: ...
+
+    async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None: ...
+
+    def defers(self, state: JobState) -> bool:
+        """True if the job is not ready to run again, and the caller will submit it when it is."""
+        return False
+
+    def concluded(self, state: JobState) -> None:
+        """The job has its final status. Called inside the transaction, and may submit others."""
