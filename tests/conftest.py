@@ -16,7 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# They start and stop units, so they run only in the guest that test_cgroup_v2.py boots for them.
+# They start and stop units, so they run only in the guest that test_systemd.py boots for them.
 collect_ignore = [] if IN_SYSTEMD_GUEST else ["systemd"]
 
 
@@ -50,4 +50,4 @@ def hiding_cgroups():
 
 def pytest_collection_modifyitems(items):
     """The emulated guests take longest, so they start first."""
-    items.sort(key=lambda item: item.path.name != "test_cgroup_v2.py")
+    items.sort(key=lambda item: item.path.name not in ("test_cgroup_v2.py", "test_systemd.py"))

@@ -99,8 +99,8 @@ def test_the_runtime_adds_no_pids_limit_and_no_proxy(work):
     run = "cat /sys/fs/cgroup/pids/pids.max; env | grep -i _proxy"
     work.jobs(a={"image": IMAGE, "pass_env": ["no_proxy"], "run": run})
     work.env |= {"http_proxy": "http://127.0.0.1:9", "HTTPS_PROXY": "http://127.0.0.1:9"}
-    work.env["no_proxy"] = "wanted"
-    assert work.run().log("a").splitlines() == ["max", "no_proxy=wanted"]
+    work.env["no_proxy"] = "db"
+    assert work.run().log("a").splitlines() == ["max", "no_proxy=db"]
 
 
 def test_a_container_that_cannot_report_fails_at_once(runtime, work, tmp_path):

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.engines.test_contract import setting, work  # noqa: F401
+from tests.engines.test_contract import processes, setting, with_processes, work  # noqa: F401
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), with_processes]
 
 
 def test_a_script_names_its_interpreter(work, setting):  # noqa: F811

@@ -11,7 +11,7 @@ from tests.rigs.units import UnitWorkspace, await_no_scopes
 def user_manager():
     """Kept between the logins, since it is slow to start."""
     if not IN_SYSTEMD_GUEST:  # Even if these files are asked for by name.
-        pytest.skip("runs only in the guest that tests/test_cgroup_v2.py boots")
+        pytest.skip("runs only in the guest that tests/test_systemd.py boots")
     subprocess.run(["loginctl", "enable-linger", "tester"], check=True)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 import socket
 import sys
@@ -13,7 +12,7 @@ from shlex import quote
 from typing import Any
 
 from yurt.engines.base import Ending, Worker
-from yurt.engines.local import subreaper, sweep
+from yurt.engines.local import procfs, subreaper, sweep
 from yurt.engines.local.cgroups.base import Cgroup, read_number
 from yurt.engines.local.exits import Exits
 from yurt.engines.local.supervise import Exit, Supervised
@@ -36,6 +35,18 @@ def _signals_to_reset() -> list[int]:
     return [
         int(each) for each in numbers if each in own or signal.getsignal(each) != signal.SIG_IGN
     ]
+
+
+_our_peak = 0  # KiB, when it was last read. It only rises.
+
+
+def _is_own_peak(kibibytes: int) -> bool:
+    """A child starts with its parent's high-water mark, so only a higher one is its own."""
+    global _our_peak
+    if kibibytes > 1.05 * _our_peak:
+        # Not from getrusage, whose figure includes the mark of whatever started yurt.
+        _our_peak = procfs.status_field("self", "VmHWM")
+    return kibibytes > 1.05 * _our_peak
 
 
 def _stream_actions(log: int | None, worker: Worker) -> list[tuple[Any, ...]]:
@@ -112,9 +123,7 @@ class Process(Supervised):
             return
         _, status, usage = os.wait4(self._pid, 0)
         self._pid = 0
-        # A child starts with its parent's high-water mark, so only a higher one is its own.
-        inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        largest = usage.ru_maxrss * KIB if usage.ru_maxrss > 1.05 * inherited else 0
+        largest = usage.ru_maxrss * KIB if _is_own_peak(usage.ru_maxrss) else 0
         traffic = 512 * (usage.ru_inblock + usage.ru_oublock)
         self.exited(Exit.of(status, largest, traffic, usage.ru_utime + usage.ru_stime))
 

@@ -32,6 +32,12 @@ def group_of(pid: int) -> int | None:
     return None
 
 
+def status_field(pid: int | str, name: str) -> int:
+    """A number in the process's `status` file, or 0."""
+    words = read(f"/proc/{pid}/status").partition(f"\n{name}:")[2].split(None, 1)
+    return int(words[0]) if words else 0
+
+
 def names(pids: Iterable[int]) -> list[str]:
     """Programs only, since arguments may hold secrets."""
     return [name for pid in pids if (name := read(f"/proc/{pid}/comm").strip())]

@@ -1,0 +1,17 @@
+"""Runs tests/systemd under a real systemd, in an emulated guest."""
+
+import os
+
+import pytest
+
+from tests.rigs.guests import assert_passed, boot
+from tests.rigs.needs import need, need_programs
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1600)]
+
+
+def test_under_systemd():
+    need_programs("systemctl", "dbus-daemon", "podman", "crun", "newuidmap")
+    need(os.path.exists("/usr/share/pam-configs/systemd"), "libpam-systemd")
+    need(os.path.exists("/usr/lib/systemd/user/dbus.socket"), "dbus-user-session")
+    assert_passed(boot("systemd", "tests/systemd"), 22)
