@@ -243,16 +243,13 @@ class MachineAdmission(Admission):
         size = held(grants_of(accounts)).memory
         largest = max(accounts, key=lambda each: held(each.grants.values()).memory)
         first = describe(next(iter(largest.grants)), largest)
-        return (
-            size,
-            f"{format_size(size)} is taken by {first}{', and others' if accounts[1:] else ''}",
-        )
+        more = ", and others" if accounts[1:] else ""
+        return size, f"{format_size(size)} is taken by {first}{more}"
 
     def elastic_room(self) -> int:
         grants = grants_of([self._account, *self._others])
-        return (
-            self.packer.capacity - held(each for each in grants if not each.claim.elastic)
-        ).memory
+        fixed = held(each for each in grants if not each.claim.elastic)
+        return self.packer.capacity.memory - fixed.memory
 
     def _beat(self, now: float) -> None:
         if now - self._heartbeat_at >= HEARTBEAT_SECONDS:

@@ -54,7 +54,7 @@ class LimitGroup:
             if self._folder.endswith(".slice"):
                 self._own = self._join_slice(mounted)
             self._own = self._own or self._join_cgroup()
-            set_limit(self._folder, self.within_outer(limit), may_defer=False)
+            set_limit_of(self.id, self.within_outer(limit), 0, may_defer=False)
         return self._own
 
     def within_outer(self, limit: int) -> int:
@@ -120,7 +120,7 @@ def set_limit_of(group: str, limit: int, leftovers: int, *, may_defer: bool) -> 
     with suppress(OSError):
         if os.path.basename(folder).startswith(GROUP_PREFIX) and _id_of(folder) == group:
             stranded = min(leftovers, _stranded(folder)) if leftovers else 0
-            set_limit(folder, limit + stranded, may_defer=may_defer)
+            _set_limit(folder, limit + stranded, may_defer=may_defer)
             return True
     return False
 
@@ -128,7 +128,7 @@ def set_limit_of(group: str, limit: int, leftovers: int, *, may_defer: bool) -> 
 _raised_at: dict[str, float] = {}
 
 
-def set_limit(folder: str, memory: int, *, may_defer: bool) -> None:
+def _set_limit(folder: str, memory: int, *, may_defer: bool) -> None:
     cgroup, size = memory_cgroup(folder), (memory + _SLACK) // MIB * MIB
     if not os.path.isdir(folder) or (before := cgroup.memory_limit()) == size:
         return
