@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import tempfile
 import pytest
 
 from tests.rigs.needs import until
-from tests.rigs.workspace import MIB, YURT, Workspace, await_file, hog, spike
+from tests.rigs.workspace import MIB, YURT, Workspace, await_file, hog, is_alive, spike
 from yurt.engines.local.procfs import is_stopped
 from yurt.store.locks import writer_of
 
@@ -241,3 +242,20 @@ def test_a_yurt_that_is_stopped_inside_a_transaction_stops_no_other(work):
         until(lambda: is_stopped(stuck.pid))
     finally:
         stuck.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.slow
+def test_a_dead_yurts_room_is_freed_only_once_its_workers_are_gone(work, hiding_cgroups):
+    work.prefix = hiding_cgroups
+    holder = work.start("exec", "--", "sh", "-c", "echo $PPID $$ >pids; exec sleep 3000")
+    subreaper, command = map(int, work.read("pids").split())
+    os.kill(subreaper, signal.SIGSTOP)  # So that nothing ends the command yet.
+    try:
+        holder.kill()
+        holder.wait()
+        assert [each["state"] for each in top(work)["holders"]] == ["dead"]
+        assert is_alive(command)
+    finally:
+        os.kill(subreaper, signal.SIGCONT)
+    until(lambda: not top(work)["holders"])
+    assert not is_alive(command)

@@ -188,7 +188,7 @@ class MachineAdmission(Admission):
         self._beat(now)
         holders = {key for key, each in self._ledger.others.items() if each.grants}
         has_changed = self._ledger.read(holders_only=True)
-        self._cleared = ledger.cleared(self._store, self._ledger.finished(), patience=0.2)
+        self._cleared = ledger.cleared(self._store, self._ledger.finished(), patience=0)
         others = self._others
         self._is_moving = False
         if running:

@@ -107,8 +107,8 @@ def forget(store: Store, names: Collection[str]) -> None:
         shutil.rmtree(store.owners / name, ignore_errors=True)
 
 
-def reap_dead_owners(store: Store) -> None:
+def reap_dead_owners(store: Store, patience: float = 2) -> None:
     """End what dead yurt processes left running, and only then free what they held."""
-    if names := cleared(store, [home.name for home in owners.dead_owners(store.owners)], 2):
+    if names := cleared(store, [home.name for home in owners.dead_owners(store.owners)], patience):
         with store.transaction():
             forget(store, names)

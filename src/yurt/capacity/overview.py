@@ -56,7 +56,7 @@ def overview(store: Store, engine: Engine, *, is_given: bool) -> Overview:
     """Unless the capacity `is_given`, it is the largest that a process in the ledger goes by."""
     assert engine.capacity
     with suppress(OSError, sqlite3.Error):  # The store may be read-only.
-        reap_dead_owners(store)
+        reap_dead_owners(store, patience=0)
     ledger, now = Ledger(store, engine.share), time.monotonic()
     ledger.read()
     accounts, dead = ledger.others, ledger.finished()

@@ -95,25 +95,35 @@ def _locked(path: str, kind: int) -> Iterator[int]:
 
 
 def sweep(home: str, patience: float = 10.0) -> bool:
-    """End everything in the manifest in `home`. False if something outlasted `patience`."""
-    with contextlib.suppress(FileNotFoundError), _locked(home, fcntl.LOCK_EX):
-        with open(f"{home}/{MANIFEST}") as manifest:
-            leftovers = json.load(manifest)
-        deadline = time.monotonic() + patience
-        while (folders := _not_removed(leftovers["cgroups"])) or _has_subreapers(home):
-            for folder in folders:
-                kill_below(folder)
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.005)
-        for folder in leftovers.get("shared", ()):
-            with contextlib.suppress(OSError):  # Other yurts are still in it.
-                os.rmdir(folder)
-        if runtime := leftovers.get("runtime"):
-            _remove_containers(runtime, leftovers["label"])
-        if folders or _has_subreapers(home):
-            return False
-        os.unlink(f"{home}/{MANIFEST}")
+    """End everything in the manifest in `home`. False if something outlasted `patience`.
+
+    With no patience at all, it does not wait for another sweep either.
+    """
+    try:
+        with _locked(home, fcntl.LOCK_EX if patience else fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return _sweep(home, patience)
+    except (FileNotFoundError, BlockingIOError) as error:
+        return isinstance(error, FileNotFoundError)  # It has been swept.
+
+
+def _sweep(home: str, patience: float) -> bool:
+    with open(f"{home}/{MANIFEST}") as manifest:
+        leftovers = json.load(manifest)
+    deadline = time.monotonic() + patience
+    while (folders := _not_removed(leftovers["cgroups"])) or _has_subreapers(home):
+        for folder in folders:
+            kill_below(folder)
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.005)
+    for folder in leftovers.get("shared", ()):
+        with contextlib.suppress(OSError):  # Other yurts are still in it.
+            os.rmdir(folder)
+    if runtime := leftovers.get("runtime"):
+        _remove_containers(runtime, leftovers["label"])
+    if folders or _has_subreapers(home):
+        return False
+    os.unlink(f"{home}/{MANIFEST}")
     return True
 
 
