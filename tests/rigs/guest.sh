@@ -39,8 +39,9 @@ cp "$cache"/*.ko "$work/boot/"
 printf 'cd %q && export PATH=%q HOME=%q && %s\n' \
     "$PWD" "$PATH:/usr/local/bin" "$HOME" "${*@Q}" >"$extra/command"
 
-# boot MEBIBYTES SECONDS KERNEL_ARGUMENTS <INIT
+# boot MEBIBYTES SECONDS KERNEL_ARGUMENTS THREADS <INIT
 #
+# THREADS is "multi" for a thread of qemu's for each of the two CPUs, or "single" for one in all.
 # INIT is the rest of the guest's first script, which finds its root at /new. The command must write
 # its output to /dev/ttyS1, and its status to /dev/ttyS2.
 boot() {
@@ -55,7 +56,7 @@ INIT
     chmod +x "$work/boot/init"
     (cd "$work/boot" && find . | cpio --quiet -o -H newc) >"$work/initrd"
 
-    timeout "$2" qemu-system-x86_64 -accel tcg -cpu max -smp 2 \
+    timeout "$2" qemu-system-x86_64 -accel "tcg,thread=$4" -cpu max -smp 2 \
         -m "$1" -display none -monitor none -no-reboot -nic none \
         -serial "file:$work/console" -serial stdio -serial "file:$work/status" \
         -kernel "$cache/vmlinuz" -initrd "$work/initrd" -append "console=ttyS0 quiet panic=-1 $3" \
