@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from yurt.capacity.admission import admission_for, claim_for
 from yurt.capacity.learning import Learning
 from yurt.capacity.tmpfs import describe_leftover, find_leftover
-from yurt.capacity.workers import SMALLEST_RESERVATION
+from yurt.capacity.workers import SMALLEST_RESERVATION, learned_memory
 from yurt.engines.base import Ending, Engine, Running
 from yurt.policy.accounts import Claim, Holder
 from yurt.policy.retry import Action, Decision, Settings
@@ -28,7 +28,6 @@ from yurt.scheduler.caller import Caller
 from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
 from yurt.scheduler.workers import (
-    first_memory,
     first_settings,
     limits_for,
     make_worker,
@@ -266,7 +265,9 @@ class Scheduler:
             cpu, memory = state.settings.cpu, state.settings.memory
         else:
             cpu = spec.cpu
-            memory = first_memory(state.job, state.limits, self._learning, state.input_bytes)
+            memory = learned_memory(
+                state.job, state.limits.memory, self._learning, state.input_bytes
+            )
         claim = claim_for(self._engine, spec, self._run.project, Resources.of(cpu, memory))
         state.claim = self._learning.revision, claim
         return claim

@@ -20,14 +20,10 @@ def limits_for(engine: Engine, job: Job) -> Limits:
     return Limits(largest.memory, largest.cpu, engine.elastic)
 
 
-def first_memory(job: Job, limits: Limits, learning: Learning, input_bytes: int | None) -> int:
-    return learned_memory(job, limits.memory, learning, input_bytes)
-
-
 def first_settings(
     job: Job, limits: Limits, learning: Learning, input_bytes: int | None
 ) -> Settings:
-    memory = first_memory(job, limits, learning, input_bytes)
+    memory = learned_memory(job, limits.memory, learning, input_bytes)
     return Settings(memory=memory, cpu=job.worker.cpu, timeout=job.timeout)
 
 
