@@ -39,9 +39,16 @@ def commands(work, seed):
 
 
 def script(lines):
-    """Runs them at once, and fails if any does."""
-    starts = "".join(f'{line} & pids="$pids $!"\n' for line in lines)
-    return f'pids=; {starts} failed=0; for pid in $pids; do wait "$pid" || failed=1; done; exit $failed'
+    """Runs them at once, and fails if any does. Prints what those said, and all warnings."""
+    starts = "".join(f'run {line} & pids="$pids $!"\n' for line in lines)
+    return f"""
+        run() {{
+            said=$("$@" 2>&1) || {{ printf 'status %s of: %s\\n%s\\n' $? "$*" "$said"; return 1; }}
+            echo "$said" | grep 'best effort' || :
+        }}
+        pids=; {starts} failed=0
+        for pid in $pids; do wait "$pid" || failed=1; done; exit $failed
+    """
 
 
 class MemoryWatch(threading.Thread):
