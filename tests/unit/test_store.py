@@ -1,7 +1,9 @@
 import json
 import shutil
 import sqlite3
-from contextlib import closing
+import subprocess
+import sys
+from contextlib import closing, nullcontext
 
 import msgspec
 import pytest
@@ -89,3 +91,27 @@ def test_what_a_release_stored_opens_whole(work, fixture):
         )
     resumed = work.run("--resume")
     assert [len(resumed.outcomes(job)) for job in resumed.jobs] == [2, 1, 1, 4]
+
+
+HOLDER = """
+import sqlite3, sys, time
+db = sqlite3.connect(sys.argv[1], isolation_level=None)
+db.execute("BEGIN IMMEDIATE")
+print(flush=True)
+while time.process_time() < 1:
+    pass
+sys.stdin.read(int(sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize("is_yurt", [True, False])
+def test_a_writer_outwaits_a_yurt_that_is_slow_but_not_another_program(tmp_path, is_yurt):
+    (script := tmp_path / ("yurt" if is_yurt else "other")).write_text(HOLDER)
+    command = [sys.executable, script, tmp_path / database.FILE_NAME, "0" if is_yurt else "1"]
+    with (
+        closing(database.connect(tmp_path)) as db,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder,
+    ):
+        holder.stdout.readline()
+        with nullcontext() if is_yurt else pytest.raises(database.Locked, match=str(holder.pid)):
+            assert database.transaction(db, patience=0.6).in_transaction

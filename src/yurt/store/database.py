@@ -109,16 +109,23 @@ class Locked(sqlite3.OperationalError):
 
 
 def transaction(db: sqlite3.Connection, *, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
-    """Begins one. The `with` block commits it, or rolls it back after an error. Raises Locked."""
+    """Begins one. The `with` block commits it, or rolls it back after an error.
+
+    Raises Locked once nothing has moved for `patience` seconds. On an overloaded machine, the turn
+    of one process among many may take longer than that to come.
+    """
     if _begin(db):
         return db
     from yurt.store import locks
 
-    give_up, path = time.monotonic() + patience, Path(db.execute(_PATH_QUERY).fetchone()[0])
+    path, before, give_up = Path(db.execute(_PATH_QUERY).fetchone()[0]), None, 0.0
     while True:
         with locks.continued(writer := locks.writer_of(path), path.parent):
             if _begin(db):
                 return db
+        commits = db.execute("PRAGMA data_version").fetchone()[0]
+        if (progress := (commits, locks.work_done(writer, path.parent))) != before:
+            before, give_up = progress, time.monotonic() + patience
         if time.monotonic() >= give_up:
             raise Locked(writer)
 

@@ -50,14 +50,23 @@ def _is_held(fields: list[str]) -> bool:
     return len(fields) == 8  # A process that waits for a lock has an arrow in its line.
 
 
+def work_done(pid: int | None, state_folder: Path) -> list[bytes]:
+    """The CPU time of a yurt, which will let go of its lock as long as that grows."""
+    return _stat_of_yurt(pid, state_folder)[11:13] if pid and pid != os.getpid() else []
+
+
 def is_stopped_yurt(pid: int, state_folder: Path) -> bool:
+    return _stat_of_yurt(pid, state_folder)[:1] == [b"T"]
+
+
+def _stat_of_yurt(pid: int, state_folder: Path) -> list[bytes]:
+    """The fields after its name, or none if it is another program."""
     with suppress(OSError):
         process = Path(f"/proc/{pid}")
-        if (process / "stat").read_bytes().rpartition(b")")[2].split()[0] != b"T":
-            return False
         words = (process / "cmdline").read_bytes().split(b"\0")[:3]
         owners = f"{state_folder.resolve()}/owners/"  # A program that calls `yurt.run` has one.
-        return any(os.path.basename(word) == b"yurt" for word in words) or any(
+        if any(os.path.basename(word) == b"yurt" for word in words) or any(
             os.readlink(each).startswith(owners) for each in (process / "fd").iterdir()
-        )
-    return False
+        ):
+            return (process / "stat").read_bytes().rpartition(b")")[2].split()
+    return []

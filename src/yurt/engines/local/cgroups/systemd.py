@@ -17,7 +17,7 @@ from jeepney import DBusAddress, HeaderFields, MessageType, Parser, new_method_c
 
 log = logging.getLogger(__name__)
 
-ANSWER_SECONDS = 10.0
+ANSWER_SECONDS = 25.0  # What systemd's own clients allow.
 _PAUSE_SECONDS = 60.0  # After no answer, so that a pool does not wait once for each member.
 _SERVICE = "org.freedesktop.systemd1"
 _MANAGER = DBusAddress("/org/freedesktop/systemd1", _SERVICE, f"{_SERVICE}.Manager")
