@@ -12,7 +12,7 @@ from yurt.capacity.pipelines import Pipeline
 from yurt.engines.base import Engine, Running
 from yurt.policy import eviction
 from yurt.policy.accounts import Account, Claim, Grant, Holder, grants_of, held
-from yurt.policy.packing import Packer, free_for
+from yurt.policy.packing import Packer, free_for, reachable
 from yurt.policy.waiting import describe, why_waiting
 from yurt.spec.model import WorkerSpec
 from yurt.spec.resources import Resources
@@ -27,11 +27,17 @@ _ONE_SLOT = Claim(Resources(1, 0))
 
 
 def claim_for(
-    engine: Engine, spec: WorkerSpec, project: str, size: Resources, *, lasting: bool = False
+    engine: Engine,
+    spec: WorkerSpec,
+    project: str,
+    size: Resources,
+    *,
+    lasting: bool = False,
+    step: bool = False,
 ) -> Claim:
     is_elastic = spec.memory is None
     is_grouped = is_elastic and engine.limits_together(spec)
-    return Claim(size, spec.exclusion_key(project), is_elastic, lasting, is_grouped)
+    return Claim(size, spec.exclusion_key(project), is_elastic, lasting, is_grouped, step)
 
 
 def admission_for(
@@ -147,6 +153,8 @@ class MachineAdmission(Admission):
         """Inside a job, its other processes take from the share too, such as each waiting yurt."""
         if not (self._engine.share and (first := self.packer.first())):
             return others
+        if self.packer.claim_of(first).step:  # A build counts them with its tool.
+            return others
         size = self._engine.overhead()
         if not any(each.grants for each in (self._account, *others)):  # One worker may always run.
             need = self.packer.claim_of(first).resources.memory
@@ -250,6 +258,36 @@ class MachineAdmission(Admission):
         grants = grants_of([self._account, *self._others])
         fixed = held(each for each in grants if not each.claim.elastic)
         return self.packer.capacity.memory - fixed.memory
+
+    # For a build
+
+    def keep_free(self, headroom: int) -> None:
+        self._account.headroom = headroom
+        self.packer.capacity -= Resources(0, headroom)
+
+    def hold(self, name: str, size: int) -> None:
+        """Count memory that this process can neither limit nor end."""
+        grant = Grant(Claim(Resources(0, size), lasting=True), self._clock())
+        self._account.grants.setdefault(name, grant).claim = grant.claim
+        self._must_write = True
+
+    def shrink(self, name: str) -> None:
+        """A worker that waits for another keeps no more than it uses."""
+        grant = self._account.grants[name]
+        if grant.claim.resources.millicores:
+            grant.claim = replace(grant.claim, resources=Resources(0, grant.used))
+            self._must_write = True
+
+    def used_by_others(self) -> int:
+        return sum(map(eviction.in_use, grants_of(self._others)))
+
+    def reachable_memory(self) -> int:
+        """The most that one worker could use, once all that can be waited for have ended."""
+        assert self._account.capacity
+        return reachable(self._account.capacity, [self._account, *self._others]).memory
+
+    def free_resources(self) -> Resources:
+        return free_for(self.packer.capacity, self._account, self._others)
 
     def _beat(self, now: float) -> None:
         if now - self._heartbeat_at >= HEARTBEAT_SECONDS:

@@ -68,7 +68,7 @@ class Balancer:
         if self._evicting not in running.values():  # Its memory may be all that is needed.
             name = eviction.victim(self._capacity, self._account, others)
             if victim := running.get(name or ""):
-                _log.debug("%s is evicted: it is the youngest over its reservation", name)
+                _log.debug("%s is evicted: it is the youngest that may be", name)
                 victim.stop(Outcome.EVICTED, at_once=True)
             self._evicting = victim
 

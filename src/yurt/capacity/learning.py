@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
 import msgspec
@@ -13,6 +13,7 @@ from yurt.policy import sizing
 from yurt.policy.forecast import Sample
 from yurt.policy.sizing import History, Peers
 from yurt.spec.model import DEFAULT_GROWTH, Job, Memory, Project, WorkerSpec
+from yurt.spec.saved_sizes import read_saved
 from yurt.spec.states import Outcome
 from yurt.store.blobs import NoSizes, Sizes
 from yurt.store.results import AttemptResult
@@ -26,6 +27,7 @@ _PRINTING = re.compile(r"\b(echo|printf|print|printenv)\b")
 _KILLS = (Outcome.OOM, Outcome.EVICTED)
 _PEERS = ""  # Stored where no job can be.
 _FAMILY = "[*"
+SIMILAR_STEPS = f"{_FAMILY}steps]"
 _BLANK = History()
 _HISTORY = msgspec.msgpack.Decoder(History)
 _log = logging.getLogger(__name__)
@@ -35,8 +37,16 @@ class Learning:
     """What one project's jobs have been seen to need. With no table, nothing is kept."""
 
     def __init__(
-        self, sizes: Sizes | None, project: str, *, has_vars: bool = False, elastic: bool = True
+        self,
+        sizes: Sizes | None,
+        project: str,
+        *,
+        has_vars: bool = False,
+        elastic: bool = True,
+        saved: Mapping[str, int] | None = None,
     ) -> None:
+        """`saved` sizes, from yurt.sizes, stand in for histories that this machine lacks."""
+        self._saved = saved or {}
         self._sizes = sizes or NoSizes()
         self._project = project
         self._has_vars, self._elastic = has_vars, elastic
@@ -50,8 +60,11 @@ class Learning:
         self._caught_up = 0.0
 
     @classmethod
-    def of(cls, store: Store, project: Project, *, elastic: bool) -> Self:
-        return cls(store.sizes, project.name, has_vars=bool(project.overrides), elastic=elastic)
+    def of(
+        cls, store: Store, project: Project, say: Callable[[str], None], *, elastic: bool
+    ) -> Self:
+        saved, has_vars = read_saved(project.workspace, say), bool(project.overrides)
+        return cls(store.sizes, project.name, has_vars=has_vars, elastic=elastic, saved=saved)
 
     def stored(self, name: str) -> History | None:
         blob = self._sizes.get(self._project, name)
@@ -75,7 +88,7 @@ class Learning:
         return max([UNKNOWN_SECONDS, *(round(each.seconds) for each in latest)])
 
     def starting_size(self, job: Job, input_bytes: int | None) -> int:
-        """From the job's own history, or else its siblings', or else the project's other jobs'."""
+        """By the first that there is: its history, its saved size, its siblings, other jobs."""
         if (known := self._starts.get(job.name)) and known[0] == input_bytes:
             return known[1]
         if job.name not in self._unseen and not (history := self.history(job)).is_blank:
@@ -83,6 +96,8 @@ class Learning:
             _log.debug("%s: its own history gives a size of %d", job.name, size)
             self._starts[job.name] = input_bytes, size
             return size
+        if saved := self._saved.get(job.name):
+            return max(saved, job.worker.declared or 0)
         if (key := _family_key(job)) and key not in self._families:
             self._families[key] = self._load(key, job)
         history = self._families[key] if key else _BLANK
@@ -139,10 +154,14 @@ class Learning:
 
     def catch_up(self, at_most_every: float = 0.0) -> None:
         """A burst of short jobs is learned from in batches, which spares most commits a write."""
-        if self._backlog and (now := time.monotonic()) - self._caught_up >= at_most_every:
-            backlog, self._backlog, self._caught_up = self._backlog, [], now
-            for lesson in backlog:
-                self.learn_success(*lesson, with_family=False)
+        if self.is_behind and (now := time.monotonic()) - self._caught_up >= at_most_every:
+            self._caught_up = now
+            self._store_backlog()
+
+    def _store_backlog(self) -> None:
+        backlog, self._backlog = self._backlog, []
+        for lesson in backlog:
+            self.learn_success(*lesson, with_family=False)
 
     def learn_success(
         self, job: Job, attempt: AttemptResult, input_bytes: int | None, *, with_family: bool = True

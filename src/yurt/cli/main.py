@@ -17,6 +17,7 @@ from yurt.spec.faults import describe
 COMMANDS = (
     "run",
     "exec",
+    "build",
     "init",
     "check",
     "schema",
@@ -128,7 +129,7 @@ def _report(message: str, status: int) -> int:
     is_located = message.partition(": ")[0].rpartition(":")[2].isdigit()
     terminal.tell(message if is_located else f"yurt: {message}")
     assert isinstance(yurt, _LazyGroup)
-    if yurt.chosen == "exec":
+    if yurt.chosen in ("exec", "build"):
         return EXEC_FAILED
     if "--json" in sys.argv:
         with suppress(YurtError):

@@ -41,7 +41,7 @@ class Lines(Observer):
 
     def _name_leftovers(self, state: JobState, attempt: AttemptResult) -> None:
         if attempt.left_behind:
-            self.notice(f"{state.name}: {wording.leftovers(attempt)}")
+            self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
 
     def held_up(self, state: JobState) -> None:
         # Once for each kind of reason, though its figures keep changing.

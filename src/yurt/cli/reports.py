@@ -15,10 +15,13 @@ from yurt.store.results import RunResult
 JUNIT_LOG_BYTES = 32 * 1024
 
 
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+report_flag = click.option("--report", type=_FILE, help="Write the run as one HTML page.")
+
+
 def flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    file = click.Path(dir_okay=False, writable=True, path_type=Path)
-    command = click.option("--report", type=file, help="Write the run as one HTML page.")(command)
-    return click.option("--junit", type=file, help="Write the run as JUnit XML.")(command)
+    junit_flag = click.option("--junit", type=_FILE, help="Write the run as JUnit XML.")
+    return junit_flag(report_flag(command))
 
 
 def prepare(*files: Path | None) -> None:

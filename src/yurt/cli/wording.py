@@ -53,8 +53,8 @@ def ending(attempt: AttemptResult) -> str:
     return cause(attempt) + detail + (f"; {attempt.decision}" if attempt.decision else "")
 
 
-def leftovers(attempt: AttemptResult) -> str:
-    counts = Counter(attempt.left_behind or ())
+def leftovers(programs: list[str]) -> str:
+    counts = Counter(programs)
     names = (name + (f" ({count})" if count > 1 else "") for name, count in counts.most_common(5))
     listed = harmless(", ".join(names))
     return f"ended {counted(counts.total(), 'process')} that it left running: {listed}"

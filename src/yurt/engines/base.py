@@ -88,6 +88,10 @@ class Running(ABC):
         """The memory that it needs right now."""
         return None
 
+    def own_pids(self) -> list[int]:
+        """Its processes on this machine, less those of any steps below it."""
+        return []
+
     def cpu_seconds(self) -> float | None:
         """What it has used so far."""
         return None
@@ -178,6 +182,10 @@ class Engine(ABC):
     def overhead(self) -> int:
         """Inside a job, the memory of that job's processes that are in no worker."""
         return 0
+
+    def available_memory(self) -> int | None:
+        """What could be taken now, whoever holds the rest: other programs too."""
+        return None
 
     def limits_together(self, spec: WorkerSpec) -> bool:
         """Whether such a worker, if it is `auto`, goes in the `limit_group`."""

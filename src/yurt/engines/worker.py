@@ -1,12 +1,27 @@
 """What every engine is given, and what it gives back: a worker, and how it ended."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 from msgspec import Struct
 
 from yurt.spec.model import WorkerSpec
 from yurt.spec.states import Outcome
+
+
+class Launcher(Protocol):
+    """A process of a build that waits to run a command as its own child."""
+
+    pid: int
+
+    def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
+        """The child joins its cgroups by writing 0 to each file.
+
+        `ended` gets its status, or None if the launcher died first; and whether the status or the
+        output tells of a SIGKILL.
+        """
 
 
 class Worker(Struct, frozen=True, kw_only=True):
@@ -33,6 +48,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.
     mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
     is_job: bool = False  # An attempt of a job, as opposed to a member or an agent.
+    is_build_tool: bool = False  # It is measured, less its steps, and has no limit.
+    launcher: Launcher | None = None  # Of a build's step.
 
     @property
     def elastic(self) -> bool:

@@ -16,8 +16,9 @@ class Claim(Struct, frozen=True, array_like=True):
     resources: Resources
     exclusion_key: str | None = None  # No two claims with the same key are held at once.
     elastic: bool = False  # May use more memory than it claims, while there is room.
-    lasting: bool = False  # A pool member, or files in a tmpfs, whose end nobody can wait for.
+    lasting: bool = False  # Nobody can wait for its end: a pool member, a build tool, a tmpfs.
     grouped: bool = False  # Its memory counts against its account's `limit_group`.
+    step: bool = False  # Of a build. It may be evicted even within its reservation.
 
 
 class Grant(Struct, array_like=True):
@@ -45,7 +46,7 @@ class PendingClaim(Struct, frozen=True, array_like=True):
 class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whose account it is, for people."""
 
-    kind: str = "member"  # Or run, exec, agent or tmpfs.
+    kind: str = "member"  # Or run, exec, build, agent or tmpfs.
     run: int | None = None
     pid: int | None = None
     workspace: str | None = None
@@ -63,6 +64,7 @@ class Account(Struct, omit_defaults=True):
     pipes: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # Read, written.
     files: list[tuple[bytes, int, int]] = []  # In a tmpfs: path, time of change, size.
     suspended: bool = False  # Found by the reader: it has stopped showing signs of life.
+    headroom: int = 0  # Kept free while several steps run, for their code in the page cache.
 
 
 def grants_of(accounts: Iterable[Account]) -> Iterator[Grant]:

@@ -29,7 +29,7 @@ def group_limits(capacity: int, accounts: Sequence[Account]) -> dict[str, int]:
     for account in accounts:
         for grant in account.grants.values():
             if not (account.limit_group and grant.claim.grouped):
-                outside += _in_use(grant)
+                outside += in_use(grant)
                 continue
             group = groups.setdefault(account.limit_group, _Group())
             group.reserved += grant.claim.resources.memory
@@ -58,25 +58,41 @@ def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:
 
 def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | None:
     """The job that must go now, if it is this process's."""
-    if sum(map(_in_use, grants_of((mine, *others)))) <= capacity:
+    free = capacity - sum(map(in_use, grants_of((mine, *others))))
+    if free >= (headroom := max(each.headroom for each in (mine, *others))):
         return None
     order = _victims_in_order([mine, *(each for each in others if not each.suspended)])
+    if free >= (headroom if len(order) > 1 else 0):
+        return None
     return order[0][1] if order and order[0][0] is mine else None
 
 
 def _victims_in_order(accounts: Sequence[Account]) -> list[tuple[Account, str]]:
-    """The jobs that are over their reservation, or about to be; the youngest first."""
-    found = [
-        (grant.since, position, account, name)
-        for account in accounts
-        for position, (name, grant) in enumerate(account.grants.items())
-        if grant.claim.elastic
-        and not grant.claim.lasting
-        and max(grant.used, grant.expected) > grant.claim.resources.memory
-    ]
-    return [each[2:] for each in sorted(found, key=lambda each: each[:2], reverse=True)]
+    """The jobs that are over their reservation, or about to be; the youngest first.
+
+    A build answers for all its steps together, and loses least by ending its youngest. Even if
+    none is over, they come last, since the build tool may have grown.
+    """
+    found = []
+    for account in accounts:
+        grants = {name: each for name, each in account.grants.items() if _is_evictable(each)}
+        is_over = any(map(_is_over, grants.values()))
+        found += [
+            (is_over, grant.since, position, account, name)
+            for position, (name, grant) in enumerate(grants.items())
+            if grant.claim.step or _is_over(grant)
+        ]
+    return [each[3:] for each in sorted(found, key=lambda each: each[:3], reverse=True)]
 
 
-def _in_use(grant: Grant) -> int:
+def _is_evictable(grant: Grant) -> bool:
+    return grant.claim.elastic and not grant.claim.lasting
+
+
+def _is_over(grant: Grant) -> bool:
+    return max(grant.used, grant.expected) > grant.claim.resources.memory
+
+
+def in_use(grant: Grant) -> int:
     """Until an `auto` worker needs the rest of its reservation, others may grow into it."""
     return grant.used if grant.claim.elastic else grant.claim.resources.memory

@@ -23,9 +23,10 @@ _Entry = tuple[float, int, int, int, str]  # Sorts by priority, then size, then 
 def free_for(capacity: Resources, mine: Account, others: Sequence[Account]) -> Resources:
     """What is not held, plus the CPU of workers that may be waiting for this very process."""
     free = capacity - held(mine.grants.values())
+    runs_nothing = bool(others) and all(each.claim.lasting for each in mine.grants.values())
     for account in others:
         for grant in account.grants.values():
-            is_stalled = account.suspended or (grant.idle and not mine.grants)
+            is_stalled = account.suspended or (grant.idle and runs_nothing)
             free -= Resources(0, grant.resources.memory) if is_stalled else grant.resources
     return free
 
@@ -94,7 +95,7 @@ class Packer:
         grants = list(grants_of((account, *others)))
         free = free_for(self.capacity, account, others)
         # Nothing is reserved for a claim that would not fit even when every job has ended.
-        most = reachable(self.capacity, others) if others else self.capacity
+        most = reachable(self.capacity, (account, *others))
         obtainable = free if is_awaited else most
         oldest = None if is_awaited else _oldest_pending(others, most)
         keys = {grant.claim.exclusion_key for grant in grants if grant.claim.exclusion_key}

@@ -11,12 +11,12 @@ from yurt.capacity.pipelines import own_pipes
 from yurt.engines.base import EngineOptions
 from yurt.engines.choose import connected
 from yurt.runs import opening
-from yurt.runs.session import close_dead_runs, owning
+from yurt.runs.session import close_dead_like, owning
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
-from yurt.spec.model import Job
+from yurt.spec.model import Job, Project
 from yurt.spec.states import Status
 from yurt.store.database import explained
 from yurt.store.results import Kind, RunResult
@@ -27,8 +27,7 @@ from yurt.store.store import Store
 class Command(Struct, frozen=True, kw_only=True):
     job: Job
     options: EngineOptions
-    project: str | None  # Under which its size is learned, if it is.
-    has_vars: bool = False
+    project: Project | None  # Under which its size is learned, if it is.
     retries: bool = False
     holds_output: bool = False
 
@@ -39,7 +38,10 @@ def execute(store: Store, command: Command, observer: Observer, signals: Signals
 
 async def _execute(store: Store, command: Command, observer: Observer, signals: Signals) -> int:
     job, name, say = command.job, command.options.engine, observer.notice
-    new = NewRun(kind=Kind.EXEC, project=command.project or "", workspace=Path.cwd(), engine=name)
+    project = command.project
+    new = NewRun(
+        kind=Kind.EXEC, project=project.name if project else "", workspace=Path.cwd(), engine=name
+    )
     # Before any helper process starts, which would look like another writer of the output.
     streams = None
     if command.retries or command.holds_output:
@@ -50,19 +52,15 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
     async with connected(command.options, say) as engine:
         refuse_unschedulable(None, [job], engine)
         async with owning(store, engine) as owner:
-            for dead in store.runs.unfinished(new.workspace):
-                if dead.kind is Kind.EXEC and dead.engine == name:
-                    await close_dead_runs(store, [dead], say)
+            await close_dead_like(store, new, say)
             run = opening.open_new(store, new, [], owner)
-            learning = Learning(
-                store.sizes if command.project else None,
-                new.project,
-                has_vars=command.has_vars,
-                elastic=engine.elastic,
-            )
+            if project:
+                learning = Learning.of(store, project, say, elastic=engine.elastic)
+            else:
+                learning = Learning(None, "", elastic=engine.elastic)
             scheduler = Scheduler(store, engine, run, learning, observer, streams or Caller())
             scheduler.admission.packer.account.pipes = own_pipes()
-            with signals.passed_on(scheduler):
+            with signals.passed_on(scheduler, scheduler.running):
                 await scheduler.drive(lambda: scheduler.enter(job))
                 await engine.tidy()
                 await scheduler.store_end()

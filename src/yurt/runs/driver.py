@@ -42,7 +42,7 @@ class Driver(Caller):
         self._files = RunFiles(opened.project.workspace, opened.run, observer.notice)
         self._graph = Graph(opened.jobs)
         self._jobs_with_pools = {job.name for job in opened.jobs if job.pools} - opened.done
-        learning = Learning.of(store, opened.project, elastic=engine.elastic)
+        learning = Learning.of(store, opened.project, observer.notice, elastic=engine.elastic)
         self.scheduler = Scheduler(store, engine, opened.run, learning, observer, self)
         priorities = self._graph.chain_lengths(learning.expected_seconds)
         for job in opened.jobs:

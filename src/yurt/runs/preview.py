@@ -36,7 +36,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
     inputs, found = Inputs(project.workspace), []
     async with connected(request.options, observer.notice) as engine:
         refuse_unschedulable(project.file, jobs, engine)
-        learning = Learning.of(store, project, elastic=engine.elastic)
+        learning = Learning.of(store, project, observer.notice, elastic=engine.elastic)
         for job in jobs:
             spec, limits = learning.worker_of(job), limits_for(engine, job)
             input_bytes = total_size(inputs.scan(job.inputs)) if job.inputs else None

@@ -13,6 +13,7 @@ from yurt.spec.units import counted
 from yurt.store.database import explained
 from yurt.store.owners import Owner
 from yurt.store.results import RunResult
+from yurt.store.runs import NewRun
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
@@ -27,6 +28,13 @@ async def close_dead_runs(
             if pools:
                 await pools.give_back(store.runs.id_prefix(int(dead.run)))
             opening.close_dead(store, int(dead.run))
+
+
+async def close_dead_like(store: Store, new: NewRun, say: Say) -> None:
+    """Only those of the same command, workspace and engine, so that no run loses its resume."""
+    dead = store.runs.unfinished(new.workspace)
+    alike = [each for each in dead if (each.kind, each.engine) == (new.kind, new.engine)]
+    await close_dead_runs(store, alike, say)
 
 
 @asynccontextmanager

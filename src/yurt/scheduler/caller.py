@@ -1,6 +1,7 @@
 """How a source of jobs takes part in their attempts."""
 
 from yurt.engines.base import Worker
+from yurt.policy.retry import Decision
 from yurt.scheduler.state import JobState
 from yurt.store.results import AttemptResult
 
@@ -12,6 +13,10 @@ class Caller:
         return worker
 
     async def after_attempt(self, state: JobState, record: AttemptResult) -> None: ...
+
+    def judge(self, state: JobState, record: AttemptResult) -> Decision | None:
+        """What follows a failure, if that is not for the job's retry rules to say."""
+        return None
 
     def output_of(self, record: AttemptResult) -> str:
         """The end of what a failed attempt wrote."""

@@ -38,7 +38,7 @@ from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome, Status
 from yurt.store import owners
 from yurt.store.database import Locked
-from yurt.store.results import AttemptResult
+from yurt.store.results import AttemptResult, Kind
 from yurt.store.runs import INTERRUPTED, LiveRun
 from yurt.store.store import Store
 
@@ -90,10 +90,11 @@ class Scheduler:
 
     # For the caller
 
-    def enter(self, job: Job) -> None:
+    def enter(self, job: Job, priority: float = 0.0, input_bytes: int | None = None) -> None:
         """Store a job that is new to the run, and submit it. Call inside a transaction."""
         row = self._runs.add_job(self._run.id, job.name, job.fingerprint(), WAITS_FOR_ROOM)
-        self.add(state := JobState(job, row, limits_for(self._engine, job)))
+        limits = limits_for(self._engine, job)
+        self.add(state := JobState(job, row, limits, priority=priority, input_bytes=input_bytes))
         self.submit(state)
 
     def add(self, state: JobState) -> None:
@@ -129,9 +130,14 @@ class Scheduler:
                 then(work.result())
 
         self._preparing[work] = states
-        work.add_done_callback(lambda _: self._soon(finish))
+        work.add_done_callback(lambda _: self.soon(finish))
         if self.stopping:
             work.cancel()
+
+    def soon(self, action: Callable[[], object]) -> None:
+        """Call it inside the next transaction."""
+        self._in_next_step.append(action)
+        self._wake.set()
 
     def after_commit(self, action: Callable[[], object]) -> None:
         self._after_commit.append(action)
@@ -148,6 +154,9 @@ class Scheduler:
         if state.attempts > 1 and status is not Status.CANCELLED:
             self._runs.set_plan(state.id, None)
         self._caller.concluded(state)
+
+    def active(self) -> list[JobState]:
+        return list(self._active.values())
 
     def running(self) -> list[Running]:
         return [state.running for state in self._active.values() if state.running]
@@ -182,7 +191,7 @@ class Scheduler:
         self._loop.add_reader(bell, self._answer, bell)
         self._timer = self._loop.call_later(QUICK_TICK, self._tick)
         try:
-            self._soon(begin)
+            self.soon(begin)
             while self._in_next_step or self._is_busy():
                 await self._wake.wait()
                 if self._crash:
@@ -198,14 +207,17 @@ class Scheduler:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def store_end(self) -> None:
-        """Call it once nothing of the run is left, since only a run with no end is cleared up."""
+    async def store_end(self, status: Status | None = None) -> None:
+        """Call it once nothing of the run is left, since only a run with no end is cleared up.
+
+        By default, its status follows from those of its jobs.
+        """
         with await self._transaction():
             self._learning.catch_up()
             for state in self.states.values():
                 if state.status is Status.PENDING and self.stopping:
                     self.set_status(state, Status.CANCELLED, self.stopping)
-            self._runs.finish(self._run.id, self._status(), self.clock.now())
+            self._runs.finish(self._run.id, status or self._status(), self.clock.now())
 
     def _is_busy(self) -> bool:
         return bool(self._active or self._sleeping or self._packer or self._preparing)
@@ -218,10 +230,6 @@ class Scheduler:
         return next((each for each in order if each in statuses), Status.SUCCEEDED)
 
     # Inside a transaction
-
-    def _soon(self, action: Callable[[], object]) -> None:
-        self._in_next_step.append(action)
-        self._wake.set()
 
     async def _transaction(self) -> AbstractContextManager[object]:
         """While another process keeps the lock, timeouts and signals must still be attended to."""
@@ -268,7 +276,8 @@ class Scheduler:
             memory = learned_memory(
                 state.job, state.limits.memory, self._learning, state.input_bytes
             )
-        claim = claim_for(self._engine, spec, self._run.project, Resources.of(cpu, memory))
+        size, is_step = Resources.of(cpu, memory), self._run.kind is Kind.BUILD
+        claim = claim_for(self._engine, spec, self._run.project, size, step=is_step)
         state.claim = self._learning.revision, claim
         return claim
 
@@ -362,12 +371,12 @@ class Scheduler:
             complete(record, ending)
             _log.debug("%s: %s", state.name, ending)
             if leftover := await find_leftover(state.name, record, self._run.id):
-                self._soon(partial(self.admission.add_leftover, leftover))
+                self.soon(partial(self.admission.add_leftover, leftover))
                 self.observer.notice(describe_leftover(leftover))
             if state.job.worker.memory is None and record.outcome in (Outcome.OOM, Outcome.EVICTED):
                 record.detail = record.detail or self.admission.leftovers()[1] or None
             decision = await self._review(state, record)
-            self._soon(partial(self._settle, state, record, running, decision))
+            self.soon(partial(self._settle, state, record, running, decision))
         except Exception as error:
             self._crash = error
             self._wake.set()
@@ -380,8 +389,9 @@ class Scheduler:
         is_failure = record.outcome not in (Outcome.OK, Outcome.CANCELLED)
         if is_failure and record.detail != INTERRUPTED:
             obstacle = self._no_retries or caller.retry_obstacle()
-            output = caller.output_of(record)
-            decision = judge_failure(state, record, output, self._learning, obstacle)
+            decision = caller.judge(state, record) or judge_failure(
+                state, record, caller.output_of(record), self._learning, obstacle
+            )
         with suppress(asyncio.CancelledError):
             if decision and decision.action is Action.RETRY and not self.stopping:
                 await caller.before_retry(state)
@@ -401,7 +411,7 @@ class Scheduler:
 
     def _restate(self, state: JobState, reason: str | None) -> None:
         state.reason = reason
-        self._soon(lambda: self.set_status(state, state.status, state.reason))
+        self.soon(lambda: self.set_status(state, state.status, state.reason))
 
     def _answer(self, bell: int) -> None:
         """Another process has freed room, or asks for the run to be cancelled."""

@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from signal import SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGUSR1, SIGUSR2
 
+from yurt.engines.base import Running
 from yurt.scheduler.scheduler import Scheduler
+
+Started = Callable[[], list[Running]]  # The commands that signals are meant for.
 
 _ENDING = (SIGINT, SIGTERM, SIGHUP, SIGQUIT)
 _PAUSING = (SIGTSTP, SIGTTIN)
@@ -25,28 +28,38 @@ class Signals:
         #: Each that has come, and whether it was sent to yurt's whole process group.
         self.received: dict[int, bool] = {}
 
+    @property
+    def has_ending(self) -> bool:
+        return any(number in _ENDING for number in self.received)
+
     def cancelling(self, scheduler: Scheduler) -> AbstractContextManager[None]:
         """For a run, whose jobs have sessions of their own, and are yurt's to end."""
         # A script's `&` ignores INT, and the script must still be able to cancel with it.
         numbers = {SIGINT, SIGTERM, *_not_ignored(_ENDING + _PAUSING)}
-        return self._handling(numbers, scheduler, lambda *_: scheduler.cancel())
+        return self._handling(numbers, scheduler, scheduler.running, lambda *_: scheduler.cancel())
 
-    def passed_on(self, scheduler: Scheduler) -> AbstractContextManager[None]:
+    def passed_on(self, scheduler: Scheduler, started: Started) -> AbstractContextManager[None]:
         """For one command, which decides for itself what a signal means."""
 
         def pass_on(number: int, to_group: bool) -> None:
-            for running in (commands := scheduler.running()):
+            for running in (commands := started()):
                 running.pass_on(number, to_group=to_group)
             if number in _ENDING:
                 scheduler.forbid_retries(f"it was sent {signal.Signals(number).name}")
                 if not commands:
                     scheduler.cancel()
 
-        return self._handling(_not_ignored(_ENDING + _PAUSING + _OTHERS), scheduler, pass_on)
+        return self._handling(
+            _not_ignored(_ENDING + _PAUSING + _OTHERS), scheduler, started, pass_on
+        )
 
     @contextmanager
     def _handling(
-        self, numbers: set[signal.Signals], scheduler: Scheduler, act: Callable[[int, bool], None]
+        self,
+        numbers: set[signal.Signals],
+        scheduler: Scheduler,
+        started: Started,
+        act: Callable[[int, bool], None],
     ) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
@@ -62,7 +75,7 @@ class Signals:
             self.received[number] = to_group or self.received.get(number, False)
             _log.debug("got %s; sent to the process group: %s", number.name, to_group)
             if number in _PAUSING:
-                _pause(scheduler, number, to_group)
+                _pause(scheduler, started(), number, to_group)
             else:
                 act(number, to_group)
 
@@ -82,8 +95,7 @@ def _not_ignored(numbers: tuple[signal.Signals, ...]) -> set[signal.Signals]:
     return {each for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
 
 
-def _pause(scheduler: Scheduler, number: int, to_group: bool) -> None:
-    commands = scheduler.running()
+def _pause(scheduler: Scheduler, commands: list[Running], number: int, to_group: bool) -> None:
     if all([each.pause(to_group=to_group) for each in commands]):  # noqa: C419
         scheduler.step_aside()
         handler = signal.signal(number, signal.SIG_DFL)

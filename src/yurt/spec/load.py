@@ -2,10 +2,8 @@
 
 import graphlib
 import os
-import re
 from collections.abc import Callable, Collection, Iterable
 from collections.abc import Mapping as AnyMapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +19,9 @@ from yurt.spec.jobs import JOB, check_distinct, value_name
 from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record, scalar
 from yurt.spec.lint import lint_values
 from yurt.spec.locate import (
-    FILE_NAMES,
-    current_folder,
+    MAX_FILE_BYTES,
     default_project_name,
     find_file,
-    nearest_file,
 )
 from yurt.spec.model import (
     Job,
@@ -39,11 +35,8 @@ from yurt.spec.model import (
 )
 from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.text import read_text
-from yurt.spec.units import MIB
 from yurt.spec.workers import NAMED_WORKER, combine, named_layers
 from yurt.spec.yaml_reader import parse_document
-
-MAX_FILE_BYTES = 32 * MIB
 
 _VARS = map_of(TEXT, value_name)
 _MAPPING = Kind(lambda scope, node, label: as_mapping(node), {})
@@ -81,17 +74,6 @@ def worker_with_vars(project: Project, name: str, overrides: dict[str, str]) -> 
     if overrides and project.file:
         project = parse_project(project.text, project.file, project.overrides | overrides)
     return project.workers[name]
-
-
-def bare_project(file: str | os.PathLike[str] | None) -> Project:
-    """Only the name and the workspace, which even a file with faults, or no file, has."""
-    path = find_file(file) if file or nearest_file() else current_folder() / FILE_NAMES[0]
-    name = None
-    with suppress(InputError):
-        text = read_text(path, limit=MAX_FILE_BYTES).text
-        if line := re.search(r"^project *:.*", text, re.MULTILINE):
-            name = parse_project(line[0], path, {}).name
-    return Project(name=name or default_project_name(path), workspace=path.parent)
 
 
 def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:

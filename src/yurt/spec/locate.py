@@ -6,8 +6,10 @@ from pathlib import Path
 
 from yurt.errors import InputError, YurtError
 from yurt.spec.faults import describe
+from yurt.spec.units import MIB
 
 FILE_NAMES = ("yurt.yaml", "yurt.yml")
+MAX_FILE_BYTES = 32 * MIB
 
 
 def current_folder() -> Path:

@@ -13,6 +13,7 @@ class Kind(StrEnum):
 
     RUN = "run"
     EXEC = "exec"
+    BUILD = "build"
 
 
 class AttemptResult(Struct, kw_only=True):
@@ -62,6 +63,29 @@ class JobResult(Struct, kw_only=True):
     attempts: list[AttemptResult] = []
 
 
+class MemorySample(Struct, kw_only=True):
+    seconds: float
+    """Since the build began."""
+    steps_bytes: int
+    tool_bytes: int
+    """The build tool, with those of its processes that are in no step."""
+
+
+class BuildResult(Struct, kw_only=True):
+    """What a build has besides its steps, which are the run's jobs."""
+
+    command: list[str]
+    exit_code: int | None
+    capacity_bytes: int
+    peak_bytes: int
+    memory: list[MemorySample]
+    uncaught: list[str]
+    """Compilers that were seen to run outside any step."""
+    most_at_once: int
+    """Steps that were running or waiting."""
+    higher_j_would_help: bool
+
+
 class RunResult(Struct, kw_only=True):
     run: str
     status: Status
@@ -69,13 +93,15 @@ class RunResult(Struct, kw_only=True):
     project: str
     workspace: str
     file: str | None
-    """None for `yurt exec`."""
+    """None for `yurt exec` and `yurt build`."""
     engine: str
     vars: dict[str, str]
     selection: list[str]
     started: datetime
     ended: datetime | None
     jobs: list[JobResult] = []
+    build: BuildResult | None = None
+    """Of `yurt build`, once it has ended."""
 
     @property
     def ok(self) -> bool:

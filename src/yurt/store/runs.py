@@ -19,13 +19,14 @@ from yurt.spec.capabilities import capabilities_of
 from yurt.spec.states import Outcome, Status
 from yurt.store.database import decoding
 from yurt.store.owners import is_alive
-from yurt.store.results import AttemptResult, JobResult, Kind, RunResult
+from yurt.store.results import AttemptResult, BuildResult, JobResult, Kind, RunResult
 from yurt.store.wanted import Wanted
 
 _ATTEMPT = msgspec.json.Decoder(AttemptResult)
 _RUN_COLUMNS = (
     "id, kind, project, workspace, file, engine, vars, selection, status, owner, started, ended"
 )
+_BUILD_FILE = "build.json"
 INTERRUPTED = "its yurt process died"
 
 
@@ -146,6 +147,11 @@ class Runs:
             (job, record.number, msgspec.json.encode(known).decode()),
         )
 
+    def put_build(self, run: int, build: BuildResult) -> None:
+        """Call before the run's end is stored, since only then is it read."""
+        self.make_folder(run)
+        (self.folder_of(run) / _BUILD_FILE).write_bytes(msgspec.json.encode(build))
+
     def request_cancel(self, run: int) -> None:
         self._db.execute("UPDATE runs SET cancel_requested = 1 WHERE id = ?", (run,))
 
@@ -176,7 +182,7 @@ class Runs:
         query = "SELECT owner, token, project, workspace, started, kind FROM runs WHERE id = ?"
         row = self._db.execute(query, (run,)).fetchone()
         owner, id_prefix, project, workspace, started, kind = row
-        logs = None if kind == Kind.EXEC else str(self.folder_of(run))
+        logs = str(self.folder_of(run)) if kind == Kind.RUN else None
         return LiveRun(run, Kind(kind), owner, id_prefix, project, Path(workspace), started, logs)
 
     @decoding()
@@ -264,6 +270,10 @@ class Runs:
         ).fetchall()
         return [replace(_ATTEMPT.decode(record), log=None) for (record,) in reversed(rows)]
 
+    def projects_built_in(self, workspace: Path) -> list[str]:
+        query = "SELECT DISTINCT project FROM runs WHERE workspace = ? AND kind = 'build'"
+        return [name for (name,) in self._db.execute(query, (str(workspace),))]
+
     def job_names(self, run: int) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM jobs WHERE run = ?", (run,))]
 
@@ -285,6 +295,10 @@ class Runs:
                 attempt.log = attempt.log and f"{self._folder}/runs/{run}/{attempt.log}"
                 jobs[job].attempts.append(attempt)
         result.jobs = list(jobs.values())
+        if result.kind is Kind.BUILD and result.ended:
+            with suppress(FileNotFoundError):  # Its yurt died.
+                text = (self.folder_of(int(run)) / _BUILD_FILE).read_bytes()
+                result.build = msgspec.json.decode(text, type=BuildResult)
         if result.ended is None and result.status is not Status.RUNNING:
             _show_as_interrupted(result)
         return result

@@ -7,26 +7,21 @@ import click
 from msgspec.structs import replace
 
 from yurt.cli import options, terminal, wording
-from yurt.cli.statuses import EXEC_FAILED, INTERRUPTED
+from yurt.cli.statuses import status_of_command
 from yurt.errors import InputError, suggest
 from yurt.policy.waiting import NEVER_FREED
 from yurt.runs.command import Command, execute
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
 from yurt.spec import units
+from yurt.spec.bare import bare_project
 from yurt.spec.model import Job, Memory, Project, WorkerSpec
 from yurt.spec.rules import Rule
 from yurt.spec.states import Outcome, Status
 from yurt.spec.workers import conflicts, parse_memory_or_auto
-from yurt.store.results import AttemptResult, RunResult
+from yurt.store.results import AttemptResult
 from yurt.store.store import Store
 
-_STATUSES = {
-    Outcome.OOM: 137,
-    Outcome.EVICTED: 137,
-    Outcome.TIMEOUT: 124,
-    Outcome.CANCELLED: INTERRUPTED,
-}
 _NEVER_RETRY = (Rule(outcomes=tuple(Outcome), attempts=1),)
 
 
@@ -96,9 +91,8 @@ def command(
     job = Job(name=label, family=label, command=argv, worker=spec, timeout=timeout)
     request = Command(
         job=job,
-        project=project.name if name else None,
+        project=replace(project, overrides=dict(overrides)) if name else None,
         options=options.engine_options(**engine),
-        has_vars=bool(overrides),
         retries=bool(memory_max),
         holds_output=hold_output,
     )
@@ -108,21 +102,10 @@ def command(
             result = execute(store, request, _Remarks(retries=bool(memory_max)), signals)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
-    return _status(result, signals.received)
-
-
-def _status(result: RunResult, received: dict[int, bool]) -> int:
-    """Negative for a signal that yurt must die of, as the command did."""
-    # Only a shell that got the INT as well needs to see a death, to stop its script.
-    fatal = [number for number, to_group in received.items() if to_group or number != signal.SIGINT]
     if result.status is Status.CANCELLED:
-        return -signal.SIGINT if signal.SIGINT in fatal else INTERRUPTED
+        return status_of_command(Outcome.CANCELLED, None, None, signals.received)
     last = result.jobs[0].attempts[-1]
-    if last.outcome is Outcome.EXIT and last.signal and last.signal in fatal:
-        return -last.signal
-    if last.outcome in (Outcome.OK, Outcome.EXIT):
-        return last.exit_code or 0
-    return _STATUSES.get(last.outcome or Outcome.LOST, EXEC_FAILED)
+    return status_of_command(last.outcome, last.exit_code, last.signal, signals.received)
 
 
 def _project(
@@ -131,9 +114,11 @@ def _project(
     """The nearest file's project. A command that only needs its name can do without the file."""
     if not (required or wanted):
         return Project(name="", workspace=Path.cwd())
-    from yurt.spec.load import bare_project, load
+    if not required:
+        return bare_project(file)
+    from yurt.spec.load import load
 
-    return load(file, vars=overrides) if required else bare_project(file)
+    return load(file, vars=overrides)
 
 
 class _Remarks(Observer):
@@ -154,7 +139,7 @@ class _Remarks(Observer):
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
         if attempt.left_behind:
-            self.notice(f"{state.name}: {wording.leftovers(attempt)}")
+            self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
         is_plain = not self._retries or attempt.decision in (None, "not retried")
         if is_plain and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
             return

@@ -35,7 +35,7 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
         chosen = chosen_run(store, run, file, with_job, Wanted(execs=False))
         if chosen.file is None:
             raise InputError(
-                f"run {chosen.run} was 'yurt exec', whose output is not stored; try --run"
+                f"run {chosen.run} was 'yurt {chosen.kind}', whose output is not stored; try --run"
             )
         if not job.isprintable():
             job = job_name(store.runs.job_names(int(chosen.run)), job)

@@ -15,7 +15,8 @@ from yurt.jenkins.connect import connected_to_jenkins
 from yurt.pools import operations
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
-from yurt.spec.load import bare_project, load
+from yurt.spec.bare import bare_project
+from yurt.spec.load import load
 from yurt.spec.model import Project
 from yurt.spec.units import format_duration, parse_member_count
 from yurt.store.logs import copy as copy_log

@@ -46,7 +46,7 @@ def command(file: str | None, everywhere: bool, limit: int, as_json: bool) -> No
                 run.started.astimezone().strftime("%Y-%m-%d %H:%M:%S"),
                 took,
                 jobs
-                + (" (exec)" if run.file is None else "")
+                + (f" ({run.kind})" if run.file is None else "")
                 + (", then yurt died" if died else ""),
                 run.workspace if everywhere else "",
             ]

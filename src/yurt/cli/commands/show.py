@@ -63,5 +63,5 @@ def _attempt_cells(attempt: AttemptResult) -> list[str]:
         "?" if attempt.peak_bytes is None else format_size(attempt.peak_bytes),
         "?" if attempt.seconds is None else format_duration(attempt.seconds),
         ("ok" if attempt.outcome is Outcome.OK else wording.ending(attempt))
-        + (f"; {wording.leftovers(attempt)}" if attempt.left_behind else ""),
+        + (f"; {wording.leftovers(attempt.left_behind)}" if attempt.left_behind else ""),
     ]

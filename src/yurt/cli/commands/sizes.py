@@ -8,8 +8,9 @@ from yurt.capacity.learning import Learning
 from yurt.cli import options, terminal
 from yurt.errors import InputError, suggest
 from yurt.policy import sizing
+from yurt.spec.bare import bare_project
 from yurt.spec.faults import place
-from yurt.spec.load import bare_project, load
+from yurt.spec.load import load
 from yurt.spec.locate import nearest_file
 from yurt.spec.model import Project
 from yurt.spec.rewrite import write_sizes

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from yurt.engines.local import limit_group, machine, placement
 from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
 from yurt.engines.local.cgroups.find import make_root, memory_cgroup, root_folders
+from yurt.engines.local.cgroups.inherited import memory_limits
 from yurt.engines.local.cgroups.mounts import hierarchies
 from yurt.engines.local.cleanup import CleanupProcess
 from yurt.engines.local.exits import Exits
@@ -36,6 +38,7 @@ from yurt.spec.resources import Resources
 from yurt.spec.units import MIB, format_size
 
 if TYPE_CHECKING:
+    from yurt.engines.local.build_processes import BuildProcesses
     from yurt.engines.local.runtime import Runtime
     from yurt.engines.members import Members
 
@@ -128,6 +131,8 @@ class LocalEngine(Engine):
             worker = replace(worker, env=env, mounts=(folder,))
         if worker.spec.image:
             return await self._start_container(worker, worker.spec.image, waiting)
+        if worker.launcher:
+            return self._start_step(worker)
         return self._start_process(worker)
 
     async def _start_container(self, worker: Worker, image_name: str, waiting: Say) -> Running:
@@ -191,10 +196,12 @@ class LocalEngine(Engine):
         cgroup = process = None
         try:
             cgroup = self._make_cgroup(worker, displaced)
-            process = (Process if cgroup else SubreapedProcess)(
-                worker, code_file, self.options.grace, cgroup
-            )
-            process.sampler_enforces = self._root is None and "memory" not in displaced
+            if worker.is_build_tool:
+                process = self._build.tool(worker, code_file, self.options.grace, cgroup)
+            else:
+                kind = Process if cgroup else SubreapedProcess
+                process = kind(worker, code_file, self.options.grace, cgroup)
+                process.sampler_enforces = self._root is None and "memory" not in displaced
             process.start((cgroup.join_files if cgroup else []) + join_files, env, self._exits)
         except OSError as error:
             if process:
@@ -204,9 +211,23 @@ class LocalEngine(Engine):
             raise StartFailed(f"cannot start a worker: {error}") from None
         return process
 
+    def _start_step(self, worker: Worker) -> Running:
+        try:
+            return self._build.start_step(worker, self._make_cgroup(worker, []))
+        except OSError as error:
+            raise StartFailed(f"cannot start a worker: {error}") from None
+
+    @cached_property
+    def _build(self) -> "BuildProcesses":
+        from yurt.engines.local.build_processes import BuildProcesses
+
+        return BuildProcesses()
+
     def _make_cgroup(self, worker: Worker, displaced: list[str]) -> Cgroup | None:
         if self._root is None or (displaced and self._root.version == 2):
             return None
+        if worker.is_build_tool:
+            return self._root.leaf(worker.id, CgroupLimits(cpu=worker.cpu))
         parent = self._root
         if worker.elastic and self._group and self.limits_together(worker.spec):
             parent = self._group.own_part(self.elastic_limit or self.capacity.memory, self._mounted)
@@ -244,6 +265,13 @@ class LocalEngine(Engine):
             if self._outer and self._outer.cgroup
             else 0
         )
+
+    def available_memory(self) -> int | None:
+        return machine.available_memory(self._memory_limits)
+
+    @cached_property
+    def _memory_limits(self) -> dict[str, int]:
+        return memory_limits(self._mounted)
 
     def limits_together(self, spec: WorkerSpec) -> bool:
         # A runtime places a container's cgroup. A supervisor, if it has no cgroups, tells of none.

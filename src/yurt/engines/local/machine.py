@@ -3,10 +3,12 @@
 import logging
 import os
 
+from yurt.engines.local.cgroups.base import read
+from yurt.engines.local.cgroups.find import memory_cgroup
 from yurt.engines.local.cgroups.inherited import InheritedLimits, inherited_limits
 from yurt.engines.local.cgroups.mounts import Hierarchy
 from yurt.spec.resources import Resources
-from yurt.spec.units import MIB
+from yurt.spec.units import KIB, MIB
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,16 @@ def usable(mounted: dict[str, Hierarchy]) -> Resources:
         sizes.append(limits.memory)
     # Even a fraction of a core runs one ordinary job at a time.
     return Resources.of(max(1.0, min(cores)), min(filter(None, sizes)) // MIB * MIB)
+
+
+def available_memory(limits: dict[str, int]) -> int | None:
+    """The least that is left: of the machine, or below the limit of one of these cgroups."""
+    words = read("/proc/meminfo").partition("MemAvailable:")[2].split(None, 1)
+    left = [int(words[0]) * KIB] if words else []
+    for folder, limit in limits.items():
+        if usage := memory_cgroup(folder).usage():
+            left.append(limit - usage.needed)
+    return min(left, default=None)
 
 
 def attributes() -> dict[str, str]:

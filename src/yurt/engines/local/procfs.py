@@ -22,6 +22,10 @@ def oldest(pids: Iterable[int]) -> int | None:
     return min(started)[1] if started else None
 
 
+def parent_of(pid: int) -> int:
+    return int(fields[1]) if (fields := _stat(pid)) else 0
+
+
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[:1] == ["T"]
 

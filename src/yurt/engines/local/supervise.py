@@ -126,9 +126,12 @@ class Supervised(Running):
             self._sample()
         return self._now
 
+    def own_pids(self) -> list[int]:
+        return self.pids()
+
     def cpu_seconds(self) -> float | None:
         seconds = self.cgroup.cpu_seconds() if self.cgroup else None
-        return sampler.cpu_seconds_of(self.pids()) if seconds is None else seconds
+        return sampler.cpu_seconds_of(self.own_pids()) if seconds is None else seconds
 
     def set_oom_score(self, score: int) -> None:
         for pid in self.pids():
@@ -142,7 +145,7 @@ class Supervised(Running):
                 return
         _log.debug("%s: stopping it as %s, at once: %s", self.worker.id, outcome, at_once)
         if not self._exit.done() and self._verdict is None:
-            self._verdict = (self.cgroup and self.cgroup.memory_kill()) or outcome
+            self._verdict = self._memory_kill() or outcome
             if self._verdict is Outcome.TIMEOUT:
                 self._detail = f"{counted(len(self.pids()), 'process')} killed"
         if at_once:
@@ -205,7 +208,7 @@ class Supervised(Running):
         self._sampled = time.monotonic()
         usage = self.cgroup.usage() if self.cgroup else None
         if usage is None:
-            usage = Usage(sampler.memory_of(self.pids(), exact_above=self._highest.needed))
+            usage = Usage(sampler.memory_of(self.own_pids(), exact_above=self._highest.needed))
         self._now = usage.needed
         self._highest.raise_to(usage)
         self._search_for_runtime(usage.needed)
@@ -213,9 +216,12 @@ class Supervised(Running):
             return
         if self.sampler_enforces and usage.needed > self.worker.limit:
             self.stop(Outcome.OOM, at_once=True)
-        elif self.cgroup and (killed := self.cgroup.memory_kill()):
+        elif killed := self._memory_kill():
             # The kernel may have taken just one child, and the rest must not carry on without it.
             self.stop(killed, at_once=True)
+
+    def _memory_kill(self) -> Outcome | None:
+        return self.cgroup.memory_kill() if self.cgroup else None
 
     def _search_for_runtime(self, used: int) -> None:
         """It reads every process's maps, so only when memory has moved as a new one's would."""
@@ -245,7 +251,7 @@ class Supervised(Running):
 
     def _judge(self, result: Exit) -> Ending:
         cgroup = self.cgroup
-        outcome = self._verdict or (cgroup and cgroup.memory_kill())
+        outcome = self._verdict or self._memory_kill()
         if not outcome:
             outcome = {0: Outcome.OK, None: Outcome.LOST}.get(result.code, Outcome.EXIT)
         if outcome is Outcome.EXIT and cgroup and cgroup.refused_a_fork():

@@ -24,24 +24,39 @@ class InheritedLimits(Struct, frozen=True, kw_only=True):
 
 
 def inherited_limits(mounted: dict[str, Hierarchy]) -> InheritedLimits:
-    def lineage(name: str) -> list[str]:
-        folders = mounted[name].lineage() if name in mounted else []
-        # The limit shared by the `auto` jobs of an outer yurt comes and goes.
-        return [folder for folder in folders if not _LIMIT_GROUP.search(folder)]
-
     def tightest(*places: tuple[str, str]) -> int | None:
-        found = [read_number(f"{each}/{file}") for name, file in places for each in lineage(name)]
-        return min((n for n in found if n is not None and n < _UNLIMITED), default=None)
+        return min(_limits(mounted, *places).values(), default=None)
 
     cores = [quota_above(mounted["cpu"].own)] if "cpu" in mounted else []
-    for folder in lineage(UNIFIED):
+    for folder in _lineage(mounted, UNIFIED):
         quota, _, period = read(f"{folder}/cpu.max").partition(" ")
         if quota.isdigit():
             cores.append(int(quota) / int(period))
     return InheritedLimits(
         cores=min((each for each in cores if each < _UNLIMITED), default=None),
-        memory=tightest(("memory", "memory.limit_in_bytes"), (UNIFIED, "memory.max")),
+        memory=min(memory_limits(mounted).values(), default=None),
         memory_high=tightest((UNIFIED, "memory.high")),
         swap=tightest((UNIFIED, "memory.swap.max")),
         pids=tightest(("pids", "pids.max"), (UNIFIED, "pids.max")),
     )
+
+
+def memory_limits(mounted: dict[str, Hierarchy]) -> dict[str, int]:
+    """By the folder of each cgroup that has one."""
+    return _limits(mounted, ("memory", "memory.limit_in_bytes"), (UNIFIED, "memory.max"))
+
+
+def _limits(mounted: dict[str, Hierarchy], *places: tuple[str, str]) -> dict[str, int]:
+    """Each place is a hierarchy's name and a file's."""
+    return {
+        folder: limit
+        for name, file in places
+        for folder in _lineage(mounted, name)
+        if (limit := read_number(f"{folder}/{file}")) is not None and limit < _UNLIMITED
+    }
+
+
+def _lineage(mounted: dict[str, Hierarchy], name: str) -> list[str]:
+    folders = mounted[name].lineage() if name in mounted else []
+    # The limit shared by the `auto` jobs of an outer yurt comes and goes.
+    return [folder for folder in folders if not _LIMIT_GROUP.search(folder)]

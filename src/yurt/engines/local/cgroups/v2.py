@@ -77,7 +77,7 @@ class CgroupV2(Cgroup):
     def _apply(self, limits: CgroupLimits) -> None:
         if limits.memory:
             self.limit_memory(limits.memory)
-        self._write_if_there("memory.oom.group", 1)
+            self._write_if_there("memory.oom.group", 1)
         if limits.cpu and limits.cpu != 1:
             self._write_if_there("cpu.weight", max(1, min(round(100 * limits.cpu), 10_000)))
         if limits.cpu_max:

@@ -1,0 +1,185 @@
+"""`yurt build`, from a command to its result."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from yurt.builds.shims import Shims
+from yurt.builds.supervisor import Supervisor
+from yurt.builds.watch import Watch
+from yurt.capacity.step_learning import StepLearning
+from yurt.capacity.workers import Size, new_worker
+from yurt.engines.base import Ending, Engine, EngineOptions, Running, StartFailed, Worker
+from yurt.engines.choose import connected
+from yurt.errors import InputError, YurtError
+from yurt.runs import opening
+from yurt.runs.session import close_dead_like, owning
+from yurt.scheduler.signals import Signals
+from yurt.scheduler.state import Observer
+from yurt.spec.faults import printable
+from yurt.spec.model import Project, WorkerSpec
+from yurt.spec.resources import Resources
+from yurt.spec.saved_sizes import read_saved
+from yurt.spec.states import Outcome, Status
+from yurt.store.database import explained
+from yurt.store.results import BuildResult, Kind, RunResult
+from yurt.store.runs import LiveRun, NewRun
+from yurt.store.store import Store
+
+LOOK_SECONDS = 0.1
+WASTED_SHARE = 0.2  # Of the build's time, with a core to spare, before a higher -j is advised.
+_JOBS_FLAG = re.compile(r"(?:^| )(?:-j|--jobs[= ]|--parallel )\s*([0-9]*)")
+
+
+class Build(Struct, frozen=True, kw_only=True):
+    command: tuple[str, ...]
+    project: Project
+    options: EngineOptions
+    name: str | None = None
+
+    @property
+    def project_name(self) -> str:
+        """Under which sizes are learned. A name joins checkouts that have no git remote."""
+        if not self.name:
+            return self.project.name
+        is_only_a_path = self.project.name == str(self.project.workspace)
+        return self.name if is_only_a_path else f"{self.project.name} {self.name}"
+
+
+def perform(
+    store: Store, build: Build, observer: Observer, signals: Signals
+) -> tuple[RunResult, Ending]:
+    """Also gives how the build tool ended."""
+    if build.options.capabilities.has_scheduler:
+        raise InputError(
+            f"a build's steps share this machine's files and pipes, so {build.options.engine} "
+            "cannot run them; make the whole build a job of a yurt.yaml, with "
+            "'run: yurt build --engine local -- ...'"
+        )
+    run, ending = asyncio.run(_perform(store, build, observer, signals))
+    return store.runs.result(run), ending
+
+
+async def _perform(
+    store: Store, build: Build, observer: Observer, signals: Signals
+) -> tuple[int, Ending]:
+    say, workspace = observer.notice, build.project.workspace
+    new = NewRun(
+        kind=Kind.BUILD,
+        project=build.project_name,
+        workspace=Path.cwd(),
+        engine=build.options.engine,
+    )
+    async with connected(build.options, say) as engine, owning(store, engine) as owner:
+        assert engine.capacity
+        await close_dead_like(store, new, say)
+        folder = store.owners / owner / "steps"
+        with explained(store.folder):
+            shims = Shims(store.folder)
+            env = shims.environment(folder, build.command)
+        run = opening.open_new(store, new, [], owner)
+        learning = StepLearning(
+            store.sizes, run.project, read_saved(workspace, say), engine.capacity
+        )
+        supervisor = Supervisor(store, engine, run, learning, observer, workspace)
+        with explained(store.folder):
+            channel = supervisor.listen(folder, shims)
+        tool = _Tool(engine, supervisor, _worker(run, build.command, env, engine.capacity))
+        with signals.passed_on(supervisor.scheduler, tool.started):
+            try:
+                ending = await tool.run()
+            finally:
+                channel.close()
+            with explained(store.folder):
+                store.runs.put_build(run.id, tool.result(build.command, ending))
+            is_cancelled = ending.outcome is not Outcome.OK and (
+                supervisor.scheduler.cancelled or signals.has_ending
+            )
+            status = Status.SUCCEEDED if ending.outcome is Outcome.OK else Status.FAILED
+            await supervisor.scheduler.store_end(Status.CANCELLED if is_cancelled else status)
+    if ending.outcome is Outcome.START_FAILED:
+        raise YurtError(ending.detail or "the command could not start")
+    return run.id, ending
+
+
+def _worker(
+    run: LiveRun, command: tuple[str, ...], env: dict[str, str], capacity: Resources
+) -> Worker:
+    worker = new_worker(
+        WorkerSpec(),
+        Size(memory=capacity.memory, limit=capacity.memory, cpu=capacity.cpu),
+        id=run.worker_id(0, 1),
+        id_prefix=run.id_prefix,
+        name="build",
+        project=run.project,
+        command=command,
+        env=env | {"YURT_RUN": str(run.id)},
+        workspace=run.workspace,
+        log=None,
+    )
+    return replace(worker, is_job=True, is_build_tool=True)
+
+
+class _Tool:
+    """It runs beside the scheduler, which would admit it as a job and might evict it."""
+
+    def __init__(self, engine: Engine, supervisor: Supervisor, worker: Worker) -> None:
+        self._engine, self._supervisor, self._worker = engine, supervisor, worker
+        self._loop = asyncio.get_running_loop()
+        self._watch = Watch(engine, supervisor, self._loop.time())
+        self._running: Running | None = None
+
+    def started(self) -> list[Running]:
+        return [self._running] if self._running else []
+
+    async def run(self) -> Ending:
+        scheduler = self._supervisor.scheduler
+        self._watch.look(None, self._loop.time())
+        try:
+            self._running = await self._engine.start(self._worker, scheduler.observer.notice)
+        except StartFailed as failure:
+            return Ending(outcome=failure.outcome, detail=str(failure))
+        watching = asyncio.create_task(self._watch_until_end(self._running))
+        try:
+            await scheduler.drive(
+                lambda: scheduler.after(asyncio.shield(watching), [], lambda _: None)
+            )
+            return await watching
+        finally:
+            watching.cancel()
+
+    async def _watch_until_end(self, running: Running) -> Ending:
+        scheduler, ending = self._supervisor.scheduler, asyncio.create_task(running.wait())
+        try:
+            while not (await asyncio.wait([ending], timeout=LOOK_SECONDS))[0]:
+                self._watch.look(running, self._loop.time())
+                if scheduler.stopping:
+                    running.stop(Outcome.CANCELLED)
+        finally:
+            ending.cancel()
+            self._running = None
+            self._supervisor.give_up()
+        return ending.result()
+
+    def result(self, command: tuple[str, ...], ending: Ending) -> BuildResult:
+        watch, supervisor = self._watch, self._supervisor
+        most, seconds = supervisor.most_at_once, ending.seconds or 0.0
+        asked = _JOBS_FLAG.findall(" ".join(command))
+        # With far fewer steps in hand than -j allows, it was their order that held the build back.
+        is_bound = not asked or (asked[-1] != "" and int(asked[-1]) <= 2 * most)
+        is_wasteful = watch.spare_seconds[most] > max(1.0, WASTED_SHARE * seconds)
+        return BuildResult(
+            command=list(map(printable, command)),
+            exit_code=ending.exit_code,
+            capacity_bytes=self._worker.limit,
+            peak_bytes=max(watch.peak, supervisor.largest_peak, ending.peak_bytes or 0),
+            memory=watch.samples,
+            uncaught=sorted(map(printable, watch.uncaught)),
+            most_at_once=most,
+            higher_j_would_help=is_bound
+            and is_wasteful
+            and len(supervisor.scheduler.states) > most + 1 > 1,
+        )

@@ -1,0 +1,98 @@
+"""yurt's side of the talk with step.sh."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from yurt.builds.shims import Shims
+
+_log = logging.getLogger(__name__)
+
+
+class Shell:
+    """One process that runs step.sh."""
+
+    def __init__(self, pid: int, slot: str, words: list[str]) -> None:
+        """Raises OSError if it has gone."""
+        self.pid = pid
+        self.slot = slot  # Its FIFO, and the start of the names of its other files.
+        self.flags = words[1:]
+        self.argv = self._strings("cmdline")[-int(words[0]) :]
+        self.folder = os.readlink(f"/proc/{pid}/cwd")
+        self.on_end: Callable[[int], None] | None = None
+
+    def environment(self) -> dict[str, str]:
+        """As it was given, before sh dropped any of it."""
+        return dict(entry.partition("=")[::2] for entry in self._strings("environ"))
+
+    def _strings(self, name: str) -> list[str]:
+        with open(f"/proc/{self.pid}/{name}", "rb", buffering=0) as file:
+            if not (text := os.fsdecode(file.readall())):
+                raise ProcessLookupError
+        return text.split("\0")[:-1]
+
+    def is_alive(self) -> bool:
+        try:
+            os.readlink(f"/proc/{self.pid}/cwd")  # A zombie has none.
+        except OSError:
+            return False
+        return True
+
+    def reply(self, line: str) -> bool:
+        """False if it has gone. It opens its FIFO before it asks, so there is no race."""
+        _log.debug("to the step in process %d: %s", self.pid, line)
+        try:
+            fifo = os.open(self.slot, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        with suppress(BrokenPipeError), open(fifo, "wb", buffering=0) as file:
+            return bool(file.write(os.fsencode(line + "\n")))
+        return False
+
+    def dismiss(self, line: str) -> bool:
+        """The last reply."""
+        has_heard = self.reply(line)
+        with suppress(OSError):
+            os.unlink(self.slot)
+        return has_heard
+
+
+class Channel:
+    def __init__(self, folder: Path, shims: Shims, on_new: Callable[[Shell], None]) -> None:
+        folder.mkdir()
+        os.mkfifo(folder / "requests", 0o600)
+        self._requests = os.open(folder / "requests", os.O_RDWR | os.O_NONBLOCK)
+        script = shims.step_script(listener=path_to(self._requests))
+        (folder / "step.sh").write_bytes(os.fsencode(script))
+        self._folder, self._on_new = folder, on_new
+        self._shells: dict[int, Shell] = {}
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._requests, self._read)
+
+    def forget(self, shell: Shell) -> None:
+        if self._shells.get(shell.pid) is shell:
+            del self._shells[shell.pid]
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._requests)
+        os.close(self._requests)
+
+    def _read(self) -> None:
+        # More than a FIFO holds, and each line was written whole.
+        for line in os.read(self._requests, 1 << 17).decode().splitlines():
+            number, news, *words = line.split()
+            pid = int(number)
+            if news == "new":
+                with suppress(FileNotFoundError, ProcessLookupError):
+                    self._shells[pid] = shell = Shell(pid, f"{self._folder}/{pid}", words)
+                    self._on_new(shell)
+            elif (known := self._shells.get(pid)) and known.on_end:
+                known.on_end(int(words[0]))
+
+
+def path_to(descriptor: int) -> str:
+    """By which another process can open one of this process's."""
+    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"

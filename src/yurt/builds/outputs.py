@@ -1,0 +1,106 @@
+"""Holds back what a step prints until its last attempt, so that it appears once."""
+
+import asyncio
+import fcntl
+import os
+import termios
+from contextlib import suppress
+
+from yurt.builds.channel import Shell, path_to
+
+_TAIL_BYTES = 4096
+
+
+class HeldOutput:
+    """In a file for each of the step's streams, or in one if they are the same."""
+
+    def __init__(self, shell: Shell, *, may_reopen: bool) -> None:
+        """`may_reopen` says that it may write to /dev/stdout, which would truncate a file."""
+        self.error: OSError | None = None
+        self._shell, self._may_reopen = shell, may_reopen
+        self._streams = (2,) if "joined" in shell.flags else (1, 2)
+        self._relays: list[_Relay] = []
+
+    def open(self) -> str:
+        """The redirections for an attempt."""
+        targets = []
+        for number in self._streams:
+            if (is_terminal := f"tty{number}" in self._shell.flags) or self._may_reopen:
+                self._relays.append(relay := _Relay(self._file(number), is_terminal=is_terminal))
+                targets.append(f"{number}>{relay.path}")
+            else:
+                targets.append(f'{number}>"$yurt_slot.{number}"')
+        return " ".join(targets) + ("" if 1 in self._streams else " >&2")
+
+    def close(self) -> None:
+        while self._relays:
+            self.error = self._relays.pop().close() or self.error
+
+    def tail(self) -> bytes:
+        with suppress(OSError), open(self._file(2), "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+            return file.read()
+        return b""
+
+    def discard(self) -> None:
+        for number in self._streams:
+            with suppress(FileNotFoundError):
+                os.unlink(self._file(number))
+
+    def pass_on(self) -> str:
+        """The commands with which the step prints it."""
+        commands = ""
+        for number in self._streams:
+            with suppress(FileNotFoundError):
+                if os.stat(self._file(number)).st_size:
+                    commands += f"yurt_pass_on {number}; "
+                else:
+                    os.unlink(self._file(number))
+        return commands
+
+    def _file(self, number: int) -> str:
+        return f"{self._shell.slot}.{number}"
+
+
+class _Relay:
+    """From a pipe to a file; or from a pseudo-terminal, in which a compiler uses colours."""
+
+    def __init__(self, file: str, *, is_terminal: bool) -> None:
+        self._file = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        self._outlet, self._inlet = _open_terminal() if is_terminal else os.pipe()
+        self.path = os.ttyname(self._inlet) if is_terminal else path_to(self._inlet)
+        self._error: OSError | None = None
+        os.set_blocking(self._outlet, False)
+        asyncio.get_running_loop().add_reader(self._outlet, self._pump)
+
+    def close(self) -> OSError | None:
+        asyncio.get_running_loop().remove_reader(self._outlet)
+        for _ in range(64):  # Bounded, in case something has escaped and writes on.
+            if not self._pump():
+                break
+        for descriptor in (self._outlet, self._inlet, self._file):
+            os.close(descriptor)
+        return self._error
+
+    def _pump(self) -> bool:
+        try:
+            data = os.read(self._outlet, 1 << 16)
+        except BlockingIOError:
+            return False
+        try:
+            while data:
+                data = data[os.write(self._file, data) :]
+        except OSError as error:
+            self._error = error
+        return True
+
+
+def _open_terminal() -> tuple[int, int]:
+    """As large as yurt's own. It changes no byte, since the real one does that later."""
+    outlet, inlet = os.openpty()
+    settings = termios.tcgetattr(inlet)
+    settings[1] &= ~termios.OPOST
+    termios.tcsetattr(inlet, termios.TCSANOW, settings)
+    if own := [number for number in (2, 1, 0) if os.isatty(number)]:
+        fcntl.ioctl(inlet, termios.TIOCSWINSZ, fcntl.ioctl(own[0], termios.TIOCGWINSZ, bytes(8)))
+    return outlet, inlet

@@ -1,0 +1,120 @@
+"""One step, from its request to the last reply: the engine's `Launcher` for each attempt."""
+
+import os
+import re
+import signal
+import stat
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from shlex import join, quote
+
+from yurt.builds.channel import Shell
+from yurt.builds.commands import Command
+from yurt.builds.inputs import Input, stdin_of
+from yurt.builds.outputs import HeldOutput
+
+_KILLED = 128 + signal.SIGKILL
+_OTHER_INPUT = re.compile(r"/(dev|proc/self)/fd/([3-9]|[0-9]{2,})\b")  # As from <(...).
+
+
+class Step:
+    def __init__(self, shell: Shell, command: Command, env: Mapping[str, str]) -> None:
+        self.shell, self.command, self.pid = shell, command, shell.pid
+        self.input = stdin_of(shell) if command.may_read_stdin else Input()
+        self.kills = 0
+        self._output = HeldOutput(shell, may_reopen=not command.is_compiler)
+        self._ended: Callable[[int | None, bool], None] | None = None
+        self._output_before = _file_facts(command.output)
+        self._odd_variables = _keep_odd_variables(shell, env)
+        shell.on_end = self._end
+
+    def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
+        self._ended = ended
+        try:
+            setup = self.input.open() + self._odd_variables
+        except (FileNotFoundError, ProcessLookupError):
+            self._end(None)
+            return
+        child = f'yurt_join {join(join_files)}; {setup}exec "$@" {self._output.open()}'
+        # Its own stderr is silenced, or sh would announce each kill.
+        if not self.shell.reply(f"{{ ({child}); yurt_status=$?; }} 2>/dev/null"):
+            self._end(None)
+
+    def check_alive(self) -> None:
+        """A build tool may kill a step's shell, and then nothing would report the end."""
+        if self._ended and not self.shell.is_alive():
+            self._end(None)
+
+    def _end(self, status: int | None) -> None:
+        if ended := self._ended:
+            self._ended = None
+            ended(status, bool(status) and (status == _KILLED or b"Killed" in self._output.tail()))
+
+    def close_attempt(self) -> None:
+        self.input.close()
+        self._output.close()
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot run again."""
+        if match := next(filter(None, map(_OTHER_INPUT.search, self.shell.argv)), None):
+            return f"yurt cannot replay {match[0]}; give it a file"
+        return self.input.obstacle
+
+    def undo(self) -> None:
+        """After a kill. A file that was there before goes only if it can have been no input."""
+        self._output.discard()
+        path, before = self.command.output, self._output_before
+        if path and (not before or self.command.is_compiler) and _file_facts(path) != before:
+            with suppress(OSError):
+                os.unlink(path)
+
+    def finish(self, status: int) -> None:
+        """Let it end as its command did."""
+        if error := self._output.error:
+            self.fail(f"cannot hold the output of {self.command.name}: {error.strerror}", 125)
+            return
+        crash = status - 128 if self.command.is_compiler else 0
+        die = f"yurt_die {crash}; " if crash in signal.valid_signals() else ""
+        self._dismiss(f"{self._output.pass_on()}{die}exit {status}")
+
+    def fail(self, message: str, status: int) -> None:
+        self.undo()
+        self._dismiss(f"printf '%s\\n' {quote(f'yurt: {message}')} >&2; exit {status}")
+
+    def _dismiss(self, line: str) -> None:
+        self.input.release()
+        if not self.shell.dismiss(line):
+            self._output.discard()
+
+
+def pass_through(shell: Shell, env: Mapping[str, str]) -> None:
+    """It is no step."""
+    shell.dismiss(f'{_keep_odd_variables(shell, env)}exec "$@"')
+
+
+def _keep_odd_variables(shell: Shell, env: Mapping[str, str]) -> str:
+    """Commands that bring back what sh drops, such as cargo's CARGO_BIN_EXE_my-tool."""
+    odd = [f"{name}={value}" for name, value in env.items() if not _is_shell_name(name)]
+    if not odd or "=" in shell.argv[0]:  # `env` would take that for another variable.
+        return ""
+    with open(f"{shell.slot}.env", "wb") as file:  # A reply has no room for a line break.
+        file.write(os.fsencode(f'set -- /usr/bin/env -- {join(odd)} "$@"\n'))
+    return '. "$yurt_slot.env"; '
+
+
+def _is_shell_name(name: str) -> bool:
+    return not name or (name.isascii() and name.isidentifier())
+
+
+def _file_facts(path: str | None) -> tuple[int, int, int] | None:
+    """None if there is no such file. For what is not a plain file, the same whatever is written."""
+    try:
+        facts = os.lstat(path or "")
+    except OSError:
+        return None
+    return (
+        (facts.st_ino, facts.st_mtime_ns, facts.st_size)
+        if stat.S_ISREG(facts.st_mode)
+        else (0, 0, 0)
+    )

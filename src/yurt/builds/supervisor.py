@@ -1,0 +1,188 @@
+"""Takes the requests of a build's steps to the scheduler, and its verdicts back."""
+
+import os
+import signal
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from yurt.builds.channel import Channel, Shell
+from yurt.builds.commands import Command, is_gcc_program, read_command
+from yurt.builds.shims import Shims
+from yurt.builds.step import Step, pass_through
+from yurt.capacity.admission import MachineAdmission
+from yurt.capacity.step_learning import StepLearning
+from yurt.engines.base import Engine, Worker
+from yurt.policy import steps
+from yurt.policy.retry import Action, Decision, Settings
+from yurt.scheduler.caller import Caller
+from yurt.scheduler.scheduler import Scheduler
+from yurt.scheduler.state import JobState, Observer
+from yurt.spec.model import Job, WorkerSpec
+from yurt.spec.states import Outcome, Status
+from yurt.spec.units import format_size
+from yurt.store.results import AttemptResult
+from yurt.store.runs import LiveRun
+from yurt.store.store import Store
+
+IDLE_SECONDS = 1.0  # After which a step that reads a pipe is taken to wait for another step.
+MOST_MEASURED = 200  # Inputs of one step.
+_AUTO = WorkerSpec()
+_KILLS = (Outcome.OOM, Outcome.EVICTED)
+
+
+class Supervisor(Caller):
+    def __init__(
+        self,
+        store: Store,
+        engine: Engine,
+        run: LiveRun,
+        learning: StepLearning,
+        observer: Observer,
+        workspace: Path,
+    ) -> None:
+        self.scheduler = Scheduler(store, engine, run, learning, observer, self)
+        assert isinstance(self.scheduler.admission, MachineAdmission)
+        assert engine.capacity
+        self.admission, self._capacity = self.scheduler.admission, engine.capacity
+        self.steps: dict[str, Step] = {}  # Those that wait or run.
+        self.most_at_once = self.largest_peak = 0
+        self._learning, self._workspace = learning, str(workspace)
+        self._times_named = Counter[str]()
+        self._most_room = 0
+        # Steps that ran out alone while other programs held memory: the room then, and their peak.
+        self._crowded_out: dict[JobState, tuple[int, int]] = {}
+        self._cpu: dict[str, tuple[float | None, float]] = {}
+
+    def listen(self, folder: Path, shims: Shims) -> Channel:
+        self._channel = Channel(folder, shims, self._take)
+        return self._channel
+
+    def give_up(self) -> None:
+        """The build tool has ended, and nobody waits for the steps that are left."""
+        self.scheduler.stop("the build ended before it", at_once=True)
+
+    def _take(self, shell: Shell) -> None:
+        env = {} if is_gcc_program(shell.argv[0]) else shell.environment()
+        if not (command := read_command(shell.argv, shell.folder, self._workspace, env)):
+            self._channel.forget(shell)
+            pass_through(shell, env)
+            return
+        step, name = Step(shell, command, env), command.name
+        self._times_named[name] += 1
+        if (times := self._times_named[name]) > 1:
+            name = f"{name} #{times}"
+        self.steps[name] = step
+        self.most_at_once = max(self.most_at_once, len(self.steps))
+        job = Job(name=name, family=command.name, command=(command.kind,), worker=_AUTO)
+        input_bytes = _input_bytes(command)
+        priority = steps.priority(self._learning.estimate(job, input_bytes), self._capacity)
+        self.scheduler.soon(partial(self.scheduler.enter, job, priority, input_bytes))
+
+    # Around each attempt
+
+    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
+        return replace(worker, launcher=self.steps[state.name])
+
+    async def after_attempt(self, state: JobState, record: AttemptResult) -> None:
+        self._cpu.pop(state.name, None)
+        self.largest_peak = max(self.largest_peak, record.peak_bytes or 0)
+        self.steps[state.name].close_attempt()
+
+    def judge(self, state: JobState, record: AttemptResult) -> Decision:
+        step, settings, peak = self.steps[state.name], state.settings, record.peak_bytes or 0
+        assert settings
+        if record.outcome not in _KILLS:
+            return Decision(Action.FAIL, "not retried", settings, {})
+        step.kills += 1
+        if peak > settings.memory:
+            self._learning.learn_killed(state.job, record, state.input_bytes)
+            estimate = self._learning.estimate(state.job, state.input_bytes)
+            state.priority = max(state.priority, steps.priority(estimate, self._capacity))
+        room, whole = self.admission.reachable_memory(), state.limits.memory
+        size = steps.size_after_kill(settings.memory, peak, step.kills, room, whole)
+        if size is None and not steps.is_worth_another_try(self._most_room, room):
+            return Decision(Action.FAIL, self._never_fits(peak, room), settings, {})
+        if obstacle := step.obstacle:
+            reason = f"was ended for memory, and cannot run again: {obstacle}"
+            return Decision(Action.FAIL, reason, settings, {})
+        if size is None:
+            self._crowded_out[state] = room, peak
+            reason = "runs again once the build tool or other programs have freed memory"
+        else:
+            reason = "runs again " + ("alone" if size == whole else f"with {format_size(size)}")
+        return Decision(Action.RETRY, reason, Settings(memory=size or whole, cpu=settings.cpu), {})
+
+    def _never_fits(self, peak: int, room: int) -> str:
+        capacity = self._capacity.memory
+        return (
+            f"needs more than {format_size(peak)}, even alone; the capacity is "
+            f"{format_size(capacity)}, of which the build tool and other programs take "
+            f"{format_size(capacity - room)}"
+        )
+
+    async def before_retry(self, state: JobState) -> None:
+        self.steps[state.name].undo()
+
+    def defers(self, state: JobState) -> bool:
+        return state in self._crowded_out
+
+    async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
+        """The build goes on at once if it can, and does not wait for the ending to be stored."""
+        if record.outcome in (Outcome.OK, Outcome.EXIT):
+            self._remove(state).finish(record.exit_code or 0)
+
+    def concluded(self, state: JobState) -> None:
+        if state.name not in self.steps:
+            return
+        step = self._remove(state)
+        if state.status is Status.CANCELLED:
+            step.undo()
+            step.finish(128 + signal.SIGTERM)
+        else:
+            step.fail(f"{state.name} {state.reason}", 1 if step.command.is_compiler else 137)
+
+    def _remove(self, state: JobState) -> Step:
+        step = self.steps.pop(state.name)
+        self._channel.forget(step.shell)
+        return step
+
+    # From time to time
+
+    def look_after_steps(self, now: float, *, is_tool_idle: bool) -> None:
+        room = self.admission.reachable_memory()
+        self._most_room = max(self._most_room, room)
+        for state in self.scheduler.active():
+            if step := self.steps.get(state.name):
+                step.check_alive()
+                if step.input.is_pipe and self.admission.packer and self._is_idle(state, now):
+                    self.admission.shrink(state.name)
+        for state, (room_then, peak) in list(self._crowded_out.items()):
+            if state.status is not Status.PENDING:  # Its ending has yet to be stored.
+                continue
+            if steps.is_worth_another_try(room, room_then):
+                self.scheduler.submit(state)
+            elif is_tool_idle and not self.scheduler.active():
+                reason = self._never_fits(peak, room_then)
+                self.scheduler.soon(partial(self.scheduler.conclude, state, Status.FAILED, reason))
+            else:
+                continue
+            del self._crowded_out[state]
+
+    def _is_idle(self, state: JobState, now: float) -> bool:
+        used = state.running.cpu_seconds() if state.running else None
+        before, since = self._cpu.setdefault(state.name, (used, now))
+        if used != before:
+            self._cpu[state.name] = used, now
+        return used == before and now - since > IDLE_SECONDS
+
+
+def _input_bytes(command: Command) -> int | None:
+    total = 0
+    for path in command.inputs[:MOST_MEASURED]:
+        with suppress(OSError):
+            total += os.stat(path).st_size
+    return total or None

@@ -1,0 +1,117 @@
+"""Watches a build as a whole: the memory outside its steps, and what the summary will say."""
+
+import os
+from collections import defaultdict, deque
+from contextlib import suppress
+
+from yurt.builds.commands import is_compiler, read_command
+from yurt.builds.supervisor import Supervisor
+from yurt.capacity.workers import SMALLEST_RESERVATION
+from yurt.engines.base import Engine, Running
+from yurt.policy import steps
+from yurt.spec.units import KIB, MIB
+from yurt.store.results import MemorySample
+
+TOOL = "the build tool"
+TOOL_IDLE_SECONDS = 10.0
+MOST_SAMPLES = 600
+_KERNEL_BYTES = 96 * KIB  # For each process: its stack, page tables and the like.
+_SLACK = 8 * MIB  # By which the kernel's limit on steps lies above the one that yurt keeps.
+_NOTICEABLE = 2 * MIB
+_MOST_READ = 10  # New processes, at one look.
+# Each is the process that takes the memory, so a gcc driver is not among them.
+_UNCAUGHT = ("cc1", "clang", "rustc", "f951", "cicc")
+
+
+class Watch:
+    def __init__(self, engine: Engine, supervisor: Supervisor, began: float) -> None:
+        assert engine.capacity
+        self.samples: list[MemorySample] = []
+        self.peak = 0
+        self.uncaught: set[str] = set()
+        #: For each number of steps in hand, the seconds in which one more could have run.
+        self.spare_seconds: dict[int, float] = defaultdict(float)
+        self._engine, self._capacity = engine, engine.capacity.memory
+        self._supervisor, self._admission = supervisor, supervisor.admission
+        self._began = self._looked = self._tool_worked = began
+        self._held = 0
+        self._outside = deque[int](maxlen=3)
+        self._smallest_step = self._capacity
+        self._tool_cpu = self._sample_every = self._slot_began = 0.0
+        self._seen: set[int] = set()
+        self._admission.keep_free(steps.headroom(self._capacity))
+
+    def look(self, tool: Running | None, now: float) -> None:
+        active = self._supervisor.scheduler.active()
+        in_steps = sum(each.running.usage() or 0 for each in active if each.running)
+        pids = tool.own_pids() if tool else []
+        in_tool = (tool and tool.usage()) or 0
+        self._hold(in_tool + _KERNEL_BYTES * len(pids), in_steps)
+        self._record(
+            MemorySample(
+                seconds=round(now - self._began, 2), steps_bytes=in_steps, tool_bytes=in_tool
+            )
+        )
+        self._note_spare_room(now)
+        self._find_uncaught(pids)
+        if tool and abs((cpu := tool.cpu_seconds() or 0.0) - self._tool_cpu) > 0.1:
+            self._tool_cpu, self._tool_worked = cpu, now
+        if active:
+            self._tool_worked = now
+        is_idle = now - self._tool_worked > TOOL_IDLE_SECONDS
+        self._supervisor.look_after_steps(now, is_tool_idle=is_idle)
+
+    def _hold(self, in_tool: int, in_steps: int) -> None:
+        """Count the tool; or yurt and all other programs too, if they eat into the capacity."""
+        if (available := self._engine.available_memory()) is not None:
+            known = in_steps + self._admission.used_by_others()
+            self._outside.append(self._capacity - available - known)
+        # The least of the last few, since a step that is just starting or ending looks like others.
+        size = max(in_tool, min(self._outside, default=0)) + _SLACK
+        size = max(0, min(size, self._capacity - SMALLEST_RESERVATION))
+        if not self._held - 2 * _NOTICEABLE < size <= self._held:
+            self._held = size + _NOTICEABLE
+            self._admission.hold(TOOL, self._held)
+
+    def _record(self, sample: MemorySample) -> None:
+        """Ever more coarsely, keeping the highest."""
+        self.peak = max(self.peak, _total(sample))
+        samples = self.samples
+        if samples and sample.seconds - self._slot_began < self._sample_every:
+            samples[-1] = max(samples[-1], sample, key=_total)
+            return
+        samples.append(sample)
+        self._slot_began = sample.seconds
+        if len(samples) == MOST_SAMPLES:
+            samples[:] = [
+                max(pair, key=_total) for pair in zip(samples[::2], samples[1::2], strict=True)
+            ]
+            self._sample_every = sample.seconds / len(samples)
+
+    def _note_spare_room(self, now: float) -> None:
+        for grant in self._admission.packer.account.grants.values():
+            if grant.claim.step:
+                self._smallest_step = min(self._smallest_step, grant.resources.memory)
+        free = self._admission.free_resources()
+        if free.cpu >= 1 and free.memory >= self._smallest_step:
+            self.spare_seconds[len(self._supervisor.steps)] += now - self._looked
+        self._looked = now
+
+    def _find_uncaught(self, pids: list[int]) -> None:
+        self._seen.intersection_update(pids)
+        for pid in [each for each in pids if each not in self._seen][-_MOST_READ:]:
+            self._seen.add(pid)
+            with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+                argv = os.fsdecode(file.read()).split("\0")[:-1] or [""]
+                program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+                # A probe, or the preprocessing that ccache does, is meant to run there.
+                if (
+                    program.startswith(_UNCAUGHT)
+                    and (program == "cicc" or is_compiler(program))
+                    and read_command([program, *argv[1:]], os.readlink(f"/proc/{pid}/cwd"), "/", {})
+                ):
+                    self.uncaught.add(argv[0])
+
+
+def _total(sample: MemorySample) -> int:
+    return sample.steps_bytes + sample.tool_bytes

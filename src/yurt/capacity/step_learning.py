@@ -1,0 +1,102 @@
+"""Connects the policy for a build's steps to the store."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from yurt.capacity.learning import SIMILAR_STEPS, Learning
+from yurt.capacity.workers import SMALLEST_RESERVATION
+from yurt.policy import steps
+from yurt.policy.forecast import Sample
+from yurt.policy.sizing import History
+from yurt.policy.steps import Estimate, Similar
+from yurt.spec.model import Job, WorkerSpec
+from yurt.spec.resources import Resources
+from yurt.store.blobs import Sizes
+from yurt.store.results import AttemptResult
+
+_NOTICEABLE = 0.1  # A smaller change in a guess is not worth sizing the waiting steps again.
+
+
+class StepLearning(Learning):
+    """A step's history is under its `family`, since one source may be compiled twice in a build.
+
+    Its kind, by which a new step is guessed, is the one word of its `command`.
+    """
+
+    def __init__(
+        self, sizes: Sizes, project: str, saved: Mapping[str, int], capacity: Resources
+    ) -> None:
+        super().__init__(sizes, project, saved=saved)
+        self._capacity = capacity
+        blob = sizes.get(project, SIMILAR_STEPS)
+        self._similar = msgspec.msgpack.decode(blob, type=Similar) if blob else Similar()
+        self._own: dict[str, Estimate | None] = {}  # Of the steps that have not ended.
+        self._guesses: dict[tuple[str, int], Estimate | None] = {}
+        self._unsaved: dict[str, History] = {}
+
+    def estimate(self, job: Job, input_bytes: int | None) -> Estimate:
+        if job.family not in self._own:
+            self._own[job.family] = steps.own_estimate(self._history(job))
+        if own := self._own[job.family]:
+            return own
+        guess = self._guess(job, input_bytes) or steps.first_estimate(self._capacity, input_bytes)
+        return Estimate(self._saved.get(job.family, guess.memory), guess.seconds)
+
+    def starting_size(self, job: Job, input_bytes: int | None) -> int:
+        # Below the capacity, which is what a step reserves for its last try.
+        return min(self.estimate(job, input_bytes).memory, self._capacity.memory - 1)
+
+    def worker_of(self, job: Job) -> WorkerSpec:
+        return job.worker
+
+    def learn_soon(
+        self, job: Job, attempt: AttemptResult, input_bytes: int | None, suspect_size: int = 0
+    ) -> None:
+        # With no cgroup, one that ended before its first sample has no peak, and cannot be large.
+        sample = Sample(
+            attempt.peak_bytes or SMALLEST_RESERVATION // 2, input_bytes, attempt.seconds or 0.0
+        )
+        self._learn_similar(job, sample)
+        if attempt.peak_bytes:
+            steps.learn_success(self._revise(job), sample)
+
+    def learn_killed(self, job: Job, attempt: AttemptResult, input_bytes: int | None) -> None:
+        """It had outgrown its reservation, and how far it would have gone is unknown."""
+        peak, history = attempt.peak_bytes or 0, self._revise(job)
+        history.is_step, history.too_small = True, max(history.too_small, peak)
+        seconds = steps.GROWTH * (attempt.seconds or 0.0)
+        self._learn_similar(job, Sample(round(steps.GROWTH * peak), input_bytes, seconds))
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._unsaved)
+
+    def _store_backlog(self) -> None:
+        for name, history in self._unsaved.items():
+            self._sizes.put(self._project, name, msgspec.msgpack.encode(history))
+        self._sizes.put(self._project, SIMILAR_STEPS, msgspec.msgpack.encode(self._similar))
+        self._unsaved.clear()
+
+    def _history(self, job: Job) -> History:
+        return self._unsaved.get(job.family) or self.stored(job.family) or History()
+
+    def _revise(self, job: Job) -> History:
+        self._own.pop(job.family, None)
+        self._unsaved[job.family] = history = self._history(job)
+        return history
+
+    def _guess(self, job: Job, input_bytes: int | None) -> Estimate | None:
+        key = job.command[0], (input_bytes or 0).bit_length()
+        if key not in self._guesses:
+            self._guesses[key] = self._similar.estimate(job.command[0], input_bytes)
+        return self._guesses[key]
+
+    def _learn_similar(self, job: Job, sample: Sample) -> None:
+        before = self._guess(job, sample.input_bytes)
+        self._similar.learn(job.command[0], sample)
+        after = self._similar.estimate(job.command[0], sample.input_bytes)
+        assert after
+        if not before or abs(after.memory - before.memory) > _NOTICEABLE * before.memory:
+            self._guesses.clear()
+            self.revision += 1

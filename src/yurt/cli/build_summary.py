@@ -1,0 +1,66 @@
+"""The end of a build: what its steps did, and what the user could do better."""
+
+import os
+
+from yurt.spec.states import Outcome, Status
+from yurt.spec.units import counted, format_duration, format_size
+from yurt.store.results import JobResult, RunResult
+
+MOST_NAMED = 3
+_LAUNCHERS = "CMAKE_C_COMPILER_LAUNCHER and CMAKE_CXX_COMPILER_LAUNCHER"
+
+
+def summary(result: RunResult) -> list[str]:
+    if not (build := result.build):
+        return []
+    if not result.jobs:
+        if build.uncaught or not result.ok:
+            return []
+        return [
+            "no step was seen. If anything was compiled, put yurt-step before the compiler, as in "
+            f"CC='yurt-step cc', or set {_LAUNCHERS} to it"
+        ]
+    again = [job.name for job in result.jobs if len(job.attempts) > 1]
+    took = format_duration(((result.ended or result.started) - result.started).total_seconds())
+    lines = [f"{counted(len(result.jobs), 'step')} in {took}, {len(again) or 'none'} run again"]
+    if again:
+        more = f" and {len(again) - MOST_NAMED} more" if again[MOST_NAMED:] else ""
+        lines[0] += f": {', '.join(again[:MOST_NAMED])}{more}"
+    memory = f"peak {format_size(build.peak_bytes)} of {format_size(build.capacity_bytes)}"
+    if peak := _peak(largest := max(result.jobs, key=_peak)):
+        memory += f"; largest step {format_size(peak)}: {largest.name}"
+    lines.append(memory)
+    if build.higher_j_would_help:
+        lines.append(
+            "a higher -j would have helped: a core and memory stood free, with no more than "
+            f"{counted(build.most_at_once, 'step')} to choose from"
+        )
+    return lines
+
+
+def warnings(result: RunResult) -> list[str]:
+    """What is said even with --quiet. A build tool may have hidden a step's own message."""
+    lines = [f"{job.name} {job.reason}" for job in result.jobs if _failed_for_memory(job)]
+    for program in result.build.uncaught if result.build else ():
+        lines.append(f"{program} ran outside any step, so it could not be limited; {_fix(program)}")
+    return lines
+
+
+def _peak(job: JobResult) -> int:
+    return max((attempt.peak_bytes or 0 for attempt in job.attempts), default=0)
+
+
+def _failed_for_memory(job: JobResult) -> bool:
+    outcome = job.attempts[-1].outcome if job.attempts else None
+    return job.status is Status.FAILED and outcome in (Outcome.OOM, Outcome.EVICTED)
+
+
+def _fix(program: str) -> str:
+    name = os.path.basename(program)
+    if name == "rustc":
+        return "put yurt-step before it, or under cargo set RUSTC_WRAPPER=yurt-step"
+    if name.startswith(("cc1", "f951")):
+        return "let COMPILER_PATH and YURT_BUILD reach gcc, or put yurt-step before it"
+    if name == "cicc":
+        return "put yurt-step before nvcc, or set CMAKE_CUDA_COMPILER_LAUNCHER to it"
+    return f"call it by name, set CC='yurt-step {program}', or set {_LAUNCHERS} to yurt-step"

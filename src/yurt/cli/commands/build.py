@@ -1,0 +1,79 @@
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from yurt.builds.build import Build, perform
+from yurt.builds.shims import BUILD_VARIABLE
+from yurt.cli import build_summary, options, reports, terminal, wording
+from yurt.cli.statuses import status_of_command
+from yurt.scheduler.signals import Signals
+from yurt.scheduler.state import JobState, Observer
+from yurt.spec.bare import bare_project
+from yurt.store.store import Store
+
+
+@click.command("build", context_settings={"allow_interspersed_args": False})
+@click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option("--name", help="Learn its sizes under this name, apart from other builds'.")
+@click.option("--quiet", is_flag=True, help="Leave out the closing summary.")
+@reports.report_flag
+@options.engine_flags
+def command(
+    argv: tuple[str, ...], name: str | None, quiet: bool, report: Path | None, **engine: Any
+) -> int:
+    """Run a build with any -j, in the memory that there is.
+
+    Each compiler and linker becomes a step with a learned size. Steps start when they fit, and one
+    that is killed for memory runs again, unseen by the build tool. `yurt-step COMMAND` makes any
+    other command a step.
+
+    Exits with the command's status, or 125 for bad usage or yurt's own failure.
+
+    \b
+    Examples:
+      yurt build -- make -j32
+      yurt build --capacity-memory 8GB --report build.html -- ninja -C out
+    """
+    if os.path.exists(f"{os.environ.get(BUILD_VARIABLE) or os.devnull}/step.sh"):
+        _become(argv)
+    build = Build(
+        command=argv,
+        project=bare_project(None),
+        options=options.engine_options(**engine),
+        name=name,
+    )
+    reports.prepare(report)
+    signals = Signals()
+    with Store() as store:
+        result, ending = perform(store, build, _Remarks(), signals)
+    reports.write(result, None, report)
+    if ending.left_behind:
+        terminal.notice(f"{argv[0]}: {wording.leftovers(ending.left_behind)}")
+    for line in [
+        *([] if quiet else build_summary.summary(result)),
+        *build_summary.warnings(result),
+    ]:
+        terminal.notice(line)
+    return status_of_command(ending.outcome, ending.exit_code, ending.signal, signals.received)
+
+
+def _become(argv: tuple[str, ...]) -> None:
+    """A recipe of a build has called `yurt build`, and its steps belong to that outer build."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(argv[0], argv)
+
+
+class _Remarks(Observer):
+    _has_waited = False
+
+    def notice(self, message: str) -> None:
+        terminal.notice(message)
+
+    def held_up(self, state: JobState) -> None:
+        if "other yurt" in (state.reason or "") and not self._has_waited:
+            self._has_waited = True
+            self.notice(f"{state.name} {state.reason}")

@@ -1,0 +1,101 @@
+"""The workers of a build: its tool, which is only measured, and steps, which the tool starts."""
+
+import os
+import time
+
+from yurt.engines.base import Ending, Worker
+from yurt.engines.local.cgroups.base import Cgroup, read_counters
+from yurt.engines.local.process import Process, SubreapedProcess
+from yurt.engines.local.process_tree import ProcessTree
+from yurt.engines.local.supervise import Exit
+from yurt.spec.states import Outcome
+
+# After TERM, for a compiler to remove its temporary files, and a make to return its tokens.
+_STEP_GRACE = 0.2
+_FIRST_VICTIM, _LATER_VICTIM = 1000, 300  # Both above the build tool, should an outer limit be hit.
+_MOST_SAMPLING = 0.05  # The share of a core that measuring a tool's many processes may take.
+
+
+class BuildProcesses:
+    """With no cgroups, a step's processes are told from the tool's by their ancestors."""
+
+    def __init__(self) -> None:
+        self.tree = ProcessTree()
+        self.launchers: set[int] = set()
+
+    def tool(self, worker: Worker, code_file: str, grace: float, cgroup: Cgroup | None) -> Process:
+        tool = (_Tool if cgroup else _SubreapedTool)(worker, code_file, grace, cgroup)
+        tool.build = self
+        return tool
+
+    def start_step(self, worker: Worker, cgroup: Cgroup | None) -> Process:
+        return _Step(worker, cgroup, self)
+
+
+class _Tool(Process):
+    build: BuildProcesses
+    _next_sample = 0.0
+
+    def _sample(self) -> None:
+        if (began := time.monotonic()) >= self._next_sample:
+            busy = time.thread_time()
+            super()._sample()
+            self._next_sample = began + (time.thread_time() - busy) / _MOST_SAMPLING
+
+    def _memory_kill(self) -> None:
+        """If the kernel takes one of its processes, the tool says so, as it would without yurt."""
+
+    def _search_for_runtime(self, used: int) -> None:
+        """It has no limit for a heap to be sized by."""
+
+
+class _SubreapedTool(_Tool, SubreapedProcess):
+    def own_pids(self) -> list[int]:
+        if not self._pid:
+            return []
+        return self.build.tree.below(self._pid, without=frozenset(self.build.launchers))
+
+
+class _Step(Process):
+    def __init__(self, worker: Worker, cgroup: Cgroup | None, build: BuildProcesses) -> None:
+        assert worker.launcher
+        super().__init__(worker, "", _STEP_GRACE, cgroup)
+        self._build, self._launcher_pid = build, worker.launcher.pid
+        self._kills_before = 0 if cgroup else _kills_for_memory()
+        build.launchers.add(self._launcher_pid)
+        self.began()
+        worker.launcher.launch(cgroup.join_files if cgroup else [], self._ended)
+
+    def _ended(self, status: int | None, tells_of_kill: bool) -> None:
+        if status is None:
+            self.stop(Outcome.CANCELLED)
+        elif tells_of_kill and not self.cgroup and _kills_for_memory() > self._kills_before:
+            self.stop(Outcome.EVICTED)
+        if not self.cgroup:
+            self._build.tree.refresh()
+        self.exited(Exit(status))
+
+    def pids(self) -> list[int]:
+        if self.cgroup:
+            return self.cgroup.pids()
+        below = self._build.tree.below(self._launcher_pid)
+        return [pid for pid in below if os.access(f"/proc/{pid}", os.F_OK)]
+
+    def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        super().stop(outcome)
+
+    def set_oom_score(self, score: int) -> None:
+        super().set_oom_score(score if score == _FIRST_VICTIM else _LATER_VICTIM)
+
+    def _search_for_runtime(self, used: int) -> None:
+        """A step's limit is never lowered, so no heap can be hurt by that."""
+
+    async def release(self, ending: Ending) -> None:
+        self._build.launchers.discard(self._launcher_pid)
+        ending.tmpfs_bytes = None  # Temporary files, which the next tool in line removes.
+        await super().release(ending)
+
+
+def _kills_for_memory() -> int:
+    """On the whole machine, since it started."""
+    return read_counters("/proc/vmstat").get("oom_kill", 0)

@@ -1,0 +1,101 @@
+"""The sizes of a build's steps, their order, and what follows when one is killed for memory.
+
+A compiler needs nearly the same each time, and running one again is safe. So margins are far
+thinner than for jobs: a few percent decide whether a second step fits beside a large one.
+"""
+
+from statistics import fmean
+
+from msgspec import Struct
+
+from yurt.policy.forecast import Sample
+from yurt.policy.sizing import AUTO_GUESS, History
+from yurt.spec.resources import Resources
+from yurt.spec.units import MIB, whole_mib
+
+SAMPLES_KEPT = 3
+SIMILAR_KEPT = 8
+MARGIN = 1.01
+GROWTH = 1.4
+KILLS_AT_ONE_SIZE = 2  # Of a step that was within its reservation, and gave way to another.
+NEARLY_ALL = 0.9
+_LEAST_SCALE, _MOST_SCALE = 1 / 8, 4
+
+
+class Estimate(Struct, frozen=True):
+    memory: int
+    seconds: float
+
+
+class Similar(Struct):
+    """Recent steps by kind, and by the power of two that their input's size is near."""
+
+    samples: dict[str, dict[int, list[Sample]]] = {}
+
+    def learn(self, kind: str, sample: Sample) -> None:
+        alike = self.samples.setdefault(kind, {}).setdefault(_magnitude(sample.input_bytes), [])
+        alike[:] = [*alike[1 - SIMILAR_KEPT :], sample]
+
+    def estimate(self, kind: str, input_bytes: int | None) -> Estimate | None:
+        """Their mean, since too low a guess costs only a young step, and too high a one a core."""
+        if not (by_size := self.samples.get(kind)):
+            return None
+        own = _magnitude(input_bytes)
+        nearest = min(by_size, key=lambda each: (abs(each - own), each))
+        scale = min(max(2.0 ** (nearest and own and own - nearest), _LEAST_SCALE), _MOST_SCALE)
+        peak = fmean(each.peak for each in by_size[nearest])
+        seconds = fmean(each.seconds for each in by_size[nearest])
+        return Estimate(with_margin(scale * peak), scale * seconds)
+
+
+def _magnitude(input_bytes: int | None) -> int:
+    return (input_bytes or 0).bit_length()
+
+
+def with_margin(peak: float) -> int:
+    return whole_mib(peak * MARGIN + MIB)
+
+
+def own_estimate(history: History) -> Estimate | None:
+    if not (history.samples or history.too_small):
+        return None
+    peak = max((each.peak for each in history.samples), default=0)
+    seconds = history.samples[-1].seconds if history.samples else 1.0
+    return Estimate(with_margin(max(peak, GROWTH * history.too_small)), seconds)
+
+
+def first_estimate(capacity: Resources, input_bytes: int | None) -> Estimate:
+    """With nothing to go by: small enough for every core to start one."""
+    memory = min(AUTO_GUESS, capacity.memory / (capacity.cpu + 1))
+    return Estimate(whole_mib(memory), 1 + (input_bytes or 0) / MIB)
+
+
+def learn_success(history: History, sample: Sample) -> None:
+    history.is_step, history.too_small, history.runs = True, 0, history.runs + 1
+    history.forecaster.samples = [*history.samples[1 - SAMPLES_KEPT :], sample]
+
+
+def priority(estimate: Estimate, capacity: Resources) -> float:
+    """How long it takes up how much of the machine. The small and short can fill gaps later."""
+    return estimate.seconds * max(estimate.memory / capacity.memory, 1 / capacity.cpu)
+
+
+def headroom(capacity: int) -> int:
+    return min(capacity // 50, 512 * MIB)
+
+
+def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: int) -> int | None:
+    """The next reservation, or None if the step had all the `room` that there is.
+
+    Reserving the whole capacity is how a step gets to run alone.
+    """
+    if reserved >= capacity or peak >= room:
+        return None
+    if peak <= reserved and kills <= KILLS_AT_ONE_SIZE:
+        return reserved
+    size = whole_mib(GROWTH * max(peak, reserved))
+    return capacity if size >= NEARLY_ALL * room else size
+
+
+def is_worth_another_try(room: int, room_at_kill: int) -> bool:
+    return room >= room_at_kill / NEARLY_ALL + 8 * MIB
