@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import resource
 from pathlib import Path
 
 from msgspec import Struct
@@ -142,6 +143,9 @@ class _Tool:
             self._running = await self._engine.start(self._worker, scheduler.observer.notice)
         except StartFailed as failure:
             return Ending(outcome=failure.outcome, detail=str(failure))
+        # Each waiting step takes a descriptor. Only now, so that the tool keeps its own limit.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         watching = asyncio.create_task(self._watch_until_end(self._running))
         try:
             await scheduler.drive(

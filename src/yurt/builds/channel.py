@@ -15,14 +15,15 @@ _log = logging.getLogger(__name__)
 class Shell:
     """One process that runs step.sh."""
 
-    def __init__(self, pid: int, slot: str, words: list[str]) -> None:
+    def __init__(self, pid: int, words: list[str]) -> None:
         """Raises OSError if it has gone."""
         self.pid = pid
-        self.slot = slot  # Its FIFO, and the start of the names of its other files.
         self.flags = words[1:]
         self.argv = self._strings("cmdline")[-int(words[0]) :]
         self.folder = os.readlink(f"/proc/{pid}/cwd")
         self.on_end: Callable[[int], None] | None = None
+        self._pipe: int | None = None
+        self.prepare_reply()
 
     def environment(self) -> dict[str, str]:
         """As it was given, before sh dropped any of it."""
@@ -41,23 +42,22 @@ class Shell:
             return False
         return True
 
-    def reply(self, line: str) -> bool:
-        """False if it has gone. It opens its FIFO before it asks, so there is no race."""
-        _log.debug("to the step in process %d: %s", self.pid, line)
-        try:
-            fifo = os.open(self.slot, os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:
-            return False
-        with suppress(BrokenPipeError), open(fifo, "wb", buffering=0) as file:
-            return bool(file.write(os.fsencode(line + "\n")))
-        return False
+    def prepare_reply(self) -> None:
+        """As soon as it has asked, since by the time of the reply its id may be another's."""
+        self._pipe = os.open(f"/proc/{self.pid}/fd/8", os.O_WRONLY | os.O_NONBLOCK)
 
-    def dismiss(self, line: str) -> bool:
-        """The last reply."""
-        has_heard = self.reply(line)
-        with suppress(OSError):
-            os.unlink(self.slot)
-        return has_heard
+    def reply(self, line: str) -> bool:
+        """False if it has gone."""
+        _log.debug("to the step in process %d: %s", self.pid, line)
+        pipe, self._pipe = self._pipe, None
+        if pipe is None:
+            return False
+        try:
+            return bool(os.write(pipe, os.fsencode(line + "\n")))
+        except BrokenPipeError:
+            return False
+        finally:
+            os.close(pipe)
 
 
 class Channel:
@@ -67,7 +67,7 @@ class Channel:
         self._requests = os.open(folder / "requests", os.O_RDWR | os.O_NONBLOCK)
         script = shims.step_script(listener=path_to(self._requests))
         (folder / "step.sh").write_bytes(os.fsencode(script))
-        self._folder, self._on_new = folder, on_new
+        self._on_new = on_new
         self._shells: dict[int, Shell] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._requests, self._read)
@@ -85,12 +85,13 @@ class Channel:
         for line in os.read(self._requests, 1 << 17).decode().splitlines():
             number, news, *words = line.split()
             pid = int(number)
-            if news == "new":
-                with suppress(FileNotFoundError, ProcessLookupError):
-                    self._shells[pid] = shell = Shell(pid, f"{self._folder}/{pid}", words)
+            with suppress(FileNotFoundError, ProcessLookupError):  # It has been killed.
+                if news == "new":
+                    self._shells[pid] = shell = Shell(pid, words)
                     self._on_new(shell)
-            elif (known := self._shells.get(pid)) and known.on_end:
-                known.on_end(int(words[0]))
+                elif (known := self._shells.get(pid)) and known.on_end:
+                    known.prepare_reply()
+                    known.on_end(int(words[0]))
 
 
 def path_to(descriptor: int) -> str:

@@ -4,9 +4,12 @@ import os
 import select
 import stat
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yurt.builds.channel import Shell, path_to
-from yurt.runs.replay import PipeInput
+
+if TYPE_CHECKING:
+    from yurt.runs.replay import PipeInput
 
 _SHOWN_AS = 9  # While it waits for a reply, step.sh has its stdin there.
 
@@ -57,6 +60,8 @@ class _Pipe(Input):
         self._is_open = False
 
     def open(self) -> str:
+        from yurt.runs.replay import PipeInput  # Most builds are spared this import.
+
         self._replay = self._replay or PipeInput(
             self._source, self._scratch, is_socket=self._is_socket
         )
@@ -84,8 +89,8 @@ class _Socket(Input):
         return "its stdin is a socket, which yurt cannot replay; give it </dev/null or a file"
 
 
-def stdin_of(shell: Shell) -> Input:
-    path, scratch = f"/proc/{shell.pid}/fd/{_SHOWN_AS}", Path(shell.slot).parent
+def stdin_of(shell: Shell, scratch: Path) -> Input:
+    path = f"/proc/{shell.pid}/fd/{_SHOWN_AS}"
     facts = os.stat(path)
     if stat.S_ISREG(facts.st_mode):
         return _File(shell.pid)

@@ -5,61 +5,82 @@ import fcntl
 import os
 import termios
 from contextlib import suppress
+from pathlib import Path
 
-from yurt.builds.channel import Shell, path_to
+from yurt.builds.channel import path_to
 
 _TAIL_BYTES = 4096
+
+
+class Files:
+    """Names for files in a build's folder. Most stay empty, and are used again to save time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._empty: list[str] = []
+        self._count = 0
+
+    def take(self) -> str:
+        if self._empty:
+            return self._empty.pop()
+        self._count += 1
+        return f"file-{self._count}"
+
+    def give_back(self, name: str) -> None:
+        self._empty.append(name)
 
 
 class HeldOutput:
     """In a file for each of the step's streams, or in one if they are the same."""
 
-    def __init__(self, shell: Shell, *, may_reopen: bool) -> None:
+    def __init__(self, files: Files, flags: list[str], *, may_reopen: bool) -> None:
         """`may_reopen` says that it may write to /dev/stdout, which would truncate a file."""
         self.error: OSError | None = None
-        self._shell, self._may_reopen = shell, may_reopen
-        self._streams = (2,) if "joined" in shell.flags else (1, 2)
+        self._files, self._flags, self._may_reopen = files, flags, may_reopen
+        self._names: dict[int, str] = {}
         self._relays: list[_Relay] = []
 
     def open(self) -> str:
         """The redirections for an attempt."""
         targets = []
-        for number in self._streams:
-            if (is_terminal := f"tty{number}" in self._shell.flags) or self._may_reopen:
-                self._relays.append(relay := _Relay(self._file(number), is_terminal=is_terminal))
+        for number in (2,) if "joined" in self._flags else (1, 2):
+            self._names[number] = name = self._files.take()
+            if (is_terminal := f"tty{number}" in self._flags) or self._may_reopen:
+                self._relays.append(relay := _Relay(self._path(name), is_terminal=is_terminal))
                 targets.append(f"{number}>{relay.path}")
             else:
-                targets.append(f'{number}>"$yurt_slot.{number}"')
-        return " ".join(targets) + ("" if 1 in self._streams else " >&2")
+                targets.append(f'{number}>>"$yurt_folder/{name}"')
+        return " ".join(targets) + ("" if 1 in self._names else " >&2")
 
     def close(self) -> None:
         while self._relays:
             self.error = self._relays.pop().close() or self.error
 
     def tail(self) -> bytes:
-        with suppress(OSError), open(self._file(2), "rb") as file:
+        with suppress(OSError), open(self._path(self._names[2]), "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
             return file.read()
         return b""
 
     def discard(self) -> None:
-        for number in self._streams:
+        while self._names:
             with suppress(FileNotFoundError):
-                os.unlink(self._file(number))
+                os.unlink(self._path(self._names.popitem()[1]))
 
     def pass_on(self) -> str:
         """The commands with which the step prints it."""
         commands = ""
-        for number in self._streams:
+        for number, name in self._names.items():
             with suppress(FileNotFoundError):
-                if os.stat(self._file(number)).st_size:
-                    commands += f"yurt_pass_on {number}; "
+                if os.stat(self._path(name)).st_size:
+                    commands += f"yurt_pass_on {name} {number}; "
                 else:
-                    os.unlink(self._file(number))
+                    self._files.give_back(name)
+        self._names.clear()
         return commands
 
-    def _file(self, number: int) -> str:
-        return f"{self._shell.slot}.{number}"
+    def _path(self, name: str) -> str:
+        return f"{self._files.folder}/{name}"
 
 
 class _Relay:

@@ -11,21 +11,23 @@ from shlex import join, quote
 from yurt.builds.channel import Shell
 from yurt.builds.commands import Command
 from yurt.builds.inputs import Input, stdin_of
-from yurt.builds.outputs import HeldOutput
+from yurt.builds.outputs import Files, HeldOutput
 
 _KILLED = 128 + signal.SIGKILL
 _OTHER_INPUT = re.compile(r"/(dev|proc/self)/fd/([3-9]|[0-9]{2,})\b")  # As from <(...).
 
 
 class Step:
-    def __init__(self, shell: Shell, command: Command, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, shell: Shell, command: Command, env: Mapping[str, str], files: Files
+    ) -> None:
         self.shell, self.command, self.pid = shell, command, shell.pid
-        self.input = stdin_of(shell) if command.may_read_stdin else Input()
+        self.input = stdin_of(shell, files.folder) if command.may_read_stdin else Input()
         self.kills = 0
-        self._output = HeldOutput(shell, may_reopen=not command.is_compiler)
+        self._output = HeldOutput(files, shell.flags, may_reopen=not command.is_compiler)
         self._ended: Callable[[int | None, bool], None] | None = None
         self._output_before = _file_facts(command.output)
-        self._odd_variables = _keep_odd_variables(shell, env)
+        self._odd_variables = _keep_odd_variables(shell, env, files)
         shell.on_end = self._end
 
     def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
@@ -75,7 +77,7 @@ class Step:
             self.fail(f"cannot hold the output of {self.command.name}: {error.strerror}", 125)
             return
         crash = status - 128 if self.command.is_compiler else 0
-        die = f"yurt_die {crash}; " if crash in signal.valid_signals() else ""
+        die = f"yurt_die {crash}; " if 0 < crash < signal.NSIG else ""
         self._dismiss(f"{self._output.pass_on()}{die}exit {status}")
 
     def fail(self, message: str, status: int) -> None:
@@ -84,23 +86,23 @@ class Step:
 
     def _dismiss(self, line: str) -> None:
         self.input.release()
-        if not self.shell.dismiss(line):
-            self._output.discard()
+        self.shell.reply(line)
 
 
-def pass_through(shell: Shell, env: Mapping[str, str]) -> None:
+def pass_through(shell: Shell, env: Mapping[str, str], files: Files) -> None:
     """It is no step."""
-    shell.dismiss(f'{_keep_odd_variables(shell, env)}exec "$@"')
+    shell.reply(f'{_keep_odd_variables(shell, env, files)}exec "$@"')
 
 
-def _keep_odd_variables(shell: Shell, env: Mapping[str, str]) -> str:
+def _keep_odd_variables(shell: Shell, env: Mapping[str, str], files: Files) -> str:
     """Commands that bring back what sh drops, such as cargo's CARGO_BIN_EXE_my-tool."""
     odd = [f"{name}={value}" for name, value in env.items() if not _is_shell_name(name)]
     if not odd or "=" in shell.argv[0]:  # `env` would take that for another variable.
         return ""
-    with open(f"{shell.slot}.env", "wb") as file:  # A reply has no room for a line break.
-        file.write(os.fsencode(f'set -- /usr/bin/env -- {join(odd)} "$@"\n'))
-    return '. "$yurt_slot.env"; '
+    # In a file, since a reply has no room for a line break.
+    script = files.folder / files.take()
+    script.write_bytes(os.fsencode(f'set -- /usr/bin/env -- {join(odd)} "$@"\n'))
+    return f'. "$yurt_folder/{script.name}"; '
 
 
 def _is_shell_name(name: str) -> bool:

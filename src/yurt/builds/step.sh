@@ -1,12 +1,12 @@
 # A step's side of the talk with `yurt build`. shims.py puts hide.sh and some variables before it.
 #
-# It sends a line to the FIFO `requests`, and evaluates the line that comes back on a FIFO of its
-# own, which calls one of the functions below. It returns only if the command is to be no step.
+# It sends a line to the FIFO `requests`, and evaluates the line that comes back, which calls the
+# functions below. It returns only if there is no yurt to talk to.
 yurt_step() {
     # Not once yurt has died, nor in a PID namespace in which it could not find this process.
     [ "$yurt_listener" -ef "$YURT_BUILD/requests" ] && [ /proc/self -ef /proc/$$ ] || return 0
-    yurt_slot=$YURT_BUILD/$$
-    [ -p "$yurt_slot" ] || "$yurt_mkfifo" "$yurt_slot" 2>/dev/null || return 0
+    [ -w "$YURT_BUILD" ] || return 0
+    yurt_folder=$YURT_BUILD
     [ -e /proc/$$/fd/0 ] || exec </dev/null
     yurt_news="new $#"
     [ -t 1 ] && yurt_news="$yurt_news tty1"
@@ -18,11 +18,24 @@ yurt_step() {
     [ "${CCACHE_PREFIX-}" != "$yurt_wrapper" ] || unset CCACHE_PREFIX
     unset YURT_BUILD
     while :; do
-        # Descriptor 9 shows yurt this step's input. The command inherits neither.
-        { echo "$$ $yurt_news" 1<>"${yurt_slot%/*}/requests"; read -r yurt_reply <&8; } 9<&0 8<>"$yurt_slot"
+        yurt_ask 9<&0 8<<-PIPE
+
+		PIPE
         eval "$yurt_reply"
         yurt_news="ended $yurt_status"
     done
+}
+
+# yurt writes to descriptor 8 through /proc, and looks at the step's input at 9.
+yurt_ask() {
+    # A here-document is a pipe that costs no process, except in bash before 5.1.
+    read -r yurt_reply <&8
+    yurt_pipe=/proc/$$/fd/8
+    if [ ! -p "$yurt_pipe" ]; then
+        yurt_pipe=$yurt_folder/$$
+        [ -p "$yurt_pipe" ] || "$yurt_mkfifo" "$yurt_pipe" || exit 125
+    fi
+    { echo "$$ $yurt_news" 1<>"$yurt_folder/requests"; read -r yurt_reply <&8; } 8<>"$yurt_pipe"
 }
 
 # yurt_join FILE...: in the child, before it becomes the command.
@@ -31,9 +44,9 @@ yurt_join() {
     echo 1000 >/proc/self/oom_score_adj
 }
 
-# yurt_pass_on N: the held output of descriptor N.
+# yurt_pass_on FILE DESCRIPTOR: output that was held back.
 yurt_pass_on() {
-    { "$yurt_rm" -f "$yurt_slot.$1" && "$yurt_cat"; } <"$yurt_slot.$1" >&"$1" || exit
+    { "$yurt_rm" -f "$yurt_folder/$1" && "$yurt_cat"; } <"$yurt_folder/$1" >&"$2" || exit
 }
 
 # yurt_die SIGNAL: as the compiler did, so that its driver reports the crash.

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.commands import Command, is_gcc_program, read_command
+from yurt.builds.outputs import Files
 from yurt.builds.shims import Shims
 from yurt.builds.step import Step, pass_through
 from yurt.capacity.admission import MachineAdmission
@@ -35,6 +36,8 @@ _KILLS = (Outcome.OOM, Outcome.EVICTED)
 
 
 class Supervisor(Caller):
+    may_store_late = True
+
     def __init__(
         self,
         store: Store,
@@ -58,7 +61,7 @@ class Supervisor(Caller):
         self._cpu: dict[str, tuple[float | None, float]] = {}
 
     def listen(self, folder: Path, shims: Shims) -> Channel:
-        self._channel = Channel(folder, shims, self._take)
+        self._channel, self._files = Channel(folder, shims, self._take), Files(folder)
         return self._channel
 
     def give_up(self) -> None:
@@ -69,9 +72,9 @@ class Supervisor(Caller):
         env = {} if is_gcc_program(shell.argv[0]) else shell.environment()
         if not (command := read_command(shell.argv, shell.folder, self._workspace, env)):
             self._channel.forget(shell)
-            pass_through(shell, env)
+            pass_through(shell, env, self._files)
             return
-        step, name = Step(shell, command, env), command.name
+        step, name = Step(shell, command, env, self._files), command.name
         self._times_named[name] += 1
         if (times := self._times_named[name]) > 1:
             name = f"{name} #{times}"

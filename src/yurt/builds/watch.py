@@ -1,10 +1,12 @@
 """Watches a build as a whole: the memory outside its steps, and what the summary will say."""
 
 import os
+import re
 from collections import defaultdict, deque
 from contextlib import suppress
+from pathlib import Path
 
-from yurt.builds.commands import is_compiler, read_command
+from yurt.builds.commands import read_command
 from yurt.builds.supervisor import Supervisor
 from yurt.capacity.workers import SMALLEST_RESERVATION
 from yurt.engines.base import Engine, Running
@@ -19,8 +21,7 @@ _KERNEL_BYTES = 96 * KIB  # For each process: its stack, page tables and the lik
 _SLACK = 8 * MIB  # By which the kernel's limit on steps lies above the one that yurt keeps.
 _NOTICEABLE = 2 * MIB
 _MOST_READ = 10  # New processes, at one look.
-# Each is the process that takes the memory, so a gcc driver is not among them.
-_UNCAUGHT = ("cc1", "clang", "rustc", "f951", "cicc")
+_TAKES_THE_MEMORY = re.compile(r"cc1\w*|f951|clang(-[0-9.]+)?|rustc|cicc")  # So not gcc's driver.
 
 
 class Watch:
@@ -53,7 +54,8 @@ class Watch:
             )
         )
         self._note_spare_room(now)
-        self._find_uncaught(pids)
+        if tool:
+            self._find_uncaught(tool, pids)
         if tool and abs((cpu := tool.cpu_seconds() or 0.0) - self._tool_cpu) > 0.1:
             self._tool_cpu, self._tool_worked = cpu, now
         if active:
@@ -69,8 +71,10 @@ class Watch:
         # The least of the last few, since a step that is just starting or ending looks like others.
         size = max(in_tool, min(self._outside, default=0)) + _SLACK
         size = max(0, min(size, self._capacity - SMALLEST_RESERVATION))
-        if not self._held - 2 * _NOTICEABLE < size <= self._held:
-            self._held = size + _NOTICEABLE
+        # Not at each small change, since under systemd a new limit takes a call to it.
+        slack = max(_NOTICEABLE, self._capacity // 500)
+        if not self._held - 2 * slack < size <= self._held:
+            self._held = size + slack
             self._admission.hold(TOOL, self._held)
 
     def _record(self, sample: MemorySample) -> None:
@@ -97,20 +101,25 @@ class Watch:
             self.spare_seconds[len(self._supervisor.steps)] += now - self._looked
         self._looked = now
 
-    def _find_uncaught(self, pids: list[int]) -> None:
+    def _find_uncaught(self, tool: Running, pids: list[int]) -> None:
         self._seen.intersection_update(pids)
         for pid in [each for each in pids if each not in self._seen][-_MOST_READ:]:
             self._seen.add(pid)
-            with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-                argv = os.fsdecode(file.read()).split("\0")[:-1] or [""]
-                program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-                # A probe, or the preprocessing that ccache does, is meant to run there.
-                if (
-                    program.startswith(_UNCAUGHT)
-                    and (program == "cicc" or is_compiler(program))
-                    and read_command([program, *argv[1:]], os.readlink(f"/proc/{pid}/cwd"), "/", {})
-                ):
-                    self.uncaught.add(argv[0])
+            program = _compiler_in(pid)
+            # It may have become a step since it was listed.
+            if program and program not in self.uncaught and pid in tool.own_pids():
+                self.uncaught.add(program)
+
+
+def _compiler_in(pid: int) -> str | None:
+    """Not a probe, nor the preprocessing that ccache does, which are meant to be no steps."""
+    with suppress(OSError, IndexError):
+        name = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        if _TAKES_THE_MEMORY.fullmatch(name):
+            argv = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
+            if read_command([name, *argv[1:]], os.readlink(f"/proc/{pid}/cwd"), "/", {}):
+                return argv[0]
+    return None
 
 
 def _total(sample: MemorySample) -> int:

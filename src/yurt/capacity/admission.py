@@ -71,6 +71,11 @@ class Admission:
         return False
 
     @property
+    def is_contended(self) -> bool:
+        """Whether a job may be waiting for room, in this process or another."""
+        return bool(self.packer)
+
+    @property
     def is_behind_others(self) -> bool:
         """Whether another process has waited longer, and so watches for holders that die."""
         return False
@@ -230,6 +235,10 @@ class MachineAdmission(Admission):
         return self._is_moving
 
     @property
+    def is_contended(self) -> bool:
+        return bool(self.packer or self._ledger.others)
+
+    @property
     def is_behind_others(self) -> bool:
         mine = self._account.pending
         theirs = (each.pending for each in self._ledger.others.values() if each.pending)
@@ -299,6 +308,8 @@ class MachineAdmission(Admission):
         if not any(grant.claim.grouped for grant in grants_of(accounts)):
             return
         limits = eviction.group_limits(self.packer.capacity.memory, accounts)
+        if in_transaction and not others and list(limits.values()) == [account.group_limit]:
+            return  # As between most short jobs. `poll` sets it all the same.
         if len(limits) > 1:
             # Each process sets its own, under the store's lock, so that no two take the same room.
             limits = {name: size for name, size in limits.items() if name == account.limit_group}

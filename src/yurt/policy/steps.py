@@ -4,8 +4,6 @@ A compiler needs nearly the same each time, and running one again is safe. So ma
 thinner than for jobs: a few percent decide whether a second step fits beside a large one.
 """
 
-from statistics import fmean
-
 from msgspec import Struct
 
 from yurt.policy.forecast import Sample
@@ -43,9 +41,10 @@ class Similar(Struct):
         own = _magnitude(input_bytes)
         nearest = min(by_size, key=lambda each: (abs(each - own), each))
         scale = min(max(2.0 ** (nearest and own and own - nearest), _LEAST_SCALE), _MOST_SCALE)
-        peak = fmean(each.peak for each in by_size[nearest])
-        seconds = fmean(each.seconds for each in by_size[nearest])
-        return Estimate(with_margin(scale * peak), scale * seconds)
+        alike = by_size[nearest]
+        peak = scale * sum([each.peak for each in alike]) / len(alike)
+        seconds = scale * sum([each.seconds for each in alike]) / len(alike)
+        return Estimate(with_margin(peak), seconds)
 
 
 def _magnitude(input_bytes: int | None) -> int:

@@ -9,6 +9,9 @@ from yurt.store.results import AttemptResult
 class Caller:
     """The asynchronous methods run outside any transaction. These do nothing."""
 
+    #: Whether a success may be stored with the next transaction, if nothing waits for its room.
+    may_store_late = False
+
     async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
         return worker
 

@@ -376,7 +376,10 @@ class Scheduler:
             if state.job.worker.memory is None and record.outcome in (Outcome.OOM, Outcome.EVICTED):
                 record.detail = record.detail or self.admission.leftovers()[1] or None
             decision = await self._review(state, record)
-            self.soon(partial(self._settle, state, record, running, decision))
+            self._in_next_step.append(partial(self._settle, state, record, running, decision))
+            is_urgent = decision or self.stopping or self.admission.is_contended
+            if is_urgent or not self._caller.may_store_late:
+                self._wake.set()
         except Exception as error:
             self._crash = error
             self._wake.set()
@@ -431,7 +434,7 @@ class Scheduler:
             if jump := self.clock.jump():
                 self.observer.notice(f"{jump}; timeouts, waits and durations are not affected")
             running = {name: each.running for name, each in self._active.items() if each.running}
-            if self.admission.poll(running) or self._learning.is_behind:
+            if self.admission.poll(running) or self._learning.is_behind or self._in_next_step:
                 self._wake.set()
             if self._loop.time() >= self._next_explanation:
                 self._explain()

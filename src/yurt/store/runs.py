@@ -128,9 +128,10 @@ class Runs:
         )
 
     def add_job(self, run: int, name: str, fingerprint: str, reason: str) -> int:
-        self.put_jobs(run, [(name, fingerprint, reason)])
-        query = "SELECT id FROM jobs WHERE run = ? AND name = ?"
-        return int(self._db.execute(query, (run, name)).fetchone()[0])
+        query = "INSERT INTO jobs (run, name, fingerprint, reason, status) VALUES (?, ?, ?, ?, ?)"
+        row = self._db.execute(query, (run, name, fingerprint, reason, "pending")).lastrowid
+        assert row is not None
+        return row
 
     def set_job(self, job: int, status: Status, reason: str | None = None) -> None:
         self._db.execute(
