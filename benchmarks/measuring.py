@@ -8,7 +8,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from tests.rigs.sandbox import Sandbox
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # For the rigs of the tests.
 
@@ -25,6 +28,16 @@ class Cost(NamedTuple):
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
         yield Path(name)
+
+
+def limited(mib: int) -> "Sandbox":
+    """With that much memory, and no swap."""
+    from tests.rigs.sandbox import Sandbox
+
+    sandbox = Sandbox()
+    for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):
+        (sandbox.cgroup("memory") / name).write_text(str(mib * 2**20))
+    return sandbox
 
 
 def measure(command: Sequence[str], folder: Path, status: int = 0) -> Cost:

@@ -12,24 +12,16 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from measuring import scratch
+from measuring import limited, scratch
 
 from tests.rigs.needs import ROOT
 from tests.rigs.nomad import Cluster
-from tests.rigs.sandbox import Sandbox
-from tests.rigs.workspace import MIB, Result, Workspace
+from tests.rigs.workspace import Result, Workspace
 from yurt.engines.local.cgroups.base import read_counters
 
 # The same tests as the example's, built with the same flags and run as they are linked.
 MAKEFILE = "check: $(TESTS:=.ran)\n%.ran: %\n\t$<\n"
 DEBIAN = {"PATH": "/usr/bin:/usr/sbin"}  # Its scripts need Debian's own python3.
-
-
-def limited(mib: int) -> Sandbox:
-    sandbox = Sandbox()
-    for name in ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes"):
-        (sandbox.cgroup("memory") / name).write_text(str(mib * MIB))
-    return sandbox
 
 
 def with_make(example: Path, mib: int, jobs: str) -> None:

@@ -1,11 +1,13 @@
 """Declared, used and advised sizes, side by side."""
 
 import math
+from collections.abc import Container
 
 from msgspec import Struct
 
 from yurt.capacity.learning import Learning
 from yurt.policy.sizing import RECENT, History, advice_reason, advised_size
+from yurt.policy.steps import own_estimate
 from yurt.spec.model import Job, Project
 from yurt.spec.units import GIB
 
@@ -23,15 +25,18 @@ class Advice(Struct, kw_only=True):
     used_cpu: float | None
     advised_cpu: float | None
     saved_gib_hours: float  # Over the recent runs, had the advised size been declared.
+    step: bool = False  # Of a build. Its advised size is what it will reserve.
 
 
 def advise(project: Project, learning: Learning) -> list[Advice]:
-    """For the file's jobs, and then for whatever `yurt exec --name` has run."""
     advice = [_advice(job.name, learning.history(job), job) for job in project.jobs.values()]
-    for name in learning.names():
-        if name not in project.jobs and (history := learning.stored(name)):
-            advice.append(_advice(name, history, None))
-    return advice
+    return advice + advise_unlisted(learning, project.jobs)
+
+
+def advise_unlisted(learning: Learning, listed: Container[str] = ()) -> list[Advice]:
+    """For what is in no file: the steps of builds, and whatever `yurt exec --name` has run."""
+    names = (name for name in learning.names() if name not in listed)
+    return [_advice(name, history, None) for name in names if (history := learning.stored(name))]
 
 
 def _advice(name: str, history: History, job: Job | None) -> Advice:
@@ -45,7 +50,8 @@ def _advice(name: str, history: History, job: Job | None) -> Advice:
             cores + other.cores,
             too_small or other.too_small,
         )
-    advised = advised_size(history)
+    estimate = own_estimate(history) if history.is_step else None
+    advised = estimate.memory if estimate else advised_size(history)
     excess = history.declared - advised if history.declared and advised else 0
     busiest = max(cores, default=None)
     return Advice(
@@ -54,11 +60,24 @@ def _advice(name: str, history: History, job: Job | None) -> Advice:
         declared_bytes=history.declared,
         used_bytes=max((sample.peak for sample in samples), default=None),
         advised_bytes=advised,
-        reason=advice_reason(history),
+        reason=None if history.is_step else advice_reason(history),
         too_small_bytes=too_small or None,
         recent_peaks=[sample.peak for sample in samples],
         declared_cpu=job.worker.cpu if job else None,
         used_cpu=None if busiest is None else round(busiest, 2),
         advised_cpu=None if busiest is None else max(0.25, math.ceil(busiest * 4 - 0.2) / 4),
         saved_gib_hours=max(0, excess) / GIB * sum(sample.seconds for sample in samples) / 3600,
+        step=history.is_step,
     )
+
+
+def sizes_to_save(advice: list[Advice]) -> dict[str, int]:
+    """What each should start with where nothing has been learned."""
+    sizes: dict[str, int] = {}
+    for each in advice:
+        if size := each.advised_bytes:
+            declared = each.declared_bytes or 0
+            if not (each.too_small_bytes or each.reason) and (each.used_bytes or 0) < declared:
+                size = min(size, declared)  # The advice's margin is no reason to raise its limit.
+            sizes[each.name] = max(size, sizes.get(each.name, 0))
+    return sizes

@@ -31,14 +31,12 @@ class StepLearning(Learning):
         self._capacity = capacity
         blob = sizes.get(project, SIMILAR_STEPS)
         self._similar = msgspec.msgpack.decode(blob, type=Similar) if blob else Similar()
-        self._own: dict[str, Estimate | None] = {}  # Of the steps that have not ended.
+        self._own: dict[str, tuple[History, Estimate | None]] = {}  # Until the step has ended.
         self._guesses: dict[tuple[str, int], Estimate | None] = {}
         self._unsaved: dict[str, History] = {}
 
     def estimate(self, job: Job, input_bytes: int | None) -> Estimate:
-        if job.family not in self._own:
-            self._own[job.family] = steps.own_estimate(self._history(job))
-        if own := self._own[job.family]:
+        if own := self._known(job)[1]:
             return own
         guess = self._guess(job, input_bytes) or steps.first_estimate(self._capacity, input_bytes)
         return Estimate(self._saved.get(job.family, guess.memory), guess.seconds)
@@ -78,12 +76,15 @@ class StepLearning(Learning):
         self._sizes.put(self._project, SIMILAR_STEPS, msgspec.msgpack.encode(self._similar))
         self._unsaved.clear()
 
-    def _history(self, job: Job) -> History:
-        return self._unsaved.get(job.family) or self.stored(job.family) or History()
+    def _known(self, job: Job) -> tuple[History, Estimate | None]:
+        if job.family not in self._own:
+            history = self._unsaved.get(job.family) or self.stored(job.family) or History()
+            self._own[job.family] = history, steps.own_estimate(history)
+        return self._own[job.family]
 
     def _revise(self, job: Job) -> History:
-        self._own.pop(job.family, None)
-        self._unsaved[job.family] = history = self._history(job)
+        self._unsaved[job.family] = history = self._known(job)[0]
+        del self._own[job.family]
         return history
 
     def _guess(self, job: Job, input_bytes: int | None) -> Estimate | None:

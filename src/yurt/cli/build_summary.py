@@ -27,8 +27,8 @@ def summary(result: RunResult) -> list[str]:
         more = f" and {len(again) - MOST_NAMED} more" if again[MOST_NAMED:] else ""
         lines[0] += f": {', '.join(again[:MOST_NAMED])}{more}"
     memory = f"peak {format_size(build.peak_bytes)} of {format_size(build.capacity_bytes)}"
-    if peak := _peak(largest := max(result.jobs, key=_peak)):
-        memory += f"; largest step {format_size(peak)}: {largest.name}"
+    if (largest := max(result.jobs, key=lambda job: job.peak_bytes)).peak_bytes:
+        memory += f"; largest step {format_size(largest.peak_bytes)}: {largest.name}"
     lines.append(memory)
     if build.higher_j_would_help:
         lines.append(
@@ -44,10 +44,6 @@ def warnings(result: RunResult) -> list[str]:
     for program in result.build.uncaught if result.build else ():
         lines.append(f"{program} ran outside any step, so it could not be limited; {_fix(program)}")
     return lines
-
-
-def _peak(job: JobResult) -> int:
-    return max((attempt.peak_bytes or 0 for attempt in job.attempts), default=0)
 
 
 def _failed_for_memory(job: JobResult) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from yurt.store.results import AttemptResult, RunResult
+from yurt.store.results import AttemptResult, BuildResult, RunResult
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,14 @@ class Line:
 
 
 def line(
-    points: Sequence[tuple[float, float]], start: float, end: float, *, steps: bool = False
+    points: Sequence[tuple[float, float]],
+    start: float,
+    end: float,
+    *,
+    steps: bool = False,
+    top: float = 0,
 ) -> Line:
-    top = max(value for _, value in points) or 1
+    top = top or max(value for _, value in points) or 1
     span = (end - start) or 1
     places = [
         (100 * (time - start) / span, 98 - 94 * max(value, 0) / abs(top)) for time, value in points
@@ -30,6 +35,13 @@ def line(
         ]
     places.append((100, places[-1][1]))
     return Line(" ".join(f"{x:.2f},{y:.2f}" for x, y in places), top, points[-1][1])
+
+
+def memory_lines(build: BuildResult) -> tuple[Line, Line]:
+    """The whole build's and its tool's, on one scale."""
+    end = build.memory[-1].seconds
+    whole = line([(at.seconds, at.steps_bytes + at.tool_bytes) for at in build.memory], 0, end)
+    return whole, line([(at.seconds, at.tool_bytes) for at in build.memory], 0, end, top=whole.top)
 
 
 def span(run: RunResult, attempt: AttemptResult) -> tuple[float, float]:

@@ -24,6 +24,11 @@ def _shown_jobs(run: RunResult) -> list[JobResult]:
     if len(run.jobs) <= MOST_JOBS:
         return run.jobs
     notable = ("failed", "paused", "running")
+    if run.build:  # Of its many steps, those that ran again and then the largest say most.
+        return sorted(
+            run.jobs,
+            key=lambda job: (job.status not in notable, -len(job.attempts), -job.peak_bytes),
+        )[:MOST_JOBS]
     return sorted(run.jobs, key=lambda job: job.status not in notable)[:MOST_JOBS]
 
 
@@ -33,7 +38,11 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
-_TEMPLATES.globals |= {"span": charts.span, "shown_jobs": _shown_jobs}
+_TEMPLATES.globals |= {
+    "span": charts.span,
+    "memory_lines": charts.memory_lines,
+    "shown_jobs": _shown_jobs,
+}
 _TEMPLATES.filters |= {
     "size": lambda value: "?" if value is None else format_size(value),
     "duration": lambda value: "?" if value is None else format_duration(value),

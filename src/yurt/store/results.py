@@ -62,6 +62,11 @@ class JobResult(Struct, kw_only=True):
     """Why it waits, failed or did not run."""
     attempts: list[AttemptResult] = []
 
+    @property
+    def peak_bytes(self) -> int:
+        """The highest of any attempt, or 0."""
+        return max((attempt.peak_bytes or 0 for attempt in self.attempts), default=0)
+
 
 class MemorySample(Struct, kw_only=True):
     seconds: float

@@ -271,9 +271,9 @@ class Runs:
         ).fetchall()
         return [replace(_ATTEMPT.decode(record), log=None) for (record,) in reversed(rows)]
 
-    def projects_built_in(self, workspace: Path) -> list[str]:
+    def projects_built_in(self, workspaces: Iterable[Path]) -> set[str]:
         query = "SELECT DISTINCT project FROM runs WHERE workspace = ? AND kind = 'build'"
-        return [name for (name,) in self._db.execute(query, (str(workspace),))]
+        return {name for each in workspaces for (name,) in self._db.execute(query, (str(each),))}
 
     def job_names(self, run: int) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM jobs WHERE run = ?", (run,))]

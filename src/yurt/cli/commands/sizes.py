@@ -3,21 +3,23 @@ from pathlib import Path
 
 import click
 
-from yurt.capacity.advice import Advice, advise
+from yurt.capacity.advice import Advice, advise, advise_unlisted, sizes_to_save
 from yurt.capacity.learning import Learning
 from yurt.cli import options, terminal
 from yurt.errors import InputError, suggest
 from yurt.policy import sizing
+from yurt.spec import saved_sizes
 from yurt.spec.bare import bare_project
 from yurt.spec.faults import place
 from yurt.spec.load import load
-from yurt.spec.locate import nearest_file
+from yurt.spec.locate import current_folder, nearest_file
 from yurt.spec.model import Project
 from yurt.spec.rewrite import write_sizes
 from yurt.spec.trace import read_trace
 from yurt.spec.units import GIB, counted, format_size, spell_size
 from yurt.store.store import Store
 
+MOST_STEPS = 30
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -26,6 +28,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 @options.var
 @options.as_json
 @click.option("--write", is_flag=True, help="Put the advised memory into the file.")
+@click.option("--save", is_flag=True, help="Write the learned sizes to yurt.sizes, to commit.")
 @click.option("--forget", metavar="JOB", multiple=True, help="Clear what was learned of a job.")
 @click.pass_context
 def command(
@@ -34,6 +37,7 @@ def command(
     overrides: tuple[tuple[str, str], ...],
     as_json: bool,
     write: bool,
+    save: bool,
     forget: tuple[str, ...],
 ) -> None:
     """Show declared, used and advised sizes.
@@ -42,6 +46,7 @@ def command(
     Examples:
       yurt sizes
       yurt sizes --write
+      yurt sizes --save
       yurt sizes --forget build
     """
     if context.invoked_subcommand:
@@ -53,12 +58,16 @@ def command(
     say = terminal.tell if as_json else terminal.say
     with Store() as store:
         learning = Learning(store.sizes, project.name)
-        known = [*project.members, *learning.names()]
+        built = store.runs.projects_built_in({project.workspace, current_folder()})
+        named_builds = [Learning(store.sizes, name) for name in sorted(built - {project.name})]
+        saved = saved_sizes.read_saved(project.workspace, terminal.notice) if save else {}
         with store.transaction() if forget else nullcontext():
             for name in forget:
-                if not learning.forget(name) and name not in project.members:
-                    raise InputError(f"unknown job '{name}'; {suggest(name, known)}")
+                _forget(name, project, [learning, *named_builds], saved)
         advice = advise(project, learning)
+        advice += [each for other in named_builds for each in advise_unlisted(other)]
+        if save:
+            say(_save(project, saved, advice, has_forgotten=bool(forget)))
         if write:
             for line in _write(project, advice):
                 say(line)
@@ -70,10 +79,31 @@ def command(
     for name in forget:
         say(f"forgot {name}")
     if as_json:
-        saved = sum(each.saved_gib_hours for each in advice)
-        terminal.print_json({"project": project.name, "jobs": advice, "saved_gib_hours": saved})
-    elif not write and not forget:
+        hours = sum(each.saved_gib_hours for each in advice)
+        terminal.print_json({"project": project.name, "jobs": advice, "saved_gib_hours": hours})
+    elif not (write or save or forget):
         _print_table(advice)
+
+
+def _forget(name: str, project: Project, learned: list[Learning], saved: dict[str, int]) -> None:
+    lines = [each for each in saved if each == name or each.startswith(f"{name}[")]
+    for each in lines:
+        del saved[each]
+    if not (sum(each.forget(name) for each in learned) or lines or name in project.members):
+        known = [*project.members, *(name for each in learned for name in each.names())]
+        raise InputError(f"unknown job '{name}'; {suggest(name, known)}")
+
+
+def _save(
+    project: Project, saved: dict[str, int], advice: list[Advice], *, has_forgotten: bool
+) -> str:
+    file = place(project.workspace / saved_sizes.FILE_NAME)
+    if not (sizes := saved_sizes.updated(saved, sizes_to_save(advice))) and not has_forgotten:
+        raise InputError(f"nothing has been learned in {project.workspace}; run or build first")
+    if not saved_sizes.write_saved(project.workspace, sizes):
+        return f"{file} is up to date"
+    changed = sum(size != saved.get(name) for name, size in sizes.items())
+    return f"wrote {file}: {counted(len(sizes), 'size')}, {changed} new or changed"
 
 
 def _write(project: Project, advice: list[Advice]) -> list[str]:
@@ -125,7 +155,10 @@ def _print_table(advice: list[Advice]) -> None:
         return "-" if value is None else f"{value:g}"
 
     rows = [["JOB", "RUNS", "MEMORY", "USED", "ADVISED", "CPU", "USED", "ADVISED", "RECENT PEAKS"]]
-    for each in advice:
+    steps = sorted(
+        (each for each in advice if each.step), key=lambda each: -(each.advised_bytes or 0)
+    )
+    for each in [*(each for each in advice if not each.step), *steps[:MOST_STEPS]]:
         top = max(each.recent_peaks, default=1)
         rows.append(
             [
@@ -144,6 +177,8 @@ def _print_table(advice: list[Advice]) -> None:
         terminal.say("nothing has been learned yet; run the jobs first")
         return
     terminal.say("\n".join([terminal.columns(rows), *_reasons(advice)]))
+    if steps[MOST_STEPS:]:
+        terminal.say(f"and {counted(len(steps) - MOST_STEPS, 'smaller step')}; --json has them all")
     if saved := sum(each.saved_gib_hours for each in advice):
         amount = f"{saved:.2f}" if saved >= 0.01 else "under 0.01"
         terminal.say(f"the advised sizes would have saved {amount} GiB-hours in recent runs")

@@ -105,7 +105,10 @@ class Supervised(Running):
 
     def began(self) -> None:
         self._began = time.monotonic()
-        self._timer = self._loop.call_later(BRIEF_SECONDS, self._attend)
+        if self._log:
+            self._timer = self._loop.call_later(BRIEF_SECONDS, self._attend)
+        else:
+            self._timer = self._loop.call_later(SAMPLE_SECONDS, self._tick)
 
     def _attend(self) -> None:
         if self._log:
