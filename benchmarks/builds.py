@@ -77,8 +77,8 @@ def mixed(rounds: int) -> bool:
         with scratch() as root:
             (folder := root / "tree").mkdir()
             for number in range(16):
-                count = 1_300_000 if number % 4 == 0 else 300_000
-                (folder / f"t{number}.c").write_text(table(f"t{number}", count))
+                count = 1_360_000 if number < 4 else 280_000
+                (folder / f"t{number:02}.c").write_text(table(f"t{number}", count))
             (folder / "Makefile").write_text(MAKEFILE)
             serial = in_memory(450, ["make", "-j1"], folder, "rm -f *.o")
             for ratios in (firsts, seconds):
@@ -86,7 +86,7 @@ def mixed(rounds: int) -> bool:
                 ratios.append((ours.seconds or float("inf")) / serial.seconds)
                 peak = max(peak, shown_build(folder)["peak_bytes"] / MIB)
             again += ours.again
-            sizes = [measure(["cc", "-c", f"t{n}.c"], folder).mib for n in (0, 1)]
+            sizes = [measure(["cc", "-c", f"t{n:02}.c"], folder).mib for n in (0, 15)]
             pair = in_memory(450, ["make", "-j2"], folder, "rm -f *.o", 3 * serial.seconds)
     print(f"4 sources of {sizes[0]:.0f} MiB and 12 of {sizes[1]:.0f}, in 450 MiB")
     print(f"  make -j1: {serial}; make -j2: {pair}")
