@@ -18,3 +18,21 @@ def one_liners(folder, count):
     for number in range(count):
         (folder / f"f{number}.c").write_text(f"int f{number}(void) {{ return {number}; }}\n")
     (folder / "Makefile").write_text(MAKEFILE)
+
+
+def write_tree(work, files):
+    for name, text in files.items():
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text(text)
+
+
+PROGRAM = {
+    "main.c": "int part(void);\nint main(void) { return part(); }\n",
+    "part.c": "int part(void) { return 0; }\n",
+    "Makefile": "CFLAGS = -g\napp: main.o part.o\n\t$(CC) $(CFLAGS) -o $@ $^\n",
+    "CMakeLists.txt": "cmake_minimum_required(VERSION 3.20)\nproject(app C)\nadd_executable(app main.c part.c)\n",
+}
+CRATE = {
+    "Cargo.toml": '[package]\nname = "my-tool"\nversion = "0.1.0"\nedition = "2021"\n',
+    "src/main.rs": "fn main() {}\n",
+}

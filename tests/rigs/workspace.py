@@ -151,6 +151,14 @@ class Workspace:
     def show(self, *args):
         return Result(self.yurt("show", "--json", *args))
 
+    def build(self, *command, mib=None, flags=(), **options):
+        """Under `yurt build`. The result also has the build's own status and output."""
+        capacity = [f"--capacity-memory={mib}MB"] if mib else []
+        done = self.yurt("build", *capacity, *flags, "--", *command, **options)
+        result = self.show()
+        result.code, result.stdout, result.stderr = done.returncode, done.stdout, done.stderr
+        return result
+
     def read(self, name):
         """A file's text, once it has a whole line."""
         file = self / name

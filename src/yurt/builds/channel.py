@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from yurt.builds.shims import Shims
@@ -61,13 +60,19 @@ class Shell:
 
 
 class Channel:
-    def __init__(self, folder: Path, shims: Shims, on_new: Callable[[Shell], None]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        shims: Shims,
+        on_new: Callable[[Shell], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
         folder.mkdir()
         os.mkfifo(folder / "requests", 0o600)
         self._requests = os.open(folder / "requests", os.O_RDWR | os.O_NONBLOCK)
         script = shims.step_script(listener=path_to(self._requests))
         (folder / "step.sh").write_bytes(os.fsencode(script))
-        self._on_new = on_new
+        self._on_new, self._on_error = on_new, on_error
         self._shells: dict[int, Shell] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._requests, self._read)
@@ -83,15 +88,20 @@ class Channel:
     def _read(self) -> None:
         # More than a FIFO holds, and each line was written whole.
         for line in os.read(self._requests, 1 << 17).decode().splitlines():
-            number, news, *words = line.split()
-            pid = int(number)
-            with suppress(FileNotFoundError, ProcessLookupError):  # It has been killed.
-                if news == "new":
-                    self._shells[pid] = shell = Shell(pid, words)
-                    self._on_new(shell)
-                elif (known := self._shells.get(pid)) and known.on_end:
-                    known.prepare_reply()
-                    known.on_end(int(words[0]))
+            try:
+                self._take(*line.split())
+            except (FileNotFoundError, ProcessLookupError):
+                _log.debug("the step that sent '%s' has been killed", line)
+            except Exception as error:
+                self._on_error(error)
+
+    def _take(self, pid: str, news: str, *words: str) -> None:
+        if news == "new":
+            self._shells[int(pid)] = shell = Shell(int(pid), list(words))
+            self._on_new(shell)
+        elif (known := self._shells.get(int(pid))) and known.on_end:
+            known.prepare_reply()
+            known.on_end(int(words[0]))
 
 
 def path_to(descriptor: int) -> str:

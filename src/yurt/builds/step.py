@@ -13,6 +13,8 @@ from yurt.builds.commands import Command
 from yurt.builds.inputs import Input, stdin_of
 from yurt.builds.outputs import Files, HeldOutput
 
+_Facts = tuple[int, int, int] | None
+
 _KILLED = 128 + signal.SIGKILL
 _OTHER_INPUT = re.compile(r"/(dev|proc/self)/fd/([3-9]|[0-9]{2,})\b")  # As from <(...).
 
@@ -26,12 +28,13 @@ class Step:
         self.kills = 0
         self._output = HeldOutput(files, shell.flags, may_reopen=not command.is_compiler)
         self._ended: Callable[[int | None, bool], None] | None = None
-        self._output_before = _file_facts(command.output)
+        self._output_before: _Facts = None
+        self._has_run = False
         self._odd_variables = _keep_odd_variables(shell, env, files)
         shell.on_end = self._end
 
     def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
-        self._ended = ended
+        self._ended, self._output_before = ended, _file_facts(self.command.output)
         try:
             setup = self.input.open() + self._odd_variables
         except (FileNotFoundError, ProcessLookupError):
@@ -39,7 +42,8 @@ class Step:
             return
         child = f'yurt_join {join(join_files)}; {setup}exec "$@" {self._output.open()}'
         # Its own stderr is silenced, or sh would announce each kill.
-        if not self.shell.reply(f"{{ ({child}); yurt_status=$?; }} 2>/dev/null"):
+        self._has_run = self.shell.reply(f"{{ ({child}); yurt_status=$?; }} 2>/dev/null")
+        if not self._has_run:
             self._end(None)
 
     def check_alive(self) -> None:
@@ -66,10 +70,11 @@ class Step:
     def undo(self) -> None:
         """After a kill. A file that was there before goes only if it can have been no input."""
         self._output.discard()
-        path, before = self.command.output, self._output_before
+        path, before = self._has_run and self.command.output, self._output_before
         if path and (not before or self.command.is_compiler) and _file_facts(path) != before:
             with suppress(OSError):
                 os.unlink(path)
+        self._has_run = False
 
     def finish(self, status: int) -> None:
         """Let it end as its command did."""
@@ -77,7 +82,7 @@ class Step:
             self.fail(f"cannot hold the output of {self.command.name}: {error.strerror}", 125)
             return
         crash = status - 128 if self.command.is_compiler else 0
-        die = f"yurt_die {crash}; " if 0 < crash < signal.NSIG else ""
+        die = f"yurt_die {crash}; " if 0 < crash <= signal.SIGTERM else ""
         self._dismiss(f"{self._output.pass_on()}{die}exit {status}")
 
     def fail(self, message: str, status: int) -> None:
@@ -109,7 +114,7 @@ def _is_shell_name(name: str) -> bool:
     return not name or (name.isascii() and name.isidentifier())
 
 
-def _file_facts(path: str | None) -> tuple[int, int, int] | None:
+def _file_facts(path: str | None) -> _Facts:
     """None if there is no such file. For what is not a plain file, the same whatever is written."""
     try:
         facts = os.lstat(path or "")

@@ -3,9 +3,9 @@
 # It sends a line to the FIFO `requests`, and evaluates the line that comes back, which calls the
 # functions below. It returns only if there is no yurt to talk to.
 yurt_step() {
-    # Not once yurt has died, nor in a PID namespace in which it could not find this process.
+    # Not once yurt has died, nor where it could not find this process or look into it.
     [ "$yurt_listener" -ef "$YURT_BUILD/requests" ] && [ /proc/self -ef /proc/$$ ] || return 0
-    [ -w "$YURT_BUILD" ] || return 0
+    [ -O "$YURT_BUILD" ] || return 0
     yurt_folder=$YURT_BUILD
     [ -e /proc/$$/fd/0 ] || exec </dev/null
     yurt_news="new $#"

@@ -61,7 +61,8 @@ class Supervisor(Caller):
         self._cpu: dict[str, tuple[float | None, float]] = {}
 
     def listen(self, folder: Path, shims: Shims) -> Channel:
-        self._channel, self._files = Channel(folder, shims, self._take), Files(folder)
+        self._channel = Channel(folder, shims, self._take, self.scheduler.crash)
+        self._files = Files(folder)
         return self._channel
 
     def give_up(self) -> None:

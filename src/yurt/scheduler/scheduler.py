@@ -169,6 +169,11 @@ class Scheduler:
     def forbid_retries(self, reason: str) -> None:
         self._no_retries = reason
 
+    def crash(self, error: Exception) -> None:
+        """Have `drive` raise an error that came up in a callback, where nobody would hear of it."""
+        self._crash = error
+        self._wake.set()
+
     def cancel(self) -> None:
         """Stop every job; the second time, without a grace period."""
         again, self.cancelled = self.cancelled, True
@@ -381,8 +386,7 @@ class Scheduler:
             if is_urgent or not self._caller.may_store_late:
                 self._wake.set()
         except Exception as error:
-            self._crash = error
-            self._wake.set()
+            self.crash(error)
 
     async def _review(self, state: JobState, record: AttemptResult) -> Decision | None:
         """What follows a failure. The attempt's ending stands even if the run is stopped now."""
@@ -453,8 +457,7 @@ class Scheduler:
                 may_doze = self._explained and self.admission.is_behind_others
                 self._set_timer(WAITING_TICK if may_doze else EXPLAIN_EVERY)
         except Exception as error:
-            self._crash = error
-            self._wake.set()
+            self.crash(error)
 
     def _explain(self) -> None:
         """Store why the next jobs in line wait, for `yurt show` and the live view."""

@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture
+def work(work):
+    work.env["CCACHE_DIR"] = str(work.root / "ccache")
+    for name in ("CC", "CFLAGS", "MAKEFLAGS", "RUSTC_WRAPPER", "CARGO_TARGET_DIR"):
+        work.env.pop(name, None)
+    return work
+
+
+@pytest.fixture(params=["cgroups", "sampling"])
+def either_way(request, work):
+    if request.param == "cgroups":
+        request.getfixturevalue("cgroups")
+    else:
+        work.prefix = request.getfixturevalue("hiding_cgroups")

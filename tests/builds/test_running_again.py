@@ -1,0 +1,171 @@
+"""Steps that run out of memory, with cgroups and by sampling."""
+
+import os
+import re
+import signal
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from tests.rigs.builds import MAKEFILE, source_of, write_tree
+from tests.rigs.needs import need_programs, until
+from tests.rigs.terminal import CTRL_C, Terminal
+from tests.rigs.workspace import MIB, await_file, hog, is_alive
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either_way")]
+
+# The older step holds 110 of 200 MiB until the younger one has been killed for asking the same.
+RIVAL = f"yurt-step sh rival.sh & {await_file('holding')}"
+FILES = {
+    "rival.sh": hog(110, f"touch holding; {await_file('again')}"),
+    "grow.sh": f"if [ -e tried ]; then touch again; else touch tried; {hog(110, 'sleep 3000')}; fi",
+}
+
+
+def killed_once(work, script, **options):
+    """Builds a script whose steps call grow.sh. The rival lets go once it sees the kill."""
+    write_tree(work, FILES | {"build.sh": f"{RIVAL}\n{script}\nstatus=$?; touch again; wait; exit $status\n"})  # fmt: skip
+    process = work.start("build", "--quiet", "--capacity-memory=200MB", "--", "bash", "build.sh", **options)  # fmt: skip
+    until(lambda: (work / "tried").exists() and has_been_killed(work))
+    (work / "again").touch()
+    return work.finish(process)
+
+
+def has_been_killed(work):
+    shown = work.show()
+    return any("evicted" in shown.outcomes(name) for name in shown.jobs)
+
+
+def said(stderr):
+    return [line for line in stderr.splitlines() if "best effort" not in line]
+
+
+def test_the_youngest_runs_again_and_its_output_appears_once(work):
+    step = "echo out; echo one >/dev/stderr; echo two >/dev/stderr; echo part >>$2; sh grow.sh"
+    done = killed_once(work, f"yurt-step sh -c '{step}' sh -o made")
+    assert (done.returncode, done.stdout, said(done.stderr)) == (0, "out\n", ["one", "two"])
+    assert work.read("made") == "part\n"
+    shown = work.show()
+    assert [shown.outcomes(name) for name in shown.jobs] == [["ok"], ["evicted", "ok"]]
+
+
+@pytest.mark.parametrize(
+    "feed",
+    ["seq 99999 | {}", "{{ read -r _; {}; }} <numbers", "{}"],
+    ids=["a pipe", "the rest of a file", "yurt's own pipe"],
+)
+def test_it_gets_its_whole_input_again(work, feed):
+    (work / "numbers").write_text("".join(f"{number}\n" for number in range(100_000)))
+    step = "yurt-step sh -c 'head -c 50000; sh grow.sh </dev/null; cat'"
+    with subprocess.Popen(["seq", "99999"], stdout=subprocess.PIPE) as numbers:
+        done = killed_once(work, feed.format(step), stdin=numbers.stdout)
+    assert done.stdout.split() == [str(number) for number in range(1, 100_000)]
+
+
+def test_an_input_that_cannot_be_replayed_fails_the_step(work):
+    done = killed_once(work, "yurt-step sh -c 'cat $0; sh grow.sh' <(echo data)")
+    assert (done.returncode, done.stdout) == (137, "")
+    assert "cannot replay /dev/fd/63" in done.stderr
+
+
+def test_a_file_that_was_there_before_is_not_removed(work):
+    (work / "own").write_text("precious\n")
+    killed_once(work, "yurt-step sh -c 'echo more >>$2; sh grow.sh' sh -o own")
+    assert work.lines("own")[0] == "precious"
+
+
+def test_a_step_does_not_eat_the_input_of_its_loop(work):
+    script = "seq 3 | while read -r n; do yurt-step echo $n; done"
+    assert work.build("sh", "-c", script).stdout == "1\n2\n3\n"
+
+
+def test_a_pipeline_of_steps_finishes_on_one_core(work):
+    script = f"{{ {await_file('reading')}; yurt-step echo a; }} | yurt-step sh -c 'touch reading; tr a b'"  # fmt: skip
+    assert work.build("sh", "-c", script, flags=["--capacity-cpu=1"]).stdout == "b\n"
+
+
+def test_gccs_warnings_appear_once_and_in_colour_and_its_pipe_is_whole(work):
+    need_programs("gcc", "make")
+    sources = {f"{name}.c": "#warning heed\n" + source_of(name, 130) for name in "ab"}
+    write_tree(work, sources | {"Makefile": "CFLAGS = -pipe\n" + MAKEFILE})
+    work.shell("gcc -c -o plain a.c")
+    # Until gcc has printed its warning, the older step holds the memory that it will need.
+    write_tree(work, FILES | {"build.sh": f"{RIVAL}; touch tried; make -s -j2"})
+    with closing(Terminal(work)) as terminal:
+        terminal.type("yurt build --capacity-memory=200MB -- sh build.sh; echo $? >status\n")
+        until(lambda: (work / "tried").exists() and has_been_killed(work))
+        (work / "again").touch()
+        assert work.read("status") == "0\n"
+        terminal.await_text("largest step")
+    assert len(re.findall(r"\x1b\[01;35m\x1b\[Kwarning: .*\r\n", terminal.screen)) == 2
+    assert "\r\r" not in terminal.screen
+    assert (work / "a.o").read_bytes() == (work / "plain").read_bytes()
+    (work / "a.o").unlink(), (work / "b.o").unlink()
+    second = work.build("make", "-j2", mib=200)
+    assert [second.outcomes(name) for name in sources] == [["ok"], ["ok"]]
+
+
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+def test_a_step_that_can_never_fit_says_so_and_leaves_nothing(work, cc):
+    need_programs(cc, "make")
+    write_tree(work, {"big.c": source_of("big", 400), "Makefile": MAKEFILE})
+    built = work.build("make", f"CC={cc}", mib=80)
+    assert built.code == 2
+    assert re.search(r"big.c needs more than \d\d MiB.*capacity is 80 MiB", built.stderr)
+    assert sorted(os.listdir(work.path)) == ["Makefile", "big.c"]
+
+
+def test_the_tools_own_memory_is_counted_and_never_taken(work):
+    step = f"yurt-step sh -c '{hog(110, 'touch tried; ' + await_file('again'))}'"
+    child = hog(110, f"{await_file('again')}; touch survived")
+    process = work.start("build", "--capacity-memory=200MB", "--", "sh", "-c", f"{step} & {await_file('tried')}; {child}; wait $!")  # fmt: skip
+    until(lambda: (work / "tried").exists() and has_been_killed(work))
+    (work / "again").touch()
+    assert work.finish(process).returncode == 0
+    assert (work / "survived").exists()
+    assert max(each["tool_bytes"] for each in work.show().json["build"]["memory"]) > 100 * MIB
+
+
+WAITING = "all: a b c\na b c:\n\tyurt-step sh -c 'echo $$$$ >running; exec sleep 3000' $@\n"
+
+
+def processes_of_a_stalled_build(work):
+    """One step runs, and two wait."""
+    work.read("running")
+    until(lambda: len(work.show().jobs) == 3)
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            if os.readlink(f"/proc/{pid}/cwd") == str(work.path):
+                found.append(int(pid))
+        except OSError:
+            continue
+    return found
+
+
+@pytest.mark.parametrize("how", ["kill -9", "TERM", "yurt cancel"])
+def test_nothing_is_left_behind(work, how):
+    (work / "Makefile").write_text(WAITING)
+    process = work.start("build", "--capacity-cpu=1", "--", "make", "-j3")
+    pids = processes_of_a_stalled_build(work)
+    assert len(pids) >= 6
+    if how == "yurt cancel":
+        assert work.yurt("cancel").returncode == 0
+    else:
+        process.send_signal(signal.SIGKILL if how == "kill -9" else signal.SIGTERM)
+    status = {"kill -9": -signal.SIGKILL, "TERM": -signal.SIGTERM, "yurt cancel": 130}[how]
+    assert work.finish(process).returncode == status
+    until(lambda: not any(map(is_alive, pids)))
+    assert work.show().json["status"] == ("failed" if how == "kill -9" else "cancelled")
+
+
+def test_ctrl_c_ends_the_build_as_it_would_without_yurt(work):
+    (work / "Makefile").write_text(WAITING)
+    with closing(Terminal(work)) as terminal:
+        terminal.type("yurt build --capacity-cpu=1 -- make -j3\n")
+        pids = processes_of_a_stalled_build(work)
+        terminal.type(CTRL_C)
+        until(lambda: sum(map(is_alive, pids)) == 1)  # The terminal's shell.
+        terminal.type("echo $? >status\n")
+        assert work.read("status") == "130\n"
