@@ -176,6 +176,8 @@ def with_cargo(folder: Path) -> tuple[list[str], str]:
     for package in crates.glob("*.deb"):
         subprocess.run(["dpkg-deb", "-x", package, crates], check=True)
     (folder / "Cargo.lock").unlink()
+    manifest = folder / "Cargo.toml"  # It offers a feature that Debian's crates have dropped.
+    manifest.write_text(re.sub(r"(?m)^simd-accel.*", "", manifest.read_text()))
     (folder / ".cargo").mkdir(exist_ok=True)
     (folder / ".cargo/config.toml").write_text(
         'source.crates-io.replace-with = "debian"\n'

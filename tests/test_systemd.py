@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1600)]
 
 def test_under_systemd():
     need_programs("systemctl", "dbus-daemon", "podman", "crun", "newuidmap")
+    need_programs("gcc", "clang", "cargo", "make", "ninja", "cmake", "ccache")
     need(os.path.exists("/usr/share/pam-configs/systemd"), "libpam-systemd")
     need(os.path.exists("/usr/lib/systemd/user/dbus.socket"), "dbus-user-session")
-    assert_passed(boot("systemd", "tests/systemd"), 22)
+    assert_passed(boot("systemd", "tests/systemd"), 23)

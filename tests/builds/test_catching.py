@@ -139,13 +139,14 @@ def test_link_time_optimisation_is_part_of_its_link(work):
 
 
 @pytest.mark.parametrize("shell", ["sh", "bash --posix", "env BASH_COMPAT=50 bash", "busybox sh"])
-def test_a_step_keeps_its_folder_environment_and_descriptors(work, either_way, shell):
+def test_a_step_keeps_its_folder_environment_and_descriptors(work, shell):
     need_programs("busybox")
     work.env |= {"odd-name": "two\nlines", "COMPILER_PATH": "/theirs"}
     step = """bash -c 'pwd; printenv odd-name COMPILER_PATH PATH; cat <&8; echo "$1" >&9; exit 7' - 'a  "b'"""  # fmt: skip
-    script = f"cd ..; echo 8 | {{}} {step} 8<&0 9>&1 </dev/null"
+    script = f"cd ..; echo 8 | {{}} {step} 8<&0 9>nine </dev/null"
     (work / "step.sh").write_text(script.format(f"{shell} $(command -v yurt-step)"))
     built = work.shell("yurt build --quiet -- bash step.sh 2>/dev/null")
+    assert (work.root / "nine").read_text() == 'a  "b\n'
     assert (built.returncode, built.stdout) == (7, work.shell(script.format("")).stdout)
     assert len(work.show().jobs) == 1
 

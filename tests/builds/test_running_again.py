@@ -23,6 +23,12 @@ FILES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def small_first_guess(work):
+    """It is the capacity divided among the cores, and must fit beside the rival."""
+    work.env["YURT_CAPACITY_CPU"] = "8"
+
+
 def killed_once(work, script, **options):
     """Builds a script whose steps call grow.sh. The rival lets go once it sees the kill."""
     write_tree(work, FILES | {"build.sh": f"{RIVAL}\n{script}\nstatus=$?; touch again; wait; exit $status\n"})  # fmt: skip
@@ -87,7 +93,7 @@ def test_a_pipeline_of_steps_finishes_on_one_core(work):
 
 def test_gccs_warnings_appear_once_and_in_colour_and_its_pipe_is_whole(work):
     need_programs("gcc", "make")
-    sources = {f"{name}.c": "#warning heed\n" + source_of(name, 130) for name in "ab"}
+    sources = {f"{name}.c": "#warning heed\n" + source_of(name, 110) for name in "ab"}
     write_tree(work, sources | {"Makefile": "CFLAGS = -pipe\n" + MAKEFILE})
     work.shell("gcc -c -o plain a.c")
     # Until gcc has printed its warning, the older step holds the memory that it will need.

@@ -55,7 +55,7 @@ def test_another_checkout_and_a_fresh_machine_know_the_sizes(work):
     need_programs("gcc", "make")
     write_tree(work, {"a.c": TREE["a.c"], "Makefile": MAKEFILE})
     first = work.build("make", flags=["--name=shop", "--report=report.html"])
-    assert "Memory over time" in work.read("report.html")
+    assert "Memory over time" in (work / "report.html").read_text()
     (learned,) = json.loads(work.yurt("sizes", "--json").stdout)["jobs"]
     assert (learned["name"], learned["used_bytes"]) == ("a.c", first.last("a.c")["peak_bytes"])
     assert "wrote yurt.sizes: 1 size" in work.yurt("sizes", "--save").stdout

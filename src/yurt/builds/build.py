@@ -138,11 +138,11 @@ class _Tool:
 
     async def run(self) -> Ending:
         scheduler = self._supervisor.scheduler
-        self._watch.look(None, self._loop.time())
         try:
             self._running = await self._engine.start(self._worker, scheduler.observer.notice)
         except StartFailed as failure:
             return Ending(outcome=failure.outcome, detail=str(failure))
+        self._watch.look(self._running, self._loop.time())
         # Each waiting step takes a descriptor. Only now, so that the tool keeps its own limit.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

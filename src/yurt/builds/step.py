@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import stat
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from shlex import join, quote
@@ -29,7 +30,7 @@ class Step:
         self._output = HeldOutput(files, shell.flags, may_reopen=not command.is_compiler)
         self._ended: Callable[[int | None, bool], None] | None = None
         self._output_before: _Facts = None
-        self._has_run = False
+        self._began: float | None = None  # Of an attempt that has not been undone.
         self._odd_variables = _keep_odd_variables(shell, env, files)
         shell.on_end = self._end
 
@@ -42,14 +43,18 @@ class Step:
             return
         child = f'yurt_join {join(join_files)}; {setup}exec "$@" {self._output.open()}'
         # Its own stderr is silenced, or sh would announce each kill.
-        self._has_run = self.shell.reply(f"{{ ({child}); yurt_status=$?; }} 2>/dev/null")
-        if not self._has_run:
+        self._began = time.time()
+        if not self.shell.reply(f"{{ ({child}); yurt_status=$?; }} 2>/dev/null"):
+            self._began = None
             self._end(None)
 
     def check_alive(self) -> None:
         """A build tool may kill a step's shell, and then nothing would report the end."""
         if self._ended and not self.shell.is_alive():
             self._end(None)
+
+    def abandon(self) -> None:
+        self._end(None)
 
     def _end(self, status: int | None) -> None:
         if ended := self._ended:
@@ -70,11 +75,15 @@ class Step:
     def undo(self) -> None:
         """After a kill. A file that was there before goes only if it can have been no input."""
         self._output.discard()
-        path, before = self._has_run and self.command.output, self._output_before
-        if path and (not before or self.command.is_compiler) and _file_facts(path) != before:
+        path, before, doomed = self.command.output, self._output_before, []
+        if path and self._began is not None:
+            if (not before or self.command.is_compiler) and _file_facts(path) != before:
+                doomed.append(path)
+            doomed += _drafts_of(path, self._began) if self.command.is_compiler else []
+        self._began = None
+        for each in doomed:
             with suppress(OSError):
-                os.unlink(path)
-        self._has_run = False
+                os.unlink(each)
 
     def finish(self, status: int) -> None:
         """Let it end as its command did."""
@@ -112,6 +121,18 @@ def _keep_odd_variables(shell: Shell, env: Mapping[str, str], files: Files) -> s
 
 def _is_shell_name(name: str) -> bool:
     return not name or (name.isascii() and name.isidentifier())
+
+
+def _drafts_of(output: str, since: float) -> list[str]:
+    """What clang and lld write first, and rename when it is whole. SIGKILL leaves it behind."""
+    folder, name = os.path.split(output)
+    stem, suffix = map(re.escape, os.path.splitext(name))
+    draft = re.compile(rf"{stem}-[0-9a-f]{{8}}{suffix}\.tmp|{stem}{suffix}\.tmp[0-9a-f]{{7}}")
+    with suppress(OSError), os.scandir(folder) as entries:
+        drafts = [each for each in entries if draft.fullmatch(each.name)]
+        # The kernel stamps files by a clock that lags by up to a tick.
+        return [each.path for each in drafts if each.stat().st_mtime >= since - 0.01]
+    return []
 
 
 def _file_facts(path: str | None) -> _Facts:

@@ -68,6 +68,8 @@ class Supervisor(Caller):
     def give_up(self) -> None:
         """The build tool has ended, and nobody waits for the steps that are left."""
         self.scheduler.stop("the build ended before it", at_once=True)
+        for step in self.steps.values():
+            step.abandon()
 
     def _take(self, shell: Shell) -> None:
         env = {} if is_gcc_program(shell.argv[0]) else shell.environment()

@@ -42,11 +42,10 @@ class Watch:
         self._seen: set[int] = set()
         self._admission.keep_free(steps.headroom(self._capacity))
 
-    def look(self, tool: Running | None, now: float) -> None:
+    def look(self, tool: Running, now: float) -> None:
         active = self._supervisor.scheduler.active()
         in_steps = sum(each.running.usage() or 0 for each in active if each.running)
-        pids = tool.own_pids() if tool else []
-        in_tool = (tool and tool.usage()) or 0
+        pids, in_tool = tool.own_pids(), tool.usage() or 0
         self._hold(in_tool + _KERNEL_BYTES * len(pids), in_steps)
         self._record(
             MemorySample(
@@ -54,9 +53,8 @@ class Watch:
             )
         )
         self._note_spare_room(now)
-        if tool:
-            self._find_uncaught(tool, pids)
-        if tool and abs((cpu := tool.cpu_seconds() or 0.0) - self._tool_cpu) > 0.1:
+        self._find_uncaught(tool, pids)
+        if abs((cpu := tool.cpu_seconds() or 0.0) - self._tool_cpu) > 0.1:
             self._tool_cpu, self._tool_worked = cpu, now
         if active:
             self._tool_worked = now

@@ -59,7 +59,13 @@ def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:
 def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | None:
     """The job that must go now, if it is this process's."""
     free = capacity - sum(map(in_use, grants_of((mine, *others))))
-    if free >= (headroom := max(each.headroom for each in (mine, *others))):
+    # Where no kernel limit stands behind the samples, a step must go before memory is full.
+    sampled = (
+        each for each in grants_of((mine, *others)) if each.claim.step and not each.claim.grouped
+    )
+    headroom = sum(max(0, each.expected - each.used) for each in sampled if _is_over(each))
+    headroom += max(each.headroom for each in (mine, *others))
+    if free >= headroom:
         return None
     order = _victims_in_order([mine, *(each for each in others if not each.suspended)])
     if free >= (headroom if len(order) > 1 else 0):

@@ -97,4 +97,5 @@ def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: i
 
 
 def is_worth_another_try(room: int, room_at_kill: int) -> bool:
-    return room >= room_at_kill / NEARLY_ALL + 8 * MIB
+    """For a step that ran out of memory alone, while other programs held some."""
+    return room >= room_at_kill / NEARLY_ALL + 16 * MIB

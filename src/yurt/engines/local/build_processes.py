@@ -4,11 +4,13 @@ import os
 import time
 
 from yurt.engines.base import Ending, Worker
+from yurt.engines.local import procfs
 from yurt.engines.local.cgroups.base import Cgroup, read_counters
 from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.process_tree import ProcessTree
 from yurt.engines.local.supervise import Exit
 from yurt.spec.states import Outcome
+from yurt.spec.units import KIB
 
 # After TERM, for a compiler to remove its temporary files, and a make to return its tokens.
 _STEP_GRACE = 0.2
@@ -50,6 +52,11 @@ class _Tool(Process):
 
 
 class _SubreapedTool(_Tool, SubreapedProcess):
+    def usage(self) -> int:
+        """With yurt and the subreaper, since the capacity may be a limit that yurt cannot see."""
+        own = procfs.status_field("self", "RssAnon") + procfs.status_field(self._pid, "RssAnon")
+        return (super().usage() or 0) + own * KIB
+
     def own_pids(self) -> list[int]:
         if not self._pid:
             return []

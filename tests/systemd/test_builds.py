@@ -1,0 +1,47 @@
+"""`yurt build` as a user in a terminal, on cgroup v2. One build has all the tools."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.rigs.builds import CRATE, PROGRAM, write_tree
+from tests.rigs.units import PLACES
+from tests.rigs.workspace import await_file, hog
+
+
+def test_every_tool_makes_steps_and_one_that_is_killed_runs_again(work):
+    # Not rustup's proxy, which wants its owner's home.
+    rust = Path(subprocess.check_output(["rustc", "--print=sysroot"], text=True).strip())
+    subprocess.run(["chmod", "o+rx", *rust.parents], check=True)
+    assert shutil.which("cargo", path=rust / "bin")
+    build = f"""
+        export PATH={rust}/bin:$PATH CARGO_HOME=$PWD/cargo CCACHE_DIR=$PWD/ccache
+        make CC='ccache clang' part.o
+        cmake -GNinja -Bout -DCMAKE_C_COMPILER=gcc -DCMAKE_C_COMPILER_FORCED=ON
+        ninja -Cout
+        cargo check --offline
+        yurt-step sh old.sh & {await_file("holding")}
+        yurt-step sh young.sh; wait $!
+    """
+    scripts = {
+        "build.sh": build,
+        "old.sh": hog(
+            150, "touch holding; until [ -s young ] && ! kill -0 $(cat young); do sleep 1; done"
+        ),
+        "young.sh": f"echo once; [ -e young ] || {{ echo $$ >young; {hog(150, 'sleep 3000')}; }}",
+    }
+    write_tree(work, PROGRAM | CRATE | scripts)
+    output = work.run_in(
+        PLACES["terminal"],
+        "yurt build --require-cgroups --capacity-cpu=8 --capacity-memory=300MB -- sh -e build.sh\n"
+        "yurt show --json >shown",
+    )
+    jobs = {job["name"]: job["attempts"] for job in json.loads(work.read("shown"))["jobs"]}
+    assert {name.split(" debuginfo")[0] for name in jobs} == {
+        *("part.c -g", "main.c", "part.c", "link out/app", "my-tool/src/main.rs"),
+        *("sh old.sh", "sh young.sh"),
+    }
+    assert [each["outcome"] for each in jobs["sh young.sh"]] == ["evicted", "ok"]
+    assert output.count("once\n") == 1
+    assert all(attempts[-1]["cpu_seconds"] for attempts in jobs.values())  # Each had a cgroup.

@@ -1,0 +1,46 @@
+import pytest
+
+from yurt.spec.saved_sizes import FILE_NAME, read_saved, updated, write_saved
+from yurt.spec.units import MIB
+
+SIZES = {"src/ä b.c -O2": 280 * MIB, "#odd[x=1]": 1500 * MIB}
+
+
+@pytest.mark.parametrize(
+    "retyped",
+    [
+        str.encode,
+        lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("MiB  ", " mb\t").encode("utf-16"),
+        lambda text: (text + "40MiB src/ä b.c -O2\n").encode("latin-1"),
+    ],
+)
+def test_it_is_read_back_however_it_was_saved(tmp_path, retyped):
+    assert (write_saved(tmp_path, SIZES), write_saved(tmp_path, SIZES)) == (True, False)
+    file = tmp_path / FILE_NAME
+    file.write_bytes(retyped(file.read_text()))
+    assert read_saved(tmp_path, pytest.fail) == SIZES
+
+
+def test_a_damaged_line_is_named_and_skipped(tmp_path):
+    (tmp_path / FILE_NAME).write_text("=======\n50MiB a\n50XB b\n50MiB\n")
+    said = []
+    assert read_saved(tmp_path, said.append) == {"a": 50 * MIB}
+    assert [line.split(": ")[0].rpartition("/")[2] for line in said] == [
+        f"yurt.sizes:{number}" for number in (1, 3, 4)
+    ]
+
+
+def test_a_size_changes_only_when_it_really_has():
+    saved = dict.fromkeys(["noise", "grew", "shrank", "elsewhere"], 200 * MIB)
+    measured = {"noise": 207, "grew": 213, "shrank": 150, "tiny": 3, "large": 1234}
+    sizes = updated(saved, {name: size * MIB for name, size in measured.items()})
+    expected = {
+        "noise": 200,
+        "grew": 220,
+        "shrank": 150,
+        "elsewhere": 200,
+        "tiny": 32,
+        "large": 1300,
+    }
+    assert {name: size // MIB for name, size in sizes.items()} == expected

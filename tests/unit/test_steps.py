@@ -1,0 +1,109 @@
+"""What a build's commands are called, and how they are sized."""
+
+import pytest
+
+from yurt.builds.commands import LONGEST_NAME, read_command
+from yurt.policy import eviction, steps
+from yurt.policy.accounts import Account, Claim, Grant
+from yurt.policy.forecast import Sample
+from yurt.policy.packing import Packer
+from yurt.spec.resources import Resources
+from yurt.spec.units import MIB
+
+CC1 = "/usr/lib/gcc/cc1plus -quiet -MD o/a.d -MQ o/a.o {} -dumpbase a.cc -dumpbase-ext .cc -O2 -o /tmp/cc4X.s"
+CARGO = {"CARGO_PKG_NAME": "syn", "CARGO_MANIFEST_DIR": "/home/me/.cargo/syn-2.0"}
+
+
+def read(line, folder="/w/app/out", env=CARGO):
+    return read_command(line.split(), folder, "/w/app", env)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        (CC1.format("../src/a.cc"), "src/a.cc -O2"),
+        (CC1.format("/w/app/src/a.cc"), "src/a.cc -O2"),
+        ("ccache g++-12 -include pre.h -O2 -c ../src/a.cc -o a.o", "src/a.cc -O2"),
+        ("clang -g -c /w/lib/b.c", "../lib/b.c -g"),
+        ("clang -c /usr/src/b.c", "/usr/src/b.c"),
+        ("cc1 -quiet odd.source -dumpbase odd.source -o -", "out/odd.source"),
+        ("collect2 -plugin x.so -o bin/app a.o", "link out/bin/app"),
+        ("clang++ @objects.rsp -o app", "link out/app"),
+        ("rustc --crate-name syn /home/me/.cargo/syn-2.0/src/lib.rs -C opt-level=3", "syn/src/lib.rs opt-level=3"),
+        ("python3 /w/app/gen.py -E", "python3 gen.py -E (in out)"),
+    ],
+)  # fmt: skip
+def test_a_name_is_the_same_in_any_checkout(line, name):
+    assert read(line).name == name
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["gcc -v", "clang --version", "cc1 -E a.c", "gcc -print-file-name=x", "cc -c conftest.c",
+     "cc -Werror -c -xc /dev/null", "rustc -vV", "rustc - --print=cfg", "protoc --version"],
+)  # fmt: skip
+def test_probes(line):
+    assert read(line) is None
+
+
+def test_long_and_odd_names_stay_apart_and_on_one_line():
+    one, other = (read(f"gen {'x' * 200}{n}{'x' * 200} -o last.h").name for n in "12")
+    assert one != other
+    assert len(one) <= LONGEST_NAME
+    assert "last.h" in one
+    assert read_command(["cc", "-c", "a\udcff.c"], "/w", "/w", {}).name == "a\\xff.c"
+
+
+def test_a_new_step_is_guessed_from_those_of_its_kind_and_length():
+    similar = steps.Similar()
+    for kind, peak, length in [("c", 280, 8000), ("c", 320, 7000), ("c++", 900, 8000)]:
+        similar.learn(kind, Sample(peak * MIB, length, 1.0))
+    guesses = [similar.estimate("c", length).memory // MIB for length in (7500, 1900, 10**9)]
+    assert guesses == [304, 77, 1213]
+    assert similar.estimate("link", 8000) is None
+
+
+@pytest.mark.parametrize(
+    ("reserved", "peak", "kills", "size"),
+    [(100, 50, 1, 100), (100, 50, 3, 140), (100, 200, 1, 280), (100, 300, 1, 450), (450, 300, 2, None), (100, 400, 1, None)],
+    ids=["gave way", "gave way too often", "outgrew", "nearly all", "was alone", "had all"],
+)  # fmt: skip
+def test_the_size_after_a_kill(reserved, peak, kills, size):
+    next_size = steps.size_after_kill(reserved * MIB, peak * MIB, kills, 400 * MIB, 450 * MIB)
+    assert next_size == (size and size * MIB)
+
+
+def grant(reserved, used, since, *, step=True):
+    return Grant(
+        Claim(Resources(1000, reserved), elastic=True, grouped=True, step=step), since, used
+    )
+
+
+def tool(size):
+    return Grant(Claim(Resources(0, size), lasting=True), 0.0)
+
+
+def test_the_youngest_step_gives_way_even_within_its_reservation():
+    build = Account({"old": grant(30, 70, 1), "young": grant(40, 20, 2), "tool": tool(5)})
+    assert eviction.victim(100, build, []) is None
+    build.grants["tool"] = tool(15)
+    assert eviction.victim(100, build, []) == "young"
+
+
+def test_a_job_over_its_reservation_goes_before_steps_that_are_not():
+    build, run = Account({"step": grant(40, 40, 2)}), Account({"job": grant(30, 70, 1, step=False)})
+    assert (eviction.victim(100, build, [run]), eviction.victim(100, run, [build])) == (None, "job")
+
+
+def test_a_step_that_is_alone_may_use_the_headroom():
+    build = Account({"big": grant(50, 96, 1)}, headroom=5)
+    assert eviction.victim(100, build, []) is None
+    build.grants["small"] = grant(10, 1, 2)
+    assert eviction.victim(100, build, []) == "small"
+
+
+def test_a_step_that_wants_everything_gets_what_the_tool_leaves():
+    packer = Packer(Resources(2000, 100), lambda _: grant(100, 0, 0).claim)
+    packer.account.grants["tool"] = tool(30)
+    packer.push("link", 0)
+    assert packer.admit([], 1.0)["link"].resources.memory == 70
