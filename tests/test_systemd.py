@@ -15,4 +15,5 @@ def test_under_systemd():
     need_programs("gcc", "clang", "cargo", "make", "ninja", "cmake", "ccache")
     need(os.path.exists("/usr/share/pam-configs/systemd"), "libpam-systemd")
     need(os.path.exists("/usr/lib/systemd/user/dbus.socket"), "dbus-user-session")
-    assert_passed(boot("systemd", "tests/systemd"), 23)
+    setup = "export RUST_SYSROOT=$(rustc --print=sysroot)"
+    assert_passed(boot("systemd", "tests/systemd", setup), 23)

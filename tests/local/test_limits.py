@@ -7,6 +7,7 @@ import pytest
 
 from tests.rigs.needs import IN_GUEST, memory_hierarchy
 from tests.rigs.workspace import YURT, Workspace, hog, spike
+from yurt.engines.local.cgroups.mounts import hierarchies
 from yurt.engines.local.cgroups.v1 import CgroupV1
 
 pytestmark = pytest.mark.kernel
@@ -150,3 +151,21 @@ def test_in_a_cgroup_with_a_shell_it_samples_and_alone_there_it_moves_only_itsel
 def test_a_cgroup_that_has_vanished_has_nothing_to_tell(tmp_path):
     gone = CgroupV1({"memory": str(tmp_path / "gone")})
     assert (gone.memory_kill(), gone.usage(), gone.peak(), gone.pids()) == (None, None, None, [])
+
+
+def test_a_job_gets_nothing_from_the_short_one_before_it(work, cgroups):
+    """On cgroup v1 they have the same memory cgroup."""
+    if "memory" not in hierarchies():
+        pytest.skip("on cgroup v2 each job has a new cgroup")
+    own = f"{memory_hierarchy().own}/yurt-*/${{YURT_SHARE%% *}}"
+    raises = f"cd {own}; for f in memory.memsw.limit_in_bytes memory.limit_in_bytes; do [ ! -e $f ] || echo 1G >$f; done"
+    work.jobs(
+        short={**FIXED, "run": "true"},
+        larger={"memory": "200MB", "needs": "short", "run": spike(80)},
+        small_again={**FIXED, "needs": "larger", "run": "true"},
+        meddles={**FIXED, "needs": "small_again", "run": raises},
+        limited={**FIXED, "needs": "meddles", "run": spike(80)},
+    )
+    result = work.run()
+    assert [result.outcomes(job) for job in result.jobs] == [["ok"]] * 4 + [["oom"]]
+    assert result.peak("small_again") < 2

@@ -1,7 +1,7 @@
 """`yurt build` as a user in a terminal, on cgroup v2. One build has all the tools."""
 
 import json
-import shutil
+import os
 import subprocess
 from pathlib import Path
 
@@ -11,10 +11,8 @@ from tests.rigs.workspace import await_file, hog
 
 
 def test_every_tool_makes_steps_and_one_that_is_killed_runs_again(work):
-    # Not rustup's proxy, which wants its owner's home.
-    rust = Path(subprocess.check_output(["rustc", "--print=sysroot"], text=True).strip())
+    rust = Path(os.environ["RUST_SYSROOT"])  # Not rustup's proxies, which want its owner's home.
     subprocess.run(["chmod", "o+rx", *rust.parents], check=True)
-    assert shutil.which("cargo", path=rust / "bin")
     build = f"""
         export PATH={rust}/bin:$PATH CARGO_HOME=$PWD/cargo CCACHE_DIR=$PWD/ccache
         make CC='ccache clang' part.o

@@ -61,8 +61,7 @@ class Cgroup(ABC):
         """Make a child that holds processes, leaving out the hierarchies of some controllers."""
         child = self._child(name, limits, without)
         try:
-            for folder in child.folders:
-                make(folder)
+            child._make()
             child._apply(limits)
         except OSError:
             child.remove()
@@ -72,6 +71,10 @@ class Cgroup(ABC):
     @abstractmethod
     def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
         """Where a leaf would be."""
+
+    def _make(self) -> None:
+        for folder in self.folders:
+            make(folder)
 
     @abstractmethod
     def _apply(self, limits: CgroupLimits) -> None: ...

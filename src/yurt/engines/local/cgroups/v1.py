@@ -13,6 +13,7 @@ from yurt.engines.local.cgroups.base import (
     CgroupLimits,
     NoCgroups,
     make,
+    read,
     read_counters,
     read_number,
     write,
@@ -23,6 +24,7 @@ from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 
 CONTROLLERS = ("memory", "cpu", "cpuacct", "pids")
+MOST_LEFT_BEHIND = MIB  # In a memory cgroup that is used again, and so in the next job's peak.
 
 
 class CgroupV1(Cgroup):
@@ -35,6 +37,10 @@ class CgroupV1(Cgroup):
         self._limit: int | None = None
         self._idle_cpu: list[str] = []  # Folders that its children have finished with.
         self._borrowed_cpu: tuple[str, list[str]] | None = None  # And where to give it back.
+        self._idle_memory: list[str] = []
+        self._parent: CgroupV1 | None = None
+        self._peak: int | None = None  # As it was last read.
+        self._has_kills = False
 
     @classmethod
     def make_root(cls, mounted: dict[str, Hierarchy], name: str) -> Self:
@@ -105,8 +111,27 @@ class CgroupV1(Cgroup):
             child._by_controller["cpuacct"] = child._borrowed_cpu[0]
         return child
 
+    def _make(self) -> None:
+        """Making and removing a memory cgroup takes the kernel longer than a short job does."""
+        if not (self._parent and self._parent._idle_memory):
+            super()._make()
+            return
+        os.rename(self._parent._idle_memory.pop(), self.folders[0])
+        write(f"{self._memory}/memory.max_usage_in_bytes", 0)
+        self.memory_limit()
+
+    def _set_aside(self) -> bool:
+        """For the next job, if this one has left next to nothing in it."""
+        if not (self._parent and self._peak and self._peak <= MOST_LEFT_BEHIND):
+            return False
+        folder = self.folders[0]
+        if self._has_kills or read(f"{folder}/tasks") or sweep.has_children(folder):
+            return False
+        self._parent._idle_memory.append(folder)
+        return True
+
     def remove_if_empty(self) -> bool:
-        is_removed = super().remove_if_empty()
+        is_removed = self._set_aside() or super().remove_if_empty()
         if is_removed and self._borrowed_cpu:
             (folder, idle), self._borrowed_cpu = self._borrowed_cpu, None
             idle.append(folder)
@@ -119,16 +144,20 @@ class CgroupV1(Cgroup):
 
     def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
         left_out = {self._by_controller.get(controller) for controller in without}
-        return type(self)(
+        child = type(self)(
             {
                 controller: f"{folder}/{name}"
                 for controller, folder in self._by_controller.items()
                 if folder not in left_out and (controller != "pids" or limits.pids)
             }
         )
+        # Not where controllers share a mount, since only the memory's settings are made anew.
+        if limits.memory and list(child._by_controller) == ["memory"]:
+            child._parent = self
+        return child
 
     def _apply(self, limits: CgroupLimits) -> None:
-        if limits.memory and self._memory:
+        if limits.memory and self._memory and limits.memory != self._limit:
             self.limit_memory(limits.memory)
         if cpu := self._by_controller.get("cpu"):
             if limits.cpu and limits.cpu != 1:
@@ -176,12 +205,15 @@ class CgroupV1(Cgroup):
         return read_counters(f"{self._memory}/memory.stat").get("rss", 0)
 
     def peak(self) -> int | None:
-        return read_number(f"{self._memory}/memory.max_usage_in_bytes") if self._memory else None
+        if self._memory:
+            self._peak = read_number(f"{self._memory}/memory.max_usage_in_bytes")
+        return self._peak
 
     def memory_kill(self) -> Outcome | None:
         if not self._memory:
             return None
         if _kills(self._memory):
+            self._has_kills = True
             return Outcome.OOM if _reached_limit(self._memory) else Outcome.EVICTED
         # A kill counts only in the victim's own cgroup, which a nested yurt may have made.
         if sweep.has_children(self._memory) and _reached_limit(self._memory):
