@@ -191,8 +191,8 @@ PARTS = {
     "tiny": tiny,
     "many": many,
     "make": lambda _: real("re2", 320, with_make),
-    "cmake": lambda _: real("yaml-cpp", 320, with_cmake),
-    "cargo": lambda _: real("rust-ripgrep", 700, with_cargo),
+    "cmake": lambda _: real("yaml-cpp", 260, with_cmake),
+    "cargo": lambda _: real("rust-ripgrep", 320, with_cargo),
 }
 
 if __name__ == "__main__":

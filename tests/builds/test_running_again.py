@@ -175,3 +175,19 @@ def test_ctrl_c_ends_the_build_as_it_would_without_yurt(work):
         until(lambda: sum(map(is_alive, pids)) == 1)  # The terminal's shell.
         terminal.type("echo $? >status\n")
         assert work.read("status") == "130\n"
+
+
+def test_a_rustc_that_is_too_large_for_its_tokens_gets_fewer(work):
+    """This one takes 60 MiB for each token that it can get, and returns them."""
+    rustc = f"""#!/bin/bash
+        fds=${{MAKEFLAGS##*auth=}}; fds=${{fds%% *}}; tokens=
+        while read -rt0.2 -n1 -u"${{fds%,*}}" token; do tokens+=$token; done
+        {hog("$((60 + 60 * ${#tokens}))", "sleep 1")}
+        printf %s "$tokens" >&"${{fds#*,}}"; echo "${{#tokens}} tokens"
+    """
+    write_tree(work, {"rustc": rustc, "Makefile": "all:\n\t+@yurt-step ./rustc lib.rs\n"})
+    (work / "rustc").chmod(0o755)
+    work.env |= {"YURT_CAPACITY_CPU": "3", "MAKEFLAGS": ""}
+    for outcomes in (3, 1):
+        built = work.build("make", "-j5", mib=160)
+        assert (built.stdout, len(built.outcomes("lib.rs"))) == ("0 tokens\n", outcomes), built

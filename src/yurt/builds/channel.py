@@ -59,6 +59,29 @@ class Shell:
             os.close(pipe)
 
 
+class Files:
+    """Names for files in a build's folder. Most stay empty, and are used again to save time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._empty: list[str] = []
+        self._count = 0
+
+    def take(self) -> str:
+        if self._empty:
+            return self._empty.pop()
+        self._count += 1
+        return f"file-{self._count}"
+
+    def give_back(self, name: str) -> None:
+        self._empty.append(name)
+
+    def sourcing(self, script: str) -> str:
+        """A command that runs it from a file, since a reply has no room for a line break."""
+        (self.folder / (name := f"script-{os.urandom(8).hex()}")).write_bytes(os.fsencode(script))
+        return f'. "$yurt_folder/{name}"; '
+
+
 class Channel:
     def __init__(
         self,

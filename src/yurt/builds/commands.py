@@ -11,7 +11,7 @@ from yurt.workspace.names import printable
 
 LONGEST_NAME = 160
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
-_GCC_PROGRAM = re.compile(r"cc1\w*|f951|collect2")
+_GCC_COMPILER = re.compile(r"cc1\w*|f951")
 _DRIVER = re.compile(r"(.*-)?(clang(\+\+)?|g?cc|[cg]\+\+|gfortran|nvcc)(-[0-9.]+)?")
 _PROBE = re.compile(
     r"--version|--help.*|-E|-MM?|-###|-dump(full)?version|-dump(machine|specs)|--?print-.*"
@@ -46,16 +46,12 @@ class Command(Struct, frozen=True, kw_only=True):
     output: str | None = None  # What follows -o.
     is_compiler: bool = True  # Or linker: it only ever writes its output, and may crash.
     may_read_stdin: bool = False
+    takes_tokens: bool = False  # It does more at once if a jobserver lets it.
 
 
-def is_gcc_program(word: str) -> bool:
-    """Only gcc runs it, so there is little that its environment could hold and sh would drop."""
-    return bool(_GCC_PROGRAM.fullmatch(word.rpartition("/")[2]))
-
-
-def is_compiler(word: str) -> bool:
-    program = word.rpartition("/")[2]
-    return program == "rustc" or is_gcc_program(program) or bool(_DRIVER.fullmatch(program))
+def is_gcc_compiler(word: str) -> bool:
+    """Such as cc1, which only gcc runs."""
+    return bool(_GCC_COMPILER.fullmatch(word.rpartition("/")[2]))
 
 
 def read_command(
@@ -67,7 +63,7 @@ def read_command(
     program, args, paths = os.path.basename(argv[0]), argv[1:], _Paths(folder, workspace)
     if program == "rustc" or "--crate-name" in args:
         return None if any(map(_RUSTC_PROBE.fullmatch, args)) else _rustc(args, paths, env)
-    if is_compiler(program):
+    if is_gcc_compiler(program) or program == "collect2" or _DRIVER.fullmatch(program):
         is_probe = any(map(_PROBE.fullmatch, args)) or _CONFIGURING.search(folder + "/")
         return None if is_probe else _compiler(program, args, paths)
     return None if list(args) in (["--version"], ["--help"]) else _other(program, args, paths)
@@ -102,17 +98,18 @@ def _compiler(program: str, args: Sequence[str], paths: _Paths) -> Command | Non
         return None
     variant = list(dict.fromkeys(filter(_VARIANT.fullmatch, args)))
     objects = [word for word in words if word.endswith((".o", ".a", ".obj", ".rlib"))]
-    is_gcc_compiler = program != "collect2" and is_gcc_program(program)
-    if program == "collect2" or not (sources or reads_stdin or is_gcc_compiler or "-c" in args):
+    is_gccs = is_gcc_compiler(program)
+    if program == "collect2" or not (sources or reads_stdin or is_gccs or "-c" in args):
         output = output or "a.out"
         return Command(
             name=_name("link", paths.shown(output)),
             kind="link",
             inputs=tuple(map(paths.whole, objects)),
             output=paths.whole(output),
+            takes_tokens=any(word.startswith("-flto") for word in args),
         )
     # gcc tells its compiler the source's name, but makes up the output's.
-    fallback = _after("-dumpbase", args) if is_gcc_compiler else output
+    fallback = _after("-dumpbase", args) if is_gccs else output
     source = sources[0] if sources else fallback if fallback not in (None, "-") else None
     kind = _LANGUAGES.get((source or "").rpartition(".")[2], "c")
     return Command(
@@ -143,6 +140,7 @@ def _rustc(args: Sequence[str], paths: _Paths, env: Mapping[str, str]) -> Comman
         kind=" ".join(["build script" if is_script else "crate", *variant]),
         output=output and paths.whole(output),
         may_read_stdin=any(word in _STDIN for word in args),
+        takes_tokens=True,
     )
 
 

@@ -5,29 +5,10 @@ import fcntl
 import os
 import termios
 from contextlib import suppress
-from pathlib import Path
 
-from yurt.builds.channel import path_to
+from yurt.builds.channel import Files, path_to
 
 _TAIL_BYTES = 4096
-
-
-class Files:
-    """Names for files in a build's folder. Most stay empty, and are used again to save time."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._empty: list[str] = []
-        self._count = 0
-
-    def take(self) -> str:
-        if self._empty:
-            return self._empty.pop()
-        self._count += 1
-        return f"file-{self._count}"
-
-    def give_back(self, name: str) -> None:
-        self._empty.append(name)
 
 
 class HeldOutput:

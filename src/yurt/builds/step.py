@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from shlex import join, quote
 
-from yurt.builds.channel import Shell
+from yurt.builds.channel import Files, Shell
 from yurt.builds.commands import Command
 from yurt.builds.inputs import Input, stdin_of
-from yurt.builds.outputs import Files, HeldOutput
+from yurt.builds.jobserver import Jobserver, has_jobserver
+from yurt.builds.outputs import HeldOutput
 
 _Facts = tuple[int, int, int] | None
 
@@ -27,6 +28,10 @@ class Step:
         self.shell, self.command, self.pid = shell, command, shell.pid
         self.input = stdin_of(shell, files.folder) if command.may_read_stdin else Input()
         self.kills = 0
+        self.takes_tokens = command.takes_tokens and has_jobserver(env)
+        self.tokens: int | None = None  # Of a jobserver of its own, if it is to have one.
+        self._jobserver: Jobserver | None = None
+        self._env, self._files = env if self.takes_tokens else {}, files
         self._output = HeldOutput(files, shell.flags, may_reopen=not command.is_compiler)
         self._ended: Callable[[int | None, bool], None] | None = None
         self._output_before: _Facts = None
@@ -41,6 +46,9 @@ class Step:
         except (FileNotFoundError, ProcessLookupError):
             self._end(None)
             return
+        if self.tokens is not None:
+            self._jobserver = Jobserver(self.tokens)
+            setup += self._files.sourcing(self._jobserver.commands(self._env))
         child = f'yurt_join {join(join_files)}; {setup}exec "$@" {self._output.open()}'
         # Its own stderr is silenced, or sh would announce each kill.
         self._began = time.time()
@@ -64,6 +72,9 @@ class Step:
     def close_attempt(self) -> None:
         self.input.close()
         self._output.close()
+        if self._jobserver:
+            self._jobserver.close()
+            self._jobserver = None
 
     @property
     def obstacle(self) -> str | None:
@@ -113,10 +124,7 @@ def _keep_odd_variables(shell: Shell, env: Mapping[str, str], files: Files) -> s
     odd = [f"{name}={value}" for name, value in env.items() if not _is_shell_name(name)]
     if not odd or "=" in shell.argv[0]:  # `env` would take that for another variable.
         return ""
-    # In a file, since a reply has no room for a line break.
-    script = files.folder / files.take()
-    script.write_bytes(os.fsencode(f'set -- /usr/bin/env -- {join(odd)} "$@"\n'))
-    return f'. "$yurt_folder/{script.name}"; '
+    return files.sourcing(f'set -- /usr/bin/env -- {join(odd)} "$@"\n')
 
 
 def _is_shell_name(name: str) -> bool:

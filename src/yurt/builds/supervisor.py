@@ -9,9 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yurt.builds.channel import Channel, Shell
-from yurt.builds.commands import Command, is_gcc_program, read_command
-from yurt.builds.outputs import Files
+from yurt.builds.channel import Channel, Files, Shell
+from yurt.builds.commands import Command, is_gcc_compiler, read_command
 from yurt.builds.shims import Shims
 from yurt.builds.step import Step, pass_through
 from yurt.capacity.admission import MachineAdmission
@@ -24,7 +23,7 @@ from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.state import JobState, Observer
 from yurt.spec.model import Job, WorkerSpec
 from yurt.spec.states import Outcome, Status
-from yurt.spec.units import format_size
+from yurt.spec.units import counted, format_size
 from yurt.store.results import AttemptResult
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
@@ -72,7 +71,8 @@ class Supervisor(Caller):
             step.abandon()
 
     def _take(self, shell: Shell) -> None:
-        env = {} if is_gcc_program(shell.argv[0]) else shell.environment()
+        # gcc's compilers are most steps, and nothing in their environment matters here.
+        env = {} if is_gcc_compiler(shell.argv[0]) else shell.environment()
         if not (command := read_command(shell.argv, shell.folder, self._workspace, env)):
             self._channel.forget(shell)
             pass_through(shell, env, self._files)
@@ -85,6 +85,7 @@ class Supervisor(Caller):
         self.most_at_once = max(self.most_at_once, len(self.steps))
         job = Job(name=name, family=command.name, command=(command.kind,), worker=_AUTO)
         input_bytes = _input_bytes(command)
+        step.tokens = self._learning.tokens_of(job) if step.takes_tokens else None
         priority = steps.priority(self._learning.estimate(job, input_bytes), self._capacity)
         self.scheduler.soon(partial(self.scheduler.enter, job, priority, input_bytes))
 
@@ -110,6 +111,9 @@ class Supervisor(Caller):
             state.priority = max(state.priority, steps.priority(estimate, self._capacity))
         room, whole = self.admission.reachable_memory(), state.limits.memory
         size = steps.size_after_kill(settings.memory, peak, step.kills, room, whole)
+        if step.takes_tokens and step.tokens != 0 and (size is None or step.tokens is None):
+            step.tokens = steps.fewer_tokens(step.tokens, self._capacity)
+            size = size or whole
         if size is None and not steps.is_worth_another_try(self._most_room, room):
             return Decision(Action.FAIL, self._never_fits(peak, room), settings, {})
         if obstacle := step.obstacle:
@@ -120,6 +124,8 @@ class Supervisor(Caller):
             reason = "runs again once the build tool or other programs have freed memory"
         else:
             reason = "runs again " + ("alone" if size == whole else f"with {format_size(size)}")
+        if step.tokens is not None:
+            reason += f", on at most {counted(step.tokens + 1, 'thread')}"
         return Decision(Action.RETRY, reason, Settings(memory=size or whole, cpu=settings.cpu), {})
 
     def _never_fits(self, peak: int, room: int) -> str:
@@ -139,7 +145,9 @@ class Supervisor(Caller):
     async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
         """The build goes on at once if it can, and does not wait for the ending to be stored."""
         if record.outcome in (Outcome.OK, Outcome.EXIT):
-            self._remove(state).finish(record.exit_code or 0)
+            (step := self._remove(state)).finish(record.exit_code or 0)
+            if step.takes_tokens and record.outcome is Outcome.OK:
+                self._learning.learn_tokens(state.job, step.tokens)
 
     def concluded(self, state: JobState) -> None:
         if state.name not in self.steps:

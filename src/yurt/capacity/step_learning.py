@@ -59,6 +59,15 @@ class StepLearning(Learning):
         if attempt.peak_bytes:
             steps.learn_success(self._revise(job), sample)
 
+    def tokens_of(self, job: Job) -> int | None:
+        """What it was last held to, unless memory is plentiful now."""
+        history, own = self._known(job)
+        is_tight = own and steps.PLENTY * own.memory > self._capacity.memory
+        return history.tokens if is_tight else None
+
+    def learn_tokens(self, job: Job, tokens: int | None) -> None:
+        self._revise(job).tokens = tokens
+
     def learn_killed(self, job: Job, attempt: AttemptResult, input_bytes: int | None) -> None:
         """It had outgrown its reservation, and how far it would have gone is unknown."""
         peak, history = attempt.peak_bytes or 0, self._revise(job)

@@ -63,7 +63,8 @@ class History(Struct, kw_only=True, omit_defaults=True):
     worked: list[int] = []  # Limits that worked: the latest last, and each below the one before.
     former: int = 0  # The largest declared size that advice has replaced.
     with_vars: "History | None" = None  # Of runs with --var, which may do far less or far more.
-    is_step: bool = False  # Of a build, which keeps only `samples`, `runs` and `too_small`.
+    is_step: bool = False  # Of a build, which has no use for most of the above.
+    tokens: int | None = None  # Of a jobserver of its own, with which a step last succeeded.
 
     @property
     def samples(self) -> list[Sample]:

@@ -17,6 +17,7 @@ MARGIN = 1.01
 GROWTH = 1.4
 KILLS_AT_ONE_SIZE = 2  # Of a step that was within its reservation, and gave way to another.
 NEARLY_ALL = 0.9
+PLENTY = 4  # With so many times its size, a step may take the build's jobserver tokens again.
 _LEAST_SCALE, _MOST_SCALE = 1 / 8, 4
 
 
@@ -94,6 +95,11 @@ def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: i
         return reserved
     size = whole_mib(GROWTH * max(peak, reserved))
     return capacity if size >= NEARLY_ALL * room else size
+
+
+def fewer_tokens(tokens: int | None, capacity: Resources) -> int:
+    """After the build's own jobserver, a thread for each core; and then just one."""
+    return max(0, int(capacity.cpu) - 1) if tokens is None else 0
 
 
 def is_worth_another_try(room: int, room_at_kill: int) -> bool:
