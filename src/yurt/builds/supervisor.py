@@ -14,6 +14,7 @@ from yurt.builds.commands import Command, is_gcc_compiler, read_command
 from yurt.builds.shims import Shims
 from yurt.builds.step import Step, pass_through
 from yurt.capacity.admission import MachineAdmission
+from yurt.capacity.balancing import IDLE_SECONDS
 from yurt.capacity.step_learning import StepLearning
 from yurt.engines.base import Engine, Worker
 from yurt.policy import steps
@@ -28,7 +29,7 @@ from yurt.store.results import AttemptResult
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 
-IDLE_SECONDS = 1.0  # After which a step that reads a pipe is taken to wait for another step.
+PIPE_IDLE_SECONDS = 1.0  # After which a step that reads a pipe is taken to wait for another step.
 MOST_MEASURED = 200  # Inputs of one step.
 _AUTO = WorkerSpec()
 _KILLS = (Outcome.OOM, Outcome.EVICTED)
@@ -172,7 +173,12 @@ class Supervisor(Caller):
         for state in self.scheduler.active():
             if step := self.steps.get(state.name):
                 step.check_alive()
-                if step.input.is_pipe and self.admission.packer and self._is_idle(state, now):
+                patience = PIPE_IDLE_SECONDS if step.input.is_pipe else IDLE_SECONDS
+                if (
+                    self.admission.packer
+                    and step.command.may_read_stdin
+                    and self._idle_seconds(state, now) > patience
+                ):
                     self.admission.shrink(state.name)
         for state, (room_then, peak) in list(self._crowded_out.items()):
             if state.status is not Status.PENDING:  # Its ending has yet to be stored.
@@ -186,12 +192,12 @@ class Supervisor(Caller):
                 continue
             del self._crowded_out[state]
 
-    def _is_idle(self, state: JobState, now: float) -> bool:
+    def _idle_seconds(self, state: JobState, now: float) -> float:
         used = state.running.cpu_seconds() if state.running else None
         before, since = self._cpu.setdefault(state.name, (used, now))
         if used != before:
             self._cpu[state.name] = used, now
-        return used == before and now - since > IDLE_SECONDS
+        return now - since if used == before else 0.0
 
 
 def _input_bytes(command: Command) -> int | None:
