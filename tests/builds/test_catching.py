@@ -63,7 +63,7 @@ def test_cmakes_launcher_catches_clang_by_its_path_as_the_warning_says(work):
     assert set(caught.jobs) == {"main.c", "part.c"}
 
 
-@pytest.mark.parametrize("how", ["CC='ccache gcc'", "CC='ccache clang'", "PATH=/usr/lib/ccache:$PATH CC=gcc"])  # fmt: skip
+@pytest.mark.parametrize("how", ["CC='ccache gcc'", "CC='ccache clang'", "CC='yurt-step ccache gcc'", "PATH=/usr/lib/ccache:$PATH CC=gcc"])  # fmt: skip
 def test_ccache_shares_its_hits_and_only_misses_are_steps(work, how):
     plainly(work, f"{how} make main.o; rm main.o; ccache --zero-stats; {how} yurt build -- make")
     assert set(work.show().jobs) == {"part.c -g", "link app"}
@@ -174,3 +174,13 @@ def test_a_higher_j_is_advised_only_when_it_was_the_bound(work):
     with (work / "Makefile").open("a") as file:
         file.write("c: b\nb: a\n")
     assert "higher -j" not in work.build("make", "-j8").stderr
+
+
+def test_what_a_step_leaves_running_is_named(work):
+    built = work.build("yurt-step", "sh", "-c", "sleep 3000 &", flags=["--quiet"])
+    assert "ended 1 process that it left running: sleep" in built.stderr
+
+
+def test_a_step_that_prints_for_ever_fails_before_the_disk_is_full(work):
+    done = work.shell("yurt build -- sh -c 'yurt-step yes | head -1'")
+    assert "cannot hold back the output of yes: it is over 1 GiB" in done.stdout

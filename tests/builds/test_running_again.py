@@ -115,9 +115,9 @@ def test_gccs_warnings_appear_once_and_in_colour_and_its_pipe_is_whole(work):
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
 def test_a_step_that_can_never_fit_says_so_and_leaves_nothing(work, cc):
     need_programs(cc, "make")
-    write_tree(work, {"big.c": source_of("big", 400), "Makefile": MAKEFILE})
+    write_tree(work, {"big.c": "#warning heed\n" + source_of("big", 400), "Makefile": MAKEFILE})
     built = work.build("make", f"CC={cc}", mib=80)
-    assert built.code == 2
+    assert (built.code, built.stderr.count("warning: ")) == (2, 1)
     assert re.search(r"big.c needs more than \d\d MiB.*capacity is 80 MiB", built.stderr)
     assert sorted(os.listdir(work.path)) == ["Makefile", "big.c"]
 
@@ -133,7 +133,7 @@ def test_the_tools_own_memory_is_counted_and_never_taken(work):
     assert max(each["tool_bytes"] for each in work.show().json["build"]["memory"]) > 100 * MIB
 
 
-WAITING = "all: a b c\na b c:\n\tyurt-step sh -c 'echo $$$$ >running; exec sleep 3000' $@\n"
+WAITING = "all: a b c\na b c:\n\tyurt-step sh -c 'echo so far >&2; echo half >$$0; echo >running; exec sleep 3000' $@\n"
 
 
 def processes_of_a_stalled_build(work):
@@ -161,8 +161,11 @@ def test_nothing_is_left_behind(work, how):
     else:
         process.send_signal(signal.SIGKILL if how == "kill -9" else signal.SIGTERM)
     status = {"kill -9": -signal.SIGKILL, "TERM": -signal.SIGTERM, "yurt cancel": 130}[how]
-    assert work.finish(process).returncode == status
+    assert (done := work.finish(process)).returncode == status
     until(lambda: not any(map(is_alive, pids)))
+    if how != "kill -9":
+        assert sorted(os.listdir(work.path)) == ["Makefile", "running"]
+        assert "what it had printed:\nso far\n" in done.stderr
     assert work.show().json["status"] == ("failed" if how == "kill -9" else "cancelled")
 
 
@@ -174,7 +177,10 @@ def test_ctrl_c_ends_the_build_as_it_would_without_yurt(work):
         terminal.type(CTRL_C)
         until(lambda: sum(map(is_alive, pids)) == 1)  # The terminal's shell.
         terminal.type("echo $? >status\n")
-        assert work.read("status") == "130\n"
+        status = work.read("status")
+        terminal.await_text("3 interrupted")
+    # make's handler reaps its children, which at times fails a wait that it had already begun.
+    assert status == ("2\n" if "wait: No child processes" in terminal.screen else "130\n")
 
 
 def test_a_rustc_that_is_too_large_for_its_tokens_gets_fewer(work):

@@ -44,3 +44,11 @@ def test_a_size_changes_only_when_it_really_has():
         "large": 1300,
     }
     assert {name: size // MIB for name, size in sizes.items()} == expected
+
+
+def test_a_comment_stays_with_its_line(tmp_path):
+    (file := tmp_path / FILE_NAME).write_text("# templates\n900MiB z.cc\n40MiB a.c\n# the end\n")
+    for _ in range(2):
+        write_saved(tmp_path, read_saved(tmp_path, pytest.fail))
+    lines = [line.strip() for line in file.read_text().splitlines()[1:]]
+    assert lines == ["40MiB  a.c", "# templates", "900MiB  z.cc", "# the end"]

@@ -25,6 +25,7 @@ def read(line, folder="/w/app/out", env=CARGO):
         (CC1.format("/w/app/src/a.cc"), "src/a.cc -O2"),
         ("ccache g++-12 -include pre.h -O2 -c ../src/a.cc -o a.o", "src/a.cc -O2"),
         ("clang -g -c /w/lib/b.c", "../lib/b.c -g"),
+        ("clang -g -O3 -O1 -c /w/app/b.c", "b.c -O1 -g"),
         ("clang -c /usr/src/b.c", "/usr/src/b.c"),
         ("cc1 -quiet odd.source -dumpbase odd.source -o -", "out/odd.source"),
         ("collect2 -plugin x.so -o bin/app a.o", "link out/bin/app"),
@@ -40,10 +41,16 @@ def test_a_name_is_the_same_in_any_checkout(line, name):
 @pytest.mark.parametrize(
     "line",
     ["gcc -v", "clang --version", "cc1 -E a.c", "gcc -print-file-name=x", "cc -c conftest.c",
-     "cc -Werror -c -xc /dev/null", "rustc -vV", "rustc - --print=cfg", "protoc --version"],
+     "cc -Werror -c -xc /dev/null", "rustc -vV", "rustc - --print=cfg", "protoc --version",
+     "clippy-driver /bin/rustc -vV"],
 )  # fmt: skip
 def test_probes(line):
     assert read(line) is None
+
+
+def test_a_response_file_is_read(tmp_path):
+    (tmp_path / "flags").write_text('-O2 -c "a b.c"\n-o a.o')
+    assert read_command(["clang", "@flags"], str(tmp_path), str(tmp_path), {}).name == "a b.c -O2"
 
 
 def test_long_and_odd_names_stay_apart_and_on_one_line():

@@ -1,6 +1,7 @@
 """`yurt build`, from a command to its result."""
 
 import asyncio
+import os
 import re
 import resource
 from pathlib import Path
@@ -32,6 +33,7 @@ from yurt.store.store import Store
 
 LOOK_SECONDS = 0.1
 WASTED_SHARE = 0.2  # Of the build's time, with a core to spare, before a higher -j is advised.
+_SERIAL_BY_DEFAULT = ("make", "gmake", "cmake")
 _JOBS_FLAG = re.compile(r"(?:^| )(?:-j|--jobs[= ]|--parallel )\s*([0-9]*)")
 
 
@@ -147,21 +149,21 @@ class _Tool:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         watching = asyncio.create_task(self._watch_until_end(self._running))
+        # The scheduler cancels this when it stops. The tool must hear of that before it sees a step
+        # fail, or make would keep the step's half-written target.
+        awaited = asyncio.shield(watching)
+        awaited.add_done_callback(lambda _: self._running and self._running.stop(Outcome.CANCELLED))
         try:
-            await scheduler.drive(
-                lambda: scheduler.after(asyncio.shield(watching), [], lambda _: None)
-            )
+            await scheduler.drive(lambda: scheduler.after(awaited, [], lambda _: None))
             return await watching
         finally:
             watching.cancel()
 
     async def _watch_until_end(self, running: Running) -> Ending:
-        scheduler, ending = self._supervisor.scheduler, asyncio.create_task(running.wait())
+        ending = asyncio.create_task(running.wait())
         try:
             while not (await asyncio.wait([ending], timeout=LOOK_SECONDS))[0]:
                 self._watch.look(running, self._loop.time())
-                if scheduler.stopping:
-                    running.stop(Outcome.CANCELLED)
         finally:
             ending.cancel()
             self._running = None
@@ -172,8 +174,10 @@ class _Tool:
         watch, supervisor = self._watch, self._supervisor
         most, seconds = supervisor.most_at_once, ending.seconds or 0.0
         asked = _JOBS_FLAG.findall(" ".join(command))
-        # With far fewer steps in hand than -j allows, it was their order that held the build back.
-        is_bound = not asked or (asked[-1] != "" and int(asked[-1]) <= 2 * most)
+        if asked:  # With far fewer steps in hand than -j allows, their order held the build back.
+            is_bound = asked[-1] != "" and int(asked[-1]) <= 2 * most
+        else:
+            is_bound = most > 1 or os.path.basename(command[0]) in _SERIAL_BY_DEFAULT
         is_wasteful = watch.spare_seconds[most] > max(1.0, WASTED_SHARE * seconds)
         return BuildResult(
             command=list(map(printable, command)),

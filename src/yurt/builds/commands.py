@@ -3,13 +3,16 @@
 import hashlib
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
 from yurt.workspace.names import printable
 
 LONGEST_NAME = 160
+_MOST_RESPONSE_BYTES = 1 << 17
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 _GCC_COMPILER = re.compile(r"cc1\w*|f951")
 _DRIVER = re.compile(r"(.*-)?(clang(\+\+)?|g?cc|[cg]\+\+|gfortran|nvcc)(-[0-9.]+)?")
@@ -61,9 +64,10 @@ def read_command(
     while len(argv) > 1 and os.path.basename(argv[0]) in _LAUNCHERS:
         argv = argv[1:]
     program, args, paths = os.path.basename(argv[0]), argv[1:], _Paths(folder, workspace)
-    if program == "rustc" or "--crate-name" in args:
+    if program in ("rustc", "clippy-driver") or "--crate-name" in args:
         return None if any(map(_RUSTC_PROBE.fullmatch, args)) else _rustc(args, paths, env)
     if is_gcc_compiler(program) or program == "collect2" or _DRIVER.fullmatch(program):
+        args = [word for each in args for word in _expanded(each, paths)]
         is_probe = any(map(_PROBE.fullmatch, args)) or _CONFIGURING.search(folder + "/")
         return None if is_probe else _compiler(program, args, paths)
     return None if list(args) in (["--version"], ["--help"]) else _other(program, args, paths)
@@ -85,6 +89,14 @@ class _Paths(Struct):
         return whole if is_far else os.path.relpath(whole, self.workspace)
 
 
+def _expanded(word: str, paths: _Paths) -> list[str]:
+    """The words of a response file, unless it is a pipe, which only the compiler may read."""
+    if word.startswith("@") and os.path.isfile(path := paths.whole(word[1:])):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            return shlex.split(os.fsdecode(file.read(_MOST_RESPONSE_BYTES)))
+    return [word]
+
+
 def _compiler(program: str, args: Sequence[str], paths: _Paths) -> Command | None:
     pairs = zip(("", *args), args, strict=False)
     words = [
@@ -96,7 +108,9 @@ def _compiler(program: str, args: Sequence[str], paths: _Paths) -> Command | Non
     output, reads_stdin = _output(args), any(word in _STDIN for word in words)
     if not words or "/dev/null" in words or any(each.startswith("conftest.") for each in sources):
         return None
-    variant = list(dict.fromkeys(filter(_VARIANT.fullmatch, args)))
+    flags = list(filter(_VARIANT.fullmatch, args))
+    levels = [flag for flag in flags if flag.startswith("-O")]  # The last one counts.
+    variant = levels[-1:] + sorted(set(flags) - set(levels))
     objects = [word for word in words if word.endswith((".o", ".a", ".obj", ".rlib"))]
     is_gccs = is_gcc_compiler(program)
     if program == "collect2" or not (sources or reads_stdin or is_gccs or "-c" in args):

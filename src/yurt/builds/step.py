@@ -41,6 +41,7 @@ class Step:
 
     def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
         self._ended, self._output_before = ended, _file_facts(self.command.output)
+        self._output.discard()
         try:
             setup = self.input.open() + self._odd_variables
         except (FileNotFoundError, ProcessLookupError):
@@ -85,7 +86,6 @@ class Step:
 
     def undo(self) -> None:
         """After a kill. A file that was there before goes only if it can have been no input."""
-        self._output.discard()
         path, before, doomed = self.command.output, self._output_before, []
         if path and self._began is not None:
             if (not before or self.command.is_compiler) and _file_facts(path) != before:
@@ -98,16 +98,27 @@ class Step:
 
     def finish(self, status: int) -> None:
         """Let it end as its command did."""
-        if error := self._output.error:
-            self.fail(f"cannot hold the output of {self.command.name}: {error.strerror}", 125)
+        if problem := self._output.problem:
+            self._output.discard()
+            self.fail(f"cannot hold back the output of {self.command.name}: {problem}", 125)
             return
         crash = status - 128 if self.command.is_compiler else 0
         die = f"yurt_die {crash}; " if 0 < crash <= signal.SIGTERM else ""
         self._dismiss(f"{self._output.pass_on()}{die}exit {status}")
 
     def fail(self, message: str, status: int) -> None:
+        """Its stdout is dropped, since half of that could pass for the whole."""
         self.undo()
-        self._dismiss(f"printf '%s\\n' {quote(f'yurt: {message}')} >&2; exit {status}")
+        said = self._output.pass_on(only_stderr=True)
+        self._dismiss(f"{said}printf '%s\\n' {quote(f'yurt: {message}')} >&2; exit {status}")
+
+    def cancel(self) -> str:
+        """Gives the end of its stderr, since its shell has been ended too, or is about to be."""
+        self.undo()
+        said = self._output.tail()
+        self._output.discard()
+        self._dismiss(f"yurt_die {signal.SIGTERM:d}; exit {128 + signal.SIGTERM}")
+        return said.decode(errors="replace").rstrip()
 
     def _dismiss(self, line: str) -> None:
         self.input.release()

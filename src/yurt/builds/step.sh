@@ -1,7 +1,7 @@
 # A step's side of the talk with `yurt build`. shims.py puts hide.sh and some variables before it.
 #
 # It sends a line to the FIFO `requests`, and evaluates the line that comes back, which calls the
-# functions below. It returns only if there is no yurt to talk to.
+# functions below. It returns only if the command is to run as it is.
 yurt_step() {
     # Not once yurt has died, nor where it could not find this process or look into it.
     [ "$yurt_listener" -ef "$YURT_BUILD/requests" ] && [ /proc/self -ef /proc/$$ ] || return 0
@@ -14,6 +14,8 @@ yurt_step() {
     [ /proc/$$/fd/1 -ef /proc/$$/fd/2 ] && yurt_news="$yurt_news joined"
     # What a step starts is part of it. Were it another step, each could wait for the other.
     yurt_hide
+    # ccache makes a step of each miss. A hit would teach a size far too small.
+    [ "${1##*/}:${CCACHE_PREFIX-}" != "ccache:$yurt_wrapper" ] || return 0
     [ "${RUSTC_WRAPPER-}" != "$yurt_wrapper" ] || unset RUSTC_WRAPPER
     [ "${CCACHE_PREFIX-}" != "$yurt_wrapper" ] || unset CCACHE_PREFIX
     unset YURT_BUILD

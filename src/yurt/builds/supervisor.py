@@ -1,7 +1,6 @@
 """Takes the requests of a build's steps to the scheduler, and its verdicts back."""
 
 import os
-import signal
 from collections import Counter
 from contextlib import suppress
 from functools import partial
@@ -134,7 +133,7 @@ class Supervisor(Caller):
         return (
             f"needs more than {format_size(peak)}, even alone; the capacity is "
             f"{format_size(capacity)}, of which the build tool and other programs take "
-            f"{format_size(capacity - room)}"
+            f"{format_size(max(0, capacity - max(room, peak)))}"
         )
 
     async def before_retry(self, state: JobState) -> None:
@@ -154,11 +153,11 @@ class Supervisor(Caller):
         if state.name not in self.steps:
             return
         step = self._remove(state)
-        if state.status is Status.CANCELLED:
-            step.undo()
-            step.finish(128 + signal.SIGTERM)
-        else:
+        if state.status is not Status.CANCELLED:
             step.fail(f"{state.name} {state.reason}", 1 if step.command.is_compiler else 137)
+        elif said := step.cancel():
+            message = f"{state.name} was interrupted; the end of what it had printed:\n{said}"
+            self.scheduler.after_commit(partial(self.scheduler.observer.notice, message))
 
     def _remove(self, state: JobState) -> Step:
         step = self.steps.pop(state.name)

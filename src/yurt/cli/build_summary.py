@@ -2,6 +2,7 @@
 
 import os
 
+from yurt.cli import wording
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import counted, format_duration, format_size
 from yurt.store.results import JobResult, RunResult
@@ -17,8 +18,7 @@ def summary(result: RunResult) -> list[str]:
         if build.uncaught or not result.ok:
             return []
         return [
-            "no step was seen. If anything was compiled, put yurt-step before the compiler, as in "
-            f"CC='yurt-step cc', or set {_LAUNCHERS} to it"
+            "no step was seen. If a compiler did run, put yurt-step before it: CC='yurt-step cc'"
         ]
     again = [job.name for job in result.jobs if len(job.attempts) > 1]
     took = format_duration(((result.ended or result.started) - result.started).total_seconds())
@@ -26,6 +26,8 @@ def summary(result: RunResult) -> list[str]:
     if again:
         more = f" and {len(again) - MOST_NAMED} more" if again[MOST_NAMED:] else ""
         lines[0] += f": {', '.join(again[:MOST_NAMED])}{more}"
+    if interrupted := sum(job.status is Status.CANCELLED for job in result.jobs):
+        lines[0] += f"; {interrupted} interrupted"
     memory = f"peak {format_size(build.peak_bytes)} of {format_size(build.capacity_bytes)}"
     if (largest := max(result.jobs, key=lambda job: job.peak_bytes)).peak_bytes:
         memory += f"; largest step {format_size(largest.peak_bytes)}: {largest.name}"
@@ -41,7 +43,13 @@ def summary(result: RunResult) -> list[str]:
 def warnings(result: RunResult) -> list[str]:
     """What is said even with --quiet. A build tool may have hidden a step's own message."""
     lines = [f"{job.name} {job.reason}" for job in result.jobs if _failed_for_memory(job)]
-    for program in result.build.uncaught if result.build else ():
+    if any("the capacity is" in line for line in lines):
+        lines.append("if the machine has more memory, raise --capacity-memory; else split the step")
+    for job in result.jobs:
+        if job.attempts and (left := job.attempts[-1].left_behind):
+            lines.append(f"{job.name}: {wording.leftovers(left)}")
+    uncaught = result.build.uncaught if result.build else ()
+    for program in {os.path.basename(each): each for each in uncaught}.values():
         lines.append(f"{program} ran outside any step, so it could not be limited; {_fix(program)}")
     return lines
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from yurt.errors import InputError
@@ -24,7 +25,7 @@ def read_saved(workspace: Path, say: Callable[[str], None]) -> dict[str, int]:
     if not os.path.lexists(path := workspace / FILE_NAME):
         return {}
     try:
-        text = read_text(path, limit=MOST_BYTES, fallback="latin-1").text
+        text = _text_of(path)
     except InputError as error:
         say(f"{error}; going on without it")
         return {}
@@ -59,8 +60,12 @@ def updated(saved: Mapping[str, int], measured: Mapping[str, int]) -> dict[str, 
 def write_saved(workspace: Path, sizes: Mapping[str, int]) -> bool:
     """False if the file says that already."""
     path = (workspace / FILE_NAME).resolve()
-    lines = (f"{whole_mib(size) // MIB:>6}MiB  {name}\n" for name, size in sorted(sizes.items()))
-    content = (_HEADING + "".join(lines)).encode()
+    comments = _comments(path)
+    lines = [
+        f"{comments.pop(name, '')}{whole_mib(size) // MIB:>6}MiB  {name}\n"
+        for name, size in sorted(sizes.items())
+    ]
+    content = "".join([_HEADING, *lines, *comments.values()]).encode()
     if path.is_file() and path.read_bytes() == content:
         return False
     draft = path.with_name(f".{FILE_NAME}.{os.getpid()}")
@@ -71,6 +76,23 @@ def write_saved(workspace: Path, sizes: Mapping[str, int]) -> bool:
         draft.unlink(missing_ok=True)
         raise InputError(f"cannot write {place(path)}: {error.strerror}") from None
     return True
+
+
+def _comments(path: Path) -> dict[str, str]:
+    """What people have added, by the name on the line below."""
+    comments: dict[str, str] = {}
+    above = ""
+    with suppress(InputError):
+        for line in map(str.strip, _text_of(path).splitlines()):
+            if line.startswith("#") and line != _HEADING.strip():
+                above += line + "\n"
+            elif above and (match := _LINE.fullmatch(line)):
+                comments[match[2]], above = comments.get(match[2], "") + above, ""
+    return comments | {"": above}
+
+
+def _text_of(path: Path) -> str:
+    return read_text(path, limit=MOST_BYTES, fallback="latin-1").text
 
 
 def _rounded(size: int) -> int:

@@ -90,7 +90,7 @@ def _forget(name: str, project: Project, learned: list[Learning], saved: dict[st
     for each in lines:
         del saved[each]
     if not (sum(each.forget(name) for each in learned) or lines or name in project.members):
-        known = [*project.members, *(name for each in learned for name in each.names())]
+        known = [*project.members, *saved, *(name for each in learned for name in each.names())]
         raise InputError(f"unknown job '{name}'; {suggest(name, known)}")
 
 
