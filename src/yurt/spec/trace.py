@@ -1,21 +1,27 @@
-"""Recorded runs, as CSV."""
+"""Recorded runs, as CSV or as Nextflow's trace."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.errors import InputError
+from yurt.spec import nextflow
 from yurt.spec.faults import place
+from yurt.spec.numbers import decimal_marks, is_ambiguous, parse_number
+from yurt.spec.table import Table, find_table
 from yurt.spec.text import read_text
+from yurt.spec.totals import Entry, find_totals, is_total_label
 from yurt.spec.units import GIB
 
 COLUMNS = ("job", "input_bytes", "requested_bytes", "peak_bytes", "seconds")
 _REQUIRED = ("job", "peak_bytes")
-_SPACES = "[ \u00a0\u202f']"
+_BYTES = COLUMNS[1:4]
+_UNKNOWN = {"", "-", "na", "n/a", "#n/a", "null"}
+
+Notice = Callable[[str], None]
 
 
 class TraceRow(Struct, frozen=True):
@@ -26,79 +32,112 @@ class TraceRow(Struct, frozen=True):
     seconds: float | None
 
 
-def read_trace(path: Path) -> list[TraceRow]:
+def read_trace(path: Path, notice: Notice = lambda _: None) -> list[TraceRow]:
+    """`notice` is told of what is left out or assumed."""
+
+    def tell(message: str) -> None:
+        notice(f"{place(path)}: {message}")
+
     text = read_text(path, limit=GIB, fallback="cp1252").text
-    rows = _rows(text, path)
-    line, header, delimiter = next(rows, (1, [], ","))
-    names = [re.sub(r"[ -]", "_", cell.strip().lower()) for cell in header]
-    if missing := [name for name in _REQUIRED if name not in names]:
-        expected = ",".join(COLUMNS)
-        raise InputError(
-            f"{place(path, line)}: the column '{missing[0]}' is missing; the header is {expected}"
-        )
-    if twice := [name for name in COLUMNS if names.count(name) > 1]:
-        raise InputError(f"{place(path, line)}: the column '{twice[0]}' is there twice")
+    table = find_table(path, unicodedata.normalize("NFC", text), {*COLUMNS, *nextflow.FIELDS})
+    names = {*table.names}
+    if "peak_bytes" in names or not ("peak_rss" in names or {"task_id", "name"} <= names):
+        return _read_csv(table, tell)
+    # No input size: rchar is known only once the task has run.
+    return [
+        TraceRow(task.process, None, task.memory, task.peak, task.seconds)
+        for task in nextflow.read_tasks(table, tell)
+    ]
+
+
+def _read_csv(table: Table, notice: Notice) -> list[TraceRow]:
+    lines, columns = _columns(table, notice)
+    inputs, requests, peaks, seconds = _numbers(table, lines, columns, notice)
+    entries = [Entry(*each) for each in zip(columns["job"], peaks, seconds, strict=True)]
+    totals = find_totals(entries)
     trace = []
-    for line, cells, _ in rows:
-        try:
-            if any(cells[len(names) :]):
-                raise ValueError(
-                    f"{len(cells)} cells under {len(names)} columns; is one not quoted?"
-                )
-            trace.append(_parse_row(dict(zip(names, cells, strict=False)), delimiter))
-        except ValueError as error:
-            raise InputError(f"{place(path, line)}: row {line}: {error}") from None
+    for index, (line, entry) in enumerate(zip(lines, entries, strict=True)):
+        if index in totals:
+            notice(f"left out row {line}, which is a total of other rows")
+        elif not entry.job or entry.peak is None:
+            raise table.fault(line, f"{'peak_bytes' if entry.job else 'job'} is empty")
+        else:
+            given, requested = _whole(inputs[index]), _whole(requests[index])
+            trace.append(TraceRow(entry.job, given, requested, round(entry.peak), entry.seconds))
+    if len(lines) > 1 and len(lines) - 1 not in totals:
+        *others, last = columns["job"]
+        if is_total_label(last) and last not in others:
+            notice(f"row {lines[-1]}, '{last}', counts as a task: it is not the sum of the others")
+    _tell_lookalikes(trace, notice)
     return trace
 
 
-def _rows(text: str, path: Path) -> Iterator[tuple[int, list[str], str]]:
-    """The rows that hold anything, numbered as a spreadsheet would, with the delimiter."""
-    first = text.lstrip().partition("\n")[0]
-    hint = re.match(r'"?sep=(.)', first)  # Excel's way of naming the delimiter.
-    delimiter = hint[1] if hint else max(",;\t|", key=first.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells) and not cells[0].startswith("sep="):
-                yield reader.line_num, cells, delimiter
-    except csv.Error as error:
-        raise InputError(f"{place(path, reader.line_num)}: not valid CSV: {error}") from None
+def _tell_lookalikes(trace: list[TraceRow], notice: Notice) -> None:
+    """They may be one job typed twice, or two jobs."""
+    first: dict[str, str] = {}
+    for job in dict.fromkeys(row.job for row in trace):
+        plain = re.sub(r"\s|\.$", "", unicodedata.normalize("NFKC", job)).casefold()
+        if first.setdefault(plain, job) != job:
+            notice(
+                f"'{first[plain]}' and '{job}' count as two jobs; spell them alike if they are one"
+            )
 
 
-def _parse_row(cells: dict[str, str], delimiter: str) -> TraceRow:
-    def number(column: str) -> float | None:
-        if not (text := cells.get(column)):
-            return None
-        value = _parse_number(text, whole=column != "seconds", decimal_comma=delimiter != ",")
-        if value is None:
-            raise ValueError(f"{column} is '{text}', which is not a number from 0 up")
-        return value
+def _columns(table: Table, notice: Notice) -> tuple[list[int], dict[str, list[str]]]:
+    """Each row's line, and the cells of each of COLUMNS."""
+    names = table.names
+    if missing := [name for name in _REQUIRED if name not in names]:
+        raise table.fault(
+            table.line,
+            f"the column '{missing[0]}' is missing; the header is {','.join(COLUMNS)}, "
+            "or Nextflow's, separated by commas, semicolons, tabs or |",
+        )
+    table.refuse_twice(COLUMNS)
+    rows = list(table.rows())
+    for line, cells in rows:
+        if any(cells[len(names) :]):
+            raise table.fault(
+                line, f"{len(cells)} cells under {len(names)} columns; is one not quoted?"
+            )
+        cells += [""] * (len(names) - len(cells))
+    absent = [name for name in COLUMNS if name not in names]
+    for index, name in enumerate(names):
+        if name and name not in COLUMNS:
+            hint = "".join(f"; did you mean {each}?" for each in get_close_matches(name, absent, 1))
+            notice(f"ignored the column '{table.header[index]}'{hint}")
+        elif not name and any(cells[index] for _, cells in rows):
+            notice(f"ignored column {index + 1}, which has no name")
+    columns = {name: [""] * len(rows) for name in absent}
+    for index, name in enumerate(names):
+        if name in COLUMNS:
+            columns[name] = [cells[index] for _, cells in rows]
+    return [line for line, _ in rows], columns
 
-    for column in _REQUIRED:
-        if not cells.get(column):
-            raise ValueError(f"{column} is empty")
-    given, requested, peak = (number(column) for column in COLUMNS[1:4])
-    return TraceRow(
-        job=cells["job"],
-        input_bytes=None if given is None else round(given),
-        requested_bytes=None if requested is None else round(requested),
-        peak_bytes=round(peak or 0),
-        seconds=number("seconds"),
-    )
+
+def _numbers(
+    table: Table, lines: list[int], columns: dict[str, list[str]], notice: Notice
+) -> list[list[float | None]]:
+    """The values of each column after `job`."""
+    numbers = []
+    for name, marks in decimal_marks({n: columns[n] for n in COLUMNS[1:]}, _BYTES).items():
+        mark = next(iter(marks)) if len(marks) == 1 else None
+        if not marks and table.delimiter == ",":
+            mark = "."  # Where the comma is the decimal mark, CSV has semicolons.
+            if text := next(filter(is_ambiguous, columns[name]), None):
+                read = parse_number(text, mark)
+                notice(f"read {name} like '{text}' as {read:g}, since commas separate the cells")
+        values: list[float | None] = []
+        for line, text in zip(lines, columns[name], strict=True):
+            try:
+                value = None if text.lower() in _UNKNOWN else parse_number(text, mark)
+                if value and value % 1 and name in _BYTES and is_ambiguous(text):
+                    raise ValueError(f"'{text}', which by the file's other numbers is not whole")
+            except ValueError as error:
+                raise table.fault(line, f"{name} is {error}") from None
+            values.append(value)
+        numbers.append(values)
+    return numbers
 
 
-def _parse_number(text: str, *, whole: bool, decimal_comma: bool) -> float | None:
-    """Plain, with thousands separators, with a decimal comma, or like 1.5E+09."""
-    if not (text.isascii() and text.isdigit()):
-        text = re.sub(_SPACES, "", text)
-        by_commas = re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?", text)
-        by_points = re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?", text)
-        if by_commas and (whole or not decimal_comma or "." in text):
-            text = text.replace(",", "")
-        elif by_points and ((whole and decimal_comma) or "," in text or text.count(".") > 1):
-            text = text.replace(".", "")
-        text = text.replace(",", ".")
-        if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", text):
-            return None
-    return value if (value := float(text)) < 2**63 else None
+def _whole(value: float | None) -> int | None:
+    return None if value is None else round(value)

@@ -197,13 +197,14 @@ def replay(context: click.Context, trace: Path, as_json: bool) -> None:
     """Score the sizing policy on recorded runs.
 
     TRACE is CSV, in the order in which the jobs ran, with the columns
-    job,input_bytes,requested_bytes,peak_bytes,seconds.
+    job,input_bytes,requested_bytes,peak_bytes,seconds; or Nextflow's trace.txt.
 
     \b
     Examples:
       yurt sizes replay trace.csv
+      yurt sizes replay trace.txt
     """
-    rows = read_trace(trace)
+    rows = read_trace(trace, terminal.notice)
     attempts = list(sizing.replay(rows))
     wasted = as_requested = 0.0
     for row, sizes in zip(rows, attempts, strict=True):
@@ -213,6 +214,15 @@ def replay(context: click.Context, trace: Path, as_json: bool) -> None:
             max(0, (row.requested_bytes or sizing.TRACE_GUESS) - row.peak_bytes) / GIB * hours
         )
     ran_out = sum(len(sizes) > 1 for sizes in attempts)
+    unrequested = sum(not row.requested_bytes for row in rows)
+    if unrequested:
+        terminal.notice(
+            f"no request for {unrequested} of {counted(len(rows), 'task')}, so "
+            f"{format_size(sizing.TRACE_GUESS)} stands in; "
+            "give requested_bytes, or memory in Nextflow's trace.fields"
+        )
+    if untimed := sum(row.seconds is None for row in rows):
+        terminal.notice(f"no time for {counted(untimed, 'task')}, whose waste is not counted")
     if as_json or (context.parent and context.parent.params["as_json"]):
         terminal.print_json(
             {
@@ -220,6 +230,7 @@ def replay(context: click.Context, trace: Path, as_json: bool) -> None:
                 "out_of_memory": ran_out,
                 "wasted_gib_hours": wasted,
                 "requested_wasted_gib_hours": as_requested,
+                "tasks_without_request": unrequested,
                 "attempts": attempts,
             }
         )
@@ -228,4 +239,9 @@ def replay(context: click.Context, trace: Path, as_json: bool) -> None:
         f"{counted(len(rows), 'task')} of {counted(len({row.job for row in rows}), 'job')}"
     )
     terminal.say(f"out of memory: {ran_out} ({ran_out / max(1, len(rows)):.1%})")
-    terminal.say(f"wasted: {wasted:.1f} GiB-hours, against {as_requested:.1f} as requested")
+    against = f", against {as_requested:.1f} as requested"
+    if unrequested == len(rows):
+        against = "; the trace has no requests to compare with"
+    elif unrequested:
+        against += f" or, for {counted(unrequested, 'task')}, guessed"
+    terminal.say(f"wasted: {wasted:.1f} GiB-hours{against}")
