@@ -2,12 +2,14 @@
 
 import pytest
 
-from tests.rigs.guests import assert_passed, boot
+from tests.rigs.guests import assert_passed, boot, pytest_on
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1600)]
 
+# Where root differs: it begins in the top cgroup, and may join others and turn swap on.
+AS_ROOT = "until_it_fits or are_gone or swap or with_a_shell or is_joined or kill_9_the_jobs"
 # The user owns a cgroup, and has moved their shell to a leaf of it as docs/cgroups.md says.
-AS_USER = """
+BECOMING_A_USER = """
     (
         cd /sys/fs/cgroup
         echo +memory +cpu +pids >cgroup.subtree_control
@@ -16,15 +18,11 @@ AS_USER = """
         chown 1000 user user/cgroup.procs user/cgroup.subtree_control user/cgroup.threads
         echo $$ >user/yurt-callers/cgroup.procs
     )
-    enter="setpriv --reuid=1000 --regid=1000 --clear-groups"
+    exec setpriv --reuid=1000 --regid=1000 --clear-groups \\
 """
 
 
-def test_as_root():
-    assert_passed(boot("cgroup2", "tests/local -m kernel"), 20)
-
-
-def test_as_a_user():
-    # Eviction is slow to emulate, and the systemd guest tries it as a user.
-    tests = "tests/local -m kernel -k 'not six_jobs and not nested_auto'"
-    assert_passed(boot("cgroup2", tests, AS_USER), 20)
+def test_as_root_and_as_a_user():
+    as_root = pytest_on(f"tests/local -m kernel -k '{AS_ROOT}'")
+    as_a_user = pytest_on("tests/local -m kernel")
+    assert_passed(boot("cgroup2", f"{as_root}; rm -r /tmp/guest; {BECOMING_A_USER}{as_a_user}"), 34)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.rigs.guests import assert_passed, boot
+from tests.rigs.guests import assert_passed, boot, pytest_on
 from tests.rigs.needs import need, need_programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1600)]
@@ -16,4 +16,4 @@ def test_under_systemd():
     need(os.path.exists("/usr/share/pam-configs/systemd"), "libpam-systemd")
     need(os.path.exists("/usr/lib/systemd/user/dbus.socket"), "dbus-user-session")
     setup = "export RUST_SYSROOT=$(rustc --print=sysroot)"
-    assert_passed(boot("systemd", "tests/systemd", setup), 23)
+    assert_passed(boot("systemd", f"{setup}; {pytest_on('tests/systemd')}"), 23)

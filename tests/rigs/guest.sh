@@ -56,10 +56,13 @@ INIT
     chmod +x "$work/boot/init"
     (cd "$work/boot" && find . | cpio --quiet -o -H newc) >"$work/initrd"
 
-    timeout "$2" qemu-system-x86_64 -accel "tcg,thread=$4" -cpu max -smp 2 \
+    # A third less time: an old CPU has no AVX or string instructions that are slow to emulate, and
+    # code that is always loaded at one address is translated only once.
+    local arguments="console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 $3"
+    timeout "$2" qemu-system-x86_64 -accel "tcg,thread=$4" -cpu Nehalem -smp 2 \
         -m "$1" -display none -monitor none -no-reboot -nic none \
         -serial "file:$work/console" -serial stdio -serial "file:$work/status" \
-        -kernel "$cache/vmlinuz" -initrd "$work/initrd" -append "console=ttyS0 quiet panic=-1 $3" \
+        -kernel "$cache/vmlinuz" -initrd "$work/initrd" -append "$arguments" \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
         </dev/null | sed -u 's/\r$//' || true
 
