@@ -192,7 +192,7 @@ PARTS = {
     "many": many,
     "make": lambda _: real("re2", 320, with_make),
     "cmake": lambda _: real("yaml-cpp", 260, with_cmake),
-    "cargo": lambda _: real("rust-ripgrep", 320, with_cargo),
+    "cargo": lambda _: real("rust-ripgrep", 270, with_cargo),
 }
 
 if __name__ == "__main__":
