@@ -103,6 +103,7 @@ def test_the_examples_in_the_help_and_the_python_one_run(tmp_path):
               test: {needs: build, matrix: {node: [20, 22]}, run: "true"}
         """)
         (work / "trace.csv").write_text("job,peak_bytes\na,1000\n")
+        (work / "trace.txt").write_text("task_id\tname\tstatus\tpeak_rss\n1\ta\tCOMPLETED\t1 GB\n")
         (tmp_path / ".config/fish/completions").mkdir(parents=True)
         stand_ins = (
             "mkdir -p bin; ln -sf /bin/true bin/make; ln -sf /bin/true bin/ninja; PATH=bin:$PATH"

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 import yaml
 
+import yurt
 from tests.rigs.needs import ROOT, need, need_programs
 from tests.rigs.pools import PoolWorkspace
 from tests.rigs.workspace import YURT, Result
@@ -26,6 +27,23 @@ def test_retries(work):
     result = work.run()
     assert result.outcomes("download") == ["exit", "exit", "ok"]
     assert (result.sizes("index"), result.code) == ([100, 150, 200], 0)
+
+
+def test_pipeline(work):
+    work.copy_example("pipeline")
+    assert len(work.run().ran) == 5
+    (work / "sales.csv").write_text(work.read("sales.csv").replace("west,40", "west,41"))
+    assert work.run().ran == {"split", "total[part=parts/west]", "report"}
+    assert work.read("report.txt") == "north 15\nsouth 26\nwest 41\n"
+
+
+def test_yurts_own_tasks_are_valid_and_name_every_suite_and_benchmark():
+    project = yurt.load(ROOT / "yurt.yaml")
+    assert project.warnings_for(project.jobs.values()) == []
+    suites = {each.parent.name for each in ROOT.glob("tests/*/test_*.py")} - {"systemd"}
+    assert {job.env["MATRIX_SUITE"] for job in project.members["test"]} == suites
+    benchmarks = {each.stem for each in ROOT.glob("benchmarks/*.py")} - {"measuring"}
+    assert {job.env["MATRIX_NAME"] for job in project.members["bench"]} == benchmarks
 
 
 @pytest.mark.slow

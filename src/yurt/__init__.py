@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from yurt.errors import InputError, YurtError
     from yurt.policy.retry import Failure, Modifier, Settings
     from yurt.spec.load import load
-    from yurt.spec.model import Project
+    from yurt.spec.project import Project
     from yurt.spec.states import Outcome, Status
     from yurt.store.results import AttemptResult, JobResult, RunResult
 

@@ -13,7 +13,7 @@ from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
 from yurt.spec import units
 from yurt.spec.load import load
-from yurt.spec.model import Project
+from yurt.spec.project import Project
 from yurt.store.results import RunResult
 from yurt.store.store import Store
 
@@ -29,12 +29,15 @@ def run(
     *,
     resume: bool = False,
     fail_fast: bool = False,
+    args: Sequence[str] | None = None,
+    only: bool = False,
+    cache: bool = True,
     engine: str | None = None,
     capacity_cpu: float | None = None,
     capacity_memory: int | str | None = None,
     state_dir: str | os.PathLike[str] | None = None,
 ) -> RunResult:
-    """Run `jobs` and what they need, or else every job, as `yurt run` does.
+    """Run `jobs` and what they need, or else the file's default, as `yurt run` does.
 
     A job's failure is in the result. Raises InputError if nothing could be started for a fault in
     the arguments, and YurtError if yurt itself could not work.
@@ -51,12 +54,18 @@ def run(
             previous = run_to_resume(store, None, project.file)
             project = reload_for(previous, project.overrides)
         name = engine or (previous and previous.engine) or os.environ.get("YURT_ENGINE") or "local"
+        selection = [jobs] if isinstance(jobs, str) else jobs
+        if args is not None and not (len(selection) == 1 and project.takes_args(selection[0])):
+            raise InputError("args are for one named job, which must have the key 'args'")
         request = Request(
             project=project,
             options=EngineOptions(engine=name, capacity_cpu=cores, capacity_memory=memory),
-            selection=[jobs] if isinstance(jobs, str) else jobs,
+            selection=selection,
             resume=previous,
             fail_fast=fail_fast,
+            args=args,
+            only=only,
+            use_cache=cache,
         )
         return perform(store, request, _Logging(), Signals())
 

@@ -1,5 +1,7 @@
 """What holds on every engine, with and without images."""
 
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from tests.rigs import containers
 from tests.rigs.needs import ROOT, has_cgroups, need, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
+from tests.rigs.terminal import Terminal
 from tests.rigs.workspace import Workspace, hog, spike
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -283,3 +286,45 @@ def test_exec_passes_a_signal_on(setting, work):
 def test_doctor(setting, work):
     done = work.yurt("doctor", *setting.image_flag)
     assert done.returncode == 0, done.stdout
+
+
+@with_processes
+def test_a_cached_pipeline_with_arguments_a_folder_and_a_path(work):
+    (work / "tools").mkdir()
+    (work / "tools/shout").write_text('#!/bin/sh\ncat "$1"; echo "$2 $WORD"\n')
+    (work / "tools/shout").chmod(0o755)
+    (work / ".env").write_text("WORD='from a file'\n")
+    split = "mkdir -p parts; echo 1 >parts/a; echo 2 >parts/b; ln -sf a parts/link"
+    work.jobs(
+        split={"inputs": [], "outputs": "parts", "cache": True, "run": split},
+        each={
+            "needs": "split",
+            "matrix": {"part": {"glob": "parts/?"}},
+            "args": [],
+            "dir": "tools",
+            "path": "tools",
+            "env_file": ".env",
+            "cache": True,
+            "inputs": "tools",
+            "outputs": "out/${{ matrix.part }}",
+            "run": 'mkdir -p ../out/parts; shout "../$MATRIX_PART" "$@" | tee "../out/$MATRIX_PART"',
+        },
+    )
+    first = work.run("--output=stream", "each", "--", "a  b")
+    assert "each[part=parts/b] | a  b from a file\n" in first.stderr, first
+    shutil.rmtree(work / "parts"), shutil.rmtree(work / "out")
+    assert work.run("each", "--", "a  b").ran == set()
+    assert (work.read("out/parts/b"), work.read("parts/link")) == ("2\na  b from a file\n", "1\n")
+
+
+@with_processes
+def test_a_single_job_can_be_typed_to(work, setting):
+    work.jobs(a={"run": 'test -t 1; stty -echo; echo ask; read -r word </dev/tty; echo "<$word>"'})
+    has_script = setting.name not in ("nomad-docker", "nomad-exec")  # Those have only BusyBox.
+    with closing(Terminal(work)) as terminal:
+        terminal.type("yurt run; echo $? >status\n")
+        terminal.await_text("ask\r" if has_script else "cannot be typed to")
+        terminal.type("secret\r")
+        status = work.read("status")
+    if has_script:
+        assert (status, re.findall(".secret.", terminal.screen)) == ("0\n", ["<secret>"])

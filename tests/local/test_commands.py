@@ -95,7 +95,7 @@ def test_the_summary_of_a_matrix_with_long_names(work):
 
 
 def test_a_terminal_shows_memory_against_the_limit(work):
-    work.jobs(busy={"memory": "100MB", "run": hog(40, await_file("seen"))})
+    work.jobs(busy={"memory": "100MB", "run": hog(40, await_file("seen"))}, other={"needs": "busy", "run": "true"})  # fmt: skip
     work.env |= {"TERM": "xterm", "COLUMNS": "100"}
     ours, theirs = pty.openpty()
     running = work.start("run", stdout=theirs, stderr=theirs)
@@ -107,7 +107,7 @@ def test_a_terminal_shows_memory_against_the_limit(work):
             if any(b"%d MiB of 100 MiB" % size in screen for size in range(40, 45)):
                 (work / "seen").touch()
     os.close(ours)
-    assert b"0 of 1 done, 1 running" in screen
+    assert b"0 of 2 done, 1 running" in screen
     assert running.wait() == 0
 
 

@@ -52,6 +52,10 @@ class Result:
     def statuses(self):
         return {name: job["status"] for name, job in self.jobs.items()}
 
+    @property
+    def ran(self):
+        return {name for name, job in self.jobs.items() if job["attempts"]}
+
     def each(self, job, key):
         assert job in self.jobs, self.stderr
         return [attempt[key] for attempt in self.jobs[job]["attempts"]]

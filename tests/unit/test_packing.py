@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from yurt.policy import eviction
 from yurt.policy.accounts import Account, Claim, Grant, held
-from yurt.policy.graph import Graph, still_done
+from yurt.policy.graph import Cause, Graph, still_done
 from yurt.policy.packing import PATIENCE, Packer, next_in_line
 from yurt.policy.waiting import why_waiting
 from yurt.spec.model import Job, WorkerSpec
@@ -50,20 +50,20 @@ class Simulated:
         self.priorities = self.graph.chain_lengths(lambda each: facts[each.name][1])
         self.packer = Packer(CAPACITY, lambda name: facts[name][0])
         self.ends, self.fates = {}, {}
-        self.ready(self.graph.roots())
+        self.follow(self.graph.begin())
 
-    def ready(self, jobs):
-        for each in jobs:
-            self.packer.push(each.name, self.priorities[each.name])
+    def follow(self, verdicts):
+        for each, cause in verdicts:
+            if cause:
+                self.fates[each.name] = "skipped"
+            else:
+                self.packer.push(each.name, self.priorities[each.name])
 
     def step(self, now, others):
         for name in [name for name, end in self.ends.items() if end == now]:
             self.packer.release(name)
             self.fates[name] = "succeeded" if self.facts[name][2] else "failed"
-            if self.facts[name][2]:
-                self.ready(self.graph.succeed(self.jobs[name]))
-            else:
-                self.fates |= {each.name: "skipped" for each in self.graph.fail(self.jobs[name])}
+            self.follow(self.graph.end(self.jobs[name], None if self.facts[name][2] else Cause("")))
         for name in self.packer.admit([other.packer.account for other in others], now):
             assert name not in self.ends
             assert all(self.fates.get(need) == "succeeded" for need in self.jobs[name].needs)

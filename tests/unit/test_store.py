@@ -90,7 +90,7 @@ def test_what_a_release_stored_opens_whole(work, fixture):
             (str(work.path), str(work / "yurt.yaml")),
         )
     resumed = work.run("--resume")
-    assert [len(resumed.outcomes(job)) for job in resumed.jobs] == [2, 1, 1, 4]
+    assert [len(resumed.outcomes(job)) for job in resumed.jobs] == [2, 1, 1, 4], resumed
 
 
 HOLDER = """

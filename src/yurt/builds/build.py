@@ -22,7 +22,8 @@ from yurt.runs.session import close_dead_like, owning
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
 from yurt.spec.faults import printable
-from yurt.spec.model import Project, WorkerSpec
+from yurt.spec.model import WorkerSpec
+from yurt.spec.project import Project
 from yurt.spec.resources import Resources
 from yurt.spec.saved_sizes import read_saved
 from yurt.spec.states import Outcome, Status

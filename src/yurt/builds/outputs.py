@@ -1,12 +1,11 @@
 """Holds back what a step prints until its last attempt, so that it appears once."""
 
 import asyncio
-import fcntl
 import os
-import termios
 from contextlib import suppress
 
 from yurt.builds.channel import Files, path_to
+from yurt.engines.terminals import open_terminal
 from yurt.spec.units import GIB, format_size
 
 MOST_BYTES = GIB  # Or a step that prints for ever would fill the disk.
@@ -72,7 +71,7 @@ class _Relay:
 
     def __init__(self, file: str, *, is_terminal: bool) -> None:
         self._file = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        self._outlet, self._inlet = _open_terminal() if is_terminal else os.pipe()
+        self._outlet, self._inlet = open_terminal() if is_terminal else os.pipe()
         self.path = os.ttyname(self._inlet) if is_terminal else path_to(self._inlet)
         self._problem: str | None = None
         self._room = MOST_BYTES
@@ -112,14 +111,3 @@ class _Relay:
     def _stop_reading(self) -> None:
         asyncio.get_running_loop().remove_reader(self._outlet)
         os.close(self._outlet)
-
-
-def _open_terminal() -> tuple[int, int]:
-    """As large as yurt's own. It changes no byte, since the real one does that later."""
-    outlet, inlet = os.openpty()
-    settings = termios.tcgetattr(inlet)
-    settings[1] &= ~termios.OPOST
-    termios.tcsetattr(inlet, termios.TCSANOW, settings)
-    if own := [number for number in (2, 1, 0) if os.isatty(number)]:
-        fcntl.ioctl(inlet, termios.TIOCSWINSZ, fcntl.ioctl(own[0], termios.TIOCGWINSZ, bytes(8)))
-    return outlet, inlet

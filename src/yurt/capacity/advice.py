@@ -8,7 +8,8 @@ from msgspec import Struct
 from yurt.capacity.learning import Learning
 from yurt.policy.sizing import RECENT, History, advice_reason, advised_size
 from yurt.policy.steps import own_estimate
-from yurt.spec.model import Job, Project
+from yurt.spec.model import Job
+from yurt.spec.project import Project
 from yurt.spec.units import GIB
 
 
@@ -29,7 +30,8 @@ class Advice(Struct, kw_only=True):
 
 
 def advise(project: Project, learning: Learning) -> list[Advice]:
-    advice = [_advice(job.name, learning.history(job), job) for job in project.jobs.values()]
+    jobs = (job for job in project.jobs.values() if job.command)
+    advice = [_advice(job.name, learning.history(job), job) for job in jobs]
     return advice + advise_unlisted(learning, project.jobs)
 
 

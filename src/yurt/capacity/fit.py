@@ -7,7 +7,8 @@ from yurt.engines.base import Engine
 from yurt.errors import InputError
 from yurt.policy.sizing import AUTO_GUESS
 from yurt.spec.faults import place
-from yurt.spec.model import Job, Pool, Project, WorkerSpec
+from yurt.spec.model import Job, Pool, WorkerSpec
+from yurt.spec.project import Project
 from yurt.spec.resources import Resources
 
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from yurt.policy import sizing
 from yurt.policy.forecast import Sample
 from yurt.policy.sizing import History, Peers
-from yurt.spec.model import DEFAULT_GROWTH, Job, Memory, Project, WorkerSpec
+from yurt.spec.model import DEFAULT_GROWTH, Job, Memory, WorkerSpec
+from yurt.spec.project import Project
 from yurt.spec.saved_sizes import read_saved
 from yurt.spec.states import Outcome
 from yurt.store.blobs import NoSizes, Sizes
@@ -83,7 +84,7 @@ class Learning:
         if not history or history.is_blank or history.declared != job.worker.declared:
             self._unseen.add(job.name)
             return UNKNOWN_SECONDS
-        latest = history.of_run(has_vars=self._has_vars).samples[-1:]
+        latest = history.of_run(has_vars=self._is_unusual(job)).samples[-1:]
         # Below a second, differences are noise, and the order of the file should hold.
         return max([UNKNOWN_SECONDS, *(round(each.seconds) for each in latest)])
 
@@ -109,7 +110,7 @@ class Learning:
         is_limit = bool(job.worker.memory) or not self._elastic or reads_size(job)
         return max(
             sizing.starting_size(each, self._peers, input_bytes=input_bytes, is_limit=is_limit)
-            for each in history.to_start_by(has_vars=self._has_vars)
+            for each in history.to_start_by(has_vars=self._is_unusual(job))
         )
 
     def worker_of(self, job: Job) -> WorkerSpec:
@@ -129,7 +130,7 @@ class Learning:
             return None
         is_thrashing = sizing.is_thrashing(size, attempt.refault_bytes)
         looks_short = attempt.outcome is Outcome.OOM or heap_error or is_thrashing
-        history = self.history(job).of_run(has_vars=self._has_vars)
+        history = self.history(job).of_run(has_vars=self._is_unusual(job))
         return history.last_good(size, looks_short=looks_short)
 
     def learn_soon(
@@ -235,7 +236,7 @@ class Learning:
             keys.append(key)
         for key in keys:
             history = self._load(key, job)
-            yield key, history.of_run(has_vars=self._has_vars)
+            yield key, history.of_run(has_vars=self._is_unusual(job))
             self._sizes.put(self._project, key, msgspec.msgpack.encode(history))
             if key != job.name:
                 self._families[key] = history
@@ -245,6 +246,10 @@ class Learning:
         history = self.stored(key)
         declared = job.worker.declared
         return history if history and history.declared == declared else History(declared=declared)
+
+    def _is_unusual(self, job: Job) -> bool:
+        """Other vars or arguments may give it far more to do, or far less."""
+        return self._has_vars or job.has_other_args
 
     def _load_peers(self) -> Peers:
         blob = self._sizes.get(self._project, _PEERS)

@@ -9,9 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from yurt.cli import terminal, wording
+from yurt.cli.job_output import JobOutput
 from yurt.cli.progress import Lines
 from yurt.scheduler.state import JobState, Progress
-from yurt.spec.states import Outcome, Status
+from yurt.spec.states import Status
 from yurt.spec.units import format_duration, format_size
 from yurt.store.results import AttemptResult
 
@@ -20,8 +21,8 @@ MOST_LISTED = 50  # In a larger run, a job that simply succeeds leaves no line b
 
 
 class LiveView(Lines):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, output: JobOutput) -> None:
+        super().__init__(output)
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(
             console=self._console,
@@ -32,29 +33,42 @@ class LiveView(Lines):
         )
 
     def line(self, text: str) -> None:
-        self._console.print(Text.from_ansi(text), soft_wrap=True)
+        if self._is_printing():
+            super().line(text)
+        else:
+            self._console.print(Text.from_ansi(text), soft_wrap=True)
+
+    def _is_printing(self) -> bool:
+        return bool(self.output.printer and self.output.printer.is_busy)
+
+    def make_way(self) -> None:
+        self._live.stop()
 
     def tinted(self, text: str, status: Status) -> str:
         return terminal.tinted(text, status)
 
     def close(self) -> None:
         self._live.stop()
+        super().close()
 
     def pausing(self) -> None:
         self._live.stop()
 
-    def attempt_began(self, state: JobState, attempt: AttemptResult) -> None: ...
+    def attempt_began(self, state: JobState, attempt: AttemptResult) -> None:
+        if self.output.streams(state):
+            self.make_way()
+            self.output.began(state, attempt)
 
-    def held_up(self, state: JobState) -> None: ...
+    def held_up(self, state: JobState) -> None:
+        if self._is_printing():
+            super().held_up(state)
 
-    def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
-        if attempt.outcome is not Outcome.OK or self._total <= MOST_LISTED:
-            super().attempt_ended(state, attempt)
-        else:
-            self._done += 1
-            self._name_leftovers(state, attempt)
+    def is_worth_a_line(self, state: JobState) -> bool:
+        return state.status is not Status.SUCCEEDED or self._total <= MOST_LISTED
 
     def progress(self, progress: Progress) -> None:
+        if self._is_printing():
+            return
         running = Table.grid(padding=(0, 2))
         held = [state for state in progress.active if not state.running]
         started = (state for state in progress.active if state.running)

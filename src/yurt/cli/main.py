@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
+from itertools import takewhile
 
 import click
 
@@ -16,6 +17,7 @@ from yurt.spec.faults import describe
 
 COMMANDS = (
     "run",
+    "list",
     "exec",
     "build",
     "init",
@@ -131,7 +133,7 @@ def _report(message: str, status: int) -> int:
     assert isinstance(yurt, _LazyGroup)
     if yurt.chosen in ("exec", "build"):
         return EXEC_FAILED
-    if "--json" in sys.argv:
+    if "--json" in takewhile("--".__ne__, sys.argv):
         with suppress(YurtError):
             terminal.print_json({"error": message})
     return status

@@ -2,12 +2,14 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Container
 
 from yurt.capacity.learning import advice_from
 from yurt.cli import terminal, wording
 from yurt.spec.faults import place
 from yurt.spec.locate import nearest_file
-from yurt.spec.model import Job, Project
+from yurt.spec.model import Job
+from yurt.spec.project import Project
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size, spell_size
 from yurt.store import logs
@@ -18,12 +20,13 @@ MOST_JOBS = 30
 WIDEST_HEADING = 40
 
 
-def summary(result: RunResult, project: Project) -> str:
+def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> str:
+    """`shown` are the jobs whose output the reader has seen already."""
     skipped: dict[str, list[str]] = {}
     for job in result.jobs:
         if job.status is Status.SKIPPED:
             skipped.setdefault(job.reason or "", []).append(job.name)
-    failed = [job for job in result.jobs if job.status in (Status.FAILED, Status.PAUSED)]
+    failed = _alike([job for job in result.jobs if job.status in (Status.FAILED, Status.PAUSED)])
     retried = [
         job
         for job in result.jobs
@@ -34,16 +37,31 @@ def summary(result: RunResult, project: Project) -> str:
     ]
     entries = [(job, *_retried(job, project)) for job in retried[:MOST_JOBS]]
     entries += [
-        (job, *_failed(job, project, skipped.get(f"{job.name} failed", [])))
-        for job in failed[:MOST_JOBS]
+        (jobs[0], *_failed(jobs, project, skipped, is_shown=jobs[0].name in shown))
+        for jobs in failed[:MOST_JOBS]
     ]
     lines = ["", _laid_out(entries)] if entries else []
-    if unlisted := len(failed[MOST_JOBS:]) + len(retried[MOST_JOBS:]):
+    if unlisted := sum(map(len, failed[MOST_JOBS:])) + len(retried[MOST_JOBS:]):
         lines.append(f"and {unlisted} more; see: yurt show {result.run}")
     lines.append(totals(result))
     if not result.ok:
         lines.append(f"resume with: yurt run --resume{_file_flag(project)}")
     return "\n".join(lines)
+
+
+def _alike(failed: list[JobResult]) -> list[list[JobResult]]:
+    """Those that ended in the same way, with the same output, together."""
+    groups: dict[object, list[JobResult]] = {}
+    for job in failed:
+        last = job.attempts[-1] if job.attempts else None
+        output = last and logs.identity(last.log)
+        key = (
+            (output, wording.ending(last), job.reason, job.allowed_failure)
+            if last and output
+            else job.name
+        )
+        groups.setdefault(key, []).append(job)
+    return list(groups.values())
 
 
 def _laid_out(entries: list[tuple[JobResult, str, list[str]]]) -> str:
@@ -59,13 +77,21 @@ def _laid_out(entries: list[tuple[JobResult, str, list[str]]]) -> str:
 
 def totals(result: RunResult) -> str:
     counts = Counter(job.status for job in result.jobs)
-    parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    of_them = {
+        Status.SUCCEEDED: (sum(job.cached for job in result.jobs), "cached"),
+        Status.FAILED: (sum(job.allowed_failure for job in result.jobs), "allowed"),
+    }
+    remarks = {status: f" ({count} {word})" for status, (count, word) in of_them.items() if count}
+    parts = ", ".join(
+        f"{counts[status]} {status}{remarks.get(status, '')}" for status in Status if counts[status]
+    )
     took = (
         f" in {format_duration((result.ended - result.started).total_seconds())}"
         if result.ended
         else ""
     )
-    return f"run {result.run} {terminal.tinted(result.status, result.status)}{took}: {parts}"
+    status = terminal.tinted(result.status, result.status)
+    return f"run {result.run} {status}{took}: {parts or 'no jobs'}"
 
 
 def _retried(result: JobResult, project: Project) -> tuple[str, list[str]]:
@@ -94,8 +120,14 @@ def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str
     )
 
 
-def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[str, list[str]]:
-    victims = [f"skipped because of it: {_by_family(skipped)}"] if skipped else []
+def _failed(
+    alike: list[JobResult], project: Project, by_reason: dict[str, list[str]], *, is_shown: bool
+) -> tuple[str, list[str]]:
+    result, others = alike[0], [job.name for job in alike[1:]]
+    skipped = [name for job in alike for name in by_reason.get(f"{job.name} failed", ())]
+    victims = [f"the same for: {_by_family(others)}"] if others else []
+    victims += [f"skipped because of it: {_by_family(skipped)}"] if skipped else []
+    victims += ["it is allowed to fail"] if result.allowed_failure else []
     if not result.attempts or result.attempts[-1].decision != result.reason:
         return "not started", [*(result.reason or "").split("; "), *victims]
     *earlier, last = result.attempts
@@ -112,7 +144,7 @@ def _failed(result: JobResult, project: Project, skipped: list[str]) -> tuple[st
         notes.append(decision)
     if before := wording.earlier_causes(earlier):
         notes.append(f"before that: {before}")
-    lines, is_whole = logs.tail(last.log, 8192)
+    lines, is_whole = ([], True) if is_shown else logs.tail(last.log, 8192)
     tail = [line[:300] for line in lines[-TAIL_LINES:]]
     notes += [f"> {line}" for line in tail]
     if not is_whole or tail != lines:

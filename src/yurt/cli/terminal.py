@@ -20,13 +20,22 @@ def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
+def is_one_stream() -> bool:
+    """Whether stdout and stderr go to the same place."""
+    return os.path.sameopenfile(1, 2)
+
+
+def encoded(stream: TextIO | None, text: str) -> bytes:
+    if "\x1b" in text and (os.environ.get("NO_COLOR") or not is_terminal(stream)):
+        text = click.unstyle(text)
+    return text.encode(stream.encoding, "replace") if stream else b""
+
+
 def write(stream: TextIO | None, text: str) -> None:
     if stream is None:
         return
-    if "\x1b" in text and (os.environ.get("NO_COLOR") or not is_terminal(stream)):
-        text = click.unstyle(text)
     try:
-        stream.write(text.encode(stream.encoding, "replace").decode(stream.encoding) + "\n")
+        stream.write(encoded(stream, text).decode(stream.encoding) + "\n")
         stream.flush()
     except OSError as error:
         silence(stream)

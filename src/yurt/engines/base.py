@@ -160,6 +160,10 @@ class Engine(ABC):
         """What the engine would be asked for, as JSON, where that says more than the worker."""
         return None
 
+    async def image_id(self, name: str) -> str | None:
+        """What the name stands for in this run, if that is known. Raises StartFailed."""
+        return None
+
     @abstractmethod
     async def start(self, worker: Worker, waiting: Say) -> Running:
         """Return once the command has begun, telling `waiting` of what holds it up.

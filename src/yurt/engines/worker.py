@@ -41,7 +41,9 @@ class Worker(Struct, frozen=True, kw_only=True):
     log: str | None  # None gives it `streams` instead.
     streams: tuple[int, int, int] = (0, 1, 2)  # Descriptors for its stdin, stdout and stderr.
     descriptors: dict[int, int] = {}  # Others that it inherits, and what to put in their place.
+    keys: int | None = None  # It gets a terminal, which goes to its log. What is typed comes here.
     inputs: tuple[str, ...] | None = None
+    files_version: bytes = b""  # It may not get a copy of its files that was made for another.
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
     run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.

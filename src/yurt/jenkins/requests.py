@@ -6,7 +6,8 @@ from yurt.errors import InputError
 from yurt.jenkins.controller import job_of
 from yurt.spec.label import Request, check_allowed, parse_label, without_id
 from yurt.spec.load import worker_with_vars
-from yurt.spec.model import DEFAULT_GROWTH, Job, Memory, Project, WorkerSpec
+from yurt.spec.model import DEFAULT_GROWTH, Job, Memory, WorkerSpec
+from yurt.spec.project import Project
 from yurt.spec.units import GIB, format_size
 from yurt.spec.workers import conflicts
 

@@ -55,6 +55,9 @@ class Packer:
     def __len__(self) -> int:
         return len(self._waiting)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._waiting
+
     def waiting(self, most: int) -> list[str]:
         """Some of the jobs that wait, the next to start first."""
         fronts = [self._queue[:LOOKAHEAD], *(heap[:most] for heap in self._excluded.values())]

@@ -20,8 +20,9 @@ from yurt.policy.reconcile import Snapshot, Steps, memory_of, reconcile
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.pools.consul import Consul
 from yurt.pools.status import PoolStatus, status_of
-from yurt.spec.model import Pool, Project
+from yurt.spec.model import Pool
 from yurt.spec.observations import Observation, Stage
+from yurt.spec.project import Project
 from yurt.store.store import Store
 
 PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ephemeral ones.

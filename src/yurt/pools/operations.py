@@ -12,7 +12,8 @@ from yurt.errors import InputError, suggest
 from yurt.policy.roster import Roster
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
-from yurt.spec.model import Pool, Project
+from yurt.spec.model import Pool
+from yurt.spec.project import Project
 
 POLL_SECONDS = 0.2
 STOP_SECONDS = 120.0

@@ -11,7 +11,8 @@ from yurt.errors import InputError
 from yurt.policy.roster import Roster
 from yurt.pools import operations
 from yurt.pools.controller import PoolController
-from yurt.spec.model import Job, Project
+from yurt.spec.model import Job
+from yurt.spec.project import Project
 from yurt.spec.units import format_duration
 from yurt.store.store import Store
 

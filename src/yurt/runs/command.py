@@ -16,7 +16,8 @@ from yurt.scheduler.caller import Caller
 from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
-from yurt.spec.model import Job, Project
+from yurt.spec.model import Job
+from yurt.spec.project import Project
 from yurt.spec.states import Status
 from yurt.store.database import explained
 from yurt.store.results import Kind, RunResult

@@ -15,10 +15,11 @@ from msgspec import Struct
 from yurt.engines.base import Say
 from yurt.scheduler.state import JobState
 from yurt.spec.faults import printable
-from yurt.spec.model import Job, Project
+from yurt.spec.model import Job
+from yurt.spec.project import Project
 from yurt.store.database import explained
 from yurt.store.runs import LiveRun
-from yurt.workspace.globs import matches
+from yurt.workspace.globs import is_outside, matches
 from yurt.workspace.inputs import Inputs, Manifest, total_size
 from yurt.workspace.listing import listing
 from yurt.workspace.outputs import Outputs
@@ -42,11 +43,12 @@ class RunFiles:
     def read_inputs(self, states: list[JobState]) -> None:
         known: dict[tuple[str, ...], tuple[str, int]] = {}
         for state in states:
-            if patterns := state.job.inputs:
+            if patterns := _watched(state.job):
                 if patterns not in known:
                     manifest = self._inputs.record(patterns)
                     known[patterns] = self._save(manifest), total_size(manifest)
-                self._manifests[state], state.input_bytes = known[patterns]
+                self._manifests[state], size = known[patterns]
+                state.input_bytes = size if state.job.inputs else None
 
     async def watch_outputs(self, state: JobState) -> None:
         outputs = Outputs(self._workspace, state.job.outputs)
@@ -56,6 +58,9 @@ class RunFiles:
         self._outputs[state] = outputs
         if not state.job.keep_outputs:
             await asyncio.to_thread(outputs.note_present)
+
+    def neighbours_of(self, state: JobState) -> list[str]:
+        return list(outputs.neighbours) if (outputs := self._outputs.get(state)) else []
 
     async def undo_outputs(self, state: JobState) -> None:
         if (outputs := self._outputs.get(state)) is None:
@@ -115,7 +120,7 @@ class Changes:
         )
 
     def reason_to_repeat(self, job: Job, job_id: int) -> str | None:
-        if not (job.inputs or job.outputs):
+        if not (_watched(job) or job.outputs):
             return None
         # Nothing is known of a job that an earlier release ran, or that a power cut caught.
         with suppress(FileNotFoundError, msgspec.DecodeError):
@@ -131,9 +136,9 @@ class Changes:
         return None
 
     def _changed_inputs(self, job: Job, manifest: str) -> dict[str, str]:
-        if (key := (manifest, job.inputs or ())) not in self._known:
+        if (key := (manifest, _watched(job))) not in self._known:
             before = msgspec.msgpack.decode((self._folder / manifest).read_bytes(), type=Manifest)
-            changes = self._inputs.changes(job.inputs or (), before).items()
+            changes = self._inputs.changes(_watched(job), before).items()
             self._known[key] = {
                 path: how for path, how in changes if not f"{path}/".startswith(self._untracked)
             }
@@ -145,12 +150,17 @@ class Changes:
             self._outputs = {each: listing(self._project.workspace, [each]) for each in patterns}
         earlier = set(self._project.outputs_before(job)) - set(job.outputs)
         made = [paths for pattern, paths in self._outputs.items() if pattern not in earlier]
-        named = set(job.inputs or ())
+        named = set(_watched(job))
         return {
             path: how
             for path, how in changed.items()
             if path in named or not any(path in paths for paths in made)
         }
+
+
+def _watched(job: Job) -> tuple[str, ...]:
+    env_files = (os.path.normpath(file.path) for file in job.env_files)
+    return (*(job.inputs or ()), *(path for path in env_files if not is_outside(path)))
 
 
 def _some(paths: list[str]) -> str:

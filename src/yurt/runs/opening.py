@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from yurt.errors import InputError
-from yurt.policy.graph import still_done
-from yurt.runs.files import Changes
+from yurt.runs.remainder import Remainder, does_the_same, left_a_matrix
 from yurt.scheduler.state import WAITS_FOR_ROOM
-from yurt.spec.model import Job, Project
+from yurt.spec.model import Job
+from yurt.spec.names import family_among
+from yurt.spec.project import LATE_MARK, Project
 from yurt.spec.states import Outcome, Status
 from yurt.store.database import explained
 from yurt.store.results import AttemptResult, RunResult
 from yurt.store.runs import INTERRUPTED, LiveRun, NewRun, OpenAttempt, StoredJob
 from yurt.store.store import Store
-
-AFTER_ITS_NEEDS = "a job that it needs runs again"
 
 
 class Opened(Struct):
@@ -31,13 +30,6 @@ class Opened(Struct):
     def recoverable_workers(self) -> set[str]:
         attempts = self.recoverable.items()
         return {self.run.worker_id(self.stored[job].id, each.number) for job, each in attempts}
-
-
-class Remainder(Struct):
-    """How much of an earlier run stands."""
-
-    done: set[str]
-    repeated: dict[str, str]  # The successes that do not, each with the reason.
 
 
 def enclosing_run() -> int | None:
@@ -63,7 +55,7 @@ def resumed_selection(previous: RunResult, project: Project, extra: Sequence[str
         project.select(extra)
     if not previous.selection:
         return []
-    kept = [name for name in previous.selection if name in project.members]
+    kept = [name for name in previous.selection if project.knows(name)]
     if not kept and not extra:
         raise InputError(
             f"run {previous.run} was of {', '.join(previous.selection)}, no longer in the file"
@@ -78,35 +70,15 @@ def refuse_if_alive(previous: RunResult) -> None:
         )
 
 
-def remainder(store: Store, run: int, project: Project, jobs: list[Job]) -> Remainder:
-    before = store.runs.jobs(run)
-    changes = Changes(project, store.runs.folder_of(run), store.folder)
-    succeeded, reasons = [], {}
-    shrunk = {name.partition("[")[0]: name for name in _left_a_matrix(project, before)}
-    for job in jobs:
-        if (stored := before.get(job.name)) and stored.status is Status.SUCCEEDED:
-            succeeded.append(job.name)
-            if not _does_the_same(job, stored):
-                reasons[job.name] = "its definition changed"
-            elif lost := next((shrunk[need] for need in job.needs if need in shrunk), None):
-                reasons[job.name] = f"{lost}, which it needed, has left the matrix"
-            elif reason := changes.reason_to_repeat(job, stored.id):
-                reasons[job.name] = reason
-    done = still_done(jobs, (name for name in succeeded if name not in reasons))
-    repeated = (name for name in succeeded if name not in done)
-    return Remainder(done, {name: reasons.get(name, AFTER_ITS_NEEDS) for name in repeated})
-
-
 def open_again(
     store: Store,
     run: int,
-    project: Project,
     selection: list[str],
-    done: set[str],
+    left: Remainder,
     engine: str,
     owner: str,
 ) -> Opened:
-    jobs = project.select(selection)
+    project, jobs, done = left.project, left.jobs, left.done
     prints = {job.name: _fingerprints(job) for job in jobs}
     with store.transaction():
         refuse_if_alive(previous := store.runs.header(run))
@@ -118,27 +90,39 @@ def open_again(
         store.runs.put_jobs(
             run, (_pending(job, prints[job.name]) for job in jobs if job.name not in done)
         )
-        gone = _left_a_matrix(project, before)
+        gone = left_a_matrix(project, before)
+        unmatched = {job.stands_for for job in jobs if job.stands_for}
         for name in before.keys() - prints.keys():
-            if before[name].status is not Status.SUCCEEDED or name in gone:
+            if (name in project.late or name.endswith(LATE_MARK)) and not before[name].attempts:
+                # A placeholder, whose jobs are known now.
+                store.runs.delete_job(before[name].id)
+            elif (
+                before[name].status is not Status.SUCCEEDED
+                or name in gone
+                or family_among(unmatched, name)
+            ):
                 store.runs.set_job(
                     before[name].id, Status.SKIPPED, "it is no longer part of the run"
                 )
-        recoverable = {}
+        recoverable, by_name = {}, {job.name: job for job in jobs}
+        undone = {name for job in jobs if job.name not in done for name in (job.name, job.family)}
         for attempt in store.runs.open_attempts(run):
-            job = project.jobs[attempt.job] if attempt.job in prints else None
-            valid = job and _does_the_same(job, before[job.name]) and previous.engine == engine
-            if valid and all(
-                need.name in done
-                for name in project.jobs[attempt.job].needs
-                for need in project.members[name]
-            ):
+            job = by_name.get(attempt.job) if previous.engine == engine else None
+            if job and does_the_same(job, before[job.name]) and undone.isdisjoint(job.needs):
                 recoverable[attempt.job] = attempt.record
             else:
                 _write_off(store, attempt)
     with explained(store.folder):
         store.runs.folder_of(run).mkdir(parents=True, exist_ok=True)
     return Opened(project, jobs, store.runs.live(run), store.runs.jobs(run), done, recoverable)
+
+
+def enter_matched(store: Store, opened: Opened, placeholder: int, jobs: list[Job]) -> None:
+    """Put the jobs of a late matrix in the place of its placeholder. Call in a transaction."""
+    store.runs.delete_job(placeholder)
+    store.runs.put_jobs(opened.run.id, (_pending(job, _fingerprints(job)) for job in jobs))
+    stored = store.runs.jobs(opened.run.id)
+    opened.stored |= {job.name: stored[job.name] for job in jobs}
 
 
 def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
@@ -164,25 +148,11 @@ def _write_off(store: Store, attempt: OpenAttempt) -> None:
     store.runs.put_attempt(attempt.job_id, attempt.record)
 
 
-def _left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
-    """The successes that the file no longer has, of a matrix that it still has."""
-    return {
-        name
-        for name in before.keys() - project.jobs.keys()
-        if before[name].status is Status.SUCCEEDED and name.partition("[")[0] in project.members
-    }
-
-
 def _fingerprints(job: Job) -> str:
     """WORK:WHOLE. Runs from before format 3 have only the second."""
     return f"{job.work_fingerprint()}:{job.fingerprint()}"
 
 
-def _does_the_same(job: Job, stored: StoredJob) -> bool:
-    work, _, whole = stored.fingerprint.rpartition(":")
-    return work == job.work_fingerprint() if work else whole == job.fingerprint()
-
-
 def _pending(job: Job, fingerprint: str) -> tuple[str, str, str]:
-    needs = ", ".join(job.needs[:5]) + (", ..." if len(job.needs) > 5 else "")
+    needs = ", ".join(job.waits_for[:5]) + (", ..." if job.waits_for[5:] else "")
     return job.name, fingerprint, f"waits for {needs}" if needs else WAITS_FOR_ROOM

@@ -10,11 +10,13 @@ from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.runs import opening
-from yurt.runs.driver import Driver
+from yurt.runs.driver import Driver, Manner
+from yurt.runs.remainder import AFTER_ITS_NEEDS, Remainder, remainder
 from yurt.runs.session import close_dead_runs, owning, stop_leftovers
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
-from yurt.spec.model import Job, Project
+from yurt.spec.names import named
+from yurt.spec.project import Project
 from yurt.store.results import Kind, RunResult
 from yurt.store.runs import NewRun
 from yurt.store.store import Store
@@ -28,11 +30,31 @@ class Request(Struct, frozen=True, kw_only=True):
     selection: Sequence[str] = ()
     resume: RunResult | None = None
     fail_fast: bool = False
+    args: Sequence[str] | None = None  # For the one job of the selection.
+    only: bool = False
+    use_cache: bool = True
+    has_terminal: bool = False  # Which a job that runs by itself may have.
 
     def selected(self) -> list[str]:
         if self.resume:
             return opening.resumed_selection(self.resume, self.project, self.selection)
         return list(self.selection)
+
+    def work(self, store: Store) -> Remainder:
+        """The jobs of the run, and which of them are done already."""
+        project, names, args = self.project, self.selection, self.args
+        if previous := self.resume:
+            if args is not None and list(args) != previous.args:
+                raise InputError(
+                    f"run {previous.run} keeps the arguments that it began with; start a new run"
+                )
+            names, args = previous.selection, previous.args
+        if args is not None and project.takes_args(names[0]):
+            project = project.with_args(names[0], args)
+        if not previous:
+            return Remainder(project, project.select(names, only=self.only, defer=True))
+        only = self.only or previous.only
+        return remainder(store, int(previous.run), project, self.selected(), only=only)
 
 
 def perform(store: Store, request: Request, observer: Observer, signals: Signals) -> RunResult:
@@ -44,7 +66,10 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
     project, say = request.project, observer.notice
     if request.resume:
         opening.refuse_if_alive(request.resume)
-    if not (jobs := project.select(request.selected())):
+    work = request.work(store)
+    if not (jobs := work.jobs) and not project.late:
+        if project.families:
+            raise InputError("every job has 'when: manual'; name one, as 'yurt list' shows them")
         raise InputError("the file has no jobs; add one under 'jobs:'")
     for warning in project.warnings_for(jobs):
         say(f"warning: {warning}")
@@ -58,13 +83,18 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
             pools.check(jobs)
         async with owning(store, engine) as owner:
             if request.resume:
-                opened = await _resume(store, request, jobs, engine, owner, say)
+                opened = await _resume(store, request, work, engine, owner, say)
             else:
                 await close_dead_runs(store, store.runs.unfinished(project.workspace), say, pools)
-                opened = _begin(store, request, jobs, owner)
-            driver = Driver(
-                opened, store, engine, observer, fail_fast=request.fail_fast, pools=pools
+                opened = _begin(store, request, work, owner)
+            if main := _main_job(work, request.selected() or project.default):
+                observer.focus(main)
+            manner = Manner(
+                fail_fast=request.fail_fast,
+                use_cache=request.use_cache,
+                typed_to=main if request.has_terminal else None,
             )
+            driver = Driver(opened, store, engine, observer, manner, pools)
             with signals.cancelling(driver.scheduler):
                 await driver.drive()
                 if pools:
@@ -74,8 +104,17 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
     return opened.run.id
 
 
-def _begin(store: Store, request: Request, jobs: list[Job], owner: str) -> opening.Opened:
-    project = request.project
+def _main_job(work: Remainder, names: Sequence[str]) -> str | None:
+    """The only job with a command; or else the only one named, which follows all the others."""
+    left = [job for job in work.jobs if job.command and job.name not in work.done]
+    if len(left) > 1 and len(names) == 1:
+        meant = {names[0], *(job.name for job in named(work.project.members, names[0]))}
+        left = [job for job in left if job.name in meant or job.family in meant]
+    return left[0].name if len(left) == 1 and not left[0].stands_for else None
+
+
+def _begin(store: Store, request: Request, work: Remainder, owner: str) -> opening.Opened:
+    project, jobs = work.project, work.jobs
     new = NewRun(
         kind=Kind.RUN,
         project=project.name,
@@ -84,19 +123,20 @@ def _begin(store: Store, request: Request, jobs: list[Job], owner: str) -> openi
         file=project.file,
         vars=project.overrides,
         selection=request.selected(),
+        args=None if request.args is None else list(request.args),
+        only=request.only,
     )
     run = opening.open_new(store, new, jobs, owner)
     return opening.Opened(project, jobs, run, store.runs.jobs(run.id))
 
 
 async def _resume(
-    store: Store, request: Request, jobs: list[Job], engine: Engine, owner: str, say: Say
+    store: Store, request: Request, left: Remainder, engine: Engine, owner: str, say: Say
 ) -> opening.Opened:
     assert request.resume
-    run, project, name = int(request.resume.run), request.project, request.options.engine
-    left = opening.remainder(store, run, project, jobs)
+    run, name = int(request.resume.run), request.options.engine
     explain_repeats(left, say)
-    opened = opening.open_again(store, run, project, request.selected(), left.done, name, owner)
+    opened = opening.open_again(store, run, request.selected(), left, name, owner)
     if request.resume.engine == name:
         await engine.discard(opened.run.id_prefix, keep=opened.recoverable_workers())
     else:
@@ -104,8 +144,8 @@ async def _resume(
     return opened
 
 
-def explain_repeats(left: opening.Remainder, say: Say) -> None:
-    causes = [each for each in left.repeated.items() if each[1] != opening.AFTER_ITS_NEEDS]
+def explain_repeats(left: Remainder, say: Say) -> None:
+    causes = [each for each in left.repeated.items() if each[1] != AFTER_ITS_NEEDS]
     for name, reason in causes[:MOST_EXPLAINED]:
         say(f"{name} runs again, with the jobs that need it: {reason}")
     if len(causes) > MOST_EXPLAINED:

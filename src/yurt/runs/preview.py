@@ -3,11 +3,12 @@
 import time
 from typing import Any
 
+from msgspec.structs import asdict
+
 from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
 from yurt.engines.choose import connected
 from yurt.policy.graph import in_order
-from yurt.runs.opening import Remainder, remainder
 from yurt.runs.perform import Request
 from yurt.scheduler.state import JobState, Observer
 from yurt.scheduler.workers import (
@@ -24,12 +25,11 @@ from yurt.workspace.inputs import Inputs, total_size
 
 async def preview(store: Store, request: Request, observer: Observer) -> list[dict[str, Any]]:
     """Each job that would run, with its resolved worker, in an order in which they could."""
-    project = request.project
-    jobs, left = in_order(project.select(request.selected())), Remainder(set(), {})
+    left = request.work(store)
+    project, jobs = left.project, in_order(left.jobs)
     for warning in project.warnings_for(jobs):
         observer.notice(f"warning: {warning}")
     if request.resume:
-        left = remainder(store, int(request.resume.run), project, jobs)
         jobs = [job for job in jobs if job.name not in left.done]
         observer.notice(f"run {request.resume.run}: {len(left.done)} done, {len(jobs)} left")
     run = LiveRun(0, Kind.RUN, "", "yurt-preview", project.name, project.workspace, 0.0, None)
@@ -48,7 +48,13 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "name": job.name,
                     "needs": job.needs,
                     "runs_again_because": left.repeated.get(job.name),
+                    "late": bool(job.stands_for),
                     "command": job.command,
+                    "args": job.args or (),
+                    "dir": job.dir,
+                    "path": job.path,
+                    "env_file": [each.path for each in job.env_files],
+                    **asdict(job.control),
                     "timeout": job.timeout,
                     "auto": spec.memory is None,
                     "declared_bytes": spec.declared,
@@ -65,7 +71,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "cgroup_v1_override": spec.cgroup_v1_override,
                     "cgroup_v2_override": spec.cgroup_v2_override,
                     "retry_rules": len(spec.retry),
-                    "rendered": engine.preview(worker),
+                    "rendered": engine.preview(worker) if job.command else None,
                 }
             )
     return found

@@ -39,3 +39,13 @@ class Caller:
 
     def concluded(self, state: JobState) -> None:
         """The job has its final status. Called inside the transaction, and may submit others."""
+
+    def spares(self, state: JobState) -> bool:
+        """True if the job is to run even though the scheduler is stopping."""
+        return False
+
+    def left_out(self, states: list[JobState]) -> None:
+        """They were pending, and will not start. Called inside a transaction."""
+
+    def pausing(self) -> None:
+        """The process is about to be suspended."""

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from yurt.capacity.admission import admission_for, claim_for
+from yurt.capacity.admission import admission_for
 from yurt.capacity.learning import Learning
 from yurt.capacity.tmpfs import describe_leftover, find_leftover
-from yurt.capacity.workers import SMALLEST_RESERVATION, learned_memory
+from yurt.capacity.workers import SMALLEST_RESERVATION
 from yurt.engines.base import Ending, Engine, Running
 from yurt.policy.accounts import Claim, Holder
 from yurt.policy.retry import Action, Decision, Settings
@@ -28,17 +28,17 @@ from yurt.scheduler.caller import Caller
 from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
 from yurt.scheduler.workers import (
+    claim_of,
     first_settings,
     limits_for,
     make_worker,
     new_attempt,
 )
 from yurt.spec.model import Job
-from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome, Status
 from yurt.store import owners
 from yurt.store.database import Locked
-from yurt.store.results import AttemptResult, Kind
+from yurt.store.results import AttemptResult
 from yurt.store.runs import INTERRUPTED, LiveRun
 from yurt.store.store import Store
 
@@ -67,7 +67,8 @@ class Scheduler:
         self.clock = SteadyClock(not_before=run.started)
         self.states: dict[str, JobState] = {}
         self.stopping: str | None = None
-        self.cancelled = False
+        self._cancellations = self._requests_to_cancel = 0
+        self._spares_none = False
         self._store, self._runs, self._run = store, store.runs, run
         self._engine, self._learning, self._caller = engine, learning, caller
         self._loop = asyncio.get_running_loop()
@@ -90,6 +91,13 @@ class Scheduler:
 
     # For the caller
 
+    @property
+    def cancelled(self) -> bool:
+        return self._cancellations > 0
+
+    def is_stopped(self, state: JobState) -> bool:
+        return bool(self.stopping) and (self._spares_none or not self._caller.spares(state))
+
     def enter(self, job: Job, priority: float = 0.0, input_bytes: int | None = None) -> None:
         """Store a job that is new to the run, and submit it. Call inside a transaction."""
         row = self._runs.add_job(self._run.id, job.name, job.fingerprint(), WAITS_FOR_ROOM)
@@ -98,15 +106,15 @@ class Scheduler:
         self.submit(state)
 
     def add(self, state: JobState) -> None:
-        """Count in a job that has its row in the store. It may have succeeded already."""
+        """Count in a job that has its row in the store. It may have ended already."""
         self.states[state.name] = state
-        self._done += state.status is Status.SUCCEEDED
+        self._done += state.status is not Status.PENDING
 
     def submit(self, state: JobState, wait: float = 0.0) -> None:
         """Run it, after `wait` seconds, as soon as there is room."""
-        if self.stopping:
-            return
-        if wait > 0:
+        if self.is_stopped(state):
+            self.soon(partial(self._caller.left_out, [state]))
+        elif wait > 0:
             self._sleeping[state] = self._loop.call_later(wait, self._awaken, state)
         else:
             self._packer.push(state.name, state.priority)
@@ -131,7 +139,7 @@ class Scheduler:
 
         self._preparing[work] = states
         work.add_done_callback(lambda _: self.soon(finish))
-        if self.stopping:
+        if self.stopping and all(map(self.is_stopped, states)):
             work.cancel()
 
     def soon(self, action: Callable[[], object]) -> None:
@@ -147,10 +155,19 @@ class Scheduler:
         state.status, state.reason = status, reason
         self._runs.set_job(state.id, status, reason)
 
+    def held_up(self, state: JobState, reason: str) -> None:
+        """Say why a job does not start, or with no reason that it does."""
+        if (reason or None) != state.reason:
+            self._restate(state, reason or None)
+            if reason:
+                self.observer.held_up(state)
+
     def conclude(self, state: JobState, status: Status, reason: str | None = None) -> None:
         self._done += 1
         self.set_status(state, status, reason)
         state.settings = state.claim = None
+        if state.is_allowed_failure:
+            self._runs.allow_failure(state.id)
         if state.attempts > 1 and status is not Status.CANCELLED:
             self._runs.set_plan(state.id, None)
         self._caller.concluded(state)
@@ -164,6 +181,7 @@ class Scheduler:
     def step_aside(self) -> None:
         """The process is about to be suspended, with its jobs."""
         self.admission.step_aside()
+        self._caller.pausing()
         self.observer.pausing()
 
     def forbid_retries(self, reason: str) -> None:
@@ -175,23 +193,32 @@ class Scheduler:
         self._wake.set()
 
     def cancel(self) -> None:
-        """Stop every job; the second time, without a grace period."""
-        again, self.cancelled = self.cancelled, True
-        self.stop("the run was cancelled", at_once=again)
+        """Stop every job that the caller does not spare; the second time, all and at once."""
+        self._cancellations += 1
+        self.stop("the run was cancelled", at_once=self._cancellations > 1)
 
     def stop(self, reason: str, *, at_once: bool = False) -> None:
         self.stopping = self.stopping or reason
-        while self._sleeping:
-            self._sleeping.popitem()[1].cancel()
-        for work in self._preparing:
-            work.cancel()
-        for state in self._active.values():
+        self._spares_none |= at_once
+        for state in list(filter(self.is_stopped, self._sleeping)):
+            self._sleeping.pop(state).cancel()
+        for work, states in self._preparing.items():
+            if all(map(self.is_stopped, states)):
+                work.cancel()
+        for state in filter(self.is_stopped, self._active.values()):
             state.stop(Outcome.CANCELLED, at_once=at_once)
-        self._wake.set()
+        pending = [state for state in self.states.values() if state.status is Status.PENDING]
+        spared = [
+            each for each in pending if each.name in self._packer and not self.is_stopped(each)
+        ]
+        self._packer.clear()
+        for state in spared:
+            self.submit(state)
+        self.soon(partial(self._caller.left_out, list(filter(self.is_stopped, pending))))
 
     async def drive(self, begin: Callable[[], None]) -> None:
         """Call `begin` inside a transaction, and return when no job is left to wait for."""
-        self.observer.run_began(self._run.id, len(self.states), self._done)
+        self.observer.run_began(self._run, len(self.states), self._done)
         bell = owners.listen(self._store.owners / self._run.owner)
         self._loop.add_reader(bell, self._answer, bell)
         self._timer = self._loop.call_later(QUICK_TICK, self._tick)
@@ -228,7 +255,7 @@ class Scheduler:
         return bool(self._active or self._sleeping or self._packer or self._preparing)
 
     def _status(self) -> Status:
-        statuses = {state.status for state in self.states.values()}
+        statuses = {each.status for each in self.states.values() if not each.is_allowed_failure}
         order = [Status.FAILED, Status.CANCELLED, Status.PAUSED]
         if self.cancelled:
             order.insert(0, Status.CANCELLED)
@@ -256,11 +283,10 @@ class Scheduler:
             for action in actions:
                 action()
             self._learning.catch_up(at_most_every=TICK)
-            if self.stopping:
-                self._packer.clear()
             for name in self.admission.admit():
                 self._intend(self.states[name])
-        self._wake.clear()
+        if not self._in_next_step:
+            self._wake.clear()
         self.admission.announce()
         actions, self._after_commit = self._after_commit, []
         for action in actions:
@@ -270,21 +296,7 @@ class Scheduler:
             self._set_timer(QUICK_TICK)
 
     def _claim(self, name: str) -> Claim:
-        state = self.states[name]
-        spec = state.job.worker
-        if not state.settings and state.claim and state.claim[0] == self._learning.revision:
-            return state.claim[1]
-        if state.settings:
-            cpu, memory = state.settings.cpu, state.settings.memory
-        else:
-            cpu = spec.cpu
-            memory = learned_memory(
-                state.job, state.limits.memory, self._learning, state.input_bytes
-            )
-        size, is_step = Resources.of(cpu, memory), self._run.kind is Kind.BUILD
-        claim = claim_for(self._engine, spec, self._run.project, size, step=is_step)
-        state.claim = self._learning.revision, claim
-        return claim
+        return claim_of(self.states[name], self._run, self._engine, self._learning)
 
     def _intend(self, state: JobState) -> None:
         if state.job.worker.memory is None and (taken := self.admission.leftovers()[0]):
@@ -370,7 +382,7 @@ class Scheduler:
             except asyncio.CancelledError:
                 ending = Ending(outcome=Outcome.CANCELLED)
             else:
-                waiting = partial(self._held_up, state)
+                waiting = partial(self.held_up, state)
                 ending = await run_attempt(self._engine, state, worker, waiting, recover=recover)
             running, state.running = state.running, None
             complete(record, ending)
@@ -400,7 +412,7 @@ class Scheduler:
                 state, record, caller.output_of(record), self._learning, obstacle
             )
         with suppress(asyncio.CancelledError):
-            if decision and decision.action is Action.RETRY and not self.stopping:
+            if decision and decision.action is Action.RETRY and not self.is_stopped(state):
                 await caller.before_retry(state)
             else:
                 await caller.after_last_attempt(state, record)
@@ -409,12 +421,6 @@ class Scheduler:
     def _awaken(self, state: JobState) -> None:
         del self._sleeping[state]
         self.submit(state)
-
-    def _held_up(self, state: JobState, reason: str) -> None:
-        if (reason or None) != state.reason:
-            self._restate(state, reason or None)
-            if reason:
-                self.observer.held_up(state)
 
     def _restate(self, state: JobState, reason: str | None) -> None:
         state.reason = reason
@@ -433,7 +439,8 @@ class Scheduler:
 
     def _tick(self) -> None:
         try:
-            if not self.cancelled and self._runs.cancel_requested(self._run.id):
+            if self._runs.requests_to_cancel(self._run.id) > self._requests_to_cancel:
+                self._requests_to_cancel += 1
                 self.cancel()
             if jump := self.clock.jump():
                 self.observer.notice(f"{jump}; timeouts, waits and durations are not affected")

@@ -11,6 +11,7 @@ from yurt.policy.retry import Limits, Settings
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
 from yurt.store.results import AttemptResult
+from yurt.store.runs import LiveRun
 
 WAITS_FOR_ROOM = "waits for room"
 
@@ -49,6 +50,10 @@ class JobState(Struct, eq=False):
     def name(self) -> str:
         return self.job.name
 
+    @property
+    def is_allowed_failure(self) -> bool:
+        return self.status is Status.FAILED and self.job.control.allow_failure
+
     def resume_with(self, settings: Settings) -> None:
         """Take settings from before a restart, cut down to a capacity that may have shrunk."""
         memory, cpu = min(settings.memory, self.limits.memory), min(settings.cpu, self.limits.cpu)
@@ -80,7 +85,15 @@ class Observer:
 
     def notice(self, message: str) -> None: ...
 
-    def run_began(self, run: int, total: int, done: int) -> None: ...
+    def run_began(self, run: LiveRun, total: int, done: int) -> None: ...
+
+    def focus(self, job: str) -> None:
+        """The run is for this one job, which will run by itself."""
+
+    def jobs_added(self, count: int) -> None: ...
+
+    def ended_unrun(self, state: JobState) -> None:
+        """It has its final status, and no attempt gave it that."""
 
     def attempt_began(self, state: JobState, attempt: AttemptResult) -> None: ...
 

@@ -4,13 +4,16 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from yurt.capacity.admission import claim_for
 from yurt.capacity.learning import Learning
 from yurt.capacity.workers import Size, learned_memory, memory_limit, new_worker
 from yurt.engines.base import Engine, Worker
+from yurt.policy.accounts import Claim
 from yurt.policy.retry import Limits, Settings
 from yurt.scheduler.state import JobState
 from yurt.spec.model import Job
-from yurt.spec.scripts import argv_of
+from yurt.spec.resources import Resources
+from yurt.spec.scripts import argv_of, placed
 from yurt.store.results import AttemptResult, Kind
 from yurt.store.runs import LiveRun
 
@@ -25,6 +28,20 @@ def first_settings(
 ) -> Settings:
     memory = learned_memory(job, limits.memory, learning, input_bytes)
     return Settings(memory=memory, cpu=job.worker.cpu, timeout=job.timeout)
+
+
+def claim_of(state: JobState, run: LiveRun, engine: Engine, learning: Learning) -> Claim:
+    """For its next attempt. It is worked out again only when more has been learned."""
+    spec = state.job.worker
+    if not state.settings and state.claim and state.claim[0] == learning.revision:
+        return state.claim[1]
+    settings = state.settings or first_settings(
+        state.job, state.limits, learning, state.input_bytes
+    )
+    size = Resources.of(settings.cpu, settings.memory)
+    claim = claim_for(engine, spec, run.project, size, step=run.kind is Kind.BUILD)
+    state.claim = learning.revision, claim
+    return claim
 
 
 def new_attempt(run: LiveRun, state: JobState, now: float) -> AttemptResult:
@@ -56,7 +73,7 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         id_prefix=run.id_prefix,
         name=job.name,
         project=run.project,
-        command=argv_of(job.command) if run.kind is Kind.RUN else job.command,
+        command=_argv(job) if run.kind is Kind.RUN else job.command,
         env=env,
         workspace=run.workspace,
         log=record.log and f"{run.logs}/{record.log}",
@@ -69,3 +86,7 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         peers=state.peers,
         is_job=True,
     )
+
+
+def _argv(job: Job) -> tuple[str, ...]:
+    return placed(argv_of(job.command, args=job.args or ()), job.dir, job.path)

@@ -31,7 +31,7 @@ from yurt.scheduler.clock import SteadyClock
 from yurt.server import metrics, pages, queries, sherpa
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
-from yurt.spec.model import Project
+from yurt.spec.project import Project
 from yurt.store.store import Store
 
 GROUP_SECONDS, POOL_SECONDS, SYSTEM_JOB_SECONDS, CLOCK_SECONDS = 60.0, 10.0, 2.0, 2.0

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from yurt.errors import InputError
 from yurt.spec import locate
-from yurt.spec.model import Project
+from yurt.spec.project import Project
 from yurt.spec.text import read_text
 
 

@@ -13,7 +13,7 @@ Note = tuple[int, str]  # A line of the file, and what to say of it.
 
 class Faults:
     def __init__(self, file: Path) -> None:
-        self._file = file
+        self.file = file
         self._found: dict[tuple[int, str], None] = {}  # A matrix repeats its job's faults.
 
     def __len__(self) -> int:
@@ -26,7 +26,7 @@ class Faults:
 
     def error(self) -> InputError:
         found = sorted(self._found, key=lambda fault: fault[0])
-        return InputError("\n".join(f"{place(self._file, line)}: {text}" for line, text in found))
+        return InputError("\n".join(f"{place(self.file, line)}: {text}" for line, text in found))
 
     def raise_if_any(self) -> None:
         if self._found:

@@ -3,35 +3,18 @@
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
 from yurt.spec.faults import Note, printable
+from yurt.spec.model import Job
 from yurt.workspace.globs import WILDCARD, Globber, alternatives
 
 
-class JobFiles(Protocol):
-    """What is read of a `model.Job`. The model uses this module, so cannot be imported by it."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def family(self) -> str: ...
-    @property
-    def line(self) -> int: ...
-    @property
-    def needs(self) -> tuple[str, ...]: ...
-    @property
-    def inputs(self) -> tuple[str, ...] | None: ...
-    @property
-    def outputs(self) -> tuple[str, ...]: ...
-
-
 class InputChecker:
-    def __init__(self, workspace: Path, all_jobs: Collection[JobFiles]) -> None:
+    def __init__(self, workspace: Path, all_jobs: Collection[Job]) -> None:
         self._globber = Globber(workspace)
         self._all_jobs = all_jobs
 
-    def check(self, jobs: Iterable[JobFiles]) -> Iterator[Note]:
+    def check(self, jobs: Iterable[Job]) -> Iterator[Note]:
         """At most one warning for each pattern in the file, however large its matrix."""
         is_found: dict[str, bool] = {}
         reported: set[tuple[str, int]] = set()
@@ -50,7 +33,7 @@ class InputChecker:
                     problem = f"no file matches {printable(pattern)}; correct or remove it"
                     yield job.line, f"inputs of {job.name}: {problem}"
 
-    def _may_be_made(self, job: JobFiles, pattern: str) -> bool:
+    def _may_be_made(self, job: Job, pattern: str) -> bool:
         """Judged by the first part of each path, which errs towards silence."""
         if pattern in job.outputs:
             return True

@@ -5,8 +5,18 @@ from typing import Any
 from yurt.spec import units
 from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node
-from yurt.spec.jobs import COMMAND_KEYS, value_name
-from yurt.spec.kinds import NAME, Kind, Scope, list_of, map_of, record, scalar, variable_name
+from yurt.spec.jobs import COMMAND_KEYS
+from yurt.spec.kinds import (
+    NAME,
+    Kind,
+    Scope,
+    list_of,
+    map_of,
+    record,
+    scalar,
+    value_name,
+    variable_name,
+)
 from yurt.spec.model import DEFAULT_SHELL
 
 

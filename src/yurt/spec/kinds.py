@@ -33,6 +33,10 @@ class Scope(Struct):
     def within(self, matrix: dict[str, str] | None) -> "Scope":
         return Scope(self.faults, self.workspace, self.vars, matrix)
 
+    def afresh(self, matrix: dict[str, str] | None = None) -> "Scope":
+        """With no faults so far."""
+        return Scope(Faults(self.faults.file), self.workspace, self.vars, matrix)
+
     def fill(self, text: str) -> str:
         if "${{" not in text:
             return text
@@ -139,14 +143,16 @@ def map_of(value: Kind, parse_key: Callable[[str], str] = not_blank) -> Kind:
     return Kind(read, {"type": ["object", "null"], "additionalProperties": value.schema})
 
 
-def record(keys: dict[str, Kind], required: tuple[str, ...] = ()) -> Kind:
-    """A dict with known keys. Those with a fault are left out."""
+def record(
+    keys: dict[str, Kind], required: tuple[str, ...] = (), hints: dict[str, str] | None = None
+) -> Kind:
+    """A dict with known keys. Those with a fault are left out. `hints` are for unknown ones."""
 
     def read(scope: Scope, node: Node, label: str) -> dict[str, Any]:
         mapping, values = as_mapping(node), {}
         for name, each in mapping.values.items():
             if name not in keys:
-                message = f"unknown key '{name}'; {suggest(name, keys)}"
+                message = f"unknown key '{name}'; {(hints or {}).get(name) or suggest(name, keys)}"
                 scope.faults.add(mapping.keys[name].line, message)
             elif (value := scope.read(keys[name], each, name)) is not None:
                 values[name] = value
@@ -161,6 +167,15 @@ def record(keys: dict[str, Kind], required: tuple[str, ...] = ()) -> Kind:
         "additionalProperties": False,
     }
     return Kind(read, {**schema, "required": list(required)} if required else schema)
+
+
+def value_name(text: str) -> str:
+    """The name of a var or a matrix key."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", text):
+        raise ValueError(
+            f"'{text}' cannot be part of a variable's name; use letters, digits, _ and -"
+        )
+    return text
 
 
 def variable_name(text: str) -> str:

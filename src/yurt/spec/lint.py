@@ -70,6 +70,15 @@ def lint_command(workspace: Path, node: Mapping, values: dict[str, Any]) -> Iter
             yield written.line, "run: a #! line counts only at the very start; move it there"
 
 
+def lint_arguments(node: Mapping, command: tuple[str, ...]) -> Iterator[Note]:
+    if isinstance(node.values.get("run"), Sequence) or len(command) < 3:
+        return
+    *shell, _, script = command
+    words = interpreter_in(line[1]) if (line := SHEBANG.match(script)) else shell
+    if shell_in(words) and not re.search(_READS_ARGUMENTS, os.fsencode(script)):
+        yield node.values["args"].line, 'args: the script does not use them; add "$@" to it'
+
+
 def lint_values(label: str, mappings: Iterable[Node | None]) -> Iterator[Note]:
     """For `vars`, or for the `env` of each layer, the most distant first."""
     nodes: dict[str, Node] = {}

@@ -1,8 +1,7 @@
 """From a path to a Project, or to every fault in the file."""
 
-import graphlib
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from collections.abc import Mapping as AnyMapping
 from pathlib import Path
 from typing import Any
@@ -10,39 +9,48 @@ from typing import Any
 import msgspec
 
 from yurt.errors import InputError, suggest
+from yurt.spec import foreign_keys
 from yurt.spec.agents import Jenkins
 from yurt.spec.document import Mapping, Node
 from yurt.spec.families import JobReader
 from yurt.spec.faults import Faults, Note, place
 from yurt.spec.jenkins import JENKINS
-from yurt.spec.jobs import JOB, check_distinct, value_name
-from yurt.spec.kinds import NAME, TEXT, Kind, Scope, as_mapping, map_of, record, scalar
+from yurt.spec.jobs import JOB, SHARED_KEYS, check_distinct
+from yurt.spec.kinds import (
+    NAME,
+    TEXT,
+    Kind,
+    Scope,
+    as_mapping,
+    list_of,
+    map_of,
+    record,
+    scalar,
+    value_name,
+)
 from yurt.spec.lint import lint_values
 from yurt.spec.locate import (
     MAX_FILE_BYTES,
     default_project_name,
     find_file,
 )
-from yurt.spec.model import (
-    Job,
-    Pool,
-    Project,
-    WorkerSpec,
-    family_among,
-    is_in_order,
-    job_name,
-    members_by_name,
-)
+from yurt.spec.model import Job, Pool, WorkerSpec
+from yurt.spec.names import family_among
+from yurt.spec.needs import check_needs, report_cycles
 from yurt.spec.pools import POOL, dns_label, read_pool
+from yurt.spec.project import Project
 from yurt.spec.text import read_text
-from yurt.spec.workers import NAMED_WORKER, combine, named_layers
+from yurt.spec.workers import NAMED_WORKER, Layer, combine, named_layers
 from yurt.spec.yaml_reader import parse_document
 
 _VARS = map_of(TEXT, value_name)
+_COMMAND_KEYS = ("run", "script")
 _MAPPING = Kind(lambda scope, node, label: as_mapping(node), {})
 _TOP_LEVEL = {
     "project": NAME.described("Names this file's runs and learned sizes."),
     "vars": _VARS.described("Values for ${{ vars.NAME }} and $VAR_NAME; override with --var."),
+    **SHARED_KEYS,
+    "default": list_of(NAME).described("What a bare 'yurt run' selects."),
     "workers": map_of(NAMED_WORKER).described("Named, reusable workers."),
     "jobs": map_of(JOB).described("What to run."),
     "pools": map_of(POOL).described("Long-lived members, each with a stable index."),
@@ -86,7 +94,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         raise faults.error()
     for key, node in root.keys.items():
         if key not in _TOP_LEVEL and not key.startswith("x-"):
-            faults.add(node.line, f"unknown key '{key}'; {suggest(key, _TOP_LEVEL)}")
+            faults.add(node.line, f"unknown key '{key}'; {_hint(key, root.values[key])}")
 
     scope = Scope(faults, path.parent)
     _read_vars(scope.within({}), root, overrides)
@@ -97,25 +105,29 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     }
     pool_entries = _section(scope, root, "pools")
     jenkins = _read_jenkins(scope, root, workers)
-    reader = JobReader(scope, workers, pool_entries.values)
+    top = {
+        key: value
+        for key in ("project", "default", *SHARED_KEYS)
+        if key in root.values
+        and (value := scope.within({}).read(_TOP_LEVEL[key], root.values[key], key))
+    }
+    reader = JobReader(scope, workers, pool_entries.values, Layer("the file", root, top))
     warnings = reader.warnings
     pools = _read_pools(scope, workers, pool_entries, entries, jenkins, warnings)
     jobs = reader.read(entries)
-    _check_needs(faults, jobs, entries, pool_entries, reader.empty_globs)
+    check_needs(faults, jobs, entries, pool_entries, reader.empty_globs, reader.late)
     _warn_of_templates(jobs, entries, warnings)
     for line, text in lint_values("vars", [_without(_section(scope, root, "vars"), overrides)]):
         warnings.setdefault("", []).append((line, text))
-    for family in reader.empty_globs:
+    stand_ins = {family: jobs.pop(family) for family in reader.empty_globs if family in jobs}
+    for family in reader.late:
         jobs.pop(family, None)
-    name = None
-    if "project" in root.values:
-        name = scope.within({}).read(NAME, root.values["project"], "project")
     faults.raise_if_any()
     if undeclared := [each for each in overrides if each not in scope.vars]:
         hint = suggest(undeclared[0], scope.vars)
         raise InputError(f"unknown var '{undeclared[0]}' for {place(path)}; {hint}")
-    return Project(
-        name=name or default_project_name(path),
+    project = Project(
+        name=top.get("project") or default_project_name(path),
         workspace=path.parent,
         file=path,
         overrides=overrides,
@@ -125,8 +137,23 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         jenkins=jenkins,
         text=text if jenkins else "",
         warnings=warnings,
+        default=top.get("default", ()),
         empty_globs=reader.empty_globs,
+        stand_ins=stand_ins,
+        late=reader.late,
     )
+    for name in project.default:
+        if not (project.knows(name) or family_among(project.empty_globs, name)):
+            message = f"default: unknown job '{name}'; {suggest(name, project.selectors)}"
+            faults.add(root.values["default"].line, message)
+    faults.raise_if_any()
+    return project
+
+
+def _hint(key: str, value: Node) -> str:
+    if isinstance(value, Mapping) and not value.values.keys().isdisjoint(_COMMAND_KEYS):
+        return "if it is a job, move it under 'jobs:'"
+    return foreign_keys.AT_TOP.get(key) or suggest(key, _TOP_LEVEL)
 
 
 def _without(mapping: Mapping, names: Collection[str]) -> Mapping:
@@ -202,44 +229,5 @@ def _read_pools(
     for pool in pools.values():
         _check_defined(scope, pool.line, "pool", pool.needs, entries.values)
     edges = {name: [need for need in pool.needs if need in pools] for name, pool in pools.items()}
-    _report_cycles(scope.faults, edges, lambda name: pools[name].line)
+    report_cycles(scope.faults, edges, lambda name: pools[name].line)
     return pools
-
-
-def _check_needs(
-    faults: Faults, jobs: dict[str, Job], entries: Mapping, pools: Mapping, empty: Collection[str]
-) -> None:
-    if is_in_order(jobs.values()):
-        return
-    members = members_by_name(jobs.values())
-
-    def needs_line(name: str) -> int:
-        entry: Node = entries.values[members[name][0].family]
-        return as_mapping(entry).values.get("needs", entry).line
-
-    edges: dict[str, list[str]] = {}
-    for job in jobs.values():
-        if not all(map(members.__contains__, job.needs)):
-            needs = tuple(job_name(members, need) for need in job.needs)
-            job = jobs[job.name] = msgspec.structs.replace(job, needs=needs)
-        edges[job.name] = [need for need in job.needs if need in members]
-        if job.family != job.name:
-            edges.setdefault(job.family, []).append(job.name)
-        for need in job.needs:
-            if not (need in members or need in entries.values or family_among(empty, need)):
-                message = f"needs: unknown job '{need}'; {suggest(need, [*pools.values, *members])}"
-                faults.add(needs_line(job.name), message)
-    _report_cycles(faults, edges, needs_line)
-
-
-def _report_cycles(faults: Faults, edges: dict[str, list[str]], line: Callable[[str], int]) -> None:
-    for _ in range(10):
-        try:
-            graphlib.TopologicalSorter(edges).prepare()
-            return
-        except graphlib.CycleError as error:
-            cycle = error.args[1][::-1]
-        shown = cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]
-        message = f"needs: a cycle, {' -> '.join(shown)}; remove one of these links"
-        faults.add(line(cycle[0]), message)
-        edges.update({name: [] for name in cycle})

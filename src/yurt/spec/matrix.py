@@ -1,75 +1,113 @@
-"""The axes of a matrix: listed values, or the paths that match a glob."""
+"""A matrix: the combinations of its axes, less `exclude`, plus `include`."""
+
+import itertools
+import math
+from collections import Counter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from yurt.spec.document import Mapping, Node
-from yurt.spec.faults import Note, printable
-from yurt.spec.kinds import TEXT, Kind, Scope, list_of, record
-from yurt.spec.patterns import PATTERNS
-from yurt.workspace.globs import Globber, is_within
+from yurt.errors import suggest
+from yurt.spec.axes import AXIS, Axis
+from yurt.spec.document import Mapping, Node, Sequence
+from yurt.spec.kinds import TEXT, Scope, as_mapping, map_of, value_name
+
+_AXES = map_of(AXIS, value_name)
+_COMBINATION = map_of(TEXT, value_name)
+_ADJUSTMENTS = {
+    "include": "Whole combinations to add.",
+    "exclude": "Combinations to leave out. One with only some keys stands for all that have them.",
+}
+MATRIX_SCHEMA = _AXES.schema | {
+    "properties": {
+        key: {
+            "description": text,
+            "anyOf": [{"type": "array", "items": _COMBINATION.schema}, AXIS.schema],
+        }
+        for key, text in _ADJUSTMENTS.items()
+    }
+}
 
 
-class Axis(Struct, frozen=True):
-    values: tuple[str, ...]
-    is_glob: bool = False
-    warnings: list[Note] = []
-    error: Note | None = None  # Why a glob has no values.
+class Matrix(Struct, frozen=True):
+    axes: dict[str, Axis]
+    include: list[dict[str, str]]
+    exclude: list[dict[str, str]]
 
     @property
-    def labels(self) -> tuple[str, ...]:
-        """The values as they stand in jobs' names."""
-        return tuple(map(printable, self.values)) if self.is_glob else self.values
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self.axes or self.include[0])
+
+    @property
+    def most_jobs(self) -> int:
+        return math.prod(len(axis.values) for axis in self.axes.values()) + len(self.include)
+
+    def combinations(self, family: str) -> list[tuple[str, tuple[str, ...]]]:
+        """Each job's name, and its values in the order of the keys."""
+        keys, axes = self.keys, self.axes.values()
+        labels = ([f"{key}={each}" for each in axis.labels] for key, axis in self.axes.items())
+        names = [f"{family}[{','.join(each)}]" for each in itertools.product(*labels)]
+        # Files' names may hold commas, or look like another's escapes.
+        if any(axis.patterns for axis in axes) and len(set(names)) < len(names):
+            seen = Counter[str]()
+            for index, name in enumerate(names):
+                seen[name] += 1
+                names[index] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+        product = itertools.product(*(axis.values for axis in axes))
+        found = dict(zip(product, names, strict=True)) if axes else {}
+        for unwanted in self.exclude:
+            places = [(keys.index(key), value) for key, value in unwanted.items()]
+            found = {
+                values: name
+                for values, name in found.items()
+                if any(values[index] != value for index, value in places)
+            }
+        for added in self.include:
+            name = f"{family}[{','.join(f'{key}={added[key]}' for key in keys)}]"
+            found.setdefault(tuple(added[key] for key in keys), name)
+        return [(name, values) for values, name in found.items()]
 
 
-_FILES = record(
-    {
-        "glob": PATTERNS.described("A value for each path that matches."),
-        "exclude": PATTERNS.described("Patterns to leave out. A folder stands for all in it."),
-    },
-    required=("glob",),
-)
-
-
-def _read_files(scope: Scope, node: Mapping, label: str) -> Axis:
-    patterns, globber = _FILES.read(scope, node, label), Globber(scope.workspace)
-    found: dict[str, set[str]] = {"glob": set(), "exclude": set()}
-    warnings, unreadable = [], {}
-    for key, paths in found.items():
-        for pattern in patterns.get(key, ()):
-            paths |= (matched := globber.match(pattern))
-            if not matched:
-                problem = f"no file matches {printable(pattern)}; correct or remove it"
-                warnings.append((node.values[key].line, f"{key}: {problem}"))
-        if key == "glob":
-            unreadable = dict(globber.errors)
-    values, excluded = found["glob"], found["exclude"]
-    if excluded:
-        values = {path for path in values if not is_within(path, excluded)}
-    errors = [
-        f"cannot read {printable(path)}: {reason}"
-        for path, reason in sorted(unreadable.items())
-        if not is_within(path, excluded)
+def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
+    """None after a fault. With plain values, `include` and `exclude` are axes like any other."""
+    mapping, faults_before = as_mapping(node), len(scope.faults)
+    lists = {
+        key: each.items
+        for key in _ADJUSTMENTS
+        if isinstance(each := mapping.values.get(key), Sequence)
+        and any(isinstance(item, Mapping) for item in each.items)
+    }
+    others = {key: each for key, each in mapping.values.items() if key not in lists}
+    axes: dict[str, Axis] = _AXES.read(scope, replace(mapping, values=others), label)
+    read = {
+        key: [scope.read(_COMBINATION, item, f"{label}.{key}") or {} for item in items]
+        for key, items in lists.items()
+    }
+    if len(axes) < len(others) or (lists and len(scope.faults) > faults_before):
+        return None
+    if not (axes or "include" in lists):
+        raise ValueError("there is nothing to exclude from; list a key's values, as in py: [3.13]")
+    matrix = Matrix(axes, read.get("include", []), read.get("exclude", []))
+    problems = [
+        (item.line, f"{label}.{key}: {problem}")
+        for key, items in lists.items()
+        for item, combination in zip(items, read[key], strict=True)
+        if (problem := _problem_with(combination, matrix, is_added=key == "include"))
     ]
-    if values:
-        warnings += [(node.line, f"glob: {each}; allow that, or exclude it") for each in errors]
-        return Axis(tuple(sorted(values)), is_glob=True, warnings=warnings)
-    if "glob" in patterns and not patterns["glob"] and not scope.faults:
-        raise ValueError("there is no pattern, so the job would never run")
-    wanted = printable(", ".join(patterns.get("glob", ())))
-    cause = "'exclude' leaves out all that matches" if found["glob"] else "no file matches"
-    message = "; ".join([f"{label}: {cause} {wanted}, so the job would never run", *errors[:3]])
-    return Axis((), is_glob=True, error=(node.line, message))
+    for line, message in problems:
+        scope.faults.add(line, message)
+    return None if problems else matrix
 
 
-def _read_axis(scope: Scope, node: Node, label: str) -> Axis:
-    if isinstance(node, Mapping):
-        return _read_files(scope, node, label)
-    values: tuple[str, ...] = list_of(TEXT).read(scope, node, label)
-    if not values:
-        raise ValueError("there are no values, so the job would never run")
-    if len(set(values)) < len(values):
-        raise ValueError("a value is listed twice; remove one")
-    return Axis(values)
-
-
-AXIS = Kind(_read_axis, {"anyOf": [list_of(TEXT).schema, _FILES.schema]})
+def _problem_with(combination: dict[str, str], matrix: Matrix, *, is_added: bool) -> str | None:
+    if not combination:
+        return "give a key and a value, as in {py: 3.13}"
+    for key, value in combination.items():
+        if key not in matrix.keys:
+            return f"unknown matrix key '{key}'; {suggest(key, matrix.keys)}"
+        axis = matrix.axes.get(key, Axis(()))
+        if not (is_added or axis.patterns or value in axis.values):
+            return f"{key} is never '{value}'; {suggest(value, axis.values)}"
+    if is_added and (missing := [key for key in matrix.keys if key not in combination]):
+        return f"'{missing[0]}' is missing; each entry is a whole combination"
+    return None

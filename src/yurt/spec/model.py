@@ -1,18 +1,14 @@
-"""What a yurt.yaml says, once it is known to be valid."""
+"""The workers, jobs and pools of a yurt.yaml, once it is known to be valid."""
 
 import hashlib
-from collections.abc import Container, Iterable, Sequence
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Iterable
+from enum import StrEnum
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from yurt.errors import InputError, suggest
-from yurt.spec.agents import Jenkins
 from yurt.spec.constraints import Constraint
-from yurt.spec.faults import Note, place, printable
 from yurt.spec.rules import Rule
 from yurt.spec.scaling import ScalingPolicy
 from yurt.spec.scripts import DEFAULT_SHELL as DEFAULT_SHELL
@@ -86,12 +82,42 @@ class Site(Struct, frozen=True):
     end: int
 
 
+class When(StrEnum):
+    SUCCESS = "success"
+    FAILURE = "failure"
+    ALWAYS = "always"
+    MANUAL = "manual"
+
+
+class EnvFile(Struct, frozen=True):
+    path: str
+    required: bool = True
+
+
+class Control(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Whether and when a job runs, as opposed to what it does."""
+
+    after: tuple[str, ...] = ()
+    when: When = When.SUCCESS
+    allow_failure: bool = False
+    max_parallel: int | None = None
+    lock: tuple[str, ...] = ()
+    cache: bool = False
+
+    @property
+    def outlasts_failure(self) -> bool:
+        return self.when in (When.ALWAYS, When.FAILURE)
+
+
+NO_CONTROL = Control()
+
+
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One job. A matrix gives one for each combination, all of one family."""
 
     name: str
     family: str
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # Empty if it only gathers its needs.
     worker: WorkerSpec
     env: dict[str, str] = {}  # VAR_X and MATRIX_X
     needs: tuple[str, ...] = ()  # Jobs, or whole families.
@@ -100,22 +126,36 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
     keep_outputs: bool = False  # A retry sees what the failed attempt made.
+    args: tuple[str, ...] | None = None  # None if it takes none.
+    has_other_args: bool = False  # Than those in the file.
+    dir: str | None = None
+    path: tuple[str, ...] = ()
+    env_files: tuple[EnvFile, ...] = ()
+    control: Control = NO_CONTROL
+    stands_for: str | None = None  # It is a placeholder for jobs of this late matrix.
+    description: str | None = None
     line: int = 0
     memory_site: Site | None = None
     memory_max_site: Site | None = None
+
+    @property
+    def waits_for(self) -> tuple[str, ...]:
+        return self.needs + self.control.after
 
     def fingerprint(self) -> str:
         """Changes with the job's definition, but not with its place in the file."""
         return _digest(self._unplaced())
 
     def work_fingerprint(self) -> str:
-        """Changes with what the job does, but not with its size, timeout or retries."""
+        """Changes with what the job does, but not with its size, timeout, retries or turn."""
         worker = msgspec.structs.replace(self.worker, **_SIZE_AND_RETRY_DEFAULTS)
-        return _digest(self._unplaced(worker=worker, timeout=None, keep_outputs=False))
+        return _digest(
+            self._unplaced(worker=worker, timeout=None, keep_outputs=False, control=NO_CONTROL)
+        )
 
     def _unplaced(self, **changes: Any) -> "Job":
         return msgspec.structs.replace(
-            self, line=0, memory_site=None, memory_max_site=None, **changes
+            self, description=None, line=0, memory_site=None, memory_max_site=None, **changes
         )
 
 
@@ -167,117 +207,18 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def _digest(value: Struct) -> str:
     try:
-        encoded = msgspec.msgpack.encode(value, order="deterministic")
+        # Digests are stored, and a struct's own encoding changes when it gets a 16th field.
+        encoded = msgspec.msgpack.encode(msgspec.to_builtins(value, order="deterministic"))
     except UnicodeEncodeError:  # An argument of `exec` may be any bytes.
         encoded = ascii(value).encode()
     return hashlib.blake2b(encoded, digest_size=12).hexdigest()
 
 
-class Project(Struct, frozen=True, kw_only=True, dict=True):
-    """A loaded yurt.yaml."""
-
-    name: str
-    workspace: Path
-    file: Path | None = None
-    overrides: dict[str, str] = {}  # Vars that were given by the caller.
-    workers: dict[str, WorkerSpec] = {}
-    jobs: dict[str, Job] = {}
-    pools: dict[str, Pool] = {}
-    jenkins: Jenkins | None = None
-    text: str = ""  # As it was read, to be read again with other vars.
-    warnings: dict[str, list[Note]] = {}  # By family or pool; under "", those of the whole file.
-    empty_globs: dict[str, Note] = {}  # The families that have no jobs, and why.
-
-    @cached_property
-    def members(self) -> dict[str, list[Job]]:
-        """The jobs that each name stands for."""
-        return members_by_name(self.jobs.values()) | {name: [] for name in self.empty_globs}
-
-    @cached_property
-    def _outputs_through(self) -> dict[str, tuple[str, ...]]:
-        return {}
-
-    def outputs_before(self, job: Job) -> tuple[str, ...]:
-        """The outputs of all that the job needs, however indirectly."""
-        known = self._outputs_through
-        unvisited = [need for need in job.needs if need not in known]
-        while unvisited:
-            members = self.members[unvisited[-1]]
-            needs = dict.fromkeys(need for member in members for need in member.needs)
-            if missing := [need for need in needs if need not in known]:
-                unvisited += missing
-                continue
-            paths = [path for need in needs for path in known[need]]
-            paths += [path for member in members for path in member.outputs]
-            known[unvisited.pop()] = tuple(dict.fromkeys(paths))
-        return tuple(dict.fromkeys(path for need in job.needs for path in known[need]))
-
-    def select(self, names: Sequence[str]) -> list[Job]:
-        """The named jobs and all that they need, in the file's order; with no names, every job."""
-        if not names:
-            if self.empty_globs:
-                raise InputError(f"{self.empty_glob_errors()}; the other jobs run if you name them")
-            return list(self.jobs.values())
-        for name in names:
-            if name not in self.members and not family_among(self.empty_globs, name):
-                shown = printable(name)
-                raise InputError(f"unknown job '{shown}'; {suggest(shown, self.members)}")
-        chosen: set[str] = set()
-        seen, unvisited = set(names), list(names)
-        while unvisited:
-            if not (members := self.members.get(name := unvisited.pop())):
-                error = self.empty_glob_errors([family_among(self.empty_globs, name) or name])
-                raise InputError(error if name in names else f"{error}; a selected job needs it")
-            for job in members:
-                chosen.add(job.name)
-                unvisited += [need for need in job.needs if need not in seen]
-                seen.update(job.needs)
-        return [job for job in self.jobs.values() if job.name in chosen]
-
-    def empty_glob_errors(self, families: Iterable[str] = ()) -> str:
-        """A line for each of those families; by default, for all that have no jobs."""
-        return "\n".join(self._located(self.empty_globs[f] for f in families or self.empty_globs))
-
-    def warnings_for(self, jobs: Iterable[Job], pools: Iterable[str] = ()) -> list[str]:
-        """Lines about what will run, but perhaps not as it was meant. Looks at the workspace."""
-        jobs, found = list(jobs), []
-        if self.warnings:
-            names = {"", *pools, *(name for job in jobs for name in (job.family, *job.pools))}
-            found = [note for name in names for note in self.warnings.get(name, ())]
-        if self.file and (readers := [job for job in jobs if job.inputs]):
-            from yurt.spec.inputs import InputChecker
-
-            found += InputChecker(self.workspace, self.jobs.values()).check(readers)
-        return self._located(found)
-
-    def _located(self, notes: Iterable[Note]) -> list[str]:
-        return [f"{place(self.file or '', line)}: {text}" for line, text in sorted(set(notes))]
-
-
-def family_among(families: Iterable[str], name: str) -> str | None:
-    """The one of them that `name` is, or would be a job of."""
-    return next((each for each in families if name == each or name.startswith(f"{each}[")), None)
-
-
-def job_name(known: Container[str], given: str) -> str:
-    """A job's name, which may be given with a file's name as it is, without escapes."""
-    return given if given in known else printable(given)
-
-
-def members_by_name(jobs: Iterable[Job]) -> dict[str, list[Job]]:
-    members: dict[str, list[Job]] = {}
-    for job in jobs:
-        members.setdefault(job.family, []).append(job)
-        if job.name != job.family:
-            members[job.name] = [job]
-    return members
-
-
 def is_in_order(jobs: Iterable[Job]) -> bool:
-    """Whether each job comes after all that it needs, as in most files."""
+    """Whether each job comes after all that it waits for, as in most files."""
     seen: set[str] = set()
     for job in jobs:
-        if job.family in job.needs or not seen.issuperset(job.needs):
+        if job.family in (earlier := job.waits_for) or not seen.issuperset(earlier):
             return False
         seen.update((job.name, job.family))
     return True

@@ -4,7 +4,16 @@ import posixpath
 from functools import partial
 
 from yurt.spec.document import Node
-from yurt.spec.kinds import ANY_SCALAR, PLACEHOLDER, Kind, Scope, as_scalar, list_of, not_blank
+from yurt.spec.kinds import (
+    ANY_SCALAR,
+    PLACEHOLDER,
+    Kind,
+    Scope,
+    as_scalar,
+    list_of,
+    not_blank,
+    scalar,
+)
 from yurt.workspace import braces
 from yurt.workspace.globs import is_outside
 
@@ -33,5 +42,6 @@ def _checked(text: str, is_output: bool) -> str:
     return path
 
 
+FOLDER = scalar(partial(_checked, is_output=False))
 PATTERNS = list_of(Kind(partial(_read, False), ANY_SCALAR))
 OUTPUTS = list_of(Kind(partial(_read, True), ANY_SCALAR))

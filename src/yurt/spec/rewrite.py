@@ -11,7 +11,8 @@ from yurt.errors import InputError, YurtError
 from yurt.spec.faults import place
 from yurt.spec.load import parse_project
 from yurt.spec.locate import MAX_FILE_BYTES
-from yurt.spec.model import Job, Project, Site
+from yurt.spec.model import Job, Site
+from yurt.spec.project import Project
 from yurt.spec.text import read_text
 from yurt.spec.units import format_size, parse_size, spell_size
 

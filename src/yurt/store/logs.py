@@ -44,3 +44,14 @@ def copy(path: Path | str | None, position: int, destination: BinaryIO) -> int:
         destination.flush()
         return log.tell()
     return position
+
+
+def identity(path: Path | str | None) -> bytes | None:
+    """The same for logs of the same length, start and end. None for an empty one."""
+    import hashlib
+
+    with suppress(OSError), open(path or "", "rb") as log:
+        start, size = log.read(TAIL_BYTES), log.seek(0, os.SEEK_END)
+        log.seek(max(0, size - TAIL_BYTES))
+        return hashlib.sha256(b"%d %b%b" % (size, start, log.read())).digest() if size else None
+    return None

@@ -60,6 +60,11 @@ class JobResult(Struct, kw_only=True):
     status: Status
     reason: str | None = None
     """Why it waits, failed or did not run."""
+    cached: bool = False
+    """It was taken from the cache, and not run."""
+    cache_miss: str | None = None
+    """Why it was not, such as the part of its key that changed."""
+    allowed_failure: bool = False
     attempts: list[AttemptResult] = []
 
     @property
@@ -102,6 +107,9 @@ class RunResult(Struct, kw_only=True):
     engine: str
     vars: dict[str, str]
     selection: list[str]
+    args: list[str] | None = None
+    """Those given after `--`, for the first job of the selection."""
+    only: bool = False
     started: datetime
     ended: datetime | None
     jobs: list[JobResult] = []

@@ -24,7 +24,8 @@ from yurt.store.wanted import Wanted
 
 _ATTEMPT = msgspec.json.Decoder(AttemptResult)
 _RUN_COLUMNS = (
-    "id, kind, project, workspace, file, engine, vars, selection, status, owner, started, ended"
+    "id, kind, args, only_named,"
+    " project, workspace, file, engine, vars, selection, status, owner, started, ended"
 )
 _BUILD_FILE = "build.json"
 INTERRUPTED = "its yurt process died"
@@ -38,6 +39,8 @@ class NewRun(Struct, frozen=True, kw_only=True):
     file: Path | None = None
     vars: dict[str, str] = {}
     selection: list[str] = []
+    args: list[str] | None = None
+    only: bool = False
 
 
 class LiveRun(Struct, frozen=True):
@@ -62,6 +65,7 @@ class StoredJob(Struct):
     status: Status
     plan: bytes | None = None
     attempts: int = 0
+    cache_hit: str | None = None
 
 
 class OpenAttempt(Struct):
@@ -91,10 +95,11 @@ class Runs:
 
     def create(self, new: NewRun, owner: str, now: float, parent: int | None = None) -> int:
         place = (new.project, str(new.workspace), new.file and str(new.file), new.engine)
-        asked = (json.dumps(new.vars), json.dumps(new.selection))
+        asked = (json.dumps(new.vars), json.dumps(new.selection), json.dumps(new.args), new.only)
         cursor = self._db.execute(
-            "INSERT INTO runs (project, workspace, file, engine, vars, selection, status, owner,"
-            " token, started, kind, parent) VALUES (?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?,"
+            "INSERT INTO runs (project, workspace, file, engine, vars, selection, args,"
+            " only_named, status, owner, token, started, kind, parent)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?,"
             " (SELECT id FROM runs WHERE id = ? AND ended IS NULL))",
             (*place, *asked, owner, f"yurt-{owner}", now, new.kind.value, parent),
         )
@@ -123,6 +128,7 @@ class Runs:
             " VALUES (?, ?, ?, ?, 'pending')"
             " ON CONFLICT DO UPDATE SET status = 'pending', reason = excluded.reason,"
             " plan = iif(fingerprint = excluded.fingerprint, plan, NULL),"
+            " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL,"
             " fingerprint = excluded.fingerprint",
             ((run, *job) for job in jobs),
         )
@@ -137,6 +143,17 @@ class Runs:
         self._db.execute(
             "UPDATE jobs SET status = ?, reason = ? WHERE id = ?", (status.value, reason, job)
         )
+
+    def delete_job(self, job: int) -> None:
+        """One that has no attempts."""
+        self._db.execute("DELETE FROM jobs WHERE id = ?", (job,))
+
+    def set_cache(self, job: int, *, hit: str | None = None, miss: str | None = None) -> None:
+        query = "UPDATE jobs SET cache_hit = ?, cache_miss = ? WHERE id = ?"
+        self._db.execute(query, (hit, miss, job))
+
+    def allow_failure(self, job: int) -> None:
+        self._db.execute("UPDATE jobs SET allowed_failure = 1 WHERE id = ?", (job,))
 
     def set_plan(self, job: int, plan: bytes | None) -> None:
         self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
@@ -154,7 +171,8 @@ class Runs:
         (self.folder_of(run) / _BUILD_FILE).write_bytes(msgspec.json.encode(build))
 
     def request_cancel(self, run: int) -> None:
-        self._db.execute("UPDATE runs SET cancel_requested = 1 WHERE id = ?", (run,))
+        query = "UPDATE runs SET cancel_requested = cancel_requested + 1 WHERE id = ?"
+        self._db.execute(query, (run,))
 
     def delete(self, run: int) -> int:
         """Gives the bytes of logs that were freed."""
@@ -171,9 +189,9 @@ class Runs:
 
     # Reading
 
-    def cancel_requested(self, run: int) -> bool:
+    def requests_to_cancel(self, run: int) -> int:
         query = "SELECT cancel_requested FROM runs WHERE id = ?"
-        return bool(self._db.execute(query, (run,)).fetchone()[0])
+        return int(self._db.execute(query, (run,)).fetchone()[0])
 
     def id_prefix(self, run: int) -> str:
         return str(self._db.execute("SELECT token FROM runs WHERE id = ?", (run,)).fetchone()[0])
@@ -190,12 +208,13 @@ class Runs:
     def jobs(self, run: int) -> dict[str, StoredJob]:
         rows = self._db.execute(
             "SELECT name, id, fingerprint, status, plan,"
-            " (SELECT count(*) FROM attempts WHERE job = jobs.id) FROM jobs WHERE run = ?",
+            " (SELECT count(*) FROM attempts WHERE job = jobs.id), cache_hit"
+            " FROM jobs WHERE run = ?",
             (run,),
         )
         return {
-            name: StoredJob(job, fingerprint, Status(status), plan, attempts)
-            for name, job, fingerprint, status, plan, attempts in rows
+            name: StoredJob(job, fingerprint, Status(status), *rest)
+            for name, job, fingerprint, status, *rest in rows
         }
 
     @decoding()
@@ -283,13 +302,20 @@ class Runs:
         result = self.header(run)
         jobs: dict[int, JobResult] = {}
         where = "run = ?" if only_job is None else "run = ? AND name = ?"
-        for job, name, status, reason, record in self._db.execute(
-            "SELECT id, name, status, reason, record FROM jobs LEFT JOIN attempts ON job = id"
-            f" WHERE {where} ORDER BY id, number",
+        for job, name, status, reason, hit, miss, allowed, record in self._db.execute(
+            "SELECT id, name, status, reason, cache_hit, cache_miss, allowed_failure, record"
+            f" FROM jobs LEFT JOIN attempts ON job = id WHERE {where} ORDER BY id, number",
             (int(run),) if only_job is None else (int(run), only_job),
         ):
             if job not in jobs:
-                jobs[job] = JobResult(name=name, status=Status(status), reason=reason)
+                jobs[job] = JobResult(
+                    name=name,
+                    status=Status(status),
+                    reason=reason,
+                    cached=bool(hit),
+                    cache_miss=miss,
+                    allowed_failure=bool(allowed),
+                )
             if record:
                 attempt = _ATTEMPT.decode(record)
                 # Stored relative, so that the state folder can be moved.
@@ -309,7 +335,9 @@ class Runs:
         query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT {most}"
         return [self._header(*row) for row in self._db.execute(query, values).fetchall()]
 
-    def _header(self, run: int, kind: str, *row: Any) -> RunResult:
+    def _header(
+        self, run: int, kind: str, args: str | None, only: int | None, *row: Any
+    ) -> RunResult:
         project, workspace, file, engine, overrides, selection, status, owner, started, ended = row
         if ended is None and not is_alive(self._folder / "owners" / owner):
             # It may have ended properly since the row was read.
@@ -326,6 +354,8 @@ class Runs:
             engine=engine,
             vars=json.loads(overrides),
             selection=json.loads(selection),
+            args=json.loads(args or "null"),
+            only=bool(only),
             started=datetime.fromtimestamp(started, UTC),
             ended=ended and datetime.fromtimestamp(ended, UTC),
         )

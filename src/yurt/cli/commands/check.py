@@ -10,7 +10,7 @@ from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.spec.faults import place
 from yurt.spec.load import load
-from yurt.spec.model import Project
+from yurt.spec.project import Project
 from yurt.spec.units import counted
 
 
@@ -37,9 +37,9 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     for problem in asyncio.run(_unschedulable(project, options.engine_options(**engine))):
         terminal.tell(f"warning: {problem}")
     pools = f", {counted(len(project.pools), 'pool')}" if project.pools else ""
-    terminal.say(
-        f"{place(project.file or '')} is valid: {counted(len(project.jobs), 'job')}{pools}"
-    )
+    known = counted(sum(job.family not in project.late for job in project.jobs.values()), "job")
+    late = f", and those of {', '.join(project.late)} once matched" if project.late else ""
+    terminal.say(f"{place(project.file or '')} is valid: {known}{late}{pools}")
 
 
 async def _unschedulable(project: Project, chosen: EngineOptions) -> list[str]:

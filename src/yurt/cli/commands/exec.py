@@ -15,7 +15,8 @@ from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
 from yurt.spec import units
 from yurt.spec.bare import bare_project
-from yurt.spec.model import Job, Memory, Project, WorkerSpec
+from yurt.spec.model import Job, Memory, WorkerSpec
+from yurt.spec.project import Project
 from yurt.spec.rules import Rule
 from yurt.spec.states import Outcome, Status
 from yurt.spec.workers import conflicts, parse_memory_or_auto

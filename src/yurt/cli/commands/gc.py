@@ -2,7 +2,8 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.runs.housekeeping import collectable, remove
-from yurt.spec.units import counted, format_size
+from yurt.spec.units import counted, format_size, parse_memory
+from yurt.store.cache import Cache
 from yurt.store.store import Store
 
 
@@ -19,9 +20,16 @@ from yurt.store.store import Store
     default="0s",
     help="Remove only runs older than this, such as 30d.",
 )
+@click.option(
+    "--cache-size",
+    type=options.Parsed("size", lambda text: 0 if text == "0" else parse_memory(text)),
+    default="5GB",
+    envvar="YURT_CACHE_SIZE",
+    help="The most that the cache keeps, or 0. Default: 5GB.",
+)
 @click.option("--dry-run", is_flag=True, help="Only count them.")
-def command(keep: int, older_than: float, dry_run: bool) -> None:
-    """Remove old runs and their logs.
+def command(keep: int, older_than: float, cache_size: int, dry_run: bool) -> None:
+    """Remove old runs, their logs, and the cache entries that were used longest ago.
 
     Learned sizes stay, and so does every run that is running or can be resumed.
 
@@ -37,3 +45,6 @@ def command(keep: int, older_than: float, dry_run: bool) -> None:
         else:
             freed = remove(store, runs)
             terminal.say(f"removed {counted(len(runs), 'run')} and {format_size(freed)} of logs")
+        if freed := Cache(store.folder).shrink(cache_size, dry_run=dry_run):
+            verb = "would remove" if dry_run else "removed"
+            terminal.say(f"{verb} {format_size(freed)} from the cache")

@@ -6,7 +6,7 @@ import click
 from yurt.cli import options, terminal
 from yurt.errors import InputError, suggest
 from yurt.runs.choosing import chosen_run
-from yurt.spec.model import job_name
+from yurt.spec.names import job_name
 from yurt.spec.states import Status
 from yurt.store import logs
 from yurt.store.results import JobResult
@@ -58,10 +58,9 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
                 if not is_live:
                     return
             elif not is_live:
+                why = state.reason or "it only gathers other jobs"
                 tries = f"has no attempt {number}; its last is {len(state.attempts)}"
-                raise InputError(
-                    f"{job} {tries if state.attempts else f'has not run: {state.reason}'}"
-                )
+                raise InputError(f"{job} {tries if state.attempts else f'has not run: {why}'}")
             time.sleep(POLL_SECONDS)
 
 

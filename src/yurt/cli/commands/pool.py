@@ -17,7 +17,7 @@ from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
 from yurt.spec.bare import bare_project
 from yurt.spec.load import load
-from yurt.spec.model import Project
+from yurt.spec.project import Project
 from yurt.spec.units import format_duration, parse_member_count
 from yurt.store.logs import copy as copy_log
 from yurt.store.store import Store

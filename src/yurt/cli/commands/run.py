@@ -11,6 +11,8 @@ import click
 
 from yurt.api import reload_for
 from yurt.cli import debug, exiting, options, reports, terminal
+from yurt.cli.dry_run import print_preview
+from yurt.cli.job_output import JobOutput, Mode
 from yurt.cli.progress import Lines
 from yurt.cli.statuses import FAILED, INTERRUPTED
 from yurt.cli.summary import summary
@@ -20,19 +22,40 @@ from yurt.runs.perform import Request, perform
 from yurt.runs.preview import preview
 from yurt.scheduler.signals import Signals
 from yurt.spec.load import load
-from yurt.spec.model import job_name
+from yurt.spec.names import job_name
+from yurt.spec.project import Project
 from yurt.spec.states import Status
-from yurt.spec.units import format_duration, format_size
 from yurt.store.store import Store
 
+_AFTER_DASHES = "yurt.after_dashes"
 
-@click.command("run")
-@click.argument("jobs", nargs=-1, metavar="[JOB]...", shell_complete=options.completing("members"))
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """click drops the --, so the words after it are counted here."""
+        if "--" in args:
+            ctx.meta[_AFTER_DASHES] = len(args) - args.index("--") - 1
+        return super().parse_args(ctx, args)
+
+
+@click.command("run", cls=_Command)
+@click.argument(
+    "jobs", nargs=-1, metavar="[JOB]... [-- ARG...]", shell_complete=options.completing("selectors")
+)
 @options.file
 @options.var
 @click.option("--resume", is_flag=True, help="Continue this workspace's latest run.")
 @click.option("--run", metavar="RUN", help="With --resume: continue this one instead.")
 @click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
+@click.option("--only", is_flag=True, help="Leave out what the jobs need.")
+@click.option("--no-cache", is_flag=True, help="Run cached jobs too, and store them afresh.")
+@click.option(
+    "--output",
+    type=click.Choice([each.value for each in Mode]),
+    default="auto",
+    envvar="YURT_OUTPUT",
+    help="How jobs' output is shown, on stderr. Default: auto.",
+)
 @click.option("--dry-run", is_flag=True, help="Show each job's worker, and start nothing.")
 @options.as_json
 @reports.flags
@@ -44,6 +67,9 @@ def command(
     resume: bool,
     run: str | None,
     fail_fast: bool,
+    only: bool,
+    no_cache: bool,
+    output: str,
     dry_run: bool,
     as_json: bool,
     junit: Path | None,
@@ -52,7 +78,8 @@ def command(
 ) -> int:
     """Run jobs and what they need.
 
-    With no JOB, runs them all. A failure skips only the jobs that need it.
+    With no JOB, runs the file's `default`, or else all but manual jobs. A failure skips only the
+    jobs that need it. Words after -- go to one JOB that has the key `args`.
 
     \b
     Examples:
@@ -65,32 +92,55 @@ def command(
     if run and not resume:
         raise InputError("--run names the run to continue, so it needs --resume")
     project = None if resume else load(file, vars=dict(overrides))
-    view, signals = _view(), Signals()
+    view, signals = _view(Mode(output)), Signals()
     with _offering_resume(view, file), Store() as store:
         previous = None
         if project is None:
             previous = run_to_resume(store, run, file)
             project = reload_for(previous, dict(overrides))
+        names, args = _split(project, jobs)
         request = Request(
             project=project,
             options=options.engine_options(default=previous.engine if previous else None, **engine),
-            selection=[job_name(project.members, each) for each in jobs],
+            selection=names,
+            args=args,
+            only=only,
+            use_cache=not no_cache,
+            has_terminal=output == Mode.AUTO and terminal.is_terminal(sys.stderr),
             resume=previous,
             fail_fast=fail_fast,
         )
         if dry_run:
-            _print_preview(asyncio.run(preview(store, request, Lines())), as_json)
+            print_preview(asyncio.run(preview(store, request, Lines())), as_json)
             return 0
         reports.prepare(junit, report)
         with closing(view):
             result = perform(store, request, view, signals)
-    (terminal.tell if as_json else terminal.say)(summary(result, project))
+    shown = view.output.shown if as_json or terminal.is_one_stream() else ()
+    (terminal.tell if as_json else terminal.say)(summary(result, project, shown))
     reports.write(result, junit, report)
     if as_json:
         terminal.print_json(result)
     if signals.received.get(signal.SIGINT) and exiting.shares_session_with_parent():
         return -signal.SIGINT
     return {Status.SUCCEEDED: 0, Status.CANCELLED: INTERRUPTED}.get(result.status, FAILED)
+
+
+def _split(project: Project, words: tuple[str, ...]) -> tuple[list[str], tuple[str, ...] | None]:
+    """The jobs that are named, and the arguments. What follows -- may be either."""
+    names = [job_name(project.members, each) for each in words]
+    count = click.get_current_context().meta.get(_AFTER_DASHES)
+    if count is None or len(words) == count:
+        return names, None
+    if len(words) == count + 1 and project.takes_args(names[0]):
+        return names[:1], words[1:]
+    unknown = [name for name in names[len(words) - count :] if not project.knows(name)]
+    if unknown and project.knows(names[0]):
+        fix = "name just one job before --"
+        if len(words) == count + 1:
+            fix = f"""give {names[0]} the key 'args: []', and "$@" in its script"""
+        raise InputError(f"unknown job '{unknown[0]}'; to pass arguments, {fix}")
+    return names, None
 
 
 @contextmanager
@@ -105,39 +155,9 @@ def _offering_resume(view: Lines, file: str | None) -> Iterator[None]:
         raise YurtError(f"{error}\n{hint}") from error
 
 
-def _view() -> Lines:
-    if debug.is_on() or not terminal.is_terminal(sys.stderr):
-        return Lines()
+def _view(mode: Mode) -> Lines:
+    if debug.is_on() or not terminal.is_terminal(sys.stderr) or mode is Mode.STREAM:
+        return Lines(JobOutput(mode))
     from yurt.cli.live import LiveView
 
-    return LiveView()
-
-
-def _print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        terminal.print_json({"jobs": jobs})
-        return
-    for job in jobs:
-        memory = format_size(job["memory_bytes"])
-        if job["auto"]:
-            memory = f"auto, reserving {memory}"
-        elif job["memory_bytes"] != job["declared_bytes"]:
-            memory += f" (learned; {format_size(job['declared_bytes'])} is declared)"
-        facts = {
-            "again": job["runs_again_because"],
-            "memory": f"{memory}, at most {format_size(job['memory_max_bytes'])}",
-            "cpu": f"{job['cpu']:g}" + (f", at most {job['cpu_max']:g}" if job["cpu_max"] else ""),
-            "timeout": job["timeout"] and format_duration(job["timeout"]),
-            "env": shlex.join(f"{name}={value}" for name, value in job["env"].items()),
-            "cgroup_v1_override": ", ".join(map("=".join, job["cgroup_v1_override"].items())),
-            **{key: job[key] for key in ("image", "pids_max", "cgroup_v2_override", "retry_rules")},
-            **{key: ", ".join(job[key]) for key in ("needs", "pass_env", "constraints")},
-            "one_per_node": job["one_per_node"] and "true",
-            "run": shlex.join(job["command"]).replace("\n", "\n      "),
-        }
-        terminal.say(job["name"])
-        terminal.say(
-            terminal.columns([["", key, str(value)] for key, value in facts.items() if value])
-        )
-        if job["rendered"]:
-            terminal.print_json(job["rendered"])
+    return LiveView(JobOutput(mode))

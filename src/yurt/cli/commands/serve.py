@@ -17,7 +17,7 @@ from yurt.server.serve import ServerOptions, serve
 from yurt.spec.addresses import base_url
 from yurt.spec.load import load
 from yurt.spec.locate import nearest_file
-from yurt.spec.model import Project
+from yurt.spec.project import Project
 from yurt.store.store import Store
 
 _LEVELS = ("debug", "info", "warn", "error", "fatal")

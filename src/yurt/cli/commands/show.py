@@ -37,16 +37,19 @@ def command(
     rows = [["JOB", "STATUS", "TRY", "MEMORY", "PEAK", "TOOK", ""]]
     for job in result.jobs:
         lines = [_attempt_cells(attempt) for attempt in job.attempts]
+        if job.cache_miss:
+            lines.append(["", "", "", "", f"cache miss: {job.cache_miss}"])
         if _has_more_to_say(job):
             lines.append(["-", "", "", "", job.reason or ""])
-        rows.append([job.name, terminal.tinted(job.status, job.status), *lines[0]])
+        status = terminal.tinted(job.status, job.status) + (", allowed" * job.allowed_failure)
+        rows.append([job.name, status, *lines[0]])
         rows += [["", "", *line] for line in lines[1:]]
     terminal.say(terminal.columns(rows))
     terminal.say(totals(result))
 
 
 def _has_more_to_say(job: JobResult) -> bool:
-    if not job.attempts:
+    if not job.attempts or job.cached:
         return True
     last = job.attempts[-1]
     return job.status is not Status.SUCCEEDED and job.reason not in (

@@ -13,7 +13,7 @@ from yurt.spec.bare import bare_project
 from yurt.spec.faults import place
 from yurt.spec.load import load
 from yurt.spec.locate import current_folder, nearest_file
-from yurt.spec.model import Project
+from yurt.spec.project import Project
 from yurt.spec.rewrite import write_sizes
 from yurt.spec.trace import read_trace
 from yurt.spec.units import GIB, counted, format_size, spell_size

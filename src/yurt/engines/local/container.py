@@ -50,6 +50,7 @@ class Container(Supervised):
         super().__init__(worker, f"{box}/code", grace)
         self._box, self._runtime, self._image = box, runtime, image
         self._is_wrapped = image.has_shell
+        self._has_input = worker.log is None or worker.keys is not None
         self._first_pid = 0
         self._began_inside: asyncio.Future[None] = self._loop.create_future()
         self._client: asyncio.Task[int] | None = None
@@ -131,7 +132,8 @@ class Container(Supervised):
             # Under any other mapping that user is not the caller, and cannot write the workspace.
             "--userns": abilities.remaps_users and "host",
             "--http-proxy": self._runtime.name == "podman" and "false",
-            "--interactive": worker.log is None and "true",
+            "--interactive": self._has_input and "true",
+            "--tty": worker.keys is not None and "true",
         }
         arguments += [f"{flag}={value}" for flag, value in optional.items() if value]
         # By name alone, so that the values stand on no command line.
@@ -177,9 +179,9 @@ class Container(Supervised):
         with (self._box / "errors").open("wb") as errors:
             client = await asyncio.create_subprocess_exec(
                 *(self._runtime.program, "start", "--attach"),
-                *([] if output else ["--interactive"]),
+                *(["--interactive"] if self._has_input else []),
                 self.worker.id,
-                stdin=subprocess.DEVNULL if output else stdin,
+                stdin=(output or stdin) if self._has_input else subprocess.DEVNULL,
                 stdout=output or stdout,
                 stderr=errors if output and self._is_wrapped else output or stderr,
                 start_new_session=True,

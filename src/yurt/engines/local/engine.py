@@ -145,7 +145,8 @@ class LocalEngine(Engine):
         while True:
             if not image.has_shell and worker.command[0] == "/bin/sh":
                 raise StartFailed(
-                    f"{image_name} has no /bin/sh for a script; write 'run' as a list"
+                    f"{image_name} has no /bin/sh for a script; write 'run' as a list, "
+                    "with no 'dir' or 'path'"
                 )
             container = Container(
                 worker, self._home / worker.id, self.options.grace, runtime, image
@@ -164,6 +165,9 @@ class LocalEngine(Engine):
                     f"{runtime.name} gives no cgroup that yurt can read; memory is best effort"
                 )
             return container
+
+    async def image_id(self, name: str) -> str:
+        return (await (await self._find_runtime()).image(name, lambda _: None)).id
 
     async def _find_runtime(self) -> "Runtime":
         from yurt.engines.local.runtime import Runtime

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import resource
+from contextlib import suppress
 
+from yurt.engines import terminals
 from yurt.engines.masking import Masker
 
 _CHUNK = 1 << 16  # What a pipe holds.
@@ -12,11 +14,12 @@ _CHUNK = 1 << 16  # What a pipe holds.
 class LogPump:
     """The job writes to a pipe, because one that opens /dev/stderr would truncate a file."""
 
-    def __init__(self, log: str, masker: Masker | None) -> None:
+    def __init__(self, log: str, masker: Masker | None, keys: int | None = None) -> None:
+        """With `keys`, it is a terminal in place of the pipe, and they are typed in it."""
         self.problem: str | None = None
-        self._path, self._masker = log, masker
+        self._path, self._masker, self._keys = log, masker, keys
         self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._outlet, self.inlet = os.pipe()
+        self._outlet, self.inlet = os.pipe() if keys is None else terminals.open_terminal()
         _allow_more_than(self.inlet)
         os.set_blocking(self._outlet, False)
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -26,11 +29,23 @@ class LogPump:
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
             self._loop.add_reader(self._outlet, self._pump)
+            if self._keys is not None:
+                self._loop.add_reader(self._keys, self._type, self._keys)
+
+    def follow_size(self) -> None:
+        if self._keys is not None:
+            terminals.fit(self.inlet)
+
+    def _type(self, keys: int) -> None:
+        with suppress(BlockingIOError):  # As in any terminal whose program reads nothing.
+            os.write(self._outlet, os.read(keys, _CHUNK))
 
     def close(self) -> None:
         """Take what is left in the pipe."""
         if self._loop:
             self._loop.remove_reader(self._outlet)
+            if self._keys is not None:
+                self._loop.remove_reader(self._keys)
         for _ in range(64):  # Bounded, in case something has escaped and writes on.
             if not self._pump():
                 break

@@ -94,6 +94,10 @@ class Process(Supervised):
         steps = [f"echo 0 >{quote(file)}" for file in join_files]
         steps.append(f"cd {quote(str(self.worker.workspace))}")
         prelude = "".join([f"{step} || {{ echo {n} {refuse}; }}; " for n, step in enumerate(steps)])
+        if self.worker.keys is not None and (terminal := self.open_log()):
+            # Opened by the session's leader, it becomes /dev/tty. That leader's end sends HUP,
+            # which must not end what the command has left to finish.
+            prelude += f"exec <>{os.ttyname(terminal)}; trap '' HUP; "
         command = self.worker.command
         if self.worker.log is None and "=" not in command[0]:  # `env` takes that for a variable.
             command = (*_restoring(env), *command)

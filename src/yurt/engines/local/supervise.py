@@ -92,8 +92,8 @@ class Supervised(Running):
 
     def open_log(self) -> int | None:
         """The descriptor for the job's output; None if it has the caller's own."""
-        path = self.worker.log
-        self._log = LogPump(path, masker_for(self.worker.spec)) if path else None
+        if (path := self.worker.log) and not self._log:
+            self._log = LogPump(path, masker_for(self.worker.spec), self.worker.keys)
         return self._log.inlet if self._log else None
 
     def close_log(self) -> str | None:
@@ -204,6 +204,8 @@ class Supervised(Running):
     def _tick(self) -> None:
         self._timer = self._loop.call_later(SAMPLE_SECONDS, self._tick)
         self.usage()
+        if self._log:
+            self._log.follow_size()
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
             self.kill()
 

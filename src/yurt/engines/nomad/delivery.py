@@ -28,7 +28,7 @@ async def deliver(
             async for chunk in upload.chunks():
                 yield chunk
 
-    flags = ("1" if upload else "", "" if worker.log else "1")
+    flags = ("1" if upload else "", "1" if launch.has_input(worker) else "")
     problem = ""
     for tries in range(DELIVERY_TRIES):
         if evidence.is_over(task.allocation):

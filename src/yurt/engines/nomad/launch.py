@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from shlex import join, quote
 
+from yurt.engines import terminals
 from yurt.engines.base import SHARE_VARIABLE, Worker
 from yurt.engines.members import Member, digest
 from yurt.workspace.globs import WILDCARD, alternatives
@@ -57,11 +58,31 @@ def _launch(worker: Worker, setup: Sequence[str]) -> str:
     lines += [
         f"export YURT_CODE_FILE={_BOX}/code",
         f"cd {_folder(worker)} || exit 125",
-        f"exec <{_BOX}/stdin" if worker.log is None else "exec </dev/null",
+        f"exec <{_BOX}/stdin" if has_input(worker) else "exec </dev/null",
         *(f"export {name}={quote(value)}" for name, value in env.items()),
+        *(_in_terminal(worker) if worker.keys is not None else ()),
         f"exec {join(worker.command)}",
     ]
     return "\n".join(lines)
+
+
+def has_input(worker: Worker) -> bool:
+    return worker.log is None or worker.keys is not None
+
+
+def _in_terminal(worker: Worker) -> list[str]:
+    """A task has no terminal, but util-linux's `script` can make one."""
+    rows, columns = terminals.own_size()
+    command = f"stty -opost rows {rows} cols {columns}; trap '' HUP; exec {join(worker.command)}"
+    return [
+        "exec 2>&1",
+        "if SHELL=/bin/sh script -qec : /dev/null </dev/null >/dev/null 2>&1; then",
+        f"export SHELL=/bin/sh TERM={quote(os.environ.get('TERM', 'xterm'))}",
+        f"exec script -qec {quote(command)} /dev/null",
+        "fi",
+        "echo 'yurt: this job cannot be typed to, as its worker lacks the program script'",
+        "exec </dev/null",
+    ]
 
 
 def _pack(worker: Worker) -> str:

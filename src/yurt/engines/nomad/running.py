@@ -16,6 +16,7 @@ from typing import IO, Any
 from yurt.engines.base import Ending, Running, Worker
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import evidence
+from yurt.engines.nomad.launch import has_input
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.transfer import CHUNK, Transfer
 from yurt.errors import YurtError
@@ -85,7 +86,7 @@ class NomadRunning(Running):
         node = self._task.allocation and self._task.allocation["NodeName"]
         if self._log:
             self._log.touch(0o600)
-        else:
+        if has_input(self._worker):
             self._helpers.add(asyncio.create_task(self._feed_stdin()))
         try:
             ending = await self._follow()
@@ -120,7 +121,8 @@ class NomadRunning(Running):
                     outcome=self._stopped_as, detail="its task did not answer, and was removed"
                 )
             await task.pause(FIRST_POLL * 2 if self._give_up_at else pause)
-            pause = min(1.3 * pause, LONGEST_POLL)
+            if self._worker.keys is None:  # Else someone waits to see what they type.
+                pause = min(1.3 * pause, LONGEST_POLL)
             if failures or task.changed.is_set() or time.monotonic() - refreshed > REFRESH_EVERY:
                 refreshed = time.monotonic()
                 await task.refresh()
@@ -192,7 +194,8 @@ class NomadRunning(Running):
             await self._task.api.patiently(partial(self._task.shell, script, *arguments))
 
     async def _feed_stdin(self) -> None:
-        source, is_over = self._worker.streams[0], threading.Event()
+        keys, is_over = self._worker.keys, threading.Event()
+        source = self._worker.streams[0] if keys is None else keys
         try:
             chunks = None if os.isatty(source) else _chunks_of(source, is_over)
             await self._task.shell(_FEED, stdin=chunks)

@@ -43,10 +43,10 @@ class Transfer:
         """Packed once for all the jobs in a row that take the same files."""
         key = (worker.workspace, worker.inputs, worker.needed_outputs)
         async with self._workspace:
-            if self._latest is None or self._latest[0] != key:
+            if self._latest is None or self._latest[0] != (key, worker.files_version):
                 archive = self.temporary_file()
                 paths = await asyncio.to_thread(pack, archive, *key)
-                self._latest = key, Upload(archive, paths)
+                self._latest = (key, worker.files_version), Upload(archive, paths)
             return self._latest[1]
 
     async def unpack_outputs(

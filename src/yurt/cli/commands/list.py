@@ -1,0 +1,65 @@
+from typing import Any
+
+import click
+
+from yurt.cli import options, terminal
+from yurt.spec.load import load
+from yurt.spec.model import Job, When
+from yurt.spec.project import Project
+from yurt.spec.units import counted
+from yurt.store.logs import harmless
+
+
+@click.command("list")
+@options.file
+@options.var
+@options.as_json
+def command(file: str | None, overrides: tuple[tuple[str, str], ...], as_json: bool) -> None:
+    """List the file's jobs, with a line for each matrix.
+
+    \b
+    Examples:
+      yurt list
+      yurt list --json
+    """
+    project = load(file, vars=dict(overrides))
+    families = [_facts(project, job) for job in project.families]
+    if as_json:
+        terminal.print_json({"jobs": families})
+    elif families:
+        terminal.say(terminal.columns([[_label(each), _remarks(each)] for each in families]))
+    else:
+        terminal.say("the file has no jobs")
+
+
+def _facts(project: Project, job: Job) -> dict[str, Any]:
+    members = project.members[job.family]
+    # One that mentions the matrix is true of only one job.
+    is_common = all(each.description == job.description for each in members if not job.stands_for)
+    return {
+        "name": job.family,
+        "description": job.description if is_common else f"{job.description}, ...",
+        "jobs": None if job.stands_for else [each.name for each in members],
+        "needs": list(
+            dict.fromkeys(need for each in members or [job] for need in each.needs + each.pools)
+        ),
+        "args": job.args,
+        "when": job.control.when,
+        "default": job.family in project.default,
+    }
+
+
+def _label(family: dict[str, Any]) -> str:
+    return harmless(family["name"]) + (" [-- ARG...]" if family["args"] is not None else "")
+
+
+def _remarks(family: dict[str, Any]) -> str:
+    jobs, description = family["jobs"], harmless(family["description"] or "").strip()
+    remarks = [
+        "default" if family["default"] else "",
+        "manual" if family["when"] is When.MANUAL else "",
+        "matched during the run" if jobs is None else "",
+        counted(len(jobs), "job") if jobs not in (None, [family["name"]]) else "",
+    ]
+    text = ", ".join(filter(None, remarks))
+    return " ".join(filter(None, [description.partition("\n")[0], text and f"({text})"]))

@@ -1,0 +1,149 @@
+"""A job's files, from when it is ready until its end: env files, inputs, outputs and cache."""
+
+import asyncio
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from yurt.engines.base import Engine, Say, StartFailed, Worker
+from yurt.errors import InputError
+from yurt.runs.concurrency import POLL_SECONDS
+from yurt.runs.files import RunFiles
+from yurt.runs.opening import Opened
+from yurt.scheduler.state import JobState
+from yurt.spec.project import Project
+from yurt.spec.states import Outcome
+from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.runs.caching import Lookup, RunCache
+
+
+class Prepared(Struct):
+    problem: str | None = None  # Why it cannot start.
+    env: dict[str, str] = {}
+    lookup: "Lookup | None" = None
+
+    @property
+    def cache_hit(self) -> str | None:
+        lookup = self.lookup
+        return lookup.key.text if lookup and lookup.key and not lookup.miss else None
+
+
+class Preparer:
+    def __init__(
+        self, opened: Opened, store: Store, engine: Engine, say: Say, *, use_cache: bool
+    ) -> None:
+        self._project, self._engine, self._say = opened.project, engine, say
+        self._files = RunFiles(opened.project.workspace, opened.run, say)
+        self._recovered = set(opened.recoverable)
+        self._cache: RunCache | None = None
+        if any(job.control.cache for job in opened.jobs):
+            from yurt.runs import caching  # Other runs are spared this import.
+
+            self._cache = caching.RunCache(store.folder, opened.project, may_hit=use_cache)
+        self.prepared: dict[JobState, Prepared] = {}
+
+    def use(self, project: Project) -> None:
+        self._project = project
+        if self._cache:
+            self._cache.use(project)
+
+    def files_may_have_changed(self) -> None:
+        if self._cache:
+            self._cache.keys.forget_scans()
+
+    def close(self) -> None:
+        if self._cache:
+            self._cache.close()
+
+    @staticmethod
+    def has_work(state: JobState) -> bool:
+        return bool(state.job.inputs or state.job.env_files or state.job.control.cache)
+
+    async def prepare(self, states: list[JobState]) -> None:
+        # What a recovered attempt read is not known, so it is neither looked up nor stored.
+        cached = [
+            each for each in states if each.job.control.cache and each.name not in self._recovered
+        ]
+        images: dict[str | None, str | None] = {None: None}
+        for name in {state.job.worker.image or "" for state in cached} - {""}:
+            with suppress(StartFailed):  # Its attempt will say why.
+                images[name] = await self._engine.image_id(name)
+        cached = [state for state in cached if state.job.worker.image in images]
+        self.prepared |= await asyncio.to_thread(self._read, states, cached, images)
+
+    def _read(
+        self, states: list[JobState], cached: list[JobState], images: dict[str | None, str | None]
+    ) -> dict[JobState, Prepared]:
+        found = {state: Prepared() for state in states}
+        by_files: dict[object, Prepared] = {}
+        for state in (each for each in states if each.job.env_files):
+            if (files := state.job.env_files) not in by_files:
+                by_files[files] = self._read_env(state)
+            found[state] = replace(by_files[files])
+        if self._cache and (cached := [state for state in cached if not found[state].problem]):
+            lookups = self._cache.look_up(
+                {
+                    each.name: (each.job, found[each].env, images[each.job.worker.image])
+                    for each in cached
+                }
+            )
+            for state in cached:
+                found[state].lookup = lookups[state.name]
+        self._files.read_inputs([state for state in states if not found[state].cache_hit])
+        return found
+
+    def _read_env(self, state: JobState) -> Prepared:
+        from yurt.spec.env_files import read_env_files
+
+        try:
+            return Prepared(env=read_env_files(self._project.workspace, state.job.env_files))
+        except InputError as error:
+            return Prepared(problem=f"env_file: {error}")
+
+    # Around each attempt
+
+    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
+        prepared = self.prepared.get(state)
+        if prepared and prepared.env:
+            worker = replace(worker, env=prepared.env | worker.env)
+        if self._cache and prepared and (lookup := prepared.lookup) and lookup.key:
+            while not self._cache.try_lock(state.job):
+                await asyncio.sleep(POLL_SECONDS)
+            if lookup.outputs_before is None:
+                await asyncio.to_thread(self._cache.note_outputs, state.job, lookup)
+            worker = replace(worker, files_version=lookup.key.files_version)
+        if state.job.outputs:
+            await self._files.watch_outputs(state)
+        if needed := state.job.needs and self._project.outputs_before(state.job):
+            return replace(worker, needed_outputs=needed)
+        return worker
+
+    async def before_retry(self, state: JobState) -> None:
+        await self._files.undo_outputs(state)
+        if self._cache and (prepared := self.prepared.get(state)) and prepared.lookup:
+            # It must not hold the lock while it waits for room that the other run's job has.
+            self._cache.unlock(state.job)
+            prepared.lookup.outputs_before = None
+
+    async def after_last_attempt(self, state: JobState, outcome: Outcome | None) -> None:
+        job, prepared = state.job, self.prepared.get(state)
+        if self._cache and prepared and (lookup := prepared.lookup):
+            try:
+                if outcome is Outcome.EXIT:
+                    self._cache.discard(lookup)
+                elif outcome is Outcome.OK and (
+                    problem := await asyncio.to_thread(
+                        self._cache.store, job, lookup, self._files.neighbours_of(state)
+                    )
+                ):
+                    lookup.miss = f"{lookup.miss}; not stored: {problem}"
+                    self._say(f"{state.name} is not cached: {problem}")
+            finally:
+                self._cache.unlock(job)
+        self.files_may_have_changed()
+        if job.inputs or job.outputs or job.env_files:
+            await self._files.finish(state, succeeded=outcome is Outcome.OK)

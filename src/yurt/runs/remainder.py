@@ -1,0 +1,102 @@
+"""How much of an earlier run stands, for `--resume`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from yurt.errors import InputError
+from yurt.policy.graph import still_done
+from yurt.runs.files import Changes
+from yurt.spec.model import Job
+from yurt.spec.names import named
+from yurt.spec.project import Project
+from yurt.spec.states import Status
+from yurt.store.runs import StoredJob
+from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.runs.caching import RunCache
+
+AFTER_ITS_NEEDS = "a job that it needs runs again"
+
+
+class Remainder(Struct):
+    project: Project  # With each late matrix matched whose needs stand.
+    jobs: list[Job]
+    done: set[str] = set()
+    repeated: dict[str, str] = {}  # The successes that do not stand, each with the reason.
+
+
+def remainder(
+    store: Store, run: int, project: Project, selection: Sequence[str], *, only: bool
+) -> Remainder:
+    before = store.runs.jobs(run)
+    while True:
+        jobs = project.select(selection, only=only, defer=True)
+        left = _remainder(store, run, project, jobs, before)
+        undone = {
+            name for job in jobs if job.name not in left.done for name in (job.name, job.family)
+        }
+        for job in jobs:
+            if (family := job.stands_for) and undone.isdisjoint(job.waits_for):
+                with suppress(InputError):  # It fails in the run, which says why.
+                    matched = project.with_matched(family, project.late[family].match()[0])
+                    if named(matched.members, job.family) or job.family == family:
+                        project = matched
+        if project is left.project:
+            return left
+
+
+def _remainder(
+    store: Store, run: int, project: Project, jobs: list[Job], before: dict[str, StoredJob]
+) -> Remainder:
+    @cache
+    def run_cache() -> "RunCache":
+        from yurt.runs import caching
+
+        return caching.RunCache(store.folder, project)
+
+    changes = Changes(project, store.runs.folder_of(run), store.folder)
+    succeeded, allowed, reasons = [], [], {}
+    shrunk = {name.partition("[")[0]: name for name in left_a_matrix(project, before)}
+    for job in jobs:
+        if not (stored := before.get(job.name)) or job.stands_for:
+            continue
+        if stored.status is Status.FAILED and job.control.allow_failure:
+            allowed += [job] if does_the_same(job, stored) else []
+        elif stored.status is Status.SUCCEEDED:
+            succeeded.append(job.name)
+            if not does_the_same(job, stored):
+                reasons[job.name] = "its definition changed"
+            elif lost := next((shrunk[need] for need in job.needs if need in shrunk), None):
+                reasons[job.name] = f"{lost}, which it needed, has left the matrix"
+            elif reason := (
+                run_cache().reason_to_repeat(job, stored.cache_hit)
+                if stored.cache_hit
+                else changes.reason_to_repeat(job, stored.id)
+            ):
+                reasons[job.name] = reason
+    # An allowed failure is tried again, unless that would repeat a success.
+    unchanged = {name for name in succeeded if name not in reasons}
+    needed = {need for job in jobs if job.name in unchanged and job.command for need in job.needs}
+    unchanged |= {job.name for job in allowed if job.name in needed or job.family in needed}
+    done = still_done(jobs, unchanged)
+    repeated = {name: reasons.get(name, AFTER_ITS_NEEDS) for name in succeeded if name not in done}
+    return Remainder(project, jobs, done, repeated)
+
+
+def left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
+    """The successes that the file no longer has, of a matrix that it still has."""
+    return {
+        name
+        for name in before.keys() - project.jobs.keys()
+        if before[name].status is Status.SUCCEEDED and name.partition("[")[0] in project.members
+    }
+
+
+def does_the_same(job: Job, stored: StoredJob) -> bool:
+    work, _, whole = stored.fingerprint.rpartition(":")
+    return work == job.work_fingerprint() if work else whole == job.fingerprint()

@@ -1,0 +1,242 @@
+"""A job is skipped only if running it would have made the same."""
+
+import json
+import os
+import random
+import shutil
+import stat
+
+import pytest
+
+import yurt
+from tests.rigs.results import ran, tries
+from tests.rigs.workspace import await_file
+
+COPY = {"inputs": ["in"], "outputs": ["out"], "cache": True, "run": "rm -rf out; cp -a in out"}
+
+
+def file(top=None, **jobs):
+    return json.dumps({"jobs": jobs} | (top or {}))
+
+
+def tree(folder):
+    found = {}
+    for path in folder.rglob("*"):
+        mode = path.lstat().st_mode
+        content = (
+            os.readlink(path) if stat.S_ISLNK(mode) else stat.S_ISREG(mode) and path.read_bytes()
+        )
+        found[str(path.relative_to(folder))] = mode, content
+    return found
+
+
+def miss(result):
+    job = result.job("a")
+    assert (job.status, job.cached) == ("succeeded", not job.attempts)
+    return job.cache_miss
+
+
+@pytest.fixture(autouse=True)
+def inputs(work):
+    (work / "in").mkdir()
+    (work / "in/x").write_text("one")
+
+
+def test_outputs_come_back_with_modes_and_links(run, work):
+    (work / "in/empty").mkdir(0o750)
+    (work / "in/link").symlink_to("nowhere")
+    (work / "in/loop").symlink_to(".")
+    (work / os.fsdecode(b"in/\xff")).touch(0o751)
+    assert miss(run(file(a=COPY))) == "nothing is stored for it"
+    for damage in (lambda: None, lambda: shutil.rmtree(work / "out"), lambda: (work / "out/x").write_text("own"), lambda: (work / "out/x").chmod(0o700)):  # fmt: skip
+        damage()
+        assert (miss(run()), tree(work / "out")) == (None, tree(work / "in"))
+    assert miss(run(cache=False)) == "--no-cache was given"
+
+
+def test_an_edit_that_keeps_size_and_time_is_noticed_and_going_back_hits(run, work):
+    run(file(a=COPY))
+    run()
+    before = (work / "in/x").stat()
+    (work / "in/x").write_text("two")
+    os.utime(work / "in/x", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (work / "in/y").touch()
+    assert miss(run()) == "its input in/x changed (and 1 more)"
+    (work / "in/x").write_text("one")
+    (work / "in/y").unlink()
+    assert (miss(run()), tree(work / "out")) == (None, tree(work / "in"))
+
+
+def test_what_lies_behind_a_link_is_an_input(run, work):
+    (work.root / "elsewhere").mkdir()
+    (work / "in/link").symlink_to(work.root / "elsewhere")
+    run(file(a=COPY))
+    (work.root / "elsewhere/new").touch()
+    assert miss(run()) == "its input in/link/new is new"
+
+
+def test_each_part_of_the_key_is_named_and_the_size_is_none(run, work, monkeypatch):
+    job, top = COPY | {"args": [], "pass_env": "TOKEN", "env_file": ".env"}, {"vars": {"v": "1"}}
+    (work / ".env").write_text("A=1")
+    run(file(top, a=job))
+    assert miss(run(file(top, a=job | {"memory": "90MB", "cpu": 2, "timeout": "1h"}))) is None
+    assert miss(run(vars={"v": "2"})) == "$VAR_V changed"
+    assert miss(run(None, "a", vars={"v": "2"}, args=["x"])) == "its arguments changed"
+    assert miss(run()) is None
+    monkeypatch.setenv("TOKEN", "hunter2")
+    assert miss(run()) == "pass_env TOKEN changed"
+    (work / ".env").write_text("A=2")
+    assert miss(run()) == "env A changed"
+    assert miss(run(file(top, a=job | {"run": COPY["run"] + ";"}))) == "its command changed"
+    assert not any(
+        b"hunter2" in each.read_bytes() for each in work.state.rglob("*") if each.is_file()
+    )
+
+
+def test_a_needs_outputs_count_by_content(run, work):
+    text = file(b={"outputs": "made", "run": "cp source made"}, all={"needs": "b"}, a=COPY | {"needs": "all"})  # fmt: skip
+    (work / "source").write_text("1")
+    run(text)
+    assert ran(run()) == {"b"}
+    (work / "source").write_text("2")
+    assert miss(run()) == "the needed output made changed"
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("echo two >in/x; cp -a in out; printf one >in/x", "in/x changed while it ran"),
+        ("true", "it did not make its output out"),
+        ("rm -f out; mkfifo out", "its output out is not a file"),
+    ],
+)
+def test_in_doubt_nothing_is_stored(run, script, reason):
+    for _ in range(2):
+        assert f"not stored: {reason}" in miss(run(file(a=COPY | {"run": script})))
+
+
+def test_a_job_that_edits_its_input_never_undoes_a_users_edit(run, work):
+    text = file(a={"inputs": "in", "outputs": "in", "cache": True, "run": "sed -i s/o/0/ in/x"})
+    assert [miss(run(text)) is None for _ in range(3)] == [False, False, True]
+    (work / "in/x").write_text("two")
+    run()
+    assert (work / "in/x").read_text() == "tw0"
+
+
+def test_a_file_that_the_job_did_not_make_is_neither_removed_nor_restored(run, work):
+    run(file(a=COPY | {"run": "mkdir -p out; cp in/x out"}))
+    (work / "out/notes").write_text("mine")
+    assert "out/notes is among its outputs" in miss(run())
+    assert miss(run()) is None
+    (work / "out/notes").unlink()
+    assert miss(run())
+    assert os.listdir(work / "out") == ["x"]
+
+
+def test_jobs_that_share_a_folder(run, work):
+    sign = COPY | {"needs": "a", "outputs": "out/sum", "run": "cksum out/x >out/sum"}
+    run(file(a=COPY, sign=sign))
+    assert "a" not in ran(run())
+    meet = f"mkdir -p both; touch both/$YURT_JOB; {await_file('both/a')}; {await_file('both/b')}"
+    shared = COPY | {"outputs": "both", "run": meet}
+    assert "another job may have made both/" in miss(run(file(a=shared, b=shared)))
+
+
+@pytest.mark.parametrize("folder", ["blobs", "entries", "workspaces"])
+def test_damage_is_a_miss(run, work, folder):
+    run(file(a=COPY))
+    for path in (work.state / "cache" / folder).iterdir():
+        path.write_bytes(path.read_bytes()[:-1] + b"?")
+    shutil.rmtree(work / "out")
+    assert miss(run()) == (None if folder == "workspaces" else "its entry is damaged")
+    shutil.rmtree(work / "out")
+    assert (miss(run()), tree(work / "out")) == (None, tree(work / "in"))
+
+
+def test_a_hit_stands_when_resuming_until_its_input_changes(run, work):
+    text = file(a=COPY, b={"needs": "a", "run": "true"}, c={"run": "false"})
+    run(text), run()
+    assert tries(run(resume=True)) == {"a": 0, "b": 1, "c": 2}
+    (work / "in/x").write_text("two")
+    assert tries(run(resume=True)) == {"a": 1, "b": 2, "c": 3}
+
+
+def test_gc_keeps_what_was_used_last_and_show_says_why_it_ran(run, work):
+    def build(letter):
+        (work / "in/x").write_text(letter * 3 * 2**20)
+        return miss(run(file(a=COPY)))
+
+    assert [bool(build(letter)) for letter in "abca"] == [True, True, True, False]
+    assert "removed 3 MiB from the cache" in work.yurt("gc", "--cache-size=7MB").stdout
+    assert [bool(build(letter)) for letter in "cab"] == [False, False, True]
+    assert "cache miss: its input in/x changed" in work.yurt("show").stdout
+
+
+def test_two_runs_do_not_write_one_output_at_once(work):
+    script = f"echo $1 >out; echo >began-$1; {await_file('go')}"
+    work.jobs(a={"inputs": "in", "outputs": "out", "cache": True, "args": [], "run": script})
+    first = work.start("run", "a", "--", "1")
+    work.read("began-1")
+    second = work.start("run", "a", "--", "2")
+    while "starting" not in second.stderr.readline():
+        pass
+    (work / "go").touch()
+    work.finish(first), work.finish(second)
+    assert (work.run("a", "--", "1").ran, work.read("out")) == (set(), "1\n")
+
+
+PIPELINE = """
+vars: {mark: a}
+jobs:
+  split:
+    {inputs: [in], outputs: [out/parts], cache: true, run: rm -rf out/parts; mkdir -p out; cp -a in out/parts}
+  each:
+    needs: split
+    matrix: {part: {glob: "out/parts/[xyz]"}}
+    inputs: ["${{ matrix.part }}"]
+    outputs: ["out/each/${{ matrix.part }}"]
+    cache: true
+    run: mkdir -p out/each/out/parts; cat $MATRIX_PART out/parts/common* >out/each/$MATRIX_PART || true
+  merge:
+    needs: each
+    inputs: [title]
+    outputs: [out/all]
+    cache: true
+    run: (cat title; echo $VAR_MARK; for part in out/parts/[xyz]; do [ ! -e $part ] || cat out/each/$part; done) >out/all
+"""
+
+
+def edit(chance, folder):
+    """Few names and contents, so that earlier states come again."""
+    path = folder / chance.choice(["in/x", "in/y", "in/z", "in/common", "title"])
+    before = path.stat() if path.exists() else None
+    match chance.choice(["write", "write", "remove", "chmod", "spoil", "clean", "nothing"]):
+        case "write":
+            path.write_text(chance.choice("12"))
+            if before:
+                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        case "remove" if path.name != "title":
+            path.unlink(missing_ok=True)
+        case "chmod" if before:
+            path.chmod(before.st_mode ^ 0o100)
+        case "spoil" if (spoilt := folder / "out/parts" / path.name).exists():
+            spoilt.write_text("?")
+        case "clean":
+            shutil.rmtree(folder / "out", ignore_errors=True)
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
+def test_after_random_edits_the_files_are_those_of_a_run_with_no_cache(run, work, seed):
+    (work / "title").write_text("1")
+    work.write(PIPELINE)
+    shutil.copytree(work.path, twin := work.root / "twin")
+    hits = 0
+    for step in range(25):
+        for folder in (work.path, twin):
+            edit(chance := random.Random(f"{seed} {step}"), folder)
+        overrides = {"mark": chance.choice("aaab")}
+        cached = run(vars=overrides)
+        fresh = yurt.run(yurt.load(twin / "yurt.yaml", vars=overrides), state_dir=work.root / "other", cache=False)  # fmt: skip
+        assert (cached.ok, fresh.ok, tree(work.path)) == (True, True, tree(twin)), step
+        hits += sum(job.cached for job in cached.jobs)
+    assert hits > 25
