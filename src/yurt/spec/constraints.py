@@ -1,5 +1,6 @@
 """Constraints over node attributes, with Nomad's operators."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -8,6 +9,8 @@ from typing import Any
 from msgspec import Struct
 
 from yurt.errors import suggest
+from yurt.spec import versions
+from yurt.spec.go_regexp import compile_go
 
 _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
@@ -20,7 +23,10 @@ _UNARY = ("is_set", "is_not_set")
 _OPERATORS = ("=", "!=", *_ORDERINGS, "regexp", "version", "semver", "set_contains")
 _OPERATORS += ("set_contains_any", *_UNARY)
 _FORM = re.compile(r"(\$\{[^}\s]+\}|[\w./-]+)\s*([=!<>~]+|\b[a-z_]+\b)\s*(.*)", re.DOTALL)
-_VERSION_CLAUSE = re.compile(r"\s*(~>|>=|<=|!=|=|>|<)?\s*v?([0-9]{1,9}(?:\.[0-9]{1,9})*)\S*\s*")
+# Looser than Nomad, which rejects some of these. Only a job that is judged by one is refused.
+_LIKE_A_CLAUSE = r"\s*(~>|>=|<=|!=|=|>|<)?\s*v?[0-9]\S*\s*"
+_DECIMAL = r"(?ai)[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)|nan"
+_HEXADECIMAL = r"(?ai)[-+]?0x([0-9a-f]+\.?[0-9a-f]*|\.[0-9a-f]+)p[-+]?[0-9]+"
 
 
 class Constraint(Struct, frozen=True):
@@ -34,25 +40,62 @@ class Constraint(Struct, frozen=True):
 
     def holds(self, attributes: Mapping[str, str]) -> bool:
         actual = attributes.get(self.attribute)
-        if actual is None:
-            return self.operator in ("!=", "is_not_set")
-        match self.operator:
-            case "=" | "!=":
-                return (actual == self.value) == (self.operator == "=")
-            case "is_set" | "is_not_set":
-                return self.operator == "is_set"
-            case "regexp":
-                return re.search(self.value, actual) is not None
-            case "version" | "semver":
-                return all(_version_meets(actual, clause) for clause in self.value.split(","))
-            case "set_contains":
-                return _items(self.value) <= _items(actual)
-            case "set_contains_any":
-                return bool(_items(self.value) & _items(actual))
-        try:
-            return _ORDERINGS[self.operator](float(actual), float(self.value))
-        except ValueError:
-            return _ORDERINGS[self.operator](actual, self.value)
+        return is_met(actual, self.operator, resolve(self.value, attributes))
+
+    def advice(self, attributes: Mapping[str, str]) -> str:
+        """The end of a refusal, from its semicolon, where the cause is not plain to see; or ""."""
+        if self.operator not in ("version", "semver"):
+            return ""
+        if not (clauses := versions.parse_range(self.value, self.operator)):
+            if "~>" in self.value and (clauses := versions.parse_range(self.value, "version")):
+                return f"; 'semver' has no '~>', so write '{self._as_semver(clauses)}'"
+            return f"; Nomad rejects the range '{self.value}', so write it like '>= 5.10, < 7'"
+        if (actual := attributes.get(self.attribute)) is None:
+            return ""
+        if not (version := versions.parse_version(actual)):
+            return f"; Nomad cannot read {actual} as a version, so match it with 'regexp'"
+        if not versions.is_kept_out_as_prerelease(version, clauses, self.operator):
+            return ""
+        better = self._as_semver(clauses)
+        fix = f"write '{better}'" if better.holds(attributes) else "match it with 'regexp'"
+        return f"; Nomad takes {actual} for a prerelease, which is outside that range, so {fix}"
+
+    def _as_semver(self, clauses: versions.Range) -> "Constraint":
+        return Constraint(self.attribute, "semver", versions.as_semver(clauses))
+
+
+def resolve(target: str, attributes: Mapping[str, str]) -> str | None:
+    """One side of a constraint: an attribute if it is written ${NAME}, and else itself."""
+    return attributes.get(target[2:].removesuffix("}")) if target.startswith("${") else target
+
+
+def is_met(left: str | None, name: str, right: str | None) -> bool:
+    """None is an attribute that is not set. What cannot be judged here is left to Nomad."""
+    name = _ALIASES.get(name, name)
+    if name not in _OPERATORS:
+        return True
+    if name in _UNARY:
+        return (left is not None) == (name == "is_set")
+    if name == "!=":
+        return (left or "") != (right or "")
+    if left is None or right is None:
+        return False
+    match name:
+        case "=":
+            return left == right
+        case "regexp":
+            return not (pattern := compile_go(right)) or pattern.search(left) is not None
+        case "version" | "semver":
+            version, clauses = versions.parse_version(left), versions.parse_range(right, name)
+            return bool(version and clauses and versions.is_within(version, clauses, name))
+        case "set_contains":
+            return _items(right) <= _items(left)
+        case "set_contains_any":
+            return bool(_items(right) & _items(left))
+    for parse in (versions.parse_int64, _parse_float):
+        if None not in (numbers := (parse(left), parse(right))):
+            return _ORDERINGS[name](*numbers)
+    return _ORDERINGS[name](left, right)
 
 
 def parse_constraint(text: str, *, check_value: bool = True) -> Constraint:
@@ -75,12 +118,13 @@ def parse_constraint(text: str, *, check_value: bool = True) -> Constraint:
 
 
 def _check_value(name: str, value: str) -> None:
-    if name == "regexp":
+    if name == "regexp" and not compile_go(value):
         try:
             re.compile(value)
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"'{value}' is not a regular expression: {error}") from None
-    if name in ("version", "semver") and not all(map(_VERSION_CLAUSE.fullmatch, value.split(","))):
+    clauses = value.split(",") if name in ("version", "semver") else []
+    if not all(re.fullmatch(_LIKE_A_CLAUSE, clause) for clause in clauses):
         raise ValueError(f"'{value}' is not a version range; write it like '>= 5.10, < 7'")
 
 
@@ -88,16 +132,14 @@ def _items(text: str) -> set[str]:
     return {item.strip() for item in text.split(",")}
 
 
-def _version_meets(version: str, clause: str) -> bool:
-    have, want = _VERSION_CLAUSE.fullmatch(version), _VERSION_CLAUSE.fullmatch(clause)
-    if not have or not want:
-        return False
-    actual, wanted = ([int(part) for part in match[2].split(".")] for match in (have, want))
-    fixed = len(wanted) - 1  # ~> lets only the last given part rise.
-    length = max(len(actual), len(wanted))
-    actual, wanted = (parts + [0] * (length - len(parts)) for parts in (actual, wanted))
-    if want[1] == "~>":
-        return actual >= wanted and actual[:fixed] == wanted[:fixed]
-    if want[1] in _ORDERINGS:
-        return _ORDERINGS[want[1]](actual, wanted)
-    return (actual == wanted) == (want[1] != "!=")
+def _parse_float(text: str) -> float | None:
+    """As Go does: with no spaces, in hexadecimal too, and not if it overflows."""
+    digit = "[0-9a-fx]" if "x" in text.lower() else "[0-9]"
+    text = re.sub(f"(?ai)(?<={digit})_(?={digit})", "", text)
+    if re.fullmatch(_DECIMAL, text):
+        number = float(text)
+        return None if math.isinf(number) and "inf" not in text.lower() else number
+    try:
+        return float.fromhex(text) if re.fullmatch(_HEXADECIMAL, text) else None
+    except OverflowError:
+        return None
