@@ -26,6 +26,7 @@ from yurt.spec.kinds import Kind, Scope
 from yurt.spec.lint import lint_arguments, lint_command, lint_values, needs_lint
 from yurt.spec.matrix import Matrix, read_matrix
 from yurt.spec.model import NO_CONTROL, Control, Job, When, WorkerSpec
+from yurt.spec.nomad_keys import located_obstacles, unknown_keys
 from yurt.spec.project import LateMatrix
 from yurt.spec.scripts import SHEBANG
 from yurt.spec.workers import Layer, combine
@@ -48,6 +49,7 @@ class JobReader:
         self._layers: dict[str, list[Layer]] = {}
         self._specs: dict[bytes, WorkerSpec] = {}
         self.warnings: dict[str, list[Note]] = {}
+        self.nomad_obstacles: set[Note] = set()
         self.empty_globs: dict[str, Note] = {}
         self.late: dict[str, LateMatrix] = {}
 
@@ -177,7 +179,11 @@ class JobReader:
         if "run" not in node.values:
             _check_gathering(scope, family, node)
         base = self._base(scope, node, values)
-        worker, sites = combine(scope, [*base, Layer(f"job {family}", node, values)])
+        layers = [*base, Layer(f"job {family}", node, values)]
+        worker, sites = combine(scope, layers)
+        if worker.nomad:
+            self._warn(family, unknown_keys(layers) if lint else ())
+            self.nomad_obstacles.update(located_obstacles(layers, worker.nomad))
         if "shell" in shared and _takes_shared_shell(values):
             values["shell"] = shared["shell"]
             node = replace(node, values=node.values | {"shell": self._shared.node.values["shell"]})

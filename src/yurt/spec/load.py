@@ -37,6 +37,7 @@ from yurt.spec.locate import (
 from yurt.spec.model import Job, Pool, WorkerSpec
 from yurt.spec.names import family_among
 from yurt.spec.needs import check_needs, report_cycles
+from yurt.spec.nomad_keys import located_obstacles, unknown_keys
 from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.project import Project
 from yurt.spec.text import read_text
@@ -112,8 +113,14 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         and (value := scope.within({}).read(_TOP_LEVEL[key], root.values[key], key))
     }
     reader = JobReader(scope, workers, pool_entries.values, Layer("the file", root, top))
-    warnings = reader.warnings
-    pools = _read_pools(scope, workers, pool_entries, entries, jenkins, warnings)
+    warnings, obstacles = reader.warnings, reader.nomad_obstacles
+    pools = _read_pools(scope, workers, pool_entries, entries, jenkins, warnings, obstacles)
+    # Jenkins uses workers that no job or pool need name.
+    for name in named.keys() & ({*jenkins.workers, jenkins.default_worker} if jenkins else ()):
+        layers = named_layers(scope, workers, name, workers.keys[name].line)
+        obstacles.update(located_obstacles(layers, named[name].nomad))
+        for note in unknown_keys(layers):
+            warnings.setdefault("", []).append(note)
     jobs = reader.read(entries)
     check_needs(faults, jobs, entries, pool_entries, reader.empty_globs, reader.late)
     _warn_of_templates(jobs, entries, warnings)
@@ -137,6 +144,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         jenkins=jenkins,
         text=text if jenkins else "",
         warnings=warnings,
+        nomad_obstacles=frozenset(obstacles),
         default=top.get("default", ()),
         empty_globs=reader.empty_globs,
         stand_ins=stand_ins,
@@ -216,6 +224,7 @@ def _read_pools(
     jobs: Mapping,
     jenkins: Jenkins | None,
     warnings: dict[str, list[Note]],
+    obstacles: set[Note],
 ) -> dict[str, Pool]:
     pools = {}
     for name, key in entries.keys.items():
@@ -223,7 +232,8 @@ def _read_pools(
         if name in jobs.values:
             scope.faults.add(key.line, f"'{name}' names both a job and a pool; rename one")
         if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):
-            pools[name], notes = read_pool(scope, workers, name, node, key.line, jenkins)
+            pools[name], notes, found = read_pool(scope, workers, name, node, key.line, jenkins)
+            obstacles.update(found)
             if notes:
                 warnings[name] = notes
     for pool in pools.values():

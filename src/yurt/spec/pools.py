@@ -14,6 +14,7 @@ from yurt.spec.jobs import COMMAND_KEYS, base_layers, read_command, variables
 from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
 from yurt.spec.lint import lint_command, lint_values
 from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Memory, Pool, WorkerSpec
+from yurt.spec.nomad_keys import located_obstacles, unknown_keys
 from yurt.spec.scaling import SCALE
 from yurt.spec.workers import WORKER_KEYS, Layer, combine
 
@@ -89,8 +90,8 @@ POOL = record(
 
 def read_pool(
     scope: Scope, workers: Mapping, name: str, node: Mapping, line: int, jenkins: Jenkins | None
-) -> tuple[Pool, list[Note]]:
-    """The pool, and its warnings."""
+) -> tuple[Pool, list[Note], list[Note]]:
+    """The pool, its warnings, and what under its `nomad` cannot work."""
     scope = scope.within({})
     values = POOL.read(scope, node, f"pool {name}")
     layers = [*base_layers(scope, workers, node, values), Layer(f"pool {name}", node, values)]
@@ -144,7 +145,8 @@ def read_pool(
     }
     pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
     envs = (layer.node.values.get("env") for layer in layers)
-    return pool, [*lint_command(scope.workspace, node, values), *lint_values("env", envs)]
+    notes = [*lint_command(scope.workspace, node, values), *lint_values("env", envs)]
+    return pool, [*notes, *unknown_keys(layers)], list(located_obstacles(layers, worker.nomad))
 
 
 def _with_allowance(worker: WorkerSpec, allowance: int) -> WorkerSpec:

@@ -40,6 +40,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     default: tuple[str, ...] = ()
     text: str = ""  # As it was read, to be read again with other vars.
     warnings: dict[str, list[Note]] = {}  # By family or pool; under "", those of the whole file.
+    nomad_obstacles: frozenset[Note] = frozenset()  # Not faults, since the local engine can run it.
     empty_globs: dict[str, Note] = {}  # The families that have no jobs, and why.
     stand_ins: dict[str, Job] = {}  # A job for each of those, with what needs no matrix.
     late: dict[str, LateMatrix] = {}
@@ -173,6 +174,10 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     def empty_glob_errors(self, families: Iterable[str] = ()) -> str:
         """A line for each of those families; by default, for all that have no jobs."""
         return "\n".join(self._located(self.empty_globs[f] for f in families or self.empty_globs))
+
+    def nomad_errors(self) -> list[str]:
+        """A line for each setting under `nomad` that cannot work."""
+        return self._located(self.nomad_obstacles)
 
     def warnings_for(self, jobs: Iterable[Job], pools: Iterable[str] = ()) -> list[str]:
         """Lines about what will run, but perhaps not as it was meant. Looks at the workspace."""

@@ -32,8 +32,8 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     project = load(file, vars=dict(overrides))
     for warning in project.warnings_for(project.jobs.values(), project.pools):
         terminal.tell(f"warning: {warning}")
-    if project.empty_globs:
-        raise InputError(project.empty_glob_errors())
+    if errors := list(filter(None, [project.empty_glob_errors(), *project.nomad_errors()])):
+        raise InputError("\n".join(errors))
     for problem in asyncio.run(_unschedulable(project, options.engine_options(**engine))):
         terminal.tell(f"warning: {problem}")
     pools = f", {counted(len(project.pools), 'pool')}" if project.pools else ""
