@@ -22,7 +22,7 @@ NODE = {
     "NodeClass": "",
     "Meta": {},
     "HTTPAddr": "127.0.0.1:4646",
-    "Attributes": {},
+    "Attributes": {"kernel.name": "linux", "nomad.version": "1.11.3", "os.cgroups.version": "2"},
     "Drivers": {"raw_exec": {"Detected": True}},
     "NodeResources": {"Cpu": {"CpuShares": 10**7}, "Memory": {"MemoryMB": 10**7}},
 }

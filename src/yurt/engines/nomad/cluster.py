@@ -5,8 +5,10 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from yurt.engines.nomad.requirements import DeviceGroup, Requirement, requirements_in
 from yurt.nomad.api import Api, NomadError
 from yurt.spec.model import WorkerSpec
+from yurt.spec.nomad_fields import canonical
 from yurt.spec.resources import Resources
 from yurt.spec.units import MIB, format_size
 
@@ -23,6 +25,8 @@ class Node(Struct, frozen=True, kw_only=True):
     memory: int
     mhz: int
     mhz_per_core: int
+    devices: tuple[DeviceGroup, ...] = ()  # Healthy or not, as with drivers: health comes back.
+    host_volumes: dict[str, bool] = {}  # Whether each may be written to.
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> Self:
@@ -55,6 +59,17 @@ class Node(Struct, frozen=True, kw_only=True):
             mhz=mhz - reserved.get("Cpu", {}).get("CpuShares", 0),
             # An operator who sets cpu_total_compute above the hardware's means to overcommit.
             mhz_per_core=max(1, min(per_core, int(facts.get("cpu.frequency") or 0) or per_core)),
+            devices=tuple(
+                DeviceGroup(
+                    each["Vendor"], each["Type"], each["Name"], len(each["Instances"] or ())
+                )
+                for each in total.get("Devices") or ()
+            ),
+            # A dynamic volume has an ID, and access modes that the node does not list.
+            host_volumes={
+                name: bool(volume.get("ID")) or not volume.get("ReadOnly")
+                for name, volume in (raw.get("HostVolumes") or {}).items()
+            },
         )
 
 
@@ -110,7 +125,8 @@ class Cluster(Struct):
             Placement(name, [node for node in nodes if name in node.drivers]) for name in drivers
         ]
         if not (offers := [offer for offer in offers if offer.nodes]):
-            which = "node that meets its constraints" if spec.constraints else "node"
+            is_narrowed = spec.constraints or len(nodes) < len(self._linux_nodes(spec))
+            which = "node that meets its constraints" if is_narrowed else "node"
             raise NoNode(f"no {which} has the {' or '.join(drivers)} driver")
         problems = []
         for offer in offers:
@@ -127,24 +143,36 @@ class Cluster(Struct):
         raise NoNode(problems[0])
 
     def matching(self, spec: WorkerSpec) -> list[Node]:
+        nodes = candidates = self._linux_nodes(spec)
+        own = map(Requirement.of, spec.constraints)
+        for requirement in (*own, *requirements_in(canonical(spec.nomad))):
+            if not (left := list(filter(requirement.is_met_by, nodes))):
+                advice = next(filter(None, (requirement.advice(n.attributes) for n in nodes)), "")
+                is_met_elsewhere = any(map(requirement.is_met_by, candidates))
+                which = "node that meets its other requirements" if is_met_elsewhere else "node"
+                raise NoNode(f"no {which} {requirement.wording}{advice}")
+            nodes = left
+        return nodes
+
+    def _linux_nodes(self, spec: WorkerSpec) -> list[Node]:
         pool = node_pool(spec)
         nodes = [node for node in self.nodes if pool in ("all", node.attributes["node.pool"])]
         if not nodes:
             raise NoNode(f"the node pool '{pool}' has no node that is up")
-        for constraint in spec.constraints:
-            if not (nodes := [node for node in nodes if constraint.holds(node.attributes)]):
-                raise NoNode(f"no node meets the constraint '{constraint}'")
+        nodes = [node for node in nodes if node.attributes.get("attr.kernel.name") == "linux"]
+        if not nodes:
+            raise NoNode(f"the node pool '{pool}' has no Linux node that is up")
         return nodes
 
 
 def node_pool(spec: WorkerSpec) -> str:
     names_one = any(each.attribute == "node.pool" for each in spec.constraints)
-    return str(spec.nomad.get("NodePool") or ("all" if names_one else "default"))
+    return str(canonical(spec.nomad).get("NodePool") or ("all" if names_one else "default"))
 
 
 def _drivers_for(spec: WorkerSpec) -> list[str]:
     """The best first."""
-    match spec.nomad:
+    match canonical(spec.nomad):
         case {"TaskGroups": [{"Tasks": [{"Driver": str(driver)}, *_]}, *_]} if driver:
             return [driver]
     if spec.image:
