@@ -240,3 +240,25 @@ def test_after_random_edits_the_files_are_those_of_a_run_with_no_cache(run, work
         assert (cached.ok, fresh.ok, tree(work.path)) == (True, True, tree(twin)), step
         hits += sum(job.cached for job in cached.jobs)
     assert hits > 25
+
+
+def test_a_merge_that_read_the_result_of_a_part_that_has_gone_runs_again_after_a_clean(run, work):
+    each = {"matrix": {"p": {"glob": "in/*"}}, "outputs": ["o/${{ matrix.p }}"]}
+    merge = {"needs": "each", "inputs": [], "outputs": ["all"], "cache": True}
+    text = file(
+        each=each | {"run": "mkdir -p o/in; cp $MATRIX_P o/in"},
+        a=merge | {"run": "cat o/in/* >all"},
+    )
+    (work / "in/y").write_text("two")
+    run(text)
+    (work / "in/y").unlink()
+    assert (miss(run(text)) is None, (work / "all").read_text()) == (False, "onetwo")
+    shutil.rmtree(work / "o")
+    assert (miss(run(text)) is None, (work / "all").read_text()) == (False, "one")
+    assert miss(run(text)) is None
+
+
+def test_a_job_whose_inputs_all_match_nothing_is_never_a_hit(run, work):
+    text = file(a={"dir": "in", "inputs": ["x"], "cache": True, "run": "true"})
+    assert [miss(run(text)) for _ in "12"] == ["no file matches its inputs"] * 2
+    assert "so write in/x" in work.yurt("check").stderr

@@ -112,3 +112,19 @@ def test_a_lock_holds_across_runs_and_until_a_killed_yurts_job_has_died(work):
 def test_a_yurt_inside_the_holder_may_take_its_lock(work):
     work.jobs(outer={"lock": "db", "run": "yurt run inner"}, inner={"lock": "db", "run": "true"})
     assert work.shell("yurt run outer").returncode == 0
+
+
+def test_a_rollback_does_not_set_off_a_manual_deployment(run):
+    text = """
+        jobs:
+          test: {run: "true"}
+          deploy: {when: manual, run: "false"}
+          rollback: {needs: [deploy], when: failure, run: "true"}
+    """
+    assert statuses(run(text)) == {"test": "succeeded", "rollback": "skipped"}
+    assert statuses(run(text, "rollback")) == {"deploy": "failed", "rollback": "succeeded"}
+
+
+def test_a_named_job_that_does_not_run_says_why(work):
+    work.jobs(a={"run": "true"}, tell={"needs": "a", "when": "failure", "run": "true"})
+    assert "tell did not run: nothing before tell failed" in work.yurt("run", "tell").stdout

@@ -137,3 +137,22 @@ def test_the_list_and_completion(work):
 def test_a_long_chain_of_jobs_that_only_gather(run):
     chain = {f"j{number}": {"needs": f"j{number - 1}"} for number in range(1, 2000)}
     assert run(json.dumps({"jobs": {"j0": {"run": "true"}} | chain})).ok
+
+
+@pytest.mark.parametrize(
+    ("job", "words", "hint"),
+    [
+        ({}, "run a -k login", "arguments go after --"),
+        ({}, "a", "use 'yurt run a'"),
+        ({}, "ls", "did you mean 'list'?"),
+        ({}, "run --only all", "only gathers its needs"),
+        ({"cwd": "x"}, "check", "use 'dir'"),
+        ({"env": {"PATH": "bin:$PATH"}}, "check", "under 'path'"),
+        ({"inputs": ["!x"]}, "check", "! excludes nothing"),
+        ({"matrix": {"n": [1, 2], "exclude": {"n": 1}}}, "check", "write a list"),
+        ({"matrix": {"n": [1, 2], "excludes": [{"n": 1}]}}, "check", "did you mean 'exclude'?"),
+    ],
+)
+def test_a_slip_gets_the_right_hint(work, job, words, hint):
+    work.jobs(a={"run": "true"} | job, all={"needs": "a"})
+    assert hint in work.yurt(*words.split()).stderr

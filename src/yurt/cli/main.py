@@ -49,7 +49,8 @@ class _LazyGroup(click.Group):
         if cmd_name not in COMMANDS:
             if ctx.resilient_parsing:
                 return None
-            ctx.fail(f"unknown command '{cmd_name}'; {suggest(cmd_name, COMMANDS)}")
+            hint = suggest("list" if cmd_name == "ls" else cmd_name, COMMANDS)
+            ctx.fail(f"unknown command '{cmd_name}'; {hint}\nfor a job, use 'yurt run {cmd_name}'")
         self.chosen = cmd_name
         command: click.Command = import_module(f"yurt.cli.commands.{cmd_name}").command
         debug.add_flag(command)

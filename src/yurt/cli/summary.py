@@ -43,6 +43,11 @@ def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> 
     lines = ["", _laid_out(entries)] if entries else []
     if unlisted := sum(map(len, failed[MOST_JOBS:])) + len(retried[MOST_JOBS:]):
         lines.append(f"and {unlisted} more; see: yurt show {result.run}")
+    lines += [
+        f"{job.name} did not run: {job.reason}"
+        for job in result.jobs
+        if result.ok and job.status is Status.SKIPPED and job.name in result.selection
+    ]
     lines.append(totals(result))
     if not result.ok:
         lines.append(f"resume with: yurt run --resume{_file_flag(project)}")

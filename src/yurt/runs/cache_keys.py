@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from glob import escape
 from pathlib import Path
 
 import msgspec
@@ -48,10 +50,16 @@ class Keys:
     def use(self, project: Project) -> None:
         self._project = project
         self._values: dict[tuple[str, str], frozenset[bytes]] = {}
+        self._outputs = {
+            output: _for_any_value(output, job)
+            for job in project.jobs.values()
+            for output in job.outputs
+        }
         self.forget_scans()
 
     def forget_scans(self) -> None:
         self._scans: dict[object, Files] = {}
+        self._strays: dict[tuple[str, ...], list[str]] = {}
         self.globber, self._began = Globber(self._project.workspace), time.monotonic()
 
     def forget_old_scans(self) -> None:
@@ -71,6 +79,8 @@ class Keys:
             "its constraints": spec.constraints and [*map(str, spec.constraints)],
             "its list of outputs": sorted(job.outputs),
         }
+        if job.needs and (strays := self._strays_before(job)):
+            values["what lies beside the outputs of a matrix that it needs"] = strays
         values |= {f"pass_env {name}": os.environ.get(name) for name in spec.pass_env}
         values |= {f"env {name}": value for name, value in {**file_env, **spec.env}.items()}
         values |= {f"${name}": value for name, value in job.env.items()}
@@ -95,6 +105,14 @@ class Keys:
                 scans[each] = Files(found, manifest, _digest(manifest))
         return {name: scans[each] for name, each in wanted.items()}
 
+    def _strays_before(self, job: Job) -> list[str]:
+        """What jobs that have left a needed matrix may have made. A merge would read it too."""
+        if job.needs not in self._strays:
+            patterns = {self._outputs.get(each) for each in self._project.outputs_before(job)}
+            found = (path for each in filter(None, patterns) for path in self.globber.match(each))
+            self._strays[job.needs] = sorted(set(found) - self._outputs.keys())
+        return self._strays[job.needs]
+
     def _handed_out(self, job: Job) -> frozenset[bytes]:
         """The files that a matrix has one job for, if this job lists its own as an input."""
         for variable, value in job.env.items():
@@ -106,6 +124,14 @@ class Keys:
                     )
                 return self._values[key]
         return frozenset()
+
+
+def _for_any_value(output: str, job: Job) -> str | None:
+    """A pattern for what the job's matrix would make in that place, if the output varies."""
+    values = (value for name, value in job.env.items() if name.startswith("MATRIX_"))
+    names = sorted(filter(None, map(os.path.basename, values)), key=len, reverse=True)
+    fixed = re.split("|".join(map(re.escape, names)), output) if names else []
+    return "*".join(map(escape, fixed)) if len(fixed) > 1 and any(fixed) else None
 
 
 def what_changed(cache: Cache, before: dict[str, bytes], key: Key) -> str:

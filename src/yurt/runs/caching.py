@@ -22,6 +22,7 @@ from yurt.workspace.listing import listing
 from yurt.workspace.restore import restore
 
 _DAMAGED = "its entry is damaged"
+_NO_INPUTS = "no file matches its inputs"
 
 
 class Lookup(Struct):
@@ -71,7 +72,9 @@ class RunCache:
         found, globber = {}, Globber(self._workspace)
         for name, facts in jobs.items():
             try:
-                found[name] = Lookup(self.keys.key_of(*facts))
+                key = self.keys.key_of(*facts)
+                is_blind = facts[0].inputs and not key.files[INPUTS].snapshot.items
+                found[name] = Lookup(None, _NO_INPUTS) if is_blind else Lookup(key)
             except OSError as error:
                 found[name] = Lookup(None, f"cannot read {describe(error)}")
         for name, lookup in found.items():
@@ -148,7 +151,7 @@ class RunCache:
     def store(self, job: Job, lookup: Lookup, neighbours: Collection[str]) -> str | None:
         """Gives why it is not stored. `neighbours` are the outputs of jobs that ran beside it."""
         if not (key := lookup.key) or lookup.outputs_before is None:
-            return "its files could not be read before it ran"
+            return "its outputs could not be read before it ran" if key else lookup.miss
         globber = Globber(self._workspace)
         try:
             if missing := [each for each in job.outputs if not globber.match(each)]:

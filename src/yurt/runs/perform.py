@@ -71,6 +71,8 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
         if project.families:
             raise InputError("every job has 'when: manual'; name one, as 'yurt list' shows them")
         raise InputError("the file has no jobs; add one under 'jobs:'")
+    if request.only and not any(job.command for job in jobs):
+        raise InputError("--only leaves nothing to run, since that job only gathers its needs")
     for warning in project.warnings_for(jobs):
         say(f"warning: {warning}")
     async with connected(request.options, say) as engine:

@@ -140,7 +140,8 @@ class Preparer:
                         self._cache.store, job, lookup, self._files.neighbours_of(state)
                     )
                 ):
-                    lookup.miss = f"{lookup.miss}; not stored: {problem}"
+                    if lookup.key:
+                        lookup.miss = f"{lookup.miss}; not stored: {problem}"
                     self._say(f"{state.name} is not cached: {problem}")
             finally:
                 self._cache.unlock(job)

@@ -28,7 +28,7 @@ IN_JOB = _each(
         "if rules only except": "there are no conditions; use 'when', or test in the script",
         "continue-on-error ignore_error": "use 'allow_failure: true'",
         "timeout-minutes": "use 'timeout', with a unit, as in 10m",
-        "working-directory": "use 'dir'",
+        "working-directory cwd workdir": "use 'dir'",
         "resource_group concurrency": "use 'lock'",
         "desc summary name": "use 'description'",
         "dotenv": "use 'env_file'",

@@ -30,8 +30,15 @@ class InputChecker:
                     yield job.line, f"inputs: cannot read {printable(path)}: {reason}"
                 if not is_found[pattern]:
                     reported.add((job.family, index))
-                    problem = f"no file matches {printable(pattern)}; correct or remove it"
+                    problem = f"no file matches {printable(pattern)}; {self._fix(job, pattern)}"
                     yield job.line, f"inputs of {job.name}: {problem}"
+
+    def _fix(self, job: Job, pattern: str) -> str:
+        if pattern.startswith("!"):
+            return "! excludes nothing; write narrower patterns, such as src/**/*.py"
+        if job.dir and self._globber.match(inside := f"{job.dir}/{pattern}"):
+            return f"inputs are relative to the workspace, so write {printable(inside)}"
+        return "correct or remove it"
 
     def _may_be_made(self, job: Job, pattern: str) -> bool:
         """Judged by the first part of each path, which errs towards silence."""

@@ -91,6 +91,8 @@ def lint_values(label: str, mappings: Iterable[Node | None]) -> Iterator[Note]:
         found = re.search(_VARIABLE, text)
         if found and not re.search(_MEANT_LITERALLY, text) and not re.fullmatch(_PROMPT, name):
             fix = "set it in the script with 'export'" if label == "env" else "pass it with --var"
+            if (label, name) == ("env", "PATH"):
+                fix = "list the folders to put before it under 'path'"
             yield node.line, f"{label}.{name}: {found[0]} is not expanded here; {fix}"
 
 

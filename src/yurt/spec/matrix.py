@@ -71,6 +71,10 @@ class Matrix(Struct, frozen=True):
 def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
     """None after a fault. With plain values, `include` and `exclude` are axes like any other."""
     mapping, faults_before = as_mapping(node), len(scope.faults)
+    for key, each in mapping.values.items():
+        if problem := _misshapen(key, each):
+            scope.faults.add(mapping.keys[key].line, f"{label}.{key}: {problem}")
+            return None
     lists = {
         key: each.items
         for key in _ADJUSTMENTS
@@ -97,6 +101,16 @@ def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
     for line, message in problems:
         scope.faults.add(line, message)
     return None if problems else matrix
+
+
+def _misshapen(key: str, node: Node) -> str | None:
+    if key in _ADJUSTMENTS and isinstance(node, Mapping):
+        is_axis = not node.values.keys().isdisjoint(("glob", "lines"))
+        return None if is_axis else "write a list of combinations, as in [{py: 3.13}]"
+    has_entries = isinstance(node, Sequence) and any(isinstance(x, Mapping) for x in node.items)
+    if has_entries and key not in _ADJUSTMENTS:
+        return f"only 'include' and 'exclude' take combinations; {suggest(key, _ADJUSTMENTS)}"
+    return None
 
 
 def _problem_with(combination: dict[str, str], matrix: Matrix, *, is_added: bool) -> str | None:

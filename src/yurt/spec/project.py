@@ -91,7 +91,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         With no names, the file's default. With `defer`, a placeholder stands for the jobs of a
         late matrix that is yet to be matched.
         """
-        if not (names := names or self.default):
+        if not (asked_for := (names := names or self.default)):
             if missing := [name for name, job in self.stand_ins.items() if not _is_manual(job)]:
                 errors = self.empty_glob_errors(missing)
                 raise InputError(f"{errors}; the other jobs run if you name them")
@@ -120,10 +120,17 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
                 raise InputError(error if name in names else f"{error}; a selected job needs it")
             chosen |= {job.name: job for job in members}
             for job in () if only else (*members, *placeholders):
-                unvisited += [need for need in job.needs if need not in seen]
-                seen.update(job.needs)
+                needs = job.needs
+                if job.control.when is When.FAILURE and name not in asked_for:
+                    # A rollback must not set off the deployment that it is there for.
+                    needs = tuple(need for need in needs if not self._is_manual(need))
+                unvisited += [need for need in needs if need not in seen]
+                seen.update(needs)
         jobs = [chosen.pop(name) for name in self.jobs if name in chosen]
         return sorted([*jobs, *chosen.values()], key=lambda job: job.line) if chosen else jobs
+
+    def _is_manual(self, name: str) -> bool:
+        return any(map(_is_manual, named(self.members, name) or self._placeholders(name)))
 
     def _placeholders(self, name: str) -> list[Job]:
         """One, if it names a late matrix or a slice of it. A job that is known needs none."""

@@ -35,7 +35,13 @@ class _Command(click.Command):
         """click drops the --, so the words after it are counted here."""
         if "--" in args:
             ctx.meta[_AFTER_DASHES] = len(args) - args.index("--") - 1
-        return super().parse_args(ctx, args)
+        has_job = bool(args) and not args[0].startswith("-")
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if has_job and not error.possibilities:
+                error.message += " A job's own arguments go after --."
+            raise
 
 
 @click.command("run", cls=_Command)
