@@ -1,24 +1,19 @@
 #!/usr/bin/env python3
 """What yurt adds to each job, beside the tools that people use today, in the same run.
 
-A tool that is not installed is left out. The Nomad part starts a cluster as the tests do.
+A tool that is not installed is left out.
 """
 
 import argparse
 import shutil
 import sys
-import time
-from contextlib import closing
 from pathlib import Path
 from statistics import median
 
 from measuring import YURT, YURT_RUN, measure, scratch, verdict
 
-from tests.rigs.nomad import Cluster
-from tests.rigs.workspace import Workspace
-
-MOST_TIMES_XARGS, MOST_MIB, MOST_TIMES_PARALLEL, MOST_TIMES_PLAIN = 2.7, 100, 2.0, 1.5
-JOBS, NOMAD_JOBS = 1000, 200
+MOST_TIMES_XARGS, MOST_MIB, MOST_TIMES_PARALLEL = 2.7, 100, 2.0
+JOBS = 1000
 # Each runs `true` in a shell, two at a time. The ; keeps make from doing without the shell.
 TOOLS = {
     "xargs": ["xargs", "-a", "lines", "-P2", "-n1", "sh", "-c", "true"],
@@ -30,7 +25,6 @@ TOOLS = {
     "snakemake": ["snakemake", "--cores", "2"],
 }
 FEWER_ROUNDS = {"parallel": 5, "snakemake": 1}  # They take long, and are far from any bound.
-NOMAD_ROUNDS = 3
 
 
 def write_jobs(folder: Path, count: int) -> None:
@@ -87,44 +81,7 @@ def one_job(rounds: int) -> bool:
     return verdict(text, is_within=ratio <= MOST_TIMES_PARALLEL)
 
 
-def submit_plainly(cluster: Cluster, resources: dict[str, int]) -> float:
-    """Seconds until all are complete. No log or result is fetched."""
-    began = time.perf_counter()
-    for number in range(NOMAD_JOBS):
-        config = {"command": "/bin/sh", "args": ["-c", f"echo {number}"]}
-        task = {"Name": "job", "Driver": "raw_exec", "Config": config, "Resources": resources}
-        groups = [{"Name": "job", "Tasks": [task]}]
-        job = {"ID": f"plain-{number}", "Type": "batch", "TaskGroups": groups}
-        cluster.api("POST", "/v1/jobs", {"Job": job})
-    while any(job["Status"] != "dead" for job in cluster.api("GET", "/v1/jobs")):
-        time.sleep(0.25)
-    seconds = time.perf_counter() - began
-    for name in cluster.jobs():
-        cluster.api("DELETE", f"/v1/job/{name}?purge=true")
-    return seconds
-
-
-def on_nomad(rounds: int) -> bool:
-    if not shutil.which("nomad"):
-        return verdict("on Nomad: needs nomad", is_within=False)
-    ratios = []
-    with closing(Cluster()) as cluster, scratch() as folder:
-        work = Workspace(folder, prefix=cluster.sandbox.prefix, env=cluster.env)
-        matrix = {"n": list(range(NOMAD_JOBS))}
-        work.jobs(a={"matrix": matrix, "cpu": 0.1, "memory": "64MB", "run": "echo $MATRIX_N"})
-        rendered = work.run("--dry-run").jobs["a[n=0]"]["rendered"]
-        resources = rendered["Job"]["TaskGroups"][0]["Tasks"][0]["Resources"]
-        for _ in range(min(rounds, NOMAD_ROUNDS)):
-            plain, began = submit_plainly(cluster, resources), time.perf_counter()
-            result = work.run()
-            ratios.append((time.perf_counter() - began) / plain)
-            kept = [(result.outcomes(job), result.log(job)) for job in result.jobs]
-            assert kept == [(["ok"], f"{number}\n") for number in matrix["n"]], result
-    text = f"{NOMAD_JOBS} jobs on Nomad: {median(ratios):.2f} times plain submission"
-    return verdict(text, is_within=median(ratios) <= MOST_TIMES_PLAIN)
-
-
-PARTS = {"many": many_jobs, "one": one_job, "nomad": on_nomad}
+PARTS = {"many": many_jobs, "one": one_job}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

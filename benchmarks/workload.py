@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """A real C++ build and its tests in little memory: examples/re2, beside the library's own Makefile.
 
-Local builds run in a cgroup with that limit and no swap. On Nomad it is the client's memory.
+Each build runs in a cgroup with that limit and no swap.
 """
 
 import argparse
@@ -9,13 +9,13 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from measuring import limited, scratch
 
 from tests.rigs.needs import ROOT
-from tests.rigs.nomad import Cluster
 from tests.rigs.workspace import Result, Workspace
 from yurt.engines.local.cgroups.base import read_counters
 
@@ -42,8 +42,9 @@ def with_make(example: Path, mib: int, jobs: str) -> None:
     print(f"make {jobs}: {ending} after {seconds:.0f} s; {kills} killed for memory", flush=True)
 
 
-def with_yurt(example: Path, where: str, prefix: list[str], env: dict[str, str]) -> bool:
-    results = []
+def with_yurt(example: Path, where: str, prefix: list[str], env: dict[str, str]) -> list[float]:
+    """The seconds of a first run and of a second. Exits if one fails."""
+    times = []
     with scratch() as folder:
         work = Workspace(folder, prefix=prefix, env=env)
         for name in ("first", "second"):
@@ -54,35 +55,37 @@ def with_yurt(example: Path, where: str, prefix: list[str], env: dict[str, str])
                 running = work.start("run", "--json", stderr=progress)
                 running.stdout = running.communicate()[0]
             seconds = time.perf_counter() - began
-            results.append(result := Result(running))
+            result = Result(running)
+            times.append(seconds)
             again = [each for job in result.jobs for each in result.outcomes(job) if each != "ok"]
             print(
                 f"yurt {where}, {name} run: {result.json['status']} after {seconds:.0f} s; "
                 f"{len(again)} retried {sorted(set(again))}",
                 flush=True,
             )
-    return not any(result.code for result in results)
+            if result.code:
+                sys.exit((folder / "progress").read_text()[-2000:])
+    return times
 
 
-def main(mib: int, parts: list[str]) -> bool:
-    results = []
+@contextmanager
+def fetched() -> Iterator[Path]:
     with scratch() as folder:
         example = shutil.copytree(ROOT / "examples/re2", folder / "re2")
         if not (example / "source").exists():
             subprocess.run(["./fetch"], cwd=example, check=True)
-        for jobs in ("-j", "-j2", "-j1") if "make" in parts else ():
+        yield example
+
+
+def main(mib: int) -> None:
+    with fetched() as example:
+        for jobs in ("-j", "-j2", "-j1"):
             with_make(example, mib, jobs)
-        if "local" in parts:
-            with closing(limited(mib)) as sandbox:
-                results.append(with_yurt(example, "locally", sandbox.prefix, {}))
-        if "nomad" in parts:
-            with closing(Cluster(memory_mib=mib)) as cluster:
-                results.append(with_yurt(example, "on Nomad", cluster.sandbox.prefix, cluster.env))
-    return all(results)
+        with closing(limited(mib)) as sandbox:
+            with_yurt(example, "locally", sandbox.prefix, {})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["make", "local", "nomad"])
     parser.add_argument("--mib", type=int, default=320)
-    sys.exit(not main(**vars(parser.parse_args())))
+    main(parser.parse_args().mib)

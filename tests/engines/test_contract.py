@@ -17,7 +17,7 @@ from tests.rigs.needs import ROOT, has_cgroups, need, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.terminal import Terminal
-from tests.rigs.workspace import Workspace, hog, spike
+from tests.rigs.workspace import MIB, Workspace, hog, spike
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -32,6 +32,7 @@ class Setting:
     env: dict
     image: str | None = None
     leftovers: object = list
+    reuse: bool | None = None
 
     @property
     def image_flag(self):
@@ -43,16 +44,21 @@ class Setting:
         )
         plain = work.jobs
         keys = {"image": self.image, "cpu": 0.5} if self.image else {"cpu": 0.5}
+        keys |= {} if self.reuse is None else {"reuse": self.reuse}
         work.jobs = lambda **jobs: plain(**{name: keys | job for name, job in jobs.items()})
         return work
 
 
+ON_NOMAD = ["raw_exec reused", "raw_exec fresh", "docker reused", "docker fresh", "exec"]
+
+
 @pytest.fixture(
     scope="module",
-    params=["memory", "local", "podman", "docker", "nomad-raw_exec", "nomad-docker", "nomad-exec"],
+    params=["memory", "local", "podman", "docker", *(f"nomad-{each}" for each in ON_NOMAD)],
+    ids=lambda name: name.replace(" ", "-"),
 )
 def setting(request):
-    name = request.param
+    name, _, manner = request.param.partition(" ")
     with ExitStack() as stack:
         if name == "memory":
             yield Setting(
@@ -69,6 +75,7 @@ def setting(request):
                 cluster.env,
                 cluster.docker and containers.IMAGE,
                 cluster.jobs,
+                {"reused": True, "fresh": False}.get(manner),
             )
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -214,6 +221,59 @@ def test_outputs_come_back_and_go_on(first, ran):
     assert ran.log("uses") == "tool ran\n750\n"
     assert not (first[0] / "oom").exists()
     assert (first[0] / "dist/link").readlink() == Path("tool")
+
+
+@with_processes
+def test_nothing_leaks_from_one_job_to_the_next(setting, work):
+    (work / "kept").write_text("as it was\n")
+    tell = 'echo "$NOMAD_ALLOC_ID"'
+    litter = f"""
+        {tell}; {hog(60, "sleep 0.3")}
+        [ -n "$NOMAD_ALLOC_ID" ] || exit 0
+        mkdir -p "${{TMPDIR:-/tmp}}" 2>/dev/null || exit 0
+        rm kept; echo 7 >"$YURT_CODE_FILE"; mkdir -p closed/in; chmod 500 closed
+        for folder in . .. "${{TMPDIR:-/tmp}}" "$NOMAD_ALLOC_DIR/data" "$NOMAD_SECRETS_DIR"; do
+            touch "$folder/litter"
+        done
+    """
+    search = f"""
+        {tell}; echo "${{ONE-none}} ${{SECRET-none}}"; cat kept
+        ls -d closed litter ../litter "${{TMPDIR:-/tmp}}/litter" "$NOMAD_ALLOC_DIR/data/litter" \\
+            "$NOMAD_SECRETS_DIR/litter" 2>/dev/null || true
+        cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -c 'sleep 310[6]' || true
+    """
+    steps = {
+        "litters": {"env": {"ONE": "1"}, "pass_env": ["SECRET"], "run": litter},
+        "searches": {"run": search},
+        "daemon": {"run": f"{tell}; n=3106; (setsid sleep $n >/dev/null 2>&1 &)"},
+        "searches_again": {"run": search},
+        "killed": {"allow_failure": True, "run": f"{tell}; {spike(200)} || true"},
+        "after_kill": {"run": tell},
+    }
+    size, names = {"memory": "100MB", "memory_max": "100MB"}, list(steps)
+    work.jobs(**{name: size | steps[name] | {"needs": names[:at]} for at, name in enumerate(names)})
+    result = work.run()
+    assert [result.outcomes(name) for name in names] == [["ok"]] * 4 + [["oom"], ["ok"]], result
+    for name in ("searches", "searches_again"):
+        assert result.log(name).splitlines()[1:] == ["none none", "as it was", "0"]
+        assert (result.last(name)["peak_bytes"] or 0) < 20 * MIB
+        assert (result.last(name)["app_code"], result.last(name)["left_behind"]) == (None, None)
+    if setting.reuse is not None:
+        assert result.peak("litters") > 58
+        tasks = [result.log(name).split()[0] for name in names]
+        assert len(set(tasks[:5])) == (1 if setting.reuse else 5)
+        assert tasks[5] not in tasks[:5]
+
+
+@with_processes
+def test_a_failed_jobs_outputs_are_there(work):
+    (work / "out").mkdir()
+    (work / "out").chmod(0o777)
+    (work / "out/old").write_text("old\n")
+    script = "mkdir -p out; echo failure >out/junit.xml; exit 1"
+    work.jobs(a={"inputs": [], "outputs": ["out"], "run": script})
+    assert work.run().outcomes("a") == ["exit"]
+    assert (work.read("out/junit.xml"), work.read("out/old")) == ("failure\n", "old\n")
 
 
 def test_cancel(work):

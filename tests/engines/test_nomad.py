@@ -1,5 +1,6 @@
 """Three clients with Nomad's default garbage collection."""
 
+import hashlib
 import json
 import os
 import random
@@ -12,7 +13,8 @@ import pytest
 from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
-from tests.rigs.workspace import Workspace, await_file, spike
+from tests.rigs.relay import Relay
+from tests.rigs.workspace import MIB, Workspace, await_file, spike
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -105,11 +107,151 @@ def test_a_burst_keeps_every_log_and_fills_one_output_folder(work):
     assert sorted(os.listdir(work / "dist")) == sorted(map(str, range(60)))
 
 
-def test_a_failed_job_leaves_the_old_outputs(work):
-    (work / "out").write_text("old")
-    work.jobs(a={"outputs": ["out"], "run": "echo new >out; false"})
-    assert work.run().code == 1
-    assert (work / "out").read_text() == "old"
+def test_a_failed_jobs_outputs_feed_only_its_own_retry_and_only_if_it_keeps_them(work):
+    script = "cat out/$YURT_JOB || true; mkdir -p out; echo half >out/$YURT_JOB; exit 1"
+    retry = [{"on": "exit", "attempts": 2}]
+    failing = {"retry": retry, "allow_failure": True, "run": script}
+    work.jobs(
+        keeps={"outputs": ["out/keeps"], "keep_outputs": True, **failing},
+        plain={"outputs": ["out/plain"], **failing},
+        uses={"needs": ["keeps", "plain"], "run": "ls out || true"},
+    )
+    result = work.run()
+    assert (result.log("keeps"), "half" in result.log("plain")) == ("half\n", False)
+    assert ("keeps" in result.log("uses"), "plain" in result.log("uses")) == (False, False)
+    assert work.read("out/plain") == "half\n"
+
+
+def test_every_job_sees_the_files_as_they_were_and_such_a_run_is_not_cached(work):
+    (work / "VERSION").write_text("1\n")
+    (work / "gen").mkdir()
+    (work / "gen/stale").touch()
+    work.jobs(
+        test={"outputs": ["gen"], "run": traced(f"{GO}; rm gen/stale; touch gen/new")},
+        deploy={"needs": "test", "memory": "50MB", "run": "cat VERSION; ls gen"},
+        cached={"needs": "test", "inputs": ["VERSION"], "cache": True, "run": "cat VERSION"},
+    )
+    running = work.start("run", "--json")
+    work.read("trail")
+    (work / "VERSION").write_text("2\n")
+    (work / "go").touch()
+    result = work.result(running)
+    assert (result.log("deploy"), result.log("cached")) == ("1\nnew\n", "1\n")
+    assert "cached is not cached: VERSION has changed since the run began" in result.stderr
+    assert work.run("--only", "cached").log("cached") == "2\n"
+    assert work.run("--only", "cached").ran == set()
+
+
+def test_files_go_once_to_a_node_and_outputs_only_where_they_are_not(cluster, work):
+    (work / "data").write_bytes(random.Random(0).randbytes(2 * MIB))
+    first, second = ({"constraints": [f"meta.number == {number}"]} for number in (1, 2))
+    digest = {"needs": "make", "run": "cat data big | md5sum"}
+    work.jobs(
+        make={"outputs": ["big"], "run": "head -c 8388608 /dev/urandom >big", **first},
+        here={
+            "matrix": {"size": [50, 60, 70]},
+            "memory": "${{ matrix.size }}MB",
+            **digest,
+            **first,
+        },
+        holds={"run": await_file('"$HERE/done"'), **first},
+        there={"matrix": {"n": [1, 2, 3]}, **digest, **second},
+        done={"needs": ["here", "there"], "transfer": False, "run": "touch done"},
+    )
+    with closing(Relay(cluster)) as relay:
+        work.env |= relay.env
+        result = work.run()
+    expected = hashlib.md5((work / "data").read_bytes() + (work / "big").read_bytes()).hexdigest()
+    assert [result.log(job).split()[0] for job in result.jobs if "[" in job] == [expected] * 6
+    assert relay.sent * 3 / 4 < (2 + 2 + 8 + 8 + 1) * MIB
+
+
+def test_short_jobs_share_workers_and_long_ones_get_their_own(work):
+    meet = 'echo >>"$HERE/trail"; until [ "$(wc -l <"$HERE/trail")" = 7 ]; do sleep 0.1; done'
+    work.jobs(
+        short={"matrix": {"n": list(range(30))}, "memory": "30MB", "run": "echo $NOMAD_ALLOC_ID"},
+        long={"needs": "short", "matrix": {"n": list(range(7))}, "memory": "30MB", "run": meet},
+    )
+    result = work.run()
+    assert result.code == 0
+    assert len({result.log(f"short[n={number}]") for number in range(30)}) < 15
+
+
+def test_an_idle_worker_makes_way_and_a_dead_one_costs_no_attempt(cluster, work):
+    here = {"constraints": ["meta.number == 1"], "memory": "3GB"}
+    work.jobs(
+        first={**here, "run": "echo $NOMAD_JOB_ID >$HERE/job"},
+        between={"needs": "first", "run": GO},
+        second={**here, "needs": "between", "run": "true"},
+        larger={**here, "needs": "second", "memory": "4000MB", "run": "true"},
+    )
+    running = work.start("run", "--json")
+    job = work.read("job").strip()
+    until(lambda: work.show().statuses["first"] == "succeeded")
+    cluster.api("DELETE", f"/v1/job/{job}?purge=true", check=False)
+    (work / "go").touch()
+    result = work.result(running)
+    assert [result.outcomes(job) for job in result.jobs] == [["ok"]] * 4
+
+
+def test_broken_connections_lose_and_repeat_nothing(cluster, work):
+    work.jobs(a={"matrix": {"n": list(range(40))}, "memory": "30MB", "run": traced("echo ran")})
+    with closing(Relay(cluster)) as relay:
+        work.env |= relay.env
+        running = work.start("run", "--json")
+        for count in (5, 15, 25):
+            until(lambda count=count: len(work.lines("trail")) >= count)
+            relay.break_connections()
+        result = work.result(running)
+    assert [(result.outcomes(job), result.log(job)) for job in result.jobs] == [
+        (["ok"], "ran\n")
+    ] * 40
+    assert len(work.lines("trail")) == 40
+
+
+def test_nomads_stop_reaches_the_job_as_term(cluster, work):
+    script = """[ $YURT_ATTEMPT = 1 ] || exit 0; trap 'echo told >"$HERE/told"; exit 0' TERM"""
+    work.jobs(a={"run": f'{script}; echo $NOMAD_ALLOC_ID >"$HERE/alloc"; sleep 3000 & wait'})
+    running = work.start("run", "--json")
+    cluster.api("POST", f"/v1/allocation/{work.read('alloc').strip()}/stop")
+    assert (work.result(running).outcomes("a"), work.read("told")) == (["evicted", "ok"], "told\n")
+
+
+def test_gits_metadata_goes_if_asked_for_and_is_hinted_at_if_not(work):
+    work.jobs(asks={"git": True, "run": "git describe --tags --dirty"}, lacks={"run": "git log"})
+    commit = "git -c user.name=a -c user.email=a@example.org commit -qm one"
+    assert work.shell(f"git init -q && git add . && {commit} && git tag v1").returncode == 0
+    result = work.run()
+    assert (result.log("asks"), result.outcomes("lacks")) == ("v1\n", ["exit"])
+    assert "only if its worker has 'git: true'" in result.stderr
+
+
+def test_a_task_that_cannot_start_gives_nomads_reason(work):
+    def beside(command, *args):
+        config, hook = {"command": command, "args": args}, {"Hook": "prestart", "Sidecar": True}
+        task = {"Name": "db", "Driver": "raw_exec", "Lifecycle": hook, "Config": config}
+        return {"TaskGroups": [{"Tasks": [{}, task]}]}
+
+    template = {"DestPath": "secrets/x", "EmbeddedTmpl": '{{ with nomadVar "no/such" }}{{ end }}'}
+    dies = await_file(f"{work.path}/trail") + "; exit 3"
+    work.jobs(
+        typo={"run": "true", "nomad": beside("/no/such/postgres")},
+        dies={"run": traced("sleep 3000"), "nomad": beside("/bin/sh", "-c", dies)},
+        waits={
+            "run": "true",
+            "timeout": "1s",
+            "nomad": {"TaskGroups": [{"Tasks": [{"Templates": [template]}]}]},
+        },
+    )
+    result = work.run()
+    assert [result.outcomes(job) for job in result.jobs] == [
+        ["start_failed"],
+        ["exit"],
+        ["start_failed"],
+    ]
+    assert "/no/such/postgres" in result.last("typo")["detail"]
+    assert "the task db beside it failed: Exit Code: 3" in result.last("dies")["detail"]
+    assert "still lacks the Nomad variable no/such" in result.last("waits")["detail"]
 
 
 def test_shared_storage(work):
@@ -129,6 +271,7 @@ def test_shared_storage(work):
         ),
         ({"image": "debian:12"}, "no node has the docker driver"),
         ({"nomad": {"ID": "mine"}}, "'ID' cannot be set"),
+        ({"nomad": {"Datacenters": ["nowhere"]}}, "nowhere"),
     ],
 )
 def test_what_no_node_can_take_is_refused_at_once(work, keys, message):

@@ -5,7 +5,7 @@ import subprocess
 
 from tests.rigs.needs import until
 from tests.rigs.workspace import is_alive
-from yurt.engines.nomad.render import script
+from yurt.engines.nomad.scripts import script
 
 
 def start_wrapper(work, long_sleep):
@@ -29,5 +29,5 @@ def test_a_waiting_task_that_is_stopped_leaves_nothing_to_hold_its_room(work):
 
 
 def test_a_job_that_arrives_just_as_a_wait_ends_is_run(work):
-    assert start_wrapper(work, ": >data/go; exit 1").wait() == 0
+    assert start_wrapper(work, "echo member >data/go; exit 1").wait() == 0
     assert "status=0" in work.lines("data/result")

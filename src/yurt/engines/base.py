@@ -1,7 +1,7 @@
 """The interface that every engine offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,7 +10,7 @@ from yurt.engines.members import Members
 from yurt.engines.worker import Ending as Ending
 from yurt.engines.worker import Worker as Worker
 from yurt.spec.capabilities import Capabilities, capabilities_of
-from yurt.spec.model import WorkerSpec
+from yurt.spec.model import Job, WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
 
@@ -164,6 +164,14 @@ class Engine(ABC):
         """What the name stands for in this run, if that is known. Raises StartFailed."""
         return None
 
+    def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
+        """If jobs get copies of their files, have these ones see the files as they are now."""
+        return
+
+    async def changed_input(self, workspace: Path, job: Job, made: Collection[str]) -> str | None:
+        """An input that the job would not see as it is now. `made` are outputs, which it would."""
+        return None
+
     @abstractmethod
     async def start(self, worker: Worker, waiting: Say) -> Running:
         """Return once the command has begun, telling `waiting` of what holds it up.
@@ -176,7 +184,10 @@ class Engine(ABC):
         return None
 
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
-        """Remove the workers of a dead yurt whose ids start with `prefix`, and count them."""
+        """Remove the workers of a dead yurt whose ids start with `prefix`, and count them.
+
+        Those in `keep` stay, and may then be recovered.
+        """
         return 0
 
     @abstractmethod

@@ -43,7 +43,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     descriptors: dict[int, int] = {}  # Others that it inherits, and what to put in their place.
     keys: int | None = None  # It gets a terminal, which goes to its log. What is typed comes here.
     inputs: tuple[str, ...] | None = None
-    files_version: bytes = b""  # It may not get a copy of its files that was made for another.
+    timeout: float | None = None  # The scheduler enforces it, once the command has begun.
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
     run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
@@ -85,3 +85,4 @@ class Ending(Struct, kw_only=True):
     node: str | None = None
     image_digest: str | None = None
     detail: str | None = None
+    limit_bytes: int | None = None  # If it had another than was asked for.

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import random
+import re
 import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -22,16 +23,14 @@ from yurt.spec.proxies import Route, route_to
 
 CONNECTIONS = 40  # Nomad turns away the 101st from one address, and there may be two of us.
 OUTAGE_SECONDS = 600
-_TRANSIENT = (
-    "no cluster leader",
-    "no path to",
-    "eof",
-    "connection",
-    "timeout",
-    "not ready",
-    "rpc error: stream",
-    "leadership",
+CHUNK = 256 * 1024  # Nomad closes an exec's socket on a message of 4 MiB.
+# Nomad answers 500 to passing faults, in too many wordings to list, and also to these.
+_LASTING = re.compile(
+    r"already exists|errors? occurred|validat|invalid|not found|no such file|unknown alloc"
+    r"|does not (exist|match)|nonexistent|must |missing |conflicting job modify|not started"
 )
+_PASSING = re.compile(r"leader|no path to|eof|conn|timeout|timed out|not ready|no servers")
+DOUBTFUL_SECONDS = 20  # For a change that is refused in words that yurt does not know.
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -48,6 +47,8 @@ class NomadError(YurtError):
 
 class Unreachable(YurtError):
     """Trying again may help."""
+
+    refusal: NomadError | None = None  # What it is, if it goes on for long.
 
 
 def job_path(name: str) -> str:
@@ -158,15 +159,22 @@ class Api:
                 raise self._unreachable("the proxy answers 407; check its user and password")
             if response.status >= 400:
                 text = (await response.text(errors="replace"))[:2000]
-                is_passing = response.status == 500 and any(
-                    word in text.lower() for word in _TRANSIENT
-                )
-                if is_passing or response.status in (429, 502, 503, 504):
-                    raise Unreachable(
-                        f"Nomad at {self._shown} answers {response.status}: {text.strip()}"
-                    )
-                raise NomadError(response.status, text, f"{method} {path}{self._route.suffix}")
+                raise self._failure(response.status, text, method, path)
             yield response
+
+    def _failure(self, status: int, text: str, method: str, path: str) -> YurtError:
+        refusal = NomadError(status, text, f"{method} {path}{self._route.suffix}")
+        passing = Unreachable(f"Nomad at {self._shown} answers {status}: {text.strip()}")
+        if status != 500:
+            return passing if status in (429, 502, 503, 504) else refusal
+        words = text.lower()
+        # A faulty job's own words, such as kill_timeout, may be among those of a passing fault.
+        if _PASSING.search(words) and not re.search(r"errors? occurred", words):
+            return passing
+        if _LASTING.search(words):
+            return refusal
+        passing.refusal = None if method in ("GET", "DELETE") else refusal
+        return passing
 
     async def exec(
         self,
@@ -174,6 +182,7 @@ class Api:
         task: str,
         command: list[str],
         stdin: AsyncIterable[bytes] | None = None,
+        received: Callable[[bytes], None] = lambda _: None,
     ) -> tuple[int, str]:
         """Run a command inside a task. Gives its status and the end of its output. One try."""
         query = {"task": task, "tty": "false", "command": json.dumps(command)}
@@ -188,7 +197,7 @@ class Api:
             _log.debug("GET %s %s: 101", path, self._route)
             feeding = asyncio.create_task(_feed(socket, stdin))
             try:
-                return await _collect(socket)
+                return await _collect(socket, received)
             finally:
                 feeding.cancel()
 
@@ -199,7 +208,10 @@ class Api:
             try:
                 result = await request()
             except Unreachable as error:
-                if (waited := loop.time() - began) >= self.patience:
+                waited = loop.time() - began
+                if error.refusal and waited >= min(self.patience, DOUBTFUL_SECONDS):
+                    raise error.refusal from None
+                if waited >= self.patience:
                     raise
                 if waited > 2 and not self._is_down:
                     self._is_down = True
@@ -270,7 +282,9 @@ async def _feed(
             await socket.send_str("{}")
 
 
-async def _collect(socket: aiohttp.ClientWebSocketResponse[Any]) -> tuple[int, str]:
+async def _collect(
+    socket: aiohttp.ClientWebSocketResponse[Any], received: Callable[[bytes], None]
+) -> tuple[int, str]:
     output = b""
     while (message := await socket.receive()).type in (
         aiohttp.WSMsgType.TEXT,
@@ -278,7 +292,8 @@ async def _collect(socket: aiohttp.ClientWebSocketResponse[Any]) -> tuple[int, s
     ):
         frame = json.loads(message.data)
         for name in ("stdout", "stderr"):
-            output = (output + base64.b64decode(frame.get(name, {}).get("data", "")))[-4000:]
+            received(data := base64.b64decode(frame.get(name, {}).get("data", "")))
+            output = (output + data)[-4000:]
         if frame.get("exited"):
             status = frame.get("result", {}).get("exit_code", 0)
             return status, output.decode(errors="replace").strip()

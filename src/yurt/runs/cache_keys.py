@@ -35,10 +35,6 @@ class Key(Struct):
     parts: dict[str, bytes]
     files: dict[str, Files]
 
-    @property
-    def files_version(self) -> bytes:
-        return b"".join(each.digest for each in self.files.values())
-
 
 class Keys:
     """Jobs that take the same files share one scan of them, until `forget_scans`."""

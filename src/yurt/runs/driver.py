@@ -69,6 +69,8 @@ class Driver(Caller):
             self._add(job, priorities[job.name])
 
     async def drive(self) -> None:
+        left = (job for job in self._opened.jobs if job.name not in self._opened.done)
+        self._engine.take_snapshot(self._project.workspace, left)
         try:
             await self.scheduler.drive(lambda: self._follow(self._graph.begin(self._opened.done)))
         finally:

@@ -13,6 +13,8 @@ from yurt.runs.concurrency import POLL_SECONDS
 from yurt.runs.files import RunFiles
 from yurt.runs.opening import Opened
 from yurt.scheduler.state import JobState
+from yurt.spec.faults import printable
+from yurt.spec.model import Job
 from yurt.spec.project import Project
 from yurt.spec.states import Outcome
 from yurt.store.store import Store
@@ -73,6 +75,10 @@ class Preparer:
             with suppress(StartFailed):  # Its attempt will say why.
                 images[name] = await self._engine.image_id(name)
         cached = [state for state in cached if state.job.worker.image in images]
+        for state in list(cached):
+            if change := await self._unseen_change(state.job):
+                cached.remove(state)
+                self._say(f"{state.name} is not cached: {change}")
         self.prepared |= await asyncio.to_thread(self._read, states, cached, images)
 
     def _read(
@@ -115,12 +121,25 @@ class Preparer:
                 await asyncio.sleep(POLL_SECONDS)
             if lookup.outputs_before is None:
                 await asyncio.to_thread(self._cache.note_outputs, state.job, lookup)
-            worker = replace(worker, files_version=lookup.key.files_version)
         if state.job.outputs:
             await self._files.watch_outputs(state)
-        if needed := state.job.needs and self._project.outputs_before(state.job):
-            return replace(worker, needed_outputs=needed)
-        return worker
+        needed = self._made_before(state.job)
+        if state.job.keep_outputs and state.attempts > 1:
+            needed += state.job.outputs
+        return replace(worker, needed_outputs=needed) if needed else worker
+
+    def _made_before(self, job: Job) -> tuple[str, ...]:
+        if job.control.after:
+            job = replace(job, needs=job.waits_for)
+        return self._project.outputs_before(job) if job.needs else ()
+
+    async def _unseen_change(self, job: Job) -> str | None:
+        """The key is of the files as they are now, and so would not be of what the job read."""
+        if self._engine.capabilities.is_single_node:
+            return None
+        made = (*self._made_before(job), *job.outputs)
+        path = await self._engine.changed_input(self._project.workspace, job, made)
+        return path and f"{printable(path)} has changed since the run began"
 
     async def before_retry(self, state: JobState) -> None:
         await self._files.undo_outputs(state)
@@ -136,7 +155,8 @@ class Preparer:
                 if outcome is Outcome.EXIT:
                     self._cache.discard(lookup)
                 elif outcome is Outcome.OK and (
-                    problem := await asyncio.to_thread(
+                    problem := await self._unseen_change(job)
+                    or await asyncio.to_thread(
                         self._cache.store, job, lookup, self._files.neighbours_of(state)
                     )
                 ):

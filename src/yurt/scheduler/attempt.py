@@ -46,6 +46,7 @@ async def run_attempt(
 
 
 def complete(record: AttemptResult, ending: Ending) -> None:
+    ending.limit_bytes = ending.limit_bytes or record.limit_bytes
     for name in ending.__struct_fields__:
         setattr(record, name, getattr(ending, name))
 

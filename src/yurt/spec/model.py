@@ -45,6 +45,8 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     nomad: dict[str, Any] = {}
     transfer: bool = True
     retry: tuple[Rule, ...] = ()
+    reuse: bool | None = None  # None is where no job could tell.
+    git: bool = False
 
     @property
     def declared(self) -> int | None:
@@ -70,7 +72,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 _SIZE_AND_RETRY_DEFAULTS = {
     key: getattr(WorkerSpec(), key)
-    for key in ("memory", "memory_max", "cpu", "cpu_max", "pids_max", "retry")
+    for key in ("memory", "memory_max", "cpu", "cpu_max", "pids_max", "retry", "reuse")
 }
 
 

@@ -108,6 +108,10 @@ WORKER_KEYS = {
     "transfer": scalar(units.parse_flag).described(
         "False on a cluster whose nodes share the workspace's path."
     ),
+    "git": scalar(units.parse_flag).described("On Nomad, send git's metadata with the workspace."),
+    "reuse": scalar(units.parse_flag).described(
+        "Whether a Nomad allocation may serve one job after another."
+    ),
     "retry": RULES.described("Rules for failures; the first that matches decides."),
 }
 NAMED_WORKER = record({"extends": NAME.described("The worker to start from."), **WORKER_KEYS})

@@ -1,86 +1,120 @@
-"""Packs the files that a job needs on another machine."""
+"""A pack is a tar archive of some of the files that jobs need on another machine."""
 
+import gzip
 import os
-import subprocess
+import secrets
+import stat
 import tarfile
-from collections.abc import Iterator
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
-from yurt.workspace.globs import matches
+COMPRESSION = 3  # Nearly the size of gzip's default, in under half the time.
+_GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
-STAGING_PREFIX = ".yurt-incoming-"
-# Marks the end, since tar does not notice when an archive is cut off between two members.
-_LAST_MEMBER = ".yurt-whole"
-
-
-def pack(
-    archive: IO[bytes], root: Path, inputs: tuple[str, ...] | None, needed_outputs: tuple[str, ...]
-) -> set[str]:
-    """Write `inputs` and `needed_outputs` as a tar archive.
-
-    With no `inputs`, it takes the whole workspace less what git ignores.
-    Returns the paths that went in.
-    """
-    paths = set(_workspace(root) if inputs is None else _expand(root, inputs))
-    paths.update(_expand(root, needed_outputs))
-    for path in list(paths):
-        while (path := os.path.dirname(path)) and path not in paths:
-            paths.add(path)
-    paths = {path for path in paths - {"."} if not path.startswith(STAGING_PREFIX)}
-    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
-        for path in sorted(paths, key=lambda each: each.split("/")):
-            # An input reached through a link to a folder needs that folder to be real over there.
-            leads_to_inputs = os.path.islink(root / path) and any(
-                each.startswith(f"{path}/") for each in paths
-            )
-            source = os.path.realpath(root / path) if leads_to_inputs else root / path
-            with suppress(FileNotFoundError):  # git lists files that have been deleted.
-                tar.add(source, path, recursive=False, filter=_ownerless)
-        tar.addfile(tarfile.TarInfo(_LAST_MEMBER))
-    archive.flush()
-    return paths
+#: Enough of a file's status to tell that it has changed.
+Stamp = tuple[int, int, int]
 
 
-def _ownerless(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+def stamp_of(path: Path) -> Stamp | None:
+    with suppress(FileNotFoundError, NotADirectoryError):  # git lists files that have been deleted.
+        facts = path.lstat()
+        is_folder = stat.S_ISDIR(facts.st_mode)
+        return (
+            (facts.st_mode, 0, 0)
+            if is_folder
+            else (facts.st_mode, facts.st_size, facts.st_mtime_ns)
+        )
+    return None
+
+
+def stamps_of(root: Path, paths: Iterable[str]) -> dict[str, Stamp]:
+    return {path: stamp for path in paths if (stamp := stamp_of(root / path))}
+
+
+class PackFile:
+    """Holds the compressed packs, one after another. It has no name, so it is never left behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.lock = threading.Lock()
+        self._is_abandoned = False
+
+    def abandon(self) -> None:
+        """Cut short the thread that is writing."""
+        self._is_abandoned = True
+
+    def append(self, sources: Mapping[str, Path]) -> tuple[range, int]:
+        """Gives where the pack lies, and its size before compression. Hold the lock."""
+        start = self._file.seek(0, os.SEEK_END)
+        with gzip.GzipFile("", "wb", COMPRESSION, self._file) as packed:
+            with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as tar:
+                for name in sorted(sources, key=lambda each: each.split("/")):
+                    if self._is_abandoned:
+                        raise InterruptedError("the run has ended")
+                    with suppress(FileNotFoundError):
+                        tar.add(sources[name], name, recursive=False, filter=_portable)
+            size = packed.tell()
+        self._file.flush()
+        return range(start, self._file.tell()), size
+
+    def read(self, place: range, most: int) -> Iterator[bytes]:
+        for start in place[::most]:
+            yield os.pread(self._file.fileno(), min(most, place.stop - start), start)
+
+
+class Pack:
+    """Its files are read by `write`, which need never be called if they are on the node already."""
+
+    def __init__(
+        self, file: PackFile, root: Path, files: dict[str, Stamp], name: str | None = None
+    ) -> None:
+        self.id, self.files = name or secrets.token_hex(8), files
+        self._file, self._place, self._size = file, range(0), 0
+        self.sources = {path: root / path for path in files}
+        #: Links that lead to its files, and that must be real folders over there.
+        self.followed_links: set[str] = set()
+        for path in _parents_of(files):
+            self.sources[path] = root / path
+            if os.path.islink(root / path):
+                self.sources[path] = (root / path).resolve()
+                self.followed_links.add(path)
+
+    def write(self) -> None:
+        """Raises OSError."""
+        with self._file.lock:
+            if not self._place:
+                self._place, self._size = self._file.append(self.sources)
+
+    def size(self, *, compressed: bool) -> int:
+        return len(self._place) if compressed else self._size
+
+    def read(self, most: int, *, compressed: bool) -> Iterator[bytes]:
+        pieces, inflater = self._file.read(self._place, most), zlib.decompressobj(_GZIP_FORMAT)
+        if compressed:
+            yield from pieces
+            return
+        for piece in pieces:
+            yield inflater.decompress(piece, most)
+            while inflater.unconsumed_tail:
+                yield inflater.decompress(inflater.unconsumed_tail, most)
+        yield inflater.flush()
+
+
+def _parents_of(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        while (path := os.path.dirname(path)) and path not in found:
+            found.add(path)
+    return found
+
+
+def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
+    if member.isdir():  # Another pack may have more to put in it.
+        member.mode |= stat.S_IRWXU
     return None if member.isdev() else member
-
-
-def _workspace(root: Path) -> Iterator[str]:
-    listed = _git_files(root)
-    if not listed:
-        yield from (path for path in _below(root, ".") if path.split("/")[0] != ".git")
-        return
-    for path in listed:
-        yield (path := path.rstrip("/"))
-        if os.path.exists(root / path / ".git") and not os.path.islink(root / path):
-            yield from (f"{path}/{each}" for each in _workspace(root / path))
-
-
-def _git_files(root: Path) -> list[str]:
-    """Tracked files and new ones. Nothing, outside a repository or in a folder that it ignores."""
-    if not any(os.path.exists(folder / ".git") for folder in (root, *root.parents)):
-        return []
-    # Going on without git would send what it ignores, which is where people keep secrets.
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    done = subprocess.run(command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        reason = os.fsdecode(done.stderr).strip().partition("\n")[0]
-        raise OSError(f"git cannot say what it ignores ({reason}); fix that, or list 'inputs'")
-    return [path for path in os.fsdecode(done.stdout).split("\0") if path not in ("", "./")]
-
-
-def _expand(root: Path, patterns: tuple[str, ...]) -> Iterator[str]:
-    for match in matches(root, patterns):
-        yield match
-        if not os.path.islink(root / match):
-            yield from _below(root, match)
-
-
-def _below(root: Path, top: str) -> Iterator[str]:
-    for folder, folders, files in os.walk(root / top):
-        relative = os.path.relpath(folder, root)
-        yield from (os.path.normpath(f"{relative}/{name}") for name in folders + files)

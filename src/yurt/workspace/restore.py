@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from yurt.workspace.contents import Items
-from yurt.workspace.pack import STAGING_PREFIX
+from yurt.workspace.sending import STAGING_PREFIX
 
 
 def restore(

@@ -11,15 +11,20 @@ import tarfile
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from yurt.workspace.globs import alternatives
 from yurt.workspace.names import printable
-from yurt.workspace.pack import STAGING_PREFIX
+from yurt.workspace.sending import STAGING_PREFIX
 
 
 class BadArchive(Exception):
     """Nothing in the workspace was changed."""
+
+
+class Unpacked(NamedTuple):
+    paths: set[str]  # Of what the workspace now has from the archive.
+    is_exact: bool  # The archive held nothing else.
 
 
 def unpack(
@@ -30,7 +35,7 @@ def unpack(
     worker_id: str,
     sent: Collection[str],
     run_started: float,
-) -> None:
+) -> Unpacked:
     """Replace `outputs` by what the archive holds. Raises BadArchive.
 
     `sent` holds the paths that the job was given. Files that have changed since `run_started` may
@@ -42,14 +47,15 @@ def unpack(
     try:
         new = staging / "new"
         patterns = tuple(each for output in outputs for each in alternatives(output))
-        tops, folders = _extract(archive, patterns, new)
+        tops, folders, others = _extract(archive, patterns, new)
+        taken = {path for path in others if os.path.lexists(new / path)}
         for top in tops:
             parent = (workspace / top).parent.resolve()
             if not parent.is_relative_to(workspace.resolve()):
                 raise BadArchive(
                     f"{printable(top)} lies behind a link that leads out of the workspace"
                 )
-            _keep_other_jobs_files(workspace, top, new, sent, run_started)
+            taken -= _keep_other_jobs_files(workspace, top, new, sent, run_started)
         for number, top in enumerate(tops):
             target = workspace / top
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -59,14 +65,15 @@ def unpack(
         # Last, since a folder may forbid writing.
         for path, mode in sorted(folders.items(), reverse=True):
             (workspace / path).chmod(mode)
+        return Unpacked(taken | folders.keys(), taken == others)
     finally:
         _remove(staging)
 
 
 def _extract(
     archive: IO[bytes], outputs: tuple[str, ...], into: Path
-) -> tuple[list[str], dict[str, int]]:
-    """Gives the outputs that were found, and the mode of each folder."""
+) -> tuple[list[str], dict[str, int], set[str]]:
+    """Gives the outputs that were found, the mode of each folder, and all other paths."""
     tops: dict[str, None] = {}
     folders: dict[str, int] = {}
     files: set[str] = set()
@@ -106,7 +113,7 @@ def _extract(
                 raise BadArchive("the archive is cut short")
     except (tarfile.TarError, EOFError) as error:
         raise BadArchive(f"the archive is damaged: {error}") from None
-    return [top for top in tops if os.path.lexists(into / top)], folders
+    return [top for top in tops if os.path.lexists(into / top)], folders, others
 
 
 def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
@@ -122,8 +129,9 @@ def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
 
 def _keep_other_jobs_files(
     workspace: Path, top: str, new: Path, sent: Collection[str], run_started: float
-) -> None:
-    """Jobs of one run may fill one folder, as they would on one machine."""
+) -> set[str]:
+    """Jobs of one run may fill one folder, as they would on one machine. Gives those kept."""
+    kept = set()
     if not (_is_folder(workspace / top) and _is_folder(new / top)):
         old = [top] if os.path.lexists(workspace / top) else []
     else:
@@ -147,6 +155,8 @@ def _keep_other_jobs_files(
             continue
         there.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(workspace / path, there, follow_symlinks=False)
+        kept.add(path)
+    return kept
 
 
 def _is_folder(path: Path) -> bool:

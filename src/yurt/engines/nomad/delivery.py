@@ -1,65 +1,106 @@
 """Gives a waiting task its job."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+import asyncio
+from collections.abc import Sequence
 
-from yurt.engines.base import StartFailed, Worker
-from yurt.engines.nomad import evidence, launch, render
+from yurt.engines.base import Say, StartFailed, Worker
+from yurt.engines.nomad import evidence, launch
+from yurt.engines.nomad.shipping import Shipment, Shipping
 from yurt.engines.nomad.task import Task
-from yurt.engines.nomad.transfer import Transfer
+from yurt.engines.nomad.uploads import UploadFailed, Uploads
 from yurt.errors import YurtError
 from yurt.nomad.api import NomadError, Unreachable
 
 DELIVERY_TRIES = 40
-_SOMEONE_ELSE_SENDS = 75
+# Each takes a connection, and some must be left for everything else.
+MOST_AT_ONCE, MOST_OPEN_SESSIONS = 4, 10
+_SOMEONE_ELSE_SENDS, _MISSING = 75, 127
 
 
-async def deliver(
-    task: Task, worker: Worker, transfer: Transfer, setup: Sequence[str] = ()
-) -> Collection[str]:
-    """Send the job and its files, which sets it going. Gives the paths that were sent."""
-    try:
-        upload = await transfer.pack_for(worker) if worker.spec.transfer else None
-    except OSError as error:
-        raise StartFailed(f"cannot pack the workspace: {error}") from None
+class WornOut(Exception):
+    """A task that has run other jobs cannot take this one, which has certainly not begun."""
 
-    async def content() -> AsyncIterator[bytes]:
-        yield launch.preamble(worker, setup)
-        if upload:
-            async for chunk in upload.chunks():
-                yield chunk
 
-    flags = ("1" if upload else "", "1" if launch.has_input(worker) else "")
-    problem = ""
-    for tries in range(DELIVERY_TRIES):
-        if evidence.is_over(task.allocation):
-            ending = evidence.ending_without_result(task.allocation, began=False)
-            raise StartFailed(ending.detail or "", ending.outcome)
+class Delivery:
+    def __init__(self, shipping: Shipping) -> None:
+        self._shipping, self._uploads = shipping, Uploads()
+        self._turns = asyncio.Semaphore(MOST_AT_ONCE)
+        self._listened_to: set[Task] = set()
+
+    def forget(self, task: Task) -> None:
+        self._uploads.forget(task)
+        self._listened_to.discard(task)
+        task.close_session()
+
+    async def deliver(
+        self, task: Task, worker: Worker, waiting: Say, setup: Sequence[str] = ()
+    ) -> Shipment:
+        """Send the job and its files, which sets it going. Raises StartFailed or WornOut."""
         try:
-            async with transfer.uploads:
-                status, output = await task.shell(
-                    render.script("receive.sh"), *flags, stdin=content()
-                )
-        except Unreachable as error:
-            problem = str(error)
-        except NomadError as error:
-            if error.status == 403:
-                raise _forbidden(task, worker) from None
-            problem = str(error)
-        else:
-            if status == 0:
-                return upload.paths if upload else ()
-            if status == 127:
-                raise StartFailed(f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}")
+            shipment = await self._shipping.for_job(worker, waiting)
+        except OSError as error:
+            raise StartFailed(f"cannot pack the workspace: {error}") from None
+        unwanted = task.next_turn(worker.id if worker.is_job else None)
+        code = launch.delivery(task, worker, shipment, setup, unwanted)
+        may_have_begun, problem = False, ""
+        for tries in range(DELIVERY_TRIES):
+            if (
+                task.turn > 1
+                and not may_have_begun
+                and (tries or evidence.is_over(task.allocation))
+            ):
+                raise WornOut(problem)
+            if evidence.is_over(task.allocation):
+                ending = evidence.ending_without_result(task.allocation, began=may_have_begun)
+                raise StartFailed(ending.detail or "", ending.outcome)
+            try:
+                await self._stock(task, worker, shipment, waiting)
+                async with self._turns_for(task):
+                    was_in_doubt, may_have_begun = may_have_begun, True
+                    status, problem = await self._send(task, code, listen=worker.is_job)
+            except UploadFailed as error:
+                status, problem = 1, str(error)
+            except (Unreachable, NomadError) as error:
+                if isinstance(error, NomadError) and error.status == 403:
+                    raise forbidden(task, has_image=bool(worker.spec.image)) from None
+                status, problem = _SOMEONE_ELSE_SENDS, str(error)
+            else:
+                if status == 0:
+                    return shipment
+                may_have_begun = was_in_doubt and status == _SOMEONE_ELSE_SENDS
             if tries >= 2 and status != _SOMEONE_ELSE_SENDS:
-                raise StartFailed(f"its files could not be unpacked: {output[-300:] or status}")
-            problem = output
-        await task.pause(min(0.1 * 2**tries, 2))
-        await task.refresh()
-    raise StartFailed(f"its task could not be reached: {problem}")
+                raise StartFailed(f"its files could not be unpacked: {problem[-300:] or status}")
+            await task.pause(min(0.1 * 2**tries, 2))
+            await task.refresh()
+        raise StartFailed(f"its task could not be reached: {problem}")
+
+    async def _stock(self, task: Task, worker: Worker, shipment: Shipment, waiting: Say) -> None:
+        if task.has_gzip is None:
+            async with self._turns_for(task):
+                code = f"hello cat mkdir mv rm {'tar' * worker.spec.transfer}"
+                status, output = await self._send(task, code, listen=worker.is_job)
+            if status == _MISSING:
+                raise StartFailed(f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}")
+            if status:
+                raise UploadFailed(output)
+            task.has_gzip = output == "gzip"
+        await self._uploads.stock(task, shipment.packs, waiting)
+
+    def _turns_for(self, task: Task) -> asyncio.Semaphore:
+        return asyncio.Semaphore() if task in self._listened_to else self._turns
+
+    async def _send(self, task: Task, code: str, *, listen: bool) -> tuple[int, str]:
+        if listen and len(self._listened_to) < MOST_OPEN_SESSIONS:
+            self._listened_to.add(task)
+        try:
+            return await task.session().run(code)
+        finally:
+            if task not in self._listened_to:
+                task.close_session()
 
 
-def _forbidden(task: Task, worker: Worker) -> YurtError:
-    needed = "alloc-exec" if worker.spec.image else "alloc-exec (and for raw_exec, alloc-node-exec)"
+def forbidden(task: Task, *, has_image: bool) -> YurtError:
+    needed = "alloc-exec" if has_image else "alloc-exec (and for raw_exec, alloc-node-exec)"
     node = task.allocation["NodeName"] if task.allocation else "the node"
     return YurtError(
         "Nomad forbids exec, by which a job gets its command and files: the token needs "

@@ -10,7 +10,8 @@ from yurt.spec.units import MIB, counted
 
 Allocation = dict[str, Any]
 TASK = "job"
-NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, rm and sleep, and tar"
+NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, mv, rm and sleep, and tar"
+SAMPLED_SECONDS = 1.0  # A job that is shorter may fall between the wrapper's samples.
 _PAGE = 4096  # The least that a node's page can be.
 
 
@@ -30,7 +31,10 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
             outcome=Outcome.EXIT, exit_code=137, detail="yurt's wrapper was killed with it"
         )
     outcome, detail, peak = Outcome.EXIT if status else Outcome.OK, None, number("peak")
-    if number("kills"):
+    seconds = round(float(result["ended"]) - float(result["began"]), 2)
+    if number("evicted") and number("stopped") is not None:
+        outcome = Outcome.EVICTED
+    elif number("kills"):
         # Only v2 counts the times that the limit was hit.
         hits = number("limit_hits")
         at_limit = (peak or 0) + MIB >= worker.limit if hits is None else hits > 0
@@ -39,6 +43,11 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         outcome = stopped_as
         detail = f"{counted(processes, 'process')} killed" if outcome is Outcome.TIMEOUT else None
     if outcome is not Outcome.OOM:
+        if peak and peak == number("earlier_peak"):
+            # The kernel's mark is an earlier job's. No job holds more pages than it has touched.
+            touched = (number("faults") or 0) * _PAGE + (number("reclaimable") or 0)
+            touched = max(touched, number("needed") or 0)
+            peak = min(peak, touched) if seconds < SAMPLED_SECONDS else None
         highest = Usage(number("needed") or 0, number("reclaimable") or 0)
         peak = needed_peak(highest, kernel_peak=peak, file_traffic=number("traffic") or 0)
     times = re.findall(r"(\d+)m *([\d.]+)s", f"{result['user']} {result['system']}")
@@ -55,7 +64,7 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         cpu_seconds=sum(60 * int(minutes) + float(seconds) for minutes, seconds in times)
         if times
         else None,
-        seconds=round(float(result["ended"]) - float(result["began"]), 2),
+        seconds=seconds,
         detail=detail,
     )
 
@@ -80,8 +89,9 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
     if allocation["ClientStatus"] in ("lost", "unknown"):
         return Ending(outcome=Outcome.LOST, detail=f"Nomad lost the node {allocation['NodeName']}")
     if allocation["DesiredStatus"] != "run":
-        reason = allocation.get("DesiredDescription") or "no reason given"
-        return Ending(outcome=Outcome.EVICTED, detail=f"Nomad stopped it: {reason}")
+        return Ending(outcome=Outcome.EVICTED, detail=why_stopped(allocation))
+    if failure := _failure_of_another_task(allocation):
+        return Ending(outcome=Outcome.EXIT if began else Outcome.START_FAILED, detail=failure)
     exits = [event for event in events(allocation) if event["Type"] == "Terminated"]
     code = int(exits[-1]["Details"].get("exit_code", 1)) if exits else None
     if driver_saw_oom(allocation):
@@ -95,8 +105,7 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
         return Ending(
             outcome=Outcome.LOST, detail="its task ended before yurt could read the result"
         )
-    failures = [event["DisplayMessage"] for event in events(allocation) if "Fail" in event["Type"]]
-    reason = " ".join((failures[-1] if failures else f"its task ended with status {code}").split())
+    reason = _failure_in(events(allocation)) or allocation.get("ClientDescription") or "it failed"
     if code == 127 or "/bin/sh" in reason:
         return Ending(
             outcome=Outcome.START_FAILED, detail=f"on Nomad, a job needs {NEEDS} ({reason})"
@@ -104,6 +113,55 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
     # Nomad's executor can be killed for memory while it launches a small task.
     is_transient = reason.endswith("EOF") or code in (75, 137)
     return Ending(outcome=Outcome.LOST if is_transient else Outcome.START_FAILED, detail=reason)
+
+
+def why_stopped(allocation: Allocation) -> str:
+    reason = allocation.get("DesiredDescription") or _failure_in(events(allocation))
+    return f"Nomad stopped it: {reason or 'no reason given'}"
+
+
+def stopped_ending(allocation: Allocation | None, ending: Ending) -> Ending:
+    """For a job that was ended because Nomad stopped its task."""
+    if allocation and (failure := _failure_of_another_task(allocation)):
+        ending.outcome, ending.exit_code, ending.signal = Outcome.EXIT, None, None
+        ending.detail = failure
+    else:
+        ending.detail = why_stopped(allocation) if allocation else "its Nomad job was removed"
+    return ending
+
+
+def _failure_of_another_task(allocation: Allocation) -> str | None:
+    for name, state in (allocation.get("TaskStates") or {}).items():
+        if name != TASK and state.get("Failed"):
+            return f"the task {name} beside it failed: {_failure_in(state.get('Events') or [])}"
+    return None
+
+
+def _failure_in(found: list[dict[str, Any]]) -> str | None:
+    """Nomad's own words, from the event that says most."""
+    causes = [each for each in found if "Fail" in each["Type"] and "Sibling" not in each["Type"]]
+    causes = causes or [each for each in found if each["Type"] == "Terminated"]
+    causes = causes or [
+        each for each in found if each.get("FailsTask") or each["Type"] == "Killing"
+    ]
+    return " ".join(causes[-1]["DisplayMessage"].split()) if causes else None
+
+
+def missing_for_template(allocation: Allocation) -> str | None:
+    """What a task that has not started waits to read, such as a variable."""
+    for state in (allocation.get("TaskStates") or {}).values():
+        for event in (state.get("Events") or [])[-1:]:
+            if event["Type"] == "Template" and event["DisplayMessage"].startswith("Missing: "):
+                missing = event["DisplayMessage"].removeprefix("Missing: ")
+                return re.sub(
+                    r"nomad\.var\.block\(([^@)]*)[^)]*\)", r"the Nomad variable \1", missing
+                )
+    return None
+
+
+def lacks_room(evaluations: list[dict[str, Any]]) -> bool:
+    failures = (each.get("FailedTGAllocs") or {} for each in evaluations)
+    return any(metrics.get("NodesExhausted") for each in failures for metrics in each.values())
 
 
 def why_unplaced(evaluations: list[dict[str, Any]]) -> str | None:

@@ -2,16 +2,19 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from shlex import join, quote
 
 from yurt.engines import terminals
 from yurt.engines.base import SHARE_VARIABLE, Worker
 from yurt.engines.members import Member, digest
+from yurt.engines.nomad.shipping import Shipment
+from yurt.engines.nomad.task import Task
 from yurt.workspace.globs import WILDCARD, alternatives
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
-
+_TOP = '"$NOMAD_TASK_DIR/workspace"'
+_MOST_ARGUMENTS = 500
 
 # Its input is the new file, and its argument that file's digest, by which yurt knows who has it.
 REPLACE_PEERS = f'cd {_BOX} && cat >"new-$$" && mv "new-$$" peers && rm -f peers-* && : >"peers-$1"'
@@ -36,16 +39,52 @@ def member_setup(member: Member) -> list[str]:
     ]
 
 
-def preamble(worker: Worker, setup: Sequence[str]) -> bytes:
-    """The two lines that receive.sh reads first."""
-    return b"".join(_as_format(text) + b"\n" for text in (_launch(worker, setup), _pack(worker)))
+def delivery(
+    task: Task, worker: Worker, shipment: Shipment, setup: Sequence[str], unwanted: Sequence[str]
+) -> str:
+    """A call of session.sh's `deliver`. `unwanted` is what the job before it left in $home."""
+    box, folder, steps = task.box_path, _folder(worker, shipment), []
+    if worker.is_job:
+        paths = " ".join(f'"$home"/{each}' for each in unwanted)
+        steps.append(f"clean {int(bool(worker.spec.image))} {paths}")
+    if worker.is_job and task.driver == "raw_exec":
+        steps.append("make_tmp")
+        setup = [*setup, f"read -r TMPDIR <{_BOX}/yurt/tmp && export TMPDIR"]
+    if worker.spec.transfer:
+        steps.append(f"{{ [ ! -e {_TOP} ] || remove {_TOP}; }}")
+        steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, folder)]
+    else:
+        steps.append(f"mkdir -p {box}")
+    if has_input(worker):
+        steps.append(f"{{ [ -e {box}/stdin ] || mkfifo {box}/stdin; }}")
+    steps += [
+        f'printf %s {quote(_launch(worker, setup, box, folder))} >"$NOMAD_SECRETS_DIR/launch"',
+        f"printf %s {quote(_pack(worker, box, folder))} >{box}/pack",
+    ]
+    go = f'"$home"/go-{task.turn} {worker.id}' if worker.is_job else '"$data"/go member'
+    # Not one long list, which a shell would walk by recursion.
+    return "prepare() {\n" + "".join(f"{step} || return\n" for step in steps) + f"}}; deliver {go}"
 
 
-def _folder(worker: Worker) -> str:
-    return '"$NOMAD_TASK_DIR/workspace"' if worker.spec.transfer else quote(str(worker.workspace))
+def _unpacking(shipment: Shipment, folder: str) -> Iterator[str]:
+    for pack in filter(None, [shipment.git]):
+        yield f'tar -xpf "$packs"/{pack.id} -C {_TOP}'
+    for pack in shipment.base:
+        yield f'tar -xpf "$packs"/{pack.id} -C {folder}'
+    for start in range(0, len(shipment.replaced), _MOST_ARGUMENTS):
+        paths = shipment.replaced[start : start + _MOST_ARGUMENTS]
+        yield "remove " + " ".join(f"{folder}/{quote(path)}" for path in paths)
+    for pack in shipment.overlay:
+        yield f'tar -xpf "$packs"/{pack.id} -C {folder}'
 
 
-def _launch(worker: Worker, setup: Sequence[str]) -> str:
+def _folder(worker: Worker, shipment: Shipment) -> str:
+    if not worker.spec.transfer:
+        return quote(str(worker.workspace))
+    return f"{_TOP}/{quote(shipment.prefix)}" if shipment.prefix else _TOP
+
+
+def _launch(worker: Worker, setup: Sequence[str], box: str, folder: str) -> str:
     passed = {name: os.environ[name] for name in worker.spec.pass_env if name in os.environ}
     env = passed | worker.env | {SHARE_VARIABLE: worker.share}
     lines = list(setup)
@@ -56,9 +95,9 @@ def _launch(worker: Worker, setup: Sequence[str]) -> str:
             f"(set -- {digest(worker.peers)}; printf %s {text} | {{ {REPLACE_PEERS}; }})",
         ]
     lines += [
-        f"export YURT_CODE_FILE={_BOX}/code",
-        f"cd {_folder(worker)} || exit 125",
-        f"exec <{_BOX}/stdin" if has_input(worker) else "exec </dev/null",
+        f"export YURT_CODE_FILE={box}/code",
+        f"cd {folder} || exit 125",
+        f"exec <{box}/stdin" if has_input(worker) else "exec </dev/null",
         *(f"export {name}={quote(value)}" for name, value in env.items()),
         *(_in_terminal(worker) if worker.keys is not None else ()),
         f"exec {join(worker.command)}",
@@ -85,7 +124,7 @@ def _in_terminal(worker: Worker) -> list[str]:
     ]
 
 
-def _pack(worker: Worker) -> str:
+def _pack(worker: Worker, box: str, folder: str) -> str:
     if not (worker.outputs and worker.spec.transfer):
         return ""
     # As it is written first, in case a name only looks like a pattern.
@@ -96,9 +135,11 @@ def _pack(worker: Worker) -> str:
         if path != "."
     )
     return (
-        f"cd {_folder(worker)} && set -- && for path in {words}; do\n"
+        f"cd {folder} && set -- && for path in {words}; do\n"
         '[ ! -e "$path" ] && [ ! -L "$path" ] || set -- "$@" "$path"\n'
-        f'done && {{ [ $# = 0 ] || tar -cf {_BOX}/outputs "$@"; }}'
+        f'done && {{ [ $# = 0 ] || tar -cf {box}/outputs "$@"; }} &&\n'
+        # A later job on this node may need just these.
+        f"{{ ! ln {box}/outputs {_BOX}/yurt/packs/{worker.id} || : >{box}/linked; }}"
     )
 
 
@@ -107,7 +148,3 @@ def _as_pattern(path: str) -> str:
     return "".join(
         piece if index % 2 or not piece else quote(piece) for index, piece in enumerate(pieces)
     )
-
-
-def _as_format(text: str) -> bytes:
-    return re.sub(rb"[^ !-$&-\[\]-~]|^-", lambda match: b"\\%03o" % match[0][0], os.fsencode(text))

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from yurt.engines.base import Ending, StartFailed
 from yurt.engines.masking import masker_for
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
-from yurt.engines.nomad import evidence, launch, render
+from yurt.engines.nomad import evidence, launch, registry, render
 from yurt.engines.nomad.cluster import Cluster, NoNode
-from yurt.engines.nomad.delivery import deliver
+from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
 from yurt.engines.nomad.running import STOP
+from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task, purge, purge_all
-from yurt.engines.nomad.transfer import Transfer
 from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.nomad.stats import stats_of
 from yurt.nomad.variables import Variables
@@ -43,7 +43,7 @@ class NomadMembers(Members):
         self._variables = Variables(api)
         self._tasks: dict[str, tuple[Task, object]] = {}
         self._refused: dict[str, Observation] = {}  # Nomad keeps no trace of these.
-        self._transfers: dict[str, tuple[float, Transfer | None]] = {}
+        self._deliveries: dict[str, tuple[float, Delivery | None]] = {}
 
     async def load(self, key: str) -> tuple[bytes | None, int]:
         return await self._variables.get_blob(ROSTERS + key)
@@ -140,7 +140,10 @@ class NomadMembers(Members):
                     await task.text("result", files["result"]["Size"]) if "result" in files else ""
                 )
                 if result := evidence.parse_result(text):
-                    return evidence.ending_from(result, member.worker, Outcome.CANCELLED)
+                    ending = evidence.ending_from(result, member.worker, Outcome.CANCELLED)
+                    if result.get("evicted") and result["stopped"]:
+                        return evidence.stopped_ending(task.allocation, ending)
+                    return ending
                 return evidence.ending_without_result(task.allocation, began="go" in files)
         has_run = any(event["Type"] == "Started" for event in evidence.events(task.allocation))
         return evidence.ending_without_result(task.allocation, began=has_run)
@@ -176,7 +179,9 @@ class NomadMembers(Members):
         try:
             placement = self._cluster.place(member.worker.spec)
             job = render.render_member(member, placement, self._grace)
-            await self._task(member.worker.id).register(job)
+            await self._task(member.worker.id).register(
+                registry.with_passed_values(job, member.worker.spec)
+            )
         except (StartFailed, NoNode) as error:
             self._refuse(member, error)
 
@@ -184,11 +189,8 @@ class NomadMembers(Members):
         task = self._task(member.worker.id)
         if not await blocker_of(task, member.worker):
             try:
-                await deliver(
-                    task,
-                    member.worker,
-                    self._transfer(member.id.prefix),
-                    launch.member_setup(member),
+                await self._delivery(member.id.prefix).deliver(
+                    task, member.worker, lambda _: None, launch.member_setup(member)
                 )
             except StartFailed as error:
                 await self.stop(member.worker.id)
@@ -199,14 +201,14 @@ class NomadMembers(Members):
             Ending(outcome=Outcome.START_FAILED, detail=str(error)), None
         )
 
-    def _transfer(self, id_prefix: str) -> Transfer:
-        """Members that are launched together share one archive. Later ones get fresh files."""
-        made, transfer = self._transfers.get(id_prefix, (0.0, None))
-        if transfer is None or time.monotonic() - made > 1:
+    def _delivery(self, id_prefix: str) -> Delivery:
+        """Members that are launched together share one snapshot. Later ones get fresh files."""
+        made, delivery = self._deliveries.get(id_prefix, (0.0, None))
+        if delivery is None or time.monotonic() - made > 1:
             self.folder.mkdir(parents=True, exist_ok=True)
-            transfer = Transfer(self.folder)
-            self._transfers[id_prefix] = time.monotonic(), transfer
-        return transfer
+            delivery = Delivery(Shipping(self.folder))
+            self._deliveries[id_prefix] = time.monotonic(), delivery
+        return delivery
 
     async def publish(self, id_prefix: str, peers: str, outdated: Collection[str]) -> None:
         async def content() -> AsyncIterator[bytes]:
@@ -226,7 +228,7 @@ class NomadMembers(Members):
         with suppress(Unreachable, NomadError):
             if "go" in (files := await task.files() if task.allocation else {}):
                 if "stop" not in files:
-                    await task.shell(STOP, "")
+                    await task.tell(STOP, "")
                 return
         await self._api.send("DELETE", f"/v1/job/{worker_id}")
 

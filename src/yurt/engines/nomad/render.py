@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Collection
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 from yurt.engines.base import Worker
@@ -12,7 +10,8 @@ from yurt.engines.nomad.cluster import Placement, node_pool
 from yurt.engines.nomad.evidence import TASK
 from yurt.engines.nomad.exclusion import META_KEY
 from yurt.engines.nomad.launch import IMAGE_DATA_DIR, data_path
-from yurt.errors import InputError
+from yurt.engines.nomad.registry import has_written_password, verbatim
+from yurt.engines.nomad.scripts import script
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
 from yurt.spec.units import MIB
@@ -20,26 +19,9 @@ from yurt.spec.workers import merge_json
 
 HOLD_SECONDS = 3600  # How long a task waits for yurt, before its command and after it.
 SMALLEST_MEMORY_MB = 10
-_WRAPPER_PROCESSES = 5
+_WRAPPER_PROCESSES = 6
 _SECOND = 10**9
-_OURS = ("ID", "Namespace", "Region", "Type", "Job")
-
-
-@cache
-def script(name: str) -> str:
-    """One of the shell scripts beside this file, without its comments."""
-    lines = (line.strip() for line in files(__package__).joinpath(name).read_text().splitlines())
-    return "\n".join(line for line in lines if line and not line.startswith("#"))
-
-
-def check_overrides(spec: WorkerSpec) -> None:
-    for key in filter(spec.nomad.__contains__, _OURS):
-        fix = {
-            "Job": "put its keys directly under 'nomad'",
-            "Namespace": "set NOMAD_NAMESPACE",
-            "Region": "set NOMAD_REGION",
-        }
-        raise InputError(f"nomad: '{key}' cannot be set; {fix.get(key, 'yurt depends on it')}")
+KILL_MARGIN = 5  # Seconds beyond the grace period, for the wrapper to kill the job and report.
 
 
 def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
@@ -54,17 +36,33 @@ def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
         found.append("Nomad enforces cpu_max only in an image, and only where it equals cpu")
     if driver == "exec":
         found.append("Nomad's exec driver hides a task's cgroup, so peaks are unknown")
+    if has_written_password(spec):
+        found.append(
+            "a registry's password is kept in the file, or with the run if it came by --var; "
+            "write it as ${NAME}, and list NAME under pass_env"
+        )
     return found
+
+
+def may_reuse(worker: Worker, driver: str) -> bool:
+    """By default not in a container, whose files a job may change, nor beside other tasks."""
+    spec = worker.spec
+    # These hide the cgroup, tie the task to one job, or serve just one command.
+    if driver == "exec" or spec.has_override or spec.one_per_node or worker.log is None:
+        return False
+    if spec.reuse is not None:
+        return spec.reuse
+    return driver == "raw_exec" and "taskgroups" not in map(str.lower, spec.nomad)
 
 
 def render(
     worker: Worker, placement: Placement, grace: float, avoid: Collection[str] = ()
 ) -> dict[str, Any]:
-    return _with_overrides(_job(worker, placement, grace, avoid, linger=True), worker.spec)
+    return _with_overrides(_job(worker, placement, grace, avoid, for_jobs=True), worker.spec)
 
 
 def render_member(member: Member, placement: Placement, grace: float) -> dict[str, Any]:
-    job = _job(member.worker, placement, grace, (), linger=False)
+    job = _job(member.worker, placement, grace, (), for_jobs=False)
     group = job["TaskGroups"][0]
     if member.node:
         job["Constraints"].append(
@@ -98,7 +96,7 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
 
 
 def _job(
-    worker: Worker, placement: Placement, grace: float, avoid: Collection[str], *, linger: bool
+    worker: Worker, placement: Placement, grace: float, avoid: Collection[str], *, for_jobs: bool
 ) -> dict[str, Any]:
     spec = worker.spec
     resources = {
@@ -110,9 +108,10 @@ def _job(
     task = {
         "Name": TASK,
         "Driver": placement.driver,
-        "Config": _driver_config(worker, placement.driver, grace, linger),
+        "Config": _driver_config(worker, placement.driver, grace, for_jobs),
         "Resources": resources,
-        "KillSignal": "SIGTERM",
+        "KillSignal": "SIGUSR2",  # The wrapper gives the job TERM for it.
+        "KillTimeout": math.ceil(grace + KILL_MARGIN) * _SECOND,
         # The wrapper keeps the log: Nomad's rotates, and loses the end of a container's.
         "LogConfig": {"Disabled": True},
     }
@@ -129,6 +128,7 @@ def _job(
         meta[META_KEY] = exclusion_key
     constraints = [
         *spec.constraints,
+        Constraint("attr.kernel.name", "=", "linux"),
         *(Constraint("node.unique.id", "!=", node) for node in sorted(avoid)),
     ]
     return {
@@ -155,17 +155,17 @@ def _with_overrides(job: dict[str, Any], spec: WorkerSpec) -> dict[str, Any]:
     return merged
 
 
-def _driver_config(worker: Worker, driver: str, grace: float, linger: bool) -> dict[str, Any]:
+def _driver_config(worker: Worker, driver: str, grace: float, for_jobs: bool) -> dict[str, Any]:
     spec = worker.spec
-    settings = (HOLD_SECONDS, math.ceil(grace * 10), int(bool(spec.image)), int(linger))
-    arguments = ["-c", _verbatim(script("wrapper.sh")), "yurt", *map(str, settings)]
+    settings = (HOLD_SECONDS, math.ceil(grace * 10), int(bool(spec.image)), int(for_jobs))
+    arguments = ["-c", verbatim(script("wrapper.sh")), "yurt", *map(str, settings)]
     if not spec.image:
         config: dict[str, Any] = {"command": "/bin/sh", "args": arguments}
         if spec.cgroup_v2_override:
-            config["cgroup_v2_override"] = _verbatim(spec.cgroup_v2_override)
+            config["cgroup_v2_override"] = verbatim(spec.cgroup_v2_override)
         if spec.cgroup_v1_override:
             config["cgroup_v1_override"] = [
-                {key: _verbatim(path) for key, path in spec.cgroup_v1_override.items()}
+                {key: verbatim(path) for key, path in spec.cgroup_v1_override.items()}
             ]
         return config
     config = {"image": spec.image, "entrypoint": ["/bin/sh"], "args": arguments}
@@ -176,10 +176,5 @@ def _driver_config(worker: Worker, driver: str, grace: float, linger: bool) -> d
     if worker.peers is not None:
         config["network_mode"] = "host"
     if not spec.transfer:
-        config["volumes"] = [_verbatim(f"{worker.workspace}:{worker.workspace}")]
+        config["volumes"] = [verbatim(f"{worker.workspace}:{worker.workspace}")]
     return config
-
-
-def _verbatim(text: str) -> str:
-    """Nomad reads a driver's strings as templates."""
-    return text.replace("${", "$${").replace("%{", "%%{")

@@ -13,25 +13,26 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from yurt.engines.base import Ending, Running, Worker
+from yurt.engines.base import Ending, Running, Say, Worker
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import evidence
 from yurt.engines.nomad.launch import has_input
+from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task
-from yurt.engines.nomad.transfer import CHUNK, Transfer
+from yurt.engines.nomad.uploads import Progress
 from yurt.errors import YurtError
-from yurt.nomad.api import NomadError, Unreachable
+from yurt.nomad.api import CHUNK, NomadError, Unreachable
 from yurt.spec.states import Outcome
 from yurt.workspace.unpack import BadArchive
 
 FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0
 STOP_TIMEOUT = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
-_BOX = "box=$NOMAD_ALLOC_DIR/data; "
-STOP = _BOX + 'printf %s "$1" >"$box/stop"'
-_RELEASE = _BOX + ': >"$box/released"; read -r pid <"$box/pid"; kill -USR1 "$pid"'
-_SIGNAL = _BOX + 'echo "$1 $2" >"$box/signal"'
-_FEED = _BOX + 'exec cat >"$box/stdin"'
+STOP = 'printf %s "$1" >"$box/stop"'
+_CANCEL = f': >"$box/pack"; {STOP}'  # Nobody wants to wait for its outputs.
+_RELEASE = 'cd "$NOMAD_ALLOC_DIR/data" && : >released && read -r pid <pid && kill -USR1 "$pid"'
+_SIGNAL = 'echo "$1 $2" >"$box/signal"'
+_NO_GIT = b"not a git repository"
 
 
 class NomadRunning(Running):
@@ -39,14 +40,20 @@ class NomadRunning(Running):
         self,
         task: Task,
         worker: Worker,
-        transfer: Transfer,
+        shipping: Shipping,
         *,
         grace: float,
         sent: Collection[str],
         elapsed: float,
-        release: Callable[[Task], None],
+        waiting: Say,
+        warn: Say,
+        release: Callable[[Ending, bool], None],
     ) -> None:
-        self._task, self._worker, self._transfer = task, worker, transfer
+        """`release` gets the ending once it is stored, and whether the task could take another."""
+        self._task, self._worker, self._shipping = task, worker, shipping
+        self._waiting, self._warn = waiting, warn
+        self._ending: Ending | None = None
+        self._is_reusable = False
         self._grace, self._sent, self._release = grace, sent, release
         self._began = time.monotonic() - elapsed
         self._log = Path(worker.log) if worker.log else None
@@ -70,13 +77,15 @@ class NomadRunning(Running):
         return self._usage
 
     def acknowledge(self) -> None:
-        self._release(self._task)
+        assert self._ending
+        self._release(self._ending, self._is_reusable and self._give_up_at is None)
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         if self._give_up_at is None:
             self._stopped_as = outcome
         self._give_up_at = time.monotonic() + (3 if at_once else self._grace + STOP_TIMEOUT)
-        self._helpers.add(asyncio.create_task(self._tell(STOP, "now" if at_once else "")))
+        script = STOP if outcome is Outcome.TIMEOUT else _CANCEL
+        self._helpers.add(asyncio.create_task(self._tell(script, "now" if at_once else "")))
 
     def pass_on(self, number: int, *, to_group: bool) -> None:
         name, whom = signal.Signals(number).name.removeprefix("SIG"), "all" if to_group else "main"
@@ -97,10 +106,13 @@ class NomadRunning(Running):
             self._append_to_log(self._masker.flush())
         ending.node = node or None
         ending.seconds = round(self.elapsed, 2) if ending.seconds is None else ending.seconds
+        ending.limit_bytes, self._ending = self._worker.limit, ending
         return ending
 
     async def _follow(self) -> Ending:
         task, pause, refreshed, failures = self._task, FIRST_POLL, time.monotonic(), 0
+        if task.is_listening:
+            await task.pause(0 if task.has_result.is_set() else pause)
         while True:
             allocation = task.allocation
             # A lost node's task may run on, but its results must never be used.
@@ -128,12 +140,13 @@ class NomadRunning(Running):
                 await task.refresh()
 
     async def _poll(self) -> Ending | None:
+        is_settled = self._task.has_result.is_set()
         files = await self._task.files()
         result = None
         if "result" in files:
             result = evidence.parse_result(await self._task.text("result", files["result"]["Size"]))
             # The listing gives each size at a slightly different moment.
-            files = await self._task.files() if result and "log" in files else files
+            files = await self._task.files() if result and not is_settled else files
         elif self._is_watched and "seen" in files:
             now = (await self._task.text("seen", files["seen"]["Size"])).partition(" ")[0]
             self._usage = int(now) or None if now.isdigit() else None
@@ -141,9 +154,14 @@ class NomadRunning(Running):
             await self._task.copy(
                 name, self._copied[name], files[name]["Size"], partial(self._write, name)
             )
+        if not result and not is_settled and self._task.has_result.is_set():
+            return await self._poll()
         return await self._conclude(result, files) if result else None
 
     def _write(self, name: str, data: bytes) -> None:
+        spec = self._worker.spec
+        if _NO_GIT in data and spec.transfer and not spec.git:
+            self._warn("on Nomad a job gets git's metadata only if its worker has 'git: true'")
         if self._log:
             self._append_to_log(self._masker.feed(data) if self._masker else data)
         else:
@@ -157,27 +175,45 @@ class NomadRunning(Running):
             file.write(data)
 
     async def _conclude(self, result: dict[str, str], files: dict[str, dict[str, Any]]) -> Ending:
-        ending = evidence.ending_from(result, self._worker, self._stopped_as)
-        wants_outputs = (
-            ending.outcome is Outcome.OK and self._worker.outputs and self._worker.spec.transfer
-        )
-        with self._transfer.temporary_file() as archive:
-            if wants_outputs and not result["packed"]:
-                reason = await self._task.text("pack.err", files.get("pack.err", {}).get("Size", 0))
+        task, worker = self._task, self._worker
+        ending = evidence.ending_from(result, worker, self._stopped_as)
+        if result.get("can_swap") and task.allocation:
+            node = task.allocation["NodeName"]
+            self._warn(f"on {node} a job can swap past its memory limit; turn its swap off")
+        if result.get("evicted") and result["stopped"]:
+            await task.refresh()
+            return evidence.stopped_ending(task.allocation, ending)
+        if ending.outcome is Outcome.CANCELLED:
+            return ending
+        with self._shipping.temporary_file() as archive:
+            if result["packed"]:
+                await self._fetch_outputs(archive, files.get("outputs", {}).get("Size", 0))
+            elif ending.outcome is Outcome.OK and worker.outputs and worker.spec.transfer:
+                if result.get("evicted"):
+                    return Ending(outcome=Outcome.EVICTED, detail="Nomad stopped it as it ended")
+                reason = await task.text("pack.err", files.get("pack.err", {}).get("Size", 0))
                 return _without_outputs(ending, " ".join(reason.split())[-300:])
-            if wants_outputs and "outputs" in files:
-                await self._task.copy("outputs", 0, files["outputs"]["Size"], archive.write)
-            is_in_doubt = not result.get("sees_cgroup") and ending.outcome is not Outcome.CANCELLED
-            if is_in_doubt and await self._driver_saw_oom():
+            if not result.get("sees_cgroup") and await self._driver_saw_oom():
                 ending.outcome, ending.detail = Outcome.OOM, None
-                return ending
-            return await self._bring_back(ending, archive) if archive.tell() else ending
+            self._is_reusable = bool(result.get("reusable"))
+            return await self._bring_back(ending, archive, files) if archive.tell() else ending
 
-    async def _bring_back(self, ending: Ending, archive: IO[bytes]) -> Ending:
+    async def _fetch_outputs(self, archive: IO[bytes], size: int) -> None:
+        progress = Progress("brings back its outputs", size, self._waiting)
+        await self._task.copy("outputs", 0, size, lambda data: progress.add(archive.write(data)))
+
+    async def _bring_back(
+        self, ending: Ending, archive: IO[bytes], files: Collection[str]
+    ) -> Ending:
+        succeeded = ending.outcome is Outcome.OK
         try:
-            await self._transfer.unpack_outputs(self._worker, archive, self._sent)
+            pack = await self._shipping.bring_back(
+                self._worker, archive, self._sent, succeeded=succeeded
+            )
         except (BadArchive, OSError) as error:
             return _without_outputs(ending, str(error))
+        if pack and "linked" in files:
+            self._task.packs.add(pack.id)
         return ending
 
     async def _driver_saw_oom(self) -> bool:
@@ -191,14 +227,14 @@ class NomadRunning(Running):
 
     async def _tell(self, script: str, *arguments: str) -> None:
         with suppress(YurtError):
-            await self._task.api.patiently(partial(self._task.shell, script, *arguments))
+            await self._task.api.patiently(partial(self._task.tell, script, *arguments))
 
     async def _feed_stdin(self) -> None:
         keys, is_over = self._worker.keys, threading.Event()
         source = self._worker.streams[0] if keys is None else keys
         try:
             chunks = None if os.isatty(source) else _chunks_of(source, is_over)
-            await self._task.shell(_FEED, stdin=chunks)
+            await self._task.shell(f"exec cat >{self._task.box_path}/stdin", stdin=chunks)
         except YurtError:
             # The command would take a broken connection for the end of its input.
             self.stop(Outcome.LOST, at_once=True)
@@ -207,7 +243,8 @@ class NomadRunning(Running):
 
 
 def _without_outputs(ending: Ending, reason: str) -> Ending:
-    ending.outcome, ending.detail = Outcome.EXIT, f"its outputs could not be brought back: {reason}"
+    ending.outcome = Outcome.EXIT if ending.outcome is Outcome.OK else ending.outcome
+    ending.detail = f"its outputs could not be brought back: {reason}"
     return ending
 
 

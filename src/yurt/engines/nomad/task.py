@@ -2,15 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Collection
-from contextlib import suppress
 from typing import Any
 
 from yurt.engines.base import StartFailed
 from yurt.engines.nomad.evidence import TASK, Allocation
+from yurt.engines.nomad.session import Session
 from yurt.errors import YurtError
 from yurt.nomad.api import Api, NomadError, Unreachable
 
-_BOX = "alloc/data"
+DATA = "alloc/data"
+HOME = f"{DATA}/yurt"
 
 
 class Task:
@@ -20,9 +21,48 @@ class Task:
         self.changed = changed
         self.allocation: Allocation | None = None
         self.exists = True
+        self.driver = ""
+        self.is_blocked = False  # No node has room for it.
+        self.has_gzip: bool | None = None
+        self.packs: set[str] = set()
+        self.turn = 0  # The jobs that it has been given.
+        self.box = DATA  # The folder of the latest.
+        self.has_result = asyncio.Event()
+        self._session: Session | None = None
+
+    def next_turn(self, name: str | None) -> list[str]:
+        """Begin with a job; or, with no name, a pool member. Gives what the last one left."""
+        last = self.box.removeprefix(f"{HOME}/")
+        unwanted = [] if self.box == DATA else [last] + [f"packs/{last}"] * (last not in self.packs)
+        self.turn, self.box = (self.turn + 1, f"{HOME}/{name}") if name else (1, DATA)
+        self.has_result.clear()
+        return unwanted
+
+    @property
+    def box_path(self) -> str:
+        """As shell code."""
+        return f'"$NOMAD_ALLOC_DIR"/{self.box.removeprefix("alloc/")}'
+
+    @property
+    def is_listening(self) -> bool:
+        return bool(self._session and self._session.is_open)
+
+    def session(self) -> Session:
+        if not (self._session and self._session.is_open):
+            self._session = Session(self.api, self._id, self._job_ended)
+        return self._session
+
+    def close_session(self) -> None:
+        if self._session:
+            self._session.close()
+
+    def _job_ended(self, name: str) -> None:
+        if self.box == f"{HOME}/{name}":
+            self.has_result.set()
 
     async def register(self, job: dict[str, Any]) -> None:
         """Does nothing if the job exists."""
+        self.driver = job["TaskGroups"][0]["Tasks"][0]["Driver"]
         body = {"Job": job, "EnforceIndex": True, "JobModifyIndex": 0}
         sending = asyncio.create_task(self.api.send("POST", "/v1/jobs", body))
         try:
@@ -50,14 +90,19 @@ class Task:
         self.allocation = min(allocations, key=lambda each: each["CreateIndex"], default=None)
 
     async def pause(self, seconds: float) -> None:
-        """Wait that long, or until the job changes."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.changed.wait()
+        """Wait that long, or until the Nomad job changes or the wrapper tells of a result."""
+        events = [self.changed] if self.has_result.is_set() else [self.changed, self.has_result]
+        waits = [asyncio.create_task(event.wait()) for event in events]
+        try:
+            await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
 
-    async def files(self) -> dict[str, dict[str, Any]]:
-        """The wrapper's files, by name."""
-        listing = await self.api.send_once("GET", f"/v1/client/fs/ls/{self._id}", path=_BOX)
+    async def files(self, folder: str | None = None) -> dict[str, dict[str, Any]]:
+        """By default those of the latest job, by name."""
+        url = f"/v1/client/fs/ls/{self._id}"
+        listing = await self.api.send_once("GET", url, path=folder or self.box)
         return {entry["Name"]: entry for entry in listing}
 
     async def copy(self, name: str, start: int, end: int, write: Callable[[bytes], object]) -> None:
@@ -65,7 +110,7 @@ class Task:
         left = end - start
         if left <= 0:
             return
-        query = {"path": f"{_BOX}/{name}", "offset": str(start), "limit": str(left)}
+        query = {"path": f"{self.box}/{name}", "offset": str(start), "limit": str(left)}
         async with self.api.stream("GET", f"/v1/client/fs/readat/{self._id}", **query) as response:
             # Nomad reports a failure in the body of a 200, so the tail is held back until whole.
             pending = b""
@@ -90,6 +135,10 @@ class Task:
             self._id, TASK, ["/bin/sh", "-c", script, "yurt", *arguments], stdin
         )
 
+    async def tell(self, script: str, *arguments: str) -> None:
+        """The script finds the latest job's folder in $box."""
+        await self.shell(f"box={self.box_path}; {script}", *arguments)
+
     async def purge(self) -> None:
         await purge(self.api, self.job_id)
 
@@ -103,9 +152,12 @@ async def purge(api: Api, job_id: str) -> None:
     await api.send("DELETE", f"/v1/job/{job_id}", purge="true")
 
 
+async def job_ids(api: Api, id_prefix: str) -> list[str]:
+    return [job["ID"] for job in await api.get("/v1/jobs", prefix=f"{id_prefix}-")]
+
+
 async def purge_all(api: Api, id_prefix: str, keep: Collection[str] = ()) -> int:
     """Remove the jobs of one run or pool, and count them."""
-    jobs = await api.get("/v1/jobs", prefix=f"{id_prefix}-")
-    unwanted = [job["ID"] for job in jobs if job["ID"] not in keep]
+    unwanted = [each for each in await job_ids(api, id_prefix) if each not in keep]
     await asyncio.gather(*(purge(api, job_id) for job_id in unwanted))
     return len(unwanted)

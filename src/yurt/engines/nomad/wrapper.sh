@@ -1,35 +1,54 @@
-# The Nomad task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE LINGER
+# The Nomad task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE FOR_JOBS
 #
-# It waits for receive.sh to bring the job, runs it, gathers the evidence that Nomad's drivers do
-# not give, and stays until yurt has read it, since Nomad may delete a finished task's files at once.
-# A task that Nomad starts by itself, in place of a lost one, is never sent a job and runs nothing.
+# It waits for session.sh to bring a job, runs it, and gathers the evidence that Nomad's drivers do
+# not give. A pool member's task then ends. A task for jobs waits for the next, which also keeps its
+# result until yurt has read it, since Nomad may delete a finished task's files at once. A task that
+# Nomad starts by itself, in place of a lost one, is never sent a job and runs nothing.
 #
-# It talks to yurt through files in $box:
-#   go        the job has arrived          log, err   its output
-#   stop      yurt asks to end it          seen       memory: now, and the highest samples
-#   result    how it ended                 outputs    a tar archive
-#   released  yurt has all that it needs   signal     to pass on: "NAME main" or "NAME all"
+# The file yurt/go-N names the folder of the Nth job; a member's is alloc/data itself. In it are:
+#   log, err  the job's output             seen    memory: now, and the highest samples
+#   stop      yurt asks to end it          signal  to pass on: "NAME main" or "NAME all"
+#   result    how it ended                 pack    shell code that packs its outputs
+#
+# USR1 says that a file has appeared. Nomad stops the task with USR2, because a job's `kill 0` sends
+# TERM to this script too.
 
-hold=$1 grace=$2 in_image=$3 linger=$4
-box=$NOMAD_ALLOC_DIR/data
-exec 2>>"$box/wrapper.err"
-command -v sleep >/dev/null || exit 127
-
-await() {
-    # Nomad frees a task's resources only once its `sleep` has gone too.
-    trap 'kill $!; exit 143' TERM
-    trap : USR1
-    echo $$ >"$box/pid"
-    waited=0
-    until [ -e "$box/$1" ]; do
-        [ $((waited += 2)) -le "$hold" ] || return
-        sleep 2 &
-        wait $! || kill $! || : # It may have ended by itself just now.
-    done
+evicted='' woken='' sleeper=''
+wake() {
+    woken=1
+    [ -z "$sleeper" ] || kill -KILL "$sleeper"
 }
+trap wake USR1
+trap 'evicted=1; wake' USR2 TERM
+trap : PIPE
+
+hold=$1 grace=$2 in_image=$3 for_jobs=$4
+data=$NOMAD_ALLOC_DIR/data
+exec 2>>"$data/wrapper.err"
+command -v sleep >/dev/null || exit 127
+echo $$ >"$data/pid"
+trap '[ ! -s "$data/yurt/tmp" ] || { read -r tmp <"$data/yurt/tmp" && rm -rf "$tmp"; }' EXIT
 
 # Fractions of a second are common, but not in POSIX.
-nap() { sleep "0.$1" 2>/dev/null || [ $? -gt 128 ] || sleep 1; }
+if sleep 0.001; then short=0.1 long=0.4; else short=1 long=1; fi
+
+# A sleep that a signal cuts short. Nothing is left of it, to be taken for one of the job's.
+doze() {
+    sleep "$1" &
+    sleeper=$!
+    [ -z "$woken" ] || wake
+    wait "$sleeper" || wait "$sleeper"
+    sleeper='' woken=''
+} 2>/dev/null
+
+await() {
+    waited=0
+    until [ -s "$1" ]; do
+        [ -z "$evicted" ] || exit 143
+        [ ! -e "$data/released" ] && [ $((waited += 2)) -le "$hold" ] || return
+        doze 2
+    done
+}
 
 # $$ stays the same in a subshell.
 note_pid() {
@@ -53,9 +72,18 @@ find_cgroup() {
     done </proc/self/cgroup
 }
 
+# On cgroup v2 Nomad sets no limit on swap, so a job would pass its own unharmed.
+forbid_swap() {
+    can_swap=''
+    [ -n "$memory" ] && [ -e "$memory/memory.swap.max" ] || return 0
+    echo 0 >"$memory/memory.swap.max"
+    read -r most <"$memory/memory.swap.max"
+    [ "$most" = 0 ] || ! { read -r _ && read -r _; } </proc/swaps || can_swap=1
+}
+
 # Sets $pids to the job's processes.
 list_job() {
-    ours=" 0 $$ $PPID " all='' pids=''
+    ours=" 0 $$ $PPID $session " all='' pids=''
     while read -r pid; do ours="$ours$pid "; done <"$box/helpers"
     if [ $$ = 1 ]; then
         for pid in /proc/[0-9]*; do all="$all ${pid#/proc/}"; done
@@ -68,15 +96,14 @@ list_job() {
     [ -n "$pids" ]
 }
 
-# end_job TENTHS [FILE]: TERM, that long to obey, then KILL. It leaves off once FILE exists, since
-# two at once would each take the other's `sleep` for the job's.
+# end_job TENTHS: TERM, that long to obey, then KILL.
 end_job() {
     left=$1
     list_job || return 0
     [ "$left" = 0 ] || { kill -TERM $pids; kill -CONT $pids; }
-    while [ ! -e "${2-}" ] && list_job && [ $((left -= 1)) -gt -100 ]; do
+    while list_job && [ $((left -= 1)) -gt -100 ]; do
         [ "$left" -ge 0 ] && [ ! -s "$box/stop" ] || kill -KILL $pids
-        nap 1
+        doze "$short"
     done
 }
 
@@ -101,10 +128,33 @@ sample() {
     file=$memory/memory.kmem.max_usage_in_bytes
     [ ! -e "$file" ] || read -r kernel <"$file"
     anon=$((anon + shared)) cache=$((cache - shared + kernel))
-    [ "$anon" -le "${needed:=0}" ] || needed=$anon
-    [ "$cache" -le "${reclaimable:=0}" ] || reclaimable=$cache
-    [ $((files - shared)) -le "${mapped:=0}" ] || mapped=$((files - shared))
+    [ "$anon" -le "$needed" ] || needed=$anon
+    [ "$cache" -le "$reclaimable" ] || reclaimable=$cache
+    [ $((files - shared)) -le "$mapped" ] || mapped=$((files - shared))
     echo "$anon $needed $reclaimable $mapped " 1<>"$box/seen"
+}
+
+read_peak() {
+    peak=''
+    for file in memory.max_usage_in_bytes memory.peak; do
+        [ -z "$memory" ] || [ ! -e "$memory/$file" ] || read -r peak <"$memory/$file"
+    done
+}
+
+# So that nothing which earlier jobs did to the cgroup's counters is taken for this one's.
+zero_counters() {
+    needed=0 reclaimable=0 mapped=0 earlier_peak=''
+    if [ "$turn" -gt 1 ]; then
+        if [ -w "$memory/memory.max_usage_in_bytes" ]; then
+            for file in "$memory"/memory.*max_usage_in_bytes; do echo 0 >"$file"; done
+        else
+            read_peak
+            earlier_peak=$peak
+        fi
+    fi
+    sample
+    needed=0 mapped=0
+    kills_before=$kills hits_before=$limit_hits refaults_before=$refaults shared_before=$shared
 }
 
 # Sets $names to the programs of the job's processes, each followed by a slash.
@@ -118,10 +168,10 @@ name_job() {
 find_runtime() {
     name_job
     case /$names in
-    */java/*) echo java ;;
-    */dotnet/*) echo dotnet ;;
-    */node/* | */node-MainThread/* | */MainThread/*) echo node ;;
-    esac >"$box/runtime"
+    */java/*) runtime=java ;;
+    */dotnet/*) runtime=dotnet ;;
+    */node/* | */node-MainThread/* | */MainThread/*) runtime=node ;;
+    esac
 }
 
 pass_signal_on() {
@@ -131,48 +181,10 @@ pass_signal_on() {
     kill -s "$name" $pids
 }
 
-# Gives what the command left running two seconds to finish, and sets $names to the rest.
-await_stragglers() {
-    left=20
-    while list_job && [ $((left -= 1)) -ge 0 ]; do nap 1; done
-    name_job
-}
-
-watch() {
-    trap '' TERM
-    note_pid helpers
-    ticks=0
-    until [ -e "$box/status" ]; do
-        if [ $((ticks += 1)) -lt 50 ]; then nap 1; else nap 4; fi
-        sample
-        [ -s "$box/runtime" ] || [ "$anon" -lt 8388608 ] || find_runtime
-        [ ! -s "$box/signal" ] || pass_signal_on
-        # The kernel may have taken just one child, and the rest must not carry on without it.
-        [ "$kills" = 0 ] || end_job 0 "$box/status"
-        if [ -e "$box/stop" ] && [ ! -e "$box/status" ]; then
-            list_job
-            set -- $pids
-            echo $# >"$box/stopped"
-            end_job "$grace" "$box/status"
-        fi
-    done
-}
-
-# Any that had yet to name itself when a quick job ended would be taken for one of the job's.
-await_helpers() {
-    while :; do
-        count=0
-        while read -r _; do count=$((count + 1)); done <"$box/helpers"
-        [ "$count" -lt "$1" ] || return 0
-        nap 01
-    done
-}
-
-# supervise HELPERS. In the foreground, since a shell makes what it starts in the background ignore SIGINT.
+# Runs the job, and notes what only its parent can know.
 supervise() {
     trap : TERM
     note_pid helpers
-    await_helpers "$1"
     read -r began _ </proc/uptime
     (
         note_pid main
@@ -183,51 +195,126 @@ supervise() {
     )
     status=$?
     read -r ended _ </proc/uptime
-    echo "$status" >"$box/status"
     times >"$box/times"
     { read -r _ && read -r user system; } <"$box/times"
-    traffic=0 peak='' code='' stopped='' runtime='' names=''
+    read -r _ _ _ _ _ _ _ _ _ _ faults _ </proc/self/stat
+    traffic=0
     while read -r name value; do
         case $name in read_bytes: | write_bytes:) traffic=$((traffic + value)) ;; esac
     done </proc/self/io
-    [ "$linger" = 0 ] || [ -e "$box/stopped" ] || await_stragglers
-    read -r _ needed reclaimable mapped _ <"$box/seen"
-    sample
-    [ ! -s "$box/runtime" ] || read -r runtime <"$box/runtime"
-    for file in memory.max_usage_in_bytes memory.peak; do
-        [ -z "$memory" ] || [ ! -e "$memory/$file" ] || read -r peak <"$memory/$file"
-    done
-    [ ! -f "$box/code" ] || while read -r line || [ -n "$line" ]; do code=${line:-$code} line=; done <"$box/code"
-    [ ! -e "$box/stopped" ] || read -r stopped <"$box/stopped"
     printf '%s\n' "status=$status" "began=$began" "ended=$ended" "user=$user" "system=$system" \
-        "sees_cgroup=${memory:+1}" "kills=$kills" "limit_hits=$limit_hits" "peak=$peak" "needed=$needed" \
-        "reclaimable=$reclaimable" "traffic=$traffic" "stopped=$stopped" "code=$code" \
-        "mapped=$mapped" "refaults=$refaults" "runtime=$runtime" "left=$names" >"$box/evidence"
-    end_job "$grace"
+        "faults=$faults" "traffic=$traffic" >"$box/evidence"
+    echo "$status" >"$box/status"
 }
 
 # A pipe, because a job that opens /dev/stderr would truncate a file.
 keep() {
-    trap '' TERM
     note_pid helpers
     exec cat >>"$box/$1"
 }
 
-await go || exit 75
-trap : TERM
+# A shell runs no trap while a command is in the foreground, and makes what it starts with & ignore
+# SIGINT. So the job starts in the foreground of a subshell, which is then killed from under it.
+start_job() (
+    trap '' TERM
+    read -r subshell _ </proc/self/stat
+    if [ -e "$box/stdin" ]; then
+        { note_pid helpers; supervise 3>&1 >&4 4>&- | keep err 4>&-; } 4>&1 | follow_log
+    else
+        supervise 3>&1 | follow_log
+    fi
+) 9>&-
+
+follow_log() {
+    note_pid helpers
+    kill -KILL "$subshell"
+    (keep log)
+    : >"$box/logged"
+    kill -USR1 $$
+}
+
+watch() {
+    ticks=0 runtime='' stopped=''
+    while :; do
+        if [ $((ticks += 1)) -lt 50 ]; then doze "$short"; else doze "$long"; fi
+        [ ! -e "$box/status" ] && [ ! -e "$box/logged" ] || return 0
+        sample
+        [ -n "$runtime" ] || [ "$anon" -lt 8388608 ] || find_runtime
+        [ ! -s "$box/signal" ] || pass_signal_on
+        # The kernel may have taken just one child, and the rest must not carry on without it.
+        [ "$kills" = "$kills_before" ] || end_job 0
+        if [ -e "$box/stop" ] || [ -n "$evicted" ] && [ ! -e "$box/status" ]; then
+            list_job
+            set -- $pids
+            stopped=${stopped:-$#}
+            end_job "$grace"
+        fi
+    done
+}
+
+conclude() {
+    names='' code='' status='' packed='' reusable=''
+    if [ "$for_jobs" = 1 ] && [ -z "$stopped" ]; then
+        # What the command left running gets two seconds to finish.
+        left=20
+        while list_job && [ $((left -= 1)) -ge 0 ]; do doze "$short"; done
+        name_job
+    fi
+    sample
+    read_peak
+    kills=$((kills - kills_before))
+    [ -z "$limit_hits" ] || limit_hits=$((limit_hits - hits_before))
+    end_job "$grace"
+    until [ -e "$box/logged" ]; do doze "$short"; done
+    [ ! -e "$box/status" ] || read -r status <"$box/status"
+    [ ! -f "$box/code" ] || while read -r line || [ -n "$line" ]; do code=${line:-$code} line=; done <"$box/code"
+    if [ -s "$box/pack" ] && [ -z "$evicted" ]; then
+        (. "$box/pack") 2>"$box/pack.err" && packed=1
+    fi
+    # Memory that it left in a tmpfs would count against the next job.
+    if [ -n "$memory" ] && [ -n "$status" ] && [ "$kills$stopped$evicted" = 0 ] && ! list_job; then
+        [ $((shared - shared_before)) -gt 262144 ] || reusable=1
+    fi
+    {
+        [ -z "$status" ] || while read -r line; do echo "$line"; done <"$box/evidence"
+        printf '%s\n' "sees_cgroup=${memory:+1}" "kills=$kills" "limit_hits=$limit_hits" \
+            "peak=$peak" "earlier_peak=$earlier_peak" "needed=$needed" "reclaimable=$reclaimable" \
+            "mapped=$mapped" "refaults=$((refaults - refaults_before))" "stopped=$stopped" \
+            "evicted=$evicted" "code=$code" "runtime=$runtime" "left=$names" "can_swap=$can_swap" \
+            "packed=$packed" "reusable=$reusable" end
+    } >"$box/result"
+}
+
+serve() {
+    trap : TERM
+    session=''
+    read -r session <"$data/yurt/session"
+    # The session's stdout, by which yurt hears of the end sooner than by asking.
+    exec 9>/dev/null
+    [ ! -p "/proc/$session/fd/1" ] || command exec 9>"/proc/$session/fd/1"
+    : >"$box/helpers"
+    zero_counters
+    start_job
+    watch
+    conclude
+    echo "@ended ${box##*/}" >&9
+    exec 9>&-
+    trap 'evicted=1; wake' TERM
+}
+
 find_cgroup
-echo 0 0 0 0 >"$box/seen"
-watch &
-if [ -e "$box/stdin" ]; then
-    { trap : TERM; note_pid helpers; supervise 5 3>&1 >&4 4>&- | keep err 4>&-; } 4>&1 | keep log
+forbid_swap
+turn=1 status=75
+if [ "$for_jobs" = 0 ]; then
+    box=$data
+    await "$data/go" && serve
 else
-    supervise 3 3>&1 | keep log
+    while await "$data/yurt/go-$turn"; do
+        read -r name <"$data/yurt/go-$turn"
+        box=$data/yurt/$name
+        # A dash is from a yurt that took over, and keeps out what a dead one had sent.
+        [ "$name" = - ] || serve
+        turn=$((turn + 1))
+    done
 fi
-read -r status <"$box/status"
-packed=''
-if [ "$status" = 0 ] && [ -s "$box/pack" ]; then
-    (. "$box/pack") 2>"$box/pack.err" && packed=1
-fi
-{ cat "$box/evidence"; printf '%s\n' "packed=$packed" end; } >"$box/result"
-[ "$linger" = 0 ] || await released
 exit "${status:-137}"

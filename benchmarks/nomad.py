@@ -1,0 +1,117 @@
+#!/usr/bin/env python3
+"""What the Nomad engine costs in time and traffic, on clusters that start as the tests' do."""
+
+import argparse
+import random
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import workload
+from measuring import limited, scratch, verdict
+
+from tests.rigs.nomad import Cluster
+from tests.rigs.relay import Relay
+from tests.rigs.workspace import Workspace
+
+MOST_TIMES_PLAIN, MOST_TIMES_TREE, MOST_TIMES_LOCAL = 0.3, 6, 1.3
+JOBS, ROUNDS = 200, 3
+CHECKOUT_JOBS, FILES, CHECKOUT_BYTES = 30, 4000, 48 * 2**20
+RE2_MIB = 320
+
+
+def submit_plainly(cluster: Cluster, resources: dict[str, int]) -> float:
+    """Seconds until all are complete. No log or result is fetched."""
+    began = time.perf_counter()
+    for number in range(JOBS):
+        config = {"command": "/bin/sh", "args": ["-c", f"echo {number}"]}
+        task = {"Name": "job", "Driver": "raw_exec", "Config": config, "Resources": resources}
+        groups = [{"Name": "job", "Tasks": [task]}]
+        job = {"ID": f"plain-{number}", "Type": "batch", "TaskGroups": groups}
+        cluster.api("POST", "/v1/jobs", {"Job": job})
+    while any(job["Status"] != "dead" for job in cluster.api("GET", "/v1/jobs")):
+        time.sleep(0.25)
+    seconds = time.perf_counter() - began
+    for name in cluster.jobs():
+        cluster.api("DELETE", f"/v1/job/{name}?purge=true")
+    return seconds
+
+
+def short_jobs() -> bool:
+    pairs = []
+    with closing(Cluster()) as cluster, scratch() as folder:
+        work = Workspace(folder, prefix=cluster.sandbox.prefix, env=cluster.env)
+        matrix = {"n": list(range(JOBS))}
+        work.jobs(a={"matrix": matrix, "cpu": 0.1, "memory": "64MB", "run": "echo $MATRIX_N"})
+        rendered = work.run("--dry-run").jobs["a[n=0]"]["rendered"]
+        resources = rendered["Job"]["TaskGroups"][0]["Tasks"][0]["Resources"]
+        for _ in range(ROUNDS):
+            began = time.perf_counter()
+            result = work.run()
+            pairs.append((time.perf_counter() - began, submit_plainly(cluster, resources)))
+            kept = [(result.outcomes(job), result.log(job)) for job in result.jobs]
+            assert kept == [(["ok"], f"{number}\n") for number in matrix["n"]], result
+            time.sleep(5)  # For the client to clear the plain jobs away.
+    ratio, (ours, theirs) = median(a / b for a, b in pairs), map(median, zip(*pairs, strict=True))
+    text = f"{JOBS} short jobs: {ours:.1f} s, plain submission {theirs:.1f} s: {ratio:.2f} times"
+    return verdict(text, is_within=ratio <= MOST_TIMES_PLAIN)
+
+
+def write_checkout(folder: Path) -> int:
+    """Text that compresses about as well as source code. Gives the size of its .tar.gz."""
+    chance = random.Random(0)
+    words = ["".join(chance.choices("abcdefghijklmnop_", k=7)) for _ in range(300)]
+    lines = [f"    {' '.join(chance.choices(words, k=5))};\n" for _ in range(700)]
+    for number in range(FILES):
+        (file := folder / f"src/{number % 80}/{number}.c").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("".join(chance.choices(lines, k=CHECKOUT_BYTES // FILES // len(lines[0]))))
+    subprocess.run("git init -q && git add .", shell=True, cwd=folder, check=True)
+    return len(subprocess.check_output(["tar", "-czf", "-", "src"], cwd=folder))
+
+
+def checkout() -> bool:
+    with (
+        closing(Cluster(clients=3)) as cluster,
+        closing(Relay(cluster)) as relay,
+        scratch() as folder,
+    ):
+        work = Workspace(folder, prefix=cluster.sandbox.prefix, env=cluster.env | relay.env)
+        # A third of the jobs on each client, since Nomad might pack them all onto one.
+        job = {
+            "matrix": {"node": [1, 2, 3], "n": list(range(CHECKOUT_JOBS // 3))},
+            "constraints": ["meta.number == ${{ matrix.node }}"],
+            "run": "find src -type f | wc -l",
+        }
+        work.jobs(a=job | {"cpu": 0.1, "memory": "64MB"})
+        gzipped, began = write_checkout(work.path), time.perf_counter()
+        result = work.run()
+        seconds, ratio = time.perf_counter() - began, relay.sent / gzipped
+        kept = [(result.outcomes(job), result.log(job)) for job in result.jobs]
+        assert kept == [(["ok"], f"{FILES}\n")] * CHECKOUT_JOBS, result
+    text = (
+        f"{CHECKOUT_JOBS} jobs on a checkout: {seconds:.1f} s; {relay.sent / 2**20:.0f} MiB sent, "
+        f"{ratio:.1f} times the gzipped tree"
+    )
+    return verdict(text, is_within=ratio <= MOST_TIMES_TREE)
+
+
+def re2() -> bool:
+    with workload.fetched() as example:
+        with closing(limited(RE2_MIB)) as sandbox:
+            local = workload.with_yurt(example, "locally", sandbox.prefix, {})
+        with closing(Cluster(memory_mib=RE2_MIB)) as cluster:
+            remote = workload.with_yurt(example, "on Nomad", cluster.sandbox.prefix, cluster.env)
+    ratios = [theirs / ours for ours, theirs in zip(local, remote, strict=True)]
+    text = "RE2 on Nomad: {:.2f} times the local engine, then {:.2f}".format(*ratios)
+    return verdict(text, is_within=max(ratios) <= MOST_TIMES_LOCAL)
+
+
+PARTS = {"short": short_jobs, "checkout": checkout, "re2": re2}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
+    sys.exit(not all([PARTS[part]() for part in parser.parse_args().parts]))  # noqa: C419

@@ -1,0 +1,236 @@
+"""Starts a run's attempts, each in a warm task or a fresh one, and removes the tasks."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from yurt.engines.base import Ending, Running, Say, StartFailed, Worker
+from yurt.engines.nomad import evidence, registry, render
+from yurt.engines.nomad.cluster import Placement
+from yurt.engines.nomad.delivery import Delivery, WornOut
+from yurt.engines.nomad.exclusion import Exclusions, blocker_of
+from yurt.engines.nomad.known_faults import faults_of
+from yurt.engines.nomad.placing import await_start
+from yurt.engines.nomad.recovery import held_attempt
+from yurt.engines.nomad.running import NomadRunning
+from yurt.engines.nomad.shipping import Shipping
+from yurt.engines.nomad.task import Task, job_ids
+from yurt.engines.nomad.warm import Warm, WarmWorkers
+from yurt.engines.nomad.watch import Watcher
+from yurt.errors import YurtError
+from yurt.nomad.api import Api, Unreachable
+from yurt.spec.model import WorkerSpec
+
+NODE_CHECK_SECONDS = 1.0
+MOST_SEARCHED_AT_ONCE = 10
+
+
+class Attempts:
+    def __init__(
+        self,
+        api: Api,
+        home: Path,
+        placement_of: Callable[[WorkerSpec], Placement],
+        grace: float,
+        warn: Say,
+    ) -> None:
+        self._api, self._placement_of, self._grace, self._warn = api, placement_of, grace, warn
+        self.shipping = Shipping(home)
+        self._delivery = Delivery(self.shipping)
+        self._watcher, self._exclusions = Watcher(api), Exclusions()
+        self._warm = WarmWorkers(self._new_task, self._open, self._release, self._is_room_wanted)
+        self._tasks: set[Task] = set()
+        self._ids: set[str] = set()
+        self._found: dict[str, tuple[Task, float]] = {}
+        self._purges: set[asyncio.Task[None]] = set()
+        self._open_nodes: dict[str, float] = {}  # When each was last seen to take new work.
+
+    async def tidy(self) -> None:
+        self._api.patience = min(self._api.patience, 30)
+        await self._warm.close()
+        for failure in await asyncio.gather(*self._purges, return_exceptions=True):
+            if failure:
+                self._warn(f"a Nomad job is left behind, and ends within the hour: {failure}")
+
+    async def close(self) -> None:
+        self.shipping.close()
+        await self.tidy()
+        for task in self._tasks:
+            task.close_session()
+        await self._watcher.close()
+
+    async def start(self, worker: Worker, waiting: Say) -> Running:
+        placement = self._placement_of(worker.spec)
+        if render.may_reuse(worker, placement.driver):
+            while not (running := await self._start_warm(worker, waiting)):
+                pass
+            return running
+        task = self._new_task(worker)
+        with _on_failure(lambda: self._release(task)):
+            await self._open(task, worker, waiting)
+            while not evidence.is_over(task.allocation) and (
+                other := await blocker_of(task, worker)
+            ):
+                waiting(f"waits for {other} to leave its node (one_per_node)")
+                await task.pause(1)
+                await task.refresh()
+            return await self._begin(task, worker, waiting, lambda *_: self._release(task))
+
+    async def _start_warm(self, worker: Worker, waiting: Say) -> Running | None:
+        """None if the task that it was given could not take it."""
+        warm = await self._warm.take(_kind_of(worker), worker, waiting)
+        taken = time.monotonic()
+
+        def give_back(ending: Ending, is_clean: bool) -> None:
+            seconds = ending.seconds or 0.0
+            self._warm.give_back(
+                warm, seconds, time.monotonic() - taken - seconds, is_clean=is_clean
+            )
+
+        try:
+            with _on_failure(lambda: self._warm.retire(warm)):
+                await self._check(warm)
+                sized = replace(worker, limit=warm.sized.limit)
+                running = await self._begin(warm.task, sized, waiting, give_back)
+        except WornOut:
+            return None
+        self._warm.began(warm)
+        return running
+
+    async def _check(self, warm: Warm) -> None:
+        """A drain lets a batch task finish, so this one must not go on for ever."""
+        task = warm.task
+        if task.turn and task.changed.is_set():
+            await task.refresh()
+        if not task.turn:
+            return
+        if not (allocation := task.allocation) or allocation["DesiredStatus"] != "run":
+            raise WornOut
+        if (
+            time.monotonic() - self._open_nodes.get(node := allocation["NodeID"], 0)
+            > NODE_CHECK_SECONDS
+        ):
+            stubs = await self._api.get("/v1/nodes", prefix=node) or ()
+            if not any(each["SchedulingEligibility"] == "eligible" for each in stubs):
+                raise WornOut
+            self._open_nodes[node] = time.monotonic()
+
+    async def _begin(
+        self, task: Task, worker: Worker, waiting: Say, release: Callable[[Ending, bool], None]
+    ) -> Running:
+        if worker.log:  # From now on it may have begun, which `recover` must know.
+            Path(worker.log).touch(0o600)
+        shipment = await self._delivery.deliver(task, worker, waiting)
+        return self._running(task, worker, waiting, release, shipment.paths)
+
+    def _running(
+        self,
+        task: Task,
+        worker: Worker,
+        waiting: Say,
+        release: Callable[[Ending, bool], None],
+        sent: Collection[str] = (),
+        elapsed: float = 0.0,
+    ) -> Running:
+        return NomadRunning(
+            task,
+            worker,
+            self.shipping,
+            grace=self._grace,
+            sent=sent,
+            elapsed=elapsed,
+            waiting=waiting,
+            warn=self._warn,
+            release=release,
+        )
+
+    # After the death of a yurt
+
+    async def find(self, prefix: str, wanted: Collection[str]) -> set[str]:
+        """Gives the ids of the Nomad jobs that hold those attempts."""
+        turns, names = asyncio.Semaphore(MOST_SEARCHED_AT_ONCE), await job_ids(self._api, prefix)
+
+        async def search(task: Task) -> None:
+            async with turns:
+                held = await held_attempt(task, wanted)
+            if held:
+                self._found[held[0]] = task, held[1]
+
+        await asyncio.gather(*(search(self._follow(name, prefix)) for name in names))
+        return {task.job_id for task, _ in self._found.values()}
+
+    async def recover(self, worker: Worker, waiting: Say) -> Running | None:
+        if found := self._found.pop(worker.id, None):
+            task, elapsed = found
+            return self._running(task, worker, waiting, lambda *_: self._release(task), (), elapsed)
+        if worker.log and not Path(worker.log).exists():
+            return await self.start(worker, waiting)
+        return None
+
+    # Tasks
+
+    def _new_task(self, worker: Worker) -> Task:
+        """Named after the attempt that it is opened for, though it may serve others."""
+        names = (worker.id if number == 1 else f"{worker.id}-{number}" for number in count(1))
+        name = next(name for name in names if name not in self._ids)
+        return self._follow(name, worker.id_prefix or worker.id)
+
+    def _follow(self, job_id: str, prefix: str) -> Task:
+        self._ids.add(job_id)
+        self._tasks.add(task := Task(self._api, job_id, self._watcher.follow(job_id, prefix)))
+        return task
+
+    async def _open(self, task: Task, worker: Worker, waiting: Say) -> None:
+        placement, worker = self._placement_of(worker.spec), replace(worker, id=task.job_id)
+        async with self._exclusions.placing(task, worker, placement.nodes, waiting) as taken:
+            job = render.render(worker, placement, self._grace, taken)
+            await task.register(registry.with_passed_values(job, worker.spec))
+            await await_start(task, waiting, worker.timeout)
+        for node in placement.nodes:
+            if task.allocation and node.id == task.allocation["NodeID"]:
+                for fault in faults_of(node, placement.driver):
+                    self._warn(fault)
+
+    def _is_room_wanted(self) -> bool:
+        return any(task.is_blocked for task in self._tasks)
+
+    def _release(self, task: Task) -> None:
+        self._tasks.discard(task)
+        self._watcher.forget(task.job_id)
+        self._exclusions.release(task)
+        self._delivery.forget(task)
+        purging = asyncio.create_task(task.purge())
+        self._purges.add(purging)
+        purging.add_done_callback(self._purged)
+
+    def _purged(self, purging: asyncio.Task[None]) -> None:
+        if purging.cancelled() or not purging.exception():
+            self._purges.discard(purging)
+
+
+def _kind_of(worker: Worker) -> Hashable:
+    """All that goes into a task but an `auto` size, which need only suit."""
+    spec = worker.spec
+    fixed = (spec.image, spec.constraints, spec.nomad, spec.transfer, spec.pids_max, spec.cpu_max)
+    size = (spec.memory_max, worker.memory if spec.memory else None, worker.cpu)
+    ceiling = worker.limit if worker.limit > worker.memory else None
+    login = spec.pass_env if spec.nomad else ()
+    return msgspec.msgpack.encode((fixed, size, ceiling, login, worker.peers is None))
+
+
+@contextmanager
+def _on_failure(release: Callable[[], None]) -> Iterator[None]:
+    """During an outage the task stays, for `--resume`."""
+    try:
+        yield
+    except Unreachable:
+        raise
+    except (StartFailed, WornOut, YurtError, asyncio.CancelledError):
+        release()
+        raise

@@ -1,0 +1,55 @@
+"""Waits for Nomad to start a task, and says what holds it up."""
+
+import time
+
+from yurt.engines.base import Say, StartFailed
+from yurt.engines.nomad import evidence
+from yurt.engines.nomad.task import Task
+from yurt.spec.units import format_duration
+
+FIRST_LOOK = 0.3  # At whether idle workers should make room for it.
+FIRST_POLL, LONGEST_POLL = 2.0, 15.0  # On top of the blocking query.
+TEMPLATE_SECONDS = 300.0
+
+
+async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
+    """Returns also if it has failed or gone. Raises StartFailed if a template stays unrendered."""
+    pause, patience = FIRST_LOOK, min(timeout or TEMPLATE_SECONDS, TEMPLATE_SECONDS)
+    deadline = None
+    try:
+        while task.exists and (not task.allocation or task.allocation["ClientStatus"] == "pending"):
+            await task.pause(pause if deadline is None else FIRST_POLL)
+            is_overdue = not task.changed.is_set()
+            await task.refresh()
+            if task.allocation:
+                task.is_blocked = False
+            if not is_overdue:
+                continue
+            reason = await _hold_up(task)
+            if reason and pause >= FIRST_POLL:
+                waiting(reason)
+            pause = min(max(2 * pause, FIRST_POLL), LONGEST_POLL)
+            if task.allocation and (missing := evidence.missing_for_template(task.allocation)):
+                deadline = deadline or time.monotonic() + patience
+                if time.monotonic() > deadline:
+                    raise StartFailed(
+                        f"after {format_duration(patience)}, a template still lacks {missing}"
+                    )
+    finally:
+        task.is_blocked = False
+
+
+async def _hold_up(task: Task) -> str | None:
+    if allocation := task.allocation:
+        if missing := evidence.missing_for_template(allocation):
+            return f"waits for {missing}, which a template reads"
+        latest = [each for each in evidence.events(allocation)[-1:] if each["Type"] == "Driver"]
+        return (
+            f"waits on {allocation['NodeName']}: {latest[0]['DisplayMessage']}" if latest else None
+        )
+    if (job := await task.api.get(f"/v1/job/{task.job_id}")) is None or job["Stop"]:
+        task.exists = False
+        return None
+    evaluations = await task.api.get(f"/v1/job/{task.job_id}/evaluations") or []
+    task.is_blocked = evidence.lacks_room(evaluations)
+    return evidence.why_unplaced(evaluations)

@@ -1,0 +1,47 @@
+"""Finds out which attempt each task of a dead yurt holds."""
+
+import time
+from collections.abc import Collection
+from datetime import datetime
+
+from yurt.engines.nomad import evidence
+from yurt.engines.nomad.delivery import forbidden
+from yurt.engines.nomad.task import DATA, HOME, Task
+from yurt.nomad.api import NomadError, Unreachable
+
+
+async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float] | None:
+    """Its worker's id and the seconds since it began. The task will begin no other."""
+    await task.refresh()
+    while (allocation := task.allocation) and allocation["ClientStatus"] != "pending":
+        try:
+            if not (name := await _find_box(task, wanted)):
+                return None
+            began = datetime.fromisoformat((await task.files())["pack"]["ModTime"])
+            return name, max(0.0, time.time() - began.timestamp())
+        except (Unreachable, NomadError, KeyError) as error:
+            if isinstance(error, NomadError) and error.status == 403:
+                raise forbidden(task, has_image=False) from None
+            if evidence.is_over(allocation):
+                break
+        finally:
+            task.close_session()
+        await task.pause(1)
+        await task.refresh()
+    return None
+
+
+async def _find_box(task: Task, wanted: Collection[str]) -> str | None:
+    if "go" in await task.files(DATA):  # Format 2 had a task for each attempt, under its id.
+        return task.job_id if task.job_id in wanted else None
+    if evidence.is_over(task.allocation):
+        names = list(await task.files(HOME))
+    else:
+        status, output = await task.session().run("seal")
+        if status:
+            raise Unreachable(output)
+        names = [output]
+    for name in filter(wanted.__contains__, names):
+        task.next_turn(name)
+        return name
+    return None

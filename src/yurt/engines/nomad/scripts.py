@@ -1,0 +1,11 @@
+"""The shell scripts beside this file."""
+
+from functools import cache
+from importlib.resources import files
+
+
+@cache
+def script(name: str) -> str:
+    """Without its comments."""
+    lines = (line.strip() for line in files(__package__).joinpath(name).read_text().splitlines())
+    return "\n".join(line for line in lines if line and not line.startswith("#"))

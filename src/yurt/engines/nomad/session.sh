@@ -1,0 +1,93 @@
+# The start of a shell that yurt keeps open in a task, through allocation exec. yurt then sends calls
+# of these functions. Each is safe to make again after a broken connection.
+
+data=$NOMAD_ALLOC_DIR/data
+home=$data/yurt
+packs=$home/packs
+
+# hello PROGRAM...: names the first that is missing, or else gzip if that is there.
+hello() {
+    for program; do
+        command -v "$program" >/dev/null || { echo "$program"; return 127; }
+    done
+    mkdir -p "$packs" && { ! command -v gzip >/dev/null || echo gzip; }
+}
+
+# borrow ALLOCATION PACK...: from another task on this node.
+borrow() (
+    cd "${NOMAD_ALLOC_DIR%/*/*}/$1/alloc/data/yurt/packs" && shift && ln -f "$@" "$packs"
+)
+
+# A temporary folder for a task that would otherwise share the node's. The wrapper removes it.
+make_tmp() {
+    tmp=${TMPDIR:-/tmp}/yurt-$NOMAD_SHORT_ALLOC_ID
+    if [ ! -s "$home/tmp" ] || [ ! -d "$tmp" ]; then
+        mkdir -m 1777 "$tmp" && echo "$tmp" >"$home/tmp"
+    fi
+}
+
+# Adds an image's temporary folders to $places, unless they are volumes, which others may use.
+find_own_tmp() {
+    for folder in /tmp /var/tmp; do
+        while read -r _ point _; do [ "$point" != "$folder" ] || continue 2; done </proc/self/mounts
+        places="$places $folder"
+    done
+}
+
+# clean IN_IMAGE PATH...: removes those paths, and what was not there before the first job.
+clean() {
+    places='' tmp='' found=''
+    [ "$1" = 0 ] || find_own_tmp
+    shift
+    [ ! -s "$home/tmp" ] || read -r tmp <"$home/tmp"
+    [ ! -L "$tmp" ] || return
+    known="|$home|$data/pid|$data/wrapper.err|"
+    [ ! -e "$home/known" ] || IFS= read -r known <"$home/known"
+    for folder in "$NOMAD_TASK_DIR" "$NOMAD_SECRETS_DIR" "$NOMAD_ALLOC_DIR" "$NOMAD_ALLOC_DIR/tmp" \
+        "$data" ${tmp:+"$tmp"} $places; do
+        for path in "$folder"/* "$folder"/.[!.]* "$folder"/..?*; do
+            [ -e "$path" ] || [ -L "$path" ] || continue
+            case $known in *"|$path|"*) ;; *) found=$found$path\| && set -- "$@" "$path" ;; esac
+        done
+    done
+    if [ -e "$home/known" ]; then remove "$@"; else printf '%s\n' "$known$found" >"$home/known"; fi
+}
+
+remove() {
+    rm -rf "$@" 2>/dev/null || { chmod -R u+rwx "$@" 2>/dev/null; rm -rf "$@"; }
+}
+
+# deliver GO NAME: calls `prepare`, which yurt has just defined, and sets the job going.
+deliver() {
+    [ ! -s "$1" ] || { read -r name <"$1" && [ "$name" = "$2" ]; return; }
+    # An earlier session may still be at it, or another process that reconciles the same pool.
+    until create "$1.lock" $$; do
+        read -r other <"$1.lock" || return 75
+        [ "$other" = $$ ] || ! kill -0 "$other" 2>/dev/null || return 75
+        rm -f "$1.lock" || return
+    done
+    [ ! -e "$1" ] || return 75
+    prepare && echo $$ >"$home/session" && create "$1" "$2" || return
+    { read -r pid <"$data/pid" && kill -USR1 "$pid"; } 2>/dev/null || :
+}
+
+# create FILE TEXT: fails if it exists.
+create() {
+    set -C
+    { echo "$2" >"$1"; } 2>/dev/null
+    set +C -- $?
+    return "$1"
+}
+
+# Takes the next turn, so that a job which is still on its way never starts. Names the last that did.
+seal() {
+    mkdir -p "$home" || return
+    turn=1 last=''
+    while [ -e "$home/go-$turn" ] || ! create "$home/go-$turn" -; do
+        [ -s "$home/go-$turn" ] || sleep 1
+        [ -e "$home/go-$turn" ] || return
+        ! read -r name <"$home/go-$turn" || [ "$name" = - ] || last=$name
+        turn=$((turn + 1))
+    done
+    echo "$last"
+}

@@ -1,0 +1,127 @@
+"""Decides which files a job gets, and puts its outputs into the workspace."""
+
+import asyncio
+import tempfile
+from collections import ChainMap
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import IO
+
+from msgspec import Struct
+
+from yurt.engines.base import Say, Worker
+from yurt.spec.model import Job
+from yurt.workspace.globs import is_within, matches
+from yurt.workspace.output_packs import OutputPacks
+from yurt.workspace.pack import Pack, PackFile
+from yurt.workspace.snapshot import Snapshot
+from yurt.workspace.unpack import unpack
+
+SAY_AFTER_SECONDS = 2.0
+
+
+class Shipment(Struct, frozen=True):
+    """Unpacked in this order: git, base, and then, once `replaced` is removed, overlay."""
+
+    base: list[Pack] = []
+    replaced: list[str] = []
+    overlay: list[Pack] = []
+    git: Pack | None = None
+    prefix: str = ""  # The workspace's place in its repository, if git's metadata goes too.
+
+    @property
+    def packs(self) -> list[Pack]:
+        return [*filter(None, [self.git]), *self.base, *self.overlay]
+
+    @property
+    def paths(self) -> Collection[str]:
+        return ChainMap(*(pack.files for pack in (*self.base, *self.overlay)))
+
+
+class Shipping:
+    """One thread at a time reads or changes the workspace."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch, self._file = scratch, PackFile(scratch)
+        self._lock = asyncio.Lock()
+        self._snapshots: dict[Path, Snapshot] = {}
+        self._outputs = OutputPacks(self._file)
+        self._taking: asyncio.Task[None] | None = None
+
+    def close(self) -> None:
+        self._file.abandon()
+
+    def temporary_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._scratch)
+
+    def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
+        """Begins now, beside the start of the first workers."""
+        jobs = [job for job in jobs if job.command and job.worker.transfer]
+        inputs, with_git = {job.inputs for job in jobs}, any(job.worker.git for job in jobs)
+
+        async def take() -> None:
+            async with self._lock:
+                await asyncio.to_thread(self._snapshot(workspace).take, inputs, with_git=with_git)
+
+        self._taking = asyncio.create_task(take())
+
+    async def changed_input(self, workspace: Path, job: Job, made: Collection[str]) -> str | None:
+        if not job.worker.transfer:
+            return None
+        async with self._lock:
+            return await asyncio.to_thread(self._snapshot(workspace).changed, job.inputs, made)
+
+    async def for_job(self, worker: Worker, waiting: Say) -> Shipment:
+        """Raises OSError."""
+        if not worker.spec.transfer:
+            return Shipment()
+        loop = asyncio.get_running_loop()
+        notice = loop.call_later(SAY_AFTER_SECONDS, waiting, "waits for its files to be packed")
+        try:
+            async with self._lock:
+                return await asyncio.to_thread(self._for_job, worker)
+        finally:
+            notice.cancel()
+
+    def _for_job(self, worker: Worker) -> Shipment:
+        root, snapshot = worker.workspace, self._snapshot(worker.workspace)
+        tops = matches(root, worker.needed_outputs)
+        inputs = worker.inputs and tuple(x for x in worker.inputs if not is_within(x, tops))
+        packs = snapshot.packs_for(inputs)
+        base = [pack for pack in packs if not pack.followed_links]
+        overlay = [pack for pack in packs if pack.followed_links]
+        overlay += self._outputs.packs_for(root, tops, worker.name)
+        replaced = tops.union(*(pack.followed_links for pack in overlay))
+        present = ChainMap(*(pack.files for pack in base))
+        git, prefix = snapshot.git() if worker.spec.git else (None, "")
+        return Shipment(base, sorted(filter(present.__contains__, replaced)), overlay, git, prefix)
+
+    async def bring_back(
+        self, worker: Worker, archive: IO[bytes], sent: Collection[str], *, succeeded: bool
+    ) -> Pack | None:
+        """Gives the pack that the archive is, if a later job can use it as it is on the node."""
+        async with self._lock:
+            return await asyncio.to_thread(self._bring_back, worker, archive, sent, succeeded)
+
+    def _bring_back(
+        self, worker: Worker, archive: IO[bytes], sent: Collection[str], succeeded: bool
+    ) -> Pack | None:
+        archive.seek(0)
+        unpacked = unpack(
+            archive,
+            worker.workspace,
+            worker.outputs,
+            worker_id=worker.id,
+            sent=sent,
+            # A failure adds to what is there, since it may not have got round to the rest.
+            run_started=worker.run_started if succeeded else 0.0,
+        )
+        if not succeeded:
+            self._outputs.add_failed(worker.workspace, unpacked.paths, worker.name)
+            return None
+        return self._outputs.add(worker.workspace, unpacked, worker.id)
+
+    def _snapshot(self, workspace: Path) -> Snapshot:
+        if workspace not in self._snapshots:
+            self._snapshots[workspace] = Snapshot(workspace, self._file, self._scratch)
+        return self._snapshots[workspace]

@@ -1,0 +1,57 @@
+"""How many warm workers to open for the jobs of one kind, and which job a free one takes."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+FIRST_WORKERS = 4
+GROWTH = 4  # At most so many are opening for each that is busy.
+PAYBACK_SECONDS = 2.0  # A new worker pays only if the queue would last longer than this.
+LONG_SECONDS = 0.5
+LEAST_FILL = 0.7  # Or the job would keep room from others that it does not need.
+
+
+def suits(size: int, wanted: int) -> bool:
+    return LEAST_FILL * size <= wanted <= size
+
+
+def next_job(size: int, waiting: Sequence[int]) -> int | None:
+    """The first of the largest that it suits, since smaller ones find room more easily."""
+    suited = (index for index, wanted in enumerate(waiting) if suits(size, wanted))
+    return max(suited, key=waiting.__getitem__, default=None)
+
+
+def seconds_for_each(recent: Collection[float], running_for: Collection[float]) -> float | None:
+    """How long a job keeps a worker: as the last ones did, unless none has ended for a while."""
+    mean = sum(recent) / len(recent) if recent else None
+    if (youngest := min(running_for, default=0.0)) >= LONG_SECONDS:
+        return max(mean or 0.0, youngest * PAYBACK_SECONDS / LONG_SECONDS)
+    return mean
+
+
+def changes(
+    waiting: Sequence[int], opening: Sequence[int], busy: Sequence[int], seconds: float | None
+) -> dict[int, int]:
+    """For each size, how many more workers to open; or, below zero, how many no job waits for."""
+    sizes, served = sorted({*opening, *busy}), Counter[int]()
+    for wanted, count in sorted(Counter(waiting).items(), reverse=True):
+        if (size := next((each for each in sizes if suits(each, wanted)), None)) is None:
+            sizes = sorted([*sizes, size := wanted])
+        served[size] += count
+    found = {}
+    for size in reversed(sizes):
+        jobs, coming = served[size], opening.count(size)
+        wanted = _worth_opening(jobs, busy.count(size), seconds)
+        if change := jobs - coming if coming > jobs else max(0, wanted - coming):
+            found[size] = change
+    return found
+
+
+def _worth_opening(jobs: int, busy: int, seconds: float | None) -> int:
+    if seconds is None:
+        wanted = FIRST_WORKERS - busy
+    elif seconds >= PAYBACK_SECONDS:
+        wanted = jobs
+    else:
+        wanted = math.ceil(jobs * seconds / PAYBACK_SECONDS) - busy
+    return min(jobs, max(wanted, not busy), max(FIRST_WORKERS, GROWTH * busy))
