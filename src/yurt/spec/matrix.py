@@ -71,8 +71,8 @@ class Matrix(Struct, frozen=True):
 def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
     """None after a fault. With plain values, `include` and `exclude` are axes like any other."""
     mapping, faults_before = as_mapping(node), len(scope.faults)
-    for key, each in mapping.values.items():
-        if problem := _misshapen(key, each):
+    for key, value in mapping.values.items():
+        if problem := _misshapen(key, value):
             scope.faults.add(mapping.keys[key].line, f"{label}.{key}: {problem}")
             return None
     lists = {

@@ -40,7 +40,7 @@ class _Command(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             if has_job and not error.possibilities:
-                error.message += " A job's own arguments go after --."
+                ctx.fail(f"{error.message} A job's own arguments go after --.")
             raise
 
 
