@@ -109,7 +109,7 @@ def test_a_burst_keeps_every_log_and_fills_one_output_folder(work):
 
 def test_a_failed_jobs_outputs_feed_only_its_own_retry_and_only_if_it_keeps_them(work):
     script = "cat out/$YURT_JOB || true; mkdir -p out; echo half >out/$YURT_JOB; exit 1"
-    retry = [{"on": "exit", "attempts": 2}]
+    retry = [{"when": "exit", "attempts": 2}]
     failing = {"retry": retry, "allow_failure": True, "run": script}
     work.jobs(
         keeps={"outputs": ["out/keeps"], "keep_outputs": True, **failing},

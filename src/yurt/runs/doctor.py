@@ -42,6 +42,7 @@ async def _probe(engine: Engine, store: Store, owner: str, image: str | None) ->
         cpu=0.1,
         log=f"{home}/probe.log",
         inputs=(),
+        is_job=True,
     )
     if refusal := why_unschedulable(engine, worker.spec):
         return Finding("probe", False, f"a job cannot start: {refusal}", "try --image")

@@ -42,6 +42,11 @@ class Constraint(Struct, frozen=True):
         actual = attributes.get(self.attribute)
         return is_met(actual, self.operator, resolve(self.value, attributes))
 
+    def holds_for_the_release(self, actual: str) -> bool:
+        """By the numbers alone, as people mean it: to them, a kernel 6.1.0-13-amd64 is 6.1.0."""
+        numbers, bounds = (re.sub(r"(?<=[0-9])[^0-9.,][^,]*", "", x) for x in (actual, self.value))
+        return self.operator in ("version", "semver") and is_met(numbers, "version", bounds)
+
     def advice(self, attributes: Mapping[str, str]) -> str:
         """The end of a refusal, from its semicolon, where the cause is not plain to see; or ""."""
         if self.operator not in ("version", "semver"):

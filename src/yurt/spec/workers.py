@@ -64,7 +64,7 @@ _STRINGS = map_of(TEXT)
 def _read_json(scope: Scope, node: Node, label: str) -> Any:
     if isinstance(node, Mapping):
         return {
-            key: (_STRINGS.read if key in ("Meta", "Env") else _read_json)(scope, value, label)
+            key: (_STRINGS.read if _holds_strings(key, value) else _read_json)(scope, value, label)
             for key, value in node.values.items()
         }
     if isinstance(node, Sequence):
@@ -73,6 +73,11 @@ def _read_json(scope: Scope, node: Node, label: str) -> Any:
     text = scope.fill(value.text)
     is_literal = re.fullmatch(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]*[1-9])?", text)
     return json.loads(text) if value.plain and is_literal else text
+
+
+def _holds_strings(key: str, value: Node) -> bool:
+    """Under Vault and Identity, Env is a flag."""
+    return key == "Meta" or (key == "Env" and isinstance(value, Mapping | Sequence))
 
 
 _SIZE = {"type": "string"}

@@ -112,8 +112,13 @@ class LocalEngine(Engine):
             if constraint.attribute not in self._attributes:
                 self.say_once(f"ignored the constraint '{constraint}': only Nomad can answer it")
             elif not constraint.holds(self._attributes):
-                actual = self._attributes[constraint.attribute]
-                return f"it asks for {constraint}, and this machine has {actual}"
+                actual, advice = (
+                    self._attributes[constraint.attribute],
+                    constraint.advice(self._attributes),
+                )
+                if not constraint.holds_for_the_release(actual):
+                    return f"it asks for {constraint}, and this machine has {actual}{advice}"
+                self.say_once(f"'{constraint}' is met here, but would not be on Nomad{advice}")
         if (spec.declared or 0) > self.capacity.memory:
             wanted, have = format_size(spec.declared or 0), format_size(self.capacity.memory)
             source = "the memory of the job that yurt is in" if self._outer else "--capacity-memory"

@@ -93,7 +93,7 @@ class Delivery:
         if listen and len(self._listened_to) < MOST_OPEN_SESSIONS:
             self._listened_to.add(task)
         try:
-            return await task.session().run(code)
+            return await task.session().run(code, is_last=task not in self._listened_to)
         finally:
             if task not in self._listened_to:
                 task.close_session()

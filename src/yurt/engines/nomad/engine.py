@@ -64,7 +64,7 @@ class NomadEngine(Engine):
 
     def refusal(self, spec: WorkerSpec) -> str | None:
         if problem := obstacle(spec.nomad):
-            raise InputError(f"nomad: {problem}")
+            raise InputError(problem)
         if name := registry.unset_variable(spec):
             return f"its registry's login needs ${name}, which is not set"
         try:

@@ -5,11 +5,11 @@ from typing import Any
 
 from yurt.engines.base import Ending, Worker, read_app_code, signal_behind
 from yurt.engines.peak import Usage, needed_peak
+from yurt.spec.nomad_keys import TASK
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, counted
 
 Allocation = dict[str, Any]
-TASK = "job"
 NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, mv, rm and sleep, and tar"
 SAMPLED_SECONDS = 1.0  # A job that is shorter may fall between the wrapper's samples.
 _PAGE = 4096  # The least that a node's page can be.
@@ -118,6 +118,12 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
 def why_stopped(allocation: Allocation) -> str:
     reason = allocation.get("DesiredDescription") or _failure_in(events(allocation))
     return f"Nomad stopped it: {reason or 'no reason given'}"
+
+
+def tells_why_stopped(allocation: Allocation | None) -> bool:
+    if allocation is None or is_over(allocation) or allocation["DesiredStatus"] != "run":
+        return True
+    return bool(_failure_of_another_task(allocation))
 
 
 def stopped_ending(allocation: Allocation | None, ending: Ending) -> Ending:

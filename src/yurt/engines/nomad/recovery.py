@@ -37,7 +37,7 @@ async def _find_box(task: Task, wanted: Collection[str]) -> str | None:
     if evidence.is_over(task.allocation):
         names = list(await task.files(HOME))
     else:
-        status, output = await task.session().run("seal")
+        status, output = await task.session().run("seal", is_last=True)
         if status:
             raise Unreachable(output)
         names = [output]

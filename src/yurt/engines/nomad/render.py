@@ -7,13 +7,14 @@ from typing import Any
 from yurt.engines.base import Worker
 from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
-from yurt.engines.nomad.evidence import TASK
 from yurt.engines.nomad.exclusion import META_KEY
 from yurt.engines.nomad.launch import IMAGE_DATA_DIR, data_path
 from yurt.engines.nomad.registry import has_written_password, verbatim
 from yurt.engines.nomad.scripts import script
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
+from yurt.spec.nomad_fields import canonical
+from yurt.spec.nomad_keys import TASK
 from yurt.spec.units import MIB
 from yurt.spec.workers import merge_json
 
@@ -52,7 +53,7 @@ def may_reuse(worker: Worker, driver: str) -> bool:
         return False
     if spec.reuse is not None:
         return spec.reuse
-    return driver == "raw_exec" and "taskgroups" not in map(str.lower, spec.nomad)
+    return driver == "raw_exec" and "TaskGroups" not in canonical(spec.nomad)
 
 
 def render(
@@ -147,7 +148,7 @@ def _job(
 
 
 def _with_overrides(job: dict[str, Any], spec: WorkerSpec) -> dict[str, Any]:
-    extra = dict(spec.nomad)
+    extra = canonical(spec.nomad)
     # Constraints add up; merged item by item, they would overwrite the worker's.
     if isinstance(extra.get("Constraints"), list):
         job["Constraints"] = [*job["Constraints"], *extra.pop("Constraints")]

@@ -181,7 +181,7 @@ class NomadRunning(Running):
             node = task.allocation["NodeName"]
             self._warn(f"on {node} a job can swap past its memory limit; turn its swap off")
         if result.get("evicted") and result["stopped"]:
-            await task.refresh()
+            await self._await_reason()
             return evidence.stopped_ending(task.allocation, ending)
         if ending.outcome is Outcome.CANCELLED:
             return ending
@@ -197,6 +197,14 @@ class NomadRunning(Running):
                 ending.outcome, ending.detail = Outcome.OOM, None
             self._is_reusable = bool(result.get("reusable"))
             return await self._bring_back(ending, archive, files) if archive.tell() else ending
+
+    async def _await_reason(self) -> None:
+        """A client stops a task first, and tells the servers why a little later."""
+        deadline = time.monotonic() + STOP_TIMEOUT
+        await self._task.refresh()
+        while not evidence.tells_why_stopped(self._task.allocation) and time.monotonic() < deadline:
+            await self._task.pause(FIRST_POLL * 2)
+            await self._task.refresh()
 
     async def _fetch_outputs(self, archive: IO[bytes], size: int) -> None:
         progress = Progress("brings back its outputs", size, self._waiting)

@@ -4,9 +4,9 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 
-from yurt.engines.nomad.evidence import TASK
 from yurt.engines.nomad.scripts import script
 from yurt.nomad.api import CHUNK, Api, Unreachable
+from yurt.spec.nomad_keys import TASK
 
 _DONE, _ENDED = b"@done ", b"@ended "
 
@@ -30,12 +30,13 @@ class Session:
     def close(self) -> None:
         self._exec.cancel()
 
-    async def run(self, code: str) -> tuple[int, str]:
+    async def run(self, code: str, *, is_last: bool = False) -> tuple[int, str]:
         """Gives its status and the end of its output. Raises NomadError or Unreachable."""
         self._reply = reply = asyncio.Future[tuple[int, str]]()
         # In braces, so that the shell runs nothing of code that a broken connection cut short.
         whole = f"{{ {{ {code}\n}} </dev/null 2>&1; printf '\\n@done %s\\n' $?; }}\n"
-        self._commands.put_nowait(os.fsencode(whole))
+        # Nomad leaves the shell running when its connection closes.
+        self._commands.put_nowait(os.fsencode(whole + "exit\n" * is_last))
         try:
             await asyncio.wait([reply, self._exec], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:

@@ -4,6 +4,8 @@
 data=$NOMAD_ALLOC_DIR/data
 home=$data/yurt
 packs=$home/packs
+# A shell outlives a broken connection, and the wrapper must not take it for a job's.
+echo $$ >>"$data/shells"
 
 # hello PROGRAM...: names the first that is missing, or else gzip if that is there.
 hello() {
@@ -41,7 +43,7 @@ clean() {
     shift
     [ ! -s "$home/tmp" ] || read -r tmp <"$home/tmp"
     [ ! -L "$tmp" ] || return
-    known="|$home|$data/pid|$data/wrapper.err|"
+    known="|$home|$data/pid|$data/shells|$data/wrapper.err|"
     [ ! -e "$home/known" ] || IFS= read -r known <"$home/known"
     for folder in "$NOMAD_TASK_DIR" "$NOMAD_SECRETS_DIR" "$NOMAD_ALLOC_DIR" "$NOMAD_ALLOC_DIR/tmp" \
         "$data" ${tmp:+"$tmp"} $places; do
@@ -67,7 +69,7 @@ deliver() {
         rm -f "$1.lock" || return
     done
     [ ! -e "$1" ] || return 75
-    prepare && echo $$ >"$home/session" && create "$1" "$2" || return
+    prepare && echo $$ >"$home/session" && create "$1" "$2" || { rm -f "$1.lock"; return 1; }
     { read -r pid <"$data/pid" && kill -USR1 "$pid"; } 2>/dev/null || :
 }
 

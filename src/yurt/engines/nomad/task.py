@@ -5,10 +5,11 @@ from collections.abc import AsyncIterable, Callable, Collection
 from typing import Any
 
 from yurt.engines.base import StartFailed
-from yurt.engines.nomad.evidence import TASK, Allocation
+from yurt.engines.nomad.evidence import Allocation
 from yurt.engines.nomad.session import Session
 from yurt.errors import YurtError
 from yurt.nomad.api import Api, NomadError, Unreachable
+from yurt.spec.nomad_keys import TASK
 
 DATA = "alloc/data"
 HOME = f"{DATA}/yurt"

@@ -83,7 +83,8 @@ forbid_swap() {
 
 # Sets $pids to the job's processes.
 list_job() {
-    ours=" 0 $$ $PPID $session " all='' pids=''
+    ours=" 0 $$ $PPID " all='' pids=''
+    while read -r pid; do ours="$ours$pid "; done <"$data/shells"
     while read -r pid; do ours="$ours$pid "; done <"$box/helpers"
     if [ $$ = 1 ]; then
         for pid in /proc/[0-9]*; do all="$all ${pid#/proc/}"; done
