@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 
 from tests.rigs import containers
-from tests.rigs.needs import ROOT, has_cgroups, need, until
+from tests.rigs.needs import IN_GUEST, ROOT, has_cgroups, need, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.terminal import Terminal
 from tests.rigs.workspace import MIB, Workspace, hog, spike
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900 if IN_GUEST else 300)]
 
 AWKWARD = """${X:-d} %{x} {{ y }} $$ $${z} ${NOMAD_TASK_NAME} \\n %s 'é" \n\t-"""
 FIXED = {"memory": "64MB", "memory_max": "64MB"}
@@ -263,6 +263,13 @@ def test_nothing_leaks_from_one_job_to_the_next(setting, work):
         tasks = [result.log(name).split()[0] for name in names]
         assert len(set(tasks[:5])) == (1 if setting.reuse else 5)
         assert tasks[5] not in tasks[:5]
+
+
+@pytest.mark.skipif(not IN_GUEST, reason="Nomad leaves swap open only on cgroup v2")
+def test_swap_gives_no_way_round(work):
+    script = "cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.swap.max"
+    work.jobs(a={"memory": "50MB", "run": script})
+    assert work.run().log("a") == "0\n"
 
 
 @with_processes

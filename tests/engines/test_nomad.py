@@ -14,7 +14,7 @@ from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.relay import Relay
-from tests.rigs.workspace import MIB, Workspace, await_file, spike
+from tests.rigs.workspace import MIB, Workspace, await_file, is_alive, spike
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -385,6 +385,30 @@ def test_resume_takes_up_what_runs_and_what_ended_meanwhile(work):
     result = work.result(resumed)
     assert sorted(work.lines("trail")) == ["ends 1", "first 1", "last 1", "runs_on 1"]
     assert (result.log("runs_on"), result.log("last")) == ("before\nafter\n", "made\n")
+
+
+def test_the_tasks_and_members_of_the_release_before_warm_workers_are_taken_up(work, tmp_path):
+    unpack = f"git archive ad5715d src | tar -xC {tmp_path}"
+    if subprocess.run(unpack, shell=True, cwd=ROOT).returncode:
+        pytest.skip("needs the project's git history")
+    script = traced(f"echo before; {GO}; echo after | tee out")
+    job = {"pass_env": ["HERE"], "outputs": ["out"], "run": script}
+    pool = {"memory": "32MB", "run": f"echo $$ >>{work.path}/member; exec sleep 3000"}
+    work.write(json.dumps({"jobs": {"a": job}, "pools": {"db": pool}}))
+    work.env["PYTHONPATH"] = str(tmp_path / "src")
+    assert work.yurt("pool", "up", "db").returncode == 0
+    running = work.start("run")
+    work.read("trail")
+    running.kill()
+    running.wait()
+    del work.env["PYTHONPATH"]
+    resumed = work.start("run", "--resume", "--json")
+    (work / "go").touch()
+    assert (work.result(resumed).log("a"), work.read("out")) == ("before\nafter\n", "after\n")
+    assert work.yurt("pool", "up", "db").returncode == 0
+    assert (work.lines("trail"), len(work.lines("member"))) == (["a 1"], 1)
+    assert work.yurt("pool", "down", "db").returncode == 0
+    assert not is_alive(int(work.read("member")))
 
 
 @pytest.mark.parametrize("command", ["run", "cancel"])

@@ -12,6 +12,7 @@ IMAGE = "localhost/busybox:1"
 NO_SHELL = "localhost/no-shell:1"  # Only /busybox.
 NO_TAR = "localhost/no-tar:1"
 REGISTRY = "127.0.0.1:5000"
+PASSWORD, _HASHED = "open-sesame", "$2b$04$3lJqkkt5d.mKZe01zx6nbulwEOHPZzmB9g3gZfEQ3fqHqc4AYcssW"
 
 
 def root_filesystems(folder):
@@ -108,18 +109,23 @@ def remapping_docker(sandbox, folder):
     return docker(sandbox, folder, "--userns-remap=daemon")
 
 
-def registry(sandbox, folder):
+def registry(sandbox, folder, user=None):
+    """With a user, it lets in only them, by PASSWORD."""
     need_programs("docker-registry")
     config = folder / "registry.yml"
     config.write_text(
         f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}/registry}}}}\nhttp: {{addr: '{REGISTRY}'}}\n"
     )
+    if user:
+        (folder / "users").write_text(f"{user}:{_HASHED}\n")
+        auth = f"auth: {{htpasswd: {{realm: test, path: {folder}/users}}}}\n"
+        config.write_text(config.read_text() + auth)
     daemon = sandbox.start("docker-registry", "serve", config, log=folder / "registry.log")
 
     def answers():
         try:
             return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"http://{REGISTRY}/v2/"
+                f"http://{REGISTRY}/"
             )
         except OSError:
             return None

@@ -9,8 +9,10 @@ import urllib.request
 from pathlib import Path
 
 from tests.rigs import containers
-from tests.rigs.needs import need_programs, until
-from tests.rigs.sandbox import Sandbox
+from tests.rigs.needs import IN_GUEST, need_programs, until
+from tests.rigs.sandbox import Sandbox, WholeGuest
+
+Machine = WholeGuest if IN_GUEST else Sandbox
 
 # Left alone, Nomad asks cloud metadata addresses, Consul, Vault, Docker and its makers' server.
 _COMMON = """
@@ -29,7 +31,14 @@ plugin "docker" {{
   }}
 }}
 """
-_SERVER = 'server { enabled = true, bootstrap_expect = 1, min_heartbeat_ttl = "4s", heartbeat_grace = "6s" }\n'
+_SERVER = f"""
+server {{
+  enabled = true
+  bootstrap_expect = 1
+  min_heartbeat_ttl = "4s"
+  heartbeat_grace = "{600 if IN_GUEST else 6}s"
+}}
+"""
 _CLIENT = """
 client {{
   enabled = true
@@ -55,7 +64,7 @@ plugin "raw_exec" {{ config {{ enabled = true }} }}
 class Cluster:
     def __init__(self, clients=1, drivers="raw_exec", config="", secure=False, memory_mib=4096):
         need_programs("nomad")
-        self.sandbox = Sandbox()
+        self.sandbox = Machine()
         # Short, for the sockets in it; and open to tasks that run as nobody.
         self.folder = Path(tempfile.mkdtemp(prefix="nomad-"))
         self.folder.chmod(0o711)
@@ -110,7 +119,7 @@ class Cluster:
         )
         (home / "agent.hcl").write_text(common + config + self._config)
         if name not in self._machines:
-            self._machines[name] = Sandbox(self.sandbox)
+            self._machines[name] = Machine(self.sandbox)
             if number and "docker" in self._drivers:
                 self.docker = containers.docker(self._machines[name], home)
         # raw_exec tasks inherit the agent's environment.

@@ -12,7 +12,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.rigs.needs import need, need_programs, until
+from tests.rigs.needs import IN_GUEST, need, need_programs, until
 from yurt.engines.local import sweep
 from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
 
@@ -120,3 +120,22 @@ class Sandbox:
                     Path(below, "freezer.state").write_text("THAWED")
             sweep.kill_below(folder)
         return all([sweep.remove_tree(folder) for folder in self.cgroups.values()])  # noqa: C419
+
+
+class WholeGuest:
+    """In place of a sandbox, in an emulated guest: it has only a loopback, and is thrown away."""
+
+    prefix = ()
+    run, start = Sandbox.run, Sandbox.start
+
+    def __init__(self, parent=None):
+        assert IN_GUEST
+        self._daemons = []
+
+    def call(self, function, *args):
+        return function(*args)
+
+    def close(self):
+        for daemon in self._daemons:
+            daemon.kill()
+            daemon.wait()
