@@ -9,10 +9,11 @@ GROWTH = 4  # At most so many are opening for each that is busy.
 PAYBACK_SECONDS = 2.0  # A new worker pays only if the queue would last longer than this.
 LONG_SECONDS = 0.5
 LEAST_FILL = 0.7  # Or the job would keep room from others that it does not need.
+TIGHT_FILL = 0.88  # When room is short, Nomad is offered more sizes with which to fill its gaps.
 
 
-def suits(size: int, wanted: int) -> bool:
-    return LEAST_FILL * size <= wanted <= size
+def suits(size: int, wanted: int, fill: float = LEAST_FILL) -> bool:
+    return fill * size <= wanted <= size
 
 
 def next_job(size: int, waiting: Sequence[int]) -> int | None:
@@ -29,13 +30,28 @@ def seconds_for_each(recent: Collection[float], running_for: Collection[float]) 
     return mean
 
 
+def least_to_offer(waiting: Collection[int], placed: Collection[int]) -> float:
+    """The smallest job that may ask for room which a large worker has just left.
+
+    The largest get it, since small ones can then run beside them, but not the other way round.
+    """
+    largest = max(waiting, default=0)
+    return 0 if any(suits(size, largest) for size in placed) else TIGHT_FILL * largest
+
+
 def changes(
-    waiting: Sequence[int], opening: Sequence[int], busy: Sequence[int], seconds: float | None
+    waiting: Sequence[int],
+    opening: Sequence[int],
+    busy: Sequence[int],
+    seconds: float | None,
+    *,
+    is_room_short: bool = False,
 ) -> dict[int, int]:
     """For each size, how many more workers to open; or, below zero, how many no job waits for."""
     sizes, served = sorted({*opening, *busy}), Counter[int]()
+    fill = TIGHT_FILL if is_room_short else LEAST_FILL
     for wanted, count in sorted(Counter(waiting).items(), reverse=True):
-        if (size := next((each for each in sizes if suits(each, wanted)), None)) is None:
+        if (size := next((each for each in sizes if suits(each, wanted, fill)), None)) is None:
             sizes = sorted([*sizes, size := wanted])
         served[size] += count
     found = {}

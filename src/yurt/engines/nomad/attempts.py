@@ -205,7 +205,7 @@ class Attempts:
         self._watcher.forget(task.job_id)
         self._exclusions.release(task)
         self._delivery.forget(task)
-        purging = asyncio.create_task(task.purge())
+        purging = asyncio.create_task(task.purge(is_room_wanted=self._is_room_wanted()))
         self._purges.add(purging)
         purging.add_done_callback(self._purged)
 

@@ -1,21 +1,24 @@
 """Waits for Nomad to start a task, and says what holds it up."""
 
 import time
+from contextlib import suppress
 
 from yurt.engines.base import Say, StartFailed
 from yurt.engines.nomad import evidence
-from yurt.engines.nomad.task import Task
+from yurt.engines.nomad.task import DATA, Task
+from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.units import format_duration
 
 FIRST_LOOK = 0.3  # At whether idle workers should make room for it.
 FIRST_POLL, LONGEST_POLL = 2.0, 15.0  # On top of the blocking query.
+EARLY_LOOKS = (0.05, 0.1, 0.15, 0.2, 0.3)
 TEMPLATE_SECONDS = 300.0
 
 
 async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
     """Returns also if it has failed or gone. Raises StartFailed if a template stays unrendered."""
     pause, patience = FIRST_LOOK, min(timeout or TEMPLATE_SECONDS, TEMPLATE_SECONDS)
-    deadline = None
+    deadline, has_looked = None, False
     try:
         while task.exists and (not task.allocation or task.allocation["ClientStatus"] == "pending"):
             await task.pause(pause if deadline is None else FIRST_POLL)
@@ -23,6 +26,9 @@ async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
             await task.refresh()
             if task.allocation:
                 task.is_blocked = False
+                if not has_looked and await _has_started_unreported(task):
+                    return
+                has_looked = True
             if not is_overdue:
                 continue
             reason = await _hold_up(task)
@@ -37,6 +43,18 @@ async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
                     )
     finally:
         task.is_blocked = False
+
+
+async def _has_started_unreported(task: Task) -> bool:
+    """A client takes up to a second to tell the servers, so this asks the client."""
+    for pause in EARLY_LOOKS if task.driver == "raw_exec" else ():
+        if task.changed.is_set() or evidence.is_over(task.allocation):
+            break
+        with suppress(NomadError, Unreachable):
+            if "pid" in await task.files(DATA):
+                return True
+        await task.pause(pause)
+    return False
 
 
 async def _hold_up(task: Task) -> str | None:

@@ -13,8 +13,10 @@ from yurt.nomad.api import NomadError, Unreachable
 async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float] | None:
     """Its worker's id and the seconds since it began. The task will begin no other."""
     await task.refresh()
-    while (allocation := task.allocation) and allocation["ClientStatus"] != "pending":
+    while allocation := task.allocation:
         try:
+            if allocation["ClientStatus"] == "pending" and not await _was_reached(task):
+                return None
             if not (name := await _find_box(task, wanted)):
                 return None
             began = datetime.fromisoformat((await task.files())["pack"]["ModTime"])
@@ -29,6 +31,14 @@ async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float]
         await task.pause(1)
         await task.refresh()
     return None
+
+
+async def _was_reached(task: Task) -> bool:
+    """A task can be given a job before the servers know that it runs."""
+    try:
+        return "shells" in await task.files(DATA)
+    except NomadError:
+        return False
 
 
 async def _find_box(task: Task, wanted: Collection[str]) -> str | None:

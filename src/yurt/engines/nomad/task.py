@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 from yurt.engines.base import StartFailed
@@ -13,6 +14,7 @@ from yurt.spec.nomad_keys import TASK
 
 DATA = "alloc/data"
 HOME = f"{DATA}/yurt"
+REPORT_SECONDS = 0.5
 
 
 class Task:
@@ -140,7 +142,12 @@ class Task:
         """The script finds the latest job's folder in $box."""
         await self.shell(f"box={self.box_path}; {script}", *arguments)
 
-    async def purge(self) -> None:
+    async def purge(self, *, is_room_wanted: bool = False) -> None:
+        if is_room_wanted and self.allocation:
+            # A client tells at once of a task that has stopped, but late of one that was purged.
+            with suppress(NomadError):
+                await self.api.send("DELETE", f"/v1/job/{self.job_id}")
+            await asyncio.sleep(REPORT_SECONDS)
         await purge(self.api, self.job_id)
 
     @property

@@ -16,6 +16,7 @@ from yurt.policy import reuse
 IDLE_SECONDS = 3.0
 LONGEST_SERVICE = 300.0  # Then its room goes back to Nomad, so that other runs get their turn.
 REVIEW_SECONDS = 0.25
+HANDOVER_SECONDS = 2.5  # By then Nomad has given a worker's room to another, if it is going to.
 
 
 @dataclass(eq=False)
@@ -62,6 +63,8 @@ class WarmWorkers:
         self._kinds: dict[Hashable, _Kind] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._withdrawn: set[asyncio.Task[None]] = set()
+        self._has_lacked_room = False
+        self._made_way = -math.inf  # When the largest worker last left for a job that lacked room.
 
     async def take(self, key: Hashable, worker: Worker, waiting: Say) -> Warm:
         kind = self._kinds.setdefault(key, _Kind())
@@ -117,15 +120,30 @@ class WarmWorkers:
         for kind in self._kinds.values():
             kind.waiting = [each for each in kind.waiting if not each.given.done()]
             self._hand_out(kind)
-            self._resize(kind, now)
+        self._free_idle(now)
+        least = 0.0
+        if now - self._made_way < HANDOVER_SECONDS:
+            waiting = [x.worker.memory for kind in self._kinds.values() for x in kind.waiting]
+            least = reuse.least_to_offer(waiting, self._placed_sizes())
+        for kind in self._kinds.values():
+            self._resize(kind, now, least)
+        if any(kind.waiting or kind.idle for kind in self._kinds.values()):
+            self._review_in(REVIEW_SECONDS)
+
+    def _free_idle(self, now: float) -> None:
         is_room_wanted = self._is_room_wanted()
+        self._has_lacked_room |= is_room_wanted
         for kind in self._kinds.values():
             for warm in list(kind.idle):
                 if is_room_wanted or now - (warm.since or 0) > IDLE_SECONDS:
                     kind.idle.remove(warm)
                     self._release(warm.task)
-        if any(kind.waiting or kind.idle for kind in self._kinds.values()):
-            self._review_in(REVIEW_SECONDS)
+                    if is_room_wanted and warm.sized.memory >= max(self._placed_sizes(), default=0):
+                        self._made_way = now
+
+    def _placed_sizes(self) -> list[int]:
+        workers = (each for kind in self._kinds.values() for each in (*kind.opening, *kind.busy))
+        return [each.sized.memory for each in workers if each.task.allocation]
 
     def _hand_out(self, kind: _Kind) -> None:
         # The one that was used last is the likeliest to hold what a dependent needs.
@@ -136,21 +154,23 @@ class WarmWorkers:
                 warm.since = None
                 waiter.given.set_result(warm)
 
-    def _resize(self, kind: _Kind, now: float) -> None:
+    def _resize(self, kind: _Kind, now: float, least: float) -> None:
         overhead = kind.overhead if kind.recent else 0.0
         seconds = reuse.seconds_for_each(
             [each + overhead for each in kind.recent],
             [now - each.since for each in kind.busy if each.since],
         )
-        waiting = [each.worker.memory for each in kind.waiting]
+        workers = [each.worker for each in kind.waiting if each.worker.memory >= least]
+        waiting = [each.memory for each in workers]
         opening, busy = ([each.sized.memory for each in some] for some in (kind.opening, kind.busy))
-        for size, change in reuse.changes(waiting, opening, busy, seconds).items():
+        changes = reuse.changes(waiting, opening, busy, seconds, is_room_short=self._has_lacked_room)
+        for size, change in changes.items():
             # One that has been placed is nearly paid for, and may yet serve a job.
             unplaced = [x for x in kind.opening if x.sized.memory == size and not x.task.allocation]
             for warm in unplaced[::-1][: max(0, -change)]:
                 self._withdraw(warm)
             for _ in range(change):
-                first = kind.waiting[reuse.next_job(size, waiting) or 0].worker
+                first = workers[reuse.next_job(size, waiting) or 0]
                 limit = size if first.limit == first.memory else first.limit
                 sized = replace(first, memory=size, limit=limit)
                 kind.opening.append(warm := Warm(self._new_task(sized), sized, kind))

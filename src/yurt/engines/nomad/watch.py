@@ -10,7 +10,7 @@ from contextlib import suppress
 from yurt.errors import YurtError
 from yurt.nomad.api import Api
 
-PAUSE = 0.2  # Between queries, so that a burst of changes costs one.
+PAUSE = 0.1  # Between queries, so that a burst of changes costs one.
 
 
 class Watcher:
@@ -52,12 +52,12 @@ class Watcher:
 
 
 def _milestones(job: dict[str, object]) -> tuple[object, ...]:
-    """Empty until an allocation has got as far as running."""
+    """Empty until it has an allocation."""
     summary = job.get("JobSummary")
     groups = summary["Summary"].values() if isinstance(summary, dict) else ()
     counts = tuple(
         group.get(name, 0)
         for group in groups
-        for name in ("Running", "Complete", "Failed", "Lost", "Unknown")
+        for name in ("Starting", "Running", "Complete", "Failed", "Lost", "Unknown")
     )
     return (job["Stop"], *counts) if job["Stop"] or any(counts) else ()
