@@ -191,7 +191,7 @@ PARTS = {
     "tiny": tiny,
     "many": many,
     "make": lambda _: real("re2", 320, with_make),
-    "cmake": lambda _: real("yaml-cpp", 260, with_cmake),
+    "cmake": lambda _: real("yaml-cpp", 200, with_cmake),
     "cargo": lambda _: real("rust-ripgrep", 270, with_cargo),
 }
 

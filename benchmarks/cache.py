@@ -33,7 +33,7 @@ def nothing_to_do(rounds: int) -> bool:
     with scratch() as cached, scratch() as empty:
         write_cached(cached)
         write_jobs(empty, JOBS)
-        runs = [(YURT_RUN, empty), (["make"], cached), (YURT_RUN, cached)]
+        runs = [(YURT_RUN, empty), (["make", "--no-builtin-rules"], cached), (YURT_RUN, cached)]
         for number in range(rounds + 1):
             seconds = [measure(*each).seconds for each in runs]
             if number:  # The first does the work.
@@ -44,7 +44,7 @@ def nothing_to_do(rounds: int) -> bool:
     return verdict(
         f"{JOBS} cached jobs over {JOBS * FILES_EACH} files: {median(ratios):.2f} times {JOBS} "
         f"empty jobs ({min(ratios):.2f} to {max(ratios):.2f}); {hits:.2f} s, against "
-        f"{running:.2f} s, and make's {make:.2f} s",
+        f"{running:.2f} s, and make -r's {make:.2f} s",
         is_within=median(ratios) <= 1,
     )
 

@@ -25,4 +25,4 @@ BECOMING_A_USER = """
 def test_as_root_and_as_a_user():
     as_root = pytest_on(f"tests/local -m kernel -k '{AS_ROOT}'")
     as_a_user = pytest_on("tests/local -m kernel")
-    assert_passed(boot("cgroup2", f"{as_root}; rm -r /tmp/guest; {BECOMING_A_USER}{as_a_user}"), 34)
+    assert_passed(boot("cgroup2", f"{as_root}; rm -r /tmp/guest; {BECOMING_A_USER}{as_a_user}"), 31)

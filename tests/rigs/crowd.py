@@ -1,6 +1,7 @@
 """Twenty runs, execs and pools in a small capacity, with their real memory watched from outside."""
 
 import json
+import os
 import random
 import threading
 from contextlib import suppress
@@ -58,6 +59,7 @@ class MemoryWatch(threading.Thread):
         super().__init__(daemon=True)
         self.mebibytes, self._work, self._every = 0, work, every
         self._is_over = threading.Event()
+        self._others = set(os.listdir("/proc"))  # Reading them all would keep a guest's CPU busy.
 
     def __enter__(self):
         self.start()
@@ -69,19 +71,20 @@ class MemoryWatch(threading.Thread):
 
     def run(self):
         while not self._is_over.wait(self._every):
-            hogs = [each for each in Path("/proc").glob("[0-9]*") if self._is_ours(each)]
+            hogs = [pid for pid in set(os.listdir("/proc")) - self._others if self._is_ours(pid)]
             # Twice, since one may end and another grow while they are read in turn.
             sizes = zip(*([_anonymous(each) for each in hogs] for _ in range(2)), strict=True)
             self.mebibytes = max(self.mebibytes, sum(map(min, sizes)) // MIB)
 
-    def _is_ours(self, process):
+    def _is_ours(self, pid):
         with suppress(OSError):
-            is_dd = (process / "comm").read_text() == "dd\n"
-            return is_dd and (process / "cwd").readlink() == self._work.path
+            is_dd = os.readlink(f"/proc/{pid}/exe").endswith("/dd")
+            return is_dd and os.readlink(f"/proc/{pid}/cwd") == str(self._work.path)
         return False
 
 
-def _anonymous(process):
+def _anonymous(pid):
     with suppress(OSError, IndexError):
-        return 1024 * int((process / "status").read_text().partition("RssAnon:")[2].split()[0])
+        status = Path(f"/proc/{pid}/status").read_text()
+        return 1024 * int(status.partition("RssAnon:")[2].split()[0])
     return 0

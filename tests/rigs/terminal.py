@@ -41,7 +41,11 @@ class Terminal:
         os.write(self._ours, keys.encode())
 
     def await_text(self, text):
-        until(lambda: text in self.screen, f"{text!r} on the screen")
+        try:
+            until(lambda: text in self.screen, f"{text!r} on the screen")
+        except AssertionError:
+            print(repr(self.screen))
+            raise
 
     def close(self):
         self._shell.send_signal(1)
