@@ -1,15 +1,15 @@
 """Git answers alike here, and where the workspace and its metadata have been unpacked."""
 
-import io
 import os
 import subprocess
-import tarfile
 
 import pytest
 
 from tests.rigs.needs import need_programs
 from yurt.workspace.git_metadata import gather
-from yurt.workspace.pack import pack
+from yurt.workspace.globs import Globber
+from yurt.workspace.pack import Pack, PackFile, stamps_of
+from yurt.workspace.sending import files_for
 
 QUESTIONS = """
 git describe --tags --dirty --always; git status; git status --porcelain=v2 --branch
@@ -69,16 +69,16 @@ def send(here, workspace):
     metadata = gather(workspace, here.parent / "scratch")
     assert stamps(here) == before
     assert all(os.path.dirname(name) in ("", *metadata.files) for name in metadata.files)
-    own, files = io.BytesIO(), io.BytesIO()
-    with tarfile.open(fileobj=own, mode="w") as tar:
-        for name, source in metadata.files.items():
-            tar.add(source, name, recursive=False)
-    pack(files, workspace, None, ())
-    for archive, folder in ((own, there), (files, there / metadata.prefix)):
+    own = Pack(file := PackFile(here.parent), workspace, {})
+    own.sources = metadata.files
+    files = Pack(
+        file, workspace, stamps_of(workspace, files_for(workspace, None, Globber(workspace)))
+    )
+    for pack, folder in ((own, there), (files, there / metadata.prefix)):
         folder.mkdir(exist_ok=True)
-        subprocess.run(
-            ["tar", "-x", "--exclude=.yurt-whole"], cwd=folder, input=archive.getvalue(), check=True
-        )
+        pack.write()
+        archive = b"".join(pack.read(1 << 20, compressed=True))
+        subprocess.run(["tar", "-xz"], cwd=folder, input=archive, check=True)
     here.rename(here.parent / "gone")
     (here.parent / "scratch").rename(here.parent / "gone" / "scratch")
     return there / metadata.prefix

@@ -21,9 +21,8 @@ LASTING = [
 
 
 @pytest.fixture
-def submit(tmp_path, monkeypatch):
+def submit(tmp_path):
     """Submits a job to a server that first answers 500 with each of the texts."""
-    monkeypatch.setattr("os.environ", {"NOMAD_ADDR": f"unix://{tmp_path}/socket"})
 
     async def serve_and_submit(texts):
         async def answer(_):
@@ -31,7 +30,8 @@ def submit(tmp_path, monkeypatch):
 
         await (runner := web.ServerRunner(web.Server(answer))).setup()
         await web.UnixSite(runner, tmp_path / "socket").start()
-        client = api.Api(print)
+        client = api.Api(env={"NOMAD_ADDR": f"unix://{tmp_path}/socket"})
+        client.patience = 60
         try:
             return await client.send("POST", "/v1/jobs", {})
         finally:
@@ -48,7 +48,7 @@ def test_a_passing_fault_is_waited_out(submit, text):
 
 @pytest.mark.parametrize("text", LASTING)
 def test_a_refusal_is_not(submit, text):
-    with pytest.raises(api.NomadError, match="index 0|too long"):
+    with pytest.raises(api.NomadError, match=r"index 0|too long"):
         submit(text)
 
 

@@ -33,3 +33,14 @@ def test_long_jobs_after_short_ones_are_not_taken_for_short():
     assert reuse.seconds_for_each([0.01] * 20, [0.1, 30]) == pytest.approx(0.01)
     assert reuse.seconds_for_each([0.01] * 20, [1, 30]) >= reuse.PAYBACK_SECONDS
     assert reuse.seconds_for_each([], [0.1]) is None
+
+
+def test_when_room_is_short_only_very_near_sizes_share():
+    assert reuse.changes([75, 100], [], [], None) == {100: 2}
+    assert reuse.changes([75, 100], [], [], None, is_room_short=True) == {100: 1, 75: 1}
+
+
+def test_freed_room_goes_to_the_largest_job_unless_a_placed_worker_suits_it():
+    assert 60 < reuse.least_to_offer([60, 200], [60]) <= 200
+    assert reuse.least_to_offer([60, 200], [220]) == 0
+    assert reuse.least_to_offer([], [60]) == 0

@@ -163,7 +163,9 @@ class WarmWorkers:
         workers = [each.worker for each in kind.waiting if each.worker.memory >= least]
         waiting = [each.memory for each in workers]
         opening, busy = ([each.sized.memory for each in some] for some in (kind.opening, kind.busy))
-        changes = reuse.changes(waiting, opening, busy, seconds, is_room_short=self._has_lacked_room)
+        changes = reuse.changes(
+            waiting, opening, busy, seconds, is_room_short=self._has_lacked_room
+        )
         for size, change in changes.items():
             # One that has been placed is nearly paid for, and may yet serve a job.
             unplaced = [x for x in kind.opening if x.sized.memory == size and not x.task.allocation]
