@@ -36,7 +36,7 @@ def root_filesystems(folder):
             tar.addfile(link)
     # busybox's shell finds its own tar, so this one has the machine's shell.
     with tarfile.open(archives[NO_TAR], "w", dereference=True) as tar:
-        for program in ("/bin/sh", "/bin/sleep", "/bin/cat", "/bin/mkdir", "/bin/rm"):
+        for program in ("/bin/sh", "/bin/sleep", "/bin/cat", "/bin/mkdir", "/bin/mv", "/bin/rm"):
             libraries = subprocess.run(
                 ["ldd", program], capture_output=True, text=True
             ).stdout.split()

@@ -84,3 +84,10 @@ def test_other_causes_are_not_blamed_on_the_prerelease_rule():
 @pytest.mark.parametrize(("name", "value"), [("distinct_property", "2"), ("regexp", r"\pL")])
 def test_what_cannot_be_judged_is_left_to_nomad(name, value):
     assert Constraint("meta.v", name, value).holds(node("1"))
+
+
+@pytest.mark.parametrize(("wanted", "holds"), [(">= 5.10", True), (">= 6.2", False)])
+def test_on_one_machine_a_kernels_suffix_does_not_make_it_a_prerelease(wanted, holds):
+    constraint = Constraint("attr.kernel.version", "version", wanted)
+    assert not constraint.holds({"attr.kernel.version": "6.1.0-13-amd64"})
+    assert constraint.holds_for_the_release("6.1.0-13-amd64") is holds

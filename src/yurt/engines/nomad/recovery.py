@@ -1,5 +1,6 @@
 """Finds out which attempt each task of a dead yurt holds."""
 
+import re
 import time
 from collections.abc import Collection
 from datetime import datetime
@@ -37,8 +38,11 @@ async def _was_reached(task: Task) -> bool:
     """A task can be given a job before the servers know that it runs."""
     try:
         return "shells" in await task.files(DATA)
-    except NomadError:
-        return False
+    except NomadError as error:
+        # A server that has just started also answers 404, for a node that has yet to reconnect.
+        if re.search("no such file|unknown alloc", error.text, re.IGNORECASE):
+            return False
+        raise
 
 
 async def _find_box(task: Task, wanted: Collection[str]) -> str | None:

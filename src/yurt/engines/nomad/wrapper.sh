@@ -146,8 +146,9 @@ read_peak() {
 zero_counters() {
     needed=0 reclaimable=0 mapped=0 earlier_peak=''
     if [ "$turn" -gt 1 ]; then
-        if [ -w "$memory/memory.max_usage_in_bytes" ]; then
-            for file in "$memory"/memory.*max_usage_in_bytes; do echo 0 >"$file"; done
+        # In a container it is read-only, which BusyBox's `test -w` does not tell root.
+        if { echo 0 >"$memory/memory.max_usage_in_bytes"; } 2>/dev/null; then
+            for file in "$memory"/memory.*.max_usage_in_bytes; do echo 0 >"$file"; done
         else
             read_peak
             earlier_peak=$peak
