@@ -30,9 +30,10 @@ class Advice(Struct, kw_only=True):
 
 
 def advise(project: Project, learning: Learning) -> list[Advice]:
-    jobs = (job for job in project.jobs.values() if job.command)
+    listed = project.with_services()
+    jobs = (job for job in listed.values() if job.command or job.is_service)
     advice = [_advice(job.name, learning.history(job), job) for job in jobs]
-    return advice + advise_unlisted(learning, project.jobs)
+    return advice + advise_unlisted(learning, listed)
 
 
 def advise_unlisted(learning: Learning, listed: Container[str] = ()) -> list[Advice]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from yurt.capacity.services import least_for_services, least_memory
 from yurt.engines.base import Engine
 from yurt.errors import InputError
 from yurt.policy.sizing import AUTO_GUESS
@@ -14,7 +15,7 @@ from yurt.spec.resources import Resources
 
 def why_unschedulable(engine: Engine, spec: WorkerSpec, pool: Pool | None = None) -> str | None:
     """`pool` is given for a member. Raises InputError if the worker is invalid on this engine."""
-    if (reason := engine.refusal(spec)) or pool is None:
+    if (reason := engine.refusal(spec) or _why_services_do_not_fit(engine, spec)) or pool is None:
         return reason
     return engine.member_refusal(spec) or _why_members_do_not_fit(engine, pool)
 
@@ -63,6 +64,16 @@ def memory_of_pools(engine: Engine, pools: Iterable[Pool]) -> int:
         each = spec.declared or spec.memory_cap(spec.cpu, AUTO_GUESS)
         total += each * _members_on_one_node(pool)
     return total
+
+
+def _why_services_do_not_fit(engine: Engine, spec: WorkerSpec) -> str | None:
+    if not spec.services:
+        return None
+    cpu = spec.cpu + sum(each.reserved_cpu for each in spec.services.values())
+    need = Resources.of(cpu, least_memory(spec) + least_for_services(spec))
+    if not (largest := engine.largest(spec)).holds(need):
+        return f"with its services it asks for {need}, and the most to be had is {largest}"
+    return None
 
 
 def _why_members_do_not_fit(engine: Engine, pool: Pool) -> str | None:

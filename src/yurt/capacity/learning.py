@@ -107,7 +107,8 @@ class Learning:
         return self._size_from(history, job, input_bytes)
 
     def _size_from(self, history: History, job: Job, input_bytes: int | None) -> int:
-        is_limit = bool(job.worker.memory) or not self._elastic or reads_size(job)
+        is_elastic = self._elastic and not (job.worker.memory or job.is_service)
+        is_limit = not is_elastic or reads_size(job)
         return max(
             sizing.starting_size(each, self._peers, input_bytes=input_bytes, is_limit=is_limit)
             for each in history.to_start_by(has_vars=self._is_unusual(job))
@@ -140,6 +141,8 @@ class Learning:
 
         It confirms `suspect_size`, at which an earlier attempt failed, as too small.
         """
+        for name, service in job.service_jobs().items() if attempt.services else ():
+            self.learn_soon(service, attempt.services[name], None)
         if 0 < suspect_size < attempt.memory_bytes:
             self._learn_too_small(job, suspect_size, measured=False)
         # A job that fits its declared size has nothing to teach siblings that do too.
@@ -208,19 +211,20 @@ class Learning:
 
     def carry_over(self, before: Project, after: Project) -> None:
         """Keep the measurements of jobs whose size was changed on yurt's own advice."""
-        for name, job in after.jobs.items():
-            if name in before.jobs and before.jobs[name].worker.declared != job.worker.declared:
-                history = self.history(before.jobs[name])
+        old = before.with_services()
+        for name, job in after.with_services().items():
+            if name in old and old[name].worker.declared != job.worker.declared:
+                history = self.history(old[name])
                 history.redeclare(job.worker.declared)
                 self._sizes.put(self._project, name, msgspec.msgpack.encode(history))
 
     def forget(self, name: str) -> bool:
-        """Clear a job, or every job of a matrix. False if nothing was known."""
-        family = name.partition("[")[0]
+        """Clear a job, or every job of a matrix, and their services. False if nothing was known."""
+        starts = (f"{name}[", f"{name}/", f"{name.partition('[')[0]}{_FAMILY}")
         doomed = [
             each
             for each in self._sizes.names(self._project)
-            if each and (each == name or each.startswith((f"{name}[", f"{family}{_FAMILY}")))
+            if each and (each == name or each.startswith(starts))
         ]
         for each in doomed:
             self._sizes.delete(self._project, each)

@@ -9,7 +9,6 @@ from yurt.capacity.ledger import reap_dead_owners
 from yurt.engines.base import Engine, Worker
 from yurt.engines.members import Reservation
 from yurt.policy.accounts import Claim, Holder
-from yurt.spec.resources import Resources
 from yurt.store.owners import Owner
 from yurt.store.store import Store
 
@@ -41,7 +40,7 @@ class Reservations:
         if queue not in self._refused:
             self._refused[queue] = self._open(worker, lasting=lasting)
         owner, admission = self._refused[queue]
-        size = Resources.of(worker.cpu, worker.memory)
+        size = worker.with_services
         claim = claim_for(self._engine, worker.spec, worker.project, size, lasting=lasting)
         self._claims = {worker.name: claim}
         admission.packer.clear()

@@ -31,6 +31,7 @@ def print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
             "when": job["when"] != "success" and job["when"],
             "args": shlex.join(job["args"]),
             **{key: job[key] and "true" for key in ("one_per_node", "allow_failure", "cache")},
+            **{f"service {name}": _service(each) for name, each in job["services"].items()},
             "run": shlex.join(job["command"]).replace("\n", "\n      "),
         }
         if job["late"]:
@@ -44,3 +45,15 @@ def print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
         )
         if job["rendered"]:
             terminal.print_json(job["rendered"])
+
+
+def _service(service: dict[str, Any]) -> str:
+    ports = (name + (f" ({port})" if port else "") for name, port in service["ports"].items())
+    facts = [
+        format_size(service["memory_bytes"]),
+        service["cpu"] and f"{service['cpu']:g} CPU",
+        service["image"],
+        service["ports"] and f"ports {', '.join(ports)}",
+        shlex.join(service["command"]).replace("\n", "\n      ") or "its own entry point",
+    ]
+    return "; ".join(filter(None, facts))

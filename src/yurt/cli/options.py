@@ -10,7 +10,7 @@ from yurt.engines.base import EngineOptions
 from yurt.engines.choose import ENGINES
 from yurt.errors import InputError
 from yurt.spec import units
-from yurt.spec.workers import parse_image
+from yurt.spec.worker_keys import parse_image
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -68,7 +68,9 @@ def _junit(result: RunResult) -> bytes:
             failure = SubElement(
                 case, "failure", message=logs.harmless(wording.ending(last) if last else reason)
             )
-            failure.text = "\n".join(logs.tail(last.log, JUNIT_LOG_BYTES)[0]) if last else None
+            failure.text = (
+                "\n".join(logs.tail(last.culprit.log, JUNIT_LOG_BYTES)[0]) if last else None
+            )
         elif job.status is not Status.SUCCEEDED:
             SubElement(case, "skipped", message=logs.harmless(reason))
         if earlier := wording.earlier_causes(job.attempts[:-1]):

@@ -23,6 +23,8 @@ def status_of_command(
         return -signal.SIGINT if signal.SIGINT in fatal else INTERRUPTED
     if outcome is Outcome.EXIT and killed_by and killed_by in fatal:
         return -killed_by
+    if outcome is Outcome.EXIT and code is None:  # What ran beside it has failed.
+        return EXEC_FAILED
     if outcome in (Outcome.OK, Outcome.EXIT):
         return code or 0
     return _BY_OUTCOME.get(outcome or Outcome.LOST, EXEC_FAILED)

@@ -59,7 +59,7 @@ def _alike(failed: list[JobResult]) -> list[list[JobResult]]:
     groups: dict[object, list[JobResult]] = {}
     for job in failed:
         last = job.attempts[-1] if job.attempts else None
-        output = last and logs.identity(last.log)
+        output = last and logs.identity(last.culprit.log)
         key = (
             (output, wording.ending(last), job.reason, job.allowed_failure)
             if last and output
@@ -108,6 +108,10 @@ def _retried(result: JobResult, project: Project) -> tuple[str, list[str]]:
     has_grown = last.memory_bytes > earlier[0].memory_bytes
     if job and declared and (has_grown or (last.peak_bytes or 0) > declared):
         notes.append(_size_hint(job, project, result.attempts))
+    for name, service in job.service_jobs().items() if job else ():
+        attempts = [each.services[name] for each in result.attempts if name in each.services]
+        if service.worker.memory and any(each.outcome is Outcome.OOM for each in attempts):
+            notes.append(f"for {name}, {_size_hint(service, project, attempts)}")
     return f"ok on attempt {last.number}", notes
 
 
@@ -137,10 +141,12 @@ def _failed(
         return "not started", [*(result.reason or "").split("; "), *victims]
     *earlier, last = result.attempts
     headline = wording.cause(last)
-    if last.outcome is Outcome.EXIT or result.status is Status.PAUSED:
+    if (last.outcome is Outcome.EXIT and not last.failed_service) or result.status is Status.PAUSED:
         headline = f"{result.status}, {headline}"
     decision = result.reason or ""
     job = project.jobs.get(result.name)
+    if job and last.failed_service:
+        job = job.service_jobs().get(last.failed_service)
     if job and "raise memory_max" in decision:
         site = job.memory_max_site or job.memory_site
         decision += f" ({place(project.file or '', site.line if site else job.line)})"
@@ -149,11 +155,14 @@ def _failed(
         notes.append(decision)
     if before := wording.earlier_causes(earlier):
         notes.append(f"before that: {before}")
-    lines, is_whole = ([], True) if is_shown else logs.tail(last.log, 8192)
+    service = f" --service {last.failed_service}" if last.failed_service else ""
+    lines, is_whole = ([], True) if is_shown and not service else logs.tail(last.culprit.log, 8192)
     tail = [line[:300] for line in lines[-TAIL_LINES:]]
     notes += [f"> {line}" for line in tail]
     if not is_whole or tail != lines:
-        notes.append(f"whole log: yurt logs {shlex.quote(result.name)}{_file_flag(project)}")
+        notes.append(
+            f"whole log: yurt logs {shlex.quote(result.name)}{service}{_file_flag(project)}"
+        )
     return headline, notes + victims
 
 

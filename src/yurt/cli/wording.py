@@ -11,6 +11,9 @@ from yurt.store.results import AttemptResult
 
 def cause(attempt: AttemptResult) -> str:
     """How an attempt ended, in a few words."""
+    if name := attempt.failed_service:
+        how = cause(attempt.culprit) if attempt.outcome is Outcome.OOM else "failed"
+        return f"service {name} {how}"
     code = "" if attempt.app_code is None else f", code {attempt.app_code}"
     match attempt.outcome:
         case None:
@@ -62,9 +65,12 @@ def leftovers(programs: list[str]) -> str:
 
 def earlier_causes(attempts: list[AttemptResult]) -> str:
     """'out of memory at 200 MiB, 400 MiB; exit 75 (3 times)'."""
-    sizes = [format_size(each.limit_bytes) for each in attempts if each.outcome is Outcome.OOM]
+    too_small = [x for x in attempts if x.outcome is Outcome.OOM and not x.failed_service]
+    sizes = [format_size(each.limit_bytes) for each in too_small]
     parts = [f"out of memory at {', '.join(sizes)}"] if sizes else []
-    others = [cause(each) for each in attempts if each.outcome not in (Outcome.OOM, Outcome.OK)]
+    others = [
+        cause(each) for each in attempts if each.outcome is not Outcome.OK and each not in too_small
+    ]
     for text in dict.fromkeys(others):
         parts.append(text + (f" ({others.count(text)} times)" if others.count(text) > 1 else ""))
     return "; ".join(parts)

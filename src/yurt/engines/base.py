@@ -48,6 +48,7 @@ class StartFailed(Exception):
     def __init__(self, reason: str, outcome: Outcome = Outcome.START_FAILED) -> None:
         super().__init__(reason)
         self.outcome = outcome
+        self.ending = Ending(outcome=outcome, detail=reason)
 
 
 class Running(ABC):
@@ -87,6 +88,10 @@ class Running(ABC):
     def usage(self) -> int | None:
         """The memory that it needs right now."""
         return None
+
+    def held_by_services(self) -> int:
+        """The memory that is reserved for them."""
+        return 0
 
     def own_pids(self) -> list[int]:
         """Its processes on this machine, less those of any steps below it."""

@@ -155,7 +155,11 @@ def with_check(command: tuple[str, ...], check: Check | None) -> tuple[str, ...]
 
 
 def ended(ending: Ending, limit: int | None) -> Observation:
-    if ending.outcome in (Outcome.OK, Outcome.EXIT):
+    if name := ending.failed_service:
+        note = f"lost its service {name}" + (
+            " for lack of memory" * (ending.outcome is Outcome.OOM)
+        )
+    elif ending.outcome in (Outcome.OK, Outcome.EXIT):
         note = f"exited with status {ending.exit_code}"
     elif ending.outcome is Outcome.OOM:
         note = "ran out of memory" + (f" at {format_size(limit)}" if limit else "")
@@ -163,5 +167,10 @@ def ended(ending: Ending, limit: int | None) -> Observation:
         note = {Outcome.START_FAILED: "could not start"}.get(ending.outcome, ending.outcome.value)
     detail = f" ({ending.detail})" if ending.detail else ""
     return Observation(
-        stage=Stage.ENDED, outcome=ending.outcome, peak=ending.peak_bytes, note=note + detail
+        stage=Stage.ENDED,
+        outcome=ending.outcome,
+        peak=ending.peak_bytes,
+        note=note + detail,
+        failed_service=ending.failed_service,
+        service_peaks={name: each.peak_bytes for name, each in ending.services.items()},
     )

@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from yurt.spec.model import WorkerSpec
+from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
 
 
@@ -52,6 +53,20 @@ class Worker(Struct, frozen=True, kw_only=True):
     is_job: bool = False  # An attempt of a job, as opposed to a member or an agent.
     is_build_tool: bool = False  # It is measured, less its steps, and has no limit.
     launcher: Launcher | None = None  # Of a build's step.
+    services: dict[str, "Worker"] = {}  # For those of its spec. With no command, an entry point.
+    published: dict[int, int] | None = None  # It has its own network: ports outside and inside.
+    uses_node_network: bool = False  # Even in an image.
+
+    @property
+    def shares_network(self) -> bool:
+        return self.uses_node_network or self.peers is not None or bool(self.services)
+
+    @property
+    def with_services(self) -> Resources:
+        """What must be free for it to start."""
+        cpu = sum(each.reserved_cpu for each in self.spec.services.values())
+        memory = sum(each.memory for each in self.services.values())
+        return Resources.of(self.cpu + cpu, self.memory + memory)
 
     @property
     def elastic(self) -> bool:
@@ -86,3 +101,5 @@ class Ending(Struct, kw_only=True):
     image_digest: str | None = None
     detail: str | None = None
     limit_bytes: int | None = None  # If it had another than was asked for.
+    services: dict[str, "Ending"] = {}
+    failed_service: str | None = None

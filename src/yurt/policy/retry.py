@@ -78,6 +78,9 @@ class Decision(Struct, frozen=True):
     wait: float = 0.0
     wanted_memory: bool = False  # The failure says that the size was too small.
     suspects_memory: bool = False  # It may have been; only a success with more will tell.
+    service_size: int | None = (
+        None  # The next of the failed service, whose size those two are about.
+    )
 
 
 class Limits(Struct, frozen=True, gc=False):

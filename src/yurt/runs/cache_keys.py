@@ -62,7 +62,7 @@ class Keys:
         if time.monotonic() - self._began > REUSE_SECONDS:
             self.forget_scans()
 
-    def key_of(self, job: Job, file_env: Mapping[str, str], image: str | None) -> Key:
+    def key_of(self, job: Job, file_env: Mapping[str, str], images: list[str | None]) -> Key:
         """Raises OSError if a file cannot be read."""
         spec, files = job.worker, self.files_of(job)
         values: dict[str, object] = {
@@ -70,13 +70,16 @@ class Keys:
             "its name": (str(self._project.workspace), job.name),
             "its command": job.command,
             "its arguments": job.args or (),
-            "its image": (spec.image, image),
+            "its image": (spec.image, images[0]),
             "its dir or path": (job.dir, job.path),
             "its constraints": spec.constraints and [*map(str, spec.constraints)],
             "its list of outputs": sorted(job.outputs),
         }
         if job.needs and (strays := self._strays_before(job)):
             values["what lies beside the outputs of a matrix that it needs"] = strays
+        for (name, service), image in zip(spec.services.items(), images[1:], strict=True):
+            passed = [os.environ.get(each) for each in service.worker.pass_env]
+            values[f"its service {name}"] = msgspec.to_builtins(service.work()), image, passed
         values |= {f"pass_env {name}": os.environ.get(name) for name in spec.pass_env}
         values |= {f"env {name}": value for name, value in {**file_env, **spec.env}.items()}
         values |= {f"${name}": value for name, value in job.env.items()}

@@ -65,9 +65,9 @@ class RunCache:
     # Before a job runs
 
     def look_up(
-        self, jobs: Mapping[str, tuple[Job, dict[str, str], str | None]]
+        self, jobs: Mapping[str, tuple[Job, dict[str, str], list[str | None]]]
     ) -> dict[str, Lookup]:
-        """Each comes with the values of its env files, and its image's id. Restores the hits."""
+        """Each comes with the values of its env files, and its images' ids. Restores the hits."""
         self.keys.forget_old_scans()
         found, globber = {}, Globber(self._workspace)
         for name, facts in jobs.items():

@@ -281,6 +281,7 @@ class Driver(Caller):
             scheduler.recover(state, record, plan.settings.env if plan else {})
         elif plan:
             state.resume_with(plan.settings)
+            state.service_sizes = plan.service_sizes
             scheduler.submit(state, min(plan.wait, plan.not_before - scheduler.clock.now()))
         else:
             scheduler.submit(state)

@@ -71,10 +71,10 @@ class Preparer:
             each for each in states if each.job.control.cache and each.name not in self._recovered
         ]
         images: dict[str | None, str | None] = {None: None}
-        for name in {state.job.worker.image or "" for state in cached} - {""}:
+        for name in {image or "" for state in cached for image in _images(state.job)} - {""}:
             with suppress(StartFailed):  # Its attempt will say why.
                 images[name] = await self._engine.image_id(name)
-        cached = [state for state in cached if state.job.worker.image in images]
+        cached = [state for state in cached if images.keys() >= {*_images(state.job)}]
         for state in list(cached):
             if change := await self._unseen_change(state.job):
                 cached.remove(state)
@@ -93,7 +93,7 @@ class Preparer:
         if self._cache and (cached := [state for state in cached if not found[state].problem]):
             lookups = self._cache.look_up(
                 {
-                    each.name: (each.job, found[each].env, images[each.job.worker.image])
+                    each.name: (each.job, found[each].env, [images[x] for x in _images(each.job)])
                     for each in cached
                 }
             )
@@ -168,3 +168,8 @@ class Preparer:
         self.files_may_have_changed()
         if job.inputs or job.outputs or job.env_files:
             await self._files.finish(state, succeeded=outcome is Outcome.OK)
+
+
+def _images(job: Job) -> list[str | None]:
+    """Its own, and then those of its services."""
+    return [job.worker.image, *(each.worker.image for each in job.worker.services.values())]

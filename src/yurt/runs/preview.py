@@ -12,11 +12,12 @@ from yurt.policy.graph import in_order
 from yurt.runs.perform import Request
 from yurt.scheduler.state import JobState, Observer
 from yurt.scheduler.workers import (
-    first_settings,
     limits_for,
     make_worker,
     new_attempt,
+    next_settings,
 )
+from yurt.spec.model import Service
 from yurt.store.results import Kind
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
@@ -40,8 +41,8 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
         for job in jobs:
             spec, limits = learning.worker_of(job), limits_for(engine, job)
             input_bytes = total_size(inputs.scan(job.inputs)) if job.inputs else None
-            settings = first_settings(job, limits, learning, input_bytes)
-            state = JobState(job, 0, limits, attempts=1, settings=settings)
+            state = JobState(job, 0, limits, attempts=1, input_bytes=input_bytes)
+            state.settings = settings = next_settings(state, learning)
             worker = make_worker(run, state, new_attempt(run, state, time.time()))
             found.append(
                 {
@@ -59,7 +60,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "auto": spec.memory is None,
                     "declared_bytes": spec.declared,
                     "memory_bytes": settings.memory,
-                    "memory_max_bytes": spec.memory_cap(spec.cpu, limits.memory),
+                    "memory_max_bytes": spec.memory_cap(spec.cpu, state.own_limits.memory),
                     "cpu": spec.cpu,
                     "cpu_max": spec.cpu_max,
                     "pids_max": spec.pids_max,
@@ -71,7 +72,26 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "cgroup_v1_override": spec.cgroup_v1_override,
                     "cgroup_v2_override": spec.cgroup_v2_override,
                     "retry_rules": len(spec.retry),
+                    "services": {
+                        name: _service(each, state.service_sizes[name])
+                        for name, each in spec.services.items()
+                    },
                     "rendered": engine.preview(worker) if job.command else None,
                 }
             )
     return found
+
+
+def _service(service: Service, memory: int) -> dict[str, Any]:
+    return {
+        "command": service.command,
+        "image": service.worker.image,
+        "declared_bytes": service.worker.declared,
+        "memory_bytes": memory,
+        "cpu": service.reserved_cpu,
+        "ports": {name: number or None for name, number in service.ports.items()},
+        "ready": service.ready and asdict(service.ready),
+        "timeout": service.timeout,
+        "env": service.worker.env,
+        "pass_env": service.worker.pass_env,
+    }

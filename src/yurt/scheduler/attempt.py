@@ -5,6 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from yurt.capacity.learning import Learning, reads_size
+from yurt.capacity.services import least_memory
 from yurt.engines.base import Ending, Engine, Say, StartFailed, Worker
 from yurt.policy import retry
 from yurt.scheduler.state import JobState
@@ -20,7 +21,7 @@ async def run_attempt(
     try:
         state.running = await (engine.recover if recover else engine.start)(worker, waiting)
     except StartFailed as failure:
-        return Ending(outcome=failure.outcome, detail=str(failure))
+        return failure.ending
     except asyncio.CancelledError:
         return Ending(outcome=Outcome.CANCELLED)
     if (running := state.running) is None:
@@ -48,19 +49,33 @@ async def run_attempt(
 def complete(record: AttemptResult, ending: Ending) -> None:
     ending.limit_bytes = ending.limit_bytes or record.limit_bytes
     for name in ending.__struct_fields__:
-        setattr(record, name, getattr(ending, name))
+        if name != "services":
+            setattr(record, name, getattr(ending, name))
+    for name, service in record.services.items():
+        complete(
+            service,
+            ending.services.get(name)
+            or Ending(
+                outcome=Outcome.LOST if ending.outcome is Outcome.LOST else Outcome.CANCELLED
+            ),
+        )
 
 
 def judge_failure(
     state: JobState, record: AttemptResult, output: str, learning: Learning, obstacle: str | None
 ) -> retry.Decision:
-    """`obstacle` rules out a retry, and says why."""
-    import random
+    """`output` is the culprit's. `obstacle` rules out a retry, and says why."""
+    decision = _judge_service(state, record, output, learning) if record.failed_service else None
+    decision = decision or _judge_job(state, record, output, learning)
+    if obstacle and decision.action is retry.Action.RETRY:
+        return replace(decision, action=retry.Action.FAIL, reason=f"not retried: {obstacle}")
+    return decision
 
+
+def _failure_of(name: str, record: AttemptResult, output: str) -> retry.Failure:
     assert record.outcome
-    assert state.settings
-    failure = retry.Failure(
-        job=state.name,
+    return retry.Failure(
+        job=name,
         attempt=record.number,
         outcome=record.outcome,
         exit_code=record.exit_code,
@@ -68,17 +83,50 @@ def judge_failure(
         peak_bytes=record.peak_bytes,
         output=output,
     )
+
+
+def _judge_service(
+    state: JobState, record: AttemptResult, output: str, learning: Learning
+) -> retry.Decision | None:
+    """None unless its size is at stake, or the fault was not its own."""
+    assert record.failed_service
+    assert state.settings
+    job, attempt = state.job.service_jobs()[record.failed_service], record.culprit
+    failure = _failure_of(job.name, attempt, output)
+    spare = state.own_limits.memory - state.settings.memory
+    if state.job.worker.memory is None:  # A reservation can give way.
+        spare = state.own_limits.memory - least_memory(state.job.worker)
     decision = retry.decide(
+        learning.worker_of(job),
+        failure,
+        retry.Settings(memory=attempt.memory_bytes, cpu=job.worker.cpu),
+        state.failures,
+        retry.Limits(attempt.memory_bytes + spare, state.limits.cpu, elastic=False),
+        last_good=learning.last_good(job, attempt, heap_error=retry.has_heap_error(failure)),
+    )
+    if decision.action is not retry.Action.RETRY and not decision.wanted_memory:
+        return None
+    if decision.action is retry.Action.RETRY:
+        decision = replace(decision, reason=f"{decision.reason} for {record.failed_service}")
+    return replace(decision, settings=state.settings, service_size=decision.settings.memory)
+
+
+def _judge_job(
+    state: JobState, record: AttemptResult, output: str, learning: Learning
+) -> retry.Decision:
+    import random
+
+    assert state.settings
+    failure = _failure_of(state.name, record, "" if record.failed_service else output)
+    last_good = learning.last_good(state.job, record, heap_error=retry.has_heap_error(failure))
+    return retry.decide(
         learning.worker_of(state.job),
         failure,
         state.settings,
         state.failures,
-        state.limits,
+        state.own_limits,
         chance=random.random(),
         find_modifier=lambda name: installed_modifiers()[name].load(),
-        last_good=learning.last_good(state.job, record, heap_error=retry.has_heap_error(failure)),
+        last_good=None if record.failed_service else last_good,
         reads_size=reads_size(state.job),
     )
-    if obstacle and decision.action is retry.Action.RETRY:
-        return replace(decision, action=retry.Action.FAIL, reason=f"not retried: {obstacle}")
-    return decision

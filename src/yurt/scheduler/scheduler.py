@@ -29,10 +29,10 @@ from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
 from yurt.scheduler.workers import (
     claim_of,
-    first_settings,
     limits_for,
     make_worker,
     new_attempt,
+    next_settings,
 )
 from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
@@ -125,6 +125,7 @@ class Scheduler:
         state.settings = Settings(
             memory=record.memory_bytes, cpu=record.cpu, timeout=record.timeout, env=env
         )
+        state.service_sizes = {name: each.memory_bytes for name, each in record.services.items()}
         self._launch(state, record, recover=True)
 
     def after(
@@ -305,9 +306,7 @@ class Scheduler:
             state.limits = replace(state.limits, memory=min(state.limits.memory, left))
             if state.settings:
                 state.resume_with(state.settings)
-        state.settings = state.settings or first_settings(
-            state.job, state.limits, self._learning, state.input_bytes
-        )
+        state.settings = next_settings(state, self._learning)
         state.attempts += 1
         record = new_attempt(self._run, state, self.clock.now())
         _log.debug("%s: admitted as %s", state.name, record)
@@ -353,17 +352,22 @@ class Scheduler:
 
     def _follow(self, state: JobState, record: AttemptResult, decision: Decision) -> None:
         record.decision, state.failures = decision.reason, decision.failures
+        sized, attempt = state.job, record
+        if decision.service_size and (name := record.failed_service):
+            sized, attempt = state.job.service_jobs()[name], record.culprit
+            state.service_sizes[name] = decision.service_size
         if decision.wanted_memory:
-            self._learning.learn_shortage(state.job, record)
+            self._learning.learn_shortage(sized, attempt)
         if decision.action is not Action.RETRY:
             status = Status.PAUSED if decision.action is Action.PAUSE else Status.FAILED
             self.conclude(state, status, decision.reason)
             return
-        if decision.suspects_memory:
+        if decision.suspects_memory and sized is state.job:
             state.suspect_size = record.memory_bytes
             self._learning.learn_interim(state.job, decision.settings.memory)
         state.settings = decision.settings
-        plan = Plan(decision.settings, self.clock.now() + decision.wait, decision.wait)
+        not_before = self.clock.now() + decision.wait
+        plan = Plan(decision.settings, not_before, decision.wait, state.service_sizes)
         self._runs.set_plan(state.id, msgspec.msgpack.encode(plan))
         self.set_status(state, Status.PENDING, decision.reason)
         self._resubmit(state, decision.wait)
@@ -409,7 +413,7 @@ class Scheduler:
         if is_failure and record.detail != INTERRUPTED:
             obstacle = self._no_retries or caller.retry_obstacle()
             decision = caller.judge(state, record) or judge_failure(
-                state, record, caller.output_of(record), self._learning, obstacle
+                state, record, caller.output_of(record.culprit), self._learning, obstacle
             )
         with suppress(asyncio.CancelledError):
             if decision and decision.action is Action.RETRY and not self.is_stopped(state):

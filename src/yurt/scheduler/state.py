@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from yurt.engines.base import Running
 from yurt.policy.accounts import Claim
@@ -22,6 +23,7 @@ class Plan(Struct):
     settings: Settings
     not_before: float  # Wall-clock time.
     wait: float  # Bounds the rest of the wait, should the clock have been set back.
+    service_sizes: dict[str, int] = {}
 
     @staticmethod
     def decode(blob: bytes) -> "Plan":
@@ -39,6 +41,7 @@ class JobState(Struct, eq=False):
     input_bytes: int | None = None
     peers: str | None = None  # Once the pools that it needs are ready.
     settings: Settings | None = None  # Of the latest or the planned attempt.
+    service_sizes: dict[str, int] = {}  # Likewise.
     claim: tuple[int, Claim] | None = None  # With the revision of the sizes that it rests on.
     failures: dict[str, int] = {}
     suspect_size: int = 0  # It failed at this size, perhaps for want of memory.
@@ -54,9 +57,21 @@ class JobState(Struct, eq=False):
     def is_allowed_failure(self) -> bool:
         return self.status is Status.FAILED and self.job.control.allow_failure
 
+    @property
+    def own_limits(self) -> Limits:
+        """What is left for the job itself, beside its services."""
+        if not (services := self.job.worker.services):
+            return self.limits
+        return replace(
+            self.limits,
+            memory=self.limits.memory - sum(self.service_sizes.values()),
+            cpu=self.limits.cpu - sum(each.reserved_cpu for each in services.values()),
+        )
+
     def resume_with(self, settings: Settings) -> None:
         """Take settings from before a restart, cut down to a capacity that may have shrunk."""
-        memory, cpu = min(settings.memory, self.limits.memory), min(settings.cpu, self.limits.cpu)
+        limits = self.own_limits
+        memory, cpu = min(settings.memory, limits.memory), min(settings.cpu, limits.cpu)
         self.settings = Settings(memory=memory, cpu=cpu, timeout=settings.timeout, env=settings.env)
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from yurt.capacity.admission import claim_for
 from yurt.capacity.learning import Learning
+from yurt.capacity.services import service_sizes, with_services
 from yurt.capacity.workers import Size, learned_memory, memory_limit, new_worker
 from yurt.engines.base import Engine, Worker
 from yurt.policy.accounts import Claim
@@ -23,10 +24,17 @@ def limits_for(engine: Engine, job: Job) -> Limits:
     return Limits(largest.memory, largest.cpu, engine.elastic)
 
 
-def first_settings(
-    job: Job, limits: Limits, learning: Learning, input_bytes: int | None
-) -> Settings:
-    memory = learned_memory(job, limits.memory, learning, input_bytes)
+def next_settings(state: JobState, learning: Learning) -> Settings:
+    """Those that are planned, or else learned. It also sizes the job's services."""
+    job = state.job
+    if job.worker.services:
+        planned = state.service_sizes if state.settings else None
+        state.service_sizes = service_sizes(job, state.limits.memory, learning, planned)
+        if state.settings:
+            state.resume_with(state.settings)
+    if state.settings:
+        return state.settings
+    memory = learned_memory(job, state.own_limits.memory, learning, state.input_bytes)
     return Settings(memory=memory, cpu=job.worker.cpu, timeout=job.timeout)
 
 
@@ -35,22 +43,21 @@ def claim_of(state: JobState, run: LiveRun, engine: Engine, learning: Learning) 
     spec = state.job.worker
     if not state.settings and state.claim and state.claim[0] == learning.revision:
         return state.claim[1]
-    settings = state.settings or first_settings(
-        state.job, state.limits, learning, state.input_bytes
-    )
-    size = Resources.of(settings.cpu, settings.memory)
+    settings = next_settings(state, learning)
+    cpu = settings.cpu + sum(each.reserved_cpu for each in spec.services.values())
+    size = Resources.of(cpu, settings.memory + sum(state.service_sizes.values()))
     claim = claim_for(engine, spec, run.project, size, step=run.kind is Kind.BUILD)
     state.claim = learning.revision, claim
     return claim
 
 
 def new_attempt(run: LiveRun, state: JobState, now: float) -> AttemptResult:
-    settings, limits = state.settings, state.limits
+    settings, limits = state.settings, state.own_limits
     assert settings
     limit = memory_limit(
         state.job.worker, settings.memory, settings.cpu, limits.memory, elastic=limits.elastic
     )
-    return AttemptResult(
+    record = AttemptResult(
         number=state.attempts,
         memory_bytes=settings.memory,
         limit_bytes=limit,
@@ -59,13 +66,23 @@ def new_attempt(run: LiveRun, state: JobState, now: float) -> AttemptResult:
         started=datetime.fromtimestamp(now, UTC),
         log=f"{state.id}.{state.attempts}.log" if run.logs else None,
     )
+    for name, service in state.job.worker.services.items():
+        record.services[name] = AttemptResult(
+            number=record.number,
+            memory_bytes=state.service_sizes[name],
+            limit_bytes=state.service_sizes[name],
+            cpu=service.reserved_cpu,
+            started=record.started,
+            log=record.log and f"{state.id}.{state.attempts}.{name}.log",
+        )
+    return record
 
 
 def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
     job, settings = state.job, state.settings
     assert settings
-    env = job.env | job.worker.env | settings.env
-    env |= {"YURT_RUN": str(run.id), "YURT_JOB": job.name, "YURT_ATTEMPT": str(record.number)}
+    identity = {"YURT_RUN": str(run.id), "YURT_JOB": job.name, "YURT_ATTEMPT": str(record.number)}
+    env = job.env | job.worker.env | settings.env | identity
     worker = new_worker(
         job.worker,
         Size(memory=settings.memory, limit=record.limit_bytes, cpu=settings.cpu),
@@ -78,6 +95,10 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         workspace=run.workspace,
         log=record.log and f"{run.logs}/{record.log}",
     )
+    if services := record.services.items():
+        sizes = {name: each.memory_bytes for name, each in services}
+        logs = {name: each.log and f"{run.logs}/{each.log}" for name, each in services}
+        worker = with_services(worker, sizes, job.env | identity, logs, job.path)
     return replace(
         worker,
         inputs=job.inputs,

@@ -64,6 +64,7 @@ def log(context: Context, query: Query) -> dict[str, Any]:
         "run": query["run"],
         "job": query["job"],
         "attempt": query.get("attempt", ""),
+        "service": query.get("service", ""),
     }
 
 

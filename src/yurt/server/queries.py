@@ -69,7 +69,7 @@ def run(context: Context, query: Query) -> RunResult:
     return context.store.runs.result(query["run"])
 
 
-@route("/api/runs/{run}/log", "run", "job", "attempt", "offset")
+@route("/api/runs/{run}/log", "run", "job", "attempt", "service", "offset")
 def log(context: Context, query: Query) -> LogChunk:
     """Part of a log: from the offset, or else its end. By default of the last attempt."""
     result = context.store.runs.result(query["run"], only_job=query.get("job", ""))
@@ -81,8 +81,12 @@ def log(context: Context, query: Query) -> LogChunk:
     ]
     if not attempts:
         raise InputError("that run has no such job or attempt")
+    source: AttemptResult | None = attempts[-1]
+    if (service := query.get("service")) and not (source := attempts[-1].services.get(service)):
+        raise InputError("that attempt has no such service")
+    assert source
     data, start, size = b"", 0, 0
-    with suppress(FileNotFoundError), open(attempts[-1].log or "", "rb") as file:
+    with suppress(FileNotFoundError), open(source.log or "", "rb") as file:
         size, offset = file.seek(0, os.SEEK_END), query.get("offset", "")
         start = file.seek(
             min(size, int(offset[:18])) if offset.isdecimal() else max(0, size - LOG_CHUNK)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from yurt.errors import InputError
 from yurt.spec import foreign_keys
 from yurt.spec.axes import NEVER_RUNS
+from yurt.spec.commands import read_command, variable_for
 from yurt.spec.document import Mapping, is_empty, mentions
 from yurt.spec.faults import Note
 from yurt.spec.jobs import (
@@ -18,8 +19,6 @@ from yurt.spec.jobs import (
     JOB,
     base_layers,
     check_distinct,
-    read_command,
-    variable_for,
     variables,
 )
 from yurt.spec.kinds import Kind, Scope
@@ -29,7 +28,8 @@ from yurt.spec.model import NO_CONTROL, Control, Job, When, WorkerSpec
 from yurt.spec.nomad_keys import located_obstacles, unknown_keys
 from yurt.spec.project import LateMatrix
 from yurt.spec.scripts import SHEBANG
-from yurt.spec.workers import Layer, combine
+from yurt.spec.worker_keys import Layer
+from yurt.spec.workers import combine
 
 MAX_JOBS = 250_000
 _MATRIX = Kind(read_matrix, {})

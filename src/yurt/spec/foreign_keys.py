@@ -1,4 +1,4 @@
-"""What to write in place of the keys of GitLab CI, GitHub Actions and Task."""
+"""What to write in place of the keys of GitLab CI, GitHub Actions, Compose and Task."""
 
 
 def _each(hints: dict[str, str]) -> dict[str, str]:
@@ -34,6 +34,15 @@ IN_JOB = _each(
         "dotenv": "use 'env_file'",
         "extends": _ANCHOR,
         "uses": f"actions cannot be used; {_SCRIPT}",
+    }
+)
+IN_SERVICE = _each(
+    {
+        " ".join((*RUN_KEYS, "entrypoint")): "write it under 'run'",
+        "environment variables": "write them under 'env'",
+        "healthcheck options": "say how to tell that it is ready under 'ready'",
+        "name": "use 'image'",
+        "volumes": "a service keeps no data; use $YURT_DATA_DIR, or a pool",
     }
 )
 AT_TOP = _each(

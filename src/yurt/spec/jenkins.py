@@ -4,8 +4,8 @@ from typing import Any
 
 from yurt.spec import units
 from yurt.spec.agents import Jenkins
+from yurt.spec.commands import COMMAND_KEYS
 from yurt.spec.document import Mapping, Node
-from yurt.spec.jobs import COMMAND_KEYS
 from yurt.spec.kinds import (
     NAME,
     Kind,

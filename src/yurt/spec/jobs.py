@@ -1,19 +1,17 @@
 """Job keys."""
 
-import shlex
 from typing import Any
 
 from yurt.spec import foreign_keys, units
+from yurt.spec.commands import COMMAND_KEYS, variable_for
 from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.kinds import (
     ANY_SCALAR,
     NAME,
-    PLACEHOLDER,
     TEXT,
     Kind,
     Scope,
     as_mapping,
-    as_scalar,
     list_of,
     not_blank,
     one_of,
@@ -23,15 +21,8 @@ from yurt.spec.kinds import (
 from yurt.spec.matrix import MATRIX_SCHEMA
 from yurt.spec.model import EnvFile, When
 from yurt.spec.patterns import FOLDER, OUTPUTS, PATTERNS
-from yurt.spec.scripts import DEFAULT_SHELL
-from yurt.spec.workers import WORKER_KEYS, Layer, named_layers
-
-MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
-
-
-def variable_for(source: str, name: str) -> str:
-    """The environment variable through which a script reads vars.NAME or matrix.NAME."""
-    return f"{'VAR' if source == 'vars' else 'MATRIX'}_{name.upper().replace('-', '_')}"
+from yurt.spec.worker_keys import Layer
+from yurt.spec.workers import WORKER_KEYS, named_layers
 
 
 def variables(source: str, values: dict[str, str]) -> dict[str, str]:
@@ -45,29 +36,6 @@ def check_distinct(scope: Scope, source: str, mapping: Node) -> None:
         variable = variable_for(source, name)
         if (other := taken.setdefault(variable, name)) != name:
             scope.faults.add(key.line, f"'{other}' and '{name}' are both ${variable}; rename one")
-
-
-def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
-    if isinstance(node, Sequence):
-        if not node.items:
-            raise ValueError("the list is empty; name a program")
-        return tuple(scope.read(TEXT, item, label) or "" for item in node.items)
-    if isinstance(node, Mapping):
-        raise ValueError("expected a script or a list; quote a script that contains ': '")
-    script = not_blank(as_scalar(node).text)
-    for match in PLACEHOLDER.finditer(script):
-        source, _, name = match[1].strip().partition(".")
-        known = source in ("vars", "matrix")
-        fix = f'read "${variable_for(source, name)}" instead' if known else "use a variable"
-        scope.faults.add(node.line, f"run: {match[0]} is not filled in inside a script; {fix}")
-    if len(script.encode()) > MAX_ARGUMENT_BYTES:
-        raise ValueError("the script is over 128 KiB; put it in a file and run that")
-    return script
-
-
-def _read_shell(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
-    words = list_of(NAME).read(scope, node, label)
-    return tuple(words if isinstance(node, Sequence) else shlex.split(" ".join(words)))
 
 
 def _read_env_file(scope: Scope, node: Node, label: str) -> EnvFile | None:
@@ -91,14 +59,6 @@ def _search_folder(text: str) -> str:
 
 _FLAG = scalar(units.parse_flag)
 _ENV_FILE = record({"path": NAME, "required": _FLAG}, required=("path",))
-_WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
-COMMAND_KEYS = {
-    "run": Kind(_read_run, _WORDS).described("A script, or a list to run with no shell."),
-    "shell": Kind(_read_shell, _WORDS).described(
-        "Runs the script. Default: its #! line, or /bin/sh -e."
-    ),
-    "worker": NAME.described("A named worker to start from."),
-}
 # These may also stand at the top level, for every job.
 SHARED_KEYS = {
     "env": WORKER_KEYS["env"],
@@ -148,13 +108,3 @@ def base_layers(
     if "worker" not in values:
         return []
     return named_layers(scope, workers, values["worker"], node.values["worker"].line)
-
-
-def read_command(scope: Scope, node: Mapping, values: dict[str, Any]) -> tuple[str, ...]:
-    command = values.get("run", ())
-    if isinstance(command, str):
-        return (*(values.get("shell") or DEFAULT_SHELL), "-c", command)
-    if "shell" in values and command:
-        message = "shell: a list under 'run' runs with no shell; remove 'shell', or write a script"
-        scope.faults.add(node.values["shell"].line, message)
-    return tuple(command)

@@ -14,7 +14,7 @@ from yurt.errors import suggest
 from yurt.spec import units
 from yurt.spec.agents import Jenkins
 from yurt.spec.constraints import Constraint, parse_constraint
-from yurt.spec.workers import parse_image
+from yurt.spec.worker_keys import parse_image
 
 PREFIX = "yurt"
 LONGEST = 2000

@@ -41,7 +41,8 @@ from yurt.spec.nomad_keys import located_obstacles, unknown_keys
 from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.project import Project
 from yurt.spec.text import read_text
-from yurt.spec.workers import NAMED_WORKER, Layer, combine, named_layers
+from yurt.spec.worker_keys import Layer
+from yurt.spec.workers import NAMED_WORKER, combine, named_layers
 from yurt.spec.yaml_reader import parse_document
 
 _VARS = map_of(TEXT, value_name)

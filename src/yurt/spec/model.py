@@ -27,6 +27,51 @@ class Memory(Struct, frozen=True):
         return round(self.size * cpu) if self.per_cpu else self.size
 
 
+class Site(Struct, frozen=True):
+    """Where a value stands in the file's text."""
+
+    line: int
+    start: int
+    end: int
+
+
+class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A command, or else a port: by HTTP if there is a path."""
+
+    command: tuple[str, ...] = ()
+    port: str | None = None
+    path: str | None = None
+
+    def executable(self) -> "Check":
+        """With its script's #! line acted on."""
+        return msgspec.structs.replace(self, command=argv_of(self.command, "check"))
+
+
+class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What runs beside each attempt of a job."""
+
+    command: tuple[str, ...]  # Empty for its image's own entry point.
+    worker: "WorkerSpec"
+    ports: dict[str, int] = {}  # Inside its image; 0 where yurt chooses.
+    ready: Check | None = None
+    timeout: float = 120.0
+    reserves_cpu: bool = False  # Else it takes turns with its job.
+    memory_site: Site | None = None
+
+    @property
+    def has_own_network(self) -> bool:
+        """Since yurt cannot choose the ports on which it listens."""
+        return not self.command or any(self.ports.values())
+
+    @property
+    def reserved_cpu(self) -> float:
+        return self.worker.cpu if self.reserves_cpu else 0.0
+
+    def work(self) -> "Service":
+        """Without its size, its patience and its place in the file."""
+        return Service(command=self.command, worker=self.worker.work(), ports=self.ports)
+
+
 class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The worker that a job asks for, with `extends` and the job's own keys applied."""
 
@@ -47,6 +92,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     retry: tuple[Rule, ...] = ()
     reuse: bool | None = None  # None is where no job could tell.
     git: bool = False
+    services: dict[str, Service] = {}
 
     @property
     def declared(self) -> int | None:
@@ -56,6 +102,11 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def has_override(self) -> bool:
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
+
+    def work(self) -> "WorkerSpec":
+        """Without its sizes and retries."""
+        services = {name: each.work() for name, each in self.services.items()}
+        return msgspec.structs.replace(self, services=services, **_SIZE_AND_RETRY_DEFAULTS)
 
     def exclusion_key(self, project: str) -> str | None:
         """No two workers with the same key share a node."""
@@ -74,14 +125,6 @@ _SIZE_AND_RETRY_DEFAULTS = {
     key: getattr(WorkerSpec(), key)
     for key in ("memory", "memory_max", "cpu", "cpu_max", "pids_max", "retry", "reuse")
 }
-
-
-class Site(Struct, frozen=True):
-    """Where a value stands in the file's text."""
-
-    line: int
-    start: int
-    end: int
 
 
 class When(StrEnum):
@@ -135,6 +178,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env_files: tuple[EnvFile, ...] = ()
     control: Control = NO_CONTROL
     stands_for: str | None = None  # It is a placeholder for jobs of this late matrix.
+    is_service: bool = False  # See `service_jobs`.
     description: str | None = None
     line: int = 0
     memory_site: Site | None = None
@@ -150,27 +194,38 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def work_fingerprint(self) -> str:
         """Changes with what the job does, but not with its size, timeout, retries or turn."""
-        worker = msgspec.structs.replace(self.worker, **_SIZE_AND_RETRY_DEFAULTS)
+        worker = self.worker.work()
         return _digest(
             self._unplaced(worker=worker, timeout=None, keep_outputs=False, control=NO_CONTROL)
         )
 
+    def service_jobs(self) -> dict[str, "Job"]:
+        """Its services, each as a job that has a size to learn."""
+        return {
+            name: Job(
+                name=f"{self.name}/{name}",
+                family=f"{self.family}/{name}",
+                command=service.command,
+                worker=service.worker,
+                has_other_args=self.has_other_args,
+                is_service=True,
+                line=self.line,
+                memory_site=service.memory_site,
+            )
+            for name, service in self.worker.services.items()
+        }
+
     def _unplaced(self, **changes: Any) -> "Job":
+        if services := changes.get("worker", self.worker).services:
+            services = {
+                name: msgspec.structs.replace(each, memory_site=None)
+                for name, each in services.items()
+            }
+            worker = changes.get("worker", self.worker)
+            changes["worker"] = msgspec.structs.replace(worker, services=services)
         return msgspec.structs.replace(
             self, description=None, line=0, memory_site=None, memory_max_site=None, **changes
         )
-
-
-class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A command, or else a port: by HTTP if there is a path."""
-
-    command: tuple[str, ...] = ()
-    port: str | None = None
-    path: str | None = None
-
-    def executable(self) -> "Check":
-        """With its script's #! line acted on."""
-        return msgspec.structs.replace(self, command=argv_of(self.command, "check"))
 
 
 class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):

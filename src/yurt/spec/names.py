@@ -3,8 +3,8 @@
 import re
 from collections.abc import Container, Iterable
 
+from yurt.spec.commands import variable_for
 from yurt.spec.faults import printable
-from yurt.spec.jobs import variable_for
 from yurt.spec.model import Job
 
 _PAIRS = r",(?=\s*[A-Za-z_][\w-]*=)"  # A value may hold a comma too.

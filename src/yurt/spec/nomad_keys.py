@@ -7,7 +7,7 @@ from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.faults import Note, printable
 from yurt.spec.nomad_fields import Field, canonical, fields_of
 from yurt.spec.scripts import shell_in
-from yurt.spec.workers import Layer
+from yurt.spec.worker_keys import Layer
 
 TASK = "job"  # The name of yurt's own task, which is the first.
 

@@ -32,3 +32,5 @@ class Observation(Struct, frozen=True, kw_only=True):
     peak: int | None = None
     note: str | None = None  # Why it is not ready, or how it ended.
     peers: str | None = None  # The digest of the peers file that it has.
+    failed_service: str | None = None  # The outcome is that service's.
+    service_peaks: dict[str, int | None] = {}

@@ -1,22 +1,23 @@
 """Pool keys."""
 
 import re
-from typing import Any
 
 from msgspec.structs import replace
 
-from yurt.errors import suggest
 from yurt.spec import units
 from yurt.spec.agents import Jenkins
-from yurt.spec.document import Mapping, Node, Sequence
+from yurt.spec.commands import COMMAND_KEYS, read_command
+from yurt.spec.document import Mapping
 from yurt.spec.faults import Note
-from yurt.spec.jobs import COMMAND_KEYS, base_layers, read_command, variables
-from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
+from yurt.spec.jobs import base_layers, variables
+from yurt.spec.kinds import NAME, Scope, list_of, record, scalar
 from yurt.spec.lint import lint_command, lint_values
-from yurt.spec.model import DEFAULT_SHELL, Check, MemberSpec, Memory, Pool, WorkerSpec
+from yurt.spec.model import MemberSpec, Memory, Pool, WorkerSpec
 from yurt.spec.nomad_keys import located_obstacles, unknown_keys
+from yurt.spec.ports import PORTS, READY, read_check
 from yurt.spec.scaling import SCALE
-from yurt.spec.workers import WORKER_KEYS, Layer, combine
+from yurt.spec.worker_keys import Layer
+from yurt.spec.workers import WORKER_KEYS, combine
 
 MEMBER_CPU = 0.1
 
@@ -27,41 +28,7 @@ def dns_label(text: str) -> str:
     return text
 
 
-def _port_name(text: str) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9_]*", text):
-        raise ValueError(
-            f"'{text}' cannot name a port; use small letters, digits and _, or write 'name: number'"
-        )
-    return text
-
-
-def _port_number(text: str) -> int:
-    if text == "auto":
-        return 0
-    if (number := units.parse_count(text)) > 65535:
-        raise ValueError(f"'{text}' is not a port's number")
-    return number
-
-
-_PORT_NAMES = list_of(scalar(_port_name))
-_PORT_NUMBERS = map_of(scalar(_port_number), _port_name)
-
-
-def _read_ports(scope: Scope, node: Node, label: str) -> Any:
-    if isinstance(node, Mapping):
-        return _PORT_NUMBERS.read(scope, node, label)
-    return dict.fromkeys(_PORT_NAMES.read(scope, node, label), 0)
-
-
 _DURATION = scalar(units.parse_duration)
-_READY = record(
-    {
-        "tcp": NAME.described("A port that accepts connections."),
-        "http": NAME.described("A port, or PORT/PATH, that answers GET without an error."),
-        "path": NAME.described("The path for http."),
-        "command": COMMAND_KEYS["run"].described("Succeeds, run beside the member."),
-    }
-)
 POOL = record(
     {
         **COMMAND_KEYS,
@@ -70,8 +37,8 @@ POOL = record(
             "One on every node that meets the constraints."
         ),
         "scale": SCALE,
-        "ports": Kind(_read_ports, {"anyOf": [_PORT_NAMES.schema, _PORT_NUMBERS.schema]}),
-        "ready": _READY.described("How to tell that a member is ready."),
+        "ports": PORTS,
+        "ready": READY.described("How to tell that a member is ready."),
         "quorum": scalar(units.parse_count).described("How many must be ready. Default: all."),
         "timeout": scalar(units.parse_timeout).described("To become ready. Default: 5m."),
         "hold": _DURATION.described("How long a departed node's index is kept. Default: 10m."),
@@ -83,7 +50,7 @@ POOL = record(
             "Makes each member a Jenkins agent with this label."
         ),
         "needs": list_of(NAME).described("Pools that must be ready first."),
-        **{key: kind for key, kind in WORKER_KEYS.items() if key != "retry"},
+        **{key: kind for key, kind in WORKER_KEYS.items() if key not in ("retry", "services")},
     },
 )
 
@@ -96,6 +63,8 @@ def read_pool(
     values = POOL.read(scope, node, f"pool {name}")
     layers = [*base_layers(scope, workers, node, values), Layer(f"pool {name}", node, values)]
     worker, _ = combine(scope, layers, cpu=MEMBER_CPU)
+    if worker.services:
+        scope.faults.add(line, f"pool {name}: its worker has services, which only a job can have")
     ports = values.get("ports", {})
     per_node = values.get("per_node", False)
     count = values["scale"].min if "scale" in values else values.get("count", 1)
@@ -109,7 +78,7 @@ def read_pool(
             node.values["quorum"].line, f"quorum: there are only {count} members; lower it"
         )
     check = (
-        _read_check(scope, node.values["ready"], values["ready"], ports)
+        read_check(scope, node.values["ready"], values["ready"], ports)
         if "ready" in values
         else None
     )
@@ -158,25 +127,3 @@ def _with_allowance(worker: WorkerSpec, allowance: int) -> WorkerSpec:
             for name, size in sizes.items()
         },
     )
-
-
-def _read_check(
-    scope: Scope, node: Node, values: dict[str, Any], ports: dict[str, int]
-) -> Check | None:
-    written = as_mapping(node).values
-    if len(kinds := [kind for kind in ("tcp", "http", "command") if kind in written]) != 1:
-        scope.faults.add(node.line, "ready: give exactly one of tcp, http and command")
-    elif "path" in written and kinds != ["http"]:
-        scope.faults.add(node.line, "ready: 'path' is only for http; remove it")
-    elif command := values.get("command"):
-        is_list = isinstance(written["command"], Sequence)
-        return Check(command=command if is_list else (*DEFAULT_SHELL, "-c", command))
-    elif target := values.get(kinds[0]):
-        port, _, path = target.partition("/")
-        if not port and len(ports) == 1:
-            (port,) = ports
-        if port in ports:
-            path = "/" + values.get("path", path).removeprefix("/")
-            return Check(port=port, path=path if kinds == ["http"] else None)
-        scope.faults.add(node.line, f"ready: '{port}' is not under 'ports'; {suggest(port, ports)}")
-    return None

@@ -83,6 +83,11 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
 
     # Choosing jobs
 
+    def with_services(self) -> dict[str, Job]:
+        """All that has a size: each job, and then its services."""
+        jobs = self.jobs.values()
+        return {each.name: each for job in jobs for each in (job, *job.service_jobs().values())}
+
     def knows(self, name: str) -> bool:
         return bool(name in self.members or named(self.members, name) or self._placeholders(name))
 

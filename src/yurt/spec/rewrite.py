@@ -6,12 +6,13 @@ import shutil
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.errors import InputError, YurtError
 from yurt.spec.faults import place
 from yurt.spec.load import parse_project
 from yurt.spec.locate import MAX_FILE_BYTES
-from yurt.spec.model import Job, Site
+from yurt.spec.model import Job, Site, WorkerSpec
 from yurt.spec.project import Project
 from yurt.spec.text import read_text
 from yurt.spec.units import format_size, parse_size, spell_size
@@ -38,7 +39,7 @@ def write_sizes(project: Project, advised: dict[str, int]) -> Rewrite:
     source = read_text(project.file, limit=MAX_FILE_BYTES)
     project = parse_project(source.text, path := project.file, project.overrides)
     sharing: dict[Site, list[Job]] = {}
-    for job in project.jobs.values():
+    for job in project.with_services().values():
         if job.memory_site and job.worker.memory:
             sharing.setdefault(job.memory_site, []).append(job)
     text, result = source.text, Rewrite()
@@ -105,11 +106,16 @@ def _check_only_these_change(project: Project, before: str, after: str, jobs: li
     if old.pools != new.pools:
         raise ValueError("a pool shares this size, and what its members need is not known")
     sharing = {job.name for job in jobs}
-    for name, job in old.jobs.items():
-        other = new.jobs.get(name)
+    others = new.with_services()
+    for name, job in old.with_services().items():
+        other = others.get(name)
         is_same = other and _what_runs(job) == _what_runs(other)
-        if not (other and is_same) or (name not in sharing and job.worker != other.worker):
+        if not (other and is_same) or (name not in sharing and _own(job) != _own(other)):
             raise ValueError(f"an alias also uses this value for something else in {name}")
+
+
+def _own(job: Job) -> WorkerSpec:
+    return replace(job.worker, services={})
 
 
 def _what_runs(job: Job) -> object:

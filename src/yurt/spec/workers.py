@@ -1,133 +1,22 @@
-"""Worker keys, and how named workers and a job's own keys combine."""
+"""How named workers and a job's own keys combine."""
 
-import json
-import re
 from typing import Any
-
-from msgspec import Struct
 
 from yurt.errors import suggest
 from yurt.spec import units
-from yurt.spec.constraints import parse_constraint
-from yurt.spec.document import Mapping, Node, Sequence
+from yurt.spec.document import Mapping
 from yurt.spec.kinds import (
-    ENVIRONMENT,
     NAME,
-    TEXT,
-    Kind,
     Scope,
     as_mapping,
-    as_scalar,
-    list_of,
-    map_of,
-    not_blank,
     record,
-    scalar,
-    variable_name,
 )
-from yurt.spec.model import Memory, Site, WorkerSpec
-from yurt.spec.rules import RULES
+from yurt.spec.model import Service, Site, WorkerSpec
+from yurt.spec.services import SERVICES, read_service
+from yurt.spec.worker_keys import AUTO, OWN_KEYS, PER_CPU_KEYS, Layer
 
-_AUTO = "auto"
-_V1_CONTROLLERS = (
-    *("blkio", "cpu", "cpuacct", "cpuset", "devices", "freezer", "hugetlb", "memory", "misc"),
-    *("net_cls", "net_prio", "perf_event", "pids", "rdma"),
-)
-_PER_CPU_KEYS = {"memory_per_cpu": "memory", "memory_max_per_cpu": "memory_max"}
-
-
-def parse_memory_or_auto(text: str) -> Memory | str:
-    return _AUTO if text.strip().lower() == _AUTO else Memory(units.parse_memory(text))
-
-
-def parse_image(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.:/@+-]*", text, re.ASCII):
-        raise ValueError(f"'{text}' is not an image's name; write it like debian:12")
-    return text
-
-
-def _parse_cgroup_path(text: str) -> str:
-    if ".." in not_blank(text).split("/"):
-        raise ValueError(f"'{text}' leaves the cgroup hierarchy; write the path without '..'")
-    return text
-
-
-def _parse_controller(text: str) -> str:
-    if text not in _V1_CONTROLLERS:
-        raise ValueError(f"unknown controller '{text}'; {suggest(text, _V1_CONTROLLERS)}")
-    return text
-
-
-_STRINGS = map_of(TEXT)
-
-
-def _read_json(scope: Scope, node: Node, label: str) -> Any:
-    if isinstance(node, Mapping):
-        return {
-            key: (_STRINGS.read if _holds_strings(key, value) else _read_json)(scope, value, label)
-            for key, value in node.values.items()
-        }
-    if isinstance(node, Sequence):
-        return [_read_json(scope, item, label) for item in node.items]
-    value = as_scalar(node)
-    text = scope.fill(value.text)
-    is_literal = re.fullmatch(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]*[1-9])?", text)
-    return json.loads(text) if value.plain and is_literal else text
-
-
-def _holds_strings(key: str, value: Node) -> bool:
-    """Under Vault and Identity, Env is a flag."""
-    return key == "Meta" or (key == "Env" and isinstance(value, Mapping | Sequence))
-
-
-_SIZE = {"type": "string"}
-_TOTAL = scalar(lambda text: Memory(units.parse_memory(text)), _SIZE)
-_PER_CPU = scalar(lambda text: Memory(units.parse_memory(text), per_cpu=True), _SIZE)
-_CORES = scalar(units.parse_cpu)
-_CGROUP = scalar(_parse_cgroup_path)
-
-WORKER_KEYS = {
-    "memory": scalar(parse_memory_or_auto, _SIZE).described(
-        "A hard limit such as 2GB, or auto (the default) for a learned reservation."
-    ),
-    "memory_per_cpu": _PER_CPU.described("In place of memory: this times cpu."),
-    "memory_max": _TOTAL.described("Never more than this. Default: 4 times memory."),
-    "memory_max_per_cpu": _PER_CPU.described("In place of memory_max: this times cpu."),
-    "cpu": _CORES.described("Cores reserved, and the weight under contention. Default: 1."),
-    "cpu_max": _CORES.described("A hard quota, in cores."),
-    "pids_max": scalar(units.parse_count).described("Most processes and threads."),
-    "image": scalar(parse_image).described("An OCI image to run in."),
-    "env": ENVIRONMENT.described("Environment variables."),
-    "pass_env": list_of(scalar(variable_name)).described("Variables to take from the caller."),
-    "constraints": list_of(scalar(parse_constraint)).described(
-        "LEFT OP RIGHT over Nomad's node attributes."
-    ),
-    "one_per_node": scalar(units.parse_flag).described("No two such workers share a node."),
-    "cgroup_v1_override": map_of(_CGROUP, _parse_controller).described(
-        "Existing cgroups to join, by controller."
-    ),
-    "cgroup_v2_override": _CGROUP.described("An existing cgroup to join."),
-    "nomad": Kind(
-        lambda scope, node, label: _read_json(scope, as_mapping(node), label), {"type": "object"}
-    ).described("Merged last into the Nomad job (API JSON)."),
-    "transfer": scalar(units.parse_flag).described(
-        "False on a cluster whose nodes share the workspace's path."
-    ),
-    "git": scalar(units.parse_flag).described("On Nomad, send git's metadata with the workspace."),
-    "reuse": scalar(units.parse_flag).described(
-        "Whether a Nomad allocation may serve one job after another."
-    ),
-    "retry": RULES.described("Rules for failures; the first that matches decides."),
-}
+WORKER_KEYS = {**OWN_KEYS, "services": SERVICES}
 NAMED_WORKER = record({"extends": NAME.described("The worker to start from."), **WORKER_KEYS})
-
-
-class Layer(Struct, frozen=True):
-    """The keys that one named worker, or the job itself, sets."""
-
-    owner: str  # "worker big", "job build"
-    node: Mapping
-    values: dict[str, Any]
 
 
 def named_layers(scope: Scope, workers: Mapping, name: str, line: int) -> list[Layer]:
@@ -165,19 +54,25 @@ def combine(
         for key, value in layer.values.items():
             if key not in WORKER_KEYS:
                 continue
-            node, field = layer.node.values[key], _PER_CPU_KEYS.get(key, key)
+            node, field = layer.node.values[key], PER_CPU_KEYS.get(key, key)
             if field != key and field in layer.values:
                 scope.faults.add(node.line, f"{field} and {key} are both set; keep one")
             if key == "one_per_node":
                 value = (merged.get(key) or layer.owner) if value else None
             merged[field] = _inherit(key, merged[field], value) if field in merged else value
             sites[field] = Site(node.line, node.start, node.end)
-    if merged.get("memory") == _AUTO:
+    if merged.get("memory") == AUTO:
         del merged["memory"]
+    if "services" in merged:
+        merged["services"] = combine_services(scope, merged["services"])
     worker = WorkerSpec(**merged)
     for key, problem in conflicts(worker):
         scope.faults.add(sites[key].line, problem)
     return worker, sites
+
+
+def combine_services(scope: Scope, found: dict[str, list[Layer]]) -> dict[str, Service]:
+    return {name: read_service(scope, each, *combine(scope, each)) for name, each in found.items()}
 
 
 def _inherit(key: str, base: Any, own: Any) -> Any:
@@ -188,6 +83,8 @@ def _inherit(key: str, base: Any, own: Any) -> Any:
             return merge_json(base, own)
         case "pass_env":
             return tuple(dict.fromkeys(base + own))
+        case "services":
+            return {name: base.get(name, []) + own.get(name, []) for name in base | own}
         case "retry":
             return own + base
         case "constraints":

@@ -53,6 +53,15 @@ class AttemptResult(Struct, kw_only=True):
     """What was decided after a failure, and why."""
     log: str | None = None
     """The path of its log."""
+    services: dict[str, "AttemptResult"] = {}
+    """What ran beside it. One that lasted until yurt ended it is `ok`."""
+    failed_service: str | None = None
+    """The service whose failure, or lack of memory, is this attempt's outcome."""
+
+    @property
+    def culprit(self) -> "AttemptResult":
+        """The failed service, or else the attempt itself."""
+        return self.services.get(self.failed_service or "", self)
 
 
 class JobResult(Struct, kw_only=True):

@@ -319,7 +319,8 @@ class Runs:
             if record:
                 attempt = _ATTEMPT.decode(record)
                 # Stored relative, so that the state folder can be moved.
-                attempt.log = attempt.log and f"{self._folder}/runs/{run}/{attempt.log}"
+                for each in (attempt, *attempt.services.values()):
+                    each.log = each.log and f"{self._folder}/runs/{run}/{each.log}"
                 jobs[job].attempts.append(attempt)
         result.jobs = list(jobs.values())
         if result.kind is Kind.BUILD and result.ended:

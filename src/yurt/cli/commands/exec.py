@@ -19,7 +19,8 @@ from yurt.spec.model import Job, Memory, WorkerSpec
 from yurt.spec.project import Project
 from yurt.spec.rules import Rule
 from yurt.spec.states import Outcome, Status
-from yurt.spec.workers import conflicts, parse_memory_or_auto
+from yurt.spec.worker_keys import parse_memory_or_auto
+from yurt.spec.workers import conflicts
 from yurt.store.results import AttemptResult
 from yurt.store.store import Store
 
@@ -142,10 +143,11 @@ class _Remarks(Observer):
         if attempt.left_behind:
             self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
         is_plain = not self._retries or attempt.decision in (None, "not retried")
+        is_plain = is_plain and not (attempt.outcome is Outcome.EXIT and attempt.exit_code is None)
         if is_plain and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
             return
         text = wording.ending(attempt if self._retries else replace(attempt, decision=None))
-        if attempt.outcome is Outcome.OOM and not self._retries:
+        if attempt.outcome is Outcome.OOM and not (self._retries or attempt.failed_service):
             text += "; raise --memory, or give --memory-max to retry with more"
         elif attempt.outcome is Outcome.EVICTED and not self._retries:
             text += ", as memory ran out around it; give --memory-max to run it again"

@@ -9,7 +9,7 @@ from yurt.runs.choosing import chosen_run
 from yurt.spec.names import job_name
 from yurt.spec.states import Status
 from yurt.store import logs
-from yurt.store.results import JobResult
+from yurt.store.results import AttemptResult, JobResult
 from yurt.store.store import Store
 from yurt.store.wanted import Wanted
 
@@ -21,8 +21,16 @@ POLL_SECONDS = 0.1
 @click.option("--run", help="Default: this workspace's latest that has the job.")
 @click.option("--attempt", type=click.IntRange(1), help="Default: the last.")
 @click.option("--follow", is_flag=True, help="Keep printing until the job ends, over its retries.")
+@click.option("--service", metavar="NAME", help="Print that of one of its services instead.")
 @options.file
-def command(job: str, run: str | None, attempt: int | None, follow: bool, file: str | None) -> None:
+def command(
+    job: str,
+    run: str | None,
+    attempt: int | None,
+    follow: bool,
+    service: str | None,
+    file: str | None,
+) -> None:
     """Print a job's output.
 
     \b
@@ -48,7 +56,7 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
             is_live = is_live and state.status in (Status.PENDING, Status.RUNNING)
             if number <= len(state.attempts):
                 current = state.attempts[number - 1]
-                position = logs.copy(current.log, position, sys.stdout.buffer)
+                position = logs.copy(_log_of(job, current, service), position, sys.stdout.buffer)
                 if not follow or (current.outcome and attempt):
                     return
                 if number < len(state.attempts):
@@ -62,6 +70,13 @@ def command(job: str, run: str | None, attempt: int | None, follow: bool, file: 
                 tries = f"has no attempt {number}; its last is {len(state.attempts)}"
                 raise InputError(f"{job} {tries if state.attempts else f'has not run: {why}'}")
             time.sleep(POLL_SECONDS)
+
+
+def _log_of(job: str, attempt: AttemptResult, service: str | None) -> str | None:
+    if service and service not in attempt.services:
+        hint = f"; {suggest(service, attempt.services)}" if attempt.services else ""
+        raise InputError(f"{job} had no service '{service}'{hint}")
+    return attempt.services[service].log if service else attempt.log
 
 
 def _job(store: Store, run: str, name: str) -> JobResult:

@@ -36,7 +36,10 @@ def command(
         return
     rows = [["JOB", "STATUS", "TRY", "MEMORY", "PEAK", "TOOK", ""]]
     for job in result.jobs:
-        lines = [_attempt_cells(attempt) for attempt in job.attempts]
+        lines = []
+        for attempt in job.attempts:
+            lines.append(_attempt_cells(attempt))
+            lines += [_service_cells(*each) for each in attempt.services.items()]
         if job.cache_miss:
             lines.append(["", "", "", "", f"cache miss: {job.cache_miss}"])
         if _has_more_to_say(job):
@@ -57,6 +60,11 @@ def _has_more_to_say(job: JobResult) -> bool:
         last.decision,
         last.detail,
     )
+
+
+def _service_cells(name: str, service: AttemptResult) -> list[str]:
+    *cells, ending = _attempt_cells(service)
+    return ["", *cells[1:], f"service {name}: {ending}"]
 
 
 def _attempt_cells(attempt: AttemptResult) -> list[str]:

@@ -22,12 +22,14 @@ from yurt.engines.local.cgroups.base import read, read_counters
 from yurt.engines.local.cgroups.find import container_cgroup
 from yurt.engines.local.runtime import ANSWER_SECONDS, Image, Runtime, reason_in
 from yurt.engines.local.supervise import Exit, Supervised
+from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 
 log = logging.getLogger(__name__)
 
 BOX = "/.yurt"
+CHECK_SECONDS = 20
 _CANNOT_REPORT = 97
 _FIRST_PROCESS = f"""
 exec 3>&"$1" 2>/dev/null; shift
@@ -49,7 +51,7 @@ class Container(Supervised):
     ) -> None:
         super().__init__(worker, f"{box}/code", grace)
         self._box, self._runtime, self._image = box, runtime, image
-        self._is_wrapped = image.has_shell
+        self._is_wrapped = image.has_shell and bool(worker.command)
         self._has_input = worker.log is None or worker.keys is not None
         self._first_pid = 0
         self._began_inside: asyncio.Future[None] = self._loop.create_future()
@@ -112,25 +114,9 @@ class Container(Supervised):
 
     def _arguments(self, label: str) -> list[str]:
         worker, spec, abilities = self.worker, self.worker.spec, self._runtime.abilities
-        # In a rootless runtime, root inside is the caller outside.
-        user = "0:0" if abilities.rootless else f"{os.getuid()}:{os.getgid()}"
-        arguments = [
-            f"--name={worker.id}",
-            f"--label={label}",
-            "--log-driver=none",
-            f"--user={user}",
-        ]
-        arguments += ["--security-opt=label=disable", *self._limits()]
-        arguments += [
-            f"--workdir={worker.workspace}",
-            _mount(worker.workspace, worker.workspace),
-            _mount(self._box, BOX),
-        ]
-        arguments += [_mount(folder, folder) for folder in worker.mounts]
+        arguments = [f"--name={worker.id}", f"--label={label}", "--log-driver=none"]
+        arguments += ["--security-opt=label=disable", *self._limits(), *self._network()]
         optional = {
-            "--network": worker.peers is not None and "host",
-            # Under any other mapping that user is not the caller, and cannot write the workspace.
-            "--userns": abilities.remaps_users and "host",
             "--http-proxy": self._runtime.name == "podman" and "false",
             "--interactive": self._has_input and "true",
             "--tty": worker.keys is not None and "true",
@@ -140,6 +126,14 @@ class Container(Supervised):
         arguments += [f"--env={name}" for name in spec.pass_env if name in os.environ]
         env = worker.env | {"YURT_CODE_FILE": f"{BOX}/code"}
         arguments += [f"--env={name}={value}" for name, value in env.items()]
+        if not worker.command:  # As the image's own user, whose files the caller could not remove.
+            return [*arguments, f"--volume={IMAGE_DATA_DIR}", self._image.id]
+        # In a rootless runtime, root inside is the caller outside.
+        user = "0:0" if abilities.rootless else f"{os.getuid()}:{os.getgid()}"
+        arguments += [f"--user={user}", f"--workdir={worker.workspace}", _mount(self._box, BOX)]
+        arguments += [_mount(folder, folder) for folder in (worker.workspace, *worker.mounts)]
+        # Under any other mapping that user is not the caller, and cannot write the workspace.
+        arguments += ["--userns=host"] * abilities.remaps_users
         command = worker.command
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
         script = os.fsencode(f"{exports}exec {shlex.join(command)}")
@@ -152,6 +146,12 @@ class Container(Supervised):
             errors_to = "1" if worker.log else "2"
             program, rest = "/bin/sh", ["-c", _FIRST_PROCESS, worker.id, errors_to, *command]
         return [*arguments, f"--entrypoint={program}", self._image.id, *rest]
+
+    def _network(self) -> list[str]:
+        if (published := self.worker.published) is None:
+            return ["--network=host"] * self.worker.shares_network
+        ports = [f"--publish={LOOPBACK}:{outer}:{inner}" for outer, inner in published.items()]
+        return ports + ["--network=private"] * (self._runtime.name == "podman")
 
     def _limits(self) -> list[str]:
         worker, spec, limit = self.worker, self.worker.spec, max(self.worker.limit, _SMALLEST_LIMIT)
@@ -188,6 +188,14 @@ class Container(Supervised):
                 cwd=self._box,  # Podman tells of a kill by leaving a file named `oom` here.
             )
         return await client.wait()
+
+    async def try_inside(self, command: tuple[str, ...]) -> str | None:
+        """None if the command succeeds, and else its complaint."""
+        try:
+            await self._runtime.ask("exec", self.worker.id, *command, seconds=CHECK_SECONDS)
+        except StartFailed as failure:
+            return str(failure)
+        return None
 
     async def _inspect(self, template: str) -> str:
         return await self._runtime.ask("container", "inspect", "--format", template, self.worker.id)

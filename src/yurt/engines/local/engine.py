@@ -129,6 +129,13 @@ class LocalEngine(Engine):
         return None
 
     async def start(self, worker: Worker, waiting: Say) -> Running:
+        if worker.services:
+            from yurt.engines.local.services import WithServices
+
+            return await WithServices(worker, self._home).start(self._start_alone, waiting)
+        return await self._start_alone(worker, waiting)
+
+    async def _start_alone(self, worker: Worker, waiting: Say) -> Running:
         if worker.peers is not None and "YURT_PEERS_FILE" not in worker.env:
             (folder := self._home / f"{worker.id}.peers").mkdir()
             (folder / "peers").write_text(worker.peers)
@@ -148,7 +155,7 @@ class LocalEngine(Engine):
             self.say_once(f"{key} is not enforced in images: {runtime.name} has no cgroup for it")
         image = await runtime.image(image_name, waiting)
         while True:
-            if not image.has_shell and worker.command[0] == "/bin/sh":
+            if not image.has_shell and worker.command[:1] == ("/bin/sh",):
                 raise StartFailed(
                     f"{image_name} has no /bin/sh for a script; write 'run' as a list, "
                     "with no 'dir' or 'path'"
@@ -163,7 +170,7 @@ class LocalEngine(Engine):
                 continue
             except OSError as error:
                 raise StartFailed(f"cannot start a container: {error}") from None
-            if not image.has_shell:
+            if worker.command and not image.has_shell:
                 self.say_once(f"{image_name} has no /bin/sh, so its peaks are only sampled")
             elif container.sampler_enforces:
                 self.say_once(
@@ -284,7 +291,8 @@ class LocalEngine(Engine):
 
     def limits_together(self, spec: WorkerSpec) -> bool:
         # A runtime places a container's cgroup. A supervisor, if it has no cgroups, tells of none.
-        return not (spec.image or spec.has_override or self._no_cgroups)
+        # A claim that includes services is more than the group would hold.
+        return not (spec.image or spec.services or spec.has_override or self._no_cgroups)
 
     def limit_groups(self, limits: Mapping[str, int], leftovers: int, *, may_defer: bool) -> None:
         own = self._group

@@ -7,17 +7,17 @@ import asyncio
 import os
 import signal
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
 
 import msgspec
 
 from yurt.engines.base import Ending, Running, StartFailed
 from yurt.engines.local import sampler
 from yurt.engines.local.engine import LocalEngine
-from yurt.engines.local.members import LOOPBACK, Order, replace_file
-from yurt.engines.local.supervise import SAMPLE_SECONDS, Supervised
+from yurt.engines.local.members import Order, replace_file
+from yurt.engines.local.ports import trouble_with
+from yurt.engines.local.supervise import SAMPLE_SECONDS
 from yurt.engines.members import Load, write_usage
 from yurt.errors import YurtError
 from yurt.spec.model import Check
@@ -25,7 +25,7 @@ from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 
 POLL_SECONDS = 0.2
-CHECK_SECONDS = 2.0  # Between checks of a member that is ready, and the longest that one may take.
+CHECK_SECONDS = 2.0  # Between checks of a member that is ready.
 
 
 async def supervise(order: Order) -> Ending:
@@ -41,7 +41,9 @@ async def supervise(order: Order) -> Ending:
         stop.add_done_callback(lambda _: starting.cancel())
         running = await starting
         return await _supervise(order, engine, running, stop)
-    except (StartFailed, YurtError) as error:
+    except StartFailed as failure:
+        return failure.ending
+    except YurtError as error:
         return Ending(outcome=Outcome.START_FAILED, detail=str(error))
     except asyncio.CancelledError:
         return Ending(outcome=Outcome.CANCELLED)
@@ -53,7 +55,6 @@ async def _supervise(
     order: Order, engine: LocalEngine, running: Running, stop: asyncio.Task[None]
 ) -> Ending:
     stop.add_done_callback(lambda task: task.cancelled() or running.stop(Outcome.CANCELLED))
-    assert isinstance(running, Supervised)
     watching = asyncio.gather(
         _keep_checking(order),
         _keep_measuring(order, running),
@@ -80,11 +81,11 @@ async def _keep_checking(order: Order) -> None:
         await asyncio.sleep(CHECK_SECONDS if health == "ready" else POLL_SECONDS)
 
 
-async def _keep_measuring(order: Order, running: Supervised) -> None:
-    before = sampler.cpu_seconds_of(running.pids()), running.elapsed
+async def _keep_measuring(order: Order, running: Running) -> None:
+    before = sampler.cpu_seconds_of(running.own_pids()), running.elapsed
     while True:
         await asyncio.sleep(CHECK_SECONDS)
-        now = sampler.cpu_seconds_of(running.pids()), running.elapsed
+        now = sampler.cpu_seconds_of(running.own_pids()), running.elapsed
         load = Load(max(0.0, now[0] - before[0]) / (now[1] - before[1]), running.usage() or 0)
         (draft := order.folder / "load.new").write_bytes(msgspec.json.encode(load))
         draft.replace(order.folder / "load")
@@ -104,25 +105,8 @@ async def _keep_accounting(order: Order, engine: LocalEngine, running: Running) 
 async def _health(check: Check | None, ports: dict[str, int]) -> str:
     if not (check and check.port):
         return "ready"
-    trouble = await asyncio.to_thread(_probe, ports[check.port], check.path)
+    trouble = await asyncio.to_thread(trouble_with, ports[check.port], check.path)
     return f"port {check.port} ({ports[check.port]}) {trouble}" if trouble else "ready"
-
-
-def _probe(port: int, path: str | None) -> str | None:
-    import http.client
-
-    with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=CHECK_SECONDS)) as connection:
-        try:
-            connection.connect()
-            if not path:
-                return None
-            connection.request("GET", quote(path, safe="/?&=%"))
-            status = connection.getresponse().status
-        except http.client.HTTPException:
-            return "answers no HTTP"
-        except OSError:
-            return "does not answer"
-    return None if 200 <= status < 400 else f"answers {status}"
 
 
 def _report(order: Order, health: str) -> None:

@@ -12,7 +12,6 @@ import fcntl
 import logging
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Collection, Sequence
@@ -22,9 +21,10 @@ from pathlib import Path
 import msgspec
 
 from yurt.engines.base import Ending, EngineOptions, Worker
-from yurt.engines.local import placement, relay
+from yurt.engines.local import placement, ports, relay
 from yurt.engines.local.cgroups.base import read
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
+from yurt.engines.services import LOOPBACK
 from yurt.spec.ids import MemberId
 from yurt.spec.model import Check, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
@@ -32,7 +32,6 @@ from yurt.spec.states import Outcome
 
 log = logging.getLogger(__name__)
 
-LOOPBACK = "127.0.0.1"
 _HERE = "local"
 
 
@@ -101,10 +100,7 @@ class LocalMembers(Members):
         return msgspec.json.decode(text, type=Load) if text else "it has not been measured yet"
 
     def port_is_free(self, port: int) -> bool:
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("", port))
-            return True
-        return False
+        return ports.is_free(port)
 
     async def prepare(self, member: Member) -> None:
         self._folder_of(member.worker.id).mkdir(parents=True, exist_ok=True)

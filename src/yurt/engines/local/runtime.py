@@ -96,17 +96,19 @@ class Runtime:
             fix = "use cgroup v2 and systemd, with Delegate=cpu memory pids in user@.service"
         return Finding("images", False, f"{text}, which cannot limit {' or '.join(missing)}", fix)
 
-    async def ask(self, *arguments: str, holding: Sequence[int] = ()) -> str:
+    async def ask(
+        self, *arguments: str, holding: Sequence[int] = (), seconds: float = ANSWER_SECONDS
+    ) -> str:
         process = await self._spawn(arguments, asyncio.subprocess.PIPE, holding)
         try:
-            output, errors = await asyncio.wait_for(process.communicate(), ANSWER_SECONDS)
+            output, errors = await asyncio.wait_for(process.communicate(), seconds)
         except TimeoutError:
             raise StartFailed(f"'{self.name} {arguments[0]}' did not answer") from None
         finally:
             await _end(process)
         log.debug("%s %s exited with %s", self.name, arguments[0], process.returncode)
         if process.returncode:
-            raise StartFailed(reason_in(errors.decode(errors="replace")))
+            raise StartFailed(reason_in((errors or output).decode(errors="replace")))
         return output.decode(errors="replace").strip()
 
     async def image(self, name: str, waiting: Say) -> Image:
@@ -167,7 +169,7 @@ def without_secrets(arguments: Sequence[str]) -> str:
     """A command line to log: variables by name alone, and nothing of the job's own command."""
     shown = []
     for word in arguments:
-        if word.startswith("--entrypoint="):
+        if word.startswith("--entrypoint=") or shown == ["exec"]:
             break
         shown.append("=".join(word.split("=")[:2]) if word.startswith("--env=") else word)
     return shlex.join(shown)

@@ -19,6 +19,8 @@ from yurt.engines.nomad.known_faults import faults_of
 from yurt.engines.nomad.placing import await_start
 from yurt.engines.nomad.recovery import held_attempt
 from yurt.engines.nomad.running import NomadRunning
+from yurt.engines.nomad.service_tasks import with_passed_env
+from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task, job_ids
 from yurt.engines.nomad.warm import Warm, WarmWorkers
@@ -124,10 +126,9 @@ class Attempts:
     async def _begin(
         self, task: Task, worker: Worker, waiting: Say, release: Callable[[Ending, bool], None]
     ) -> Running:
-        if worker.log:  # From now on it may have begun, which `recover` must know.
-            Path(worker.log).touch(0o600)
-        shipment = await self._delivery.deliver(task, worker, waiting)
-        return self._running(task, worker, waiting, release, shipment.paths)
+        services = Services(task, worker, self._grace)
+        shipment = await self._delivery.deliver(task, worker, waiting, services)
+        return self._running(task, worker, waiting, release, services, shipment.paths)
 
     def _running(
         self,
@@ -135,6 +136,7 @@ class Attempts:
         worker: Worker,
         waiting: Say,
         release: Callable[[Ending, bool], None],
+        services: Services,
         sent: Collection[str] = (),
         elapsed: float = 0.0,
     ) -> Running:
@@ -142,6 +144,7 @@ class Attempts:
             task,
             worker,
             self.shipping,
+            services,
             grace=self._grace,
             sent=sent,
             elapsed=elapsed,
@@ -168,7 +171,11 @@ class Attempts:
     async def recover(self, worker: Worker, waiting: Say) -> Running | None:
         if found := self._found.pop(worker.id, None):
             task, elapsed = found
-            return self._running(task, worker, waiting, lambda *_: self._release(task), (), elapsed)
+            services = Services(task, worker, self._grace)
+            services.take_up()
+            return self._running(
+                task, worker, waiting, lambda *_: self._release(task), services, (), elapsed
+            )
         if worker.log and not Path(worker.log).exists():
             return await self.start(worker, waiting)
         return None
@@ -190,7 +197,9 @@ class Attempts:
         placement, worker = self._placement_of(worker.spec), replace(worker, id=task.job_id)
         async with self._exclusions.placing(task, worker, placement.nodes, waiting) as taken:
             job = render.render(worker, placement, self._grace, taken)
-            await task.register(registry.with_passed_values(job, worker.spec))
+            await task.register(
+                registry.with_passed_values(with_passed_env(job, worker), worker.spec)
+            )
             await await_start(task, waiting, worker.timeout)
         for node in placement.nodes:
             if task.allocation and node.id == task.allocation["NodeID"]:

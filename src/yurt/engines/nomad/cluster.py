@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.engines.nomad.requirements import DeviceGroup, Requirement, requirements_in
 from yurt.nomad.api import Api, NomadError
@@ -80,6 +81,7 @@ class NoNode(Exception):
 class Placement(Struct, frozen=True):
     driver: str
     nodes: list[Node]
+    service_drivers: dict[str, str] = {}
 
     @property
     def mhz_per_core(self) -> int:
@@ -119,7 +121,15 @@ class Cluster(Struct):
         self.nodes = sorted(nodes, key=lambda node: node.name)
 
     def place(self, spec: WorkerSpec) -> Placement:
-        nodes = self.matching(spec)
+        nodes, service_drivers = self.matching(spec), {}
+        for name, service in spec.services.items():
+            wanted = _drivers_for(replace(service.worker, transfer=spec.transfer))
+            found = (each for each in wanted if any(each in node.drivers for node in nodes))
+            if not (driver := next(found, None)):
+                raise NoNode(
+                    f"no node has the {' or '.join(wanted)} driver, for its service {name}"
+                )
+            nodes, service_drivers[name] = [x for x in nodes if driver in x.drivers], driver
         drivers = _drivers_for(spec)
         offers = [
             Placement(name, [node for node in nodes if name in node.drivers]) for name in drivers
@@ -139,7 +149,7 @@ class Cluster(Struct):
             elif spec.cpu > (cores := Placement(offer.driver, large_enough).largest.cpu):
                 problems.append(f"it asks for {spec.cpu:g} CPU, and the largest node has {cores:g}")
             else:
-                return Placement(offer.driver, large_enough)
+                return Placement(offer.driver, large_enough, service_drivers)
         raise NoNode(problems[0])
 
     def matching(self, spec: WorkerSpec) -> list[Node]:

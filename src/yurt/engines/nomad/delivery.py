@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 
 from yurt.engines.base import Say, StartFailed, Worker
 from yurt.engines.nomad import evidence, launch
+from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipment, Shipping
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.uploads import UploadFailed, Uploads
+from yurt.engines.services import ServiceFailed
 from yurt.errors import YurtError
 from yurt.nomad.api import NomadError, Unreachable
 
@@ -33,15 +36,47 @@ class Delivery:
         task.close_session()
 
     async def deliver(
-        self, task: Task, worker: Worker, waiting: Say, setup: Sequence[str] = ()
+        self,
+        task: Task,
+        worker: Worker,
+        waiting: Say,
+        services: Services,
+        setup: Sequence[str] = (),
     ) -> Shipment:
-        """Send the job and its files, which sets it going. Raises StartFailed or WornOut."""
+        """Send the job and its files, and set it going. Raises StartFailed or WornOut."""
+        try:
+            return await self._deliver(task, worker, waiting, services, setup)
+        except ServiceFailed:
+            raise
+        except StartFailed:
+            if failure := await services.failure():
+                raise ServiceFailed(failure) from None
+            raise
+
+    async def _deliver(
+        self, task: Task, worker: Worker, waiting: Say, services: Services, setup: Sequence[str]
+    ) -> Shipment:
         try:
             shipment = await self._shipping.for_job(worker, waiting)
         except OSError as error:
             raise StartFailed(f"cannot pack the workspace: {error}") from None
         unwanted = task.next_turn(worker.id if worker.is_job else None)
-        code = launch.delivery(task, worker, shipment, setup, unwanted)
+        code = launch.preparation(task, worker, shipment, [*setup, *services.exports()], unwanted)
+        if worker.services:  # They need the files too, and must not lose them to a second try.
+            code += '; [ -e "$home/prepared" ] || { prepare && : >"$home/prepared"; }'
+            await self._insist(task, worker, shipment, waiting, code)
+            await services.start(launch.folder_of(worker, shipment), waiting)
+            code = "prepare() { :; }"
+        if (
+            worker.is_job and worker.log
+        ):  # From now on it may have begun, which `recover` must know.
+            Path(worker.log).touch(0o600)
+        await self._insist(task, worker, shipment, waiting, f"{code}; {launch.go(task, worker)}")
+        return shipment
+
+    async def _insist(
+        self, task: Task, worker: Worker, shipment: Shipment, waiting: Say, code: str
+    ) -> None:
         may_have_begun, problem = False, ""
         for tries in range(DELIVERY_TRIES):
             if (
@@ -66,7 +101,7 @@ class Delivery:
                 status, problem = _SOMEONE_ELSE_SENDS, str(error)
             else:
                 if status == 0:
-                    return shipment
+                    return
                 may_have_begun = was_in_doubt and status == _SOMEONE_ELSE_SENDS
             if tries >= 2 and status != _SOMEONE_ELSE_SENDS:
                 raise StartFailed(f"its files could not be unpacked: {problem[-300:] or status}")

@@ -65,14 +65,19 @@ class NomadEngine(Engine):
     def refusal(self, spec: WorkerSpec) -> str | None:
         if problem := obstacle(spec.nomad):
             raise InputError(problem)
+        if spec.services and render.has_own_network(spec):
+            return "its services need the node's network; remove the network's Mode under 'nomad'"
         if name := registry.unset_variable(spec):
             return f"its registry's login needs ${name}, which is not set"
         try:
-            driver = self.cluster.place(spec).driver
+            placement = self.cluster.place(spec)
         except NoNode as reason:
             return str(reason)
-        for warning in render.lost_guarantees(spec, driver):
-            self.say_once(warning)
+        drivers = [placement.driver, *placement.service_drivers.values()]
+        workers = [spec, *(each.worker for each in spec.services.values())]
+        for worker, driver in zip(workers, drivers, strict=True):
+            for warning in render.lost_guarantees(worker, driver):
+                self.say_once(warning)
         return None
 
     def member_refusal(self, spec: WorkerSpec) -> str | None:

@@ -40,7 +40,7 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         at_limit = (peak or 0) + MIB >= worker.limit if hits is None else hits > 0
         outcome = Outcome.OOM if at_limit else Outcome.EVICTED
     elif (processes := number("stopped")) is not None:
-        outcome = stopped_as
+        outcome = Outcome.EXIT if number("abandoned") else stopped_as
         detail = f"{counted(processes, 'process')} killed" if outcome is Outcome.TIMEOUT else None
     if outcome is not Outcome.OOM:
         if peak and peak == number("earlier_peak"):
@@ -69,8 +69,31 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
     )
 
 
-def events(allocation: Allocation) -> list[dict[str, Any]]:
-    return ((allocation.get("TaskStates") or {}).get(TASK) or {}).get("Events") or []
+def state_of(allocation: Allocation | None, task: str) -> dict[str, Any]:
+    return ((allocation or {}).get("TaskStates") or {}).get(task) or {}
+
+
+def events(allocation: Allocation, task: str = TASK) -> list[dict[str, Any]]:
+    return state_of(allocation, task).get("Events") or []
+
+
+def is_pending(allocation: Allocation) -> bool:
+    """Nomad calls it running as soon as a sidecar does."""
+    is_starting = state_of(allocation, TASK).get("State") == "pending"
+    return allocation["ClientStatus"] == "pending" or (is_starting and not is_over(allocation))
+
+
+def ending_of_sidecar(allocation: Allocation | None, task: str) -> Ending | None:
+    """If it has failed by itself, as Nomad tells it."""
+    if not (allocation and state_of(allocation, task).get("Failed")):
+        return None
+    found = events(allocation, task)
+    if not (exits := [each.get("Details") or {} for each in found if each["Type"] == "Terminated"]):
+        return Ending(outcome=Outcome.START_FAILED, detail=_failure_in(found))
+    code = int(exits[-1].get("exit_code", 1))
+    if exits[-1].get("oom_killed") == "true":
+        return Ending(outcome=Outcome.OOM, exit_code=code)
+    return Ending(outcome=Outcome.EXIT if code else Outcome.OK, exit_code=code)
 
 
 def is_over(allocation: Allocation | None) -> bool:

@@ -10,15 +10,14 @@ from yurt.engines.base import SHARE_VARIABLE, Worker
 from yurt.engines.members import Member, digest
 from yurt.engines.nomad.shipping import Shipment
 from yurt.engines.nomad.task import Task
+from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.workspace.globs import WILDCARD, alternatives
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
-_TOP = '"$NOMAD_TASK_DIR/workspace"'
 _MOST_ARGUMENTS = 500
 
 # Its input is the new file, and its argument that file's digest, by which yurt knows who has it.
 REPLACE_PEERS = f'cd {_BOX} && cat >"new-$$" && mv "new-$$" peers && rm -f peers-* && : >"peers-$1"'
-IMAGE_DATA_DIR = "/yurt-data"
 
 
 def data_path(member: Member) -> str:
@@ -39,11 +38,11 @@ def member_setup(member: Member) -> list[str]:
     ]
 
 
-def delivery(
+def preparation(
     task: Task, worker: Worker, shipment: Shipment, setup: Sequence[str], unwanted: Sequence[str]
 ) -> str:
-    """A call of session.sh's `deliver`. `unwanted` is what the job before it left in $home."""
-    box, folder, steps = task.box_path, _folder(worker, shipment), []
+    """Defines `prepare`, for session.sh's `deliver`. `unwanted` is what the job before it left in $home."""
+    box, folder, top, steps = task.box_path, folder_of(worker, shipment), _top(worker), []
     if worker.is_job:
         paths = " ".join(f'"$home"/{each}' for each in unwanted)
         steps.append(f"clean {int(bool(worker.spec.image))} {paths}")
@@ -51,24 +50,28 @@ def delivery(
         steps.append("make_tmp")
         setup = [*setup, f"read -r TMPDIR <{_BOX}/yurt/tmp && export TMPDIR"]
     if worker.spec.transfer:
-        steps.append(f"{{ [ ! -e {_TOP} ] || remove {_TOP}; }}")
-        steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, folder)]
+        steps.append(f"{{ [ ! -e {top} ] || remove {top}; }}")
+        steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, top, folder)]
     else:
         steps.append(f"mkdir -p {box}")
     if has_input(worker):
         steps.append(f"{{ [ -e {box}/stdin ] || mkfifo {box}/stdin; }}")
     steps += [
-        f'printf %s {quote(_launch(worker, setup, box, folder))} >"$NOMAD_SECRETS_DIR/launch"',
+        f'printf %s {quote(script_for(worker, setup, box, folder))} >"$NOMAD_SECRETS_DIR/launch"',
         f"printf %s {quote(_pack(worker, box, folder))} >{box}/pack",
     ]
-    go = f'"$home"/go-{task.turn} {worker.id}' if worker.is_job else '"$data"/go member'
     # Not one long list, which a shell would walk by recursion.
-    return "prepare() {\n" + "".join(f"{step} || return\n" for step in steps) + f"}}; deliver {go}"
+    return "prepare() {\n" + "".join(f"{step} || return\n" for step in steps) + "}"
 
 
-def _unpacking(shipment: Shipment, folder: str) -> Iterator[str]:
+def go(task: Task, worker: Worker) -> str:
+    file = f'"$home"/go-{task.turn} {worker.id}' if worker.is_job else '"$data"/go member'
+    return f"deliver {file}"
+
+
+def _unpacking(shipment: Shipment, top: str, folder: str) -> Iterator[str]:
     for pack in filter(None, [shipment.git]):
-        yield f'tar -xpf "$packs"/{pack.id} -C {_TOP}'
+        yield f'tar -xpf "$packs"/{pack.id} -C {top}'
     for pack in shipment.base:
         yield f'tar -xpf "$packs"/{pack.id} -C {folder}'
     for start in range(0, len(shipment.replaced), _MOST_ARGUMENTS):
@@ -78,13 +81,18 @@ def _unpacking(shipment: Shipment, folder: str) -> Iterator[str]:
         yield f'tar -xpf "$packs"/{pack.id} -C {folder}'
 
 
-def _folder(worker: Worker, shipment: Shipment) -> str:
+def _top(worker: Worker) -> str:
+    """Services see only the allocation's folder."""
+    return f'"$NOMAD_{"ALLOC" if worker.services else "TASK"}_DIR/workspace"'
+
+
+def folder_of(worker: Worker, shipment: Shipment) -> str:
     if not worker.spec.transfer:
         return quote(str(worker.workspace))
-    return f"{_TOP}/{quote(shipment.prefix)}" if shipment.prefix else _TOP
+    return _top(worker) + (f"/{quote(shipment.prefix)}" if shipment.prefix else "")
 
 
-def _launch(worker: Worker, setup: Sequence[str], box: str, folder: str) -> str:
+def script_for(worker: Worker, setup: Sequence[str], box: str, folder: str) -> str:
     passed = {name: os.environ[name] for name in worker.spec.pass_env if name in os.environ}
     env = passed | worker.env | {SHARE_VARIABLE: worker.share}
     lines = list(setup)

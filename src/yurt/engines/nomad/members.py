@@ -18,8 +18,11 @@ from yurt.engines.nomad.cluster import Cluster, NoNode
 from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
 from yurt.engines.nomad.running import STOP
+from yurt.engines.nomad.service_tasks import with_passed_env
+from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task, purge, purge_all
+from yurt.engines.services import ServiceFailed
 from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.nomad.stats import stats_of
 from yurt.nomad.variables import Variables
@@ -43,6 +46,7 @@ class NomadMembers(Members):
         self._variables = Variables(api)
         self._tasks: dict[str, tuple[Task, object]] = {}
         self._refused: dict[str, Observation] = {}  # Nomad keeps no trace of these.
+        self._launching: dict[str, asyncio.Task[None]] = {}
         self._deliveries: dict[str, tuple[float, Delivery | None]] = {}
 
     async def load(self, key: str) -> tuple[bytes | None, int]:
@@ -85,9 +89,17 @@ class NomadMembers(Members):
             evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations")
             return Observation(stage=Stage.PLACING, note=evidence.why_unplaced(evaluations or []))
         if evidence.is_over(allocation):
-            return ended(await self._ending(task, member), member.worker.limit if member else None)
+            ending = await self._ending(task, member)
+            if member and member.worker.services:
+                services = Services(task, member.worker, self._grace)
+                services.take_up()
+                if ending.outcome is Outcome.START_FAILED:
+                    ending = await services.failure() or ending
+                else:
+                    ending = await services.conclude(ending)
+            return ended(ending, member.worker.limit if member else None)
         node = allocation["NodeID"]
-        if allocation["ClientStatus"] == "pending":
+        if evidence.is_pending(allocation):
             latest = [event["DisplayMessage"] for event in evidence.events(allocation)[-1:]]
             return Observation(stage=Stage.PLACING, node=node, note="".join(latest) or None)
         try:
@@ -180,26 +192,36 @@ class NomadMembers(Members):
             placement = self._cluster.place(member.worker.spec)
             job = render.render_member(member, placement, self._grace)
             await self._task(member.worker.id).register(
-                registry.with_passed_values(job, member.worker.spec)
+                registry.with_passed_values(with_passed_env(job, member.worker), member.worker.spec)
             )
         except (StartFailed, NoNode) as error:
             self._refuse(member, error)
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
-        task = self._task(member.worker.id)
-        if not await blocker_of(task, member.worker):
+        if not member.worker.services:
+            await self._launch(member)
+        elif not (launching := self._launching.get(member.worker.id)):
+            # They may take minutes to get ready, and the caller has other members to see to.
+            self._launching[member.worker.id] = asyncio.create_task(self._launch(member))
+        elif launching.done():
+            self._launching.pop(member.worker.id).result()
+
+    async def _launch(self, member: Member) -> None:
+        task, worker = self._task(member.worker.id), member.worker
+        if not await blocker_of(task, worker):
+            services, setup = Services(task, worker, self._grace), launch.member_setup(member)
             try:
                 await self._delivery(member.id.prefix).deliver(
-                    task, member.worker, lambda _: None, launch.member_setup(member)
+                    task, worker, lambda _: None, services, setup
                 )
             except StartFailed as error:
-                await self.stop(member.worker.id)
                 self._refuse(member, error)
+                await self._stop(worker.id)
 
     def _refuse(self, member: Member, error: Exception) -> None:
-        self._refused[member.worker.id] = ended(
-            Ending(outcome=Outcome.START_FAILED, detail=str(error)), None
-        )
+        ending = Ending(outcome=Outcome.START_FAILED, detail=str(error))
+        ending = error.ending if isinstance(error, ServiceFailed) else ending
+        self._refused[member.worker.id] = ended(ending, None)
 
     def _delivery(self, id_prefix: str) -> Delivery:
         """Members that are launched together share one snapshot. Later ones get fresh files."""
@@ -224,6 +246,14 @@ class NomadMembers(Members):
         await asyncio.gather(*map(send, outdated))
 
     async def stop(self, worker_id: str) -> None:
+        self._stop_launching(worker_id)
+        await self._stop(worker_id)
+
+    def _stop_launching(self, worker_id: str) -> None:
+        if launching := self._launching.pop(worker_id, None):
+            launching.cancel()
+
+    async def _stop(self, worker_id: str) -> None:
         task = self._task(worker_id)
         with suppress(Unreachable, NomadError):
             if "go" in (files := await task.files() if task.allocation else {}):
@@ -233,6 +263,7 @@ class NomadMembers(Members):
         await self._api.send("DELETE", f"/v1/job/{worker_id}")
 
     async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
+        self._stop_launching(worker_id)
         if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES, pass_env):
             member_id = MemberId.parse(worker_id)
             log = self.log_file(member_id.prefix, member_id.index)

@@ -20,7 +20,7 @@ async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
     pause, patience = FIRST_LOOK, min(timeout or TEMPLATE_SECONDS, TEMPLATE_SECONDS)
     deadline, has_looked = None, False
     try:
-        while task.exists and (not task.allocation or task.allocation["ClientStatus"] == "pending"):
+        while task.exists and (not task.allocation or evidence.is_pending(task.allocation)):
             await task.pause(pause if deadline is None else FIRST_POLL)
             is_overdue = not task.changed.is_set()
             await task.refresh()
@@ -61,7 +61,8 @@ async def _hold_up(task: Task) -> str | None:
     if allocation := task.allocation:
         if missing := evidence.missing_for_template(allocation):
             return f"waits for {missing}, which a template reads"
-        latest = [each for each in evidence.events(allocation)[-1:] if each["Type"] == "Driver"]
+        last = (evidence.events(allocation, name)[-1:] for name in allocation["TaskStates"] or ())
+        latest = [each for events in last for each in events if each["Type"] == "Driver"]
         return (
             f"waits on {allocation['NodeName']}: {latest[0]['DisplayMessage']}" if latest else None
         )

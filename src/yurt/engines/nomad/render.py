@@ -1,6 +1,5 @@
 """A worker as a Nomad job."""
 
-import math
 from collections.abc import Collection
 from typing import Any
 
@@ -8,21 +7,16 @@ from yurt.engines.base import Worker
 from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
 from yurt.engines.nomad.exclusion import META_KEY
-from yurt.engines.nomad.launch import IMAGE_DATA_DIR, data_path
-from yurt.engines.nomad.registry import has_written_password, verbatim
-from yurt.engines.nomad.scripts import script
+from yurt.engines.nomad.launch import data_path
+from yurt.engines.nomad.registry import has_written_password
+from yurt.engines.nomad.render_task import SECOND, render_task
+from yurt.engines.nomad.service_tasks import add_services
+from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
 from yurt.spec.nomad_fields import canonical
 from yurt.spec.nomad_keys import TASK
-from yurt.spec.units import MIB
 from yurt.spec.workers import merge_json
-
-HOLD_SECONDS = 3600  # How long a task waits for yurt, before its command and after it.
-SMALLEST_MEMORY_MB = 10
-_WRAPPER_PROCESSES = 6
-_SECOND = 10**9
-KILL_MARGIN = 5  # Seconds beyond the grace period, for the wrapper to kill the job and report.
 
 
 def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
@@ -45,11 +39,20 @@ def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
     return found
 
 
+def has_own_network(spec: WorkerSpec) -> bool:
+    match canonical(spec.nomad):
+        case {"TaskGroups": [{"Networks": [{"Mode": str(mode)}, *_]}, *_]}:
+            return mode not in ("", "host")
+    return False
+
+
 def may_reuse(worker: Worker, driver: str) -> bool:
     """By default not in a container, whose files a job may change, nor beside other tasks."""
     spec = worker.spec
     # These hide the cgroup, tie the task to one job, or serve just one command.
     if driver == "exec" or spec.has_override or spec.one_per_node or worker.log is None:
+        return False
+    if spec.services:  # Each attempt gets fresh ones.
         return False
     if spec.reuse is not None:
         return spec.reuse
@@ -59,11 +62,12 @@ def may_reuse(worker: Worker, driver: str) -> bool:
 def render(
     worker: Worker, placement: Placement, grace: float, avoid: Collection[str] = ()
 ) -> dict[str, Any]:
-    return _with_overrides(_job(worker, placement, grace, avoid, for_jobs=True), worker.spec)
+    job = _with_overrides(_job(worker, placement, grace, avoid, "jobs"), worker.spec)
+    return add_services(job, worker, placement, grace)
 
 
 def render_member(member: Member, placement: Placement, grace: float) -> dict[str, Any]:
-    job = _job(member.worker, placement, grace, (), for_jobs=False)
+    job = _job(member.worker, placement, grace, (), "member")
     group = job["TaskGroups"][0]
     if member.node:
         job["Constraints"].append(
@@ -83,8 +87,8 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
             {
                 "Name": "ready",
                 "PortLabel": check.port,
-                "Interval": _SECOND,
-                "Timeout": 2 * _SECOND,
+                "Interval": SECOND,
+                "Timeout": 2 * SECOND,
                 **kind,
             }
         ]
@@ -93,29 +97,15 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
         # Relative to the task's own folder.
         volume = f"../../../{data_path(member)}:{IMAGE_DATA_DIR}"
         group["Tasks"][0]["Config"].setdefault("volumes", []).append(volume)
-    return _with_overrides(job, member.worker.spec)
+    return add_services(_with_overrides(job, member.worker.spec), member.worker, placement, grace)
 
 
 def _job(
-    worker: Worker, placement: Placement, grace: float, avoid: Collection[str], *, for_jobs: bool
+    worker: Worker, placement: Placement, grace: float, avoid: Collection[str], role: str
 ) -> dict[str, Any]:
     spec = worker.spec
-    resources = {
-        "CPU": max(1, math.floor(worker.cpu * placement.mhz_per_core)),
-        "MemoryMB": max(SMALLEST_MEMORY_MB, math.ceil(worker.memory / MIB)),
-    }
-    if worker.limit > worker.memory:
-        resources["MemoryMaxMB"] = math.ceil(worker.limit / MIB)
-    task = {
-        "Name": TASK,
-        "Driver": placement.driver,
-        "Config": _driver_config(worker, placement.driver, grace, for_jobs),
-        "Resources": resources,
-        "KillSignal": "SIGUSR2",  # The wrapper gives the job TERM for it.
-        "KillTimeout": math.ceil(grace + KILL_MARGIN) * _SECOND,
-        # The wrapper keeps the log: Nomad's rotates, and loses the end of a container's.
-        "LogConfig": {"Disabled": True},
-    }
+    mhz = worker.cpu * placement.mhz_per_core
+    task = render_task(TASK, worker, placement.driver, mhz, grace, role)
     group: dict[str, Any] = {
         "Name": "yurt",
         "Count": 1,
@@ -154,28 +144,3 @@ def _with_overrides(job: dict[str, Any], spec: WorkerSpec) -> dict[str, Any]:
         job["Constraints"] = [*job["Constraints"], *extra.pop("Constraints")]
     merged: dict[str, Any] = merge_json(job, extra)
     return merged
-
-
-def _driver_config(worker: Worker, driver: str, grace: float, for_jobs: bool) -> dict[str, Any]:
-    spec = worker.spec
-    settings = (HOLD_SECONDS, math.ceil(grace * 10), int(bool(spec.image)), int(for_jobs))
-    arguments = ["-c", verbatim(script("wrapper.sh")), "yurt", *map(str, settings)]
-    if not spec.image:
-        config: dict[str, Any] = {"command": "/bin/sh", "args": arguments}
-        if spec.cgroup_v2_override:
-            config["cgroup_v2_override"] = verbatim(spec.cgroup_v2_override)
-        if spec.cgroup_v1_override:
-            config["cgroup_v1_override"] = [
-                {key: verbatim(path) for key, path in spec.cgroup_v1_override.items()}
-            ]
-        return config
-    config = {"image": spec.image, "entrypoint": ["/bin/sh"], "args": arguments}
-    if spec.pids_max and driver == "docker":
-        config["pids_limit"] = spec.pids_max + _WRAPPER_PROCESSES
-    if spec.cpu_max == worker.cpu:
-        config["cpu_hard_limit"] = True
-    if worker.peers is not None:
-        config["network_mode"] = "host"
-    if not spec.transfer:
-        config["volumes"] = [verbatim(f"{worker.workspace}:{worker.workspace}")]
-    return config

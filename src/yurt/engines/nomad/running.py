@@ -17,6 +17,7 @@ from yurt.engines.base import Ending, Running, Say, Worker
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import evidence
 from yurt.engines.nomad.launch import has_input
+from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.uploads import Progress
@@ -41,6 +42,7 @@ class NomadRunning(Running):
         task: Task,
         worker: Worker,
         shipping: Shipping,
+        services: Services,
         *,
         grace: float,
         sent: Collection[str],
@@ -51,7 +53,7 @@ class NomadRunning(Running):
     ) -> None:
         """`release` gets the ending once it is stored, and whether the task could take another."""
         self._task, self._worker, self._shipping = task, worker, shipping
-        self._waiting, self._warn = waiting, warn
+        self._services, self._waiting, self._warn = services, waiting, warn
         self._ending: Ending | None = None
         self._is_reusable = False
         self._grace, self._sent, self._release = grace, sent, release
@@ -102,6 +104,7 @@ class NomadRunning(Running):
         finally:
             for helper in self._helpers:
                 helper.cancel()
+        ending = await self._services.conclude(ending)
         if self._masker:
             self._append_to_log(self._masker.flush())
         ending.node = node or None
@@ -154,6 +157,7 @@ class NomadRunning(Running):
             await self._task.copy(
                 name, self._copied[name], files[name]["Size"], partial(self._write, name)
             )
+        await self._services.copy_logs()
         if not result and not is_settled and self._task.has_result.is_set():
             return await self._poll()
         return await self._conclude(result, files) if result else None

@@ -108,12 +108,19 @@ class Task:
         listing = await self.api.send_once("GET", url, path=folder or self.box)
         return {entry["Name"]: entry for entry in listing}
 
-    async def copy(self, name: str, start: int, end: int, write: Callable[[bytes], object]) -> None:
-        """Read part of one of the wrapper's files."""
+    async def copy(
+        self,
+        name: str,
+        start: int,
+        end: int,
+        write: Callable[[bytes], object],
+        folder: str | None = None,
+    ) -> None:
+        """Read part of a file; by default one of the latest job's."""
         left = end - start
         if left <= 0:
             return
-        query = {"path": f"{self.box}/{name}", "offset": str(start), "limit": str(left)}
+        query = {"path": f"{folder or self.box}/{name}", "offset": str(start), "limit": str(left)}
         async with self.api.stream("GET", f"/v1/client/fs/readat/{self._id}", **query) as response:
             # Nomad reports a failure in the body of a 200, so the tail is held back until whole.
             pending = b""
@@ -126,16 +133,20 @@ class Task:
                 raise Unreachable(f"reading {name} from a task failed: {pending[-200:]!r}")
             write(pending)
 
-    async def text(self, name: str, size: int) -> str:
+    async def text(self, name: str, size: int, folder: str | None = None) -> str:
         data = bytearray()
-        await self.copy(name, 0, min(size, 65536), data.extend)
+        await self.copy(name, 0, min(size, 65536), data.extend, folder)
         return data.decode(errors="replace")
 
     async def shell(
-        self, script: str, *arguments: str, stdin: AsyncIterable[bytes] | None = None
+        self,
+        script: str,
+        *arguments: str,
+        stdin: AsyncIterable[bytes] | None = None,
+        task: str = TASK,
     ) -> tuple[int, str]:
         return await self.api.exec(
-            self._id, TASK, ["/bin/sh", "-c", script, "yurt", *arguments], stdin
+            self._id, task, ["/bin/sh", "-c", script, "yurt", *arguments], stdin
         )
 
     async def tell(self, script: str, *arguments: str) -> None:

@@ -1,11 +1,15 @@
-# The Nomad task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE FOR_JOBS
+# The Nomad task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE ROLE [SERVICE]
 #
 # It waits for session.sh to bring a job, runs it, and gathers the evidence that Nomad's drivers do
 # not give. A pool member's task then ends. A task for jobs waits for the next, which also keeps its
 # result until yurt has read it, since Nomad may delete a finished task's files at once. A task that
 # Nomad starts by itself, in place of a lost one, is never sent a job and runs nothing.
 #
-# The file yurt/go-N names the folder of the Nth job; a member's is alloc/data itself. In it are:
+# ROLE is jobs, member, service, or witness. A service is run as a member is, in a task of its own.
+# A witness is started by exec beside an image's own entry point, and only gathers the evidence.
+#
+# The file yurt/go-N names the folder of the Nth job; a member's is alloc/data itself, and a
+# service's is service-NAME. In it are:
 #   log, err  the job's output             seen    memory: now, and the highest samples
 #   stop      yurt asks to end it          signal  to pass on: "NAME main" or "NAME all"
 #   result    how it ended                 pack    shell code that packs its outputs
@@ -22,8 +26,11 @@ trap wake USR1
 trap 'evicted=1; wake' USR2 TERM
 trap : PIPE
 
-hold=$1 grace=$2 in_image=$3 for_jobs=$4
-data=$NOMAD_ALLOC_DIR/data
+hold=$1 grace=$2 in_image=$3 role=$4
+data=$NOMAD_ALLOC_DIR/data${5:+/service-$5}
+alarm=$NOMAD_ALLOC_DIR/data/service-failed
+# Each task may have another user.
+[ -d "$data" ] || mkdir -m 777 "$data"
 exec 2>>"$data/wrapper.err"
 command -v sleep >/dev/null || exit 127
 echo $$ >"$data/pid"
@@ -84,7 +91,7 @@ forbid_swap() {
 # Sets $pids to the job's processes.
 list_job() {
     ours=" 0 $$ $PPID " all='' pids=''
-    while read -r pid; do ours="$ours$pid "; done <"$data/shells"
+    [ ! -e "$data/shells" ] || while read -r pid; do ours="$ours$pid "; done <"$data/shells"
     while read -r pid; do ours="$ours$pid "; done <"$box/helpers"
     if [ $$ = 1 ]; then
         for pid in /proc/[0-9]*; do all="$all ${pid#/proc/}"; done
@@ -236,7 +243,7 @@ follow_log() {
 }
 
 watch() {
-    ticks=0 runtime='' stopped=''
+    ticks=0 runtime='' stopped='' abandoned=''
     while :; do
         if [ $((ticks += 1)) -lt 50 ]; then doze "$short"; else doze "$long"; fi
         [ ! -e "$box/status" ] && [ ! -e "$box/logged" ] || return 0
@@ -245,7 +252,8 @@ watch() {
         [ ! -s "$box/signal" ] || pass_signal_on
         # The kernel may have taken just one child, and the rest must not carry on without it.
         [ "$kills" = "$kills_before" ] || end_job 0
-        if [ -e "$box/stop" ] || [ -n "$evicted" ] && [ ! -e "$box/status" ]; then
+        [ "$role" = service ] || [ ! -e "$alarm" ] || [ -e "$box/stop" ] || abandoned=1
+        if [ -e "$box/stop" ] || [ -n "$evicted$abandoned" ] && [ ! -e "$box/status" ]; then
             list_job
             set -- $pids
             stopped=${stopped:-$#}
@@ -256,7 +264,7 @@ watch() {
 
 conclude() {
     names='' code='' status='' packed='' reusable=''
-    if [ "$for_jobs" = 1 ] && [ -z "$stopped" ]; then
+    if [ "$role" = jobs ] && [ -z "$stopped" ]; then
         # What the command left running gets two seconds to finish.
         left=20
         while list_job && [ $((left -= 1)) -ge 0 ]; do doze "$short"; done
@@ -277,20 +285,24 @@ conclude() {
     if [ -n "$memory" ] && [ -n "$status" ] && [ "$kills$stopped$evicted" = 0 ] && ! list_job; then
         [ $((shared - shared_before)) -gt 262144 ] || reusable=1
     fi
+    report
+}
+
+report() {
     {
         [ -z "$status" ] || while read -r line; do echo "$line"; done <"$box/evidence"
         printf '%s\n' "sees_cgroup=${memory:+1}" "kills=$kills" "limit_hits=$limit_hits" \
             "peak=$peak" "earlier_peak=$earlier_peak" "needed=$needed" "reclaimable=$reclaimable" \
             "mapped=$mapped" "refaults=$((refaults - refaults_before))" "stopped=$stopped" \
             "evicted=$evicted" "code=$code" "runtime=$runtime" "left=$names" "can_swap=$can_swap" \
-            "packed=$packed" "reusable=$reusable" end
+            "packed=$packed" "reusable=$reusable" "abandoned=$abandoned" end
     } >"$box/result"
 }
 
 serve() {
     trap : TERM
     session=''
-    read -r session <"$data/yurt/session"
+    [ "$role" = service ] || read -r session <"$data/yurt/session"
     # The session's stdout, by which yurt hears of the end sooner than by asking.
     exec 9>/dev/null
     [ ! -p "/proc/$session/fd/1" ] || command exec 9>"/proc/$session/fd/1"
@@ -304,12 +316,28 @@ serve() {
     trap 'evicted=1; wake' TERM
 }
 
+witness() {
+    read -r began _ </proc/uptime
+    needed=0 reclaimable=0 mapped=0 refaults_before=0
+    while sample && [ "$kills" = 0 ] && [ ! -e "$box/stop" ]; do doze "$long"; done
+    read_peak
+    read -r ended _ </proc/uptime
+    printf '%s\n' status=0 "began=$began" "ended=$ended" user= system= >"$box/evidence"
+    [ "$kills" != 0 ] || stopped=0
+    report
+}
+
 find_cgroup
 forbid_swap
 turn=1 status=75
-if [ "$for_jobs" = 0 ]; then
+if [ "$role" != jobs ]; then
     box=$data
-    await "$data/go" && serve
+    if [ "$role" = witness ]; then witness; else await "$data/go" && serve; fi
+    if [ "$role" != member ]; then
+        [ -n "$stopped$evicted" ] || : >"$alarm"
+        # Were the task to end, Nomad would end the others, and might delete their files.
+        await "$data/never"
+    fi
 else
     while await "$data/yurt/go-$turn"; do
         read -r name <"$data/yurt/go-$turn"

@@ -1,0 +1,218 @@
+"""A job's services on this machine: ordinary workers that start before it and end after it."""
+
+import asyncio
+import shutil
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from yurt.engines import services
+from yurt.engines.base import Ending, Running, Say, StartFailed, Worker
+from yurt.engines.local import ports
+from yurt.engines.local.container import Container
+from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK, ServiceFailed
+from yurt.spec.model import Check, Service
+from yurt.spec.states import Outcome
+from yurt.store import logs
+
+POLL_SECONDS = 0.1
+SAY_AFTER_SECONDS = 2.0
+Start = Callable[[Worker, Say], Awaitable[Running]]
+
+
+class _Service:
+    def __init__(self, spec: Service, worker: Worker, home: Path, stack: ExitStack) -> None:
+        self.spec, self.folder = spec, home / f"{worker.id}.service"
+        self.ports = {name: ports.reserve(stack) for name in spec.ports}
+        self._inner = {name: spec.ports[name] or port for name, port in self.ports.items()}
+        self.worker, self.has_log = worker, worker.log is not None
+        self.running: Running | None = None
+        self.ending: asyncio.Task[Ending] | None = None
+        self._is_stopped = False
+
+    async def start(self, start: Start, addresses: dict[str, str], waiting: Say) -> None:
+        worker, spec, data = self.worker, self.spec, self.folder / "data"
+        data.mkdir(0o700, parents=True)
+        env = services.own_variables(self._inner) | ({} if spec.has_own_network else addresses)
+        env |= {"YURT_DATA_DIR": str(data) if spec.command else IMAGE_DATA_DIR}
+        if spec.command:
+            env |= {"YURT_READY_FILE": str(self.folder / "ready")}
+        published = {port: self._inner[name] for name, port in self.ports.items()}
+        self.worker = replace(
+            worker,
+            command=worker.command and services.with_ready_command(worker.command, self._check),
+            env=worker.env | env,
+            log=worker.log or str(self.folder / "log"),
+            mounts=(self.folder,),
+            published=published if spec.has_own_network else None,
+            uses_node_network=not spec.has_own_network,
+        )
+        try:
+            self.running = await start(self.worker, waiting)
+        except StartFailed as failure:
+            self.ending = asyncio.create_task(asyncio.sleep(0, failure.ending))
+        else:
+            self.ending = asyncio.create_task(self._wait(self.running))
+
+    @property
+    def _check(self) -> Check | None:
+        return self.spec.ready and self.spec.ready.executable()
+
+    async def _wait(self, running: Running) -> Ending:
+        ending = await running.wait()
+        return (services.stopped_by_yurt if self._is_stopped else services.ended_by_itself)(ending)
+
+    async def trouble(self) -> str | None:
+        """Why it is not ready."""
+        if not (check := self.spec.ready):
+            return None
+        if check.command and isinstance(self.running, Container) and not self.spec.command:
+            said = await self.running.try_inside(check.command)
+            return None if said is None else services.failing_command([said])
+        if not check.port:
+            said_lines, _ = logs.tail(self.folder / "ready.said", 2000)
+            is_ready = (self.folder / "ready").exists()
+            return None if is_ready else services.failing_command(said_lines)
+        port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
+        if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
+            return services.not_listening(check.port, port)
+        found = await asyncio.to_thread(ports.trouble_with, self.ports[check.port], check.path)
+        return found and f"port {check.port} ({port}) {found}"
+
+    def stop(self, *, at_once: bool) -> None:
+        """Nothing of a container outlives it, so it has nothing to tidy."""
+        if self.running and self.ending and not self.ending.done():
+            self._is_stopped = True
+            self.running.stop(Outcome.OK, at_once=at_once or bool(self.worker.spec.image))
+
+
+class WithServices(Running):
+    def __init__(self, worker: Worker, home: Path) -> None:
+        self._worker, self._home = worker, home
+        self._services: dict[str, _Service] = {}
+        self._stack = ExitStack()
+        self._is_hurried = False
+
+    async def start(self, start: Start, waiting: Say) -> Running:
+        try:
+            addresses = await self._start_services(start, waiting)
+            if unready := await self._await_ready(waiting):
+                raise ServiceFailed(await self._conclude(None, unready))
+            self._job = await start(
+                replace(self._worker, env=self._worker.env | addresses), waiting
+            )
+        except ServiceFailed:
+            raise
+        except BaseException:
+            await asyncio.shield(self._conclude(None, {}))
+            raise
+        return self
+
+    async def _start_services(self, start: Start, waiting: Say) -> dict[str, str]:
+        addresses: dict[str, str] = {}
+        for name, worker in self._worker.services.items():
+            service = _Service(self._worker.spec.services[name], worker, self._home, self._stack)
+            addresses |= services.address_variables(name, LOOPBACK, service.ports)
+            self._services[name] = service
+        try:
+            for service in self._services.values():
+                await service.start(start, addresses, waiting)
+        except OSError as error:
+            raise StartFailed(f"cannot start a service: {error}") from None
+        return addresses
+
+    async def _await_ready(self, waiting: Say) -> dict[str, str | None]:
+        """Gives those that have ended, or else one that is overdue, with what it lacks."""
+        for name, service in self._services.items():
+            while not self._ended():
+                assert service.running
+                if not (trouble := await service.trouble()):
+                    break
+                if service.running.elapsed > service.spec.timeout:
+                    return {name: trouble}
+                if service.running.elapsed > SAY_AFTER_SECONDS:
+                    waiting(services.awaited(name))
+                await asyncio.wait(
+                    self._endings(), timeout=POLL_SECONDS, return_when="FIRST_COMPLETED"
+                )
+        return dict.fromkeys(self._ended())
+
+    def _endings(self) -> list[asyncio.Task[Ending]]:
+        return [each.ending for each in self._services.values() if each.ending]
+
+    def _ended(self) -> list[str]:
+        return [
+            name
+            for name, each in self._services.items()
+            if not each.running or (each.ending and each.ending.done())
+        ]
+
+    async def wait(self) -> Ending:
+        job = asyncio.create_task(self._job.wait())
+        try:
+            await asyncio.wait([job, *self._endings()], return_when=asyncio.FIRST_COMPLETED)
+            if not job.done():
+                self._job.stop(Outcome.EXIT)
+            return await self._conclude(await job, {})
+        finally:
+            for task in (job, *self._endings()):
+                task.cancel()
+
+    async def _conclude(self, job: Ending | None, overdue: dict[str, str | None]) -> Ending:
+        for service in self._services.values():
+            service.stop(at_once=self._is_hurried)
+        endings, last_lines = {}, {}
+        for name, service in self._services.items():
+            if service.ending:
+                endings[name] = await service.ending
+            if trouble := overdue.get(name):
+                services.never_ready(endings[name], service.spec.timeout, trouble)
+            if not service.has_log:
+                last_lines[name] = "".join(logs.tail(service.worker.log, 2000)[0][-1:])
+            await asyncio.to_thread(shutil.rmtree, service.folder, ignore_errors=True)
+        self._stack.close()
+        return services.concluded(job, endings, last_lines)
+
+    def _running_services(self) -> list[Running]:
+        return [each.running for each in self._services.values() if each.running]
+
+    @property
+    def elapsed(self) -> float:
+        return self._job.elapsed
+
+    def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        self._job.stop(outcome, at_once=at_once)
+        self._is_hurried |= at_once
+        for service in self._services.values() if at_once else ():
+            service.stop(at_once=True)
+
+    def pass_on(self, number: int, *, to_group: bool) -> None:
+        self._job.pass_on(number, to_group=to_group)
+
+    def pause(self, *, to_group: bool) -> bool:
+        if is_paused := self._job.pause(to_group=to_group):
+            for running in self._running_services():
+                running.pause(to_group=False)
+        return is_paused
+
+    def resume(self) -> None:
+        for running in (*self._running_services(), self._job):
+            running.resume()
+
+    def usage(self) -> int | None:
+        return self._job.usage()
+
+    def held_by_services(self) -> int:
+        return sum(each.memory for each in self._worker.services.values())
+
+    def own_pids(self) -> list[int]:
+        return self._job.own_pids()
+
+    def cpu_seconds(self) -> float | None:
+        used = [each.cpu_seconds() for each in (self._job, *self._running_services())]
+        return None if used[0] is None else sum(filter(None, used))
+
+    def set_oom_score(self, score: int) -> None:
+        self._job.set_oom_score(score)

@@ -1,0 +1,94 @@
+"""A job's services as sidecars in its group, with their ports and checks."""
+
+import copy
+import math
+import os
+from typing import Any
+
+from msgspec.structs import replace
+
+from yurt.engines.base import Worker
+from yurt.engines.nomad.cluster import Placement
+from yurt.engines.nomad.render_task import SECOND, render_task
+from yurt.engines.services import LOOPBACK, own_variables
+from yurt.spec.model import Service
+
+SHARED_CPU = 0.25  # Of its job's, for all that reserve none. To Nomad, a weight is a reservation.
+LOG_FILES, LOG_MEGABYTES = 2, 20
+
+
+def task_name(service: str) -> str:
+    return f"service-{service}"
+
+
+def port_labels(worker: Worker, service: str) -> dict[str, str]:
+    number = list(worker.services).index(service)
+    return {port: f"service{number}_{port}" for port in worker.spec.services[service].ports}
+
+
+def add_services(
+    job: dict[str, Any], worker: Worker, placement: Placement, grace: float
+) -> dict[str, Any]:
+    """Last, since the lists under `nomad` are merged by position."""
+    if not worker.services:
+        return job
+    group = (job := copy.deepcopy(job))["TaskGroups"][0]
+    own, specs = group["Tasks"][0]["Resources"], worker.spec.services
+    sharing = sum(not each.reserves_cpu for each in specs.values())
+    share = math.floor(own["CPU"] * SHARED_CPU / max(1, sharing))
+    own["CPU"] -= share * sharing
+    for name, spec in specs.items():
+        service = replace(worker.services[name], uses_node_network=not spec.has_own_network)
+        labels, driver = port_labels(worker, name), placement.service_drivers[name]
+        mhz = spec.reserved_cpu * placement.mhz_per_core or share
+        task = render_task(task_name(name), service, driver, mhz, grace, "service", name)
+        task["Lifecycle"] = {"Hook": "prestart", "Sidecar": True}
+        if spec.has_own_network:
+            task["Config"]["ports"] = list(labels.values())
+        if not spec.command:
+            _use_entry_point(task, service, labels)
+        group["Tasks"].append(task)
+        ports = [{"Label": labels[port], "To": inner} for port, inner in spec.ports.items()]
+        if ports:
+            network = _list_in(group, "Networks", {})[0]
+            _list_in(network, "DynamicPorts").extend(ports)
+        if spec.ready and spec.ready.port:
+            _list_in(group, "Services").append(_check(name, spec, labels[spec.ready.port]))
+    return job
+
+
+def _list_in(owner: dict[str, Any], key: str, *default: object) -> list[Any]:
+    owner[key] = found = owner.get(key) or list(default)
+    return found
+
+
+def _use_entry_point(task: dict[str, Any], service: Worker, labels: dict[str, str]) -> None:
+    for key in ("entrypoint", "args", "volumes"):
+        task["Config"].pop(key, None)
+    del task["KillSignal"]
+    ports = own_variables({port: f"${{NOMAD_PORT_{label}}}" for port, label in labels.items()})
+    task["Env"] = service.env | ports | {"YURT_DATA_DIR": "${NOMAD_TASK_DIR}"}
+    task["KillTimeout"] = SECOND
+    task["LogConfig"] = {"MaxFiles": LOG_FILES, "MaxFileSizeMB": LOG_MEGABYTES}
+
+
+def _check(name: str, spec: Service, label: str) -> dict[str, Any]:
+    assert spec.ready
+    kind = {"Type": "http", "Path": spec.ready.path} if spec.ready.path else {"Type": "tcp"}
+    return {
+        "Name": "yurt-service",
+        "Provider": "nomad",
+        "PortLabel": label,
+        "Address": "" if spec.has_own_network else LOOPBACK,
+        "Checks": [{"Name": name, "Interval": SECOND, "Timeout": 2 * SECOND, **kind}],
+    }
+
+
+def with_passed_env(job: dict[str, Any], worker: Worker) -> dict[str, Any]:
+    """Only for submitting. An image's own entry point has no other way to get its variables."""
+    tasks = {task.get("Name"): task for task in job["TaskGroups"][0]["Tasks"]}
+    for name, service in worker.services.items():
+        if not service.command:
+            passed = {key: os.environ[key] for key in service.spec.pass_env if key in os.environ}
+            tasks[task_name(name)]["Env"] = passed | tasks[task_name(name)]["Env"]
+    return job

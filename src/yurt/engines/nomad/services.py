@@ -1,0 +1,301 @@
+"""A job's services on Nomad: starting them, their readiness, their logs and their endings."""
+
+import asyncio
+import os
+import shlex
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from yurt.engines import services
+from yurt.engines.base import Ending, Say, StartFailed, Worker
+from yurt.engines.masking import masker_for
+from yurt.engines.nomad import evidence, launch
+from yurt.engines.nomad.render_task import KILL_MARGIN, wrapper_arguments
+from yurt.engines.nomad.scripts import script
+from yurt.engines.nomad.service_tasks import port_labels, task_name
+from yurt.engines.nomad.task import DATA, Task
+from yurt.engines.services import AWAIT_READY, LOOPBACK, ServiceFailed
+from yurt.nomad.api import NomadError, Unreachable
+from yurt.spec.model import Check
+from yurt.spec.states import Outcome
+from yurt.store import logs
+
+POLL_SECONDS = 0.2
+SAY_AFTER_SECONDS = 2.0
+START_TRIES = 6
+_NOMAD_LOGS = "alloc/logs"
+_KEPT_BYTES = 2000
+_LAUNCH = """
+box=$NOMAD_ALLOC_DIR/data/$1
+until [ -s "$box/pid" ]; do sleep 1; done
+[ ! -s "$box/go" ] || exit 0
+echo $$ >>"$box/shells"
+cat >"$NOMAD_SECRETS_DIR/launch" && echo go >"$box/go" && read -r pid <"$box/pid" && kill -USR1 "$pid"
+"""
+_WITNESS = f"""
+box=$NOMAD_ALLOC_DIR/data/$1 wrapper=$2 check=$3
+shift 3
+mkdir -m 777 "$box" || {{ [ -d "$box" ]; exit; }}
+export YURT_READY_FILE=$box/ready
+[ -z "$check" ] || /bin/sh -c {shlex.quote(AWAIT_READY)} "$check"
+/bin/sh -c "$wrapper" yurt "$@" </dev/null >/dev/null 2>&1 &
+"""
+# The proxy of a published port accepts a connection whatever lies behind it.
+_LISTENS = """
+hex=$(printf %04X "$0")
+for table in /proc/net/tcp /proc/net/tcp6; do
+    [ ! -e $table ] || while read -r _ local _ state _; do
+        case $state/$local in */*7F:* | */*01000000:*) ;; 0A/*:$hex) exit 0 ;; esac
+    done <$table
+done
+exit 1
+"""
+_STOP = 'cd "$NOMAD_ALLOC_DIR/data" && for box; do printf %s "${box#*:}" >"${box%:*}/stop"; done'
+
+
+class _Service:
+    def __init__(self, task: Task, job: Worker, name: str) -> None:
+        self._task, self.name, self.task_name = task, name, task_name(name)
+        self.spec, self.worker = job.spec.services[name], job.services[name]
+        self.labels, self._box = port_labels(job, name), f"{DATA}/{self.task_name}"
+        self.is_watched = False  # By the wrapper. An image may have no shell for it.
+        self.tail = b""
+        self._copied, self._masker = Counter[str](), masker_for(self.worker.spec)
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """As shell code."""
+        ports = {port: f"$NOMAD_HOST_PORT_{label}" for port, label in self.labels.items()}
+        hosts = [f"$NOMAD_HOST_IP_{label}" for label in self.labels.values()]
+        host = hosts[0] if hosts and self.spec.has_own_network else LOOPBACK
+        return services.address_variables(self.name, host, ports)
+
+    @property
+    def _check_inside(self) -> Check | None:
+        if (check := self.spec.ready) and check.port and self.spec.has_own_network:
+            port = f'"$NOMAD_PORT_{self.labels[check.port]}"'
+            return Check(
+                command=("/bin/sh", "-c", f"exec /bin/sh -c {shlex.quote(_LISTENS)} {port}")
+            )
+        if check and check.command:
+            return check.executable() if self.spec.command else check
+        return None
+
+    async def start(self, folder: str, others: list[str], grace: float) -> None:
+        """Raises StartFailed, unless its task has ended, which is then its own failure."""
+        problem = ""
+        for tries in range(START_TRIES):
+            try:
+                status, problem = await self._start_once(folder, others, grace)
+            except (Unreachable, NomadError) as error:
+                status, problem = 1, str(error)
+            self.is_watched = status == 0
+            lacks_shell = status in (126, 127) and not self.spec.command
+            if lacks_shell and self.spec.ready and self.spec.ready.command:
+                raise StartFailed(f"the service {self.name} has no /bin/sh for its ready command")
+            if self.is_watched or lacks_shell:
+                return
+            await self._task.pause(min(0.1 * 2**tries, 2))
+            await self._task.refresh()
+            if evidence.is_over(self._task.allocation):
+                return
+        raise StartFailed(f"the service {self.name} could not be reached: {problem}")
+
+    async def _start_once(self, folder: str, others: list[str], grace: float) -> tuple[int, str]:
+        shell, check = partial(self._task.shell, task=self.task_name), self._check_inside
+        if not self.spec.command:
+            arguments = wrapper_arguments(self.worker, grace, "witness", self.name)
+            command = shlex.join(check.command) if check else ""
+            return await shell(_WITNESS, self.task_name, script("wrapper.sh"), command, *arguments)
+        box = f'"$NOMAD_ALLOC_DIR"/data/{self.task_name}'
+        ports = {port: f"$NOMAD_PORT_{label}" for port, label in self.labels.items()}
+        setup = [
+            *_exports(services.own_variables(ports)),
+            *([] if self.spec.has_own_network else others),
+            f'export YURT_READY_FILE={box}/ready YURT_DATA_DIR="$NOMAD_TASK_DIR/data"',
+            'mkdir -m 700 "$YURT_DATA_DIR" || exit 125',
+        ]
+        command_line = services.with_ready_command(self.worker.command, check)
+        worker = replace(self.worker, command=command_line, log=self._box)
+
+        async def code() -> AsyncIterator[bytes]:
+            yield os.fsencode(launch.script_for(worker, setup, box, folder))
+
+        return await shell(_LAUNCH, self.task_name, stdin=code())
+
+    async def _files(self) -> dict[str, dict[str, Any]]:
+        with suppress(Unreachable, NomadError):
+            return await self._task.files(self._box)
+        return {}
+
+    async def _text(self, files: dict[str, dict[str, Any]], name: str) -> str:
+        with suppress(Unreachable, NomadError, KeyError):
+            return await self._task.text(name, files[name]["Size"], self._box)
+        return ""
+
+    async def trouble(self) -> str | None:
+        """Why it is not ready."""
+        if not (check := self.spec.ready):
+            return None
+        if self.is_watched and self._check_inside and "ready" not in (files := await self._files()):
+            if check.port:
+                return services.not_listening(check.port, self.spec.ports[check.port])
+            said = await self._text(files, "ready.said")
+            return services.failing_command(logs.lines_of(said.encode()))
+        if not check.port:
+            return None
+        assert self._task.allocation
+        url = f"/v1/client/allocation/{self._task.allocation['ID']}/checks"
+        found = (await self._task.api.get(url) or {}).values()
+        own = next((each for each in found if each["Check"] == self.name), None)
+        if own and own["Status"] == "success":
+            return None
+        return f"port {check.port} does not answer" + (f" ({own['Output'][:200]})" if own else "")
+
+    async def ending(self) -> Ending | None:
+        """None while it runs, or while its wrapper is at work."""
+        files = await self._files()
+        failure = evidence.ending_of_sidecar(self._task.allocation, self.task_name)
+        if result := evidence.parse_result(await self._text(files, "result")):
+            was_stopped = bool(result["stopped"])
+            ending = evidence.ending_from(result | {"evicted": ""}, self.worker, Outcome.OK)
+            if not (was_stopped and failure and not self.spec.command):
+                return (services.stopped_by_yurt if was_stopped else services.ended_by_itself)(
+                    ending
+                )
+        if failure:
+            failure.peak_bytes = await self._sampled_peak(files)
+            return services.ended_by_itself(failure)
+        return None
+
+    async def ending_unseen(self) -> Ending:
+        return Ending(outcome=Outcome.OK, peak_bytes=await self._sampled_peak(await self._files()))
+
+    async def _sampled_peak(self, files: dict[str, dict[str, Any]]) -> int | None:
+        words = (await self._text(files, "seen")).split()[1:2]
+        return int(words[0]) or None if words and words[0].isdigit() else None
+
+    async def copy_log(self) -> None:
+        folder = self._box if self.spec.command else _NOMAD_LOGS
+        with suppress(Unreachable, NomadError):
+            files = await self._task.files(folder)
+            own = "log" if self.spec.command else f"{self.task_name}.std"
+            for name in sorted(files, key=lambda name: files[name]["ModTime"]):
+                if name == own or (folder == _NOMAD_LOGS and name.startswith(own)):
+                    start, write = self._copied[name], partial(self._write, name)
+                    await self._task.copy(name, start, files[name]["Size"], write, folder)
+
+    def _write(self, name: str, data: bytes) -> None:
+        self._copied[name] += len(data)
+        self._append(self._masker.feed(data) if self._masker else data)
+
+    def close_log(self) -> None:
+        self._append(self._masker.flush() if self._masker else b"")
+
+    def _append(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_KEPT_BYTES:]
+        if self.worker.log:
+            Path(self.worker.log).touch(0o600)
+            with open(self.worker.log, "ab") as file:
+                file.write(data)
+
+
+class Services:
+    """With none, it does nothing."""
+
+    def __init__(self, task: Task, worker: Worker, grace: float) -> None:
+        self._task, self._grace = task, grace
+        self._services = [_Service(task, worker, name) for name in worker.services]
+
+    def exports(self) -> list[str]:
+        return [line for each in self._services for line in _exports(each.addresses)]
+
+    def take_up(self) -> None:
+        """They were started by a yurt that has died. Their logs are fetched afresh."""
+        for service in self._services:
+            service.is_watched = True
+            if service.worker.log:
+                Path(service.worker.log).unlink(missing_ok=True)
+
+    async def start(self, folder: str, waiting: Say) -> None:
+        """Return once all are ready. Raises StartFailed."""
+        began = time.monotonic()
+        for service in self._services:
+            await service.start(folder, self.exports(), self._grace)
+        for service in self._services:
+            while trouble := await service.trouble():
+                await self.copy_logs()
+                await self._task.pause(POLL_SECONDS)
+                await self._task.refresh()
+                if await self._has_failure():
+                    if failure := await self.failure():
+                        raise ServiceFailed(failure)
+                    ending = evidence.ending_without_result(self._task.allocation, began=False)
+                    raise StartFailed(ending.detail or "", ending.outcome)
+                if (waited := time.monotonic() - began) > service.spec.timeout:
+                    endings = await self._end()
+                    services.never_ready(endings[service.name], service.spec.timeout, trouble)
+                    raise ServiceFailed(self._concluded(None, endings))
+                if waited > SAY_AFTER_SECONDS:
+                    waiting(services.awaited(service.name))
+
+    async def _has_failure(self) -> bool:
+        if evidence.is_over(self._task.allocation):
+            return True
+        with suppress(Unreachable, NomadError):
+            return "service-failed" in await self._task.files(DATA)
+        return False
+
+    async def failure(self) -> Ending | None:
+        """Before the job has begun, and only if one of them has failed. It ends them all."""
+        ending = self._concluded(None, await self._end())
+        return ending if ending.failed_service else None
+
+    async def copy_logs(self) -> None:
+        for service in self._services:
+            await service.copy_log()
+
+    async def conclude(self, job: Ending) -> Ending:
+        if not self._services or job.outcome is Outcome.LOST:
+            return job
+        return self._concluded(job, await self._end())
+
+    def _concluded(self, job: Ending | None, endings: dict[str, Ending]) -> Ending:
+        unlogged = (each for each in self._services if not each.worker.log)
+        last_lines = {each.name: "".join(logs.lines_of(each.tail)[-1:]) for each in unlogged}
+        return services.concluded(job, endings, last_lines)
+
+    async def _end(self) -> dict[str, Ending]:
+        task, endings = self._task, dict[str, Ending]()
+        watched = [each for each in self._services if each.is_watched]
+        if watched and not evidence.is_over(task.allocation):
+            # Nothing of a container outlives it, so it has nothing to tidy.
+            orders = (f"{x.task_name}:{'now' * bool(x.worker.spec.image)}" for x in watched)
+            with suppress(Unreachable, NomadError):
+                await task.shell(_STOP, *orders)
+        deadline = time.monotonic() + self._grace + KILL_MARGIN
+        for service in self._services:
+            while not (ending := await service.ending()):
+                state = evidence.state_of(task.allocation, service.task_name).get("State")
+                if not service.is_watched or state != "running" or time.monotonic() > deadline:
+                    ending = await service.ending_unseen()
+                    break
+                await asyncio.sleep(POLL_SECONDS / 2)
+                if task.changed.is_set():
+                    await task.refresh()
+            await service.copy_log()
+            service.close_log()
+            ending.node = task.allocation and task.allocation["NodeName"]
+            endings[service.name] = ending
+        return endings
+
+
+def _exports(variables: dict[str, str]) -> Iterator[str]:
+    return (f'export {name}="{value}"' for name, value in variables.items())

@@ -1,0 +1,95 @@
+"""What the engines have in common in running services: their variables, checks and verdicts."""
+
+import shlex
+from collections.abc import Mapping
+
+from yurt.engines.base import Ending, StartFailed
+from yurt.spec.model import Check
+from yurt.spec.states import Outcome
+from yurt.spec.units import format_duration
+
+LOOPBACK = "127.0.0.1"
+IMAGE_DATA_DIR = "/yurt-data"
+# In a subshell that ends at once, so that the service is left no child that it does not know.
+AWAIT_READY = """
+( ( until eval "$0" </dev/null >"$YURT_READY_FILE.new" 2>&1 && : >"$YURT_READY_FILE"; do
+    cat "$YURT_READY_FILE.new" >"$YURT_READY_FILE.said"
+    sleep 0.2 || sleep 1
+done ) >/dev/null 2>&1 & )
+"""
+
+
+class ServiceFailed(StartFailed):
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.detail or "", ending.outcome)
+        self.ending = ending
+
+
+def with_ready_command(command: tuple[str, ...], check: Check | None) -> tuple[str, ...]:
+    """It makes $YURT_READY_FILE once the check has passed."""
+    if not (check and check.command):
+        return command
+    return ("/bin/sh", "-c", f'{AWAIT_READY}exec "$@"', shlex.join(check.command), *command)
+
+
+def own_variables(ports: Mapping[str, object]) -> dict[str, str]:
+    return {f"YURT_PORT_{name.upper()}": str(number) for name, number in ports.items()}
+
+
+def address_variables(service: str, host: str, ports: Mapping[str, object]) -> dict[str, str]:
+    prefix = f"YURT_SERVICE_{service.upper()}"
+    numbers = {f"{prefix}_PORT_{name.upper()}": str(number) for name, number in ports.items()}
+    return {f"{prefix}_HOST": host, **numbers}
+
+
+def awaited(name: str) -> str:
+    return f"waits for its service {name} to be ready"
+
+
+def not_listening(name: str, port: int) -> str:
+    number = f" ({port})" if port else ""
+    return f"nothing listens on port {name}{number}, unless on the container's own loopback"
+
+
+def failing_command(said: list[str]) -> str:
+    return "its ready command fails" + "".join(f": {line[:200]}" for line in said[-1:])
+
+
+def never_ready(ending: Ending, timeout: float, trouble: str) -> None:
+    if ending.outcome is Outcome.OK:
+        ending.outcome = Outcome.TIMEOUT
+        ending.detail = f"not ready in {format_duration(timeout)}: {trouble}"
+
+
+def stopped_by_yurt(ending: Ending) -> Ending:
+    if ending.outcome in (Outcome.OK, Outcome.CANCELLED):
+        ending.outcome, ending.exit_code, ending.signal = Outcome.OK, None, None
+    return ending
+
+
+def ended_by_itself(ending: Ending) -> Ending:
+    if ending.outcome is Outcome.OK:
+        ending.outcome, ending.detail = Outcome.EXIT, "a service must stay in the foreground"
+    return ending
+
+
+def concluded(
+    job: Ending | None, services: dict[str, Ending], last_lines: Mapping[str, str]
+) -> Ending:
+    """The attempt's ending. `job` is None if it never began; `last_lines` stand in for logs."""
+    ending = job or Ending(outcome=Outcome.START_FAILED)
+    ending.services = services
+    failed = [name for name, each in services.items() if each.outcome is not Outcome.OK]
+    # One that ran out of memory may have taken the others with it.
+    failed.sort(key=lambda name: services[name].outcome is not Outcome.OOM)
+    if not failed or ending.outcome in (Outcome.CANCELLED, Outcome.LOST, Outcome.OOM):
+        return ending
+    service = services[name := failed[0]]
+    ending.failed_service, ending.exit_code, ending.signal = name, None, None
+    ending.outcome = Outcome.EXIT if job else Outcome.START_FAILED
+    if service.outcome in (Outcome.OOM, Outcome.EVICTED, Outcome.LOST):
+        ending.outcome = service.outcome
+    status = service.outcome is Outcome.EXIT and f"exited with status {service.exit_code}"
+    said = (line := last_lines.get(name)) and f"it said: {line[:300]}"
+    ending.detail = "; ".join(filter(None, [status, service.detail, said])) or None
+    return ending
