@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rigs.guests import assert_passed, boot, pytest_on
+from tests.rigs.needs import need_programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1600)]
 
@@ -22,7 +23,15 @@ BECOMING_A_USER = """
 """
 
 
+ON_NOMAD = "raw_exec-reused and (leaks or swap)"
+
+
 def test_as_root_and_as_a_user():
+    need_programs("nomad")
+    on_nomad = pytest_on(f"tests/engines/test_contract.py -k '{ON_NOMAD}'")
     as_root = pytest_on(f"tests/local -m kernel -k '{AS_ROOT}'")
     as_a_user = pytest_on("tests/local -m kernel")
-    assert_passed(boot("cgroup2", f"{as_root}; rm -r /tmp/guest; {BECOMING_A_USER}{as_a_user}"), 31)
+    assert_passed(
+        boot("cgroup2", f"{as_root}; {on_nomad}; rm -r /tmp/guest; {BECOMING_A_USER}{as_a_user}"),
+        33,
+    )

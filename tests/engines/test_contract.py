@@ -166,7 +166,7 @@ def test_peaks(setting, ran):
         assert 178 <= ran.peak("grows") <= 200
     if setting.name not in ("nomad-exec", "memory"):
         assert 98 <= ran.peak("spike") <= 120
-        assert ran.peak("cache") < 30
+        assert ran.peak("cache") < 30 or IN_GUEST  # All its files are in a tmpfs.
 
 
 def test_timeouts(ran):

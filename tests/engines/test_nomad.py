@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -84,6 +85,74 @@ def test_a_large_workspace_arrives_intact_less_what_git_ignores(work):
         digest, shell=True, cwd=work.path, capture_output=True, text=True
     ).stdout
     assert work.run().log("a") == f"{expected}.gitignore\nsrc\nyurt.yaml\n"
+
+
+def commit_all(work):
+    done = work.shell("git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a")
+    assert done.returncode == 0, done.stdout
+
+
+def test_an_output_folder_loses_only_stale_outputs_and_what_the_job_deleted(work):
+    work.shell("mkdir src site dist; touch src/{a.c,api,mine.local} site/old dist/stale")
+    (work / ".gitignore").write_text("*.local\ndist\n")
+    work.jobs(
+        api={
+            "inputs": ["src/api"],
+            "outputs": ["src", "dist"],
+            "run": "mkdir dist; touch src/api.c",
+        },
+        site={"outputs": ["site"], "run": "rm site/old; touch site/new"},
+        dots={"outputs": ["*/*.xml"], "run": "mkdir .o; touch .o/.a.xml .o/b.xml"},
+        pack={"needs": ["site", "dots"], "run": "ls -A site .o | xargs; test -d ~"},
+    )
+    commit_all(work)
+    (work / "src/untracked.c").touch()
+    assert work.run().log("pack") == ".o: .a.xml b.xml site: new\n"
+    assert work.shell("echo src/* site/* dist/*").stdout == (
+        "src/a.c src/api src/api.c src/mine.local src/untracked.c site/new dist/*\n"
+    )
+
+
+def test_a_dependent_gets_what_was_there_before_a_failure_and_hears_of_other_changes(work):
+    shared = {"outputs": ["dist"]}
+    work.jobs(
+        build=shared | {"run": "mkdir dist; echo good | tee dist/app dist/lib >dist/doc"},
+        sign=shared
+        | {
+            "needs": "build",
+            "allow_failure": True,
+            "run": "echo bad | tee dist/app >dist/log; exit 1",
+        },
+        ship={"needs": "sign", "run": "cat dist/*"},
+        notes={"outputs": ["notes"], "run": "echo made >notes"},
+        waits={"needs": "notes", "run": traced(GO)},
+        reads={"needs": "waits", "run": "cat notes"},
+    )
+    running = work.start("run", "--json")
+    work.read("trail")
+    (work / "notes").write_text("edited\n")
+    (work / "go").touch()
+    result = work.result(running)
+    assert (result.log("ship"), work.read("dist/app")) == ("good\n" * 3, "bad\n")
+    assert re.findall(r"yurt: (.*) has changed since (.*) made it", result.stderr) == [
+        ("notes", "notes")
+    ]
+
+
+def test_a_dead_run_is_not_taken_for_lost_in_another_namespace(cluster, work):
+    cluster.api("POST", "/v1/namespace/other", {"Name": "other"})
+    work.jobs(a={"run": traced(GO)})
+    running = work.start("run")
+    work.read("trail")
+    running.kill()
+    running.wait()
+    own, work.env = work.env, work.env | {"NOMAD_NAMESPACE": "other"}
+    for command in (["run", "--resume"], ["cancel"]):
+        done = work.yurt(*command)
+        assert (done.returncode > 0, "NOMAD_NAMESPACE=default" in done.stderr) == (True, True)
+    (work / "go").touch()
+    work.env = own
+    assert (work.run("--resume").outcomes("a"), work.lines("trail")) == (["ok"], ["a 1"])
 
 
 def test_a_burst_keeps_every_log_and_fills_one_output_folder(work):
@@ -328,7 +397,7 @@ def test_one_per_node_and_the_reason_for_waiting_and_no_secret_in_nomad(cluster,
     placed = [
         each["NodeName"]
         for each in cluster.api("GET", "/v1/allocations")
-        if each["ClientStatus"] == "running" and each["DesiredStatus"] == "run"
+        if each["ClientStatus"] in ("pending", "running") and each["DesiredStatus"] == "run"
     ]
     assert sorted(placed) == ["client1", "client2", "client3"]
     assert not any(

@@ -24,9 +24,9 @@ def cause(attempt: AttemptResult) -> str:
         case Outcome.TIMEOUT:
             return f"timed out at {format_duration(attempt.timeout or attempt.seconds or 0)}{code}"
         case Outcome.EVICTED:
-            return "evicted" + (
-                f" at {format_size(attempt.peak_bytes)}" if attempt.peak_bytes else ""
-            )
+            peak = attempt.peak_bytes or 0
+            is_for_memory = peak > attempt.memory_bytes or (peak and not attempt.detail)
+            return "evicted" + (f" at {format_size(peak)}" if is_for_memory else "")
         case Outcome.START_FAILED:
             return "could not start"
     return attempt.outcome.value

@@ -106,6 +106,8 @@ class Engine(ABC):
     capacity: Resources | None = None
     #: Processes with the same share divide one capacity.
     share: str = ""
+    #: Where its workers are to be found again, in words, if they outlive yurt.
+    cluster_name: str | None = None
     #: Whether a worker can be let past its reservation.
     elastic: bool = True
     #: Names the cgroup whose one limit this process's `auto` workers share with other processes'.
@@ -182,6 +184,10 @@ class Engine(ABC):
     async def recover(self, worker: Worker, waiting: Say) -> Running | None:
         """Take up a worker that a dead yurt started, or return None if it is gone."""
         return None
+
+    async def has_workers(self, prefix: str) -> bool:
+        """Whether a dead yurt has left any whose ids start with `prefix`."""
+        return False
 
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
         """Remove the workers of a dead yurt whose ids start with `prefix`, and count them.

@@ -102,6 +102,13 @@ class Api:
             tunnel = TunnelConnector(self._route, CONNECTIONS // 2)
             self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=timeout)
 
+    @property
+    def settings(self) -> str:
+        """Those that say which jobs it sees, without any password."""
+        address = self._base.with_user(None) if self._base.user else self.address
+        words = (f"NOMAD_{key.upper()}={value}" for key, value in self._query.items())
+        return " ".join([f"NOMAD_ADDR={address}", *words])
+
     async def close(self) -> None:
         await self._session.close()
         await self._sockets.close()

@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
@@ -54,7 +55,7 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
         refuse_unschedulable(None, [job], engine)
         async with owning(store, engine) as owner:
             await close_dead_like(store, new, say)
-            run = opening.open_new(store, new, [], owner)
+            run = opening.open_new(store, replace(new, cluster=engine.cluster_name), [], owner)
             if project:
                 learning = Learning.of(store, project, say, elastic=engine.elastic)
             else:

@@ -12,7 +12,7 @@ from yurt.errors import InputError
 from yurt.runs import opening
 from yurt.runs.driver import Driver, Manner
 from yurt.runs.remainder import AFTER_ITS_NEEDS, Remainder, remainder
-from yurt.runs.session import close_dead_runs, owning, stop_leftovers
+from yurt.runs.session import close_dead_runs, owning, refuse_other_cluster, stop_leftovers
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
 from yurt.spec.names import named
@@ -88,7 +88,7 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
                 opened = await _resume(store, request, work, engine, owner, say)
             else:
                 await close_dead_runs(store, store.runs.unfinished(project.workspace), say, pools)
-                opened = _begin(store, request, work, owner)
+                opened = _begin(store, request, work, engine, owner)
             if main := _main_job(work, request.selected() or project.default):
                 observer.focus(main)
             manner = Manner(
@@ -115,7 +115,9 @@ def _main_job(work: Remainder, names: Sequence[str]) -> str | None:
     return left[0].name if len(left) == 1 and not left[0].stands_for else None
 
 
-def _begin(store: Store, request: Request, work: Remainder, owner: str) -> opening.Opened:
+def _begin(
+    store: Store, request: Request, work: Remainder, engine: Engine, owner: str
+) -> opening.Opened:
     project, jobs = work.project, work.jobs
     new = NewRun(
         kind=Kind.RUN,
@@ -127,6 +129,7 @@ def _begin(store: Store, request: Request, work: Remainder, owner: str) -> openi
         selection=request.selected(),
         args=None if request.args is None else list(request.args),
         only=request.only,
+        cluster=engine.cluster_name,
     )
     run = opening.open_new(store, new, jobs, owner)
     return opening.Opened(project, jobs, run, store.runs.jobs(run.id))
@@ -137,12 +140,16 @@ async def _resume(
 ) -> opening.Opened:
     assert request.resume
     run, name = int(request.resume.run), request.options.engine
+    if request.resume.engine == name:
+        await refuse_other_cluster(store, engine, request.resume)
     explain_repeats(left, say)
     opened = opening.open_again(store, run, request.selected(), left, name, owner)
     if request.resume.engine == name:
         await engine.discard(opened.run.id_prefix, keep=opened.recoverable_workers())
     else:
         await stop_leftovers(store, request.resume, say)
+    with store.transaction():
+        store.runs.set_cluster(run, engine.cluster_name)
     return opened
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 from yurt.capacity.ledger import cleared, forget, reap_dead_owners
 from yurt.engines.base import Engine, EngineOptions, Say
 from yurt.engines.choose import connected
-from yurt.errors import YurtError
+from yurt.errors import InputError, YurtError
 from yurt.runs import opening
 from yurt.spec.units import counted
 from yurt.store.database import explained
@@ -18,6 +19,8 @@ from yurt.store.store import Store
 
 if TYPE_CHECKING:
     from yurt.runs.borrowing import PoolBorrower
+
+LONGEST_RUN = timedelta(days=7)  # After that, a cluster that is gone need not be named again.
 
 
 async def close_dead_runs(
@@ -57,10 +60,23 @@ async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
                     forget(store, names)
 
 
+async def refuse_other_cluster(store: Store, engine: Engine, dead: RunResult) -> None:
+    """There its jobs would be taken for lost, and run twice. One cluster has many addresses."""
+    before, prefix = store.runs.cluster(int(dead.run)), store.runs.id_prefix(int(dead.run))
+    may_be_running = not dead.ended and datetime.now(UTC) - dead.started < LONGEST_RUN
+    if (
+        may_be_running
+        and before not in (None, engine.cluster_name)
+        and not await engine.has_workers(prefix)
+    ):
+        raise InputError(f"run {dead.run} was started with {before}; set those again")
+
+
 async def stop_leftovers(store: Store, dead: RunResult, say: Say) -> bool:
     """Remove the workers of a dead run from its engine. False if that could not be reached."""
     try:
         async with connected(EngineOptions(engine=dead.engine), say) as engine:
+            await refuse_other_cluster(store, engine, dead)
             count = await engine.discard(store.runs.id_prefix(int(dead.run)))
     except YurtError as error:
         say(f"run {dead.run} died, and may have left jobs on {dead.engine}: {error}")

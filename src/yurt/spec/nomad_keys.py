@@ -129,6 +129,10 @@ def _obstacles(job: dict[str, Any]) -> Iterator[_Obstacle]:
     for key, fix in _NEVER_STARTED.items():
         if job.get(key) is not None:  # Even with Enabled: false.
             yield (key,), f"'{key}' cannot be set; {fix}"
+    if not isinstance(job.get("Datacenters"), list | None):
+        yield ("Datacenters",), "'Datacenters' must be a list, like [dc1]"
+    if not isinstance(job.get("Priority"), int | None):
+        yield ("Priority",), "'Priority' must be a number, like 70"
     if job.get("Stop") is True:
         yield ("Stop",), "'Stop' cannot be set; the job would never start, so remove it"
     if not _is_list_of_objects(groups := job.get("TaskGroups", [])):

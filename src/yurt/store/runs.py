@@ -41,6 +41,7 @@ class NewRun(Struct, frozen=True, kw_only=True):
     selection: list[str] = []
     args: list[str] | None = None
     only: bool = False
+    cluster: str | None = None
 
 
 class LiveRun(Struct, frozen=True):
@@ -98,10 +99,10 @@ class Runs:
         asked = (json.dumps(new.vars), json.dumps(new.selection), json.dumps(new.args), new.only)
         cursor = self._db.execute(
             "INSERT INTO runs (project, workspace, file, engine, vars, selection, args,"
-            " only_named, status, owner, token, started, kind, parent)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?,"
+            " only_named, status, owner, token, started, kind, cluster, parent)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?, ?,"
             " (SELECT id FROM runs WHERE id = ? AND ended IS NULL))",
-            (*place, *asked, owner, f"yurt-{owner}", now, new.kind.value, parent),
+            (*place, *asked, owner, f"yurt-{owner}", now, new.kind.value, new.cluster, parent),
         )
         assert cursor.lastrowid is not None
         return cursor.lastrowid
@@ -112,6 +113,9 @@ class Runs:
             " ended = NULL, cancel_requested = 0, resumed = ? WHERE id = ?",
             (json.dumps(selection), engine, owner, now, run),
         )
+
+    def set_cluster(self, run: int, cluster: str | None) -> None:
+        self._db.execute("UPDATE runs SET cluster = ? WHERE id = ?", (cluster, run))
 
     def finish(self, run: int, status: Status, now: float) -> None:
         self._db.execute(
@@ -192,6 +196,11 @@ class Runs:
     def requests_to_cancel(self, run: int) -> int:
         query = "SELECT cancel_requested FROM runs WHERE id = ?"
         return int(self._db.execute(query, (run,)).fetchone()[0])
+
+    def cluster(self, run: int) -> str | None:
+        return (
+            self._db.execute("SELECT cluster FROM runs WHERE id = ?", (run,)).fetchone()[0] or None
+        )
 
     def id_prefix(self, run: int) -> str:
         return str(self._db.execute("SELECT token FROM runs WHERE id = ?", (run,)).fetchone()[0])

@@ -63,6 +63,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX resumed_runs ON runs (workspace, resumed) WHERE resumed IS NOT NULL",
         "ALTER TABLE runs ADD COLUMN args TEXT",  # JSON: those after --
         "ALTER TABLE runs ADD COLUMN only_named INTEGER",
+        "ALTER TABLE runs ADD COLUMN cluster TEXT",  # Where its jobs are, if they outlive yurt.
         "ALTER TABLE jobs ADD COLUMN cache_hit TEXT",  # The entry's key.
         "ALTER TABLE jobs ADD COLUMN cache_miss TEXT",
         "ALTER TABLE jobs ADD COLUMN allowed_failure INTEGER",

@@ -3,9 +3,11 @@
 import stat
 from collections import defaultdict
 from collections.abc import Collection
+from os.path import lexists
 from pathlib import Path
 
-from yurt.workspace.pack import Pack, PackFile, Stamp, stamps_of
+from yurt.workspace.globs import is_within
+from yurt.workspace.pack import Pack, PackFile, Stamp, stamp_of, stamps_of
 from yurt.workspace.sending import STAGING_PREFIX, with_contents
 from yurt.workspace.unpack import Unpacked
 
@@ -16,15 +18,39 @@ class OutputPacks:
         self._holding = defaultdict[str, list[Pack]](list)
         self._outdated: set[Pack] = set()
         self._failed: dict[str, tuple[Stamp, str]] = {}
+        self._made: dict[str, tuple[Stamp, str]] = {}
+        self._before_failure: dict[str, Pack] = {}
 
-    def add(self, root: Path, unpacked: Unpacked, name: str) -> Pack | None:
+    def add(
+        self, root: Path, unpacked: Unpacked, name: str, job: str, sent: Collection[str]
+    ) -> Pack | None:
         """For a job's archive. Gives the pack that can stand for it, under that name."""
         files = self._replaced(root, unpacked.paths)
+        for path in [each for each in self._made if each in sent and not lexists(root / each)]:
+            del self._made[path]
+        for path, stamp in files.items():
+            self._before_failure.pop(path, None)
+            if not stat.S_ISDIR(stamp[0]):
+                self._made[path] = stamp, job
         pack = Pack(self._file, root, files, name)
         is_closed = any(stat.S_ISDIR(mode) and ~mode & stat.S_IRWXU for mode, *_ in files.values())
         if not unpacked.is_exact or is_closed or pack.followed_links:
             return None
         return self._remember(pack)
+
+    def keep_from_failure(self, root: Path, paths: Collection[str], sent: Collection[str]) -> None:
+        """Pack the sound files that a failed job's outputs are about to replace."""
+        sound = (x for x in paths if (x in sent or x in self._made) and x not in self._failed)
+        if files := stamps_of(root, sound):
+            (pack := Pack(self._file, root, files)).write()
+            self._before_failure |= dict.fromkeys(files, pack)
+
+    def meddled_with(self, root: Path, tops: set[str]) -> tuple[str, str] | None:
+        """An output that is no longer as its job brought it back, and that job."""
+        for path, (stamp, job) in self._made.items() if tops else ():
+            if is_within(path, tops) and stamp_of(root / path) != stamp:
+                return path, job
+        return None
 
     def add_failed(self, root: Path, paths: Collection[str], job: str) -> None:
         for path, stamp in self._replaced(root, paths).items():
@@ -32,13 +58,15 @@ class OutputPacks:
                 self._failed[path] = stamp, job
 
     def packs_for(self, root: Path, tops: Collection[str], job: str) -> list[Pack]:
-        """All that is at and below `tops` now, less what another job left when it failed."""
+        """All that is at and below `tops` now, as it would be had no other job failed."""
         paths = (each for each in with_contents(root, tops) if not each.startswith(STAGING_PREFIX))
         wanted = stamps_of(root, set(paths) - {"."})
+        earlier: dict[Pack, None] = {}
         for path in self._failed.keys() & wanted.keys():
             if self._failed[path][0] == wanted[path] and self._failed[path][1] != job:
                 del wanted[path]
-        found, seen, rest = [], set[Pack](), dict(wanted)
+                earlier |= dict.fromkeys(filter(None, [self._before_failure.get(path)]))
+        found, seen, rest = list(earlier), set[Pack](), dict(wanted)
         for path, stamp in wanted.items():
             # Many jobs may share a folder, so a pack is chosen by its files.
             for pack in () if stat.S_ISDIR(stamp[0]) else self._holding.get(path, ()):
@@ -61,4 +89,5 @@ class OutputPacks:
         for path in paths:
             self._outdated.update(self._holding.pop(path, ()))
             self._failed.pop(path, None)
+            self._made.pop(path, None)
         return stamps_of(root, paths)

@@ -17,7 +17,7 @@ def files_for(root: Path, pattern: str | None, globber: Globber) -> set[str]:
 
 
 def _workspace(root: Path) -> Iterator[str]:
-    listed = _git_files(root)
+    listed = git_files(root)
     if not listed:
         yield from (path for path in _below(root, ".") if path.split("/")[0] != ".git")
         return
@@ -27,7 +27,7 @@ def _workspace(root: Path) -> Iterator[str]:
             yield from (f"{path}/{each}" for each in _workspace(root / path))
 
 
-def _git_files(root: Path) -> list[str]:
+def git_files(root: Path) -> list[str]:
     """Tracked files and new ones. Nothing, outside a repository or in a folder that it ignores."""
     if not any(os.path.exists(folder / ".git") for folder in (root, *root.parents)):
         return []

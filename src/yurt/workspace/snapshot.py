@@ -5,11 +5,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from yurt.workspace.globs import Globber, is_within, matches
 from yurt.workspace.pack import Pack, PackFile, stamps_of
-from yurt.workspace.sending import files_for
+from yurt.workspace.sending import files_for, git_files
 
 #: A job's `inputs`. None is the whole workspace.
 Inputs = tuple[str, ...] | None
@@ -29,6 +30,9 @@ class Snapshot:
     def take(self, all_inputs: Iterable[Inputs], *, with_git: bool = False) -> None:
         """What cannot be read is an error only for the jobs that ask for it."""
         new = {each for inputs in all_inputs for each in _patterns(inputs)} - self._packs.keys()
+        if with_git:  # First, since a commit changes it and leaves the files as they are.
+            with suppress(OSError):
+                self.git()
         globber, named_by = Globber(self._root), defaultdict[str, list[str | None]](list)
         for pattern in new:
             try:
@@ -44,9 +48,6 @@ class Snapshot:
             groups[tuple(patterns)].append(path)
         for key, group in groups.items():
             self._add(key, group)
-        if with_git:
-            with suppress(OSError):
-                self.git()
 
     def _add(self, patterns: tuple[str | None, ...], paths: list[str]) -> None:
         try:
@@ -92,6 +93,21 @@ class Snapshot:
                 if not is_within(path, tops):
                     return path
         return None
+
+    def changed_while_taken(self) -> str | None:
+        """To be asked right after `take`."""
+        for before in self._changed_at.values():
+            for path, _ in sorted(before.items() - self._change_times(before).items()):
+                return path
+        return None
+
+    def is_source(self, path: str) -> bool:
+        """Whether git would not ignore the file, or it is among some job's `inputs`."""
+        return path in self._listed_by_git or any(path in x for x in self._changed_at.values())
+
+    @cached_property
+    def _listed_by_git(self) -> set[str]:
+        return set(git_files(self._root))
 
     def _change_times(self, paths: Iterable[str]) -> dict[str, int]:
         found = {}

@@ -8,7 +8,8 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -35,11 +36,13 @@ def unpack(
     worker_id: str,
     sent: Collection[str],
     run_started: float,
+    is_source: Callable[[str], bool] = lambda _: False,
 ) -> Unpacked:
     """Replace `outputs` by what the archive holds. Raises BadArchive.
 
     `sent` holds the paths that the job was given. Files that have changed since `run_started` may
-    be the outputs of other jobs, and are kept.
+    be the outputs of other jobs, and are kept. So is all that it was not given, in a folder that
+    holds sources.
     """
     staging = workspace / f"{STAGING_PREFIX}{worker_id}"
     _remove(staging)  # From a yurt that was killed at this step.
@@ -55,7 +58,7 @@ def unpack(
                 raise BadArchive(
                     f"{printable(top)} lies behind a link that leads out of the workspace"
                 )
-            taken -= _keep_other_jobs_files(workspace, top, new, sent, run_started)
+            taken -= _keep_unseen_files(workspace, top, new, sent, run_started, is_source)
         for number, top in enumerate(tops):
             target = workspace / top
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -68,6 +71,15 @@ def unpack(
         return Unpacked(taken | folders.keys(), taken == others)
     finally:
         _remove(staging)
+
+
+def names_in(archive: IO[bytes]) -> set[str]:
+    """As far as it can be read."""
+    names = set[str]()
+    archive.seek(0)
+    with suppress(tarfile.TarError, EOFError), tarfile.open(fileobj=archive, mode="r:") as tar:
+        names.update(os.path.normpath(member.name) for member in tar if not member.isdir())
+    return names
 
 
 def _extract(
@@ -127,8 +139,13 @@ def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
     raise BadArchive(f"'{printable(path)}' is outside the job's outputs")
 
 
-def _keep_other_jobs_files(
-    workspace: Path, top: str, new: Path, sent: Collection[str], run_started: float
+def _keep_unseen_files(
+    workspace: Path,
+    top: str,
+    new: Path,
+    sent: Collection[str],
+    run_started: float,
+    is_source: Callable[[str], bool],
 ) -> set[str]:
     """Jobs of one run may fill one folder, as they would on one machine. Gives those kept."""
     kept = set()
@@ -140,9 +157,11 @@ def _keep_other_jobs_files(
             for folder, folders, files in os.walk(workspace / top)
             for name in folders + files
         ]
+    has_sources = any(map(is_source, old))
     for path in old:
         here, there = (workspace / path).lstat(), new / path
-        if stat.S_ISDIR(here.st_mode) or here.st_ctime < run_started:
+        is_precious = has_sources and path not in sent and not os.path.lexists(there)
+        if stat.S_ISDIR(here.st_mode) or (here.st_ctime < run_started and not is_precious):
             continue
         if there.parent.resolve() != new.resolve() / os.path.dirname(path) or _is_folder(there):
             continue

@@ -41,7 +41,7 @@ class Attempts:
         warn: Say,
     ) -> None:
         self._api, self._placement_of, self._grace, self._warn = api, placement_of, grace, warn
-        self.shipping = Shipping(home)
+        self.shipping = Shipping(home, warn)
         self._delivery = Delivery(self.shipping)
         self._watcher, self._exclusions = Watcher(api), Exclusions()
         self._warm = WarmWorkers(self._new_task, self._open, self._release, self._is_room_wanted)

@@ -25,6 +25,7 @@ class Node(Struct, frozen=True, kw_only=True):
     memory: int
     mhz: int
     mhz_per_core: int
+    disk_mb: int = 0
     devices: tuple[DeviceGroup, ...] = ()  # Healthy or not, as with drivers: health comes back.
     host_volumes: dict[str, bool] = {}  # Whether each may be written to.
 
@@ -59,6 +60,7 @@ class Node(Struct, frozen=True, kw_only=True):
             mhz=mhz - reserved.get("Cpu", {}).get("CpuShares", 0),
             # An operator who sets cpu_total_compute above the hardware's means to overcommit.
             mhz_per_core=max(1, min(per_core, int(facts.get("cpu.frequency") or 0) or per_core)),
+            disk_mb=(total.get("Disk") or {}).get("DiskMB", 0),
             devices=tuple(
                 DeviceGroup(
                     each["Vendor"], each["Type"], each["Name"], len(each["Instances"] or ())

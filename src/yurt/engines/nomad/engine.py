@@ -10,7 +10,7 @@ from yurt.engines.nomad.attempts import Attempts
 from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
 from yurt.engines.nomad.known_faults import faults_of, scaling_faults_of
 from yurt.engines.nomad.members import NomadMembers
-from yurt.engines.nomad.task import purge_all
+from yurt.engines.nomad.task import job_ids, purge_all
 from yurt.errors import InputError
 from yurt.nomad.api import OUTAGE_SECONDS, Api
 from yurt.spec.model import Job, WorkerSpec
@@ -26,7 +26,7 @@ class NomadEngine(Engine):
     async def connect(self) -> None:
         self._api = self.api = Api(self._say)
         self._placements: dict[int, tuple[WorkerSpec, Placement]] = {}
-        self.api.patience = 2
+        self.cluster_name, self.api.patience = self.api.settings, 2
         self.cluster = await Cluster.fetch(self.api)
         self.api.patience = OUTAGE_SECONDS
         self.elastic = self.cluster.oversubscribes
@@ -95,6 +95,9 @@ class NomadEngine(Engine):
 
     async def recover(self, worker: Worker, waiting: Say) -> Running | None:
         return await self._attempts.recover(worker, waiting)
+
+    async def has_workers(self, prefix: str) -> bool:
+        return bool(await job_ids(self.api, prefix))
 
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
         return await purge_all(

@@ -111,7 +111,10 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
             outcome=Outcome.START_FAILED, detail=f"on Nomad, a job needs {NEEDS} ({reason})"
         )
     # Nomad's executor can be killed for memory while it launches a small task.
-    is_transient = reason.endswith("EOF") or code in (75, 137)
+    is_transient = (reason.endswith("EOF") and not reason.startswith("Template")) or code in (
+        75,
+        137,
+    )
     return Ending(outcome=Outcome.LOST if is_transient else Outcome.START_FAILED, detail=reason)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product
 from shlex import join, quote
 
 from yurt.engines import terminals
@@ -14,6 +15,7 @@ from yurt.workspace.globs import WILDCARD, alternatives
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
 _TOP = '"$NOMAD_TASK_DIR/workspace"'
+_HOME = 'export HOME="${HOME:-$TMPDIR}"'  # A client that runs as a service has none to pass on.
 _MOST_ARGUMENTS = 500
 
 # Its input is the new file, and its argument that file's digest, by which yurt knows who has it.
@@ -49,7 +51,7 @@ def delivery(
         steps.append(f"clean {int(bool(worker.spec.image))} {paths}")
     if worker.is_job and task.driver == "raw_exec":
         steps.append("make_tmp")
-        setup = [*setup, f"read -r TMPDIR <{_BOX}/yurt/tmp && export TMPDIR"]
+        setup = [*setup, f"read -r TMPDIR <{_BOX}/yurt/tmp && export TMPDIR", _HOME]
     if worker.spec.transfer:
         steps.append(f"{{ [ ! -e {_TOP} ] || remove {_TOP}; }}")
         steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, folder)]
@@ -129,18 +131,26 @@ def _pack(worker: Worker, box: str, folder: str) -> str:
         return ""
     # As it is written first, in case a name only looks like a pattern.
     words = " ".join(
-        f"./{quote(path)} ./{_as_pattern(path)}" if WILDCARD.search(path) else f"./{quote(path)}"
+        f"./{word}"
         for output in worker.outputs
         for path in alternatives(output)
+        for word in (quote(path), *(_as_patterns(path) if WILDCARD.search(path) else ()))
         if path != "."
     )
     return (
         f"cd {folder} && set -- && for path in {words}; do\n"
+        "case ${path#.}/ in */./* | */../*) continue ;; esac\n"
         '[ ! -e "$path" ] && [ ! -L "$path" ] || set -- "$@" "$path"\n'
         f'done && {{ [ $# = 0 ] || tar -cf {box}/outputs "$@"; }} &&\n'
         # A later job on this node may need just these.
         f"{{ ! ln {box}/outputs {_BOX}/yurt/packs/{worker.id} || : >{box}/linked; }}"
     )
+
+
+def _as_patterns(path: str) -> Iterator[str]:
+    """A shell's * does not match a name that starts with a dot."""
+    parts = ((x, f".{x}") if x.startswith("*") else (x,) for x in path.split("/"))
+    return (_as_pattern("/".join(each)) for each in product(*parts))
 
 
 def _as_pattern(path: str) -> str:

@@ -39,7 +39,8 @@ async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
                 deadline = deadline or time.monotonic() + patience
                 if time.monotonic() > deadline:
                     raise StartFailed(
-                        f"after {format_duration(patience)}, a template still lacks {missing}"
+                        f"after {format_duration(patience)}, a template still lacks {missing}; "
+                        "it is missing, or no policy lets the job read it"
                     )
     finally:
         task.is_blocked = False

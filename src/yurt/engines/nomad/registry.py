@@ -38,8 +38,16 @@ def with_passwords_hidden(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def unset_variable(spec: WorkerSpec) -> str | None:
-    names = (name for login in _logins(spec.nomad) for name in _VARIABLE.findall(str(login)))
-    return next((each for each in names if each in spec.pass_env and each not in os.environ), None)
+    return next((x for x in _variables(spec) if x in spec.pass_env and x not in os.environ), None)
+
+
+def unpassed_variable(spec: WorkerSpec) -> str | None:
+    """One that the caller has, and so probably meant. A template may set others."""
+    return next((x for x in _variables(spec) if x not in spec.pass_env and x in os.environ), None)
+
+
+def _variables(spec: WorkerSpec) -> Iterator[str]:
+    return (name for login in _logins(spec.nomad) for name in _VARIABLE.findall(str(login)))
 
 
 def has_written_password(spec: WorkerSpec) -> bool:

@@ -9,7 +9,7 @@ from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
 from yurt.engines.nomad.exclusion import META_KEY
 from yurt.engines.nomad.launch import IMAGE_DATA_DIR, data_path
-from yurt.engines.nomad.registry import has_written_password, verbatim
+from yurt.engines.nomad.registry import has_written_password, unpassed_variable, verbatim
 from yurt.engines.nomad.scripts import script
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
@@ -37,6 +37,11 @@ def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
         found.append("Nomad enforces cpu_max only in an image, and only where it equals cpu")
     if driver == "exec":
         found.append("Nomad's exec driver hides a task's cgroup, so peaks are unknown")
+    match canonical(spec.nomad):
+        case {"TaskGroups": [{"Tasks": [{"Resources": {"MemoryMB": _}}, *_]}, *_]}:
+            found.append("MemoryMB under 'nomad' replaces every size that yurt sets; use 'memory'")
+    if name := unpassed_variable(spec):
+        found.append(f"a registry's login has ${{{name}}}, which is not under pass_env")
     if has_written_password(spec):
         found.append(
             "a registry's password is kept in the file, or with the run if it came by --var; "

@@ -36,6 +36,8 @@ class Offering(Protocol):
     def devices(self) -> tuple[DeviceGroup, ...]: ...
     @property
     def host_volumes(self) -> Mapping[str, bool]: ...
+    @property
+    def disk_mb(self) -> int: ...
 
 
 class Requirement(Struct, frozen=True):
@@ -59,6 +61,9 @@ def requirements_in(job: dict[str, Any]) -> Iterator[Requirement]:
     for group in groups:
         if isinstance(volumes := group.get("Volumes"), dict):
             yield from filter(None, map(_host_volume, volumes.values()))
+        match group:
+            case {"EphemeralDisk": {"SizeMB": int(size)}}:
+                yield _disk(size)
         yield from filter(None, (_vault(task.get("Vault"), group) for task in tasks))
     counts: dict[str, list[int]] = {}
     for device in (each for task in tasks for each in _objects(task.get("Resources"), "Devices")):
@@ -106,6 +111,10 @@ def _host_volume(raw: Any) -> Requirement | None:
     return Requirement(
         f"has a writable host volume '{name}'", lambda node: node.host_volumes.get(name, False)
     )
+
+
+def _disk(size: int) -> Requirement:
+    return Requirement(f"has {size} MB of disk", lambda node: not 0 < node.disk_mb < size)
 
 
 def _vault(raw: Any, group: dict[str, Any]) -> Requirement | None:

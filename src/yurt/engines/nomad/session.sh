@@ -24,7 +24,9 @@ borrow() (
 make_tmp() {
     tmp=${TMPDIR:-/tmp}/yurt-$NOMAD_SHORT_ALLOC_ID
     if [ ! -s "$home/tmp" ] || [ ! -d "$tmp" ]; then
-        mkdir -m 1777 "$tmp" && echo "$tmp" >"$home/tmp"
+        # The node's is first choice, for a path that is short enough for a socket.
+        mkdir -m 1777 "$tmp" 2>/dev/null || { tmp=$home/own-tmp && mkdir -p "$tmp"; } &&
+            echo "$tmp" >"$home/tmp"
     fi
 }
 

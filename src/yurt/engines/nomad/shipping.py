@@ -12,10 +12,11 @@ from msgspec import Struct
 from yurt.engines.base import Say, Worker
 from yurt.spec.model import Job
 from yurt.workspace.globs import is_within, matches
+from yurt.workspace.names import printable
 from yurt.workspace.output_packs import OutputPacks
 from yurt.workspace.pack import Pack, PackFile
 from yurt.workspace.snapshot import Snapshot
-from yurt.workspace.unpack import unpack
+from yurt.workspace.unpack import names_in, unpack
 
 SAY_AFTER_SECONDS = 2.0
 
@@ -41,7 +42,8 @@ class Shipment(Struct, frozen=True):
 class Shipping:
     """One thread at a time reads or changes the workspace."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, warn: Say = lambda _: None) -> None:
+        self._warn = warn
         self._scratch, self._file = scratch, PackFile(scratch)
         self._lock = asyncio.Lock()
         self._snapshots: dict[Path, Snapshot] = {}
@@ -61,7 +63,10 @@ class Shipping:
 
         async def take() -> None:
             async with self._lock:
-                await asyncio.to_thread(self._snapshot(workspace).take, inputs, with_git=with_git)
+                snapshot = self._snapshot(workspace)
+                await asyncio.to_thread(snapshot.take, inputs, with_git=with_git)
+                if path := await asyncio.to_thread(snapshot.changed_while_taken):
+                    self._warn(f"{printable(path)} changed while the workspace was being packed")
 
         self._taking = asyncio.create_task(take())
 
@@ -79,9 +84,18 @@ class Shipping:
         notice = loop.call_later(SAY_AFTER_SECONDS, waiting, "waits for its files to be packed")
         try:
             async with self._lock:
+                if found := await asyncio.to_thread(self._meddled_with, worker):
+                    self._warn(
+                        f"{printable(found[0])} has changed since {found[1]} made it; "
+                        "the jobs that need it get it as it is now"
+                    )
                 return await asyncio.to_thread(self._for_job, worker)
         finally:
             notice.cancel()
+
+    def _meddled_with(self, worker: Worker) -> tuple[str, str] | None:
+        root, needed = worker.workspace, worker.needed_outputs
+        return self._outputs.meddled_with(root, matches(root, needed).union(needed))
 
     def _for_job(self, worker: Worker) -> Shipment:
         root, snapshot = worker.workspace, self._snapshot(worker.workspace)
@@ -92,7 +106,7 @@ class Shipping:
         overlay = [pack for pack in packs if pack.followed_links]
         overlay += self._outputs.packs_for(root, tops, worker.name)
         replaced = tops.union(*(pack.followed_links for pack in overlay))
-        present = ChainMap(*(pack.files for pack in base))
+        present = ChainMap(*(pack.sources for pack in base))
         git, prefix = snapshot.git() if worker.spec.git else (None, "")
         return Shipment(base, sorted(filter(present.__contains__, replaced)), overlay, git, prefix)
 
@@ -106,7 +120,10 @@ class Shipping:
     def _bring_back(
         self, worker: Worker, archive: IO[bytes], sent: Collection[str], succeeded: bool
     ) -> Pack | None:
+        if not succeeded:
+            self._outputs.keep_from_failure(worker.workspace, names_in(archive), sent)
         archive.seek(0)
+        snapshot = self._snapshot(worker.workspace)
         unpacked = unpack(
             archive,
             worker.workspace,
@@ -115,11 +132,12 @@ class Shipping:
             sent=sent,
             # A failure adds to what is there, since it may not have got round to the rest.
             run_started=worker.run_started if succeeded else 0.0,
+            is_source=snapshot.is_source,
         )
         if not succeeded:
             self._outputs.add_failed(worker.workspace, unpacked.paths, worker.name)
             return None
-        return self._outputs.add(worker.workspace, unpacked, worker.id)
+        return self._outputs.add(worker.workspace, unpacked, worker.id, worker.name, sent)
 
     def _snapshot(self, workspace: Path) -> Snapshot:
         if workspace not in self._snapshots:

@@ -31,6 +31,7 @@ class Task:
         self.turn = 0  # The jobs that it has been given.
         self.box = DATA  # The folder of the latest.
         self.has_result = asyncio.Event()
+        self._was_refused = False
         self._session: Session | None = None
 
     def next_turn(self, name: str | None) -> list[str]:
@@ -76,11 +77,12 @@ class Task:
             sending.cancel()
             raise
         except NomadError as error:
+            self._was_refused = "already exists" not in error.text
             if error.status == 403:
                 raise YurtError(
                     f"the Nomad token lacks submit-job in '{self.api.namespace}'"
                 ) from None
-            if "already exists" not in error.text:
+            if self._was_refused:
                 raise StartFailed(f"Nomad refused the job: {error.text}") from None
 
     async def refresh(self) -> None:
@@ -143,6 +145,8 @@ class Task:
         await self.shell(f"box={self.box_path}; {script}", *arguments)
 
     async def purge(self, *, is_room_wanted: bool = False) -> None:
+        if self._was_refused:
+            return
         if is_room_wanted and self.allocation:
             # A client tells at once of a task that has stopped, but late of one that was purged.
             with suppress(NomadError):
