@@ -44,3 +44,13 @@ def test_freed_room_goes_to_the_largest_job_unless_a_placed_worker_suits_it():
     assert 60 < reuse.least_to_offer([60, 200], [60]) <= 200
     assert reuse.least_to_offer([60, 200], [220]) == 0
     assert reuse.least_to_offer([], [60]) == 0
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_room_short", "goes_on"), [(3, True, False), (3, False, True), (0.1, True, True)]
+)
+def test_a_roomy_worker_makes_way_only_for_long_jobs_that_lack_room(
+    seconds, is_room_short, goes_on
+):
+    fill = reuse.fill_to_go_on([seconds], is_room_short=is_room_short)
+    assert (reuse.next_job(100, [80], fill) == 0) is goes_on

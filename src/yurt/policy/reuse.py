@@ -16,10 +16,16 @@ def suits(size: int, wanted: int, fill: float = LEAST_FILL) -> bool:
     return fill * size <= wanted <= size
 
 
-def next_job(size: int, waiting: Sequence[int]) -> int | None:
+def next_job(size: int, waiting: Sequence[int], fill: float = LEAST_FILL) -> int | None:
     """The first of the largest that it suits, since smaller ones find room more easily."""
-    suited = (index for index, wanted in enumerate(waiting) if suits(size, wanted))
+    suited = (index for index, wanted in enumerate(waiting) if suits(size, wanted, fill))
     return max(suited, key=waiting.__getitem__, default=None)
+
+
+def fill_to_go_on(recent: Collection[float], *, is_room_short: bool) -> float:
+    """Below this, a smaller worker pays for its start, with the room that it leaves to others."""
+    are_long = sum(recent) > len(recent) * LONG_SECONDS
+    return TIGHT_FILL if is_room_short and are_long else LEAST_FILL
 
 
 def seconds_for_each(recent: Collection[float], running_for: Collection[float]) -> float | None:

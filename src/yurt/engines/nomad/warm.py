@@ -146,9 +146,10 @@ class WarmWorkers:
         return [each.sized.memory for each in workers if each.task.allocation]
 
     def _hand_out(self, kind: _Kind) -> None:
+        fill = reuse.fill_to_go_on(kind.recent, is_room_short=self._has_lacked_room)
         # The one that was used last is the likeliest to hold what a dependent needs.
         for warm in sorted(kind.idle, key=lambda each: (each.task.turn > 0, each.since))[::-1]:
-            if waiter := _pop_waiter(kind, warm):
+            if waiter := _pop_waiter(kind, warm, fill if warm.task.turn else reuse.LEAST_FILL):
                 kind.idle.remove(warm)
                 kind.busy.append(warm)
                 warm.since = None
@@ -208,7 +209,7 @@ class WarmWorkers:
         self._review_in(0)
 
 
-def _pop_waiter(kind: _Kind, warm: Warm) -> _Waiter | None:
+def _pop_waiter(kind: _Kind, warm: Warm, fill: float = reuse.LEAST_FILL) -> _Waiter | None:
     sizes = [0 if each.given.done() else each.worker.memory for each in kind.waiting]
-    index = reuse.next_job(warm.sized.memory, sizes)
+    index = reuse.next_job(warm.sized.memory, sizes, fill)
     return None if index is None else kind.waiting.pop(index)
