@@ -1,5 +1,6 @@
 """Podman, Docker and a registry, each with storage of its own, inside a sandbox."""
 
+import io
 import os
 import shutil
 import subprocess
@@ -36,14 +37,22 @@ def root_filesystems(folder):
             tar.addfile(link)
     # busybox's shell finds its own tar, so this one has the machine's shell.
     with tarfile.open(archives[NO_TAR], "w", dereference=True) as tar:
-        for program in ("/bin/sh", "/bin/sleep", "/bin/cat", "/bin/mkdir", "/bin/mv", "/bin/rm"):
-            libraries = subprocess.run(
-                ["ldd", program], capture_output=True, text=True
-            ).stdout.split()
-            for path in {program, *(word for word in libraries if word.startswith("/"))}:
-                if path[1:] not in tar.getnames():
-                    tar.add(path)
+        add_programs(tar, *(f"/bin/{x}" for x in ("sh", "sleep", "cat", "mkdir", "mv", "rm")))
     return archives
+
+
+def add_programs(tar, *programs):
+    """This machine's, with their libraries."""
+    words = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout.split()
+    libraries = (word for word in words if word.startswith("/") and not word.endswith(":"))
+    for path in {*map(str, programs), *libraries}:
+        tar.add(os.path.realpath(path), path)
+
+
+def add_text(tar, name, text, mode=0o644):
+    member = tarfile.TarInfo(name)
+    member.size, member.mode = len(text.encode()), mode
+    tar.addfile(member, io.BytesIO(text.encode()))
 
 
 class Runtime:
@@ -52,10 +61,15 @@ class Runtime:
         self.env = env | {"YURT_RUNTIME": name}
         until(lambda: self.run("version", check=False).returncode == 0, f"{name} to start")
         for image, archive in root_filesystems(folder).items():
-            self.run("import", "--change", "ENV PATH=/bin", archive, image)
+            self.add_image(image, archive)
 
     def run(self, *arguments, check=True):
         return self.sandbox.run(self.name, *arguments, env=os.environ | self.env, check=check)
+
+    def add_image(self, name, archive, *changes):
+        self.run(
+            "import", *(f"--change={each}" for each in ("ENV PATH=/bin", *changes)), archive, name
+        )
 
     def containers(self):
         return self.run("ps", "--all", "--quiet").stdout.split()
@@ -64,6 +78,8 @@ class Runtime:
 def podman(sandbox, folder):
     need_programs("podman", "runc")
     sandbox.run("mount", "-t", "tmpfs", "run", "/run")
+    os.makedirs(leases := "/var/lib/cni", exist_ok=True)
+    sandbox.run("mount", "-t", "tmpfs", "leases", leases)
     (folder / "containers.conf").write_text(
         '[containers]\nnetns = "host"\ndefault_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]\n'
         f'[engine]\ncgroup_manager = "cgroupfs"\nruntime = "runc"\nevents_logger = "none"\nlock_type = "file"\n'
@@ -85,14 +101,15 @@ def podman(sandbox, folder):
     )
 
 
-def docker(sandbox, folder, *more_flags):
+def docker(sandbox, folder, *more_flags, bridge=False):
     need_programs("docker", "dockerd")
     # With an empty /run it finds no containerd but its own.
     sandbox.run("mount", "-t", "tmpfs", "run", "/run")
     (folder / "daemon.json").write_text(f'{{"deprecated-key-path": "{folder}/key.json"}}')
     host = f"unix://{folder}/docker.sock"
     flags = [f"--host={host}", f"--data-root={folder}/data", f"--config-file={folder}/daemon.json"]
-    flags += ["--iptables=false", "--ip-forward=false", "--bridge=none", "--storage-driver=vfs"]
+    flags += ["--iptables=false", "--ip-forward=false", "--storage-driver=vfs"]
+    flags += [] if bridge else ["--bridge=none"]
     sandbox.start("dockerd", *flags, *more_flags, log=folder / "dockerd.log")
     return Runtime(
         sandbox, "docker", folder, {"DOCKER_HOST": host, "DOCKER_CONFIG": str(folder / "client")}

@@ -62,7 +62,9 @@ plugin "raw_exec" {{ config {{ enabled = true }} }}
 
 
 class Cluster:
-    def __init__(self, clients=1, drivers="raw_exec", config="", secure=False, memory_mib=4096):
+    def __init__(
+        self, clients=1, drivers="raw_exec", config="", secure=False, memory_mib=4096, bridge=False
+    ):
         need_programs("nomad")
         self.sandbox = Machine()
         # Short, for the sockets in it; and open to tasks that run as nobody.
@@ -71,7 +73,7 @@ class Cluster:
         self.env = {"YURT_ENGINE": "nomad", "NOMAD_ADDR": "http://127.0.0.1:4646"}
         self.token, self.docker = None, None
         self._drivers, self._config, self._tls = drivers, config, None
-        self._memory_mib = memory_mib
+        self._memory_mib, self._bridge = memory_mib, bridge
         self._machines, self._agents = {}, {}
         try:
             if secure:
@@ -121,7 +123,7 @@ class Cluster:
         if name not in self._machines:
             self._machines[name] = Machine(self.sandbox)
             if number and "docker" in self._drivers:
-                self.docker = containers.docker(self._machines[name], home)
+                self.docker = containers.docker(self._machines[name], home, bridge=self._bridge)
         # raw_exec tasks inherit the agent's environment.
         env = {"PATH": os.environ["PATH"], "TMPDIR": str(self.folder)}
         self._agents[name] = self._machines[name].start(

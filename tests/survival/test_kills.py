@@ -106,9 +106,11 @@ def test_runs(work):
     trace = 'echo "$YURT_RUN $YURT_JOB $YURT_ATTEMPT" >>"$HERE/began"; '
     make = "(setsid sleep 3000 &); sleep 0.1; mkdir -p out; echo $YURT_RUN >out/$MATRIX_N"
     check = '[ "$(cat out/*)" = "$(yes $YURT_RUN | head -n 4)" ]'
+    service = {key: keys[key] for key in keys.keys() & {"pass_env", "memory", "image"}}
+    service |= {"run": "(setsid sleep 3000 &); sleep 3000", "ready": {"command": "sleep 0.2"}}
     jobs = {
         "make": {"matrix": {"n": [1, 2, 3, 4]}, "run": trace + make, "outputs": ["out"]},
-        "check": {"needs": "make", "run": trace + check},
+        "check": {"needs": "make", "run": trace + check, "services": {"s": service}},
         "borrow": {"needs": ["check", "p"], "run": trace},
     }
     work.pools({name: keys | job for name, job in jobs.items()}, p=holders(count=1))

@@ -16,7 +16,7 @@ def start_wrapper(work, long_sleep):
     env = dict.fromkeys(("NOMAD_ALLOC_DIR", "NOMAD_SECRETS_DIR"), str(work.path))
     # No cgroup has this name, so the script takes none for the job's.
     env |= {"NOMAD_ALLOC_ID": "no-such-allocation", "PATH": f"{work.path}:{os.defpath}"}
-    command = ["/bin/sh", "-c", script("wrapper.sh"), "yurt", "60", "10", "0", "0"]
+    command = ["/bin/sh", "-c", script("wrapper.sh"), "yurt", "60", "10", "0", "member"]
     return subprocess.Popen(command, cwd=work.path, env=env)
 
 

@@ -32,7 +32,7 @@ class Balancer:
         has_moved = False
         for name, grant in self._account.grants.items():
             if grant.claim.elastic and name in running:
-                used = running[name].usage() or 0
+                used = (running[name].usage() or 0) + running[name].held_by_services()
                 if abs(used - grant.used) > max(4 * MIB, grant.used // 50):
                     growth = max(0, used - grant.used) * min(LOOKAHEAD_SECONDS / elapsed, 10)
                     # A first sample shows no rate, and a spike may be over as soon as it is seen.

@@ -89,7 +89,7 @@ def concluded(
     ending.outcome = Outcome.EXIT if job else Outcome.START_FAILED
     if service.outcome in (Outcome.OOM, Outcome.EVICTED, Outcome.LOST):
         ending.outcome = service.outcome
-    status = service.outcome is Outcome.EXIT and f"exited with status {service.exit_code}"
+    status = f"exited with status {service.exit_code}" if service.outcome is Outcome.EXIT else ""
     said = (line := last_lines.get(name)) and f"it said: {line[:300]}"
     ending.detail = "; ".join(filter(None, [status, service.detail, said])) or None
     return ending

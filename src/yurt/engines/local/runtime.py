@@ -167,7 +167,7 @@ async def _end(process: asyncio.subprocess.Process) -> None:
 
 def without_secrets(arguments: Sequence[str]) -> str:
     """A command line to log: variables by name alone, and nothing of the job's own command."""
-    shown = []
+    shown: list[str] = []
     for word in arguments:
         if word.startswith("--entrypoint=") or shown == ["exec"]:
             break

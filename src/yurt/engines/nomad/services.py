@@ -37,7 +37,8 @@ box=$NOMAD_ALLOC_DIR/data/$1
 until [ -s "$box/pid" ]; do sleep 1; done
 [ ! -s "$box/go" ] || exit 0
 echo $$ >>"$box/shells"
-cat >"$NOMAD_SECRETS_DIR/launch" && echo go >"$box/go" && read -r pid <"$box/pid" && kill -USR1 "$pid"
+cat >"$NOMAD_SECRETS_DIR/launch" && echo go >"$box/go" &&
+    read -r pid <"$box/pid" && kill -USR1 "$pid"
 """
 _WITNESS = f"""
 box=$NOMAD_ALLOC_DIR/data/$1 wrapper=$2 check=$3
@@ -292,7 +293,7 @@ class Services:
                     await task.refresh()
             await service.copy_log()
             service.close_log()
-            ending.node = task.allocation and task.allocation["NodeName"]
+            ending.node = task.allocation["NodeName"] if task.allocation else None
             endings[service.name] = ending
         return endings
 
