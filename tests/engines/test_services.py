@@ -94,7 +94,14 @@ def work(setting, tmp_path):
     with closing(Workspace(tmp_path, prefix=setting.sandbox.prefix, env=env)) as work:
         yield work
     assert setting.leftovers() == []
-    assert subprocess.run(["pgrep", "-f", "^(busybox httpd|sleep 317)"]).returncode == 1
+    search = [
+        "pgrep",
+        f"--ns={setting.sandbox.pid}",
+        "--nslist=net",
+        "-f",
+        "^(busybox h|sleep 317)",
+    ]
+    until(lambda: subprocess.run(search).returncode == 1, "its processes to end")
 
 
 def service_log(work, job, *flags):
@@ -106,6 +113,8 @@ def test_a_job_starts_when_its_service_is_ready_and_fails_with_it(setting, work)
     fill = 'echo "<$(ls -A "$YURT_DATA_DIR")> $YURT_JOB" >/tmp/$$; mv /tmp/$$ "$YURT_DATA_DIR/a"'
     late = f"mkdir -p /tmp; sleep 1.5; {fill}; {SERVE}"
     get, job, web = f"busybox wget -qO- {URL}/a", setting.job, setting.web
+    log = '"$YURT_DATA_DIR/log"'
+    until_asked = f"({SERVE}) 2>{log} & until grep -qs url:/a {log}; do sleep 0.1; done"
     by_command = {"command": 'echo not yet; test -e "$YURT_DATA_DIR/a"'}
     work.jobs(
         tcp=job(get, web(late)),
@@ -113,7 +122,7 @@ def test_a_job_starts_when_its_service_is_ready_and_fails_with_it(setting, work)
         command=job("true", web(late, ready=by_command)),
         stillborn=job("echo began", web("echo no licence; exit 3")),
         mute=job("echo began", web("echo thinking; sleep 3171", timeout="2s", ready=by_command)),
-        dies=job("sleep 3172", web(f"({SERVE}) & sleep 4; echo bye")),
+        dies=job(f"{get} || sleep 3172", web(f"{until_asked}; echo bye")),
     )
     if setting.kind == "entry_point":
         assert "its own entry point" in work.yurt("run", "--dry-run", "tcp").stdout

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tarfile
 import urllib.request
+from pathlib import Path
 
 from tests.rigs.needs import need, need_programs, until
 
@@ -28,8 +29,7 @@ def root_filesystems(folder):
     with tarfile.open(archives[NO_SHELL], "w", dereference=True) as tar:
         tar.add(shutil.which("busybox"), "busybox")
     with tarfile.open(archives[IMAGE], "w", dereference=True) as tar:
-        # Left to itself, Docker makes the folder with a mode that lets only root in.
-        tar.add("/usr/bin", "bin", recursive=False)
+        add_folders(tar, "bin/busybox")
         tar.add(shutil.which("busybox"), "bin/busybox")
         for applet in set(applets) - {"busybox"}:
             link = tarfile.TarInfo(f"bin/{applet}")
@@ -46,10 +46,19 @@ def add_programs(tar, *programs):
     words = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout.split()
     libraries = (word for word in words if word.startswith("/") and not word.endswith(":"))
     for path in {*map(str, programs), *libraries}:
+        add_folders(tar, path)
         tar.add(os.path.realpath(path), path)
 
 
+def add_folders(tar, path):
+    """Left to itself, Docker makes them with a mode that lets only root in."""
+    for folder in Path(path.lstrip("/")).parents[-2::-1]:
+        if str(folder) not in tar.getnames():
+            tar.add("/usr", str(folder), recursive=False)
+
+
 def add_text(tar, name, text, mode=0o644):
+    add_folders(tar, name)
     member = tarfile.TarInfo(name)
     member.size, member.mode = len(text.encode()), mode
     tar.addfile(member, io.BytesIO(text.encode()))

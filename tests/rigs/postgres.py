@@ -32,6 +32,7 @@ def add_image(runtime, folder):
         modules = (home / f"lib/{name}.so" for name in ("plpgsql", "dict_snowball"))
         containers.add_programs(tar, home / "bin/postgres", home / "bin/initdb", *modules)
         for name in ("postgresql/" + home.name, "zoneinfo/UTC", "zoneinfo/Etc"):
+            containers.add_folders(tar, f"/usr/share/{name}")
             tar.add(f"/usr/share/{name}", filter=lambda each: None if "/man" in each.name else each)
         containers.add_text(tar, "etc/passwd", "root:x:0:0::/:\npostgres:x:70:70::/:\n")
         containers.add_text(tar, "etc/group", "root:x:0:\npostgres:x:70:\n")

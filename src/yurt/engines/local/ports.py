@@ -11,6 +11,7 @@ from yurt.engines.services import LOOPBACK
 
 PROBE_SECONDS = 2.0
 SERVICE_PORTS = range(20_000, 32_000)  # Between those of pools and of outgoing connections.
+_PROXY_SECONDS = 0.5
 _LISTENING = "0A"
 
 
@@ -43,7 +44,7 @@ def is_open_to_others(pid: int, port: int) -> bool:
     return False
 
 
-def trouble_with(port: int, path: str | None) -> str | None:
+def trouble_with(port: int, path: str | None, *, is_proxied: bool = False) -> str | None:
     """None if it accepts a connection and, given a path, answers GET."""
     import http.client
 
@@ -51,7 +52,8 @@ def trouble_with(port: int, path: str | None) -> str | None:
         try:
             connection.connect()
             if not path:
-                return None
+                hangs_up = is_proxied and _hangs_up(connection.sock)
+                return "does not answer" if hangs_up else None
             connection.request("GET", quote(path, safe="/?&=%"))
             status = connection.getresponse().status
         except http.client.HTTPException:
@@ -59,3 +61,10 @@ def trouble_with(port: int, path: str | None) -> str | None:
         except OSError:
             return "does not answer"
     return None if 200 <= status < 400 else f"answers {status}"
+
+
+def _hangs_up(connection: socket.socket) -> bool:
+    connection.settimeout(_PROXY_SECONDS)
+    with suppress(TimeoutError):
+        return not connection.recv(1)
+    return False

@@ -78,7 +78,12 @@ class _Service:
         port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
         if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
             return services.not_listening(check.port, port)
-        found = await asyncio.to_thread(ports.trouble_with, self.ports[check.port], check.path)
+        found = await asyncio.to_thread(
+            ports.trouble_with,
+            self.ports[check.port],
+            check.path,
+            is_proxied=self.spec.has_own_network and not pids,
+        )
         return found and f"port {check.port} ({port}) {found}"
 
     def stop(self, *, at_once: bool) -> None:
