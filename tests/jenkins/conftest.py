@@ -1,12 +1,13 @@
 """A controller and a workspace to go with it.
 
 With YURT_TEST_JENKINS_URL, YURT_TEST_JENKINS_USER and YURT_TEST_JENKINS_TOKEN, the controller is that
-one: a throwaway, with Pipeline installed, an administrator's token, and Java on this machine.
+one: a throwaway, with an administrator's token, as examples/jenkins/compose.yaml starts it.
 """
 
 import base64
 import json
 import os
+import signal
 import sys
 import uuid
 from contextlib import ExitStack, closing, suppress
@@ -16,12 +17,22 @@ import pytest
 
 from tests.rigs import jenkins as stand_in
 from tests.rigs.http import request
-from tests.rigs.needs import ROOT, until
+from tests.rigs.jenkins_agents import JAVA
+from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace
 from tests.rigs.sandbox import Sandbox
 
 REAL = os.environ.get("YURT_TEST_JENKINS_URL")
+
+
+def _assigned(label):
+    return f"<assignedNode>{escape(label)}</assignedNode><canRoam>false</canRoam>"
+
+
+def _project(kind, settings, script):
+    shell = f"<hudson.tasks.Shell><command>{escape(script)}</command></hudson.tasks.Shell>"
+    return f"<{kind}>{settings}<builders>{shell}</builders></{kind}>"
 
 
 class Jenkins:
@@ -53,6 +64,7 @@ class Jenkins:
                 return self.ask("GET", "/api/json")
 
         until(answers, "the controller")
+        self.admin("set", {"lost_seconds": 1})  # As docs/jenkins.md advises, but shorter still.
 
     def ask(self, method, path, body=None):
         login = base64.b64encode(f"{self.user}:{self.token}".encode()).decode()
@@ -70,15 +82,43 @@ class Jenkins:
 
     def build(self, name, label, script, attempts=1, freestyle=False):
         """Gives the job's path."""
-        steps = f"node('{label}') {{ sh '''{script}''' }}"
-        steps = f"retry(count: {attempts}, conditions: [agent()]) {{ {steps} }}"
-        xml = f'<flow-definition><definition class="org.jenkinsci.plugins.workflow.cps.CpsFlowDefinition"><script>{escape(steps)}</script><sandbox>true</sandbox></definition></flow-definition>'
         if freestyle:
-            xml = f"<project><assignedNode>{escape(label)}</assignedNode><canRoam>false</canRoam><builders><hudson.tasks.Shell><command>{escape(script)}</command></hudson.tasks.Shell></builders></project>"
+            return self.start(name, _project("project", _assigned(label), script))
+        steps = f"node('{label}') {{ sh '''{script}''' }}"
+        return self.pipeline(name, f"retry(count: {attempts}, conditions: [agent()]) {{ {steps} }}")
+
+    def pipeline(self, name, steps):
+        kind = "org.jenkinsci.plugins.workflow.cps.CpsFlowDefinition"
+        script = f"<script>{escape(steps)}</script><sandbox>true</sandbox>"
+        definition = f'<definition class="{kind}">{script}</definition>'
+        return self.start(name, f"<flow-definition>{definition}</flow-definition>")
+
+    def yurt_node(self, name, request, script):
+        """With the shared library's own source."""
+        need_programs("groovy")
+        library = (ROOT / "jenkins/vars/yurtNode.groovy").read_text()
+        call = f"yurtNode({request}) {{ sh '''{script}''' }}"
+        return self.pipeline(name, library.replace("def call(", "def yurtNode(") + call)
+
+    def matrix(self, name, label, script):
+        """Gives the path of its one configuration."""
+        values = f"<name>label</name><values><string>{label}</string></values>"
+        axes = f"<axes><hudson.matrix.LabelExpAxis>{values}</hudson.matrix.LabelExpAxis></axes>"
+        return f"{self.start(name, _project('matrix-project', axes, script))}/label={label}"
+
+    def with_label_parameter(self, name, own, given, script):
+        kind = "org.jvnet.jenkins.plugins.nodelabelparameter.LabelParameterDefinition"
+        holder = "hudson.model.ParametersDefinitionProperty"
+        one = f"<{kind}><name>where</name><defaultValue>{given}</defaultValue></{kind}>"
+        held = f"<{holder}><parameterDefinitions>{one}</parameterDefinitions></{holder}>"
+        xml = _project("project", f"{_assigned(own)}<properties>{held}</properties>", script)
+        return self.start(name, xml, "buildWithParameters")
+
+    def start(self, name, xml, action="build"):
         job = f"/job/{name}-{self._tag}"
         if self.ask("GET", f"{job}/api/json").status == 404:
             assert self.ask("POST", f"/createItem?name={name}-{self._tag}", xml).status == 200
-        assert self.ask("POST", f"{job}/build").status == 201
+        assert self.ask("POST", f"{job}/{action}").status == 201
         return job
 
     def outcome(self, job, number=1):
@@ -117,7 +157,7 @@ class Site(PoolWorkspace):
         super().__init__(root, prefix=sandbox.prefix if sandbox else (), env=env)
         self.jenkins, self.cluster = Jenkins(root, sandbox), cluster
         self.env |= {"JENKINS_API_TOKEN": self.jenkins.token, "YURT_GRACE": "1s"}
-        (java := self / "java").write_text(stand_in.JAVA)
+        (java := self / "java").write_text(JAVA)
         java.chmod(0o755)
 
     def configure(self, named=None, pools=None, **settings):
@@ -142,6 +182,9 @@ class Site(PoolWorkspace):
         }
         (self / "yurt.yaml").write_text(json.dumps(file))
 
+    def learned(self):
+        return json.loads(self.yurt("sizes", "--json").stdout)["jobs"]
+
     def workers(self):
         return (
             self.cluster.jobs()
@@ -157,7 +200,7 @@ class Site(PoolWorkspace):
     def close(self):
         super().close()
         if self.jenkins.process:
-            self.jenkins.process.kill()
+            os.killpg(self.jenkins.process.pid, signal.SIGKILL)  # With its Groovy.
             self.jenkins.process.wait()
 
 

@@ -17,7 +17,7 @@ def steps = new Binding(
     agent: {}, nonresumable: {}, stage: { name, body -> body() }, retry: { how, body -> body() },
     node: { label, body -> println label; body() }, sh: { println it },
 )
-def library = new GroovyShell(steps).parse(new File(args[0]).text + '\\n@interface NonCPS {}')
+def library = new GroovyShell(steps).parse(new File(args[0]).text.replace('hudson.Abort', 'IO') + '\\n@interface NonCPS {}')
 steps.yurtNode = { Map request, Closure body -> library.call(request, body) }
 new GroovyShell(steps).evaluate(new File(args[1]).text)
 """

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rigs.needs import ROOT, need_programs
+from yurt.jenkins.controller import is_build, job_of
 from yurt.jenkins.queue import Labels
 from yurt.jenkins.requests import job_for
 from yurt.policy.agents import Agent, AgentRecord, Item, plan
@@ -23,7 +24,8 @@ workers:
   cpp: {image: "cpp:${{ vars.tag }}", memory: 2GB, constraints: ["meta.zone == ci"]}
   host: {}
 jenkins:
-  {url: "http://ci", user: u, images: ["internal/*"], workers: [cpp], vars: {tag: ["1?"]}, constraints: ["meta.* == *"]}
+  {url: "http://ci", user: u, images: ["internal/*"], workers: [cpp], vars: {tag: ["1?"]}, constraints: ["meta.* == *"],
+   services: {db: {image: pg, memory: 1GB, cpu: 1}}}
 """
 PROJECT = parse_project(FILE, Path("yurt.yaml"), {})
 
@@ -67,6 +69,9 @@ def test_a_label_starts_from_a_worker_and_can_only_add_constraints():
         ("yurt,worker=cpp,cpu=5", "allowed"),
         ("yurt,worker=cpp,memory=1GB,memory=2GB", "twice"),
         ("yurt,worker=cpp,memory=512", "512MB"),
+        ("yurt,worker=cpp,service=other", "'other' is not allowed; allowed: db"),
+        ("yurt,worker=cpp,service=db,memory=16GB", "allowed beside its services, 15 GiB"),
+        ("yurt+worker=cpp+service=db+cpu=4", "5 CPU is more than"),
         ("yurt&&linux", "one word"),
     ],
 )
@@ -122,6 +127,20 @@ def test_the_queues_reasons(why, label):
     assert bool(said) == why.startswith("Warte")
 
 
+@pytest.mark.parametrize(
+    ("url", "job", "is_a_build"),
+    [
+        ("http://ci/x/job/a/job/7/", "job/a/job/7", False),
+        ("job/a/job/7/12/", "job/a/job/7", True),
+        ("job/job/1/", "job/job", True),
+        ("http://ci/job/m/label=x/", "job/m/label=x", False),
+        ("http://ci/job/m/./jdk=17,label=x/4/", "job/m/jdk=17,label=x", True),
+    ],
+)
+def test_urls(url, job, is_a_build):
+    assert (job_of(url), is_build(url)) == (job, is_a_build)
+
+
 def test_booting_counts_as_supply_and_has_a_deadline_of_its_own():
     settings = Jenkins(url="", user="", idle_timeout=0, boot_timeout=60, max_agents=3)
     record = AgentRecord(label="L", worker=None, item=1, url="", memory=1, session="")
@@ -141,8 +160,8 @@ def library = new GroovyShell(new Binding(
     agent: { 'agent' }, nonresumable: { 'nonresumable' },
     retry: { Map how, Closure body -> assert how.conditions.contains('agent'); how.count.times { body() } },
     node: { String label, Closure body -> println label; body() },
-)).parse(new File(args[0]).text + '\\n@interface NonCPS {}')
-library.call(image: 'internal/js:14@sha256:0a', memory: '4 GB', cpu: 0.5, one_per_node: true, attempts: 2,
+)).parse(new File(args[0]).text.replace('hudson.Abort', 'IO') + '\\n@interface NonCPS {}')
+library.call(image: 'internal/js:14@sha256:0a', memory: '4 GB', cpu: 0.5, one_per_node: true, attempts: 2, services: ['db'],
              vars: [tag: 'a b,c=(\\u00e9)+%'], constraints: ['meta.size >= 2', 'meta.os != "x"']) { println 'ran' }
 """
 
@@ -164,5 +183,6 @@ def test_the_labels_of_yurt_node_parse_back(tmp_path):
         one_per_node=True,
         vars={"tag": "a b,c=(é)+%"},
         constraints=constraints,
+        services=("db",),
     )
     assert (ran, first != second, without_id(first)) == ("ran", True, without_id(second))

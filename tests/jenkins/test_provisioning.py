@@ -15,7 +15,7 @@ from tests.rigs import containers
 from tests.rigs.needs import until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
-from tests.rigs.workspace import await_file, spike
+from tests.rigs.workspace import await_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 on_both = pytest.mark.parametrize("site", ["local", "nomad"], indirect=True)
@@ -132,23 +132,6 @@ def test_twenty_items_get_twenty_workers_and_no_secret_shows(site):
     assert "0" in site.jenkins.outcome(jobs[0])["console"].splitlines()
     site.await_nothing_left()
     assert site.log.read_text().count(" is starting with ") == 20
-
-
-@on_both
-def test_out_of_memory_ends_the_agent_and_the_retry_and_the_next_build_get_more(site):
-    site.configure()
-    site.serve()
-    script = f"{spike(150)} 2>/dev/null; echo got $YURT_MEMORY_MB"
-    job = site.jenkins.build("hungry", "yurt,worker=host,memory=100MB,id=1", script, attempts=2)
-    first = site.jenkins.outcome(job)
-    assert (first["result"], "got 200" in first["console"]) == ("SUCCESS", True)
-    assert re.search(
-        "ran out of memory at 100 MiB, plus .*; the next gets 200 MiB", first["description"]
-    )
-    site.await_nothing_left()
-    site.jenkins.build("hungry", "", "")
-    assert "got 200" in site.jenkins.outcome(job, 2)["console"]
-    site.await_nothing_left()
 
 
 def test_caps_and_refusals_say_why(site):

@@ -43,11 +43,18 @@ def root_filesystems(folder):
 
 def add_programs(tar, *programs):
     """This machine's, with their libraries."""
-    words = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout.split()
-    libraries = (word for word in words if word.startswith("/") and not word.endswith(":"))
-    for path in {*map(str, programs), *libraries}:
+    add_libraries(tar, *programs)
+    for path in map(str, programs):
         add_folders(tar, path)
         tar.add(os.path.realpath(path), path)
+
+
+def add_libraries(tar, *programs, skip="/nowhere"):
+    words = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout.split()
+    for path in {word for word in words if word[0] == "/" and word[-1] != ":"}:
+        if not path.startswith(str(skip)):
+            add_folders(tar, path)
+            tar.add(os.path.realpath(path), path)
 
 
 def add_folders(tar, path):

@@ -1,8 +1,8 @@
 """A stand-in for a Jenkins controller, strict about methods, crumbs, statuses and the queue's words.
 
-Run as `python -m tests.rigs.jenkins PORT`. It knows freestyle jobs with one shell step, and pipelines
-with one node and one sh. Its agent.jar is a shell script, for a `java` that hands it to sh. Routes that
-begin with /_ are its own.
+Run as `python -m tests.rigs.jenkins PORT`. It knows freestyle and matrix jobs with one shell step, and
+pipelines with one node and one sh. Those that use yurtNode are run by Groovy (pipelines.groovy). Routes
+that begin with /_ are its own.
 """
 
 import asyncio
@@ -11,32 +11,25 @@ import hashlib
 import itertools
 import json
 import re
+import ssl
+import subprocess
 import sys
+import time
 import uuid
 from dataclasses import dataclass, field
+from pathlib import Path
 from xml.etree import ElementTree
 
 from aiohttp import web
 
+from tests.rigs.jenkins_agents import AGENT
+
 USER, TOKEN, PASSWORD = "yurt", "11apitoken0123456789", "password"
-JAVA = '#!/bin/sh\nwhile [ "$1" != -jar ]; do shift; done; shift; exec sh "$@"\n'
-AGENT = r"""
-while [ $# != 0 ]; do
-    case $1 in -url) url=$2 ;; -name) name=$2 ;; -secret) read -r secret <"${2#@}" ;; esac
-    shift
-done
-get() { busybox wget -qO- "$@"; }
-proof=$(printf %s "$secret" | busybox sha256sum | busybox cut -c1-64)
-while :; do
-    get "${url}_channel/$name?proof=$proof" | while read -r step script; do
-        ( output=$(echo "$script" | busybox base64 -d | sh -e 2>&1 </dev/stdin); status=$?
-          # As a real agent takes a moment to report.
-          sleep 1
-          until get --post-data="x$output" "${url}_result/$step?status=$status"; do sleep 0.2; done ) &
-    done
-    sleep 0.2
-done
-"""
+POLL_SECONDS = 0.25  # Of a sh step that prints.
+_LABEL_PARAMETER = {
+    "_class": "org.jvnet.jenkins.plugins.nodelabelparameter.LabelParameterValue",
+    "name": "where",
+}
 _PIPELINE = re.compile(r"(?:retry\(count: (\d+).*?)?node\('(.*?)'\) \{ sh '''(.*?)'''", re.DOTALL)
 
 
@@ -47,6 +40,7 @@ class Node:
     description: str
     channel: asyncio.Queue | None = None
     marked_offline: bool = False
+    offline_reason: str = ""
     build: object = None
 
     def matches(self, label):
@@ -63,11 +57,17 @@ class Build:
     result: str | None = None
     console: str = ""
     description: str | None = None
+    node: Node | None = None
+    waiter: asyncio.Future | None = None  # Groovy's step.
     item: int = field(default_factory=itertools.count(1).__next__)
 
     @property
     def url(self):
-        return f"job/{self.job['name']}/{self.number}/"
+        return f"{self.job['path']}{self.number}/"
+
+    def answer(self, text):
+        if not self.waiter.done():
+            self.waiter.set_result(text)
 
 
 def quoted(text):
@@ -84,6 +84,9 @@ class Controller:
         self.jobs, self.nodes, self.queue = {}, {}, {}
         self.ids, self.session = itertools.count(1000), uuid.uuid4().hex
         self.denied, self.is_down, self.resuming, self.created = set(), False, [], 0
+        self.deleted, self.driven, self.groovy, self.logged_errors = {}, {}, None, 0
+        self.settings = {"version": "2.579", "jar": None, "login": 200, "websocket": True}
+        self.settings |= {"lost_seconds": 300, "disk_is_full": False}
 
     # The queue
 
@@ -120,17 +123,30 @@ class Controller:
             )
             if node := next((node for node in free if node.matches(build.label)), None):
                 del self.queue[build.item]
-                node.build = build
+                node.build, build.node = build, node
                 self.number(build)
-                if not build.step:
-                    build.step = uuid.uuid4().hex
-                    node.channel.put_nowait(
-                        f"{build.step} {base64.b64encode(build.job['script'].encode()).decode()}\n"
-                    )
+                if build.job["script"] is None:
+                    build.answer("")
+                elif not build.step:
+                    self.send(build, build.job["script"])
+
+    def send(self, build, script):
+        build.step = uuid.uuid4().hex
+        if channel := build.node.channel:
+            channel.put_nowait(f"{build.step} {base64.b64encode(script.encode()).decode()}\n")
+
+    def leave(self, build):
+        if node := build.node:
+            node.build = build.node = None
+            self.deleted.pop(node.name, None)
 
     def lose(self, build, result):
-        """Its agent is gone, or its item was cancelled."""
+        """Its agent is gone, or its item was cancelled. agent() retries both."""
         build.step = None
+        if build.job["script"] is None:
+            build.answer("!interrupted")
+            return
+        self.leave(build)
         if build.tries < build.job["attempts"]:
             build.tries += 1
             self.enqueue(build, build.job["label"])
@@ -140,9 +156,60 @@ class Controller:
     def disconnect(self, node):
         if node.channel:
             node.channel.put_nowait(None)
-        build, node.build, node.channel = node.build, None, None
-        if build:
+        node.channel = None
+        if (build := node.build) and not build.job["pipeline"]:
             self.lose(build, "FAILURE")
+        elif build and (step := build.step):
+            # It keeps its executor meanwhile, even if the node is deleted.
+            asyncio.get_running_loop().call_later(
+                self.settings["lost_seconds"],
+                lambda: build.step == step and self.lose(build, "ABORTED"),
+            )
+
+    async def take_result(self, step, status, output):
+        for node in list(self.nodes.values()):
+            if (build := node.build) and build.step == step:
+                if build.job["pipeline"]:
+                    await asyncio.sleep(POLL_SECONDS - time.monotonic() % POLL_SECONDS)
+                if not node.channel:
+                    return
+                build.console, build.step = f"{build.console}{output}\n", None
+                if build.job["script"] is None:
+                    build.answer(status)
+                else:
+                    build.result = "SUCCESS" if status == "0" else "FAILURE"
+                    self.leave(build)
+
+    def run_in_groovy(self, build):
+        if not self.groovy:
+            runner = Path(__file__).with_name("pipelines.groovy")
+            self.groovy = subprocess.Popen(["groovy", runner, self.url], stdin=subprocess.PIPE)
+        self.driven[key := uuid.uuid4().hex] = build
+        self.groovy.stdin.write(
+            b"%b %b\n" % (key.encode(), base64.b64encode(build.job["source"].encode()))
+        )
+        self.groovy.stdin.flush()
+
+    async def pipeline_step(self, build, step, text):
+        build.waiter = asyncio.get_running_loop().create_future()
+        match step:
+            case "sh" | "probe" if not build.node.channel:
+                return "!offline"
+            case "sh":
+                self.send(build, text)
+                return await build.waiter
+            case "node":
+                self.enqueue(build, text)
+                self.maintain()
+                return await build.waiter
+            case "leave":
+                self.leave(build)
+            case "description":
+                return build.description or ""
+            case "end":
+                build.result, _, message = text.partition(" ")
+                build.console += message
+        return ""
 
     def item_json(self, build, language):
         job, why = (
@@ -154,8 +221,8 @@ class Controller:
         task = {
             "_class": "hudson.model.FreeStyleProject",
             "name": job["name"],
-            "url": f"{self.url}job/{job['name']}/",
-            "labelExpression": job["label"],
+            "url": self.url + job["path"],
+            "labelExpression": job["expression"],
         }
         if job["pipeline"]:
             task = {
@@ -170,6 +237,7 @@ class Controller:
             "buildable": True,
             "pending": False,
             "why": why,
+            "actions": [{"parameters": [_LABEL_PARAMETER]} if job["has_parameter"] else {}],
             "task": task,
         }
 
@@ -178,11 +246,14 @@ class Controller:
         return {
             "_class": "hudson.slaves.SlaveComputer",
             "displayName": node.name,
-            "description": node.description,
+            "description": None if node.name in self.deleted else node.description,
+            "offlineCauseReason": node.offline_reason if node.marked_offline else "",
             "offline": not node.channel or node.marked_offline,
             "temporarilyOffline": node.marked_offline,
             "idle": not node.build,
-            "absoluteRemotePath": node.channel and "/agent",
+            "absoluteRemotePath": "/agent"
+            if node.channel and "Agent/Connect" not in self.denied
+            else None,
             "executors": [{"currentExecutable": work}],
             "assignedLabels": [{"name": each} for each in (node.name, *node.label.split())],
         }
@@ -193,7 +264,7 @@ class Controller:
         path = request.path.strip("/").split("/")
         if self.is_down and path[0] != "_admin":
             raise web.HTTPServiceUnavailable
-        if path[0].startswith("_") or path[0] == "jnlpJars":
+        if path[0].startswith("_") or path[0] in ("jnlpJars", "login", "wsagents"):
             return await self.own_route(request, path)
         login = base64.b64decode(request.headers.get("Authorization", " ").split(" ")[1]).decode()
         if login not in (f"{USER}:{TOKEN}", f"{USER}:{PASSWORD}"):
@@ -209,7 +280,9 @@ class Controller:
         found = await self.route(request, path, {**request.query, **await request.post()})
         self.maintain()
         reply = found if isinstance(found, web.Response) else web.json_response(found)
-        reply.headers.update({"X-Jenkins": "2.579", "X-Jenkins-Session": self.session})
+        reply.headers.update(
+            {"X-Jenkins": self.settings["version"], "X-Jenkins-Session": self.session}
+        )
         if path[0] == "crumbIssuer":
             reply.set_cookie("JSESSIONID", self.session)
         return reply
@@ -254,14 +327,18 @@ class Controller:
                 return self.item_json(self.queue[int(item)], "en")
             case ["queue", "cancelItem"]:
                 post()
+                if "Job/Cancel" in self.denied:
+                    raise web.HTTPUnprocessableEntity
                 self.lose(
                     self.queue.pop(int(form["id"]), None) or refuse(web.HTTPNotFound), "ABORTED"
                 )
                 return web.Response(status=204)
             case ["computer", "api", "json"]:
+                if "absoluteRemotePath" in form.get("tree", ""):
+                    self.logged_errors += len(self.deleted)
                 return {
                     "_class": "hudson.model.ComputerSet",
-                    "computer": [self.node_json(node) for node in self.nodes.values()],
+                    "computer": list(map(self.node_json, (self.nodes | self.deleted).values())),
                 }
             case ["computer", "doCreateItem"]:
                 post("Agent/Create")
@@ -309,25 +386,35 @@ class Controller:
             case ["changeOfflineCause" | "toggleOffline" as action]:
                 post("Agent/Disconnect")
                 node.marked_offline = action == "changeOfflineCause" or not node.marked_offline
+                node.offline_reason = request.query.get("offlineMessage", "")
             case ["doDelete"]:
                 post("Agent/Delete")
                 self.disconnect(self.nodes.pop(node.name))
+                self.deleted |= {node.name: node} if node.build else {}
             case _:
                 raise web.HTTPNotFound
         return self.done(where="computer/api/json")
 
     def create_job(self, name, xml):
-        root = ElementTree.fromstring(xml)
-        if pipeline := _PIPELINE.search(root.findtext("definition/script", "")):
-            attempts, label, script = pipeline.groups()
-        else:
-            attempts, label, script = 1, root.findtext("assignedNode"), root.findtext(".//command")
+        root, attempts, script = ElementTree.fromstring(xml), 1, None
+        source, label = root.findtext("definition/script"), root.findtext("assignedNode")
+        if source is None:
+            script = root.findtext(".//command")
+        elif "yurtNode" not in source:
+            attempts, label, script = _PIPELINE.search(source).groups()
+        if axis := root.findtext("axes//values/string"):
+            assert "," not in axis
+        parameter = root.findtext(".//defaultValue")
         self.jobs[name] = {
             "name": name,
-            "pipeline": bool(pipeline),
+            "path": f"job/{name}/label={axis}/" if axis else f"job/{name}/",
+            "pipeline": source is not None,
             "attempts": int(attempts or 1),
-            "label": label,
+            "label": parameter or axis or label,
+            "expression": label,
+            "has_parameter": bool(parameter),
             "script": script,
+            "source": source,
             "builds": [],
         }
 
@@ -346,10 +433,15 @@ class Controller:
         }
 
     def job_route(self, job, path, form, post):
-        match path:
+        match [each for each in path if not each.startswith("label=")]:
             case ["api", "json"]:
                 return self.job_json(job)
-            case ["build"]:
+            case ["build"] if job["script"] is None:
+                post()
+                self.number(build := Build(job))
+                self.run_in_groovy(build)
+                return self.done(201)
+            case ["build" | "buildWithParameters"]:
                 post()
                 self.enqueue(build := Build(job), job["label"])
                 if job["pipeline"]:
@@ -375,7 +467,16 @@ class Controller:
     async def own_route(self, request, path):
         match path:
             case ["jnlpJars", "agent.jar"]:
-                return web.Response(text=AGENT)
+                jar = self.settings["jar"]
+                return web.Response(body=Path(jar).read_bytes() if jar else AGENT.encode())
+            case ["login"]:
+                return web.Response(status=self.settings["login"])
+            case ["wsagents"]:
+                is_let_through = "Upgrade" in request.headers and self.settings["websocket"]
+                return web.Response(status=200 if is_let_through else 400)
+            case ["_step", key, step]:
+                text = (await request.text())[1:]
+                return web.Response(text=await self.pipeline_step(self.driven[key], step, text))
             case ["_channel", name] if (
                 name in self.nodes
                 and request.query["proof"] == hashlib.sha256(secret_of(name).encode()).hexdigest()
@@ -384,13 +485,18 @@ class Controller:
             case ["_result", step]:
                 if any(build.step == step for build in (*self.queue.values(), *self.resuming)):
                     raise web.HTTPServiceUnavailable
-                for node in self.nodes.values():
-                    if (build := node.build) and build.step == step:
-                        build.console += (await request.text())[1:] + "\n"
-                        build.result, node.build = (
-                            "SUCCESS" if request.query["status"] == "0" else "FAILURE",
-                            None,
-                        )
+                await self.take_result(step, request.query["status"], (await request.text())[1:])
+            case ["_admin", "set"]:
+                self.settings |= await request.json()
+            case ["_admin", "errors"]:
+                return web.json_response(self.logged_errors)
+            case ["_admin", "tls"]:
+                context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+                context.load_cert_chain(*await request.json())
+                await (
+                    runner := web.ServerRunner(web.Server(self.answer, handler_cancellation=True))
+                ).setup()
+                await web.TCPSite(runner, "127.0.0.1", 8443, ssl_context=context).start()
             case ["_admin", "deny"]:
                 self.denied = set(await request.json())
             case ["_admin", "created"]:
@@ -416,6 +522,11 @@ class Controller:
         reply, channel = web.StreamResponse(), asyncio.Queue()
         await reply.prepare(request)
         node.channel = channel
+        if self.settings["disk_is_full"]:
+            node.marked_offline, node.offline_reason = (
+                True,
+                "Disk space is below threshold of 1.00 GiB",
+            )
         self.maintain()
         try:
             while line := await channel.get():

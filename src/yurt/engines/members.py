@@ -37,7 +37,7 @@ class Member(Struct, frozen=True, kw_only=True):
     ready: Check | None = None
     service: str | None = None
     secrets: dict[str, str] = {}  # Variables that are never stored.
-    is_disposable: bool = False  # It starts in an empty folder, and keeps no data.
+    is_disposable: bool = False  # It starts in a folder with only its inputs, and keeps no data.
 
 
 class Reservation(Struct, frozen=True):

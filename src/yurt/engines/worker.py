@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from yurt.spec.model import WorkerSpec
+from yurt.spec.model import ReadOnlyFolder, WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
 
@@ -55,6 +55,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     launcher: Launcher | None = None  # Of a build's step.
     services: dict[str, "Worker"] = {}  # For those of its spec. With no command, an entry point.
     published: dict[int, int] | None = None  # It has its own network: ports outside and inside.
+    folders: dict[str, ReadOnlyFolder] = {}  # By the variable that tells it where each is.
     uses_node_network: bool = False  # Even in an image.
 
     @property

@@ -4,6 +4,8 @@ import base64
 import json
 import logging
 import os
+import re
+import ssl
 from functools import cache
 from typing import Any
 from urllib.parse import quote
@@ -18,9 +20,11 @@ from yurt.spec.proxies import route_to
 
 _log = logging.getLogger(__name__)
 
-_QUEUE = "items[id,buildable,pending,why,task[name,url,labelExpression]]"
+RETIRED = "retired by yurt"
+_QUEUE = "items[id,buildable,pending,why,actions[parameters[name]],task[name,url,labelExpression]]"
+_PATH = re.compile(r"((?:job/[^/]+/)+)(?:\./)?([^/]+(?:=|%3D)[^/]*/)?(.*)")
 _NODES = (
-    "computer[displayName,description,offline,temporarilyOffline,idle,absoluteRemotePath,"
+    "computer[displayName,description,offline,temporarilyOffline,idle,offlineCauseReason,"
     "executors[currentExecutable[url]]]"
 )
 
@@ -38,6 +42,7 @@ class Node(Struct, frozen=True):
     marked_offline: bool
     busy: bool
     build: str | None
+    offline_reason: str = ""
 
 
 @cache
@@ -48,19 +53,32 @@ def _take_token(variable: str) -> str:
     return token
 
 
+def _trusting(ca_file: str) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(ca_file)
+    except OSError as error:
+        reason = (
+            "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        )
+        raise InputError(f"cannot use the ca_file {ca_file}: {reason}") from None
+    return context
+
+
 class Controller:
     def __init__(self, jenkins: Jenkins) -> None:
         self.url = jenkins.url
-        self.session_id = ""
+        self.session_id = self.version = ""
         credentials = f"{jenkins.user}:{_take_token(jenkins.token_env)}"
         login = base64.b64encode(credentials.encode()).decode()
         # The queue gives a pipeline's label only inside a sentence, so its language matters.
         # Sent with each request, since aiohttp shows a session's own headers to the proxy.
         self._headers = {"Authorization": f"Basic {login}", "Accept-Language": "en"}
         self._route = route_to(self.url)
+        trust = _trusting(jenkins.ca_file) if jenkins.ca_file else True
         self._http = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(30),
-            connector=aiohttp.TCPConnector(limit=20),
+            connector=aiohttp.TCPConnector(limit=20, ssl=trust),
         )
 
     async def aclose(self) -> None:
@@ -77,10 +95,14 @@ class Controller:
                 for executor in each["executors"]
                 if (work := executor.get("currentExecutable")) and work.get("url")
             ]
-            connected = not each["offline"] or (
-                each["temporarilyOffline"] and bool(each.get("absoluteRemotePath"))
-            )
-            name = each["displayName"]
+            name, connected = each["displayName"], not each["offline"]
+            # Asked of a deleted node, which has no description, it fills Jenkins' log with errors.
+            if (
+                each["temporarilyOffline"]
+                and "yurt" in f"{name} {each['description']}"
+                and each["description"]
+            ):
+                connected = await self._has_channel(name)
             found[name] = Node(
                 name,
                 each["description"] or "",
@@ -88,8 +110,17 @@ class Controller:
                 each["temporarilyOffline"],
                 not each["idle"],
                 next(iter(builds), None),
+                each.get("offlineCauseReason") or "",
             )
         return found
+
+    async def _has_channel(self, name: str) -> bool:
+        query = {"tree": "absoluteRemotePath"}
+        text = await self.request("GET", f"{_node(name)}/api/json", params=query, may_be_gone=True)
+        return bool(text and json.loads(text).get("absoluteRemotePath"))
+
+    async def agent_jar(self) -> bytes:
+        return await self._exchange("GET", "/jnlpJars/agent.jar")
 
     async def create_node(self, name: str, label: str, description: str) -> None:
         form = {
@@ -137,7 +168,7 @@ class Controller:
         await self.request(
             "POST",
             f"{_node(name)}/changeOfflineCause",
-            params={"offlineMessage": "retired by yurt"},
+            params={"offlineMessage": RETIRED},
         )
         return bool((await self.get(f"{_node(name)}/api/json", "idle"))["idle"])
 
@@ -173,9 +204,12 @@ class Controller:
         except ValueError:
             raise JenkinsError(f"{self.url} does not answer as Jenkins does") from None
 
-    async def request(
+    async def request(self, method: str, path: str, **options: Any) -> str:
+        return (await self._exchange(method, path, **options)).decode(errors="replace")
+
+    async def _exchange(
         self, method: str, path: str, *, may_be_gone: bool = False, **options: Any
-    ) -> str:
+    ) -> bytes:
         headers, route = self._headers | options.pop("headers", {}), self._route
         try:
             # A form answers success with a redirect.
@@ -187,16 +221,19 @@ class Controller:
                 proxy=route.proxy,
                 **options,
             ) as reply:
-                text = await reply.text(errors="replace")
+                content = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             _log.debug("%s %s %s: %s", method, path, route, cause := type(error).__name__)
+            if isinstance(error, aiohttp.ClientConnectorCertificateError):
+                cause = "its certificate is not trusted; set 'ca_file'"
             raise JenkinsError(
                 f"cannot reach Jenkins at {self.url}{route.suffix}: {cause}"
             ) from None
         _log.debug("%s %s %s: %s", method, path, route, reply.status)
         self.session_id = reply.headers.get("X-Jenkins-Session", self.session_id)
+        self.version = reply.headers.get("X-Jenkins", self.version)
         if reply.status == 404 and may_be_gone:
-            return ""
+            return b""
         if reply.status >= 400:
             hints = {
                 401: "the user or the token is wrong",
@@ -207,7 +244,7 @@ class Controller:
                 f"Jenkins answers {reply.status} to {method} {path}{route.suffix}: {why}",
                 reply.status,
             )
-        return text
+        return content
 
 
 def path_of(url: str) -> str:
@@ -216,13 +253,13 @@ def path_of(url: str) -> str:
 
 
 def job_of(url: str) -> str:
-    """The path of a build's job."""
-    parts = path_of(url).strip("/").split("/")
-    return "/".join(parts[: len(parts) // 2 * 2])
+    """The path of a build's job, or of its matrix configuration: job/m/label=x."""
+    found = _PATH.match(path_of(url)[1:])
+    return (found[1] + (found[2] or "")).rstrip("/") if found else ""
 
 
 def is_build(url: str) -> bool:
-    return path_of(url).strip("/") != job_of(url)
+    return bool((found := _PATH.match(path_of(url)[1:])) and found[3])
 
 
 def _node(name: str) -> str:

@@ -1,16 +1,42 @@
-"""Tries each thing that yurt asks of Jenkins, on a node made for the purpose."""
+"""Tries each thing that yurt asks of Jenkins, on a node made for the purpose, and then an agent."""
 
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
-from yurt.engines.base import Finding
+from yurt.engines.base import EngineOptions, Finding
+from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.jenkins.controller import Controller, JenkinsError
+from yurt.jenkins.trial import Trial, label_to_try
+from yurt.pools.controller import PoolController
 from yurt.spec.agents import Jenkins
+from yurt.spec.project import Project
+from yurt.store.store import Store
 
 
-async def examine_jenkins(settings: Jenkins) -> list[Finding]:
+async def examine_jenkins(
+    store: Store, project: Project, options: EngineOptions, image: str | None
+) -> tuple[list[Finding], bool]:
+    """And whether it works."""
+    assert project.jenkins
+    findings = await _try_permissions(project.jenkins)
+    if not all(each.ok for each in findings):
+        return findings, False
+    if not (label := label_to_try(project.jenkins, image)):
+        fix = "name an image that builds use, with --image"
+        return [*findings, Finding("agent", False, "none was tried", fix)], True
+    async with (
+        connected(options, lambda _: None) as engine,
+        aclosing(Controller(project.jenkins)) as controller,
+    ):
+        agent = await Trial(PoolController(store, engine, project, lambda _: None), controller).run(
+            label
+        )
+    return [*findings, agent], agent.ok
+
+
+async def _try_permissions(settings: Jenkins) -> list[Finding]:
     try:
         controller = Controller(settings)
     except InputError as error:
@@ -25,8 +51,8 @@ async def examine_jenkins(settings: Jenkins) -> list[Finding]:
             ]
         findings = [Finding("jenkins", True, f"{settings.url}, as {settings.user}")]
         # Without it, queue items are left out in silence.
-        seen = "jobs are visible" if jobs else "no job is visible"
-        findings.append(Finding("Job/Read", bool(jobs), seen, None if jobs else "grant Job/Read"))
+        seen = "jobs are visible" if jobs else "no job is visible; if there are some, grant it"
+        findings.append(Finding("Job/Read", True, seen))
         name = f"yurt-doctor-{secrets.token_hex(6)}"
         trials: dict[str, Callable[[], Awaitable[object]]] = {
             "Agent/Create": lambda: controller.create_node(name, "", "Made by 'yurt doctor'."),

@@ -27,7 +27,7 @@ class Notices:
         self._recent.appendleft(f"{path_of(url)}: {text}")
         with suppress(JenkinsError):  # It takes Run/Update, which is optional.
             if is_build(url):
-                await self._controller.annotate(url, _plain(f"yurt: {text}"))
+                await self._controller.annotate(url, _plain(f"yurt: {' '.join(text.split())}"))
 
     async def publish(self, nodes: Mapping[str, Node], held: Mapping[Item, str]) -> None:
         # Once for each kind of reason, though its figures keep changing.

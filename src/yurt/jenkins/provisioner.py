@@ -1,45 +1,43 @@
 """Gives each waiting build a node and a worker of its own, and removes both afterwards.
 
 It stores nothing of its own: each step starts from the nodes that Jenkins has and the workers that
-the engine has. A node is made before its worker and deleted before it, so whatever a crash leaves
-is either finished or removed by the next step.
+the engine has. A node is made before its worker, and deleted before that is removed. So whatever a
+crash leaves is either finished or removed by the next step.
 """
 
 import asyncio
-import hashlib
 import secrets
 import time
 from collections.abc import Awaitable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from yurt.capacity.fit import why_unschedulable
 from yurt.capacity.reservations import NoCapacity
-from yurt.capacity.workers import Size, new_worker
 from yurt.engines.base import Say
 from yurt.engines.members import Member
-from yurt.errors import InputError, YurtError
-from yurt.jenkins.controller import Controller, Node, is_build
+from yurt.errors import YurtError
+from yurt.jenkins.controller import RETIRED, Controller, Node, is_build
 from yurt.jenkins.notices import Notices
 from yurt.jenkins.queue import Labels
-from yurt.jenkins.requests import job_for
+from yurt.jenkins.refusals import Refusals
+from yurt.jenkins.requests import job_for, name_for
 from yurt.jenkins.sizes import BuildSizes
+from yurt.jenkins.workers import AgentWorkers
 from yurt.policy import agents as policy
+from yurt.policy.agent_errors import diagnose
 from yurt.policy.agents import Agent, AgentRecord, Item
 from yurt.pools.controller import PoolController
 from yurt.pools.loops import finish_all
 from yurt.spec import label as labels
 from yurt.spec.agents import Jenkins
 from yurt.spec.ids import MemberId
-from yurt.spec.model import Job, Memory, WorkerSpec
+from yurt.spec.model import Job, WorkerSpec
 from yurt.spec.observations import Observation
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, format_size
-from yurt.store import logs
 from yurt.store.store import Store
 
 POLL_SECONDS = 0.5
@@ -52,25 +50,22 @@ class Provisioner:
     ) -> None:
         self._pools, self._members = pools, pools.members
         self._controller, self._say = controller, say
-        project, engine = pools.project, pools.engine
-        identity = f"{project.name} {engine.options.engine} {self._members.scope}"
-        self._id_prefix = f"yurt-ci-{hashlib.blake2b(identity.encode(), digest_size=4).hexdigest()}"
+        self._workers = AgentWorkers(pools, controller, "ci")
+        self._id_prefix = self._workers.id_prefix
         self._notices = Notices(controller, f"{self._id_prefix}-placeholder", say)
         self._reservations = pools.reservations
         self._labels = Labels(say)
         self._sizes = BuildSizes(store, pools.project.name)
         self._jobs: dict[str, Job] = {}  # By node.
-        self._retired: dict[str, AgentRecord] = {}  # Until its worker's peak is known.
+        self._have_connected: set[str] = set()
         self._changes: dict[str, tuple[tuple[object, ...], float]] = {}
-        self._failures: dict[int, tuple[int, float]] = {}  # By item: how many, and when to go on.
+        self._refusals = Refusals(controller, self._notices, say)
         if self._settings.agent_memory < SMALL_ALLOWANCE and not self._settings.agent_run:
             say(f"agent_memory is small: the agent's JVM may need {format_size(SMALL_ALLOWANCE)}")
 
     @property
     def _settings(self) -> Jenkins:
-        if (settings := self._pools.project.jenkins) is None:
-            raise YurtError("the file has no 'jenkins' section any more")
-        return settings
+        return self._workers.settings
 
     async def step(self) -> float:
         async with self._members.exclusive(self._id_prefix):
@@ -97,11 +92,10 @@ class Provisioner:
         items = [
             _item(raw, label, self._settings) for raw, label in waiting if labels.is_ours(label)
         ]
-        self._forget_all_but({item.id for item in items}, records.keys() | observations.keys())
-        backing_off = [
-            item for item, (_, until) in self._failures.items() if time.monotonic() < until
-        ]
-        steps = policy.plan(self._settings, items, agents, observations, backing_off)
+        self._forget_all_but(records.keys() | observations.keys())
+        uncancelled = self._refusals.review(self._settings, items)
+        items = [item for item in items if item not in uncancelled]
+        steps = policy.plan(self._settings, items, agents, observations, self._refusals.backing_off)
         if not steps.launch:
             self._reservations.withdraw(self._id_prefix)
         if steps.create:
@@ -110,7 +104,7 @@ class Provisioner:
         acting = finish_all(self._actions(steps, nodes, observations, by_id))
         (failure,) = await asyncio.gather(acting, return_exceptions=True)
         held = {by_id[item]: why for item, why in steps.held.items() if item in by_id}
-        await self._notices.publish(nodes, held)
+        await self._notices.publish(nodes, held | uncancelled)
         if failure:
             raise failure
 
@@ -121,7 +115,6 @@ class Provisioner:
         observations: dict[str, Observation],
         items: dict[int, Item],
     ) -> Iterator[Awaitable[None]]:
-        # Failures first: a retry that is queued already must be sized by the shortage before it.
         for agent, note in steps.failed:
             yield self._handle_failure(
                 agent, note, observations.get(agent.name), items, nodes[agent.name]
@@ -136,8 +129,9 @@ class Provisioner:
             yield self._mark_used(agent, nodes[agent.name])
         yield from map(self._retire, steps.retire)
         yield from map(self._members.stop, steps.stop)
-        for name in steps.remove:
-            yield self._remove(name, observations[name])
+        yield from (self._check_boot(agent, items) for agent in steps.booting)
+        yield from (self._finish(agent, observations.get(agent.name)) for agent in steps.finished)
+        yield from map(self._workers.remove, steps.remove)
 
     # Observing
 
@@ -149,7 +143,7 @@ class Provisioner:
 
     def _known_members(self, records: dict[str, AgentRecord]) -> dict[str, Member]:
         found = {}
-        for name, record in (self._retired | records).items():
+        for name, record in records.items():
             with suppress(ValueError):  # The file may have changed since.
                 found[name] = self._member(name, record)
         return found
@@ -169,20 +163,24 @@ class Provisioner:
             and record.session != self._controller.session_id
         ):
             is_awaited = await self._controller.is_building(record.url)
-        since = self._changes[node.name][1]
+        since, reason = self._changes[node.name][1], node.offline_reason or "no reason given"
+        self._have_connected |= {node.name} if node.connected else set()
         return Agent(
             name=node.name,
             record=record,
             connected=node.connected,
             busy=node.busy,
             closed=node.marked_offline,
+            closed_for=reason if node.marked_offline and RETIRED not in reason else None,
+            sized_as=name_for(record.label, node.build or record.url),
             for_seconds=now - since,
+            was_connected=node.name in self._have_connected,
             is_awaited=is_awaited,
         )
 
-    def _forget_all_but(self, items: set[int], names: set[str]) -> None:
-        self._failures = {item: each for item, each in self._failures.items() if item in items}
-        for table in (self._jobs, self._retired, self._changes):
+    def _forget_all_but(self, names: set[str]) -> None:
+        self._have_connected &= names
+        for table in (self._jobs, self._changes):
             for name in table.keys() - names:
                 del table[name]
 
@@ -192,54 +190,27 @@ class Provisioner:
         return self._jobs[name]
 
     def _member(self, name: str, record: AgentRecord) -> Member:
-        settings, spec = self._settings, self._job(name, record).worker
-        size = Size(
-            memory=record.memory,
-            limit=record.memory,
-            cpu=spec.cpu,
-            overhead=settings.agent_memory,
-        )
-        total = Memory(size.limit + size.overhead)
-        worker = new_worker(
-            replace(spec, memory=total, memory_max=total),
-            size,
-            id=name,
-            id_prefix=self._id_prefix,
-            name=name,
-            project=self._pools.project.name,
-            command=settings.agent_command,
-            env=spec.env | settings.agent_variables(name),
-            workspace=self._members.folder,
-            log=str(self._members.folder),
-        )
-        return Member(
-            id=MemberId.parse(name), worker=replace(worker, inputs=()), is_disposable=True
-        )
+        return self._workers.member(name, self._job(name, record), record)
 
     # Starting
 
     async def _create(self, item: Item) -> None:
-        engine, allowance = self._pools.engine, self._settings.agent_memory
         try:
             job = job_for(self._pools.project, item.label, item.url)
         except ValueError as error:
-            await self._refuse(item, str(error))
+            await self._refusals.refuse(item, str(error))
             return
-        total = Memory((job.worker.declared or 0) + allowance)
-        try:
-            reason = why_unschedulable(engine, replace(job.worker, memory=total))
-        except InputError as error:
-            reason = str(error)
-        if reason:
-            await self._refuse(item, f"no machine can ever take it: {reason}")
+        if reason := self._workers.refusal(job):
+            await self._refusals.refuse(item, reason)
             return
-        memory = self._sizes.next_size(job, engine.largest(job.worker).memory - allowance)
+        memory, services = self._sizes.next_sizes(job, self._workers.largest(job))
         record = AgentRecord(
             label=item.label,
             worker=item.worker,
             item=item.id,
             url=item.url,
             memory=memory,
+            services=services,
             session=self._controller.session_id,
         )
         # An agent's secret follows from its name, so a name is never used again.
@@ -252,15 +223,8 @@ class Provisioner:
         await self._members.prepare(self._member(name, record))
 
     async def _launch(self, agent: Agent, held: dict[int, str]) -> None:
-        member = self._member(agent.name, agent.record)
-        member = replace(
-            member, secrets={"JENKINS_SECRET": await self._controller.secret_of(agent.name)}
-        )
         try:
-            with self._reservations.reserve(
-                member.worker, self._id_prefix, lasting=False
-            ) as granted:
-                await self._members.launch(member, granted)
+            await self._workers.launch(self._member(agent.name, agent.record))
         except NoCapacity as reason:
             held[agent.record.item] = str(reason)
 
@@ -271,25 +235,13 @@ class Provisioner:
             await action
         except (YurtError, OSError, ValueError) as error:
             await self._controller.delete_node(agent.name)
-            await self._note_failure(items.get(agent.record.item), str(error))
+            await self._refusals.note_failure(items.get(agent.record.item), str(error))
 
     async def _counting_failure(self, item: Item, action: Awaitable[None]) -> None:
         try:
             await action
         except (YurtError, OSError) as error:
-            await self._note_failure(item, str(error))
-
-    async def _note_failure(self, item: Item | None, reason: str) -> None:
-        if item:
-            count = self._failures.get(item.id, (0, 0.0))[0] + 1
-            self._failures[item.id] = count, time.monotonic() + min(2 ** (count - 1), 60)
-            self._say(f"{item.url}: its agent failed: {reason}")
-            if count >= self._settings.attempts:
-                await self._refuse(item, f"its agent failed to start {count} times: {reason}")
-
-    async def _refuse(self, item: Item, reason: str) -> None:
-        await self._notices.tell(item.url, f"no worker for {item.label[:200]}: {reason}")
-        await self._controller.cancel(item.id)
+            await self._refusals.note_failure(item, str(error))
 
     # Ending
 
@@ -306,57 +258,66 @@ class Provisioner:
         )
 
     async def _retire(self, agent: Agent) -> None:
-        if await self._controller.close_if_idle(agent.name):
-            await self._controller.delete_node(agent.name)
-            self._retired |= {agent.name: agent.record} if agent.record.used else {}
-        else:  # Left offline, a pipeline could not resume on it after Jenkins restarts.
+        """Its node stays until its worker has ended, which may yet be for lack of memory."""
+        if not await self._controller.close_if_idle(agent.name):
+            # Left offline, a pipeline could not resume on it after Jenkins restarts.
             await self._controller.reopen(agent.name)
+        elif agent.record.used:
+            await self._members.stop(agent.name)
+        else:
+            await self._controller.delete_node(agent.name)
+
+    async def _finish(self, agent: Agent, seen: Observation | None) -> None:
+        await self._controller.delete_node(agent.name)
+        if seen and agent.record.used and (job := self._jobs.get(agent.name)):
+            self._sizes.note_end(job, agent.record, seen, self._settings.agent_memory)
+
+    async def _check_boot(self, agent: Agent, items: dict[int, Item]) -> None:
+        if found := diagnose(await self._log_of(agent.name)):
+            await self._controller.delete_node(agent.name)
+            item, reason = items.get(agent.record.item), f"could not connect: {found.text}"
+            await self._refusals.note_failure(item, reason, is_lasting=found.is_lasting)
 
     async def _handle_failure(
         self, agent: Agent, note: str, seen: Observation | None, items: dict[int, Item], node: Node
     ) -> None:
-        record = agent.record
+        record, found = agent.record, None
         url = node.build or record.url
         item = None if record.used or agent.busy else items.get(record.item)
         if seen and seen.outcome is Outcome.OOM:
-            with suppress(ValueError):
-                note = self._learn_shortage(job_for(self._pools.project, record.label, url), record)
-        elif item and (line := await self._last_log_line(agent.name)):
-            note += f": {line}"
+            with suppress(ValueError, KeyError):  # The file may have changed since.
+                note = self._learn_shortage(
+                    job_for(self._pools.project, record.label, url), record, seen
+                )
+        elif item and not agent.closed and (lines := await self._log_of(agent.name)):
+            note += f": {found.text if (found := diagnose(lines)) else lines[-1][:300]}"
         if item is None and (is_build(url) or (seen and seen.outcome is Outcome.OOM)):
             await self._notices.tell(url, f"the worker {note}")
         await self._controller.delete_node(agent.name)
-        await self._note_failure(item, note)
+        await self._refusals.note_failure(item, note, is_lasting=bool(found and found.is_lasting))
 
-    def _learn_shortage(self, job: Job, record: AgentRecord) -> str:
-        self._sizes.note_shortage(job, record.memory)
-        next_size = self._sizes.next_size(job, self._settings.memory_max)
+    def _learn_shortage(self, job: Job, record: AgentRecord, seen: Observation) -> str:
+        name, allowance = seen.failed_service, format_size(self._settings.agent_memory)
+        tried = record.services[name] if name else record.memory
+        self._sizes.note_shortage(job.service_jobs()[name] if name else job, tried)
+        own, services = self._sizes.next_sizes(job, self._workers.largest(job))
         advice = "raise memory or memory_max"
-        if next_size > record.memory:
-            advice = f"the next gets {format_size(next_size)}"
-        allowance = format_size(self._settings.agent_memory)
-        size = f"{format_size(record.memory)}, plus {allowance} for the agent"
-        return f"ran out of memory at {size}; {advice}"
+        if (size := services[name] if name else own) > tried:
+            advice = f"the next gets {format_size(size)}"
+        if name:
+            return f"lost its service {name}, out of memory at {format_size(tried)}; {advice}"
+        return (
+            f"ran out of memory at {format_size(tried)}, plus {allowance} for the agent; {advice}"
+        )
 
-    async def _last_log_line(self, name: str) -> str:
+    async def _log_of(self, name: str) -> list[str]:
         pass_env = self._jobs[name].worker.pass_env if name in self._jobs else ()
-        live = logs.lines_of(await self._members.fetch_log(name, -2000, pass_env))
-        kept, _ = logs.tail(self._log_file(name), 2000)
-        return "".join((kept or live)[-1:])[:300]
-
-    async def _remove(self, name: str, seen: Observation) -> None:
-        if (record := self._retired.pop(name, None)) and name in self._jobs:
-            peak = seen.peak and max(MIB, seen.peak - self._settings.agent_memory)
-            self._sizes.note_success(self._jobs[name], record.memory, peak)
-        await self._members.remove(name, pass_env=())  # Nothing to mask: the log is deleted.
-        self._log_file(name).unlink(missing_ok=True)
-
-    def _log_file(self, name: str) -> Path:
-        return self._members.log_file(self._id_prefix, MemberId.parse(name).index)
+        return await self._workers.log_of(name, pass_env)
 
 
 def _item(raw: dict[str, Any], label: str, settings: Jenkins) -> Item:
     worker = settings.default_worker
     with suppress(ValueError):  # `_create` refuses it later, with the reason.
         worker = labels.parse_label(label).worker or worker
-    return Item(id=raw["id"], label=label, worker=worker, url=raw["task"]["url"])
+    url = raw["task"]["url"]
+    return Item(id=raw["id"], label=label, worker=worker, sized_as=name_for(label, url), url=url)

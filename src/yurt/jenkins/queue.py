@@ -1,4 +1,4 @@
-"""Finds each queue item's label. For a pipeline, it is only in the reason for waiting."""
+"""Finds each queue item's label. For a pipeline or a matrix, only its reason for waiting has it."""
 
 import re
 from collections.abc import Mapping
@@ -42,8 +42,8 @@ class Labels:
 
     def _label(self, item: dict[str, Any], nodes: Mapping[str, str]) -> str | None:
         why = item["why"] or _TELLS_NOTHING
-        if "labelExpression" in item["task"]:
-            return str(item["task"]["labelExpression"] or "").strip().strip('"')
+        if (expression := item["task"].get("labelExpression")) and not _has_label_parameter(item):
+            return str(expression).strip().strip('"')
         if match := _TELLS_LABEL.match(why):
             self._known[item["id"]] = match[match.lastindex or 0]
         elif item["id"] in self._known:
@@ -58,3 +58,13 @@ class Labels:
                 "Jenkins must answer in English"
             )
         return self._known.get(item["id"])
+
+
+def _has_label_parameter(item: dict[str, Any]) -> bool:
+    """It overrides the job's own label."""
+    found = (
+        each for action in item.get("actions") or () for each in action.get("parameters") or ()
+    )
+    return any(
+        re.search(r"\.(Label|Node)ParameterValue$", each.get("_class", "")) for each in found
+    )

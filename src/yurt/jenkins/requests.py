@@ -2,16 +2,22 @@
 
 from msgspec.structs import replace
 
+from yurt.capacity.services import least_for_services
 from yurt.errors import InputError
 from yurt.jenkins.controller import job_of
 from yurt.spec.label import Request, check_allowed, parse_label, without_id
 from yurt.spec.load import worker_with_vars
 from yurt.spec.model import DEFAULT_GROWTH, Job, Memory, WorkerSpec
 from yurt.spec.project import Project
-from yurt.spec.units import GIB, format_size
+from yurt.spec.units import GIB, SMALLEST_MEMORY, format_size
 from yurt.spec.workers import conflicts
 
 DEFAULT_MEMORY = GIB
+
+
+def name_for(label: str, url: str) -> str:
+    """Under which its size is kept: the same for every build of a job that asks for the same."""
+    return f"{job_of(url)} {without_id(label)}"
 
 
 def job_for(project: Project, label: str, url: str) -> Job:
@@ -19,7 +25,7 @@ def job_for(project: Project, label: str, url: str) -> Job:
     assert project.jenkins
     request = parse_label(label)
     check_allowed(request, project.jenkins)
-    name = f"{job_of(url)} {without_id(label)}"
+    name = name_for(label, url)
     return Job(name=name, family=name, command=(), worker=_worker(project, request, name))
 
 
@@ -40,18 +46,21 @@ def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
         image=request.image or spec.image,
         cpu=request.cpu or spec.cpu,
         constraints=spec.constraints + request.constraints,
+        services=spec.services | {each: jenkins.services[each] for each in request.services},
     )
-    memory = request.memory or spec.declared or min(DEFAULT_MEMORY, jenkins.memory_max)
-    ceiling = min(
-        jenkins.memory_max,
-        spec.memory_max.total(spec.cpu) if spec.memory_max else jenkins.memory_max,
+    left, beside = (
+        jenkins.memory_max - least_for_services(spec),
+        " beside its services" * bool(spec.services),
     )
+    memory = request.memory or spec.declared or min(DEFAULT_MEMORY, max(left, SMALLEST_MEMORY))
+    ceiling = max(0, min(left, spec.memory_max.total(spec.cpu) if spec.memory_max else left))
     if (most := max(memory, request.memory_max or 0)) > ceiling:
         raise ValueError(
-            f"{format_size(most)} is more than the largest size allowed, {format_size(ceiling)}"
+            f"{format_size(most)} is more than the largest size allowed{beside}, "
+            f"{format_size(ceiling)}"
         )
-    if spec.cpu > jenkins.cpu_max:
-        raise ValueError(f"{spec.cpu:g} CPU is more than the {jenkins.cpu_max:g} allowed")
+    if (cpu := spec.cpu + sum(x.reserved_cpu for x in spec.services.values())) > jenkins.cpu_max:
+        raise ValueError(f"{cpu:g} CPU is more than the {jenkins.cpu_max:g} allowed")
     cap = request.memory_max or (
         ceiling if spec.memory_max else min(DEFAULT_GROWTH * memory, ceiling)
     )

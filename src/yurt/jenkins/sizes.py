@@ -3,9 +3,13 @@
 from datetime import UTC, datetime
 
 from yurt.capacity.learning import Learning
+from yurt.capacity.services import service_sizes
 from yurt.capacity.workers import learned_memory
+from yurt.policy.agents import AgentRecord
 from yurt.spec.model import Job
+from yurt.spec.observations import Observation
 from yurt.spec.states import Outcome
+from yurt.spec.units import MIB
 from yurt.store.results import AttemptResult
 from yurt.store.store import Store
 
@@ -16,12 +20,20 @@ class BuildSizes:
     def __init__(self, store: Store, project: str) -> None:
         self._store, self._project = store, project
 
-    def next_size(self, job: Job, largest: int) -> int:
-        return learned_memory(job, largest, self._learning(), None)
+    def next_sizes(self, job: Job, largest: int) -> tuple[int, dict[str, int]]:
+        """Its own, and those of its services. Together they are no more than `largest`."""
+        services = service_sizes(job, largest, learning := self._learning())
+        return learned_memory(job, largest - sum(services.values()), learning, None), services
 
-    def note_success(self, job: Job, size: int, peak: int | None) -> None:
+    def note_end(self, job: Job, record: AgentRecord, seen: Observation, allowance: int) -> None:
+        """Of a worker that did not run out of memory."""
+        ended = [(job, record.memory, seen.peak and max(MIB, seen.peak - allowance))]
+        for name, service in job.service_jobs().items():
+            if name in record.services:
+                ended.append((service, record.services[name], seen.service_peaks.get(name)))
         with self._store.transaction():
-            self._learning().learn_success(job, _attempt(size, Outcome.OK, peak), None)
+            for each, size, peak in ended:
+                self._learning().learn_success(each, _attempt(size, Outcome.OK, peak), None)
 
     def note_shortage(self, job: Job, size: int) -> None:
         with self._store.transaction():

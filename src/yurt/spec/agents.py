@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from yurt.spec.scripts import argv_of
+from yurt.spec.model import ReadOnlyFolder, Service
 
+# Of a permanent agent. It is part of a pool's revision, so an edit would restart every such agent.
 _START_AGENT = """\
 jar=/usr/share/jenkins/agent.jar
 if [ ! -e $jar ]; then
@@ -37,20 +38,20 @@ class Jenkins(Struct, frozen=True, kw_only=True):
     boot_timeout: float = 300
     idle_timeout: float = 30
     attempts: int = 3
+    services: dict[str, Service] = {}
+    java: dict[str, ReadOnlyFolder] = {}  # By C library.
+    agent_url: str | None = None
+    ca_file: str | None = None
 
     @property
     def agent_script(self) -> tuple[str, ...]:
         """As it is stored, with any #! line not yet acted on."""
         return self.agent_run or ("/bin/sh", "-e", "-c", _START_AGENT)
 
-    @property
-    def agent_command(self) -> tuple[str, ...]:
-        return argv_of(self.agent_script)
-
     def agent_variables(self, name: str) -> dict[str, str]:
         megabytes = str(self.agent_memory >> 20)
         return {
-            "JENKINS_URL": self.url,
+            "JENKINS_URL": self.agent_url or self.url,
             "JENKINS_AGENT_NAME": name,
             "YURT_AGENT_MEMORY_MB": megabytes,
         }

@@ -1,5 +1,7 @@
 """The `jenkins` section: where the controller is, and what a Jenkinsfile may ask for."""
 
+import os
+import re
 from typing import Any
 
 from yurt.spec import units
@@ -17,7 +19,9 @@ from yurt.spec.kinds import (
     value_name,
     variable_name,
 )
-from yurt.spec.model import DEFAULT_SHELL
+from yurt.spec.model import DEFAULT_SHELL, ReadOnlyFolder
+from yurt.spec.services import SERVICES
+from yurt.spec.workers import combine_services
 
 
 def _url(text: str) -> str:
@@ -41,6 +45,27 @@ def _read_workers(scope: Scope, node: Node, label: str) -> Any:
     return dict.fromkeys(list_of(NAME).read(scope, node, label))
 
 
+def _sha256(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+        raise ValueError("expected the 64 digits that sha256sum prints")
+    return text.lower()
+
+
+def _read_path(scope: Scope, node: Node, label: str) -> str:
+    return str(scope.workspace / os.path.expanduser(NAME.read(scope, node, label)))
+
+
+def _read_runtime(scope: Scope, node: Node, label: str) -> ReadOnlyFolder:
+    if not isinstance(node, Mapping):
+        return ReadOnlyFolder(path=_read_path(scope, node, label))
+    if ("url" in node.values) != ("sha256" in node.values) or not node.values:
+        raise ValueError("give 'path', 'volume', or 'url' together with 'sha256'")
+    return ReadOnlyFolder(**_SOURCES.read(scope, node, label))
+
+
+_PATH = Kind(_read_path, NAME.schema)
+_SOURCES = record({"path": _PATH, "volume": NAME, "url": NAME, "sha256": scalar(_sha256)})
+_RUNTIME = Kind(_read_runtime, {"anyOf": [NAME.schema, _SOURCES.schema]})
 _KEYS = record(
     {
         "url": scalar(_url),
@@ -56,6 +81,12 @@ _KEYS = record(
             "Patterns of the values that a label may give."
         ),
         "constraints": list_of(NAME).described("Patterns of the constraints that a label may add."),
+        "services": SERVICES.described("Those that a label may name."),
+        "java": record({"glibc": _RUNTIME, "musl": _RUNTIME}).described(
+            "Runtimes for the agent, so that images need none."
+        ),
+        "agent_url": scalar(_url).described("Where agents find Jenkins. Default: url."),
+        "ca_file": _PATH.described("Certificates to trust, for yurt and its agents."),
         "memory_max": _MEMORY.described("The largest size. Default: 16GB."),
         "cpu_max": scalar(units.parse_cpu).described("The most cores. Default: 4."),
         "max_agents": _COUNT.described("At once. Default: 50."),
@@ -76,6 +107,7 @@ def _read_jenkins(scope: Scope, node: Node, label: str) -> Jenkins:
     values = {"url": "", "user": ""} | _KEYS.read(scope, node, label)
     if isinstance(script := values.get("agent_run"), str):
         values["agent_run"] = (*DEFAULT_SHELL, "-c", script)
+    values["services"] = combine_services(scope, values.get("services", {}))
     return Jenkins(**values)
 
 

@@ -1,6 +1,7 @@
 """A Jenkins label that asks for a worker: yurt,image=js:14,memory=4GB.
 
-It is one atom of Jenkins' label grammar. What an atom cannot hold is written with %XX.
+It is one atom of Jenkins' label grammar. What an atom cannot hold is written with %XX. A matrix
+axis cannot hold a comma, so a label may have + in place of each.
 """
 
 import re
@@ -29,6 +30,9 @@ _PARSERS: dict[str, Any] = {
 }
 
 
+_OTHER_KEYS = ("constraint", "service", "var.NAME")
+
+
 class Request(Struct, frozen=True, kw_only=True):
     worker: str | None = None
     image: str | None = None
@@ -38,15 +42,24 @@ class Request(Struct, frozen=True, kw_only=True):
     one_per_node: bool = False
     constraints: tuple[Constraint, ...] = ()
     vars: dict[str, str] = {}
+    services: tuple[str, ...] = ()
 
 
 def is_ours(label: str) -> bool:
-    return re.match(rf"{PREFIX}($|[,&| ])", label) is not None
+    return re.match(rf"{PREFIX}($|[,+&| ])", label) is not None
 
 
 def without_id(label: str) -> str:
     """The same for every build that asks for the same."""
-    return re.sub(r",id=[^,]*", "", label)
+    return _separator(label).join(x for x in _parts(label) if not x.startswith("id="))
+
+
+def _separator(label: str) -> str:
+    return "+" if label.startswith(f"{PREFIX}+") else ","
+
+
+def _parts(label: str) -> list[str]:
+    return label.split(_separator(label))
 
 
 def parse_label(label: str) -> Request:
@@ -56,8 +69,8 @@ def parse_label(label: str) -> Request:
             f"a label is one word of up to {LONGEST} characters, like {PREFIX},image=js:14"
         )
     values: dict[str, Any] = {}
-    constraints, variables = [], {}
-    for key, equals, written in (part.partition("=") for part in label.split(",")[1:]):
+    constraints, services, variables = [], [], {}
+    for key, equals, written in (part.partition("=") for part in _parts(label)[1:]):
         text = unquote(written)
         if not equals or not text.isprintable():
             raise ValueError(f"'{key}' needs = and a value that can be printed")
@@ -65,17 +78,19 @@ def parse_label(label: str) -> Request:
             raise ValueError(f"'{key}' is given twice")
         if key == "constraint":
             constraints.append(parse_constraint(text, check_value=False))
+        elif key == "service":
+            services.append(text)
         elif key.startswith("var."):
             variables[key] = text
         elif key in _PARSERS:
             values[key] = _PARSERS[key](text)
         else:
             raise ValueError(
-                f"a label cannot set '{key}'; {suggest(key, [*_PARSERS, 'constraint', 'var.NAME'])}"
+                f"a label cannot set '{key}'; {suggest(key, [*_PARSERS, *_OTHER_KEYS])}"
             )
     values.pop("id", None)
     named = {key.removeprefix("var."): text for key, text in variables.items()}
-    return Request(constraints=tuple(constraints), vars=named, **values)
+    return Request(constraints=tuple(constraints), vars=named, services=tuple(services), **values)
 
 
 def check_allowed(request: Request, jenkins: Jenkins) -> None:
@@ -90,6 +105,10 @@ def check_allowed(request: Request, jenkins: Jenkins) -> None:
     if request.worker is not None and request.worker not in jenkins.workers:
         hint = suggest(request.worker, jenkins.workers)
         raise ValueError(f"the worker '{request.worker}' is not allowed; {hint}")
+    for name in request.services:
+        if name not in jenkins.services:
+            listed = ", ".join(jenkins.services) or "none"
+            raise ValueError(f"the service '{name}' is not allowed; allowed: {listed}")
     if request.image:
         require("the image", request.image, () if ".." in request.image else jenkins.images)
     for name, value in request.vars.items():

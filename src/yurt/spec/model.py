@@ -47,6 +47,15 @@ class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(self, command=argv_of(self.command, "check"))
 
 
+class ReadOnlyFolder(Struct, frozen=True, kw_only=True):
+    """The ways in which a worker can be given one. An engine takes the first that it can."""
+
+    volume: str | None = None  # A host volume of Nomad's.
+    url: str | None = None  # Of an archive, which Nomad fetches.
+    sha256: str | None = None
+    path: str | None = None  # On the machine that runs the worker.
+
+
 class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What runs beside each attempt of a job."""
 

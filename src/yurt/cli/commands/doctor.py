@@ -7,13 +7,15 @@ from yurt.cli import options, terminal
 from yurt.cli.statuses import BROKEN
 from yurt.errors import InputError
 from yurt.runs.doctor import examine
-from yurt.spec.agents import Jenkins
 from yurt.spec.load import load
+from yurt.spec.project import Project
 from yurt.store.store import Store
 
 
 @click.command("doctor")
-@click.option("--image", type=options.IMAGE, help="Run the probe in this image.")
+@click.option(
+    "--image", type=options.IMAGE, help="Run the probe, and any Jenkins agent, in this image."
+)
 @options.file
 @options.as_json
 @options.engine_flags
@@ -21,20 +23,21 @@ def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -
     """Say what can be enforced here, and how to fix what can't.
 
     Runs a real job that must be stopped at its memory limit. Exits 3 if it is not, or if the
-    file names a Jenkins that does not allow what yurt needs.
+    file names a Jenkins that does not allow what yurt needs, or to which no agent can connect.
 
     \b
     Examples:
       yurt doctor
       yurt doctor --engine nomad --image debian:12
     """
+    chosen = options.engine_options(**engine)
     with Store() as store:
-        findings, works = asyncio.run(examine(store, options.engine_options(**engine), image))
-    if jenkins := _jenkins_of(file):
-        from yurt.jenkins.doctor import examine_jenkins
+        findings, works = asyncio.run(examine(store, chosen, image))
+        if (project := _project_of(file)) and project.jenkins:
+            from yurt.jenkins.doctor import examine_jenkins
 
-        more = asyncio.run(examine_jenkins(jenkins))
-        findings, works = findings + more, works and all(each.ok for each in more)
+            more, serves = asyncio.run(examine_jenkins(store, project, chosen, image))
+            findings, works = findings + more, works and serves
     if as_json:
         terminal.print_json({"ok": works, "findings": findings})
     else:
@@ -51,9 +54,9 @@ def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -
     return 0 if works else BROKEN
 
 
-def _jenkins_of(file: str | None) -> Jenkins | None:
+def _project_of(file: str | None) -> Project | None:
     try:
-        return load(file).jenkins
+        return load(file)
     except InputError:
         if file:
             raise

@@ -125,6 +125,12 @@ class Container(Supervised):
         # By name alone, so that the values stand on no command line.
         arguments += [f"--env={name}" for name in spec.pass_env if name in os.environ]
         env = worker.env | {"YURT_CODE_FILE": f"{BOX}/code"}
+        for name, folder in worker.folders.items():
+            if folder.path:  # Not at its own path, where the image may have something else.
+                env[name] = f"/.{name.lower()}"
+                arguments.append(
+                    f"--mount=type=bind,source={folder.path},target={env[name]},readonly"
+                )
         arguments += [f"--env={name}={value}" for name, value in env.items()]
         if not worker.command:  # As the image's own user, whose files the caller could not remove.
             return [*arguments, f"--volume={IMAGE_DATA_DIR}", self._image.id]

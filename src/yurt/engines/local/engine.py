@@ -193,10 +193,15 @@ class LocalEngine(Engine):
 
     def _start_process(self, worker: Worker) -> Running:
         code_file = f"{self._home}/{worker.id}.code"
-        own = worker.env | {
-            "YURT_CODE_FILE": code_file,
-            SHARE_VARIABLE: worker.share,
-        }
+        paths = {name: each.path for name, each in worker.folders.items() if each.path}
+        own = (
+            worker.env
+            | paths
+            | {
+                "YURT_CODE_FILE": code_file,
+                SHARE_VARIABLE: worker.share,
+            }
+        )
         env = self._environment | {name.encode(): value for name, value in own.items()}
         if self._odd_variables and "=" not in worker.command[0]:
             worker = replace(

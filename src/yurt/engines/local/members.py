@@ -119,12 +119,20 @@ class LocalMembers(Members):
             "YURT_READY_FILE": folder / "signals/ready",
             "YURT_BUSY_FILE": folder / "signals/busy",
         }
-        spec = member.worker.spec
+        spec, workspace = member.worker.spec, member.worker.workspace
+        if member.is_disposable:
+            for name in member.worker.inputs or ():
+                shutil.copy(workspace / name, data)
+            workspace = data
         worker = msgspec.structs.replace(
             member.worker,
             env=member.worker.env | {name: str(path) for name, path in paths.items()},
             log=str(log_file),
-            workspace=data if member.is_disposable else member.worker.workspace,
+            workspace=workspace,
+            services={
+                name: msgspec.structs.replace(each, workspace=workspace)
+                for name, each in member.worker.services.items()
+            },
             spec=msgspec.structs.replace(spec, pass_env=(*spec.pass_env, *member.secrets)),
             mounts=() if member.is_disposable else (data, root / "shared", folder / "signals"),
         )

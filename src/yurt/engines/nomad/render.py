@@ -1,5 +1,6 @@
 """A worker as a Nomad job."""
 
+import copy
 from collections.abc import Collection
 from typing import Any
 
@@ -102,7 +103,30 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
         # Relative to the task's own folder.
         volume = f"../../../{data_path(member)}:{IMAGE_DATA_DIR}"
         group["Tasks"][0]["Config"].setdefault("volumes", []).append(volume)
-    return add_services(_with_overrides(job, member.worker.spec), member.worker, placement, grace)
+    job = _with_folders(_with_overrides(job, member.worker.spec), member.worker)
+    return add_services(job, member.worker, placement, grace)
+
+
+def _with_folders(job: dict[str, Any], worker: Worker) -> dict[str, Any]:
+    group = (job := copy.deepcopy(job) if worker.folders else job)["TaskGroups"][0]
+    task = group["Tasks"][0]
+    for variable, folder in worker.folders.items():
+        name, place = variable.lower(), None
+        if folder.volume and task["Driver"] != "raw_exec":  # Which can mount nothing.
+            place, volume = f"/.{name}", {"Type": "host", "Source": folder.volume, "ReadOnly": True}
+            group["Volumes"] = (group.get("Volumes") or {}) | {name: {"Name": name, **volume}}
+            mount = {"Volume": name, "Destination": place, "ReadOnly": True}
+            task["VolumeMounts"] = [*(task.get("VolumeMounts") or ()), mount]
+        elif folder.url:
+            place, source = f"${{NOMAD_TASK_DIR}}/{name}", {"GetterSource": folder.url}
+            source |= {"RelativeDest": f"local/{name}", "GetterMode": "dir"}
+            artifact = {**source, "GetterOptions": {"checksum": f"sha256:{folder.sha256}"}}
+            task["Artifacts"] = [*(task.get("Artifacts") or ()), artifact]
+        elif not worker.spec.image:
+            place = folder.path
+        if place:
+            task["Env"] = (task.get("Env") or {}) | {variable: place}
+    return job
 
 
 def _job(

@@ -1,0 +1,51 @@
+"""Reads in an agent's log why it does not connect. Left alone, it would try for ten minutes."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+
+class Diagnosis(Struct, frozen=True):
+    text: str
+    is_lasting: bool  # Another agent would fare no better.
+
+
+_JAVA = "name a runtime under 'java'"
+_ERRORS = [
+    (r"(?<=^yurt: )no usable Java.*", _JAVA, True),
+    (r"UnsupportedClassVersionError.*", f"its Java is too old; {_JAVA}", True),
+    (r'"-\w+" is not a valid option', "its agent.jar is too old", True),
+    (r"PKIX path.*", "Java does not trust Jenkins' certificate; set 'ca_file'", True),
+    (r"No (subject alternative|name matching).*", "check the host in 'agent_url'", True),
+    (
+        r"\S+ is not ready: [34]\d\d",
+        "an agent needs /login with no password; set 'agent_url'",
+        True,
+    ),
+    (
+        r"(Handshake error|Response code was not 101).*",
+        "the WebSocket at /wsagents/ is blocked; let it through the proxy, or set 'agent_url'",
+        True,
+    ),
+    (
+        r"(UnknownHost|Connect|NoRouteToHost)Exception.*",
+        "Jenkins cannot be reached from there; set 'agent_url'",
+        False,
+    ),
+]
+
+
+def diagnose(lines: Sequence[str]) -> Diagnosis | None:
+    """By the first error, since a stack trace or a page of usage follows it."""
+    for line in lines:
+        for pattern, advice, is_lasting in _ERRORS:
+            if found := re.search(pattern, line):
+                return Diagnosis(f"{found[0][:200].rstrip('.')}; {advice}", is_lasting)
+    return None
+
+
+def least_java(jenkins_version: str) -> int:
+    """That a controller asks of its agents."""
+    release = tuple(map(int, re.findall(r"\d+", jenkins_version)[:2]))
+    return 21 if release >= (2, 555) else 17 if release >= (2, 463) else 8
