@@ -71,7 +71,7 @@ def configure(site, **settings):
 
 
 def build(site, name, image, script=SCRIPT):
-    return site.jenkins.outcome(site.jenkins.build(name, f"yurt,image={image}", script))
+    return site.jenkins.outcome(site.jenkins.build(name, f"yurt,image={image},id={name}", script))
 
 
 @pytest.mark.parametrize("site", ["local", "nomad"], indirect=True)

@@ -34,6 +34,6 @@ def test_the_example(site):
 
     site.env["PATH"] = f"{site.path}:{os.environ['PATH']}"  # For the stand-in's `java`.
     site.serve(f"--var=url={site.jenkins.url}")
-    build = site.jenkins.outcome(site.jenkins.build("lint", lint, script))
+    build = site.jenkins.outcome(site.jenkins.build("lint", lint, f"{script}; sleep 1"))
     assert (build["result"], "linting in 256 MB" in build["console"]) == ("SUCCESS", True)
     site.await_nothing_left()

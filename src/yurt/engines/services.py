@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from yurt.engines.base import Ending, StartFailed
+from yurt.spec.faults import printable
 from yurt.spec.model import Check
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_duration
@@ -51,8 +52,12 @@ def not_listening(name: str, port: int) -> str:
     return f"nothing listens on port {name}{number}, unless on the container's own loopback"
 
 
-def failing_command(said: list[str]) -> str:
-    return "its ready command fails" + "".join(f": {line[:200]}" for line in said[-1:])
+def last_line(output: str) -> str:
+    return printable(output.strip().rpartition("\n")[2][:300])
+
+
+def failing_command(output: str) -> str:
+    return ": ".join(filter(None, ["its ready command fails", last_line(output)]))
 
 
 def never_ready(ending: Ending, timeout: float, trouble: str) -> None:
@@ -90,6 +95,6 @@ def concluded(
     if service.outcome in (Outcome.OOM, Outcome.EVICTED, Outcome.LOST):
         ending.outcome = service.outcome
     status = f"exited with status {service.exit_code}" if service.outcome is Outcome.EXIT else ""
-    said = (line := last_lines.get(name)) and f"it said: {line[:300]}"
+    said = (line := last_lines.get(name)) and f"it said: {line}"
     ending.detail = "; ".join(filter(None, [status, service.detail, said])) or None
     return ending

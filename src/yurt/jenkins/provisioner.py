@@ -286,9 +286,9 @@ class Provisioner:
         item = None if record.used or agent.busy else items.get(record.item)
         if seen and seen.outcome is Outcome.OOM:
             with suppress(ValueError, KeyError):  # The file may have changed since.
-                note = self._learn_shortage(
-                    job_for(self._pools.project, record.label, url), record, seen
-                )
+                job = job_for(self._pools.project, record.label, url)
+                note, grows = self._learn_shortage(job, record, seen)
+                item = None if grows else item  # Growth ends by itself, and so is not counted.
         elif item and not agent.closed and (lines := await self._log_of(agent.name)):
             note += f": {found.text if (found := diagnose(lines)) else lines[-1][:300]}"
         if item is None and (is_build(url) or (seen and seen.outcome is Outcome.OOM)):
@@ -296,19 +296,18 @@ class Provisioner:
         await self._controller.delete_node(agent.name)
         await self._refusals.note_failure(item, note, is_lasting=bool(found and found.is_lasting))
 
-    def _learn_shortage(self, job: Job, record: AgentRecord, seen: Observation) -> str:
+    def _learn_shortage(self, job: Job, record: AgentRecord, seen: Observation) -> tuple[str, bool]:
+        """What to say, and whether the next gets more."""
         name, allowance = seen.failed_service, format_size(self._settings.agent_memory)
         tried = record.services[name] if name else record.memory
         self._sizes.note_shortage(job.service_jobs()[name] if name else job, tried)
         own, services = self._sizes.next_sizes(job, self._workers.largest(job))
-        advice = "raise memory or memory_max"
-        if (size := services[name] if name else own) > tried:
-            advice = f"the next gets {format_size(size)}"
+        grows = (size := services[name] if name else own) > tried
+        advice = f"the next gets {format_size(size)}" if grows else "raise memory or memory_max"
+        cause = f"ran out of memory at {format_size(tried)}, plus {allowance} for the agent"
         if name:
-            return f"lost its service {name}, out of memory at {format_size(tried)}; {advice}"
-        return (
-            f"ran out of memory at {format_size(tried)}, plus {allowance} for the agent; {advice}"
-        )
+            cause = f"lost its service {name}, out of memory at {format_size(tried)}"
+        return f"{cause}; {advice}", grows
 
     async def _log_of(self, name: str) -> list[str]:
         pass_env = self._jobs[name].worker.pass_env if name in self._jobs else ()

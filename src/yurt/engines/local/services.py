@@ -1,9 +1,10 @@
 """A job's services on this machine: ordinary workers that start before it and end after it."""
 
 import asyncio
+import os
 import shutil
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,7 +16,6 @@ from yurt.engines.local.container import Container
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK, ServiceFailed
 from yurt.spec.model import Check, Service
 from yurt.spec.states import Outcome
-from yurt.store import logs
 
 POLL_SECONDS = 0.1
 SAY_AFTER_SECONDS = 2.0
@@ -70,11 +70,12 @@ class _Service:
             return None
         if check.command and isinstance(self.running, Container) and not self.spec.command:
             said = await self.running.try_inside(check.command)
-            return None if said is None else services.failing_command([said])
+            return None if said is None else services.failing_command(said)
         if not check.port:
-            said_lines, _ = logs.tail(self.folder / "ready.said", 2000)
             is_ready = (self.folder / "ready").exists()
-            return None if is_ready else services.failing_command(said_lines)
+            return (
+                None if is_ready else services.failing_command(_end_of(self.folder / "ready.said"))
+            )
         port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
         if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
             return services.not_listening(check.port, port)
@@ -175,7 +176,7 @@ class WithServices(Running):
             if trouble := overdue.get(name):
                 services.never_ready(endings[name], service.spec.timeout, trouble)
             if not service.has_log:
-                last_lines[name] = "".join(logs.tail(service.worker.log, 2000)[0][-1:])
+                last_lines[name] = services.last_line(_end_of(service.folder / "log"))
             await asyncio.to_thread(shutil.rmtree, service.folder, ignore_errors=True)
         self._stack.close()
         return services.concluded(job, endings, last_lines)
@@ -221,3 +222,10 @@ class WithServices(Running):
 
     def set_oom_score(self, score: int) -> None:
         self._job.set_oom_score(score)
+
+
+def _end_of(path: Path) -> str:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
+        return file.read().decode(errors="replace")
+    return ""

@@ -25,7 +25,6 @@ from yurt.engines.services import AWAIT_READY, LOOPBACK, ServiceFailed
 from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.model import Check
 from yurt.spec.states import Outcome
-from yurt.store import logs
 
 POLL_SECONDS = 0.2
 SAY_AFTER_SECONDS = 2.0
@@ -149,7 +148,7 @@ class _Service:
             if check.port:
                 return services.not_listening(check.port, self.spec.ports[check.port])
             said = await self._text(files, "ready.said")
-            return services.failing_command(logs.lines_of(said.encode()))
+            return services.failing_command(said)
         if not check.port:
             return None
         assert self._task.allocation
@@ -270,7 +269,9 @@ class Services:
 
     def _concluded(self, job: Ending | None, endings: dict[str, Ending]) -> Ending:
         unlogged = (each for each in self._services if not each.worker.log)
-        last_lines = {each.name: "".join(logs.lines_of(each.tail)[-1:]) for each in unlogged}
+        last_lines = {
+            each.name: services.last_line(each.tail.decode(errors="replace")) for each in unlogged
+        }
         return services.concluded(job, endings, last_lines)
 
     async def _end(self) -> dict[str, Ending]:
