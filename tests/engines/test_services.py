@@ -130,9 +130,15 @@ def test_a_job_starts_when_its_service_is_ready_and_fails_with_it(setting, work)
     assert (result.log("tcp"), result.log("http")) == ("<> tcp\n", "<> http\n"), result
     assert result.last("command")["services"]["web"]["outcome"] == "ok"
     assert "url:/a" in service_log(work, "tcp")
+    where = "" if setting.kind == "plain" else " in its image"
     for name, outcome, detail, line in [
         ("stillborn", "start_failed", "exited with status 3", "no licence"),
-        ("mute", "start_failed", "not ready in 2 s: its ready command fails: not yet", "thinking"),
+        (
+            "mute",
+            "start_failed",
+            f"not ready in 2 s: its ready command fails{where}: not yet",
+            "thinking",
+        ),
         ("dies", "exit", "exited with status 0; a service must stay in the foreground", "bye"),
     ]:
         (attempt,) = result.jobs[name]["attempts"]
@@ -202,6 +208,13 @@ def test_a_cancel_ends_one_that_is_not_ready(setting, work):
 
 
 @on(*PLAIN)
+def test_a_check_leaves_no_connection_open(setting, work):
+    count = 'grep -c ":$(printf %04X $YURT_SERVICE_WEB_PORT_HTTP) .* 01 " /proc/net/tcp || true'
+    work.jobs(a=setting.job(f"sleep 1.5; {count}", setting.web(SERVE)))
+    assert work.run().log("a") == "0\n"
+
+
+@on(*PLAIN)
 def test_exec_has_its_workers_services(setting, work):
     good = setting.web(f'echo hello >"$YURT_DATA_DIR/a"; {SERVE}')
     workers = {"good": {"services": good}, "bad": {"services": setting.web("echo oops; false")}}
@@ -216,8 +229,9 @@ def test_exec_has_its_workers_services(setting, work):
 @on("podman-entry_point", "nomad-entry_point")
 def test_an_image_with_no_shell(setting, work, tmp_path):
     archive = containers.root_filesystems(tmp_path)[containers.NO_SHELL]
-    setting.runtime.add_image("localhost/bare:1", archive, 'CMD ["/busybox", "httpd", "-f"]')
+    setting.runtime.add_image("localhost/bare:1", archive, 'ENTRYPOINT ["/busybox"]')
     services = {"web": {"image": "localhost/bare:1", "ports": {"http": 80}}}
+    services["web"] |= {"args": ["httpd", "-f"], "ready": {"http": "http/busybox"}}
     work.jobs(a=setting.job(f"busybox wget -qO- {URL}/busybox | wc -c", services))
     assert int(work.run().log("a")) > MIB
 

@@ -99,9 +99,11 @@ def test_a_runtime_as_an_artifact_must_match_its_checksum(site, java, tmp_path):
     server = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", "8081"]
     site.cluster.sandbox.start(*server, log=tmp_path / "served/log")
     url, digest = "http://127.0.0.1:8081/jre.tar", hashlib.sha256(Path(archive).read_bytes())
-    configure(site, java={"glibc": {"url": url, "sha256": digest.hexdigest()}})
+    # The download makes the agent's task start well after the service's.
+    services = {"db": {"image": MUSL, "run": "sleep 3000", "memory": "32MB"}}
+    configure(site, java={"glibc": {"url": url, "sha256": digest.hexdigest()}}, services=services)
     site.serve()
-    built = build(site, "a", GLIBC)
+    built = build(site, "a", f"{GLIBC},service=db")
     assert built["console"] == "/bin /own /local/yurt_java_glibc/jre/bin/java\n", built
     configure(site, java={"glibc": {"url": url, "sha256": "a" * 64}}, attempts=1)
     site.await_said("the file has changed")

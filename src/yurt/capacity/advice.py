@@ -57,6 +57,7 @@ def _advice(name: str, history: History, job: Job | None) -> Advice:
     advised = estimate.memory if estimate else advised_size(history)
     excess = history.declared - advised if history.declared and advised else 0
     busiest = max(cores, default=None)
+    is_service = bool(job and job.is_service)  # It usually reserves no CPU, and should not.
     return Advice(
         name=name,
         runs=runs,
@@ -66,9 +67,11 @@ def _advice(name: str, history: History, job: Job | None) -> Advice:
         reason=None if history.is_step else advice_reason(history),
         too_small_bytes=too_small or None,
         recent_peaks=[sample.peak for sample in samples],
-        declared_cpu=job.worker.cpu if job else None,
+        declared_cpu=job.worker.cpu if job and not is_service else None,
         used_cpu=None if busiest is None else round(busiest, 2),
-        advised_cpu=None if busiest is None else max(0.25, math.ceil(busiest * 4 - 0.2) / 4),
+        advised_cpu=None
+        if busiest is None or is_service
+        else max(0.25, math.ceil(busiest * 4 - 0.2) / 4),
         saved_gib_hours=max(0, excess) / GIB * sum(sample.seconds for sample in samples) / 3600,
         step=history.is_step,
     )

@@ -55,5 +55,6 @@ def _service(service: dict[str, Any]) -> str:
         service["image"],
         service["ports"] and f"ports {', '.join(ports)}",
         shlex.join(service["command"]).replace("\n", "\n      ") or "its own entry point",
+        service["args"] and f"args {shlex.join(service['args'])}",
     ]
     return "; ".join(filter(None, facts))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from yurt.engines.base import Ending, StartFailed
 from yurt.spec.faults import printable
-from yurt.spec.model import Check
+from yurt.spec.model import Check, Service
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_duration
 
@@ -47,17 +47,20 @@ def awaited(name: str) -> str:
     return f"waits for its service {name} to be ready"
 
 
-def not_listening(name: str, port: int) -> str:
-    number = f" ({port})" if port else ""
-    return f"nothing listens on port {name}{number}, unless on the container's own loopback"
+def not_listening(service: Service, port: str) -> str:
+    if number := service.ports[port]:
+        return f"nothing listens on port {port} ({number}), unless on the container's own loopback"
+    fix = "" if service.command else f"; if its image has a fixed port, write '{port}: NUMBER'"
+    return f"nothing listens on $YURT_PORT_{port.upper()}{fix}"
 
 
 def last_line(output: str) -> str:
     return printable(output.strip().rpartition("\n")[2][:300])
 
 
-def failing_command(output: str) -> str:
-    return ": ".join(filter(None, ["its ready command fails", last_line(output)]))
+def failing_command(service: Service, output: str) -> str:
+    where = " in its image" if service.worker.image else ""
+    return ": ".join(filter(None, [f"its ready command fails{where}", last_line(output)]))
 
 
 def never_ready(ending: Ending, timeout: float, trouble: str) -> None:

@@ -54,6 +54,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     is_build_tool: bool = False  # It is measured, less its steps, and has no limit.
     launcher: Launcher | None = None  # Of a build's step.
     services: dict[str, "Worker"] = {}  # For those of its spec. With no command, an entry point.
+    entry_point_args: tuple[str, ...] = ()
     published: dict[int, int] | None = None  # It has its own network: ports outside and inside.
     folders: dict[str, ReadOnlyFolder] = {}  # By the variable that tells it where each is.
     uses_node_network: bool = False  # Even in an image.

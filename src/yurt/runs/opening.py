@@ -12,10 +12,10 @@ from yurt.scheduler.state import WAITS_FOR_ROOM
 from yurt.spec.model import Job
 from yurt.spec.names import family_among
 from yurt.spec.project import LATE_MARK, Project
-from yurt.spec.states import Outcome, Status
+from yurt.spec.states import Status
 from yurt.store.database import explained
 from yurt.store.results import AttemptResult, RunResult
-from yurt.store.runs import INTERRUPTED, LiveRun, NewRun, OpenAttempt, StoredJob
+from yurt.store.runs import INTERRUPTED, LiveRun, NewRun, OpenAttempt, StoredJob, write_off
 from yurt.store.store import Store
 
 
@@ -144,7 +144,7 @@ def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
 
 
 def _write_off(store: Store, attempt: OpenAttempt) -> None:
-    attempt.record.outcome, attempt.record.detail = Outcome.LOST, INTERRUPTED
+    write_off(attempt.record)
     store.runs.put_attempt(attempt.job_id, attempt.record)
 
 

@@ -85,6 +85,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
 def _service(service: Service, memory: int) -> dict[str, Any]:
     return {
         "command": service.command,
+        "args": service.args,
         "image": service.worker.image,
         "declared_bytes": service.worker.declared,
         "memory_bytes": memory,

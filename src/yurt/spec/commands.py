@@ -37,6 +37,8 @@ def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
         source, _, name = match[1].strip().partition(".")
         known = source in ("vars", "matrix")
         fix = f'read "${variable_for(source, name)}" instead' if known else "use a variable"
+        if name.startswith("services."):
+            fix = 'read "$YURT_SERVICE_<NAME>_PORT_<PORT>" instead'
         scope.faults.add(node.line, f"run: {match[0]} is not filled in inside a script; {fix}")
     if len(script.encode()) > MAX_ARGUMENT_BYTES:
         raise ValueError("the script is over 128 KiB; put it in a file and run that")

@@ -38,7 +38,11 @@ IN_JOB = _each(
 )
 IN_SERVICE = _each(
     {
-        " ".join((*RUN_KEYS, "entrypoint")): "write it under 'run'",
+        " ".join(RUN_KEYS): "use 'args' for its image's entry point, or 'run' in place of that",
+        "entrypoint": "write it under 'run'",
+        "depends_on needs": "services start together; have its script wait for the other",
+        "credentials": "log in to the registry on the machine that pulls",
+        "env_file": "write the variables under 'env', or name them under 'pass_env'",
         "environment variables": "write them under 'env'",
         "healthcheck options": "say how to tell that it is ready under 'ready'",
         "name": "use 'image'",
@@ -50,6 +54,7 @@ AT_TOP = _each(
         "tasks": "put them under 'jobs'",
         "variables": "write them under 'env', or under 'vars' to set them with --var",
         "stages": _ORDER,
+        "services": "put them in a job, or in a named worker that jobs share",
         "dotenv": "use 'env_file'",
         "name": "use 'project'",
         "version on workflow permissions": "yurt has no use for it; remove it",

@@ -60,6 +60,7 @@ class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What runs beside each attempt of a job."""
 
     command: tuple[str, ...]  # Empty for its image's own entry point.
+    args: tuple[str, ...] = ()  # For that, in place of the image's own.
     worker: "WorkerSpec"
     ports: dict[str, int] = {}  # Inside its image; 0 where yurt chooses.
     ready: Check | None = None
@@ -78,7 +79,9 @@ class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def work(self) -> "Service":
         """Without its size, its patience and its place in the file."""
-        return Service(command=self.command, worker=self.worker.work(), ports=self.ports)
+        return Service(
+            command=self.command, args=self.args, worker=self.worker.work(), ports=self.ports
+        )
 
 
 class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -24,7 +24,7 @@ def _port_name(text: str) -> str:
 def _port_number(text: str) -> int:
     if text == "auto":
         return 0
-    if (number := units.parse_count(text)) > 65535:
+    if (number := units.parse_count(text.removesuffix("/tcp"))) > 65535:
         raise ValueError(f"'{text}' is not a port's number")
     return number
 

@@ -6,7 +6,7 @@ from typing import Any
 from yurt.spec import foreign_keys, units
 from yurt.spec.commands import COMMAND_KEYS, read_command
 from yurt.spec.document import Node
-from yurt.spec.kinds import Kind, Scope, as_mapping, map_of, record, scalar
+from yurt.spec.kinds import TEXT, Kind, Scope, as_mapping, list_of, map_of, record, scalar
 from yurt.spec.model import Check, Service, Site, WorkerSpec
 from yurt.spec.ports import PORTS, READY, read_check
 from yurt.spec.worker_keys import OWN_KEYS, PER_CPU_KEYS, Layer
@@ -18,6 +18,7 @@ _WORKER_KEYS = (
 _KEYS = record(
     {
         "run": COMMAND_KEYS["run"].described("Default: its image's own entry point."),
+        "args": list_of(TEXT).described("For its image's own entry point."),
         "shell": COMMAND_KEYS["shell"],
         "ports": PORTS.described("Names; in an image, each may have its number in there."),
         "ready": READY.described("How to tell that it is ready. Default: its first port is open."),
@@ -55,6 +56,9 @@ def read_service(
     owner, ports = layers[-1].owner, values.get("ports", {})
     if "run" not in nodes and "image" not in nodes:
         scope.faults.add(layers[-1].node.line, f"{owner}: give it 'run', 'image' or both")
+    elif "run" in nodes and "args" in nodes:
+        message = f"{owner}: 'args' is for an image's own entry point; put them in 'run'"
+        scope.faults.add(nodes["args"].values["args"].line, message)
     elif any(ports.values()) and "image" not in nodes:
         name = next(name for name, number in ports.items() if number)
         scope.faults.add(
@@ -72,5 +76,5 @@ def read_service(
         ready=ready,
         reserves_cpu="cpu" in values,
         memory_site=sites.get("memory"),
-        **{key: values[key] for key in ("timeout",) if key in values},
+        **{key: values[key] for key in ("timeout", "args") if key in values},
     )

@@ -371,6 +371,12 @@ class Runs:
         )
 
 
+def write_off(attempt: AttemptResult) -> None:
+    attempt.outcome, attempt.detail = Outcome.LOST, INTERRUPTED
+    for service in attempt.services.values():
+        service.outcome = Outcome.LOST
+
+
 def _show_as_interrupted(result: RunResult) -> None:
     jobs_died_too = not capabilities_of(result.engine).jobs_outlive_yurt
     for job in result.jobs:
@@ -378,4 +384,4 @@ def _show_as_interrupted(result: RunResult) -> None:
             job.status, job.reason = Status.PENDING, INTERRUPTED
         for attempt in job.attempts:
             if attempt.outcome is None and jobs_died_too:
-                attempt.outcome, attempt.detail = Outcome.LOST, INTERRUPTED
+                write_off(attempt)

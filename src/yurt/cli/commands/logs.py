@@ -57,6 +57,8 @@ def command(
             if number <= len(state.attempts):
                 current = state.attempts[number - 1]
                 position = logs.copy(_log_of(job, current, service), position, sys.stdout.buffer)
+                if current.failed_service and not (service or position):
+                    terminal.notice(f"its service failed; add --service {current.failed_service}")
                 if not follow or (current.outcome and attempt):
                     return
                 if number < len(state.attempts):

@@ -1,3 +1,4 @@
+from collections.abc import Container
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -82,7 +83,7 @@ def command(
         hours = sum(each.saved_gib_hours for each in advice)
         terminal.print_json({"project": project.name, "jobs": advice, "saved_gib_hours": hours})
     elif not (write or save or forget):
-        _print_table(advice)
+        _print_table(advice, project.with_services())
 
 
 def _forget(name: str, project: Project, learned: list[Learning], saved: dict[str, int]) -> None:
@@ -147,7 +148,7 @@ def _listed(jobs: list[str]) -> str:
     return ", ".join(jobs) if len(jobs) <= 4 else counted(len(jobs), "job")
 
 
-def _print_table(advice: list[Advice]) -> None:
+def _print_table(advice: list[Advice], in_file: Container[str]) -> None:
     def size(value: int | None) -> str:
         return "-" if value is None else format_size(value)
 
@@ -185,6 +186,7 @@ def _print_table(advice: list[Advice]) -> None:
     if any(
         each.declared_bytes and each.advised_bytes not in (None, each.declared_bytes)
         for each in advice
+        if each.name in in_file
     ):
         terminal.say("apply them with: yurt sizes --write")
 

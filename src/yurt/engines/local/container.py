@@ -133,7 +133,12 @@ class Container(Supervised):
                 )
         arguments += [f"--env={name}={value}" for name, value in env.items()]
         if not worker.command:  # As the image's own user, whose files the caller could not remove.
-            return [*arguments, f"--volume={IMAGE_DATA_DIR}", self._image.id]
+            return [
+                *arguments,
+                f"--volume={IMAGE_DATA_DIR}",
+                self._image.id,
+                *worker.entry_point_args,
+            ]
         # In a rootless runtime, root inside is the caller outside.
         user = "0:0" if abilities.rootless else f"{os.getuid()}:{os.getgid()}"
         arguments += [f"--user={user}", f"--workdir={worker.workspace}", _mount(self._box, BOX)]

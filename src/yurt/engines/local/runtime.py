@@ -13,6 +13,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from yurt.engines.base import Finding, Say, StartFailed
+from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.spec.model import WorkerSpec
 
 log = logging.getLogger(__name__)
@@ -170,6 +171,8 @@ def without_secrets(arguments: Sequence[str]) -> str:
     shown: list[str] = []
     for word in arguments:
         if word.startswith("--entrypoint=") or shown == ["exec"]:
+            break
+        if shown[-1:] == [f"--volume={IMAGE_DATA_DIR}"]:  # An entry point's arguments follow.
             break
         shown.append("=".join(word.split("=")[:2]) if word.startswith("--env=") else word)
     return shlex.join(shown)

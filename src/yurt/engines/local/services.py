@@ -45,6 +45,7 @@ class _Service:
             command=worker.command and services.with_ready_command(worker.command, self._check),
             env=worker.env | env,
             log=worker.log or str(self.folder / "log"),
+            entry_point_args=spec.args,
             mounts=(self.folder,),
             published=published if spec.has_own_network else None,
             uses_node_network=not spec.has_own_network,
@@ -70,15 +71,17 @@ class _Service:
             return None
         if check.command and isinstance(self.running, Container) and not self.spec.command:
             said = await self.running.try_inside(check.command)
-            return None if said is None else services.failing_command(said)
+            return None if said is None else services.failing_command(self.spec, said)
         if not check.port:
             is_ready = (self.folder / "ready").exists()
             return (
-                None if is_ready else services.failing_command(_end_of(self.folder / "ready.said"))
+                None
+                if is_ready
+                else services.failing_command(self.spec, _end_of(self.folder / "ready.said"))
             )
         port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
         if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
-            return services.not_listening(check.port, port)
+            return services.not_listening(self.spec, check.port)
         found = await asyncio.to_thread(
             ports.trouble_with,
             self.ports[check.port],

@@ -80,7 +80,9 @@ class NomadMembers(Members):
 
     async def _observe_one(self, job: dict[str, Any], member: Member | None) -> Observation:
         task, summary = self._task(job["ID"]), (job["JobSummary"]["ModifyIndex"], job["Stop"])
-        if not task.allocation or self._tasks[job["ID"]][1] != summary:
+        # The summary does not change when a task starts after its sidecars.
+        is_settled = task.allocation and not evidence.is_pending(task.allocation)
+        if not is_settled or self._tasks[job["ID"]][1] != summary:
             await task.refresh()
             self._tasks[job["ID"]] = task, summary
         if (allocation := task.allocation) is None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from yurt.engines.base import Worker
 from yurt.engines.nomad.cluster import Placement
+from yurt.engines.nomad.registry import verbatim
 from yurt.engines.nomad.render_task import SECOND, render_task
 from yurt.engines.services import LOOPBACK, own_variables
 from yurt.spec.model import Service
@@ -46,13 +47,14 @@ def add_services(
         if spec.has_own_network:
             task["Config"]["ports"] = list(labels.values())
         if not spec.command:
-            _use_entry_point(task, service, labels)
+            _use_entry_point(task, service, spec.args, labels)
         group["Tasks"].append(task)
         ports = [{"Label": labels[port], "To": inner} for port, inner in spec.ports.items()]
         if ports:
             network = _list_in(group, "Networks", {})[0]
             _list_in(network, "DynamicPorts").extend(ports)
-        if spec.ready and spec.ready.port:
+        # Nomad's TCP check leaves each connection open, and would go on for as long as the job.
+        if spec.ready and spec.ready.port and spec.ready.path:
             _list_in(group, "Services").append(_check(name, spec, labels[spec.ready.port]))
     return job
 
@@ -62,9 +64,12 @@ def _list_in(owner: dict[str, Any], key: str, *default: object) -> list[Any]:
     return found
 
 
-def _use_entry_point(task: dict[str, Any], service: Worker, labels: dict[str, str]) -> None:
+def _use_entry_point(
+    task: dict[str, Any], service: Worker, args: tuple[str, ...], labels: dict[str, str]
+) -> None:
     for key in ("entrypoint", "args", "volumes"):
         task["Config"].pop(key, None)
+    task["Config"] |= {"args": list(map(verbatim, args))} if args else {}
     del task["KillSignal"]
     ports = own_variables({port: f"${{NOMAD_PORT_{label}}}" for port, label in labels.items()})
     task["Env"] = service.env | ports | {"YURT_DATA_DIR": "${NOMAD_TASK_DIR}"}
@@ -74,7 +79,7 @@ def _use_entry_point(task: dict[str, Any], service: Worker, labels: dict[str, st
 
 def _check(name: str, spec: Service, label: str) -> dict[str, Any]:
     assert spec.ready
-    kind = {"Type": "http", "Path": spec.ready.path} if spec.ready.path else {"Type": "tcp"}
+    kind = {"Type": "http", "Path": spec.ready.path}
     return {
         "Name": "yurt-service",
         "Provider": "nomad",

@@ -47,12 +47,12 @@ export YURT_READY_FILE=$box/ready
 [ -z "$check" ] || /bin/sh -c {shlex.quote(AWAIT_READY)} "$check"
 /bin/sh -c "$wrapper" yurt "$@" </dev/null >/dev/null 2>&1 &
 """
-# The proxy of a published port accepts a connection whatever lies behind it.
+# PORT HAS_OWN_NETWORK. In a network of its own, a port on the loopback does not count.
 _LISTENS = """
 hex=$(printf %04X "$0")
 for table in /proc/net/tcp /proc/net/tcp6; do
     [ ! -e $table ] || while read -r _ local _ state _; do
-        case $state/$local in */*7F:* | */*01000000:*) ;; 0A/*:$hex) exit 0 ;; esac
+        case $1/$state/$local in 1/*7F:* | 1/*01000000:*) ;; */0A/*:$hex) exit 0 ;; esac
     done <$table
 done
 exit 1
@@ -79,11 +79,9 @@ class _Service:
 
     @property
     def _check_inside(self) -> Check | None:
-        if (check := self.spec.ready) and check.port and self.spec.has_own_network:
-            port = f'"$NOMAD_PORT_{self.labels[check.port]}"'
-            return Check(
-                command=("/bin/sh", "-c", f"exec /bin/sh -c {shlex.quote(_LISTENS)} {port}")
-            )
+        if (check := self.spec.ready) and check.port and not check.path:
+            words = f'"$NOMAD_PORT_{self.labels[check.port]}" {int(self.spec.has_own_network)}'
+            return Check(command=("/bin/sh", "-c", f"/bin/sh -c {shlex.quote(_LISTENS)} {words}"))
         if check and check.command:
             return check.executable() if self.spec.command else check
         return None
@@ -98,8 +96,9 @@ class _Service:
                 status, problem = 1, str(error)
             self.is_watched = status == 0
             lacks_shell = status in (126, 127) and not self.spec.command
-            if lacks_shell and self.spec.ready and self.spec.ready.command:
-                raise StartFailed(f"the service {self.name} has no /bin/sh for its ready command")
+            if lacks_shell and self._check_inside:
+                fix = "on Nomad only 'ready: {http: PORT/PATH}' can tell that it is ready"
+                raise StartFailed(f"the image of the service {self.name} has no /bin/sh, so {fix}")
             if self.is_watched or lacks_shell:
                 return
             await self._task.pause(min(0.1 * 2**tries, 2))
@@ -144,20 +143,20 @@ class _Service:
         """Why it is not ready."""
         if not (check := self.spec.ready):
             return None
-        if self.is_watched and self._check_inside and "ready" not in (files := await self._files()):
+        if not check.path:
+            if "ready" in (files := await self._files()):
+                return None
             if check.port:
-                return services.not_listening(check.port, self.spec.ports[check.port])
-            said = await self._text(files, "ready.said")
-            return services.failing_command(said)
-        if not check.port:
-            return None
+                return services.not_listening(self.spec, check.port)
+            return services.failing_command(self.spec, await self._text(files, "ready.said"))
         assert self._task.allocation
         url = f"/v1/client/allocation/{self._task.allocation['ID']}/checks"
         found = (await self._task.api.get(url) or {}).values()
         own = next((each for each in found if each["Check"] == self.name), None)
         if own and own["Status"] == "success":
             return None
-        return f"port {check.port} does not answer" + (f" ({own['Output'][:200]})" if own else "")
+        status = own and own.get("StatusCode")
+        return f"port {check.port} " + (f"answers {status}" if status else "does not answer")
 
     async def ending(self) -> Ending | None:
         """None while it runs, or while its wrapper is at work."""
