@@ -2,6 +2,7 @@
 
 import os
 import pty
+import select
 import subprocess
 import threading
 from contextlib import suppress
@@ -15,7 +16,7 @@ CTRL_C, CTRL_Z, CTRL_BACKSLASH = "\x03", "\x1a", "\x1c"
 
 class Terminal:
     def __init__(self, work):
-        self.screen = ""
+        self.screen, self._is_open = "", True
         self._ours, theirs = pty.openpty()
         path = f"{Path(YURT).parent}:{work.env['PATH']}"
         # The tests may themselves run in the background, where INT and QUIT are ignored.
@@ -34,8 +35,9 @@ class Terminal:
 
     def _read(self):
         with suppress(OSError):
-            while data := os.read(self._ours, 65536):
-                self.screen += data.decode(errors="replace")
+            while self._is_open:
+                if select.select([self._ours], [], [], 0.05)[0]:
+                    self.screen += os.read(self._ours, 65536).decode(errors="replace")
 
     def type(self, keys):
         os.write(self._ours, keys.encode())
@@ -50,4 +52,7 @@ class Terminal:
     def close(self):
         self._shell.send_signal(1)
         self._shell.wait()
+        # Or it would go on to read from the next terminal that gets this descriptor.
+        self._is_open = False
+        self._reader.join()
         os.close(self._ours)

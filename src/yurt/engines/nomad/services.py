@@ -28,7 +28,7 @@ from yurt.spec.states import Outcome
 
 POLL_SECONDS = 0.2
 SAY_AFTER_SECONDS = 2.0
-START_TRIES = 6
+START_TRIES, LOG_TRIES = 6, 10
 _NOMAD_LOGS = "alloc/logs"
 _KEPT_BYTES = 2000
 _LAUNCH = """
@@ -191,6 +191,16 @@ class _Service:
                     start, write = self._copied[name], partial(self._write, name)
                     await self._task.copy(name, start, files[name]["Size"], write, folder)
 
+    async def copy_last_of_log(self, *, has_failed: bool) -> None:
+        """Nomad's own collector, which an entry point needs, lags behind the task's end."""
+        await self.copy_log()
+        for _ in range(LOG_TRIES if has_failed and not self.spec.command else 0):
+            before = self._copied.total()
+            await asyncio.sleep(POLL_SECONDS)
+            await self.copy_log()
+            if before and self._copied.total() == before:
+                return
+
     def _write(self, name: str, data: bytes) -> None:
         self._copied[name] += len(data)
         self._append(self._masker.feed(data) if self._masker else data)
@@ -291,7 +301,7 @@ class Services:
                 await asyncio.sleep(POLL_SECONDS / 2)
                 if task.changed.is_set():
                     await task.refresh()
-            await service.copy_log()
+            await service.copy_last_of_log(has_failed=ending.outcome is not Outcome.OK)
             service.close_log()
             ending.node = task.allocation["NodeName"] if task.allocation else None
             endings[service.name] = ending
