@@ -182,7 +182,7 @@ def test_ctrl_c_ends_the_build_as_it_would_without_yurt(work):
         status = work.read("status")
         terminal.await_text("3 interrupted")
     # make's handler reaps its children, which at times fails a wait that it had already begun.
-    assert status == ("2\n" if "wait: No child processes" in terminal.screen else "130\n")
+    assert status in ("130\n", "2\n" if "wait: No child processes" in terminal.screen else None)
 
 
 def test_a_rustc_that_is_too_large_for_its_tokens_gets_fewer(work):

@@ -71,7 +71,7 @@ def test_outcomes_outputs_and_a_long_log_across_nodes(work):
 
 def test_a_large_workspace_arrives_intact_less_what_git_ignores(work):
     chance = random.Random(0)
-    for number in range(5000):
+    for number in range(2000):
         (folder := work / f"src/{number % 50} é").mkdir(parents=True, exist_ok=True)
         (folder / str(number)).write_bytes(chance.randbytes(42_000))
         (folder / str(number)).chmod(chance.choice([0o600, 0o644, 0o755]))

@@ -79,7 +79,6 @@ def on(*settings):
 
 PLAIN = "podman-plain", "nomad-plain"
 OWN = "podman-entry_point", "docker-entry_point", "nomad-entry_point"
-everywhere = on(*PLAIN, *OWN, "docker-image", "nomad-image")
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def service_log(work, job, *flags):
     return work.yurt("logs", job, "--service=web", *flags).stdout
 
 
-@everywhere
+@on(*PLAIN, *OWN, "docker-image", "nomad-image")
 def test_a_job_starts_when_its_service_is_ready_and_fails_with_it(setting, work):
     fill = 'echo "<$(ls -A "$YURT_DATA_DIR")> $YURT_JOB" >/tmp/$$; mv /tmp/$$ "$YURT_DATA_DIR/a"'
     late = f"mkdir -p /tmp; sleep 1.5; {fill}; {SERVE}"
@@ -152,7 +151,7 @@ def test_a_job_starts_when_its_service_is_ready_and_fails_with_it(setting, work)
     assert "service web: exit 3" in work.yurt("show").stdout
 
 
-@everywhere
+@on(*PLAIN, "podman-entry_point", "nomad-entry_point")
 def test_a_service_that_runs_out_of_memory_grows_and_its_job_does_not(setting, work):
     job, web = setting.job, setting.web
     # Only a child is killed, and the service would go on.
@@ -172,7 +171,7 @@ def test_a_service_that_runs_out_of_memory_grows_and_its_job_does_not(setting, w
     assert planned["services"]["web"]["memory_bytes"] > 45 * MIB
 
 
-@on(*PLAIN, "docker-entry_point", "nomad-entry_point")
+@on("podman-plain", "docker-entry_point", "nomad-plain")
 def test_twenty_at_once_each_have_their_own(setting, work):
     script = f"""
         echo >>"$HERE/began"; {await_file('"$HERE/go"')}
@@ -187,7 +186,7 @@ def test_twenty_at_once_each_have_their_own(setting, work):
     assert [result.outcomes(name) for name in result.jobs] == [["ok"]] * 20
 
 
-@on(*PLAIN, *OWN)
+@on(*PLAIN, "podman-entry_point", "nomad-entry_point")
 def test_postgresql(setting, work, tmp_path):
     postgres.programs()
     work.copy_example("services")

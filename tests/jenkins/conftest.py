@@ -22,7 +22,9 @@ from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace
 from tests.rigs.sandbox import Sandbox
+from tests.rigs.workspace import await_file
 
+SEEN = f"{await_file('$HERE/seen')}; rm $HERE/seen"
 REAL = os.environ.get("YURT_TEST_JENKINS_URL")
 
 
@@ -181,6 +183,17 @@ class Site(PoolWorkspace):
             "jenkins": section | settings,
         }
         (self / "yurt.yaml").write_text(json.dumps(file))
+
+    def outcome_once_seen(self, job, number=1):
+        """Of a build that begins with SEEN. One that yurt never saw running teaches it nothing."""
+
+        def is_seen():
+            nodes = self.jenkins.agents().values()
+            return any('"used":true' in (x["description"] or "") and not x["idle"] for x in nodes)
+
+        until(is_seen, "yurt to see the build")
+        (self / "seen").touch()
+        return self.jenkins.outcome(job, number)
 
     def learned(self):
         return json.loads(self.yurt("sizes", "--json").stdout)["jobs"]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.jenkins.conftest import REAL
+from tests.jenkins.conftest import REAL, SEEN
 from tests.rigs.needs import until
 from tests.rigs.workspace import MIB, spike
 
@@ -33,11 +33,11 @@ def test_every_freestyle_build_is_learned_as_too_small(site):
 def test_a_quick_second_build_waits_to_hear_of_the_first(site):
     site.configure()
     site.serve()
-    script = f"sleep 1; {HUNGRY}"
+    script = f"{SEEN}; {HUNGRY}"
     job = site.jenkins.build("a", f"yurt,worker=host,memory={SIZE}MB", script, freestyle=True)
-    site.jenkins.outcome(job)
+    site.outcome_once_seen(job)
     site.jenkins.build("a", "", "", freestyle=True)
-    assert f"got {2 * SIZE}" in site.jenkins.outcome(job, 2)["console"]
+    assert f"got {2 * SIZE}" in site.outcome_once_seen(job, 2)["console"]
     site.await_nothing_left()
 
 
@@ -69,9 +69,9 @@ def test_a_service_grows_and_its_build_does_not(site):
     site.configure(services=services, attempts=1)
     site.serve()
     script = "echo $YURT_MEMORY_MB $(busybox wget -qO- 127.0.0.1:$YURT_SERVICE_DB_PORT_WEB/size)"
-    good = site.jenkins.yurt_node("a", "worker: 'host', services: ['db']", script)
+    good = site.jenkins.yurt_node("a", "worker: 'host', services: ['db']", f"{SEEN}; {script}")
     bad = site.jenkins.build("b", "yurt,worker=host,service=broken", "true")
-    assert "64 64" in site.jenkins.outcome(good)["console"].splitlines()
+    assert "64 64" in site.outcome_once_seen(good)["console"].splitlines()
     said = "lost its service broken (exited with status 1; it said: no licence)"
     assert said in site.jenkins.outcome(bad)["description"]
     site.await_nothing_left()

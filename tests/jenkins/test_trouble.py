@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.jenkins.conftest import SEEN
 from tests.rigs.jenkins_agents import OLD_AGENT
 from tests.rigs.needs import until
 
@@ -68,14 +69,14 @@ def test_an_agent_that_the_disk_monitor_takes_offline_says_so(site):
 def test_a_matrix_and_a_label_parameter_get_their_workers(site):
     site.configure()
     site.serve()
-    script = "sleep 1; echo got $YURT_MEMORY_MB"
+    script = f"{SEEN}; echo got $YURT_MEMORY_MB"
     for number in (1, 2):
         job = site.jenkins.matrix("m", "yurt+worker=host+memory=40MB", script)
-        assert "got 40" in site.jenkins.outcome(job, number)["console"]
+        assert "got 40" in site.outcome_once_seen(job, number)["console"]
     given = site.jenkins.with_label_parameter(
         "p", "yurt,worker=host", "yurt,worker=host,memory=50MB", script
     )
-    assert "got 50" in site.jenkins.outcome(given)["console"]
+    assert "got 50" in site.outcome_once_seen(given)["console"]
     site.await_nothing_left()
     runs = {each["name"].split()[0]: each["runs"] for each in site.learned()}
     assert runs == {job[1:]: 2, given[1:]: 1}
