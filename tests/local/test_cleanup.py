@@ -9,6 +9,8 @@ from tests.rigs.needs import IN_GUEST, PATIENCE, memory_hierarchy, until
 from tests.rigs.workspace import Workspace, await_file, hog, is_alive
 from yurt.store.store import Store
 
+pytestmark = pytest.mark.slow
+
 # Leaves its session, its parent and its environment, and ignores TERM.
 DAEMON = (
     """(env -i setsid sh -c 'trap "" TERM; echo $$ >daemon; exec sleep 3000' &)\n"""

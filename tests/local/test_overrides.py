@@ -8,6 +8,8 @@ from tests.rigs.needs import IN_GUEST, memory_hierarchy
 from tests.rigs.workspace import await_file, is_alive, spike
 from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
 
+pytestmark = pytest.mark.slow
+
 WHERE = "cat /proc/self/cgroup"
 DAEMON = "(setsid sh -c 'echo $$ >daemon; exec sleep 3000' &)\n" + await_file("daemon")
 

@@ -11,7 +11,7 @@ from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT, until
 from tests.rigs.workspace import MIB, Workspace, spike
 
-pytestmark = pytest.mark.usefixtures("cgroups")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
 
 
 def test_three_attempts_once_and_one_ever_after_also_in_a_fresh_checkout(work):
@@ -96,7 +96,6 @@ def test_the_size_follows_the_inputs(work):
     assert 70 < result.sizes("a")[0] < 150
 
 
-@pytest.mark.slow
 def test_a_wait_holds_no_capacity_and_survives_a_restart(work):
     work.jobs(
         a={"cpu": 2, "run": "[ $YURT_ATTEMPT = 2 ]", "retry": [{"when": "exit", "wait": "3s"}]},

@@ -15,6 +15,8 @@ from tests.rigs.workspace import MIB, YURT, Workspace, await_file, hog, is_alive
 from yurt.engines.local.procfs import is_stopped
 from yurt.store.locks import writer_of
 
+pytestmark = pytest.mark.slow
+
 TRACED = 'echo "+$YURT_JOB" >>trail; sleep 0.2; echo "-$YURT_JOB" >>trail'
 
 
@@ -124,7 +126,6 @@ def test_top_shows_who_holds_and_who_waits(work):
     assert top(work)["holders"] == []
 
 
-@pytest.mark.slow
 def test_a_pipeline_finishes_but_commands_that_only_share_a_pipe_take_turns(work):
     work.env |= {"YURT_CAPACITY_CPU": "1", "YURT_CAPACITY_MEMORY": "300MB"}
     pipeline = "yurt exec -- seq 500000 | tac | yurt exec -- cat | cat | yurt exec -- wc -l"
@@ -139,7 +140,6 @@ def test_a_pipeline_finishes_but_commands_that_only_share_a_pipe_take_turns(work
     assert most_at_once(work.lines("trail")) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cgroups", "hiding_cgroups"])
 def test_a_nested_yurt_finds_its_share_whatever_the_environment_says(work, where, request):
     work.prefix = request.getfixturevalue(where) or []
@@ -150,7 +150,6 @@ def test_a_nested_yurt_finds_its_share_whatever_the_environment_says(work, where
     assert json.loads(work.read("top"))["capacity"] == {"cpu": 2, "memory_bytes": 300 * MIB}
 
 
-@pytest.mark.slow
 @pytest.mark.kernel
 def test_nested_auto_jobs_take_turns_and_the_outer_job_lives(work, cgroups):
     inner = f"{YURT} exec --memory-max 600MB -- sh -c '{hog(400, 'sleep 1')}'"
@@ -159,7 +158,6 @@ def test_nested_auto_jobs_take_turns_and_the_outer_job_lives(work, cgroups):
     assert result.outcomes("outer") == ["ok"], result.log("outer")
 
 
-@pytest.mark.slow
 def test_a_pipeline_that_does_not_fit_says_so(work):
     flags = ("exec", "--capacity-memory=500MB", "--memory=300MB", "--")
     first = work.start(*flags, "yes")
@@ -168,7 +166,6 @@ def test_a_pipeline_that_does_not_fit_says_so(work):
     assert "which no job will free while its pipeline waits" in second.stderr.readline()
 
 
-@pytest.mark.slow
 def test_nested_yurts_leave_room_for_themselves(work, cgroups):
     inner = f"{YURT} exec --memory 100MB --cpu 0.1 -- sh -c '{hog(90, 'sleep 0.5')}'"
     script = f"for n in 1 2 3 4 5 6; do {inner} & done; wait"
@@ -176,7 +173,6 @@ def test_nested_yurts_leave_room_for_themselves(work, cgroups):
     assert work.run().outcomes("outer") == ["ok"]
 
 
-@pytest.mark.slow
 def test_a_pool_is_not_starved_by_its_run_and_does_not_block_a_job_that_needs_every_core(work):
     file = {
         "pools": {"db": {"memory": "20MB", "run": "sleep 3000"}},
@@ -192,7 +188,6 @@ def test_a_pool_is_not_starved_by_its_run_and_does_not_block_a_job_that_needs_ev
     assert work.lines("trail").index("seed") < 30
 
 
-@pytest.mark.slow
 def test_an_auto_member_is_seen_to_grow(work, cgroups):
     work.write(f"pools: {{db: {{run: '{hog(300, 'sleep 3000')}'}}}}")
     work.env["YURT_CAPACITY_MEMORY"] = "500MB"
@@ -206,7 +201,6 @@ def test_an_auto_member_is_seen_to_grow(work, cgroups):
     assert work.finish(waiter).returncode == 0
 
 
-@pytest.mark.slow
 def test_files_left_in_a_tmpfs_are_named_and_held_until_they_are_gone(work, cgroups):
     work.env["YURT_CAPACITY_MEMORY"] = "300MB"
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
@@ -223,7 +217,6 @@ def test_files_left_in_a_tmpfs_are_named_and_held_until_they_are_gone(work, cgro
     assert work.run("--resume").code == 0
 
 
-@pytest.mark.slow
 def test_a_yurt_that_is_stopped_inside_a_transaction_stops_no_other(work):
     work.jobs(a={"matrix": {"n": list(range(20000))}, "memory": "20MB", "run": "echo >began"})
     stuck = work.start("run", stderr=subprocess.DEVNULL)
@@ -244,7 +237,6 @@ def test_a_yurt_that_is_stopped_inside_a_transaction_stops_no_other(work):
         stuck.send_signal(signal.SIGCONT)
 
 
-@pytest.mark.slow
 def test_a_dead_yurts_room_is_freed_only_once_its_workers_are_gone(work, hiding_cgroups):
     work.prefix = hiding_cgroups
     holder = work.start("exec", "--", "sh", "-c", "echo $PPID $$ >pids; exec sleep 3000")

@@ -11,6 +11,8 @@ from yurt.workspace.globs import Globber
 from yurt.workspace.pack import Pack, PackFile, stamps_of
 from yurt.workspace.sending import files_for
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = """
 git describe --tags --dirty --always; git status; git status --porcelain=v2 --branch
 git log --all --decorate --stat; git stash list; git submodule status --recursive
