@@ -202,10 +202,10 @@ def test_faults_for_jobs(version, cgroups, driver, causes):
 @pytest.mark.parametrize(
     ("version", "cgroups", "causes"),
     [
-        ("1.8.1", "1", ["overwrite", "finished tasks"]),
-        ("1.8.2", "2", ["page cache", "finished tasks"]),
-        ("1.9.6", None, ["no processes", "finished tasks"]),
-        ("1.11.1", "2", ["finished tasks"]),
+        ("1.8.1", "1", ["overwrite"]),
+        ("1.8.2", "2", ["page cache"]),
+        ("1.9.6", None, ["no processes"]),
+        ("1.11.1", "2", []),
         ("1.10.8+ent", "2", []),
         ("1.11.2", "2", []),
     ],

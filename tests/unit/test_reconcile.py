@@ -56,7 +56,9 @@ class Cluster:
             return
         self.roster = copy.deepcopy(roster)
         for action, slot in [
-            (name, slot) for name in ("stop", "prepare", "launch") for slot in getattr(steps, name)
+            (name, slot)
+            for name in ("warn", "stop", "prepare", "launch")
+            for slot in getattr(steps, name)
         ]:
             yield
             getattr(self, action)(roster.worker_id(slot), slot, roster)
@@ -81,6 +83,10 @@ class Cluster:
                 (slot.index, slot.generation, roster.spec_of(slot).command[0], roster.peers())
             )
             self.set(worker, stage=Stage.RUNNING, ready=roster.spec_of(slot).command != ("broken",))
+
+    def warn(self, worker, slot, roster):
+        if worker in self.workers:
+            self.set(worker, is_warned=slot.warned_at is not None)
 
     def stop(self, worker, slot, roster):
         self.stopping.add(worker)
@@ -192,7 +198,7 @@ def test_an_update_goes_one_at_a_time_and_halts_at_a_failure():
         min(sum(each.state == "ready" for each in cluster.settle(1).members) for _ in range(40))
         == 2
     )
-    cluster.roster.adopt(pool("broken", count=3, timeout=10))
+    cluster.roster.adopt(pool("broken", count=3, timeout=30))
     assert cluster.settle().halted.startswith("zk-0 ")
     cluster.end(cluster.holders(2)[0])
     assert [each.state for each in cluster.settle().members] == ["starting", "ready", "ready"]

@@ -1,16 +1,23 @@
 """Plain Nomad jobs, as far as scaling their groups goes."""
 
 import asyncio
+import time
 from typing import Any
 
 from msgspec import Struct
 
 from yurt.nomad.api import Api, NomadError, job_path
-from yurt.nomad.stats import stats_of
+from yurt.nomad.stats import PAGE_CACHE, Stats, busy_cores, stats_of
 from yurt.policy.scaling import Sample
 from yurt.spec.units import MIB
 
 AT_ONCE = 32  # Leaves connections for the leader's renewals and for the API.
+SAMPLED_SECONDS = 10.0  # raw_exec samples every 5 s, and knows a process's CPU the second time.
+UNEXPLAINED_CORES = 0.75
+_SHORT_PROCESSES = (
+    "raw_exec does not count short processes, and its node is busier than that shows; "
+    "use the exec or docker driver, or a query"
+)
 
 
 class Deploying(Exception):
@@ -27,11 +34,17 @@ class JobView(Struct):
     is_stopped: bool
     groups: dict[str, dict[str, Any]]
 
+    def bounds(self, group: str) -> tuple[int, int, str] | None:
+        """Nomad refuses a count outside these."""
+        block = self.groups[group].get("Scaling")
+        return (block.get("Min") or 0, block["Max"], "the job's scaling block") if block else None
+
 
 class Groups:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._at_once = asyncio.Semaphore(AT_ONCE)
+        self._first_seen: dict[str, dict[str, dict[str, float]]] = {}  # By job, allocation and pid.
 
     async def job(self, name: str) -> JobView | None:
         if (job := await self._get(name, "")) is None:
@@ -55,19 +68,24 @@ class Groups:
             and each["DesiredStatus"] == "run"
             and each["ClientStatus"] in ("running", "pending")
         ]
+        before = self._first_seen.pop(job.id, {})
+        if pids := {each["ID"]: before.get(each["ID"], {}) for each in allocations}:
+            self._first_seen[job.id] = pids
         measured = await asyncio.gather(
-            *(self._sample(each, job.groups[each["TaskGroup"]]) for each in allocations)
+            *(self._sample(x, job.groups[x["TaskGroup"]], pids[x["ID"]]) for x in allocations)
         )
         found: dict[str, list[Sample | str]] = {group: [] for group in groups}
         for allocation, sample in zip(allocations, measured, strict=True):
             found[allocation["TaskGroup"]].append(sample)
         return found
 
-    async def _sample(self, allocation: dict[str, Any], group: dict[str, Any]) -> Sample | str:
+    async def _sample(
+        self, allocation: dict[str, Any], group: dict[str, Any], first_seen: dict[str, float]
+    ) -> Sample | str:
         if allocation["ClientStatus"] == "pending":
             return "an allocation has yet to start"
         async with self._at_once:
-            stats = await stats_of(self._api, allocation["ID"])
+            stats = await stats_of(self._api, allocation)
         if isinstance(stats, str):
             return stats
         # A task that ran once before the others, or runs after them, has no share in the load.
@@ -80,7 +98,25 @@ class Groups:
             sum(each.get(key) or 0 for each in lasting) for key in ("CPU", "Cores", "MemoryMB")
         )
         used, reserved = (stats.cores, cores) if cores else (stats.mhz, mhz)
-        return Sample(used, reserved, stats.memory, megabytes * MIB)
+        is_raw = any(task.get("Driver") == "raw_exec" for task in group["Tasks"])
+        is_doubtful = is_raw and await self._may_hide_work(allocation, stats, first_seen)
+        memory = PAGE_CACHE if stats.memory is None else stats.memory
+        doubt = _SHORT_PROCESSES if is_doubtful else None
+        return Sample(used, reserved, memory, megabytes * MIB, stats.cores, doubt)
+
+    async def _may_hide_work(
+        self, allocation: dict[str, Any], stats: Stats, first_seen: dict[str, float]
+    ) -> bool:
+        """A loop that only sleeps starts new processes too, but leaves its node idle."""
+        now = time.monotonic()
+        for pid in first_seen.keys() - stats.idle_pids:
+            del first_seen[pid]
+        ages = [now - first_seen.setdefault(pid, now) for pid in stats.idle_pids]
+        if min(ages, default=SAMPLED_SECONDS) >= SAMPLED_SECONDS:
+            return False
+        async with self._at_once:
+            busy = await busy_cores(self._api, allocation["NodeID"])
+        return busy is None or busy - stats.cores > UNEXPLAINED_CORES
 
     async def scale(self, job: JobView, group: str, count: int, message: str) -> str:
         """Gives the evaluation's id. Never overwrites a version of the job that was not seen."""

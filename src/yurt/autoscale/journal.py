@@ -37,6 +37,7 @@ class Journal:
         self.latest: dict[str, Decision] = {}
         self.points: dict[str, deque[Point]] = {}
         self.totals = Counter[tuple[str, str, str]]()  # By group, direction and status.
+        self.holds: dict[str, str] = {}  # Those that have lasted, and been logged.
         self._stored, self._say, self._detail = stored, say, detail
 
     def decided(self, group: str, decision: Decision) -> None:
@@ -46,6 +47,11 @@ class Journal:
         for problem in unknown(decision) - unknown(self.latest.get(group)):
             self._say(f"{group}: {problem}")
         self._detail(f"{group}: {decision.count} -> {decision.desired}: {decision.reason}")
+        before = self.latest.get(group)
+        if decision.hold and before and before.hold:  # For two decisions in a row.
+            self._note_hold(group, decision)
+        elif decision.desired == decision.count and not decision.hold:
+            self.holds.pop(group, None)
         self.latest[group] = decision
         values = {vote.signal: vote.value for vote in decision.votes if vote.value is not None}
         point = Point(decision.time, decision.count, tuple(values.items()))
@@ -56,15 +62,23 @@ class Journal:
         decision = self.latest[group]
         reason = f"{why}; otherwise {decision.desired}, since {decision.reason}"
         self.latest[group] = msgspec.structs.replace(
-            decision, desired=decision.count, reason=reason
+            decision, desired=decision.count, reason=reason, hold=why
         )
-        self._say(f"{group}: stays at {decision.count}: {reason}")
+        self._note_hold(group, self.latest[group])
+
+    def _note_hold(self, group: str, decision: Decision) -> None:
+        # What follows a colon is a detail, which may change while the cause stays.
+        if self.holds.get(group) != (cause := (decision.hold or "").partition(": ")[0]):
+            self.holds[group] = cause
+            self._say(f"{group}: stays at {decision.count}: {decision.reason}")
 
     def scaled(self, scaling: Scaling) -> None:
         event = scaling.event
         self._stored.add(event.id, event.time / 1e9, msgspec.json.encode(scaling).decode())
         self._stored.delete_before(time.time() - EVENTS_KEPT_SECONDS)
         self.totals[scaling.group, event.details.direction, event.status] += 1
+        if event.status == "Completed":
+            self.holds.pop(scaling.group, None)
         verb = "scaled" if event.status == "Completed" else "failed to scale"
         self._say(
             f"{scaling.group}: {verb} from {scaling.before} to {scaling.after}: {scaling.reason}"
@@ -73,6 +87,7 @@ class Journal:
     def forget(self, group: str) -> None:
         self.latest.pop(group, None)
         self.points.pop(group, None)
+        self.holds.pop(group, None)
 
     def events(self) -> list[Scaling]:
         """The newest first."""

@@ -24,6 +24,8 @@ class NotLeader(YurtError):
 
 
 class Leadership:
+    _ELECTED = "this server is the leader"
+
     def __init__(
         self,
         variables: Variables,
@@ -52,7 +54,7 @@ class Leadership:
         if await self._campaign() and not self._has_loaded:
             await self._on_election()
             self._has_loaded = True
-            self._say("this server is the leader")
+            self._say(self._ELECTED)
         return RENEW_SECONDS
 
     async def confirm(self) -> None:
@@ -88,3 +90,26 @@ class Leadership:
                 self._valid_until, self.leader_address = asked + VALID_SECONDS, record["address"]
                 return True
             return False
+
+
+class Bystander(Leadership):
+    """For a dry run, which must not take the lead from servers that act.
+
+    It writes nothing, and answers requests only while there is no leader to send them to.
+    """
+
+    _ELECTED = "there is no leader, so this dry run answers requests until there is one"
+
+    async def resign(self) -> None:
+        return
+
+    async def _campaign(self) -> bool:
+        asked = uptime()
+        items, version = await self._variables.get(self._path)
+        if version != self._watched[0]:
+            self._watched = version, uptime()
+        if items and asked - self._watched[1] <= TAKE_OVER_SECONDS:
+            self._has_loaded, self.leader_address = False, items.get("address")
+            return False
+        self._valid_until, self.leader_address = asked + VALID_SECONDS, self._record["address"]
+        return True

@@ -1,12 +1,14 @@
 """Scales pools, by the same decision as Nomad groups."""
 
+import asyncio
 import time
 
 from yurt.autoscale.journal import Journal
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.records import decided_scaling
+from yurt.nomad.stats import PAGE_CACHE
 from yurt.policy import scaling
-from yurt.policy.roster import Roster
+from yurt.policy.roster import Roster, Slot
 from yurt.policy.scaling import Reading, Sample, Situation
 from yurt.pools.controller import PoolController
 
@@ -22,16 +24,24 @@ async def scale_pool(
     dry_run: bool,
 ) -> None:
     roster = await controller.roster(name)
-    if not (roster and roster.is_active and (policy := roster.pool.scale)):
+    # A dry run is for trying a policy, which it does not put into the roster.
+    pool = controller.project.pools.get(name) if dry_run else roster and roster.pool
+    if not (roster and roster.is_active and pool and (policy := pool.scale)):
         journal.forget(name)
         return
     status = await controller.status(name)
+    states = {each.index: each for each in status.members}
+    wanted = [slot for slot in roster.slots if slot.wanted]
+    running = [slot for slot in wanted if slot.is_running]
+    waiting = {index for index, each in states.items() if each.state == "pending"}
+    pending = [x for x in wanted if x.index in waiting and not (x.is_running or x.is_canary)]
     cpu, memory = scaling.usage_of(
-        await _samples(controller, roster) if policy.cpu or policy.memory else ()
+        await _samples(controller, roster, running) if policy.needs_usage else ()
     )
-    blocked = "it is being updated" if status.updating else None
+    blocked = status.halted and f"its update is halted: {status.halted}"
     if roster.count is not None:
         blocked = f"its size was set by hand, until 'yurt pool up {name}'"
+    previous = journal.latest.get(name)
     queries = await prometheus.read(policy.queries - {JENKINS_QUERY})
     if JENKINS_QUERY in policy.queries and controller.hooks:
         queries[JENKINS_QUERY] = Reading(await controller.hooks.demand(roster))
@@ -42,7 +52,14 @@ async def scale_pool(
         queries=queries,
         last_scaled=roster.scaled_at,
         blocked=blocked,
-        wishes=previous.wishes if (previous := journal.latest.get(name)) else (),
+        may_drop_pending=roster.count is None,
+        pending=len(pending),
+        why_pending=states[pending[0].index].reason if pending else None,
+        # A pool that may go to zero is not meant to be ready at all times.
+        bounds=(min(pool.quorum or 0, policy.max), policy.max, "its quorum")
+        if policy.min
+        else None,
+        wishes=previous.wishes if previous else (),
     )
     journal.decided(name, decision := scaling.decide(policy, situation, time.time()))
     if decision.desired == decision.count:
@@ -63,15 +80,14 @@ async def scale_pool(
         journal.held(name, "this is a dry run" if dry_run else "it has changed meanwhile")
 
 
-async def _samples(controller: PoolController, roster: Roster) -> list[Sample | str]:
-    samples: list[Sample | str] = []
-    for slot in roster.slots:
-        if slot.wanted:
-            worker = controller.member(roster, slot).worker
-            load = await controller.members.load_of(worker.id)
-            samples.append(
-                f"{worker.name}: {load}"
-                if isinstance(load, str)
-                else Sample(load.cores, worker.cpu, load.memory, worker.memory)
-            )
-    return samples
+async def _samples(
+    controller: PoolController, roster: Roster, slots: list[Slot]
+) -> list[Sample | str]:
+    async def sample(slot: Slot) -> Sample | str:
+        worker = controller.member(roster, slot).worker
+        if isinstance(load := await controller.members.load_of(worker.id), str):
+            return f"{worker.name}: {load}"
+        memory = PAGE_CACHE if load.memory is None else load.memory
+        return Sample(load.cores, worker.cpu, memory, worker.memory)
+
+    return await asyncio.gather(*map(sample, slots))

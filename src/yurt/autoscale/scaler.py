@@ -9,9 +9,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from yurt.autoscale.groups import ChangedMeanwhile, Deploying, Groups, JobView
+from yurt.autoscale.job_policies import JobPolicies
 from yurt.autoscale.journal import Journal
-from yurt.autoscale.leadership import Leadership, NotLeader
-from yurt.autoscale.meta import MetaPolicies
+from yurt.autoscale.leadership import Bystander, Leadership, NotLeader
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.records import (
     Event,
@@ -28,11 +28,18 @@ from yurt.nomad.api import Api, NomadError
 from yurt.nomad.variables import Variables
 from yurt.policy import scaling
 from yurt.policy.scaling import Decision, Situation
+from yurt.policy.signals import usage_queries
 from yurt.pools.loops import describe_failure
 from yurt.spec.scaling import ScalingPolicy
+from yurt.spec.scaling_blocks import policy_from_block
+from yurt.spec.sherpa import policy_from_meta
+from yurt.spec.versions import parse_version
 
 JOBS_AT_ONCE = 64
 _DEPLOYING = "scale forbidden, job group currently deploying"
+_BLOCK_IS_DISABLED = (
+    ": its scaling block is disabled, but its policy here is enabled, and is followed"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +48,7 @@ class ScalerOptions:
     dry_run: bool = False
     interval: float | None = None
     source: Literal["api", "meta", "none"] = "api"
+    reads_blocks: bool = False  # For groups that have no policy from the source.
     strict: bool = True
     threads: int = 3  # Jobs being changed at once.
     cluster: str = "default"
@@ -71,19 +79,41 @@ class Scaler:
         variables, root = Variables(api), f"yurt/autoscale/{options.cluster}"
         self.stored: Shared = shared_policies(variables, root)
         self.latest: Shared = shared_events(variables, root)
-        self.meta = MetaPolicies(api, self._groups, say)
-        self.leadership = Leadership(
+        self._api = api
+        self.meta = JobPolicies(api, self._groups, lambda x: policy_from_meta(x.get("Meta")), say)
+        self.blocks = JobPolicies(
+            api, self._groups, lambda x: policy_from_block(x.get("Scaling")), say
+        )
+        self.leadership = (Bystander if options.dry_run else Leadership)(
             variables, f"{root}/leader", address, place, self._take_over, say
         )
         self._job_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._changing = asyncio.Semaphore(options.threads)
         self._evaluating = asyncio.Semaphore(JOBS_AT_ONCE)
         self._judged: set[str] = set()
+        self._warnings: dict[str, str | None] = {}
 
     @property
     def policies(self) -> dict[str, dict[str, ScalingPolicy]]:
         sources = {"api": self.stored.values, "meta": self.meta.values}
-        return sources.get(self.options.source, {})
+        own = sources.get(self.options.source, {})
+        blocks = self.blocks.values
+        return own | {job: blocks[job] | own.get(job, {}) for job in blocks} if blocks else own
+
+    async def warn_of_old_servers(self) -> None:
+        members = (await self._api.get("/v1/agent/members") or {}).get("Members") or ()
+        for member in members:
+            version = parse_version(build := member["Tags"].get("build", "").partition(":")[0])
+            if version and version.numbers < (1, 8, 2):
+                self._say(
+                    f"the Nomad server {member['Name']} runs {build}, where a change of count "
+                    "can overwrite a deploy made at the same moment; upgrade it to 1.8.2"
+                )
+
+    def _warn_once(self, subject: str, text: str | None) -> None:
+        if text and text != self._warnings.get(subject):
+            self._say(f"{subject}{text}")
+        self._warnings[subject] = text
 
     async def _take_over(self) -> None:
         self._forget(self._judged)
@@ -103,7 +133,10 @@ class Scaler:
 
     async def evaluate(self) -> None:
         """Judge every group that has a policy, each on its own."""
-        policies = dict(self.policies) if self.leadership.is_leader else {}
+        if self.options.dry_run and not self.leadership.is_leader:  # Another writes them.
+            await asyncio.gather(self.stored.load(), self.latest.load())
+        judges = self.leadership.is_leader or self.options.dry_run
+        policies = dict(self.policies) if judges else {}
         names = {f"{job}:{group}" for job, groups in policies.items() for group in groups}
         self._forget(self._judged - names)
         self._judged = names
@@ -120,7 +153,9 @@ class Scaler:
             async with self._evaluating:
                 await self._evaluate(name, policies)
         except Exception as error:  # One job's trouble must never stop the rest.
-            self._say(f"{name} could not be judged: {describe_failure(error)}")
+            self._warn_once(name, f" could not be judged: {describe_failure(error)}")
+        else:
+            self._warnings.pop(name, None)
 
     async def _evaluate(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
         job, deploying = await asyncio.gather(self._groups.job(name), self._groups.deploying(name))
@@ -139,7 +174,7 @@ class Scaler:
         enabled = {group: policy for group, policy in present.items() if policy.enabled}
         samples, readings = await asyncio.gather(
             self._groups.samples(
-                job, {group for group, policy in enabled.items() if policy.cpu or policy.memory}
+                job, {group for group, policy in enabled.items() if policy.needs_usage}
             ),
             self._prometheus.read(
                 {query for policy in enabled.values() for query in policy.queries}
@@ -147,15 +182,25 @@ class Scaler:
         )
         for group, policy in present.items():
             key = f"{name}:{group}"
-            cpu, memory = scaling.usage_of(samples.get(group, ()))
+            count, previous = job.groups[group]["Count"], self.journal.latest.get(key)
+            is_off = (
+                policy.enabled and (job.groups[group].get("Scaling") or {}).get("Enabled") is False
+            )
+            self._warn_once(key, _BLOCK_IS_DISABLED if is_off else None)
+            cpu, memory = scaling.usage_of(measured := samples.get(group, ()))
+            asked = (each.query for each in policy.strategies.values() if each.is_usage)
             situation = Situation(
-                count=job.groups[group]["Count"],
+                count=count,
+                pending=max(0, count - len(measured)) if measured else 0,
+                why_pending="Nomad has not placed them",
+                bounds=job.bounds(group),
                 cpu=cpu,
                 memory=memory,
-                queries=readings,
+                queries=readings | usage_queries(measured, asked),
                 last_scaled=self._last_scaled(key),
                 blocked="it is being deployed" if group in deploying else None,
-                wishes=previous.wishes if (previous := self.journal.latest.get(key)) else (),
+                wishes=previous.wishes if previous else (),
+                streaks=previous.streaks if previous else {},
             )
             self.journal.decided(key, decision := scaling.decide(policy, situation, time.time()))
             if decision.desired != decision.count and (
@@ -174,7 +219,10 @@ class Scaler:
             job = await self._groups.job(name)
             count = job and job.groups.get(group, {}).get("Count")
             is_same = count == decision.count and self.policies.get(name, {}).get(group) == policy
-            is_due = not scaling.cooldown_left(policy, self._last_scaled(key), time.time())
+            is_out = decision.desired > decision.count
+            is_due = not scaling.cooldown_left(
+                policy, self._last_scaled(key), time.time(), out=is_out
+            )
             if not job or job.is_stopped or not (is_same and is_due):
                 return "it has changed meanwhile"
             try:
@@ -257,12 +305,13 @@ class Scaler:
         count = job.groups[group]["Count"]
         after = count + step if direction == "out" else count - step
         lowest, highest = (policy.min, policy.max) if strict and policy else (0, after)
+        why, bound = f"it would go from {count} to {after}", None
         if after > highest if direction == "out" else after < lowest:
             bound = "maximum" if direction == "out" else "minimum"
-            raise Refusal(
-                409,
-                f"scaling action will break job group {bound} threshold",
-                f"it would go from {count} to {after}",
-            )
+        elif (block := job.bounds(group)) and not block[0] <= after <= block[1]:
+            bound = "maximum" if after > block[1] else "minimum"
+            why += ", and {2} allows {0} to {1}".format(*block)
+        if bound:
+            raise Refusal(409, f"scaling action will break job group {bound} threshold", why)
         intent = new_scaling(key, count, after, "asked for through the API", meta, by_hand=True)
         return await self._apply(job, group, intent)

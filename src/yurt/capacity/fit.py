@@ -20,6 +20,36 @@ def why_unschedulable(engine: Engine, spec: WorkerSpec, pool: Pool | None = None
     return engine.member_refusal(spec) or _why_members_do_not_fit(engine, pool)
 
 
+def why_no_member_can_start(engine: Engine, spec: WorkerSpec) -> str | None:
+    try:
+        return engine.refusal(spec) or engine.member_refusal(spec)
+    except InputError as error:
+        return str(error)
+
+
+def never_whole(project: Project, engine: Engine, pools: Iterable[Pool]) -> list[str]:
+    """A line for each pool that can start, but cannot reach its count, quorum or maximum."""
+    lines = []
+    for pool in pools:
+        if why_unschedulable(engine, spec := pool.member.worker, pool):
+            continue
+        is_spread = pool.per_node or pool.member.is_one_per_node
+        most = engine.most_members(spec, one_per_node=is_spread)
+        room = f"there is room for only {most}" + ", one on each node" * is_spread
+        wants = {
+            "its quorum of": pool.quorum or 0,
+            "its count of": 0 if pool.per_node else pool.count,
+        }
+        if pool.scale:
+            wants["its maximum of"] = pool.scale.max
+            if (pool.quorum or 0) > pool.scale.max:
+                most, room = pool.scale.max, f"its maximum is {pool.scale.max}"
+        if want := next((f"{what} {n}" for what, n in wants.items() if n > most), None):
+            where = place(project.file or "", pool.line)
+            lines.append(f"{where}: the pool {pool.name} can never reach {want}: {room}")
+    return lines
+
+
 def unschedulable(file: Path | None, jobs: list[Job], engine: Engine) -> list[str]:
     """A line for each job that can never start. Raises InputError for one that is invalid."""
     found: dict[tuple[str, str], str] = {}

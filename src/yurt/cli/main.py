@@ -35,6 +35,7 @@ COMMANDS = (
     "serve",
     "policy",
     "scale",
+    "system",
     "completion",
 )
 
@@ -46,6 +47,7 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        cmd_name = "serve" if cmd_name == "server" else cmd_name  # Sherpa's name for it.
         if cmd_name not in COMMANDS:
             if ctx.resilient_parsing:
                 return None

@@ -1,5 +1,6 @@
 """The interface that every engine offers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -163,6 +164,10 @@ class Engine(ABC):
         """Why such a worker could be a job, but not a member of a pool."""
         return None
 
+    def most_members(self, spec: WorkerSpec, *, one_per_node: bool) -> int:
+        """How many could run at once, with nothing else running. `spec` must not be refused."""
+        return 1 if one_per_node else fitting(spec, self.largest(spec))
+
     def preview(self, worker: Worker) -> object:
         """What the engine would be asked for, as JSON, where that says more than the worker."""
         return None
@@ -239,3 +244,8 @@ def read_app_code(text: str) -> int | None:
     words = text.split()
     is_code = words and words[-1].isascii() and words[-1].isdigit() and len(words[-1]) < 19
     return int(words[-1]) if is_code else None
+
+
+def fitting(spec: WorkerSpec, room: Resources) -> int:
+    """How many such workers fit."""
+    return min(math.floor(round(room.cpu / spec.cpu, 6)), room.memory // (spec.declared or 1))

@@ -1,7 +1,6 @@
 """The interface for detached workers, which outlive the yurt that started them."""
 
 import hashlib
-import shlex
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -11,20 +10,12 @@ from msgspec import Struct
 
 from yurt.engines.worker import Ending, Worker
 from yurt.spec.ids import MemberId
-from yurt.spec.model import Check, WorkerSpec
+from yurt.spec.model import Check, MemberSpec, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_size
 
 _USAGE = "usage"
-# Beside the command, so that it runs where the member does, in its image and under its limits.
-_CHECK_LOOP = """
-( while :; do
-    eval "$0" </dev/null >/dev/null 2>&1 && : >"$YURT_READY_FILE" || rm -f "$YURT_READY_FILE"
-    sleep 1
-done ) &
-exec "$@"
-"""
 
 
 class Member(Struct, frozen=True, kw_only=True):
@@ -34,7 +25,7 @@ class Member(Struct, frozen=True, kw_only=True):
     worker: Worker
     node: str | None = None  # None leaves the choice to the engine.
     ports: dict[str, int] = {}
-    ready: Check | None = None
+    checks: dict[str, Check] = {}  # Its `ready` and `live`.
     service: str | None = None
     secrets: dict[str, str] = {}  # Variables that are never stored.
     is_disposable: bool = False  # It starts in a folder with only its inputs, and keeps no data.
@@ -50,7 +41,7 @@ class Reservation(Struct, frozen=True):
 
 class Load(Struct, frozen=True):
     cores: float
-    memory: int
+    memory: int | None
 
 
 class Members(ABC):
@@ -78,10 +69,28 @@ class Members(ABC):
         """Locks a roster, for an engine whose `save` cannot compare versions."""
         yield
 
+    # Deployed files. An archive is named by its digest, in a folder that is named by its roster.
+
+    @abstractmethod
+    def runs_on_a_copy(self, spec: MemberSpec) -> bool:
+        """Or else in the workspace itself."""
+
+    async def share_archive(self, archive: Path) -> str | None:
+        """Keep it where other machines find it. Gives why that cannot be done."""
+        return None
+
+    async def fetch_archive(self, archive: Path, holders: Sequence[str]) -> None:
+        """Bring it to this machine if that can be done, perhaps from one of these members."""
+        return
+
+    async def drop_archive(self, archive: Path) -> None:
+        archive.unlink(missing_ok=True)
+
     # Observing
 
     @abstractmethod
-    async def hosts(self, spec: WorkerSpec) -> list[Host]: ...
+    async def hosts(self, spec: WorkerSpec) -> list[Host]:
+        """Every node that is up."""
 
     @abstractmethod
     async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
@@ -97,6 +106,10 @@ class Members(ABC):
     def log_file(self, id_prefix: str, index: int) -> Path:
         """What this machine has of an index's output, over all its generations."""
         return self.folder / id_prefix / "logs" / f"{index}.log"
+
+    async def log_span(self, worker_id: str) -> range:
+        """The positions in a live member's output that `fetch_log` can still give."""
+        return range(0)
 
     async def fetch_log(self, worker_id: str, start: int, pass_env: Collection[str]) -> bytes:
         """Output of a live member that is not in `log_file` yet, with `pass_env` masked.
@@ -117,6 +130,10 @@ class Members(ABC):
     @abstractmethod
     async def publish(self, id_prefix: str, peers: str, outdated: Collection[str]) -> None:
         """Replace the peers file of these members, whole."""
+
+    @abstractmethod
+    async def warn(self, worker_id: str, *, is_due: bool) -> None:
+        """Make its $YURT_DRAIN_FILE, or remove it."""
 
     @abstractmethod
     async def stop(self, worker_id: str) -> None:
@@ -146,12 +163,6 @@ def read_usage(home: str) -> tuple[int, str | None]:
 
 def digest(peers: str) -> str:
     return hashlib.blake2b(peers.encode(), digest_size=8).hexdigest()
-
-
-def with_check(command: tuple[str, ...], check: Check | None) -> tuple[str, ...]:
-    if not (check and check.command):
-        return command
-    return ("/bin/sh", "-c", _CHECK_LOOP, shlex.join(check.command), *command)
 
 
 def ended(ending: Ending, limit: int | None) -> Observation:

@@ -44,6 +44,9 @@ class Worker(Struct, frozen=True, kw_only=True):
     descriptors: dict[int, int] = {}  # Others that it inherits, and what to put in their place.
     keys: int | None = None  # It gets a terminal, which goes to its log. What is typed comes here.
     inputs: tuple[str, ...] | None = None
+    archive: Path | None = None  # Of the files that it starts with, in place of the workspace's.
+    archive_prefix: str = ""  # The folder in it where it starts.
+    rotates_log: bool = False
     timeout: float | None = None  # The scheduler enforces it, once the command has begun.
     outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.

@@ -8,9 +8,10 @@ import os
 import random
 import re
 import ssl
+from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -31,6 +32,8 @@ _LASTING = re.compile(
 )
 _PASSING = re.compile(r"leader|no path to|eof|conn|timeout|timed out|not ready|no servers")
 DOUBTFUL_SECONDS = 20  # For a change that is refused in words that yurt does not know.
+_PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=60)
+_QUICK = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=15)  # For a plain read.
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -57,6 +60,9 @@ def job_path(name: str) -> str:
 
 
 class Api:
+    #: Of all this process's clients, for the server's metrics.
+    errors: ClassVar[Counter[str]] = Counter(unreachable=0, refused=0)
+
     def __init__(
         self, say: Callable[[str], None] = lambda _: None, env: Mapping[str, str] = os.environ
     ) -> None:
@@ -94,13 +100,12 @@ class Api:
             connector = aiohttp.TCPConnector(
                 limit=CONNECTIONS // 2 if is_tunnelled else CONNECTIONS
             )
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=60)
-        self._session = self._sockets = aiohttp.ClientSession(connector=connector, timeout=timeout)
+        self._session = self._sockets = aiohttp.ClientSession(connector=connector, timeout=_PATIENT)
         if scheme == self._route.scheme == "http":
             from yurt.nomad.tunnel import TunnelConnector
 
             tunnel = TunnelConnector(self._route, CONNECTIONS // 2)
-            self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=timeout)
+            self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=_PATIENT)
 
     @property
     def settings(self) -> str:
@@ -150,12 +155,14 @@ class Api:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """One try. Raises NomadError or Unreachable."""
         data = None if body is None else msgspec.json.encode(body)
+        is_quick = method == "GET" and "wait" not in query and "/client/fs/" not in path
         async with (
             self._translated(method, path),
             self._session.request(
                 method,
                 self._url(path, query),
                 data=data,
+                timeout=_QUICK if is_quick else _PATIENT,
                 headers=self._headers,
                 proxy=self._route.proxy,
                 **self._tls,
@@ -165,6 +172,8 @@ class Api:
             if self._route.proxy and response.status == 407:
                 raise self._unreachable("the proxy answers 407; check its user and password")
             if response.status >= 400:
+                # These two are answers: there is no such thing, or another was first.
+                self.errors["refused"] += response.status not in (404, 409)
                 text = (await response.text(errors="replace"))[:2000]
                 raise self._failure(response.status, text, method, path)
             yield response
@@ -241,6 +250,7 @@ class Api:
         return f"{address}{self._route.suffix}"
 
     def _unreachable(self, reason: str) -> Unreachable:
+        self.errors["unreachable"] += 1
         address = self._base.with_user(None) if self._base.user else self.address
         return Unreachable(
             f"cannot reach Nomad at {address} (NOMAD_ADDR){self._route.suffix}: {reason}"

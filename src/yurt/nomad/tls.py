@@ -1,4 +1,4 @@
-"""TLS, from the variables that Nomad's own command line reads."""
+"""TLS, from the variables that Nomad's and Consul's own command lines read."""
 
 import os
 import ssl
@@ -8,26 +8,36 @@ from contextlib import suppress
 from yurt.errors import YurtError
 
 
-def tls_context(env: Mapping[str, str]) -> ssl.SSLContext:
-    variable = "NOMAD_CACERT" if env.get("NOMAD_CACERT") else "NOMAD_CAPATH"
+def flag(env: Mapping[str, str], name: str) -> bool | None:
+    """As Go reads one. None if it is neither true nor false."""
+    word = env.get(name, "").lower()
+    return True if word in ("1", "t", "true") else False if word in ("0", "f", "false") else None
+
+
+def tls_context(env: Mapping[str, str], tool: str = "NOMAD") -> ssl.SSLContext:
+    variable = f"{tool}_CACERT" if env.get(f"{tool}_CACERT") else f"{tool}_CAPATH"
     try:
         if not (trusted := env.get(variable)):
             context = ssl.create_default_context()
         else:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            if variable == "NOMAD_CAPATH":
+            if variable == f"{tool}_CAPATH":
                 _trust_folder(context, trusted)
             else:
                 context.load_verify_locations(trusted)
         # Go trusts every certificate that it is given; OpenSSL would want a self-signed root.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        variable = "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY"
-        if certificate := env.get("NOMAD_CLIENT_CERT"):
-            context.load_cert_chain(certificate, env.get("NOMAD_CLIENT_KEY"))
+        variable = f"{tool}_CLIENT_CERT and {tool}_CLIENT_KEY"
+        if certificate := env.get(f"{tool}_CLIENT_CERT"):
+            context.load_cert_chain(certificate, env.get(f"{tool}_CLIENT_KEY"))
     except OSError as error:
         paths = ", ".join(filter(None, map(env.get, variable.split(" and "))))
         raise YurtError(f"cannot use {variable} ({paths}): {error.strerror or error}") from None
-    if env.get("NOMAD_SKIP_VERIFY", "").lower() in ("1", "t", "true"):
+    skips = {
+        "NOMAD": flag(env, "NOMAD_SKIP_VERIFY"),
+        "CONSUL": flag(env, "CONSUL_HTTP_SSL_VERIFY") is False,
+    }
+    if skips[tool]:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context
 

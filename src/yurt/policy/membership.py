@@ -22,8 +22,15 @@ def choose_members(
 
 def _keep_count(roster: Roster, busy: Collection[int], now: float) -> None:
     wanted = [slot for slot in roster.slots if slot.wanted]
-    idle_and_highest_first = sorted(wanted, key=lambda slot: (slot.index in busy, -slot.index))
-    for slot in idle_and_highest_first[: max(0, len(wanted) - roster.size)]:
+    is_autoscaled = roster.pool.scale and roster.count is None
+
+    def worth(slot: Slot) -> tuple[bool, bool, bool, bool, int]:
+        if not is_autoscaled:
+            return slot.index in busy, False, False, False, -slot.index
+        # Without its canary, a halted update would go on to break the next member.
+        return slot.index in busy, slot.is_canary, slot.is_running, bool(slot.failure), -slot.index
+
+    for slot in sorted(wanted, key=worth)[: max(0, len(wanted) - roster.size)]:
         _unwant(slot, now)
     free = (slot for slot in _all_slots(roster) if not slot.wanted)
     for slot in itertools.islice(free, max(0, roster.size - len(wanted))):
@@ -53,6 +60,10 @@ def _follow_nodes(roster: Roster, hosts: Mapping[str, Host], now: float) -> None
 
 
 def assign_node(slot: Slot, host: Host | None) -> None:
+    if slot.has_data and slot.node != (host and host.id):
+        slot.has_data, slot.moved_from = False, slot.node_name
+    if host and host.name == slot.moved_from:
+        slot.moved_from = None
     slot.node, slot.node_name, slot.address = (
         (host.id, host.name, host.address) if host else (None,) * 3
     )
@@ -69,13 +80,16 @@ def _all_slots(roster: Roster) -> Iterator[Slot]:
 
 
 def _want(slot: Slot) -> None:
+    if not slot.wanted and slot.phase is not Phase.ACTIVE:
+        slot.proven = False  # So that it comes back with the latest revision.
     slot.wanted, slot.unwanted_since = True, None
 
 
 def _unwant(slot: Slot, now: float) -> None:
     if slot.wanted:
         slot.wanted, slot.unwanted_since = False, now
-        slot.failures, slot.failure, slot.not_before, slot.on_trial = 0, None, 0.0, False
+        slot.failures, slot.failure, slot.not_before, slot.node_left_at = 0, None, 0.0, None
+        slot.on_trial = slot.is_canary = False
 
 
 def assign_indices(

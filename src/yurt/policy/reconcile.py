@@ -5,43 +5,21 @@ launched only by a process that has seen it waiting and has then found the roste
 however many processes race, an index never has two live holders.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-
 from yurt.policy.growth import capped, doubled
 from yurt.policy.membership import assign_node, choose_members
+from yurt.policy.placement import find_node, is_misplaced
+from yurt.policy.planned_stops import plan_stops, put_on_trial, why_leaving
+from yurt.policy.pool_state import Pass, Steps
+from yurt.policy.pool_state import Snapshot as Snapshot
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.policy.sizing import AUTO_GUESS
-from yurt.spec.observations import Host, Observation, Stage
+from yurt.spec.observations import Observation, Stage
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_duration, format_size
 
-MIN_READY_SECONDS = 1.0  # A member with no check is ready once it has lived this long.
 STABLE_SECONDS = 60.0  # After this, a crash is no longer one of a series.
 LONGEST_BACKOFF = 300.0
 STRAGGLER_SECONDS = 20.0  # How long a quorum waits for the rest to be placed.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
-    hosts: Mapping[str, Host]
-    observations: Mapping[str, Observation]  # Made after the roster was read.
-    now: float
-    largest_memory: int
-    new_port: Callable[[], int]
-    restarts: bool = True  # Whether a member that has failed is started again.
-    may_launch: bool = True  # False while a pool that it needs is not ready.
-
-
-@dataclass
-class Steps:
-    """To be taken once the changed roster is stored."""
-
-    prepare: list[Slot] = field(default_factory=list)
-    launch: list[Slot] = field(default_factory=list)
-    stop: list[Slot] = field(default_factory=list)
-    remove: list[str] = field(default_factory=list)
-    messages: list[str] = field(default_factory=list)
 
 
 def reconcile(roster: Roster, snapshot: Snapshot) -> Steps:
@@ -49,47 +27,26 @@ def reconcile(roster: Roster, snapshot: Snapshot) -> Steps:
     return _Reconciler(roster, snapshot).run()
 
 
-def is_ready(
-    roster: Roster, slot: Slot, observations: Mapping[str, Observation], now: float
-) -> bool:
-    seen = observations.get(roster.worker_id(slot))
-    if slot.phase is not Phase.ACTIVE or not (seen and seen.stage is Stage.RUNNING and seen.ready):
-        return False
-    return bool(roster.spec_of(slot).ready) or (
-        slot.launched and abs(now - slot.since) >= MIN_READY_SECONDS
-    )
-
-
 def memory_of(roster: Roster, slot: Slot, largest: int) -> int:
     spec = roster.spec_of(slot).worker
     return capped(spec, slot.memory or spec.declared or AUTO_GUESS, largest)
 
 
-class _Reconciler:
-    def __init__(self, roster: Roster, snapshot: Snapshot) -> None:
-        self.roster, self.snapshot, self.now = roster, snapshot, snapshot.now
-        self.target = roster.pool.member.revision()
-        self.steps = Steps()
-
-    def seen(self, slot: Slot) -> Observation | None:
-        return self.snapshot.observations.get(self.roster.worker_id(slot))
-
-    def is_ready(self, slot: Slot) -> bool:
-        return is_ready(self.roster, slot, self.snapshot.observations, self.now)
-
+class _Reconciler(Pass):
     def run(self) -> Steps:
         roster, steps = self.roster, self.steps
         for slot in roster.slots:
             self.record_observation(slot)
-        busy = {slot.index for slot in roster.slots if (seen := self.seen(slot)) and seen.busy}
+        busy = {slot.index for slot in roster.slots if self.is_busy(slot)}
         choose_members(roster, self.snapshot.hosts, busy, self.now)
         for slot in roster.slots:
-            if slot.phase is Phase.ACTIVE and self.must_stop(slot, slot.index in busy):
+            if slot.phase is Phase.ACTIVE and self.must_stop_at_once(slot):
                 slot.phase = Phase.STOPPING
-        self.update()
-        for slot in roster.slots:
+        plan_stops(self)
+        # Those with data first, so that no other takes their node.
+        for slot in sorted(roster.slots, key=lambda slot: not slot.has_data):
             may_return = slot.failure is None or (self.snapshot.restarts and self.is_due(slot))
-            if slot.phase is Phase.VACANT and slot.wanted and may_return:
+            if slot.phase is Phase.VACANT and slot.wanted and may_return and find_node(self, slot):
                 self.start_generation(slot)
         current = {
             roster.worker_id(slot): slot for slot in roster.slots if slot.phase is not Phase.VACANT
@@ -108,31 +65,52 @@ class _Reconciler:
     def record_observation(self, slot: Slot) -> None:
         # A time in the future is from a clock that has since been set back.
         slot.since = min(slot.since, self.now)
-        slot.unwanted_since = slot.unwanted_since and min(slot.unwanted_since, self.now)
+        for name in ("unwanted_since", "warned_at", "unhealthy_since", "node_left_at"):
+            if (getattr(slot, name) or 0.0) > self.now:
+                setattr(slot, name, self.now)
         seen = self.seen(slot)
-        if slot.phase is Phase.STOPPING and (seen is None or seen.stage is Stage.ENDED):
+        if slot.phase is Phase.VACANT:
+            return
+        if seen is None or seen.stage is Stage.ENDED:
+            self.record_end(slot, seen)
+        elif slot.phase is Phase.ACTIVE:
+            self.record_life(slot, seen)
+
+    def record_life(self, slot: Slot, seen: Observation) -> None:
+        if host := self.snapshot.hosts.get(seen.node or ""):
+            assign_node(slot, host)
+        if seen.stage is not Stage.RUNNING:
+            return
+        if not slot.launched:
+            slot.launched, slot.since = True, self.now
+            left = f"; its data was left behind on {slot.moved_from}" if slot.moved_from else ""
+            self.report(slot, f"started on {slot.node_name}, generation {slot.generation}{left}")
+        slot.has_data = True
+        if self.is_ready(slot):
+            slot.proven, slot.awaits_ready, slot.earlier_failure = True, False, None
+            slot.on_trial = slot.is_canary = False
+        is_unhealthy = seen.unhealthy and not slot.awaits_ready
+        slot.unhealthy_since = (slot.unhealthy_since or self.now) if is_unhealthy else None
+
+    def record_end(self, slot: Slot, seen: Observation | None) -> None:
+        if slot.fault and slot.wanted:
+            self.record_failure(slot, Observation(stage=Stage.ENDED, note=slot.fault))
+        elif slot.phase is Phase.STOPPING:
             slot.phase = Phase.VACANT
             self.report(slot, "stopped")
-        elif slot.phase is not Phase.ACTIVE:
-            return
-        elif seen is None:
-            if slot.launched:
-                self.record_failure(
-                    slot, Observation(stage=Stage.ENDED, outcome=Outcome.LOST, note="vanished")
-                )
-        elif seen.stage is Stage.ENDED:
-            self.record_failure(slot, seen)
-        else:
-            if host := self.snapshot.hosts.get(seen.node or ""):
-                assign_node(slot, host)
-            if seen.stage is Stage.RUNNING and not slot.launched:
-                slot.launched, slot.since = True, self.now
-                self.report(slot, f"started on {slot.node_name}, generation {slot.generation}")
-            if self.is_ready(slot):
-                slot.proven, slot.on_trial, slot.earlier_failure = True, False, None
+        elif seen and slot.warned_at and seen.outcome in (Outcome.OK, Outcome.EVICTED):
+            # It has taken the hint, or its node's drain has reached Nomad's deadline.
+            slot.phase = Phase.VACANT
+            self.report(slot, f"stopped: {seen.note}")
+            if not why_leaving(slot, self.snapshot.hosts, self.target):
+                put_on_trial(slot)
+        elif seen or slot.launched:
+            vanished = Observation(stage=Stage.ENDED, outcome=Outcome.LOST, note="vanished")
+            self.record_failure(slot, seen or vanished)
 
     def record_failure(self, slot: Slot, seen: Observation) -> None:
-        was_stable = slot.launched and self.now - slot.since > STABLE_SECONDS
+        has_worked = slot.launched and not slot.awaits_ready
+        was_stable = has_worked and self.now - slot.since > STABLE_SECONDS
         slot.failures = 1 if was_stable else slot.failures + 1
         slot.phase, slot.failure = Phase.VACANT, seen.note or str(seen.outcome)
         wait = (
@@ -153,45 +131,33 @@ class _Reconciler:
         # The second case is a clock that has been set back.
         return self.now >= slot.not_before or slot.not_before - self.now > LONGEST_BACKOFF
 
-    def must_stop(self, slot: Slot, is_busy: bool) -> bool:
-        if slot.node is not None and slot.node not in self.snapshot.hosts:
+    def must_stop_at_once(self, slot: Slot) -> bool:
+        if not self.roster.is_active or (slot.node and slot.node not in self.snapshot.hosts):
             return True
-        may_finish = (
-            is_busy
-            and self.roster.is_active
-            and self.now - (slot.unwanted_since or 0.0) < self.roster.pool.drain
-        )
-        return not slot.wanted and not may_finish
+        if not slot.launched:
+            slot.must_move = is_misplaced(self, slot)
+            return slot.must_move
+        if self.snapshot.restarts and (fault := self.why_hung(slot)):
+            slot.fault = fault
+            return True
+        return False
 
-    def update(self) -> None:
-        """A rolling update: replace one outdated member, once those before it are ready."""
-        wanted = [slot for slot in self.roster.slots if slot.wanted and slot.generation]
-        outdated = [slot for slot in wanted if slot.revision != self.target]
-        # Members that have never been ready serve nobody, so they are all replaced at once.
-        chosen = [slot for slot in outdated if not slot.proven]
-        updated_are_ready = all(
-            self.is_ready(slot) for slot in wanted if slot.revision == self.target
-        )
-        if (
-            outdated
-            and not chosen
-            and updated_are_ready
-            and not any(each.phase is Phase.STOPPING for each in wanted)
-        ):
-            unready = [slot for slot in outdated if not self.is_ready(slot)]
-            chosen = (unready or outdated)[:1]
-        for slot in chosen:
-            if slot.phase is Phase.ACTIVE:
-                self.report(slot, "being replaced")
-                slot.phase = Phase.STOPPING
-            slot.proven, slot.on_trial, slot.failures, slot.failure = False, True, 0, None
+    def why_hung(self, slot: Slot) -> str | None:
+        seen, live = self.seen(slot), self.roster.spec_of(slot).live
+        if not (seen and seen.stage is Stage.RUNNING):
+            return None
+        if live and slot.unhealthy_since and self.now - slot.unhealthy_since >= live.grace:
+            return f"was not live for {format_duration(live.grace)}: {seen.unhealthy}"
+        # Longer each time, in case it is only slow.
+        patience = self.roster.pool.timeout * 2 ** min(slot.failures, 4)
+        if slot.awaits_ready and not seen.busy and self.now - slot.since > patience:
+            return f"was not ready in {format_duration(patience)}: {seen.note}"
+        return None
 
     def start_generation(self, slot: Slot) -> None:
-        if not self.find_node(slot):
-            return
-        # A member that fails during a rolling update restarts with its old revision, and is
-        # updated later, in order.
-        if slot.revision != self.target and not (slot.proven and slot.failure):
+        # A member that fails or moves during a rolling update restarts with its old revision, and
+        # is updated later, in order.
+        if slot.revision != self.target and not slot.proven:
             before = self.roster.spec_of(slot)
             if before.worker.memory != self.roster.pool.member.worker.memory:
                 slot.memory = None
@@ -203,32 +169,14 @@ class _Reconciler:
             name: fixed or slot.ports.get(name) or self.snapshot.new_port()
             for name, fixed in self.roster.spec_of(slot).ports.items()
         }
+        if slot.failure:
+            slot.restarts, slot.last_failure = slot.restarts + 1, slot.failure
+        if slot.has_data:
+            slot.moved_from = None
         slot.generation, slot.earlier_failure = slot.generation + 1, slot.failure
         slot.phase, slot.since, slot.launched, slot.failure = Phase.ACTIVE, self.now, False, None
-
-    def find_node(self, slot: Slot) -> bool:
-        """A member stays with its data while it can. Otherwise the engine places it."""
-        hosts = self.snapshot.hosts
-        if slot.node in hosts and hosts[slot.node or ""].accepts:
-            one_per_node = self.roster.pool.member.worker.one_per_node
-            if not one_per_node or slot.node not in self.nodes_of_others(slot):
-                return True
-        assign_node(slot, None)
-        if not self.roster.pool.member.worker.one_per_node:
-            return any(host.accepts for host in hosts.values())
-        taken = self.nodes_of_others(slot)
-        assign_node(
-            slot,
-            next((host for host in hosts.values() if host.accepts and host.id not in taken), None),
-        )
-        return slot.node is not None
-
-    def nodes_of_others(self, slot: Slot) -> set[str | None]:
-        return {
-            other.node
-            for other in self.roster.slots
-            if other is not slot and other.phase is not Phase.VACANT
-        }
+        slot.awaits_ready, slot.restart, slot.is_held, slot.fault = True, False, False, None
+        slot.warned_at = slot.unhealthy_since = slot.node_left_at = None
 
     def are_enough_placed(self) -> bool:
         """The first members begin together, each knowing where all the others are."""
@@ -243,6 +191,3 @@ class _Reconciler:
             len(placed) >= quorum
             and self.now - min(slot.since for slot in placed) > STRAGGLER_SECONDS
         )
-
-    def report(self, slot: Slot, text: str) -> None:
-        self.steps.messages.append(f"{self.roster.name_of(slot)}: {text}")

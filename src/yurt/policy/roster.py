@@ -26,17 +26,38 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
     node_name: str | None = None
     address: str | None = None
     homes: list[str] = []  # Nodes that may have its data.
+    has_data: bool = False  # It has run on its present node.
+    moved_from: str | None = None  # The name of the node on which it last left its data.
+    node_left_at: float | None = None  # While it waits for that node.
+    must_move: bool = False  # Its node has no room for it, or its port is taken there.
     ports: dict[str, int] = {}
     memory: int | None = None  # Once it has had to grow.
     since: float = 0.0  # When this generation was decided on, or launched.
     launched: bool = False
+    awaits_ready: bool = False  # This generation has never been ready.
+    unhealthy_since: float | None = None
     proven: bool = False  # Has been ready with this revision.
     on_trial: bool = False  # Was replaced by an update, and has not been ready since.
+    is_canary: bool = False  # It is on trial in place of a member that worked.
+    restart: bool = False  # Asked for by `pool restart`.
     unwanted_since: float | None = None
+    warned_at: float | None = None  # Of a planned stop. Its `drain` counts from then.
+    is_held: bool = False  # Its planned stop would break the quorum.
+    fault: str | None = None  # For which yurt is stopping it.
     failures: int = 0  # In a row.
     failure: str | None = None  # How the latest generation ended, until the next begins.
     earlier_failure: str | None = None  # The previous `failure`, until the member is ready.
     not_before: float = 0.0
+    restarts: int = 0  # After a failure, over all time.
+    last_failure: str | None = None
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.wanted or self.phase is not Phase.VACANT
+
+    @property
+    def is_running(self) -> bool:
+        return self.phase is Phase.ACTIVE and self.launched
 
 
 class Roster(Struct, kw_only=True, omit_defaults=True):
@@ -46,6 +67,7 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.
     borrowers: list[str] = []  # Runs that need it now.
     count: int | None = None  # Set by `pool scale`, and overrides the file's.
+    vars: dict[str, str] | None = None  # Given to `pool up`. None in a roster of an older yurt.
     scaled: int | None = None  # The autoscaler's choice.
     scaled_at: float | None = None
     consul: str | None = None
@@ -69,6 +91,19 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
         specs = (self.pool.member, *self.retired.values())
         return {name for spec in specs for name in spec.worker.pass_env}
 
+    @property
+    def archives(self) -> set[str]:
+        """The digests of the deployed files of every revision that it keeps."""
+        specs = (self.pool.member, *self.retired.values())
+        return {spec.files.digest for spec in specs if spec.files}
+
+    def deployed(self, spec: MemberSpec) -> MemberSpec | None:
+        """The revision in use that has this definition."""
+        revisions = {slot.revision for slot in self.slots if slot.is_in_use}
+        in_use = (each for revision, each in self.retired.items() if revision in revisions)
+        wanted = spec.definition()
+        return next((x for x in (self.pool.member, *in_use) if x.definition() == wanted), None)
+
     def member_id(self, slot: Slot) -> MemberId:
         return MemberId(self.id_prefix, slot.index, slot.generation)
 
@@ -87,6 +122,14 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
         in_use = {slot.revision for slot in self.slots} - {pool.member.revision()}
         self.retired = {revision: spec for revision, spec in known.items() if revision in in_use}
         self.pool = pool
+
+    def attach_files(self, spec: MemberSpec) -> None:
+        """Give files to a revision that an older yurt started with none, and replace no member."""
+        old = self.pool.member
+        if old.files is None and spec.files and old.revision() == spec.definition():
+            before, after = old.revision(), spec.revision()
+            for slot in self.slots:
+                slot.revision = after if slot.revision == before else slot.revision
 
     def peers(self) -> str:
         """A line for each member whose address is known."""

@@ -8,20 +8,18 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import replace
 
+from yurt.policy.signals import Reading as Reading
+from yurt.policy.signals import Sample as Sample
+from yurt.policy.signals import Vote as Vote
+from yurt.policy.signals import no_data, whole_members
+from yurt.policy.signals import usage_of as usage_of
+from yurt.policy.strategies import strategy_votes, streaks_of
 from yurt.spec.scaling import ScalingPolicy, Usage
 from yurt.spec.units import format_duration
 
 TOLERANCE = 0.1  # Usage within this fraction of its target changes nothing.
-
-
-class Reading(Struct, frozen=True):
-    """A value, or why there is none. With both, the value covers only some of the members."""
-
-    value: float | None = None
-    problem: str | None = None
-    members: int | None = None  # How many it was measured over.
 
 
 class Situation(Struct, frozen=True, kw_only=True):
@@ -31,15 +29,13 @@ class Situation(Struct, frozen=True, kw_only=True):
     queries: Mapping[str, Reading] = {}
     last_scaled: float | None = None
     blocked: str | None = None  # Why nothing may change now, such as a deployment.
-    wishes: Sequence[tuple[float, int]] = ()  # From the previous decision.
-
-
-class Vote(Struct, frozen=True):
-    signal: str
-    value: float | None
-    threshold: float | None
-    count: int | None
-    says: str
+    may_drop_pending: bool = False  # Even while it is blocked.
+    pending: int = 0  # Members that have found no room. They are not measured.
+    why_pending: str | None = None
+    bounds: tuple[int, int, str] | None = None  # Stricter than any policy, and whose they are.
+    # From the previous decision:
+    wishes: Sequence[tuple[float, int]] = ()
+    streaks: Mapping[str, int] = {}
 
 
 class Decision(Struct, frozen=True, kw_only=True):
@@ -49,10 +45,15 @@ class Decision(Struct, frozen=True, kw_only=True):
     reason: str
     votes: list[Vote] = []
     wishes: list[tuple[float, int]] = []  # Recent desired counts, for the stabilization window.
+    streaks: dict[str, int] = {}
+    hold: str | None = None  # What keeps it from the count that it needs, other than time.
 
 
 def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
     count, votes = situation.count, list(_votes(policy, situation))
+    streaks = streaks_of(policy.strategies, situation.queries, situation.streaks)
+    votes += strategy_votes(policy.strategies, situation.queries, streaks, count)
+    policy, whose = _bounded(policy, situation)
     counts = [vote.count for vote in votes if vote.count is not None]
     wish = max(counts, default=count)
     deciding = [vote for vote in votes if vote.count == wish or not counts]
@@ -66,29 +67,33 @@ def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
     ]
     wishes = [*((at, each) for at, each in earlier if each > desired), (now, desired)]
 
-    def verdict(target: int, why: str) -> Decision:
-        return Decision(
-            time=now, count=count, desired=target, reason=why, votes=votes, wishes=wishes
-        )
+    def verdict(target: int, why: str, hold: str | None = None) -> Decision:
+        decision = Decision(time=now, count=count, desired=target, reason=why, hold=hold)
+        return replace(decision, votes=votes, wishes=wishes, streaks=streaks)
 
     if not policy.enabled:
-        return verdict(count, "its policy is disabled")
+        return verdict(count, "its policy is disabled", "its policy is disabled")
     if policy.min > policy.max:
-        return verdict(
-            count, f"its minimum ({policy.min}) is above its maximum ({policy.max}); fix the policy"
-        )
+        fault = f"its minimum ({policy.min}) is above its maximum ({policy.max}); fix the policy"
+        return verdict(count, fault, fault)
     if not policy.min <= count <= policy.max:
-        reason = f"{count} is outside {policy.min} to {policy.max}; {reason}"
+        reason = f"{count} is outside {policy.min} to {policy.max}{whose}; {reason}"
     elif desired != wish:
-        reason += f"; the {'maximum' if wish > desired else 'minimum'} is {desired}"
+        reason += f"; the {'maximum' if wish > desired else 'minimum'} is {desired}{whose}"
     if (steady := min(wishes[0][1], count, policy.max)) > desired:
         reason += f"; but {steady} were needed within the last {format_duration(policy.window)}"
         desired = steady
     if desired == count:
-        return verdict(count, reason)
+        if situation.pending:
+            hold = f"some members are pending: {situation.why_pending}"
+            return verdict(count, f"{reason}; {hold}", hold)
+        return verdict(count, reason, f"its maximum is {count}{whose}" if wish > count else None)
     if situation.blocked:
-        return verdict(count, f"{situation.blocked}; otherwise {desired}, since {reason}")
-    if left := cooldown_left(policy, situation.last_scaled, now):
+        if not (situation.may_drop_pending and situation.pending and desired < count):
+            why = f"{situation.blocked}; otherwise {desired}, since {reason}"
+            return verdict(count, why, situation.blocked)
+        desired = max(desired, count - situation.pending)
+    if left := cooldown_left(policy, situation.last_scaled, now, out=desired > count):
         return verdict(
             count,
             f"cooling down for {format_duration(math.ceil(left))}; then {desired}, since {reason}",
@@ -96,11 +101,24 @@ def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
     return verdict(desired, reason)
 
 
-def cooldown_left(policy: ScalingPolicy, last_scaled: float | None, now: float) -> float:
+def _bounded(policy: ScalingPolicy, situation: Situation) -> tuple[ScalingPolicy, str]:
+    """With words to follow a bound, if it is not the policy's own."""
+    if not situation.bounds or policy.min > policy.max:
+        return policy, ""
+    low, high, whose = situation.bounds
+    least, most = (min(max(each, low), high) for each in (policy.min, policy.max))
+    is_same = (least, most) == (policy.min, policy.max)
+    return replace(policy, min=least, max=most), "" if is_same else f", by {whose}"
+
+
+def cooldown_left(
+    policy: ScalingPolicy, last_scaled: float | None, now: float, *, out: bool = False
+) -> float:
+    cooldown = policy.cooldown_out if out and policy.cooldown_out is not None else policy.cooldown
     # An event far in the future is from a clock that was wrong, and must not hold for ever.
-    if last_scaled is None or abs(now - last_scaled) >= policy.cooldown:
+    if last_scaled is None or abs(now - last_scaled) >= cooldown:
         return 0.0
-    return min(policy.cooldown, last_scaled + policy.cooldown - now)
+    return min(cooldown, last_scaled + cooldown - now)
 
 
 def _votes(policy: ScalingPolicy, situation: Situation) -> Iterator[Vote]:
@@ -110,14 +128,14 @@ def _votes(policy: ScalingPolicy, situation: Situation) -> Iterator[Vote]:
         ("memory", policy.memory, situation.memory),
     ):
         if usage and count:
-            yield from _usage_votes(policy, name, usage, reading, count)
+            yield from _usage_votes(policy, name, usage, reading, situation)
     for name, check in policy.checks.items():
         if not check.enabled:
             continue
         reading = situation.queries.get(check.query, Reading())
         side = "above" if check.above else "below"
         if (value := reading.value) is None:
-            yield _no_data(name, reading, count)
+            yield no_data(name, reading, count)
         elif value > check.value if check.above else value < check.value:
             stepped = (
                 count + policy.step_out if check.direction == "out" else count - policy.step_in
@@ -131,18 +149,20 @@ def _votes(policy: ScalingPolicy, situation: Situation) -> Iterator[Vote]:
     if demand := policy.demand:
         reading = situation.queries.get(demand.query, Reading())
         if reading.value is None:
-            yield _no_data("demand", reading, count)
+            yield no_data("demand", reading, count)
         else:
-            needed = _members(reading.value / demand.per_member)
+            needed = whole_members(reading.value / demand.per_member)
             says = f"demand {reading.value:g} needs {needed} at {demand.per_member:g} each"
             yield Vote("demand", reading.value, demand.per_member, needed, says)
 
 
 def _usage_votes(
-    policy: ScalingPolicy, name: str, usage: Usage, reading: Reading, count: int
+    policy: ScalingPolicy, name: str, usage: Usage, reading: Reading, situation: Situation
 ) -> Iterator[Vote]:
+    count = situation.count
+    running = count - situation.pending  # If these are enough, the others need not wait for room.
     if reading.problem or reading.value is None:
-        yield _no_data(name, reading, count)
+        yield no_data(name, reading, count)
     if (value := reading.value) is None:
         return
     at = f"{name} {value:.1f}%"
@@ -151,7 +171,7 @@ def _usage_votes(
             name,
             value,
             usage.out_above,
-            count + policy.step_out,
+            count if situation.pending else count + policy.step_out,
             f"{at} is above {usage.out_above:g}%",
         )
     elif usage.in_below and value < usage.in_below:
@@ -159,51 +179,21 @@ def _usage_votes(
             name,
             value,
             usage.in_below,
-            count - policy.step_in,
+            running - policy.step_in,
             f"{at} is below {usage.in_below:g}%",
         )
     elif usage.in_below:
-        yield Vote(name, value, usage.in_below, count, f"{at} is not below {usage.in_below:g}%")
+        yield Vote(name, value, usage.in_below, running, f"{at} is not below {usage.in_below:g}%")
     elif usage.out_above:
         yield Vote(name, value, usage.out_above, None, f"{at} is not above {usage.out_above:g}%")
     if usage.target:
         ratio = value / usage.target
         needed = (
-            count
+            running
             if abs(ratio - 1) <= TOLERANCE
-            else max(1, _members((reading.members or count) * ratio))
+            else max(1, whole_members((reading.members or count) * ratio))
         )
         # Even an idle member uses something, which alone must not keep the last one.
         leaves_it_to_demand = policy.demand and needed == 1 and ratio < 1
         says = f"{at} needs {needed} for a target of {usage.target:g}%"
         yield Vote(name, value, usage.target, None if leaves_it_to_demand else needed, says)
-
-
-def _no_data(name: str, reading: Reading, count: int) -> Vote:
-    return Vote(name, None, None, count, f"{name} is not known: {reading.problem or 'no data'}")
-
-
-def _members(exact: float) -> int:
-    return math.ceil(round(min(max(exact, 0), 1e9), 6))
-
-
-class Sample(Struct, frozen=True):
-    """What one member uses and reserves. The units cancel."""
-
-    cpu: float
-    cpu_reserved: float
-    memory: float
-    memory_reserved: float
-
-
-def usage_of(samples: Sequence[Sample | str]) -> tuple[Reading, Reading]:
-    """A group's CPU and memory. A string says why a member could not be measured."""
-    good = [each for each in samples if isinstance(each, Sample)]
-    problem = next((each for each in samples if isinstance(each, str)), None)
-    if not good:
-        return (missing := Reading(problem=problem or "no member is running")), missing
-    cpu, cpu_reserved, memory, memory_reserved = map(sum, zip(*map(astuple, good), strict=True))
-    return (
-        Reading(100 * cpu / (cpu_reserved or math.inf), problem, len(good)),
-        Reading(100 * memory / (memory_reserved or math.inf), problem, len(good)),
-    )

@@ -1,7 +1,5 @@
 """Gives each ready member a name in Consul's DNS: NAME.SERVICE.service.consul."""
 
-import logging
-import os
 import time
 from typing import Any
 
@@ -9,11 +7,9 @@ from yurt.engines.base import Say
 from yurt.errors import YurtError
 from yurt.policy.roster import Roster
 from yurt.pools.status import PoolStatus
-from yurt.spec.addresses import base_url
 
 RESYNC_SECONDS = 30  # In case Consul has forgotten.
 _META = "yurt-pool"
-_log = logging.getLogger(__name__)
 
 
 class Consul:
@@ -55,31 +51,9 @@ class Consul:
 
 
 async def _synchronise(address: str, id_prefix: str, wanted: dict[str, dict[str, Any]]) -> None:
-    import aiohttp
+    from yurt.pools.consul_api import catalog  # Slow to import.
 
-    from yurt.spec.proxies import route_to
-
-    route = route_to(base := base_url(address))
-    # With each request, since aiohttp shows a session's own headers to the proxy.
-    headers = {"X-Consul-Token": secret} if (secret := os.environ.get("CONSUL_HTTP_TOKEN")) else {}
-
-    async def call(method: str, name: str, **options: Any) -> Any:
-        path = f"/v1/catalog/{name}"
-        try:
-            async with session.request(
-                method, base + path, headers=headers, proxy=route.proxy, **options
-            ) as reply:
-                _log.debug("%s %s %s: %s", method, path, route, reply.status)
-                if reply.ok:
-                    return await reply.json() if method == "GET" else None
-                cause = f"{reply.status} {reply.reason}"
-        except (aiohttp.ClientError, TimeoutError) as error:
-            _log.debug("%s %s %s: %s", method, path, route, cause := type(error).__name__)
-            if isinstance(error, OSError):  # The text of others may have the proxy's password.
-                cause = str(error) or "timed out"
-        raise YurtError(f"{cause}{route.suffix}")
-
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(5)) as session:
+    async with catalog(address) as call:
         nodes = await call("GET", "nodes", params={"node-meta": f"{_META}:{id_prefix}"})
         for node in {each["Node"] for each in nodes} - wanted.keys():
             await call("PUT", "deregister", json={"Node": node})

@@ -1,33 +1,34 @@
 """Reconciles pools: reads the roster, observes the members, decides, stores, and only then acts."""
 
 import asyncio
-import hashlib
 import os
 import time
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import msgspec
 
+from yurt.capacity.fit import why_no_member_can_start
 from yurt.capacity.reservations import NoCapacity, Reservations
 from yurt.capacity.workers import Size, memory_limit, new_worker
 from yurt.engines.base import Engine, Say
-from yurt.engines.members import Member, digest, with_check
-from yurt.errors import InputError, YurtError
-from yurt.policy.reconcile import Snapshot, Steps, memory_of, reconcile
+from yurt.engines.checks import LIVE, READY, with_checks
+from yurt.engines.members import Member, digest
+from yurt.errors import InputError
+from yurt.policy.pool_state import Snapshot, Steps
+from yurt.policy.reconcile import memory_of, reconcile
 from yurt.policy.roster import Phase, Roster, Slot
+from yurt.pools import ports, rosters
 from yurt.pools.consul import Consul
+from yurt.pools.deployments import Deployments
 from yurt.pools.status import PoolStatus, status_of
 from yurt.spec.model import Pool
 from yurt.spec.observations import Observation, Stage
 from yurt.spec.project import Project
 from yurt.store.store import Store
 
-PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ephemeral ones.
 _UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has been seen.
-_ROSTER = msgspec.json.Decoder(Roster)
 
 
 class PoolHooks(ABC):
@@ -57,6 +58,7 @@ class PoolController:
         self.project = project
         self.engine = engine
         self.members = engine.members(store.folder / "pools")
+        self.deployments = Deployments(self.members, say)
         self.hooks: PoolHooks | None = None
         self.reservations = Reservations(store, engine)
         self._say = say
@@ -65,7 +67,7 @@ class PoolController:
 
     async def roster(self, name: str) -> Roster | None:
         blob, _ = await self.members.load(self._key(name))
-        return _ROSTER.decode(blob) if blob else None
+        return rosters.decode(blob) if blob else None
 
     async def edit(self, name: str, change: Callable[[Roster], None]) -> None:
         """Change a roster, making one from the file if there is none."""
@@ -74,24 +76,33 @@ class PoolController:
             while True:
                 blob, version = await self.members.load(key)
                 roster = (
-                    _ROSTER.decode(blob) if blob else self._new_roster(self.project.pools[name])
+                    rosters.decode(blob) if blob else self._new_roster(self.project.pools[name])
                 )
+                archives = roster.archives
                 change(roster)
-                if (new := msgspec.json.encode(roster)) == blob or await self.members.save(
-                    key, new, version
-                ):
-                    return
+                new = msgspec.json.encode(roster)
+                if new == blob or await self.members.save(key, new, version):
+                    break
+        await self.deployments.drop(self.project, name, archives - roster.archives)
 
-    def take_from_file(self, roster: Roster) -> None:
-        roster.adopt(self.project.pools[roster.pool.name])
+    def adopt(self, roster: Roster, pool: Pool, *, is_redeploy: bool = False) -> None:
+        """`pool` is from `Deployments.with_files`."""
+        if not is_redeploy:
+            roster.attach_files(pool.member)
+        roster.adopt(pool)
         roster.workspace = str(self.project.workspace)
 
     async def status(self, name: str) -> PoolStatus:
         """Changes nothing."""
         if (roster := await self.roster(name)) is None:
             return PoolStatus(name=name)
+        hosts = {host.id: host for host in await self.members.hosts(roster.pool.member.worker)}
         observations = await self.members.observe(roster.id_prefix, self._members_of(roster))
-        return status_of(roster, observations, {}, time.time())
+        reasons = {}
+        if any(slot.wanted and slot.phase is Phase.VACANT for slot in roster.slots):
+            others = await ports.neighbours_of(self.members, roster)
+            reasons = _port_waits(roster, await ports.port_holders(self.members, roster, others))
+        return status_of(roster, observations, reasons, time.time(), hosts, self._obstacle(roster))
 
     async def reconcile(self, name: str, *, restarts: bool) -> PoolStatus:
         """Take one step towards what the roster asks for. Processes may do this concurrently."""
@@ -101,7 +112,7 @@ class PoolController:
                 blob, version = await self.members.load(key)
                 if blob is None:
                     return PoolStatus(name=name)
-                roster = _ROSTER.decode(blob)
+                roster = rosters.decode(blob)
                 needed = [
                     await self.status(other) for other in roster.pool.needs if roster.is_active
                 ]
@@ -109,7 +120,14 @@ class PoolController:
                 steps = reconcile(roster, snapshot)
                 if await self._commit(key, blob, msgspec.json.encode(roster), version, steps):
                     break
-            wait_reasons = await self._act(
+            # A server does not wait until it needs them, by when their holders may be gone.
+            if steps.launch or (restarts and roster.is_active):
+                await self.deployments.fetch(self.project, roster)
+            if obstacle := self._obstacle(roster):
+                steps.launch = [
+                    x for x in steps.launch if roster.spec_of(x) is not roster.pool.member
+                ]
+            wait_reasons = _port_waits(roster, snapshot.port_holders) | await self._act(
                 roster, steps, snapshot, "".join(each.peers for each in needed)
             )
         for other in needed:
@@ -117,7 +135,9 @@ class PoolController:
                 wait_reasons |= {
                     slot.index: f"waits for the pool {other.name}" for slot in roster.slots
                 }
-        status = status_of(roster, snapshot.observations, wait_reasons, time.time())
+        status = status_of(
+            roster, snapshot.observations, wait_reasons, time.time(), snapshot.hosts, obstacle
+        )
         await self._consul.announce(roster, status)
         return status
 
@@ -136,6 +156,8 @@ class PoolController:
             # A new prefix too, so that data on a node that is down never comes back.
             if stored.id_prefix == roster.id_prefix and not stored.is_active:
                 stored.id_prefix, stored.slots, stored.retired = _new_id_prefix(), [], {}
+                member = msgspec.structs.replace(stored.pool.member, files=None)
+                stored.pool = msgspec.structs.replace(stored.pool, member=member)
 
         await self.edit(name, reset)
         return left
@@ -143,7 +165,7 @@ class PoolController:
     async def _observe(self, roster: Roster, restarts: bool, may_launch: bool) -> Snapshot:
         spec = roster.pool.member.worker
         hosts = {host.id: host for host in await self.members.hosts(spec)}
-        if hosts:
+        if any(host.accepts for host in hosts.values()):
             self._largest[roster.id_prefix] = self.engine.largest(spec).memory
         observations = await self.members.observe(roster.id_prefix, self._members_of(roster))
         if hooks := self._hooks_of(roster):
@@ -153,22 +175,29 @@ class PoolController:
                     seen := observations.get(roster.worker_id(slot))
                 ):
                     observations[roster.worker_id(slot)] = msgspec.structs.replace(seen, busy=True)
-        ports = self._free_ports(roster, await self._ports_of_others(roster))
+        others = await ports.neighbours_of(self.members, roster)
         return Snapshot(
             hosts=hosts,
             observations=observations,
             now=time.time(),
             largest_memory=self._largest_for(roster),
-            new_port=ports.__next__,
+            new_port=ports.free_ports(self.members, roster, others).__next__,
+            port_holders=await ports.port_holders(self.members, roster, others),
             restarts=restarts,
             may_launch=may_launch,
         )
+
+    def _obstacle(self, roster: Roster) -> str | None:
+        wanted = [slot for slot in roster.slots if slot.wanted]
+        if not roster.is_active or (wanted and all(slot.is_running for slot in wanted)):
+            return None
+        return why_no_member_can_start(self.engine, roster.pool.member.worker)
 
     async def _commit(self, key: str, old: bytes, new: bytes, version: int, steps: Steps) -> bool:
         """Compare and swap: False if another process has changed the roster since it was read."""
         if new != old:
             return await self.members.save(key, new, version)
-        acts = steps.prepare or steps.launch or steps.stop or steps.remove
+        acts = steps.prepare or steps.launch or steps.warn or steps.stop or steps.remove
         return not acts or (await self.members.load(key))[1] == version
 
     async def _act(
@@ -186,6 +215,12 @@ class PoolController:
 
         async def launch(slot: Slot) -> None:
             member = self.member(roster, slot, peers)
+            if member.worker.archive and not member.worker.archive.exists():
+                wait_reasons[slot.index] = (
+                    "its deployed files are not to be had from here; deploy them again with: "
+                    f"yurt pool up {roster.pool.name} --redeploy"
+                )
+                return
             if hooks:
                 secrets = await hooks.admit(roster, member.worker.name)
                 member = msgspec.structs.replace(member, secrets=secrets)
@@ -199,6 +234,10 @@ class PoolController:
 
         await asyncio.gather(*(members.remove(each, roster.pass_env) for each in steps.remove))
         await asyncio.gather(
+            *(
+                members.warn(roster.worker_id(x), is_due=x.warned_at is not None)
+                for x in steps.warn
+            ),
             *(members.stop(roster.worker_id(slot)) for slot in steps.stop),
             *(members.prepare(self.member(roster, slot)) for slot in steps.prepare),
             *map(launch, steps.launch),
@@ -225,6 +264,8 @@ class PoolController:
         }
         if spec.jenkins_label and self.project.jenkins:
             identity |= self.project.jenkins.agent_variables(name)
+        named = {READY: spec.ready, LIVE: spec.live and spec.live.check}
+        checks = {kind: check for kind, check in named.items() if check}
         worker = new_worker(
             spec.worker,
             Size(memory=memory, limit=limit, cpu=cpu),
@@ -232,17 +273,20 @@ class PoolController:
             id_prefix=roster.id_prefix,
             name=name,
             project=self.project.name,
-            command=with_check(spec.argv(), spec.ready and spec.ready.executable()),
+            command=with_checks(spec.argv(), checks),
             env=spec.env | spec.worker.env | identity,
             workspace=Path(roster.workspace),
             log=str(self.members.folder),  # The engine knows where a member's log belongs.
         )
+        if files := spec.files:
+            path = self.deployments.path_of(self.project, roster.pool.name, files.digest)
+            worker = msgspec.structs.replace(worker, archive=path, archive_prefix=files.prefix)
         return Member(
             id=roster.member_id(slot),
-            worker=msgspec.structs.replace(worker, peers=peers),
+            worker=msgspec.structs.replace(worker, peers=peers, rotates_log=True),
             node=slot.node,
             ports=slot.ports,
-            ready=spec.ready,
+            checks=checks,
             service=spec.service,
         )
 
@@ -260,35 +304,24 @@ class PoolController:
         live = (slot for slot in roster.slots if slot.phase is not Phase.VACANT)
         return {roster.worker_id(slot): self.member(roster, slot) for slot in live}
 
-    async def _ports_of_others(self, roster: Roster) -> set[int]:
-        wanted = roster.pool.member.ports
-        has_all = sum(slot.wanted and slot.ports.keys() >= wanted.keys() for slot in roster.slots)
-        if not (wanted and roster.is_active) or (
-            has_all >= roster.size and not roster.pool.per_node
-        ):
-            return set()
-        blobs = [(await self.members.load(key))[0] for key in await self.members.keys()]
-        slots = (slot for blob in blobs if blob for slot in _ROSTER.decode(blob).slots)
-        return {port for slot in slots for port in slot.ports.values()}
-
-    def _free_ports(self, roster: Roster, taken: set[int]) -> Iterator[int]:
-        taken |= {port for slot in roster.slots for port in slot.ports.values()}
-        # Each pool starts somewhere else, so that two that come up at once seldom collide.
-        start = zlib.crc32(roster.id_prefix.encode()) % len(PORTS)
-        for port in (*PORTS[start:], *PORTS[:start]):
-            if port not in taken and self.members.port_is_free(port):
-                yield port
-        raise YurtError(f"no port from {PORTS[0]} to {PORTS[-1]} is left for {roster.pool.name}")
-
     def _new_roster(self, pool: Pool) -> Roster:
-        return Roster(id_prefix=_new_id_prefix(), pool=pool, workspace=str(self.project.workspace))
+        return Roster(
+            id_prefix=_new_id_prefix(), pool=pool, workspace=str(self.project.workspace), vars={}
+        )
 
     def _key(self, name: str) -> str:
-        return f"{name}-{hashlib.blake2b(self.project.name.encode(), digest_size=6).hexdigest()}"
+        return rosters.key_of(self.project.name, name)
 
 
 def _new_id_prefix() -> str:
     return f"yurt-pool-{os.urandom(5).hex()}"
+
+
+def _port_waits(roster: Roster, holders: Mapping[str, str]) -> dict[int, str]:
+    if not holders:
+        return {}
+    reason = f"no node has its port free; it is taken by {', '.join(sorted(holders.values())[:3])}"
+    return {slot.index: reason for slot in roster.slots if slot.phase is Phase.VACANT}
 
 
 def _with_other_peers(

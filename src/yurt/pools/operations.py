@@ -1,15 +1,16 @@
-"""`up`, `scale` and `down`. Each edits the roster, then reconciles until the members follow."""
+"""What the `pool` commands do. Each edits the roster, then reconciles until the members follow."""
 
 import asyncio
 import graphlib
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec.structs import replace
 
 from yurt.capacity.fit import refuse_unschedulable_pools
 from yurt.errors import InputError, suggest
-from yurt.policy.roster import Roster
+from yurt.policy.roster import Roster, Slot
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
 from yurt.spec.model import Pool
@@ -66,38 +67,72 @@ def is_settled(status: PoolStatus) -> bool:
 
 
 async def up(
-    controller: PoolController, name: str, consul: str | None, timeout: float | None
+    controller: PoolController,
+    name: str,
+    consul: str | None,
+    timeout: float | None,
+    *,
+    redeploy: bool = False,
 ) -> PoolStatus:
-    pools = with_needs(controller.project, [name])
-    refuse_unschedulable_pools(controller.project, controller.engine, pools)
+    project = controller.project
+    pools = with_needs(project, [name])
+    refuse_unschedulable_pools(project, controller.engine, pools)
 
-    def mark_up(roster: Roster) -> None:
-        if roster.pool.name == name or not roster.is_active:
-            controller.take_from_file(roster)
-            roster.count = None
+    def mark_up(pool: Pool | None, roster: Roster) -> None:
+        if pool:
+            is_redeploy = redeploy and pool.name == name
+            controller.adopt(roster, pool, is_redeploy=is_redeploy)
+            roster.count, roster.vars = None, project.overrides
+            if is_redeploy and not pool.member.files:  # They run in the folder itself.
+                _ask_to_restart(roster.slots)
         roster.mode, roster.consul = "up", consul or roster.consul
         for slot in roster.slots:
             slot.failures, slot.failure = 0, None
 
     for pool in pools:
+        running, deployed = await controller.roster(pool.name), None
+        if pool.name == name or not (running and running.is_active):
+            keep = None if redeploy else running
+            deployed = await controller.deployments.with_files(project, pool, keep, share=True)
         # Record any failures first, so that `mark_up` clears them and those members start again.
         await controller.reconcile(pool.name, restarts=False)
-        await controller.edit(pool.name, mark_up)
-    # An update has the pool's timeout for each member.
+        await controller.edit(pool.name, partial(mark_up, deployed))
+    return await _settle(controller, pools[-1], timeout)
+
+
+async def restart(
+    controller: PoolController, name: str, index: int | None, timeout: float | None
+) -> PoolStatus:
+    """One member or all, in turn as in an update, with the files that were deployed."""
+    if not (running := await controller.roster(name)):
+        with_needs(controller.project, [name])
+    if not (running and running.is_active):
+        raise InputError(f"{name} is down; start it with: yurt pool up {name}")
+
+    def mark(roster: Roster) -> None:
+        chosen = [slot for slot in roster.slots if slot.wanted and index in (None, slot.index)]
+        if index is not None and not chosen:
+            raise InputError(f"{name} has no member {index}; see: yurt pool status {name}")
+        _ask_to_restart(chosen)
+
+    await controller.edit(name, mark)
+    return await _settle(controller, running.pool, timeout)
+
+
+def _ask_to_restart(slots: Iterable[Slot]) -> None:
+    for slot in slots:
+        slot.restart = slot.wanted and slot.generation > 0
+
+
+async def _settle(controller: PoolController, pool: Pool, timeout: float | None) -> PoolStatus:
     status = await reconcile_until(
-        controller,
-        name,
-        lambda now: is_settled(now) or now.updating,
-        timeout or pools[-1].timeout,
+        controller, pool.name, lambda now: is_settled(now) or now.updating, timeout or pool.timeout
     )
-    if status.updating:
-        status = await reconcile_until(
-            controller,
-            name,
-            is_settled,
-            timeout or pools[-1].timeout * (len(status.members) + 1),
-        )
-    return status
+    if not status.updating:
+        return status
+    # An update has the pool's timeout and drain for each member.
+    most = (pool.timeout + pool.drain) * (len(status.members) + 1)
+    return await reconcile_until(controller, pool.name, is_settled, timeout or most)
 
 
 async def scale(
@@ -113,8 +148,15 @@ async def scale(
     def resize(roster: Roster) -> None:
         if roster.mode == "down":
             raise InputError(f"{name} is down; start it with: yurt pool up {name}")
+        if deployed and not roster.is_active:
+            controller.adopt(roster, deployed)
         roster.mode, roster.count = "up", count
 
+    running, deployed = await controller.roster(name), None
+    if not (running and (running.is_active or running.mode)):
+        deployed = await controller.deployments.with_files(
+            controller.project, pool, None, share=True
+        )
     await controller.edit(name, resize)
     return await reconcile_until(controller, name, is_settled, timeout or pool.timeout)
 

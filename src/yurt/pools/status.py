@@ -1,25 +1,33 @@
 """A pool's status. This is also the shape of `pool status --json`."""
 
+import math
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from yurt.policy.reconcile import is_ready
+from yurt.policy.planned_stops import REPLACED, why_leaving
+from yurt.policy.pool_state import is_ready
 from yurt.policy.roster import Phase, Roster, Slot
-from yurt.spec.observations import Observation, Stage
+from yurt.spec.observations import Host, Observation, Stage
+from yurt.spec.units import format_duration
+
+STATES = ("pending", "starting", "ready", "failed", "stopping")
 
 
 class MemberStatus(Struct, kw_only=True):
     index: int
     name: str
     node: str | None
-    state: str  # pending, starting, ready, failed, stopping
+    state: str  # One of STATES.
     generation: int
     address: str | None
     ports: dict[str, int]
     busy: bool
     current: bool  # Has the latest definition.
     reason: str | None
+    restarts: int = 0  # After a failure.
+    last_failure: str | None = None
+    data_left_on: str | None = None  # The node from which it has just moved.
 
 
 class PoolStatus(Struct, kw_only=True):
@@ -31,6 +39,9 @@ class PoolStatus(Struct, kw_only=True):
     halted: str | None = None  # Why an update goes no further.
     members: list[MemberStatus] = []
     peers: str = ""
+    restarts: int = 0  # Of all its indices, after a failure.
+    problem: str | None = None  # Why no member can start.
+    differs: str | None = None  # How the caller's folder differs from what was deployed.
 
     def missing(self) -> list[str]:
         """Why it is not ready, a line for each cause."""
@@ -41,9 +52,8 @@ class PoolStatus(Struct, kw_only=True):
             for each in self.members
             if each.state != "ready"
         ]
-        return lines or [
-            f"{self.name} has {len(self.members)} of the {self.needed} members that it needs"
-        ]
+        too_few = f"{self.name} has {len(self.members)} of the {self.needed} members that it needs"
+        return lines or [too_few + (f": {self.problem}" if self.problem else "")]
 
 
 def status_of(
@@ -51,18 +61,22 @@ def status_of(
     observations: Mapping[str, Observation],
     wait_reasons: Mapping[int, str],
     now: float,
+    hosts: Mapping[str, Host] | None = None,
+    problem: str | None = None,
 ) -> PoolStatus:
     target = roster.pool.member.revision()
-    slots = [slot for slot in roster.slots if slot.wanted or slot.phase is not Phase.VACANT]
+    slots = [slot for slot in roster.slots if slot.is_in_use]
     members = []
     for slot in slots:
         seen = observations.get(roster.worker_id(slot))
         is_serving = slot.wanted and is_ready(roster, slot, observations, now)
-        state, reason = ("ready", None) if is_serving else _state_of_unready(slot, seen)
-        if state == "pending":
-            reason = wait_reasons.get(slot.index, reason)
+        state, reason = ("ready", None) if is_serving else _state_of_unready(roster, slot, seen)
+        if state == "pending" and slot.node_left_at is None:
+            reason = problem or wait_reasons.get(slot.index, reason)
         if state in ("pending", "starting") and slot.earlier_failure:
             reason = f"{reason} (before that: {slot.earlier_failure})"
+        leaving = _planned_stop(roster, slot, seen, why_leaving(slot, hosts or {}, target), now)
+        unhealthy = seen.unhealthy if seen and state == "ready" else None
         members.append(
             MemberStatus(
                 index=slot.index,
@@ -73,8 +87,11 @@ def status_of(
                 address=slot.address,
                 ports=slot.ports,
                 busy=bool(seen and seen.busy),
-                current=slot.revision == target or not slot.generation,
-                reason=reason,
+                current=(slot.revision == target and not slot.restart) or not slot.generation,
+                reason="; ".join(filter(None, (leaving, reason, unhealthy))) or None,
+                restarts=slot.restarts,
+                last_failure=slot.last_failure,
+                data_left_on=slot.moved_from if slot.has_data else None,
             )
         )
     needed = max(1, roster.pool.quorum or sum(slot.wanted for slot in slots))
@@ -82,8 +99,7 @@ def status_of(
         f"{member.name} {'has failed' if slot.failures else 'is not ready'}: "
         f"{slot.failure or slot.earlier_failure or member.reason}"
         for slot, member in zip(slots, members, strict=True)
-        if slot.on_trial
-        and (slot.failures or (slot.revision == target and now - slot.since > roster.pool.timeout))
+        if slot.on_trial and (slot.failures or (member.current and _is_late(roster, slot, now)))
     )
     return PoolStatus(
         name=roster.pool.name,
@@ -97,21 +113,50 @@ def status_of(
         halted=next(halted, None),
         members=members,
         peers=roster.peers(),
+        restarts=sum(slot.restarts for slot in roster.slots),
+        problem=problem,
     )
 
 
-def _state_of_unready(slot: Slot, seen: Observation | None) -> tuple[str, str]:
-    if slot.phase is Phase.STOPPING or not slot.wanted:
-        return (
-            "stopping",
-            "it is busy, and may finish" if slot.phase is Phase.ACTIVE else "asked to stop",
-        )
+def _is_late(roster: Roster, slot: Slot, now: float) -> bool:
+    return now - slot.since > roster.pool.timeout
+
+
+def _planned_stop(
+    roster: Roster, slot: Slot, seen: Observation | None, cause: str | None, now: float
+) -> str | None:
+    if slot.phase is Phase.VACANT or not roster.is_active:
+        return None
+    if slot.phase is Phase.STOPPING:
+        return cause
+    if slot.is_held:
+        return f"{cause or REPLACED}, but it stays to keep the quorum"
+    if slot.warned_at is None:
+        return cause
+    left = format_duration(max(0, math.ceil(slot.warned_at + roster.pool.drain - now)))
+    return (cause or REPLACED) + (f"; it has {left} to finish" if seen and seen.busy else "")
+
+
+def _state_of_unready(
+    roster: Roster, slot: Slot, seen: Observation | None
+) -> tuple[str, str | None]:
+    if slot.phase is Phase.STOPPING:
+        return "stopping", slot.fault or "asked to stop"
+    if not slot.wanted:
+        return "stopping", None
     if slot.phase is Phase.VACANT:
-        return ("failed", slot.failure) if slot.failure else ("pending", "no node can take it")
+        if slot.node_left_at is not None:
+            return "pending", f"waits for {slot.node_name}, which has its data"
+        if slot.failure:
+            return "failed", slot.failure
+        why = ": each needs a node of its own" * roster.pool.member.is_one_per_node
+        return "pending", f"no node can take it{why}"
     if seen and seen.stage is Stage.ENDED:
         return "failed", seen.note or "ended"
     if seen and seen.stage is Stage.RUNNING:
         return "starting", seen.note or "it has only just begun"
     if seen and seen.stage is Stage.WAITING:
         return "pending", "waits for the other members to be placed"
+    if seen and seen.lacks_room and slot.has_data:
+        return "pending", f"waits for room on {slot.node_name}, which has its data"
     return "pending", (seen and seen.note) or "being placed"

@@ -1,6 +1,7 @@
 """Stable indices for the nodes of plain Nomad system jobs that ask for them in their meta."""
 
 import json
+import re
 import time
 from typing import Any
 
@@ -30,7 +31,11 @@ async def index_system_jobs(api: Api, say: Say) -> None:
 
 
 async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say) -> None:
-    variables, path = Variables(api), f"nomad/jobs/{job['ID']}"
+    # A variable's path may have no dot.
+    variables, path = (
+        Variables(api),
+        "nomad/jobs/" + re.sub(r"[^\w/~-]", "~", job["ID"], flags=re.A),
+    )
     items, version = await variables.get(path)
     allocations = await api.get(job_path(job["ID"]) + "/allocations") or []
     live = {
@@ -52,4 +57,4 @@ async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say)
     ours[_STATE] = json.dumps({"indices": indices, "left": left})
     if await variables.put(path, theirs | ours, version):
         for node in indices.keys() - state["indices"].keys():
-            say(f"{job['ID']}: {nodes[node]['Name']} has the index {indices[node]}")
+            say(f"{job['ID']}: {nodes[node]['Name']} has the index {indices[node]}, in {path}")

@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from yurt.capacity.fit import memory_of_pools, refuse_unschedulable_pools
 from yurt.engines.base import Engine, Say
-from yurt.errors import InputError
+from yurt.errors import InputError, YurtError
 from yurt.policy.roster import Roster
-from yurt.pools import operations
+from yurt.pools import definitions, operations
 from yurt.pools.controller import PoolController
-from yurt.spec.model import Job
+from yurt.spec.model import Job, Pool
 from yurt.spec.project import Project
 from yurt.spec.units import format_duration
 from yurt.store.store import Store
@@ -20,6 +20,10 @@ from yurt.store.store import Store
 class Borrowed(Struct, frozen=True, kw_only=True):
     peers: str | None = None  # For $YURT_PEERS_FILE, if the pools are ready.
     problem: str | None = None  # Otherwise each missing member, and why.
+
+
+class NotOurs(YurtError):
+    """A pool of that name runs with another definition."""
 
 
 class PoolBorrower:
@@ -63,26 +67,74 @@ class PoolBorrower:
 
     async def _start(self, name: str, borrower: str) -> Borrowed:
         pools, started = operations.with_needs(self._project, [name]), False
-
-        def join(roster: Roster) -> None:
-            nonlocal started
-            if started := roster.mode != "up":
-                if not roster.is_active:
-                    self._controller.take_from_file(roster)
-                roster.borrowers = sorted({*roster.borrowers, borrower})
-
-        for pool in pools:
-            await self._controller.edit(pool.name, join)
+        try:
+            for pool in pools:
+                started = await self._join(pool, borrower)
+        except YurtError as refusal:
+            return Borrowed(problem=str(refusal))
         timeout = pools[-1].timeout
         status = await operations.reconcile_until(
-            self._controller, name, lambda now: now.ready, timeout, restarts=started
+            self._controller,
+            name,
+            # Members that an earlier run left with its own definition are replaced first.
+            lambda now: now.ready and not (started and now.updating),
+            timeout,
+            restarts=started,
         )
-        if status.ready:
+        if status.ready and not (started and status.updating):
             return Borrowed(peers=status.peers)
         await self._leave([name], borrower)
         missing = "; ".join(status.missing()[:10])
         return Borrowed(
             problem=f"the pool {name} was not ready in {format_duration(timeout)}: {missing}"
+        )
+
+    async def _join(self, pool: Pool, borrower: str) -> bool:
+        """Whether only runs keep it up. Raises NotOurs."""
+        controller, ours, is_borrowed = self._controller, pool, False
+        running = await controller.roster(pool.name)
+        if not (running and running.mode == "up"):
+            ours = await controller.deployments.with_files(self._project, pool, None, share=False)
+
+        def join(roster: Roster) -> None:
+            nonlocal is_borrowed
+            if not roster.is_active:
+                controller.adopt(roster, ours, is_redeploy=True)
+                roster.vars = {}
+            elif borrower not in roster.borrowers:
+                self._refuse_if_different(roster, ours)
+            if is_borrowed := roster.mode != "up":
+                roster.borrowers = sorted({*roster.borrowers, borrower})
+
+        await controller.edit(pool.name, join)
+        if ours.member.files and (joined := await controller.roster(pool.name)):
+            unused = {ours.member.files.digest} - joined.archives
+            await controller.deployments.drop(self._project, pool.name, unused)
+        return is_borrowed
+
+    def _refuse_if_different(self, roster: Roster, ours: Pool) -> None:
+        name, theirs, is_up = ours.name, roster.pool.member, roster.mode == "up"
+        if is_up:
+            ours = definitions.as_deployed(self._project, roster, own_vars_win=True)
+        keys = definitions.differences(theirs, ours.member)
+        if is_up:  # Every var reaches every member, though most are meant for jobs.
+            script = " ".join(theirs.command)
+            keys = [key for key in keys if not key.startswith("VAR_") or key in script]
+        elif not keys and theirs.files and theirs.files != ours.member.files:
+            # The first run may well have written to a workspace that the two share.
+            is_shared = roster.workspace == str(self._project.workspace)
+            keys = ["files"] * (theirs.inputs is not None or not is_shared)
+        if not keys:
+            return
+        state = "is up" if is_up else "is in use by another run"
+        remedy = (
+            f"update it with 'yurt pool up {name}'"
+            if is_up
+            else f"wait for that run (or, if it was killed, 'yurt pool down {name}')"
+        )
+        raise NotOurs(
+            f"the pool {name} {state}, from {roster.workspace}, and differs from this run's in "
+            f"{', '.join(keys)}; {remedy}, or give the job its own {name} under 'services'"
         )
 
     def give_back_soon(self, borrower: str) -> None:

@@ -1,7 +1,7 @@
 """Prometheus metrics, made from the present state at each scrape."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from aiohttp import web
@@ -9,6 +9,9 @@ from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, generate_lat
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from yurt.nomad.api import Api
+from yurt.pools.service import PoolService
+from yurt.pools.status import STATES, PoolStatus
 from yurt.server.context import CONTEXT, Context
 
 Rows = Iterable[tuple[Sequence[str], float]]
@@ -21,31 +24,77 @@ def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric
     return family
 
 
+def _counter(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    family = CounterMetricFamily(f"yurt_{name}", meaning, labels=labels)
+    for values, number in rows:
+        family.add_metric(values, number)
+    return family
+
+
 def collect(context: Context) -> Iterator[Metric]:
-    decisions, pools = context.journal.latest, context.pool_statuses()
+    yield _gauge(
+        "leader", "1 if this server acts on Nomad's groups.", [], [((), context.is_leader)]
+    )
+    runs = (((status,), count) for status, count in context.store.runs.counts().items())
+    yield _gauge("runs", "Stored runs.", ["status"], runs)
+    if context.scaler:
+        errors = (((kind,), count) for kind, count in Api.errors.items())
+        yield _counter("nomad_errors", "Requests to Nomad that failed.", ["kind"], errors)
+    yield from _of_pools(context.pools)
+    yield from _of_scaling(context)
+    yield from PROCESS_COLLECTOR.collect()
+
+
+def _of_pools(service: PoolService) -> Iterator[Metric]:
+    # A pool that has never been seen must be there too, for an alert to find.
+    unseen = {name: PoolStatus(name=name) for name in service.controller.project.pools}
+    pools = (unseen | service.statuses).values()
+
+    def rows(value: Callable[[PoolStatus], float]) -> Rows:
+        return (((pool.name,), value(pool)) for pool in pools)
+
+    gauges: dict[str, tuple[str, Callable[[PoolStatus], float]]] = {
+        "up": ("1 unless it is down.", lambda pool: pool.up),
+        "ready": (
+            "1 if enough members were just seen ready.",
+            lambda pool: pool.ready and not service.is_stale(pool.name),
+        ),
+        "members_needed": (
+            "How many must be ready.",
+            lambda pool: pool.needed * bool(pool.members or pool.problem),
+        ),
+        "update_halted": (
+            "1 if a member's failure has halted its update.",
+            lambda pool: bool(pool.halted),
+        ),
+        "last_success_timestamp_seconds": (
+            "When a pass over it last went well; 0 if none has.",
+            lambda pool: service.last_good_pass.get(pool.name, 0),
+        ),
+    }
+    for name, (meaning, value) in gauges.items():
+        yield _gauge(f"pool_{name}", meaning, ["pool"], rows(value))
+    restarts = rows(lambda pool: pool.restarts)
+    yield _counter("pool_restarts", "Members restarted after a failure.", ["pool"], restarts)
+    states = Counter({(pool.name, state): 0 for pool in pools for state in STATES})
+    states.update((pool.name, member.state) for pool in pools for member in pool.members)
+    yield _gauge("pool_members", "Members of pools.", ["pool", "state"], states.items())
+
+
+def _of_scaling(context: Context) -> Iterator[Metric]:
+    decisions = context.journal.latest
     signals = {
         (group, vote.signal): vote.value
         for group, decision in decisions.items()
         for vote in decision.votes
         if vote.value is not None
     }
-    states = Counter((pool.name, member.state) for pool in pools for member in pool.members)
+    held = (((group,), group in context.journal.holds) for group in decisions)
+    yield _gauge("scaling_held", "1 if it is kept from the count that it needs.", ["group"], held)
+    times = (((group,), each.time) for group, each in decisions.items())
     yield _gauge(
-        "leader", "1 if this server acts on Nomad's groups.", [], [((), context.is_leader)]
+        "scaling_last_decision_timestamp_seconds", "When it was last judged.", ["group"], times
     )
-    yield _gauge(
-        "runs",
-        "Stored runs.",
-        ["status"],
-        (((status,), count) for status, count in context.store.runs.counts().items()),
-    )
-    yield _gauge(
-        "pool_ready",
-        "1 if enough members are ready.",
-        ["pool"],
-        (((pool.name,), pool.ready) for pool in pools),
-    )
-    yield _gauge("pool_members", "Members of pools.", ["pool", "state"], states.items())
     yield _gauge(
         "scaling_count",
         "Members when last judged.",
@@ -64,13 +113,8 @@ def collect(context: Context) -> Iterator[Metric]:
         for group, each in decisions.items()
     )
     yield _gauge("scaling_unknown_signals", "Signals with data missing.", ["group"], unknown)
-    events = CounterMetricFamily(
-        "yurt_scaling_events", "Changes of count.", labels=["group", "direction", "status"]
-    )
-    for labels, total in context.journal.totals.items():
-        events.add_metric(labels, total)
-    yield events
-    yield from PROCESS_COLLECTOR.collect()
+    labels, totals = ["group", "direction", "status"], context.journal.totals.items()
+    yield _counter("scaling_events", "Changes of count.", labels, totals)
 
 
 class _Scrape(Collector):

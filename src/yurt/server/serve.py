@@ -16,7 +16,7 @@ from yurt.autoscale.journal import Journal
 from yurt.autoscale.pools import scale_pool
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.scaler import Scaler, ScalerOptions
-from yurt.capacity.fit import refuse_unschedulable_pools
+from yurt.capacity.fit import never_whole, unschedulable_pools
 from yurt.engines.base import EngineOptions, Say
 from yurt.engines.choose import connected
 from yurt.errors import InputError, YurtError
@@ -35,6 +35,7 @@ from yurt.spec.project import Project
 from yurt.store.store import Store
 
 GROUP_SECONDS, POOL_SECONDS, SYSTEM_JOB_SECONDS, CLOCK_SECONDS = 60.0, 10.0, 2.0, 2.0
+BLOCK_SECONDS = 10.0  # The Nomad Autoscaler's default, which thresholds count in.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +67,12 @@ async def serve(
         listener = stack.enter_context(_listen(options.host, options.port))
         engine = await stack.enter_async_context(connected(options.engine, say))
         controller = PoolController(store, engine, project, say)
-        pools = PoolService(controller, options.consul, say)
-        refuse_unschedulable_pools(project, engine, project.pools.values())
+        pools = PoolService(controller, options.consul, say, dry_run=options.scaler.dry_run)
+        for pool in project.pools.values():
+            with suppress(InputError):  # The pool's own status says so.
+                for check in (unschedulable_pools, never_whole):
+                    for warning in check(project, engine, [pool]):
+                        say(warning)
         prometheus = Prometheus(options.scaler.prometheus)
         stack.push_async_callback(prometheus.close)
         url = _url(bool(tls), options.host, listener.getsockname()[1])
@@ -88,7 +93,8 @@ async def serve(
         ]
         if engine.capabilities.has_nomad_api:
             steps += await _nomad_steps(stack, context, prometheus, url, say)
-        if jenkins := await stack.enter_async_context(connected_to_jenkins(controller)):
+        jenkins = await stack.enter_async_context(connected_to_jenkins(controller))
+        if jenkins and not options.scaler.dry_run:
             steps.append(partial(_provision, context, Provisioner(store, controller, jenkins, say)))
         runner = web.AppRunner(_application(context, options), access_log=None, shutdown_timeout=2)
         await runner.setup()
@@ -127,12 +133,19 @@ async def _nomad_steps(
     steps: list[Step] = [scaler.leadership.step]
     if options.source == "meta":
         steps.append(scaler.meta.step)
+    if options.reads_blocks:
+        steps.append(scaler.blocks.step)
     for step in steps:  # So that the first request already finds a leader and its policies.
         with suppress(YurtError):
             await step()
+    with suppress(YurtError):
+        await scaler.warn_of_old_servers()
     if options.autoscale:
-        steps.append(every(options.interval or GROUP_SECONDS, scaler.evaluate))
-    return [*steps, every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say))]
+        usual = BLOCK_SECONDS if options.reads_blocks else GROUP_SECONDS
+        steps.append(every(options.interval or usual, scaler.evaluate))
+    if not options.dry_run:
+        steps.append(every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say)))
+    return steps
 
 
 async def _watch_clock(clock: SteadyClock, say: Say) -> None:

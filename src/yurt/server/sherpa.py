@@ -158,7 +158,8 @@ async def info(request: web.Request) -> web.Response:
     return json_response(
         {
             "NomadAddress": context.scaler.address if context.scaler else "",
-            "PolicyEngine": _ENGINES[context.options.source if context.scaler else "none"],
+            "PolicyEngine": _ENGINES[context.options.source if context.scaler else "none"]
+            + ", and Nomad Scaling Blocks" * context.options.reads_blocks,
             "StorageBackend": "Nomad Variables" if context.scaler else "In Memory",
             "InternalAutoScalingEngine": context.options.autoscale,
             "StrictPolicyChecking": context.options.strict,

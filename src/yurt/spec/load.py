@@ -81,9 +81,14 @@ def load(
 
 
 def worker_with_vars(project: Project, name: str, overrides: dict[str, str]) -> WorkerSpec:
-    if overrides and project.file:
-        project = parse_project(project.text, project.file, project.overrides | overrides)
-    return project.workers[name]
+    return with_vars(project, overrides).workers[name]
+
+
+def with_vars(project: Project, overrides: dict[str, str]) -> Project:
+    """For a project with pools or Jenkins, since only those keep their text."""
+    if not (overrides and project.file):
+        return project
+    return parse_project(project.text, project.file, project.overrides | overrides)
 
 
 def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
@@ -139,11 +144,12 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         workspace=path.parent,
         file=path,
         overrides=overrides,
+        vars=scope.vars,
         workers=named,
         jobs=jobs,
         pools=pools,
         jenkins=jenkins,
-        text=text if jenkins else "",
+        text=text if jenkins or pools else "",
         warnings=warnings,
         nomad_obstacles=frozenset(obstacles),
         default=top.get("default", ()),

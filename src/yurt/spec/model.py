@@ -240,6 +240,18 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
+class Liveness(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    check: Check
+    grace: float = 30.0  # How long it may fail.
+
+
+class DeployedFiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Names the archive of a workspace from which members start."""
+
+    digest: str
+    prefix: str = ""  # The workspace's place in the archive, if git's metadata is there too.
+
+
 class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The part of a pool that cannot change without replacing its members."""
 
@@ -250,9 +262,24 @@ class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ports: dict[str, int] = {}  # 0 where yurt chooses.
     ready: Check | None = None
     jenkins_label: str | None = None
+    live: Liveness | None = None
+    inputs: tuple[str, ...] | None = None
+    files: DeployedFiles | None = None  # Added when it is deployed.
 
     def revision(self) -> str:
         return _digest(self)
+
+    def definition(self) -> str:
+        """Like the revision, but only of what the file says."""
+        return _digest(msgspec.structs.replace(self, files=None))
+
+    @property
+    def fixed_ports(self) -> set[int]:
+        return set(filter(None, self.ports.values()))
+
+    @property
+    def is_one_per_node(self) -> bool:
+        return bool(self.worker.one_per_node or self.fixed_ports)
 
     def argv(self) -> tuple[str, ...]:
         # An agent's script, of four words, comes after a wrapper that changes its folder.
@@ -269,6 +296,7 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     quorum: int | None = None
     timeout: float = 300.0
     hold: float = 600.0
+    waits_for_node: bool = False  # For its `hold`, although it is not `per_node`.
     drain: float = 600.0
     needs: tuple[str, ...] = ()
     line: int = 0

@@ -8,12 +8,14 @@ from yurt.spec.states import Outcome
 
 
 class Host(Struct, frozen=True):
-    """A node that is up, is not draining, and suits a pool."""
+    """A node that is up, as one pool sees it."""
 
     id: str
     name: str
     address: str
     accepts: bool = True  # False if it keeps what it runs, but takes nothing new.
+    suits: bool = True  # It meets the pool's constraints.
+    is_draining: bool = False
 
 
 class Stage(StrEnum):
@@ -28,6 +30,9 @@ class Observation(Struct, frozen=True, kw_only=True):
     node: str | None = None
     ready: bool = False  # Its check passes, or it has none.
     busy: bool = False
+    is_warned: bool = False  # It has its $YURT_DRAIN_FILE.
+    lacks_room: bool = False  # It is not placed, since its node or nodes are full.
+    unhealthy: str | None = None  # Why its liveness check fails.
     outcome: Outcome | None = None
     peak: int | None = None
     note: str | None = None  # Why it is not ready, or how it ended.

@@ -12,9 +12,10 @@ from yurt.spec.faults import Note
 from yurt.spec.jobs import base_layers, variables
 from yurt.spec.kinds import NAME, Scope, list_of, record, scalar
 from yurt.spec.lint import lint_command, lint_values
-from yurt.spec.model import MemberSpec, Memory, Pool, WorkerSpec
+from yurt.spec.model import Liveness, MemberSpec, Memory, Pool, WorkerSpec
 from yurt.spec.nomad_keys import located_obstacles, unknown_keys
-from yurt.spec.ports import PORTS, READY, read_check
+from yurt.spec.patterns import PATTERNS
+from yurt.spec.ports import LIVE, PORTS, READY, read_check
 from yurt.spec.scaling import SCALE
 from yurt.spec.worker_keys import Layer
 from yurt.spec.workers import WORKER_KEYS, combine
@@ -39,9 +40,13 @@ POOL = record(
         "scale": SCALE,
         "ports": PORTS,
         "ready": READY.described("How to tell that a member is ready."),
+        "live": LIVE.described("How to tell that a member has not hung."),
+        "inputs": PATTERNS.described("Paths or globs to deploy. Default: the workspace."),
         "quorum": scalar(units.parse_count).described("How many must be ready. Default: all."),
         "timeout": scalar(units.parse_timeout).described("To become ready. Default: 5m."),
-        "hold": _DURATION.described("How long a departed node's index is kept. Default: 10m."),
+        "hold": _DURATION.described(
+            "How long an index waits for its node. Default: 10m if per_node."
+        ),
         "drain": _DURATION.described("How long a busy member may finish. Default: 10m."),
         "service": scalar(dns_label).described(
             "Its name in Nomad and Consul. Default: the pool's."
@@ -82,6 +87,11 @@ def read_pool(
         if "ready" in values
         else None
     )
+    live = None
+    if "live" in values and (
+        probe := read_check(scope, node.values["live"], values["live"], ports, "live")
+    ):
+        live = Liveness(check=probe, grace=values["live"].get("grace", 30.0))
     command, env = read_command(scope, node, values), variables("vars", scope.vars)
     if "jenkins_label" in values and not jenkins:
         scope.faults.add(
@@ -105,6 +115,8 @@ def read_pool(
         env=env,
         ports=ports,
         ready=check,
+        live=live,
+        inputs=values.get("inputs"),
         service=values.get("service", name.replace("_", "-")),
     )
     optional = {
@@ -112,6 +124,7 @@ def read_pool(
         for key in ("quorum", "timeout", "hold", "drain", "needs", "scale")
         if key in values
     }
+    optional["waits_for_node"] = "hold" in values and not per_node
     pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
     envs = (layer.node.values.get("env") for layer in layers)
     notes = [*lint_command(scope.workspace, node, values), *lint_values("env", envs)]

@@ -1,4 +1,4 @@
-"""The keys `ports` and `ready`, of a pool or a service."""
+"""The keys `ports`, `ready` and `live`, of a pool or a service."""
 
 import re
 from typing import Any
@@ -40,24 +40,25 @@ def _read_ports(scope: Scope, node: Node, label: str) -> Any:
 
 
 PORTS = Kind(_read_ports, {"anyOf": [_PORT_NAMES.schema, _PORT_NUMBERS.schema]})
-READY = record(
-    {
-        "tcp": NAME.described("A port that accepts connections."),
-        "http": NAME.described("A port, or PORT/PATH, that answers GET without an error."),
-        "path": NAME.described("The path for http."),
-        "command": COMMAND_KEYS["run"].described("Succeeds, run beside it."),
-    }
-)
+_CHECK_KEYS = {
+    "tcp": NAME.described("A port that accepts connections."),
+    "http": NAME.described("A port, or PORT/PATH, that answers GET without an error."),
+    "path": NAME.described("The path for http."),
+    "command": COMMAND_KEYS["run"].described("Succeeds, run beside it."),
+}
+READY = record(_CHECK_KEYS)
+_GRACE = scalar(units.parse_duration).described("How long it may fail. Default: 30s.")
+LIVE = record({**_CHECK_KEYS, "grace": _GRACE})
 
 
 def read_check(
-    scope: Scope, node: Node, values: dict[str, Any], ports: dict[str, int]
+    scope: Scope, node: Node, values: dict[str, Any], ports: dict[str, int], key: str = "ready"
 ) -> Check | None:
     written = as_mapping(node).values
     if len(kinds := [kind for kind in ("tcp", "http", "command") if kind in written]) != 1:
-        scope.faults.add(node.line, "ready: give exactly one of tcp, http and command")
+        scope.faults.add(node.line, f"{key}: give exactly one of tcp, http and command")
     elif "path" in written and kinds != ["http"]:
-        scope.faults.add(node.line, "ready: 'path' is only for http; remove it")
+        scope.faults.add(node.line, f"{key}: 'path' is only for http; remove it")
     elif command := values.get("command"):
         is_list = isinstance(written["command"], Sequence)
         return Check(command=command if is_list else (*DEFAULT_SHELL, "-c", command))
@@ -68,5 +69,5 @@ def read_check(
         if port in ports:
             path = "/" + values.get("path", path).removeprefix("/")
             return Check(port=port, path=path if kinds == ["http"] else None)
-        scope.faults.add(node.line, f"ready: '{port}' is not under 'ports'; {suggest(port, ports)}")
+        scope.faults.add(node.line, f"{key}: '{port}' is not under 'ports'; {suggest(port, ports)}")
     return None

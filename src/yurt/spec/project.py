@@ -33,6 +33,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     workspace: Path
     file: Path | None = None
     overrides: dict[str, str] = {}  # Vars that were given by the caller.
+    vars: dict[str, str] = {}  # All of them, with those applied.
     workers: dict[str, WorkerSpec] = {}
     jobs: dict[str, Job] = {}  # Of a late matrix, those for the files that are there already.
     pools: dict[str, Pool] = {}

@@ -37,6 +37,24 @@ class Demand(Struct, frozen=True, kw_only=True):
     per_member: float
 
 
+class Strategy(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A check of the Nomad Autoscaler: `target-value` if it has a target, and else `threshold`."""
+
+    query: str = ""
+    is_usage: bool = False  # The query is of its allocations, such as avg_cpu, not for Prometheus.
+    problem: str | None = None  # It is not understood, so its signal is always unknown.
+    group: str = ""
+    target: float | None = None
+    tolerance: float = 0.01
+    max_scale_up: int | None = None
+    max_scale_down: int | None = None
+    lower_bound: float | None = None
+    upper_bound: float | None = None
+    trigger: int = 5
+    action: Literal["delta", "percentage", "value"] = "delta"
+    amount: float = 0.0
+
+
 class ScalingPolicy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its defaults are Sherpa's."""
 
@@ -51,6 +69,12 @@ class ScalingPolicy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     checks: dict[str, QueryCheck] = {}
     demand: Demand | None = None
     stabilization: float | None = None
+    strategies: dict[str, Strategy] = {}
+    cooldown_out: float | None = None  # Before a scale-out, if that differs.
+
+    @property
+    def needs_usage(self) -> bool:
+        return bool(self.cpu or self.memory) or any(x.is_usage for x in self.strategies.values())
 
     @property
     def window(self) -> float:
@@ -62,6 +86,7 @@ class ScalingPolicy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def queries(self) -> set[str]:
         found = {check.query for check in self.checks.values() if check.enabled}
+        found |= {x.query for x in self.strategies.values() if not (x.is_usage or x.problem)}
         return found | {self.demand.query} if self.demand else found
 
     @property

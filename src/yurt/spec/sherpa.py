@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from yurt.spec.scaling import Demand, QueryCheck, ScalingPolicy, Usage
 
 _COUNTS = {
@@ -191,6 +193,7 @@ def policy_json(policy: ScalingPolicy) -> dict[str, Any]:
         "DemandQuery": policy.demand and policy.demand.query,
         "DemandPerMember": policy.demand and policy.demand.per_member,
         "StabilizationWindow": policy.stabilization,
+        "Strategies": msgspec.to_builtins(policy.strategies) or None,
         "ExternalChecks": {
             name: {
                 "Enabled": check.enabled,

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 COMPRESSION = 3  # Nearly the size of gzip's default, in under half the time.
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
@@ -38,8 +39,13 @@ def stamps_of(root: Path, paths: Iterable[str]) -> dict[str, Stamp]:
 class PackFile:
     """Holds the compressed packs, one after another. It has no name, so it is never left behind."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    def __init__(self, folder: Path, existing: str | None = None) -> None:
+        """Or else it is a file of that name, to read from."""
+        self._file: IO[bytes]
+        if existing:
+            self._file = (folder / existing).open("rb")
+        else:
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self.lock = threading.Lock()
         self._is_abandoned = False
 
@@ -82,6 +88,15 @@ class Pack:
             if os.path.islink(root / path):
                 self.sources[path] = (root / path).resolve()
                 self.followed_links.add(path)
+
+    @classmethod
+    def from_archive(cls, archive: Path) -> "Pack":
+        """One that was written earlier, and is named as its file is. Raises OSError."""
+        pack = cls(PackFile(archive.parent, archive.name), archive.parent, {}, archive.name)
+        pack._place = range(archive.stat().st_size)
+        with gzip.open(archive) as content:
+            pack._size = content.seek(0, os.SEEK_END)
+        return pack
 
     def write(self) -> None:
         """Raises OSError."""

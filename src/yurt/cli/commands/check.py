@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from yurt.capacity.fit import unschedulable, unschedulable_pools
+from yurt.capacity.fit import never_whole, unschedulable, unschedulable_pools
 from yurt.cli import options, terminal
 from yurt.engines.base import EngineOptions
 from yurt.engines.choose import connected
@@ -45,4 +45,5 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
 async def _unschedulable(project: Project, chosen: EngineOptions) -> list[str]:
     async with connected(chosen, terminal.notice) as engine:
         found = unschedulable(project.file, list(project.jobs.values()), engine)
-        return found + unschedulable_pools(project, engine, project.pools.values())
+        found += unschedulable_pools(project, engine, project.pools.values())
+        return found + never_whole(project, engine, project.pools.values())

@@ -1,25 +1,26 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import wraps
 from typing import Any
 
 import click
 
+from yurt.capacity.fit import never_whole
 from yurt.cli import options, terminal
 from yurt.cli.statuses import FAILED
 from yurt.engines.choose import connected
 from yurt.errors import InputError
 from yurt.jenkins.connect import connected_to_jenkins
-from yurt.pools import operations
+from yurt.pools import definitions, operations, rosters
 from yurt.pools.controller import PoolController
+from yurt.pools.logs import output_of
 from yurt.pools.status import PoolStatus
 from yurt.spec.bare import bare_project
 from yurt.spec.load import load
 from yurt.spec.project import Project
 from yurt.spec.units import format_duration, parse_member_count
-from yurt.store.logs import copy as copy_log
 from yurt.store.store import Store
 
 Action = Callable[..., Awaitable[int]]
@@ -42,7 +43,8 @@ def command() -> None:
       yurt pool wait zk --timeout 2m
       yurt pool scale zk 3
       yurt pool status zk --json
-      yurt pool logs zk 0
+      yurt pool restart zk 0
+      yurt pool logs zk 0 --tail 20
       yurt pool down zk --purge
     """
 
@@ -92,15 +94,33 @@ def _project(file: str | None, overrides: dict[str, str], *, is_needed: bool) ->
 @click.argument("name", shell_complete=options.completing("pools"))
 @timeout_option
 @options.consul
+@click.option("--redeploy", is_flag=True, help="Roll out the folder's files as they are now.")
 @with_controller()
 async def up(
-    controller: PoolController, name: str, timeout: float | None, consul: str | None
+    controller: PoolController, name: str, timeout: float | None, consul: str | None, redeploy: bool
 ) -> int:
     """Start a pool, or bring it to the file's definition.
 
     Returns once every member has been launched; 'pool wait' waits until they are ready.
     """
-    return _report(await operations.up(controller, name, consul, timeout))
+    project = controller.project
+    for warning in never_whole(project, controller.engine, operations.with_needs(project, [name])):
+        terminal.tell(f"warning: {warning}")
+    status = await operations.up(controller, name, consul, timeout, redeploy=redeploy)
+    return _report(await _compared(controller, status))
+
+
+@command.command()
+@click.argument("name", shell_complete=options.completing("pools"))
+@click.argument("index", type=click.IntRange(0), required=False)
+@timeout_option
+@with_controller(needs_file=False)
+async def restart(
+    controller: PoolController, name: str, index: int | None, timeout: float | None
+) -> int:
+    """Restart a member, or each in turn, from what was deployed."""
+    name, index = await _member(controller, name, index)
+    return _report(await operations.restart(controller, name, index, timeout))
 
 
 @command.command()
@@ -140,8 +160,12 @@ async def status(controller: PoolController, name: str | None, as_json: bool) ->
     """Show the members of a pool, or of every pool."""
     if name and not await controller.roster(name):
         operations.with_needs(controller.project, [name])
+    listed = [name] if name else list(controller.project.pools)
+    stored = [] if name else await rosters.names_in(controller.members, controller.project.name)
     found = [
-        await controller.status(each) for each in ([name] if name else controller.project.pools)
+        await _compared(controller, now)
+        for each in dict.fromkeys(listed + stored)
+        if (now := await controller.status(each)).up or now.members or each in listed
     ]
     if as_json:
         terminal.print_json(found[0] if name else found)
@@ -182,32 +206,58 @@ async def wait(
 @click.argument("name", shell_complete=options.completing("pools"))
 @click.argument("index", type=click.IntRange(0), required=False)
 @click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
+@click.option("--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines.")
 @with_controller(needs_file=False, changes_members=False)
-async def logs(controller: PoolController, name: str, index: int | None, follow: bool) -> int:
+async def logs(
+    controller: PoolController, name: str, index: int | None, follow: bool, tail: int | None
+) -> int:
     """Print a member's output: 'logs zk 0', or 'logs zk-0'."""
-    if index is None and name not in controller.project.pools and name.rpartition("-")[2].isdigit():
-        name, index = name.rpartition("-")[0], int(name.rpartition("-")[2])
+    name, index = await _member(controller, name, index)
     roster, index = await controller.roster(name), index or 0
-    if not roster or index >= len(roster.slots):
+    if not roster:
         operations.with_needs(controller.project, [name])
+    if not roster or index >= len(roster.slots):
         raise InputError(f"{name}-{index} has never run")
-    kept_position, live_positions = 0, dict[str, int]()
-    while roster and index < len(roster.slots):
-        # Once a generation has been followed live, its stored end would only repeat it.
-        if not live_positions:
-            kept = controller.members.log_file(roster.id_prefix, index)
-            kept_position = copy_log(kept, kept_position, sys.stdout.buffer)
-        worker = roster.worker_id(roster.slots[index])
-        while data := await controller.members.fetch_log(
-            worker, live_positions.get(worker, 0), roster.pass_env
-        ):
-            live_positions[worker] = live_positions.get(worker, 0) + sys.stdout.buffer.write(data)
+    async for data in output_of(controller, roster, index, tail=tail, follow=follow):
+        sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
-        if not follow:
-            break
-        await asyncio.sleep(0.5)
-        roster = await controller.roster(name)
     return 0
+
+
+async def _member(
+    controller: PoolController, name: str, index: int | None
+) -> tuple[str, int | None]:
+    pool, _, number = name.rpartition("-")
+    is_pool = name in controller.project.pools or await controller.roster(name)
+    return (
+        (pool, int(number))
+        if index is None and number.isdecimal() and not is_pool
+        else (name, index)
+    )
+
+
+async def _compared(controller: PoolController, status: PoolStatus) -> PoolStatus:
+    """With how the caller's folder differs from what runs."""
+    project, name = controller.project, status.name
+    if not (project.file and (roster := await controller.roster(name)) and roster.is_active):
+        return status
+    if name not in project.pools:
+        status.differs = f"it is not in the file; stop it with: yurt pool down {name}"
+        return status
+    with suppress(InputError):
+        ours = definitions.as_deployed(project, roster, own_vars_win=True)
+        if keys := definitions.differences(roster.pool.member, ours.member):
+            status.differs = (
+                f"the file differs in {', '.join(keys)}; apply it with: yurt pool up {name}"
+            )
+    if not status.differs and await controller.deployments.has_other_files(
+        project, roster.pool.member
+    ):
+        status.differs = (
+            "the folder differs from what was deployed; "
+            f"roll it out with: yurt pool up {name} --redeploy"
+        )
+    return status
 
 
 def _report(status: PoolStatus) -> int:
@@ -222,6 +272,7 @@ def _table(status: PoolStatus) -> str:
         notes = [
             each.reason,
             "busy" if each.busy else "",
+            each.data_left_on and f"its data was left behind on {each.data_left_on}",
             "" if each.current else "not updated yet",
         ]
         rows.append(
@@ -241,4 +292,6 @@ def _table(status: PoolStatus) -> str:
         else f"{status.name} is down"
     )
     halted = f"; the update is halted, since {status.halted}" if status.halted else ""
-    return (terminal.columns(rows) + "\n" if status.members else "") + verdict + halted
+    table = terminal.columns(rows) if status.members else None
+    problem = None if status.members else status.problem
+    return "\n".join(filter(None, (table, verdict + halted, problem, status.differs)))

@@ -67,7 +67,7 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
     multiple=True,
     help="A name by which browsers reach a server with no token.",
 )
-@click.option("--dry-run", is_flag=True, help="Decide on scaling, but change no count.")
+@click.option("--dry-run", is_flag=True, help="Decide and log, but start, stop and scale nothing.")
 @options.file
 @options.var
 @options.consul
@@ -76,12 +76,15 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 @_sherpa(
     "autoscaler-evaluation-interval",
     click.FloatRange(0.1, 86400),
-    "Seconds. Default: 60, and 10 for pools.",
+    "Seconds. Default: 60; for pools, or with scaling blocks, 10.",
 )
 @_sherpa("autoscaler-num-threads", click.IntRange(1))
 @_sherpa("policy-engine-api-enabled", bool)
 @_sherpa(
     "policy-engine-nomad-meta-enabled", bool, "Take policies from group meta, not from the API."
+)
+@_sherpa(
+    "policy-engine-nomad-scaling-enabled", bool, "Take policies from groups' scaling blocks too."
 )
 @_sherpa(
     "policy-engine-strict-checking-enabled",
@@ -98,6 +101,7 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 @_sherpa("log-level", click.Choice(_LEVELS, case_sensitive=False), "debug gives every decision.")
 @_sherpa("log-format", click.Choice(["auto", "human", "zerolog"], case_sensitive=False))
 @_sherpa("log-use-color", bool)
+@_sherpa("log-enable-dev", bool)
 @_sherpa("ui", bool)
 @_sherpa("telemetry-prometheus", bool)
 @_sherpa("telemetry-statsd-address")
@@ -122,9 +126,8 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: A
     project = (
         load(file, vars=dict(overrides)) if has_file else Project(name="", workspace=Path.cwd())
     )
-    wants_nomad = flags["policy_engine_nomad_meta_enabled"] or (
-        flags["autoscaler_enabled"] and not project.pools
-    )
+    reads_jobs = chosen.scaler.source == "meta" or chosen.scaler.reads_blocks
+    wants_nomad = reads_jobs or (flags["autoscaler_enabled"] and not project.pools)
     if wants_nomad and not chosen.engine.capabilities.has_nomad_api:
         raise InputError("to scale Nomad's job groups, add --engine nomad")
     say, detail = (_logger(level, flags) for level in ("info", "debug"))
@@ -171,6 +174,7 @@ def _scaler_options(flags: dict[str, Any]) -> ScalerOptions:
         dry_run=flags["dry_run"],
         interval=flags["autoscaler_evaluation_interval"],
         source=source,
+        reads_blocks=bool(flags["policy_engine_nomad_scaling_enabled"]),
         strict=flags["policy_engine_strict_checking_enabled"] is not False,
         threads=flags["autoscaler_num_threads"] or 3,
         cluster=re.sub(r"[^A-Za-z0-9_-]", "~", flags["cluster_name"] or "default")[:64],

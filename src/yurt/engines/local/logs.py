@@ -4,9 +4,11 @@ import asyncio
 import os
 import resource
 from contextlib import suppress
+from pathlib import Path
 
 from yurt.engines import terminals
 from yurt.engines.masking import Masker
+from yurt.engines.rotation import ROTATE_BYTES, older
 
 _CHUNK = 1 << 16  # What a pipe holds.
 
@@ -14,11 +16,14 @@ _CHUNK = 1 << 16  # What a pipe holds.
 class LogPump:
     """The job writes to a pipe, because one that opens /dev/stderr would truncate a file."""
 
-    def __init__(self, log: str, masker: Masker | None, keys: int | None = None) -> None:
+    def __init__(
+        self, log: str, masker: Masker | None, keys: int | None = None, *, rotates: bool = False
+    ) -> None:
         """With `keys`, it is a terminal in place of the pipe, and they are typed in it."""
+        self._rotates = rotates
         self.problem: str | None = None
         self._path, self._masker, self._keys = log, masker, keys
-        self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._file = _open(log)
         self._outlet, self.inlet = os.pipe() if keys is None else terminals.open_terminal()
         _allow_more_than(self.inlet)
         os.set_blocking(self._outlet, False)
@@ -66,8 +71,16 @@ class LogPump:
         try:
             while data and not self.problem:
                 data = data[os.write(self._file, data) :]
+            if self._rotates and os.fstat(self._file).st_size >= ROTATE_BYTES:
+                os.replace(self._path, older(Path(self._path)))
+                full, self._file = self._file, _open(self._path)
+                os.close(full)
         except OSError as error:
             self.problem = f"its log is cut short: {error.strerror} ({self._path})"
+
+
+def _open(log: str) -> int:
+    return os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
 def _allow_more_than(descriptor: int) -> None:

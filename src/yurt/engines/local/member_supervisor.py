@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from yurt.engines.base import Ending, Running, StartFailed
+from yurt.engines.checks import LIVE, READY
 from yurt.engines.local import sampler
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.members import Order, replace_file
@@ -57,6 +58,7 @@ async def _supervise(
     stop.add_done_callback(lambda task: task.cancelled() or running.stop(Outcome.CANCELLED))
     watching = asyncio.gather(
         _keep_checking(order),
+        _keep_checking_liveness(order),
         _keep_measuring(order, running),
         _keep_accounting(order, engine, running),
     )
@@ -76,9 +78,18 @@ async def _appears(path: Path) -> None:
 async def _keep_checking(order: Order) -> None:
     last = None
     while True:
-        if (health := await _health(order.ready, order.ports)) != last:
+        if (health := await _health(order.checks.get(READY), order.ports)) != last:
             _report(order, last := health)
         await asyncio.sleep(CHECK_SECONDS if health == "ready" else POLL_SECONDS)
+
+
+async def _keep_checking_liveness(order: Order) -> None:
+    last = "ready"
+    while (check := order.checks.get(LIVE)) and check.port:
+        if (health := await _health(check, order.ports)) != last:
+            last = health
+            replace_file(order.folder / "liveness", b"" if health == "ready" else health.encode())
+        await asyncio.sleep(CHECK_SECONDS)
 
 
 async def _keep_measuring(order: Order, running: Running) -> None:

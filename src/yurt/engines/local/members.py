@@ -1,6 +1,7 @@
 """Pool members on this machine. Each is held by a supervisor, a small process of its own.
 
 pools/rosters/KEY             the roster
+pools/files/KEY/DIGEST        deployed files
 pools/PREFIX/data/INDEX       $YURT_DATA_DIR
 pools/PREFIX/logs/INDEX.log
 pools/PREFIX/shared/peers     $YURT_PEERS_FILE
@@ -21,14 +22,16 @@ from pathlib import Path
 import msgspec
 
 from yurt.engines.base import Ending, EngineOptions, Worker
+from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
 from yurt.engines.local import placement, ports, relay
 from yurt.engines.local.cgroups.base import read
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.services import LOOPBACK
 from yurt.spec.ids import MemberId
-from yurt.spec.model import Check, WorkerSpec
+from yurt.spec.model import Check, MemberSpec, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
+from yurt.workspace import archive
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ class Order(msgspec.Struct):
 
     worker: Worker
     options: EngineOptions
-    ready: Check | None
+    checks: dict[str, Check]
     ports: dict[str, int]
     folder: Path
     home: Path
@@ -75,6 +78,9 @@ class LocalMembers(Members):
             while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
                 await asyncio.sleep(0.02)
             yield
+
+    def runs_on_a_copy(self, spec: MemberSpec) -> bool:
+        return spec.inputs is not None
 
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
         return [Host(_HERE, os.uname().nodename, LOOPBACK)]
@@ -118,12 +124,16 @@ class LocalMembers(Members):
             "YURT_PEERS_FILE": root / "shared/peers",
             "YURT_READY_FILE": folder / "signals/ready",
             "YURT_BUSY_FILE": folder / "signals/busy",
+            "YURT_DRAIN_FILE": folder / "signals/drain",
         }
         spec, workspace = member.worker.spec, member.worker.workspace
         if member.is_disposable:
             for name in member.worker.inputs or ():
                 shutil.copy(workspace / name, data)
             workspace = data
+        elif member.worker.archive:
+            await asyncio.to_thread(archive.extract, member.worker.archive, folder / "work")
+            workspace = folder / "work" / member.worker.archive_prefix
         worker = msgspec.structs.replace(
             member.worker,
             env=member.worker.env | {name: str(path) for name, path in paths.items()},
@@ -147,7 +157,7 @@ class LocalMembers(Members):
             order = Order(
                 worker,
                 self._options,
-                member.ready,
+                member.checks,
                 member.ports,
                 folder,
                 reservation.home,
@@ -186,6 +196,13 @@ class LocalMembers(Members):
             replace_file(root / "shared/peers", peers.encode())
             replace_file(root / "peers.digest", digest(peers).encode())
 
+    async def warn(self, worker_id: str, *, is_due: bool) -> None:
+        file = self._folder_of(worker_id) / "signals/drain"
+        if is_due:
+            file.touch()
+        else:
+            file.unlink(missing_ok=True)
+
     async def stop(self, worker_id: str) -> None:
         (self._folder_of(worker_id) / "stop").touch()
 
@@ -218,16 +235,31 @@ def _observe_one(folder: str, member: Member | None, peers: str) -> Observation:
         )
         return ended(ending, member.worker.limit if member else None)
     note = read(f"{folder}/health") or "starting"
-    if note == "ready" and member and member.ready and member.ready.command:
-        note = note if os.path.exists(f"{folder}/signals/ready") else "its ready command fails"
+    if note == "ready":
+        note = _command_trouble(folder, member, READY) or note
+    is_warned = os.path.exists(f"{folder}/signals/drain")  # Before it is asked whether it is busy.
     return Observation(
         stage=Stage.RUNNING,
         node=_HERE,
         ready=note == "ready",
         busy=os.path.exists(f"{folder}/signals/busy"),
+        is_warned=is_warned,
+        unhealthy=read(f"{folder}/liveness") or _command_trouble(folder, member, LIVE),
         note=None if note == "ready" else note,
         peers=peers,
     )
+
+
+def _command_trouble(folder: str, member: Member | None, name: str) -> str | None:
+    file, output = f"{folder}/signals/{name}", b""
+    if not (member and name in member.checks and member.checks[name].command):
+        return None
+    if os.path.exists(file):
+        return None
+    with suppress(OSError), open(f"{file}.out", "rb") as said:
+        said.seek(max(0, said.seek(0, os.SEEK_END) - OUTPUT_BYTES))
+        output = said.read()
+    return command_fails(name, output, member.worker.spec)
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

@@ -93,7 +93,12 @@ class Supervised(Running):
     def open_log(self) -> int | None:
         """The descriptor for the job's output; None if it has the caller's own."""
         if (path := self.worker.log) and not self._log:
-            self._log = LogPump(path, masker_for(self.worker.spec), self.worker.keys)
+            self._log = LogPump(
+                path,
+                masker_for(self.worker.spec),
+                self.worker.keys,
+                rotates=self.worker.rotates_log,
+            )
         return self._log.inlet if self._log else None
 
     def close_log(self) -> str | None:

@@ -21,6 +21,7 @@ class Node(Struct, frozen=True, kw_only=True):
     version: int
     is_settled: bool  # Up, and not draining.
     is_eligible: bool
+    is_draining: bool = False
     attributes: dict[str, str]  # Under the names that constraints use.
     drivers: frozenset[str]
     memory: int
@@ -52,6 +53,7 @@ class Node(Struct, frozen=True, kw_only=True):
             version=raw["ModifyIndex"],
             is_settled=raw["Status"] == "ready" and not raw.get("DrainStrategy"),
             is_eligible=raw["SchedulingEligibility"] == "eligible",
+            is_draining=bool(raw.get("DrainStrategy")),
             attributes=attributes,
             drivers=frozenset(
                 name for name, state in (raw["Drivers"] or {}).items() if state["Detected"]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from yurt.engines.base import Engine, Finding, Running, Say, Worker
+from yurt.engines.base import Engine, Finding, Running, Say, Worker, fitting
 from yurt.engines.members import Members
 from yurt.engines.nomad import registry, render
 from yurt.engines.nomad.attempts import Attempts
@@ -84,6 +84,13 @@ class NomadEngine(Engine):
         if self.cluster.place(spec).driver == "exec":
             return "Nomad's exec driver cannot keep a member's data; use an image, or raw_exec"
         return None
+
+    def most_members(self, spec: WorkerSpec, *, one_per_node: bool) -> int:
+        placement = self.cluster.place(spec)
+        if one_per_node:
+            return len(placement.nodes)
+        per_core = placement.mhz_per_core
+        return sum(fitting(spec, Resources.of(x.mhz / per_core, x.memory)) for x in placement.nodes)
 
     def preview(self, worker: Worker) -> object:
         job = render.render(worker, self._placement(worker.spec), self.options.grace)

@@ -44,18 +44,13 @@ def scaling_faults_of(node: Node) -> list[str]:
     has_docker_on_v2 = "docker" in node.drivers and node.attributes.get(_CGROUPS) == "2"
     if has_docker_on_v2 and _lacks_fix(release, (1, 10, 1), (1, 9, 9), (1, 8, 13)):
         found.append(
-            "on cgroup v2 a container's memory includes the page cache, so it reads high; "
-            "upgrade to 1.10.1"
+            "on cgroup v2 a container's memory includes the page cache, so it cannot be "
+            "scaled on; upgrade to 1.10.1"
         )
     lacks_cgroups = release >= (1, 7) and _CGROUPS not in node.attributes
     has_bare_raw_exec = lacks_cgroups and "raw_exec" in node.drivers
     if has_bare_raw_exec and _lacks_fix(release, (1, 9, 7), (1, 8, 11), (1, 7, 19)):
         found.append("with no cgroups, raw_exec finds no processes to measure; upgrade to 1.9.7")
-    if _lacks_fix(release, (1, 11, 2), (1, 10, 8), (1, 8, 20)):
-        found.append(
-            "an allocation's usage includes its finished tasks, so it reads high after an init "
-            "task; upgrade to 1.11.2"
-        )
     return _naming(node, found)
 
 

@@ -36,6 +36,7 @@ def member_setup(member: Member) -> list[str]:
         *secrets,
         f"export YURT_DATA_DIR={IMAGE_DATA_DIR if member.worker.spec.image else on_node}",
         f"export YURT_READY_FILE={_BOX}/ready YURT_BUSY_FILE={_BOX}/busy",
+        f"export YURT_DRAIN_FILE={_BOX}/drain",
         'mkdir -p "$YURT_DATA_DIR" || exit 125',
     ]
 

@@ -10,10 +10,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from yurt.engines import rotation
 from yurt.engines.base import Ending, StartFailed
+from yurt.engines.checks import LIVE, READY
 from yurt.engines.masking import masker_for
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
-from yurt.engines.nomad import evidence, launch, registry, render
+from yurt.engines.nomad import archives, evidence, launch, member_health, registry, render
+from yurt.engines.nomad.archives import ROSTERS
 from yurt.engines.nomad.cluster import Cluster, NoNode
 from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
@@ -24,14 +27,12 @@ from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task, purge, purge_all
 from yurt.engines.services import ServiceFailed
 from yurt.nomad.api import Api, NomadError, Unreachable
-from yurt.nomad.stats import stats_of
 from yurt.nomad.variables import Variables
 from yurt.spec.ids import MemberId
-from yurt.spec.model import WorkerSpec
+from yurt.spec.model import MemberSpec, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.states import Outcome
 
-ROSTERS = "yurt/pools/"
 KEPT_LOG_BYTES = 1 << 20  # Of a generation that has ended.
 WIPE_SECONDS = 60
 # In an image the folder itself is a mount, and stays.
@@ -56,18 +57,40 @@ class NomadMembers(Members):
         return await self._variables.put_blob(ROSTERS + key, roster, version)
 
     async def keys(self) -> list[str]:
-        return [path.removeprefix(ROSTERS) for path in await self._variables.paths(ROSTERS)]
+        keys = (path.removeprefix(ROSTERS) for path in await self._variables.paths(ROSTERS))
+        return [key for key in keys if "/" not in key]
+
+    def runs_on_a_copy(self, spec: MemberSpec) -> bool:
+        return spec.worker.transfer
+
+    async def share_archive(self, archive: Path) -> str | None:
+        return await archives.share(self._variables, archive)
+
+    async def fetch_archive(self, archive: Path, holders: Sequence[str]) -> None:
+        placed = (task for each in holders if (task := self._task(each)).allocation)
+        await archives.fetch(self._variables, archive, placed)
+
+    async def drop_archive(self, archive: Path) -> None:
+        await super().drop_archive(archive)
+        await self._variables.delete_parts(archives.variables_of(archive))
 
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
         await self._cluster.refresh(self._api)
-        try:
-            nodes = self._cluster.place(spec).nodes
-        except NoNode:
-            return []
+        matching, able = set(), set()
+        with suppress(NoNode):
+            matching = {node.id for node in self._cluster.matching(spec)}
+            able = {node.id for node in self._cluster.place(spec).nodes}
+        # A member stays while its node's agent restarts, or a driver is briefly not detected.
         return [
-            Host(node.id, node.name, node.address, node.is_eligible)
-            for node in nodes
-            if node.is_settled
+            Host(
+                node.id,
+                node.name,
+                node.address,
+                accepts=node.id in able and node.is_settled and node.is_eligible,
+                suits=node.id in matching or not node.is_settled,
+                is_draining=node.is_draining,
+            )
+            for node in self._cluster.nodes
         ]
 
     async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
@@ -88,8 +111,9 @@ class NomadMembers(Members):
         if (allocation := task.allocation) is None:
             if job["Stop"] or not task.exists:
                 return ended(Ending(outcome=Outcome.LOST, detail="its Nomad job was stopped"), None)
-            evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations")
-            return Observation(stage=Stage.PLACING, note=evidence.why_unplaced(evaluations or []))
+            evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations") or []
+            note, lacks_room = evidence.why_unplaced(evaluations), evidence.lacks_room(evaluations)
+            return Observation(stage=Stage.PLACING, note=note, lacks_room=lacks_room)
         if evidence.is_over(allocation):
             ending = await self._ending(task, member)
             if member and member.worker.services:
@@ -108,7 +132,10 @@ class NomadMembers(Members):
             files = await task.files()
             if "go" not in files:
                 return Observation(stage=Stage.WAITING, node=node)
-            note = "ending" if "status" in files else await self._health(allocation, member, files)
+            is_ending = "status" in files
+            troubles = {READY: "ending"} if is_ending else {}
+            if member and not is_ending:
+                troubles = await member_health.troubles(task, member, files)
         except (Unreachable, NomadError) as error:
             return Observation(
                 stage=Stage.PLACING, node=node, note=f"its node does not answer: {error}"
@@ -119,30 +146,12 @@ class NomadMembers(Members):
         return Observation(
             stage=Stage.RUNNING,
             node=node,
-            ready=not note,
+            ready=READY not in troubles,
             busy="busy" in files,
-            note=note,
+            is_warned="drain" in files,
+            unhealthy=troubles.get(LIVE),
+            note=troubles.get(READY),
             peers=peers,
-        )
-
-    async def _health(
-        self, allocation: evidence.Allocation, member: Member | None, files: Collection[str]
-    ) -> str | None:
-        if not (member and member.ready):
-            return None
-        if member.ready.command:
-            return None if "ready" in files else "its ready command fails"
-        checks = (
-            await self._api.send_once("GET", f"/v1/client/allocation/{allocation['ID']}/checks")
-            or {}
-        )
-        failing = [
-            check["Output"][:200] for check in checks.values() if check["Status"] != "success"
-        ]
-        return (
-            None
-            if checks and not failing
-            else f"its check on port {member.ready.port} fails: {''.join(failing)}"
         )
 
     async def _ending(self, task: Task, member: Member | None) -> Ending:
@@ -163,25 +172,39 @@ class NomadMembers(Members):
         return evidence.ending_without_result(task.allocation, began=has_run)
 
     async def load_of(self, worker_id: str) -> Load | str:
-        allocation = self._task(worker_id).allocation
-        if not allocation or allocation["ClientStatus"] != "running":
-            return "it is not running"
-        stats = await stats_of(self._api, allocation["ID"])
-        return stats if isinstance(stats, str) else Load(stats.cores, stats.memory)
+        return await member_health.load_of(self._task(worker_id))
+
+    async def log_span(self, worker_id: str) -> range:
+        parts = (await self._log_parts(self._task(worker_id))).values()
+        return range(min(x.start for x in parts), max(x.stop for x in parts)) if parts else range(0)
+
+    async def _log_parts(self, task: Task) -> dict[str, range]:
+        """The wrapper names the older file by the position at which it ends."""
+        await task.refresh()
+        parts, start = {}, 0
+        if task.allocation and task.allocation["ClientStatus"] != "lost":
+            with suppress(Unreachable, NomadError, KeyError):
+                files = await task.files()
+                if start := max((int(x[4:]) for x in files if x.startswith("log-")), default=0):
+                    older = f"log-{start}"
+                    parts[older] = range(start - files[older]["Size"], start)
+                parts["log"] = range(start, start + files["log"]["Size"])
+        return parts
 
     async def fetch_log(self, worker_id: str, start: int, pass_env: Collection[str]) -> bytes:
         task, data = self._task(worker_id), bytearray()
-        await task.refresh()
-        if not task.allocation or task.allocation["ClientStatus"] == "lost":
+        if not (parts := await self._log_parts(task)):
             return b""
+        first, size = min(x.start for x in parts.values()), max(x.stop for x in parts.values())
+        start = max(first, size + start if start < 0 else start)
         # A secret may lie across `start`, so the bytes before it are read and masked too.
         overlap = max((len(os.fsencode(os.environ.get(name, ""))) for name in pass_env), default=0)
+        overlap, end = min(overlap, start - first), min(size, start + 8 * KEPT_LOG_BYTES)
         is_whole = False
-        with suppress(Unreachable, NomadError, KeyError):
-            size = (await task.files())["log"]["Size"]
-            start = max(0, size + start) if start < 0 else start
-            overlap, end = min(overlap, start), min(size, start + 8 * KEPT_LOG_BYTES)
-            await task.copy("log", start - overlap, end, data.extend)
+        with suppress(Unreachable, NomadError):
+            for name, part in parts.items():
+                low, high = max(start - overlap, part.start), min(end, part.stop)
+                await task.copy(name, low - part.start, high - part.start, data.extend)
             is_whole = end == size and evidence.is_over(task.allocation)
         log = bytes(data)
         if masker := masker_for(WorkerSpec(pass_env=tuple(pass_env))):
@@ -213,9 +236,7 @@ class NomadMembers(Members):
         if not await blocker_of(task, worker):
             services, setup = Services(task, worker, self._grace), launch.member_setup(member)
             try:
-                await self._delivery(member.id.prefix).deliver(
-                    task, worker, lambda _: None, services, setup
-                )
+                await self._delivery(member).deliver(task, worker, lambda _: None, services, setup)
             except StartFailed as error:
                 self._refuse(member, error)
                 await self._stop(worker.id)
@@ -225,13 +246,13 @@ class NomadMembers(Members):
         ending = error.ending if isinstance(error, ServiceFailed) else ending
         self._refused[member.worker.id] = ended(ending, None)
 
-    def _delivery(self, id_prefix: str) -> Delivery:
-        """Members that are launched together share one snapshot. Later ones get fresh files."""
-        made, delivery = self._deliveries.get(id_prefix, (0.0, None))
-        if delivery is None or time.monotonic() - made > 1:
+    def _delivery(self, member: Member) -> Delivery:
+        """With no archive, those launched together share one snapshot, and later ones get new."""
+        made, delivery = self._deliveries.get(member.id.prefix, (0.0, None))
+        if delivery is None or (not member.worker.archive and time.monotonic() - made > 1):
             self.folder.mkdir(parents=True, exist_ok=True)
             delivery = Delivery(Shipping(self.folder))
-            self._deliveries[id_prefix] = time.monotonic(), delivery
+            self._deliveries[member.id.prefix] = time.monotonic(), delivery
         return delivery
 
     async def publish(self, id_prefix: str, peers: str, outdated: Collection[str]) -> None:
@@ -246,6 +267,10 @@ class NomadMembers(Members):
                 )
 
         await asyncio.gather(*map(send, outdated))
+
+    async def warn(self, worker_id: str, *, is_due: bool) -> None:
+        with suppress(Unreachable):  # It is tried again.
+            await self._task(worker_id).tell(': >"$box/drain"' if is_due else 'rm -f "$box/drain"')
 
     async def stop(self, worker_id: str) -> None:
         self._stop_launching(worker_id)
@@ -266,13 +291,12 @@ class NomadMembers(Members):
 
     async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
         self._stop_launching(worker_id)
+        member_id = MemberId.parse(worker_id)
         if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES, pass_env):
-            member_id = MemberId.parse(worker_id)
-            log = self.log_file(member_id.prefix, member_id.index)
-            log.parent.mkdir(parents=True, exist_ok=True)
-            with log.open("ab") as file:
-                file.write(tail)
+            rotation.append(self.log_file(member_id.prefix, member_id.index), tail)
         await purge(self._api, worker_id)
+        if delivery := self._deliveries.get(member_id.prefix, (0.0, None))[1]:
+            delivery.forget(self._task(worker_id))
         self._tasks.pop(worker_id, None)
         self._refused.pop(worker_id, None)
 
@@ -283,8 +307,14 @@ class NomadMembers(Members):
             each.worker.id: replace(
                 each,
                 ports={},
-                ready=None,
-                worker=replace(each.worker, command=("/bin/sh", "-c", _WIPE), inputs=()),
+                checks={},
+                worker=replace(
+                    each.worker,
+                    command=("/bin/sh", "-c", _WIPE),
+                    spec=replace(each.worker.spec, git=False),
+                    inputs=(),
+                    archive=None,
+                ),
             )
             for each in homes
         }

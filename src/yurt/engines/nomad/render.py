@@ -19,6 +19,10 @@ from yurt.spec.nomad_fields import canonical
 from yurt.spec.nomad_keys import TASK
 from yurt.spec.workers import merge_json
 
+_OPEN_IF_EMPTY = (
+    'for x in "$0"/* "$0"/.[!.]*; do [ ! -e "$x" ] || exit 0; done; chmod 1777 "$0" || :'
+)
+
 
 def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
     found = []
@@ -87,24 +91,36 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
     if member.ports:
         ports = [{"Label": name, "Value": number} for name, number in member.ports.items()]
         group["Networks"], service["PortLabel"] = [{"ReservedPorts": ports}], ports[0]["Label"]
-    if (check := member.ready) and check.port:
-        kind = {"Type": "http", "Path": check.path} if check.path else {"Type": "tcp"}
-        service["Checks"] = [
-            {
-                "Name": "ready",
-                "PortLabel": check.port,
-                "Interval": SECOND,
-                "Timeout": 2 * SECOND,
-                **kind,
-            }
-        ]
+    service["Checks"] = [
+        {"Name": name, "PortLabel": check.port, "Interval": SECOND, "Timeout": 2 * SECOND}
+        | ({"Type": "http", "Path": check.path} if check.path else {"Type": "tcp"})
+        for name, check in member.checks.items()
+        if check.port
+    ]
     group["Services"] = [service] if member.service else []
-    if member.worker.spec.image and not member.is_disposable:
+    if has_volume := member.worker.spec.image and not member.is_disposable:
         # Relative to the task's own folder.
         volume = f"../../../{data_path(member)}:{IMAGE_DATA_DIR}"
         group["Tasks"][0]["Config"].setdefault("volumes", []).append(volume)
     job = _with_folders(_with_overrides(job, member.worker.spec), member.worker)
+    if has_volume:
+        job["TaskGroups"][0]["Tasks"].append(_data_opener(job["TaskGroups"][0]["Tasks"][0]))
     return add_services(job, member.worker, placement, grace)
+
+
+def _data_opener(task: dict[str, Any]) -> dict[str, Any]:
+    """Docker makes a volume's folder as root, and the image's user may be another."""
+    kept = ("image", "auth", "auth_soft_fail", "load", "entrypoint", "volumes", "network_mode")
+    return {
+        "Name": "yurt-data",
+        "Driver": task["Driver"],
+        "User": "0",
+        "Lifecycle": {"Hook": "prestart"},
+        "Config": {key: value for key, value in task["Config"].items() if key in kept}
+        | {"args": ["-c", _OPEN_IF_EMPTY, IMAGE_DATA_DIR]},
+        "Resources": {key: task["Resources"][key] for key in ("CPU", "MemoryMB")},
+        "LogConfig": {"Disabled": True},
+    } | {key: task[key] for key in ("Artifacts", "Templates", "Vault") if key in task}
 
 
 def _with_folders(job: dict[str, Any], worker: Worker) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from collections import ChainMap
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -27,7 +28,7 @@ class Shipment(Struct, frozen=True):
     base: list[Pack] = []
     replaced: list[str] = []
     overlay: list[Pack] = []
-    git: Pack | None = None
+    git: Pack | None = None  # Or a member's archive. It is unpacked at the repository's top.
     prefix: str = ""  # The workspace's place in its repository, if git's metadata goes too.
 
     @property
@@ -47,6 +48,7 @@ class Shipping:
         self._scratch, self._file = scratch, PackFile(scratch)
         self._lock = asyncio.Lock()
         self._snapshots: dict[Path, Snapshot] = {}
+        self._archive = lru_cache(maxsize=2)(Pack.from_archive)
         self._outputs = OutputPacks(self._file)
         self._taking: asyncio.Task[None] | None = None
 
@@ -80,6 +82,10 @@ class Shipping:
         """Raises OSError."""
         if not worker.spec.transfer:
             return Shipment()
+        if worker.archive:
+            async with self._lock:
+                pack = await asyncio.to_thread(self._archive, worker.archive)
+            return Shipment(git=pack, prefix=worker.archive_prefix)
         loop = asyncio.get_running_loop()
         notice = loop.call_later(SAY_AFTER_SECONDS, waiting, "waits for its files to be packed")
         try:

@@ -13,6 +13,7 @@
 #   log, err  the job's output             seen    memory: now, and the highest samples
 #   stop      yurt asks to end it          signal  to pass on: "NAME main" or "NAME all"
 #   result    how it ended                 pack    shell code that packs its outputs
+#   log-N     a member's output up to N    load    its CPU time, the time passed, and its memory
 #
 # USR1 says that a file has appeared. Nomad stops the task with USR2, because a job's `kill 0` sends
 # TERM to this script too.
@@ -93,6 +94,7 @@ list_job() {
     ours=" 0 $$ $PPID " all='' pids=''
     [ ! -e "$data/shells" ] || while read -r pid; do ours="$ours$pid "; done <"$data/shells"
     while read -r pid; do ours="$ours$pid "; done <"$box/helpers"
+    [ ! -e "$box/logger" ] || { read -r pid <"$box/logger" && ours="$ours$pid "; }
     if [ $$ = 1 ]; then
         for pid in /proc/[0-9]*; do all="$all ${pid#/proc/}"; done
     else
@@ -140,6 +142,21 @@ sample() {
     [ "$cache" -le "$reclaimable" ] || reclaimable=$cache
     [ $((files - shared)) -le "$mapped" ] || mapped=$((files - shared))
     echo "$anon $needed $reclaimable $mapped " 1<>"$box/seen"
+}
+
+# Counts the children that its processes have waited for too. Both times are in hundredths of seconds.
+note_load() {
+    list_job
+    spent=0
+    for pid in $pids; do
+        read -r line <"/proc/$pid/stat" || continue
+        set -- ${line##*) }
+        spent=$((spent + ${12} + ${13} + ${14} + ${15}))
+    done 2>/dev/null
+    read -r now _ </proc/uptime
+    now=$((${now%.*} * 100 + 1${now#*.} - 100))
+    [ -z "$noted" ] || echo "$((spent - spent_before)) $((now - noted)) $anon " 1<>"$box/load"
+    noted=$now spent_before=$spent
 }
 
 read_peak() {
@@ -222,6 +239,21 @@ keep() {
     exec cat >>"$box/$1"
 }
 
+# dd passes on each read at once, and ends after a MiB at most, so that no byte is lost in between.
+keep_rotating() {
+    note_pid helpers
+    size=0 end=0
+    while (: >"$box/logger" && note_pid logger && exec dd bs=4096 count=256) >>"$box/log" 2>/dev/null; do
+        last=$size size=$(wc -c <"$box/log") || break
+        [ "$size" -gt "$last" ] || return 0
+        if [ "$size" -ge 10485760 ]; then
+            mv "$box/log" "$box/log-$((end + size))" && rm -f "$box/log-$end"
+            end=$((end + size)) size=0
+        fi
+    done
+    exec cat >>"$box/log"
+}
+
 # A shell runs no trap while a command is in the foreground, and makes what it starts with & ignore
 # SIGINT. So the job starts in the foreground of a subshell, which is then killed from under it.
 start_job() (
@@ -237,17 +269,18 @@ start_job() (
 follow_log() {
     note_pid helpers
     kill -KILL "$subshell"
-    (keep log)
+    if [ "$role" = member ]; then (keep_rotating); else (keep log); fi
     : >"$box/logged"
     kill -USR1 $$
 }
 
 watch() {
-    ticks=0 runtime='' stopped='' abandoned=''
+    ticks=0 runtime='' stopped='' abandoned='' noted=''
     while :; do
         if [ $((ticks += 1)) -lt 50 ]; then doze "$short"; else doze "$long"; fi
         [ ! -e "$box/status" ] && [ ! -e "$box/logged" ] || return 0
         sample
+        [ "$role" != member ] || [ $((ticks % 10)) != 0 ] || note_load
         [ -n "$runtime" ] || [ "$anon" -lt 8388608 ] || find_runtime
         [ ! -s "$box/signal" ] || pass_signal_on
         # The kernel may have taken just one child, and the rest must not carry on without it.

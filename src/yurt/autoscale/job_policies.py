@@ -1,17 +1,21 @@
-"""Policies that stand in the meta of Nomad's job groups."""
+"""Policies that stand in Nomad's job groups: in their meta, or their `scaling` blocks."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from yurt.autoscale.groups import Groups
 from yurt.engines.base import Say
 from yurt.nomad.api import Api
 from yurt.spec.scaling import ScalingPolicy
-from yurt.spec.sherpa import policy_from_meta
+
+Reader = Callable[[dict[str, Any]], tuple[ScalingPolicy | None, list[str]]]
 
 
-class MetaPolicies:
-    def __init__(self, api: Api, groups: Groups, say: Say) -> None:
+class JobPolicies:
+    def __init__(self, api: Api, groups: Groups, read: Reader, say: Say) -> None:
+        """`read` is given a group."""
+        self._read_group = read
         self.values: dict[str, dict[str, ScalingPolicy]] = {}
         self._api, self._groups, self._say = api, groups, say
         self._index = 0
@@ -39,7 +43,7 @@ class MetaPolicies:
             return
         policies = {}
         for group, definition in job.groups.items():
-            policy, problems = policy_from_meta(definition.get("Meta"))
+            policy, problems = self._read_group(definition)
             for problem in {f"{name}:{group}: {each}" for each in problems} - self._problems:
                 self._problems.add(problem)
                 self._say(problem)

@@ -1,0 +1,52 @@
+"""What a running member's checks say, and what it uses."""
+
+from contextlib import suppress
+from typing import Any
+
+from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
+from yurt.engines.members import Load, Member
+from yurt.engines.nomad.task import Task
+from yurt.nomad.api import NomadError, Unreachable
+from yurt.nomad.stats import stats_of
+
+Files = dict[str, dict[str, Any]]
+
+
+async def troubles(task: Task, member: Member, files: Files) -> dict[str, str]:
+    """For each check that fails, why."""
+    assert task.allocation
+    found, results = {}, []
+    if any(check.port for check in member.checks.values()):
+        path = f"/v1/client/allocation/{task.allocation['ID']}/checks"
+        results = list((await task.api.send_once("GET", path) or {}).values())
+    for name, check in member.checks.items():
+        if check.port:
+            # A check that the user added under `nomad` counts towards readiness.
+            own = [each for each in results if (each["Check"] == LIVE) == (name == LIVE)]
+            failing = [each["Output"][:200] for each in own if each["Status"] != "success"]
+            if failing or (name == READY and not own):
+                found[name] = f"its check on port {check.port} fails: {''.join(failing)}"
+        elif name not in files:
+            output = bytearray()
+            with suppress(Unreachable, KeyError):  # It may be rewritten meanwhile.
+                end = files[file := f"{name}.out"]["Size"]
+                await task.copy(file, max(0, end - OUTPUT_BYTES), end, output.extend)
+            found[name] = command_fails(name, bytes(output), member.worker.spec)
+    return found
+
+
+async def load_of(task: Task) -> Load | str:
+    """By the wrapper's count, since Nomad's misses short processes."""
+    if not task.allocation or task.allocation["ClientStatus"] != "running":
+        return "it is not running"
+    cores = memory = None
+    with suppress(Unreachable, NomadError, KeyError, ValueError):
+        text = await task.text("load", (await task.files())["load"]["Size"])
+        used, elapsed, memory = map(int, text.split()[:3])
+        cores = max(0, used) / max(1, elapsed)
+    if cores is not None and memory:
+        return Load(cores, memory)
+    # It cannot see its cgroup, or an older yurt started it.
+    if isinstance(stats := await stats_of(task.api, task.allocation), str):
+        return stats
+    return Load(stats.cores if cores is None else cores, stats.memory)

@@ -1,0 +1,39 @@
+"""Compares a pool that runs with what a file says of it."""
+
+import msgspec
+
+from yurt.policy.roster import Roster
+from yurt.spec.jobs import variables
+from yurt.spec.load import with_vars
+from yurt.spec.model import MemberSpec, Pool
+from yurt.spec.project import Project
+
+
+def held_vars(project: Project, roster: Roster) -> dict[str, str]:
+    """Those given to `pool up`, where the project would have other values."""
+    given = roster.vars
+    if given is None:  # An older yurt kept no record, but a member's variables have them all.
+        env, names = roster.pool.member.env, variables("vars", {x: x for x in project.vars})
+        given = {name: env[variable] for variable, name in names.items() if variable in env}
+    if not roster.is_active:
+        return {}
+    return {name: x for name, x in given.items() if project.vars.get(name, x) != x}
+
+
+def as_deployed(project: Project, roster: Roster, *, own_vars_win: bool) -> Pool:
+    """The file's pool, with the vars that it was given. Raises InputError."""
+    held = held_vars(project, roster) | (project.overrides if own_vars_win else {})
+    return with_vars(project, held).pools[roster.pool.name]
+
+
+def differences(one: MemberSpec, other: MemberSpec) -> list[str]:
+    """By the file's keys, and for a var by its variable."""
+    first, second = _keys(one), _keys(other)
+    return sorted(key for key in first.keys() | second.keys() if first.get(key) != second.get(key))
+
+
+def _keys(spec: MemberSpec) -> dict[str, object]:
+    keys = msgspec.to_builtins(msgspec.structs.replace(spec, files=None))
+    keys["run"] = keys.pop("command")
+    env, worker = keys.pop("env", {}), keys.pop("worker")
+    return {**keys, **env, **worker}

@@ -1,0 +1,92 @@
+"""Gives each revision of a pool its files, so that a restart runs what was deployed."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from yurt.engines.base import Say
+from yurt.engines.members import Members
+from yurt.errors import YurtError
+from yurt.policy.roster import Phase, Roster
+from yurt.pools.rosters import key_of
+from yurt.spec.model import DeployedFiles, MemberSpec, Pool
+from yurt.spec.project import Project
+from yurt.workspace import archive
+
+SEARCH_SECONDS = 10.0  # Between two searches for an archive that was not found.
+
+
+class Deployments:
+    def __init__(self, members: Members, say: Say) -> None:
+        self._members, self._say = members, say
+        self._searched: dict[Path, float] = {}
+
+    def path_of(self, project: Project, name: str, digest: str) -> Path:
+        return self._members.folder / "files" / key_of(project.name, name) / digest
+
+    async def with_files(
+        self, project: Project, pool: Pool, running: Roster | None, *, share: bool
+    ) -> Pool:
+        """Those of a running revision with the same definition, or else the folder's."""
+        known = running.deployed(pool.member) if running and running.is_active else None
+        if not (files := known.files if known else None):
+            if not self._members.runs_on_a_copy(pool.member):
+                return pool
+            try:
+                files = await asyncio.to_thread(self._pack, project, pool.name, pool.member)
+            except OSError as error:
+                raise YurtError(f"cannot pack the files of {pool.name}: {error}") from None
+        path = self.path_of(project, pool.name, files.digest)
+        if share and path.exists() and (problem := await self._members.share_archive(path)):
+            self._say(f"{pool.name}: {problem}")
+        return replace(pool, member=replace(pool.member, files=files))
+
+    async def has_other_files(self, project: Project, spec: MemberSpec) -> bool:
+        """Whether the folder differs from what was deployed."""
+        if not spec.files:
+            return False
+        try:
+            return (await asyncio.to_thread(self._scan, project, spec))[1] != spec.files.digest
+        except OSError:
+            return True
+
+    async def fetch(self, project: Project, roster: Roster) -> None:
+        """Bring the archives that members have to this machine, as far as that can be done."""
+        live = [slot for slot in roster.slots if slot.phase is not Phase.VACANT]
+        for spec in (roster.pool.member, *roster.retired.values()):
+            if not spec.files:
+                continue
+            path = self.path_of(project, roster.pool.name, spec.files.digest)
+            if path.exists() or time.monotonic() < self._searched.get(path, 0.0):
+                continue
+            self._searched[path] = time.monotonic() + SEARCH_SECONDS
+            holders = [roster.worker_id(slot) for slot in live if roster.spec_of(slot) is spec]
+            await self._members.fetch_archive(path, holders)
+            if not path.exists() and not await self.has_other_files(project, spec):
+                await asyncio.to_thread(self._pack, project, roster.pool.name, spec)
+            for old in path.parent.glob("[!.]*"):
+                # A new one may be about to enter the roster.
+                if old.name not in roster.archives and time.time() - old.stat().st_mtime > 3600:
+                    old.unlink(missing_ok=True)
+
+    async def drop(self, project: Project, name: str, digests: Iterable[str]) -> None:
+        for digest in digests:
+            await self._members.drop_archive(self.path_of(project, name, digest))
+
+    def _scan(self, project: Project, spec: MemberSpec) -> tuple[set[str], str]:
+        root = project.workspace
+        paths = archive.paths_of(root, spec.inputs, without=self._members.folder.parent)
+        # An edit of the file shows in the definition, if it bears on this pool at all.
+        file = os.path.relpath(project.file, root) if project.file else None
+        digest = archive.digest_of(root, paths - {file})
+        return paths, "git" * spec.worker.git + digest
+
+    def _pack(self, project: Project, name: str, spec: MemberSpec) -> DeployedFiles:
+        paths, digest = self._scan(project, spec)
+        path = self.path_of(project, name, digest)
+        prefix = archive.write(path, project.workspace, paths, with_git=spec.worker.git)
+        return DeployedFiles(digest=digest, prefix=prefix)

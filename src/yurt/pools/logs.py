@@ -1,0 +1,72 @@
+"""A member's output, over its generations and rotations."""
+
+import asyncio
+import io
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from yurt.engines.rotation import older
+from yurt.policy.roster import Roster
+from yurt.pools.controller import PoolController
+from yurt.spec.units import KIB, MIB
+
+FOLLOW_SECONDS = 0.5
+
+
+class _KeptLog:
+    """Reads on from where it was, also when the file has been rotated meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO | None = None
+        with suppress(FileNotFoundError):
+            self._file = older(path).open("rb")
+
+    def news(self) -> Iterator[bytes]:
+        present = None
+        with suppress(FileNotFoundError):
+            present = self._path.open("rb")
+        if self._file:
+            yield from iter(partial(self._file.read, MIB), b"")
+        if present and self._file and os.path.sameopenfile(present.fileno(), self._file.fileno()):
+            present.close()
+        elif present:
+            self._file = present
+            yield from iter(partial(present.read, MIB), b"")
+
+
+async def output_of(
+    controller: PoolController, roster: Roster, index: int, *, tail: int | None, follow: bool
+) -> AsyncIterator[bytes]:
+    members, positions = controller.members, dict[str, int]()
+    kept = _KeptLog(members.log_file(roster.id_prefix, index))
+
+    async def news(now: Roster, most: int | None = None) -> AsyncIterator[bytes]:
+        # Once a generation has been followed live, its stored end would only repeat it.
+        for data in kept.news() if not positions else ():
+            yield data
+        span = await members.log_span(worker := now.worker_id(now.slots[index]))
+        position = max(positions.get(worker, 0), span.start, span.stop - (most or span.stop))
+        while position < span.stop and (
+            data := await members.fetch_log(worker, position, now.pass_env)
+        ):
+            positions[worker] = position = position + len(data)
+            yield data
+
+    if tail is None:
+        async for data in news(roster):
+            yield data
+    else:
+        pieces = [data async for data in news(roster, max(MIB, tail * 4 * KIB))]
+        yield b"".join(deque(io.BytesIO(b"".join(pieces)), maxlen=tail))
+    while follow:
+        await asyncio.sleep(FOLLOW_SECONDS)
+        if not (now := await controller.roster(roster.pool.name)) or index >= len(now.slots):
+            return
+        async for data in news(now):
+            yield data
