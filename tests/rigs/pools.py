@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from tests.rigs.needs import until
+from tests.rigs.needs import PATIENCE, until
 from tests.rigs.workspace import Workspace
 
 # Holds a lock on its index, is slow to die, and says so if it ever meets another holder.
@@ -42,7 +42,7 @@ class PoolWorkspace(Workspace):
     def members(self, name):
         return json.loads(self.pool("status", name, "--json"))["members"]
 
-    def await_members(self, name, /, **wanted):
+    def await_members(self, name, /, patience=PATIENCE, **wanted):
         """Until the members' fields are as given, such as state=["ready", "ready"]."""
         members = []
 
@@ -51,7 +51,7 @@ class PoolWorkspace(Workspace):
             return all([each[key] for each in members] == values for key, values in wanted.items())
 
         try:
-            until(are_there)
+            until(are_there, "its members", patience)
         except AssertionError:
             raise AssertionError(f"wanted {wanted}, and still have {members}") from None
         return members

@@ -7,9 +7,11 @@ cgroup. Needs root, and cgroup v1 or hybrid.
 import ctypes
 import os
 import shlex
+import signal
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from tests.rigs.needs import IN_GUEST, need, need_programs, until
@@ -111,6 +113,19 @@ class Sandbox:
         until(self._clear, "the sandbox to empty")
         for process in (self._holder, *self._daemons):
             process.communicate()
+
+    def kill_all(self):
+        """As a power cut would. Its namespaces stay, to be used again."""
+
+        def kill():
+            files = Path(self.cgroup("memory")).rglob("cgroup.procs")
+            with suppress(FileNotFoundError, ProcessLookupError):
+                pids = {int(pid) for file in files for pid in file.read_text().split()}
+                for pid in sorted(pids - {self.pid}):
+                    os.kill(pid, signal.SIGKILL)
+                return pids == {self.pid}
+
+        until(kill, "the machine to stop")
 
     def _clear(self):
         for folder in self.cgroups.values():

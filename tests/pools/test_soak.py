@@ -1,0 +1,15 @@
+"""A minute of what benchmarks/soak.py does for an hour."""
+
+import pytest
+
+from tests.rigs.soak import soaking
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+def test_a_minute_of_trouble_harms_nothing(tmp_path):
+    with soaking(tmp_path, seed=1) as soak:
+        soak.run(60)
+        assert soak.faults() == []
+        stopped = {name.partition("-")[0] for _, name, what, *_ in soak.trail() if what == "stop"}
+        assert stopped == {"db", "worker"}
