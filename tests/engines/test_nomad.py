@@ -581,11 +581,7 @@ def test_with_acls_and_tls_and_the_least_policy(tmp_path):
         work.jobs(a={"outputs": ["out"], "run": "echo made | tee out"})
 
         def run_with(rules):
-            name = f"policy{len(rules)}"
-            secure.api("POST", f"/v1/acl/policy/{name}", {"Name": name, "Rules": rules})
-            work.env["NOMAD_TOKEN"] = secure.api(
-                "POST", "/v1/acl/token", {"Type": "client", "Policies": [name]}
-            )["SecretID"]
+            work.env["NOMAD_TOKEN"] = secure.token_for(rules)
             return work.run()
 
         assert "NOMAD_TOKEN" in work.run().json["error"]

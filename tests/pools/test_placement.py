@@ -1,11 +1,14 @@
 """What is particular to one engine."""
 
+import asyncio
 import os
 import signal
 import tempfile
-from contextlib import closing
+import uuid
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.rigs import containers
@@ -14,6 +17,9 @@ from tests.rigs.needs import ROOT, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace, holders
 from tests.rigs.workspace import await_file, is_alive, spike
+from yurt.nomad.api import Api
+from yurt.nomad.variables import Variables
+from yurt.policy.roster import Slot
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 locally = pytest.mark.parametrize("work", ["local"], indirect=True)
@@ -89,6 +95,9 @@ def test_a_pool_in_an_image(request, tmp_path, engine):
         cluster = Cluster(drivers="docker")
         request.addfinalizer(cluster.close)
         prefix, env = cluster.sandbox.prefix, cluster.env
+        cluster.docker.add_image(
+            name := "localhost/user:1", cluster.folder / "client1/busybox.tar", "USER 4321"
+        )
     else:
         sandbox, folder = (
             request.getfixturevalue("sandbox"),
@@ -96,10 +105,11 @@ def test_a_pool_in_an_image(request, tmp_path, engine):
         )
         request.addfinalizer(folder.cleanup)
         prefix, env = sandbox.prefix, containers.podman(sandbox, Path(folder.name)).env
+        name = containers.IMAGE
     serve = 'cd "$YURT_DATA_DIR"; echo $YURT_GENERATION >>lives; exec httpd -f -p $YURT_PORT_WEB'
     fetch = 'read _ _ _ address port <"$YURT_PEERS_FILE"; printf "GET /lives HTTP/1.0\\r\\n\\r\\n" | nc $address ${port#*=}'
     with closing(PoolWorkspace(tmp_path, prefix=prefix, env=env)) as work:
-        image = {"image": containers.IMAGE}
+        image = {"image": name}
         work.pools(
             {"a": {**image, "needs": "p", "run": fetch}},
             p={**image, "run": serve, "ports": ["web"], "ready": {"tcp": "web"}},
@@ -112,23 +122,23 @@ def test_a_pool_in_an_image(request, tmp_path, engine):
 
 @on_nomad
 def test_a_plain_system_job_gets_distinct_indices(cluster, work):
-    snippet = blocks(ROOT / "docs/pools.md", "hcl")[0]
-    meta, template = snippet.replace("jobs/NAME", "jobs/plain").split("# In its task.")
+    snippet = next(x for x in blocks(ROOT / "docs/pools.md", "hcl") if "yurt_index" in x)
+    meta, template = snippet.split("# In its task.")
     config = f'config {{\ncommand = "/bin/sh"\nargs = ["-c", "echo $YURT_INDEX >>{work.path}/trail; exec sleep 3000"]\n}}'
-    hcl = f'job "plain" {{\ntype = "system"\n{meta}\ngroup "g" {{\ntask "t" {{\ndriver = "raw_exec"\n{config}\n#{template}}}\n}}\n}}'
-    cluster.api("PUT", "/v1/var/nomad/jobs/plain", {"Items": {"password": "theirs"}})
-    cluster.api("POST", "/v1/jobs", {"Job": cluster.api("POST", "/v1/jobs/parse", {"JobHCL": hcl})})
+    hcl = f'job "plain.v2" {{\ntype = "system"\n{meta}\ngroup "g" {{\ntask "t" {{\ndriver = "raw_exec"\n{config}\n#{template}}}\n}}\n}}'
+    cluster.api("PUT", "/v1/var/nomad/jobs/plain~v2", {"Items": {"password": "theirs"}})
+    cluster.submit(hcl)
     until(
         lambda: (
-            str(cluster.api("GET", "/v1/job/plain/allocations")).count("Missing: nomad.var") >= 3
+            str(cluster.api("GET", "/v1/job/plain.v2/allocations")).count("Missing: nomad.var") >= 3
         ),
         "the tasks to wait",
     )
     work.serve()
     until(lambda: len(work.lines("trail")) == 3)
     assert sorted(work.lines("trail")) == ["0", "1", "2"]
-    assert cluster.api("GET", "/v1/var/nomad/jobs/plain")["Items"]["password"] == "theirs"
-    cluster.api("DELETE", "/v1/job/plain?purge=true")
+    assert cluster.api("GET", "/v1/var/nomad/jobs/plain~v2")["Items"]["password"] == "theirs"
+    cluster.api("DELETE", "/v1/job/plain.v2?purge=true")
 
 
 @on_nomad
@@ -144,12 +154,56 @@ def test_per_node_follows_a_drain_and_outlives_the_callers_machine(cluster, work
     ]
     work.env["YURT_STATE_DIR"] += "-elsewhere"
     work.serve()
-    drain = f"/v1/node/{cluster.ready_nodes()['client1']['ID']}/drain"
-    cluster.api("POST", drain, {"DrainSpec": {"Deadline": 3600 * 10**9}})
+    cluster.drain("client1")
     work.await_members("p", index=[1, 2], generation=[1, 1])
-    cluster.api("POST", drain, {"DrainSpec": None, "MarkEligible": True})
+    cluster.drain("client1", None)
     work.await_members("p", node=nodes, generation=[2, 1, 1], state=["ready"] * 3)
     assert not (work / "clash").exists()
+
+
+@on_nomad
+def test_each_pool_gets_only_nodes_that_can_take_it_and_one_that_has_none_stops_no_other(work):
+    not_first = {"Constraints": [{"LTarget": "${meta.number}", "Operand": "!=", "RTarget": "1"}]}
+    work.pools(
+        dead=holders(constraints=["node.unique.name == client9"]),
+        some=holders(per_node=True, nomad=not_first),
+        elsewhere=holders(per_node=True, nomad={"Datacenters": ["dc2"]}),
+        web=holders(count=2, ports={"http": 8080}),
+        third=holders(ports={"http": 8080}),
+        rival=holders(count=4, ports={"http": 8080}),
+    )
+    warnings = work.yurt("check").stderr
+    assert "dead can never start" in warnings
+    assert "elsewhere can never start: no node is in the datacenter 'dc2'" in warnings
+    assert "rival can never reach its count of 4: there is room for only 3" in warnings
+    work.pool("up", "web")
+    work.pool("up", "third")
+    work.serve()
+    work.await_members("some", state=["ready"] * 2, node=["client2", "client3"])
+    rivals = work.await_members("rival", state=["pending"] * 4)
+    assert "it is taken by third-0, web-0, web-1" in rivals[0]["reason"]
+    assert len({each["node"] for each in (*work.members("third"), *work.members("web"))}) == 3
+    (dead,) = work.await_members("dead", state=["pending"])
+    assert "client9" in dead["reason"]
+
+
+def test_a_roster_of_thousands_is_kept_whole_and_has_one_writer_at_a_time(cluster):
+    def roster():
+        slots = [Slot(index=index, node=str(uuid.uuid4())) for index in range(5000)]
+        return msgspec.json.encode(slots)
+
+    async def write(path):
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback((api := Api(env=cluster.env)).close)
+            one, other = Variables(api), Variables(api)
+            assert await one.put_blob(path, first := roster(), 0)
+            assert not await other.put_blob(path, roster(), 0)
+            blob, version = await other.get_blob(path)
+            assert (blob, len(await one.paths(f"{path}/")) in (3, 4)) == (first, True)
+            assert await other.put_blob(path, b"small", version)
+            assert ((await one.get_blob(path))[0], await one.paths(f"{path}/")) == (b"small", [])
+
+    cluster.sandbox.call(asyncio.run, write("large"))
 
 
 def test_a_lost_nodes_member_is_replaced_with_a_higher_generation(tmp_path):

@@ -38,8 +38,10 @@ def has_cgroups():
 
 def until(condition, what="the condition", patience=PATIENCE):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + patience
+    deadline = (asked := time.monotonic()) + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.25 if IN_GUEST else 0.02)
+        # One that starts a process must leave time for what it waits for.
+        time.sleep(max(0.25 if IN_GUEST else 0.02, min(2 * (time.monotonic() - asked), 1)))
+        asked = time.monotonic()
     return value

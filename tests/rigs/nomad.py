@@ -138,6 +138,23 @@ class Cluster:
         self._agents[name].kill()
         self._agents[name].wait()
 
+    def pid(self, name):
+        return self._agents[name].pid
+
+    def drain(self, name, seconds=3600):
+        """With None, it ends the drain and makes the node eligible again."""
+        node = next(each["ID"] for each in self.api("GET", "/v1/nodes") if each["Name"] == name)
+        spec = seconds and {"Deadline": seconds * 10**9}
+        self.api("POST", f"/v1/node/{node}/drain", {"DrainSpec": spec, "MarkEligible": not spec})
+
+    def submit(self, hcl):
+        self.api("POST", "/v1/jobs", {"Job": self.api("POST", "/v1/jobs/parse", {"JobHCL": hcl})})
+
+    def token_for(self, rules):
+        name = f"policy{len(self.api('GET', '/v1/acl/policies'))}"
+        self.api("POST", f"/v1/acl/policy/{name}", {"Name": name, "Rules": rules})
+        return self.api("POST", "/v1/acl/token", {"Type": "client", "Policies": [name]})["SecretID"]
+
     def _make_certificates(self):
         for step in (
             ["ca", "create"],

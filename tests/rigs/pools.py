@@ -1,6 +1,7 @@
 """A workspace whose pools are taken down afterwards."""
 
 import json
+import shutil
 import subprocess
 
 from tests.rigs.needs import PATIENCE, until
@@ -28,9 +29,9 @@ def holders(version="1", **keys):
 
 
 class PoolWorkspace(Workspace):
-    def pools(self, jobs=None, **pools):
+    def pools(self, jobs=None, top=None, **pools):
         (draft := self / "draft").write_text(
-            json.dumps({"pools": pools, "jobs": jobs or {}}, indent=1)
+            json.dumps({"pools": pools, "jobs": jobs or {}, **(top or {})}, indent=1)
         )
         draft.replace(self / "yurt.yaml")
 
@@ -39,8 +40,18 @@ class PoolWorkspace(Workspace):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    def status(self, name):
+        return json.loads(self.pool("status", name, "--json"))
+
     def members(self, name):
-        return json.loads(self.pool("status", name, "--json"))["members"]
+        return self.status(name)["members"]
+
+    def twin(self, name):
+        """Another machine's workspace, with a store of its own and a copy of the file."""
+        other = PoolWorkspace(self.root / name, prefix=self.prefix)
+        other.env = self.env | {"YURT_STATE_DIR": str(other.state)}
+        shutil.copy(self / "yurt.yaml", other.path)
+        return other
 
     def await_members(self, name, /, patience=PATIENCE, **wanted):
         """Until the members' fields are as given, such as state=["ready", "ready"]."""

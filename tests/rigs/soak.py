@@ -55,7 +55,6 @@ class Soak:
         self.records.mkdir()
         self.done, self.losses = Counter(), []
         self.drained, self.lost, self.versions = set(), set(), Counter()
-        self.ids = {number: cluster.ready_nodes()[f"client{number}"]["ID"] for number in NODES}
         self.server = None
         (work / "db").write_text(_MEMBER + _DB)
         (work / "worker").write_text(_MEMBER + _WORKER)
@@ -82,7 +81,7 @@ class Soak:
     def drain(self):
         if node := self._spare_node():
             self.drained.add(node)
-            self._set_drain(node, {"DrainSpec": {"Deadline": 3600 * 10**9}})
+            self.cluster.drain(f"client{node}")
 
     def lose_node(self):
         if node := self._spare_node():
@@ -95,7 +94,7 @@ class Soak:
             until(lambda name=f"client{node}": name not in self.cluster.ready_nodes(), "a loss")
             self.cluster.start_client(node)
         for node in sorted(self.drained):
-            self._set_drain(node, {"DrainSpec": None, "MarkEligible": True})
+            self.cluster.drain(f"client{node}", None)
         self.lost, self.drained = set(), set()
 
     def roll_out(self):
@@ -144,9 +143,6 @@ class Soak:
     def _spare_node(self):
         well = sorted(set(NODES) - self.drained - self.lost)
         return self.chance.choice(well) if len(well) > 1 else None
-
-    def _set_drain(self, node, body):
-        self.cluster.api("POST", f"/v1/node/{self.ids[node]}/drain", body)
 
     def _write_file(self):
         def pool(name, **keys):

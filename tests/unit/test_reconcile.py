@@ -9,7 +9,7 @@ import pytest
 
 from yurt.policy.membership import assign_indices
 from yurt.policy.reconcile import Snapshot, reconcile
-from yurt.policy.roster import Phase, Roster
+from yurt.policy.roster import Phase, Roster, Slot
 from yurt.pools.status import status_of
 from yurt.spec.model import Check, MemberSpec, Memory, Pool, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
@@ -68,7 +68,9 @@ class Cluster:
             self.workers.pop(worker, None)
 
     def prepare(self, worker, slot, roster):
-        if (node := slot.node or next(iter(self.hosts), None)) in self.hosts:
+        if (
+            node := slot.node or next((x.id for x in self.hosts.values() if x.accepts), None)
+        ) in self.hosts:
             self.workers.setdefault(worker, Observation(stage=Stage.WAITING, node=node))
 
     def launch(self, worker, slot, roster):
@@ -205,7 +207,7 @@ def test_an_update_goes_one_at_a_time_and_halts_at_a_failure():
     assert cluster.launches[-1][:3] == (2, 3, "2")
     cluster.roster.adopt(pool("2", count=3))
     assert cluster.settle().ready
-    assert [slot.generation for slot in cluster.roster.slots] == [4, 2, 3]
+    assert [slot.generation for slot in cluster.roster.slots] == [5, 2, 3]  # Once for being late.
 
 
 def test_failures_back_off_and_running_out_of_memory_grows_up_to_the_cap():
@@ -240,3 +242,84 @@ def test_indices_for_a_plain_system_job():
         {"e": 0, "b": 1, "c": 2, "d": 3},
         {},
     )
+
+
+def drain(cluster, *nodes):
+    for node in nodes:
+        cluster.hosts[node] = Host(node, node, node, accepts=False, is_draining=True)
+
+
+def test_a_member_that_takes_work_just_before_its_warning_is_not_stopped():
+    cluster = Cluster(pool(drain=100))
+    cluster.settle()
+    drain(cluster, "a")
+    cluster.settle(1)
+    cluster.set("t-0-1", busy=True)
+    assert cluster.settle().members[0].generation == 1
+    assert cluster.settle(seconds=5).members[0].data_left_on == "a"
+
+
+def test_a_drain_that_is_called_off_takes_its_warning_back():
+    cluster = Cluster(pool())
+    cluster.settle()
+    cluster.set("t-0-1", busy=True)
+    drain(cluster, "a")
+    cluster.settle()
+    assert cluster.workers["t-0-1"].is_warned
+    cluster.hosts["a"] = Host("a", "a", "a")
+    cluster.settle()
+    assert not cluster.workers["t-0-1"].is_warned
+
+
+def test_a_member_may_answer_a_warning_by_exiting():
+    cluster = Cluster(pool())
+    cluster.settle()
+    cluster.roster.adopt(pool("2"))
+    cluster.settle(1)
+    cluster.end("t-0-1", Outcome.OK)
+    (member,) = cluster.settle().members
+    assert (member.generation, member.current, member.restarts) == (2, True, 0)
+
+
+def test_nothing_replaces_a_per_node_member_so_its_quorum_holds_a_drain():
+    cluster = Cluster(pool(per_node=True, quorum=2))
+    cluster.settle()
+    drain(cluster, "a", "b")
+    status = cluster.settle()
+    assert (status.ready, [each.index for each in status.members]) == (True, [1, 2])
+    assert "keep the quorum" in status.members[0].reason
+
+
+def test_a_member_that_moves_during_a_halted_update_keeps_its_old_revision():
+    cluster = Cluster(pool(count=2, timeout=1000))
+    cluster.settle()
+    cluster.roster.adopt(pool("broken", count=2, timeout=1000))
+    cluster.settle()
+    drain(cluster, "a")
+    assert [each.state for each in cluster.settle().members] == ["starting", "ready"]
+
+
+def test_a_member_waits_for_its_node_only_as_long_as_its_hold():
+    cluster = Cluster(pool(waits_for_node=True, hold=100))
+    cluster.settle()
+    cluster.lose("a")
+    assert cluster.settle().members[0].state == "pending"
+    assert cluster.settle(seconds=5).members[0].node == "b"
+
+
+def test_a_member_with_no_data_leaves_a_full_node_that_yurt_chose():
+    member = msgspec.structs.replace(pool().member, ports={"client": 2181})
+    cluster = Cluster(Pool(name="zk", member=member))
+    cluster.workers["t-0-1"] = Observation(stage=Stage.PLACING, lacks_room=True)
+    cluster.roster.slots.append(
+        Slot(
+            index=0,
+            wanted=True,
+            phase=Phase.ACTIVE,
+            generation=1,
+            revision=member.revision(),
+            node="a",
+            since=1000,
+        )
+    )
+    assert [(each.state, each.node) for each in cluster.settle().members] == [("ready", "b")]

@@ -1,11 +1,13 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from yurt.autoscale.prometheus import _reading
+from yurt.autoscale.scaler import Scaler, ScalerOptions
 from yurt.nomad.stats import stats_of
 from yurt.policy.scaling import Reading, Sample, Situation, decide, usage_of
 from yurt.spec.scaling import Demand, QueryCheck, ScalingPolicy, Usage
@@ -168,15 +170,22 @@ def test_usage_is_over_the_whole_group():
 
 @pytest.mark.parametrize(
     ("memory", "expected"),
-    [({"RSS": 0, "Usage": 7}, 7), ({"RSS": 5, "Usage": 7}, 5), ({"RSS": 0, "Usage": 0}, None)],
+    [
+        ({"RSS": 5, "Usage": 70}, 5),
+        ({"RSS": 0, "Usage": 70, "Cache": 63}, 7),
+        ({"RSS": 0, "Usage": 70, "Cache": 0}, None),
+        ({"RSS": 0, "Usage": 0}, "publish_allocation_metrics"),
+    ],
 )
-def test_with_no_rss_usage_counts_and_all_zero_is_missing(memory, expected):
+def test_memory_leaves_out_the_page_cache_and_finished_tasks_or_is_unknown(memory, expected):
     class Api:
         async def send_once(self, *_):
-            return {"ResourceUsage": {"CpuStats": {"TotalTicks": 0}, "MemoryStats": memory}}
+            usages = {"main": memory, "init": {"RSS": 1000}}
+            return {"Tasks": {k: {"ResourceUsage": {"MemoryStats": v}} for k, v in usages.items()}}
 
-    stats = asyncio.run(stats_of(Api(), "id"))
-    assert stats.memory == expected if expected else "publish_allocation_metrics" in stats
+    states = {"main": {"State": "running"}, "init": {"State": "dead"}}
+    stats = asyncio.run(stats_of(Api(), {"ID": "id", "TaskStates": states}))
+    assert expected in stats if isinstance(expected, str) else stats.memory == expected
 
 
 @pytest.mark.parametrize(
@@ -258,3 +267,30 @@ def test_meta(checks):
 def test_meta_needs_sherpa_enabled():
     assert [policy_from_meta(meta)[0] for meta in (None, {"sherpa_min_count": "1"})] == [None, None]
     assert not policy_from_meta({"sherpa_enabled": "yes"})[0].enabled
+
+
+@pytest.mark.parametrize(("cpu", "desired"), [(95, 5), (50, 2), (5, 1)])
+def test_pending_members_are_not_added_to_and_go_once_the_others_are_enough(cpu, desired):
+    policy = ScalingPolicy(min=1, cpu=BANDS["cpu"])
+    decision = judge(policy, cpu=cpu, pending=3, why_pending="no room")
+    assert (decision.desired, bool(decision.hold)) == (desired, desired == 5)
+
+
+def test_a_halted_update_holds_all_but_the_dropping_of_pending_members():
+    policy, facts = (
+        ScalingPolicy(min=1, cpu=BANDS["cpu"]),
+        {"blocked": "halted", "may_drop_pending": True},
+    )
+    assert judge(policy, cpu=5, pending=2, **facts).desired == 3
+    assert (held := judge(policy, cpu=5, **facts)).desired == 5
+    assert held.hold == "halted"
+
+
+@pytest.mark.parametrize(("build", "warns"), [("1.8.1:abc", True), ("1.8.2", False)])
+def test_a_server_that_cannot_scale_safely_draws_a_warning(build, warns):
+    async def get(_):
+        return {"Members": [{"Name": "s1", "Tags": {"build": build}}]}
+
+    said, api = [], SimpleNamespace(address="", get=get)
+    asyncio.run(Scaler(api, None, None, ScalerOptions(), "", "", said.append).warn_of_old_servers())
+    assert any("upgrade it to 1.8.2" in line for line in said) == warns

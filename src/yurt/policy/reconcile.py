@@ -93,15 +93,18 @@ class _Reconciler(Pass):
         slot.unhealthy_since = (slot.unhealthy_since or self.now) if is_unhealthy else None
 
     def record_end(self, slot: Slot, seen: Observation | None) -> None:
+        host = self.snapshot.hosts.get(slot.node or "")
         if slot.fault and slot.wanted:
             self.record_failure(slot, Observation(stage=Stage.ENDED, note=slot.fault))
         elif slot.phase is Phase.STOPPING:
             slot.phase = Phase.VACANT
             self.report(slot, "stopped")
-        elif seen and slot.warned_at and seen.outcome in (Outcome.OK, Outcome.EVICTED):
-            # It has taken the hint, or its node's drain has reached Nomad's deadline.
+        elif seen and seen.outcome is Outcome.EVICTED and host and not host.accepts:
             slot.phase = Phase.VACANT
-            self.report(slot, f"stopped: {seen.note}")
+            self.report(slot, f"stopped by Nomad, at the deadline of the drain of {host.name}")
+        elif seen and seen.outcome is Outcome.OK and slot.warned_at:
+            slot.phase = Phase.VACANT
+            self.report(slot, "stopped by itself, after its warning")
             if not why_leaving(slot, self.snapshot.hosts, self.target):
                 put_on_trial(slot)
         elif seen or slot.launched:
@@ -186,7 +189,8 @@ class _Reconciler(Pass):
             slot.launched and slot.phase is Phase.ACTIVE for slot in wanted
         ):
             return True
-        quorum = self.roster.pool.quorum or len(wanted)
+        # The autoscaler may have asked for more than there is room for.
+        quorum = self.roster.pool.quorum or (1 if self.roster.pool.scale else len(wanted))
         return (
             len(placed) >= quorum
             and self.now - min(slot.since for slot in placed) > STRAGGLER_SECONDS

@@ -122,7 +122,7 @@ class PoolController:
                     break
             # A server does not wait until it needs them, by when their holders may be gone.
             if steps.launch or (restarts and roster.is_active):
-                await self.deployments.fetch(self.project, roster)
+                await self.deployments.fetch(self.project, roster, [*snapshot.observations])
             if obstacle := self._obstacle(roster):
                 steps.launch = [
                     x for x in steps.launch if roster.spec_of(x) is not roster.pool.member

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from yurt.engines.base import Say
 from yurt.engines.members import Members
 from yurt.errors import YurtError
-from yurt.policy.roster import Phase, Roster
+from yurt.policy.roster import Roster
 from yurt.pools.rosters import key_of
 from yurt.spec.model import DeployedFiles, MemberSpec, Pool
 from yurt.spec.project import Project
@@ -54,9 +54,8 @@ class Deployments:
         except OSError:
             return True
 
-    async def fetch(self, project: Project, roster: Roster) -> None:
+    async def fetch(self, project: Project, roster: Roster, holders: Sequence[str]) -> None:
         """Bring the archives that members have to this machine, as far as that can be done."""
-        live = [slot for slot in roster.slots if slot.phase is not Phase.VACANT]
         for spec in (roster.pool.member, *roster.retired.values()):
             if not spec.files:
                 continue
@@ -64,7 +63,6 @@ class Deployments:
             if path.exists() or time.monotonic() < self._searched.get(path, 0.0):
                 continue
             self._searched[path] = time.monotonic() + SEARCH_SECONDS
-            holders = [roster.worker_id(slot) for slot in live if roster.spec_of(slot) is spec]
             await self._members.fetch_archive(path, holders)
             if not path.exists() and not await self.has_other_files(project, spec):
                 await asyncio.to_thread(self._pack, project, roster.pool.name, spec)

@@ -23,7 +23,7 @@ async def troubles(task: Task, member: Member, files: Files) -> dict[str, str]:
         if check.port:
             # A check that the user added under `nomad` counts towards readiness.
             own = [each for each in results if (each["Check"] == LIVE) == (name == LIVE)]
-            failing = [each["Output"][:200] for each in own if each["Status"] != "success"]
+            failing = [_said(each) for each in own if each["Status"] != "success"]
             if failing or (name == READY and not own):
                 found[name] = f"its check on port {check.port} fails: {''.join(failing)}"
         elif name not in files:
@@ -33,6 +33,11 @@ async def troubles(task: Task, member: Member, files: Files) -> dict[str, str]:
                 await task.copy(file, max(0, end - OUTPUT_BYTES), end, output.extend)
             found[name] = command_fails(name, bytes(output), member.worker.spec)
     return found
+
+
+def _said(result: dict[str, Any]) -> str:
+    status = f"it answers {code}: " if (code := result.get("StatusCode")) else ""
+    return status + "".join(filter(str.isprintable, " ".join(result["Output"].split())))[:200]
 
 
 async def load_of(task: Task) -> Load | str:

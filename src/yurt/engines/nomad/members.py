@@ -98,7 +98,7 @@ class NomadMembers(Members):
         seen = await asyncio.gather(
             *(self._observe_one(job, members.get(job["ID"])) for job in jobs)
         )
-        refused = {name: each for name, each in self._refused.items() if name.startswith(id_prefix)}
+        refused = {name: x for name, x in self._refused.items() if name.startswith(f"{id_prefix}-")}
         return {job["ID"]: each for job, each in zip(jobs, seen, strict=True)} | refused
 
     async def _observe_one(self, job: dict[str, Any], member: Member | None) -> Observation:
@@ -303,13 +303,16 @@ class NomadMembers(Members):
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
         """Starts one more member on each node, whose command deletes its own data."""
         up = {node.id for node in self._cluster.nodes if node.is_settled and node.is_eligible}
+        # Under a prefix of their own, since a server removes what is not in the roster.
+        prefix = f"{id_prefix}wipe"
         cleaners = {
-            each.worker.id: replace(
+            (name := str(replace(each.id, prefix=prefix))): replace(
                 each,
                 ports={},
                 checks={},
                 worker=replace(
                     each.worker,
+                    id=name,
                     command=("/bin/sh", "-c", _WIPE),
                     spec=replace(each.worker.spec, git=False),
                     inputs=(),
@@ -321,7 +324,7 @@ class NomadMembers(Members):
         await asyncio.gather(*(self.prepare(each) for each in cleaners.values() if each.node in up))
         deadline = time.monotonic() + WIPE_SECONDS
         while time.monotonic() < deadline:
-            seen = await self.observe(id_prefix, cleaners)
+            seen = await self.observe(prefix, cleaners)
             if all(each.stage is Stage.ENDED for each in seen.values()):
                 break
             waiting = [
@@ -330,7 +333,7 @@ class NomadMembers(Members):
                 if seen[name].stage is Stage.WAITING
             ]
             await asyncio.gather(asyncio.sleep(0.3), *(self.launch(each, None) for each in waiting))
-        await purge_all(self._api, id_prefix)
+        await purge_all(self._api, prefix)
         wiped = {name for name, each in seen.items() if each.outcome is Outcome.OK}
         return [
             f"{launch.data_path(each)} stays in Nomad's data folder on the node {each.node}"

@@ -1,0 +1,124 @@
+"""Scaling that does not stick, measurements that can be trusted, and something to alert on."""
+
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+from tests.rigs.manual import blocks
+from tests.rigs.needs import ROOT, need_programs, until
+from tests.rigs.pools import holders
+from tests.rigs.scaling import POLICY
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+AUTOSCALE = ("--autoscaler-enabled", "--autoscaler-evaluation-interval=0.5")
+ALERTS = ROOT / "examples/deploy/alerts.yml"
+
+
+@pytest.fixture
+def work(bench):
+    bench.env["HERE"] = str(bench.path)
+    return bench
+
+
+def short_processes(flag):
+    """Busy while the file is there, for a few minutes at most."""
+    burn = "sh -c 'n=0; while [ $((n+=1)) -lt 50000 ]; do :; done'"
+    return f"for _ in $(seq 3000); do [ -e {flag} ] || break; {burn}; done; exec sleep 3000"
+
+
+def test_a_pool_that_grew_past_the_room_scales_in_again(work):
+    (flag := work / "busy").touch()
+    scale = {"max": 5, "cooldown": "0s", "stabilization": "1s", "cpu": {"target": 50}}
+    work.pools(p={"run": short_processes(flag), "memory": "3GB", "cpu": 0.1, "scale": scale})
+    work.serve("--autoscaler-evaluation-interval=0.5")
+    work.await_said("some members are pending: waits for a node with free memory")
+    assert 'yurt_scaling_held{group="p"} 1.0' in work.ask("GET", "/metrics").text
+    flag.unlink()
+    work.await_members("p", index=[0], state=["ready"], generation=[1])
+
+
+def test_a_halted_update_is_logged_once_as_the_cause_of_a_hold(work):
+    scale = {"min": 2, "max": 2, "memory": {"out_above": 0.001}}
+    work.pools(p=holders(scale=scale))
+    work.serve("--autoscaler-evaluation-interval=0.3", "--log-level=debug")
+    work.await_said("p: stays at 2: memory")
+    work.pools(p=holders(scale=scale, run="exit 7"))
+    work.await_said("the update of p is halted")
+    work.pools(p=holders(scale=scale | {"max": 3}, run="exit 7"))
+    work.await_said("p: stays at 2: its update is halted: p-0 has failed: exited with status 7")
+    until(lambda: work.log.read_text().count("2 -> 2: its update is halted") > 10)
+    assert work.log.read_text().count("p: stays at 2: its update") == 1
+    assert 'yurt_pool_update_halted{pool="p"} 1.0' in work.ask("GET", "/metrics").text
+
+
+def test_scaling_blocks_bound_every_change_and_can_hold_the_policy(work):
+    def group(name, scaling, count=1):
+        task = 'task "t" {\ndriver = "raw_exec"\nconfig {\ncommand = "sleep"\nargs = ["3000"]\n}\n}'
+        return f'group "{name}" {{\ncount = {count}\nupdate {{ max_parallel = 0 }}\n{scaling}\n{task}\n}}\n'
+
+    documented = blocks(ROOT / "docs/scaling.md", "hcl")[0]
+    odd = 'scaling {\nmin = 1\nmax = 3\npolicy {\ncheck "c" {\nquery = "avg_cpu"\nstrategy "app-sizing" {}\n}\n}\n}'
+    groups = group("bounded", "scaling {\nenabled = false\nmin = 1\nmax = 2\n}")
+    work.cluster.submit(
+        f'job "shop" {{\n{groups}{group("own", documented, 2)}{group("odd", odd, 2)}}}'
+    )
+    work.serve(*AUTOSCALE, "--policy-engine-nomad-scaling-enabled", "--log-enable-dev")
+    work.ask("POST", "/v1/policy/shop/bounded", POLICY | {"MinCount": 3})
+    work.await_said("shop:bounded: its scaling block is disabled")
+    work.await_said("shop:odd: check c: the strategy app-sizing is not understood")
+    until(lambda: work.counts("shop") == [2, 1, 2], "scaling")
+    refusal = until(
+        lambda: (
+            (x := work.ask("POST", "/v1/scale/out/shop/bounded?count=1"))
+            and "maximum" in x.text
+            and x
+        )
+    )
+    assert "the job's scaling block allows 1 to 2" in refusal.headers["X-Yurt-Reason"]
+    assert "failed to scale" not in work.log.read_text()
+    assert re.search(r"Is Self +true", work.yurt("system", "leader").stdout)
+
+
+def test_short_processes_do_not_make_a_busy_group_look_idle(work):
+    (flag := work / "busy").touch()
+    # Two, so that the node is busy also when it has to share its cores.
+    work.submit("shop", web=[2, None, short_processes(flag)])
+    work.serve(*AUTOSCALE)
+    work.ask("POST", "/v1/policy/shop/web", POLICY | {"ScaleInCPUPercentageThreshold": 90})
+    work.await_said("cpu is not known: raw_exec does not count short processes")
+    assert work.counts("shop") == [2]
+    flag.unlink()
+    until(lambda: work.counts("shop") == [1], "scaling in")
+
+
+def test_a_frozen_nomad_shows_in_the_log_and_in_all_that_the_alerts_read(work):
+    need_programs("promtool")
+    subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
+    work.pools(p=holders(scale={"max": 1}))
+    work.serve("--autoscaler-evaluation-interval=1")
+    work.await_said("p is ready")
+
+    def metrics():
+        lines = work.ask("GET", "/metrics").text.splitlines()
+        return {name: float(value) for name, value in (x.split() for x in lines if x[0] != "#")}
+
+    until(lambda: 'yurt_scaling_held{group="p"}' in metrics(), "a decision")
+    well = metrics()
+    assert set(re.findall(r"yurt_\w+", ALERTS.read_text())) <= {x.partition("{")[0] for x in well}
+    assert (
+        well['yurt_pool_ready{pool="p"}'],
+        well['yurt_pool_members{pool="p",state="failed"}'],
+    ) == (1, 0)
+    os.kill(server := work.cluster.pid("server"), signal.SIGSTOP)
+    try:
+        work.await_said("p: not seen for 20 s")
+        work.await_said("cannot reach Nomad")
+        frozen = metrics()
+    finally:
+        os.kill(server, signal.SIGCONT)
+    assert frozen['yurt_pool_ready{pool="p"}'] == 0
+    assert frozen[errors := 'yurt_nomad_errors_total{kind="unreachable"}'] > well[errors]
+    work.await_said("p: it is seen again")
