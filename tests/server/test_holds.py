@@ -34,8 +34,9 @@ def test_a_pool_that_grew_past_the_room_scales_in_again(work):
     scale = {"max": 5, "cooldown": "0s", "stabilization": "1s", "cpu": {"target": 50}}
     work.pools(p={"run": short_processes(flag), "memory": "3GB", "cpu": 0.1, "scale": scale})
     work.serve("--autoscaler-evaluation-interval=0.5")
-    work.await_said("some members are pending: waits for a node with free memory")
-    assert 'yurt_scaling_held{group="p"} 1.0' in work.ask("GET", "/metrics").text
+    until(lambda: "pending: waits for a node with free memory" in work.reason("p"), "a hold")
+    work.await_said("p: stays at 5")
+    until(lambda: 'yurt_scaling_held{group="p"} 1.0' in work.ask("GET", "/metrics").text)
     flag.unlink()
     work.await_members("p", index=[0], state=["ready"], generation=[1])
 
@@ -44,7 +45,8 @@ def test_a_halted_update_is_logged_once_as_the_cause_of_a_hold(work):
     scale = {"min": 2, "max": 2, "memory": {"out_above": 0.001}}
     work.pools(p=holders(scale=scale))
     work.serve("--autoscaler-evaluation-interval=0.3", "--log-level=debug")
-    work.await_said("p: stays at 2: memory")
+    work.await_said("p is ready")
+    assert "the maximum is 2" in work.await_said("p: stays at 2: memory")
     work.pools(p=holders(scale=scale, run="exit 7"))
     work.await_said("the update of p is halted")
     work.pools(p=holders(scale=scale | {"max": 3}, run="exit 7"))
