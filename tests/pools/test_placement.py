@@ -169,6 +169,7 @@ def test_each_pool_gets_only_nodes_that_can_take_it_and_one_that_has_none_stops_
         some=holders(per_node=True, nomad=not_first),
         elsewhere=holders(per_node=True, nomad={"Datacenters": ["dc2"]}),
         web=holders(count=2, ports={"http": 8080}),
+        named=holders(service="a_b", inputs=["absent"]),
         third=holders(ports={"http": 8080}),
         rival=holders(count=4, ports={"http": 8080}),
     )
@@ -176,6 +177,8 @@ def test_each_pool_gets_only_nodes_that_can_take_it_and_one_that_has_none_stops_
     assert "dead can never start" in warnings
     assert "elsewhere can never start: no node is in the datacenter 'dc2'" in warnings
     assert "rival can never reach its count of 4: there is room for only 3" in warnings
+    assert "named can never start: Nomad allows no _" in warnings
+    assert "inputs: 'absent' matches nothing" in warnings
     work.pool("up", "web")
     work.pool("up", "third")
     work.serve()

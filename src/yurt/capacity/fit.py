@@ -8,7 +8,7 @@ from yurt.engines.base import Engine
 from yurt.errors import InputError
 from yurt.policy.sizing import AUTO_GUESS
 from yurt.spec.faults import place
-from yurt.spec.model import Job, Pool, WorkerSpec
+from yurt.spec.model import Job, MemberSpec, Pool, WorkerSpec
 from yurt.spec.project import Project
 from yurt.spec.resources import Resources
 
@@ -17,12 +17,12 @@ def why_unschedulable(engine: Engine, spec: WorkerSpec, pool: Pool | None = None
     """`pool` is given for a member. Raises InputError if the worker is invalid on this engine."""
     if (reason := engine.refusal(spec) or _why_services_do_not_fit(engine, spec)) or pool is None:
         return reason
-    return engine.member_refusal(spec) or _why_members_do_not_fit(engine, pool)
+    return engine.member_refusal(pool.member) or _why_members_do_not_fit(engine, pool)
 
 
-def why_no_member_can_start(engine: Engine, spec: WorkerSpec) -> str | None:
+def why_no_member_can_start(engine: Engine, member: MemberSpec) -> str | None:
     try:
-        return engine.refusal(spec) or engine.member_refusal(spec)
+        return engine.refusal(member.worker) or engine.member_refusal(member)
     except InputError as error:
         return str(error)
 

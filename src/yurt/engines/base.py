@@ -11,7 +11,7 @@ from yurt.engines.members import Members
 from yurt.engines.worker import Ending as Ending
 from yurt.engines.worker import Worker as Worker
 from yurt.spec.capabilities import Capabilities, capabilities_of
-from yurt.spec.model import Job, WorkerSpec
+from yurt.spec.model import Job, MemberSpec, WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
 
@@ -160,7 +160,7 @@ class Engine(ABC):
     def refusal(self, spec: WorkerSpec) -> str | None:
         """Why such a worker can never start, if so. Raises InputError if it is invalid here."""
 
-    def member_refusal(self, spec: WorkerSpec) -> str | None:
+    def member_refusal(self, member: MemberSpec) -> str | None:
         """Why such a worker could be a job, but not a member of a pool."""
         return None
 

@@ -191,7 +191,7 @@ class PoolController:
         wanted = [slot for slot in roster.slots if slot.wanted]
         if not roster.is_active or (wanted and all(slot.is_running for slot in wanted)):
             return None
-        return why_no_member_can_start(self.engine, roster.pool.member.worker)
+        return why_no_member_can_start(self.engine, roster.pool.member)
 
     async def _commit(self, key: str, old: bytes, new: bytes, version: int, steps: Steps) -> bool:
         """Compare and swap: False if another process has changed the roster since it was read."""

@@ -66,13 +66,15 @@ def status_of(
 ) -> PoolStatus:
     target = roster.pool.member.revision()
     slots = [slot for slot in roster.slots if slot.is_in_use]
-    members = []
+    members, closed = [], _closed_nodes(hosts or {})
     for slot in slots:
         seen = observations.get(roster.worker_id(slot))
         is_serving = slot.wanted and is_ready(roster, slot, observations, now)
         state, reason = ("ready", None) if is_serving else _state_of_unready(roster, slot, seen)
         if state == "pending" and slot.node_left_at is None:
             reason = problem or wait_reasons.get(slot.index, reason)
+            if slot.phase is Phase.VACANT and closed:
+                reason = f"{reason} ({closed})"
         if state in ("pending", "starting") and slot.earlier_failure:
             reason = f"{reason} (before that: {slot.earlier_failure})"
         leaving = _planned_stop(roster, slot, seen, why_leaving(slot, hosts or {}, target), now)
@@ -115,6 +117,14 @@ def status_of(
         peers=roster.peers(),
         restarts=sum(slot.restarts for slot in roster.slots),
         problem=problem,
+    )
+
+
+def _closed_nodes(hosts: Mapping[str, Host]) -> str:
+    closed = [host for host in hosts.values() if host.suits and not host.accepts]
+    return ", ".join(
+        f"{host.name} {'is being drained' if host.is_draining else 'takes no new members'}"
+        for host in closed[:3]
     )
 
 

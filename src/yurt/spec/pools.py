@@ -19,6 +19,7 @@ from yurt.spec.ports import LIVE, PORTS, READY, read_check
 from yurt.spec.scaling import SCALE
 from yurt.spec.worker_keys import Layer
 from yurt.spec.workers import WORKER_KEYS, combine
+from yurt.workspace.globs import matches
 
 MEMBER_CPU = 0.1
 
@@ -128,6 +129,11 @@ def read_pool(
     pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
     envs = (layer.node.values.get("env") for layer in layers)
     notes = [*lint_command(scope.workspace, node, values), *lint_values("env", envs)]
+    notes += [
+        (node.values["inputs"].line, f"inputs: '{each}' matches nothing, so it is not deployed")
+        for each in member.inputs or ()
+        if not matches(scope.workspace, [each])
+    ]
     return pool, [*notes, *unknown_keys(layers)], list(located_obstacles(layers, worker.nomad))
 
 

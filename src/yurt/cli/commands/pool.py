@@ -104,7 +104,9 @@ async def up(
     Returns once every member has been launched; 'pool wait' waits until they are ready.
     """
     project = controller.project
-    for warning in never_whole(project, controller.engine, operations.with_needs(project, [name])):
+    pools = operations.with_needs(project, [name])
+    warnings = project.warnings_for((), [pool.name for pool in pools])
+    for warning in warnings + never_whole(project, controller.engine, pools):
         terminal.tell(f"warning: {warning}")
     status = await operations.up(controller, name, consul, timeout, redeploy=redeploy)
     return _report(await _compared(controller, status))

@@ -13,7 +13,7 @@ from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.task import job_ids, purge_all
 from yurt.errors import InputError
 from yurt.nomad.api import OUTAGE_SECONDS, Api
-from yurt.spec.model import Job, WorkerSpec
+from yurt.spec.model import Job, MemberSpec, WorkerSpec
 from yurt.spec.nomad_keys import obstacle
 from yurt.spec.resources import Resources
 from yurt.spec.units import counted, format_size
@@ -80,8 +80,12 @@ class NomadEngine(Engine):
                 self.say_once(warning)
         return None
 
-    def member_refusal(self, spec: WorkerSpec) -> str | None:
-        if self.cluster.place(spec).driver == "exec":
+    def member_refusal(self, member: MemberSpec) -> str | None:
+        if "_" in member.service:
+            return f"Nomad allows no _ in a service's name; change '{member.service}'"
+        if len(member.fixed_ports) < sum(map(bool, member.ports.values())):
+            return "Nomad does not let two of its ports have one number"
+        if self.cluster.place(member.worker).driver == "exec":
             return "Nomad's exec driver cannot keep a member's data; use an image, or raw_exec"
         return None
 
