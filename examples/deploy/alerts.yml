@@ -11,7 +11,7 @@ groups:
         expr: time() - yurt_pool_last_success_timestamp_seconds > 60
         for: 1m
         annotations:
-          summary: "The server cannot look after {{ $labels.pool }}; its log says why."
+          summary: "The server cannot look after {{ $labels.pool }}; see its log."
       - alert: YurtPoolNotReady
         expr: yurt_pool_ready == 0 and yurt_pool_up == 1 and yurt_pool_members_needed > 0
         for: 5m

@@ -49,15 +49,19 @@ def test_a_restart_runs_what_was_deployed_until_a_redeploy(work):
 @on_nomad
 @pytest.mark.parametrize("mebibytes", [0, 9], ids=["in variables", "from a member"])
 def test_a_server_elsewhere_restarts_a_member_whose_checkout_is_gone(cluster, work, mebibytes):
-    work.pools(top={"project": f"ci{mebibytes}"}, p={"run": "sh start.sh", "pass_env": ["HERE"]})
+    top, pool = {"project": f"ci{mebibytes}"}, {"run": "sh start.sh", "pass_env": ["HERE"]}
+    work.pools(top=top, p=pool)
     ci = work.twin("ci")
     (ci / "start.sh").write_text(script("deployed"))
     (ci / "large").write_bytes(os.urandom(100_000 + (mebibytes << 20)))
     assert ("under 'inputs'" in ci.yurt("pool", "up", "p").stderr) == bool(mebibytes)
     shutil.rmtree(ci.root)
     os.kill(int(started(work, 1)[0][1]), signal.SIGKILL)
-    work.serve()
-    assert started(work, 2)[1][0] == "deployed"
+    with closing(work.twin("server")) as server:
+        server.serve()
+        started(work, 2)
+        server.pools(top=top, p={**pool, "memory": "40MB"})
+        assert [version for version, _ in started(work, 3)] == ["deployed"] * 3
     work.pool("down", "p", "--purge")
     assert cluster.api("GET", f"/v1/vars?prefix=yurt/pools/{key_of(f'ci{mebibytes}', 'p')}/") == []
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import random
 
 import msgspec
@@ -11,8 +12,9 @@ from yurt.policy.membership import assign_indices
 from yurt.policy.reconcile import Snapshot, reconcile
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.pools.status import status_of
-from yurt.spec.model import Check, MemberSpec, Memory, Pool, WorkerSpec
+from yurt.spec.model import Check, Liveness, MemberSpec, Memory, Pool, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage
+from yurt.spec.scaling import ScalingPolicy
 from yurt.spec.states import Outcome
 from yurt.spec.units import GIB, MIB
 
@@ -35,6 +37,7 @@ class Cluster:
         self.roster = Roster(id_prefix="t", pool=definition, workspace="", mode="up")
         self.hosts = {name: Host(name, name, f"{name}.example") for name in nodes}
         self.workers, self.stopping, self.launches = {}, set(), []
+        self.room = math.inf
         self.now, self.ports = 1000.0, itertools.count(10_000)
 
     def set(self, worker, **changes):
@@ -71,7 +74,15 @@ class Cluster:
         if (
             node := slot.node or next((x.id for x in self.hosts.values() if x.accepts), None)
         ) in self.hosts:
-            self.workers.setdefault(worker, Observation(stage=Stage.WAITING, node=node))
+            self.workers.setdefault(worker, Observation(stage=Stage.PLACING, node=node))
+            self.place()
+
+    def place(self):
+        """The oldest first, while there is room."""
+        for worker, seen in self.workers.items():
+            placed = sum(x.stage in (Stage.WAITING, Stage.RUNNING) for x in self.workers.values())
+            if seen.stage is Stage.PLACING and seen.node and placed < self.room:
+                self.set(worker, stage=Stage.WAITING)
 
     def launch(self, worker, slot, roster):
         if worker in self.workers and self.workers[worker].stage is Stage.WAITING:
@@ -85,6 +96,9 @@ class Cluster:
                 (slot.index, slot.generation, roster.spec_of(slot).command[0], roster.peers())
             )
             self.set(worker, stage=Stage.RUNNING, ready=roster.spec_of(slot).command != ("broken",))
+            self.set(
+                worker, unhealthy="hangs" if roster.spec_of(slot).command == ("hangs",) else None
+            )
 
     def warn(self, worker, slot, roster):
         if worker in self.workers:
@@ -114,8 +128,9 @@ class Cluster:
             list(self.reconciling())
             while self.stopping:
                 self.end(self.stopping.pop(), Outcome.CANCELLED)
+            self.place()
             self.now += seconds
-        return status_of(self.roster, self.workers, {}, self.now)
+        return status_of(self.roster, self.workers, {}, self.now, self.hosts)
 
     def nodes(self):
         return {slot.node: slot.index for slot in self.roster.slots if slot.wanted}
@@ -323,3 +338,29 @@ def test_a_member_with_no_data_leaves_a_full_node_that_yurt_chose():
         )
     )
     assert [(each.state, each.node) for each in cluster.settle().members] == [("ready", "b")]
+
+
+def test_an_update_does_not_go_past_a_member_that_is_ready_but_not_live():
+    def live(version):
+        member = msgspec.structs.replace(
+            pool(version).member, live=Liveness(check=Check(port="client"))
+        )
+        return Pool(name="zk", member=member, count=2)
+
+    cluster = Cluster(live("1"))
+    cluster.settle()
+    cluster.roster.adopt(live("hangs"))
+    status = cluster.settle(200)
+    assert status.halted.startswith("zk-0 has failed: was not live for 30 s")
+    assert status.members[1].generation == 1
+
+
+def test_a_pool_that_has_scaled_past_the_room_is_ready_and_can_be_updated():
+    policy = ScalingPolicy(min=1, max=5)
+    cluster = Cluster(pool(scale=policy))
+    cluster.roster.scaled, cluster.room = 5, 3
+    assert cluster.settle().ready
+    cluster.roster.adopt(pool("2", scale=policy))
+    status = cluster.settle(100)
+    assert (status.ready, status.updating) == (True, False)
+    assert [each.state for each in status.members].count("ready") == 3

@@ -31,3 +31,13 @@ def test_a_waiting_task_that_is_stopped_leaves_nothing_to_hold_its_room(work):
 def test_a_job_that_arrives_just_as_a_wait_ends_is_run(work):
     assert start_wrapper(work, "echo member >data/go; exit 1").wait() == 0
     assert "status=0" in work.lines("data/result")
+
+
+def test_a_task_that_its_node_starts_again_runs_nothing(work):
+    first = start_wrapper(work, "echo member >data/go")
+    first.wait()
+    (work / "data/result").unlink()
+    env = dict.fromkeys(("NOMAD_ALLOC_DIR", "NOMAD_SECRETS_DIR"), str(work.path))
+    env |= {"NOMAD_ALLOC_ID": "no-such-allocation", "PATH": os.defpath}
+    assert subprocess.run(first.args, env=env).returncode == 75
+    assert not (work / "data/result").exists()

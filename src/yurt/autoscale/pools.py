@@ -8,11 +8,11 @@ from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.records import decided_scaling
 from yurt.nomad.stats import PAGE_CACHE
 from yurt.policy import scaling
-from yurt.policy.roster import Phase, Roster, Slot
+from yurt.policy.pool_state import lacks_room
+from yurt.policy.roster import Roster, Slot
 from yurt.policy.scaling import Reading, Sample, Situation
 from yurt.pools.controller import PoolController
 
-PLACING_SECONDS = 5.0  # Every member is pending for a moment.
 JENKINS_QUERY = "jenkins"  # Stands for the builds that a pool of agents has, or that wait for it.
 
 
@@ -35,7 +35,7 @@ async def scale_pool(
     wanted = [slot for slot in roster.slots if slot.wanted]
     running = [slot for slot in wanted if slot.is_running]
     waiting = {index for index, each in states.items() if each.state == "pending"}
-    pending = [slot for slot in wanted if slot.index in waiting and _lacks_room(slot)]
+    pending = [slot for slot in wanted if slot.index in waiting and lacks_room(slot, time.time())]
     cpu, memory = scaling.usage_of(
         await _samples(controller, roster, running) if policy.needs_usage else ()
     )
@@ -79,12 +79,6 @@ async def scale_pool(
         journal.scaled(decided_scaling(name, decision))
     else:
         journal.held(name, "this is a dry run" if dry_run else "it has changed meanwhile")
-
-
-def _lacks_room(slot: Slot) -> bool:
-    """For one that is pending. A canary is not counted, since an update needs it."""
-    is_late = slot.phase is Phase.VACANT or time.time() - slot.since > PLACING_SECONDS
-    return is_late and not (slot.is_running or slot.is_canary)
 
 
 async def _samples(

@@ -28,7 +28,7 @@ def why_no_member_can_start(engine: Engine, member: MemberSpec) -> str | None:
 
 
 def never_whole(project: Project, engine: Engine, pools: Iterable[Pool]) -> list[str]:
-    """A line for each pool that can start, but cannot reach its count, quorum or maximum."""
+    """A line for each pool that can start, but may never reach its quorum, count or maximum."""
     lines = []
     for pool in pools:
         if why_unschedulable(engine, spec := pool.member.worker, pool):
@@ -44,8 +44,13 @@ def never_whole(project: Project, engine: Engine, pools: Iterable[Pool]) -> list
             wants["its maximum of"] = pool.scale.max
             if (pool.quorum or 0) > pool.scale.max:
                 most, room = pool.scale.max, f"its maximum is {pool.scale.max}"
+        where = place(project.file or "", pool.line)
+        if (pool.quorum or 0) > 1 and not (is_spread or engine.capabilities.is_single_node):
+            lines.append(
+                f"{where}: the members of {pool.name} may share a node, whose loss would break "
+                "its quorum; add 'one_per_node: true'"
+            )
         if want := next((f"{what} {n}" for what, n in wants.items() if n > most), None):
-            where = place(project.file or "", pool.line)
             lines.append(f"{where}: the pool {pool.name} can never reach {want}: {room}")
     return lines
 

@@ -8,7 +8,7 @@ loses work. No member is warned whose going would break the quorum.
 from collections.abc import Mapping
 
 from yurt.policy.pool_state import Pass
-from yurt.policy.roster import Phase, Slot
+from yurt.policy.roster import Phase, Roster, Slot
 from yurt.spec.observations import Host, Stage
 from yurt.spec.units import format_duration
 
@@ -29,23 +29,23 @@ def why_leaving(slot: Slot, hosts: Mapping[str, Host], target: str) -> str | Non
 
 
 def plan_stops(this: Pass) -> None:
-    to_replace = _next_to_replace(this)
+    to_replace = _to_replace(this)
     active = [slot for slot in this.roster.slots if slot.phase is Phase.ACTIVE]
-    ready = sum(map(this.is_ready, active))
+    ready = sum(map(this.is_well, active))
     size = sum(slot.wanted for slot in this.roster.slots)
     for slot in sorted(active, key=lambda slot: _order(this, slot)):
         cause = why_leaving(slot, this.snapshot.hosts, this.target)
-        if not (cause := cause or (REPLACED if slot is to_replace else None)):
+        if not (cause := cause or (REPLACED if slot.index in to_replace else None)):
             slot.warned_at, slot.is_held = None, False
-        elif this.is_ready(slot) and ready <= _fewest_ready(this, slot, cause, size):
+        elif this.is_well(slot) and ready <= _fewest_ready(this, slot, cause, size):
             if not slot.is_held:
                 this.report(slot, f"{cause}, but it stays to keep the quorum")
             slot.warned_at, slot.is_held = None, True
         else:
-            ready -= this.is_ready(slot)
+            ready -= this.is_well(slot)
             _warn_or_stop(this, slot, cause)
-            if slot is to_replace and slot.phase is Phase.STOPPING:
-                put_on_trial(slot)
+            if slot.index in to_replace and slot.phase is Phase.STOPPING:
+                put_on_trial(this, slot)
         seen = this.seen(slot)
         is_there = slot.phase is Phase.ACTIVE and seen and seen.stage is Stage.RUNNING
         if seen and is_there and seen.is_warned != (slot.warned_at is not None):
@@ -53,7 +53,7 @@ def plan_stops(this: Pass) -> None:
 
 
 def _order(this: Pass, slot: Slot) -> tuple[bool, bool, bool, int]:
-    return this.is_busy(slot), this.is_ready(slot), slot.warned_at is None, slot.index
+    return this.is_busy(slot), this.is_well(slot), slot.warned_at is None, slot.index
 
 
 def _fewest_ready(this: Pass, slot: Slot, cause: str, size: int) -> int:
@@ -69,7 +69,11 @@ def _warn_or_stop(this: Pass, slot: Slot, cause: str) -> None:
     if slot.warned_at is None:
         slot.warned_at, slot.is_held = this.now, False
         if this.is_busy(slot):
-            this.report(slot, f"{cause}; it is busy, and has {format_duration(drain)} to finish")
+            host = this.snapshot.hosts.get(slot.node or "")
+            limit = ", or until Nomad's deadline" if host and host.is_draining else ""
+            this.report(
+                slot, f"{cause}; it is busy, and has {format_duration(drain)} to finish{limit}"
+            )
     is_idle = not slot.launched or bool(seen and seen.is_warned and not seen.busy)
     if is_idle or this.now - slot.warned_at >= drain:
         slot.phase = Phase.STOPPING
@@ -79,30 +83,50 @@ def _warn_or_stop(this: Pass, slot: Slot, cause: str) -> None:
             this.report(slot, "being replaced" if cause == REPLACED else f"{cause}; stopping")
 
 
-def _next_to_replace(this: Pass) -> Slot | None:
-    """A rolling update: one outdated member, once those before it are ready."""
+def _to_replace(this: Pass) -> set[int]:
+    """A rolling update: the index of one outdated member, once those before it are well."""
     wanted = [slot for slot in this.roster.slots if slot.wanted and slot.generation]
+    _excuse_displaced_canaries(this, wanted)
     outdated = [slot for slot in wanted if slot.revision != this.target or slot.restart]
     # Members that have never been ready serve nobody, so they are all replaced at once.
-    unproven = [slot for slot in outdated if not (slot.proven or this.is_busy(slot))]
-    for slot in unproven:
-        if slot.phase is Phase.ACTIVE:
-            this.report(slot, "being replaced")
-            slot.phase = Phase.STOPPING
-        put_on_trial(slot)
-    if unproven or not outdated or any(slot.phase is Phase.STOPPING for slot in wanted):
-        return None
+    chosen = [slot for slot in outdated if not slot.proven]
+    if outdated and not chosen and _may_go_on(this, wanted, outdated):
+        chosen = [min(outdated, key=lambda slot: (this.is_well(slot), _order(this, slot)))]
+    for slot in chosen:
+        if slot.phase is not Phase.ACTIVE:
+            put_on_trial(this, slot)
+    return {slot.index for slot in chosen}
+
+
+def _may_go_on(this: Pass, wanted: list[Slot], outdated: list[Slot]) -> bool:
+    if any(slot.phase is Phase.STOPPING for slot in wanted):
+        return False
     # A restart, unlike a new revision, is not called into doubt by a member that it never touched.
     is_update = any(slot.revision != this.target for slot in outdated)
     done = (slot for slot in wanted if slot.revision == this.target and not slot.restart)
-    if not all(this.is_ready(slot) for slot in done if is_update or slot.on_trial):
-        return None
-    chosen = min(outdated, key=lambda slot: (this.is_ready(slot), _order(this, slot)))
-    if chosen.phase is Phase.VACANT:
-        put_on_trial(chosen)
-    return chosen
+    return all(
+        this.is_well(slot)
+        for slot in done
+        if slot.on_trial or (is_update and not is_surplus(this.roster, slot))
+    )
 
 
-def put_on_trial(slot: Slot) -> None:
+def _excuse_displaced_canaries(this: Pass, wanted: list[Slot]) -> None:
+    """A pending member may take the room that a canary gave up, and then proves the revision."""
+    for canary in wanted if this.roster.pool.scale else ():
+        if canary.is_canary and canary.phase is Phase.ACTIVE and not canary.launched:
+            later = (x for x in wanted if x.revision == this.target and x.since > canary.since)
+            if not canary.failures and any(map(this.is_well, later)):
+                canary.on_trial = canary.is_canary = False
+
+
+def is_surplus(roster: Roster, slot: Slot) -> bool:
+    """The autoscaler asked for it, and it has had no room yet. Nothing waits for such a member."""
+    has_tried = slot.is_running or slot.failure or slot.earlier_failure or slot.is_canary
+    return bool(roster.pool.scale) and not has_tried
+
+
+def put_on_trial(this: Pass, slot: Slot) -> None:
     slot.is_canary = slot.is_canary or slot.proven
-    slot.proven, slot.on_trial, slot.failures, slot.failure = False, True, 0, None
+    slot.on_trial = slot.on_trial or slot.launched or not is_surplus(this.roster, slot)
+    slot.proven, slot.failures, slot.failure = False, 0, None

@@ -7,6 +7,7 @@ from yurt.policy.roster import Phase, Roster, Slot
 from yurt.spec.observations import Host, Observation, Stage
 
 MIN_READY_SECONDS = 1.0  # A member with no check is ready once it has lived this long.
+PLACING_SECONDS = 5.0  # A member that is pending for longer has found no room.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,10 @@ class Pass:
     def is_ready(self, slot: Slot) -> bool:
         return is_ready(self.roster, slot, self.snapshot.observations, self.now)
 
+    def is_well(self, slot: Slot) -> bool:
+        """Ready, and live too."""
+        return self.is_ready(slot) and not ((seen := self.seen(slot)) and seen.unhealthy)
+
     def is_busy(self, slot: Slot) -> bool:
         return bool((seen := self.seen(slot)) and seen.busy)
 
@@ -64,3 +69,9 @@ def is_ready(
     return bool(roster.spec_of(slot).ready) or (
         slot.launched and abs(now - slot.since) >= MIN_READY_SECONDS
     )
+
+
+def lacks_room(slot: Slot, now: float) -> bool:
+    """For a pending member. A canary is never counted, since an update waits for it."""
+    is_late = slot.phase is Phase.VACANT or now - slot.since > PLACING_SECONDS
+    return is_late and not (slot.is_running or slot.is_canary)

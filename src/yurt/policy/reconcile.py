@@ -9,7 +9,7 @@ from yurt.policy.growth import capped, doubled
 from yurt.policy.membership import assign_node, choose_members
 from yurt.policy.placement import find_node, is_misplaced
 from yurt.policy.planned_stops import plan_stops, put_on_trial, why_leaving
-from yurt.policy.pool_state import Pass, Steps
+from yurt.policy.pool_state import PLACING_SECONDS, Pass, Steps
 from yurt.policy.pool_state import Snapshot as Snapshot
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.policy.sizing import AUTO_GUESS
@@ -86,8 +86,9 @@ class _Reconciler(Pass):
             left = f"; its data was left behind on {slot.moved_from}" if slot.moved_from else ""
             self.report(slot, f"started on {slot.node_name}, generation {slot.generation}{left}")
         slot.has_data = True
-        if self.is_ready(slot):
-            slot.proven, slot.awaits_ready, slot.earlier_failure = True, False, None
+        slot.awaits_ready = slot.awaits_ready and not self.is_ready(slot)
+        if self.is_well(slot):
+            slot.proven, slot.earlier_failure = True, None
             slot.on_trial = slot.is_canary = False
         is_unhealthy = seen.unhealthy and not slot.awaits_ready
         slot.unhealthy_since = (slot.unhealthy_since or self.now) if is_unhealthy else None
@@ -106,7 +107,7 @@ class _Reconciler(Pass):
             slot.phase = Phase.VACANT
             self.report(slot, "stopped by itself, after its warning")
             if not why_leaving(slot, self.snapshot.hosts, self.target):
-                put_on_trial(slot)
+                put_on_trial(self, slot)
         elif seen or slot.launched:
             vanished = Observation(stage=Stage.ENDED, outcome=Outcome.LOST, note="vanished")
             self.record_failure(slot, seen or vanished)
@@ -189,9 +190,10 @@ class _Reconciler(Pass):
             slot.launched and slot.phase is Phase.ACTIVE for slot in wanted
         ):
             return True
+        pool = self.roster.pool
         # The autoscaler may have asked for more than there is room for.
-        quorum = self.roster.pool.quorum or (1 if self.roster.pool.scale else len(wanted))
+        quorum, patience = (1, PLACING_SECONDS) if pool.scale else (len(wanted), STRAGGLER_SECONDS)
         return (
-            len(placed) >= quorum
-            and self.now - min(slot.since for slot in placed) > STRAGGLER_SECONDS
+            len(placed) >= (pool.quorum or quorum)
+            and self.now - min(slot.since for slot in placed) > patience
         )

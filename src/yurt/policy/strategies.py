@@ -44,16 +44,21 @@ def strategy_votes(
         bound = each.upper_bound if each.lower_bound is None else each.lower_bound
         stepped = _stepped(each, count)
         if name in fired:
-            yield Vote(name, value, bound, stepped, f"{name} {value:g} is within its bounds")
+            yield Vote(name, value, bound, stepped, f"{name} {value:g} is {_bounds(each)}")
             continue
         where = (
-            f"has been within its bounds {streaks[name]} of {each.trigger} times"
+            f"has been {_bounds(each)} {streaks[name]} of {each.trigger} times"
             if name in streaks
-            else "is outside its bounds"
+            else f"is not {_bounds(each)}"
         )
         # As ever, a check that would scale in and does not is a vote to stay.
         stays = stepped < count and each.group not in decided
         yield Vote(name, value, bound, count if stays else None, f"{name} {value:g} {where}")
+
+
+def _bounds(strategy: Strategy) -> str:
+    bounds = (("at least", strategy.lower_bound), ("below", strategy.upper_bound))
+    return " and ".join(f"{words} {bound:g}" for words, bound in bounds if bound is not None)
 
 
 def _for_target(strategy: Strategy, value: float, count: int) -> int:

@@ -33,7 +33,12 @@ class Deployments:
     ) -> Pool:
         """Those of a running revision with the same definition, or else the folder's."""
         known = running.deployed(pool.member) if running and running.is_active else None
-        if not (files := known.files if known else None):
+        files = known.files if known else None
+        if not files and running and running.is_active and _holds_only_its_file(project):
+            # As a server's folder may, while the files come from a checkout elsewhere.
+            is_copied = self._members.runs_on_a_copy(pool.member)
+            files = running.pool.member.files if is_copied else None
+        if not files:
             if not self._members.runs_on_a_copy(pool.member):
                 return pool
             try:
@@ -47,12 +52,16 @@ class Deployments:
 
     async def has_other_files(self, project: Project, spec: MemberSpec) -> bool:
         """Whether the folder differs from what was deployed."""
-        if not spec.files:
+        if not spec.files or _holds_only_its_file(project):
             return False
+        return not await self._has_same_files(project, spec)
+
+    async def _has_same_files(self, project: Project, spec: MemberSpec) -> bool:
+        assert spec.files
         try:
-            return (await asyncio.to_thread(self._scan, project, spec))[1] != spec.files.digest
+            return (await asyncio.to_thread(self._scan, project, spec))[1] == spec.files.digest
         except OSError:
-            return True
+            return False
 
     async def fetch(self, project: Project, roster: Roster, holders: Sequence[str]) -> None:
         """Bring the archives that members have to this machine, as far as that can be done."""
@@ -64,7 +73,7 @@ class Deployments:
                 continue
             self._searched[path] = time.monotonic() + SEARCH_SECONDS
             await self._members.fetch_archive(path, holders)
-            if not path.exists() and not await self.has_other_files(project, spec):
+            if not path.exists() and await self._has_same_files(project, spec):
                 await asyncio.to_thread(self._pack, project, roster.pool.name, spec)
             for old in path.parent.glob("[!.]*"):
                 # A new one may be about to enter the roster.
@@ -88,3 +97,7 @@ class Deployments:
         path = self.path_of(project, name, digest)
         prefix = archive.write(path, project.workspace, paths, with_git=spec.worker.git)
         return DeployedFiles(digest=digest, prefix=prefix)
+
+
+def _holds_only_its_file(project: Project) -> bool:
+    return all(path == project.file for path in project.workspace.glob("[!.]*"))

@@ -33,6 +33,16 @@ def with_needs(project: Project, names: Iterable[str]) -> list[Pool]:
     return [project.pools[name] for name in graphlib.TopologicalSorter(edges).static_order()]
 
 
+def require_known(project: Project, name: str) -> None:
+    """For a pool that has no roster."""
+    if not project.file:
+        raise InputError(
+            f"the project '{project.name}' has no pool {name}; for another project's, "
+            "run this beside a yurt.yaml that says 'project: NAME'"
+        )
+    with_needs(project, [name])
+
+
 async def reconcile_until(
     controller: PoolController,
     name: str,
@@ -105,9 +115,12 @@ async def restart(
 ) -> PoolStatus:
     """One member or all, in turn as in an update, with the files that were deployed."""
     if not (running := await controller.roster(name)):
-        with_needs(controller.project, [name])
+        require_known(controller.project, name)
     if not (running and running.is_active):
         raise InputError(f"{name} is down; start it with: yurt pool up {name}")
+
+    if halted := (await controller.status(name)).halted:
+        raise InputError(f"the update of {name} is halted, since {halted}; put that right first")
 
     def mark(roster: Roster) -> None:
         chosen = [slot for slot in roster.slots if slot.wanted and index in (None, slot.index)]
@@ -132,7 +145,9 @@ async def _settle(controller: PoolController, pool: Pool, timeout: float | None)
         return status
     # An update has the pool's timeout and drain for each member.
     most = (pool.timeout + pool.drain) * (len(status.members) + 1)
-    return await reconcile_until(controller, pool.name, is_settled, timeout or most)
+    return await reconcile_until(
+        controller, pool.name, lambda now: now.halted or not now.updating, timeout or most
+    )
 
 
 async def scale(
@@ -163,7 +178,7 @@ async def scale(
 
 async def down(controller: PoolController, name: str) -> PoolStatus:
     if not await controller.roster(name):
-        with_needs(controller.project, [name])
+        require_known(controller.project, name)
 
     def mark_down(roster: Roster) -> None:
         roster.mode, roster.borrowers = "down", []

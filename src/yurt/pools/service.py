@@ -20,6 +20,10 @@ from yurt.spec.units import format_duration
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
 ADOPT_SECONDS = 10.0  # Between tries at a definition that cannot be used yet.
 STALE_SECONDS = 20.0  # With no good pass for this long, a pool's status is not to be trusted.
+_SILENCE = (
+    f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
+    "its nodes or their server may not be answering"
+)
 
 
 class PoolService:
@@ -50,10 +54,7 @@ class PoolService:
                 await asyncio.sleep(IDLE_SECONDS)
                 self._follow_file()
                 for name in self._passed:
-                    silence = (
-                        f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready"
-                    )
-                    self._say_once(name, "stale", silence if self.is_stale(name) else None)
+                    self._say_once(name, "stale", _SILENCE if self.is_stale(name) else None)
 
     async def _name_unlisted(self) -> None:
         controller, project = self.controller, self.controller.project
@@ -151,6 +152,16 @@ class PoolService:
             if reason := why_unschedulable(controller.engine, pool.member.worker, pool):
                 raise InputError(f"it could never start: {reason}")
         pool = await controller.deployments.with_files(project, pool, roster, share=True)
+        if (
+            is_running
+            and roster
+            and roster.archives
+            and (files := pool.member.files)
+            and files.digest not in roster.archives
+        ):
+            self._say_of(
+                name, f"deploying the files in {project.workspace}, which have changed too"
+            )
         await controller.edit(name, partial(self._bring_up, pool, held))
 
     def _bring_up(self, pool: Pool, held: dict[str, str], roster: Roster) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from yurt.policy.planned_stops import REPLACED, why_leaving
-from yurt.policy.pool_state import is_ready
+from yurt.policy.pool_state import is_ready, lacks_room
 from yurt.policy.roster import Phase, Roster, Slot
 from yurt.spec.observations import Host, Observation, Stage
 from yurt.spec.units import format_duration
@@ -77,7 +77,10 @@ def status_of(
                 reason = f"{reason} ({closed})"
         if state in ("pending", "starting") and slot.earlier_failure:
             reason = f"{reason} (before that: {slot.earlier_failure})"
-        leaving = _planned_stop(roster, slot, seen, why_leaving(slot, hosts or {}, target), now)
+        is_current = (slot.revision == target and not slot.restart) or not slot.generation
+        is_next = not is_current and (slot.is_held or slot.warned_at)
+        cause = why_leaving(slot, hosts or {}, target) or (REPLACED if is_next else None)
+        leaving = _planned_stop(roster, slot, seen, cause, now)
         unhealthy = seen.unhealthy if seen and state == "ready" else None
         members.append(
             MemberStatus(
@@ -89,14 +92,20 @@ def status_of(
                 address=slot.address,
                 ports=slot.ports,
                 busy=bool(seen and seen.busy),
-                current=(slot.revision == target and not slot.restart) or not slot.generation,
+                current=is_current,
                 reason="; ".join(filter(None, (leaving, reason, unhealthy))) or None,
                 restarts=slot.restarts,
                 last_failure=slot.last_failure,
                 data_left_on=slot.moved_from if slot.has_data else None,
             )
         )
-    needed = max(1, roster.pool.quorum or sum(slot.wanted for slot in slots))
+    size = sum(slot.wanted for slot in slots)
+    if policy := roster.pool.scale:  # More than there is room for are a wish, and not a need.
+        pending = (x for x, member in zip(slots, members, strict=True) if member.state == "pending")
+        size = max(size - sum(lacks_room(slot, now) for slot in pending), min(size, policy.min))
+    needed = max(1, roster.pool.quorum or size)
+    if roster.is_active and roster.pool.per_node and not members:
+        problem = problem or f"no node can take a member: {closed or 'none suits it'}"
     halted = (
         f"{member.name} {'has failed' if slot.failures else 'is not ready'}: "
         f"{slot.failure or slot.earlier_failure or member.reason}"
@@ -129,22 +138,25 @@ def _closed_nodes(hosts: Mapping[str, Host]) -> str:
 
 
 def _is_late(roster: Roster, slot: Slot, now: float) -> bool:
+    live = roster.spec_of(slot).live
+    if live and slot.unhealthy_since and now - slot.unhealthy_since >= live.grace:
+        return True
     return now - slot.since > roster.pool.timeout
 
 
 def _planned_stop(
     roster: Roster, slot: Slot, seen: Observation | None, cause: str | None, now: float
 ) -> str | None:
-    if slot.phase is Phase.VACANT or not roster.is_active:
+    if slot.phase is Phase.VACANT or not roster.is_active or (seen and seen.stage is Stage.ENDED):
         return None
     if slot.phase is Phase.STOPPING:
         return cause
     if slot.is_held:
-        return f"{cause or REPLACED}, but it stays to keep the quorum"
-    if slot.warned_at is None:
+        return cause and f"{cause}, but it stays to keep the quorum"
+    if slot.warned_at is None or not cause:
         return cause
     left = format_duration(max(0, math.ceil(slot.warned_at + roster.pool.drain - now)))
-    return (cause or REPLACED) + (f"; it has {left} to finish" if seen and seen.busy else "")
+    return cause + (f"; it has {left} to finish" if seen and seen.busy else "")
 
 
 def _state_of_unready(

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from yurt.capacity.fit import never_whole
 from yurt.cli import options, terminal
@@ -108,6 +109,9 @@ async def up(
     warnings = project.warnings_for((), [pool.name for pool in pools])
     for warning in warnings + never_whole(project, controller.engine, pools):
         terminal.tell(f"warning: {warning}")
+    if (running := await controller.roster(name)) and running.vars:
+        for var in definitions.held_vars(project, running).keys() - project.overrides.keys():
+            terminal.notice(f"{name} had a --var {var}, and now gets the file's value")
     status = await operations.up(controller, name, consul, timeout, redeploy=redeploy)
     return _report(await _compared(controller, status))
 
@@ -132,6 +136,11 @@ async def restart(
 @with_controller()
 async def scale(controller: PoolController, name: str, count: int, timeout: float | None) -> int:
     """Set the number of members, until the next 'up'."""
+    pool = replace(
+        operations.with_needs(controller.project, [name])[-1], count=count, scale=None, quorum=None
+    )
+    for warning in never_whole(controller.project, controller.engine, [pool]):
+        terminal.tell(f"warning: {warning}")
     return _report(await operations.scale(controller, name, count, timeout))
 
 
@@ -161,7 +170,7 @@ async def down(controller: PoolController, name: str, purge: bool) -> int:
 async def status(controller: PoolController, name: str | None, as_json: bool) -> int:
     """Show the members of a pool, or of every pool."""
     if name and not await controller.roster(name):
-        operations.with_needs(controller.project, [name])
+        operations.require_known(controller.project, name)
     listed = [name] if name else list(controller.project.pools)
     stored = [] if name else await rosters.names_in(controller.members, controller.project.name)
     found = [
@@ -217,7 +226,7 @@ async def logs(
     name, index = await _member(controller, name, index)
     roster, index = await controller.roster(name), index or 0
     if not roster:
-        operations.with_needs(controller.project, [name])
+        operations.require_known(controller.project, name)
     if not roster or index >= len(roster.slots):
         raise InputError(f"{name}-{index} has never run")
     async for data in output_of(controller, roster, index, tail=tail, follow=follow):
@@ -269,7 +278,7 @@ def _report(status: PoolStatus) -> int:
 
 
 def _table(status: PoolStatus) -> str:
-    rows = [["MEMBER", "STATE", "NODE", "GENERATION", "PORTS", ""]]
+    rows = [["MEMBER", "STATE", "NODE", "GENERATION", "PORTS", "NOTES"]]
     for each in status.members:
         notes = [
             each.reason,

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
+from yurt.engines.checks import LIVE, OUTPUT_BYTES, command_fails
 from yurt.engines.members import Load, Member
 from yurt.engines.nomad.task import Task
 from yurt.nomad.api import NomadError, Unreachable
@@ -24,7 +24,7 @@ async def troubles(task: Task, member: Member, files: Files) -> dict[str, str]:
             # A check that the user added under `nomad` counts towards readiness.
             own = [each for each in results if (each["Check"] == LIVE) == (name == LIVE)]
             failing = [_said(each) for each in own if each["Status"] != "success"]
-            if failing or (name == READY and not own):
+            if failing or not own:
                 found[name] = f"its check on port {check.port} fails: {''.join(failing)}"
         elif name not in files:
             output = bytearray()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.engines import rotation
-from yurt.engines.base import Ending, StartFailed
+from yurt.engines.base import Ending, StartFailed, Worker
 from yurt.engines.checks import LIVE, READY
 from yurt.engines.masking import masker_for
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
@@ -24,7 +25,7 @@ from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.service_tasks import with_passed_env
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
-from yurt.engines.nomad.task import Task, purge, purge_all
+from yurt.engines.nomad.task import ANSWER_SECONDS, Task, answering, purge, purge_all
 from yurt.engines.services import ServiceFailed
 from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.nomad.variables import Variables
@@ -47,6 +48,7 @@ class NomadMembers(Members):
         self._variables = Variables(api)
         self._tasks: dict[str, tuple[Task, object]] = {}
         self._refused: dict[str, Observation] = {}  # Nomad keeps no trace of these.
+        self._tries = Counter[str]()
         self._launching: dict[str, asyncio.Task[None]] = {}
         self._deliveries: dict[str, tuple[float, Delivery | None]] = {}
 
@@ -224,12 +226,20 @@ class NomadMembers(Members):
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
         if not member.worker.services:
-            await self._launch(member)
+            # One that hangs must not hold up its pool. It is still waiting, so it is tried again.
+            with suppress(Unreachable):
+                async with answering(self._patience_for(member.worker)):
+                    await self._launch(member)
         elif not (launching := self._launching.get(member.worker.id)):
             # They may take minutes to get ready, and the caller has other members to see to.
             self._launching[member.worker.id] = asyncio.create_task(self._launch(member))
         elif launching.done():
             self._launching.pop(member.worker.id).result()
+
+    def _patience_for(self, worker: Worker) -> float:
+        """Longer each time, since many files or a slow link may really take that long."""
+        self._tries[worker.id] += 1
+        return float(ANSWER_SECONDS * 2 ** self._tries[worker.id])
 
     async def _launch(self, member: Member) -> None:
         task, worker = self._task(member.worker.id), member.worker
@@ -262,9 +272,9 @@ class NomadMembers(Members):
 
         async def send(worker_id: str) -> None:
             with suppress(Unreachable):  # It stays outdated, so it is tried again.
-                await self._task(worker_id).shell(
-                    launch.REPLACE_PEERS, digest(peers), stdin=content()
-                )
+                async with answering():
+                    task = self._task(worker_id)
+                    await task.shell(launch.REPLACE_PEERS, digest(peers), stdin=content())
 
         await asyncio.gather(*map(send, outdated))
 
@@ -298,6 +308,7 @@ class NomadMembers(Members):
         if delivery := self._deliveries.get(member_id.prefix, (0.0, None))[1]:
             delivery.forget(self._task(worker_id))
         self._tasks.pop(worker_id, None)
+        self._tries.pop(worker_id, None)
         self._refused.pop(worker_id, None)
 
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:

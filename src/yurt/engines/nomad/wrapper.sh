@@ -34,6 +34,8 @@ alarm=$NOMAD_ALLOC_DIR/data/service-failed
 [ -d "$data" ] || mkdir -m 777 "$data"
 exec 2>>"$data/wrapper.err"
 command -v sleep >/dev/null || exit 127
+# A node that comes back starts its dead tasks again, although they may have been replaced by now.
+[ "$role" = witness ] || [ ! -e "$data/pid" ] || exit 75
 echo $$ >"$data/pid"
 trap '[ ! -s "$data/yurt/tmp" ] || { read -r tmp <"$data/yurt/tmp" && rm -rf "$tmp"; }' EXIT
 
