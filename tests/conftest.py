@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.rigs.needs import IN_SYSTEMD_GUEST, has_cgroups, need
+from tests.rigs.needs import IN_SYSTEMD_GUEST, RUNS_ALL, has_cgroups, need
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.workspace import Workspace
 
@@ -48,6 +48,24 @@ def hiding_cgroups():
     return ["unshare", "--mount", "sh", "-ec", 'umount -nlR /sys/fs/cgroup; exec "$@"', "sh"]
 
 
-def pytest_collection_modifyitems(items):
-    """The emulated guests take longest, so they start first."""
-    items.sort(key=lambda item: item.path.name not in ("test_cgroup_v2.py", "test_systemd.py"))
+# Slow cases whose test also runs in another setting. They are left out to keep CI under 25 minutes.
+ONLY_WITH_ALL = (
+    "test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing[root]",
+    "test_after_kill_9_the_jobs_die[terminal]",
+    "test_after_kill_9_the_jobs_die[root]",
+    "test_a_member_has_its_limit_and_outlives_the_unit_that_started_it[terminal]",
+    "test_stopping_the_service_that_it_left_ends_its_jobs[in a script]",
+    "[nomad-docker-fresh",
+    "test_runs[docker]",
+    "test_the_example_runs[git]",
+)
+# The emulated guests take longest. Beside them run the suites that mostly wait.
+FIRST = ("tests/test_systemd.py", "tests/test_cgroup_v2.py", "tests/pools/", "tests/server/")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not RUNS_ALL:
+        left_out = [item for item in items if any(each in item.name for each in ONLY_WITH_ALL)]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+    items.sort(key=lambda item: [not item.nodeid.startswith(each) for each in FIRST])

@@ -3,12 +3,15 @@
 import pytest
 
 from tests.rigs.guests import assert_passed, boot, pytest_on
-from tests.rigs.needs import need_programs
+from tests.rigs.needs import RUNS_ALL, need_programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1600)]
 
 # Where root differs: it begins in the top cgroup, and may join others and turn swap on.
-AS_ROOT = "until_it_fits or are_gone or swap or with_a_shell or is_joined or kill_9_the_jobs"
+AS_ROOT = (
+    "until_it_fits or are_gone or swap or is_joined"
+    + " or with_a_shell or kill_9_the_jobs" * RUNS_ALL
+)
 # The user owns a cgroup, and has moved their shell to a leaf of it as docs/cgroups.md says.
 BECOMING_A_USER = """
     (
@@ -23,15 +26,12 @@ BECOMING_A_USER = """
 """
 
 
-ON_NOMAD = "raw_exec-reused and (leaks or swap)"
-
-
 def test_as_root_and_as_a_user():
     need_programs("nomad")
-    on_nomad = pytest_on(f"tests/engines/test_contract.py -k '{ON_NOMAD}'")
-    as_root = pytest_on(f"tests/local -m kernel -k '{AS_ROOT}'")
+    steps = [pytest_on(f"tests/local -m kernel -k '{AS_ROOT}'"), "rm -r /tmp/guest"]
+    if RUNS_ALL:
+        steps.insert(
+            0, pytest_on("tests/engines/test_contract.py -k 'raw_exec-reused and (leaks or swap)'")
+        )
     as_a_user = pytest_on("tests/local -m kernel")
-    assert_passed(
-        boot("cgroup2", f"{as_root}; {on_nomad}; rm -r /tmp/guest; {BECOMING_A_USER}{as_a_user}"),
-        33,
-    )
+    assert_passed(boot("cgroup2", f"{'; '.join(steps)}; {BECOMING_A_USER}{as_a_user}"), 29)

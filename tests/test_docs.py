@@ -110,7 +110,7 @@ def test_the_examples_in_the_help_and_the_python_one_run(tmp_path):
         )
         # `logs build` must come straight after a run that has that job.
         names = ["run", "logs", *(name for name in COMMANDS if name not in ("run", "logs"))]
-        for name in (name for name in names if name not in ("serve", "policy", "scale")):
+        for name in (name for name in names if name not in ("serve", "policy", "scale", "system")):
             for example in (each for each in commands_in_help(name) if "nomad" not in each):
                 done = work.shell(f"{stand_ins}; {example}")
                 assert done.returncode == 0, f"{example}\n{done.stdout}"

@@ -22,13 +22,14 @@ def test_a_job_that_suddenly_needs_50_times_more_finishes_at_once(work):
 @pytest.mark.slow
 @pytest.mark.kernel
 def test_six_jobs_of_400_share_1000_and_a_declared_one_is_never_touched(work):
+    together = "echo >>began; until [ $(wc -l <began) -ge 3 ]; do sleep 0.2; done"
     ends = "until [ $(cat trail | wc -l) = 6 ]; do sleep 0.2; done"
     work.jobs(
         declared={"cpu": 0.2, "memory": "100MB", "run": "touch trail; " + hog(80, ends)},
         auto={
             "cpu": 0.1,
             "matrix": {"n": list(range(6))},
-            "run": hog(400, "sleep 1; echo >>trail"),
+            "run": f"{together}; {hog(400, 'sleep 1; echo >>trail')}",
         },
     )
     result = work.run("--capacity-memory=1GB")

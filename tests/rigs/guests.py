@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.rigs.needs import ROOT, need, need_programs
+from tests.rigs.needs import ROOT, RUNS_ALL, need, need_programs
 
 
 def pytest_on(tests):
@@ -22,7 +22,7 @@ def boot(rig, commands):
     paths = (ROOT / "tests", Path(sys.executable), Path(sys.executable).resolve())
     script = f"""
         chmod o+rx {shlex.join({str(folder) for path in paths for folder in path.parents})}
-        export YURT_TEST_GUEST={rig} CI=true HOME=/tmp PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+        export YURT_TEST_ALL={RUNS_ALL:d} YURT_TEST_GUEST={rig} CI=true HOME=/tmp PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
         {commands}
     """
     size = {f"WITH_{rig.upper()}_MEMORY": "3072", f"WITH_{rig.upper()}_SECONDS": "1500"}

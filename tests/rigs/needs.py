@@ -12,6 +12,7 @@ from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
 ROOT = Path(__file__).parents[2]
 IN_GUEST = "YURT_TEST_GUEST" in os.environ
 IN_SYSTEMD_GUEST = os.environ.get("YURT_TEST_GUEST") == "systemd"
+RUNS_ALL = os.environ.get("YURT_TEST_ALL") == "1"
 PATIENCE = 600 if IN_GUEST else 60  # An emulated machine is some thirty times slower.
 
 
