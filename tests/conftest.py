@@ -48,13 +48,16 @@ def hiding_cgroups():
     return ["unshare", "--mount", "sh", "-ec", 'umount -nlR /sys/fs/cgroup; exec "$@"', "sh"]
 
 
-# Slow cases whose test also runs in another setting. They are left out to keep CI under 25 minutes.
+# Slow cases that are also tested in another setting. They are left out to keep CI under 25 minutes.
 ONLY_WITH_ALL = (
     "test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing[root]",
     "test_after_kill_9_the_jobs_die[terminal]",
     "test_after_kill_9_the_jobs_die[root]",
     "test_a_member_has_its_limit_and_outlives_the_unit_that_started_it[terminal]",
     "test_stopping_the_service_that_it_left_ends_its_jobs[in a script]",
+    "test_a_crowd_from_two_logins_stays_within_the_capacity_and_all_finish",
+    "test_every_pipeline_is_retried_larger[nomad]",
+    "test_zookeeper_forms_a_quorum_and_its_leader_comes_back_with_its_data[local]",
     "[nomad-docker-fresh",
     "test_runs[docker]",
     "test_the_example_runs[git]",

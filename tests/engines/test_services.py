@@ -120,7 +120,7 @@ def test_a_job_starts_when_its_service_is_ready_and_fails_with_it(setting, work)
         http=job(get, web(late, ready={"http": "http/a"})),
         command=job("true", web(late, ready=by_command)),
         stillborn=job("echo began", web("echo no licence; exit 3")),
-        mute=job("echo began", web("echo thinking; sleep 3171", timeout="2s", ready=by_command)),
+        mute=job("echo began", web("echo thinking; sleep 3171", timeout="6s", ready=by_command)),
         dies=job(f"{get} || sleep 3172", web(f"{until_asked}; echo bye")),
     )
     if setting.kind == "entry_point":
@@ -135,7 +135,7 @@ def test_a_job_starts_when_its_service_is_ready_and_fails_with_it(setting, work)
         (
             "mute",
             "start_failed",
-            f"not ready in 2 s: its ready command fails{where}: not yet",
+            f"not ready in 6 s: its ready command fails{where}: not yet",
             "thinking",
         ),
         ("dies", "exit", "exited with status 0; a service must stay in the foreground", "bye"),
