@@ -68,12 +68,17 @@ class Leadership:
         if items.get("process") == self._record["process"]:
             await self._variables.put(self._path, {}, version)
 
+    async def _watch(self, asked: float) -> tuple[dict[str, str], int, bool]:
+        """The leader's record, its version, and whether the lead is free."""
+        items, version = await self._variables.get(self._path)
+        if version != self._watched[0]:
+            self._watched = version, uptime()
+        return items, version, not items or asked - self._watched[1] > TAKE_OVER_SECONDS
+
     async def _campaign(self) -> bool:
         async with self._writing:
             asked = uptime()
-            items, version = await self._variables.get(self._path)
-            if version != self._watched[0]:
-                self._watched = version, uptime()
+            items, version, is_free = await self._watch(asked)
             is_ours = items.get("process") == self._record["process"]
             if not is_ours:
                 if self._has_loaded:
@@ -81,7 +86,6 @@ class Leadership:
                 self._has_loaded = False
             is_old_self = self._is_first_look and items.get("place") == self._record["place"]
             self._is_first_look = False
-            is_free = not items or asked - self._watched[1] > TAKE_OVER_SECONDS
             self.leader_address = items.get("address")
             record = self._record | {"renewal": os.urandom(4).hex()}
             if (is_ours or is_free or is_old_self) and await self._variables.put(
@@ -105,10 +109,8 @@ class Bystander(Leadership):
 
     async def _campaign(self) -> bool:
         asked = uptime()
-        items, version = await self._variables.get(self._path)
-        if version != self._watched[0]:
-            self._watched = version, uptime()
-        if items and asked - self._watched[1] <= TAKE_OVER_SECONDS:
+        items, _, is_free = await self._watch(asked)
+        if not is_free:
             self._has_loaded, self.leader_address = False, items.get("address")
             return False
         self._valid_until, self.leader_address = asked + VALID_SECONDS, self._record["address"]

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from yurt.errors import YurtError
+from yurt.spec.sherpa import FALSE_WORDS, TRUE_WORDS
 
 
 def flag(env: Mapping[str, str], name: str) -> bool | None:
     """As Go reads one. None if it is neither true nor false."""
     word = env.get(name, "").lower()
-    return True if word in ("1", "t", "true") else False if word in ("0", "f", "false") else None
+    return True if word in TRUE_WORDS else False if word in FALSE_WORDS else None
 
 
 def tls_context(env: Mapping[str, str], tool: str = "NOMAD") -> ssl.SSLContext:

@@ -32,15 +32,9 @@ class Deployments:
         self, project: Project, pool: Pool, running: Roster | None, *, share: bool
     ) -> Pool:
         """Those of a running revision with the same definition, or else the folder's."""
-        known = running.deployed(pool.member) if running and running.is_active else None
-        files = known.files if known else None
-        if not files and running and running.is_active and _holds_only_its_file(project):
-            # As a server's folder may, while the files come from a checkout elsewhere.
-            is_copied = self._members.runs_on_a_copy(pool.member)
-            files = running.pool.member.files if is_copied else None
-        if not files:
-            if not self._members.runs_on_a_copy(pool.member):
-                return pool
+        if not self._members.runs_on_a_copy(pool.member):
+            return pool
+        if not (files := _files_to_keep(project, pool, running)):
             try:
                 files = await asyncio.to_thread(self._pack, project, pool.name, pool.member)
             except OSError as error:
@@ -97,6 +91,15 @@ class Deployments:
         path = self.path_of(project, name, digest)
         prefix = archive.write(path, project.workspace, paths, with_git=spec.worker.git)
         return DeployedFiles(digest=digest, prefix=prefix)
+
+
+def _files_to_keep(project: Project, pool: Pool, running: Roster | None) -> DeployedFiles | None:
+    if not (running and running.is_active):
+        return None
+    if (known := running.deployed(pool.member)) and known.files:
+        return known.files
+    # A server's folder may have nothing else, while the files come from a checkout elsewhere.
+    return running.pool.member.files if _holds_only_its_file(project) else None
 
 
 def _holds_only_its_file(project: Project) -> bool:

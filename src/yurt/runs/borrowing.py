@@ -11,6 +11,7 @@ from yurt.errors import InputError, YurtError
 from yurt.policy.roster import Roster
 from yurt.pools import definitions, operations
 from yurt.pools.controller import PoolController
+from yurt.pools.status import PoolStatus
 from yurt.spec.model import Job, Pool
 from yurt.spec.project import Project
 from yurt.spec.units import format_duration
@@ -20,10 +21,6 @@ from yurt.store.store import Store
 class Borrowed(Struct, frozen=True, kw_only=True):
     peers: str | None = None  # For $YURT_PEERS_FILE, if the pools are ready.
     problem: str | None = None  # Otherwise each missing member, and why.
-
-
-class NotOurs(YurtError):
-    """A pool of that name runs with another definition."""
 
 
 class PoolBorrower:
@@ -73,15 +70,15 @@ class PoolBorrower:
         except YurtError as refusal:
             return Borrowed(problem=str(refusal))
         timeout = pools[-1].timeout
-        status = await operations.reconcile_until(
-            self._controller,
-            name,
+
+        def is_usable(now: PoolStatus) -> bool:
             # Members that an earlier run left with its own definition are replaced first.
-            lambda now: now.ready and not (started and now.updating),
-            timeout,
-            restarts=started,
+            return now.ready and not (started and now.updating)
+
+        status = await operations.reconcile_until(
+            self._controller, name, is_usable, timeout, restarts=started
         )
-        if status.ready and not (started and status.updating):
+        if is_usable(status):
             return Borrowed(peers=status.peers)
         await self._leave([name], borrower)
         missing = "; ".join(status.missing()[:10])
@@ -90,7 +87,7 @@ class PoolBorrower:
         )
 
     async def _join(self, pool: Pool, borrower: str) -> bool:
-        """Whether only runs keep it up. Raises NotOurs."""
+        """Whether only runs keep it up. Raises YurtError if it is not this run's pool."""
         controller, ours, is_borrowed = self._controller, pool, False
         running = await controller.roster(pool.name)
         if not (running and running.mode == "up"):
@@ -132,7 +129,7 @@ class PoolBorrower:
             if is_up
             else f"wait for that run (or, if it was killed, 'yurt pool down {name}')"
         )
-        raise NotOurs(
+        raise YurtError(
             f"the pool {name} {state}, from {roster.workspace}, and differs from this run's in "
             f"{', '.join(keys)}; {remedy}, or give the job its own {name} under 'services'"
         )
