@@ -25,7 +25,7 @@ from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.service_tasks import with_passed_env
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
-from yurt.engines.nomad.task import ANSWER_SECONDS, Task, answering, purge, purge_all
+from yurt.engines.nomad.task import ANSWER_SECONDS, Task, answering, deregister, purge, purge_all
 from yurt.engines.services import ServiceFailed
 from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.nomad.variables import Variables
@@ -297,7 +297,7 @@ class NomadMembers(Members):
                 if "stop" not in files:
                     await task.tell(STOP, "")
                 return
-        await self._api.send("DELETE", f"/v1/job/{worker_id}")
+        await deregister(self._api, worker_id)
 
     async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
         self._stop_launching(worker_id)

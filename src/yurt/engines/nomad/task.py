@@ -163,7 +163,7 @@ class Task:
         if is_room_wanted and self.allocation:
             # A client tells at once of a task that has stopped, but late of one that was purged.
             with suppress(NomadError):
-                await self.api.send("DELETE", f"/v1/job/{self.job_id}")
+                await deregister(self.api, self.job_id)
             await asyncio.sleep(REPORT_SECONDS)
         await purge(self.api, self.job_id)
 
@@ -183,8 +183,17 @@ async def answering(seconds: float = ANSWER_SECONDS) -> AsyncIterator[None]:
         raise Unreachable(f"a Nomad task did not answer in {seconds:.0f} s") from None
 
 
+async def deregister(api: Api, job_id: str, **query: str) -> None:
+    try:
+        await api.send("DELETE", f"/v1/job/{job_id}", **query)
+    except NomadError:
+        # Nomad accepts a job that is gone, but refuses one that another yurt purges meanwhile.
+        if await api.get(f"/v1/job/{job_id}"):
+            raise
+
+
 async def purge(api: Api, job_id: str) -> None:
-    await api.send("DELETE", f"/v1/job/{job_id}", purge="true")
+    await deregister(api, job_id, purge="true")
 
 
 async def job_ids(api: Api, id_prefix: str) -> list[str]:
