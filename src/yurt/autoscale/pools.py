@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from yurt.autoscale.journal import Journal
+from yurt.autoscale.journal import DRY_RUN, Journal
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.records import decided_scaling
 from yurt.nomad.stats import PAGE_CACHE
@@ -21,6 +21,7 @@ async def scale_pool(
     name: str,
     prometheus: Prometheus,
     journal: Journal,
+    interval: float,
     *,
     dry_run: bool,
 ) -> None:
@@ -62,7 +63,8 @@ async def scale_pool(
         else None,
         wishes=previous.wishes if previous else (),
     )
-    journal.decided(name, decision := scaling.decide(policy, situation, time.time()))
+    decision = scaling.decide(policy, situation, time.time())
+    journal.decided(name, decision, policy, interval)
     if decision.desired == decision.count:
         return
     is_applied = False
@@ -78,7 +80,7 @@ async def scale_pool(
     if is_applied:
         journal.scaled(decided_scaling(name, decision))
     else:
-        journal.held(name, "this is a dry run" if dry_run else "it has changed meanwhile")
+        journal.held(name, DRY_RUN if dry_run else "it has changed meanwhile")
 
 
 async def _samples(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from yurt.autoscale.groups import ChangedMeanwhile, Deploying, Groups, JobView
 from yurt.autoscale.job_policies import JobPolicies
-from yurt.autoscale.journal import Journal
+from yurt.autoscale.journal import DRY_RUN, Journal
 from yurt.autoscale.leadership import Bystander, Leadership, NotLeader
 from yurt.autoscale.prometheus import Prometheus
 from yurt.autoscale.records import (
@@ -36,6 +36,8 @@ from yurt.spec.sherpa import policy_from_meta
 from yurt.spec.versions import parse_version
 
 JOBS_AT_ONCE = 64
+GROUP_SECONDS = 60.0
+BLOCK_SECONDS = 10.0  # The Nomad Autoscaler's default, which thresholds count in.
 _DEPLOYING = "scale forbidden, job group currently deploying"
 _BLOCK_IS_DISABLED = (
     ": its scaling block is disabled, but its policy here is enabled, and is followed"
@@ -53,6 +55,10 @@ class ScalerOptions:
     threads: int = 3  # Jobs being changed at once.
     cluster: str = "default"
     prometheus: str | None = None
+
+    @property
+    def group_interval(self) -> float:
+        return self.interval or (BLOCK_SECONDS if self.reads_blocks else GROUP_SECONDS)
 
 
 class Refusal(Exception):
@@ -159,16 +165,17 @@ class Scaler:
 
     async def _evaluate(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
         job, deploying = await asyncio.gather(self._groups.job(name), self._groups.deploying(name))
+        interval = self.options.group_interval
         present = {
             group: policy
             for group, policy in policies.items()
             if job and not job.is_stopped and group in job.groups
         }
         for group in policies.keys() - present.keys():
-            self.journal.decided(
-                f"{name}:{group}",
-                Decision(time=time.time(), count=0, desired=0, reason="no such group is running"),
+            absent = Decision(
+                time=time.time(), count=0, desired=0, reason="no such group is running"
             )
+            self.journal.decided(f"{name}:{group}", absent, policies[group], interval)
         if job is None:
             return
         enabled = {group: policy for group, policy in present.items() if policy.enabled}
@@ -202,7 +209,8 @@ class Scaler:
                 wishes=previous.wishes if previous else (),
                 streaks=previous.streaks if previous else {},
             )
-            self.journal.decided(key, decision := scaling.decide(policy, situation, time.time()))
+            decision = scaling.decide(policy, situation, time.time())
+            self.journal.decided(key, decision, policy, interval)
             if decision.desired != decision.count and (
                 obstacle := await self._carry_out(name, group, policy, decision)
             ):
@@ -213,7 +221,7 @@ class Scaler:
     ) -> str | None:
         """Gives what stood in the way, if anything."""
         if self.options.dry_run:
-            return "this is a dry run"
+            return DRY_RUN
         key = f"{name}:{group}"
         async with self._job_locks[name], self._changing:
             job = await self._groups.job(name)

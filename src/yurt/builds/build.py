@@ -76,6 +76,7 @@ async def _perform(
         project=build.project_name,
         workspace=Path.cwd(),
         engine=build.options.engine,
+        args=list(map(printable, build.command)),
     )
     async with connected(build.options, say) as engine, owning(store, engine) as owner:
         assert engine.capacity
@@ -185,7 +186,7 @@ class _Tool:
             exit_code=ending.exit_code,
             capacity_bytes=self._worker.limit,
             peak_bytes=max(watch.peak, supervisor.largest_peak, ending.peak_bytes or 0),
-            memory=watch.samples,
+            memory=watch.memory.samples,
             uncaught=sorted(map(printable, watch.uncaught)),
             most_at_once=most,
             higher_j_would_help=is_bound

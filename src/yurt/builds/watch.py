@@ -11,6 +11,7 @@ from yurt.builds.supervisor import Supervisor
 from yurt.capacity.workers import SMALLEST_RESERVATION
 from yurt.engines.base import Engine, Running
 from yurt.policy import steps
+from yurt.policy.thinning import Thinned
 from yurt.spec.units import KIB, MIB
 from yurt.store.results import MemorySample
 
@@ -27,7 +28,7 @@ _TAKES_THE_MEMORY = re.compile(r"cc1\w*|f951|clang(-[0-9.]+)?|rustc|cicc")  # So
 class Watch:
     def __init__(self, engine: Engine, supervisor: Supervisor, began: float) -> None:
         assert engine.capacity
-        self.samples: list[MemorySample] = []
+        self.memory = Thinned(MOST_SAMPLES, _total)
         self.peak = 0
         self.uncaught: set[str] = set()
         #: For each number of steps in hand, the seconds in which one more could have run.
@@ -38,7 +39,7 @@ class Watch:
         self._held = 0
         self._outside = deque[int](maxlen=3)
         self._smallest_step = self._capacity
-        self._tool_cpu = self._sample_every = self._slot_began = 0.0
+        self._tool_cpu = 0.0
         self._seen: set[int] = set()
         self._admission.keep_free(steps.headroom(self._capacity))
 
@@ -76,19 +77,8 @@ class Watch:
             self._admission.hold(TOOL, self._held)
 
     def _record(self, sample: MemorySample) -> None:
-        """Ever more coarsely, keeping the highest."""
         self.peak = max(self.peak, _total(sample))
-        samples = self.samples
-        if samples and sample.seconds - self._slot_began < self._sample_every:
-            samples[-1] = max(samples[-1], sample, key=_total)
-            return
-        samples.append(sample)
-        self._slot_began = sample.seconds
-        if len(samples) == MOST_SAMPLES:
-            samples[:] = [
-                max(pair, key=_total) for pair in zip(samples[::2], samples[1::2], strict=True)
-            ]
-            self._sample_every = sample.seconds / len(samples)
+        self.memory.add(sample.seconds, sample)
 
     def _note_spare_room(self, now: float) -> None:
         for grant in self._admission.packer.account.grants.values():

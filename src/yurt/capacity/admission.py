@@ -83,6 +83,9 @@ class Admission:
     def why_waiting(self, name: str) -> str:
         return f"waits its turn; {MOST_SUBMITTED} jobs are submitted at a time"
 
+    def held_by_others(self) -> Resources:
+        return Resources(0, 0)
+
     def step_aside(self) -> None:
         """The process is about to be suspended."""
 
@@ -248,6 +251,9 @@ class MachineAdmission(Admission):
         claim = self.packer.claim_of(name)
         others = self._with_overhead(self._others)
         return why_waiting(claim, self.packer.capacity, self._account, others, self._piped())
+
+    def held_by_others(self) -> Resources:
+        return held(grants_of(self._others))
 
     def step_aside(self) -> None:
         owners.heartbeat(self._home, 0.0)

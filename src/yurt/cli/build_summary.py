@@ -2,7 +2,7 @@
 
 import os
 
-from yurt.cli import wording
+from yurt.runs import wording
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import counted, format_duration, format_size
 from yurt.store.results import JobResult, RunResult

@@ -8,9 +8,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from yurt.cli import terminal, wording
+from yurt.cli import terminal
 from yurt.cli.job_output import JobOutput
 from yurt.cli.progress import Lines
+from yurt.runs import wording
 from yurt.scheduler.state import JobState, Progress
 from yurt.spec.states import Status
 from yurt.spec.units import format_duration, format_size

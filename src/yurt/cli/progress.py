@@ -1,7 +1,8 @@
 """A run's progress as plain lines, for a pipe or a CI log."""
 
-from yurt.cli import terminal, wording
+from yurt.cli import terminal
 from yurt.cli.job_output import JobOutput, Mode
+from yurt.runs import wording
 from yurt.scheduler.state import JobState, Observer
 from yurt.spec.states import Status
 from yurt.spec.units import counted

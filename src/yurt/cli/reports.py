@@ -1,16 +1,18 @@
 """A run as files for a CI system: JUnit XML, and one HTML page."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from yurt.cli import wording
 from yurt.errors import InputError
+from yurt.runs import wording
 from yurt.spec.states import Status
 from yurt.store import logs
 from yurt.store.results import RunResult
+from yurt.store.store import Store
 
 JUNIT_LOG_BYTES = 32 * 1024
 
@@ -26,11 +28,24 @@ def flags(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def prepare(*files: Path | None) -> None:
     """Before a run, so that a wrong path does not show only at its end."""
-    for file in filter(None, files):
+    given = list(filter(None, files))
+    if len({os.path.realpath(each) for each in given}) < len(given):
+        raise InputError(f"--junit and --report both name {given[0]}; give each its own file")
+    for file in given:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
+            _try_to_write(file)
         except OSError as error:
             raise InputError(f"cannot write {file}: {error.strerror}") from None
+
+
+def _try_to_write(file: Path) -> None:
+    """Leaves it as it is. A pipe is not tried, since its reader would see an end."""
+    if not file.exists():
+        file.touch()
+        file.resolve().unlink()
+    elif not file.is_fifo():
+        file.open("ab").close()
 
 
 def write(result: RunResult, junit: Path | None, report: Path | None) -> None:
@@ -38,9 +53,10 @@ def write(result: RunResult, junit: Path | None, report: Path | None) -> None:
     if junit:
         _save(junit, _junit(result))
     if report:
-        from yurt.server.rendering import render
+        from yurt.server.report import report_of
 
-        _save(report, render("report.html", run=result).encode())
+        with Store() as store:
+            _save(report, report_of(store, result).encode(errors="replace"))
 
 
 def _save(file: Path, content: bytes) -> None:

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Container
 
 from yurt.capacity.learning import advice_from
-from yurt.cli import terminal, wording
+from yurt.cli import terminal
+from yurt.runs import wording
 from yurt.spec.faults import place
 from yurt.spec.locate import nearest_file
 from yurt.spec.model import Job

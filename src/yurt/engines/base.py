@@ -55,6 +55,9 @@ class StartFailed(Exception):
 class Running(ABC):
     """A worker whose command has begun."""
 
+    #: When a node had room for it, by the monotonic clock. None where it had room from the start.
+    placed_at: float | None = None
+
     @property
     @abstractmethod
     def elapsed(self) -> float:
@@ -159,6 +162,10 @@ class Engine(ABC):
     @abstractmethod
     def refusal(self, spec: WorkerSpec) -> str | None:
         """Why such a worker can never start, if so. Raises InputError if it is invalid here."""
+
+    def total_memory(self) -> int | None:
+        """Of all the machines that it runs workers on."""
+        return self.capacity.memory if self.capacity else None
 
     def member_refusal(self, member: MemberSpec) -> str | None:
         """Why such a worker could be a job, but not a member of a pool."""

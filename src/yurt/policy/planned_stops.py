@@ -66,6 +66,8 @@ def _fewest_ready(this: Pass, slot: Slot, cause: str, size: int) -> int:
 
 def _warn_or_stop(this: Pass, slot: Slot, cause: str) -> None:
     seen, drain = this.seen(slot), this.roster.pool.drain
+    if slot.launched:
+        slot.stopped_for = _in_hindsight(this, slot, cause)
     if slot.warned_at is None:
         slot.warned_at, slot.is_held = this.now, False
         if this.is_busy(slot):
@@ -81,6 +83,12 @@ def _warn_or_stop(this: Pass, slot: Slot, cause: str) -> None:
             this.report(slot, f"still busy after its drain of {format_duration(drain)}; stopping")
         elif cause != SCALED_IN:
             this.report(slot, "being replaced" if cause == REPLACED else f"{cause}; stopping")
+
+
+def _in_hindsight(this: Pass, slot: Slot, cause: str) -> str:
+    if cause == REPLACED:
+        return "the pool was updated" if slot.revision != this.target else "a restart was asked for"
+    return cause.replace(" is ", " was ").replace(" meets ", " met ")
 
 
 def _to_replace(this: Pass) -> set[int]:

@@ -42,6 +42,9 @@ class _Reconciler(Pass):
         for slot in roster.slots:
             if slot.phase is Phase.ACTIVE and self.must_stop_at_once(slot):
                 slot.phase = Phase.STOPPING
+                if slot.launched:
+                    is_up = roster.is_active
+                    slot.stopped_for = "its node was gone" if is_up else "the pool was down"
         plan_stops(self)
         # Those with data first, so that no other takes their node.
         for slot in sorted(roster.slots, key=lambda slot: not slot.has_data):
@@ -102,7 +105,8 @@ class _Reconciler(Pass):
             self.report(slot, "stopped")
         elif seen and seen.outcome is Outcome.EVICTED and host and not host.accepts:
             slot.phase = Phase.VACANT
-            self.report(slot, f"stopped by Nomad, at the deadline of the drain of {host.name}")
+            slot.stopped_for = f"stopped by Nomad, at the deadline of the drain of {host.name}"
+            self.report(slot, slot.stopped_for)
         elif seen and seen.outcome is Outcome.OK and slot.warned_at:
             slot.phase = Phase.VACANT
             self.report(slot, "stopped by itself, after its warning")
@@ -128,7 +132,7 @@ class _Reconciler(Pass):
                 slot.failure += f"; next with {format_size(grown)}"
             else:
                 slot.failure += "; raise memory_max"
-        slot.not_before = self.now + wait
+        slot.not_before, slot.stopped_for = self.now + wait, slot.failure
         self.report(slot, slot.failure + (f"; waiting {format_duration(wait)}" if wait else ""))
 
     def is_due(self, slot: Slot) -> bool:
@@ -175,6 +179,12 @@ class _Reconciler(Pass):
         }
         if slot.failure:
             slot.restarts, slot.last_failure = slot.restarts + 1, slot.failure
+        if slot.stopped_for:
+            slot.last_restart, slot.restarted_at, slot.stopped_for = (
+                slot.stopped_for,
+                self.now,
+                None,
+            )
         if slot.has_data:
             slot.moved_from = None
         slot.generation, slot.earlier_failure = slot.generation + 1, slot.failure

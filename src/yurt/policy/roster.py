@@ -7,6 +7,8 @@ from msgspec import Struct, field
 from yurt.spec.ids import MemberId
 from yurt.spec.model import MemberSpec, Pool
 
+RESIZES_KEPT = 20
+
 
 class Phase(StrEnum):
     VACANT = "vacant"  # The latest generation is known to be over, or is lost.
@@ -50,6 +52,9 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
     not_before: float = 0.0
     restarts: int = 0  # After a failure, over all time.
     last_failure: str | None = None
+    stopped_for: str | None = None  # Why the latest generation that ran has ended, or is to.
+    last_restart: str | None = None  # The same, of the one before the present.
+    restarted_at: float | None = None
 
     @property
     def is_in_use(self) -> bool:
@@ -60,6 +65,12 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
         return self.phase is Phase.ACTIVE and self.launched
 
 
+class Resize(Struct, frozen=True, array_like=True):
+    time: float
+    before: int
+    after: int
+
+
 class Roster(Struct, kw_only=True, omit_defaults=True):
     id_prefix: str = field(name="token")  # Also names the folder of the members' data.
     pool: Pool
@@ -67,6 +78,7 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.
     borrowers: list[str] = []  # Runs that need it now.
     count: int | None = None  # Set by `pool scale`, and overrides the file's.
+    resizes: list[Resize] = []  # The last few by hand, for a server that was not looking.
     vars: dict[str, str] | None = None  # Given to `pool up`. None in a roster of an older yurt.
     scaled: int | None = None  # The autoscaler's choice.
     scaled_at: float | None = None
@@ -122,6 +134,10 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
         in_use = {slot.revision for slot in self.slots} - {pool.member.revision()}
         self.retired = {revision: spec for revision, spec in known.items() if revision in in_use}
         self.pool = pool
+
+    def resize_by_hand(self, count: int, now: float) -> None:
+        self.resizes = [*self.resizes[1 - RESIZES_KEPT :], Resize(now, self.size, count)]
+        self.count = count
 
     def attach_files(self, spec: MemberSpec) -> None:
         """Give files to a revision that an older yurt started with none, and replace no member."""

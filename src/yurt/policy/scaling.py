@@ -6,6 +6,7 @@ and scaling in needs all of them. A signal with no data votes to stay.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -47,6 +48,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     wishes: list[tuple[float, int]] = []  # Recent desired counts, for the stabilization window.
     streaks: dict[str, int] = {}
     hold: str | None = None  # What keeps it from the count that it needs, other than time.
+    delay: Literal["cooldown", "stabilization"] | None = None
 
 
 def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
@@ -80,13 +82,15 @@ def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
         reason = f"{count} is outside {policy.min} to {policy.max}{whose}; {reason}"
     elif desired != wish:
         reason += f"; the {'maximum' if wish > desired else 'minimum'} is {desired}{whose}"
-    if (steady := min(wishes[0][1], count, policy.max)) > desired:
+    if is_steadied := (steady := min(wishes[0][1], count, policy.max)) > desired:
         reason += f"; but {steady} were needed within the last {format_duration(policy.window)}"
         desired = steady
     if desired == count:
         if situation.pending:
             hold = f"some members are pending: {situation.why_pending}"
             return verdict(count, f"{reason}; {hold}", hold)
+        if is_steadied:
+            return replace(verdict(count, reason), delay="stabilization")
         return verdict(count, reason, f"its maximum is {count}{whose}" if wish > count else None)
     if situation.blocked:
         if not (situation.may_drop_pending and situation.pending and desired < count):
@@ -94,10 +98,8 @@ def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
             return verdict(count, why, situation.blocked)
         desired = max(desired, count - situation.pending)
     if left := cooldown_left(policy, situation.last_scaled, now, out=desired > count):
-        return verdict(
-            count,
-            f"cooling down for {format_duration(math.ceil(left))}; then {desired}, since {reason}",
-        )
+        why = f"cooling down for {format_duration(math.ceil(left))}; then {desired}, since {reason}"
+        return replace(verdict(count, why), delay="cooldown")
     return verdict(desired, reason)
 
 

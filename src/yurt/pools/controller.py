@@ -61,6 +61,9 @@ class PoolController:
         self.deployments = Deployments(self.members, say)
         self.hooks: PoolHooks | None = None
         self.reservations = Reservations(store, engine)
+        #: Keeps the history of its pools apart from that of others with the same names.
+        self.scope = f"{engine.cluster_name or engine.options.engine} {project.name}"
+        self.last_seen: dict[str, Roster] = {}  # By `status` or `reconcile`.
         self._say = say
         self._consul = Consul(say)
         self._largest: dict[str, int] = {}
@@ -96,6 +99,7 @@ class PoolController:
         """Changes nothing."""
         if (roster := await self.roster(name)) is None:
             return PoolStatus(name=name)
+        self.last_seen[name] = roster
         hosts = {host.id: host for host in await self.members.hosts(roster.pool.member.worker)}
         observations = await self.members.observe(roster.id_prefix, self._members_of(roster))
         reasons = {}
@@ -120,6 +124,7 @@ class PoolController:
                 steps = reconcile(roster, snapshot)
                 if await self._commit(key, blob, msgspec.json.encode(roster), version, steps):
                     break
+            self.last_seen[name] = roster
             # A server does not wait until it needs them, by when their holders may be gone.
             if steps.launch or (restarts and roster.is_active):
                 await self.deployments.fetch(self.project, roster, [*snapshot.observations])

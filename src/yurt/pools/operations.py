@@ -165,7 +165,8 @@ async def scale(
             raise InputError(f"{name} is down; start it with: yurt pool up {name}")
         if deployed and not roster.is_active:
             controller.adopt(roster, deployed)
-        roster.mode, roster.count = "up", count
+        roster.mode = "up"
+        roster.resize_by_hand(count, time.time())
 
     running, deployed = await controller.roster(name), None
     if not (running and (running.is_active or running.mode)):

@@ -16,6 +16,7 @@ from yurt.pools.status import PoolStatus
 from yurt.spec.load import load
 from yurt.spec.model import Pool
 from yurt.spec.units import format_duration
+from yurt.store.history import EventKind, History, PoolEvent
 
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
 ADOPT_SECONDS = 10.0  # Between tries at a definition that cannot be used yet.
@@ -28,12 +29,21 @@ _SILENCE = (
 
 class PoolService:
     def __init__(
-        self, controller: PoolController, consul: str | None, say: Say, *, dry_run: bool = False
+        self,
+        controller: PoolController,
+        history: History,
+        consul: str | None,
+        say: Say,
+        *,
+        dry_run: bool = False,
     ) -> None:
         self.controller = controller
         self.statuses: dict[str, PoolStatus] = {}
         self.last_good_pass: dict[str, float] = {}
-        self._consul, self._say, self._dry_run = consul, say, dry_run
+        #: Why the file is not used: for one pool, or under the empty name for all.
+        self.refusals: dict[str, str] = {}
+        self._history, self._consul, self._say, self._dry_run = history, consul, say, dry_run
+        self._resized_at: dict[str, float] = {}
         self._adopt_at: dict[str, float] = {}
         self._passed: dict[str, float] = {}  # On a clock that is never set.
         self._said: dict[tuple[str, str], str | None] = {}
@@ -87,7 +97,10 @@ class PoolService:
                 raise InputError("the project's name has changed, which takes a restart")
         except InputError as error:
             self._say(f"the edited file is not used, and nothing is changed:\n{error}")
+            self._note_refusal("", f"the edited file is not used: {error}")
             return
+        self._note_refusal("", None)
+        self._note("", EventKind.EDITED, "the file has changed, and is used")
         self.controller.project = new
         self._adopt_at.clear()
         self._say("the file has changed")
@@ -104,11 +117,13 @@ class PoolService:
             self._said[name, "stale"] = None
         before, self.statuses[name] = self.statuses.get(name), status
         self.last_good_pass[name], self._passed[name] = time.time(), time.monotonic()
+        self._note_resizes(name)
         self._say_once(name, "problem", status.problem and f"it is pending: {status.problem}")
         if status.halted and not (before and before.halted):
             self._say(
                 f"the update of {name} is halted, and the other members run on: {status.halted}"
             )
+            self._note(name, EventKind.FAILED, f"its update is halted: {status.halted}")
         elif status.ready and not (before and before.ready):
             self._say(f"{name} is ready")
         has_changed = before is None or _states(status) != _states(before)
@@ -123,6 +138,7 @@ class PoolService:
         except Exception as error:
             problem = f"what the file says of it is not used: {describe_failure(error)}"
         self._say_once(name, "definition", problem)
+        self._note_refusal(name, problem)
         if self.controller.project is project:
             self._adopt_at[name] = time.monotonic() + (ADOPT_SECONDS if problem else float("inf"))
 
@@ -145,7 +161,8 @@ class PoolService:
         if self._dry_run:
             would = f"update it, for its {', '.join(changes)}" if is_running else "start it"
             news = f"this is a dry run; otherwise it would {would}"
-            self._say_once(name, "dry run", news if changes or not is_running else None)
+            if self._say_once(name, "dry run", news if changes or not is_running else None):
+                self._note(name, EventKind.DRY_RUN, news)
             return
         if is_running and changes:
             await controller.members.hosts(pool.member.worker)  # For the nodes as they are now.
@@ -173,10 +190,33 @@ class PoolService:
     def _say_of(self, name: str, text: str) -> None:
         self._say(f"{name}: {text}")
 
-    def _say_once(self, name: str, topic: str, text: str | None) -> None:
-        if text and text != self._said.get((name, topic)):
-            self._say_of(name, text)
-        self._said[name, topic] = text
+    def _say_once(self, name: str, topic: str, text: str | None) -> bool:
+        """True if it is news."""
+        before, self._said[name, topic] = self._said.get((name, topic)), text
+        if not text or text == before:
+            return False
+        self._say_of(name, text)
+        return True
+
+    def _note(self, name: str, kind: EventKind, text: str, at: float | None = None) -> None:
+        self._history.add_event(
+            self.controller.scope, PoolEvent(name, at or time.time(), kind, text)
+        )
+
+    def _note_refusal(self, name: str, text: str | None) -> None:
+        before = self.refusals.pop(name, None)
+        if text:
+            self.refusals[name] = text
+            if text != before:
+                self._note(name, EventKind.REFUSED_EDIT, text)
+
+    def _note_resizes(self, name: str) -> None:
+        roster = self.controller.last_seen.get(name)
+        if roster and roster.resizes and roster.resizes[-1].time != self._resized_at.get(name):
+            self._resized_at[name] = roster.resizes[-1].time
+            for each in roster.resizes:
+                text = f"{each.before} → {each.after}: set with 'yurt pool scale'"
+                self._note(name, EventKind.BY_HAND, text, each.time)
 
 
 def _let_go(roster: Roster) -> None:

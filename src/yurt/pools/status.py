@@ -27,6 +27,8 @@ class MemberStatus(Struct, kw_only=True):
     reason: str | None
     restarts: int = 0  # After a failure.
     last_failure: str | None = None
+    last_restart: str | None = None  # Its cause, which may also be a planned stop.
+    restarted_at: float | None = None
     data_left_on: str | None = None  # The node from which it has just moved.
 
 
@@ -96,6 +98,8 @@ def status_of(
                 reason="; ".join(filter(None, (leaving, reason, unhealthy))) or None,
                 restarts=slot.restarts,
                 last_failure=slot.last_failure,
+                last_restart=slot.last_restart or slot.last_failure,
+                restarted_at=slot.restarted_at,
                 data_left_on=slot.moved_from if slot.has_data else None,
             )
         )

@@ -102,7 +102,10 @@ class Driver(Caller):
             job, cause = self._verdicts.popleft()
             if not (state := self.scheduler.states.get(job.name)):  # A matched placeholder.
                 self._verdicts += self._graph.end(job)
-            elif self.scheduler.is_stopped(state) and not (cause and self._is_own_failure(cause)):
+                continue
+            if job.waits_for and not cause:
+                self._store.runs.set_ready(state.id, WAITS_FOR_ROOM, self.scheduler.clock.now())
+            if self.scheduler.is_stopped(state) and not (cause and self._is_own_failure(cause)):
                 self.left_out([state])
             elif cause:
                 self._end_unrun(state, Status.SKIPPED, cause.text)
@@ -218,6 +221,7 @@ class Driver(Caller):
         if not (state.job.command and self._preparer.has_work(state)):
             self._start(state)
             return
+        self.scheduler.set_status(state, Status.PENDING, "waits for its files to be read")
         # Together, so that they share scans, reach the scheduler in one step and start by priority.
         if not self._unprepared:
             self.scheduler.after_commit(self._prepare_together)
@@ -273,7 +277,7 @@ class Driver(Caller):
         if not job.command:
             self._end_unrun(state, Status.SUCCEEDED)
             return
-        if job.waits_for or state.reason:
+        if state.reason:
             scheduler.set_status(state, Status.PENDING, WAITS_FOR_ROOM)
         blob = self._opened.stored[state.name].plan
         plan = Plan.decode(blob) if blob else None

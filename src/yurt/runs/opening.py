@@ -14,8 +14,9 @@ from yurt.spec.names import family_among
 from yurt.spec.project import LATE_MARK, Project
 from yurt.spec.states import Status
 from yurt.store.database import explained
+from yurt.store.jobs import INTERRUPTED, write_off
 from yurt.store.results import AttemptResult, RunResult
-from yurt.store.runs import INTERRUPTED, LiveRun, NewRun, OpenAttempt, StoredJob, write_off
+from yurt.store.runs import LiveRun, NewRun, OpenAttempt, StoredJob
 from yurt.store.store import Store
 
 
@@ -140,6 +141,7 @@ def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
             run,
             Status.FAILED if reason == INTERRUPTED else Status.CANCELLED,
             max(time.time(), header.started.timestamp()),
+            killed=True,
         )
 
 
@@ -153,6 +155,6 @@ def _fingerprints(job: Job) -> str:
     return f"{job.work_fingerprint()}:{job.fingerprint()}"
 
 
-def _pending(job: Job, fingerprint: str) -> tuple[str, str, str]:
-    needs = ", ".join(job.waits_for[:5]) + (", ..." if job.waits_for[5:] else "")
-    return job.name, fingerprint, f"waits for {needs}" if needs else WAITS_FOR_ROOM
+def _pending(job: Job, fingerprint: str) -> tuple[str, str, str, Sequence[str]]:
+    reason = "waits for its needs" if job.waits_for else WAITS_FOR_ROOM
+    return job.name, fingerprint, reason, job.waits_for

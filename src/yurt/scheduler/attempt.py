@@ -1,6 +1,7 @@
 """One attempt, from asking the engine for a worker to the verdict on its ending."""
 
 import asyncio
+import time
 
 from msgspec.structs import replace
 
@@ -11,19 +12,25 @@ from yurt.policy import retry
 from yurt.scheduler.state import JobState
 from yurt.spec.rules import installed_modifiers
 from yurt.spec.states import Outcome
+from yurt.store.jobs import INTERRUPTED
 from yurt.store.results import AttemptResult
-from yurt.store.runs import INTERRUPTED
 
 
 async def run_attempt(
     engine: Engine, state: JobState, worker: Worker, waiting: Say, *, recover: bool
 ) -> Ending:
+    asked = time.monotonic()
     try:
         state.running = await (engine.recover if recover else engine.start)(worker, waiting)
     except StartFailed as failure:
         return failure.ending
     except asyncio.CancelledError:
         return Ending(outcome=Outcome.CANCELLED)
+    finally:
+        if not recover and state.record and (waits := state.record.waits):
+            placed = max(asked, (state.running and state.running.placed_at) or asked)
+            waits.placement = round(placed - asked, 2)
+            waits.startup = round(time.monotonic() - placed, 2)
     if (running := state.running) is None:
         return Ending(outcome=Outcome.LOST, detail=INTERRUPTED)
     waiting("")

@@ -27,6 +27,7 @@ from yurt.scheduler.attempt import complete, judge_failure, run_attempt
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
+from yurt.scheduler.usage import UsageRecorder
 from yurt.scheduler.workers import (
     claim_of,
     limits_for,
@@ -38,8 +39,9 @@ from yurt.spec.model import Job
 from yurt.spec.states import Outcome, Status
 from yurt.store import owners
 from yurt.store.database import Locked
+from yurt.store.jobs import INTERRUPTED
 from yurt.store.results import AttemptResult
-from yurt.store.runs import INTERRUPTED, LiveRun
+from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 
 TICK = 0.1
@@ -48,6 +50,8 @@ WAITING_TICK = 2.0  # Behind other processes, with nothing running. Whoever free
 LOCKED_SECONDS = 3.0
 EXPLAIN_EVERY = 0.5
 MOST_EXPLAINED = 20
+STORE_USAGE_EVERY = 3.0
+SLOW_START_SECONDS = 0.5  # One that took longer shows on the timeline of a run that is under way.
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -88,6 +92,8 @@ class Scheduler:
         self._no_retries: str | None = None
         self._done, self._is_dozing = 0, False
         self._next_explanation = self._loop.time() + EXPLAIN_EVERY
+        self._usage = UsageRecorder(engine, self.clock.now())
+        self._usage_stored = self.clock.now()
 
     # For the caller
 
@@ -100,7 +106,8 @@ class Scheduler:
 
     def enter(self, job: Job, priority: float = 0.0, input_bytes: int | None = None) -> None:
         """Store a job that is new to the run, and submit it. Call inside a transaction."""
-        row = self._runs.add_job(self._run.id, job.name, job.fingerprint(), WAITS_FOR_ROOM)
+        now = self.clock.now()
+        row = self._runs.add_job(self._run.id, job.name, job.fingerprint(), WAITS_FOR_ROOM, now)
         limits = limits_for(self._engine, job)
         self.add(state := JobState(job, row, limits, priority=priority, input_bytes=input_bytes))
         self.submit(state)
@@ -117,6 +124,7 @@ class Scheduler:
         elif wait > 0:
             self._sleeping[state] = self._loop.call_later(wait, self._awaken, state)
         else:
+            state.queued = state.queued or self.clock.now()
             self._packer.push(state.name, state.priority)
             self._wake.set()
 
@@ -247,6 +255,7 @@ class Scheduler:
         """
         with await self._transaction():
             self._learning.catch_up()
+            self._store_usage()
             for state in self.states.values():
                 if state.status is Status.PENDING and self.stopping:
                     self.set_status(state, Status.CANCELLED, self.stopping)
@@ -309,6 +318,7 @@ class Scheduler:
         state.settings = next_settings(state, self._learning)
         state.attempts += 1
         record = new_attempt(self._run, state, self.clock.now())
+        state.queued = 0.0
         _log.debug("%s: admitted as %s", state.name, record)
         self._runs.put_attempt(state.id, record)
         self._launch(state, record, recover=False)
@@ -386,7 +396,7 @@ class Scheduler:
             except asyncio.CancelledError:
                 ending = Ending(outcome=Outcome.CANCELLED)
             else:
-                waiting = partial(self.held_up, state)
+                waiting = partial(self._starting, state, record)
                 ending = await run_attempt(self._engine, state, worker, waiting, recover=recover)
             running, state.running = state.running, None
             complete(record, ending)
@@ -403,6 +413,13 @@ class Scheduler:
                 self._wake.set()
         except Exception as error:
             self.crash(error)
+
+    def _starting(self, state: JobState, record: AttemptResult, reason: str) -> None:
+        """With no reason, its command has begun."""
+        self.held_up(state, reason)
+        waits = record.waits
+        if not reason and waits and waits.placement + waits.startup > SLOW_START_SECONDS:
+            self._in_next_step.append(partial(self._runs.put_attempt, state.id, record))
 
     async def _review(self, state: JobState, record: AttemptResult) -> Decision | None:
         """What follows a failure. The attempt's ending stands even if the run is stopped now."""
@@ -448,6 +465,8 @@ class Scheduler:
                 self.cancel()
             if jump := self.clock.jump():
                 self.observer.notice(f"{jump}; timeouts, waits and durations are not affected")
+            if self._usage.is_due(now := self.clock.now()):
+                self._sample_usage(now)
             running = {name: each.running for name, each in self._active.items() if each.running}
             if self.admission.poll(running) or self._learning.is_behind or self._in_next_step:
                 self._wake.set()
@@ -470,10 +489,24 @@ class Scheduler:
         except Exception as error:
             self.crash(error)
 
+    def _sample_usage(self, now: float) -> None:
+        self._usage.sample(now, self._active.values(), self.admission.held_by_others())
+        if self._active and now - self._usage_stored >= STORE_USAGE_EVERY:
+            self._usage_stored = now
+            self.soon(self._store_usage)
+
+    def _store_usage(self) -> None:
+        if trace := self._usage.trace():
+            self._runs.put_usage(self._run.id, trace)
+
     def _explain(self) -> None:
         """Store why the next jobs in line wait, for `yurt show` and the live view."""
         self._next_explanation = self._loop.time() + EXPLAIN_EVERY
+        before = self._explained
         self._explained = [self.states[name] for name in self._packer.waiting(MOST_EXPLAINED)]
+        for state in before:
+            if state.name in self._packer and state not in self._explained:
+                self._restate(state, WAITS_FOR_ROOM)  # Its reason would go out of date.
         for state in self._explained:
             if (reason := self.admission.why_waiting(state.name)) != state.reason:
                 self._restate(state, reason)

@@ -45,6 +45,7 @@ class JobState(Struct, eq=False):
     claim: tuple[int, Claim] | None = None  # With the revision of the sizes that it rests on.
     failures: dict[str, int] = {}
     suspect_size: int = 0  # It failed at this size, perhaps for want of memory.
+    queued: float = 0.0  # When it last began to wait for room.
     record: AttemptResult | None = None  # The attempt under way.
     task: asyncio.Task[None] | None = None
     running: Running | None = None

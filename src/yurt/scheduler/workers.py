@@ -15,7 +15,7 @@ from yurt.scheduler.state import JobState
 from yurt.spec.model import Job
 from yurt.spec.resources import Resources
 from yurt.spec.scripts import argv_of, placed
-from yurt.store.results import AttemptResult, Kind
+from yurt.store.results import AttemptResult, Kind, Waits
 from yurt.store.runs import LiveRun
 
 
@@ -64,6 +64,7 @@ def new_attempt(run: LiveRun, state: JobState, now: float) -> AttemptResult:
         cpu=settings.cpu,
         timeout=settings.timeout,
         started=datetime.fromtimestamp(now, UTC),
+        waits=Waits(room=round(now - state.queued, 3)),
         log=f"{state.id}.{state.attempts}.log" if run.logs else None,
     )
     for name, service in state.job.worker.services.items():

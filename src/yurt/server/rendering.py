@@ -1,53 +1,74 @@
 """The templates, for the dashboard and for a run's report."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 import jinja2
+from markupsafe import Markup
 
-from yurt.server import charts
-from yurt.spec.units import format_duration, format_size
-from yurt.store import logs
-from yurt.store.results import JobResult, RunResult
+from yurt.runs import wording
+from yurt.server import parameters, size_tables, terminal, waterfall
+from yurt.spec.states import Status
+from yurt.spec.units import counted, format_duration, format_size
 
 STATIC = Path(__file__).with_name("static")
-MOST_JOBS = 500
-REPORTED_LOG_BYTES = 32 * 1024
 
 
-def _moment(value: datetime | float) -> str:
+def _moment(value: datetime | float) -> Markup:
+    """In UTC, until the page's script puts it into the reader's zone."""
     moment = value if isinstance(value, datetime) else datetime.fromtimestamp(value, UTC)
-    return moment.astimezone().strftime("%b %d %H:%M:%S")
+    iso = moment.isoformat(timespec="seconds")
+    return Markup(f'<time datetime="{iso}">{iso[:10]} {iso[11:19]} UTC</time>')
 
 
-def _shown_jobs(run: RunResult) -> list[JobResult]:
-    if len(run.jobs) <= MOST_JOBS:
-        return run.jobs
-    notable = ("failed", "paused", "running")
-    if run.build:  # Of its many steps, those that ran again and then the largest say most.
-        return sorted(
-            run.jobs,
-            key=lambda job: (job.status not in notable, -len(job.attempts), -job.peak_bytes),
-        )[:MOST_JOBS]
-    return sorted(run.jobs, key=lambda job: job.status not in notable)[:MOST_JOBS]
+def _time_asked(query: parameters.Query, name: str) -> str:
+    """As the value of a form's field, in UTC."""
+    moment = parameters.moment(query, name)
+    return moment.replace(tzinfo=None).isoformat(timespec="seconds") if moment else ""
+
+
+def link(path: str, query: Mapping[str, object] | None = None, /, **changes: object) -> str:
+    """A parameter that is None or empty is left out."""
+    given = {**(query or {}), **changes}
+    kept = {name: value for name, value in given.items() if value not in (None, "")}
+    return f"{path}?{urlencode(kept, quote_via=quote)}" if kept else path
+
+
+def _pool_link(name: str) -> str:
+    """A Nomad group's name may hold anything."""
+    return link("/ui/scaling", group=name) if ":" in name else f"/ui/pools/{quote(name)}"
 
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader([STATIC.with_name("templates"), STATIC]),
     autoescape=True,
+    auto_reload=False,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
+    lstrip_blocks=True,
 )
 _TEMPLATES.globals |= {
-    "span": charts.span,
-    "memory_lines": charts.memory_lines,
-    "shown_jobs": _shown_jobs,
+    "link": link,
+    "log_link": lambda run, job, **more: link(f"/ui/runs/{run}/log", job=job, **more),
+    "pool_link": _pool_link,
+    "time_asked": _time_asked,
+    "wording": wording,
+    "spell_key": parameters.spell,
+    "fit_of": size_tables.fit_of,
+    "colour_rules": terminal.colour_rules,
+    "MISFITS": size_tables.MISFITS,
+    "PHASES": waterfall.PHASES,
+    "STATUSES": list(Status),
 }
 _TEMPLATES.filters |= {
     "size": lambda value: "?" if value is None else format_size(value),
     "duration": lambda value: "?" if value is None else format_duration(value),
     "moment": _moment,
-    "tail": lambda attempt: logs.tail(attempt.log, REPORTED_LOG_BYTES),
+    "clock": lambda time: f"{datetime.fromtimestamp(time, UTC):%H:%M:%S}",
+    "counted": lambda number, noun: counted(number, noun).replace(str(number), f"{number:,}", 1),
+    "grouped": "{:,}".format,
 }
 
 

@@ -28,14 +28,14 @@ from yurt.pools.loops import Step, every, finish_all, run_forever
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
 from yurt.scheduler.clock import SteadyClock
-from yurt.server import metrics, pages, queries, sherpa
+from yurt.server import api, metrics, pages, sherpa
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
 from yurt.spec.project import Project
+from yurt.store.database import explained
 from yurt.store.store import Store
 
-GROUP_SECONDS, POOL_SECONDS, SYSTEM_JOB_SECONDS, CLOCK_SECONDS = 60.0, 10.0, 2.0, 2.0
-BLOCK_SECONDS = 10.0  # The Nomad Autoscaler's default, which thresholds count in.
+POOL_SECONDS, SYSTEM_JOB_SECONDS, CLOCK_SECONDS, HISTORY_SECONDS = 10.0, 2.0, 2.0, 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,10 @@ async def serve(
         listener = stack.enter_context(_listen(options.host, options.port))
         engine = await stack.enter_async_context(connected(options.engine, say))
         controller = PoolController(store, engine, project, say)
-        pools = PoolService(controller, options.consul, say, dry_run=options.scaler.dry_run)
+        pools = PoolService(
+            controller, store.history, options.consul, say, dry_run=options.scaler.dry_run
+        )
+        stack.callback(store.history.flush)
         for pool in project.pools.values():
             with suppress(InputError):  # The pool's own status says so.
                 for check in (unschedulable_pools, never_whole):
@@ -82,13 +85,14 @@ async def serve(
         context = Context(
             store=store,
             pools=pools,
-            journal=Journal(store.scalings, say, detail),
+            journal=Journal(store.history, controller.scope, say, detail),
             options=options.scaler,
             address=address,
         )
         interval = options.scaler.interval or POOL_SECONDS
         steps = [
-            every(interval, partial(_scale_pools, context, prometheus)),
+            every(interval, partial(_scale_pools, context, prometheus, interval)),
+            every(HISTORY_SECONDS, partial(_store_history, store)),
             every(CLOCK_SECONDS, partial(_watch_clock, SteadyClock(), say)),
         ]
         if engine.capabilities.has_nomad_api:
@@ -141,8 +145,7 @@ async def _nomad_steps(
     with suppress(YurtError):
         await scaler.warn_of_old_servers()
     if options.autoscale:
-        usual = BLOCK_SECONDS if options.reads_blocks else GROUP_SECONDS
-        steps.append(every(options.interval or usual, scaler.evaluate))
+        steps.append(every(options.group_interval, scaler.evaluate))
     if not options.dry_run:
         steps.append(every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say)))
     return steps
@@ -153,11 +156,16 @@ async def _watch_clock(clock: SteadyClock, say: Say) -> None:
         say(f"{jump}; a cooldown, hold or drain that is under way may end early or start again")
 
 
+async def _store_history(store: Store) -> None:
+    with explained(store.folder):
+        store.history.flush()
+
+
 async def _provision(context: Context, provisioner: Provisioner) -> float:
     return await provisioner.step() if context.is_leader else 1.0
 
 
-async def _scale_pools(context: Context, prometheus: Prometheus) -> None:
+async def _scale_pools(context: Context, prometheus: Prometheus, interval: float) -> None:
     controller, dry_run = context.pools.controller, context.options.dry_run
     names = [
         name
@@ -165,7 +173,8 @@ async def _scale_pools(context: Context, prometheus: Prometheus) -> None:
         if pool.scale or name in context.journal.latest
     ]
     await finish_all(
-        scale_pool(controller, name, prometheus, context.journal, dry_run=dry_run) for name in names
+        scale_pool(controller, name, prometheus, context.journal, interval, dry_run=dry_run)
+        for name in names
     )
 
 
@@ -181,7 +190,7 @@ def _application(context: Context, options: ServerOptions) -> web.Application:
     )
     app = web.Application(middlewares=[checks], client_max_size=MAX_BODY_BYTES)
     app[CONTEXT] = context
-    app.add_routes([*sherpa.routes, *queries.routes, web.get("/metrics", metrics.exposition)])
+    app.add_routes([*sherpa.routes, *api.routes, web.get("/metrics", metrics.exposition)])
     if options.dashboard:
         app.add_routes(pages.routes)
     return app

@@ -2,8 +2,6 @@
 
 import sqlite3
 
-from yurt.store.database import transaction
-
 
 class Sizes:
     """What has been learned of each job."""
@@ -39,25 +37,6 @@ class NoSizes(Sizes):
     def get(self, project: str, job: str) -> None: ...
 
     def put(self, project: str, job: str, history: bytes) -> None: ...
-
-
-class Scalings:
-    """The changes of count that this machine's servers have made."""
-
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-
-    def add(self, event: str, time: float, record: str) -> None:
-        with transaction(self._db):
-            self._db.execute("INSERT INTO scalings VALUES (?, ?, ?)", (event, time, record))
-
-    def since(self, time: float) -> list[str]:
-        query = "SELECT record FROM scalings WHERE time >= ? ORDER BY time DESC"
-        return [record for (record,) in self._db.execute(query, (time,))]
-
-    def delete_before(self, time: float) -> None:
-        with transaction(self._db):
-            self._db.execute("DELETE FROM scalings WHERE time < ?", (time,))
 
 
 class Ledger:

@@ -16,6 +16,17 @@ class Kind(StrEnum):
     BUILD = "build"
 
 
+class Waits(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """The seconds that passed before an attempt's command began. One that is left out is 0."""
+
+    room: float = 0.0
+    """In yurt's own queue, until `started`."""
+    placement: float = 0.0
+    """From `started` until a node of the cluster had room."""
+    startup: float = 0.0
+    """From then on: for its image, its files and its services."""
+
+
 class AttemptResult(Struct, kw_only=True):
     """One try of a job. Whatever is not known, or not known yet, is None."""
 
@@ -45,6 +56,7 @@ class AttemptResult(Struct, kw_only=True):
     seconds: float | None = None
     timeout: float | None = None
     started: datetime
+    waits: Waits | None = None
     node: str | None = None
     image_digest: str | None = None
     detail: str | None = None
@@ -74,6 +86,10 @@ class JobResult(Struct, kw_only=True):
     cache_miss: str | None = None
     """Why it was not, such as the part of its key that changed."""
     allowed_failure: bool = False
+    needs: list[str] = []
+    """The jobs and matrices that it waits for, by `needs` and `after`."""
+    ready: datetime | None = None
+    """When those had ended, or when the build tool asked for this step. None if it has no needs."""
     attempts: list[AttemptResult] = []
 
     @property
@@ -88,6 +104,24 @@ class MemorySample(Struct, kw_only=True):
     steps_bytes: int
     tool_bytes: int
     """The build tool, with those of its processes that are in no step."""
+
+
+class UsageSample(Struct, frozen=True, array_like=True, gc=False):
+    time: float
+    used_bytes: int | None
+    reserved_bytes: int
+    reserved_cpu: float
+    others_bytes: int
+    """Reserved by other yurt processes on the machine."""
+    others_cpu: float
+
+
+class UsageTrace(Struct, kw_only=True):
+    """What a run's jobs took together, since it was last begun or resumed."""
+
+    capacity_bytes: int | None
+    capacity_cpu: float | None
+    samples: list[UsageSample] = []
 
 
 class BuildResult(Struct, kw_only=True):
@@ -117,10 +151,13 @@ class RunResult(Struct, kw_only=True):
     vars: dict[str, str]
     selection: list[str]
     args: list[str] | None = None
-    """Those given after `--`, for the first job of the selection."""
+    """Those given after `--`: for the first job of the selection, or a build's command."""
     only: bool = False
     started: datetime
     ended: datetime | None
+    resumed: datetime | None = None
+    killed: bool = False
+    """Its yurt process died."""
     jobs: list[JobResult] = []
     build: BuildResult | None = None
     """Of `yurt build`, once it has ended."""

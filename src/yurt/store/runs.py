@@ -12,23 +12,23 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from yurt.errors import InputError
-from yurt.spec.capabilities import capabilities_of
-from yurt.spec.states import Outcome, Status
+from yurt.spec.states import Status
 from yurt.store.database import decoding
+from yurt.store.jobs import ATTEMPT, read_jobs
 from yurt.store.owners import is_alive
-from yurt.store.results import AttemptResult, BuildResult, JobResult, Kind, RunResult
+from yurt.store.results import AttemptResult, BuildResult, JobResult, Kind, RunResult, UsageTrace
 from yurt.store.wanted import Wanted
 
-_ATTEMPT = msgspec.json.Decoder(AttemptResult)
 _RUN_COLUMNS = (
-    "id, kind, args, only_named,"
+    "id, kind, args, only_named, resumed, killed,"
     " project, workspace, file, engine, vars, selection, status, owner, started, ended"
 )
+# With this, SQLite counts in the index by status, and reads no rows.
+_ANY_STATUS = f"status IN ({', '.join(repr(each.value) for each in Status)})"
 _BUILD_FILE = "build.json"
-INTERRUPTED = "its yurt process died"
 
 
 class NewRun(Struct, frozen=True, kw_only=True):
@@ -110,38 +110,48 @@ class Runs:
     def reopen(self, run: int, selection: list[str], engine: str, owner: str, now: float) -> None:
         self._db.execute(
             "UPDATE runs SET status = 'running', selection = ?, engine = ?, owner = ?,"
-            " ended = NULL, cancel_requested = 0, resumed = ? WHERE id = ?",
+            " ended = NULL, counts = NULL, killed = NULL, cancel_requested = 0, resumed = ?"
+            " WHERE id = ?",
             (json.dumps(selection), engine, owner, now, run),
         )
+        self._db.execute("DELETE FROM usage WHERE run = ?", (run,))
 
     def set_cluster(self, run: int, cluster: str | None) -> None:
         self._db.execute("UPDATE runs SET cluster = ? WHERE id = ?", (cluster, run))
 
-    def finish(self, run: int, status: Status, now: float) -> None:
+    def finish(self, run: int, status: Status, now: float, *, killed: bool = False) -> None:
         self._db.execute(
-            "UPDATE runs SET status = ?, ended = ? WHERE id = ?", (status.value, now, run)
+            "UPDATE runs SET status = ?, ended = ?, counts = ?, killed = ? WHERE id = ?",
+            (status.value, now, json.dumps(self._count_jobs(run)), killed, run),
         )
 
-    def put_jobs(self, run: int, jobs: Iterable[tuple[str, str, str]]) -> None:
-        """Make jobs pending, given their names, fingerprints and reasons to wait.
+    def put_jobs(self, run: int, jobs: Iterable[tuple[str, str, str, Sequence[str]]]) -> None:
+        """Make jobs pending, given their names, fingerprints, reasons to wait and needs.
 
         One whose definition changed loses its planned retry.
         """
         self._db.executemany(
-            "INSERT INTO jobs (run, name, fingerprint, reason, status)"
-            " VALUES (?, ?, ?, ?, 'pending')"
+            "INSERT INTO jobs (run, name, fingerprint, reason, needs, status)"
+            " VALUES (?, ?, ?, ?, ?, 'pending')"
             " ON CONFLICT DO UPDATE SET status = 'pending', reason = excluded.reason,"
             " plan = iif(fingerprint = excluded.fingerprint, plan, NULL),"
-            " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL,"
-            " fingerprint = excluded.fingerprint",
-            ((run, *job) for job in jobs),
+            " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL, ready = NULL,"
+            " fingerprint = excluded.fingerprint, needs = excluded.needs",
+            ((run, *job, json.dumps(needs) if needs else None) for *job, needs in jobs),
         )
 
-    def add_job(self, run: int, name: str, fingerprint: str, reason: str) -> int:
-        query = "INSERT INTO jobs (run, name, fingerprint, reason, status) VALUES (?, ?, ?, ?, ?)"
-        row = self._db.execute(query, (run, name, fingerprint, reason, "pending")).lastrowid
+    def add_job(self, run: int, name: str, fingerprint: str, reason: str, now: float) -> int:
+        row = self._db.execute(
+            "INSERT INTO jobs (run, name, fingerprint, reason, ready, status)"
+            " VALUES (?, ?, ?, ?, ?, 'pending')",
+            (run, name, fingerprint, reason, now),
+        ).lastrowid
         assert row is not None
         return row
+
+    def set_ready(self, job: int, reason: str, now: float) -> None:
+        """Its needs have ended."""
+        self._db.execute("UPDATE jobs SET reason = ?, ready = ? WHERE id = ?", (reason, now, job))
 
     def set_job(self, job: int, status: Status, reason: str | None = None) -> None:
         self._db.execute(
@@ -174,6 +184,10 @@ class Runs:
         self.make_folder(run)
         (self.folder_of(run) / _BUILD_FILE).write_bytes(msgspec.json.encode(build))
 
+    def put_usage(self, run: int, trace: UsageTrace) -> None:
+        query = "INSERT OR REPLACE INTO usage VALUES (?, ?)"
+        self._db.execute(query, (run, msgspec.msgpack.encode(trace)))
+
     def request_cancel(self, run: int) -> None:
         query = "UPDATE runs SET cancel_requested = cancel_requested + 1 WHERE id = ?"
         self._db.execute(query, (run,))
@@ -184,6 +198,7 @@ class Runs:
             "DELETE FROM attempts WHERE job IN (SELECT id FROM jobs WHERE run = ?)", (run,)
         )
         self._db.execute("DELETE FROM jobs WHERE run = ?", (run,))
+        self._db.execute("DELETE FROM usage WHERE run = ?", (run,))
         self._db.execute("DELETE FROM runs WHERE id = ?", (run,))
         freed = 0
         with suppress(FileNotFoundError):
@@ -233,17 +248,17 @@ class Runs:
             " WHERE run = ? AND json_extract(record, '$.outcome') IS NULL",
             (run,),
         )
-        return [OpenAttempt(job, name, _ATTEMPT.decode(text)) for job, name, text in rows]
+        return [OpenAttempt(job, name, ATTEMPT.decode(text)) for job, name, text in rows]
 
     def unfinished(self, workspace: Path) -> list[RunResult]:
         """This workspace's runs whose process died."""
-        runs = self._headers("workspace = ? AND ended IS NULL", (str(workspace),))
+        runs = self.headers("workspace = ? AND ended IS NULL", (str(workspace),))
         return [run for run in runs if run.status is not Status.RUNNING]
 
     def recent(self, workspaces: Sequence[Path] | None, most: int) -> list[RunResult]:
         """Runs without their jobs, the newest first."""
         if workspaces is None:
-            return self._headers("1", (), most)
+            return self.headers("1", (), most)
         return self._newest_in(workspaces, "1", (), most)
 
     def latest(self, workspaces: Sequence[Path], wanted: Wanted) -> RunResult | None:
@@ -266,38 +281,33 @@ class Runs:
         found = [
             run
             for workspace in set(workspaces)
-            for run in self._headers(f"workspace = ? AND {where}", (str(workspace), *values), most)
+            for run in self.headers(f"workspace = ? AND {where}", (str(workspace), *values), most)
         ]
         return sorted(found, key=lambda run: -int(run.run))[:most]
 
     def header(self, run: int | str) -> RunResult:
         is_id = str(run).isascii() and str(run).isdigit() and len(str(run)) < 19
-        if found := is_id and self._headers("id = ?", (int(run),)):
+        if found := is_id and self.headers("id = ?", (int(run),)):
             return found[0]
         raise InputError(f"there is no run '{run}'; 'yurt runs' lists them")
 
     @decoding()
     def status_counts(self, run: int) -> dict[Status, int]:
-        query = "SELECT status, count(*) FROM jobs WHERE run = ? GROUP BY status"
-        return {Status(status): count for status, count in self._db.execute(query, (run,))}
+        """Of its jobs."""
+        row = self._db.execute("SELECT counts FROM runs WHERE id = ?", (run,)).fetchone()
+        counts = json.loads(row[0]) if row and row[0] else self._count_jobs(run)
+        return {Status(status): count for status, count in counts.items()}
+
+    def _count_jobs(self, run: int) -> dict[str, int]:
+        query = f"SELECT status, count(*) FROM jobs WHERE {_ANY_STATUS} AND run = ? GROUP BY status"
+        return dict(self._db.execute(query, (run,)))
 
     def counts(self) -> dict[str, int]:
         """Runs by status."""
         query = "SELECT status, count(*) FROM runs WHERE ended IS NOT NULL GROUP BY status"
         counts = Counter[str](dict(self._db.execute(query)))
-        counts.update(run.status.value for run in self._headers("ended IS NULL", ()))
+        counts.update(run.status.value for run in self.headers("ended IS NULL", ()))
         return counts
-
-    @decoding()
-    def attempts_of(self, project: str, job: str, most: int = 100) -> list[AttemptResult]:
-        """A job's latest attempts over all runs, the oldest first."""
-        rows = self._db.execute(
-            "SELECT record FROM runs CROSS JOIN jobs ON run = runs.id"
-            " JOIN attempts ON job = jobs.id"
-            " WHERE project = ? AND name = ? ORDER BY runs.id DESC, number DESC LIMIT ?",
-            (project, job, most),
-        ).fetchall()
-        return [replace(_ATTEMPT.decode(record), log=None) for (record,) in reversed(rows)]
 
     def projects_built_in(self, workspaces: Iterable[Path]) -> set[str]:
         query = "SELECT DISTINCT project FROM runs WHERE workspace = ? AND kind = 'build'"
@@ -309,51 +319,40 @@ class Runs:
     @decoding()
     def result(self, run: int | str, only_job: str | None = None) -> RunResult:
         result = self.header(run)
-        jobs: dict[int, JobResult] = {}
         where = "run = ?" if only_job is None else "run = ? AND name = ?"
-        for job, name, status, reason, hit, miss, allowed, record in self._db.execute(
-            "SELECT id, name, status, reason, cache_hit, cache_miss, allowed_failure, record"
-            f" FROM jobs LEFT JOIN attempts ON job = id WHERE {where} ORDER BY id, number",
-            (int(run),) if only_job is None else (int(run), only_job),
-        ):
-            if job not in jobs:
-                jobs[job] = JobResult(
-                    name=name,
-                    status=Status(status),
-                    reason=reason,
-                    cached=bool(hit),
-                    cache_miss=miss,
-                    allowed_failure=bool(allowed),
-                )
-            if record:
-                attempt = _ATTEMPT.decode(record)
-                # Stored relative, so that the state folder can be moved.
-                for each in (attempt, *attempt.services.values()):
-                    each.log = each.log and f"{self._folder}/runs/{run}/{each.log}"
-                jobs[job].attempts.append(attempt)
-        result.jobs = list(jobs.values())
+        values = (int(run),) if only_job is None else (int(run), only_job)
+        result.jobs = list(self.jobs_where(result, where, values).values())
         if result.kind is Kind.BUILD and result.ended:
             with suppress(FileNotFoundError):  # Its yurt died.
                 text = (self.folder_of(int(run)) / _BUILD_FILE).read_bytes()
                 result.build = msgspec.json.decode(text, type=BuildResult)
-        if result.ended is None and result.status is not Status.RUNNING:
-            _show_as_interrupted(result)
         return result
 
     @decoding()
-    def _headers(self, where: str, values: tuple[Any, ...], most: int = -1) -> list[RunResult]:
+    def jobs_where(
+        self, run: RunResult, where: str, values: Sequence[object]
+    ) -> dict[int, JobResult]:
+        return read_jobs(self._db, self.folder_of(int(run.run)), run, where, values)
+
+    @decoding()
+    def usage(self, run: int) -> UsageTrace | None:
+        row = self._db.execute("SELECT trace FROM usage WHERE run = ?", (run,)).fetchone()
+        return msgspec.msgpack.decode(row[0], type=UsageTrace) if row else None
+
+    @decoding()
+    def headers(self, where: str, values: tuple[Any, ...], most: int = -1) -> list[RunResult]:
+        """The runs that meet a condition, without their jobs; the newest first."""
         query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT {most}"
         return [self._header(*row) for row in self._db.execute(query, values).fetchall()]
 
-    def _header(
-        self, run: int, kind: str, args: str | None, only: int | None, *row: Any
-    ) -> RunResult:
+    def _header(self, run: int, *columns: Any) -> RunResult:
+        kind, args, only, resumed, killed, *row = columns
         project, workspace, file, engine, overrides, selection, status, owner, started, ended = row
         if ended is None and not is_alive(self._folder / "owners" / owner):
             # It may have ended properly since the row was read.
             query = "SELECT status, ended FROM runs WHERE id = ?"
             status, ended = self._db.execute(query, (run,)).fetchone() or (status, ended)
-            status = status if ended else Status.FAILED
+            status, killed = (status, killed) if ended else (Status.FAILED, True)
         return RunResult(
             run=str(run),
             status=Status(status),
@@ -368,20 +367,6 @@ class Runs:
             only=bool(only),
             started=datetime.fromtimestamp(started, UTC),
             ended=ended and datetime.fromtimestamp(ended, UTC),
+            resumed=resumed and datetime.fromtimestamp(resumed, UTC),
+            killed=bool(killed),
         )
-
-
-def write_off(attempt: AttemptResult) -> None:
-    attempt.outcome, attempt.detail = Outcome.LOST, INTERRUPTED
-    for service in attempt.services.values():
-        service.outcome = Outcome.LOST
-
-
-def _show_as_interrupted(result: RunResult) -> None:
-    jobs_died_too = not capabilities_of(result.engine).jobs_outlive_yurt
-    for job in result.jobs:
-        if job.status in (Status.RUNNING, Status.PENDING):
-            job.status, job.reason = Status.PENDING, INTERRUPTED
-        for attempt in job.attempts:
-            if attempt.outcome is None and jobs_died_too:
-                write_off(attempt)

@@ -67,5 +67,35 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE jobs ADD COLUMN cache_hit TEXT",  # The entry's key.
         "ALTER TABLE jobs ADD COLUMN cache_miss TEXT",
         "ALTER TABLE jobs ADD COLUMN allowed_failure INTEGER",
+        "ALTER TABLE jobs ADD COLUMN needs TEXT",  # JSON: the jobs and matrices that it waits for.
+        "ALTER TABLE jobs ADD COLUMN ready REAL",  # When those had ended.
+        "ALTER TABLE runs ADD COLUMN counts TEXT",  # JSON: its jobs by status, once it has ended.
+        "ALTER TABLE runs ADD COLUMN killed INTEGER",  # Its yurt process died.
+        "CREATE INDEX runs_by_status ON runs (status, id)",
+        "CREATE INDEX runs_by_start ON runs (started)",
+        "CREATE INDEX jobs_by_run ON jobs (run)",
+        "CREATE INDEX jobs_by_status ON jobs (status, run)",
+        "CREATE INDEX jobs_by_name ON jobs (name, run)",
+        "CREATE TABLE usage (run INTEGER PRIMARY KEY, trace BLOB NOT NULL)",  # MessagePack
+        # The engine and project of a pool, or empty for a Nomad group. NULL where it is not known.
+        "ALTER TABLE scalings ADD COLUMN scope TEXT",
+        """CREATE TABLE events (
+            scope TEXT NOT NULL,
+            subject TEXT NOT NULL,  -- A pool or a Nomad group; empty for every pool of the scope
+            time REAL NOT NULL,
+            kind TEXT NOT NULL,
+            text TEXT NOT NULL,
+            UNIQUE (scope, subject, time, kind)
+        )""",
+        "CREATE INDEX events_by_time ON events (time)",
+        """CREATE TABLE readings (
+            scope TEXT NOT NULL,
+            subject TEXT NOT NULL,
+            time REAL NOT NULL,
+            expires REAL NOT NULL,
+            record BLOB NOT NULL,  -- MessagePack
+            PRIMARY KEY (scope, subject, time)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX readings_by_expiry ON readings (expires)",
     ),
 )

@@ -2,17 +2,22 @@
 
 import sqlite3
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
 from yurt.errors import InputError
 from yurt.spec.faults import printable
 from yurt.store import database
-from yurt.store.blobs import Ledger, Scalings, Sizes
+from yurt.store.blobs import Ledger, Sizes
 from yurt.store.runs import Runs
+
+if TYPE_CHECKING:
+    from yurt.store.history import History
+    from yurt.store.search import Search
 
 
 class Store:
@@ -24,8 +29,21 @@ class Store:
         self._db = database.connect(self.folder)
         self.runs = Runs(self._db, self.folder)
         self.sizes = Sizes(self._db)
-        self.scalings = Scalings(self._db)
         self.ledger = Ledger(self._db)
+
+    # These two are imported late, since only the server and reports need them.
+
+    @cached_property
+    def search(self) -> "Search":
+        from yurt.store.search import Search
+
+        return Search(self._db, self.runs)
+
+    @cached_property
+    def history(self) -> "History":
+        from yurt.store.history import History
+
+        return History(self._db)
 
     def transaction(
         self, *, patience: float = database.BUSY_SECONDS

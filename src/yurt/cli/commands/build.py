@@ -7,8 +7,9 @@ import click
 
 from yurt.builds.build import Build, perform
 from yurt.builds.shims import BUILD_VARIABLE
-from yurt.cli import build_summary, options, reports, terminal, wording
+from yurt.cli import build_summary, options, reports, terminal
 from yurt.cli.statuses import status_of_command
+from yurt.runs import wording
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
 from yurt.spec.bare import bare_project

@@ -6,10 +6,11 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from yurt.cli import options, terminal, wording
+from yurt.cli import options, terminal
 from yurt.cli.statuses import status_of_command
 from yurt.errors import InputError, suggest
 from yurt.policy.waiting import NEVER_FREED
+from yurt.runs import wording
 from yurt.runs.command import Command, execute
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer

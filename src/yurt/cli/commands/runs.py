@@ -36,7 +36,6 @@ def command(file: str | None, everywhere: bool, limit: int, as_json: bool) -> No
         return
     rows = [["RUN", "STATUS", "STARTED", "TOOK", "JOBS", "WORKSPACE" if everywhere else ""]]
     for run, count in zip(runs, counts, strict=True):
-        died = run.ended is None and run.status is not Status.RUNNING
         took = format_duration((run.ended - run.started).total_seconds()) if run.ended else "-"
         jobs = f"{count.get(Status.SUCCEEDED, 0)} of {sum(count.values())} succeeded"
         rows.append(
@@ -47,7 +46,7 @@ def command(file: str | None, everywhere: bool, limit: int, as_json: bool) -> No
                 took,
                 jobs
                 + (f" ({run.kind})" if run.file is None else "")
-                + (", then yurt died" if died else ""),
+                + (", then yurt died" if run.killed else ""),
                 run.workspace if everywhere else "",
             ]
         )

@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
-from yurt.cli import options, reports, terminal, wording
+from yurt.cli import options, reports, terminal
 from yurt.cli.summary import totals
+from yurt.runs import wording
 from yurt.runs.choosing import chosen_run
-from yurt.spec.states import Outcome, Status
 from yurt.spec.units import format_duration, format_size
-from yurt.store.results import AttemptResult, JobResult
+from yurt.store.results import AttemptResult
 from yurt.store.store import Store
 
 
@@ -42,24 +42,13 @@ def command(
             lines += [_service_cells(*each) for each in attempt.services.items()]
         if job.cache_miss:
             lines.append(["", "", "", "", f"cache miss: {job.cache_miss}"])
-        if _has_more_to_say(job):
-            lines.append(["-", "", "", "", job.reason or ""])
+        if (reason := wording.further_reason(job)) is not None:
+            lines.append(["-", "", "", "", reason])
         status = terminal.tinted(job.status, job.status) + (", allowed" * job.allowed_failure)
         rows.append([job.name, status, *lines[0]])
         rows += [["", "", *line] for line in lines[1:]]
     terminal.say(terminal.columns(rows))
     terminal.say(totals(result))
-
-
-def _has_more_to_say(job: JobResult) -> bool:
-    if not job.attempts or job.cached:
-        return True
-    last = job.attempts[-1]
-    return job.status is not Status.SUCCEEDED and job.reason not in (
-        None,
-        last.decision,
-        last.detail,
-    )
 
 
 def _service_cells(name: str, service: AttemptResult) -> list[str]:
@@ -73,6 +62,5 @@ def _attempt_cells(attempt: AttemptResult) -> list[str]:
         wording.size_of(attempt),
         "?" if attempt.peak_bytes is None else format_size(attempt.peak_bytes),
         "?" if attempt.seconds is None else format_duration(attempt.seconds),
-        ("ok" if attempt.outcome is Outcome.OK else wording.ending(attempt))
-        + (f"; {wording.leftovers(attempt.left_behind)}" if attempt.left_behind else ""),
+        wording.remark(attempt),
     ]

@@ -127,8 +127,12 @@ class Attempts:
         self, task: Task, worker: Worker, waiting: Say, release: Callable[[Ending, bool], None]
     ) -> Running:
         services = Services(task, worker, self._grace)
+        # A task that has run other jobs has had room for this one only since the last of them.
+        placed_at = time.monotonic() if task.turn else task.placed_at
         shipment = await self._delivery.deliver(task, worker, waiting, services)
-        return self._running(task, worker, waiting, release, services, shipment.paths)
+        running = self._running(task, worker, waiting, release, services, shipment.paths)
+        running.placed_at = placed_at
+        return running
 
     def _running(
         self,

@@ -62,6 +62,11 @@ class NomadEngine(Engine):
         # keeps getting new workers, and the nodes change.
         return (self._placement(spec) if self._is_open else self.cluster.place(spec)).largest
 
+    def total_memory(self) -> int:
+        return sum(
+            each.memory for each in self.cluster.nodes if each.is_settled and each.is_eligible
+        )
+
     def refusal(self, spec: WorkerSpec) -> str | None:
         if problem := obstacle(spec.nomad):
             raise InputError(problem)

@@ -25,7 +25,7 @@ async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
             is_overdue = not task.changed.is_set()
             await task.refresh()
             if task.allocation:
-                task.is_blocked = False
+                task.is_blocked, task.placed_at = False, task.placed_at or time.monotonic()
                 if not has_looked and await _has_started_unreported(task):
                     return
                 has_looked = True

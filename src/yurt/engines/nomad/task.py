@@ -27,6 +27,7 @@ class Task:
         self.exists = True
         self.driver = ""
         self.is_blocked = False  # No node has room for it.
+        self.placed_at: float | None = None  # By the monotonic clock.
         self.has_gzip: bool | None = None
         self.packs: set[str] = set()
         self.turn = 0  # The jobs that it has been given.

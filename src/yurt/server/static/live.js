@@ -1,29 +1,46 @@
-// Keeps a page up to date. Every page is whole without it.
-const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
-const local = (path) => new URL(path, location.origin); // Without any password in the address.
+// Keeps a page up to date, and says when it cannot. Every page is whole without it.
+const LATE_SECONDS = 5;
+const GIVE_UP_SECONDS = 60;
 
-async function followLog(pre) {
-  for (let offset = pre.dataset.offset, complete = false; !complete; await pause(1)) {
-    const reply = await fetch(local(`${pre.dataset.follow}&offset=${offset}`)).catch(() => null);
-    if (!reply?.ok) continue;
-    const chunk = await reply.json();
-    const wasAtEnd = innerHeight + scrollY >= document.body.scrollHeight - 40;
-    pre.append(chunk.text);
-    if (wasAtEnd) scrollTo(0, document.body.scrollHeight);
-    ({ end: offset, complete } = chunk);
+const main = document.getElementById("main");
+let updated = new Date();
+
+function warn(cause) {
+  const text = cause && `${cause} This page is as of ${localDay(updated)} ${localClock(updated)}. Trying again…`;
+  const banner = document.getElementById("connection");
+  if (banner.textContent !== text) banner.textContent = text;
+}
+
+async function refresh() {
+  const url = new URL(location.pathname + location.search, location.origin); // Without any password.
+  for (const [name, value] of Object.entries(followParameters())) url.searchParams.set(name, value);
+  const reply = await fetch(url, { signal: AbortSignal.timeout(GIVE_UP_SECONDS * 1000) });
+  const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+  if (reply.status === 404) return "The server no longer has what this page shows.";
+  if (!reply.ok) return `Lost the server: it answers with status ${reply.status}.`;
+  if (!fresh.getElementById("main")) return "Lost the server: something else answers at its address.";
+  localizeTimes(fresh);
+  for (const id of ["header", "main"]) morph(document.getElementById(id), fresh.getElementById(id));
+  document.title = fresh.title;
+  openLog();
+  updated = new Date();
+  return "";
+}
+
+// A page that is hidden rests, and catches up as soon as it is shown again.
+const turn = (seconds) =>
+  new Promise((resolve) => {
+    if (!document.hidden) setTimeout(resolve, seconds * 1000);
+    document.onvisibilitychange = resolve;
+  });
+
+async function keepFresh() {
+  while (main.dataset.refresh) {
+    await turn(main.dataset.refresh);
+    const late = setTimeout(warn, LATE_SECONDS * 1000, "Lost the server: it does not answer.");
+    warn(await refresh().catch(() => "Lost the server: it cannot be reached."));
+    clearTimeout(late);
   }
 }
 
-async function refresh(main) {
-  for (;;) {
-    await pause(3);
-    if (document.hidden || !getSelection().isCollapsed) continue;
-    const reply = await fetch(local(location.pathname + location.search)).catch(() => null);
-    if (!reply?.ok) continue;
-    const fresh = new DOMParser().parseFromString(await reply.text(), "text/html").querySelector("main");
-    if (fresh.innerHTML !== main.innerHTML) main.replaceChildren(...fresh.childNodes);
-  }
-}
-
-document.querySelectorAll("[data-follow]").forEach(followLog);
-document.querySelectorAll("[data-refresh]").forEach(refresh);
+keepFresh();

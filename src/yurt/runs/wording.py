@@ -3,10 +3,10 @@
 import signal
 from collections import Counter
 
-from yurt.spec.states import Outcome
+from yurt.spec.states import Outcome, Status
 from yurt.spec.units import counted, format_duration, format_size
 from yurt.store.logs import harmless
-from yurt.store.results import AttemptResult
+from yurt.store.results import AttemptResult, JobResult
 
 
 def cause(attempt: AttemptResult) -> str:
@@ -74,3 +74,18 @@ def earlier_causes(attempts: list[AttemptResult]) -> str:
     for text in dict.fromkeys(others):
         parts.append(text + (f" ({others.count(text)} times)" if others.count(text) > 1 else ""))
     return "; ".join(parts)
+
+
+def remark(attempt: AttemptResult) -> str:
+    """For a table that has its size, peak and time in other columns."""
+    left = f"; {leftovers(attempt.left_behind)}" if attempt.left_behind else ""
+    return ("ok" if attempt.outcome is Outcome.OK else ending(attempt)) + left
+
+
+def further_reason(job: JobResult) -> str | None:
+    """The job's reason, unless its last attempt says as much."""
+    if not job.attempts or job.cached:
+        return job.reason or ""
+    last = job.attempts[-1]
+    is_news = job.status is not Status.SUCCEEDED and job.reason not in (last.decision, last.detail)
+    return job.reason if is_news else None

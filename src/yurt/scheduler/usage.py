@@ -1,0 +1,56 @@
+"""Samples what a run's jobs take together, for the charts of its timeline."""
+
+from collections.abc import Iterable
+
+from yurt.engines.base import Engine
+from yurt.policy.thinning import Thinned
+from yurt.scheduler.state import JobState
+from yurt.spec.resources import Resources
+from yurt.store.results import UsageSample, UsageTrace
+
+MOST_SAMPLES = 240
+SAMPLE_SECONDS = 0.2
+REMOTE_SECONDS = 1.0  # To measure a job on a cluster costs a request, which short ones are spared.
+
+
+class UsageRecorder:
+    def __init__(self, engine: Engine, began: float) -> None:
+        self._engine, self._began, self._due = engine, began, began
+        self._series = Thinned(MOST_SAMPLES, _height)
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._due
+
+    def sample(self, now: float, active: Iterable[JobState], others: Resources) -> None:
+        self._due = now + SAMPLE_SECONDS
+        is_remote = self._engine.capacity is None
+        uses: list[int | None] = []
+        reserved, cpu = 0, 0.0
+        for state in active:
+            running, record = state.running, state.record
+            if not record or (is_remote and not running):  # It has no node yet.
+                continue
+            is_measured = running and not (is_remote and running.elapsed < REMOTE_SECONDS)
+            uses.append(used := running.usage() if running and is_measured else None)
+            services = record.services.values()
+            reserved += max(record.memory_bytes, used or 0) + sum(x.memory_bytes for x in services)
+            cpu += record.cpu + sum(each.cpu for each in services)
+        known = [each for each in uses if each is not None]
+        total = sum(known) if known or not uses else None
+        sample = UsageSample(now, total, reserved, cpu, others.memory, others.cpu)
+        self._series.add(now - self._began, sample)
+
+    def trace(self) -> UsageTrace | None:
+        """None until there is enough to draw."""
+        if len(self._series.samples) < 2:
+            return None
+        capacity = self._engine.capacity
+        return UsageTrace(
+            capacity_bytes=self._engine.total_memory(),
+            capacity_cpu=capacity.cpu if capacity else None,
+            samples=self._series.samples,
+        )
+
+
+def _height(sample: UsageSample) -> float:
+    return (sample.used_bytes or 0) + sample.reserved_bytes

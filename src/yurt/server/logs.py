@@ -1,0 +1,110 @@
+"""The logs of attempts and of pool members, behind one way to read them."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from yurt.engines.rotation import older
+from yurt.errors import InputError, YurtError
+from yurt.policy.roster import Roster
+from yurt.pools.controller import PoolController
+from yurt.server.parameters import Query
+from yurt.spec.units import MIB
+from yurt.store.results import AttemptResult, JobResult, RunResult
+from yurt.store.store import Store
+
+NODE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Part:
+    size: int
+    read: Callable[[int, int], Awaitable[bytes]]  # From an offset, at most so many bytes.
+
+
+@dataclass(frozen=True)
+class Log:
+    parts: list[Part]
+    identity: str  # Offsets hold for as long as this stays the same.
+    problem: str | None = None  # Why some of it is missing.
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.parts)
+
+    async def read(self, start: int, end: int) -> bytes:
+        return b"".join([data async for data in self.stream(start, end)])
+
+    async def stream(self, start: int, end: int) -> AsyncIterator[bytes]:
+        for part in self.parts:
+            at, stop = max(0, start), min(end, part.size)
+            while at < stop and (data := await part.read(at, min(stop - at, MIB))):
+                at += len(data)
+                yield data
+            start, end = start - part.size, end - part.size
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """What a request for a job's log names."""
+
+    run: RunResult
+    job: JobResult
+    attempt: AttemptResult | None  # None if the job has not run.
+    source: AttemptResult | None  # That, or one of its services.
+
+    def log(self) -> Log:
+        path = self.source and self.source.log
+        return Log([_file(Path(path))] if path else [], str(self.attempt and self.attempt.number))
+
+
+def choose(store: Store, query: Query) -> Chosen:
+    run, name = store.runs.header(query["run"]), query.get("job", "")
+    if not (jobs := store.search.jobs_named(run, [name])):
+        raise InputError(f"run {run.run} has no job '{name}'")
+    wanted, service = query.get("attempt", ""), query.get("service", "")
+    attempts = [each for each in jobs[0].attempts if wanted in ("", str(each.number))]
+    if wanted and not attempts:
+        raise InputError(f"{name} has no attempt {wanted}")
+    source = attempt = attempts[-1] if attempts else None
+    if attempt and service and not (source := attempt.services.get(service)):
+        raise InputError(f"that attempt had no service '{service}'")
+    return Chosen(run, jobs[0], attempt, source)
+
+
+async def member_log(controller: PoolController, roster: Roster, index: int) -> Log:
+    """What is kept here of all its generations, and then what its node has of the present one."""
+    members, worker = controller.members, roster.worker_id(roster.slots[index])
+    kept = members.log_file(roster.id_prefix, index)
+    parts, span, problem = [_file(older(kept)), _file(kept)], range(0), None
+    try:
+        async with asyncio.timeout(NODE_SECONDS):
+            span = await members.log_span(worker)
+    except (TimeoutError, YurtError):
+        problem = "its node does not answer, so its latest output is missing"
+
+    async def fetch(start: int, most: int) -> bytes:
+        with suppress(TimeoutError, YurtError):
+            async with asyncio.timeout(10 * NODE_SECONDS):
+                return (await members.fetch_log(worker, span.start + start, roster.pass_env))[:most]
+        return b""
+
+    identity = f"{roster.id_prefix}-{parts[0].size}-{span.start}-{worker if span else ''}"
+    return Log([*parts, Part(len(span), fetch)], identity, problem)
+
+
+def _file(path: Path) -> Part:
+    size = 0
+    with suppress(FileNotFoundError):
+        size = path.stat().st_size
+    return Part(size, partial(_read, path))
+
+
+async def _read(path: Path, start: int, most: int) -> bytes:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return os.pread(file.fileno(), most, start)
+    return b""

@@ -1,0 +1,101 @@
+"""What failed, and why a run was slow."""
+
+from collections import Counter
+
+from aiohttp import web
+
+from yurt.server.context import Context
+from yurt.server.failures import FAILING, failure_of
+from yurt.server.pages.frame import Values, page
+from yurt.server.pages.pools import pool_summaries
+from yurt.server.parameters import BadParameter, Query, filter_of, page_of, window_of
+from yurt.spec.states import Status
+from yurt.store.results import JobResult, Kind, RunResult
+from yurt.store.search import Filter, Page, Window
+from yurt.store.store import Store
+
+RUN_ROWS, JOB_ROWS = 25, 40
+MOST_PROJECTS = 50  # Offered by a form. Any other can be typed.
+MOST_POOLS = 5
+MOST_FAILURES = 5
+_FAILURE_HTML, _FAILURE_ROW = 4000, 250  # About a dozen lines.
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/ui")
+@page
+async def runs(context: Context, query: Query) -> tuple[str, Values]:
+    store = context.store
+    found = store.search.runs(filter_of(query), window_of(query, RUN_ROWS))
+    rows = [(run, _counts(store, run), _subject(store, run)) for run in found.items]
+    pools = [] if query else pool_summaries(context)
+    return "runs.html", {
+        "page": found,
+        "rows": rows,
+        "projects": store.search.projects(MOST_PROJECTS),
+        "pools": pools[:MOST_POOLS],
+        "pool_count": len(pools),
+    }
+
+
+@routes.get("/ui/jobs")
+@page
+async def jobs(context: Context, query: Query) -> tuple[str, Values]:
+    search = context.store.search
+    found = search.jobs(filter_of(query), window_of(query, RUN_ROWS, 2))
+    return "jobs.html", {"page": found, "projects": search.projects(MOST_PROJECTS)}
+
+
+@routes.get("/ui/runs/{run}")
+@page
+async def run(context: Context, query: Query) -> tuple[str, Values]:
+    store = context.store
+    run = store.runs.header(query["run"])
+    answer = await context.waterfall(run)
+    timeline, counts = answer.value.timeline, _counts(store, run)
+    rankings = {
+        "critical": timeline.critical_path,
+        "longest": timeline.longest,
+        "largest": timeline.largest,
+    }
+    if view := query.get("view"):
+        if view not in rankings:
+            raise BadParameter("view", view, f"choose from {', '.join(rankings)}")
+        names = page_of(rankings[view], window_of(query, JOB_ROWS))
+        found = Page(store.search.jobs_named(run, names.items), names.previous, names.next)
+    else:
+        found = _jobs(store, run, filter_of(query), window_of(query, JOB_ROWS, 2))
+    failed = [
+        job
+        for status in FAILING
+        if counts[status]
+        for job in _jobs(store, run, Filter(status=status), Window(limit=MOST_FAILURES)).items
+    ]
+    return "run.html", {
+        "run": run,
+        "counts": counts,
+        "failures": [failure_of(x, _FAILURE_HTML, _FAILURE_ROW) for x in failed[:MOST_FAILURES]],
+        "waterfall": answer.value,
+        "as_of": answer.as_of,
+        "page": found,
+    }
+
+
+def _jobs(store: Store, run: RunResult, wanted: Filter, window: Window) -> Page[JobResult]:
+    found = store.search.jobs(wanted, window, int(run.run))
+    return Page([job for _, job in found.items], found.previous, found.next)
+
+
+def _counts(store: Store, run: RunResult) -> Counter[Status]:
+    counts = Counter(store.runs.status_counts(int(run.run)))
+    if run.killed:
+        counts[Status.PENDING] += counts.pop(Status.RUNNING, 0)
+    return counts
+
+
+def _subject(store: Store, run: RunResult) -> str:
+    """What was asked for."""
+    if run.kind is Kind.EXEC:
+        return "".join(store.runs.job_names(int(run.run)))
+    return " ".join((run.args or ()) if run.kind is Kind.BUILD else run.selection)

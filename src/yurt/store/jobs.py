@@ -1,0 +1,97 @@
+"""Reads jobs and their attempts, and says what each is waiting for now."""
+
+import json
+import sqlite3
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from itertools import chain, islice
+from pathlib import Path
+
+import msgspec
+
+from yurt.spec.capabilities import capabilities_of
+from yurt.spec.states import Outcome, Status
+from yurt.store.results import AttemptResult, JobResult, RunResult
+
+ATTEMPT = msgspec.json.Decoder(AttemptResult)
+INTERRUPTED = "its yurt process died"
+MOST_NAMED = 5
+# The + keeps SQLite to an index by name.
+_UNFINISHED = "SELECT name FROM jobs WHERE run = ?1 AND +status IN ('pending', 'running', 'paused')"
+
+
+def read_jobs(
+    db: sqlite3.Connection, logs: Path, run: RunResult, where: str, values: Sequence[object]
+) -> dict[int, JobResult]:
+    """Those of the run that meet a condition, by id."""
+    jobs: dict[int, JobResult] = {}
+    for job, name, status, reason, hit, miss, allowed, needs, ready, record in db.execute(
+        "SELECT id, name, status, reason, cache_hit, cache_miss, allowed_failure, needs, ready,"
+        f" record FROM jobs LEFT JOIN attempts ON job = id WHERE {where} ORDER BY id, number",
+        values,
+    ):
+        if job not in jobs:
+            jobs[job] = JobResult(
+                name=name,
+                status=Status(status),
+                reason=reason,
+                cached=bool(hit),
+                cache_miss=miss,
+                allowed_failure=bool(allowed),
+                needs=json.loads(needs) if needs else [],
+                ready=ready and datetime.fromtimestamp(ready, UTC),
+            )
+        if record:
+            attempt = ATTEMPT.decode(record)
+            # Stored relative, so that the state folder can be moved.
+            for each in (attempt, *attempt.services.values()):
+                each.log = each.log and f"{logs}/{each.log}"
+            jobs[job].attempts.append(attempt)
+    awaited = _Awaited(db, int(run.run))
+    for result in jobs.values():
+        if run.killed and not run.ended:
+            _show_as_interrupted(result, run.engine)
+        elif result.status is Status.PENDING and result.needs and not result.ready:
+            result.reason = awaited.reason(result.needs)
+    return jobs
+
+
+class _Awaited:
+    """Worked out when it is read, since to store it would cost a write for each need that ends."""
+
+    def __init__(self, db: sqlite3.Connection, run: int) -> None:
+        self._db, self._run = db, run
+        self._unfinished: dict[str, list[str]] = {}
+
+    def reason(self, needs: list[str]) -> str:
+        names = list(islice(chain.from_iterable(map(self._left_of, needs)), MOST_NAMED + 1))
+        if not names:  # A need that was skipped counts as ended only once its own needs have.
+            return "waits for the jobs that come before those that it needs"
+        return f"waits for {', '.join(names[:MOST_NAMED])}" + " and others" * (
+            len(names) > MOST_NAMED
+        )
+
+    def _left_of(self, need: str) -> list[str]:
+        if need not in self._unfinished:
+            # Every name in a matrix sorts between these two.
+            rows = self._db.execute(
+                f"{_UNFINISHED} AND name = ?2 UNION ALL {_UNFINISHED} AND name > ?3 AND name < ?4"
+                f" LIMIT {MOST_NAMED + 1}",
+                (self._run, need, f"{need}[", f"{need}\\"),
+            )
+            self._unfinished[need] = [name for (name,) in rows]
+        return self._unfinished[need]
+
+
+def write_off(attempt: AttemptResult) -> None:
+    attempt.outcome, attempt.detail = Outcome.LOST, INTERRUPTED
+    for service in attempt.services.values():
+        service.outcome = Outcome.LOST
+
+
+def _show_as_interrupted(job: JobResult, engine: str) -> None:
+    if job.status in (Status.RUNNING, Status.PENDING):
+        job.status, job.reason = Status.PENDING, INTERRUPTED
+    for attempt in job.attempts:
+        if attempt.outcome is None and not capabilities_of(engine).jobs_outlive_yurt:
+            write_off(attempt)

@@ -1,0 +1,204 @@
+"""Finds runs and jobs a page at a time, at a cost that does not grow with the store."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from itertools import groupby
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from yurt.spec.states import Status
+from yurt.store.database import decoding
+from yurt.store.jobs import ATTEMPT
+from yurt.store.results import AttemptResult, JobResult, RunResult
+from yurt.store.runs import Runs
+
+T = TypeVar("T")
+Key = tuple[int, ...]  # A run's id; or a job's, after that of its run.
+Condition = tuple[str, Sequence[object]]
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    project: str | None = None
+    status: Status | None = None
+    since: datetime | None = None  # Both are of the run's start.
+    until: datetime | None = None
+    name: str | None = None  # A part of a job's name, in any case.
+
+
+class Window(Struct, frozen=True, kw_only=True):
+    """The rows that follow a key in the order of the list, or those that come just before it."""
+
+    limit: int
+    key: Key | None = None  # None is the start of the list, or backwards its end.
+    is_backwards: bool = False
+
+
+class Page(Struct, Generic[T]):
+    items: list[T]
+    previous: Key | None = None  # That of its first row, if others come before.
+    next: Key | None = None
+
+
+class Search:
+    def __init__(self, db: sqlite3.Connection, runs: Runs) -> None:
+        self._db, self._runs = db, runs
+
+    def runs(self, wanted: Filter, window: Window) -> Page[RunResult]:
+        """The newest first."""
+        common = self._of_run(wanted, "id")
+        if wanted.name:
+            named = "SELECT 1 FROM jobs WHERE run = runs.id AND name LIKE ? ESCAPE '!'"
+            common.append((f"EXISTS ({named})", [_containing(wanted.name)]))
+        # A run whose process has died is stored as running, and shown as failed.
+        cases = self._by_status(wanted.status, "status", "id", dead_are=Status.FAILED)
+        found = self._keys("runs", ("id",), common, cases, window, is_descending=True)
+        ids = [run for (run,) in found.items]
+        return Page(self._runs.headers(*_among("id", ids)), found.previous, found.next)
+
+    def jobs(
+        self, wanted: Filter, window: Window, run: int | None = None
+    ) -> Page[tuple[RunResult, JobResult]]:
+        """Those of one run in their own order, or else of all runs with the newest first."""
+        common = self._of_run(wanted, "run")
+        if wanted.name:
+            common.append(("name LIKE ? ESCAPE '!'", [_containing(wanted.name)]))
+        cases = self._by_status(wanted.status, "jobs.status", "run", dead_are=Status.PENDING)
+        # CROSS JOIN fixes the order: the table whose index narrows the search most goes first.
+        tables, order = "jobs CROSS JOIN runs ON run = runs.id", ("run", "jobs.id")
+        if run is not None:
+            common.append(("run = ?", [run]))
+        elif wanted.project is not None and not wanted.status:
+            tables, order = "runs CROSS JOIN jobs ON run = runs.id", ("runs.id", "jobs.id")
+        found = self._keys(tables, order, common, cases, window, is_descending=run is None)
+        return Page(list(self._jobs_at(found.items)), found.previous, found.next)
+
+    def jobs_named(self, run: RunResult, names: Sequence[str]) -> list[JobResult]:
+        """In the order of the names."""
+        where, values = _among("name", names)
+        query = f"SELECT id FROM jobs WHERE run = ? AND {where}"
+        ids = [job for (job,) in self._db.execute(query, (int(run.run), *values))]
+        found = {job.name: job for job in self._runs.jobs_where(run, *_among("id", ids)).values()}
+        return [found[name] for name in names if name in found]
+
+    @decoding()
+    def attempts_of(self, project: str, job: str, most: int) -> list[tuple[str, AttemptResult]]:
+        """A job's latest attempts, each with its run; the oldest first."""
+        rows = self._db.execute(
+            "SELECT run, record FROM jobs CROSS JOIN runs ON run = runs.id"
+            " JOIN attempts ON job = jobs.id"
+            " WHERE project = ? AND name = ? ORDER BY run DESC, number DESC LIMIT ?",
+            (project, job, most),
+        ).fetchall()
+        return [(str(run), replace(ATTEMPT.decode(text), log=None)) for run, text in reversed(rows)]
+
+    def projects(self, most: int, *, after: str = "") -> list[str]:
+        """By name: those that have a run or a learned size."""
+        query = (
+            "SELECT min(project) FROM (SELECT min(project) AS project FROM runs WHERE project > ?1"
+            " UNION ALL SELECT min(project) FROM sizes WHERE project > ?1)"
+        )
+        names: list[str] = []
+        while len(names) < most and (after := self._db.execute(query, (after,)).fetchone()[0]):
+            names.append(after)
+        return names
+
+    def has_project(self, project: str) -> bool:
+        query = (
+            "SELECT 1 FROM runs WHERE project = ?1 UNION ALL SELECT 1 FROM sizes WHERE project = ?1"
+        )
+        return bool(self._db.execute(f"{query} LIMIT 1", (project,)).fetchone())
+
+    def latest_file(self, project: str) -> str | None:
+        runs = self._runs.headers("project = ? AND file IS NOT NULL", (project,), 1)
+        return runs[0].file if runs else None
+
+    def _of_run(self, wanted: Filter, id_column: str) -> list[Condition]:
+        conditions: list[Condition] = []
+        if wanted.project is not None:
+            conditions.append(("project = ?", [wanted.project]))
+        if wanted.since or wanted.until:
+            times = [
+                wanted.since.timestamp() if wanted.since else float("-inf"),
+                wanted.until.timestamp() if wanted.until else float("inf"),
+            ]
+            # The list is in the order of ids, so the index by time serves only to bound those.
+            query = "SELECT min(id), max(id) FROM runs WHERE started >= ? AND started < ?"
+            bounds = self._db.execute(query, times).fetchone()
+            conditions.append((f"{id_column} BETWEEN ? AND ?", bounds))
+            conditions.append(("+started >= ? AND +started < ?", times))
+        return conditions
+
+    def _by_status(
+        self, status: Status | None, column: str, run_column: str, *, dead_are: Status
+    ) -> list[Condition]:
+        """Alternatives, each of which an index can answer in order."""
+        if not status:
+            return [("1", [])]
+        cases: list[Condition] = [(f"{column} = ?", [status.value])]
+        if status not in (Status.RUNNING, dead_are):
+            return cases
+        dead = [int(run.run) for run in self._runs.headers("ended IS NULL", ()) if run.killed]
+        is_dead, ids = _among(run_column, dead)
+        if status is Status.RUNNING:
+            return [(f"{column} = 'running' AND NOT {is_dead}", ids)]
+        return [*cases, (f"{column} = 'running' AND {is_dead}", ids)]
+
+    def _keys(
+        self,
+        tables: str,
+        order: tuple[str, ...],
+        common: list[Condition],
+        cases: list[Condition],
+        window: Window,
+        *,
+        is_descending: bool,
+    ) -> Page[Key]:
+        downwards = is_descending != window.is_backwards
+        sorting = ", ".join(f"{column} {'DESC' if downwards else 'ASC'}" for column in order)
+        keys: list[Key] = []
+        for case in cases:
+            for beyond in _beyond(order, window.key, "<" if downwards else ">"):
+                conditions = [beyond, case, *common]
+                keys += self._db.execute(
+                    f"SELECT {', '.join(order)} FROM {tables}"
+                    f" WHERE {' AND '.join(text for text, _ in conditions)}"
+                    f" ORDER BY {sorting} LIMIT {window.limit + 1}",
+                    [value for _, values in conditions for value in values],
+                )
+        has_more = len(keys) > window.limit
+        if not (keys := sorted(keys, reverse=downwards)[: window.limit]):
+            return Page([])
+        near, far = keys[0] if window.key else None, keys[-1] if has_more else None
+        return Page(keys[::-1], far, near) if window.is_backwards else Page(keys, near, far)
+
+    def _jobs_at(self, keys: list[Key]) -> Iterator[tuple[RunResult, JobResult]]:
+        runs = self._runs.headers(*_among("id", [run for run, _ in keys]))
+        by_id = {int(run.run): run for run in runs}
+        for run, group in groupby(keys, lambda key: key[0]):
+            ids = [job for _, job in group]
+            jobs = self._runs.jobs_where(by_id[run], *_among("id", ids)) if run in by_id else {}
+            yield from ((by_id[run], jobs[job]) for job in ids if job in jobs)
+
+
+def _beyond(order: tuple[str, ...], key: Key | None, comparison: str) -> list[Condition]:
+    """As alternatives, since SQLite cannot seek to a row value that ends in a row's id."""
+    if not key:
+        return [("1", [])]
+    return [
+        (
+            " AND ".join([*(f"{each} = ?" for each in order[:at]), f"{column} {comparison} ?"]),
+            key[: at + 1],
+        )
+        for at, column in enumerate(order)
+    ]
+
+
+def _among(column: str, values: Sequence[object]) -> tuple[str, tuple[object, ...]]:
+    return f"{column} IN ({', '.join('?' * len(values))})", tuple(values)
+
+
+def _containing(text: str) -> str:
+    return "%" + "".join(f"!{each}" if each in "!%_" else each for each in text) + "%"
