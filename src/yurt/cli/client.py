@@ -99,9 +99,13 @@ def with_client(action: Callable[..., Any]) -> Callable[..., Any]:
         help="Default: $YURT_ADDR, or http://127.0.0.1:8000.",
     )
     @click.option("--token", envvar="YURT_TOKEN", help="Default: $YURT_TOKEN.")
-    @click.option("--client-ca-path", envvar="SHERPA_CLIENT_CA_PATH", help="Trust this authority.")
     @click.option(
-        "--client-cert-path", envvar="SHERPA_CLIENT_CERT_PATH", help="Show this certificate."
+        "--client-ca-path", envvar="SHERPA_CLIENT_CA_PATH", help="Trust this certificate authority."
+    )
+    @click.option(
+        "--client-cert-path",
+        envvar="SHERPA_CLIENT_CERT_PATH",
+        help="Present this client certificate.",
     )
     @click.option(
         "--client-cert-key-path",

@@ -102,20 +102,22 @@ def engine_flags(command: F) -> F:
             ),
             capacity_flags,
             click.option(
-                "--require-cgroups", is_flag=True, help="Refuse to fall back on sampling."
+                "--require-cgroups",
+                is_flag=True,
+                help="Fail if the kernel cannot enforce limits, rather than sample.",
             ),
             click.option(
                 "--runtime",
                 type=click.Choice(["podman", "docker"]),
                 envvar="YURT_RUNTIME",
-                help="For local images. Default: whichever works.",
+                help="What runs images on this machine. Default: whichever works.",
             ),
             click.option(
                 "--grace",
                 type=DURATION,
                 default="5s",
                 envvar="YURT_GRACE",
-                help="Between TERM and KILL. Default: 5s.",
+                help="How long a job has between TERM and KILL. Default: 5s.",
             ),
         ]
     ):

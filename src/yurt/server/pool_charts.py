@@ -118,4 +118,6 @@ def _gaps(axis: Scale, series: Sequence[tuple[float, float | None]]) -> list[Mar
         else:
             periods.append([start, end])
     places = ((axis.at(start), axis.at(end)) for start, end in periods)
-    return [Mark("gap", "no data", at, round(end - at, 2)) for at, end in places if end - at >= 0.1]
+    return [
+        Mark("gap", "not measured", at, round(end - at, 2)) for at, end in places if end - at >= 0.1
+    ]

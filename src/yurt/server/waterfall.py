@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from yurt.runs.timeline import Phase, Timeline, spans_of, timeline_of
@@ -72,7 +73,12 @@ def _has_samples(run: RunResult) -> bool:
 
 def _memory_chart(run: RunResult, trace: UsageTrace | None, start: float, axis: Scale) -> Chart:
     samples, capacity = trace.samples if trace else [], trace and trace.capacity_bytes
-    used: list[tuple[float, float | None]] = [(x.time - start, x.used_bytes) for x in samples]
+    # One sample with no reading is of a job that had only just begun, and makes no gap.
+    used: list[tuple[float, float | None]] = [
+        (each.time - start, each.used_bytes)
+        for each, after in pairwise([*samples, *samples[-1:]])
+        if each.used_bytes is not None or after.used_bytes is None
+    ]
     if build := run.build:
         used = [(each.seconds, each.steps_bytes + each.tool_bytes) for each in build.memory]
         capacity = build.capacity_bytes

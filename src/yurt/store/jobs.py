@@ -50,7 +50,7 @@ def read_jobs(
     awaited = _Awaited(db, int(run.run))
     for result in jobs.values():
         if run.killed and not run.ended:
-            _show_as_interrupted(result, run.engine)
+            _show_as_interrupted(result, run)
         elif result.status is Status.PENDING and result.needs and not result.ready:
             result.reason = awaited.reason(result.needs)
     return jobs
@@ -89,9 +89,15 @@ def write_off(attempt: AttemptResult) -> None:
         service.outcome = Outcome.LOST
 
 
-def _show_as_interrupted(job: JobResult, engine: str) -> None:
+def write_off_if_lost(attempt: AttemptResult, run: RunResult) -> None:
+    """For one that is stored as running."""
+    if run.killed and not capabilities_of(run.engine).jobs_outlive_yurt:
+        write_off(attempt)
+
+
+def _show_as_interrupted(job: JobResult, run: RunResult) -> None:
     if job.status in (Status.RUNNING, Status.PENDING):
         job.status, job.reason = Status.PENDING, INTERRUPTED
     for attempt in job.attempts:
-        if attempt.outcome is None and not capabilities_of(engine).jobs_outlive_yurt:
-            write_off(attempt)
+        if attempt.outcome is None:
+            write_off_if_lost(attempt, run)

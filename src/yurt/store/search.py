@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from yurt.spec.states import Status
 from yurt.store.database import decoding
-from yurt.store.jobs import ATTEMPT
+from yurt.store.jobs import ATTEMPT, write_off_if_lost
 from yurt.store.results import AttemptResult, JobResult, RunResult
 from yurt.store.runs import Runs
 
@@ -92,7 +92,11 @@ class Search:
             " WHERE project = ? AND name = ? ORDER BY run DESC, number DESC LIMIT ?",
             (project, job, most),
         ).fetchall()
-        return [(str(run), replace(ATTEMPT.decode(text), log=None)) for run, text in reversed(rows)]
+        found = [(str(run), replace(ATTEMPT.decode(text), log=None)) for run, text in rows[::-1]]
+        for run, attempt in found:
+            if attempt.outcome is None:
+                write_off_if_lost(attempt, self._runs.header(run))
+        return found
 
     def projects(self, most: int, *, after: str = "") -> list[str]:
         """By name: those that have a run or a learned size."""

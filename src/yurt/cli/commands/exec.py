@@ -43,7 +43,9 @@ _NEVER_RETRY = (Rule(outcomes=tuple(Outcome), attempts=1),)
 @click.option("--cpu", type=options.CORES, help="Cores to reserve. Default: 1.")
 @click.option("--image", type=options.IMAGE, help="An OCI image to run in.")
 @click.option(
-    "--timeout", type=options.Parsed("duration", units.parse_timeout), help="For each attempt."
+    "--timeout",
+    type=options.Parsed("duration", units.parse_timeout),
+    help="The time limit of each attempt.",
 )
 @click.option("--worker", metavar="NAME", help="Start from a worker named in yurt.yaml.")
 @options.file

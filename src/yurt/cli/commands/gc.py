@@ -27,7 +27,7 @@ from yurt.store.store import Store
     envvar="YURT_CACHE_SIZE",
     help="The most that the cache keeps, or 0. Default: 5GB.",
 )
-@click.option("--dry-run", is_flag=True, help="Only count them.")
+@click.option("--dry-run", is_flag=True, help="Count what would be removed, and remove nothing.")
 def command(keep: int, older_than: float, cache_size: int, dry_run: bool) -> None:
     """Remove old runs, their logs, and the cache entries that were used longest ago.
 

@@ -18,10 +18,10 @@ POLL_SECONDS = 0.1
 
 @click.command("logs")
 @click.argument("job", shell_complete=options.completing("jobs"))
-@click.option("--run", help="Default: this workspace's latest that has the job.")
-@click.option("--attempt", type=click.IntRange(1), help="Default: the last.")
+@click.option("--run", help="Which run. Default: this workspace's latest that has the job.")
+@click.option("--attempt", type=click.IntRange(1), help="Which attempt. Default: the last.")
 @click.option("--follow", is_flag=True, help="Keep printing until the job ends, over its retries.")
-@click.option("--service", metavar="NAME", help="Print that of one of its services instead.")
+@click.option("--service", metavar="NAME", help="Print the output of one of its services instead.")
 @options.file
 def command(
     job: str,

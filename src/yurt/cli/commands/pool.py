@@ -28,7 +28,7 @@ Action = Callable[..., Awaitable[int]]
 
 _TINTS = {"ready": "succeeded", "failed": "failed", "starting": "running"}
 timeout_option = click.option(
-    "--timeout", type=options.DURATION, help="Default: the pool's timeout."
+    "--timeout", type=options.DURATION, help="How long to wait. Default: the pool's timeout."
 )
 
 
@@ -135,7 +135,9 @@ async def restart(
 @timeout_option
 @with_controller()
 async def scale(controller: PoolController, name: str, count: int, timeout: float | None) -> int:
-    """Set the number of members, until the next 'up'."""
+    """Set the number of members by hand.
+
+    That number overrides the file and the autoscaler until the next 'yurt pool up'."""
     pool = replace(
         operations.with_needs(controller.project, [name])[-1], count=count, scale=None, quorum=None
     )
@@ -149,7 +151,7 @@ async def scale(controller: PoolController, name: str, count: int, timeout: floa
 @click.option("--purge", is_flag=True, help="Delete its members' data too.")
 @with_controller(needs_file=False)
 async def down(controller: PoolController, name: str, purge: bool) -> int:
-    """Stop a pool, until the next 'up'."""
+    """Stop a pool. It stays down until the next 'yurt pool up'."""
     status = await operations.down(controller, name)
     if status.members:
         terminal.say(_table(status))

@@ -51,7 +51,9 @@ class _Command(click.Command):
 @options.file
 @options.var
 @click.option("--resume", is_flag=True, help="Continue this workspace's latest run.")
-@click.option("--run", metavar="RUN", help="With --resume: continue this one instead.")
+@click.option(
+    "--run", metavar="RUN", help="With --resume: continue the run with this number instead."
+)
 @click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
 @click.option("--only", is_flag=True, help="Leave out what the jobs need.")
 @click.option("--no-cache", is_flag=True, help="Run cached jobs too, and store them afresh.")

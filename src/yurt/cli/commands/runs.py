@@ -9,9 +9,13 @@ from yurt.store.store import Store
 
 @click.command("runs")
 @options.file
-@click.option("--all", "everywhere", is_flag=True, help="Of every workspace.")
+@click.option("--all", "everywhere", is_flag=True, help="List the runs of every workspace.")
 @click.option(
-    "-n", "--limit", type=click.IntRange(1, 10**9), default=20, help="How many. Default: 20."
+    "-n",
+    "--limit",
+    type=click.IntRange(1, 10**9),
+    default=20,
+    help="How many runs to list. Default: 20.",
 )
 @options.as_json
 def command(file: str | None, everywhere: bool, limit: int, as_json: bool) -> None:

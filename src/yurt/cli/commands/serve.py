@@ -55,10 +55,14 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 
 @click.command("serve")
 @click.option(
-    "--listen", type=options.Parsed("HOST:PORT", _parse_listen), help="Default: 127.0.0.1:8000."
+    "--listen",
+    type=options.Parsed("HOST:PORT", _parse_listen),
+    help="The address to listen on. Default: 127.0.0.1:8000.",
 )
 @click.option(
-    "--token", envvar="YURT_TOKEN", help="Required of every caller. Better given as $YURT_TOKEN."
+    "--token",
+    envvar="YURT_TOKEN",
+    help="A secret that callers must send. Better given as $YURT_TOKEN.",
 )
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond the loopback with no token.")
 @click.option(
@@ -89,9 +93,11 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 @_sherpa(
     "policy-engine-strict-checking-enabled",
     bool,
-    "Grant manual scaling to the policy. Default: true.",
+    "Refuse a request to scale that the group's policy does not allow. Default: true.",
 )
-@_sherpa("metric-provider-prometheus-addr", str, "For external checks and demand.")
+@_sherpa(
+    "metric-provider-prometheus-addr", str, "The Prometheus that answers the queries of policies."
+)
 @_sherpa("bind-addr")
 @_sherpa("bind-port", click.IntRange(0, 65535))
 @_sherpa("tls-cert-path", str, "Serve HTTPS with this certificate.")
