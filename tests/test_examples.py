@@ -65,33 +65,49 @@ def test_make(work, cgroups):
 
 
 def github(recipe):
-    steps = recipe["jobs"]["build"]["steps"]
-    (cache,) = {step["with"]["path"] for step in steps if "cache" in step.get("uses", "")}
-    return "\n".join(step["run"] for step in steps if "run" in step), cache
+    """The job's variables, its commands, and the folders that it caches."""
+    job = recipe["jobs"]["build"]
+    variables = recipe.get("env", {}) | job.get("env", {})
+    # Any other expression stays, and the shell refuses it. GitHub allows no `runner` here either.
+    variables = {k: v.replace("${{ github.workspace }}", "$PWD") for k, v in variables.items()}
+    caches = {step["with"]["path"] for step in job["steps"] if "cache" in step.get("uses", "")}
+    return variables, [step["run"] for step in job["steps"] if "run" in step], caches
 
 
 def gitlab(recipe):
     job = recipe["build"]
-    variables = [f"export {name}={value}" for name, value in job["variables"].items()]
-    return "\n".join(variables + job["script"] + job["after_script"]), *job["cache"]["paths"]
+    commands = job["script"] + job.get("after_script", [])
+    return job.get("variables", {}), commands, job.get("cache", {}).get("paths", [])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "read"), [("github.yml", github), ("gitlab-ci.yml", gitlab)])
-def test_ci_keeps_sizes_from_one_machine_to_the_next(work, cgroups, name, read):
-    script, cache = read(yaml.safe_load((EXAMPLES / "ci" / name).read_text()))
+@pytest.mark.parametrize("recipe", sorted(EXAMPLES.glob("ci/*.yml")), ids=lambda path: path.name)
+def test_ci_keeps_sizes_and_spares_the_runners_other_history(work, cgroups, recipe):
+    read = github if recipe.name.startswith("github") else gitlab
+    variables, commands, caches = read(yaml.safe_load(recipe.read_text()))
+    is_persistent = "persistent" in recipe.name
+    assert len(caches) == (0 if is_persistent else 1)
     saved, retried = work.root / "cache", []
-    for machine in (work.root / "first", work.root / "second"):
-        shutil.copytree(EXAMPLES / "first-run", machine / "checkout")
-        done = work.shell(f"""
-            set -e; unset YURT_STATE_DIR XDG_STATE_HOME
-            export HOME={machine} CI_PROJECT_DIR={machine}/checkout; cd $CI_PROJECT_DIR
-            git init -q; git remote add origin https://example.org/shop.git
-            mkdir -p {cache} {saved}; cp -aT {saved} {cache}
-            {script}
-            cp -aT {cache} {saved}; ls out/junit.xml out/report.html
-        """)
+    script = [
+        *(f'export {name}="{value}"' for name, value in variables.items()),
+        *(f"mkdir -p {cache} {saved}; cp -aT {saved} {cache}" for cache in caches),
+        *commands,
+        *(f"cp -aT {cache} {saved}" for cache in caches),
+        "ls out/junit.xml out/report.html",
+    ]
+    del work.env["YURT_STATE_DIR"]
+    work.env.pop("XDG_STATE_HOME", None)
+    for build in ("first", "second"):
+        work.env["HOME"] = str(work.root / ("home" if is_persistent else f"home-{build}"))
+        assert work.yurt("exec", "--", "true").returncode == 0
+        history = work.yurt("runs", "--json").stdout
+        checkout = shutil.copytree(EXAMPLES / "first-run", work.root / build)
+        start = f"""
+            set -e; export CI_PROJECT_DIR={checkout}; cd $CI_PROJECT_DIR
+            git init -q; git remote add origin https://example.org/shop.git"""
+        done = work.shell("\n".join([start, *script]))
         assert done.returncode == 0, done.stdout
+        assert work.yurt("runs", "--json").stdout == history
         retried.append("out of memory" in done.stdout)
     assert retried == [True, False]
 
