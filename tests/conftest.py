@@ -60,7 +60,6 @@ ONLY_WITH_ALL = (
     "test_zookeeper_forms_a_quorum_and_its_leader_comes_back_with_its_data[local]",
     "[nomad-docker-fresh",
     "test_runs[docker]",
-    "test_the_example_runs[git]",
 )
 # The emulated guests take longest. Beside them run the suites that mostly wait.
 FIRST = ("tests/test_systemd.py", "tests/test_cgroup_v2.py", "tests/pools/", "tests/server/")
