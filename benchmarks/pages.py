@@ -64,9 +64,12 @@ def paths_of(folder: Path, count: int) -> dict[str, str]:
         "runs, the last page": "/ui?before=end",
         "runs of a project that failed": "/ui?project=shop&status=failed",
         "runs until a time": f"/ui?until={moment}",
+        "runs until a time, the last page": f"/ui?until={moment}&before=end",
         "runs by a common name": "/ui?name=first",
         "jobs": "/ui/jobs",
         "jobs that failed": "/ui/jobs?status=failed&project=shop",
+        "jobs until a time": f"/ui/jobs?until={moment}",
+        "jobs of a project": "/ui/jobs?project=shop",
         "the large run": "/ui/runs/1",
         "its middle page": f"/ui/runs/1?after=1-{count // 10}",
         "its last page": "/ui/runs/1?before=end",
@@ -80,6 +83,7 @@ def paths_of(folder: Path, count: int) -> dict[str, str]:
         "pools": "/ui/pools",
         "a pool": "/ui/pools/p",
         "a member's log": "/ui/pools/p/0/log",
+        # These read every name, so only their size is held to a bound.
         "a search of runs for a rare name": "/ui?name=n%3D7]",
         "a search of jobs for a rare name": "/ui/jobs?name=n%3D7]",
         "a search of the large run for a rare name": "/ui/runs/1?name=n%3D7]",
@@ -125,7 +129,8 @@ def compare(folders: list[Path]) -> bool:
                 f"{name}: {1000 * large:.1f} ms, {large / small:.2f} times; "
                 f"{first[1][1] // 1000} kB; the first request took {first[1][0]:.2f} s"
             )
-            is_within = large <= MOST_RATIO * small and first[1][1] < MOST_PAGE_BYTES
+            is_quick = large <= MOST_RATIO * small or name.startswith("a search")
+            is_within = is_quick and first[1][1] < MOST_PAGE_BYTES
             results.append(verdict(text, is_within=is_within))
     return all(results)
 

@@ -3,7 +3,11 @@
 import subprocess
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.rigs.workspace import YURT
+from yurt.server import report
+from yurt.store.store import Store
 
 
 def test_junit_and_the_report(work):
@@ -29,6 +33,26 @@ def test_junit_and_the_report(work):
     assert not any(word in page for word in ("href=", "src=", "<b>"))
     work.yurt("show", "--report=again.html")
     assert (work / "again.html").read_text() == page
+
+
+@pytest.mark.parametrize("path", ["/proc/report", "yurt.yaml/report", "x" * 300, "nowhere", "."])
+def test_a_path_that_cannot_be_written_is_refused_before_the_run(work, path):
+    work.jobs(a={"run": "touch ran"})
+    (work / "nowhere").symlink_to("missing/report")
+    done = work.yurt("run", f"--report={path}")
+    assert (done.returncode, path in done.stderr, (work / "ran").exists()) == (2, True, False)
+
+
+def test_a_report_that_is_short_of_room_keeps_every_job_and_every_failures_log(work, monkeypatch):
+    script = "seq 5000; echo end of $MATRIX_N; [ $MATRIX_N -lt 10 ]"
+    work.jobs(m={"matrix": {"n": list(range(20))}, "run": script})
+    work.run()
+    monkeypatch.setattr(report, "PAGE_BYTES", 70_000)
+    with Store(work.state) as store:
+        page = report.report_of(store, store.runs.result(1))
+    assert len(page.encode()) < 70_000
+    assert [n for n in range(20) if f"m[n={n}]<td>" in page] == list(range(20))
+    assert [n for n in range(20) if f"5000\nend of {n}\n" in page] == list(range(10, 20))
 
 
 def test_completion_in_bash(work):

@@ -128,3 +128,16 @@ def test_a_rollback_does_not_set_off_a_manual_deployment(run):
 def test_a_named_job_that_does_not_run_says_why(work):
     work.jobs(a={"run": "true"}, tell={"needs": "a", "when": "failure", "run": "true"})
     assert "tell did not run: nothing before tell failed" in work.yurt("run", "tell").stdout
+
+
+def test_a_wait_names_what_is_left_of_its_needs(work):
+    done = [f"done{number}" for number in range(6)]
+    work.jobs(
+        **{name: {"run": "true"} for name in done},
+        m={"matrix": {"n": [1, 2]}, "run": f"[ $MATRIX_N = 1 ] || {await_file('go')}"},
+        last={"needs": [*done, "m"], "run": "true"},
+    )
+    running = work.start("run")
+    until(lambda: "waits for m[n=2]\n" in work.yurt("show").stdout)
+    (work / "go").touch()
+    assert work.finish(running).returncode == 0

@@ -72,6 +72,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE runs ADD COLUMN counts TEXT",  # JSON: its jobs by status, once it has ended.
         "ALTER TABLE runs ADD COLUMN killed INTEGER",  # Its yurt process died.
         "CREATE INDEX runs_by_status ON runs (status, id)",
+        "CREATE INDEX runs_by_project_and_status ON runs (project, status, id)",
         "CREATE INDEX runs_by_start ON runs (started)",
         "CREATE INDEX jobs_by_run ON jobs (run)",
         "CREATE INDEX jobs_by_status ON jobs (status, run)",

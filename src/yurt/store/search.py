@@ -27,6 +27,10 @@ class Filter(Struct, frozen=True, kw_only=True):
     until: datetime | None = None
     name: str | None = None  # A part of a job's name, in any case.
 
+    @property
+    def is_by_time(self) -> bool:
+        return bool(self.since or self.until)
+
 
 class Window(Struct, frozen=True, kw_only=True):
     """The rows that follow a key in the order of the list, or those that come just before it."""
@@ -48,30 +52,35 @@ class Search:
 
     def runs(self, wanted: Filter, window: Window) -> Page[RunResult]:
         """The newest first."""
-        common = self._of_run(wanted, "id")
+        common = _of_run(wanted)
         if wanted.name:
             named = "SELECT 1 FROM jobs WHERE run = runs.id AND name LIKE ? ESCAPE '!'"
             common.append((f"EXISTS ({named})", [_containing(wanted.name)]))
         # A run whose process has died is stored as running, and shown as failed.
         cases = self._by_status(wanted.status, "status", "id", dead_are=Status.FAILED)
-        found = self._keys("runs", ("id",), common, cases, window, is_descending=True)
-        ids = [run for (run,) in found.items]
-        return Page(self._runs.headers(*_among("id", ids)), found.previous, found.next)
+        order = ("started", "id") if wanted.is_by_time else ("id",)
+        found = self._keys("runs", order, common, cases, window, is_descending=True)
+        runs = self._headers([run for (run,) in found.items])
+        return Page(
+            [runs[run] for (run,) in found.items if run in runs], found.previous, found.next
+        )
 
     def jobs(
         self, wanted: Filter, window: Window, run: int | None = None
     ) -> Page[tuple[RunResult, JobResult]]:
         """Those of one run in their own order, or else of all runs with the newest first."""
-        common = self._of_run(wanted, "run")
+        common = _of_run(wanted)
         if wanted.name:
             common.append(("name LIKE ? ESCAPE '!'", [_containing(wanted.name)]))
         cases = self._by_status(wanted.status, "jobs.status", "run", dead_are=Status.PENDING)
         # CROSS JOIN fixes the order: the table whose index narrows the search most goes first.
-        tables, order = "jobs CROSS JOIN runs ON run = runs.id", ("run", "jobs.id")
+        tables = "jobs CROSS JOIN runs ON run = runs.id"
+        order: tuple[str, ...] = ("run", "jobs.id")
         if run is not None:
             common.append(("run = ?", [run]))
-        elif wanted.project is not None and not wanted.status:
-            tables, order = "runs CROSS JOIN jobs ON run = runs.id", ("runs.id", "jobs.id")
+        elif (wanted.project or wanted.is_by_time) and not wanted.status:
+            tables = "runs CROSS JOIN jobs ON run = runs.id"
+            order = (*["started"] * wanted.is_by_time, "runs.id", "jobs.id")
         found = self._keys(tables, order, common, cases, window, is_descending=run is None)
         return Page(list(self._jobs_at(found.items)), found.previous, found.next)
 
@@ -119,22 +128,6 @@ class Search:
         runs = self._runs.headers("project = ? AND file IS NOT NULL", (project,), 1)
         return runs[0].file if runs else None
 
-    def _of_run(self, wanted: Filter, id_column: str) -> list[Condition]:
-        conditions: list[Condition] = []
-        if wanted.project is not None:
-            conditions.append(("project = ?", [wanted.project]))
-        if wanted.since or wanted.until:
-            times = [
-                wanted.since.timestamp() if wanted.since else float("-inf"),
-                wanted.until.timestamp() if wanted.until else float("inf"),
-            ]
-            # The list is in the order of ids, so the index by time serves only to bound those.
-            query = "SELECT min(id), max(id) FROM runs WHERE started >= ? AND started < ?"
-            bounds = self._db.execute(query, times).fetchone()
-            conditions.append((f"{id_column} BETWEEN ? AND ?", bounds))
-            conditions.append(("+started >= ? AND +started < ?", times))
-        return conditions
-
     def _by_status(
         self, status: Status | None, column: str, run_column: str, *, dead_are: Status
     ) -> list[Condition]:
@@ -145,6 +138,8 @@ class Search:
         if status not in (Status.RUNNING, dead_are):
             return cases
         dead = [int(run.run) for run in self._runs.headers("ended IS NULL", ()) if run.killed]
+        if not dead:
+            return cases
         is_dead, ids = _among(run_column, dead)
         if status is Status.RUNNING:
             return [(f"{column} = 'running' AND NOT {is_dead}", ids)]
@@ -160,11 +155,17 @@ class Search:
         *,
         is_descending: bool,
     ) -> Page[Key]:
+        """An order that begins with the run's start is there for the sake of that index."""
+        key: tuple[float, ...] | None = window.key
+        if (is_by_time := order[0] == "started") and key:
+            # If `gc` has removed that run, the one before it marks the place as well.
+            query = "SELECT started FROM runs WHERE id <= ? ORDER BY id DESC LIMIT 1"
+            key = (*(self._db.execute(query, key[:1]).fetchone() or (0,)), *key)
         downwards = is_descending != window.is_backwards
         sorting = ", ".join(f"{column} {'DESC' if downwards else 'ASC'}" for column in order)
         keys: list[Key] = []
         for case in cases:
-            for beyond in _beyond(order, window.key, "<" if downwards else ">"):
+            for beyond in _beyond(order, key, "<" if downwards else ">"):
                 conditions = [beyond, case, *common]
                 keys += self._db.execute(
                     f"SELECT {', '.join(order)} FROM {tables}"
@@ -173,21 +174,34 @@ class Search:
                     [value for _, values in conditions for value in values],
                 )
         has_more = len(keys) > window.limit
-        if not (keys := sorted(keys, reverse=downwards)[: window.limit]):
+        keys = [each[is_by_time:] for each in sorted(keys, reverse=downwards)[: window.limit]]
+        if not keys:
             return Page([])
         near, far = keys[0] if window.key else None, keys[-1] if has_more else None
         return Page(keys[::-1], far, near) if window.is_backwards else Page(keys, near, far)
 
+    def _headers(self, ids: list[int]) -> dict[int, RunResult]:
+        return {int(run.run): run for run in self._runs.headers(*_among("id", ids))}
+
     def _jobs_at(self, keys: list[Key]) -> Iterator[tuple[RunResult, JobResult]]:
-        runs = self._runs.headers(*_among("id", [run for run, _ in keys]))
-        by_id = {int(run.run): run for run in runs}
+        by_id = self._headers([run for run, _ in keys])
         for run, group in groupby(keys, lambda key: key[0]):
             ids = [job for _, job in group]
             jobs = self._runs.jobs_where(by_id[run], *_among("id", ids)) if run in by_id else {}
             yield from ((by_id[run], jobs[job]) for job in ids if job in jobs)
 
 
-def _beyond(order: tuple[str, ...], key: Key | None, comparison: str) -> list[Condition]:
+def _of_run(wanted: Filter) -> list[Condition]:
+    conditions: list[Condition] = [("project = ?", [wanted.project])] if wanted.project else []
+    for moment, comparison in ((wanted.since, ">="), (wanted.until, "<")):
+        if moment:
+            conditions.append((f"started {comparison} ?", [moment.timestamp()]))
+    return conditions
+
+
+def _beyond(
+    order: tuple[str, ...], key: tuple[float, ...] | None, comparison: str
+) -> list[Condition]:
     """As alternatives, since SQLite cannot seek to a row value that ends in a row's id."""
     if not key:
         return [("1", [])]

@@ -1,0 +1,211 @@
+"""Pages that stay open while things change."""
+
+import json
+import re
+import signal
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.rigs.browser import chromium, follow, look, new_page
+from tests.rigs.http import request
+from tests.rigs.needs import need_programs, until
+from tests.rigs.pools import PoolWorkspace
+from tests.rigs.workspace import await_file
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), pytest.mark.usefixtures("cgroups")]
+
+QUICKLY = "--autoscaler-evaluation-interval=0.2"
+SELECTED = "getSelection().toString()"
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("browser")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    with new_page(browser, viewport={"width": 1200, "height": 600}) as page:
+        yield page
+
+
+def test_a_log_is_followed_at_any_speed_and_can_be_read_whole(work, page):
+    steps = [
+        r"seq 3000; printf 'a: 1%%\nb: 1%%\n'",
+        r"printf '\033[2Aa: done\nb: done\n'",
+        "seq 10001 25000",
+        "seq 1000001 3000000; echo the end",
+    ]
+    work.jobs(a={"run": "\n".join(f"{await_file(f'go{at}')}; {x}" for at, x in enumerate(steps))})
+    running, url = work.start("run", "--output=none"), work.serve().url
+    until(lambda: request("GET", f"{url}/api/runs/1/log?job=a").status == 200)
+    page.goto(f"{url}/ui/runs/1/log?job=a")
+    expect(page.locator("#why-empty")).to_contain_text("Nothing has been printed yet")
+    (work / "go0").touch()
+    expect(page.get_by_text("b: 1%")).to_be_in_viewport()
+    (work / "go1").touch()
+    expect(page.locator("#log")).to_contain_text("2999\n3000\na: done\nb: done")
+
+    # A reader who scrolls up and selects a line is not disturbed, and the log goes on.
+    line = page.get_by_text("2500", exact=True)
+    line.scroll_into_view_if_needed()
+    line.select_text()
+    place = line.bounding_box()
+    (work / "go2").touch()
+    expect(page.locator("#log")).to_contain_text("24999\n25000")
+    assert page.evaluate(SELECTED).strip() == "2500"
+    assert line.bounding_box() == pytest.approx(place, abs=1)
+    page.evaluate("getSelection().empty(); log.scrollTop = log.scrollHeight")
+    (work / "go3").touch()
+    expect(page.get_by_text("the end")).to_be_in_viewport()
+    expect(page.locator("h1")).to_have_text("a succeeded")
+    assert page.locator("#log > span").count() < 12000
+    assert work.finish(running).returncode == 0
+
+    page.reload()
+    expect(page.get_by_text("the end")).to_be_in_viewport()
+    first = int(page.locator("#log > span").first.inner_text())
+    follow(page, "Earlier output")
+    assert page.locator("#log").inner_text().split()[-3:] == [str(first - 1), "Later", "output"]
+    follow(page, "Start")
+    expect(page.locator("#log > span").first).to_have_text("1")
+    assert request("GET", f"{url}/ui/runs/1/log.txt?job=a").text == work.show().log("a")
+
+
+def test_a_refresh_keeps_the_focus_the_selection_and_the_scroll_position(work, page):
+    work.jobs(
+        gate={"run": f"{await_file('go')}; exit 1"},
+        done={"run": "true"},
+        after={"needs": ["done", "gate"], "run": "true"},
+        many={"matrix": {"n": list(range(45))}, "run": "true"},
+    )
+    running, url = work.start("run"), work.serve().url
+    until(lambda: len(request("GET", f"{url}/api/jobs?status=succeeded").json) == 46)
+    page.goto(f"{url}/ui/runs/1")
+    expect(page.locator("#job-after p")).to_have_text("waits for gate")
+    page.get_by_label("Job's name").fill("half typed")
+    link = page.get_by_role("link", name="many[n=20]")
+    link.select_text()
+    link.focus()
+    place = link.bounding_box()
+    assert page.evaluate("scrollY") > 0
+    (work / "go").touch()
+    expect(page.locator(".failure h3")).to_have_text("gate")  # It comes in above.
+    expect(link).to_be_focused()
+    assert page.evaluate(SELECTED) == "many[n=20]"
+    assert link.bounding_box()["y"] == pytest.approx(place["y"], abs=1)
+    expect(page.get_by_label("Job's name")).to_have_value("half typed")
+    work.finish(running)
+
+    follow(page, "Next")
+    expect(page.locator("#timeline tbody th")).to_have_text([f"many[n={n}]" for n in range(37, 45)])
+
+
+def test_a_page_says_when_it_has_lost_the_server(work, page):
+    server = work.serve()
+    page.goto(server.url)
+    server.send_signal(signal.SIGSTOP)
+    expect(page.get_by_role("alert")).to_contain_text("it does not answer. This page is as of")
+    server.kill()
+    expect(page.get_by_role("alert")).to_contain_text("it cannot be reached")
+    look(page, "lost")
+    work.yurt("exec", "--", "true")
+    work.serve(listen=server.url.removeprefix("http://"))
+    expect(page.locator("#run-1")).to_be_visible()
+    expect(page.get_by_role("alert", include_hidden=True)).to_be_empty()
+
+
+def test_killed_and_resumed_runs_and_builds_are_marked(work, page):
+    need_programs("cc")
+    work.jobs(a={"run": "true"}, b={"needs": "a", "run": f"echo >began; {await_file('go')}"})
+    running, url = work.start("run"), work.serve().url
+    work.read("began")
+    running.kill()
+    work.finish(running)
+    (work / "a.c").write_text("int a;")
+    work.build("cc", "-c", "a.c")
+    page.goto(f"{url}/ui?status=failed")
+    expect(page.locator("tbody .state")).to_have_text(["failed", "killed"])
+    page.goto(f"{url}/ui/runs/1")
+    expect(page.locator("#killed")).to_contain_text("yurt run --resume --run 1")
+    look(page, "killed")
+    (work / "go").touch()
+    work.run("--resume")
+    page.reload()
+    expect(page.locator("h1 .state")).to_have_text(["succeeded", "resumed"])
+    expect(page.locator("#job-a")).to_contain_text("done before the resume")
+    page.goto(f"{url}/ui/runs/2")
+    expect(page.locator("h1 .state")).to_have_text(["succeeded", "build"])
+    expect(page.locator(".facts code")).to_have_text("cc -c a.c")
+    look(page, "build")
+
+
+def test_why_a_pool_scaled_or_not_is_kept_over_a_restart(work, page):
+    def define(least, **more):
+        scale = {"min": least, "max": 3, "cooldown": "0s", "memory": {"out_above": 99}}
+        work.pools(p={"run": "sleep 3000", "memory": "64MB", "scale": scale | more})
+
+    def events():
+        found = request("GET", f"{server.url}/api/scaling/events?group=p").json
+        return "\n".join(f"{each['kind']}: {each['text']}" for each in found)
+
+    def stop():
+        # With a single point, its gaps on both sides would be one.
+        until(
+            lambda: request("GET", f"{server.url}/api/scaling/history?group=p").json["points"][-1][
+                "follows"
+            ]
+        )
+        server.terminate()
+        work.finish(server)
+
+    define(1)
+    server = work.serve(QUICKLY)
+    work.await_members("p", state=["ready"])
+    define(1, max=2, memory={"out_above": 0.001})
+    until(lambda: re.search("held: stays at 2: .*the maximum is 2", events()))
+    define(1, mix=2)
+    page.goto(f"{server.url}/ui/pools/p")
+    expect(page.locator("#refusal")).to_contain_text("unknown key 'mix'")
+    stop()
+    define(3)
+    server = work.serve(QUICKLY, "--dry-run")
+    until(lambda: "dry_run: stays at 2: this is a dry run; otherwise 3" in events())
+    stop()
+    work.pool("scale", "p", 1)  # No server sees it happen.
+    work.pool("restart", "p")
+    server = work.serve(QUICKLY)
+    until(lambda: "its size was set by hand" in events())
+
+    page.goto(f"{server.url}/ui/scaling?group=p")
+    for kind, text in {
+        "scaled": "1 → 2: memory",
+        "held": "the maximum is 2",
+        "refused edit": "unknown key 'mix'",
+        "dry run": "otherwise 3",
+        "by hand": "2 → 1",
+    }.items():
+        expect(page.locator("#event-list tr", has_text=text).locator(".state").last).to_have_text(
+            kind
+        )
+    expect(page.locator("#member-list")).to_contain_text("a restart was asked for")
+    members = page.get_by_role("figure", name="Members")
+    assert members.locator("path").get_attribute("d").count("M") == 3  # One for each server.
+    expect(members.locator("rect.gap")).to_have_count(2)
+    look(page, "history")
+
+    # Once it is down, its last reading is not drawn on to the present.
+    work.pool("down", "p")
+    expect(page.locator("#decision")).to_contain_text("It is down")
+    expect(members.locator("rect.gap")).to_have_count(3)
+
+    other = PoolWorkspace(work.root, name="other")
+    try:
+        other.write(json.dumps({"project": "other", "pools": {"p": {"run": "sleep 3000"}}}))
+        page.goto(f"{other.serve().url}/ui/pools/p")
+        expect(page.locator("main")).to_contain_text("None in the last seven days")
+        expect(page.locator("figure")).to_have_count(0)
+    finally:
+        other.close()
