@@ -1,7 +1,9 @@
 """Every run and job is reached by paging, under every filter."""
 
 import random
+from collections import Counter
 from datetime import UTC, datetime
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -78,6 +80,30 @@ def test_paging_finds_what_a_scan_of_everything_does(store):
         assert sorted((x.run, job.name) for x, job in found) == sorted(
             (x.run, job.name) for x, job in named if status in (None, job.status)
         )
+
+
+def steps_to_search(folder, count):
+    """How many instructions SQLite runs for each filter, in a store of that many runs."""
+    new = NewRun(kind=Kind.RUN, project="a", workspace=Path(), engine="local")
+    with Store(folder) as store, store.transaction():
+        for number in range(count):
+            status = Status.FAILED if number < 3 else Status.SUCCEEDED
+            run = store.runs.create(new, "dead", number)
+            store.runs.set_job(store.runs.add_job(run, "build", "", "", 1), status)
+            store.runs.finish(run, status, number)
+        steps = Counter()
+        for project, status, find in product(
+            (None, "a", "b"), (None, *STATUSES), (store.search.runs, store.search.jobs)
+        ):
+            case = project, status, find.__name__
+            store._db.set_progress_handler(partial(steps.update, [case]), 1)
+            find(Filter(project=project, status=status), Window(limit=4))
+    return steps
+
+
+def test_a_page_costs_no_more_in_a_large_store(tmp_path):
+    few, many = (steps_to_search(tmp_path / str(count), count) for count in (10, 300))
+    assert {case: steps for case, steps in many.items() if steps > 2 * few[case]} == {}
 
 
 def test_a_list_in_memory_is_paged_alike():

@@ -250,6 +250,11 @@ class Runs:
         )
         return [OpenAttempt(job, name, ATTEMPT.decode(text)) for job, name, text in rows]
 
+    def without_end(self) -> list[RunResult]:
+        """The runs that are under way, or whose process died."""
+        # Asked directly, SQLite would read every run to save itself the sorting.
+        return self.headers("id IN (SELECT id FROM runs WHERE ended IS NULL)", ())
+
     def unfinished(self, workspace: Path) -> list[RunResult]:
         """This workspace's runs whose process died."""
         runs = self.headers("workspace = ? AND ended IS NULL", (str(workspace),))
@@ -306,7 +311,7 @@ class Runs:
         """Runs by status."""
         query = "SELECT status, count(*) FROM runs WHERE ended IS NOT NULL GROUP BY status"
         counts = Counter[str](dict(self._db.execute(query)))
-        counts.update(run.status.value for run in self.headers("ended IS NULL", ()))
+        counts.update(run.status.value for run in self.without_end())
         return counts
 
     def projects_built_in(self, workspaces: Iterable[Path]) -> set[str]:

@@ -78,7 +78,7 @@ class Search:
         order: tuple[str, ...] = ("run", "jobs.id")
         if run is not None:
             common.append(("run = ?", [run]))
-        elif (wanted.project or wanted.is_by_time) and not wanted.status:
+        elif (wanted.project or wanted.is_by_time) and wanted.status in (None, Status.SUCCEEDED):
             tables = "runs CROSS JOIN jobs ON run = runs.id"
             order = (*["started"] * wanted.is_by_time, "runs.id", "jobs.id")
         found = self._keys(tables, order, common, cases, window, is_descending=run is None)
@@ -137,7 +137,7 @@ class Search:
         cases: list[Condition] = [(f"{column} = ?", [status.value])]
         if status not in (Status.RUNNING, dead_are):
             return cases
-        dead = [int(run.run) for run in self._runs.headers("ended IS NULL", ()) if run.killed]
+        dead = [int(run.run) for run in self._runs.without_end() if run.killed]
         if not dead:
             return cases
         is_dead, ids = _among(run_column, dead)
