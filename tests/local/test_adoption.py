@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.rigs.workspace import YURT
+from tests.rigs.workspace import YURT, hog
 from yurt.server import report
 from yurt.store.store import Store
 
@@ -30,9 +30,16 @@ def test_junit_and_the_report(work):
     page = (work / "out/report.html").read_text()
     assert "&lt;b&gt;boom" in page
     assert "light-dark(" in page
-    assert not any(word in page for word in ("href=", "src=", "<b>"))
+    assert not any(word in page for word in ("src=", "<b>"))
+    assert page.count("href=") == page.count('href="#')
     work.yurt("show", "--report=again.html")
     assert (work / "again.html").read_text() == page
+
+
+def test_the_report_says_when_advice_is_above_memory_max(work):
+    work.jobs(a={"memory": "20MB", "memory_max": "30MB", "run": hog(60, "sleep 5")})
+    assert work.yurt("run", "--report=report.html").returncode == 1
+    assert "Raise its <code>memory_max</code> of 30 MiB" in (work / "report.html").read_text()
 
 
 @pytest.mark.parametrize("path", ["/proc/report", "yurt.yaml/report", "x" * 300, "nowhere", "."])

@@ -7,6 +7,7 @@ import pytest
 from tests.rigs.needs import until
 from tests.rigs.results import ran, statuses, tries
 from tests.rigs.workspace import await_file, is_alive
+from yurt.runs.timeline import timeline_of
 
 ALONE = "mkdir alone; sleep 0.05; rmdir alone"
 
@@ -88,6 +89,8 @@ def test_after_orders_but_selects_nothing(run):
 def test_jobs_keep_apart_and_a_failure_frees_the_turn(run, key):
     result = run(f"jobs: {{a: {{{key}, matrix: {{n: [1, 2, 3, 4]}}, run: '{ALONE}; [ $MATRIX_N != 1 ]'}}}}")  # fmt: skip
     assert list(statuses(result).values()) == ["failed", *["succeeded"] * 3]
+    assert timeline_of(result, 0).critical_path == [job.name for job in result.jobs]
+    assert result.jobs[1].turn.cause == ("the lock db" if "lock" in key else "max_parallel")
 
 
 def test_max_parallel_lets_so_many_run(run):
@@ -107,6 +110,7 @@ def test_a_lock_holds_across_runs_and_until_a_killed_yurts_job_has_died(work):
     until(lambda: work.show().jobs.get("second", {}).get("reason") == reason)
     first.kill()
     assert (work.result(second).code, is_alive(holder)) == (0, False)
+    assert work.show().jobs["second"]["turn"]["cause"] == "the lock db, which first of run 1 held"
 
 
 def test_a_yurt_inside_the_holder_may_take_its_lock(work):

@@ -276,7 +276,9 @@ def test_the_api_is_as_it_describes_itself(site):
         names += [job["name"] for job in reply.json]
         path = next(iter(re.findall(r'<([^>]*)>; rel="next"', reply.headers.get("Link", ""))), None)
     assert names == list(site.first.jobs)
-    assert [each["run"] for each in get(site, "/api/runs?status=failed&since=1h").json] == ["1"]
+    (failed,) = get(site, "/api/runs?status=failed&since=1h").json
+    assert (failed["run"], failed["counts"]) == ("1", {"succeeded": 4, "failed": 1, "skipped": 1})
+    assert get(site, "/api/advice").status == 400
     assert [get(site, each).status for each in ("/api/runs?since=soon", "/api/runs/9")] == [
         400,
         404,

@@ -142,6 +142,70 @@ def test_killed_and_resumed_runs_and_builds_are_marked(work, page):
     look(page, "build")
 
 
+def test_what_was_waited_for_is_still_shown_after_a_cancel(work, page):
+    work.env["YURT_CAPACITY_CPU"] = "2"
+    work.jobs(
+        holder={"cpu": 2, "run": "echo >began; sleep 3000"},
+        starved={"run": "true"},
+    )
+    holder, url = work.start("run", "holder"), work.serve().url
+    work.read("began")
+    starved = work.start("run", "starved")
+    why = "waits for 1 CPU; 0 is free, and other yurt processes hold 2: holder (run 1) 2 CPU"
+    until(lambda: work.show().jobs.get("starved", {}).get("reason") == why)
+    page.goto(f"{url}/ui/runs/1")
+    expect(page.locator("#job-holder td").nth(2)).to_have_text(re.compile(r"\d m?s"))
+    for run, process in (("2", starved), ("1", holder)):
+        work.yurt("cancel", run)
+        work.finish(process)
+    page.goto(f"{url}/ui/runs/2")
+    expect(page.locator("#job-starved p")).to_have_text(f"the run was cancelled; until then: {why}")
+    expect(page.locator("#job-starved rect")).to_have_class("room")
+    expect(page.locator("#critical-path")).to_contain_text("waiting for room")
+
+
+def test_a_retry_does_not_take_away_the_log_that_is_being_read(work, page):
+    script = (
+        rf"printf '\033[43mtry %s\033[0m\n' $YURT_ATTEMPT; {await_file('go$YURT_ATTEMPT')}; exit 1"
+    )
+    work.jobs(
+        allowed={"matrix": {"n": list(range(6))}, "run": "exit 1", "allow_failure": True},
+        a={"run": script, "retry": [{"when": "exit", "attempts": 2}]},
+    )
+    running, url = work.start("run"), work.serve().url
+    until(lambda: request("GET", f"{url}/api/runs/1/log?job=a").status == 200)
+    page.goto(f"{url}/ui/runs/1/log?job=a")
+    expect(line := page.get_by_text("try 1")).to_have_css("color", "rgb(15, 17, 20)")
+    line.select_text()
+    (work / "go1").touch()
+    expect(page.get_by_role("link", name="Attempt 2")).to_be_visible()
+    assert page.evaluate(SELECTED) == "try 1"
+    page.evaluate("getSelection().empty()")
+    expect(page.locator("#log")).to_have_text("try 2")
+    (work / "go2").touch()
+    work.finish(running)
+    page.goto(f"{url}/ui/runs/1")
+    expect(page.locator(".failure h3").first).to_have_text("a")  # Before the allowed ones.
+
+
+def test_a_pool_shows_its_restarts_and_why_a_member_is_pending(work, page):
+    work.env["YURT_CAPACITY_MEMORY"] = "200MB"
+    scale = {"min": 1, "max": 2, "cooldown": "0s", "memory": {"out_above": 0.001}}
+    work.pools(
+        p={"run": "sleep 3000", "memory": "120MB", "cpu": 0.1, "scale": scale},
+        crasher={"run": "exit 7", "memory": "20MB", "cpu": 0.1},
+    )
+    url, why = work.serve(QUICKLY).url, "waits for 120 MiB of memory"
+    page.goto(f"{url}/ui/pools/crasher")
+    expect(page.locator("#event-list")).to_contain_text("crasher-0: exited with status 7")
+    expect(page.locator("#member-0")).to_contain_text("next try at")
+    work.pool("down", "crasher")
+    expect(page.locator("#event-list")).to_contain_text("the pool was taken down")
+    page.goto(f"{url}/ui/pools/p")
+    expect(page.locator("#decision")).to_contain_text(f"some members are pending: {why}")
+    assert work.members("p")[1]["reason"].startswith(why)
+
+
 def test_why_a_pool_scaled_or_not_is_kept_over_a_restart(work, page):
     def define(least, **more):
         scale = {"min": least, "max": 3, "cooldown": "0s", "memory": {"out_above": 99}}

@@ -247,6 +247,8 @@ def test_scaling_in_takes_idle_members_first_and_drains_a_busy_one_with_a_deadli
     assert cluster.settle().members[0].busy
     assert cluster.settle(seconds=5).members == []
     assert {slot.phase for slot in cluster.roster.slots} == {Phase.VACANT}
+    cluster.roster.count = 1
+    assert cluster.settle().members[0].last_restart == "the pool was scaled in, and now out again"
 
 
 def test_indices_for_a_plain_system_job():

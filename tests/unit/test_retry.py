@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from yurt import Failure, Outcome, Settings
-from yurt.policy.retry import Action, Limits, decide, wait_after
+from yurt.policy.retry import NEVER_RETRY, Action, Limits, decide, wait_after
 from yurt.spec.load import parse_project
 from yurt.spec.rules import Wait
 from yurt.spec.units import GIB, MIB
@@ -111,6 +111,11 @@ def test_the_first_matching_rule_decides_and_each_has_its_own_budget():
     assert [each.memory // MIB for each in tried] == [100, 100, 100, 200, 200]
     assert (decision.action, decision.reason) == (Action.PAUSE, "rule 3: all 2 tries are spent")
     assert len(failing(spec, [3, 3])[0]) == 1
+
+
+def test_a_rule_that_the_user_did_not_write_is_not_named():
+    spec = msgspec.structs.replace(worker("memory: 100MB"), retry=(NEVER_RETRY,))
+    assert failing(spec, ["oom"])[1].reason == "not retried"
 
 
 def test_modifiers_add_up():

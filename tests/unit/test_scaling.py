@@ -146,6 +146,13 @@ def test_scaling_in_waits_out_the_stabilisation_window():
     assert counts == [8, 8, 8, 5, 5, 2, 9]
 
 
+def test_a_block_is_named_rather_than_the_window_that_it_outlasts():
+    policy = ScalingPolicy(demand=Demand(query="q", per_member=1), stabilization=30)
+    assert judge(policy, q=2).reason.endswith("it keeps 5 until fewer have been enough for 30 s")
+    held = judge(policy, q=2, blocked="its size was set by hand")
+    assert (held.desired, held.hold, held.delay) == (5, "its size was set by hand", None)
+
+
 VALUES = st.none() | st.floats(0, 1e30)
 
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from yurt.runs.timeline import spans_of, timeline_of
 from yurt.server import memo
 from yurt.spec.states import Outcome, Status
-from yurt.store.results import AttemptResult, JobResult, Kind, RunResult, Waits
+from yurt.store.results import AttemptResult, JobResult, Kind, RunResult, Turn, Waits
 
 
 def at(seconds):
@@ -70,15 +70,27 @@ def test_the_critical_path_goes_through_the_need_that_ended_last():
     )
     timeline = timeline_of(whole, 100)
     assert timeline.critical_path == ["m[n=1]", "all", "last"]
-    assert timeline.seconds == {"turn": 1 + 3, "room": 5 + 2 + 3, "startup": 1, "run": 4 + 2 + 8}
+    assert timeline.seconds == {"turn": 3, "room": 5 + 2 + 3, "startup": 1 + 1, "run": 4 + 2 + 8}
     assert (sum(timeline.seconds.values()), timeline.retry_seconds) == (29, 2)
     assert timeline.longest[0] == "long"
     assert phases(whole, "last")[:4] == [
         ("needs", 0, 9),
-        ("turn", 9, 10),
+        ("startup", 9, 10),
         ("room", 10, 12),
         ("run", 12, 14),
     ]
+
+
+def test_a_wait_for_a_lock_is_put_down_to_what_its_holder_did():
+    whole = run(
+        job("holder", attempt(17, 2, room=17)),
+        job("next", attempt(19, 2), turn=Turn("the lock db", "holder")),
+        ended=21,
+    )
+    timeline = timeline_of(whole, 100)
+    assert (timeline.critical_path, timeline.turns) == (["holder", "next"], ["the lock db"])
+    assert timeline.seconds == {"turn": 0, "room": 17, "startup": 0, "run": 4}
+    assert phases(whole, "next") == [("turn", 0, 19), ("run", 19, 21)]
 
 
 def test_what_waits_now_is_drawn_to_the_present():

@@ -26,6 +26,7 @@ class Advice(Struct, kw_only=True):
     used_cpu: float | None
     advised_cpu: float | None
     saved_gib_hours: float  # Over the recent runs, had the advised size been declared.
+    memory_max_bytes: int | None = None  # If the file sets one.
     step: bool = False  # Of a build. Its advised size is what it will reserve.
 
 
@@ -58,6 +59,7 @@ def _advice(name: str, history: History, job: Job | None) -> Advice:
     excess = history.declared - advised if history.declared and advised else 0
     busiest = max(cores, default=None)
     is_service = bool(job and job.is_service)  # It usually reserves no CPU, and should not.
+    cap = job.worker.memory_max if job else None
     return Advice(
         name=name,
         runs=runs,
@@ -73,6 +75,7 @@ def _advice(name: str, history: History, job: Job | None) -> Advice:
         if busiest is None or is_service
         else max(0.25, math.ceil(busiest * 4 - 0.2) / 4),
         saved_gib_hours=max(0, excess) / GIB * sum(sample.seconds for sample in samples) / 3600,
+        memory_max_bytes=cap.total(job.worker.cpu) if job and cap else None,
         step=history.is_step,
     )
 

@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -68,11 +69,7 @@ def overview(store: Store, engine: Engine, *, is_given: bool) -> Overview:
         for owner, account in accounts.items()
         for name, grant in account.grants.items()
     ]
-    waiting = [
-        _waiting(account, [each for each in accounts.values() if each is not account], now)
-        for owner, account in accounts.items()
-        if account.first_waiting and is_alive(store.owners / owner)
-    ]
+    waiting = _all_waiting(store, accounts, now)
     return Overview(
         capacity=_amount(capacity),
         held=_amount(taken),
@@ -80,6 +77,21 @@ def overview(store: Store, engine: Engine, *, is_given: bool) -> Overview:
         holders=sorted(holders, key=lambda each: -each.seconds),
         waiting=sorted(waiting, key=lambda each: -(each.seconds or 0)),
     )
+
+
+def who_waits(store: Store, engine: Engine) -> list[Waiting]:
+    """The first in line of each process and pool."""
+    ledger = Ledger(store, engine.share)
+    ledger.read()
+    return _all_waiting(store, ledger.others, time.monotonic())
+
+
+def _all_waiting(store: Store, accounts: Mapping[str, Account], now: float) -> list[Waiting]:
+    return [
+        _waiting(account, [each for each in accounts.values() if each is not account], now)
+        for owner, account in accounts.items()
+        if account.first_waiting and is_alive(store.owners / owner)
+    ]
 
 
 def _amount(resources: Resources) -> Amount:

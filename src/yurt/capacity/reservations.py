@@ -1,11 +1,12 @@
 """Admission for detached workers: pool members and Jenkins agents."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 from yurt.capacity.admission import Admission, admission_for, claim_for
 from yurt.capacity.ledger import reap_dead_owners
+from yurt.capacity.overview import who_waits
 from yurt.engines.base import Engine, Worker
 from yurt.engines.members import Reservation
 from yurt.policy.accounts import Claim, Holder
@@ -55,6 +56,15 @@ class Reservations:
             yield Reservation(owner.folder, owner.lock, admission.elastic_room())
         finally:
             owner.leave()
+
+    def why_refused(self, workspace: str, names: Container[str]) -> str | None:
+        """What one of these members waits for, whichever process is trying to start it."""
+        if self._engine.capabilities.has_scheduler:
+            return None
+        for each in who_waits(self._store, self._engine):
+            if (each.kind, each.workspace) == ("member", workspace) and each.name in names:
+                return each.reason
+        return None
 
     def withdraw(self, queue: str) -> None:
         """Nothing in that queue waits any more."""

@@ -88,6 +88,8 @@ def _warn_or_stop(this: Pass, slot: Slot, cause: str) -> None:
 def _in_hindsight(this: Pass, slot: Slot, cause: str) -> str:
     if cause == REPLACED:
         return "the pool was updated" if slot.revision != this.target else "a restart was asked for"
+    if cause == SCALED_IN:  # It is only ever said of a member that has come back.
+        return "the pool was scaled in, and now out again"
     return cause.replace(" is ", " was ").replace(" meets ", " met ")
 
 

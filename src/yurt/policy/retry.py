@@ -20,6 +20,7 @@ DEFAULT_ATTEMPTS = 3
 DISRUPTED_ATTEMPTS = 4  # For `lost` and `evicted`, which are not the job's fault.
 LONGEST_WAIT = 366 * 86400.0
 
+NEVER_RETRY = Rule(outcomes=tuple(Outcome), attempts=1)
 _DEFAULT_RULE = Rule()
 # Of runtimes that size their heap by the limit, and so stop themselves before the kernel would.
 _HEAP_ERRORS = (
@@ -173,7 +174,7 @@ def _apply(
     def verdict(
         action: Action, reason: str, changed: Settings = settings, wait: float = 0
     ) -> Decision:
-        prefix = "" if rule is _DEFAULT_RULE else f"{label}: "
+        prefix = "" if rule is _DEFAULT_RULE or rule is NEVER_RETRY else f"{label}: "
         wanted = short or failure.outcome is Outcome.OOM or changed.memory > settings.memory
         return Decision(action, prefix + reason, changed, {**failures, label: count}, wait, wanted)
 

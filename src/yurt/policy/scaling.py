@@ -82,8 +82,12 @@ def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
         reason = f"{count} is outside {policy.min} to {policy.max}{whose}; {reason}"
     elif desired != wish:
         reason += f"; the {'maximum' if wish > desired else 'minimum'} is {desired}{whose}"
-    if is_steadied := (steady := min(wishes[0][1], count, policy.max)) > desired:
-        reason += f"; but {steady} were needed within the last {format_duration(policy.window)}"
+    # A block is the better reason, since it outlasts the window.
+    is_blocked = situation.blocked and not (situation.may_drop_pending and situation.pending)
+    steady = desired if is_blocked else min(wishes[0][1], count, policy.max)
+    if is_steadied := steady > desired:
+        window = format_duration(policy.window)
+        reason += f"; but it keeps {steady} until fewer have been enough for {window}"
         desired = steady
     if desired == count:
         if situation.pending:
@@ -93,7 +97,7 @@ def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
             return replace(verdict(count, reason), delay="stabilization")
         return verdict(count, reason, f"its maximum is {count}{whose}" if wish > count else None)
     if situation.blocked:
-        if not (situation.may_drop_pending and situation.pending and desired < count):
+        if is_blocked or desired > count:
             why = f"{situation.blocked}; otherwise {desired}, since {reason}"
             return verdict(count, why, situation.blocked)
         desired = max(desired, count - situation.pending)

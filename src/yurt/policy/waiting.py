@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from yurt.policy.accounts import Account, Claim, Grant, grants_of, held
+from yurt.policy.accounts import Account, Claim, grants_of, held
 from yurt.policy.packing import free_for, reachable
 from yurt.spec.resources import Resources
 from yurt.spec.units import format_size
@@ -42,7 +42,8 @@ def why_waiting(
     if not any(account.grants for account in others):
         return reason
     reason += f", its own run holds {ours}" if mine.grants else ""
-    return f"{reason}, and other yurt processes hold {theirs}: {_largest_holders(others)}"
+    holders = _largest_holders(others, by_cpu=need.memory <= free.memory)
+    return f"{reason}, and other yurt processes hold {theirs}: {holders}"
 
 
 def describe(name: str, account: Account) -> str:
@@ -56,14 +57,17 @@ def describe(name: str, account: Account) -> str:
     return f"{name} ({whose}{', suspended' if account.suspended else ''})"
 
 
-def _largest_holders(accounts: Sequence[Account]) -> str:
-    found: list[tuple[str, Grant]] = [
-        (describe(name, account), grant)
+def _largest_holders(accounts: Sequence[Account], *, by_cpu: bool) -> str:
+    # What was claimed, since a figure that moved with each sample would be stored again and again.
+    found = [
+        (describe(name, account), grant.claim.resources)
         for account in accounts
         for name, grant in account.grants.items()
     ]
-    found.sort(key=lambda each: -each[1].claim.resources.memory)
-    # What was claimed, since a figure that moved with each sample would be stored again and again.
-    named = [f"{name} {format_size(grant.claim.resources.memory)}" for name, grant in found]
+    found.sort(key=lambda each: -(each[1].millicores if by_cpu else each[1].memory))
+    named = [
+        f"{name} {size.cpu:g} CPU" if by_cpu else f"{name} {format_size(size.memory)}"
+        for name, size in found
+    ]
     more = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
     return ", ".join(named[:MOST_NAMED]) + more

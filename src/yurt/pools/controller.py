@@ -106,6 +106,13 @@ class PoolController:
         if any(slot.wanted and slot.phase is Phase.VACANT for slot in roster.slots):
             others = await ports.neighbours_of(self.members, roster)
             reasons = _port_waits(roster, await ports.port_holders(self.members, roster, others))
+        unstarted = {
+            roster.name_of(slot): slot.index
+            for slot in roster.slots
+            if (seen := observations.get(roster.worker_id(slot))) and seen.stage is Stage.WAITING
+        }
+        if unstarted and (why := self.reservations.why_refused(roster.workspace, unstarted)):
+            reasons |= dict.fromkeys(unstarted.values(), why)
         return status_of(roster, observations, reasons, time.time(), hosts, self._obstacle(roster))
 
     async def reconcile(self, name: str, *, restarts: bool) -> PoolStatus:

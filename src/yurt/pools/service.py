@@ -21,6 +21,7 @@ from yurt.store.history import EventKind, History, PoolEvent
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
 ADOPT_SECONDS = 10.0  # Between tries at a definition that cannot be used yet.
 STALE_SECONDS = 20.0  # With no good pass for this long, a pool's status is not to be trusted.
+MOST_NAMED = 5
 _SILENCE = (
     f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
     "its nodes or their server may not be answering"
@@ -97,7 +98,7 @@ class PoolService:
                 raise InputError("the project's name has changed, which takes a restart")
         except InputError as error:
             self._say(f"the edited file is not used, and nothing is changed:\n{error}")
-            self._note_refusal("", f"the edited file is not used: {error}")
+            self._note_refusal("", str(error))
             return
         self._note_refusal("", None)
         self._note("", EventKind.EDITED, "the file has changed, and is used")
@@ -118,6 +119,8 @@ class PoolService:
         before, self.statuses[name] = self.statuses.get(name), status
         self.last_good_pass[name], self._passed[name] = time.time(), time.monotonic()
         self._note_resizes(name)
+        if before:
+            self._note_changes(before, status)
         self._say_once(name, "problem", status.problem and f"it is pending: {status.problem}")
         if status.halted and not (before and before.halted):
             self._say(
@@ -209,6 +212,16 @@ class PoolService:
             self.refusals[name] = text
             if text != before:
                 self._note(name, EventKind.REFUSED_EDIT, text)
+
+    def _note_changes(self, before: PoolStatus, status: PoolStatus) -> None:
+        earlier = {each.index: each.restarts for each in before.members}
+        again = [x for x in status.members if x.restarts > earlier.get(x.index, x.restarts)]
+        if again:
+            lines = [f"{each.name}: {each.last_failure}" for each in again[:MOST_NAMED]]
+            lines += [f"and {len(again) - MOST_NAMED} more"] if again[MOST_NAMED:] else []
+            self._note(status.name, EventKind.RESTARTED, "\n".join(lines))
+        if before.up and not status.up:
+            self._note(status.name, EventKind.DOWN, "the pool was taken down")
 
     def _note_resizes(self, name: str) -> None:
         roster = self.controller.last_seen.get(name)

@@ -29,6 +29,7 @@ class MemberStatus(Struct, kw_only=True):
     last_failure: str | None = None
     last_restart: str | None = None  # Its cause, which may also be a planned stop.
     restarted_at: float | None = None
+    next_start: float | None = None  # After a failure, the earliest time at which it is restarted.
     data_left_on: str | None = None  # The node from which it has just moved.
 
 
@@ -100,6 +101,7 @@ def status_of(
                 last_failure=slot.last_failure,
                 last_restart=slot.last_restart or slot.last_failure,
                 restarted_at=slot.restarted_at,
+                next_start=slot.not_before if slot.failure and slot.not_before > now else None,
                 data_left_on=slot.moved_from if slot.has_data else None,
             )
         )
@@ -182,6 +184,9 @@ def _state_of_unready(
     if seen and seen.stage is Stage.RUNNING:
         return "starting", seen.note or "it has only just begun"
     if seen and seen.stage is Stage.WAITING:
+        wanted = [each for each in roster.slots if each.wanted]
+        if any(each.is_running for each in wanted) or all(each.address for each in wanted):
+            return "pending", "it is placed, and waits to be started"
         return "pending", "waits for the other members to be placed"
     if seen and seen.lacks_room and slot.has_data:
         return "pending", f"waits for room on {slot.node_name}, which has its data"

@@ -12,6 +12,7 @@ from yurt.capacity.ledger import cleared
 from yurt.scheduler.state import JobState
 from yurt.spec.states import Status
 from yurt.store.database import explained
+from yurt.store.results import Turn
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 
@@ -54,17 +55,23 @@ class Locks:
     def __init__(self, store: Store, run: LiveRun) -> None:
         self._store, self._run, self._folder = store, run, store.folder / "locks"
         self._in_this_run: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._last_holders: dict[str, str] = {}
         self._held: dict[JobState, ExitStack] = {}
         self._of_outer_jobs = os.environ.get(HELD_VARIABLE, "").split()
 
-    async def acquire(self, state: JobState, waiting: Callable[[str], None]) -> None:
-        """Call `release` even if this is cancelled."""
+    async def acquire(self, state: JobState, waiting: Callable[[str], None]) -> Turn | None:
+        """Gives the last lock that it waited for. Call `release` even if this is cancelled."""
         held = self._held[state] = ExitStack()
+        turn = None
         with explained(self._folder):
             self._folder.mkdir(exist_ok=True)
         for name in sorted(set(state.job.control.lock)):  # In one order, so that none deadlock.
+            before = self._last_holders.get(name)
             await self._in_this_run[name].acquire()
             held.callback(self._in_this_run[name].release)
+            held.callback(self._last_holders.update, {name: state.name})
+            if (last := self._last_holders.get(name)) != before:
+                turn = Turn(f"the lock {name}", last)
             path = self._folder / self._file_of(name)
             with explained(self._folder):
                 lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -73,17 +80,15 @@ class Locks:
                 with open(f"{path}.next", "wb") as line:
                     for each in (line.fileno(), lock):
                         while not _try_lock(each):
-                            holder = (
-                                os.pread(lock, 500, 0).decode(errors="replace").partition(" ")[2]
-                            )
-                            waiting(
-                                f"waits for the lock {name}; {holder or 'another run'} holds it"
-                            )
+                            holder = _holder_of(lock)
+                            waiting(f"waits for the lock {name}; {holder} holds it")
+                            turn = Turn(f"the lock {name}, which {holder} held")
                             await asyncio.sleep(POLL_SECONDS)
                 await self._outlast_dead_holder(lock)
                 os.ftruncate(lock, 0)
                 os.pwrite(lock, f"{self._run.owner} {state.name} of run {self._run.id}".encode(), 0)
                 held.callback(os.ftruncate, lock, 0)
+        return turn
 
     def release(self, state: JobState) -> None:
         if held := self._held.pop(state, None):
@@ -105,6 +110,10 @@ class Locks:
         owner = os.pread(lock, 500, 0).partition(b" ")[0]
         if owner.isalnum():
             await asyncio.to_thread(cleared, self._store, [owner.decode()], patience=30)
+
+
+def _holder_of(lock: int) -> str:
+    return os.pread(lock, 500, 0).decode(errors="replace").partition(" ")[2] or "another run"
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -25,7 +25,7 @@ from yurt.spec.model import Job, When
 from yurt.spec.names import named
 from yurt.spec.states import Outcome, Status
 from yurt.store import logs
-from yurt.store.results import AttemptResult
+from yurt.store.results import AttemptResult, Turn
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
@@ -144,6 +144,7 @@ class Driver(Caller):
         elif status is Status.CANCELLED:
             self._follow(self._graph.end(job, Cause(self.scheduler.stopping or "")))
         for following in self._slots.release(state):
+            self._store.runs.set_turn(following.id, Turn("max_parallel", state.name))
             self.scheduler.soon(partial(self._lock, following))
 
     def spares(self, state: JobState) -> bool:
@@ -209,7 +210,9 @@ class Driver(Caller):
             self._prepare(state)
             return
 
-        def locked(_: None) -> None:
+        def locked(turn: Turn | None) -> None:
+            if turn:
+                self._store.runs.set_turn(state.id, turn)
             self._preparer.files_may_have_changed()
             self._prepare(state)
 
@@ -249,9 +252,10 @@ class Driver(Caller):
             return False
         if self.scheduler.is_stopped(state):
             return False
-        self.scheduler.set_status(
-            state, Status.PENDING, f"waits for the pool {', '.join(job.pools)}"
-        )
+        pools = f"the pool {', '.join(job.pools)}"
+        self.scheduler.set_status(state, Status.PENDING, f"waits for {pools}")
+        if not state.attempts:
+            self._store.runs.set_turn(state.id, Turn(pools), unless_set=True)
         assert self._pools
         borrowing = asyncio.create_task(self._pools.borrow(job.pools, self._opened.run.id_prefix))
         self.scheduler.after(borrowing, [state], partial(self._borrowed, state))

@@ -2,6 +2,7 @@
 
 import heapq
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 
@@ -17,7 +18,7 @@ _ROOM_WORDS = ("for room", " is free", "waits behind", "one_per_node", "submitte
 
 class Phase(StrEnum):
     NEEDS = "needs"
-    TURN = "turn"  # For a lock, max_parallel, a pool, its files to be read, or a retry's wait.
+    TURN = "turn"  # For a lock, max_parallel, a pool, or a retry's wait.
     ROOM = "room"
     STARTUP = "startup"
     RUN = "run"
@@ -36,9 +37,11 @@ class Timeline(Struct, kw_only=True):
     start: float
     end: float
     critical_path: list[str]
-    """The job that ended last, after the need of it that ended last, and so on."""
+    """The job that ended last, after the job that it last waited for, and so on."""
     seconds: dict[Phase, float]
     """How the jobs of the critical path spent their time."""
+    turns: list[str]
+    """The locks and the like that they waited for, the most frequent first."""
     retry_seconds: float
     """The part of their running that was in attempts which were then repeated."""
     longest_on_path: list[tuple[str, float]]
@@ -60,18 +63,22 @@ def timeline_of(run: RunResult, now: float) -> Timeline:
             durations[job.name] = ran
     path = _critical_path(run, ends)
     seconds, retried = dict.fromkeys(list(Phase)[1:], 0.0), 0.0
+    since = start
     for job in path:
         spans = [each for each in spans_of(job, run, start, end) if each.phase is not Phase.NEEDS]
-        for each in spans:
-            seconds[each.phase] += each.end - each.start
+        for each in spans:  # A wait for the job before it has been counted as that job's time.
+            seconds[each.phase] += max(0.0, each.end - max(each.start, since))
+        since = ends[job.name]
         retried += sum(each.end - each.start for each in spans[:-1] if each.phase is Phase.RUN)
     on_path = ((job.name, durations[job.name]) for job in path if job.name in durations)
+    turns = Counter(job.turn.cause for job in path if job.turn)
     measured = (job for job in run.jobs if job.peak_bytes)
     return Timeline(
         start=start,
         end=end,
         critical_path=[job.name for job in path],
         seconds=seconds,
+        turns=[cause for cause, _ in turns.most_common(3)],
         retry_seconds=retried,
         longest_on_path=heapq.nlargest(3, on_path, key=lambda each: each[1]),
         longest=heapq.nlargest(MOST_RANKED, durations, key=durations.__getitem__),
@@ -103,7 +110,8 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
             is_needs_due = False
             yield Span(Phase.NEEDS, start, ready)
         if attempt.waits:  # An older release kept none.
-            yield Span(Phase.TURN, at, started - waits.room)
+            is_turn = job.turn or attempt is not job.attempts[0]
+            yield Span(Phase.TURN if is_turn else Phase.STARTUP, at, started - waits.room)
         if attempt.outcome is None and job.status is Status.RUNNING and job.reason:
             # The engine says why it has not begun.
             yield Span(Phase.ROOM, started - waits.room, started)
@@ -118,12 +126,16 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
     if is_needs_due:
         yield Span(Phase.NEEDS, start, ready)
     if is_waiting:
-        yield Span(Phase.ROOM if _is_for_room(job.reason or "") else Phase.TURN, at, end)
+        yield Span(_phase_of(job.reason or ""), at, end)
+    elif wait := job.last_wait:
+        yield Span(_phase_of(wait.reason), at, wait.until.timestamp())
 
 
-def _is_for_room(reason: str) -> bool:
-    """By the words of the scheduler and of policy.waiting."""
-    return any(each in reason for each in _ROOM_WORDS)
+def _phase_of(reason: str) -> Phase:
+    """By the words of the driver, the scheduler and policy.waiting."""
+    if any(each in reason for each in _ROOM_WORDS):
+        return Phase.ROOM
+    return Phase.STARTUP if "files to be read" in reason else Phase.TURN
 
 
 def _ready(job: JobResult, start: float) -> float:
@@ -147,20 +159,21 @@ def _critical_path(run: RunResult, ends: dict[str, float]) -> list[JobResult]:
         (job for job in run.jobs if job.name in ends),
         key=lambda job: (ends[job.name], job.status is Status.RUNNING),
     )
-    before = _step_before(jobs, ends) if run.kind is Kind.BUILD else _last_need(jobs)
+    before = _step_before(jobs, ends) if run.kind is Kind.BUILD else _last_awaited(jobs)
     path = {jobs[-1].name: (job := jobs[-1])}
     while (earlier := before(job)) and earlier.name not in path:
         path[earlier.name] = job = earlier
     return list(reversed(path.values()))
 
 
-def _last_need(by_end: list[JobResult]) -> Callable[[JobResult], JobResult | None]:
+def _last_awaited(by_end: list[JobResult]) -> Callable[[JobResult], JobResult | None]:
     ranks = {}
     for rank, job in enumerate(by_end):
         ranks[job.name] = ranks[job.name.partition("[")[0]] = rank
 
     def before(job: JobResult) -> JobResult | None:
-        found = [ranks[need] for need in job.needs if need in ranks]
+        awaited = [*job.needs, job.turn.after] if job.turn and job.turn.after else job.needs
+        found = [ranks[name] for name in awaited if name in ranks]
         return by_end[max(found)] if found else None
 
     return before

@@ -10,6 +10,7 @@ import logging
 import os
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -40,7 +41,7 @@ from yurt.spec.states import Outcome, Status
 from yurt.store import owners
 from yurt.store.database import Locked
 from yurt.store.jobs import INTERRUPTED
-from yurt.store.results import AttemptResult
+from yurt.store.results import AttemptResult, LastWait
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 
@@ -161,6 +162,10 @@ class Scheduler:
 
     def set_status(self, state: JobState, status: Status, reason: str | None = None) -> None:
         _log.debug("%s: %s%s", state.name, status, f": {reason}" if reason else "")
+        is_cut_short = status is Status.CANCELLED and state.status is Status.PENDING
+        if is_cut_short and (state.reason or state.queued):
+            now = datetime.fromtimestamp(self.clock.now(), UTC)
+            self._runs.set_last_wait(state.id, LastWait(state.reason or WAITS_FOR_ROOM, now))
         state.status, state.reason = status, reason
         self._runs.set_job(state.id, status, reason)
 

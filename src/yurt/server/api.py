@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import msgspec
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from yurt.autoscale.journal import HOUR, GroupStatus, Point
 from yurt.autoscale.records import Scaling
@@ -69,6 +70,11 @@ def _links(request: web.Request, page: Page[Any]) -> str:
     )
 
 
+class RunSummary(RunResult, kw_only=True):
+    counts: dict[Status, int]
+    """Of its jobs. `jobs` itself is empty."""
+
+
 class FoundJob(Struct):
     run: str
     project: str
@@ -89,9 +95,11 @@ class GroupHistory(Struct):
 
 
 @route("/api/runs", *FILTERS, *PAGING)
-async def runs(context: Context, query: Query) -> Page[RunResult]:
-    """Runs without their jobs, the newest first."""
-    return context.store.search.runs(filter_of(query), window_of(query, ROWS))
+async def runs(context: Context, query: Query) -> Page[RunSummary]:
+    """Runs with the number of jobs of each status, the newest first."""
+    page = context.store.search.runs(filter_of(query), window_of(query, ROWS))
+    found = [RunSummary(**asdict(run), counts=dict(+context.counts(run))) for run in page.items]
+    return Page(found, page.previous, page.next)
 
 
 @route("/api/runs/{run}", "run")
@@ -148,7 +156,9 @@ async def sizes(context: Context, query: Query) -> list[AttemptResult]:
 @route("/api/advice", "project", *PAGING)
 async def advice(context: Context, query: Query) -> Page[Advice]:
     """A project's jobs as `yurt sizes --json` gives them, with the misfits first."""
-    table = (await context.sizes(query.get("project", ""))).value
+    if not (project := query.get("project")):
+        raise BadParameter("project", "", "name the project whose sizes you want")
+    table = (await context.sizes(project)).value
     return parameters.page_of(table.jobs, window_of(query, ROWS))
 
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +18,7 @@ from yurt.pools.status import PoolStatus
 from yurt.server.memo import Answer, Memo
 from yurt.server.size_tables import SizeTable, size_table
 from yurt.server.waterfall import Waterfall, waterfall_of
+from yurt.spec.states import Status
 from yurt.store.history import EventKind, PoolEvent
 from yurt.store.results import RunResult
 from yurt.store.store import Store
@@ -38,6 +40,12 @@ class Context:
     @cached_property
     def _memo(self) -> Memo:
         return Memo(self.store.folder)
+
+    def counts(self, run: RunResult) -> Counter[Status]:
+        counts = Counter(self.store.runs.status_counts(int(run.run)))
+        if run.killed:
+            counts[Status.PENDING] += counts.pop(Status.RUNNING, 0)
+        return counts
 
     async def waterfall(self, run: RunResult) -> Answer[Waterfall]:
         return await self._memo.get(

@@ -39,10 +39,10 @@ class SizeTable(Struct, kw_only=True):
 
 def fit_of(advice: Advice) -> Fit:
     declared, advised = advice.declared_bytes, advice.advised_bytes
-    if not advised:
-        return Fit.UNKNOWN
     if not declared:
         return Fit.AUTO
+    if not advised:
+        return Fit.UNKNOWN
     if advised > declared:
         has_failed = advice.too_small_bytes or (advice.used_bytes or 0) > declared
         return Fit.TOO_SMALL if has_failed else Fit.TIGHT

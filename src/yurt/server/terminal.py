@@ -5,6 +5,7 @@ clear the screen, since a log is kept for what was there.
 """
 
 import re
+from colorsys import rgb_to_yiq
 from functools import cache, lru_cache
 from itertools import groupby
 
@@ -148,7 +149,14 @@ def _restyled(style: Style, arguments: bytes) -> tuple[Style, str]:
 def colour_rules() -> str:
     """As classes, since the pages' security policy allows no style attribute."""
     colours = [*_BASIC.split(), *(Color.from_ansi(x).get_truecolor().hex for x in range(16, 256))]
-    return "".join(
+    rules = (
         f"pre .f{number}{{color:{colour}}}pre .b{number}{{background:{colour}}}"
         for number, colour in enumerate(colours)
     )
+    # The default text colour is light, so it gives way on a light background.
+    light = (f".b{number}" for number, colour in enumerate(colours) if _is_light(colour))
+    return f"{''.join(rules)}pre :where({','.join(light)}){{color:#0f1114}}"
+
+
+def _is_light(colour: str) -> bool:
+    return rgb_to_yiq(*bytes.fromhex(colour[1:]))[0] > 128

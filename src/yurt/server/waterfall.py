@@ -41,7 +41,7 @@ class Waterfall:
     charts: list[Chart]
 
     def bars(self, run: RunResult, job: JobResult) -> list[Bar]:
-        start, bars = self.timeline.start, []
+        start, bars, has_run = self.timeline.start, [], False
         for span in spans_of(job, run, start, self.timeline.end)[-MOST_BARS:]:
             seconds, kind, text = span.end - span.start, str(span.phase), PHASES[span.phase]
             at, width = self.axis.at(span.start - start), self.axis.at(seconds)
@@ -49,6 +49,9 @@ class Waterfall:
                 kind = span.outcome or "running"
                 text = "running" if span.outcome in (None, Outcome.OK) else f"running ({kind})"
                 at, width = min(at, 100 - THINNEST), max(width, THINNEST)
+            elif span.phase is Phase.TURN and job.turn and not has_run:
+                text = f"waiting for {job.turn.cause}"
+            has_run = has_run or span.phase is Phase.RUN
             if width >= THINNEST:
                 bars.append(Bar(kind, at, width, text, seconds))
         return bars

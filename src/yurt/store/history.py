@@ -27,6 +27,8 @@ class EventKind(StrEnum):
     NO_DATA = "no_data"
     REFUSED_EDIT = "refused_edit"
     EDITED = "edited"
+    RESTARTED = "restarted"
+    DOWN = "down"
 
 
 class PoolEvent(Struct, frozen=True):

@@ -11,7 +11,7 @@ import msgspec
 
 from yurt.spec.capabilities import capabilities_of
 from yurt.spec.states import Outcome, Status
-from yurt.store.results import AttemptResult, JobResult, RunResult
+from yurt.store.results import AttemptResult, JobResult, LastWait, RunResult, Turn
 
 ATTEMPT = msgspec.json.Decoder(AttemptResult)
 INTERRUPTED = "its yurt process died"
@@ -25,12 +25,14 @@ def read_jobs(
 ) -> dict[int, JobResult]:
     """Those of the run that meet a condition, by id."""
     jobs: dict[int, JobResult] = {}
-    for job, name, status, reason, hit, miss, allowed, needs, ready, record in db.execute(
-        "SELECT id, name, status, reason, cache_hit, cache_miss, allowed_failure, needs, ready,"
-        f" record FROM jobs LEFT JOIN attempts ON job = id WHERE {where} ORDER BY id, number",
+    for job, record, *columns in db.execute(
+        "SELECT id, record, name, status, reason, cache_hit, cache_miss, allowed_failure, needs,"
+        " ready, turn, last_wait"
+        f" FROM jobs LEFT JOIN attempts ON job = id WHERE {where} ORDER BY id, number",
         values,
     ):
         if job not in jobs:
+            name, status, reason, hit, miss, allowed, needs, ready, turn, last_wait = columns
             jobs[job] = JobResult(
                 name=name,
                 status=Status(status),
@@ -40,6 +42,8 @@ def read_jobs(
                 allowed_failure=bool(allowed),
                 needs=json.loads(needs) if needs else [],
                 ready=ready and datetime.fromtimestamp(ready, UTC),
+                turn=turn and msgspec.json.decode(turn, type=Turn),
+                last_wait=last_wait and msgspec.json.decode(last_wait, type=LastWait),
             )
         if record:
             attempt = ATTEMPT.decode(record)

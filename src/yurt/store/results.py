@@ -16,8 +16,8 @@ class Kind(StrEnum):
     BUILD = "build"
 
 
-class Waits(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """The seconds that passed before an attempt's command began. One that is left out is 0."""
+class Waits(Struct, kw_only=True, gc=False):
+    """The seconds that passed before an attempt's command began."""
 
     room: float = 0.0
     """In yurt's own queue, until `started`."""
@@ -76,6 +76,20 @@ class AttemptResult(Struct, kw_only=True):
         return self.services.get(self.failed_service or "", self)
 
 
+class Turn(Struct, frozen=True, gc=False):
+    """What a job had to wait for once its needs had ended, other than room."""
+
+    cause: str
+    """Such as `the lock db`."""
+    after: str | None = None
+    """The job of the same run whose turn it was before."""
+
+
+class LastWait(Struct, frozen=True, gc=False):
+    reason: str
+    until: datetime
+
+
 class JobResult(Struct, kw_only=True):
     name: str
     status: Status
@@ -90,6 +104,9 @@ class JobResult(Struct, kw_only=True):
     """The jobs and matrices that it waits for, by `needs` and `after`."""
     ready: datetime | None = None
     """When those had ended, or when the build tool asked for this step. None if it has no needs."""
+    turn: Turn | None = None
+    last_wait: LastWait | None = None
+    """Of a job that was cancelled while it waited to start."""
     attempts: list[AttemptResult] = []
 
     @property

@@ -19,7 +19,16 @@ from yurt.spec.states import Status
 from yurt.store.database import decoding
 from yurt.store.jobs import ATTEMPT, read_jobs
 from yurt.store.owners import is_alive
-from yurt.store.results import AttemptResult, BuildResult, JobResult, Kind, RunResult, UsageTrace
+from yurt.store.results import (
+    AttemptResult,
+    BuildResult,
+    JobResult,
+    Kind,
+    LastWait,
+    RunResult,
+    Turn,
+    UsageTrace,
+)
 from yurt.store.wanted import Wanted
 
 _RUN_COLUMNS = (
@@ -136,6 +145,7 @@ class Runs:
             " ON CONFLICT DO UPDATE SET status = 'pending', reason = excluded.reason,"
             " plan = iif(fingerprint = excluded.fingerprint, plan, NULL),"
             " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL, ready = NULL,"
+            " turn = NULL, last_wait = NULL,"
             " fingerprint = excluded.fingerprint, needs = excluded.needs",
             ((run, *job, json.dumps(needs) if needs else None) for *job, needs in jobs),
         )
@@ -152,6 +162,14 @@ class Runs:
     def set_ready(self, job: int, reason: str, now: float) -> None:
         """Its needs have ended."""
         self._db.execute("UPDATE jobs SET reason = ?, ready = ? WHERE id = ?", (reason, now, job))
+
+    def set_turn(self, job: int, turn: Turn, *, unless_set: bool = False) -> None:
+        query = "UPDATE jobs SET turn = ? WHERE id = ?" + " AND turn IS NULL" * unless_set
+        self._db.execute(query, (msgspec.json.encode(turn).decode(), job))
+
+    def set_last_wait(self, job: int, wait: LastWait) -> None:
+        query = "UPDATE jobs SET last_wait = ? WHERE id = ?"
+        self._db.execute(query, (msgspec.json.encode(wait).decode(), job))
 
     def set_job(self, job: int, status: Status, reason: str | None = None) -> None:
         self._db.execute(

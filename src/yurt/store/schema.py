@@ -69,6 +69,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE jobs ADD COLUMN allowed_failure INTEGER",
         "ALTER TABLE jobs ADD COLUMN needs TEXT",  # JSON: the jobs and matrices that it waits for.
         "ALTER TABLE jobs ADD COLUMN ready REAL",  # When those had ended.
+        "ALTER TABLE jobs ADD COLUMN turn TEXT",  # JSON: a Turn
+        "ALTER TABLE jobs ADD COLUMN last_wait TEXT",  # JSON: a LastWait
         "ALTER TABLE runs ADD COLUMN counts TEXT",  # JSON: its jobs by status, once it has ended.
         "ALTER TABLE runs ADD COLUMN killed INTEGER",  # Its yurt process died.
         "CREATE INDEX runs_by_status ON runs (status, id)",

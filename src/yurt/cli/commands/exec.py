@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from yurt.cli import options, terminal
 from yurt.cli.statuses import status_of_command
 from yurt.errors import InputError, suggest
+from yurt.policy.retry import NEVER_RETRY
 from yurt.policy.waiting import NEVER_FREED
 from yurt.runs import wording
 from yurt.runs.command import Command, execute
@@ -18,14 +19,11 @@ from yurt.spec import units
 from yurt.spec.bare import bare_project
 from yurt.spec.model import Job, Memory, WorkerSpec
 from yurt.spec.project import Project
-from yurt.spec.rules import Rule
 from yurt.spec.states import Outcome, Status
 from yurt.spec.worker_keys import parse_memory_or_auto
 from yurt.spec.workers import conflicts
 from yurt.store.results import AttemptResult
 from yurt.store.store import Store
-
-_NEVER_RETRY = (Rule(outcomes=tuple(Outcome), attempts=1),)
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -88,7 +86,7 @@ def command(
     spec = (
         replace(spec, memory_max=Memory(memory_max))
         if memory_max
-        else replace(spec, retry=_NEVER_RETRY)
+        else replace(spec, retry=(NEVER_RETRY,))
     )
     for _, problem in conflicts(spec):
         raise InputError(problem)

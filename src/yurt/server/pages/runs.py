@@ -8,7 +8,7 @@ from yurt.server.context import Context
 from yurt.server.failures import FAILING, failure_of
 from yurt.server.pages.frame import Values, page
 from yurt.server.pages.pools import pool_summaries
-from yurt.server.parameters import BadParameter, Query, filter_of, page_of, window_of
+from yurt.server.parameters import MOST_ROWS, BadParameter, Query, filter_of, page_of, window_of
 from yurt.spec.states import Status
 from yurt.store.results import JobResult, Kind, RunResult
 from yurt.store.search import Filter, Page, Window
@@ -28,7 +28,7 @@ routes = web.RouteTableDef()
 async def runs(context: Context, query: Query) -> tuple[str, Values]:
     store = context.store
     found = store.search.runs(filter_of(query), window_of(query, RUN_ROWS))
-    rows = [(run, _counts(store, run), _subject(store, run)) for run in found.items]
+    rows = [(run, context.counts(run), _subject(store, run)) for run in found.items]
     pools = [] if query else pool_summaries(context)
     return "runs.html", {
         "page": found,
@@ -53,7 +53,7 @@ async def run(context: Context, query: Query) -> tuple[str, Values]:
     store = context.store
     run = store.runs.header(query["run"])
     answer = await context.waterfall(run)
-    timeline, counts = answer.value.timeline, _counts(store, run)
+    timeline, counts = answer.value.timeline, context.counts(run)
     rankings = {
         "critical": timeline.critical_path,
         "longest": timeline.longest,
@@ -66,12 +66,9 @@ async def run(context: Context, query: Query) -> tuple[str, Values]:
         found = Page(store.search.jobs_named(run, names.items), names.previous, names.next)
     else:
         found = _jobs(store, run, filter_of(query), window_of(query, JOB_ROWS, 2))
-    failed = [
-        job
-        for status in FAILING
-        if counts[status]
-        for job in _jobs(store, run, Filter(status=status), Window(limit=MOST_FAILURES)).items
-    ]
+    failed = _failed(store, run, counts, MOST_FAILURES)
+    if any(job.allowed_failure for job in failed):  # They must not hide one that counts.
+        failed = sorted(_failed(store, run, counts, MOST_ROWS), key=lambda job: job.allowed_failure)
     return "run.html", {
         "run": run,
         "counts": counts,
@@ -82,16 +79,18 @@ async def run(context: Context, query: Query) -> tuple[str, Values]:
     }
 
 
+def _failed(store: Store, run: RunResult, counts: Counter[Status], most: int) -> list[JobResult]:
+    return [
+        job
+        for status in FAILING
+        if counts[status]
+        for job in _jobs(store, run, Filter(status=status), Window(limit=most)).items
+    ]
+
+
 def _jobs(store: Store, run: RunResult, wanted: Filter, window: Window) -> Page[JobResult]:
     found = store.search.jobs(wanted, window, int(run.run))
     return Page([job for _, job in found.items], found.previous, found.next)
-
-
-def _counts(store: Store, run: RunResult) -> Counter[Status]:
-    counts = Counter(store.runs.status_counts(int(run.run)))
-    if run.killed:
-        counts[Status.PENDING] += counts.pop(Status.RUNNING, 0)
-    return counts
 
 
 def _subject(store: Store, run: RunResult) -> str:

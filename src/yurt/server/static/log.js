@@ -6,6 +6,7 @@ const ROWS_KEPT_AROUND = 1500;
 
 const offsetOf = (row) => Number(row.id.split("-")[1]);
 const isAtEnd = (log) => log.scrollHeight - log.scrollTop - log.clientHeight < 30;
+const isFollowing = (log) => isAtEnd(log) && !selectedRows(log).length;
 
 // What to ask for with the next refresh.
 function followParameters() {
@@ -15,11 +16,14 @@ function followParameters() {
   for (let count = 1; count < REDRAWN_ROWS && row.previousElementSibling?.matches("span"); count++) {
     row = row.previousElementSibling;
   }
-  return { follow: offsetOf(row), of: log.dataset.identity };
+  const parameters = { follow: offsetOf(row), of: log.dataset.identity };
+  // A retry must not take away what is being read.
+  const staysHere = log.dataset.attempt && !isFollowing(log);
+  return staysHere ? { ...parameters, attempt: log.dataset.attempt } : parameters;
 }
 
 function morphLog(log, fresh) {
-  const sticks = fresh.dataset.identity && isAtEnd(log) && !selectedRows(log).length;
+  const sticks = fresh.dataset.identity && isFollowing(log);
   let first = log.firstChild;
   if (fresh.dataset.identity !== log.dataset.identity) {
     log.replaceChildren(); // It is another attempt's, or has been rotated.
