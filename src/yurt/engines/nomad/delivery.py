@@ -13,11 +13,13 @@ from yurt.engines.nomad.uploads import UploadFailed, Uploads
 from yurt.engines.services import ServiceFailed
 from yurt.errors import YurtError
 from yurt.nomad.api import NomadError, Unreachable
+from yurt.spec.states import Outcome
 
 DELIVERY_TRIES = 40
 # Each takes a connection, and some must be left for everything else.
 MOST_AT_ONCE, MOST_OPEN_SESSIONS = 4, 10
 _SOMEONE_ELSE_SENDS, _MISSING = 75, 127
+_NOT_STARTED = "not started yet"
 
 
 class WornOut(Exception):
@@ -107,6 +109,8 @@ class Delivery:
                 raise StartFailed(f"its files could not be unpacked: {problem[-300:] or status}")
             await task.pause(min(0.1 * 2**tries, 2))
             await task.refresh()
+        if _NOT_STARTED in problem:  # The fault is this allocation's, so another is tried.
+            raise StartFailed("Nomad never finished starting its task", Outcome.LOST)
         raise StartFailed(f"its task could not be reached: {problem}")
 
     async def _stock(self, task: Task, worker: Worker, shipment: Shipment, waiting: Say) -> None:

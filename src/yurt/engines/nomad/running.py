@@ -69,6 +69,7 @@ class NomadRunning(Running):
         self._helpers: set[asyncio.Task[None]] = set()
         self._usage: int | None = None
         self._is_watched = False
+        self._input_fault: str | None = None
 
     @property
     def elapsed(self) -> float:
@@ -104,6 +105,10 @@ class NomadRunning(Running):
         finally:
             for helper in self._helpers:
                 helper.cancel()
+        if self._input_fault and ending.outcome in (Outcome.OK, Outcome.EXIT):
+            ending.outcome = Outcome.LOST  # It ended before the stop reached it.
+        if self._input_fault and ending.outcome is Outcome.LOST:
+            ending.detail = f"its input was cut off: {self._input_fault}"
         ending = await self._services.conclude(ending)
         if self._masker:
             self._append_to_log(self._masker.flush())
@@ -247,8 +252,9 @@ class NomadRunning(Running):
         try:
             chunks = None if os.isatty(source) else _chunks_of(source, is_over)
             await self._task.shell(f"exec cat >{self._task.box_path}/stdin", stdin=chunks)
-        except YurtError:
+        except YurtError as error:
             # The command would take a broken connection for the end of its input.
+            self._input_fault = str(error)
             self.stop(Outcome.LOST, at_once=True)
         finally:
             is_over.set()

@@ -7,6 +7,7 @@ from typing import Any
 
 from yurt.engines.base import StartFailed
 from yurt.engines.nomad.evidence import Allocation
+from yurt.engines.nomad.execs import run_script
 from yurt.engines.nomad.session import Session
 from yurt.errors import YurtError
 from yurt.nomad.api import Api, NomadError, Unreachable
@@ -149,9 +150,7 @@ class Task:
         stdin: AsyncIterable[bytes] | None = None,
         task: str = TASK,
     ) -> tuple[int, str]:
-        return await self.api.exec(
-            self._id, task, ["/bin/sh", "-c", script, "yurt", *arguments], stdin
-        )
+        return await run_script(self.api, self._id, task, script, arguments, stdin)
 
     async def tell(self, script: str, *arguments: str) -> None:
         """The script finds the latest job's folder in $box."""
