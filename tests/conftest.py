@@ -50,7 +50,6 @@ def hiding_cgroups():
 
 # Slow cases that are also tested in another setting. They are left out to keep CI under 25 minutes.
 ONLY_WITH_ALL = (
-    "test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing[root]",
     "test_after_kill_9_the_jobs_die[terminal]",
     "test_after_kill_9_the_jobs_die[root]",
     "test_a_member_has_its_limit_and_outlives_the_unit_that_started_it[terminal]",
@@ -59,7 +58,18 @@ ONLY_WITH_ALL = (
     "test_every_pipeline_is_retried_larger[nomad]",
     "test_zookeeper_forms_a_quorum_and_its_leader_comes_back_with_its_data[local]",
     "[nomad-docker-fresh",
+    "[nomad-raw_exec-fresh",
     "test_runs[docker]",
+    "test_builds_go_on_over_restarts_and_kills_and_only_yurts_own_is_removed[nomad]",
+    "test_every_freestyle_build_is_learned_as_too_small[nomad]",
+    "test_an_installed_yurt_runs_builds_and_serves[wheel]",
+    "test_a_standby_takes_over_with_every_policy_and_scales_nothing_twice[killed]",
+    "test_twenty_at_once_each_have_their_own[docker-entry_point]",
+    "test_a_pool_in_an_image[podman]",
+    "test_members_that_hang_or_never_get_ready_are_restarted_and_say_why[nomad]",
+    "test_an_update_is_one_at_a_time_and_a_failure_halts_it[nomad]",
+    "test_gccs_warnings_appear_once_and_in_colour_and_its_pipe_is_whole[sampling]",
+    "test_each_build_gets_its_own_image_and_size[local]",
 )
 # The emulated guests take longest. Beside them run the suites that mostly wait.
 FIRST = ("tests/test_systemd.py", "tests/test_cgroup_v2.py", "tests/pools/", "tests/server/")

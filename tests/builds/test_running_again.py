@@ -15,12 +15,13 @@ from tests.rigs.workspace import MIB, await_file, hog, is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either_way")]
 
-# The older step holds 110 of 200 MiB until the younger one has been killed for asking the same.
+# The older step holds 100 of 200 MiB until the younger one has been killed for asking 110. Were it
+# larger, its predicted growth alone could have the younger one killed, before that has grown.
 RIVAL = f"yurt-step sh rival.sh & {await_file('holding')}"
 # Until yurt has ranked the two, the kernel would take the larger. A new child may miss its score.
 RANKED = "for _ in $(seq 50); do grep -q 1000 /proc/self/oom_score_adj || sleep 0.05; done"
 FILES = {
-    "rival.sh": hog(110, f"touch holding; {await_file('again')}"),
+    "rival.sh": hog(100, f"touch holding; {await_file('again')}"),
     "grow.sh": f"if [ -e tried ]; then touch again; else touch tried; {RANKED}; {hog(110, 'sleep 3000')}; fi",
 }
 
