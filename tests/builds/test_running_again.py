@@ -20,9 +20,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either_way")]
 RIVAL = f"yurt-step sh rival.sh & {await_file('holding')}"
 # Until yurt has ranked the two, the kernel would take the larger. A new child may miss its score.
 RANKED = "for _ in $(seq 50); do grep -q 1000 /proc/self/oom_score_adj || sleep 0.05; done"
+# It forks nothing once it has grown, since without cgroups a child of that instant escapes the kill.
+GROW = "dd if=/dev/zero bs=110M count=1 2>/dev/null | sleep 3000"
 FILES = {
     "rival.sh": hog(100, f"touch holding; {await_file('again')}"),
-    "grow.sh": f"if [ -e tried ]; then touch again; else touch tried; {RANKED}; {hog(110, 'sleep 3000')}; fi",
+    "grow.sh": f"if [ -e tried ]; then touch again; else touch tried; {RANKED}; {GROW}; fi",
 }
 
 

@@ -16,7 +16,7 @@ watch() {
         if (eval "$3") </dev/null >"$file.new" 2>&1; then
             : >"$file"
         else
-            cat "$file.new" >"$file.out"; rm -f "$file"
+            mv -f "$file.new" "$file.out"; rm -f "$file"
         fi &
         age=0
         while sleep 1; kill -0 $! 2>/dev/null; do

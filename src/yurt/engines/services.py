@@ -14,7 +14,7 @@ IMAGE_DATA_DIR = "/yurt-data"
 # In a subshell that ends at once, so that the service is left no child that it does not know.
 AWAIT_READY = """
 ( ( until eval "$0" </dev/null >"$YURT_READY_FILE.new" 2>&1 && : >"$YURT_READY_FILE"; do
-    cat "$YURT_READY_FILE.new" >"$YURT_READY_FILE.said"
+    mv -f "$YURT_READY_FILE.new" "$YURT_READY_FILE.said"
     sleep 0.2 || sleep 1
 done ) >/dev/null 2>&1 & )
 """
