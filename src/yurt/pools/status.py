@@ -70,10 +70,16 @@ def status_of(
     target = roster.pool.member.revision()
     slots = [slot for slot in roster.slots if slot.is_in_use]
     members, closed = [], _closed_nodes(hosts or {})
+    wanted = [slot for slot in roster.slots if slot.wanted]
+    may_start = any(slot.is_running for slot in wanted) or all(slot.address for slot in wanted)
     for slot in slots:
         seen = observations.get(roster.worker_id(slot))
         is_serving = slot.wanted and is_ready(roster, slot, observations, now)
-        state, reason = ("ready", None) if is_serving else _state_of_unready(roster, slot, seen)
+        state, reason = (
+            ("ready", None)
+            if is_serving
+            else _state_of_unready(roster, slot, seen, may_start=may_start)
+        )
         if state == "pending" and slot.node_left_at is None:
             reason = problem or wait_reasons.get(slot.index, reason)
             if slot.phase is Phase.VACANT and closed:
@@ -166,7 +172,7 @@ def _planned_stop(
 
 
 def _state_of_unready(
-    roster: Roster, slot: Slot, seen: Observation | None
+    roster: Roster, slot: Slot, seen: Observation | None, *, may_start: bool
 ) -> tuple[str, str | None]:
     if slot.phase is Phase.STOPPING:
         return "stopping", slot.fault or "asked to stop"
@@ -184,8 +190,7 @@ def _state_of_unready(
     if seen and seen.stage is Stage.RUNNING:
         return "starting", seen.note or "it has only just begun"
     if seen and seen.stage is Stage.WAITING:
-        wanted = [each for each in roster.slots if each.wanted]
-        if any(each.is_running for each in wanted) or all(each.address for each in wanted):
+        if may_start:
             return "pending", "it is placed, and waits to be started"
         return "pending", "waits for the other members to be placed"
     if seen and seen.lacks_room and slot.has_data:
