@@ -6,13 +6,13 @@ Whatever the layout here, the repository and each submodule get a plain `.git` f
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
+from yurt.workspace.git_command import GitError, run_git, top_of_repository
 from yurt.workspace.git_config import Setting, portable_config, without_credentials
 
 _SHARED = ("shallow", "info/exclude", "info/attributes", "info/grafts")
@@ -24,15 +24,6 @@ _OWN = (
 _OBJECT = re.compile(r"[0-9a-f]{2}/[0-9a-f]{38,}|pack/[^.].*\.(pack|idx|rev|promisor|mtimes)")
 # Even from the user's own config, since they change what counts as modified, and a hash's length.
 _INHERITED = ("core.autocrlf", "core.eol", "core.abbrev")
-# A hook that calls yurt has these set, for one repository only.
-_REDIRECTIONS = (
-    *("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"),
-    *("GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_CONFIG"),
-)
-_NO_SIDE_EFFECTS = (
-    *("-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}"),
-    *("-c", "core.splitIndex=false", "-c", "index.sparse=false"),
-)
 _GITLINK = "160000"
 
 
@@ -167,19 +158,10 @@ def _line(folder: Path, *arguments: str) -> str:
 
 
 def _git(folder: Path, *arguments: str, stdin: str = "") -> str:
-    env = {name: value for name, value in os.environ.items() if name not in _REDIRECTIONS}
     try:
-        done = subprocess.run(
-            ["git", "-C", folder, *_NO_SIDE_EFFECTS, *arguments],
-            input=os.fsencode(stdin),
-            capture_output=True,
-            env=env | {"LC_ALL": "C"},
-        )
-    except FileNotFoundError:
-        raise OSError("'git: true' needs git, which is not on the PATH; install it") from None
-    if not done.returncode:
-        return os.fsdecode(done.stdout)
-    reason = os.fsdecode(done.stderr).strip().partition("\n")[0].removeprefix("fatal: ")
-    if reason.startswith("not a git repository (or any"):
-        raise OSError(f"{folder} is not in a git repository; run 'git init', or remove 'git: true'")
-    raise OSError(f"git cannot read the repository at {folder}: {reason}")
+        return run_git(folder, *arguments, stdin=stdin)
+    except GitError as error:
+        if not top_of_repository(folder):
+            fix = "run 'git init', or remove 'git: true'"
+            raise OSError(f"{folder} is not in a git repository; {fix}") from None
+        raise OSError(f"git cannot read the repository at {folder}: {error}") from None

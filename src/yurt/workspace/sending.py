@@ -1,43 +1,83 @@
 """Which of the workspace's files go to another machine."""
 
 import os
-import subprocess
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from yurt.workspace.git_command import GitError, run_git, top_of_repository
 from yurt.workspace.globs import Globber
 
 STAGING_PREFIX = ".yurt-incoming-"
+_LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 
 
 def files_for(root: Path, pattern: str | None, globber: Globber) -> set[str]:
     """What one of a job's `inputs` names. None is the whole workspace, less what git ignores."""
     found = _workspace(root) if pattern is None else with_contents(root, globber.match(pattern))
-    return {path for path in found if path != "." and not path.startswith(STAGING_PREFIX)}
+    return {path for path in found if path != "." and f"/{STAGING_PREFIX}" not in f"/{path}"}
 
 
-def _workspace(root: Path) -> Iterator[str]:
-    listed = git_files(root)
-    if not listed:
-        yield from (path for path in _below(root, ".") if path.split("/")[0] != ".git")
+def _workspace(root: Path) -> list[str]:
+    """Raises OSError rather than guess, since people keep secrets in ignored files."""
+    try:
+        top = top_of_repository(root)
+        found = list(_not_ignored(root, is_in_repository=top is not None))
+        is_ignored = not found and top not in (None, root) and _is_ignored(root)
+    except GitError as error:
+        raise OSError(
+            f"git cannot say what it ignores ({error}); fix that, or list 'inputs'"
+        ) from None
+    if is_ignored and os.listdir(root):
+        raise OSError(
+            f"the repository at {top} ignores all of {root}, so nothing would be sent; "
+            "run 'git init' there, or list 'inputs'"
+        )
+    return found
+
+
+def _not_ignored(folder: Path, *, is_in_repository: bool = False) -> Iterator[str]:
+    if is_in_repository or os.path.exists(folder / ".git"):
+        listed = _paths_in(run_git(folder, *_LIST))
+    elif os.path.exists(folder / ".gitignore"):  # As in an exported copy of a repository.
+        with tempfile.TemporaryDirectory() as empty:
+            run_git(Path(empty), "init", "--bare", "--template=")
+            listed = _paths_in(run_git(folder, f"--git-dir={empty}", "--work-tree=.", *_LIST))
+    else:
+        yield from _outside_git(folder)
         return
     for path in listed:
-        yield (path := path.rstrip("/"))
-        if os.path.exists(root / path / ".git") and not os.path.islink(root / path):
-            yield from (f"{path}/{each}" for each in _workspace(root / path))
+        yield path
+        if os.path.exists(folder / path / ".git") and not os.path.islink(folder / path):
+            yield from (f"{path}/{each}" for each in _not_ignored(folder / path))
+
+
+def _outside_git(folder: Path) -> Iterator[str]:
+    """The folders in it may still be repositories."""
+    _, folders, files = next(os.walk(folder), ("", [], []))
+    yield from folders + files
+    for name in folders:
+        if not os.path.islink(folder / name):
+            yield from (f"{name}/{each}" for each in _not_ignored(folder / name))
+
+
+def _is_ignored(folder: Path) -> bool:
+    try:
+        run_git(folder, "check-ignore", "--quiet", ".")
+    except GitError as error:
+        if error.status == 1:
+            return False
+        raise
+    return True
 
 
 def git_files(root: Path) -> list[str]:
-    """Tracked files and new ones. Nothing, outside a repository or in a folder that it ignores."""
-    if not any(os.path.exists(folder / ".git") for folder in (root, *root.parents)):
-        return []
-    # Going on without git would send what it ignores, which is where people keep secrets.
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    done = subprocess.run(command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        reason = os.fsdecode(done.stderr).strip().partition("\n")[0]
-        raise OSError(f"git cannot say what it ignores ({reason}); fix that, or list 'inputs'")
-    return [path for path in os.fsdecode(done.stdout).split("\0") if path not in ("", "./")]
+    """Tracked files and new ones; nothing outside a repository. Raises OSError."""
+    return _paths_in(run_git(root, *_LIST)) if top_of_repository(root) else []
+
+
+def _paths_in(listing: str) -> list[str]:
+    return [path.rstrip("/") for path in listing.split("\0") if path not in ("", "./")]
 
 
 def with_contents(root: Path, paths: Iterable[str]) -> Iterator[str]:

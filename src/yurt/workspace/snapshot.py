@@ -103,11 +103,15 @@ class Snapshot:
 
     def is_source(self, path: str) -> bool:
         """Whether git would not ignore the file, or it is among some job's `inputs`."""
+        if self._listed_by_git is None:  # Git cannot say, and a source is the safer guess.
+            return True
         return path in self._listed_by_git or any(path in x for x in self._changed_at.values())
 
     @cached_property
-    def _listed_by_git(self) -> set[str]:
-        return set(git_files(self._root))
+    def _listed_by_git(self) -> set[str] | None:
+        with suppress(OSError):
+            return set(git_files(self._root))
+        return None
 
     def _change_times(self, paths: Iterable[str]) -> dict[str, int]:
         found = {}
