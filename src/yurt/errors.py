@@ -16,8 +16,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     import difflib
 
     names = list(known)
-    if nearest := difflib.get_close_matches(word.lower(), names[:2000], n=1):
-        return f"did you mean '{nearest[0]}'?"
+    spellings = {name.lower(): name for name in names[:2000]}
+    if nearest := difflib.get_close_matches(word.lower(), spellings, n=1):
+        return f"did you mean '{spellings[nearest[0]]}'?"
     if not names:
         return "none is defined"
     return "choose from " + ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
