@@ -1,4 +1,6 @@
 # Prometheus rules for `yurt serve`. They expect it to be scraped as the job "yurt".
+# Unless Prometheus runs as root or as the server's user, start the server with YURT_TOKEN, and
+# give the scrape job `authorization: {credentials_file: FILE}` with that token in the file.
 groups:
   - name: yurt
     rules:

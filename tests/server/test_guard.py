@@ -18,6 +18,7 @@ from tests.rigs.needs import need_programs
         (["--autoscaler-enabled"], "--engine nomad"),
         (["--policy-engine-api-enabled", "--policy-engine-nomad-meta-enabled=true"], "not both"),
         (["--tls-cert-path=x"], "go together"),
+        (["--token="], "--token is empty"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_with_what_to_do(work, flags, advice):

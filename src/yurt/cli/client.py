@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import ssl
 import urllib.error
 import urllib.request
@@ -89,6 +90,18 @@ def _failure(error: urllib.error.HTTPError, route: Route) -> YurtError:
     return Refused(text) if error.code < 500 else YurtError(text)
 
 
+def token_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def read(context: click.Context, option: click.Parameter, given: str | None) -> str | None:
+        # Read here, since click takes an empty variable for one that is not set.
+        token = os.environ.get("YURT_TOKEN") if given is None else given
+        if token is not None and not token.strip():
+            source = "$YURT_TOKEN" if given is None else "--token"
+            raise InputError(f"{source} is empty; give a secret, or leave it out")
+        return token
+
+    return click.option("--token", callback=read, help=help)
+
+
 def with_client(action: Callable[..., Any]) -> Callable[..., Any]:
     """Adds Sherpa's flags for reaching a server, and gives the action a Client."""
 
@@ -98,7 +111,7 @@ def with_client(action: Callable[..., Any]) -> Callable[..., Any]:
         default="http://127.0.0.1:8000",
         help="Default: $YURT_ADDR, or http://127.0.0.1:8000.",
     )
-    @click.option("--token", envvar="YURT_TOKEN", help="Default: $YURT_TOKEN.")
+    @token_option("Default: $YURT_TOKEN.")
     @click.option(
         "--client-ca-path", envvar="SHERPA_CLIENT_CA_PATH", help="Trust this certificate authority."
     )

@@ -1,17 +1,23 @@
 """Who may ask the server what."""
 
+import asyncio
 import base64
 import hmac
 import ipaddress
+import os
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
+from yurt.server.peers import peer_uid
+
 MAX_BODY_BYTES = 1 << 20
 _OPEN_PATHS = ("/v1/system/health",)
+_PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -34,25 +40,35 @@ def plain(status: int, text: str, why: str = "") -> web.Response:
     return web.Response(status=status, text=f"{text}\n", headers=headers)
 
 
-def guard(token: str | None, names: Collection[str], *, on_loopback: bool) -> Middleware:
-    """`names` are the host names by which browsers may call a server that has no token."""
+def guard(
+    token: str | None, names: Collection[str], *, on_loopback: bool, anonymous: bool
+) -> Middleware:
+    """`names` are the host names by which browsers may call a server that has no token.
+
+    A server with a token asks everyone for it. If it spared its own user and root, a proxy that
+    runs as one of those would let the whole network in.
+    """
+    callers = _Callers()
 
     @web.middleware
     async def check(
         request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
         is_browser = request.headers.get("User-Agent", "").startswith("Mozilla")
+        is_open = request.path in _OPEN_PATHS
         response: web.StreamResponse
         if _is_from_another_origin(request):
             response = plain(403, "requests from other origins are refused")
         elif not token and (on_loopback or is_browser) and not _is_known_host(request.host, names):
             # A page could point its own name at this server, and so pass for the same origin.
             response = plain(403, "this host name is not known; add it with --allow-host")
-        elif (
-            token
-            and request.path not in _OPEN_PATHS
-            and not hmac.compare_digest(_offered(request), token.encode())
-        ):
+        elif not (token or anonymous or is_open) and (why := await callers.why_refused(request)):
+            response = plain(
+                403,
+                f"this server answers only its own user and root, and {why}; "
+                "to let others in, start it with YURT_TOKEN",
+            )
+        elif token and not is_open and not hmac.compare_digest(_offered(request), token.encode()):
             response = plain(401, "a token is needed, as a bearer token or as the password")
             response.headers["WWW-Authenticate"] = 'Basic realm="yurt"'
         else:
@@ -64,6 +80,32 @@ def guard(token: str | None, names: Collection[str], *, on_loopback: bool) -> Mi
         return response
 
     return check
+
+
+class _Callers:
+    """The user behind each connection. It is looked up once, since that reads every socket."""
+
+    def __init__(self) -> None:
+        self._uids = WeakKeyDictionary[asyncio.BaseTransport, int]()
+
+    async def why_refused(self, request: web.Request) -> str | None:
+        # The kernel knows only who runs the proxy.
+        if any(name in request.headers for name in _PROXY_HEADERS):
+            return "this request came through a proxy"
+        if (uid := await self._uid_of(request.transport)) is None:
+            return "it cannot tell from /proc/net who you are"
+        return None if uid in (0, os.geteuid()) else f"you are user {uid}"
+
+    async def _uid_of(self, connection: asyncio.BaseTransport | None) -> int | None:
+        if connection is None:
+            return None
+        if connection not in self._uids:
+            peer, own = map(connection.get_extra_info, ("peername", "sockname"))
+            uid = await asyncio.to_thread(peer_uid, peer[:2], own[:2]) if peer and own else None
+            if uid is None:
+                return None
+            self._uids[connection] = uid
+        return self._uids[connection]
 
 
 def _is_from_another_origin(request: web.Request) -> bool:

@@ -11,6 +11,7 @@ import click
 
 from yurt.autoscale.scaler import ScalerOptions
 from yurt.cli import options, terminal
+from yurt.cli.client import token_option
 from yurt.engines.base import Say
 from yurt.errors import InputError
 from yurt.server.serve import ServerOptions, serve
@@ -59,12 +60,8 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
     type=options.Parsed("HOST:PORT", _parse_listen),
     help="The address to listen on. Default: 127.0.0.1:8000.",
 )
-@click.option(
-    "--token",
-    envvar="YURT_TOKEN",
-    help="A secret that callers must send. Better given as $YURT_TOKEN.",
-)
-@click.option("--allow-anonymous", is_flag=True, help="Listen beyond the loopback with no token.")
+@token_option("A secret that every caller must send. Better given as $YURT_TOKEN.")
+@click.option("--allow-anonymous", is_flag=True, help="Answer anyone, with no token.")
 @click.option(
     "--allow-host",
     metavar="NAME",
@@ -118,8 +115,8 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> None:
     """Keep pools running, scale them, and serve the dashboard.
 
-    Follows edits to the file, and needs none. Stopping it stops no member. It takes Sherpa's
-    server flags and SHERPA_* variables.
+    Follows edits to the file, and needs none. Stopping it stops no member. With no token, it
+    answers only you and root. It takes Sherpa's server flags and SHERPA_* variables.
 
     \b
     Examples:
@@ -157,7 +154,7 @@ def _server_options(flags: dict[str, Any]) -> ServerOptions:
         engine=options.engine_options(**{name: flags[name] for name in options.ENGINE_FLAGS}),
         scaler=_scaler_options(flags),
         advertise=base_url(advertise, "https" if all(pair) else "http") if advertise else None,
-        token=flags["token"] or None,
+        token=flags["token"],
         anonymous=flags["allow_anonymous"],
         host_names=flags["allow_host"],
         certificate=pair if all(pair) else None,
