@@ -67,6 +67,14 @@ def test_scaling_by_hand_and_each_refusal(work):
     )
     work.ask("POST", "/v1/policy/absent/web", POLICY)
     assert work.refusal("/v1/scale/out/shop/web", "{")[0] == 400
+    for query, body, cause in [
+        ("?cuont=3", None, "did you mean 'count'?"),
+        ("?count=three", None, "whole number"),
+        ("", {"Count": 3}, "?count=N"),
+        ("", {"Mata": {}}, "did you mean 'Meta'?"),
+    ]:
+        status, text = work.refusal(f"/v1/scale/out/shop/web{query}", body)
+        assert (status, cause in text) == (400, True), text
     assert [
         work.refusal(f"/v1/scale/{path}")
         for path in (
@@ -87,7 +95,7 @@ def test_scaling_by_hand_and_each_refusal(work):
         (409, "scaling action will break job group maximum threshold\n"),
         (409, "scaling action will break job group minimum threshold\n"),
     ]
-    assert work.ask("GET", "/v1/scale/status").json == {}
+    assert work.ask("GET", "/v1/scale/status?latest=false").json == {}
     reply = work.ask("PUT", "/v1/scale/out/shop/web?count=0", {"Meta": {"why": "sale"}})
     assert (reply.status, work.counts("shop")) == (201, [3, 1])
     event = work.ask("GET", f"/v1/scale/status/{reply.json['ID']}").json["shop:web"]

@@ -21,6 +21,7 @@ from yurt.pools.status import PoolStatus
 from yurt.runs.timeline import Timeline
 from yurt.server import logs, parameters
 from yurt.server.context import CONTEXT, Context, json_response
+from yurt.server.known_parameters import takes
 from yurt.server.parameters import FILTERS, PAGING, BadParameter, Query, filter_of, window_of
 from yurt.spec.states import Status
 from yurt.store.history import PoolEvent
@@ -53,7 +54,8 @@ def route(path: str, *names: str) -> Callable[[Any], Any]:
                 response.headers["Link"] = links
             return response
 
-        routes.get(path)(handle)
+        in_query = [name for name in names if f"{{{name}}}" not in path]
+        routes.get(path)(takes(*in_query)(handle))
         _DESCRIBED[path] = answer, names
         return answer
 
@@ -108,7 +110,7 @@ async def run(context: Context, query: Query) -> RunResult:
     return context.store.runs.result(query["run"])
 
 
-@route("/api/runs/{run}/jobs", "run", "status", "name", *PAGING)
+@route("/api/runs/{run}/jobs", "run", *FILTERS, *PAGING)
 async def jobs_of_run(context: Context, query: Query) -> Page[JobResult]:
     """A run's jobs with their attempts."""
     run = int(context.store.runs.header(query["run"]).run)
@@ -136,8 +138,8 @@ async def log(context: Context, query: Query) -> LogChunk:
     chosen = logs.choose(context.store, query)
     if not chosen.attempt:
         raise InputError(f"{chosen.job.name} has not run")
-    log, offset = chosen.log(), query.get("offset", "")
-    start = min(log.size, int(offset[:18])) if offset.isdecimal() else max(0, log.size - LOG_CHUNK)
+    log, offset = chosen.log(), parameters.number(query, "offset")
+    start = max(0, log.size - LOG_CHUNK) if offset is None else min(log.size, offset)
     data = await log.read(start, start + LOG_CHUNK)
     has_ended = chosen.attempt.outcome is not None or chosen.run.status is not Status.RUNNING
     complete = has_ended and start + len(data) >= log.size
@@ -150,6 +152,8 @@ async def log(context: Context, query: Query) -> LogChunk:
 async def sizes(context: Context, query: Query) -> list[AttemptResult]:
     """A job's recent attempts over all runs, the oldest first, each with its size and its peak."""
     project, job = query.get("project", ""), query.get("job", "")
+    if not job:
+        raise BadParameter("job", "", "name the job whose attempts you want")
     return [each for _, each in context.store.search.attempts_of(project, job, MOST_ATTEMPTS)]
 
 
@@ -213,7 +217,7 @@ async def openapi(request: web.Request) -> web.Response:
         ]
         responses = {
             "200": {"description": "Found.", "content": {"application/json": {"schema": schema}}},
-            "400": {"description": "A parameter is wrong."},
+            "400": {"description": "A parameter is unknown or wrong."},
             "404": {"description": "There is no such thing."},
         }
         paths[path] = {

@@ -31,6 +31,7 @@ from yurt.scheduler.clock import SteadyClock
 from yurt.server import api, metrics, pages, sherpa
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
+from yurt.server.known_parameters import refuse_others
 from yurt.spec.project import Project
 from yurt.store.database import explained
 from yurt.store.store import Store
@@ -59,7 +60,7 @@ async def serve(
     """Until INT or TERM."""
     if not (is_loopback(options.host) or options.token or options.anonymous):
         raise InputError(
-            f"anyone who can reach {options.host} could use the server; "
+            f"on {options.host} the server cannot tell who is calling; "
             "set YURT_TOKEN, or give --allow-anonymous"
         )
     tls, stop = _tls(options.certificate), asyncio.Event()
@@ -186,9 +187,12 @@ def _application(context: Context, options: ServerOptions) -> web.Application:
         urlsplit(context.address).hostname or "",
     }
     checks = guard(
-        options.token, {name.lower() for name in names}, on_loopback=is_loopback(options.host)
+        options.token,
+        {name.lower() for name in names},
+        on_loopback=is_loopback(options.host),
+        anonymous=options.anonymous,
     )
-    app = web.Application(middlewares=[checks], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[checks, refuse_others], client_max_size=MAX_BODY_BYTES)
     app[CONTEXT] = context
     app.add_routes([*sherpa.routes, *api.routes, web.get("/metrics", metrics.exposition)])
     if options.dashboard:

@@ -1,6 +1,7 @@
 """Sherpa's routes, in its shapes and with its words."""
 
 import json
+import re
 import uuid
 from collections.abc import Awaitable, Callable
 from functools import wraps
@@ -11,12 +12,13 @@ from aiohttp import web
 from yurt.autoscale.leadership import NotLeader
 from yurt.autoscale.records import Scaling
 from yurt.autoscale.scaler import Refusal, Scaler
-from yurt.errors import YurtError
+from yurt.errors import YurtError, suggest
 from yurt.server import metrics
 from yurt.server.context import CONTEXT, json_response
 from yurt.server.guard import plain
+from yurt.server.known_parameters import takes
 from yurt.spec.scaling import ScalingPolicy
-from yurt.spec.sherpa import parse_job_policy, parse_policy, policy_json
+from yurt.spec.sherpa import FALSE_WORDS, TRUE_WORDS, parse_job_policy, parse_policy, policy_json
 
 routes = web.RouteTableDef()
 _ENGINES = {"api": "Sherpa API", "meta": "Nomad Job Group Meta", "none": "Disabled"}
@@ -107,17 +109,27 @@ def _require_api_engine(scaler: Scaler) -> None:
 
 @routes.post("/v1/scale/{direction:in|out}/{job}/{group}")
 @routes.put("/v1/scale/{direction:in|out}/{job}/{group}")
+@takes("count")
 @on_the_leader
 async def scale(request: web.Request, scaler: Scaler) -> web.Response:
     try:
         body = json.loads(await request.read() or "null") or {}
-        meta = {key.lower(): value for key, value in body.items()}.get("meta") or {}
+        fields = {key.lower(): value for key, value in body.items()}
+        for key in fields:
+            if key == "count":
+                raise ValueError("give the count in the address, as ?count=N")
+            if key != "meta":
+                raise ValueError(f"unknown field '{key:.100}'; {suggest(key, ['Meta'])}")
+        meta = fields.get("meta") or {}
         if not all(isinstance(value, str) for value in meta.values()):
             raise ValueError("every value of Meta must be text")
     except (ValueError, AttributeError, RecursionError) as error:
         return plain(400, f'the body must be like {{"Meta": {{"key": "value"}}}}: {error}')
     count, path = request.query.get("count", ""), request.match_info
-    step = int(count) if count.isascii() and count.isdigit() and len(count) < 10 else None
+    if count and not re.fullmatch("-?[0-9]{1,9}", count):
+        return plain(400, f"count cannot be '{count:.100}'; it must be a whole number")
+    # To Sherpa, a count that is not positive means the policy's step.
+    step = int(count) if count.isdigit() else None
     event = await scaler.scale(path["job"], path["group"], path["direction"], step, meta)
     return json_response({"ID": event.id, "EvaluationID": event.eval_id}, 201)
 
@@ -128,9 +140,12 @@ def _events_json(scalings: list[Scaling]) -> dict[str, Any]:
 
 
 @routes.get("/v1/scale/status")
+@takes("latest")
 @on_the_leader
 async def list_events(request: web.Request, scaler: Scaler) -> web.Response:
-    if request.query.get("latest") == "true":
+    if (latest := request.query.get("latest") or "false") not in TRUE_WORDS + FALSE_WORDS:
+        return plain(400, f"latest cannot be '{latest:.100}'; it must be true or false")
+    if latest in TRUE_WORDS:
         return json_response(_events_json(list(scaler.latest.values.values())))
     return json_response(_events_json(request.app[CONTEXT].scalings()))
 
@@ -184,7 +199,10 @@ async def leader(request: web.Request) -> web.Response:
 
 
 @routes.get("/v1/system/metrics")
+@takes("format")
 async def system_metrics(request: web.Request) -> web.Response:
-    if request.query.get("format") == "prometheus":
+    if (wanted := request.query.get("format") or "json") not in ("json", "prometheus"):
+        return plain(400, f"format cannot be '{wanted:.100}'; it must be json or prometheus")
+    if wanted == "prometheus":
         return await metrics.exposition(request)
     return json_response(metrics.as_sherpas(request.app[CONTEXT]))
