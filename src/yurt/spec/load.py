@@ -46,6 +46,7 @@ from yurt.spec.workers import NAMED_WORKER, combine, named_layers
 from yurt.spec.yaml_reader import parse_document
 
 _VARS = map_of(TEXT, value_name)
+_ALL_IS_FOR_JOBS = "'cpu: all' is only for jobs, not pools or Jenkins agents; give a number"
 _COMMAND_KEYS = ("run", "script")
 _MAPPING = Kind(lambda scope, node, label: as_mapping(node), {})
 _TOP_LEVEL = {
@@ -124,6 +125,8 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     # Jenkins uses workers that no job or pool need name.
     for name in named.keys() & ({*jenkins.workers, jenkins.default_worker} if jenkins else ()):
         layers = named_layers(scope, workers, name, workers.keys[name].line)
+        if named[name].takes_all_cpu:
+            faults.add(workers.keys[name].line, f"worker {name}: {_ALL_IS_FOR_JOBS}")
         obstacles.update(located_obstacles(layers, named[name].nomad))
         for note in unknown_keys(layers):
             warnings.setdefault("", []).append(note)
@@ -244,6 +247,8 @@ def _read_pools(
             if notes:
                 warnings[name] = notes
     for pool in pools.values():
+        if pool.member.worker.takes_all_cpu:
+            scope.faults.add(pool.line, f"pool {pool.name}: {_ALL_IS_FOR_JOBS}")
         _check_defined(scope, pool.line, "pool", pool.needs, entries.values)
     edges = {name: [need for need in pool.needs if need in pools] for name, pool in pools.items()}
     report_cycles(scope.faults, edges, lambda name: pools[name].line)

@@ -90,6 +90,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory: Memory | None = None  # None is `auto`.
     memory_max: Memory | None = None
     cpu: float = 1.0
+    takes_all_cpu: bool = False  # `cpu: all`. Each attempt gets the capacity, in place of `cpu`.
     cpu_max: float | None = None
     pids_max: int | None = None
     image: str | None = None
@@ -115,6 +116,12 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def has_override(self) -> bool:
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
 
+    def with_cpu(self, cpu: float | str) -> "WorkerSpec":
+        """`cpu` is a number of cores, or `all`."""
+        if isinstance(cpu, str):
+            return msgspec.structs.replace(self, cpu=1.0, takes_all_cpu=True)
+        return msgspec.structs.replace(self, cpu=cpu, takes_all_cpu=False)
+
     def work(self) -> "WorkerSpec":
         """Without its sizes and retries."""
         services = {name: each.work() for name, each in self.services.items()}
@@ -135,7 +142,10 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 _SIZE_AND_RETRY_DEFAULTS = {
     key: getattr(WorkerSpec(), key)
-    for key in ("memory", "memory_max", "cpu", "cpu_max", "pids_max", "retry", "reuse")
+    for key in (
+        *("memory", "memory_max", "cpu", "takes_all_cpu", "cpu_max", "pids_max"),
+        *("retry", "reuse"),
+    )
 }
 
 

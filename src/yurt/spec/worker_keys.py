@@ -27,6 +27,7 @@ from yurt.spec.model import Memory
 from yurt.spec.rules import RULES
 
 AUTO = "auto"
+ALL = "all"
 _V1_CONTROLLERS = (
     *("blkio", "cpu", "cpuacct", "cpuset", "devices", "freezer", "hugetlb", "memory", "misc"),
     *("net_cls", "net_prio", "perf_event", "pids", "rdma"),
@@ -36,6 +37,10 @@ PER_CPU_KEYS = {"memory_per_cpu": "memory", "memory_max_per_cpu": "memory_max"}
 
 def parse_memory_or_auto(text: str) -> Memory | str:
     return AUTO if text.strip().lower() == AUTO else Memory(units.parse_memory(text))
+
+
+def parse_cpu_or_all(text: str) -> float | str:
+    return ALL if text.strip().lower() == ALL else units.parse_cpu(text)
 
 
 def parse_image(text: str) -> str:
@@ -91,7 +96,9 @@ OWN_KEYS = {
     "memory_per_cpu": _PER_CPU.described("In place of memory: this times cpu."),
     "memory_max": _TOTAL.described("Never more than this. Default: 4 times memory."),
     "memory_max_per_cpu": _PER_CPU.described("In place of memory_max: this times cpu."),
-    "cpu": _CORES.described("Cores reserved, and the weight under contention. Default: 1."),
+    "cpu": scalar(parse_cpu_or_all).described(
+        "Cores reserved, and the weight under contention; or all. Default: 1."
+    ),
     "cpu_max": _CORES.described("A hard quota, in cores."),
     "pids_max": scalar(units.parse_count).described("Most processes and threads."),
     "image": scalar(parse_image).described("An OCI image to run in."),

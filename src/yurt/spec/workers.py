@@ -13,7 +13,7 @@ from yurt.spec.kinds import (
 )
 from yurt.spec.model import Service, Site, WorkerSpec
 from yurt.spec.services import SERVICES, read_service
-from yurt.spec.worker_keys import AUTO, OWN_KEYS, PER_CPU_KEYS, Layer
+from yurt.spec.worker_keys import ALL, AUTO, OWN_KEYS, PER_CPU_KEYS, Layer
 
 WORKER_KEYS = {**OWN_KEYS, "services": SERVICES}
 NAMED_WORKER = record({"extends": NAME.described("The worker to start from."), **WORKER_KEYS})
@@ -63,6 +63,8 @@ def combine(
             sites[field] = Site(node.line, node.start, node.end)
     if merged.get("memory") == AUTO:
         del merged["memory"]
+    if merged.get("cpu") == ALL:
+        merged |= {"cpu": 1.0, "takes_all_cpu": True}
     if "services" in merged:
         merged["services"] = combine_services(scope, merged["services"])
     worker = WorkerSpec(**merged)
@@ -72,7 +74,14 @@ def combine(
 
 
 def combine_services(scope: Scope, found: dict[str, list[Layer]]) -> dict[str, Service]:
-    return {name: read_service(scope, each, *combine(scope, each)) for name, each in found.items()}
+    services = {}
+    for name, layers in found.items():
+        worker, sites = combine(scope, layers)
+        if worker.takes_all_cpu:
+            message = "cpu: 'all' would leave none for the service's job; give a number"
+            scope.faults.add(sites["cpu"].line, message)
+        services[name] = read_service(scope, layers, worker, sites)
+    return services
 
 
 def _inherit(key: str, base: Any, own: Any) -> Any:
@@ -114,6 +123,8 @@ def conflicts(worker: WorkerSpec) -> list[tuple[str, str]]:
         )
         found.append(("memory_max", f"{sizes}; raise it, or lower memory"))
     for key, memory in (("memory", worker.memory), ("memory_max", worker.memory_max)):
+        if memory and memory.per_cpu and worker.takes_all_cpu:
+            found.append((key, f"{key}_per_cpu needs a number under cpu, not 'all'; give {key}"))
         if memory and memory.total(worker.cpu) < units.SMALLEST_MEMORY:
             found.append((key, f"{key}_per_cpu times cpu is too small; give at least 4MB in all"))
     if worker.cgroup_v1_override and worker.cgroup_v2_override:
