@@ -16,7 +16,7 @@ from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy
 from yurt.engines.local.cgroups.units import Delegation, Unit, is_marked_delegated, unit_of
 
 TERMINAL = "user.slice/user-7.slice/user@7.service/app.slice/vte.scope"
-JOB = "a.scope/yurt-0123456789ab/auto/yurt-0123456789ab-1"
+JOB = "a.scope/yurt-0123456789ab/yurt-0123456789ab-1"
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,8 @@ def settle(tmp_path, monkeypatch):
         monkeypatch.setattr(placement, "hierarchies", lambda: mounted)
         monkeypatch.setattr(under_systemd, "_leave", lambda *_: steps.append("leaves"))
         monkeypatch.setattr(scopes, "delegation_of", lambda _: delegation)
+        monkeypatch.setattr(scopes, "settings_of", lambda _: {})
+        monkeypatch.setattr(under_systemd, "_lingers", lambda _: True)
         monkeypatch.setattr(
             placement.v2,
             "vacate",
@@ -132,7 +134,7 @@ def manager(monkeypatch):
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{folder}/private")
         listener.listen()
-        monkeypatch.setattr(systemd, "socket_path", lambda: f"{folder}/private")
+        monkeypatch.setattr(systemd, "socket_path", lambda _: f"{folder}/private")
         monkeypatch.setattr(systemd, "_silent_until", 0.0)
         yield listener
 
@@ -166,7 +168,7 @@ def test_a_unit_that_the_manager_does_not_know_is_not_systemds(manager, tmp_path
 
 
 def test_a_container_that_sees_the_hosts_path_needs_no_manager(monkeypatch, tmp_path):
-    monkeypatch.setattr(systemd, "socket_path", lambda: "/absent")
+    monkeypatch.setattr(systemd, "socket_path", lambda _: "/absent")
     unit = Unit(f"docker-{'ab' * 32}.scope", str(tmp_path), None)
     assert scopes.delegation_of(unit) is Delegation.YES
     with pytest.raises(systemd.SystemdError, match="no systemd manager listens at /absent"):

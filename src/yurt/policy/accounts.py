@@ -53,6 +53,7 @@ class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Account(Struct, omit_defaults=True):
+    # `name` is the key under which the ledger stores the field.
     grants: dict[str, Grant] = field(default_factory=dict, name="holds")
     pending: PendingClaim | None = field(default=None, name="want")
     first_waiting: tuple[str, Claim] | None = None

@@ -16,7 +16,7 @@ from pathlib import Path
 from yurt.engines.local.cgroups import v2
 from yurt.engines.local.cgroups.base import Cgroup, NoCgroups
 from yurt.engines.local.cgroups.find import memory_cgroup
-from yurt.engines.local.cgroups.inherited import GROUP_PREFIX, inherited_limits
+from yurt.engines.local.cgroups.inherited import GROUP_PREFIX, inherited_limits, is_limit_group
 from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
 from yurt.engines.local.cleanup import CleanupProcess
 from yurt.spec.units import MIB
@@ -42,10 +42,7 @@ class LimitGroup:
         self._anchor: tuple[int, int] | None = None
         self._folder = f"{self._base}/{self._name}"
         if root.version == 2 and (scope := _OWN_SCOPE.fullmatch(self._base)) and not outer:
-            manager = re.match(r".*/user@\d+\.service", scope[1])
-            self._folder = (
-                f"{manager[0] if manager else hierarchies()[UNIFIED].root}/{self._name}.slice"
-            )
+            self._folder = _slice_below(scope[1], self._name)
         self.id = _id_of(self._folder)
 
     def own_part(self, limit: int, mounted: dict[str, Hierarchy]) -> Cgroup:
@@ -98,7 +95,8 @@ class LimitGroup:
         self._cleanup.register(cgroups=[f"{self._folder}/{scope}/{self._owner}"])
         try:
             limits = inherited_limits(mounted)
-            scopes.start_scope(scope, "yurt auto jobs", pid, limits, in_slice=f"{self._name}.slice")
+            in_slice = os.path.basename(self._folder)
+            scopes.start_scope(scope, "yurt auto jobs", pid, limits, in_slice=in_slice)
             v2.vacate(unified := hierarchies(pid)[UNIFIED], with_others=False, child=pid)
             return v2.CgroupV2.make_root(unified, self._owner)
         except (systemd.SystemdError, NoCgroups) as error:
@@ -106,6 +104,13 @@ class LimitGroup:
             self._folder = f"{self._base}/{self._name}"
             self.id = _id_of(self._folder)
             return None
+
+
+def _slice_below(parent: str, name: str) -> str:
+    """The folder of a slice beside yurt's scope, and so under the same slices' limits."""
+    outer = os.path.basename(parent).removeprefix("_")
+    prefix = f"{outer.removesuffix('.slice')}-" if outer.endswith(".slice") else ""
+    return f"{parent}/{prefix}{name}.slice"
 
 
 def _id_of(folder: str) -> str:
@@ -118,7 +123,7 @@ def set_limit_of(group: str, limit: int, leftovers: int, *, may_defer: bool) -> 
     folder = group.partition(":")[2]
     # v1 refuses a limit below present use; an eviction follows, and then this call again.
     with suppress(OSError):
-        if os.path.basename(folder).startswith(GROUP_PREFIX) and _id_of(folder) == group:
+        if is_limit_group(folder) and _id_of(folder) == group:
             stranded = min(leftovers, _stranded(folder)) if leftovers else 0
             _set_limit(folder, limit + stranded, may_defer=may_defer)
             return True

@@ -14,6 +14,10 @@ log = logging.getLogger(__name__)
 
 _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i686": "386"}
 
+# At memory.high the kernel kills nothing, and throttles yurt along with its jobs. So the capacity
+# leaves room for yurt itself, and a job meets its own limit first.
+_BELOW_HIGH = 64 * MIB
+
 #: Of the cgroups that this process has left. Its scope has them too, but only for the controllers
 #: that its manager was given.
 left_behind: list[InheritedLimits] = []
@@ -26,6 +30,8 @@ def usable(mounted: dict[str, Hierarchy]) -> Resources:
         log.debug("this process is under %s", limits)
         cores += [limits.cores] if limits.cores else []
         sizes.append(limits.memory)
+        if high := limits.memory_high:
+            sizes.append(high - min(_BELOW_HIGH, high // 4))
     # Even a fraction of a core runs one ordinary job at a time.
     return Resources.of(max(1.0, min(cores)), min(filter(None, sizes)) // MIB * MIB)
 

@@ -12,8 +12,8 @@ from yurt.engines.base import SHARE_VARIABLE
 from yurt.engines.local.cgroups.base import read, read_number
 from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy
 
-# A worker's cgroup lies in that of its yurt. `auto` is where store format 2 put some.
-_WORKER = re.compile(r".*/yurt-[0-9a-f]{12}/(?:auto/)?(yurt-[^/]+)")
+# A worker's cgroup lies in that of its yurt.
+_WORKER = re.compile(r".*/yurt-[0-9a-f]{12}/(yurt-[^/]+)")
 
 
 class Share(Struct, frozen=True):

@@ -2,22 +2,24 @@
 
 import logging
 import os
+import pwd
 import re
 from pathlib import Path
 
 from yurt.engines.base import SHARE_VARIABLE
 from yurt.engines.local import machine
-from yurt.engines.local.cgroups import scopes, systemd, v2
+from yurt.engines.local.cgroups import leaving, scopes, systemd, v2
 from yurt.engines.local.cgroups.base import NoCgroups
 from yurt.engines.local.cgroups.find import is_v2, own_cgroup
 from yurt.engines.local.cgroups.inherited import inherited_limits
 from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy
-from yurt.engines.local.cgroups.units import Delegation, Plan, Unit, plan_for, unit_of
+from yurt.engines.local.cgroups.units import Delegation, Unit, unit_of
 from yurt.engines.local.relay import Relay
 
 log = logging.getLogger(__name__)
 
 _BOOTED = "/run/systemd/system"  # There if systemd runs, and this is no container of its machine.
+_LINGERING = "/var/lib/systemd/linger"  # logind keeps a file there for each user who lingers.
 
 _relay: Relay | None = None  # Lasts as long as this process, as its scope does.
 
@@ -39,13 +41,15 @@ def place_member(mounted: dict[str, Hierarchy], pid: int, home: Path) -> bool:
     delegation = Delegation.NO
     try:
         delegation = scopes.delegation_of(unit)
-        if not (delegation is Delegation.UNKNOWN_UNIT or _why_it_must_stay(unit, mounted)):
-            limits = inherited_limits(mounted)
-            scopes.start_scope(_scope_name(home), "yurt pool member", pid, limits)
+        if delegation is not Delegation.UNKNOWN_UNIT:
+            in_slice, limits = _slice_for_scope(unit, mounted), inherited_limits(mounted)
+            scopes.start_scope(
+                _scope_name(home), "yurt pool member", pid, limits, in_slice=in_slice
+            )
             return False
-    except systemd.SystemdError as error:
+    except (systemd.SystemdError, NoCgroups) as error:
         log.debug("the member stays in %s: %s", unit.name, error)
-    return plan_for(delegation, is_shared=False, may_leave=False) is Plan.STAY
+    return delegation in (Delegation.YES, Delegation.UNKNOWN_UNIT)
 
 
 def _settle_in(unit: Unit, mounted: dict[str, Hierarchy], home: Path) -> str:
@@ -65,28 +69,30 @@ def _settle_in(unit: Unit, mounted: dict[str, Hierarchy], home: Path) -> str:
     found = f"{unit.name} {delegation.value}"
     if delegation is Delegation.YES and is_shared:
         found = f"{unit.name} holds other processes"
-    must_stay = _why_it_must_stay(unit, mounted)
-    plan = plan_for(delegation, is_shared=is_shared, may_leave=not must_stay)
-    log.debug("%s, so yurt will %s", found, plan.value)
-    if plan is Plan.STAY:
+    elif delegation in (Delegation.YES, Delegation.UNKNOWN_UNIT):
         return found
-    if plan is Plan.SAMPLE:
-        raise NoCgroups(f"{found}, and {must_stay}", f"give {unit.name} Delegate=yes")
+    try:
+        in_slice = _slice_for_scope(unit, mounted)
+    except NoCgroups as obstacle:
+        log.debug("%s, and yurt stays: %s", found, obstacle)
+        if delegation is Delegation.YES:
+            return found
+        raise NoCgroups(f"{found}, and {obstacle}", obstacle.fix) from None
     if os.geteuid() and not is_v2(mounted):
         fix = "run as root, or boot with systemd.unified_cgroup_hierarchy=1"
         raise NoCgroups(f"{found}, and on cgroup v1 a user's scope has no limits", fix)
     try:
-        _leave(mounted, home)
+        _leave(mounted, home, in_slice)
     except systemd.SystemdError as error:
         raise NoCgroups(f"{found}, and {error}", _fix(unit)) from None
     return f"{found}, so yurt moved itself to {_scope_name(home)}"
 
 
-def _leave(mounted: dict[str, Hierarchy], home: Path) -> None:
+def _leave(mounted: dict[str, Hierarchy], home: Path, in_slice: str | None) -> None:
     global _relay
     limits, relay = inherited_limits(mounted), Relay()
     try:
-        scopes.start_scope(_scope_name(home), "yurt", os.getpid(), limits)
+        scopes.start_scope(_scope_name(home), "yurt", os.getpid(), limits, in_slice=in_slice)
     except BaseException:
         relay.dismiss()
         raise
@@ -117,9 +123,22 @@ def _own_unit(mounted: dict[str, Hierarchy]) -> Unit | None:
     return unit if is_v2(mounted) or (own == unit.folder and os.path.isdir(_BOOTED)) else None
 
 
-def _why_it_must_stay(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
+def _slice_for_scope(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
+    """None stands for the manager's default slice. Raises NoCgroups if yurt must stay."""
+    fix = f"give {unit.name} Delegate=yes, and start yurt alone in its cgroup"
     if SHARE_VARIABLE in os.environ:
-        return "a yurt inside a job stays where that job is"
+        raise NoCgroups("a yurt inside a job stays where that job is", fix)
     if own_cgroup(mounted) != unit.folder:  # As in a batch system's job.
-        return "yurt stays in the cgroup below it in which it was put"
-    return None
+        raise NoCgroups("yurt stays in the cgroup below it in which it was put", fix)
+    uid = os.geteuid()
+    try:
+        return leaving.slice_for_scope(unit, uid, scopes.settings_of, lingers=_lingers(uid))
+    except systemd.SystemdError as error:
+        raise NoCgroups(f"yurt cannot tell which limits it has: {error}", _fix(unit)) from None
+
+
+def _lingers(uid: int) -> bool:
+    try:
+        return os.path.exists(f"{_LINGERING}/{pwd.getpwuid(uid).pw_name}")
+    except KeyError:
+        return False

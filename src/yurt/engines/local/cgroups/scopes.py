@@ -6,20 +6,19 @@ from contextlib import suppress
 
 from yurt.engines.local.cgroups import systemd
 from yurt.engines.local.cgroups.inherited import InheritedLimits
+from yurt.engines.local.cgroups.leaving import INFINITY, Settings
 from yurt.engines.local.cgroups.units import Delegation, Unit, is_marked_delegated
 
 log = logging.getLogger(__name__)
-
-_INFINITY = 2**64 - 1
 
 
 def delegation_of(unit: Unit) -> Delegation:
     """Raises SystemdError if the manager does not answer, and the cgroup bears no mark either."""
     is_marked = is_marked_delegated(unit)
-    if unit.manager != (os.geteuid() or None):  # Only our own manager takes our calls.
+    if unit.manager != systemd.own_manager():
         return Delegation.YES if is_marked else Delegation.NO
     try:
-        with systemd.connected() as manager:
+        with systemd.connected(unit.manager) as manager:
             if not manager.property_of(unit.name, "Delegate"):
                 return Delegation.NO
             goes_on = manager.property_of(unit.name, "OOMPolicy") in ("continue", None)
@@ -32,8 +31,19 @@ def delegation_of(unit: Unit) -> Delegation:
         raise
 
 
+def settings_of(unit: Unit) -> Settings:
+    """Raises SystemdError."""
+    try:
+        with systemd.connected(unit.manager) as manager:
+            return manager.settings_of(unit.name)
+    except systemd.SystemdError as error:
+        if error.name.endswith(".NoSuchUnit"):  # A container may see its host's units in the path.
+            return {}
+        raise
+
+
 def start_scope(
-    name: str, description: str, pid: int, limits: InheritedLimits, *, in_slice: str | None = None
+    name: str, description: str, pid: int, limits: InheritedLimits, *, in_slice: str | None
 ) -> None:
     """Move one process into a new scope, under the limits that it had. Raises SystemdError."""
     properties: systemd.Properties = {
@@ -42,7 +52,7 @@ def start_scope(
         "Delegate": ("b", True),  # This also makes OOMPolicy "continue".
         "CollectMode": ("s", "inactive-or-failed"),
         # Else the manager's default would add a limit.
-        "TasksMax": ("t", limits.pids or _INFINITY),
+        "TasksMax": ("t", limits.pids or INFINITY),
     }
     optional = {
         "MemoryMax": limits.memory,
@@ -54,7 +64,7 @@ def start_scope(
     if in_slice:
         properties["Slice"] = ("s", in_slice)
     cpus = os.sched_getaffinity(0)
-    with systemd.connected() as manager:
+    with systemd.connected(systemd.own_manager()) as manager:
         manager.start_transient(name, properties)
     with suppress(OSError):  # A move between cpusets resets it.
         os.sched_setaffinity(pid, cpus)
@@ -63,5 +73,5 @@ def start_scope(
 
 def limit_slice(name: str, memory: int) -> None:
     """Raises SystemdError."""
-    with systemd.connected() as manager:
+    with systemd.connected(systemd.own_manager()) as manager:
         manager.set_properties(name, {"MemoryMax": ("t", memory)})

@@ -1,7 +1,8 @@
 """Calls to a systemd manager.
 
 They go to the manager's own socket, as systemctl's do. That needs no bus daemon, and none of the
-variables that cron, su and sudo leave unset or wrong.
+variables that cron, su and sudo leave unset or wrong. Only a normal user's questions to the
+system's manager go through the system bus, since that manager's socket is for root alone.
 """
 
 import logging
@@ -21,6 +22,8 @@ ANSWER_SECONDS = 25.0  # What systemd's own clients allow.
 _PAUSE_SECONDS = 60.0  # After no answer, so that a pool does not wait once for each member.
 _SERVICE = "org.freedesktop.systemd1"
 _MANAGER = DBusAddress("/org/freedesktop/systemd1", _SERVICE, f"{_SERVICE}.Manager")
+_BUS = DBusAddress("/org/freedesktop/DBus", "org.freedesktop.DBus", "org.freedesktop.DBus")
+_SYSTEM_BUS = "/run/dbus/system_bus_socket"
 
 Properties = dict[str, tuple[str, object]]  # Each value with its D-Bus signature.
 
@@ -33,17 +36,22 @@ class SystemdError(Exception):
         self.name = name  # D-Bus's, if the manager itself refused.
 
 
-def socket_path() -> str:
-    """The system's manager for root, and else the user's own."""
-    uid = os.geteuid()
-    return f"/run/user/{uid}/systemd/private" if uid else "/run/systemd/private"
+def own_manager() -> int | None:
+    """The uid of the manager that gives this process scopes; None for the system's."""
+    return os.geteuid() or None
+
+
+def socket_path(manager: int | None) -> str:
+    if manager is not None:
+        return f"/run/user/{manager}/systemd/private"
+    return _SYSTEM_BUS if os.geteuid() else "/run/systemd/private"
 
 
 @contextmanager
-def connected() -> Iterator["Manager"]:
+def connected(manager: int | None) -> Iterator["Manager"]:
     """All the calls together get ANSWER_SECONDS. Raises SystemdError."""
     global _silent_until
-    path, silence = socket_path(), f"systemd did not answer within {ANSWER_SECONDS:g} s"
+    path, silence = socket_path(manager), f"systemd did not answer within {ANSWER_SECONDS:g} s"
     if time.monotonic() < _silent_until:
         raise SystemdError(silence)
     try:
@@ -79,18 +87,29 @@ class Manager:
         if not greeting.startswith(b"OK"):
             raise SystemdError("systemd refused the connection")
         self._parser.add_data(rest)
+        if path == _SYSTEM_BUS:
+            self._call(_BUS, "Hello", "")
 
     def property_of(self, unit: str, name: str) -> object:
         """A property of a scope or service; None if this version of systemd lacks it."""
-        (path,) = self._call(_MANAGER, "GetUnit", "s", unit)
-        address = DBusAddress(path, _SERVICE, "org.freedesktop.DBus.Properties")
-        interface = f"{_SERVICE}.{unit.rpartition('.')[2].capitalize()}"
+        address, interface = self._properties(unit)
         try:
             return self._call(address, "Get", "ss", interface, name)[0][1]
         except SystemdError as error:
             if error.name.endswith(".UnknownProperty"):
                 return None
             raise
+
+    def settings_of(self, unit: str) -> dict[str, Any]:
+        """All the properties that a scope, service or slice has by its type."""
+        address, interface = self._properties(unit)
+        (properties,) = self._call(address, "GetAll", "s", interface)
+        return {name: value for name, (_, value) in properties.items()}
+
+    def _properties(self, unit: str) -> tuple[Any, str]:
+        (path,) = self._call(_MANAGER, "GetUnit", "s", unit)
+        address = DBusAddress(path, _SERVICE, "org.freedesktop.DBus.Properties")
+        return address, f"{_SERVICE}.{unit.rpartition('.')[2].capitalize()}"
 
     def start_transient(self, unit: str, properties: Properties) -> None:
         """Return once the unit has started."""
@@ -109,12 +128,13 @@ class Manager:
     def _call(self, address: Any, method: str, signature: str, *arguments: object) -> Any:
         log.debug("calling systemd: %s%s", method, arguments)
         self._serial += 1
-        call = new_method_call(address, method, signature, arguments)
+        call = new_method_call(address, method, signature or None, arguments)
         self._channel.sendall(call.serialise(serial=self._serial))
         reply = self._next_message()
         while reply.header.fields.get(HeaderFields.reply_serial) != self._serial:
             reply = self._next_message()
-        log.debug("systemd answered %s", reply.body)
+        # A service's settings include the values of its environment.
+        log.debug("systemd answered %s", "with the settings" if method == "GetAll" else reply.body)
         if reply.header.message_type is MessageType.error:
             name = reply.header.fields[HeaderFields.error_name]
             raise SystemdError(f"systemd answered: {reply.body[0] if reply.body else name}", name)

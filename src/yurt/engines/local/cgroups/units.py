@@ -6,6 +6,7 @@ terminal's scope, systemd answers one job's out-of-memory kill by stopping the w
 
 import os
 import re
+from collections.abc import Iterator
 from enum import Enum
 
 from msgspec import Struct
@@ -27,19 +28,18 @@ class Delegation(Enum):
     UNKNOWN_UNIT = "is not systemd's"  # Nomad names its cgroups like scopes.
 
 
-class Plan(Enum):
-    STAY = "make cgroups where it is"
-    LEAVE = "ask for a scope"
-    SAMPLE = "make no cgroups"
-
-
 def unit_of(folder: str) -> Unit | None:
     """The innermost scope or service that holds this cgroup."""
-    if not (match := re.fullmatch(r"((.*)/([^/]+\.(?:scope|service)))(?:/.*)?", folder)):
-        return None
-    manager = re.search(r"/user@(\d+)\.service(/|$)", match[2])
-    # systemd puts "_" before a name that could clash with a file of the kernel's.
-    return Unit(match[3].removeprefix("_"), match[1], int(manager[1]) if manager else None)
+    return next((unit for unit in units_around(folder) if not unit.name.endswith(".slice")), None)
+
+
+def units_around(folder: str) -> Iterator[Unit]:
+    """The scopes, services and slices that hold this cgroup, from the innermost outwards."""
+    while match := re.fullmatch(r"((.*)/([^/]+\.(?:scope|service|slice)))(?:/.*)?", folder):
+        folder = match[2]
+        manager = re.search(r"/user@(\d+)\.service(/|$)", folder)
+        # systemd puts "_" before a name that could clash with a file of the kernel's.
+        yield Unit(match[3].removeprefix("_"), match[1], int(manager[1]) if manager else None)
 
 
 def is_marked_delegated(unit: Unit) -> bool:
@@ -53,12 +53,3 @@ def is_marked_delegated(unit: Unit) -> bool:
         return bool({"user.delegate", "trusted.delegate"} & set(os.listxattr(unit.folder)))
     except OSError:
         return False
-
-
-def plan_for(delegation: Delegation, *, is_shared: bool, may_leave: bool) -> Plan:
-    """`is_shared` says that other processes stand in the way of making cgroups here."""
-    if delegation is Delegation.UNKNOWN_UNIT:
-        return Plan.STAY
-    if delegation is Delegation.YES:
-        return Plan.LEAVE if is_shared and may_leave else Plan.STAY
-    return Plan.LEAVE if may_leave else Plan.SAMPLE
