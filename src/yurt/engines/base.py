@@ -143,6 +143,10 @@ class Engine(ABC):
         """Get ready to start workers. `home` is a folder that lasts as long as this process."""
         return
 
+    def lose_patience(self) -> None:
+        """yurt has been told to end, so no outage is to be waited out from now on."""
+        return
+
     async def tidy(self) -> None:
         """Return once nothing is left of the workers whose endings were acknowledged."""
         return

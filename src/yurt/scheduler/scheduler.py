@@ -201,6 +201,9 @@ class Scheduler:
     def forbid_retries(self, reason: str) -> None:
         self._no_retries = reason
 
+    def lose_patience(self) -> None:
+        self._engine.lose_patience()
+
     def crash(self, error: Exception) -> None:
         """Have `drive` raise an error that came up in a callback, where nobody would hear of it."""
         self._crash = error
@@ -209,6 +212,7 @@ class Scheduler:
     def cancel(self) -> None:
         """Stop every job that the caller does not spare; the second time, all and at once."""
         self._cancellations += 1
+        self.lose_patience()
         self.stop("the run was cancelled", at_once=self._cancellations > 1)
 
     def stop(self, reason: str, *, at_once: bool = False) -> None:

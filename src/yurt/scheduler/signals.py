@@ -46,6 +46,7 @@ class Signals:
                 running.pass_on(number, to_group=to_group)
             if number in _ENDING:
                 scheduler.forbid_retries(f"it was sent {signal.Signals(number).name}")
+                scheduler.lose_patience()
                 if not commands:
                     scheduler.cancel()
 
