@@ -8,8 +8,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from yurt.engines.members import Members
+from yurt.engines.open_files import open_files, raise_soft_limit
 from yurt.engines.worker import Ending as Ending
 from yurt.engines.worker import Worker as Worker
+from yurt.policy.headroom import Allowance
 from yurt.spec.capabilities import Capabilities, capabilities_of
 from yurt.spec.model import Job, MemberSpec, WorkerSpec
 from yurt.spec.resources import Resources
@@ -50,6 +52,14 @@ class StartFailed(Exception):
         super().__init__(reason)
         self.outcome = outcome
         self.ending = Ending(outcome=outcome, detail=reason)
+
+
+class Shortage(StartFailed):
+    """No process or open file was to be had. The end of another worker may free one."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"cannot start a worker: there are too few {what}")
+        self.what = what
 
 
 class Running(ABC):
@@ -220,6 +230,11 @@ class Engine(ABC):
     @abstractmethod
     def members(self, folder: Path) -> Members:
         """Detached workers. `folder` lasts, and is for what this machine keeps of them."""
+
+    def allowances(self) -> list[Allowance]:
+        """What is left of this machine's processes and open files, as far as workers take any."""
+        raise_soft_limit()
+        return [open_files()]
 
     def overhead(self) -> int:
         """Inside a job, the memory of that job's processes that are in no worker."""

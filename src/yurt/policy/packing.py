@@ -44,6 +44,8 @@ class Packer:
         self.account = Account()
         # Asked late, since a job's size may be learned from its siblings while it waits.
         self.claim_of = claim_of
+        #: Has the last word on a job that fits. After a no, the jobs behind it wait too.
+        self.lets_start: Callable[[str], bool] = lambda _: True
         self._waiting: set[str] = set()
         self._queue: list[_Entry] = []
         self._excluded: dict[str, list[_Entry]] = {}
@@ -118,6 +120,9 @@ class Packer:
             if claim.exclusion_key in keys:
                 heapq.heappush(self._excluded.setdefault(claim.exclusion_key, []), entry)
             elif free.holds(need) and (not spare or claim.lasting or spare.holds(need)):
+                if not self.lets_start(name):
+                    passed_over.append(entry)
+                    break
                 free, spare = free - claim.resources, spare and spare - claim.resources
                 keys.update([claim.exclusion_key] if claim.exclusion_key else [])
                 # Dated just before now, unless it was backfilled past a claim that is pending.

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from yurt.capacity.learning import Learning, reads_size
 from yurt.capacity.services import least_memory
-from yurt.engines.base import Ending, Engine, Say, StartFailed, Worker
+from yurt.engines.base import Ending, Engine, Running, Say, Shortage, StartFailed, Worker
 from yurt.policy import retry
 from yurt.scheduler.state import JobState
 from yurt.spec.rules import installed_modifiers
@@ -15,13 +16,25 @@ from yurt.spec.states import Outcome
 from yurt.store.jobs import INTERRUPTED
 from yurt.store.results import AttemptResult
 
+_SHORTAGE_PAUSE = 0.2
+
 
 async def run_attempt(
-    engine: Engine, state: JobState, worker: Worker, waiting: Say, *, recover: bool
+    engine: Engine,
+    state: JobState,
+    worker: Worker,
+    waiting: Say,
+    others: Callable[[], list[Running]],
+    *,
+    recover: bool,
 ) -> Ending:
+    """`others` gives the workers of the run that have begun."""
     asked = time.monotonic()
     try:
-        state.running = await (engine.recover if recover else engine.start)(worker, waiting)
+        if recover:
+            state.running = await engine.recover(worker, waiting)
+        else:
+            state.running = await _start(engine, worker, waiting, others)
     except StartFailed as failure:
         return failure.ending
     except asyncio.CancelledError:
@@ -51,6 +64,20 @@ async def run_attempt(
         return await running.wait()
     finally:
         alarm.cancel()
+
+
+async def _start(
+    engine: Engine, worker: Worker, waiting: Say, others: Callable[[], list[Running]]
+) -> Running:
+    """A shortage is waited out within the attempt, for as long as another job's end may help."""
+    while True:
+        try:
+            return await engine.start(worker, waiting)
+        except Shortage as shortage:
+            if not others():
+                raise
+            waiting(f"waits for {shortage.what}")
+        await asyncio.sleep(_SHORTAGE_PAUSE)
 
 
 def complete(record: AttemptResult, ending: Ending) -> None:

@@ -28,6 +28,7 @@ from yurt.scheduler.attempt import complete, judge_failure, run_attempt
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
+from yurt.scheduler.throttle import Throttle
 from yurt.scheduler.usage import UsageRecorder
 from yurt.scheduler.workers import (
     claim_of,
@@ -41,7 +42,7 @@ from yurt.spec.states import Outcome, Status
 from yurt.store import owners
 from yurt.store.database import Locked
 from yurt.store.jobs import INTERRUPTED
-from yurt.store.results import AttemptResult, LastWait
+from yurt.store.results import AttemptResult, Kind, LastWait
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 
@@ -53,6 +54,7 @@ EXPLAIN_EVERY = 0.5
 MOST_EXPLAINED = 20
 STORE_USAGE_EVERY = 3.0
 SLOW_START_SECONDS = 0.5  # One that took longer shows on the timeline of a run that is under way.
+_UNFINISHED = (Status.PENDING, Status.RUNNING)
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -73,7 +75,7 @@ class Scheduler:
         self.states: dict[str, JobState] = {}
         self.stopping: str | None = None
         self._cancellations = self._requests_to_cancel = 0
-        self._spares_none = False
+        self._spares_none, self._stopped_at = False, 0.0
         self._store, self._runs, self._run = store, store.runs, run
         self._engine, self._learning, self._caller = engine, learning, caller
         self._loop = asyncio.get_running_loop()
@@ -84,6 +86,9 @@ class Scheduler:
         self.admission = admission_for(store, engine, run.owner, holder, self._claim)
         self._packer = self.admission.packer
         self._active: dict[str, JobState] = {}
+        self._throttle = Throttle(engine, self._active)
+        if run.kind is not Kind.BUILD:  # A build's steps are processes already.
+            self._packer.lets_start = lambda name: self._throttle.lets_start(self.states[name])
         self._sleeping: dict[JobState, asyncio.TimerHandle] = {}
         self._preparing: dict[asyncio.Future[Any], Collection[JobState]] = {}
         self._explained: list[JobState] = []
@@ -104,6 +109,14 @@ class Scheduler:
 
     def is_stopped(self, state: JobState) -> bool:
         return bool(self.stopping) and (self._spares_none or not self._caller.spares(state))
+
+    def is_winding_down(self) -> bool:
+        """Whether jobs are still in their grace period, or are to run although it has stopped."""
+        # A job's services are stopped after it, and get a grace period of their own.
+        if self.running() and self._loop.time() < self._stopped_at + 2 * self._engine.options.grace:
+            return True
+        left = (each for each in self.states.values() if each.status in _UNFINISHED)
+        return not all(map(self.is_stopped, left))
 
     def enter(self, job: Job, priority: float = 0.0, input_bytes: int | None = None) -> None:
         """Store a job that is new to the run, and submit it. Call inside a transaction."""
@@ -216,7 +229,7 @@ class Scheduler:
         self.stop("the run was cancelled", at_once=self._cancellations > 1)
 
     def stop(self, reason: str, *, at_once: bool = False) -> None:
-        self.stopping = self.stopping or reason
+        self.stopping, self._stopped_at = self.stopping or reason, self._loop.time()
         self._spares_none |= at_once
         for state in list(filter(self.is_stopped, self._sleeping)):
             self._sleeping.pop(state).cancel()
@@ -302,6 +315,7 @@ class Scheduler:
             for action in actions:
                 action()
             self._learning.catch_up(at_most_every=TICK)
+            self._throttle.begin()
             for name in self.admission.admit():
                 self._intend(self.states[name])
         if not self._in_next_step:
@@ -352,6 +366,7 @@ class Scheduler:
         state.record = state.task = None
         del self._active[state.name]
         self._packer.release(state.name)
+        self._throttle.release(state.name)
         self._after_commit.append(partial(self.observer.attempt_ended, state, record))
         if decision:
             self._follow(state, record, decision)
@@ -406,7 +421,9 @@ class Scheduler:
                 ending = Ending(outcome=Outcome.CANCELLED)
             else:
                 waiting = partial(self._starting, state, record)
-                ending = await run_attempt(self._engine, state, worker, waiting, recover=recover)
+                ending = await run_attempt(
+                    self._engine, state, worker, waiting, self.running, recover=recover
+                )
             running, state.running = state.running, None
             complete(record, ending)
             _log.debug("%s: %s", state.name, ending)
@@ -477,7 +494,8 @@ class Scheduler:
             if self._usage.is_due(now := self.clock.now()):
                 self._sample_usage(now)
             running = {name: each.running for name, each in self._active.items() if each.running}
-            if self.admission.poll(running) or self._learning.is_behind or self._in_next_step:
+            is_due = self.admission.poll(running) or self._throttle.is_due
+            if is_due or self._learning.is_behind or self._in_next_step:
                 self._wake.set()
             if self._loop.time() >= self._next_explanation:
                 self._explain()
@@ -516,8 +534,11 @@ class Scheduler:
         for state in before:
             if state.name in self._packer and state not in self._explained:
                 self._restate(state, WAITS_FOR_ROOM)  # Its reason would go out of date.
+        if shortage := self._throttle.shortage:
+            self._engine.say_once(f"running fewer jobs at once, for want of {shortage}")
         for state in self._explained:
-            if (reason := self.admission.why_waiting(state.name)) != state.reason:
+            reason = f"waits for {shortage}" if shortage else self.admission.why_waiting(state.name)
+            if reason != state.reason:
                 self._restate(state, reason)
                 if not self._active and state is self._explained[0]:
                     self.observer.held_up(state)

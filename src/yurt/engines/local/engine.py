@@ -1,6 +1,7 @@
 """The local engine."""
 
 import asyncio
+import errno
 import logging
 import os
 import sys
@@ -18,6 +19,7 @@ from yurt.engines.base import (
     Finding,
     Running,
     Say,
+    Shortage,
     StartFailed,
     Worker,
 )
@@ -25,14 +27,17 @@ from yurt.engines.local import limit_group, machine, placement
 from yurt.engines.local.cgroups import overrides
 from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
 from yurt.engines.local.cgroups.find import make_root, memory_cgroup, root_folders
-from yurt.engines.local.cgroups.inherited import memory_limits
+from yurt.engines.local.cgroups.inherited import memory_limits, pids_limits
 from yurt.engines.local.cgroups.mounts import hierarchies
 from yurt.engines.local.cleanup import CleanupProcess
 from yurt.engines.local.exits import Exits
 from yurt.engines.local.nesting import enclosing_job
 from yurt.engines.local.process import Process, SubreapedProcess
+from yurt.engines.local.process_limits import free_processes
 from yurt.engines.local.sweep import sweep
+from yurt.engines.open_files import open_files
 from yurt.errors import YurtError
+from yurt.policy.headroom import Allowance
 from yurt.spec.model import WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.units import MIB, format_size
@@ -43,6 +48,8 @@ if TYPE_CHECKING:
     from yurt.engines.members import Members
 
 log = logging.getLogger(__name__)
+
+_FEWEST_PROCESSES = 8  # For yurt's own helpers and threads, and one job under a subreaper.
 
 
 class LocalEngine(Engine):
@@ -77,6 +84,12 @@ class LocalEngine(Engine):
 
     async def open(self, home: Path) -> None:
         self._home, self._label = home, f"yurt.owner={home.name}"
+        processes = free_processes(pids_limits(self._mounted))
+        if processes and processes.free < _FEWEST_PROCESSES:
+            raise YurtError(
+                f"there are too few {processes}: {max(0, processes.free)} more may start, "
+                f"and yurt needs {_FEWEST_PROCESSES}"
+            )
         try:
             try:
                 self._systemd = placement.settle(home)
@@ -137,15 +150,22 @@ class LocalEngine(Engine):
 
     async def _start_alone(self, worker: Worker, waiting: Say) -> Running:
         if worker.peers is not None and "YURT_PEERS_FILE" not in worker.env:
-            (folder := self._home / f"{worker.id}.peers").mkdir()
+            (folder := self._home / f"{worker.id}.peers").mkdir(exist_ok=True)
             (folder / "peers").write_text(worker.peers)
             env = worker.env | {"YURT_PEERS_FILE": str(folder / "peers")}
             worker = replace(worker, env=env, mounts=(folder,))
-        if worker.spec.image:
-            return await self._start_container(worker, worker.spec.image, waiting)
-        if worker.launcher:
-            return self._start_step(worker)
-        return self._start_process(worker)
+        try:
+            if worker.spec.image:
+                return await self._start_container(worker, worker.spec.image, waiting)
+            if worker.launcher:
+                return self._build.start_step(worker, self._make_cgroup(worker, []))
+            return self._start_process(worker)
+        except OSError as error:
+            if error.errno == errno.EAGAIN:
+                raise Shortage(str(self._free_processes() or "processes")) from None
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise Shortage(str(open_files())) from None
+            raise StartFailed(f"cannot start a worker: {error}") from None
 
     async def _start_container(self, worker: Worker, image_name: str, waiting: Say) -> Running:
         from yurt.engines.local.container import Container, NoShell
@@ -168,8 +188,6 @@ class LocalEngine(Engine):
             except NoShell:
                 image.has_shell = False
                 continue
-            except OSError as error:
-                raise StartFailed(f"cannot start a container: {error}") from None
             if worker.command and not image.has_shell:
                 self.say_once(f"{image_name} has no /bin/sh, so its peaks are only sampled")
             elif container.sampler_enforces:
@@ -224,19 +242,13 @@ class LocalEngine(Engine):
                 process = kind(worker, code_file, self.options.grace, cgroup)
                 process.sampler_enforces = self._root is None and "memory" not in displaced
             process.start((cgroup.join_files if cgroup else []) + join_files, env, self._exits)
-        except OSError as error:
+        except OSError:
             if process:
                 process.close_log()
             if cgroup:
                 cgroup.remove()
-            raise StartFailed(f"cannot start a worker: {error}") from None
+            raise
         return process
-
-    def _start_step(self, worker: Worker) -> Running:
-        try:
-            return self._build.start_step(worker, self._make_cgroup(worker, []))
-        except OSError as error:
-            raise StartFailed(f"cannot start a worker: {error}") from None
 
     @cached_property
     def _build(self) -> "BuildProcesses":
@@ -279,6 +291,14 @@ class LocalEngine(Engine):
         # A member's supervisor leaves this cgroup, and could not work the capacity out again.
         cpu, memory = self.capacity.cpu, self.capacity.memory
         return LocalMembers(folder, replace(self.options, capacity_cpu=cpu, capacity_memory=memory))
+
+    def allowances(self) -> list[Allowance]:
+        processes = self._free_processes()
+        return [processes, open_files()] if processes else [open_files()]
+
+    def _free_processes(self) -> Allowance | None:
+        of_auto_jobs = self._group.pids_limits if self._group else {}
+        return free_processes(pids_limits(self._mounted) | of_auto_jobs)
 
     def overhead(self) -> int:
         return (

@@ -16,7 +16,12 @@ from pathlib import Path
 from yurt.engines.local.cgroups import v2
 from yurt.engines.local.cgroups.base import Cgroup, NoCgroups
 from yurt.engines.local.cgroups.find import memory_cgroup
-from yurt.engines.local.cgroups.inherited import GROUP_PREFIX, inherited_limits, is_limit_group
+from yurt.engines.local.cgroups.inherited import (
+    GROUP_PREFIX,
+    inherited_limits,
+    is_limit_group,
+    pids_limits,
+)
 from yurt.engines.local.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
 from yurt.engines.local.cleanup import CleanupProcess
 from yurt.spec.units import MIB
@@ -38,6 +43,8 @@ class LimitGroup:
         self._base, self._owner = os.path.split(root.folders[0])
         state = hashlib.blake2b(bytes(home.parent.parent.resolve()), digest_size=6).hexdigest()
         self._name = GROUP_PREFIX + state
+        #: Those of the second scope, which has a TasksMax of its own.
+        self.pids_limits: dict[str, int] = {}
         self._own: Cgroup | None = None
         self._anchor: tuple[int, int] | None = None
         self._folder = f"{self._base}/{self._name}"
@@ -98,6 +105,7 @@ class LimitGroup:
             in_slice = os.path.basename(self._folder)
             scopes.start_scope(scope, "yurt auto jobs", pid, limits, in_slice=in_slice)
             v2.vacate(unified := hierarchies(pid)[UNIFIED], with_others=False, child=pid)
+            self.pids_limits = pids_limits({UNIFIED: unified})
             return v2.CgroupV2.make_root(unified, self._owner)
         except (systemd.SystemdError, NoCgroups) as error:
             log.debug("no scope in the slice, so this process has a group of its own: %s", error)

@@ -24,7 +24,11 @@ class LogPump:
         self.problem: str | None = None
         self._path, self._masker, self._keys = log, masker, keys
         self._file = _open(log)
-        self._outlet, self.inlet = os.pipe() if keys is None else terminals.open_terminal()
+        try:
+            self._outlet, self.inlet = os.pipe() if keys is None else terminals.open_terminal()
+        except OSError:
+            os.close(self._file)
+            raise
         _allow_more_than(self.inlet)
         os.set_blocking(self._outlet, False)
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -167,6 +167,8 @@ class Process(Supervised):
 class SubreapedProcess(Process):
     """A process with no cgroup of yurt's around it, held by a subreaper instead."""
 
+    _lacked_a_process = False
+
     def start(self, join_files: list[str], env: Environment, exits: Exits) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
@@ -181,7 +183,11 @@ class SubreapedProcess(Process):
                 f"{os.path.dirname(self._code_file)}/{sweep.SUBREAPERS}",
                 own_session,
             ]
-            self._spawn([*script, *self._launcher(join_files, env)], env)
+            try:
+                self._spawn([*script, *self._launcher(join_files, env)], env)
+            except OSError:
+                self._channel.close()
+                raise
         self._subreaper_gone = self._loop.create_future()
         self._loop.add_reader(self._channel, self._read_report)
         exits.watch(self._pid, self._reap_subreaper)
@@ -195,7 +201,9 @@ class SubreapedProcess(Process):
     def _read_report(self) -> None:
         self._loop.remove_reader(self._channel)
         with suppress(OSError, ValueError):
-            status, largest, cpu_seconds = self._channel.recv(256, socket.MSG_DONTWAIT).split()
+            report = self._channel.recv(256, socket.MSG_DONTWAIT)
+            self._lacked_a_process = report == subreaper.NO_PROCESS
+            status, largest, cpu_seconds = report.split()
             self.exited(Exit.of(int(status), int(largest) * KIB, 0, float(cpu_seconds)))
         self.exited(Exit(None))
 
@@ -217,6 +225,9 @@ class SubreapedProcess(Process):
             raise
 
     async def release(self, ending: Ending) -> None:
+        if self._lacked_a_process:
+            ending.outcome = Outcome.START_FAILED
+            ending.detail = "there are too few processes; raise 'ulimit -u' or TasksMax"
         self._channel.close()
         await asyncio.wait([self._subreaper_gone], timeout=5)
         await super().release(ending)

@@ -13,6 +13,7 @@ import sys
 import time
 
 _PR_SET_CHILD_SUBREAPER = 36
+NO_PROCESS = b"no process"  # The report for a command that could not be started.
 
 
 def descendants(ancestor: int) -> list[int]:
@@ -55,8 +56,13 @@ def main(channel: int, lock: str, own_session: bool, command: list[str]) -> None
     with open("/proc/self/environ", "rb") as file:
         env = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
     defaults = (signal.SIGPIPE, signal.SIGXFSZ)
-    job = os.posix_spawn(command[0], command, env, setsid=own_session, setsigdef=defaults)
-    _thread.start_new_thread(_kill_all_when_closed, (channel,))
+    try:
+        # The thread comes first, since a job that started without it could outlive yurt.
+        _thread.start_new_thread(_kill_all_when_closed, (channel,))
+        job = os.posix_spawn(command[0], command, env, setsid=own_session, setsigdef=defaults)
+    except (RuntimeError, BlockingIOError):
+        os.write(channel, NO_PROCESS)
+        return
     with contextlib.suppress(ChildProcessError):
         while True:
             pid, status, usage = os.wait4(-1, 0)

@@ -265,7 +265,9 @@ class Supervised(Running):
         if not outcome:
             outcome = {0: Outcome.OK, None: Outcome.LOST}.get(result.code, Outcome.EXIT)
         if outcome is Outcome.EXIT and cgroup and cgroup.refused_a_fork():
-            self._detail = f"it reached pids_max ({self.worker.spec.pids_max})"
+            self._detail = "it ran out of processes; raise TasksMax or pids.max"
+            if most := self.worker.spec.pids_max:
+                self._detail = f"it reached pids_max ({most})"
         kernel_peak = cgroup.peak() if cgroup else None
         is_small = kernel_peak is not None and kernel_peak <= _SMALL_PEAK
         last = (cgroup.usage() if cgroup and not is_small else None) or Usage()
