@@ -13,6 +13,7 @@ import click
 from yurt.cli import debug, exiting, terminal
 from yurt.cli.statuses import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
 from yurt.errors import InputError, YurtError, suggest
+from yurt.scheduler import watchdog
 from yurt.spec.faults import describe
 
 COMMANDS = (
@@ -84,6 +85,7 @@ def main() -> None:
     _undo_locale_coercion()
     _reserve_closed_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no status.
+    watchdog.end_process_on_term()
     debug.add_flag(yurt)
     if debug.is_asked_for():
         debug.turn_on()

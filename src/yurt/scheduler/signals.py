@@ -1,6 +1,5 @@
 """What yurt does with the signals that it gets while it runs jobs."""
 
-import asyncio
 import logging
 import math
 import os
@@ -8,10 +7,11 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from signal import SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGUSR1, SIGUSR2
 
 from yurt.engines.base import Running
+from yurt.scheduler import watchdog
 from yurt.scheduler.scheduler import Scheduler
 
 Started = Callable[[], list[Running]]  # The commands that signals are meant for.
@@ -36,7 +36,13 @@ class Signals:
         """For a run, whose jobs have sessions of their own, and are yurt's to end."""
         # A script's `&` ignores INT, and the script must still be able to cancel with it.
         numbers = {SIGINT, SIGTERM, *_not_ignored(_ENDING + _PAUSING)}
-        return self._handling(numbers, scheduler, scheduler.running, lambda *_: scheduler.cancel())
+        return self._handling(
+            numbers,
+            scheduler,
+            scheduler.running,
+            lambda *_: scheduler.cancel(),
+            scheduler.is_winding_down,
+        )
 
     def passed_on(self, scheduler: Scheduler, started: Started) -> AbstractContextManager[None]:
         """For one command, which decides for itself what a signal means."""
@@ -51,7 +57,11 @@ class Signals:
                     scheduler.cancel()
 
         return self._handling(
-            _not_ignored(_ENDING + _PAUSING + _OTHERS), scheduler, started, pass_on
+            _not_ignored(_ENDING + _PAUSING + _OTHERS),
+            scheduler,
+            started,
+            pass_on,
+            lambda: bool(started()),
         )
 
     @contextmanager
@@ -61,12 +71,12 @@ class Signals:
         scheduler: Scheduler,
         started: Started,
         act: Callable[[int, bool], None],
+        has_reason_to_wait: Callable[[], bool],
     ) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        loop, witness = asyncio.get_running_loop(), _GroupWitness(numbers)
-        before = {number: signal.getsignal(number) for number in numbers}
+        witness = _GroupWitness(numbers)
 
         def handle(number: signal.Signals) -> None:
             if witness.is_closed:  # The command ended first, and perhaps of this very signal.
@@ -80,15 +90,11 @@ class Signals:
             else:
                 act(number, to_group)
 
-        for number in numbers:
-            loop.add_signal_handler(number, handle, number)
-        try:
-            yield
-        finally:
-            self.received |= dict.fromkeys(witness.close(), True)
-            for number, handler in before.items():
-                loop.remove_signal_handler(number)
-                signal.signal(number, handler or signal.SIG_DFL)
+        with watchdog.handling(numbers, handle, has_reason_to_wait):
+            try:
+                yield
+            finally:
+                self.received |= dict.fromkeys(witness.close(), True)
 
 
 def _not_ignored(numbers: tuple[signal.Signals, ...]) -> set[signal.Signals]:
@@ -122,17 +128,22 @@ class _GroupWitness:
 
     def got(self, number: int) -> bool:
         """Also if it was just now, since two signals in quick succession leave only one mark."""
-        if self._pending(self._pid):  # Nothing can clear them, so a new process takes over.
-            old, self._pid = self._pid, self._spawn()
-            self._unclaimed.update(self._pending(old))
-            _end(old)
+        if pending := self._pending(self._pid):
+            self._unclaimed.update(pending)
+            # Nothing can clear them, so a new process takes over, if one can be had.
+            with suppress(BlockingIOError):
+                old, self._pid = self._pid, self._spawn()
+                self._unclaimed.update(self._pending(old))
+                _end(old)
         if number in self._unclaimed:
             self._unclaimed.remove(number)
             self._claimed_at[number] = time.monotonic()
         return time.monotonic() - self._claimed_at.get(number, -math.inf) < _SAME_SIGNAL_SECONDS
 
     def _pending(self, pid: int) -> list[int]:
-        with open(f"/proc/{pid}/status", "rb") as status:
+        mask = 0
+        # Being out of descriptors must not lose a signal.
+        with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
             mask = int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
         return [number for number in self._numbers if mask >> number - 1 & 1]
 

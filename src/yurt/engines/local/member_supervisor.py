@@ -31,8 +31,9 @@ CHECK_SECONDS = 2.0  # Between checks of a member that is ready.
 
 async def supervise(order: Order) -> Ending:
     engine = LocalEngine(order.options, lambda message: print(f"yurt: {message}", flush=True))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (order.folder / "stop").touch)
-    stop = asyncio.create_task(_appears(order.folder / "stop"))
+    terminated = asyncio.Event()  # Not a file, which a full disk would refuse.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    stop = asyncio.create_task(_told_to_stop(order.folder / "stop", terminated))
     try:
         await engine.open(order.home)
         engine.elastic_limit = order.elastic_limit
@@ -69,9 +70,9 @@ async def _supervise(
         await asyncio.gather(watching, return_exceptions=True)
 
 
-async def _appears(path: Path) -> None:
+async def _told_to_stop(path: Path, terminated: asyncio.Event) -> None:
     # A supervisor whose folder has been deleted could never be found again, and stops too.
-    while path.parent.exists() and not path.exists():
+    while path.parent.exists() and not path.exists() and not terminated.is_set():
         await asyncio.sleep(POLL_SECONDS)
 
 
