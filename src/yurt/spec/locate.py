@@ -44,26 +44,22 @@ def _file_in(folder: Path) -> Path | None:
 
 def default_project_name(file: Path) -> str:
     """The git remote plus the file's path in the repository, or else the folder's path."""
-    folder = file.parent
-    top = next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
+    from yurt.workspace.git_command import top_of_repository
+
+    top = top_of_repository(file.parent)
     if top and (remote := _remote_of(top)):
         return f"{remote}/{file.relative_to(top)}"
-    return str(folder)
+    return str(file.parent)
 
 
 def _remote_of(repository: Path) -> str | None:
-    import subprocess
+    from yurt.workspace.git_command import run_git
 
     try:
-        listing = subprocess.run(
-            ["git", "-C", repository, "config", "--get-regexp", r"^remote\..*\.url$"],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            stdin=subprocess.DEVNULL,
-        ).stdout
+        listing = run_git(repository, "config", "--get-regexp", r"^remote\..*\.url$")
     except OSError:
         return None
+    listing = os.fsencode(listing).decode(errors="replace")  # The name is stored as text.
     remotes = dict(line.partition(" ")[::2] for line in listing.splitlines())
     url = remotes.get("remote.origin.url") or next(iter(remotes.values()), None)
     return bare_remote(url) if url else None
