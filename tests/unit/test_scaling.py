@@ -210,7 +210,6 @@ def test_a_groups_policy_in_json():
         "MaxCount": 0,
         "ScaleOutCPUPercentageThreshold": 75.0,
         "ScaleInMemoryPercentageThreshold": 12.5,
-        "Other": 1,
         "ExternalChecks": {"low": CHECK_JSON},
     }
     policy = parse_policy(written)
@@ -219,6 +218,18 @@ def test_a_groups_policy_in_json():
     )
     assert '"ScaleOutCPUPercentageThreshold": 75,' in json.dumps(policy_json(policy))
     assert parse_policy(policy_json(policy)) == policy
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"MaxCuont": 3}, "unknown field 'MaxCuont'; did you mean 'MaxCount'"),
+        ({"ExternalChecks": {"low": CHECK_JSON | {"Querry": "up"}}}, "'low'.* mean 'Query'"),
+    ],
+)
+def test_an_unknown_field_is_refused_with_the_likely_one(fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_policy({"Enabled": True} | fields)
 
 
 def test_a_whole_job_gets_the_defaults_too():

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from yurt.errors import suggest
 from yurt.spec.scaling import Demand, QueryCheck, ScalingPolicy, Usage
 
 _COUNTS = {
@@ -47,14 +48,23 @@ FALSE_WORDS = ("0", "f", "F", "false", "FALSE", "False")
 
 
 class _Fields:
-    """A JSON object as Go reads one: keys in any case, null as absent, unknown keys ignored."""
+    """A JSON object as Go reads one: keys in any case, and null as absent."""
 
     def __init__(self, value: Any, what: str) -> None:
         if not isinstance(value, dict):
             raise ValueError(f"{what} must be a JSON object")
         self._values = {key.lower(): each for key, each in value.items() if each is not None}
+        self._written = list(value)
+        self._known: dict[str, str] = {}
+
+    def refuse_unread(self) -> None:
+        for key in self._written:
+            if key.lower() not in self._known:
+                fix = suggest(key, self._known.values())
+                raise ValueError(f"unknown field '{key:.100}'; {fix}")
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
+        self._known[key.lower()] = key
         value = self._values.get(key.lower(), default)
         if value is default:
             return value
@@ -82,48 +92,45 @@ class _Fields:
         return str(value)
 
 
-def parse_policy(value: Any, *, zero_is_default: bool = True) -> ScalingPolicy:
-    """Raises ValueError."""
+def parse_policy(value: Any, *, in_meta: bool = False) -> ScalingPolicy:
+    """Raises ValueError. In meta, 0 is a count, and a stray field cannot be sent back."""
     fields = _Fields(value, "a group's policy")
     counts = {name: fields.amount(key, int) for key, name in _COUNTS.items()}
     enabled = fields.get("Enabled", bool, False)
-    if zero_is_default and not enabled and not any(counts.values()):
-        raise ValueError("please specify non-default scaling policy")
-    settings = {
-        name: count
-        for name, count in counts.items()
-        if count or (count == 0 and not zero_is_default)
-    }
+    settings = {name: count for name, count in counts.items() if count or (count == 0 and in_meta)}
     if to_zero := fields.get("ScaleToZero", bool):
         settings["min"] = 0
     usages: dict[str, dict[str, float]] = {"cpu": {}, "memory": {}}
     for key, (resource, name) in _USAGES.items():
         usages[resource][name] = fields.amount(key, float)
     query = fields.get("DemandQuery", str)
+    per_member = fields.amount("DemandPerMember", float) or 1
     policy = ScalingPolicy(
         enabled=enabled,
         cpu=Usage(**usages["cpu"]),
         memory=Usage(**usages["memory"]),
         checks={
-            name: _parse_check(name, each)
+            name: _parse_check(name, each, in_meta)
             for name, each in fields.get("ExternalChecks", dict, {}).items()
         },
-        demand=Demand(query=query, per_member=fields.amount("DemandPerMember", float) or 1)
-        if query
-        else None,
+        demand=Demand(query=query, per_member=per_member) if query else None,
         stabilization=fields.amount("StabilizationWindow", float),
         **settings,
     )
+    if not in_meta:
+        fields.refuse_unread()
+        if not enabled and not any(counts.values()):
+            raise ValueError("please specify non-default scaling policy")
     if to_zero and policy.queries and not policy.can_wake:
         raise ValueError("ScaleToZero needs a DemandQuery or a scale-out check, to come back by")
     return policy
 
 
-def _parse_check(name: str, value: Any) -> QueryCheck:
+def _parse_check(name: str, value: Any, in_meta: bool) -> QueryCheck:
     try:
         fields = _Fields(value, "it")
         fields.choice("Provider", "prometheus")
-        return QueryCheck(
+        check = QueryCheck(
             enabled=fields.get("Enabled", bool, False),
             query=fields.get("Query", str, ""),
             above=fields.choice("ComparisonOperator", "greater-than", "less-than")
@@ -133,8 +140,11 @@ def _parse_check(name: str, value: Any) -> QueryCheck:
             if fields.choice("Action", "scale-in", "scale-out") == "scale-out"
             else "in",
         )
+        if not in_meta:
+            fields.refuse_unread()
     except ValueError as error:
         raise ValueError(f"the external check '{name}': {error}") from None
+    return check
 
 
 def parse_job_policy(value: Any) -> dict[str, ScalingPolicy]:
@@ -166,12 +176,12 @@ def policy_from_meta(meta: Mapping[str, str] | None) -> tuple[ScalingPolicy | No
                 addition: dict[str, Any] = {name: (int if name in _COUNTS else float)(meta[key])}
             else:
                 addition = {"ExternalChecks": _unwrapped(json.loads(meta[key]))}
-            parse_policy(addition, zero_is_default=False)
+            parse_policy(addition, in_meta=True)
         except (ValueError, RecursionError) as error:
             problems.append(f"{key} is ignored: {error}")
         else:
             document |= addition
-    return parse_policy(document, zero_is_default=False), problems
+    return parse_policy(document, in_meta=True), problems
 
 
 def _unwrapped(checks: Any) -> Any:
