@@ -242,10 +242,10 @@ def _read_pools(
         if name in jobs.values:
             scope.faults.add(key.line, f"'{name}' names both a job and a pool; rename one")
         if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):
-            pools[name], notes, found = read_pool(scope, workers, name, node, key.line, jenkins)
+            pools[name], *notes, found = read_pool(scope, workers, name, node, key.line, jenkins)
             obstacles.update(found)
             if notes:
-                warnings[name] = notes
+                warnings[name] = [note for each in notes for note in each]
     for pool in pools.values():
         if pool.member.worker.takes_all_cpu:
             scope.faults.add(pool.line, f"pool {pool.name}: {_ALL_IS_FOR_JOBS}")
