@@ -1,8 +1,12 @@
 """Stand-ins for agent.jar. They take the real one's options, and fail with its words."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
-from tests.rigs.needs import need_programs
+from tests.rigs.needs import need, need_programs
+
+ARGS4J = Path("/usr/share/java/args4j.jar")
 
 #: A `java` that hands the jar to sh.
 JAVA = """#!/bin/sh
@@ -38,19 +42,35 @@ busybox seq -f ' -option%g : what it does' 60 >&2 || busybox seq 60 >&2
 _SOURCE = """
 import java.io.*;
 import java.net.*;
-import java.nio.file.*;
 import java.security.*;
 import java.security.cert.CertificateFactory;
 import java.util.*;
 import javax.net.ssl.*;
+import org.kohsuke.args4j.*;
 
 public class Agent {
+    @Option(name = "-url", required = true) String url;
+    @Option(name = "-name", required = true) String name;
+    @Option(name = "-secret", required = true) String secret;
+    @Option(name = "-cert") List<String> certificates = new ArrayList<>();
+    @Option(name = "-webSocket", depends = "-url") boolean webSocket;
+    @Option(name = "-workDir") File workDir;
+    @Option(name = "-noReconnectAfter") String patience;
+
     public static void main(String[] words) throws Exception {
-        List<String> options = List.of(words);
-        String url = words[options.indexOf("-url") + 1], name = words[options.indexOf("-name") + 1];
-        String secret = Files.readString(Path.of(words[options.indexOf("-secret") + 1].substring(1)));
-        if (options.contains("-cert")) trust(words[options.indexOf("-cert") + 1].substring(1));
-        byte[] digest = MessageDigest.getInstance("SHA-256").digest(secret.trim().getBytes());
+        Agent agent = new Agent();
+        try {
+            new CmdLineParser(agent).parseArgument(words);
+        } catch (CmdLineException refusal) {
+            System.err.println(refusal.getMessage());
+            return;
+        }
+        agent.connect();
+    }
+
+    void connect() throws Exception {
+        if (!certificates.isEmpty()) trust();
+        byte[] digest = MessageDigest.getInstance("SHA-256").digest(secret.getBytes());
         String proof = HexFormat.of().formatHex(digest);
         while (true) {
             try {
@@ -64,11 +84,14 @@ public class Agent {
         }
     }
 
-    static void trust(String file) throws Exception {
+    void trust() throws Exception {
         KeyStore store = KeyStore.getInstance(KeyStore.getDefaultType());
         store.load(null);
         CertificateFactory reader = CertificateFactory.getInstance("X.509");
-        store.setCertificateEntry("ca", reader.generateCertificate(new FileInputStream(file)));
+        for (String text : certificates) {
+            InputStream pem = new ByteArrayInputStream(text.getBytes());
+            store.setCertificateEntry("ca-" + store.size(), reader.generateCertificate(pem));
+        }
         TrustManagerFactory trusted = TrustManagerFactory.getInstance("PKIX");
         trusted.init(store);
         SSLContext context = SSLContext.getInstance("TLS");
@@ -97,9 +120,12 @@ public class Agent {
 def real_jar_and_runtime(folder):
     """An agent in Java, and this machine's Java cut down to a folder that can be moved."""
     need_programs("javac", "jar", "jlink")
+    need(ARGS4J.exists(), "args4j, with which the real agent reads its options")
+    shutil.unpack_archive(ARGS4J, folder / "classes", "zip")
     (folder / "Agent.java").write_text(_SOURCE)
     script = """
-        javac Agent.java && jar --create --file=agent.jar --main-class=Agent Agent.class
+        javac -cp classes -d classes Agent.java
+        jar --create --file=agent.jar --main-class=Agent -C classes Agent.class -C classes org
         jlink --add-modules=java.base,jdk.crypto.ec --no-header-files --output=jre
     """
     subprocess.run(["sh", "-ec", script], cwd=folder, check=True, capture_output=True)
