@@ -1,6 +1,7 @@
 """A real JVM as the agent, in an image that has no Java and no curl."""
 
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -64,10 +65,10 @@ def site(request, tmp_path, java):
         yield site
 
 
-def configure(site, **settings):
+def configure(site, pools=None, **settings):
     base = {"base": {"cpu": 0.5, "memory": "32MB", "nomad": ON_HOST}}
     common = {"images": ["localhost/*"], "default_worker": "base", "agent_memory": "128MB"}
-    site.configure(base, **common, **settings)
+    site.configure(base, pools, **common, **settings)
 
 
 def build(site, name, image, script=SCRIPT):
@@ -114,9 +115,11 @@ def test_a_runtime_as_an_artifact_must_match_its_checksum(site, java, tmp_path):
 @pytest.mark.parametrize("site", ["local"], indirect=True)
 def test_a_certificate_that_java_does_not_trust(site, java):
     need_programs("openssl")
-    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out ca.pem -subj /CN=ci -addext"
-    command = ["openssl", *request.split(), "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(command, cwd=site.path, check=True, capture_output=True)
+    for name in ("other", "ca"):
+        request = f"req -x509 -newkey rsa:2048 -nodes -keyout key -out {name}.pem -subj /CN={name}"
+        command = ["openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+        subprocess.run(command, cwd=site.path, check=True, capture_output=True)
+    (site / "both.pem").write_text(site.read("other.pem") + site.read("ca.pem"))
     site.jenkins.admin("tls", [str(site / "ca.pem"), str(site / "key")])
     settings = {"java": {"glibc": str(java / "jre")}, "agent_url": "https://127.0.0.1:8443"}
     configure(site, **settings)
@@ -124,8 +127,14 @@ def test_a_certificate_that_java_does_not_trust(site, java):
     said = build(site, "a", GLIBC)["description"]
     assert ("PKIX path building failed" in said, "set 'ca_file'" in said) == (True, True)
     server.kill()
-    configure(site, url=settings["agent_url"], ca_file="ca.pem", **settings)
+    path = f"{java}/jre/bin:{os.environ['PATH']}"
+    pools = {"agent": {"jenkins_label": "linux", "memory": "32MB", "env": {"PATH": path}}}
+    configure(site, pools, url=settings["agent_url"], ca_file="both.pem", **settings)
     site.serve()
     assert build(site, "b", GLIBC)["result"] == "SUCCESS"
+    on_permanent = site.jenkins.build(
+        "c", "linux", "echo ${YURT_CA_0-}${JENKINS_SECRET-}$YURT_NAME"
+    )
+    assert site.jenkins.outcome(on_permanent)["console"] == "agent-0\n"
     assert site.yurt("doctor", "--image", GLIBC).returncode == 0
     site.await_nothing_left()

@@ -3,19 +3,17 @@
 import os
 import shutil
 import signal
-import subprocess
 from contextlib import closing
 
 import pytest
 
-from tests.rigs.needs import ROOT, until
+from tests.rigs.needs import until
 from tests.rigs.pools import holders
 from tests.rigs.workspace import await_file
 from yurt.pools.rosters import key_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 on_nomad = pytest.mark.parametrize("work", ["nomad"], indirect=True)
-RELEASE = "ad5715d"
 
 
 def script(version):
@@ -103,24 +101,3 @@ def test_a_run_with_another_definition_is_refused(work):
     work.pool("up", "db")
     assert "yurt pool up db" in work.run("-f", "b.yaml").jobs["test"]["reason"]
     assert [line for line in work.lines("trail") if "B" in line] == []
-
-
-def test_pools_of_the_last_release_are_taken_over_with_no_restart(work, tmp_path):
-    source = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "src"], capture_output=True)
-    if source.returncode:
-        pytest.skip(f"this copy of the project lacks the commit {RELEASE}")
-    subprocess.run(["tar", "-xC", tmp_path], input=source.stdout, check=True)
-    ready = {"command": "true"}
-    work.pools(top={"vars": {"tag": "1"}}, p=holders(count=2, ports=["a"], ready=ready))
-    with closing(work.twin("old")) as old:
-        old.path, old.env = work.path, work.env | {"PYTHONPATH": str(tmp_path / "src")}
-        assert "--redeploy" not in old.pool("up", "--help")
-        old.pool("up", "p", "--var=tag=2")
-        old.pool("wait", "p")
-        old.path = tmp_path  # So that closing it stops nothing.
-    work.serve()
-    work.await_said("p is ready")
-    before = work.await_members("p", generation=[1, 1], current=[True, True])
-    work.pool("restart", "p", 1)
-    after = work.await_members("p", generation=[1, 2], state=["ready"] * 2)
-    assert [each["ports"] for each in after] == [each["ports"] for each in before]

@@ -27,6 +27,7 @@ def pool(version="1", **keys):
         ports={"client": 0},
         ready=Check(port="client"),
     )
+    keys.setdefault("hold", 600 if keys.get("per_node") else 0)
     return Pool(name="zk", member=member, **keys)
 
 
@@ -317,7 +318,7 @@ def test_a_member_that_moves_during_a_halted_update_keeps_its_old_revision():
 
 
 def test_a_member_waits_for_its_node_only_as_long_as_its_hold():
-    cluster = Cluster(pool(waits_for_node=True, hold=100))
+    cluster = Cluster(pool(hold=100))
     cluster.settle()
     cluster.lose("a")
     assert cluster.settle().members[0].state == "pending"

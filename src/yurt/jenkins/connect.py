@@ -20,5 +20,5 @@ async def connected_to_jenkins(pools: PoolController) -> AsyncIterator["Controll
     from yurt.jenkins.static import StaticAgents
 
     async with aclosing(Controller(pools.project.jenkins)) as controller:
-        pools.hooks = StaticAgents(controller, pools.project.name)
+        pools.hooks = StaticAgents(controller, pools)
         yield controller

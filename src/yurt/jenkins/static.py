@@ -2,20 +2,25 @@
 
 from collections.abc import Collection
 
+from yurt.jenkins import scripts
 from yurt.jenkins.controller import Controller, JenkinsError, Node
 from yurt.jenkins.queue import Labels
 from yurt.policy.roster import Phase, Roster
-from yurt.pools.controller import PoolHooks
+from yurt.pools.controller import PoolController, PoolHooks
 
 
 class StaticAgents(PoolHooks):
-    def __init__(self, controller: Controller, project: str) -> None:
-        self._controller, self._project = controller, project
+    command = scripts.PERMANENT
+
+    def __init__(self, controller: Controller, pools: PoolController) -> None:
+        self._controller, self._pools = controller, pools
         self._labels = Labels(lambda _: None)
         self._nodes: dict[str, Node] = {}
 
     def _mark(self, roster: Roster) -> str:
-        return f"A member of the pool {roster.pool.name} of {self._project}, made by yurt."
+        return (
+            f"A member of the pool {roster.pool.name} of {self._pools.project.name}, made by yurt."
+        )
 
     def _ours(self, roster: Roster) -> dict[str, Node]:
         return {
@@ -39,7 +44,12 @@ class StaticAgents(PoolHooks):
             raise JenkinsError(
                 f"Jenkins has a node {name} that yurt did not make; rename it or the pool"
             )
-        return {"JENKINS_SECRET": await self._controller.secret_of(name)}
+        variables = {"JENKINS_SECRET": await self._controller.secret_of(name)}
+        settings = self._pools.project.jenkins
+        if settings and not roster.pool.member.command:
+            for number, certificate in enumerate(scripts.certificates(settings)):
+                variables[f"YURT_CA_{number}"] = certificate.decode()
+        return variables
 
     async def may_stop(self, roster: Roster, name: str) -> bool:
         node = self._ours(roster).get(name)

@@ -3,8 +3,6 @@
 import asyncio
 import hashlib
 import os
-import re
-from importlib.resources import files
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,19 +12,18 @@ from yurt.capacity.services import with_services
 from yurt.capacity.workers import Size, new_worker
 from yurt.engines.members import Member
 from yurt.errors import InputError, YurtError
+from yurt.jenkins import scripts
 from yurt.jenkins.controller import Controller
 from yurt.policy.agent_errors import least_java
 from yurt.policy.agents import AgentRecord
 from yurt.pools.controller import PoolController
 from yurt.spec.agents import Jenkins
 from yurt.spec.ids import MemberId
-from yurt.spec.model import DEFAULT_SHELL, Job, Memory
+from yurt.spec.model import Job, Memory
 from yurt.spec.scripts import argv_of
 from yurt.store import logs
 
 LOG_BYTES = 32 * 1024
-_START = (*DEFAULT_SHELL, "-c", files(__package__).joinpath("start_agent.sh").read_text())
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
 class AgentWorkers:
@@ -81,7 +78,7 @@ class AgentWorkers:
             id_prefix=self.id_prefix,
             name=name,
             project=self._pools.project.name,
-            command=argv_of(settings.agent_run) or _START,
+            command=argv_of(settings.agent_run) or scripts.SINGLE_USE,
             env=spec.env | settings.agent_variables(name),
             workspace=self._folder,
             log=str(self._members.folder),
@@ -102,11 +99,9 @@ class AgentWorkers:
 
     async def _files(self) -> tuple[str, ...]:
         """Fetched again after a restart of Jenkins, which may have been an upgrade."""
-        ca_file = self.settings.ca_file
-        authorities = _CERTIFICATE.findall(Path(ca_file).read_bytes()) if ca_file else []
+        authorities = scripts.certificates(self.settings)
         async with self._fetching:
             if self._fetched[0] != (key := (self._controller.session_id, authorities)):
-                # The agent reads one certificate from each file.
                 contents = {f"ca-{n}.pem": each + b"\n" for n, each in enumerate(authorities)}
                 contents["agent.jar"] = await self._controller.agent_jar()
                 self._folder.mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,6 @@ from yurt.errors import YurtError
 from yurt.nomad.api import Api, NomadError
 
 PART_BYTES = 48_000  # In base64 this just fits in a variable, which holds 64 KiB.
-# An older yurt on the same cluster takes every variable beside its rosters for one.
-_NO_BLOB = {"deflated": base64.b64encode(zlib.compress(b"")).decode()}
 
 
 class Variables:
@@ -76,7 +74,7 @@ class Variables:
 
         async def put(number: int) -> None:
             items = {"data": base64.b64encode(pieces[number]).decode(), "of": str(len(pieces))}
-            await self._api.send("PUT", f"/v1/var/{prefix}-{number}", {"Items": items | _NO_BLOB})
+            await self._api.send("PUT", f"/v1/var/{prefix}-{number}", {"Items": items})
 
         await asyncio.gather(*map(put, range(1, len(pieces))))
         await put(0)

@@ -52,7 +52,7 @@ def _free_hosts(this: Pass, slot: Slot) -> dict[str, Host]:
 
 def _waits_for_node(this: Pass, slot: Slot) -> bool:
     pool, home = this.roster.pool, this.snapshot.hosts.get(slot.node or "")
-    if not (pool.waits_for_node and slot.has_data) or (home and not home.suits):
+    if not (pool.hold and slot.has_data) or (home and not home.suits):
         return False
     if slot.node_left_at is None:
         slot.node_left_at, hold = this.now, format_duration(pool.hold)

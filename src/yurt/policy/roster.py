@@ -2,11 +2,12 @@
 
 from enum import StrEnum
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from yurt.spec.ids import MemberId
 from yurt.spec.model import MemberSpec, Pool
 
+FORMAT = 1  # The number of steps in pools/migrations.py.
 RESIZES_KEPT = 20
 
 
@@ -71,15 +72,15 @@ class Resize(Struct, frozen=True, array_like=True):
     after: int
 
 
-class Roster(Struct, kw_only=True, omit_defaults=True):
-    id_prefix: str = field(name="token")  # Also names the folder of the members' data.
+class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=FORMAT):
+    id_prefix: str  # Also names the folder of the members' data.
     pool: Pool
     workspace: str
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.
     borrowers: list[str] = []  # Runs that need it now.
     count: int | None = None  # Set by `pool scale`, and overrides the file's.
     resizes: list[Resize] = []  # The last few by hand, for a server that was not looking.
-    vars: dict[str, str] | None = None  # Given to `pool up`. None in a roster of an older yurt.
+    vars: dict[str, str] = {}  # Given to `pool up`, under the names of their variables.
     scaled: int | None = None  # The autoscaler's choice.
     scaled_at: float | None = None
     consul: str | None = None
@@ -138,14 +139,6 @@ class Roster(Struct, kw_only=True, omit_defaults=True):
     def resize_by_hand(self, count: int, now: float) -> None:
         self.resizes = [*self.resizes[1 - RESIZES_KEPT :], Resize(now, self.size, count)]
         self.count = count
-
-    def attach_files(self, spec: MemberSpec) -> None:
-        """Give files to a revision that an older yurt started with none, and replace no member."""
-        old = self.pool.member
-        if old.files is None and spec.files and old.revision() == spec.definition():
-            before, after = old.revision(), spec.revision()
-            for slot in self.slots:
-                slot.revision = after if slot.revision == before else slot.revision
 
     def peers(self) -> str:
         """A line for each member whose address is known."""

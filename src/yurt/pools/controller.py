@@ -34,13 +34,16 @@ _UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has b
 class PoolHooks(ABC):
     """Called while reconciling a pool whose members are also Jenkins nodes."""
 
+    #: For a member whose definition has none.
+    command: tuple[str, ...]
+
     @abstractmethod
     async def busy(self, roster: Roster) -> Collection[str]:
         """The names of the members that have a build. It is called before the other hooks."""
 
     @abstractmethod
     async def admit(self, roster: Roster, name: str) -> dict[str, str]:
-        """Make ready for a member's launch, and give its secrets."""
+        """Make ready for a member's launch, and give the variables that are not stored."""
 
     @abstractmethod
     async def may_stop(self, roster: Roster, name: str) -> bool: ...
@@ -90,8 +93,6 @@ class PoolController:
 
     def adopt(self, roster: Roster, pool: Pool, *, is_redeploy: bool = False) -> None:
         """`pool` is from `Deployments.with_files`."""
-        if not is_redeploy:
-            roster.attach_files(pool.member)
         roster.adopt(pool)
         roster.workspace = str(self.project.workspace)
 
@@ -278,6 +279,7 @@ class PoolController:
             identity |= self.project.jenkins.agent_variables(name)
         named = {READY: spec.ready, LIVE: spec.live and spec.live.check}
         checks = {kind: check for kind, check in named.items() if check}
+        command = spec.argv() or (self.hooks.command if self.hooks else ())
         worker = new_worker(
             spec.worker,
             Size(memory=memory, limit=limit, cpu=cpu),
@@ -285,7 +287,7 @@ class PoolController:
             id_prefix=roster.id_prefix,
             name=name,
             project=self.project.name,
-            command=with_checks(spec.argv(), checks),
+            command=with_checks(command, checks),
             env=spec.env | spec.worker.env | identity,
             workspace=Path(roster.workspace),
             log=str(self.members.folder),  # The engine knows where a member's log belongs.
@@ -317,9 +319,7 @@ class PoolController:
         return {roster.worker_id(slot): self.member(roster, slot) for slot in live}
 
     def _new_roster(self, pool: Pool) -> Roster:
-        return Roster(
-            id_prefix=_new_id_prefix(), pool=pool, workspace=str(self.project.workspace), vars={}
-        )
+        return Roster(id_prefix=_new_id_prefix(), pool=pool, workspace=str(self.project.workspace))
 
     def _key(self, name: str) -> str:
         return rosters.key_of(self.project.name, name)

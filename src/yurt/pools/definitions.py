@@ -3,7 +3,7 @@
 import msgspec
 
 from yurt.policy.roster import Roster
-from yurt.spec.jobs import variables
+from yurt.spec.commands import variable_for
 from yurt.spec.load import with_vars
 from yurt.spec.model import MemberSpec, Pool
 from yurt.spec.project import Project
@@ -11,13 +11,13 @@ from yurt.spec.project import Project
 
 def held_vars(project: Project, roster: Roster) -> dict[str, str]:
     """Those given to `pool up`, where the project would have other values."""
-    given = roster.vars
-    if given is None:  # An older yurt kept no record, but a member's variables have them all.
-        env, names = roster.pool.member.env, variables("vars", {x: x for x in project.vars})
-        given = {name: env[variable] for variable, name in names.items() if variable in env}
     if not roster.is_active:
         return {}
-    return {name: x for name, x in given.items() if project.vars.get(name, x) != x}
+    return {
+        name: given
+        for name, own in project.vars.items()
+        if (given := roster.vars.get(variable_for("vars", name), own)) != own
+    }
 
 
 def as_deployed(project: Project, roster: Roster, *, own_vars_win: bool) -> Pool:

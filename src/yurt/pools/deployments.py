@@ -34,13 +34,21 @@ class Deployments:
         """Those of a running revision with the same definition, or else the folder's."""
         if not self._members.runs_on_a_copy(pool.member):
             return pool
-        if not (files := _files_to_keep(project, pool, running)):
+        in_use = running if running and running.is_active else None
+        known = in_use.deployed(pool.member) if in_use else None
+        files = known.files if known else _files_to_keep(project, in_use)
+        if not (known or files):
             try:
                 files = await asyncio.to_thread(self._pack, project, pool.name, pool.member)
             except OSError as error:
                 raise YurtError(f"cannot pack the files of {pool.name}: {error}") from None
-        path = self.path_of(project, pool.name, files.digest)
-        if share and path.exists() and (problem := await self._members.share_archive(path)):
+        path = files and self.path_of(project, pool.name, files.digest)
+        if (
+            share
+            and path
+            and path.exists()
+            and (problem := await self._members.share_archive(path))
+        ):
             self._say(f"{pool.name}: {problem}")
         return replace(pool, member=replace(pool.member, files=files))
 
@@ -93,13 +101,9 @@ class Deployments:
         return DeployedFiles(digest=digest, prefix=prefix)
 
 
-def _files_to_keep(project: Project, pool: Pool, running: Roster | None) -> DeployedFiles | None:
-    if not (running and running.is_active):
-        return None
-    if (known := running.deployed(pool.member)) and known.files:
-        return known.files
+def _files_to_keep(project: Project, running: Roster | None) -> DeployedFiles | None:
     # A server's folder may have nothing else, while the files come from a checkout elsewhere.
-    return running.pool.member.files if _holds_only_its_file(project) else None
+    return running.pool.member.files if running and _holds_only_its_file(project) else None
 
 
 def _holds_only_its_file(project: Project) -> bool:

@@ -13,6 +13,7 @@ from yurt.errors import InputError, suggest
 from yurt.policy.roster import Roster, Slot
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
+from yurt.spec.jobs import variables
 from yurt.spec.model import Pool
 from yurt.spec.project import Project
 
@@ -91,8 +92,8 @@ async def up(
     def mark_up(pool: Pool | None, roster: Roster) -> None:
         if pool:
             is_redeploy = redeploy and pool.name == name
-            controller.adopt(roster, pool, is_redeploy=is_redeploy)
-            roster.count, roster.vars = None, project.overrides
+            controller.adopt(roster, pool)
+            roster.count, roster.vars = None, variables("vars", project.overrides)
             if is_redeploy and not pool.member.files:  # They run in the folder itself.
                 _ask_to_restart(roster.slots)
         roster.mode, roster.consul = "up", consul or roster.consul

@@ -7,9 +7,26 @@ from contextlib import suppress
 import msgspec
 
 from yurt.engines.members import Members
-from yurt.policy.roster import Roster
+from yurt.errors import YurtError
+from yurt.policy.roster import FORMAT, Roster
+from yurt.pools.migrations import migrated
 
-decode = msgspec.json.Decoder(Roster).decode
+
+class _Header(msgspec.Struct):
+    format: int = 0
+
+
+def decode(blob: bytes) -> Roster:
+    """One of an earlier format is migrated, and is stored so when the pool is next reconciled."""
+    try:
+        its_format = msgspec.json.decode(blob, type=_Header).format
+        if its_format > FORMAT:
+            raise YurtError("the pool's stored state is from a newer yurt; upgrade this one")
+        if its_format < FORMAT:
+            return migrated(msgspec.json.decode(blob), its_format)
+        return msgspec.json.decode(blob, type=Roster)
+    except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
+        raise YurtError(f"the pool's stored state is damaged: {error!r}") from None
 
 
 def key_of(project: str, pool: str) -> str:
@@ -22,8 +39,8 @@ async def names_in(members: Members, project: str) -> list[str]:
 
 
 async def all_rosters(members: Members) -> AsyncIterator[Roster]:
-    """Of every project. One that is damaged is its own pool's trouble."""
+    """Of every project. One that cannot be read is its own pool's trouble."""
     for key in await members.keys():
         if blob := (await members.load(key))[0]:
-            with suppress(msgspec.DecodeError):
+            with suppress(YurtError):
                 yield decode(blob)

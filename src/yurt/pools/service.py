@@ -182,12 +182,12 @@ class PoolService:
             self._say_of(
                 name, f"deploying the files in {project.workspace}, which have changed too"
             )
-        await controller.edit(name, partial(self._bring_up, pool, held))
+        await controller.edit(name, partial(self._bring_up, pool))
 
-    def _bring_up(self, pool: Pool, held: dict[str, str], roster: Roster) -> None:
+    def _bring_up(self, pool: Pool, roster: Roster) -> None:
         self.controller.adopt(roster, pool)
-        if roster.vars is None or not roster.is_active:
-            roster.vars = held
+        if not roster.is_active:
+            roster.vars = {}
         roster.mode, roster.consul = roster.mode or "up", self._consul or roster.consul
 
     def _say_of(self, name: str, text: str) -> None:

@@ -22,6 +22,7 @@ from yurt.spec.workers import WORKER_KEYS, combine
 from yurt.workspace.globs import matches
 
 MEMBER_CPU = 0.1
+PER_NODE_HOLD = 600.0
 
 
 def dns_label(text: str) -> str:
@@ -99,13 +100,15 @@ def read_pool(
             node.values["jenkins_label"].line, "jenkins_label needs a 'jenkins' section"
         )
     elif "jenkins_label" in values and jenkins:
-        command = command or (
-            "/bin/sh",
-            "-c",
-            'cd "$YURT_DATA_DIR" && exec "$@"',
-            "sh",
-            *jenkins.agent_script,
-        )
+        # yurt's own script stays out of the revision, so that a new one restarts no agent.
+        if jenkins.agent_run and not command:
+            command = (
+                "/bin/sh",
+                "-c",
+                'cd "$YURT_DATA_DIR" && exec "$@"',
+                "sh",
+                *jenkins.agent_run,
+            )
         worker = _with_allowance(worker, jenkins.agent_memory)
     elif "run" not in node.values:
         scope.faults.add(node.line, f"pool {name}: 'run' is missing; add it")
@@ -122,10 +125,10 @@ def read_pool(
     )
     optional = {
         key: values[key]
-        for key in ("quorum", "timeout", "hold", "drain", "needs", "scale")
+        for key in ("quorum", "timeout", "drain", "needs", "scale")
         if key in values
     }
-    optional["waits_for_node"] = "hold" in values and not per_node
+    optional["hold"] = values.get("hold", PER_NODE_HOLD if per_node else 0.0)
     pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
     envs = (layer.node.values.get("env") for layer in layers)
     notes = [*lint_command(scope.workspace, node, values), *lint_values("env", envs)]

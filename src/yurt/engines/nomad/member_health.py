@@ -51,7 +51,7 @@ async def load_of(task: Task) -> Load | str:
         cores = max(0, used) / max(1, elapsed)
     if cores is not None and memory:
         return Load(cores, memory)
-    # It cannot see its cgroup, or an older yurt started it.
+    # Only Nomad can measure a member whose wrapper cannot see its own cgroup.
     if isinstance(stats := await stats_of(task.api, task.allocation), str):
         return stats
     return Load(stats.cores if cores is None else cores, stats.memory)

@@ -1,0 +1,21 @@
+"""The commands that start agents, and the certificates that those are given."""
+
+import re
+from importlib.resources import files
+from pathlib import Path
+
+from yurt.spec.agents import Jenkins
+from yurt.spec.model import DEFAULT_SHELL
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+_FETCH, _START = (
+    files(__package__).joinpath(name).read_text() for name in ("fetch_agent.sh", "start_agent.sh")
+)
+
+SINGLE_USE = (*DEFAULT_SHELL, "-c", _START)
+PERMANENT = (*DEFAULT_SHELL, "-c", _FETCH + _START)
+
+
+def certificates(settings: Jenkins) -> list[bytes]:
+    """Each by itself, since the agent reads only one from each `-cert`."""
+    return _CERTIFICATE.findall(Path(settings.ca_file).read_bytes()) if settings.ca_file else []

@@ -1,0 +1,56 @@
+"""Brings a stored roster to the present format. A step that has been released is never edited.
+
+Rosters are in files and in Nomad variables, so the store's own format number does not cover them.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from yurt.policy.roster import Roster
+from yurt.spec.commands import variable_for
+
+Document = dict[str, Any]
+
+# SHA-256 of the script that permanent Jenkins agents had in their command, up to release 0.1.0.
+_AGENT_SCRIPT = "69752a18100f31b0f687192e2f67ac8bcde50d376f4880f71ebe3d8c4a24d0d9"
+
+
+def _to_format_1(stored: Document) -> None:
+    """From the rosters without a number, which went with the store's formats 1 to 3."""
+    pool = stored["pool"]
+    stored["id_prefix"] = stored.pop("token")
+    has_hold = pool.pop("waits_for_node", False) or pool.get("per_node")
+    pool["hold"] = pool.get("hold", 600.0) if has_hold else 0.0
+    if "vars" in stored:
+        stored["vars"] = {variable_for("vars", name): x for name, x in stored["vars"].items()}
+    else:
+        # Formats 1 and 2 did not record which vars were given, or which members had run.
+        stored["vars"] = pool["member"].get("env", {})
+        for slot in stored.get("slots", ()):
+            slot.setdefault("has_data", slot.get("launched", False))
+    for member in (pool["member"], *stored.get("retired", {}).values()):
+        script = member["command"][-1].encode()
+        if member.get("jenkins_label") and hashlib.sha256(script).hexdigest() == _AGENT_SCRIPT:
+            member["command"] = []
+
+
+STEPS: tuple[Callable[[Document], None], ...] = (_to_format_1,)
+
+
+def migrated(stored: Document, its_format: int) -> Roster:
+    for step in STEPS[its_format:]:
+        step(stored)
+    roster = msgspec.convert(stored, Roster)
+    _rename_revisions(roster)
+    return roster
+
+
+def _rename_revisions(roster: Roster) -> None:
+    """A revision is named by its digest. Under its old name, every member would look outdated."""
+    for slot in roster.slots:
+        if slot.revision:
+            slot.revision = roster.spec_of(slot).revision()
+    roster.retired = {spec.revision(): spec for spec in roster.retired.values()}
