@@ -119,7 +119,11 @@ def test_a_running_pool_and_an_unfinished_run_of_the_last_release(work):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_a_pool_of_a_release_that_deployed_no_files(work):
+@pytest.mark.parametrize("work", ["nomad"], indirect=True)
+def test_a_pool_of_a_release_that_deployed_no_files(cluster, work):
+    # That release cannot read the variables of the other tests' pools.
+    cluster.api("POST", "/v1/namespace/old", {"Name": "old"})
+    work.env["NOMAD_NAMESPACE"] = "old"
     pool = holders(count=2, ports=["a"], ready={"command": "true"})
     work.pools(top={"vars": {"tag": "1"}}, p=pool)
     with running_release(work, BEFORE_DEPLOYED_FILES):
