@@ -3,14 +3,18 @@
 import fcntl
 import os
 import select
+import shutil
 import stat
 import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 
+from yurt.spec.units import MIB, format_size
 from yurt.store.logs import TAIL_BYTES
 
+#: Without a bound, a command that writes until its reader leaves would fill the disk.
+HELD_BYTES = 1024 * MIB
 _CHUNK = 1 << 16
 
 
@@ -21,6 +25,8 @@ class Outlet:
         self._target = target
         #: Why the output did not all arrive.
         self.error: OSError | None = None
+        #: Why another attempt's output cannot take the place of this one's.
+        self.obstacle: str | None = None
 
     def open(self) -> int:
         """The descriptor for the next attempt."""
@@ -38,13 +44,6 @@ class Outlet:
 
     def commit(self) -> None:
         """No attempt follows. Blocks until the output has been taken."""
-
-    def _write(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self._target, data) :]
-            except BlockingIOError:  # The caller made it so.
-                select.select([], [self._target], [])
 
 
 class SoleFile(Outlet):
@@ -98,39 +97,101 @@ class Relay(Outlet):
                     return
                 self._count, self._tail = self._count + len(data), (self._tail + data)[-TAIL_BYTES:]
                 try:
-                    self._write(data)
+                    self._take(data)
                 except OSError as error:
                     self.error = error
                     return
 
+    def _take(self, data: bytes) -> None:
+        _write(self._target, data)
+
+
+class Unrepeatable(Relay):
+    """Passes output on as it comes, and so allows no retry once there has been any."""
+
+    def _take(self, data: bytes) -> None:
+        self.obstacle = f"what it wrote to descriptor {self._target} cannot be taken back"
+        super()._take(data)
+
 
 class Held(Relay):
-    """Keeps each attempt's output in a temporary file, and passes on only the last one's."""
+    """Keeps each attempt's output in a temporary file, and passes on only the last one's.
+
+    When it can keep no more, it passes on what it has, and that attempt is the last.
+    """
 
     def __init__(self, target: int, scratch: Path) -> None:
+        super().__init__(target)
         self._file = tempfile.TemporaryFile(dir=scratch, buffering=0)  # noqa: SIM115
-        self._destination = target
-        super().__init__(self._file.fileno())
+        self._size, self._room = 0, min(HELD_BYTES, shutil.disk_usage(scratch).free // 2)
+        self._hang_up = select.poll()
+        self._hang_up.register(target, select.POLLHUP | select.POLLERR)
+
+    def undo(self) -> bool:
+        self._size = 0
+        self._file.truncate(0)
+        return True
 
     def commit(self) -> None:
-        self._target = self._destination
         with self._file:
-            self._file.seek(0)
             try:
-                while data := self._file.read(_CHUNK):
-                    self._write(data)
+                if not self.error:
+                    self._pass_on()
             except OSError as error:
                 self.error = error
 
+    def _take(self, data: bytes) -> None:
+        if self._hang_up.poll(0):
+            raise BrokenPipeError
+        if not self.obstacle:
+            data = self._keep(data)
+        if data:
+            self._pass_on()
+            super()._take(data)
 
-def outlet_for(target: int) -> Outlet:
+    def _keep(self, data: bytes) -> bytes:
+        """Gives what could not be kept."""
+        if self._size + len(data) > self._room:
+            self.obstacle = (
+                f"it has written over {format_size(self._room)}, which is more than yurt holds "
+                "back; send its output to a file of its own"
+            )
+        try:
+            while data and not self.obstacle:
+                written = os.pwrite(self._file.fileno(), data, self._size)
+                self._size, data = self._size + written, data[written:]
+        except OSError as error:
+            self.obstacle = f"its output could not be held back: {error.strerror}"
+        return data
+
+    def _pass_on(self) -> None:
+        """In atomic writes of whole lines, which other writers to the same pipe cannot split."""
+        start = 0
+        while piece := os.pread(self._file.fileno(), select.PIPE_BUF, start):
+            piece = piece[: piece.rfind(b"\n") + 1] or piece
+            _write(self._target, piece)
+            start += len(piece)
+        if start:
+            self.undo()
+
+
+def outlet_for(target: int, scratch: Path, *, is_live: bool) -> Outlet:
+    """Unless it is live, output is held wherever it could not be taken back."""
     if stat.S_ISCHR(os.fstat(target).st_mode):
         return Outlet(target)
     # Any process may open a file and append to it, unseen.
     appends = fcntl.fcntl(target, fcntl.F_GETFL) & os.O_APPEND
     if not appends and _end_of(target) is not None and not _is_open_elsewhere(target):
         return SoleFile(target)
-    return Relay(target)
+    return Relay(target) if is_live else Held(target, scratch)
+
+
+def _write(target: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(target, data) :]
+        except BlockingIOError:  # The caller made it so.
+            select.select([], [target], [])
 
 
 def _end_of(target: int) -> int | None:

@@ -20,7 +20,7 @@ from yurt.spec.bare import bare_project
 from yurt.spec.model import Job, Memory, WorkerSpec
 from yurt.spec.project import Project
 from yurt.spec.states import Outcome, Status
-from yurt.spec.worker_keys import parse_memory_or_auto
+from yurt.spec.worker_keys import parse_cpu_or_all, parse_memory_or_auto
 from yurt.spec.workers import conflicts
 from yurt.store.results import AttemptResult
 from yurt.store.store import Store
@@ -36,9 +36,17 @@ from yurt.store.store import Store
 )
 @click.option("--memory-max", type=options.MEMORY, help="Retry with more memory, up to this.")
 @click.option(
-    "--hold-output", is_flag=True, help="Keep output back, and pass on only the last attempt's."
+    "--hold-output/--live-output",
+    default=None,
+    help="Pass on only the last attempt's stdout and stderr; or hold nothing back, though a retry "
+    "may then repeat it. Default: with --memory-max, stdout is held if it is a pipe or a "
+    "shared file.",
 )
-@click.option("--cpu", type=options.CORES, help="Cores to reserve. Default: 1.")
+@click.option(
+    "--cpu",
+    type=options.Parsed("cores", parse_cpu_or_all),
+    help="Cores to reserve, or all. Default: 1.",
+)
 @click.option("--image", type=options.IMAGE, help="An OCI image to run in.")
 @click.option(
     "--timeout",
@@ -54,8 +62,8 @@ def command(
     name: str | None,
     memory: Memory | str | None,
     memory_max: int | None,
-    hold_output: bool,
-    cpu: float | None,
+    hold_output: bool | None,
+    cpu: float | str | None,
     image: str | None,
     timeout: float | None,
     worker: str | None,
@@ -66,7 +74,8 @@ def command(
     """Run one command in one worker.
 
     It has the caller's streams, signals and environment. It runs once, unless --memory-max is
-    given. A retry gets the whole of stdin again, and what was written to a file is taken back.
+    given. A retry gets the whole of stdin again, and only the last attempt's stdout is kept.
+    On Nomad, what it changes below the current folder comes back.
 
     Exits with the command's status, or 137 out of memory, 124 timed out, 125 bad usage or yurt's
     own failure.
@@ -82,7 +91,9 @@ def command(
     spec = project.workers[worker] if worker else WorkerSpec()
     if memory:
         spec = replace(spec, memory=memory if isinstance(memory, Memory) else None)
-    spec = replace(spec, cpu=cpu or spec.cpu, image=image or spec.image)
+    if cpu:
+        spec = spec.with_cpu(cpu)
+    spec = replace(spec, image=image or spec.image)
     spec = (
         replace(spec, memory_max=Memory(memory_max))
         if memory_max
