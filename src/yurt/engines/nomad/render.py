@@ -9,9 +9,9 @@ from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
 from yurt.engines.nomad.exclusion import META_KEY
 from yurt.engines.nomad.launch import data_path
-from yurt.engines.nomad.registry import has_written_password, unpassed_variable
+from yurt.engines.nomad.registry import has_written_password, unpassed_variable, without_secrets
 from yurt.engines.nomad.render_task import SECOND, render_task
-from yurt.engines.nomad.service_tasks import add_services
+from yurt.engines.nomad.service_tasks import add_services, entry_point_secrets
 from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
@@ -74,6 +74,11 @@ def render(
 ) -> dict[str, Any]:
     job = _with_overrides(_job(worker, placement, grace, avoid, "jobs"), worker.spec)
     return add_services(job, worker, placement, grace)
+
+
+def secrets_apart(job: dict[str, Any], worker: Worker) -> tuple[dict[str, Any], dict[str, str]]:
+    """The job as it is submitted, and the secrets that Nomad is to keep for it."""
+    return without_secrets(job, worker.spec, entry_point_secrets(worker))
 
 
 def render_member(member: Member, placement: Placement, grace: float) -> dict[str, Any]:

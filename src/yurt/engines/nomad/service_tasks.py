@@ -89,6 +89,15 @@ def _check(name: str, spec: Service, label: str) -> dict[str, Any]:
     }
 
 
+def entry_point_secrets(worker: Worker) -> dict[str, list[str]]:
+    """By task, the names under `pass_env` that no script of yurt's can set."""
+    return {
+        task_name(name): [x for x in service.spec.pass_env if x in os.environ.keys() - service.env]
+        for name, service in worker.services.items()
+        if service.spec.pass_env and not service.command
+    }
+
+
 def with_passed_env(job: dict[str, Any], worker: Worker) -> dict[str, Any]:
     """Only for submitting. An image's own entry point has no other way to get its variables."""
     tasks = {task.get("Name"): task for task in job["TaskGroups"][0]["Tasks"]}
