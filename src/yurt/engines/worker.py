@@ -49,6 +49,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     rotates_log: bool = False
     timeout: float | None = None  # The scheduler enforces it, once the command has begun.
     outputs: tuple[str, ...] = ()
+    #: An engine that runs it on a copy of the workspace stores here all that it changed there.
+    changes: Path | None = None
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
     run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
     peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.

@@ -1,6 +1,7 @@
 """Which of the workspace's files go to another machine."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -78,6 +79,22 @@ def git_files(root: Path) -> list[str]:
 
 def _paths_in(listing: str) -> list[str]:
     return [path.rstrip("/") for path in listing.split("\0") if path not in ("", "./")]
+
+
+def named_folders(root: Path, command: Iterable[str]) -> set[str]:
+    """Those on the paths in a command line. Git lists no folder that is empty or ignored.
+
+    Make and Snakemake create the folder of an output before they run its recipe.
+    """
+    words = {part for word in command for part in (word, *re.split(r"""[\s=<>;|&'"]+""", word))}
+    paths = (Path(os.path.normpath(word)) for word in words if not os.path.isabs(word))
+    return {
+        str(folder)
+        for path in paths
+        for folder in (path, *path.parents)
+        if folder.parts and {"..", ".git"}.isdisjoint(folder.parts)
+        if os.path.isdir(root / folder) and (root / folder).resolve() == root.resolve() / folder
+    }
 
 
 def with_contents(root: Path, paths: Iterable[str]) -> Iterator[str]:

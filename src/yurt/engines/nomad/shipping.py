@@ -12,10 +12,12 @@ from msgspec import Struct
 
 from yurt.engines.base import Say, Worker
 from yurt.spec.model import Job
+from yurt.workspace.changes import Incoming
 from yurt.workspace.globs import is_within, matches
 from yurt.workspace.names import printable
 from yurt.workspace.output_packs import OutputPacks
-from yurt.workspace.pack import Pack, PackFile
+from yurt.workspace.pack import Pack, PackFile, stamps_of
+from yurt.workspace.sending import named_folders
 from yurt.workspace.snapshot import Snapshot
 from yurt.workspace.unpack import names_in, unpack
 
@@ -114,6 +116,10 @@ class Shipping:
         replaced = tops.union(*(pack.followed_links for pack in overlay))
         present = ChainMap(*(pack.sources for pack in base))
         git, prefix = snapshot.git() if worker.spec.git else (None, "")
+        if worker.changes:
+            Incoming(worker.changes).begin(ChainMap(*(pack.files for pack in packs)))
+            if folders := named_folders(root, worker.command) - present.keys():
+                overlay.append(Pack(self._file, root, stamps_of(root, folders)))
         return Shipment(base, sorted(filter(present.__contains__, replaced)), overlay, git, prefix)
 
     async def bring_back(
