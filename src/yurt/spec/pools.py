@@ -11,15 +11,13 @@ from yurt.spec.document import Mapping
 from yurt.spec.faults import Note
 from yurt.spec.jobs import base_layers, variables
 from yurt.spec.kinds import NAME, Scope, list_of, record, scalar
-from yurt.spec.lint import lint_command, lint_values
 from yurt.spec.model import Liveness, MemberSpec, Memory, Pool, WorkerSpec
-from yurt.spec.nomad_keys import located_obstacles, unknown_keys
+from yurt.spec.nomad_keys import located_obstacles
 from yurt.spec.patterns import PATTERNS
 from yurt.spec.ports import LIVE, PORTS, READY, read_check
 from yurt.spec.scaling import SCALE
 from yurt.spec.worker_keys import Layer
 from yurt.spec.workers import WORKER_KEYS, combine
-from yurt.workspace.globs import matches
 
 MEMBER_CPU = 0.1
 PER_NODE_HOLD = 600.0
@@ -64,8 +62,8 @@ POOL = record(
 
 def read_pool(
     scope: Scope, workers: Mapping, name: str, node: Mapping, line: int, jenkins: Jenkins | None
-) -> tuple[Pool, list[Note], list[Note]]:
-    """The pool, its warnings, and what under its `nomad` cannot work."""
+) -> tuple[Pool, list[Note]]:
+    """The pool, and what under its `nomad` cannot work."""
     scope = scope.within({})
     values = POOL.read(scope, node, f"pool {name}")
     layers = [*base_layers(scope, workers, node, values), Layer(f"pool {name}", node, values)]
@@ -130,14 +128,7 @@ def read_pool(
     }
     optional["hold"] = values.get("hold", PER_NODE_HOLD if per_node else 0.0)
     pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
-    envs = (layer.node.values.get("env") for layer in layers)
-    notes = [*lint_command(scope.workspace, node, values), *lint_values("env", envs)]
-    notes += [
-        (node.values["inputs"].line, f"inputs: '{each}' matches nothing, so it is not deployed")
-        for each in member.inputs or ()
-        if not matches(scope.workspace, [each])
-    ]
-    return pool, [*notes, *unknown_keys(layers)], list(located_obstacles(layers, worker.nomad))
+    return pool, list(located_obstacles(layers, worker.nomad))
 
 
 def _with_allowance(worker: WorkerSpec, allowance: int) -> WorkerSpec:
