@@ -13,6 +13,7 @@ from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
 from yurt.spec import units
 from yurt.spec.load import load
+from yurt.spec.names import job_name
 from yurt.spec.project import Project
 from yurt.store.results import RunResult
 from yurt.store.store import Store
@@ -42,6 +43,8 @@ def run(
     A job's failure is in the result. Raises InputError if nothing could be started for a fault in
     the arguments, and YurtError if yurt itself could not work.
     """
+    if args is not None and (isinstance(args, str) or not all(isinstance(x, str) for x in args)):
+        raise InputError(f"args must be a list of strings, not {args!r}")
     try:
         cores = None if capacity_cpu is None else units.parse_cpu(f"{capacity_cpu:.3f}")
         size = f"{capacity_memory}B" if isinstance(capacity_memory, int) else capacity_memory
@@ -54,9 +57,10 @@ def run(
             previous = run_to_resume(store, None, project.file)
             project = reload_for(previous, project.overrides)
         name = engine or (previous and previous.engine) or os.environ.get("YURT_ENGINE") or "local"
-        selection = [jobs] if isinstance(jobs, str) else jobs
-        if args is not None and not (len(selection) == 1 and project.takes_args(selection[0])):
-            raise InputError("args are for one named job, which must have the key 'args'")
+        given = [jobs] if isinstance(jobs, str) else jobs
+        selection = [job_name(project.members, each) for each in given]
+        if args is not None:
+            project.check_args(selection, args)
         request = Request(
             project=project,
             options=EngineOptions(engine=name, capacity_cpu=cores, capacity_memory=memory),

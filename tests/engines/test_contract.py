@@ -118,8 +118,11 @@ def first(setting, tmp_path_factory):
         spike={"memory": "200MB", "run": hog(50, spike(50))},
         cache={"memory": "200MB", "run": "dd if=/dev/zero of=big bs=1M count=120; sleep 1; rm big"},
         loud={"run": "seq 200000"},
-        bytes={"env": {"V": AWKWARD}, "run": f"""printf %s "$V"; cat <<'END'\n{AWKWARD}\nEND"""},
-        argv={"run": ["printf", "[%s]", AWKWARD, ""]},
+        bytes={
+            "env": {"V": {"literal": AWKWARD}},
+            "run": f"""printf %s "$V"; cat <<'END'\n{AWKWARD}\nEND""",
+        },
+        argv={"run": ["printf", "[%s]", {"literal": AWKWARD}, ""]},
         sees={
             "memory": "100MB",
             "pass_env": ["SECRET"],

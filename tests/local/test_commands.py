@@ -39,7 +39,7 @@ def test_what_a_job_sees(work):
               echo "$MATRIX_WORD"; pwd; cat
               false
               echo unreachable
-          b: {shell: bash, run: "false; echo ${BASH_VERSION:+bash} $(env | grep -c ^odd.name=)"}
+          b: {shell: bash +e, run: "false; echo ${BASH_VERSION:+bash} $(env | grep -c ^odd.name=)"}
     """)
     work.env |= {"SECRET": "hunter2", "odd.name": "1"}
     result = work.run("--var", "tag=new")

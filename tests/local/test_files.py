@@ -20,9 +20,9 @@ def test_init_does_not_hide_a_file(work):
 
 
 def test_check_warns_and_reports_an_empty_glob(work):
-    work.write("pools: {p: {run: x, env: {A: $B}}}")
+    work.write("jobs: {a: {run: x, inputs: absent}}")
     done = work.yurt("check")
-    assert (done.returncode, done.stderr[:29]) == (0, "warning: yurt.yaml:1: env.A: ")
+    assert (done.returncode, done.stderr[:28]) == (0, "warning: yurt.yaml:1: inputs")
     work.write("jobs: {cc: {run: x, matrix: {f: {glob: '*.c'}}}, lint: {run: 'true'}}")
     done = work.yurt("check")
     assert (done.returncode, "no file matches *.c" in done.stderr) == (2, True)

@@ -77,6 +77,7 @@ def test_what_lies_behind_a_link_is_an_input(run, work):
 
 def test_each_part_of_the_key_is_named_and_the_size_is_none(run, work, monkeypatch):
     job, top = COPY | {"args": [], "pass_env": "TOKEN", "env_file": ".env"}, {"vars": {"v": "1"}}
+    job["run"] += '; : "$@"'
     (work / ".env").write_text("A=1")
     run(file(top, a=job))
     assert miss(run(file(top, a=job | {"memory": "90MB", "cpu": 2, "timeout": "1h"}))) is None

@@ -41,10 +41,26 @@ def test_arguments_reach_a_matrix_but_not_its_needs_and_are_kept_for_resuming(wo
     assert (resumed.code, resumed.outcomes("build")) == (0, ["ok"])
 
 
-def test_words_after_dashes_name_jobs_unless_one_job_takes_arguments(work):
-    work.jobs(a={"run": "true"}, **{"-b": {"run": "true"}})
-    assert work.run("a", "--", "-b").ran == {"a", "-b"}
-    assert "give a the key 'args: []'" in work.yurt("run", "a", "--", "-k").stderr
+def test_words_after_dashes_never_name_jobs(work):
+    work.jobs(a={"run": "touch ran"}, **{"-b": {"run": "touch ran"}})
+    assert "give a the key 'args: []'" in work.yurt("run", "a", "--", "-b").stderr
+    assert "name just one job before it" in work.yurt("run", "--", "a").stderr
+    assert not (work / "ran").exists()
+    assert work.run("a", "--job", "-b").ran == {"a", "-b"}
+
+
+@pytest.mark.parametrize(
+    ("jobs", "args", "cause"),
+    [
+        (["a"], ["x", "y"], "reads only 1 of the 2 arguments"),
+        (["a"], "xy", "list of strings"),
+        (["aa"], ["x"], "unknown job 'aa'"),
+        ([], ["x"], "name just one job"),
+    ],
+)
+def test_arguments_that_would_be_lost_are_refused(run, jobs, args, cause):
+    with pytest.raises(yurt.InputError, match=cause):
+        run("""jobs: {a: {args: [], run: 'echo "$1"'}}""", *jobs, args=args)
 
 
 def test_other_arguments_do_not_change_the_usual_size(run, cgroups):
@@ -57,7 +73,7 @@ def test_other_arguments_do_not_change_the_usual_size(run, cgroups):
 
 def test_the_nearest_value_wins(run, work, monkeypatch):
     (work / ".env").write_bytes(
-        b'\xef\xbb\xbf# c\r\nexport A=file\r\n\r\nD = "x $y\\n" # z\r\nE=file\r\n'
+        b'\xef\xbb\xbf# c\r\nexport A=file\r\n\r\nD = "x \\$y\\n" # z\r\nE=file\r\n'
     )
     (work / "own.env").write_text("E=own\n")
     monkeypatch.setenv("D", "caller")
@@ -73,7 +89,7 @@ def test_the_nearest_value_wins(run, work, monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [(None, "No such file"), ("A=1\n\nB='secret\n", ".env:3: expected NAME=VALUE"), ("secret\n", ".env:1")],
+    [(None, "No such file"), ("A=1\n\nB='secret\n", ".env:3: expected NAME=VALUE"), ("a secret\n", ".env:1")],
 )  # fmt: skip
 def test_a_bad_env_file_fails_its_job_and_shows_no_value(run, work, text, reason):
     if text:

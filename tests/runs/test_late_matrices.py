@@ -57,6 +57,14 @@ def test_with_no_values_it_makes_no_jobs_and_says_so(run, work, caplog):
     assert tries(run(resume=True)) == {"split": 1, "merge": 1}
 
 
+def test_a_glob_that_misses_what_was_made_fails_unless_it_is_optional(run):
+    result = run(PIPELINE.replace('"parts/*"', '"parts/*.csv"'))
+    assert statuses(result) == {"split": "succeeded", "each": "failed", "merge": "skipped"}
+    assert "required: false" in result.job("each").reason
+    optional = PIPELINE.replace('"parts/*"', '{path: "parts/*.csv", required: false}')
+    assert statuses(run(optional)) == {"split": "succeeded", "merge": "succeeded"}
+
+
 def test_one_of_its_jobs_can_be_named_before_and_after_its_file_is_there(run, work):
     for _ in range(2):
         assert set(statuses(run(PIPELINE, B))) == {"split", B}

@@ -52,8 +52,10 @@ def test_the_verdict(value, test, holds):
         ("version >= 1.x", "Nomad rejects the range"),
     ],
 )
-def test_a_range_that_nomad_rejects_loads_and_is_never_met(test, cause):
-    constraint = parse_constraint(f"meta.v {test}")
+def test_a_range_that_nomad_rejects_is_refused_or_else_never_met(test, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_constraint(f"meta.v {test}")
+    constraint = parse_constraint(f"meta.v {test}", check_value=False)
     assert not constraint.holds(node("1.5.0"))
     assert cause in constraint.advice(node("1.5.0"))
 

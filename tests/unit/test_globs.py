@@ -158,17 +158,17 @@ def test_braces_are_checked(tree, keys, message):
 
 def test_exclude_and_patterns_that_match_nothing(tree):
     tree("src/a.c", "src/b.h", "src/vendor/deep/v.c", "src/vendored.c")
-    axis = {"glob": ["src/**/*.{c,h}", "*.rs"], "exclude": ["src/{vendor,x}/", "tmp"]}
+    axis = {
+        "glob": ["src/**/*.{c,h}", {"path": "*.rs", "required": False}],
+        "exclude": ["src/{vendor,x}/", "tmp"],
+    }
     project = load(cc={"matrix": {"f": axis}}, other={})
     assert [job.env["MATRIX_F"] for job in project.select(["cc"])] == [
         "src/a.c",
         "src/b.h",
         "src/vendored.c",
     ]
-    assert warnings(project) == [
-        "yurt.yaml:2: exclude: no file matches tmp; correct or remove it",
-        "yurt.yaml:2: glob: no file matches *.rs; correct or remove it",
-    ]
+    assert warnings(project) == ["yurt.yaml:2: exclude: no file matches tmp"]
     assert project.warnings_for(project.select(["other"])) == []
 
 
@@ -183,7 +183,7 @@ def test_inputs_that_nothing_makes(tree):
         },
     )
     assert warnings(project) == [
-        "yurt.yaml:3: inputs of test[n=1]: no file matches tpyo/1; correct or remove it"
+        "yurt.yaml:3: inputs of test[n=1]: no file matches tpyo/1; correct it, or write it as {path: ..., required: false}"
     ]
     assert warnings(load(build={}, test={"needs": ["build"], "inputs": ["anything"]})) == []
 
@@ -211,14 +211,11 @@ def test_a_folder_that_cannot_be_read_is_named(tree, monkeypatch):
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
-    (warning,) = warnings(load(cc={"matrix": {"f": {"glob": "**/*.c"}}}))
-    assert "cannot read secret: Permission denied" in warning
-    assert warnings(load(cc={"inputs": "**/*.c"})) == [
-        "yurt.yaml:2: inputs: cannot read secret: Permission denied"
-    ]
+    (warning,) = warnings(load(cc={"inputs": "**/*.c"}))
+    assert "yurt.yaml:2: inputs: cannot read secret: Permission denied" in warning
     assert warnings(load(cc={"matrix": {"f": {"glob": "**/*.c", "exclude": "secret"}}})) == []
     with pytest.raises(yurt.InputError, match="cannot read secret: Permission denied"):
-        load(cc={"matrix": {"f": {"glob": "secret/*"}}}).select([])
+        load(cc={"matrix": {"f": {"glob": "**/*.c"}}}).select([])
 
 
 def test_any_name_is_a_value_and_names_a_job(tree):

@@ -19,7 +19,7 @@ def load(tmp_path):
         ("{p: [1, 2], d: [x, y], exclude: [{p: 1, d: y}], include: [{d: x, p: 3}, {p: 2, d: x}]}", "p=1,d=x p=2,d=x p=2,d=y p=3,d=x"),
         ("{p: [1, 2], d: [x, y], exclude: [{p: 1}]}", "p=2,d=x p=2,d=y"),
         ("{include: [{p: 1, d: x}, {p: 2, d: y}]}", "p=1,d=x p=2,d=y"),
-        ("{include: [a, b], exclude: c}", "include=a,exclude=c include=b,exclude=c"),
+        ("{p: [1], include: [], exclude: []}", "p=1"),
     ],
 )  # fmt: skip
 def test_combinations(load, matrix, names):
@@ -100,8 +100,3 @@ def test_the_schema_has_every_key(load):
     jsonschema.validate(yaml.safe_load(text), json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"jobs": {"a": {"memory": "1GB"}}}, json_schema())
-
-
-def test_arguments_that_a_script_ignores_draw_a_warning(load):
-    project = load("jobs: {a: {args: [], run: pytest}}")
-    assert 'add "$@"' in project.warnings_for(project.jobs.values())[0]

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from yurt.errors import InputError
 from yurt.spec.load import parse_project
 from yurt.spec.nomad_fields import canonical
 from yurt.spec.nomad_keys import obstacle
@@ -14,9 +15,12 @@ def load(tmp_path, monkeypatch):
     return lambda text: parse_project(text, tmp_path / "yurt.yaml", {})
 
 
-def warnings(load, nomad):
-    project = load(f"jobs:\n  a: {{run: x, nomad: {{{nomad}}}}}")
-    return project.warnings_for(project.jobs.values())
+def faults(load, nomad):
+    try:
+        load(f"jobs:\n  a: {{run: x, nomad: {{{nomad}}}}}")
+    except InputError as error:
+        return str(error).splitlines()
+    return []
 
 
 def group(keys):
@@ -43,14 +47,25 @@ def task(keys):
         ("Constraints: [{attribute: x}]", "did you mean 'LTarget'?"),
     ],
 )
-def test_an_unknown_key_draws_a_warning(load, nomad, message):
-    (warning,) = warnings(load, nomad)
-    assert warning.startswith("yurt.yaml:2: nomad: Nomad ignores the unknown key ")
-    assert message in warning
+def test_an_unknown_key_is_refused(load, nomad, message):
+    (fault,) = faults(load, nomad)
+    assert fault.startswith("yurt.yaml:2: nomad: Nomad would ignore the unknown key ")
+    assert message in fault
+
+
+def test_a_key_of_a_newer_nomad_is_passed_on_as_a_literal(load):
+    project = load("jobs: {a: {run: x, nomad: {Newer: {literal: {Count: 2}}}}}")
+    assert project.jobs["a"].worker.nomad == {"Newer": {"Count": 2}}
+
+
+@pytest.mark.parametrize("section", ["workers", "pools"])
+def test_the_keys_of_a_worker_or_a_pool_are_checked_too(load, section):
+    with pytest.raises(InputError, match="unknown key 'priorty'"):
+        load(f"{section}: {{a: {{nomad: {{priorty: 1}}}}}}")
 
 
 def test_keys_below_one_in_snake_case_are_checked_too(load):
-    found = warnings(load, "task_groups: [{ephemeral_disk: {size: 5000}}]")
+    found = faults(load, "task_groups: [{ephemeral_disk: {size: 5000}}]")
     assert {line.split("'")[-2] for line in found} == {"TaskGroups", "EphemeralDisk", "SizeMB"}
 
 
@@ -71,7 +86,7 @@ SIDECAR = "{Name: db, Driver: raw_exec, Lifecycle: {Hook: prestart, Sidecar: tru
     ],
 )
 def test_what_works_passes(load, nomad):
-    assert warnings(load, nomad) == []
+    assert faults(load, nomad) == []
     assert obstacle(yaml.safe_load(f"{{{nomad}}}")) is None
 
 
@@ -116,7 +131,7 @@ def test_each_is_said_once_at_the_line_that_sets_it(load):
 workers:
   w:
     nomad:
-      priorty: 1
+      Priority: 1
       Stop: true
       TaskGroups:
         - Count: 2
@@ -130,19 +145,17 @@ jobs:
       TaskGroups: [{Count: "${{ matrix.n }}"}]
   b: {run: x, worker: w, nomad: {stop: false, TaskGroups: [{Name: x}]}}
 pools:
-  p: {run: x, nomad: {Type: system, x: 1}}
+  p: {run: x, nomad: {Type: system}}
 """
     )
-    found = project.warnings_for(project.jobs.values(), project.pools)
-    assert [line.split(":")[1] for line in found] == ["4", "18"]
     assert [line.split(":")[1] for line in project.nomad_errors()] == ["7", "15", "18"]
 
 
 def test_a_worker_that_only_jenkins_uses_is_checked(load):
     project = load(
-        "workers:\n  w: {nomad: {Stop: true, x: 1}}\njenkins: {url: 'http://ci', user: u, workers: [w]}"
+        "workers:\n  w: {nomad: {Stop: true}}\njenkins: {url: 'http://ci', user: u, workers: [w]}"
     )
-    assert (len(project.nomad_errors()), len(project.warnings_for([]))) == (1, 1)
+    assert len(project.nomad_errors()) == 1
 
 
 def test_only_the_keys_of_nomads_own_objects_are_respelt():
@@ -158,9 +171,7 @@ def test_only_the_keys_of_nomads_own_objects_are_respelt():
 
 
 def test_check_refuses_an_obstacle_and_a_local_run_does_not(work):
-    work.write("jobs:\n  a:\n    run: 'true'\n    nomad:\n      priorty: 1\n      Periodic: {}")
+    work.write("jobs:\n  a:\n    run: 'true'\n    nomad:\n      Priority: 1\n      Periodic: {}")
     checked, result = work.yurt("check"), work.run()
     assert (checked.returncode, result.code) == (2, 0), result
     assert "yurt.yaml:6: nomad: 'Periodic' cannot be set" in checked.stderr
-    for said in (checked.stderr, result.stderr):
-        assert "warning: yurt.yaml:5: nomad: Nomad ignores" in said

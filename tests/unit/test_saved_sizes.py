@@ -12,7 +12,7 @@ SIZES = {"src/ä b.c -O2": 280 * MIB, "#odd[x=1]": 1500 * MIB}
         str.encode,
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         lambda text: text.replace("MiB  ", " mb\t").encode("utf-16"),
-        lambda text: (text + "40MiB src/ä b.c -O2\n").encode("latin-1"),
+        lambda text: (text + "40MiB src/ä b.c -O2\n").encode() + b"# caf\xe9\n",
     ],
 )
 def test_it_is_read_back_however_it_was_saved(tmp_path, retyped):
@@ -20,6 +20,13 @@ def test_it_is_read_back_however_it_was_saved(tmp_path, retyped):
     file = tmp_path / FILE_NAME
     file.write_bytes(retyped(file.read_text()))
     assert read_saved(tmp_path, pytest.fail) == SIZES
+
+
+def test_any_name_is_read_back(tmp_path):
+    names = ["a\nb", "a\\nb", " a", "a ", ",a", '"a"', '"a', "a\u2028b", "caf\udce9", "a\rb"]
+    sizes = {name: (100 + index) * MIB for index, name in enumerate(names)}
+    write_saved(tmp_path, sizes)
+    assert read_saved(tmp_path, pytest.fail) == sizes
 
 
 def test_a_damaged_line_is_named_and_skipped(tmp_path):

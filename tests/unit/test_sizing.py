@@ -121,7 +121,7 @@ HEADER = "job,input_bytes,requested_bytes,peak_bytes,seconds"
     [
         f"{HEADER}\ncafé,,2000000000,1500000,2.5\n".encode(),
         f'{HEADER}\r\n"café",,2E+09,"1,500,000",2.5\r\n,,,,\r\n\r\n'.encode("utf-8-sig"),
-        f"sep=;\r\n{HEADER.replace(',', ';')}\r\ncafé;;2,00E+09;1.500.000;2,5\r\n".encode("cp1252"),
+        f"sep=;\r\n{HEADER.replace(',', ';')}\r\ncafé;;2,00E+09;1.500.000;2,5\r\n".encode(),
         f"{HEADER}\rcafé,,2000000000.0,1500000,2.5".replace(",", "\t").encode("utf-16"),
         "Seconds, Job, Note, Peak Bytes, requested_bytes\n2.5, café, x, 1 500 000, 2000000000\n".encode(),
     ],

@@ -1,11 +1,10 @@
-"""Keeps the values of `pass_env` out of logs, and so out of all that is made from them."""
+"""Keeps secrets out of logs, and so out of all that is made from them."""
 
 import os
 import re
 
 from yurt.spec.model import WorkerSpec
-
-SHORTEST_SECRET = 6  # Masking `1` or `true` would ruin a log, and hide nothing.
+from yurt.spec.secret_values import SHORTEST_SECRET, passwords_in_urls
 
 
 class Masker:
@@ -37,10 +36,15 @@ class Masker:
         return self._pattern.sub(lambda match: b"*" * len(match[0]), data)
 
 
+def secrets_of(spec: WorkerSpec) -> set[str]:
+    passed = [os.environ.get(name, "") for name in spec.pass_env]
+    in_urls = map(passwords_in_urls, (*passed, *spec.env.values()))
+    return {*passed, *spec.masked}.union(*in_urls) - {""}
+
+
 def masker_for(spec: WorkerSpec) -> Masker | None:
     """Each line of a value is a secret by itself, since tools indent and prefix lines."""
-    values = (os.fsencode(os.environ.get(name, "")) for name in spec.pass_env)
-    lines = {line.strip() for value in values for line in value.splitlines()}
+    lines = {line.strip() for value in secrets_of(spec) for line in os.fsencode(value).splitlines()}
     secrets = {line for line in lines if len(line) >= SHORTEST_SECRET}
     return Masker(secrets) if secrets else None
 

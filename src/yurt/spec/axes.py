@@ -1,18 +1,21 @@
 """The axes of a matrix: listed values, the paths that match a glob, or the lines of a file."""
 
+import os
 import re
+from itertools import takewhile
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.errors import InputError
 from yurt.spec import units
-from yurt.spec.document import Mapping, Node
-from yurt.spec.faults import Note, printable
+from yurt.spec.document import MAX_JOBS, Mapping, Node
+from yurt.spec.faults import Note, place, printable
 from yurt.spec.kinds import TEXT, Kind, Scope, list_of, record, scalar
-from yurt.spec.patterns import FOLDER, PATTERNS
+from yurt.spec.patterns import ADD_REQUIRED_FALSE, FOLDER, PATTERNS, optional_in
 from yurt.spec.text import read_text
-from yurt.workspace.globs import Globber, is_within
+from yurt.workspace.globs import WILDCARD, Globber, is_within
 
 NEVER_RUNS = ", so the job would never run"
 MOST_LINES_BYTES = 64 * units.MIB
@@ -24,13 +27,13 @@ class Axis(Struct, frozen=True):
     is_glob: bool = False
     late: bool | None = None  # None leaves it to the outputs of the job's needs.
     warnings: list[Note] = []
-    error: Note | None = None  # Why it has no values.
+    error: Note | None = None  # Why it has no values, or not all of them.
     is_broken: bool = False  # And that is not just because there are none.
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The values as they stand in jobs' names."""
-        return tuple(map(printable, self.values)) if self.patterns else self.values
+        return tuple(map(printable, self.values))
 
 
 _LATE = scalar(units.parse_flag).described("Read it only once the job's needs have succeeded.")
@@ -46,35 +49,50 @@ _FILES = record(
 
 
 def _read_files(scope: Scope, node: Mapping, label: str) -> Axis:
-    patterns, globber = _FILES.read(scope, node, label), Globber(scope.workspace)
-    found: dict[str, set[str]] = {"glob": set(), "exclude": set()}
-    warnings, unreadable = [], {}
-    for key, paths in found.items():
-        for pattern in patterns.get(key, ()):
-            paths |= (matched := globber.match(pattern))
-            if not matched:
-                problem = f"no file matches {printable(pattern)}; correct or remove it"
-                warnings.append((node.values[key].line, f"{key}: {problem}"))
-        if key == "glob":
-            unreadable = dict(globber.errors)
-    values, excluded = found["glob"], found["exclude"]
-    if excluded:
-        values = {path for path in values if not is_within(path, excluded)}
+    keys, globber = _FILES.read(scope, node, label), Globber(scope.workspace)
+    if "glob" in keys and not keys["glob"] and not scope.faults:
+        raise ValueError("there is no pattern, so the job would never run")
+    optional = optional_in(scope, node, "glob", "exclude")
+    wanted = {pattern: globber.match(pattern) for pattern in keys.get("glob", ())}
+    unreadable = dict(globber.errors)
+    unwanted = {pattern: globber.match(pattern) for pattern in keys.get("exclude", ())}
+    matched, excluded = set[str]().union(*wanted.values()), set[str]().union(*unwanted.values())
+    values = {path for path in matched if not is_within(path, excluded)} if excluded else matched
+    warnings = [
+        (node.values["exclude"].line, f"exclude: no file matches {printable(pattern)}")
+        for pattern, paths in unwanted.items()
+        if not (paths or pattern in optional)
+    ]
+    axis = Axis(tuple(sorted(values)), tuple(wanted), True, keys.get("late"), warnings)
     errors = [
-        f"cannot read {printable(path)}: {reason}"
+        f"cannot read {printable(path)}: {reason}; allow that, or exclude it"
         for path, reason in sorted(unreadable.items())
         if not is_within(path, excluded)
     ]
-    axis = Axis(tuple(sorted(values)), patterns.get("glob", ()), True, patterns.get("late"))
+    unmatched = [
+        pattern
+        for pattern, paths in wanted.items()
+        if not (paths or pattern in optional or _is_in_empty_folder(scope.workspace, pattern))
+    ]
+    if unmatched:
+        ending = f"; correct it, {ADD_REQUIRED_FALSE}" if values else NEVER_RUNS
+        errors.insert(0, f"no file matches {printable(', '.join(unmatched))}{ending}")
+    if errors:
+        return replace(axis, error=(node.line, f"{label}: {'; '.join(errors[:4])}"), is_broken=True)
     if values:
-        warnings += [(node.line, f"glob: {each}; allow that, or exclude it") for each in errors]
-        return replace(axis, warnings=warnings)
-    if "glob" in patterns and not patterns["glob"] and not scope.faults:
-        raise ValueError("there is no pattern, so the job would never run")
-    wanted = printable(", ".join(patterns.get("glob", ())))
-    cause = "'exclude' leaves out all that matches" if found["glob"] else "no file matches"
-    message = "; ".join([f"{label}: {cause} {wanted}{NEVER_RUNS}", *errors[:3]])
-    return replace(axis, error=(node.line, message), is_broken=bool(errors))
+        return axis
+    cause = "'exclude' leaves out all that matches" if matched else "no file matches"
+    message = f"{label}: {cause} {printable(', '.join(wanted))}{NEVER_RUNS}"
+    return replace(axis, error=(node.line, message))
+
+
+def _is_in_empty_folder(workspace: Path, pattern: str) -> bool:
+    """Then there is no work to do, and the pattern is not at fault."""
+    folder = takewhile(lambda part: not WILDCARD.search(part), pattern.split("/")[:-1])
+    try:
+        return not os.listdir(workspace.joinpath(*folder))
+    except OSError:
+        return False
 
 
 def _read_lines(scope: Scope, node: Mapping, label: str) -> Axis | None:
@@ -82,13 +100,19 @@ def _read_lines(scope: Scope, node: Mapping, label: str) -> Axis | None:
         return None
     axis = Axis((), (file := keys["lines"],), late=keys.get("late"))
     try:
-        text = read_text(scope.workspace / file, limit=MOST_LINES_BYTES).text
+        text = read_text(scope.workspace / file, limit=MOST_LINES_BYTES)
         if "\0" in text:
             raise InputError(f"{printable(file)} is not text: it holds a NUL character")
     except InputError as error:
         return replace(axis, error=(node.line, f"{label}: {error}"), is_broken=True)
-    if values := tuple(dict.fromkeys(filter(None, map(str.strip, re.split(r"[\r\n]", text))))):
-        return replace(axis, values=values)
+    values: dict[str, None] = {}
+    for line in re.finditer(r"\S[^\r\n]*", text):
+        values[line[0].rstrip()] = None
+        if len(values) > MAX_JOBS:
+            where = place(scope.workspace / file, text.count("\n", 0, line.start()) + 1)
+            raise ValueError(f"{where}: more values than the limit of {MAX_JOBS:,} jobs")
+    if values:
+        return replace(axis, values=tuple(values))
     return replace(axis, error=(node.line, f"{label}: {printable(file)} is empty{NEVER_RUNS}"))
 
 

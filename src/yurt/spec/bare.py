@@ -15,7 +15,7 @@ def bare_project(file: str | os.PathLike[str] | None) -> Project:
     path = locate.find_file(file) if has_file else locate.current_folder() / locate.FILE_NAMES[0]
     name = None
     with suppress(InputError):
-        text = read_text(path, limit=locate.MAX_FILE_BYTES).text
+        text = read_text(path, limit=locate.MAX_FILE_BYTES)
         if line := re.search(r"^project *:.*", text, re.MULTILINE):
             from yurt.spec.load import parse_project  # Slow to import.
 

@@ -1,6 +1,9 @@
 """The keys that say what a job, a pool or a service runs."""
 
+import os
+import re
 import shlex
+from itertools import takewhile
 from typing import Any
 
 from yurt.spec.document import Mapping, Node, Sequence
@@ -8,14 +11,14 @@ from yurt.spec.kinds import (
     ANY_SCALAR,
     NAME,
     PLACEHOLDER,
-    TEXT,
     Kind,
     Scope,
     as_scalar,
     list_of,
     not_blank,
 )
-from yurt.spec.scripts import DEFAULT_SHELL
+from yurt.spec.scripts import DEFAULT_SHELL, SHEBANG, interpreter_in, with_errexit
+from yurt.spec.words import ARGUMENTS, WORD_SCHEMA, check_one_command
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
 
@@ -29,7 +32,9 @@ def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
     if isinstance(node, Sequence):
         if not node.items:
             raise ValueError("the list is empty; name a program")
-        return tuple(scope.read(TEXT, item, label) or "" for item in node.items)
+        words: tuple[str, ...] = ARGUMENTS.read(scope, node, label)
+        check_one_command(scope, node, label, scope.workspace)
+        return words
     if isinstance(node, Mapping):
         raise ValueError("expected a script or a list; quote a script that contains ': '")
     script = not_blank(as_scalar(node).text)
@@ -42,17 +47,35 @@ def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
         scope.faults.add(node.line, f"run: {match[0]} is not filled in inside a script; {fix}")
     if len(script.encode()) > MAX_ARGUMENT_BYTES:
         raise ValueError("the script is over 128 KiB; put it in a file and run that")
+    if "#" in script:
+        _check_comments(script)
     return script
+
+
+def _check_comments(script: str) -> None:
+    lines = (line.strip() for line in script.split("\n"))
+    heading = list(takewhile(lambda line: line[:1] in ("", "#"), lines))
+    if len(heading) == script.count("\n") + 1:
+        raise ValueError(
+            "the script has only comments; keep its lines apart with 'run: |', "
+            "or write 'true' if it is to do nothing"
+        )
+    if not SHEBANG.match(script) and any(re.match(r"#! ?/", line) for line in heading):
+        raise ValueError(
+            "a #! line counts only at the very start; move it there, "
+            "or write '# !' if it is a comment"
+        )
 
 
 def _read_shell(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     words = list_of(NAME).read(scope, node, label)
-    return tuple(words if isinstance(node, Sequence) else shlex.split(" ".join(words)))
+    return with_errexit(words if isinstance(node, Sequence) else shlex.split(" ".join(words)))
 
 
+_RUN = {"anyOf": [ANY_SCALAR, {"type": "array", "items": WORD_SCHEMA}]}
 _WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
 COMMAND_KEYS = {
-    "run": Kind(_read_run, _WORDS).described("A script, or a list to run with no shell."),
+    "run": Kind(_read_run, _RUN).described("A script, or a list to run with no shell."),
     "shell": Kind(_read_shell, _WORDS).described(
         "Runs the script. Default: its #! line, or /bin/sh -e."
     ),
@@ -63,8 +86,20 @@ COMMAND_KEYS = {
 def read_command(scope: Scope, node: Mapping, values: dict[str, Any]) -> tuple[str, ...]:
     command = values.get("run", ())
     if isinstance(command, str):
+        if (shell := values.get("shell")) and _overrides_shebang(shell, command):
+            problem = f"'{shlex.join(shell)}' would run the script, and not its #! line"
+            scope.faults.add(node.values["shell"].line, f"shell: {problem}; remove one of them")
         return (*(values.get("shell") or DEFAULT_SHELL), "-c", command)
     if "shell" in values and command:
         message = "shell: a list under 'run' runs with no shell; remove 'shell', or write a script"
         scope.faults.add(node.values["shell"].line, message)
+    if "dir" in values and command and isinstance(listed := node.values["run"], Sequence):
+        check_one_command(scope, listed, "run", scope.workspace / values["dir"])
     return tuple(command)
+
+
+def _overrides_shebang(shell: tuple[str, ...], script: str) -> bool:
+    if not (line := SHEBANG.match(script)):
+        return False
+    named = {os.path.basename(word) for word in interpreter_in(line[1])} - {"env"}
+    return not named <= {os.path.basename(word) for word in shell}

@@ -23,8 +23,6 @@ _UNARY = ("is_set", "is_not_set")
 _OPERATORS = ("=", "!=", *_ORDERINGS, "regexp", "version", "semver", "set_contains")
 _OPERATORS += ("set_contains_any", *_UNARY)
 _FORM = re.compile(r"(\$\{[^}\s]+\}|[\w./-]+)\s*([=!<>~]+|\b[a-z_]+\b)\s*(.*)", re.DOTALL)
-# Looser than Nomad, which rejects some of these. Only a job that is judged by one is refused.
-_LIKE_A_CLAUSE = r"\s*(~>|>=|<=|!=|=|>|<)?\s*v?[0-9]\S*\s*"
 _DECIMAL = r"(?ai)[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)|nan"
 _HEXADECIMAL = r"(?ai)[-+]?0x([0-9a-f]+\.?[0-9a-f]*|\.[0-9a-f]+)p[-+]?[0-9]+"
 
@@ -117,20 +115,21 @@ def parse_constraint(text: str, *, check_value: bool = True) -> Constraint:
         raise ValueError(f"'{match[2]}' takes {'no' if value else 'a'} value on its right")
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
         value = value[1:-1]
+    constraint = Constraint(attribute, name, value)
     if check_value:
-        _check_value(name, value)
-    return Constraint(attribute, name, value)
+        _check_value(constraint)
+    return constraint
 
 
-def _check_value(name: str, value: str) -> None:
+def _check_value(constraint: Constraint) -> None:
+    name, value = constraint.operator, constraint.value
     if name == "regexp" and not compile_go(value):
         try:
             re.compile(value)
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"'{value}' is not a regular expression: {error}") from None
-    clauses = value.split(",") if name in ("version", "semver") else []
-    if not all(re.fullmatch(_LIKE_A_CLAUSE, clause) for clause in clauses):
-        raise ValueError(f"'{value}' is not a version range; write it like '>= 5.10, < 7'")
+    if name in ("version", "semver") and not versions.parse_range(value, name):
+        raise ValueError(f"'{value}' is not a version range{constraint.advice({})}")
 
 
 def _items(text: str) -> set[str]:

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+MAX_JOBS = 250_000
+
 
 class Node(Struct, gc=False):
     line: int

@@ -1,6 +1,6 @@
 """The jobs that the entries under `jobs` stand for; a matrix makes a family of many."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from yurt.errors import InputError
 from yurt.spec import foreign_keys
 from yurt.spec.axes import NEVER_RUNS
 from yurt.spec.commands import read_command, variable_for
-from yurt.spec.document import Mapping, is_empty, mentions
+from yurt.spec.document import MAX_JOBS, Mapping, is_empty, mentions
 from yurt.spec.faults import Note
 from yurt.spec.jobs import (
     CONTROL_KEYS,
@@ -22,17 +22,20 @@ from yurt.spec.jobs import (
     variables,
 )
 from yurt.spec.kinds import Kind, Scope
-from yurt.spec.lint import lint_arguments, lint_command, lint_values, needs_lint
 from yurt.spec.matrix import Matrix, read_matrix
 from yurt.spec.model import NO_CONTROL, Control, Job, When, WorkerSpec
-from yurt.spec.nomad_keys import located_obstacles, unknown_keys
+from yurt.spec.nomad_keys import located_obstacles
+from yurt.spec.patterns import ADD_REQUIRED_FALSE, optional_in
 from yurt.spec.project import LateMatrix
-from yurt.spec.scripts import SHEBANG
+from yurt.spec.scripts import SHEBANG, most_arguments
 from yurt.spec.worker_keys import Layer
 from yurt.spec.workers import combine
 
-MAX_JOBS = 250_000
 _MATRIX = Kind(read_matrix, {})
+_ARGS_UNUSED = (
+    'args: the script would not get them all; write "$@" where they belong, '
+    """or a line ': "$@"' if it gets them in another way"""
+)
 _MAKE_IT_LATE = "if a job that it needs makes the files, add 'late: true'"
 
 
@@ -131,7 +134,8 @@ class JobReader:
         assert matrix
         for axis in matrix.axes.values():
             if axis.error and axis.is_broken:
-                raise InputError(axis.error[1])
+                fix = f"; correct it, {ADD_REQUIRED_FALSE}"
+                raise InputError(axis.error[1].replace(NEVER_RUNS, fix))
         errors = (
             axis.error[1].removesuffix(NEVER_RUNS) for axis in matrix.axes.values() if axis.error
         )
@@ -142,7 +146,7 @@ class JobReader:
     ) -> Iterator[Job]:
         axes = list(matrix.axes.values()) if matrix and family not in self.late else []
         for axis in axes:
-            self._warn(family, axis.warnings)
+            self.warnings.setdefault(family, []).extend(axis.warnings)
             if axis.error and family not in self.empty_globs:
                 hint = f"; {_MAKE_IT_LATE}" if "needs" in node.values and axis.late is None else ""
                 self.empty_globs[family] = axis.error[0], f"job {family}: {axis.error[1]}{hint}"
@@ -165,16 +169,12 @@ class JobReader:
         for name, values in matrix.combinations(family):
             if template is None or varies:
                 scope = self._scope.within(dict(zip(keys, values, strict=True)))
-                template = self._job(scope, family, node, line, lint=template is None)
+                template = self._job(scope, family, node, line)
             yield replace(
                 template, name=name, env=self._env | dict(zip(names, values, strict=True))
             )
 
-    def _warn(self, family: str, notes: Iterable[Note]) -> None:
-        for note in notes:
-            self.warnings.setdefault(family, []).append(note)
-
-    def _job(self, scope: Scope, family: str, node: Mapping, line: int, lint: bool = True) -> Job:
+    def _job(self, scope: Scope, family: str, node: Mapping, line: int) -> Job:
         values, shared = JOB.read(scope, node, f"job {family}"), self._shared.values
         if "run" not in node.values:
             _check_gathering(scope, family, node)
@@ -182,19 +182,12 @@ class JobReader:
         layers = [*base, Layer(f"job {family}", node, values)]
         worker, sites = combine(scope, layers)
         if worker.nomad:
-            self._warn(family, unknown_keys(layers) if lint else ())
             self.nomad_obstacles.update(located_obstacles(layers, worker.nomad))
         if "shell" in shared and _takes_shared_shell(values):
             values["shell"] = shared["shell"]
-            node = replace(node, values=node.values | {"shell": self._shared.node.values["shell"]})
         command = read_command(scope, node, values)
-        if lint and needs_lint(values):
-            self._warn(family, lint_command(scope.workspace, node, values))
-        if lint and "args" in values:
-            self._warn(family, lint_arguments(node, command))
-        if lint and worker.env and ("$" in (text := "".join(worker.env.values())) or "~" in text):
-            nodes = [*(layer.node for layer in base), node]
-            self._warn(family, lint_values("env", (each.values.get("env") for each in nodes)))
+        if "args" in values and most_arguments(command) < max(1, len(values["args"])):
+            scope.faults.add(node.values["args"].line, _ARGS_UNUSED)
         try:
             # Shared, which saves memory, and asking the engine about each.
             worker = self._specs.setdefault(msgspec.msgpack.encode(worker), worker)
@@ -212,6 +205,7 @@ class JobReader:
             timeout=values.get("timeout"),
             inputs=values.get("inputs"),
             outputs=values.get("outputs", ()),
+            optional=optional_in(scope, node, "inputs", "outputs"),
             keep_outputs=values.get("keep_outputs", False),
             args=values.get("args"),
             dir=values.get("dir"),

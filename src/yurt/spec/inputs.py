@@ -5,7 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from yurt.spec.faults import Note, printable
-from yurt.spec.model import Job
+from yurt.spec.model import Job, Pool
+from yurt.spec.patterns import ADD_REQUIRED_FALSE
 from yurt.workspace.globs import WILDCARD, Globber, alternatives
 
 
@@ -15,30 +16,45 @@ class InputChecker:
         self._all_jobs = all_jobs
 
     def check(self, jobs: Iterable[Job]) -> Iterator[Note]:
-        """At most one warning for each pattern in the file, however large its matrix."""
+        """At most one note for each pattern in the file, however large its matrix."""
         is_found: dict[str, bool] = {}
         reported: set[tuple[str, int]] = set()
         errors = self._globber.errors
         for job in jobs:
             for index, pattern in enumerate(job.inputs or ()):
-                if (job.family, index) in reported or self._may_be_made(job, pattern):
+                if (job.family, index) in reported or pattern in job.optional:
+                    continue
+                if self._may_be_made(job, pattern):
                     continue
                 if pattern not in is_found:
                     is_found[pattern] = bool(self._globber.match(pattern))
                 while errors:
                     path, reason = errors.popitem()
-                    yield job.line, f"inputs: cannot read {printable(path)}: {reason}"
+                    problem = f"cannot read {printable(path)}: {reason}"
+                    yield job.line, f"inputs: {problem}; allow that, {ADD_REQUIRED_FALSE}"
                 if not is_found[pattern]:
                     reported.add((job.family, index))
                     problem = f"no file matches {printable(pattern)}; {self._fix(job, pattern)}"
                     yield job.line, f"inputs of {job.name}: {problem}"
+
+    def check_pool(
+        self, pool: Pool, optional: Collection[str], jobs: Iterable[Job]
+    ) -> Iterator[Note]:
+        """`jobs` are those of the run. The needs of one may make the pool's files."""
+        users = [job for job in jobs if pool.name in job.pools]
+        for pattern in pool.member.inputs or ():
+            if pattern in optional or any(self._may_be_made(job, pattern) for job in users):
+                continue
+            if not self._globber.match(pattern):
+                problem = f"no file matches {printable(pattern)}; correct it, {ADD_REQUIRED_FALSE}"
+                yield pool.line, f"inputs of {pool.name}: {problem}"
 
     def _fix(self, job: Job, pattern: str) -> str:
         if pattern.startswith("!"):
             return "! excludes nothing; write narrower patterns, such as src/**/*.py"
         if job.dir and self._globber.match(inside := f"{job.dir}/{pattern}"):
             return f"inputs are relative to the workspace, so write {printable(inside)}"
-        return "correct or remove it"
+        return f"correct it, {ADD_REQUIRED_FALSE}"
 
     def _may_be_made(self, job: Job, pattern: str) -> bool:
         """Judged by the first part of each path, which errs towards silence."""

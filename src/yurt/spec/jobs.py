@@ -21,6 +21,7 @@ from yurt.spec.kinds import (
 from yurt.spec.matrix import MATRIX_SCHEMA
 from yurt.spec.model import EnvFile, When
 from yurt.spec.patterns import FOLDER, OUTPUTS, PATTERNS
+from yurt.spec.words import ARGUMENTS
 from yurt.spec.worker_keys import Layer
 from yurt.spec.workers import WORKER_KEYS, named_layers
 
@@ -83,7 +84,7 @@ JOB = record(
         **SHARED_KEYS,
         **CONTROL_KEYS,
         "description": TEXT.described("For 'yurt list'."),
-        "args": list_of(TEXT).described('Its "$@", unless others follow -- on the command line.'),
+        "args": ARGUMENTS.described('Its "$@", unless others follow -- on the command line.'),
         "dir": FOLDER.described("Where it starts. Default: the workspace."),
         "needs": list_of(TEXT).described("Jobs that must succeed first."),
         # Read once for the whole family, before anything that may mention it.

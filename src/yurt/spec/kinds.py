@@ -186,4 +186,3 @@ def variable_name(text: str) -> str:
 
 TEXT = scalar(str)
 NAME = scalar(not_blank)
-ENVIRONMENT = map_of(scalar(str, {"type": [*ANY_SCALAR["type"], "null"]}), variable_name)

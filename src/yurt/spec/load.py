@@ -6,8 +6,6 @@ from collections.abc import Mapping as AnyMapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from yurt.errors import InputError, suggest
 from yurt.spec import foreign_keys
 from yurt.spec.agents import Jenkins
@@ -18,7 +16,6 @@ from yurt.spec.jenkins import JENKINS
 from yurt.spec.jobs import JOB, SHARED_KEYS, check_distinct
 from yurt.spec.kinds import (
     NAME,
-    TEXT,
     Kind,
     Scope,
     as_mapping,
@@ -28,24 +25,25 @@ from yurt.spec.kinds import (
     scalar,
     value_name,
 )
-from yurt.spec.lint import lint_values
 from yurt.spec.locate import (
     MAX_FILE_BYTES,
     default_project_name,
     find_file,
 )
 from yurt.spec.model import Job, Pool, WorkerSpec
-from yurt.spec.names import family_among
+from yurt.spec.names import family_among, job_name
 from yurt.spec.needs import check_needs, report_cycles
 from yurt.spec.nomad_keys import located_obstacles, unknown_keys
+from yurt.spec.patterns import optional_in
 from yurt.spec.pools import POOL, dns_label, read_pool
 from yurt.spec.project import Project
 from yurt.spec.text import read_text
+from yurt.spec.words import unexpanded
 from yurt.spec.worker_keys import Layer
 from yurt.spec.workers import NAMED_WORKER, combine, named_layers
 from yurt.spec.yaml_reader import parse_document
 
-_VARS = map_of(TEXT, value_name)
+_VARS = map_of(unexpanded("pass it with --var"), value_name)
 _ALL_IS_FOR_JOBS = "'cpu: all' is only for jobs, not pools or Jenkins agents; give a number"
 _COMMAND_KEYS = ("run", "script")
 _MAPPING = Kind(lambda scope, node, label: as_mapping(node), {})
@@ -78,7 +76,11 @@ def load(
     Raises InputError with every fault in the file, one on each line.
     """
     path = find_file(file)
-    return parse_project(read_text(path, limit=MAX_FILE_BYTES).text, path, dict(vars or {}))
+    for name, value in (vars or {}).items():
+        if not isinstance(value, str):
+            raise InputError(f"the var '{name}' must be a string, not {value!r}")
+    text = read_text(path, limit=MAX_FILE_BYTES, may_be_pipe=True)
+    return parse_project(text, path, dict(vars or {}))
 
 
 def worker_with_vars(project: Project, name: str, overrides: dict[str, str]) -> WorkerSpec:
@@ -120,21 +122,21 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         and (value := scope.within({}).read(_TOP_LEVEL[key], root.values[key], key))
     }
     reader = JobReader(scope, workers, pool_entries.values, Layer("the file", root, top))
-    warnings, obstacles = reader.warnings, reader.nomad_obstacles
-    pools = _read_pools(scope, workers, pool_entries, entries, jenkins, warnings, obstacles)
+    obstacles = reader.nomad_obstacles
+    pools = _read_pools(scope, workers, pool_entries, entries, jenkins, obstacles)
     # Jenkins uses workers that no job or pool need name.
     for name in named.keys() & ({*jenkins.workers, jenkins.default_worker} if jenkins else ()):
         layers = named_layers(scope, workers, name, workers.keys[name].line)
         if named[name].takes_all_cpu:
             faults.add(workers.keys[name].line, f"worker {name}: {_ALL_IS_FOR_JOBS}")
         obstacles.update(located_obstacles(layers, named[name].nomad))
-        for note in unknown_keys(layers):
-            warnings.setdefault("", []).append(note)
+    for section in (workers, entries, pool_entries):
+        for line, problem in unknown_keys(section.values.values()):
+            faults.add(line, problem)
     jobs = reader.read(entries)
     check_needs(faults, jobs, entries, pool_entries, reader.empty_globs, reader.late)
-    _warn_of_templates(jobs, entries, warnings)
-    for line, text in lint_values("vars", [_without(_section(scope, root, "vars"), overrides)]):
-        warnings.setdefault("", []).append((line, text))
+    default = tuple(job_name(entries.keys, name) for name in top.get("default", ()))
+    _check_templates(faults, jobs, entries, default)
     stand_ins = {family: jobs.pop(family) for family in reader.empty_globs if family in jobs}
     for family in reader.late:
         jobs.pop(family, None)
@@ -153,9 +155,13 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         pools=pools,
         jenkins=jenkins,
         text=text if jenkins or pools else "",
-        warnings=warnings,
+        warnings=reader.warnings,
+        optional_pool_inputs={
+            name: optional_in(scope.within({}), as_mapping(node), "inputs")
+            for name, node in pool_entries.values.items()
+        },
         nomad_obstacles=frozenset(obstacles),
-        default=top.get("default", ()),
+        default=default,
         empty_globs=reader.empty_globs,
         stand_ins=stand_ins,
         late=reader.late,
@@ -174,24 +180,22 @@ def _hint(key: str, value: Node) -> str:
     return foreign_keys.AT_TOP.get(key) or suggest(key, _TOP_LEVEL)
 
 
-def _without(mapping: Mapping, names: Collection[str]) -> Mapping:
-    values = {name: node for name, node in mapping.values.items() if name not in names}
-    return msgspec.structs.replace(mapping, values=values)
-
-
-def _warn_of_templates(
-    jobs: dict[str, Job], entries: Mapping, warnings: dict[str, list[Note]]
+def _check_templates(
+    faults: Faults, jobs: dict[str, Job], entries: Mapping, default: tuple[str, ...]
 ) -> None:
-    """GitLab does not run a job whose name starts with a dot."""
+    """GitLab does not run a job whose name starts with a dot, but yurt would."""
     if not (dotted := [name for name in entries.keys if name[:1] == "." and "/" not in name]):
         return
     # As in make, a job may be named for what it makes, such as `.venv`.
-    meant = {name for job in jobs.values() for name in (*job.needs, *job.outputs)}
+    meant = {*default, *(name for job in jobs.values() for name in (*job.waits_for, *job.outputs))}
     for name in dotted:
-        if name not in meant:
-            fix = f"if it is a template, move it to the top level as 'x-{name[1:]}'"
-            note = entries.keys[name].line, f"job {name} runs like any other; {fix}"
-            warnings.setdefault(name, []).append(note)
+        entry = entries.values[name]
+        if name not in meant and isinstance(entry, Mapping) and "when" not in entry.keys:
+            faults.add(
+                entries.keys[name].line,
+                f"job {name} would run like any other; if it is a template, move it to the top "
+                f"level as 'x-{name[1:]}', or else give it 'when: success'",
+            )
 
 
 def _section(scope: Scope, root: Mapping, key: str) -> Mapping:
@@ -233,7 +237,6 @@ def _read_pools(
     entries: Mapping,
     jobs: Mapping,
     jenkins: Jenkins | None,
-    warnings: dict[str, list[Note]],
     obstacles: set[Note],
 ) -> dict[str, Pool]:
     pools = {}
@@ -242,10 +245,8 @@ def _read_pools(
         if name in jobs.values:
             scope.faults.add(key.line, f"'{name}' names both a job and a pool; rename one")
         if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):
-            pools[name], *notes, found = read_pool(scope, workers, name, node, key.line, jenkins)
+            pools[name], found = read_pool(scope, workers, name, node, key.line, jenkins)
             obstacles.update(found)
-            if notes:
-                warnings[name] = [note for each in notes for note in each]
     for pool in pools.values():
         if pool.member.worker.takes_all_cpu:
             scope.faults.add(pool.line, f"pool {pool.name}: {_ALL_IS_FOR_JOBS}")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from yurt.errors import suggest
 from yurt.spec.axes import AXIS, Axis
 from yurt.spec.document import Mapping, Node, Sequence
+from yurt.spec.faults import printable
 from yurt.spec.kinds import TEXT, Scope, as_mapping, map_of, value_name
 
 _AXES = map_of(AXIS, value_name)
@@ -20,10 +21,7 @@ _ADJUSTMENTS = {
 }
 MATRIX_SCHEMA = _AXES.schema | {
     "properties": {
-        key: {
-            "description": text,
-            "anyOf": [{"type": "array", "items": _COMBINATION.schema}, AXIS.schema],
-        }
+        key: {"description": text, "type": "array", "items": _COMBINATION.schema}
         for key, text in _ADJUSTMENTS.items()
     }
 }
@@ -47,8 +45,9 @@ class Matrix(Struct, frozen=True):
         keys, axes = self.keys, self.axes.values()
         labels = ([f"{key}={each}" for each in axis.labels] for key, axis in self.axes.items())
         names = [f"{family}[{','.join(each)}]" for each in itertools.product(*labels)]
-        # Files' names may hold commas, or look like another's escapes.
-        if any(axis.patterns for axis in axes) and len(set(names)) < len(names):
+        # Files' names may hold commas, and any value may look like another's escapes.
+        may_clash = any(axis.patterns or axis.labels != axis.values for axis in axes)
+        if may_clash and len(set(names)) < len(names):
             seen = Counter[str]()
             for index, name in enumerate(names):
                 seen[name] += 1
@@ -63,13 +62,13 @@ class Matrix(Struct, frozen=True):
                 if any(values[index] != value for index, value in places)
             }
         for added in self.include:
-            name = f"{family}[{','.join(f'{key}={added[key]}' for key in keys)}]"
+            name = f"{family}[{','.join(f'{key}={printable(added[key])}' for key in keys)}]"
             found.setdefault(tuple(added[key] for key in keys), name)
         return [(name, values) for values, name in found.items()]
 
 
 def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
-    """None after a fault. With plain values, `include` and `exclude` are axes like any other."""
+    """None after a fault."""
     mapping, faults_before = as_mapping(node), len(scope.faults)
     for key, value in mapping.values.items():
         if problem := _misshapen(key, value):
@@ -79,7 +78,6 @@ def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
         key: each.items
         for key in _ADJUSTMENTS
         if isinstance(each := mapping.values.get(key), Sequence)
-        and any(isinstance(item, Mapping) for item in each.items)
     }
     others = {key: each for key, each in mapping.values.items() if key not in lists}
     axes: dict[str, Axis] = _AXES.read(scope, replace(mapping, values=others), label)
@@ -89,7 +87,7 @@ def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
     }
     if len(axes) < len(others) or (lists and len(scope.faults) > faults_before):
         return None
-    if not (axes or "include" in lists):
+    if not (axes or lists.get("include")):
         raise ValueError("there is nothing to exclude from; list a key's values, as in py: [3.13]")
     matrix = Matrix(axes, read.get("include", []), read.get("exclude", []))
     problems = [
@@ -104,11 +102,12 @@ def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
 
 
 def _misshapen(key: str, node: Node) -> str | None:
-    if key in _ADJUSTMENTS and isinstance(node, Mapping):
-        is_axis = not node.values.keys().isdisjoint(("glob", "lines"))
-        return None if is_axis else "write a list of combinations, as in [{py: 3.13}]"
+    if key in _ADJUSTMENTS:
+        if isinstance(node, Sequence) and all(isinstance(x, Mapping) for x in node.items):
+            return None
+        return "write a list of combinations, as in [{py: 3.13}]; to list values, use another name"
     has_entries = isinstance(node, Sequence) and any(isinstance(x, Mapping) for x in node.items)
-    if has_entries and key not in _ADJUSTMENTS:
+    if has_entries:
         return f"only 'include' and 'exclude' take combinations; {suggest(key, _ADJUSTMENTS)}"
     return None
 

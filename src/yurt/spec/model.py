@@ -1,7 +1,7 @@
 """The workers, jobs and pools of a yurt.yaml, once it is known to be valid."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any
 
@@ -12,7 +12,7 @@ from yurt.spec.constraints import Constraint
 from yurt.spec.rules import Rule
 from yurt.spec.scaling import ScalingPolicy
 from yurt.spec.scripts import DEFAULT_SHELL as DEFAULT_SHELL
-from yurt.spec.scripts import argv_of
+from yurt.spec.scripts import argv_of, placed
 
 DEFAULT_GROWTH = 4  # memory_max, in multiples of a declared size
 
@@ -106,6 +106,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reuse: bool | None = None  # None is where no job could tell.
     git: bool = False
     services: dict[str, Service] = {}
+    masked: tuple[str, ...] = ()  # Secrets from env files. Only an attempt's worker has them.
 
     @property
     def declared(self) -> int | None:
@@ -115,6 +116,9 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def has_override(self) -> bool:
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
+
+    def masking(self, secrets: Iterable[str]) -> "WorkerSpec":
+        return msgspec.structs.replace(self, masked=tuple(secrets))
 
     def with_cpu(self, cpu: float | str) -> "WorkerSpec":
         """`cpu` is a number of cores, or `all`."""
@@ -192,6 +196,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timeout: float | None = None
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()  # The inputs and outputs that may match nothing.
     keep_outputs: bool = False  # A retry sees what the failed attempt made.
     args: tuple[str, ...] | None = None  # None if it takes none.
     has_other_args: bool = False  # Than those in the file.
@@ -209,6 +214,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def waits_for(self) -> tuple[str, ...]:
         return self.needs + self.control.after
+
+    def argv(self, odd_names: Sequence[str] = ()) -> tuple[str, ...]:
+        argv = argv_of(self.command, args=self.args or (), odd_names=odd_names)
+        return placed(argv, self.dir, self.path)
 
     def fingerprint(self) -> str:
         """Changes with the job's definition, but not with its place in the file."""
@@ -246,7 +255,13 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
             worker = changes.get("worker", self.worker)
             changes["worker"] = msgspec.structs.replace(worker, services=services)
         return msgspec.structs.replace(
-            self, description=None, line=0, memory_site=None, memory_max_site=None, **changes
+            self,
+            description=None,
+            optional=(),
+            line=0,
+            memory_site=None,
+            memory_max_site=None,
+            **changes,
         )
 
 

@@ -20,7 +20,7 @@ def members_by_name(jobs: Iterable[Job]) -> dict[str, list[Job]]:
 
 
 def job_name(known: Container[str], given: str) -> str:
-    """A job's name, which may be given with a file's name as it is, without escapes."""
+    """A job's name, which may be given as it is, without escapes."""
     return given if given in known else printable(given)
 
 

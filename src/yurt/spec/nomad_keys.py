@@ -1,12 +1,13 @@
 """What is wrong under `nomad:`: keys that Nomad would ignore, and settings that cannot work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.faults import Note, printable
 from yurt.spec.nomad_fields import Field, canonical, fields_of
 from yurt.spec.scripts import shell_in
+from yurt.spec.words import literal_in
 from yurt.spec.worker_keys import Layer
 
 TASK = "job"  # The name of yurt's own task, which is the first.
@@ -34,12 +35,14 @@ _NEVER_STARTED = {
     "ParameterizedJob": "Nomad would wait for a dispatch, so pass values with 'vars' or 'args'",
     "Multiregion": "a job runs once, in one region, so set NOMAD_REGION",
 }
+_IF_NEWER = "If your Nomad knows it, write its value as {literal: ...}"
 _USE_RETRY = "yurt starts every attempt itself, so use 'retry'"
 
 
-def unknown_keys(layers: list[Layer]) -> Iterator[Note]:
-    for layer in layers:
-        if node := layer.node.values.get("nomad"):
+def unknown_keys(entries: Iterable[Node]) -> Iterator[Note]:
+    """The entries are workers, jobs or pools."""
+    for entry in entries:
+        if isinstance(entry, Mapping) and (node := entry.values.get("nomad")):
             yield from _unknown_keys(node, "job", "")
 
 
@@ -82,12 +85,14 @@ def _unknown_keys(node: Node, kind: str, parent: str) -> Iterator[Note]:
     if not isinstance(node, Mapping):
         return
     for key, value in node.values.items():
+        if literal_in(value):
+            continue
         if not (field := fields_of(kind).get(key.lower())):
             field = _respelling(key, kind)
             hint = f"did you mean '{field.name}'?" if field else _hint(key, kind)
             where = f" in {parent}" if parent else ""
-            text = f"nomad: Nomad ignores the unknown key '{printable(key)}'{where}; {hint}"
-            yield node.keys[key].line, text
+            text = f"nomad: Nomad would ignore the unknown key '{printable(key)}'{where}; {hint}"
+            yield node.keys[key].line, f"{text}{'' if hint.endswith('?') else '.'} {_IF_NEWER}"
         if field and field.holds:
             named = value.values if field.is_map and isinstance(value, Mapping) else {key: value}
             for inner in named.values():

@@ -2,8 +2,10 @@
 
 import posixpath
 from functools import partial
+from typing import Any
 
-from yurt.spec.document import Node
+from yurt.spec import units
+from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.kinds import (
     ANY_SCALAR,
     PLACEHOLDER,
@@ -12,6 +14,7 @@ from yurt.spec.kinds import (
     as_scalar,
     list_of,
     not_blank,
+    record,
     scalar,
 )
 from yurt.workspace import braces
@@ -43,5 +46,33 @@ def _checked(text: str, is_output: bool) -> str:
 
 
 FOLDER = scalar(partial(_checked, is_output=False))
-PATTERNS = list_of(Kind(partial(_read, False), ANY_SCALAR))
-OUTPUTS = list_of(Kind(partial(_read, True), ANY_SCALAR))
+ADD_REQUIRED_FALSE = "or write it as {path: ..., required: false}"
+_REQUIRED = scalar(units.parse_flag).described("False if it may match nothing.")
+
+
+def _patterns(*, is_output: bool) -> Kind:
+    """Each is a pattern, or `{path: PATTERN, required: false}`."""
+    short = Kind(partial(_read, is_output), ANY_SCALAR)
+    long = record({"path": short, "required": _REQUIRED}, required=("path",))
+
+    def read(scope: Scope, node: Node, label: str) -> Any:
+        if isinstance(node, Mapping) and not node.keys.keys().isdisjoint(("path", "required")):
+            return long.read(scope, node, label).get("path")
+        return short.read(scope, node, label)
+
+    return list_of(Kind(read, {"anyOf": [short.schema, long.schema]}))
+
+
+PATTERNS = _patterns(is_output=False)
+OUTPUTS = _patterns(is_output=True)
+
+
+def optional_in(scope: Scope, mapping: Mapping, *keys: str) -> tuple[str, ...]:
+    """The patterns under those keys that may match nothing."""
+    found: tuple[str, ...] = ()
+    for node in filter(None, map(mapping.values.get, keys)):
+        for item in node.items if isinstance(node, Sequence) else [node]:
+            flag = item.values.get("required") if isinstance(item, Mapping) else None
+            if flag and scope.read(_REQUIRED, flag, "required") is False:
+                found += scope.read(PATTERNS, item, "") or ()
+    return found

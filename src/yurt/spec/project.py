@@ -12,6 +12,7 @@ from yurt.spec.agents import Jenkins
 from yurt.spec.faults import Note, place, printable
 from yurt.spec.model import Job, Pool, When, WorkerSpec
 from yurt.spec.names import family_among, members_by_name, named, pairs_in, slices_of
+from yurt.spec.scripts import most_arguments
 
 LATE_MARK = " (late)"
 
@@ -40,9 +41,10 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     jenkins: Jenkins | None = None
     default: tuple[str, ...] = ()
     text: str = ""  # As it was read, to be read again with other vars.
-    warnings: dict[str, list[Note]] = {}  # By family or pool; under "", those of the whole file.
+    warnings: dict[str, list[Note]] = {}  # By family.
+    optional_pool_inputs: dict[str, tuple[str, ...]] = {}  # Those that may match nothing.
     nomad_obstacles: frozenset[Note] = frozenset()  # Not faults, since the local engine can run it.
-    empty_globs: dict[str, Note] = {}  # The families that have no jobs, and why.
+    empty_globs: dict[str, Note] = {}  # The families whose values are missing, and why.
     stand_ins: dict[str, Job] = {}  # A job for each of those, with what needs no matrix.
     late: dict[str, LateMatrix] = {}
 
@@ -168,6 +170,22 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         jobs = self.jobs | {job.name: given(job) for job in named(self.members, name)}
         return replace(self, jobs=jobs, late=late)
 
+    def check_args(self, names: Sequence[str], args: Sequence[str]) -> None:
+        """Raises InputError unless one job is named, and it would get them all."""
+        if len(names) != 1:
+            raise InputError("to pass arguments, name just one job")
+        name = names[0]
+        if not (jobs := named(self.members, name) or self._placeholders(name)):
+            self.select(names)
+        elif jobs[0].args is None:
+            fix = f"""give {jobs[0].family} the key 'args: []', and "$@" in its script"""
+            raise InputError(f"{name} takes no arguments; to pass some, {fix}")
+        elif len(args) > (most := most_arguments(jobs[0].command)):
+            raise InputError(
+                f"the script of {name} reads only {most} of the {len(args)} arguments; "
+                'write "$@" in it to get them all'
+            )
+
     def takes_args(self, name: str) -> bool:
         jobs = named(self.members, name) or self._placeholders(name)
         return bool(jobs) and jobs[0].args is not None
@@ -192,17 +210,33 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         """A line for each setting under `nomad` that cannot work."""
         return self._located(self.nomad_obstacles)
 
-    def warnings_for(self, jobs: Iterable[Job], pools: Iterable[str] = ()) -> list[str]:
-        """Lines about what will run, but perhaps not as it was meant. Looks at the workspace."""
-        jobs, found = list(jobs), []
-        if self.warnings:
-            names = {"", *pools, *(name for job in jobs for name in (job.family, *job.pools))}
-            found = [note for name in names for note in self.warnings.get(name, ())]
-        if self.file and (readers := [job for job in jobs if job.inputs]):
-            from yurt.spec.inputs import InputChecker
+    def warnings_for(
+        self, jobs: Iterable[Job], pools: Iterable[str] = (), *, sends_inputs: bool = False
+    ) -> list[str]:
+        """Lines about patterns that match nothing. Looks at the workspace.
 
-            makers = [*self.jobs.values(), *(each.placeholder for each in self.late.values())]
-            found += InputChecker(self.workspace, makers).check(readers)
+        Raises InputError if a job or a pool that runs on a copy of its inputs would lack one.
+        """
+        jobs = list(jobs)
+        families = {job.family for job in jobs}
+        found = [note for family in families for note in self.warnings.get(family, ())]
+        pools = {*pools, *(name for job in jobs for name in job.pools)}
+        readers = [job for job in jobs if job.inputs]
+        if not (self.file and (readers or pools)):
+            return self._located(found)
+        from yurt.spec.inputs import InputChecker
+
+        def is_sent_inputs(job: Job) -> bool:
+            return sends_inputs and job.worker.transfer
+
+        makers = [*self.jobs.values(), *(each.placeholder for each in self.late.values())]
+        checker = InputChecker(self.workspace, makers)
+        errors = list(checker.check(filter(is_sent_inputs, readers)))
+        for name in pools:
+            errors += checker.check_pool(self.pools[name], self.optional_pool_inputs[name], jobs)
+        if errors:
+            raise InputError("\n".join(self._located(errors)))
+        found += checker.check(job for job in readers if not is_sent_inputs(job))
         return self._located(found)
 
     def _located(self, notes: Iterable[Note]) -> list[str]:

@@ -14,11 +14,12 @@ from yurt.spec.load import parse_project
 from yurt.spec.locate import MAX_FILE_BYTES
 from yurt.spec.model import Job, Site, WorkerSpec
 from yurt.spec.project import Project
-from yurt.spec.text import read_text
+from yurt.spec.text import decode, read_bytes
 from yurt.spec.units import format_size, parse_size, spell_size
 
 # An anchor or a tag, then the size, perhaps in quotes.
 _SIZE_AS_WRITTEN = re.compile(r"""((?:[&!]\S+\s+)*["']?)([0-9.]+ *[A-Za-z]+)(["']?)""")
+_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
 class Change(Struct, frozen=True):
@@ -36,13 +37,13 @@ class Rewrite(Struct):
 def write_sizes(project: Project, advised: dict[str, int]) -> Rewrite:
     """Replace each declared size by one that covers all the jobs that share it."""
     assert project.file
-    source = read_text(project.file, limit=MAX_FILE_BYTES)
-    project = parse_project(source.text, path := project.file, project.overrides)
+    saved = read_bytes(path := project.file, limit=MAX_FILE_BYTES)
+    project = parse_project(source := decode(saved, path), path, project.overrides)
     sharing: dict[Site, list[Job]] = {}
     for job in project.with_services().values():
         if job.memory_site and job.worker.memory:
             sharing.setdefault(job.memory_site, []).append(job)
-    text, result = source.text, Rewrite()
+    text, result = source, Rewrite()
     for site in sorted(sharing, key=lambda site: -site.start):
         jobs = sharing[site]
         if not any(job.name in advised for job in jobs):
@@ -56,7 +57,7 @@ def write_sizes(project: Project, advised: dict[str, int]) -> Rewrite:
         except ValueError as reason:
             result.left_alone.insert(0, f"{place(path, site.line)}: left alone: {reason}")
     if result.changes:
-        _replace_file(path, source.encode(text))
+        _replace_file(path, _saved_like(saved, source, text))
     return result
 
 
@@ -120,6 +121,12 @@ def _own(job: Job) -> WorkerSpec:
 
 def _what_runs(job: Job) -> object:
     return job.command, job.env, job.worker.env
+
+
+def _saved_like(saved: bytes, old: str, new: str) -> bytes:
+    """`new`, with the byte order mark and the encoding in which `old` was saved."""
+    encoding = next(each for each in _ENCODINGS if saved.endswith(old.encode(each)))
+    return saved.removesuffix(old.encode(encoding)) + new.encode(encoding)
 
 
 def _replace_file(path: Path, content: bytes) -> None:

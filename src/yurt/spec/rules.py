@@ -10,7 +10,6 @@ from yurt.errors import suggest
 from yurt.spec import units
 from yurt.spec.document import Node, Scalar, Sequence
 from yurt.spec.kinds import (
-    ENVIRONMENT,
     TEXT,
     Kind,
     Scope,
@@ -23,6 +22,7 @@ from yurt.spec.kinds import (
     scalar,
 )
 from yurt.spec.states import Outcome
+from yurt.spec.words import ENVIRONMENT
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints

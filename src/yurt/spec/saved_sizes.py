@@ -1,5 +1,6 @@
 """`yurt.sizes`: learned sizes as text, to commit. Each line has a size and then a name."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -37,7 +38,8 @@ def read_saved(workspace: Path, say: Callable[[str], None]) -> dict[str, int]:
         try:
             if not (match := _LINE.fullmatch(line)):
                 raise ValueError(f"'{printable(line):.60}' is not a size and a name")
-            sizes[match[2]] = max(sizes.get(match[2], 0), parse_memory(match[1]))
+            name = _name_in(match[2])
+            sizes[name] = max(sizes.get(name, 0), parse_memory(match[1]))
         except ValueError as error:
             damaged.append(f"{place(path, number)}: {error}; skipped")
     for line in damaged[:MOST_NAMED]:
@@ -62,7 +64,7 @@ def write_saved(workspace: Path, sizes: Mapping[str, int]) -> bool:
     path = (workspace / FILE_NAME).resolve()
     comments = _comments(path)
     lines = [
-        f"{comments.pop(name, '')}{whole_mib(size) // MIB:>6}MiB  {name}\n"
+        f"{comments.pop(name, '')}{whole_mib(size) // MIB:>6}MiB  {_spelling(name)}\n"
         for name, size in sorted(sizes.items())
     ]
     content = "".join([_HEADING, *lines, *comments.values()]).encode()
@@ -78,6 +80,18 @@ def write_saved(workspace: Path, sizes: Mapping[str, int]) -> bool:
     return True
 
 
+def _spelling(name: str) -> str:
+    """In JSON's quotes, if it would not be read back as it is."""
+    is_plain = name.isprintable() and name == name.strip() and name[:1] not in '",;'
+    return name if is_plain else json.dumps(name)
+
+
+def _name_in(spelling: str) -> str:
+    with suppress(ValueError):
+        return str(json.loads(spelling)) if spelling.startswith('"') else spelling
+    return spelling
+
+
 def _comments(path: Path) -> dict[str, str]:
     """What people have added, by the name on the line below."""
     comments: dict[str, str] = {}
@@ -87,12 +101,13 @@ def _comments(path: Path) -> dict[str, str]:
             if line.startswith("#") and line != _HEADING.strip():
                 above += line + "\n"
             elif above and (match := _LINE.fullmatch(line)):
-                comments[match[2]], above = comments.get(match[2], "") + above, ""
+                name = _name_in(match[2])
+                comments[name], above = comments.get(name, "") + above, ""
     return comments | {"": above}
 
 
 def _text_of(path: Path) -> str:
-    return read_text(path, limit=MOST_BYTES, fallback="latin-1").text
+    return read_text(path, limit=MOST_BYTES, errors="backslashreplace")
 
 
 def _rounded(size: int) -> int:

@@ -1,9 +1,12 @@
-"""Scripts that name their interpreter in a `#!` line."""
+"""How a script is run: by which interpreter, with which options and arguments."""
 
+import math
 import os
 import re
 import shlex
 from collections.abc import Sequence
+
+from yurt.spec.odd_variables import exec_with
 
 DEFAULT_SHELL = ("/bin/sh", "-e")
 
@@ -12,6 +15,10 @@ SHEBANG = re.compile(r"#!(?=[\w./]|[ \t]+\S*/)(.*)")
 _SHELL = re.compile(r"(sh|[bd]?ash|[mol]?ksh|zsh|yash|posh|t?csh)[-.0-9]*")
 _OPTIONS = re.compile(r"( [-+][a-zA-Z]*[oO] \w+| [-+]\S*)*")
 _ERREXIT = re.compile(r"(?<!\S)([-+][a-zA-Z]*e[a-zA-Z]*|(--)?err_?exit)(?!\S)")
+_COMMAND_OPTION = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
+# A shell expands nothing in these, except within the double quotes that the group keeps.
+_QUOTED_OR_COMMENT = r"""(?s)\\.|'[^']*'|("(?:\\.|[^"\\])*")|(?<!\S)#[^\n]*"""
+_READS_EVERY_ARGUMENT = r"\$\{?(?:[@*]|argv\b)|\b(?:shift|getopts|for\s+\w+[\s;]+do)\b"
 
 # A real file, since Node cannot run a pipe and Python's multiprocessing reads it again. Beside
 # $YURT_CODE_FILE, since every engine has that folder, keeps it private and removes it. It sets no
@@ -21,25 +28,50 @@ _SAVING = f'printf %s "$1" >{_FILE} || exit 125; shift'
 
 
 def argv_of(
-    command: tuple[str, ...], name: str = "script", args: Sequence[str] = ()
+    command: tuple[str, ...],
+    name: str = "script",
+    args: Sequence[str] = (),
+    odd_names: Sequence[str] = (),
 ) -> tuple[str, ...]:
     """What to execute for a stored command. The scripts of one worker need different names."""
-    if command[:-1] != (*DEFAULT_SHELL, "-c") or not (line := SHEBANG.match(command[-1])):
-        return _with_args(command, args)
-    words = interpreter_in(line[1])
-    if (shell := shell_in(words)) and not sets_errexit(shell):
-        # Last, since bash takes long options only before short ones.
-        words.insert(len(words) - (words[-1] in ("-", "--")), "-e")
-    if tuple(words) == DEFAULT_SHELL:
-        return _with_args(command, args)
-    launcher = f'{_SAVING}; exec {shlex.join(words)} {_FILE} "$@"'
-    return ("/bin/sh", "-c", launcher, name, command[-1], *args)
+    line = SHEBANG.match(command[-1]) if command[:-1] == (*DEFAULT_SHELL, "-c") else None
+    if line and (words := with_errexit(interpreter_in(line[1]))) != DEFAULT_SHELL:
+        start = " ".join([exec_with(odd_names, words[0]), *map(shlex.quote, words[1:])])
+        return ("/bin/sh", "-c", f'{_SAVING}; {start} {_FILE} "$@"', name, command[-1], *args)
+    argv = _with_args(command, args)
+    if odd_names:
+        return ("/bin/sh", "-c", f'{exec_with(odd_names, argv[0])} "$@"', "yurt", *argv[1:])
+    return argv
 
 
 def _with_args(command: tuple[str, ...], args: Sequence[str]) -> tuple[str, ...]:
     # A shell takes the first word after its script for $0.
-    shell = shell_in(command[:-2]) if args and command[-2:-1] == ("-c",) else []
+    is_last = bool(args) and shell_script_at(command) == len(command) - 1
+    shell = shell_in(command[:-1]) if is_last else []
     return (*command, *shell[:1], *args)
+
+
+def shell_script_at(words: Sequence[str]) -> int | None:
+    """The index of the script, in a command such as `env bash -ec SCRIPT NAME`."""
+    for index, word in enumerate(words[:-1]):
+        if _COMMAND_OPTION.fullmatch(word) and shell_in(words[:index]):
+            return index + 1
+    return None
+
+
+def most_arguments(command: Sequence[str]) -> float:
+    """How many arguments the command can see. Only a shell's script may see fewer than all."""
+    if (index := shell_script_at(command)) != len(command) - 1:
+        return math.inf
+    script = command[index]
+    line = SHEBANG.match(script) if tuple(command[:-2]) == DEFAULT_SHELL else None
+    if line and not shell_in(interpreter_in(line[1])):
+        return math.inf
+    code = re.sub(_QUOTED_OR_COMMENT, r"\1", script)
+    if re.search(_READS_EVERY_ARGUMENT, code):
+        return math.inf
+    numbers = re.findall(r"\$(?:([0-9])|\{([0-9]{1,9}))", code)
+    return max((int(bare or braced) for bare, braced in numbers), default=0)
 
 
 def placed(argv: tuple[str, ...], folder: str | None, path: Sequence[str]) -> tuple[str, ...]:
@@ -84,6 +116,10 @@ def shell_in(words: Sequence[str]) -> list[str]:
     return []
 
 
-def sets_errexit(shell: Sequence[str]) -> bool:
-    """Whether its options turn -e on, or on purpose off."""
-    return bool(_ERREXIT.search(" ".join(shell[1:])))
+def with_errexit(words: Sequence[str]) -> tuple[str, ...]:
+    """Adds -e to a shell, unless its options turn that on, or on purpose off."""
+    if not (shell := shell_in(words)) or _ERREXIT.search(" ".join(shell[1:])):
+        return tuple(words)
+    # Last, since bash takes long options only before short ones.
+    end = len(words) - (words[-1] in ("-", "--"))
+    return (*words[:end], "-e", *words[end:])

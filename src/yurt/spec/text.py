@@ -1,59 +1,53 @@
-"""Text files as editors and spreadsheets save them."""
+"""Reads the text files that yurt is given."""
 
-import codecs
+import json
+import os
+import stat
 from pathlib import Path
-
-from msgspec import Struct
 
 from yurt.errors import InputError
 from yurt.spec.faults import place
 from yurt.spec.units import format_size
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+
+def read_text(path: Path, *, limit: int, errors: str = "strict", may_be_pipe: bool = False) -> str:
+    return decode(read_bytes(path, limit=limit, may_be_pipe=may_be_pipe), path, errors)
 
 
-class TextFile(Struct, frozen=True):
-    """A file's text, with its line ends, and what it takes to save it the same way."""
-
-    text: str
-    encoding: str
-    mark: bytes
-
-    def encode(self, text: str) -> bytes:
-        return self.mark + text.encode(self.encoding)
-
-
-def read_text(path: Path, *, limit: int, fallback: str | None = None) -> TextFile:
-    """Read UTF-8, UTF-16 or UTF-32, or else the `fallback` encoding if there is one."""
+def decode(data: bytes, path: Path | str, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Line ends are kept."""
     try:
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        problem = f"this is not valid {error.encoding.upper()}; save the file as UTF-8"
+        raise InputError(f"{place(path, line)}: {problem}") from None
+
+
+def read_bytes(path: Path, *, limit: int, may_be_pipe: bool = False) -> bytes:
+    """`may_be_pipe` allows one that the caller has opened, such as /dev/stdin or `<(command)`.
+
+    A named pipe is never opened, since nothing may ever write to it.
+    """
+    too_large = InputError(f"{place(path)} is larger than the limit of {format_size(limit)}")
+    try:
+        status = path.stat()
+        if status.st_size > limit:
+            raise too_large
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            _check_special_file(path, may_be_pipe)
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"cannot read {place(path)}: {error.strerror}") from None
     if len(data) > limit:
-        raise InputError(f"{place(path)} is larger than the limit of {format_size(limit)}")
-    mark, encoding = next(
-        ((mark, encoding) for mark, encoding in _MARKS if data.startswith(mark)),
-        (b"", _unmarked_encoding(data)),
-    )
-    data = data[len(mark) :]
-    try:
-        return TextFile(data.decode(encoding), encoding, mark)
-    except UnicodeDecodeError as error:
-        if fallback and encoding == "utf-8":
-            return TextFile(data.decode(fallback, "replace"), fallback, mark)
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{place(path, line)}: this is not valid {encoding.upper()}; save the file as UTF-8"
-        ) from None
+        raise too_large
+    return data
 
 
-def _unmarked_encoding(data: bytes) -> str:
-    """Our files start with an ASCII character, so a zero byte beside it means UTF-16."""
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")
+def _check_special_file(path: Path, may_be_pipe: bool) -> None:
+    real = path.resolve()
+    is_unnamed_pipe = not real.exists()  # Its link in /proc leads to `pipe:[NUMBER]`.
+    if not (str(real) == os.devnull or (may_be_pipe and is_unnamed_pipe)):
+        kind = "a pipe" if path.is_fifo() else "a device or a socket"
+        raise InputError(f"cannot read {place(path)}: it is {kind}; save its text in a file")

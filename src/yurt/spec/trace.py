@@ -38,7 +38,7 @@ def read_trace(path: Path, notice: Notice = lambda _: None) -> list[TraceRow]:
     def tell(message: str) -> None:
         notice(f"{place(path)}: {message}")
 
-    text = read_text(path, limit=GIB, fallback="cp1252").text
+    text = read_text(path, limit=GIB, errors="backslashreplace", may_be_pipe=True)
     table = find_table(path, unicodedata.normalize("NFC", text), {*COLUMNS, *nextflow.FIELDS})
     names = {*table.names}
     if "peak_bytes" in names or not ("peak_rss" in names or {"task_id", "name"} <= names):

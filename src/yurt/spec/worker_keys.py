@@ -11,7 +11,6 @@ from yurt.spec import units
 from yurt.spec.constraints import parse_constraint
 from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.kinds import (
-    ENVIRONMENT,
     TEXT,
     Kind,
     Scope,
@@ -25,6 +24,7 @@ from yurt.spec.kinds import (
 )
 from yurt.spec.model import Memory
 from yurt.spec.rules import RULES
+from yurt.spec.words import ENVIRONMENT, literal_in
 
 AUTO = "auto"
 ALL = "all"
@@ -65,6 +65,7 @@ _STRINGS = map_of(TEXT)
 
 
 def _read_json(scope: Scope, node: Node, label: str) -> Any:
+    node = literal_in(node) or node
     if isinstance(node, Mapping):
         return {
             key: (_STRINGS.read if _holds_strings(key, value) else _read_json)(scope, value, label)

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from yurt.spec.document import Mapping, Node, Scalar, Sequence, is_empty
+from yurt.spec.document import MAX_JOBS, Mapping, Node, Scalar, Sequence, is_empty
 from yurt.spec.faults import Faults
 
 MAX_DEPTH = 50
@@ -98,6 +98,11 @@ class _Builder:
         if len(self._open) + depth > MAX_DEPTH:
             raise self._fatal(line, f"nested deeper than the limit of {MAX_DEPTH} levels")
 
+    def _check_length(self, line: int, entries: int) -> None:
+        """Each entry of `jobs` or of a matrix makes a job, and no other list needs more."""
+        if entries > MAX_JOBS:
+            raise self._fatal(line, f"more jobs or entries than the limit of {MAX_JOBS:,}")
+
     def _fatal(self, line: int, message: str) -> Exception:
         self._faults.add(line, message)
         return self._faults.error()
@@ -115,11 +120,13 @@ class _Builder:
             parent.depth = depth + 1
         if isinstance(parent.node, Sequence):
             parent.node.items.append(node)
+            self._check_length(node.line, len(parent.node.items))
         elif parent.key is None:
             parent.key = node
         else:
             key, parent.key = parent.key, None
             self._add_entry(parent.node, parent.merges, key, node)
+            self._check_length(key.line, len(parent.node.keys))
 
     def _add_entry(self, mapping: Mapping, merges: list[Node], key: Node, value: Node) -> None:
         if not isinstance(key, Scalar):

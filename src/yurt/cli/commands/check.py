@@ -8,6 +8,7 @@ from yurt.cli import options, terminal
 from yurt.engines.base import EngineOptions
 from yurt.engines.choose import connected
 from yurt.errors import InputError
+from yurt.spec.capabilities import capabilities_of
 from yurt.spec.faults import place
 from yurt.spec.load import load
 from yurt.spec.project import Project
@@ -22,7 +23,6 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     """Report every fault in a file.
 
     A job that could never start here draws only a warning, since it may be meant for elsewhere.
-    So does what is valid but seldom meant, such as a pattern that matches nothing.
 
     \b
     Examples:
@@ -30,11 +30,15 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
       yurt check --var tag=15 --capacity-memory 8GB
     """
     project = load(file, vars=dict(overrides))
-    for warning in project.warnings_for(project.jobs.values(), project.pools):
+    chosen = options.engine_options(**engine)
+    sends_inputs = not capabilities_of(chosen.engine).is_single_node
+    for warning in project.warnings_for(
+        project.jobs.values(), project.pools, sends_inputs=sends_inputs
+    ):
         terminal.tell(f"warning: {warning}")
     if errors := list(filter(None, [project.empty_glob_errors(), *project.nomad_errors()])):
         raise InputError("\n".join(errors))
-    for problem in asyncio.run(_unschedulable(project, options.engine_options(**engine))):
+    for problem in asyncio.run(_unschedulable(project, chosen)):
         terminal.tell(f"warning: {problem}")
     pools = f", {counted(len(project.pools), 'pool')}" if project.pools else ""
     known = counted(sum(job.family not in project.late for job in project.jobs.values()), "job")

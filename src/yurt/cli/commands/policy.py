@@ -12,8 +12,8 @@ from yurt.errors import InputError
 from yurt.spec.faults import place
 from yurt.spec.scaling import ScalingPolicy, Usage
 from yurt.spec.sherpa import parse_job_policy, policy_json
-from yurt.spec.text import read_text
-from yurt.spec.units import MIB, counted
+from yurt.spec.text import decode, read_text
+from yurt.spec.units import MIB, counted, format_size
 from yurt.store.logs import harmless
 
 group_option = click.option(
@@ -135,7 +135,13 @@ def import_all(client: Client, source: str) -> None:
 
 
 def read_json(file: str) -> Any:
-    text = sys.stdin.buffer.read() if file == "-" else read_text(Path(file), limit=64 * MIB).text
+    limit = 64 * MIB
+    if file != "-":
+        text = read_text(Path(file), limit=limit, may_be_pipe=True)
+    elif len(data := sys.stdin.buffer.read(limit + 1)) > limit:
+        raise InputError(f"the input is larger than the limit of {format_size(limit)}")
+    else:
+        text = decode(data, file)
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:

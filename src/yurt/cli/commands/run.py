@@ -48,6 +48,13 @@ class _Command(click.Command):
 @click.argument(
     "jobs", nargs=-1, metavar="[JOB]... [-- ARG...]", shell_complete=options.completing("selectors")
 )
+@click.option(
+    "--job",
+    "flagged_jobs",
+    metavar="JOB",
+    multiple=True,
+    help="A JOB whose name starts with a dash.",
+)
 @options.file
 @options.var
 @click.option("--resume", is_flag=True, help="Continue this workspace's latest run.")
@@ -70,6 +77,7 @@ class _Command(click.Command):
 @options.engine_flags
 def command(
     jobs: tuple[str, ...],
+    flagged_jobs: tuple[str, ...],
     file: str | None,
     overrides: tuple[tuple[str, str], ...],
     resume: bool,
@@ -87,7 +95,7 @@ def command(
     """Run jobs and what they need.
 
     With no JOB, runs the file's `default`, or else all but manual jobs. A failure skips only the
-    jobs that need it. Words after -- go to one JOB that has the key `args`.
+    jobs that need it. Words after -- are arguments for one JOB, which must have the key `args`.
 
     \b
     Examples:
@@ -106,7 +114,7 @@ def command(
         if project is None:
             previous = run_to_resume(store, run, file)
             project = reload_for(previous, dict(overrides))
-        names, args = _split(project, jobs)
+        names, args = _split(project, jobs, flagged_jobs)
         request = Request(
             project=project,
             options=options.engine_options(default=previous.engine if previous else None, **engine),
@@ -134,21 +142,20 @@ def command(
     return {Status.SUCCEEDED: 0, Status.CANCELLED: INTERRUPTED}.get(result.status, FAILED)
 
 
-def _split(project: Project, words: tuple[str, ...]) -> tuple[list[str], tuple[str, ...] | None]:
-    """The jobs that are named, and the arguments. What follows -- may be either."""
-    names = [job_name(project.members, each) for each in words]
+def _split(
+    project: Project, words: tuple[str, ...], flagged: tuple[str, ...]
+) -> tuple[list[str], tuple[str, ...] | None]:
+    """The jobs that are named, and the arguments, which are the words after --."""
     count = click.get_current_context().meta.get(_AFTER_DASHES)
-    if count is None or len(words) == count:
+    end = len(words) - (count or 0)
+    names = [job_name(project.members, each) for each in (*words[:end], *flagged)]
+    if count:
+        if len(names) != 1:
+            raise InputError("the words after -- are arguments; name just one job before it")
+        project.check_args(names, words[end:])
+    elif count is None or not (len(names) == 1 and project.takes_args(names[0])):
         return names, None
-    if len(words) == count + 1 and project.takes_args(names[0]):
-        return names[:1], words[1:]
-    unknown = [name for name in names[len(words) - count :] if not project.knows(name)]
-    if unknown and project.knows(names[0]):
-        fix = "name just one job before --"
-        if len(words) == count + 1:
-            fix = f"""give {names[0]} the key 'args: []', and "$@" in its script"""
-        raise InputError(f"unknown job '{unknown[0]}'; to pass arguments, {fix}")
-    return names, None
+    return names, words[end:]
 
 
 @contextmanager

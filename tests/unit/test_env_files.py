@@ -1,0 +1,119 @@
+"""Env files, which are read as Docker Compose reads them."""
+
+import os
+import subprocess
+
+import pytest
+
+from yurt.engines.masking import masker_for
+from yurt.errors import InputError
+from yurt.spec.env_files import EnvFileReader
+from yurt.spec.model import DEFAULT_SHELL, EnvFile, Job, WorkerSpec
+from yurt.spec.odd_variables import odd_names, under_plain_names
+from yurt.spec.secret_values import is_secret_name
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {"SET": "set", "EMPTY": "", "API_TOKEN": "callers-token"})
+
+    def read(*texts, say=pytest.fail, **env):
+        for index, text in enumerate(texts):
+            (tmp_path / f"{index}.env").write_text(text)
+        files = tuple(EnvFile(f"{index}.env") for index in range(len(texts)))
+        job = Job(name="a", family="a", command=(), worker=WorkerSpec(env=env), env_files=files)
+        return EnvFileReader(tmp_path, say).env_of(job)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("$SET/${SET}x", "set/setx"),
+        ("${EMPTY:-d} ${EMPTY-d} ${NO-d}", "d  d"),
+        ("${EMPTY:+r} ${EMPTY+r} ${NO+r}.", " r ."),
+        ("${NO:-${NO:-$SET}-{x}}y", "set-{x}y"),
+        ("${SET:?} ${EMPTY?}${SET:-${NO?}}", "set set"),
+        ("$$SET $5 a$", "$SET $5 a$"),
+        (r"a\nb#c  d # comment", r"a\nb#c  d"),
+        (" # comment", ""),
+        ("#fff", "#fff"),
+        (r'"a\n\t\"\\n\$SET \0101 \q $SET" # c', 'a\n\t"\\n$SET A \\q set'),
+        (r"'$SET \n \\ it\'s $$'", r"$SET \n \\ it's $$"),
+        ('"two\r\n# lines"', "two\n# lines"),
+    ],
+)
+def test_a_value(read, written, value):
+    assert read(f"A={written}\nB=1").values == {"A": value, "B": "1"}
+
+
+def test_the_forms_of_a_line(read):
+    text = "# c\n export A = 1\nB: 2\napp.url=3\nmy-flag[0]=4\nSET\nNO\nexport=5"
+    wanted = {"A": "1", "B": "2", "app.url": "3", "my-flag[0]": "4", "SET": "set", "export": "5"}
+    assert read(text).values == wanted
+
+
+def test_a_name_is_sought_in_the_callers_variables_then_env_then_the_files(read):
+    found = read("SET=file\nOWN=file\nF=first", "F=${F}+\nA=$SET $OWN $F", OWN="env", SET="env")
+    assert found.values["A"] == "set env first+"
+
+
+def test_an_unset_name_in_braces_is_empty_and_is_named(read):
+    said = []
+    assert read("\nA=x${NO}y", say=said.append).values == {"A": "xy"}
+    assert said[0].startswith("0.env:2: ${NO} is not set")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("A=pa$hunter", "single quotes"),
+        ("A=${EMPTY:?ask ops}", "EMPTY is required, and has no value: ask ops"),
+        ("A=hunter${", "expected ${NAME}"),
+        ("A=${NO:-hunter", "not closed"),
+        ("A='hunter'2", "expected NAME=VALUE"),
+        ('A="hunter\\0000"', "NUL"),
+        ("A=" + "${NO:-" * 60 + "}" * 60, "nested deeper"),
+        ("A=" + "$LONG" * 200, "128 KiB"),
+    ],
+    ids=range(8),
+)
+def test_a_fault_is_located_and_shows_no_value(read, line, cause):
+    with pytest.raises(InputError, match=r"^0.env:3: ") as refusal:
+        read(f"LONG='{'x' * 1000}\n'\n{line}")
+    assert cause in str(refusal.value)
+    assert "hunter" not in str(refusal.value)
+
+
+def test_which_names_are_secret():
+    secret = "DB_PASSWORD PGPASSWORD MYSQL_PWD db.pass apiKey SECRET_KEY_BASE gh-token BASIC_AUTH"
+    plain = "PWD KEYBOARD TOKENIZER AUTHOR AUTH_HOST BYPASS PASSWORD_FILE PATH MONKEY"
+    assert [name for name in f"{secret} {plain}".split() if is_secret_name(name)] == secret.split()
+
+
+def test_secrets_are_masked_wherever_they_came_from(read):
+    env = read("DB_PASSWORD=correct-horse\nH=x-$API_TOKEN\nURL=pg://app:p%40ssword@db/x\nN=public")
+    own = {"A": "pg://postgres:postgres@db", "B": "https://h/?user=public&token=in-a-query"}
+    masker = masker_for(WorkerSpec(env=own).masking(env.secrets))
+    hidden = b"correct-horse callers-token p%40ssword p@ssword postgres:postgres@ in-a-query"
+    assert set(masker.mask(hidden)) == set(b"* ")
+    assert masker.mask(b"public postgres app") == b"public postgres app"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        (*DEFAULT_SHELL, "-c", 'env; echo "args $*"'),
+        (*DEFAULT_SHELL, "-c", '#!/bin/sh -u\nenv; echo "args $*"'),
+        ("bash", "-c", 'env; echo "args $*"'),
+    ],
+)
+def test_names_that_a_shell_cannot_spell_reach_the_command(tmp_path, command):
+    env = {"app.url": "a 'b' $c", "-my-flag": "on", "YURT_CODE_FILE": f"{tmp_path}/x.code"}
+    job = Job(name="a", family="a", command=command, worker=WorkerSpec(), dir=".", args=("1",))
+    given = under_plain_names(env) | {"PATH": os.defpath}
+    lines = subprocess.check_output(job.argv(odd_names(env)), env=given, text=True).splitlines()
+    assert {"app.url=a 'b' $c", "-my-flag=on", "args 1"} <= set(lines)
+    assert not any(line.startswith("YURT_ENV") for line in lines)
