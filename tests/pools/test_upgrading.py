@@ -22,10 +22,8 @@ LAST_RELEASE, BEFORE_DEPLOYED_FILES = "bbc1224", "ad5715d"
 
 @pytest.mark.parametrize(("name", "hold"), [("agent", 0), ("scripted", 600), ("spread", 600)])
 def test_a_stored_roster_still_matches_its_file(name, hold):
-    roster, project = (
-        rosters.decode((STORED / f"{name}.json").read_bytes()),
-        load(STORED / "yurt.yaml"),
-    )
+    project = load(STORED / "yurt.yaml")
+    roster = rosters.decode((STORED / f"{name}.json").read_bytes(), project.pools[name])
     assert definitions.held_vars(project, roster) == {"image-tag": "2"}
     pool = definitions.as_deployed(project, roster, own_vars_win=False)
     assert (roster.pool, roster.pool.hold) == (pool, hold)
@@ -34,6 +32,22 @@ def test_a_stored_roster_still_matches_its_file(name, hold):
     assert roster.spec_of(outdated) == msgspec.structs.replace(pool.member, service="before")
     assert roster.spec_of(outdated).revision() == outdated.revision
     assert rosters.decode(msgspec.json.encode(roster)) == roster
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_same"),
+    [
+        ({"run": ["bash", "-c", "./serve | tee log"]}, True),
+        ({"shell": "bash +e", "run": "./serve | tee log"}, True),
+        ({"shell": "bash", "run": "./other"}, False),
+        ({"shell": "bash -x", "run": "./serve | tee log"}, False),
+    ],
+)
+def test_only_an_edit_of_its_command_makes_a_stored_member_outdated(tmp_path, keys, is_same):
+    (file := tmp_path / "yurt.yaml").write_text(json.dumps({"pools": {"scripted": keys}}))
+    defined = load(file).pools["scripted"]
+    roster = rosters.decode((STORED / "scripted.json").read_bytes(), defined)
+    assert (roster.pool.member.command == defined.member.command) is is_same
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])

@@ -11,6 +11,7 @@ import msgspec
 
 from yurt.policy.roster import Roster
 from yurt.spec.commands import variable_for
+from yurt.spec.model import Pool
 
 Document = dict[str, Any]
 
@@ -18,7 +19,7 @@ Document = dict[str, Any]
 _AGENT_SCRIPT = "69752a18100f31b0f687192e2f67ac8bcde50d376f4880f71ebe3d8c4a24d0d9"
 
 
-def _to_format_1(stored: Document) -> None:
+def _to_format_1(stored: Document, defined: Pool | None) -> None:
     """From the rosters without a number, which went with the store's formats 1 to 3."""
     pool = stored["pool"]
     stored["id_prefix"] = stored.pop("token")
@@ -35,14 +36,22 @@ def _to_format_1(stored: Document) -> None:
         script = member["command"][-1].encode()
         if member.get("jenkins_label") and hashlib.sha256(script).hexdigest() == _AGENT_SCRIPT:
             member["command"] = []
+        # A `shell` now gets -e, and a list does not. Only the file tells which of the two it was.
+        elif defined and _without_errexit(defined.member.command) == member["command"]:
+            member["command"] = list(defined.member.command)
 
 
-STEPS: tuple[Callable[[Document], None], ...] = (_to_format_1,)
+def _without_errexit(command: tuple[str, ...]) -> list[str]:
+    return [*(word for word in command[:-2] if word not in ("-e", "+e")), *command[-2:]]
 
 
-def migrated(stored: Document, its_format: int) -> Roster:
+STEPS: tuple[Callable[[Document, Pool | None], None], ...] = (_to_format_1,)
+
+
+def migrated(stored: Document, its_format: int, defined: Pool | None) -> Roster:
+    """`defined` is the pool as the file has it now, if that is known."""
     for step in STEPS[its_format:]:
-        step(stored)
+        step(stored, defined)
     roster = msgspec.convert(stored, Roster)
     _rename_revisions(roster)
     return roster

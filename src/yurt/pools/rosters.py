@@ -10,20 +10,21 @@ from yurt.engines.members import Members
 from yurt.errors import YurtError
 from yurt.policy.roster import FORMAT, Roster
 from yurt.pools.migrations import migrated
+from yurt.spec.model import Pool
 
 
 class _Header(msgspec.Struct):
     format: int = 0
 
 
-def decode(blob: bytes) -> Roster:
+def decode(blob: bytes, defined: Pool | None = None) -> Roster:
     """One of an earlier format is migrated, and is stored so when the pool is next reconciled."""
     try:
         its_format = msgspec.json.decode(blob, type=_Header).format
         if its_format > FORMAT:
             raise YurtError("the pool's stored state is from a newer yurt; upgrade this one")
         if its_format < FORMAT:
-            return migrated(msgspec.json.decode(blob), its_format)
+            return migrated(msgspec.json.decode(blob), its_format, defined)
         return msgspec.json.decode(blob, type=Roster)
     except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
         raise YurtError(f"the pool's stored state is damaged: {error!r}") from None
