@@ -5,10 +5,12 @@ import re
 import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.rigs.http import request
 from tests.rigs.needs import need, need_programs, until
 from tests.rigs.pools import holders
 from tests.rigs.workspace import await_file, is_alive, spike
@@ -95,12 +97,27 @@ def test_a_member_that_runs_out_of_memory_gets_more(work):
 
 
 def test_passed_values_are_masked_in_live_and_kept_logs(work):
-    work.pools(p={"pass_env": ["HERE"], "run": 'echo "<$HERE>"; sleep 3000'})
-    masked = f"<{'*' * len(work.env['HERE'])}>\n"
+    work.pools(p={"pass_env": ["HERE", "NEVER_SET"], "run": 'echo "<$HERE>"; sleep 3000'})
+    masked = f"<{'*' * len(secret := work.env['HERE'])}>\n"
     work.pool("up", "p")
     assert masked in until(lambda: "<" in (log := work.pool("logs", "p-0")) and log)
-    work.pool("down", "p")
+
+    def on_the_dashboard():
+        server = work.serve()
+        until(lambda: request_there(f"{server.url}/ui/pools/p/0/log").status == 200)
+        return request_there(f"{server.url}/ui/pools/p/0/log.txt").text
+
+    request_there = partial(work.sandbox.call, request, "GET")
+    del work.env["HERE"]
+    work.pool("down", "p")  # On Nomad, this keeps a log that it cannot mask.
+    if work.engine == "nomad":
+        refused = work.yurt("pool", "logs", "p-0")
+        assert (refused.returncode, refused.stdout, "$HERE" in refused.stderr) == (2, "", True)
+        assert secret in work.pool("logs", "p-0", "--unmasked")
+        assert "only where it is set" in on_the_dashboard()
+    work.env["HERE"] = secret
     assert masked in work.pool("logs", "p-0")
+    assert masked in on_the_dashboard()
 
 
 def test_checks_and_the_barrier(work):

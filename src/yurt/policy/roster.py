@@ -84,6 +84,7 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
     scaled: int | None = None  # The autoscaler's choice.
     scaled_at: float | None = None
     consul: str | None = None
+    passed: list[str] = []  # Of `pass_env`, the names whose values its members' logs may hold.
     retired: dict[str, MemberSpec] = {}  # Earlier revisions that members still have.
     slots: list[Slot] = []
 

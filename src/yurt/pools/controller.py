@@ -14,6 +14,7 @@ from yurt.capacity.reservations import NoCapacity, Reservations
 from yurt.capacity.workers import Size, memory_limit, new_worker
 from yurt.engines.base import Engine, Say
 from yurt.engines.checks import LIVE, READY, with_checks
+from yurt.engines.masking import masker_for
 from yurt.engines.members import Member, digest
 from yurt.errors import InputError
 from yurt.policy.pool_state import Snapshot, Steps
@@ -23,7 +24,7 @@ from yurt.pools import ports, rosters
 from yurt.pools.consul import Consul
 from yurt.pools.deployments import Deployments
 from yurt.pools.status import PoolStatus, status_of
-from yurt.spec.model import Pool
+from yurt.spec.model import Pool, WorkerSpec
 from yurt.spec.observations import Observation, Stage
 from yurt.spec.project import Project
 from yurt.store.store import Store
@@ -73,7 +74,7 @@ class PoolController:
 
     async def roster(self, name: str) -> Roster | None:
         blob, _ = await self.members.load(self._key(name))
-        return rosters.decode(blob) if blob else None
+        return self._decode(name, blob) if blob else None
 
     async def edit(self, name: str, change: Callable[[Roster], None]) -> None:
         """Change a roster, making one from the file if there is none."""
@@ -82,7 +83,7 @@ class PoolController:
             while True:
                 blob, version = await self.members.load(key)
                 roster = (
-                    rosters.decode(blob) if blob else self._new_roster(self.project.pools[name])
+                    self._decode(name, blob) if blob else self._new_roster(self.project.pools[name])
                 )
                 archives = roster.archives
                 change(roster)
@@ -124,12 +125,14 @@ class PoolController:
                 blob, version = await self.members.load(key)
                 if blob is None:
                     return PoolStatus(name=name)
-                roster = rosters.decode(blob)
+                roster = self._decode(name, blob)
                 needed = [
                     await self.status(other) for other in roster.pool.needs if roster.is_active
                 ]
                 snapshot = await self._observe(roster, restarts, all(each.ready for each in needed))
                 steps = reconcile(roster, snapshot)
+                if steps.launch:
+                    roster.passed = sorted({*roster.passed, *filter(_can_mask, roster.pass_env)})
                 if await self._commit(key, blob, msgspec.json.encode(roster), version, steps):
                     break
             self.last_seen[name] = roster
@@ -169,6 +172,7 @@ class PoolController:
             # A new prefix too, so that data on a node that is down never comes back.
             if stored.id_prefix == roster.id_prefix and not stored.is_active:
                 stored.id_prefix, stored.slots, stored.retired = _new_id_prefix(), [], {}
+                stored.passed = []
                 member = msgspec.structs.replace(stored.pool.member, files=None)
                 stored.pool = msgspec.structs.replace(stored.pool, member=member)
 
@@ -304,6 +308,17 @@ class PoolController:
             service=spec.service,
         )
 
+    def why_unmasked(self, roster: Roster) -> str | None:
+        """Why this process cannot keep secrets out of the members' logs, if it cannot."""
+        if self.engine.capabilities.is_single_node:  # Each supervisor masks what it writes.
+            return None
+        missing = ", ".join(f"${name}" for name in roster.passed if not _can_mask(name))
+        return (
+            f"its members were given {missing}, which yurt can mask only where it is set"
+            if missing
+            else None
+        )
+
     def _hooks_of(self, roster: Roster) -> PoolHooks | None:
         if roster.pool.member.jenkins_label and roster.is_active and not self.hooks:
             raise InputError(f"{roster.pool.name} holds Jenkins agents, so no job can need it")
@@ -321,8 +336,15 @@ class PoolController:
     def _new_roster(self, pool: Pool) -> Roster:
         return Roster(id_prefix=_new_id_prefix(), pool=pool, workspace=str(self.project.workspace))
 
+    def _decode(self, name: str, blob: bytes) -> Roster:
+        return rosters.decode(blob, self.project.pools.get(name))
+
     def _key(self, name: str) -> str:
         return rosters.key_of(self.project.name, name)
+
+
+def _can_mask(variable: str) -> bool:
+    return masker_for(WorkerSpec(pass_env=(variable,))) is not None
 
 
 def _new_id_prefix() -> str:

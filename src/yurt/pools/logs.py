@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from yurt.engines.masking import masker_for
 from yurt.engines.rotation import older
 from yurt.policy.roster import Roster
 from yurt.pools.controller import PoolController
+from yurt.spec.model import WorkerSpec
 from yurt.spec.units import KIB, MIB
 
 FOLLOW_SECONDS = 0.5
@@ -40,6 +42,15 @@ class _KeptLog:
             yield from iter(partial(present.read, MIB), b"")
 
 
+def _masked(pieces: Iterator[bytes], roster: Roster) -> Iterator[bytes]:
+    """The process that kept a log may have lacked the values to mask."""
+    if masker := masker_for(WorkerSpec(pass_env=tuple(roster.passed))):
+        yield from map(masker.feed, pieces)
+        yield masker.flush()
+    else:
+        yield from pieces
+
+
 async def output_of(
     controller: PoolController, roster: Roster, index: int, *, tail: int | None, follow: bool
 ) -> AsyncIterator[bytes]:
@@ -48,8 +59,9 @@ async def output_of(
 
     async def news(now: Roster, most: int | None = None) -> AsyncIterator[bytes]:
         # Once a generation has been followed live, its stored end would only repeat it.
-        for data in kept.news() if not positions else ():
-            yield data
+        if not positions:
+            for data in _masked(kept.news(), now):
+                yield data
         span = await members.log_span(worker := now.worker_id(now.slots[index]))
         position = max(positions.get(worker, 0), span.start, span.stop - (most or span.stop))
         while position < span.stop and (

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from yurt.engines.masking import masker_for
 from yurt.engines.rotation import older
 from yurt.errors import InputError, YurtError
 from yurt.policy.roster import Roster
 from yurt.pools.controller import PoolController
 from yurt.server.parameters import Query
+from yurt.spec.model import WorkerSpec
 from yurt.spec.units import MIB
 from yurt.store.results import AttemptResult, JobResult, RunResult
 from yurt.store.store import Store
@@ -78,9 +80,15 @@ def choose(store: Store, query: Query) -> Chosen:
 
 async def member_log(controller: PoolController, roster: Roster, index: int) -> Log:
     """What is kept here of all its generations, and then what its node has of the present one."""
+    if why := controller.why_unmasked(roster):
+        return Log([], roster.id_prefix, f"{why}; start the server with that set")
     members, worker = controller.members, roster.worker_id(roster.slots[index])
     kept = members.log_file(roster.id_prefix, index)
-    parts, span, problem = [_file(older(kept)), _file(kept)], range(0), None
+    parts, span, problem = (
+        [_masked(_file(each), roster) for each in (older(kept), kept)],
+        range(0),
+        None,
+    )
     try:
         async with asyncio.timeout(NODE_SECONDS):
             span = await members.log_span(worker)
@@ -95,6 +103,21 @@ async def member_log(controller: PoolController, roster: Roster, index: int) -> 
 
     identity = f"{roster.id_prefix}-{parts[0].size}-{span.start}-{worker if span else ''}"
     return Log([*parts, Part(len(span), fetch)], identity, problem)
+
+
+def _masked(part: Part, roster: Roster) -> Part:
+    """The process that kept a log may have lacked the values to mask."""
+    if not (masker := masker_for(WorkerSpec(pass_env=tuple(roster.passed)))):
+        return part
+    longest = max(len(os.fsencode(os.environ.get(name, ""))) for name in roster.passed)
+
+    async def read(start: int, most: int) -> bytes:
+        # A secret may lie across either end.
+        before = min(start, longest)
+        data = await part.read(start - before, before + most + longest)
+        return masker.mask(data)[before : before + most]
+
+    return Part(part.size, read)
 
 
 def _file(path: Path) -> Part:

@@ -220,9 +220,15 @@ async def wait(
 @click.argument("index", type=click.IntRange(0), required=False)
 @click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
 @click.option("--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines.")
+@click.option("--unmasked", is_flag=True, help="Print it even if secrets in it cannot be masked.")
 @with_controller(needs_file=False, changes_members=False)
 async def logs(
-    controller: PoolController, name: str, index: int | None, follow: bool, tail: int | None
+    controller: PoolController,
+    name: str,
+    index: int | None,
+    follow: bool,
+    tail: int | None,
+    unmasked: bool,
 ) -> int:
     """Print a member's output: 'logs zk 0', or 'logs zk-0'."""
     name, index = await _member(controller, name, index)
@@ -231,6 +237,8 @@ async def logs(
         operations.require_known(controller.project, name)
     if not roster or index >= len(roster.slots):
         raise InputError(f"{name}-{index} has never run")
+    if not unmasked and (why := controller.why_unmasked(roster)):
+        raise InputError(f"{name}: {why}; set that here too, or give --unmasked")
     async for data in output_of(controller, roster, index, tail=tail, follow=follow):
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()

@@ -43,6 +43,7 @@ async def member_log(context: Context, query: Query) -> tuple[str, Values]:
     log = await logs.member_log(context.pools.controller, roster, index)
     has_run = roster.slots[index].has_data
     why_empty = "It has printed nothing." if has_run else "It has not started yet."
+    why_empty = "There is nothing to show." if log.problem else why_empty
     values = await _shown(log, query, why_empty, is_live=member is not None)
     return "member.html", values | {
         "pool": query["pool"],
@@ -147,4 +148,6 @@ async def job_file(context: Context, query: Query) -> tuple[str, Log]:
 async def member_file(context: Context, query: Query) -> tuple[str, Log]:
     roster, index = _member(context, query)
     log = await logs.member_log(context.pools.controller, roster, index)
+    if log.problem and not log.size:
+        raise InputError(log.problem)
     return roster.name_of(roster.slots[index]), log
