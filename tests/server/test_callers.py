@@ -1,13 +1,17 @@
 """Whom a server answers when it has no token, and how it finds out who calls."""
 
+import asyncio
 import os
 import socket
 import struct
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from tests.rigs.http import request
+from yurt.server.guard import guard
 from yurt.server.peers import peer_uid
 
 NOBODY = 65534
@@ -70,6 +74,22 @@ def test_a_caller_that_the_kernel_cannot_name_is_unknown(tmp_path):
     assert peer_uid(peer, ("127.0.0.1", 81), tmp_path) is None
     (tmp_path / "self/uid_map").write_text(f"{NOBODY} 1000 1\n")
     assert peer_uid(peer, own, tmp_path) is None
+
+
+@as_root
+def test_a_users_server_answers_that_user_and_root(monkeypatch):
+    def status_for(uid, url):
+        with sockets_of(uid):
+            return request("GET", url).status
+
+    async def statuses():
+        app = web.Application(middlewares=[guard(None, (), on_loopback=True, anonymous=False)])
+        async with TestServer(app) as server:
+            url = str(server.make_url("/absent"))
+            return [await asyncio.to_thread(status_for, uid, url) for uid in (0, 1000, 1001)]
+
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    assert asyncio.run(statuses()) == [404, 404, 403]
 
 
 @as_root
