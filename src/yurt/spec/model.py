@@ -320,8 +320,7 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scale: ScalingPolicy | None = None
     quorum: int | None = None
     timeout: float = 300.0
-    hold: float = 600.0
-    waits_for_node: bool = False  # For its `hold`, although it is not `per_node`.
+    hold: float = 0.0
     drain: float = 600.0
     needs: tuple[str, ...] = ()
     line: int = 0
