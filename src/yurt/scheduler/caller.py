@@ -29,7 +29,9 @@ class Caller:
         """Why another attempt could not start as the first one did."""
         return None
 
-    async def before_retry(self, state: JobState) -> None: ...
+    async def before_retry(self, state: JobState) -> str | None:
+        """Undo the failed attempt. Gives the reason if it cannot, and the job then fails."""
+        return None
 
     async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None: ...
 

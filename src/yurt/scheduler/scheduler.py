@@ -458,11 +458,19 @@ class Scheduler:
             decision = caller.judge(state, record) or judge_failure(
                 state, record, caller.output_of(record.culprit), self._learning, obstacle
             )
+        # An attempt that died with an earlier yurt has no decision, and runs again too.
+        goes_again = decision.action is Action.RETRY if decision else is_failure
         with suppress(asyncio.CancelledError):
-            if decision and decision.action is Action.RETRY and not self.is_stopped(state):
-                await caller.before_retry(state)
-            else:
-                await caller.after_last_attempt(state, record)
+            if goes_again and not self.is_stopped(state):
+                if not (obstacle := await caller.before_retry(state)):
+                    return decision
+                assert state.settings
+                decision = replace(
+                    decision or Decision(Action.FAIL, "", state.settings, state.failures),
+                    action=Action.FAIL,
+                    reason=f"not retried: {obstacle}",
+                )
+            await caller.after_last_attempt(state, record)
         return decision
 
     def _awaken(self, state: JobState) -> None:

@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 
 MANIFEST = "leftovers.json"
 SUBREAPERS = "subreapers.lock"
+# Created by the cleanup process once the jobs are dead. A run makes it a link into its own folder,
+# so that `--resume` can tell the jobs' writes from later edits by its time.
+SWEPT = "swept"
 
 
 def pids_below(folder: str) -> list[int]:
@@ -152,4 +155,6 @@ def _remove_containers(runtime: str, label: str) -> None:
 
 
 if __name__ == "__main__":
-    sweep(sys.argv[1])
+    if sweep(sys.argv[1]):
+        with contextlib.suppress(OSError):
+            os.close(os.open(f"{sys.argv[1]}/{SWEPT}", os.O_WRONLY | os.O_CREAT, 0o600))
