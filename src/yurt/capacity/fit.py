@@ -12,9 +12,13 @@ from yurt.spec.model import Job, MemberSpec, Pool, WorkerSpec
 from yurt.spec.project import Project
 from yurt.spec.resources import Resources
 
+_LEAST_CPU = 0.01
+
 
 def why_unschedulable(engine: Engine, spec: WorkerSpec, pool: Pool | None = None) -> str | None:
     """`pool` is given for a member. Raises InputError if the worker is invalid on this engine."""
+    if spec.takes_all_cpu and not engine.capabilities.is_single_node:
+        return "'cpu: all' means all of this machine; on a cluster, give a number of cores"
     if (reason := engine.refusal(spec) or _why_services_do_not_fit(engine, spec)) or pool is None:
         return reason
     return engine.member_refusal(pool.member) or _why_members_do_not_fit(engine, pool)
@@ -104,7 +108,8 @@ def memory_of_pools(engine: Engine, pools: Iterable[Pool]) -> int:
 def _why_services_do_not_fit(engine: Engine, spec: WorkerSpec) -> str | None:
     if not spec.services:
         return None
-    cpu = spec.cpu + sum(each.reserved_cpu for each in spec.services.values())
+    own = _LEAST_CPU if spec.takes_all_cpu else spec.cpu
+    cpu = own + sum(each.reserved_cpu for each in spec.services.values())
     need = Resources.of(cpu, least_memory(spec) + least_for_services(spec))
     if not (largest := engine.largest(spec)).holds(need):
         return f"with its services it asks for {need}, and the most to be had is {largest}"

@@ -35,7 +35,8 @@ def next_settings(state: JobState, learning: Learning) -> Settings:
     if state.settings:
         return state.settings
     memory = learned_memory(job, state.own_limits.memory, learning, state.input_bytes)
-    return Settings(memory=memory, cpu=job.worker.cpu, timeout=job.timeout)
+    cpu = state.own_limits.cpu if job.worker.takes_all_cpu else job.worker.cpu
+    return Settings(memory=memory, cpu=cpu, timeout=job.timeout)
 
 
 def claim_of(state: JobState, run: LiveRun, engine: Engine, learning: Learning) -> Claim:

@@ -136,7 +136,8 @@ class LocalEngine(Engine):
             wanted, have = format_size(spec.declared or 0), format_size(self.capacity.memory)
             source = "the memory of the job that yurt is in" if self._outer else "--capacity-memory"
             return f"it asks for {wanted} of memory, and the capacity is {have} ({source})"
-        if spec.cpu > self.capacity.cpu and not self._outer:  # In a job, it runs by itself.
+        # In a job, one that asks for too much runs by itself.
+        if spec.cpu > self.capacity.cpu and not (self._outer or spec.takes_all_cpu):
             have = f"{self.capacity.cpu:g} (--capacity-cpu)"
             return f"it asks for {spec.cpu:g} CPU, and the capacity is {have}"
         return None
