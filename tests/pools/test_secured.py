@@ -110,3 +110,4 @@ def test_consul_is_reached_as_its_own_client_reaches_it(sandbox, tmp_path):
         assert services() == ["consul", "p", "q"]
         (tmp_path / "token").unlink()
         assert "cannot read CONSUL_HTTP_TOKEN_FILE" in work.yurt("pool", "down", "p").stderr
+        assert work.yurt("pool", "up", "q").returncode == 1

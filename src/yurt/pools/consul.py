@@ -18,7 +18,7 @@ class Consul:
     def __init__(self, say: Say) -> None:
         self._say = say
         self._announced: dict[str, tuple[object, float]] = {}
-        self._problem: str | None = None
+        self.problem: str | None = None  # Of the latest try.
 
     async def announce(self, roster: Roster, status: PoolStatus) -> None:
         if not roster.consul:
@@ -43,11 +43,11 @@ class Consul:
         try:
             await _synchronise(roster.consul, roster.id_prefix, wanted)
         except YurtError as error:
-            if (problem := f"cannot update Consul at {roster.consul}: {error}") != self._problem:
+            if (problem := f"cannot update Consul at {roster.consul}: {error}") != self.problem:
                 self._say(problem)
-            self._problem = problem
+            self.problem = problem
         else:
-            self._announced[roster.id_prefix], self._problem = (wanted, time.monotonic()), None
+            self._announced[roster.id_prefix], self.problem = (wanted, time.monotonic()), None
 
 
 async def _synchronise(address: str, id_prefix: str, wanted: dict[str, dict[str, Any]]) -> None:

@@ -69,7 +69,7 @@ class PoolController:
         self.scope = f"{engine.cluster_name or engine.options.engine} {project.name}"
         self.last_seen: dict[str, Roster] = {}  # By `status` or `reconcile`.
         self._say = say
-        self._consul = Consul(say)
+        self.consul = Consul(say)
         self._largest: dict[str, int] = {}
 
     async def roster(self, name: str) -> Roster | None:
@@ -154,7 +154,7 @@ class PoolController:
         status = status_of(
             roster, snapshot.observations, wait_reasons, time.time(), snapshot.hosts, obstacle
         )
-        await self._consul.announce(roster, status)
+        await self.consul.announce(roster, status)
         return status
 
     async def purge(self, name: str) -> list[str]:

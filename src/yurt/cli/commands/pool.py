@@ -113,7 +113,8 @@ async def up(
         for var in definitions.held_vars(project, running).keys() - project.overrides.keys():
             terminal.notice(f"{name} had a --var {var}, and now gets the file's value")
     status = await operations.up(controller, name, consul, timeout, redeploy=redeploy)
-    return _report(await _compared(controller, status))
+    outcome = _report(await _compared(controller, status))
+    return FAILED if consul and controller.consul.problem else outcome
 
 
 @command.command()
