@@ -23,7 +23,7 @@ class Allowance(Struct, frozen=True, kw_only=True):
 
 
 def has_room(allowance: Allowance, most_free: int, *, new: int, settled: int, wanted: int) -> bool:
-    """The last three count workers. `most_free` is the most that has been free during the run."""
+    """The last three count workers. `most_free` is the most since no job was running."""
     usual = (most_free - allowance.free) // max(1, new + settled)
     kept = allowance.for_yurt + new * allowance.for_new + settled * allowance.for_settled
     return allowance.free - kept >= wanted * max(allowance.least, usual)

@@ -66,6 +66,8 @@ class Throttle:
 
     def _measure(self) -> None:
         self._measured_at, self._allowances = self._clock(), self._engine.allowances()
+        if not self._workers:  # Whatever has been taken meanwhile, other programs took it.
+            self._most_free.clear()
         for each in self._allowances:
             self._most_free[each.what] = max(each.free, self._most_free.get(each.what, each.free))
         self._settled_jobs = {

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Struct
@@ -45,6 +46,15 @@ class Exit(Struct, frozen=True):
         if (code := os.waitstatus_to_exitcode(wait_status)) >= 0:
             return Exit(code, largest, traffic, cpu_seconds)
         return Exit(128 - code, largest, traffic, cpu_seconds, -code)
+
+
+def freeze(pids: Callable[[], list[int]]) -> list[int]:
+    """Stop processes until a fresh listing shows no new one, so that none is left to fork."""
+    stopped: set[int] = set()
+    while new := set(pids()) - stopped:
+        send(sorted(new), signal.SIGSTOP)
+        stopped |= new
+    return sorted(stopped)
 
 
 class Supervised(Running):
@@ -183,10 +193,7 @@ class Supervised(Running):
                 time.sleep(0.005)
         else:
             # The kernel drops SIGTSTP for a job that has a session of its own.
-            stopped: set[int] = set()
-            while new := set(self.pids()) - stopped:
-                send(sorted(new), signal.SIGSTOP)
-                stopped |= new
+            freeze(self.pids)
         self._paused_at = time.monotonic()
         return True
 
