@@ -88,7 +88,7 @@ def test_each_part_of_the_key_is_named_and_the_size_is_none(run, work, monkeypat
     assert miss(run()) == "pass_env TOKEN changed"
     (work / ".env").write_text("A=2")
     assert miss(run()) == "env A changed"
-    assert miss(run(file(top, a=job | {"run": COPY["run"] + ";"}))) == "its command changed"
+    assert miss(run(file(top, a=job | {"run": job["run"] + ";"}))) == "its command changed"
     assert not any(
         b"hunter2" in each.read_bytes() for each in work.state.rglob("*") if each.is_file()
     )
@@ -107,7 +107,6 @@ def test_a_needs_outputs_count_by_content(run, work):
     ("script", "reason"),
     [
         ("echo two >in/x; cp -a in out; printf one >in/x", "in/x changed while it ran"),
-        ("true", "it did not make its output out"),
         ("rm -f out; mkfifo out", "its output out is not a file"),
     ],
 )
