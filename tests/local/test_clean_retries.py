@@ -35,27 +35,6 @@ def test_exec_gives_the_whole_output_once(work, script):
     assert "taken back" not in done.stdout
 
 
-def test_output_that_has_gone_down_a_pipe_is_said_to_repeat(work):
-    said = work.shell(f"{EXEC} -- sh -c 'echo line; {FIRST_DIES}' | cat >out").stdout
-    assert "cannot be taken back" in said
-    assert "--hold-output" in said
-    assert work.lines("out") == ["line", "line"]
-    assert "taken back" not in work.shell(f"{EXEC} -- sh -c '{FIRST_DIES} && echo' | cat").stdout
-
-
-def test_output_to_another_descriptor_is_said_to_repeat(work):
-    said = work.shell(f"{EXEC} -- sh -c 'echo >&3; {FIRST_DIES}' 3>out 9>lock").stdout
-    assert ("descriptor 3 cannot" in said, "descriptor 9" in said) == (True, False)
-
-
-def test_another_writers_lines_are_never_cut(work):
-    command = f"echo mine; touch began; {await_file('wrote')}; {FIRST_DIES}"
-    other = f"{await_file('began')}; echo theirs >>out; touch wrote"
-    said = work.shell(f"({other}) & {EXEC} -- sh -c '{command}' >>out").stdout
-    assert sorted(work.lines("out")) == ["mine", "mine", "theirs"]
-    assert "cannot be taken back" in said
-
-
 def test_a_pipe_beyond_the_bound_is_not_retried(work):
     command = f"cat >/dev/null; echo tried; {FIRST_DIES}"
     done = work.shell(f"head -c {REPLAYED_BYTES + 1} /dev/zero | {EXEC} -- sh -c '{command}'")
@@ -69,24 +48,17 @@ def test_output_that_cannot_be_written_is_no_success(work):
 
 
 def test_a_retry_does_not_see_what_the_killed_attempt_made(work):
-    (work / "dist").mkdir()
-    for name in ("dist/old", "dist/renamed", "dist/grows", "source", "copied"):
-        (work / name).write_text("before\n")
-    (work / "elsewhere").mkdir()
-    first = f"""
-        mkdir -p dist/a/b new; touch dist/a/b/c new/d one.part elsewhere/kept
-        mv dist/renamed dist/other; mv source dist/moved; cp -p copied dist/copy; echo more >>dist/grows
-        ln copied dist/hard; ln -s elsewhere link; {spike(200)}
-    """
-    script = f"if [ $YURT_ATTEMPT = 1 ]; then {first} fi; find . -mindepth 1 | sort >../seen"
-    work.jobs(a={"memory": "30MB", "outputs": ["dist", "new", "*.part", "link"], "run": script})
+    work.shell("mkdir dist; echo before | tee dist/old dist/renamed dist/grows")
+    first = f"mkdir new; mv dist/renamed new; rm dist/old; echo more >>dist/grows; {spike(200)}"
+    script = f"if [ $YURT_ATTEMPT = 1 ]; then {first}; fi; mkdir new; grep -r . dist new | sort"
+    work.jobs(a={"memory": "30MB", "outputs": ["dist", "new"], "run": script})
     result = work.run()
-    assert (work.root / "seen").read_text().replace("./", "").split() == [
-        *("copied", "dist", "dist/grows", "dist/moved", "dist/old", "dist/other"),
-        *("elsewhere", "elsewhere/kept", "yurt.yaml"),
+    assert result.log("a").split() == [
+        "dist/grows:before",
+        "dist/old:before",
+        "dist/renamed:before",
     ]
-    assert "dist/grows is not reset for the retry: it was there before" in result.stderr
-    assert "did not make its output new, *.part, link" in result.stderr
+    assert "put back dist/grows, dist/old, dist/renamed and removed new/renamed" in result.stderr
 
 
 def test_a_removed_output_may_have_been_the_only_copy(work):
@@ -115,4 +87,3 @@ def test_what_a_neighbour_made_in_a_shared_folder_stays(work):
     )  # fmt: skip
     result = work.run()
     assert (result.code, work.read("dist/theirs")) == (0, "\n")
-    assert "another job may have made it" in result.stderr

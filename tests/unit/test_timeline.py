@@ -118,15 +118,13 @@ def test_a_resumed_run_is_drawn_from_its_resume():
     assert timeline_of(whole, 100).critical_path == ["b"]
 
 
-def test_a_builds_path_is_inferred_and_an_older_releases_run_has_none():
+def test_a_builds_path_is_inferred():
     steps = [
         job("a.c", attempt(0, 2), ready=0),
         job("b.c", attempt(0, 5), ready=0),
         job("link", attempt(6, 1), ready=6),
     ]
     assert timeline_of(run(*steps, kind=Kind.BUILD, ended=7), 9).critical_path == ["b.c", "link"]
-    steps[0].attempts[0].waits = None
-    assert timeline_of(run(*steps, ended=7), 9).critical_path == []
 
 
 def test_slow_work_is_shared_and_says_how_old_it_is(tmp_path, monkeypatch):

@@ -218,7 +218,7 @@ def advice_reason(history: History) -> str | None:
 
 def _advised_for(history: History) -> int | None:
     peak = max((sample.peak for sample in history.samples[-RECENT:]), default=0)
-    # Histories from before `required` was kept show an unmeasured failure only by their floor.
+    # A size that was reached by growing, far above every peak, is for a need that no peak shows.
     unexplained_floor = history.floor if history.floor > max(2.3 * peak, history.required) else 0
     if not (need := max(peak, unexplained_floor, history.too_small) or history.required):
         return None

@@ -32,7 +32,9 @@ class Lookup(Struct):
 
 
 class RunCache:
-    def __init__(self, state: Path, project: Project, *, may_hit: bool = True) -> None:
+    def __init__(self, state: Path, project: Project, run: Path, *, may_hit: bool = True) -> None:
+        """`run` is the run's folder."""
+        self._run = run
         self._cache, self._workspace, self._may_hit = Cache(state), project.workspace, may_hit
         self._notes, self._new_keys = self._cache.notes(project.workspace), dict[str, str]()
         self._scanner = Scanner(project.workspace, self._notes.hashes, ignored=state)
@@ -100,6 +102,7 @@ class RunCache:
         if present != entry.made | entry.kept and (miss := self._restore(job, entry, present)):
             return miss
         self._cache.note_use(key.text)
+        self._cache.keep_entry(key.text, self._run)
         self._note_key(job, key)
         return None
 
@@ -212,7 +215,7 @@ class RunCache:
 
     def reason_to_repeat(self, job: Job, key: str) -> str | None:
         """For a job that was a hit."""
-        if not (entry := self._cache.entry(key)):
+        if not (entry := self._cache.kept_entry(key, self._run)):
             return "its cache entry is gone"
         try:
             inputs = self.keys.files_of(job)[INPUTS]

@@ -14,6 +14,7 @@ from yurt.capacity.learning import Learning
 from yurt.engines.base import Engine, Worker
 from yurt.errors import InputError
 from yurt.policy.graph import Cause, Graph, Verdict
+from yurt.policy.retry import Action, Decision
 from yurt.runs.concurrency import Locks, Slots
 from yurt.runs.opening import Opened, enter_matched
 from yurt.runs.preparing import Preparer
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from yurt.runs.keyboard import Keyboard
 
 FROM_THE_CACHE = "taken from the cache"
+_NOT_RESUMED = (Status.SUCCEEDED, Status.SKIPPED)
 
 
 class Manner(Struct, frozen=True, kw_only=True):
@@ -69,6 +71,7 @@ class Driver(Caller):
             self._add(job, priorities[job.name])
 
     async def drive(self) -> None:
+        await self._preparer.files.undo_earlier_attempts()
         left = (job for job in self._opened.jobs if job.name not in self._opened.done)
         self._engine.take_snapshot(self._project.workspace, left)
         try:
@@ -76,7 +79,9 @@ class Driver(Caller):
         finally:
             if self._keyboard:
                 self._keyboard.close()
-            self._preparer.close()
+            states = self.scheduler.states.values()
+            has_succeeded = (s.status in _NOT_RESUMED or s.is_allowed_failure for s in states)
+            self._preparer.close(succeeded=all(has_succeeded))
 
     def _add(self, job: Job, priority: float) -> None:
         stored, limits = self._opened.stored[job.name], limits_for(self._engine, job)
@@ -221,6 +226,9 @@ class Driver(Caller):
         self.scheduler.after(asyncio.create_task(acquiring), [state], locked)
 
     def _prepare(self, state: JobState) -> None:
+        if obstacle := self._preparer.files.obstacles.get(state.name):
+            self._end_unrun(state, Status.FAILED, f"not resumed: {obstacle}")
+            return
         if not (state.job.command and self._preparer.has_work(state)):
             self._start(state)
             return
@@ -309,6 +317,10 @@ class Driver(Caller):
         return worker
 
     async def after_attempt(self, state: JobState, record: AttemptResult) -> None:
+        if record.outcome is Outcome.OK and (
+            fault := await self._preparer.files.fault_of_success(state)
+        ):
+            record.outcome, record.detail = Outcome.EXIT, fault
         if state.name != self._manner.typed_to or not (keyboard := self._keyboard):
             return
         self._keyboard = None
@@ -319,6 +331,12 @@ class Driver(Caller):
             while not self.scheduler.cancelled:
                 await asyncio.sleep(0.01)
 
+    def judge(self, state: JobState, record: AttemptResult) -> Decision | None:
+        if not self._preparer.files.has_added_to_leftovers(state):
+            return None
+        assert state.settings
+        return Decision(Action.FAIL, "not retried", state.settings, state.failures)
+
     def pausing(self) -> None:
         if self._keyboard:
             self._keyboard.let_go()
@@ -326,8 +344,9 @@ class Driver(Caller):
     def output_of(self, record: AttemptResult) -> str:
         return "\n".join(logs.tail(f"{self._opened.run.logs}/{record.log}", logs.TAIL_BYTES)[0])
 
-    async def before_retry(self, state: JobState) -> None:
-        await self._preparer.before_retry(state)
+    async def before_retry(self, state: JobState) -> str | None:
+        assert state.record
+        return await self._preparer.before_retry(state, state.record.outcome)
 
     async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
         await self._preparer.after_last_attempt(state, record.outcome)

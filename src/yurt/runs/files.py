@@ -1,168 +1,277 @@
-"""Keeps track of the inputs and outputs of a run's jobs, for retries and for `--resume`.
-
-Beside the logs, `JOB_ID.files` says what a job that succeeded had read and made.
-"""
+"""Keeps track of the inputs and outputs of a run's jobs, for retries and for `--resume`."""
 
 import asyncio
-import hashlib
 import os
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from yurt.engines.base import Say
+from yurt.engines.local.sweep import SWEPT
+from yurt.runs.changes import watched
+from yurt.runs.opening import Opened
+from yurt.runs.records import BEAT_SECONDS, Record, Records
+from yurt.runs.undoing import KEEP_HINT, Undoer, some
 from yurt.scheduler.state import JobState
-from yurt.spec.faults import printable
-from yurt.spec.model import Job
-from yurt.spec.project import Project
-from yurt.store.database import explained
-from yurt.store.runs import LiveRun
-from yurt.workspace.globs import is_outside, matches
-from yurt.workspace.inputs import Inputs, Manifest, total_size
+from yurt.spec.states import Outcome, Status
+from yurt.store.store import Store
+from yurt.workspace.copies import Copies, Copy
+from yurt.workspace.globs import matches
+from yurt.workspace.inputs import Inputs, total_size
 from yurt.workspace.listing import listing
-from yurt.workspace.outputs import Outputs
+from yurt.workspace.outputs import Outputs, file_time
 
-MOST_NAMED = 3
+RUNS_WITH_COPIES = 3  # Of one workspace.
+_RUNS_LOOKED_AT = 100
+
+T = TypeVar("T")
 
 
-class _Record(Struct):
-    inputs: str | None  # The file that holds their manifest, which many jobs may share.
-    outputs: list[bytes]
+class _Attempt(Struct):
+    record: Record
+    ends: dict[bytes, tuple[int, bytes]] = {}  # Of the leftovers that it must not add to.
+    has_added: bool = False
+    copies: list[Copy] = []
 
 
 class RunFiles:
-    def __init__(self, workspace: Path, run: LiveRun, say: Say) -> None:
-        assert run.logs
-        self._workspace, self._folder, self._say = workspace, Path(run.logs), say
-        self._inputs = Inputs(workspace)
+    def __init__(self, opened: Opened, store: Store, say: Say, *, is_remote: bool) -> None:
+        assert opened.run.logs
+        self._opened, self._store, self._say, self._is_remote = opened, store, say, is_remote
+        self._workspace, self._records = opened.project.workspace, Records(Path(opened.run.logs))
+        self._inputs = Inputs(self._workspace)
+        self._outputs = Outputs(self._workspace, Copies(self._records.copies), store.folder)
+        self._loop = asyncio.get_running_loop()
+        self._undoer = Undoer(self._outputs, self._records, self._say_from_thread)
         self._manifests: dict[JobState, str] = {}
-        self._outputs: dict[JobState, Outputs] = {}
+        self._attempts: dict[JobState, _Attempt] = {}
+        self._restoring: dict[int, list[bytes]] = {}
+        self._leftovers: dict[str, dict[bytes, bytes]] = {}
+        self._resumed_leftovers: dict[str, set[bytes]] = {}
+        self._recovered = set(opened.recoverable)
+        self._beating: asyncio.TimerHandle | None = None
+        self.outdated: dict[JobState, str] = {}  # An input that has changed since it was packed.
+        self.obstacles: dict[str, str] = {}  # Why each of these jobs must not run again.
+
+    async def undo_earlier_attempts(self) -> None:
+        """Of the jobs that a resumed run does again, before anything reads the workspace."""
+        opened = self._opened
+        again = [
+            name
+            for name, job in opened.stored.items()
+            if job.attempts and job.status is not Status.SUCCEEDED
+            if name not in opened.done and name not in self._recovered
+        ]
+        if again or self._recovered:
+            records, self.obstacles = await _to_its_end(
+                self._undoer.undo_run, opened.stored, opened.project.jobs, again, self._recovered
+            )
+            self._leftovers = {name: record.leftovers for name, record in records.items()}
+            self._resumed_leftovers = {name: set(each) for name, each in self._leftovers.items()}
+
+    def close(self, *, succeeded: bool) -> None:
+        if self._beating:
+            self._beating.cancel()
+        if not self._records.copies.exists():
+            return
+        runs = self._store.runs
+        earlier = (
+            int(run.run) for run in runs.recent([self._workspace], _RUNS_LOOKED_AT) if run.ended
+        )
+        folders = [Records(runs.folder_of(run)).copies for run in earlier]
+        unwanted = [folder for folder in folders if folder.exists()][RUNS_WITH_COPIES - 1 :]
+        for folder in [self._records.copies] if succeeded else unwanted:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _say_from_thread(self, text: str) -> None:
+        self._loop.call_soon_threadsafe(self._say, text)
 
     def read_inputs(self, states: list[JobState]) -> None:
         known: dict[tuple[str, ...], tuple[str, int]] = {}
         for state in states:
-            if patterns := _watched(state.job):
+            if patterns := watched(state.job):
                 if patterns not in known:
                     manifest = self._inputs.record(patterns)
-                    known[patterns] = self._save(manifest), total_size(manifest)
+                    known[patterns] = self._records.put_manifest(manifest), total_size(manifest)
                 self._manifests[state], size = known[patterns]
                 state.input_bytes = size if state.job.inputs else None
 
-    async def watch_outputs(self, state: JobState) -> None:
-        outputs = Outputs(self._workspace, state.job.outputs)
-        for other in self._outputs.values():
-            other.neighbours.update(outputs.patterns)
-            outputs.neighbours.update(other.patterns)
-        self._outputs[state] = outputs
-        if not state.job.keep_outputs:
-            await asyncio.to_thread(outputs.note_present)
+    def record_hit(self, state: JobState) -> None:
+        """Its cache entry stands for its outputs, but does not tell its env files apart."""
+        self._records.put_ended(state.id, Record(self._manifests.pop(state)))
+
+    @contextmanager
+    def restoring(self, states: Iterable[JobState]) -> Iterator[None]:
+        """The cache may write these jobs' outputs meanwhile, beside the running attempts."""
+        writers = {state.id: [*map(os.fsencode, state.job.outputs)] for state in states}
+        self._restoring |= writers
+        for attempt in self._attempts.values():
+            attempt.record.neighbours |= writers
+        try:
+            yield
+        finally:
+            for job in writers:
+                del self._restoring[job]
 
     def neighbours_of(self, state: JobState) -> list[str]:
-        return list(outputs.neighbours) if (outputs := self._outputs.get(state)) else []
+        """The outputs of the jobs that ran beside its attempt."""
+        groups = (
+            list(attempt.record.neighbours.values())
+            if (attempt := self._attempts.get(state))
+            else []
+        )
+        return list({os.fsdecode(pattern) for group in groups for pattern in group})
 
-    async def undo_outputs(self, state: JobState) -> None:
-        if (outputs := self._outputs.get(state)) is None:
-            return
-        copies = self._folder / f"{state.id}.{state.attempts}.outputs"
-        kept = {} if state.job.keep_outputs else await asyncio.to_thread(outputs.remove_new, copies)
-        del self._outputs[state]
-        if outputs.removed:
-            where = f"; copies are in {copies}" if copies.exists() else ""
-            self._say(
-                f"{state.name}: removed {_some(sorted(outputs.removed))} for the retry{where}"
-            )
-        for reason in dict.fromkeys(kept.values()):
-            paths = _some(sorted(path for path in kept if kept[path] == reason))
-            self._say(f"{state.name}: {paths} is not reset for the retry: {reason}")
+    # Around each attempt
 
-    async def finish(self, state: JobState, *, succeeded: bool) -> None:
-        outputs, manifest = self._outputs.pop(state, None), self._manifests.pop(state, None)
-        if not succeeded:
-            return
-        missing = await asyncio.to_thread(self._record, state, manifest, outputs)
-        if missing:
-            self._say(f"{state.name} succeeded, but did not make its output {_some(missing)}")
+    async def begin(self, state: JobState) -> None:
+        job, outdated = state.job, self.outdated.get(state)
+        record = Record(
+            inputs=self._manifests.get(state),
+            outdated=os.fsencode(outdated) if outdated else None,
+            patterns=[*map(os.fsencode, job.outputs)],
+            is_remote=self._is_remote and job.worker.transfer,
+            began=file_time(),
+            leftovers=self._leftovers.pop(state.name, {}),
+        )
+        if state.name in self._recovered and (earlier := self._records.begun(state.id)):
+            self._resumed_leftovers[state.name] = set(earlier.leftovers)
+            record.leftovers = earlier.leftovers
+            record = record if record.is_remote else earlier
+        self._recovered.discard(state.name)
+        attempt = _Attempt(record)
+        if job.outputs:
+            record.neighbours |= self._restoring
+            for other, running in self._attempts.items():
+                if other.job.outputs:
+                    running.record.neighbours[state.id] = record.patterns
+                    record.neighbours[other.id] = running.record.patterns
+            if not self._beating:
+                self._start_beating()
+        self._attempts[state] = attempt
+        # Without outputs, only an attempt that may outlive yurt needs a record.
+        if job.outputs or self._is_remote:
+            await _to_its_end(self._begin, state, attempt)
 
-    def _record(self, state: JobState, manifest: str | None, outputs: Outputs | None) -> list[str]:
-        """Gives the patterns that match nothing."""
-        named = {each: matches(self._workspace, [each]) for each in state.job.outputs}
-        made = outputs.own() if outputs else set()
-        # A file in a folder that jobs share may be another's, and pass. The folder is this one's.
-        made.update(each for each in named if each in named[each])
-        record = _Record(manifest, sorted(map(os.fsencode, made)))
-        with explained(self._folder):
-            (self._folder / f"{state.id}.files").write_bytes(msgspec.msgpack.encode(record))
-        return [pattern for pattern, found in named.items() if not found]
+    def _begin(self, state: JobState, attempt: _Attempt) -> None:
+        record, job = attempt.record, state.job
+        if job.outputs and not job.keep_outputs and not record.baseline:
+            record.patterns += map(os.fsencode, self._outputs.linked_files(job.outputs))
+            record.baseline = self._outputs.baseline([*map(os.fsdecode, record.patterns)])
+            attempt.copies = record.baseline.copies
+            attempt.ends = self._outputs.ends_of(record.leftovers)
+            record.leftovers = {path: record.leftovers[path] for path in attempt.ends}
+            if record.is_remote:  # It is sent the files as they were when this process began.
+                sent = self._resumed_leftovers.get(state.name, set())
+                attempt.ends = {path: attempt.ends[path] for path in attempt.ends.keys() & sent}
+        self._records.put_begun(state.id, record)
 
-    def _save(self, manifest: Manifest) -> str:
-        encoded = msgspec.msgpack.encode(manifest)
-        path = self._folder / f"{hashlib.sha256(encoded).hexdigest()[:24]}.inputs"
-        with explained(self._folder):
-            if not path.exists() or path.stat().st_size != len(encoded):
-                path.write_bytes(encoded)
-        return path.name
-
-
-class Changes:
-    """What has happened to the files of a run's successes."""
-
-    def __init__(self, project: Project, folder: Path, state_folder: Path) -> None:
-        self._project, self._folder = project, folder
-        self._inputs = Inputs(project.workspace)
-        self._known: dict[tuple[str, tuple[str, ...]], dict[str, str]] = {}
-        self._outputs: dict[str, set[str]] = {}
-        # These change with every run or commit. What the file says of a job is compared apart.
-        self._untracked = tuple(
-            f"{os.path.relpath(each, project.workspace)}/"
-            for each in (state_folder, project.workspace / ".git", project.file or "")
+    async def fault_of_success(self, state: JobState) -> str | None:
+        """Why an attempt that exited with 0 has not left what one clean run would."""
+        attempt = self._attempts.get(state)
+        if not (attempt and attempt.ends):
+            return None
+        if not (paths := await asyncio.to_thread(self._outputs.extended, attempt.ends)):
+            return None
+        attempt.has_added = True
+        return (
+            f"it may have added to what an earlier attempt wrote in {some(paths)}, which another "
+            f"job or an edit kept yurt from putting back; remove that, or {KEEP_HINT}"
         )
 
-    def reason_to_repeat(self, job: Job, job_id: int) -> str | None:
-        if not (_watched(job) or job.outputs):
+    def has_added_to_leftovers(self, state: JobState) -> bool:
+        return bool((attempt := self._attempts.get(state)) and attempt.has_added)
+
+    async def undo(self, state: JobState, outcome: Outcome | None) -> str | None:
+        """Before a retry. Gives the reason if it cannot be done."""
+        if not (attempt := self._attempts.get(state)):
             return None
-        # Nothing is known of a job that an earlier release ran, or that a power cut caught.
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            stored = (self._folder / f"{job_id}.files").read_bytes()
-            record = msgspec.msgpack.decode(stored, type=_Record)
-            for path in map(os.fsdecode, record.outputs):
-                if not os.path.lexists(self._project.workspace / path):
-                    return f"its output {printable(path)} is gone"
-            if record.inputs and (changes := self._changed_inputs(job, record.inputs)):
-                path, how = min(changes.items())
-                more = f", and {len(changes) - 1} more" if len(changes) > 1 else ""
-                return f"its input {printable(path)} {how}{more}"
+        if obstacle := await _to_its_end(self._undo, state, attempt, outcome):
+            return obstacle
+        self._leftovers[state.name] = attempt.record.leftovers
+        del self._attempts[state]
         return None
 
-    def _changed_inputs(self, job: Job, manifest: str) -> dict[str, str]:
-        if (key := (manifest, _watched(job))) not in self._known:
-            before = msgspec.msgpack.decode((self._folder / manifest).read_bytes(), type=Manifest)
-            changes = self._inputs.changes(_watched(job), before).items()
-            self._known[key] = {
-                path: how for path, how in changes if not f"{path}/".startswith(self._untracked)
-            }
-        if not (changed := self._known[key]):
-            return changed
-        # With `inputs: [.]`, what the job itself or a later one made is no change to it.
-        if not self._outputs:
-            patterns = {each for other in self._project.jobs.values() for each in other.outputs}
-            self._outputs = {each: listing(self._project.workspace, [each]) for each in patterns}
-        earlier = set(self._project.outputs_before(job)) - set(job.outputs)
-        made = [paths for pattern, paths in self._outputs.items() if pattern not in earlier]
-        named = set(_watched(job))
-        return {
-            path: how
-            for path, how in changed.items()
-            if path in named or not any(path in paths for paths in made)
-        }
+    def _undo(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> str | None:
+        self._end(state, attempt.record, outcome)
+        # A remote retry starts from the files as they were packed, whatever is here.
+        is_required = not attempt.record.is_remote and not attempt.has_added
+        _, obstacle = self._undoer.undo(
+            state.name, state.id, state.attempts, attempt.record, is_required=is_required
+        )
+        if not obstacle:
+            self._outputs.copies.release(attempt.copies)
+        return obstacle
+
+    async def finish(self, state: JobState, outcome: Outcome | None) -> None:
+        self._manifests.pop(state, None)
+        if not (attempt := self._attempts.get(state)):
+            return
+        try:
+            missing = await _to_its_end(self._finish, state, attempt, outcome)
+        finally:
+            del self._attempts[state]
+        if missing:
+            self._say(f"{state.name} succeeded, but did not make its output {some(missing)}")
+
+    def _finish(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> list[str]:
+        """Gives the patterns that a success has left unmatched."""
+        record = attempt.record
+        if attempt.has_added:
+            self._undo(state, attempt, outcome)
+            return []
+        if outcome is not Outcome.OK:
+            self._end(state, record, outcome)
+            return []
+        named = {each: matches(self._workspace, [each]) for each in state.job.outputs}
+        present = listing(self._workspace, map(os.fsdecode, record.patterns))
+        # Leave out what a job that ran at the same time may own, but never a literal output.
+        made = present - listing(self._workspace, self.neighbours_of(state))
+        made.update(each for each in named if each in named[each])
+        record.outputs, record.leftovers = sorted(map(os.fsencode, made)), {}
+        self._end(state, record, outcome, present)
+        self._outputs.copies.release(attempt.copies)
+        return [pattern for pattern, found in named.items() if not found]
+
+    def _end(
+        self,
+        state: JobState,
+        record: Record,
+        outcome: Outcome | None,
+        present: set[str] | None = None,
+    ) -> None:
+        baseline, record.baseline = record.baseline, None
+        brings_nothing_back = outcome in (Outcome.CANCELLED, Outcome.LOST, Outcome.START_FAILED)
+        if baseline and not (record.is_remote and brings_nothing_back):
+            if present is None:
+                present = listing(self._workspace, map(os.fsdecode, record.patterns))
+            record.changes = self._outputs.changes(present, baseline)
+        record.succeeded = outcome is Outcome.OK
+        self._records.put_ended(state.id, record)
+
+    # Evidence of when yurt died, by which `--resume` tells an attempt's writes from later edits
+
+    def _start_beating(self) -> None:
+        with suppress(OSError):
+            self._records.swept.unlink(missing_ok=True)
+            (self._store.owners / self._opened.run.owner / SWEPT).symlink_to(self._records.swept)
+        self._beat()
+
+    def _beat(self) -> None:
+        with suppress(OSError):
+            self._records.heartbeat.touch()
+        self._beating = self._loop.call_later(BEAT_SECONDS, self._beat)
 
 
-def _watched(job: Job) -> tuple[str, ...]:
-    env_files = (os.path.normpath(file.path) for file in job.env_files)
-    return (*(job.inputs or ()), *(path for path in env_files if not is_outside(path)))
-
-
-def _some(paths: list[str]) -> str:
-    more = f" and {len(paths) - MOST_NAMED} more" if len(paths) > MOST_NAMED else ""
-    return printable(", ".join(paths[:MOST_NAMED])) + more
+async def _to_its_end(function: Callable[..., T], *args: object) -> T:
+    """In a thread. A cancellation waits for it, since the next step uses what it changes."""
+    work = asyncio.ensure_future(asyncio.to_thread(function, *args))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        await work
+        raise

@@ -35,6 +35,23 @@ async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> N
         close_dead(store, run, "the run was cancelled")
 
 
+def collect(*, keep: int, older_than: float, dry_run: bool) -> tuple[int, int]:
+    """Remove old runs. Gives their number, and the bytes of logs freed."""
+    freed = 0
+    try:
+        store = Store()
+    except YurtError:  # On a full disk, SQLite cannot create the files beside its database.
+        with Store(in_memory=True) as copy:
+            runs = collectable(copy, keep=keep, older_than=older_than)
+            if dry_run:
+                return len(runs), 0
+            freed = _remove_logs(copy, runs)
+        store = Store()
+    with store:
+        runs = collectable(store, keep=keep, older_than=older_than)
+        return len(runs), 0 if dry_run else freed + _remove(store, runs)
+
+
 def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult]:
     """Runs that are old, not among their workspace's newest, and of no use to `--resume`."""
     cutoff = datetime.now(UTC) - timedelta(seconds=min(older_than, 1e10))
@@ -51,15 +68,23 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
         is_needed = resumable or may_have_jobs or run.status is Status.RUNNING
         if rank > keep and (run.ended or run.started) <= cutoff and not is_needed:
             found.append(run)
-    return found
+    return [run for run in found if not store.runs.pins.has(int(run.run))]
 
 
-def remove(store: Store, runs: list[RunResult]) -> int:
-    """Returns the bytes of logs freed."""
+def _remove_logs(store: Store, runs: list[RunResult]) -> int:
+    """Gives the bytes freed. It writes nothing, so it works on a full disk."""
+    numbers = (int(run.run) for run in runs)
+    return sum(store.runs.delete_folder(run) for run in numbers if not store.runs.pins.has(run))
+
+
+def _remove(store: Store, runs: list[RunResult]) -> int:
+    """Gives the bytes of logs freed. Those go first, since deleting rows takes room."""
+    freed = _remove_logs(store, runs)
     reap_dead_owners(store)
-    freed = 0
     # In batches, so that a run beside it never waits long for the store.
     for start in range(0, len(runs), 200):
         with store.transaction():
-            freed += sum(store.runs.delete(int(run.run)) for run in runs[start : start + 200])
+            for run in runs[start : start + 200]:
+                if not store.runs.pins.has(int(run.run)):  # It may have been resumed meanwhile.
+                    store.runs.delete(int(run.run))
     return freed

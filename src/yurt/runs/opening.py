@@ -9,6 +9,7 @@ from msgspec import Struct
 from yurt.errors import InputError
 from yurt.runs.remainder import Remainder, does_the_same, left_a_matrix
 from yurt.scheduler.state import WAITS_FOR_ROOM
+from yurt.spec.capabilities import capabilities_of
 from yurt.spec.model import Job
 from yurt.spec.names import family_among
 from yurt.spec.project import LATE_MARK, Project
@@ -16,7 +17,7 @@ from yurt.spec.states import Status
 from yurt.store.database import explained
 from yurt.store.jobs import INTERRUPTED, write_off
 from yurt.store.results import AttemptResult, RunResult
-from yurt.store.runs import LiveRun, NewRun, OpenAttempt, StoredJob
+from yurt.store.runs import LiveRun, NewRun, OpenAttempt, PendingJob, StoredJob
 from yurt.store.store import Store
 
 
@@ -40,7 +41,7 @@ def enclosing_run() -> int | None:
 
 
 def open_new(store: Store, new: NewRun, jobs: list[Job], owner: str) -> LiveRun:
-    rows = [_pending(job, _fingerprints(job)) for job in jobs]
+    rows = [_pending(job) for job in jobs]
     with store.transaction():
         run = store.runs.create(new, owner, time.time(), enclosing_run())
         store.runs.put_jobs(run, rows)
@@ -80,20 +81,16 @@ def open_again(
     owner: str,
 ) -> Opened:
     project, jobs, done = left.project, left.jobs, left.done
-    prints = {job.name: _fingerprints(job) for job in jobs}
+    rows = [_pending(job) for job in jobs if job.name not in done]
+    by_name = {job.name: job for job in jobs}
     with store.transaction():
         refuse_if_alive(previous := store.runs.header(run))
         store.runs.reopen(run, selection, engine, owner, time.time())
         before = store.runs.jobs(run)
-        for name in before.keys() & prints.keys():
-            if prints[name].endswith(before[name].fingerprint):  # Unchanged, so it keeps its plan.
-                prints[name] = before[name].fingerprint
-        store.runs.put_jobs(
-            run, (_pending(job, prints[job.name]) for job in jobs if job.name not in done)
-        )
+        store.runs.put_jobs(run, rows)
         gone = left_a_matrix(project, before)
         unmatched = {job.stands_for for job in jobs if job.stands_for}
-        for name in before.keys() - prints.keys():
+        for name in before.keys() - by_name.keys():
             if (name in project.late or name.endswith(LATE_MARK)) and not before[name].attempts:
                 # A placeholder, whose jobs are known now.
                 store.runs.delete_job(before[name].id)
@@ -105,10 +102,12 @@ def open_again(
                 store.runs.set_job(
                     before[name].id, Status.SKIPPED, "it is no longer part of the run"
                 )
-        recoverable, by_name = {}, {job.name: job for job in jobs}
+        recoverable = {}
+        can_recover = previous.engine == engine and capabilities_of(engine).jobs_outlive_yurt
         undone = {name for job in jobs if job.name not in done for name in (job.name, job.family)}
         for attempt in store.runs.open_attempts(run):
-            job = by_name.get(attempt.job) if previous.engine == engine else None
+            may_stand = can_recover and attempt.job not in left.outdated
+            job = by_name.get(attempt.job) if may_stand else None
             if job and does_the_same(job, before[job.name]) and undone.isdisjoint(job.needs):
                 recoverable[attempt.job] = attempt.record
             else:
@@ -121,7 +120,7 @@ def open_again(
 def enter_matched(store: Store, opened: Opened, placeholder: int, jobs: list[Job]) -> None:
     """Put the jobs of a late matrix in the place of its placeholder. Call in a transaction."""
     store.runs.delete_job(placeholder)
-    store.runs.put_jobs(opened.run.id, (_pending(job, _fingerprints(job)) for job in jobs))
+    store.runs.put_jobs(opened.run.id, map(_pending, jobs))
     stored = store.runs.jobs(opened.run.id)
     opened.stored |= {job.name: stored[job.name] for job in jobs}
 
@@ -150,11 +149,6 @@ def _write_off(store: Store, attempt: OpenAttempt) -> None:
     store.runs.put_attempt(attempt.job_id, attempt.record)
 
 
-def _fingerprints(job: Job) -> str:
-    """WORK:WHOLE. Runs from before format 3 have only the second."""
-    return f"{job.work_fingerprint()}:{job.fingerprint()}"
-
-
-def _pending(job: Job, fingerprint: str) -> tuple[str, str, str, Sequence[str]]:
+def _pending(job: Job) -> PendingJob:
     reason = "waits for its needs" if job.waits_for else WAITS_FOR_ROOM
-    return job.name, fingerprint, reason, job.waits_for
+    return PendingJob(job.name, job.fingerprint(), job.work_fingerprint(), reason, job.waits_for)

@@ -155,6 +155,7 @@ async def _resume(
 
 def explain_repeats(left: Remainder, say: Say) -> None:
     causes = [each for each in left.repeated.items() if each[1] != AFTER_ITS_NEEDS]
+    causes += left.outdated.items()
     for name, reason in causes[:MOST_EXPLAINED]:
         say(f"{name} runs again, with the jobs that need it: {reason}")
     if len(causes) > MOST_EXPLAINED:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from yurt.engines.base import Engine, Say, StartFailed, Worker
 from yurt.errors import InputError
+from yurt.runs.changes import watched
 from yurt.runs.concurrency import POLL_SECONDS
 from yurt.runs.files import RunFiles
 from yurt.runs.opening import Opened
@@ -39,13 +40,16 @@ class Preparer:
         self, opened: Opened, store: Store, engine: Engine, say: Say, *, use_cache: bool
     ) -> None:
         self._project, self._engine, self._say = opened.project, engine, say
-        self._files = RunFiles(opened.project.workspace, opened.run, say)
+        is_remote = not engine.capabilities.is_single_node
+        self.files = RunFiles(opened, store, say, is_remote=is_remote)
         self._recovered = set(opened.recoverable)
         self._cache: RunCache | None = None
         if any(job.control.cache for job in opened.jobs):
             from yurt.runs import caching  # Other runs are spared this import.
 
-            self._cache = caching.RunCache(store.folder, opened.project, may_hit=use_cache)
+            self._cache = caching.RunCache(
+                store.folder, opened.project, store.runs.folder_of(opened.run.id), may_hit=use_cache
+            )
         self.prepared: dict[JobState, Prepared] = {}
 
     def use(self, project: Project) -> None:
@@ -57,7 +61,8 @@ class Preparer:
         if self._cache:
             self._cache.keys.forget_scans()
 
-    def close(self) -> None:
+    def close(self, *, succeeded: bool) -> None:
+        self.files.close(succeeded=succeeded)
         if self._cache:
             self._cache.close()
 
@@ -79,7 +84,19 @@ class Preparer:
             if change := await self._unseen_change(state.job):
                 cached.remove(state)
                 self._say(f"{state.name} is not cached: {change}")
-        self.prepared |= await asyncio.to_thread(self._read, states, cached, images)
+        with self.files.restoring(state for state in cached if state.job.outputs):
+            self.prepared |= await asyncio.to_thread(self._read, states, cached, images)
+        await self._note_outdated([state for state in states if state.job.inputs])
+
+    async def _note_outdated(self, states: list[JobState]) -> None:
+        """Their manifests are of the files as they are now, but they get those that were packed."""
+        known: dict[object, str | None] = {}
+        for state in states:
+            job = state.job
+            if (key := (job.inputs, job.waits_for, job.worker.transfer)) not in known:
+                known[key] = await self._changed_since_packing(job)
+            if path := known[key]:
+                self.files.outdated[state] = path
 
     def _read(
         self, states: list[JobState], cached: list[JobState], images: dict[str | None, str | None]
@@ -99,7 +116,11 @@ class Preparer:
             )
             for state in cached:
                 found[state].lookup = lookups[state.name]
-        self._files.read_inputs([state for state in states if not found[state].cache_hit])
+        read = [state for state in states if state.job.env_files or not found[state].cache_hit]
+        self.files.read_inputs(read)
+        for state in read:
+            if found[state].cache_hit and watched(state.job):
+                self.files.record_hit(state)
         return found
 
     def _read_env(self, state: JobState) -> Prepared:
@@ -121,8 +142,8 @@ class Preparer:
                 await asyncio.sleep(POLL_SECONDS)
             if lookup.outputs_before is None:
                 await asyncio.to_thread(self._cache.note_outputs, state.job, lookup)
-        if state.job.outputs:
-            await self._files.watch_outputs(state)
+        if state.job.inputs or state.job.outputs or state.job.env_files:
+            await self.files.begin(state)
         needed = self._made_before(state.job)
         if state.job.keep_outputs and state.attempts > 1:
             needed += state.job.outputs
@@ -135,18 +156,23 @@ class Preparer:
 
     async def _unseen_change(self, job: Job) -> str | None:
         """The key is of the files as they are now, and so would not be of what the job read."""
+        path = await self._changed_since_packing(job)
+        return path and f"{printable(path)} has changed since the run began"
+
+    async def _changed_since_packing(self, job: Job) -> str | None:
         if self._engine.capabilities.is_single_node:
             return None
         made = (*self._made_before(job), *job.outputs)
-        path = await self._engine.changed_input(self._project.workspace, job, made)
-        return path and f"{printable(path)} has changed since the run began"
+        return await self._engine.changed_input(self._project.workspace, job, made)
 
-    async def before_retry(self, state: JobState) -> None:
-        await self._files.undo_outputs(state)
+    async def before_retry(self, state: JobState, outcome: Outcome | None) -> str | None:
+        if obstacle := await self.files.undo(state, outcome):
+            return obstacle
         if self._cache and (prepared := self.prepared.get(state)) and prepared.lookup:
             # It must not hold the lock while it waits for room that the other run's job has.
             self._cache.unlock(state.job)
             prepared.lookup.outputs_before = None
+        return None
 
     async def after_last_attempt(self, state: JobState, outcome: Outcome | None) -> None:
         job, prepared = state.job, self.prepared.get(state)
@@ -157,7 +183,7 @@ class Preparer:
                 elif outcome is Outcome.OK and (
                     problem := await self._unseen_change(job)
                     or await asyncio.to_thread(
-                        self._cache.store, job, lookup, self._files.neighbours_of(state)
+                        self._cache.store, job, lookup, self.files.neighbours_of(state)
                     )
                 ):
                     if lookup.key:
@@ -166,8 +192,7 @@ class Preparer:
             finally:
                 self._cache.unlock(job)
         self.files_may_have_changed()
-        if job.inputs or job.outputs or job.env_files:
-            await self._files.finish(state, succeeded=outcome is Outcome.OK)
+        await self.files.finish(state, outcome)
 
 
 def _images(job: Job) -> list[str | None]:

@@ -48,7 +48,8 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                 {
                     "name": job.name,
                     "needs": job.needs,
-                    "runs_again_because": left.repeated.get(job.name),
+                    "runs_again_because": left.repeated.get(job.name)
+                    or left.outdated.get(job.name),
                     "late": bool(job.stands_for),
                     "command": job.command,
                     "args": job.args or (),

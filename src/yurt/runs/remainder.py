@@ -1,18 +1,22 @@
 """How much of an earlier run stands, for `--resume`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.errors import InputError
 from yurt.policy.graph import still_done
-from yurt.runs.files import Changes
+from yurt.runs.changes import Changes, watched
+from yurt.runs.records import Records
+from yurt.spec.capabilities import capabilities_of
 from yurt.spec.model import Job
 from yurt.spec.names import named
 from yurt.spec.project import Project
+from yurt.spec.scripts import shell_in
 from yurt.spec.states import Status
 from yurt.store.runs import StoredJob
 from yurt.store.store import Store
@@ -28,6 +32,8 @@ class Remainder(Struct):
     jobs: list[Job]
     done: set[str] = set()
     repeated: dict[str, str] = {}  # The successes that do not stand, each with the reason.
+    #: The jobs that went on while yurt was down, from inputs that have since changed. Likewise.
+    outdated: dict[str, str] = {}
 
 
 def remainder(
@@ -57,27 +63,36 @@ def _remainder(
     def run_cache() -> "RunCache":
         from yurt.runs import caching
 
-        return caching.RunCache(store.folder, project)
+        return caching.RunCache(store.folder, project, records.folder)
 
-    changes = Changes(project, store.runs.folder_of(run), store.folder)
-    succeeded, allowed, reasons = [], [], {}
+    def changed_files(job: Job, stored: StoredJob) -> str | None:
+        if stored.cache_hit and (reason := run_cache().reason_to_repeat(job, stored.cache_hit)):
+            return reason
+        if not (job.env_files if stored.cache_hit else watched(job) or job.outputs):
+            return None
+        return changes.reason_to_repeat(job, records.ended(stored.id), stored.ready)
+
+    records, header = Records(store.runs.folder_of(run)), store.runs.header(run)
+    goes_on = not header.ended and capabilities_of(header.engine).jobs_outlive_yurt
+    stopped = int(header.ended.timestamp() * 10**9) if header.ended else records.death()
+    changes = Changes(project, records, store.folder, None if goes_on else stopped or None)
+    succeeded, allowed, reasons, outdated = [], [], {}, {}
     shrunk = {name.partition("[")[0]: name for name in left_a_matrix(project, before)}
     for job in jobs:
         if not (stored := before.get(job.name)) or job.stands_for:
             continue
         if stored.status is Status.FAILED and job.control.allow_failure:
             allowed += [job] if does_the_same(job, stored) else []
+        elif stored.status is Status.RUNNING and goes_on:
+            if reason := changes.reason_to_repeat(job, records.begun(stored.id), stored.ready):
+                outdated[job.name] = reason
         elif stored.status is Status.SUCCEEDED:
             succeeded.append(job.name)
             if not does_the_same(job, stored):
                 reasons[job.name] = "its definition changed"
             elif lost := next((shrunk[need] for need in job.needs if need in shrunk), None):
                 reasons[job.name] = f"{lost}, which it needed, has left the matrix"
-            elif reason := (
-                run_cache().reason_to_repeat(job, stored.cache_hit)
-                if stored.cache_hit
-                else changes.reason_to_repeat(job, stored.id)
-            ):
+            elif reason := changed_files(job, stored):
                 reasons[job.name] = reason
     # An allowed failure is tried again, unless that would repeat a success.
     unchanged = {name for name in succeeded if name not in reasons}
@@ -85,7 +100,7 @@ def _remainder(
     unchanged |= {job.name for job in allowed if job.name in needed or job.family in needed}
     done = still_done(jobs, unchanged)
     repeated = {name: reasons.get(name, AFTER_ITS_NEEDS) for name in succeeded if name not in done}
-    return Remainder(project, jobs, done, repeated)
+    return Remainder(project, jobs, done, repeated, outdated)
 
 
 def left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
@@ -98,5 +113,30 @@ def left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
 
 
 def does_the_same(job: Job, stored: StoredJob) -> bool:
-    work, _, whole = stored.fingerprint.rpartition(":")
-    return work == job.work_fingerprint() if work else whole == job.fingerprint()
+    return (
+        stored.work == job.work_fingerprint()
+        or stored.fingerprint == job.fingerprint()
+        or any(
+            stored.work == other.work_fingerprint() or stored.fingerprint == other.fingerprint()
+            for other in _without_errexit(job)
+        )
+    )
+
+
+def _without_errexit(job: Job) -> Iterator[Job]:
+    """A shell's -e changes when a script fails, and not what it is meant to do."""
+
+    def lenient(command: tuple[str, ...]) -> tuple[str, ...]:
+        shell = command[:-2]
+        if command[-2:-1] != ("-c",) or not shell_in(shell):
+            return command
+        return (*(word for word in shell if word != "-e"), *command[-2:])
+
+    services = {
+        name: replace(service, command=lenient(service.command))
+        for name, service in job.worker.services.items()
+    }
+    for worker in (job.worker, replace(job.worker, services=services)):
+        for command in (job.command, lenient(job.command)):
+            if (worker, command) != (job.worker, job.command):
+                yield replace(job, command=command, worker=worker)

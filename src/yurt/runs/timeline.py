@@ -109,9 +109,8 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
         if is_needs_due and started >= ready:  # Else it is from before a resume.
             is_needs_due = False
             yield Span(Phase.NEEDS, start, ready)
-        if attempt.waits:  # An older release kept none.
-            is_turn = job.turn or attempt is not job.attempts[0]
-            yield Span(Phase.TURN if is_turn else Phase.STARTUP, at, started - waits.room)
+        is_turn = job.turn or attempt is not job.attempts[0]
+        yield Span(Phase.TURN if is_turn else Phase.STARTUP, at, started - waits.room)
         if attempt.outcome is None and job.status is Status.RUNNING and job.reason:
             # The engine says why it has not begun.
             yield Span(Phase.ROOM, started - waits.room, started)
@@ -152,7 +151,7 @@ def _last_sign(run: RunResult, start: float) -> float:
 
 
 def _critical_path(run: RunResult, ends: dict[str, float]) -> list[JobResult]:
-    if not ends or any(each.waits is None for job in run.jobs for each in job.attempts[-1:]):
+    if not ends:
         return []
     # A job that runs comes after one that still waits, and the later in the file wins a tie.
     jobs = sorted(

@@ -51,7 +51,19 @@ class Cache:
         self._locks: int | None = None
 
     def entry(self, key: str) -> Entry | None:
-        return self._read(f"entries/{key}", Entry)
+        return self._read(f"{self._folder}/entries/{key}", Entry)
+
+    def keep_entry(self, key: str, run: Path) -> None:
+        """In a run's folder, where `--resume` finds it whatever becomes of the cache."""
+        entry, kept = f"{self._folder}/entries/{key}", f"{run}/{key}.entry"
+        try:
+            os.link(entry, kept)
+        except OSError:
+            with suppress(OSError):
+                shutil.copyfile(entry, kept)
+
+    def kept_entry(self, key: str, run: Path) -> Entry | None:
+        return self._read(f"{run}/{key}.entry", Entry)
 
     def has_entry(self, key: str) -> bool:
         return os.path.exists(f"{self._folder}/entries/{key}")
@@ -91,7 +103,7 @@ class Cache:
                 Path(draft).write_bytes(content)
 
     def notes(self, workspace: Path) -> Notes:
-        return self._read(_notes_file(workspace), Notes) or Notes()
+        return self._read(f"{self._folder}/{_notes_file(workspace)}", Notes) or Notes()
 
     def add_notes(self, workspace: Path, new: Notes) -> None:
         old = self.notes(workspace)  # Another run may have added to them.
@@ -152,10 +164,10 @@ class Cache:
                     found[file.path] = file.stat()
         return found
 
-    def _read(self, name: str, kind: type[T]) -> T | None:
+    def _read(self, path: str, kind: type[T]) -> T | None:
         with (
             suppress(OSError, msgspec.DecodeError),
-            open(f"{self._folder}/{name}", "rb", 0) as file,
+            open(path, "rb", 0) as file,
         ):
             data = file.readall()
             if hashlib.sha256(body := data[_SUM_BYTES:]).digest() == data[:_SUM_BYTES]:

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from yurt.errors import YurtError
-from yurt.store.schema import MIGRATIONS
+from yurt.store.schema import MIGRATIONS, Step
 
 FILE_NAME = "yurt.db"
 BUSY_SECONDS = 60
@@ -28,7 +28,7 @@ def default_state_dir() -> Path:
     )
 
 
-def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sqlite3.Connection:
+def connect(folder: Path, migrations: Sequence[Sequence[Step]] = MIGRATIONS) -> sqlite3.Connection:
     path = folder / FILE_NAME
     # SQLite's message about a damaged schema may itself be no text.
     with explained(folder), decoding():
@@ -47,6 +47,16 @@ def connect(folder: Path, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> s
         _version(db, path, len(migrations))
         db.execute(f"PRAGMA busy_timeout = {_TRY_MILLISECONDS}")
     return db
+
+
+def copy_of(folder: Path) -> sqlite3.Connection:
+    """Read-only and in memory, for a disk that is too full for `connect`."""
+    path = folder / FILE_NAME
+    with explained(folder), decoding():
+        try:
+            return _snapshot(path, MIGRATIONS)
+        except sqlite3.OperationalError:
+            return _snapshot(path, MIGRATIONS, is_alone=True)
 
 
 def _reader(path: Path, mode: str = "mode=ro") -> closing[sqlite3.Connection]:
@@ -71,18 +81,23 @@ def _version(db: sqlite3.Connection, path: Path, newest: int) -> int:
     return version
 
 
-def _snapshot(path: Path, migrations: Sequence[Sequence[str]]) -> sqlite3.Connection:
+def _snapshot(
+    path: Path, migrations: Sequence[Sequence[Step]], *, is_alone: bool = False
+) -> sqlite3.Connection:
     """A store that cannot be written can still be read, through a copy that can be upgraded."""
     db = sqlite3.connect(":memory:", isolation_level=None)
     # SQLite would try to make a write-ahead log, unless told that the file cannot change.
-    with _reader(path, "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1") as stored:
+    mode = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
+    with _reader(path, "mode=rw" if is_alone else mode) as stored:
+        if is_alone:  # SQLite then keeps the log's index in memory, and not in a new file.
+            stored.execute("PRAGMA locking_mode = EXCLUSIVE")
         stored.backup(db)
     _migrate(db, path, migrations)
     db.execute("PRAGMA query_only = ON")
     return db
 
 
-def _upgrade(path: Path, migrations: Sequence[Sequence[str]]) -> None:
+def _upgrade(path: Path, migrations: Sequence[Sequence[Step]]) -> None:
     # SQLite does not wait for a rival when it switches to a write-ahead log.
     with (path.parent / "upgrade.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -92,12 +107,15 @@ def _upgrade(path: Path, migrations: Sequence[Sequence[str]]) -> None:
             _migrate(db, path, migrations)
 
 
-def _migrate(db: sqlite3.Connection, path: Path, migrations: Sequence[Sequence[str]]) -> None:
+def _migrate(db: sqlite3.Connection, path: Path, migrations: Sequence[Sequence[Step]]) -> None:
     with transaction(db):
         version = _version(db, path, len(migrations))
-        for number, statements in enumerate(migrations[version:], version + 1):
-            for statement in statements:
-                db.execute(statement)
+        for number, steps in enumerate(migrations[version:], version + 1):
+            for step in steps:
+                if isinstance(step, str):
+                    db.execute(step)
+                else:
+                    step(db, path.parent)
             db.execute(f"PRAGMA user_version = {number}")
 
 

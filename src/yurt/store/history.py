@@ -15,7 +15,6 @@ from yurt.store.database import Locked, decoding, transaction
 
 EVENTS_KEPT_SECONDS = 7 * 24 * 3600
 MOST_UNSTORED = 50_000
-_IN_SCOPE = "coalesce(scope, ?1) IN (?1, '')"  # An older release stored no scope.
 
 
 class EventKind(StrEnum):
@@ -55,7 +54,7 @@ class History:
     ) -> list[str]:
         """Those of the scope's pools and of Nomad groups, the newest first."""
         rows = self._db.execute(
-            f"SELECT record FROM scalings WHERE {_IN_SCOPE} AND time >= ?3 AND time < ?4"
+            "SELECT record FROM scalings WHERE scope IN (?1, '') AND time >= ?3 AND time < ?4"
             " AND (?2 IS NULL OR json_extract(record, '$.group') = ?2) ORDER BY time DESC LIMIT ?5",
             (scope, group, since, before, most),
         )

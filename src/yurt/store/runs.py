@@ -1,6 +1,7 @@
 """Runs, their jobs and their attempts."""
 
 import json
+import os
 import shutil
 import sqlite3
 from collections import Counter
@@ -12,13 +13,14 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from yurt.errors import InputError
 from yurt.spec.states import Status
 from yurt.store.database import decoding
 from yurt.store.jobs import ATTEMPT, read_jobs
 from yurt.store.owners import is_alive
+from yurt.store.pins import Pins
 from yurt.store.results import (
     AttemptResult,
     BuildResult,
@@ -72,10 +74,20 @@ class LiveRun(Struct, frozen=True):
 class StoredJob(Struct):
     id: int
     fingerprint: str
+    work: str  # The fingerprint of what it does, whatever its size, timeout and retries.
     status: Status
     plan: bytes | None = None
     attempts: int = 0
     cache_hit: str | None = None
+    ready: float = 0.0  # When its needs had ended, or else when the run last began.
+
+
+class PendingJob(Struct):
+    name: str
+    fingerprint: str
+    work: str
+    reason: str  # To wait.
+    needs: Sequence[str]
 
 
 class OpenAttempt(Struct):
@@ -90,6 +102,7 @@ class Runs:
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
         self._db = db
         self._folder = folder
+        self.pins = Pins(folder)
 
     def folder_of(self, run: int) -> Path:
         return self._folder / "runs" / str(run)
@@ -114,9 +127,11 @@ class Runs:
             (*place, *asked, owner, f"yurt-{owner}", now, new.kind.value, new.cluster, parent),
         )
         assert cursor.lastrowid is not None
+        self.pins.add(cursor.lastrowid)
         return cursor.lastrowid
 
     def reopen(self, run: int, selection: list[str], engine: str, owner: str, now: float) -> None:
+        self.pins.add(run)
         self._db.execute(
             "UPDATE runs SET status = 'running', selection = ?, engine = ?, owner = ?,"
             " ended = NULL, counts = NULL, killed = NULL, cancel_requested = 0, resumed = ?"
@@ -134,20 +149,20 @@ class Runs:
             (status.value, now, json.dumps(self._count_jobs(run)), killed, run),
         )
 
-    def put_jobs(self, run: int, jobs: Iterable[tuple[str, str, str, Sequence[str]]]) -> None:
-        """Make jobs pending, given their names, fingerprints, reasons to wait and needs.
-
-        One whose definition changed loses its planned retry.
-        """
+    def put_jobs(self, run: int, jobs: Iterable[PendingJob]) -> None:
+        """Make jobs pending. One whose definition changed loses its planned retry."""
         self._db.executemany(
-            "INSERT INTO jobs (run, name, fingerprint, reason, needs, status)"
-            " VALUES (?, ?, ?, ?, ?, 'pending')"
+            "INSERT INTO jobs (run, name, fingerprint, work, reason, needs, status)"
+            " VALUES (?, ?, ?, ?, ?, ?, 'pending')"
             " ON CONFLICT DO UPDATE SET status = 'pending', reason = excluded.reason,"
             " plan = iif(fingerprint = excluded.fingerprint, plan, NULL),"
             " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL, ready = NULL,"
             " turn = NULL, last_wait = NULL,"
-            " fingerprint = excluded.fingerprint, needs = excluded.needs",
-            ((run, *job, json.dumps(needs) if needs else None) for *job, needs in jobs),
+            " fingerprint = excluded.fingerprint, work = excluded.work, needs = excluded.needs",
+            (
+                (run, *job, json.dumps(needs) if needs else None)
+                for *job, needs in map(astuple, jobs)
+            ),
         )
 
     def add_job(self, run: int, name: str, fingerprint: str, reason: str, now: float) -> int:
@@ -210,18 +225,21 @@ class Runs:
         query = "UPDATE runs SET cancel_requested = cancel_requested + 1 WHERE id = ?"
         self._db.execute(query, (run,))
 
-    def delete(self, run: int) -> int:
-        """Gives the bytes of logs that were freed."""
+    def delete(self, run: int) -> None:
         self._db.execute(
             "DELETE FROM attempts WHERE job IN (SELECT id FROM jobs WHERE run = ?)", (run,)
         )
         self._db.execute("DELETE FROM jobs WHERE run = ?", (run,))
         self._db.execute("DELETE FROM usage WHERE run = ?", (run,))
         self._db.execute("DELETE FROM runs WHERE id = ?", (run,))
+
+    def delete_folder(self, run: int) -> int:
+        """Gives the bytes that were freed."""
         freed = 0
-        with suppress(FileNotFoundError):
-            freed = sum(log.stat().st_size for log in self.folder_of(run).iterdir())
-            shutil.rmtree(self.folder_of(run), ignore_errors=True)
+        for folder, _, files in os.walk(self.folder_of(run)):
+            with suppress(OSError):  # Another gc is ahead of this one.
+                freed += sum(os.lstat(f"{folder}/{name}").st_size for name in files)
+        shutil.rmtree(self.folder_of(run), ignore_errors=True)
         return freed
 
     # Reading
@@ -249,14 +267,15 @@ class Runs:
     @decoding()
     def jobs(self, run: int) -> dict[str, StoredJob]:
         rows = self._db.execute(
-            "SELECT name, id, fingerprint, status, plan,"
-            " (SELECT count(*) FROM attempts WHERE job = jobs.id), cache_hit"
-            " FROM jobs WHERE run = ?",
+            "SELECT name, id, fingerprint, work, status, plan,"
+            " (SELECT count(*) FROM attempts WHERE job = jobs.id), cache_hit,"
+            " coalesce(ready, (SELECT coalesce(resumed, started) FROM runs WHERE id = ?1))"
+            " FROM jobs WHERE run = ?1",
             (run,),
         )
         return {
-            name: StoredJob(job, fingerprint, Status(status), *rest)
-            for name, job, fingerprint, status, *rest in rows
+            name: StoredJob(job, fingerprint, work, Status(status), *rest)
+            for name, job, fingerprint, work, status, *rest in rows
         }
 
     @decoding()

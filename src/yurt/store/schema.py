@@ -1,6 +1,26 @@
 """The database's tables, as the steps that build them. A released step is never edited."""
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+
+#: SQL, or a function that is given the state folder too.
+Step = str | Callable[[sqlite3.Connection, Path], None]
+
+
+def _keep_entries_of_hits(db: sqlite3.Connection, state: Path) -> None:
+    """From format 4, a run keeps the cache entries of its hits in its own folder."""
+    from yurt.store.cache import Cache
+
+    cache = Cache(state)
+    for run, key in db.execute("SELECT run, cache_hit FROM jobs WHERE cache_hit IS NOT NULL"):
+        cache.keep_entry(key, state / "runs" / str(run))
+
+
+# The attempts of formats 1 and 2, which recorded no waits.
+_WITHOUT_WAITS = "json_extract(record, '$.waits') IS NULL"
+
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (
     (
         """CREATE TABLE runs (
             id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -100,5 +120,25 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (scope, subject, time)
         ) WITHOUT ROWID""",
         "CREATE INDEX readings_by_expiry ON readings (expires)",
+    ),
+    (
+        # Format 3 stored WORK:WHOLE. Where only the whole is known, any change repeats the job.
+        "ALTER TABLE jobs ADD COLUMN work TEXT NOT NULL DEFAULT ''",
+        """UPDATE jobs SET work = substr(fingerprint, 1, instr(fingerprint, ':') - 1),
+            fingerprint = substr(fingerprint, instr(fingerprint, ':') + 1)
+            WHERE instr(fingerprint, ':')""",
+        # These had a Nomad task each, in a form that cannot be taken up.
+        f"""UPDATE attempts
+            SET record = json_set(record, '$.outcome', 'lost', '$.detail', 'its yurt process died')
+            WHERE {_WITHOUT_WAITS} AND json_extract(record, '$.outcome') IS NULL""",
+        # Their jobs count as ready from when they started, so that no wait is made up.
+        f"""UPDATE jobs SET ready = (
+                SELECT (julianday(json_extract(record, '$.started')) - 2440587.5) * 86400
+                FROM attempts WHERE job = jobs.id AND number = 1 AND {_WITHOUT_WAITS}
+            ) WHERE ready IS NULL""",
+        f"""UPDATE attempts SET record = json_set(record, '$.waits', json_object())
+            WHERE {_WITHOUT_WAITS}""",
+        "UPDATE scalings SET scope = '' WHERE scope IS NULL",
+        _keep_entries_of_hits,
     ),
 )

@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 class Store:
     """Use it in a `with` block, which closes it and explains any failure of SQLite."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, *, in_memory: bool = False) -> None:
+        """`in_memory` gives a read-only copy, for which the disk needs no room."""
         self.folder = (folder or database.default_state_dir()).absolute()
         self.owners = self.folder / "owners"
-        self._db = database.connect(self.folder)
+        self._db = (database.copy_of if in_memory else database.connect)(self.folder)
         self.runs = Runs(self._db, self.folder)
         self.sizes = Sizes(self._db)
         self.ledger = Ledger(self._db)
@@ -60,6 +61,7 @@ class Store:
         traceback: TracebackType | None,
     ) -> None:
         self._db.close()
+        self.runs.pins.close()
         if isinstance(error, UnicodeEncodeError):
             text = printable(error.object)
             raise InputError(f"yurt cannot store {text}, which is not UTF-8; rename it") from None

@@ -5,6 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Container, Iterable
+from io import FileIO
 from pathlib import Path
 
 from msgspec import Struct
@@ -75,17 +76,26 @@ class Scanner:
     def _hash(self, path: bytes, stamp: Stamp) -> bytes:
         if (known := self._hashes.get(path)) and known[0] == stamp:
             return known[1]
-        tick = _TICK_NS if stamp[-1] % 10**9 else _COARSE_TICK_NS
-        is_settled = time.time_ns() > stamp[-1] + tick
+        is_settled = time.time_ns() > stamp[-1] + tick_of(stamp[-1])
         digest = hash_of(self._root + path)
         if is_settled:
             self._hashes[path] = self.new_hashes[path] = stamp, digest
         return digest
 
 
+def tick_of(file_time: int) -> int:
+    """The longest that a file system which gave this time may take to give the next."""
+    return _TICK_NS if file_time % 10**9 else _COARSE_TICK_NS
+
+
+def open_file(path: bytes | str | Path) -> FileIO:
+    """For reading. A named pipe that has taken a file's place does not block."""
+    return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
 def hash_of(file: bytes | str) -> bytes:
     digest = hashlib.sha256()
-    with open(file, "rb", buffering=0) as opened:
+    with open_file(file) as opened:
         while chunk := opened.read(1 << 18):
             digest.update(chunk)
     return digest.digest()

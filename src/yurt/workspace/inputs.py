@@ -9,9 +9,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from yurt.workspace.contents import open_file
 from yurt.workspace.listing import listing
 
-HASHED_BYTES = 256 * 2**20  # For one job, smallest files first. The rest go by size and time.
+HASHED_BYTES = 256 * 2**20  # For one job, smallest files first. The rest go by size and times.
 
 
 class FileState(Struct, array_like=True, gc=False):
@@ -64,16 +65,21 @@ class Inputs:
                 found[path] = "changed"
         return {os.fsdecode(path): how for path, how in found.items()}
 
+    def changed_since(self, patterns: Iterable[str], moment: int) -> dict[str, str]:
+        """For want of a manifest. A file that was only touched counts too."""
+        now = self.scan(patterns)
+        return {os.fsdecode(path): "changed" for path in now if now[path].changed > moment}
+
     def _is_same(self, path: bytes, old: FileState, new: FileState) -> bool:
         if old.size != new.size:
             return False
         if old.digest is None or old.changed == new.changed:
-            return old.modified == new.modified
+            return (old.modified, old.changed) == (new.modified, new.changed)
         return old.digest == self._digest(path, new)
 
     def _digest(self, path: bytes, state: FileState) -> bytes | None:
         if (key := (path, state.size, state.changed)) not in self._digests:
             self._digests[key] = None
-            with suppress(OSError), open(self._workspace / os.fsdecode(path), "rb") as file:
+            with suppress(OSError), open_file(self._workspace / os.fsdecode(path)) as file:
                 self._digests[key] = hashlib.file_digest(file, "sha256").digest()[:16]
         return self._digests[key]

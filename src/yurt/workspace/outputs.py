@@ -1,125 +1,199 @@
-"""Tells what an attempt made under its `outputs`, and removes that before a retry."""
+"""What lay under a job's `outputs` before an attempt, and what the attempt changed there."""
 
 import os
-import shutil
 import stat
-import struct
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
+from msgspec import Struct
+
+from yurt.workspace.contents import open_file, tick_of
+from yurt.workspace.copies import Copies, Copy, Version, chunks
+from yurt.workspace.globs import is_within, matches
 from yurt.workspace.listing import listing
 
-SAVED_BYTES = 256 * 2**20
+TAIL_BYTES = 64
+MOST_TAILS = 1000
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, by which the kernel stamps files.
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
+
+
+class Entry(Struct, array_like=True, gc=False):
+    """A file, folder or link at one moment."""
+
+    mode: int
+    size: int
+    modified: int
+    changed: int
+    inode: int
+    user: int
+    group: int
+    target: bytes | None = None  # Of a link.
+    copy: Copy | None = None
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+class Change(Struct, array_like=True, gc=False):
+    before: Entry | None
+    after: Entry | None
+    #: The file's last bytes, which show whether a later edit kept what the attempt wrote.
+    tail: bytes = b""
+    is_later: bool = False  # The path was last changed after the attempt had died.
+
+
+class Baseline(Struct):
+    began: int
+    entries: dict[bytes, Entry]
+
+    @property
+    def copies(self) -> list[Copy]:
+        return [entry.copy for entry in self.entries.values() if entry.copy]
+
+
+def file_time() -> int:
+    return time.clock_gettime_ns(_FILE_CLOCK)
+
+
+def looks_same(one: Entry | None, other: Entry | None) -> bool:
+    """By what a restored file keeps: not its inode, or its time of change."""
+    if not (one and other):
+        return one is other
+    has_same_content = (one.size, one.modified) == (other.size, other.modified) or not one.is_file
+    return has_same_content and (one.mode, one.target) == (other.mode, other.target)
 
 
 class Outputs:
-    """Of one attempt, from just before it starts."""
+    """Reads the outputs in one workspace. Paths are bytes, since they are stored."""
 
-    def __init__(self, workspace: Path, patterns: Collection[str]) -> None:
-        self.patterns = patterns
-        #: The outputs of the jobs that ran beside it. What matches these too may be theirs.
-        self.neighbours: set[str] = set()
-        self.removed: list[str] = []
-        self._workspace = workspace
-        self._before: dict[str, os.stat_result] = {}
-        self._began = 0
+    def __init__(self, workspace: Path, copies: Copies, ignored: Path) -> None:
+        self.workspace, self.copies = workspace, copies
+        self.root = os.fsencode(f"{workspace}/")
+        self._ignored = {os.path.relpath(ignored, workspace)}
 
-    def note_present(self) -> None:
-        self._before = self._stat_all()
-        self._began = time.clock_gettime_ns(_FILE_CLOCK)
+    def linked_files(self, patterns: Iterable[str]) -> list[str]:
+        """The files that outputs are links to. A job writes to those through the links."""
+        paths = (self.workspace / path for path in matches(self.workspace, patterns))
+        return [
+            os.path.relpath(path.resolve(), self.workspace.resolve())
+            for path in paths
+            if os.path.islink(path) and os.path.isfile(path)
+        ]
 
-    def own(self) -> set[str]:
-        return listing(self._workspace, self.patterns) - listing(self._workspace, self.neighbours)
-
-    def remove_new(self, copies: Path) -> dict[str, str]:
-        """Gives each file that the next attempt will still find changed, with the reason.
-
-        A new file may be the only copy of its content, as after `sed -i` and `mv`. So the smaller
-        ones are moved to `copies`.
-        """
-        kept: dict[str, str] = {}
-        now, shared = self._stat_all(), listing(self._workspace, self.neighbours)
-        new_links = {
-            path for path in self._folders_of(now) if self._is_new_link(self._workspace / path)
+    def baseline(self, patterns: Collection[str]) -> Baseline:
+        """Call `copies.release` with its copies once they are not needed."""
+        began, entries = file_time(), self._scan(listing(self.workspace, patterns))
+        files = {
+            self.root + path: Version(entry.size, entry.inode, entry.changed)
+            for path, entry in entries.items()
+            if entry.is_file
         }
-        saved, budget = set(), SAVED_BYTES
-        for path in sorted(now.keys() - self._before.keys(), key=lambda each: now[each].st_size):
-            if (budget := budget - now[path].st_size) >= 0 and stat.S_ISREG(now[path].st_mode):
-                saved.add(path)
-        for path in sorted(now, reverse=True):  # A folder comes after its contents.
-            if new_links and not new_links.isdisjoint(map(str, Path(path).parents)):
-                continue  # It lies elsewhere.
-            if stat.S_ISDIR(now[path].st_mode):
-                is_wanted = any(f"{each}/".startswith(f"{path}/") for each in self.neighbours)
-                if not (path in self._before or path in shared or is_wanted):
-                    with suppress(OSError):
-                        os.rmdir(self._workspace / path)
-            elif old := self._before.get(path):
-                if path not in shared and _content(old) != _content(now[path]):
-                    kept[path] = "it was there before"
-            elif path in shared:
-                kept[path] = "another job may have made it"
-            elif problem := self._remove(
-                self._workspace / path, copies / path if path in saved else None
-            ):
-                kept[path] = problem
-            else:
-                self.removed.append(path)
-        return kept
+        for path, copy in self.copies.take(files, began).items():
+            entries[path.removeprefix(self.root)].copy = copy
+        return Baseline(began, entries)
 
-    def _remove(self, path: Path, copy: Path | None) -> str | None:
-        try:
-            facts = path.lstat()
-            if facts.st_nlink == 1 and not self._is_new(path, facts):
-                return "it is older than the attempt, which must have moved it there"
-            if copy:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, copy)
-            else:
-                path.unlink()
-        except OSError as error:
-            return error.strerror
-        return None
-
-    def _is_new(self, path: Path, facts: os.stat_result) -> bool:
-        if (born := _birth_time(path)) is not None:
-            return born >= self._began
-        is_renamed = any(os.path.samestat(facts, old) for old in self._before.values())
-        return facts.st_mtime_ns >= self._began and not is_renamed
-
-    def _is_new_link(self, path: Path) -> bool:
-        return path.is_symlink() and path.lstat().st_ctime_ns >= self._began
-
-    @staticmethod
-    def _folders_of(paths: Collection[str]) -> set[str]:
-        folders = {os.path.dirname(path) for path in paths}
-        return folders | {str(parent) for folder in folders for parent in Path(folder).parents}
-
-    def _stat_all(self) -> dict[str, os.stat_result]:
+    def changes(
+        self, present: set[str], baseline: Baseline, died: int | None = None
+    ) -> dict[bytes, Change]:
+        """`present` is a listing of the outputs. Give `died` if the attempt ended some time ago."""
+        before, now = baseline.entries, self._scan(present)
+        links = self._new_links(before.keys() | now.keys(), baseline)
         found = {}
-        for path in listing(self._workspace, self.patterns):
-            with suppress(OSError):
-                found[path] = os.lstat(self._workspace / path)
+        for path in before.keys() | now.keys():
+            old, new = before.get(path), now.get(path)
+            if links and (through := [each for each in parents_of(path) if each in links]):
+                # What the path leads to now lies elsewhere. It comes back once the link is gone.
+                if old and through[0] in now:
+                    found[path] = Change(old, None)
+            elif not self._is_untouched(path, old, new, baseline.began):
+                is_later = bool(new and died is not None and new.changed > died)
+                found[path] = Change(old, new, is_later=is_later)
+        written = (item for item in found.items() if item[1].after and not item[1].is_later)
+        for path, change in islice(written, MOST_TAILS):
+            if change.after and change.after.is_file:
+                grown = change.after.size - (change.before.size if change.before else 0)
+                tail = self.tail(path, change.after.size)
+                change.tail = tail[-grown:] if grown > 0 else tail
+        return found
+
+    def entry(self, path: bytes) -> Entry | None:
+        try:
+            facts = os.lstat(self.root + path)
+            target = os.readlink(self.root + path) if stat.S_ISLNK(facts.st_mode) else None
+        except OSError:
+            return None
+        times, owner = (facts.st_mtime_ns, facts.st_ctime_ns), (facts.st_uid, facts.st_gid)
+        return Entry(facts.st_mode, facts.st_size, *times, facts.st_ino, *owner, target)
+
+    def tail(self, path: bytes, size: int) -> bytes:
+        """The bytes just before that offset. Nothing if they cannot be read."""
+        with suppress(OSError):
+            start = max(0, size - TAIL_BYTES)
+            return b"".join(chunks(self.root + path, start, size - start))
+        return b""
+
+    def contains(self, path: bytes, text: bytes) -> bool:
+        with suppress(OSError), open_file(self.root + path) as file:
+            window = b""
+            while chunk := file.read(2**20):
+                if text in (window := window[-TAIL_BYTES:] + chunk):
+                    return True
+        return False
+
+    def ends_of(self, tails: Mapping[bytes, bytes]) -> dict[bytes, tuple[int, bytes]]:
+        """The size and last bytes of each file that still contains the text given for it."""
+        return {
+            path: (entry.size, self.tail(path, entry.size))
+            for path, text in tails.items()
+            if (entry := self.entry(path)) and entry.is_file and self.contains(path, text)
+        }
+
+    def extended(self, ends: Mapping[bytes, tuple[int, bytes]]) -> list[bytes]:
+        """The files that have grown since `ends_of`, and still have their old ends."""
+        return [
+            path
+            for path, (size, tail) in ends.items()
+            if (entry := self.entry(path)) and entry.size > size and self.tail(path, size) == tail
+        ]
+
+    def _scan(self, paths: Iterable[str]) -> dict[bytes, Entry]:
+        names = (os.fsencode(path) for path in paths if not is_within(path, self._ignored))
+        return {name: entry for name in names if (entry := self.entry(name))}
+
+    def _is_untouched(self, path: bytes, old: Entry | None, new: Entry | None, began: int) -> bool:
+        if not looks_same(old, new):
+            return False
+        if not (old and new and old.copy):
+            return True
+        if old.changed == new.changed and old.changed + tick_of(old.changed) < began:
+            return True
+        # A write may keep a file's size and time.
+        copied = chunks(self.copies.folder / old.copy.file, old.copy.offset, old.size)
+        with suppress(OSError):
+            return all(map(bytes.__eq__, copied, chunks(self.root + path, 0, new.size)))
+        return True
+
+    def _new_links(self, paths: Collection[bytes], baseline: Baseline) -> set[bytes]:
+        """Those that the attempt made, of the links through which the paths lead."""
+        found = set()
+        folders = {os.path.dirname(path) for path in paths} - {b""}
+        for folder in folders.union(*map(parents_of, folders)):
+            if (entry := self.entry(folder)) and entry.target:
+                old = baseline.entries.get(folder)
+                if entry.target != old.target if old else entry.changed >= baseline.began:
+                    found.add(folder)
         return found
 
 
-def _content(facts: os.stat_result) -> tuple[int, int]:
-    return facts.st_size, facts.st_mtime_ns
-
-
-def _birth_time(path: Path) -> int | None:
-    """Unlike the other times, it survives both `mv` and `cp -p`. Python has no call for it."""
-    import ctypes
-
-    statx, answer = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(256)
-    if not statx or statx(_AT_FDCWD, bytes(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer):
-        return None
-    (mask,), (seconds, nanoseconds) = (
-        struct.unpack_from("I", answer),
-        struct.unpack_from("qI", answer, 80),
-    )
-    return seconds * 10**9 + nanoseconds if mask & _STATX_BTIME else None
+def parents_of(path: bytes) -> list[bytes]:
+    """The outermost first."""
+    parts = path.split(b"/")
+    return [b"/".join(parts[:count]) for count in range(1, len(parts))]
