@@ -14,7 +14,6 @@ from yurt.policy.retry import Limits, Settings
 from yurt.scheduler.state import JobState
 from yurt.spec.model import Job
 from yurt.spec.resources import Resources
-from yurt.spec.scripts import argv_of, placed
 from yurt.store.results import AttemptResult, Kind, Waits
 from yurt.store.runs import LiveRun
 
@@ -92,7 +91,7 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         id_prefix=run.id_prefix,
         name=job.name,
         project=run.project,
-        command=_argv(job) if run.kind is Kind.RUN else job.command,
+        command=job.argv() if run.kind is Kind.RUN else job.command,
         env=env,
         workspace=run.workspace,
         log=record.log and f"{run.logs}/{record.log}",
@@ -110,7 +109,3 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         peers=state.peers,
         is_job=True,
     )
-
-
-def _argv(job: Job) -> tuple[str, ...]:
-    return placed(argv_of(job.command, args=job.args or ()), job.dir, job.path)

@@ -22,7 +22,9 @@ from yurt.engines.local.cgroups.base import read, read_counters
 from yurt.engines.local.cgroups.find import container_cgroup
 from yurt.engines.local.runtime import ANSWER_SECONDS, Image, Runtime, reason_in
 from yurt.engines.local.supervise import Exit, Supervised
+from yurt.engines.masking import secrets_of
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK
+from yurt.spec.secret_values import SHORTEST_SECRET
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 
@@ -110,7 +112,19 @@ class Container(Supervised):
     async def _create(self, label: str) -> str:
         # Should yurt die now, the runtime goes on, and its container must not come after the sweep.
         with sweep.postponed(str(self._box.parent)) as lock:
-            return await self._runtime.ask("create", *self._arguments(label), holding=[lock])
+            arguments, env = self._arguments(label), self._secret_env()
+            return await self._runtime.ask("create", *arguments, holding=[lock], env=env)
+
+    def _secret_env(self) -> dict[str, str]:
+        """The variables that the runtime reads from its own environment, and not its arguments."""
+        secrets = secrets_of(self.worker.spec)
+        parts = [secret for secret in secrets if len(secret) >= SHORTEST_SECRET]
+        return {
+            name: value
+            for name, value in self.worker.env.items()
+            if name not in ("HOME", "PATH")  # The runtime needs its own.
+            and (value in secrets or any(part in value for part in parts))
+        }
 
     def _arguments(self, label: str) -> list[str]:
         worker, spec, abilities = self.worker, self.worker.spec, self._runtime.abilities
@@ -131,7 +145,8 @@ class Container(Supervised):
                 arguments.append(
                     f"--mount=type=bind,source={folder.path},target={env[name]},readonly"
                 )
-        arguments += [f"--env={name}={value}" for name, value in env.items()]
+        secret = self._secret_env()
+        arguments += [f"--env={x}" if x in secret else f"--env={x}={env[x]}" for x in env]
         if not worker.command:  # As the image's own user, whose files the caller could not remove.
             return [
                 *arguments,

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import shlex
 import shutil
 from collections import deque
@@ -98,9 +99,13 @@ class Runtime:
         return Finding("images", False, f"{text}, which cannot limit {' or '.join(missing)}", fix)
 
     async def ask(
-        self, *arguments: str, holding: Sequence[int] = (), seconds: float = ANSWER_SECONDS
+        self,
+        *arguments: str,
+        holding: Sequence[int] = (),
+        seconds: float = ANSWER_SECONDS,
+        env: dict[str, str] | None = None,
     ) -> str:
-        process = await self._spawn(arguments, asyncio.subprocess.PIPE, holding)
+        process = await self._spawn(arguments, asyncio.subprocess.PIPE, holding, env)
         try:
             output, errors = await asyncio.wait_for(process.communicate(), seconds)
         except TimeoutError:
@@ -145,7 +150,11 @@ class Runtime:
             raise StartFailed(f"cannot pull {name}: " + reason_in("\n".join(lines)))
 
     async def _spawn(
-        self, arguments: tuple[str, ...], stderr: int, holding: Sequence[int] = ()
+        self,
+        arguments: tuple[str, ...],
+        stderr: int,
+        holding: Sequence[int] = (),
+        env: dict[str, str] | None = None,
     ) -> asyncio.subprocess.Process:
         log.debug("calling %s %s", self.name, without_secrets(arguments))
         return await asyncio.create_subprocess_exec(
@@ -155,6 +164,7 @@ class Runtime:
             stdout=asyncio.subprocess.PIPE,
             stderr=stderr,
             pass_fds=holding,
+            env=os.environ | env if env else None,
             start_new_session=True,
         )
 
