@@ -55,12 +55,19 @@ class Keys:
 
     def forget_scans(self) -> None:
         self._scans: dict[object, Files] = {}
+        self._has_match: dict[str, bool] = {}
         self._strays: dict[tuple[str, ...], list[str]] = {}
         self.globber, self._began = Globber(self._project.workspace), time.monotonic()
 
     def forget_old_scans(self) -> None:
         if time.monotonic() - self._began > REUSE_SECONDS:
             self.forget_scans()
+
+    def has_match(self, pattern: str) -> bool:
+        known = self._has_match
+        if pattern not in known:
+            known[pattern] = bool(self.globber.match(pattern))
+        return known[pattern]
 
     def key_of(self, job: Job, file_env: Mapping[str, str], images: list[str | None]) -> Key:
         """Raises OSError if a file cannot be read."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from yurt.runs.cache_keys import INPUTS, Key, Keys, shown, what_changed
-from yurt.spec.faults import describe
+from yurt.spec.faults import describe, printable
 from yurt.spec.model import Job
 from yurt.spec.project import Project
 from yurt.store.cache import Cache, Entry, Notes
@@ -75,8 +75,8 @@ class RunCache:
         for name, facts in jobs.items():
             try:
                 key = self.keys.key_of(*facts)
-                is_blind = facts[0].inputs and not key.files[INPUTS].snapshot.items
-                found[name] = Lookup(None, _NO_INPUTS) if is_blind else Lookup(key)
+                gap = self._gap_in(key, facts[0])
+                found[name] = Lookup(None, gap) if gap else Lookup(key)
             except OSError as error:
                 found[name] = Lookup(None, f"cannot read {describe(error)}")
         for name, lookup in found.items():
@@ -86,6 +86,16 @@ class RunCache:
             except OSError as error:
                 lookup.miss, globber = f"cannot restore {describe(error)}", Globber(self._workspace)
         return found
+
+    def _gap_in(self, key: Key, job: Job) -> str | None:
+        """With a mistyped input, the key would stay the same while the files change."""
+        if job.inputs and not key.files[INPUTS].snapshot.items:
+            return _NO_INPUTS
+        for pattern in job.inputs or ():
+            is_expected = pattern not in job.optional and pattern not in job.outputs
+            if is_expected and not self.keys.has_match(pattern):
+                return f"no file matches its input {printable(pattern)}"
+        return None
 
     def _take(self, job: Job, key: Key, globber: Globber) -> str | None:
         """Gives why it is a miss."""

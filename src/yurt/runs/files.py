@@ -17,6 +17,7 @@ from yurt.runs.opening import Opened
 from yurt.runs.records import BEAT_SECONDS, Record, Records
 from yurt.runs.undoing import KEEP_HINT, Undoer, some
 from yurt.scheduler.state import JobState
+from yurt.spec.patterns import ADD_REQUIRED_FALSE
 from yurt.spec.states import Outcome, Status
 from yurt.store.store import Store
 from yurt.workspace.copies import Copies, Copy
@@ -172,6 +173,10 @@ class RunFiles:
 
     async def fault_of_success(self, state: JobState) -> str | None:
         """Why an attempt that exited with 0 has not left what one clean run would."""
+        job = state.job
+        required = [pattern for pattern in job.outputs if pattern not in job.optional]
+        if required and (missing := await asyncio.to_thread(self._unmatched, required)):
+            return f"it did not make its output {some(missing)}; correct it, {ADD_REQUIRED_FALSE}"
         attempt = self._attempts.get(state)
         if not (attempt and attempt.ends):
             return None
@@ -182,6 +187,9 @@ class RunFiles:
             f"it may have added to what an earlier attempt wrote in {some(paths)}, which another "
             f"job or an edit kept yurt from putting back; remove that, or {KEEP_HINT}"
         )
+
+    def _unmatched(self, patterns: list[str]) -> list[str]:
+        return [pattern for pattern in patterns if not matches(self._workspace, [pattern])]
 
     def has_added_to_leftovers(self, state: JobState) -> bool:
         return bool((attempt := self._attempts.get(state)) and attempt.has_added)
@@ -212,21 +220,18 @@ class RunFiles:
         if not (attempt := self._attempts.get(state)):
             return
         try:
-            missing = await _to_its_end(self._finish, state, attempt, outcome)
+            await _to_its_end(self._finish, state, attempt, outcome)
         finally:
             del self._attempts[state]
-        if missing:
-            self._say(f"{state.name} succeeded, but did not make its output {some(missing)}")
 
-    def _finish(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> list[str]:
-        """Gives the patterns that a success has left unmatched."""
+    def _finish(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> None:
         record = attempt.record
         if attempt.has_added:
             self._undo(state, attempt, outcome)
-            return []
+            return
         if outcome is not Outcome.OK:
             self._end(state, record, outcome)
-            return []
+            return
         named = {each: matches(self._workspace, [each]) for each in state.job.outputs}
         present = listing(self._workspace, map(os.fsdecode, record.patterns))
         # Leave out what a job that ran at the same time may own, but never a literal output.
@@ -235,7 +240,6 @@ class RunFiles:
         record.outputs, record.leftovers = sorted(map(os.fsencode, made)), {}
         self._end(state, record, outcome, present)
         self._outputs.copies.release(attempt.copies)
-        return [pattern for pattern, found in named.items() if not found]
 
     def _end(
         self,

@@ -15,6 +15,7 @@ from yurt.runs.remainder import AFTER_ITS_NEEDS, Remainder, remainder
 from yurt.runs.session import close_dead_runs, owning, refuse_other_cluster, stop_leftovers
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
+from yurt.spec.capabilities import capabilities_of
 from yurt.spec.names import named
 from yurt.spec.project import Project
 from yurt.store.results import Kind, RunResult
@@ -34,6 +35,10 @@ class Request(Struct, frozen=True, kw_only=True):
     only: bool = False
     use_cache: bool = True
     has_terminal: bool = False  # Which a job that runs by itself may have.
+
+    @property
+    def sends_inputs(self) -> bool:
+        return not capabilities_of(self.options.engine).is_single_node
 
     def selected(self) -> list[str]:
         if self.resume:
@@ -73,7 +78,7 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
         raise InputError("the file has no jobs; add one under 'jobs:'")
     if request.only and not any(job.command for job in jobs):
         raise InputError("--only leaves nothing to run, since that job only gathers its needs")
-    for warning in project.warnings_for(jobs):
+    for warning in project.warnings_for(jobs, sends_inputs=request.sends_inputs):
         say(f"warning: {warning}")
     async with connected(request.options, say) as engine:
         refuse_unschedulable(project.file, jobs, engine)

@@ -16,6 +16,7 @@ from yurt.runs.opening import Opened
 from yurt.scheduler.state import JobState
 from yurt.spec.faults import printable
 from yurt.spec.model import Job
+from yurt.spec.odd_variables import odd_names, under_plain_names
 from yurt.spec.project import Project
 from yurt.spec.states import Outcome
 from yurt.store.store import Store
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 class Prepared(Struct):
     problem: str | None = None  # Why it cannot start.
     env: dict[str, str] = {}
+    secrets: set[str] = set()  # Among those values.
     lookup: "Lookup | None" = None
 
     @property
@@ -42,6 +44,7 @@ class Preparer:
         self._project, self._engine, self._say = opened.project, engine, say
         is_remote = not engine.capabilities.is_single_node
         self.files = RunFiles(opened, store, say, is_remote=is_remote)
+        self._loop = asyncio.get_running_loop()
         self._recovered = set(opened.recoverable)
         self._cache: RunCache | None = None
         if any(job.control.cache for job in opened.jobs):
@@ -102,11 +105,8 @@ class Preparer:
         self, states: list[JobState], cached: list[JobState], images: dict[str | None, str | None]
     ) -> dict[JobState, Prepared]:
         found = {state: Prepared() for state in states}
-        by_files: dict[object, Prepared] = {}
-        for state in (each for each in states if each.job.env_files):
-            if (files := state.job.env_files) not in by_files:
-                by_files[files] = self._read_env(state)
-            found[state] = replace(by_files[files])
+        if readers := [state for state in states if state.job.env_files]:
+            found |= self._read_env(readers)
         if self._cache and (cached := [state for state in cached if not found[state].problem]):
             lookups = self._cache.look_up(
                 {
@@ -123,20 +123,27 @@ class Preparer:
                 self.files.record_hit(state)
         return found
 
-    def _read_env(self, state: JobState) -> Prepared:
-        from yurt.spec.env_files import read_env_files
+    def _read_env(self, states: list[JobState]) -> dict[JobState, Prepared]:
+        from yurt.spec.env_files import EnvFileReader
 
-        try:
-            return Prepared(env=read_env_files(self._project.workspace, state.job.env_files))
-        except InputError as error:
-            return Prepared(problem=f"env_file: {error}")
+        def say_once(text: str) -> None:
+            self._loop.call_soon_threadsafe(self._engine.say_once, text)
+
+        reader, found = EnvFileReader(self._project.workspace, say_once), {}
+        for state in states:
+            try:
+                env = reader.env_of(state.job)
+                found[state] = Prepared(env=env.values, secrets=env.secrets)
+            except InputError as error:
+                found[state] = Prepared(problem=f"env_file: {error}")
+        return found
 
     # Around each attempt
 
     async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
         prepared = self.prepared.get(state)
         if prepared and prepared.env:
-            worker = replace(worker, env=prepared.env | worker.env)
+            worker = _with_env(worker, state.job, prepared)
         if self._cache and prepared and (lookup := prepared.lookup) and lookup.key:
             while not self._cache.try_lock(state.job):
                 await asyncio.sleep(POLL_SECONDS)
@@ -193,6 +200,21 @@ class Preparer:
                 self._cache.unlock(job)
         self.files_may_have_changed()
         await self.files.finish(state, outcome)
+
+
+def _with_env(worker: Worker, job: Job, prepared: Prepared) -> Worker:
+    """A service may log what the job sends it, so its log is masked too."""
+    services = {
+        name: replace(service, spec=service.spec.masking(prepared.secrets))
+        for name, service in worker.services.items()
+    }
+    return replace(
+        worker,
+        command=job.argv(odd_names(prepared.env)),
+        env=under_plain_names(prepared.env) | worker.env,
+        spec=worker.spec.masking(prepared.secrets),
+        services=services,
+    )
 
 
 def _images(job: Job) -> list[str | None]:

@@ -28,7 +28,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
     """Each job that would run, with its resolved worker, in an order in which they could."""
     left = request.work(store)
     project, jobs = left.project, in_order(left.jobs)
-    for warning in project.warnings_for(jobs):
+    for warning in project.warnings_for(jobs, sends_inputs=request.sends_inputs):
         observer.notice(f"warning: {warning}")
     if request.resume:
         jobs = [job for job in jobs if job.name not in left.done]
@@ -62,7 +62,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "declared_bytes": spec.declared,
                     "memory_bytes": settings.memory,
                     "memory_max_bytes": spec.memory_cap(spec.cpu, state.own_limits.memory),
-                    "cpu": spec.cpu,
+                    "cpu": settings.cpu,
                     "cpu_max": spec.cpu_max,
                     "pids_max": spec.pids_max,
                     "image": spec.image,
