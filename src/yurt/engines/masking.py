@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from yurt.spec.model import WorkerSpec
 from yurt.spec.secret_values import SHORTEST_SECRET, passwords_in_urls
@@ -36,17 +37,23 @@ class Masker:
         return self._pattern.sub(lambda match: b"*" * len(match[0]), data)
 
 
-def secrets_of(spec: WorkerSpec) -> set[str]:
-    passed = [os.environ.get(name, "") for name in spec.pass_env]
-    in_urls = map(passwords_in_urls, (*passed, *spec.env.values()))
-    return {*passed, *spec.masked}.union(*in_urls) - {""}
+def secrets_of(*specs: WorkerSpec) -> set[str]:
+    found: set[str] = set()
+    for spec in specs:
+        passed = [os.environ.get(name, "") for name in spec.pass_env]
+        found.update(passed, spec.masked, *map(passwords_in_urls, (*passed, *spec.env.values())))
+    return found - {""}
 
 
 def masker_for(spec: WorkerSpec) -> Masker | None:
+    return masker_of(secrets_of(spec))
+
+
+def masker_of(secrets: Iterable[str]) -> Masker | None:
     """Each line of a value is a secret by itself, since tools indent and prefix lines."""
-    lines = {line.strip() for value in secrets_of(spec) for line in os.fsencode(value).splitlines()}
-    secrets = {line for line in lines if len(line) >= SHORTEST_SECRET}
-    return Masker(secrets) if secrets else None
+    lines = {line.strip() for value in secrets for line in os.fsencode(value).splitlines()}
+    lines = {line for line in lines if len(line) >= SHORTEST_SECRET}
+    return Masker(lines) if lines else None
 
 
 def _start_of_partial(secret: bytes, data: bytes) -> int:

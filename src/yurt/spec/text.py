@@ -1,8 +1,8 @@
 """Reads the text files that yurt is given."""
 
+import errno
 import json
 import os
-import stat
 from pathlib import Path
 
 from yurt.errors import InputError
@@ -31,11 +31,9 @@ def read_bytes(path: Path, *, limit: int, may_be_pipe: bool = False) -> bytes:
     """
     too_large = InputError(f"{place(path)} is larger than the limit of {format_size(limit)}")
     try:
-        status = path.stat()
-        if status.st_size > limit:
+        refuse_special_files(path, may_be_pipe=may_be_pipe)
+        if path.stat().st_size > limit:
             raise too_large
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
-            _check_special_file(path, may_be_pipe)
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
@@ -45,9 +43,13 @@ def read_bytes(path: Path, *, limit: int, may_be_pipe: bool = False) -> bytes:
     return data
 
 
-def _check_special_file(path: Path, may_be_pipe: bool) -> None:
-    real = path.resolve()
-    is_unnamed_pipe = not real.exists()  # Its link in /proc leads to `pipe:[NUMBER]`.
-    if not (str(real) == os.devnull or (may_be_pipe and is_unnamed_pipe)):
-        kind = "a pipe" if path.is_fifo() else "a device or a socket"
-        raise InputError(f"cannot read {place(path)}: it is {kind}; save its text in a file")
+def refuse_special_files(*paths: Path | str | None, may_be_pipe: bool = True) -> None:
+    """Raises OSError for a file that could keep its reader waiting for ever."""
+    for path in map(Path, filter(None, paths)):
+        if not path.exists() or path.is_file() or path.is_dir():
+            continue
+        real = path.resolve()
+        is_unnamed_pipe = not real.exists()  # Its link in /proc leads to `pipe:[NUMBER]`.
+        if not (str(real) == os.devnull or (may_be_pipe and is_unnamed_pipe)):
+            kind = "a pipe" if path.is_fifo() else "a device or a socket"
+            raise OSError(errno.EINVAL, f"it is {kind}; save its text in a file")
