@@ -27,6 +27,7 @@ from yurt.pools.controller import PoolController
 from yurt.pools.loops import Step, every, finish_all, run_forever
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
+from yurt.scheduler import watchdog
 from yurt.scheduler.clock import SteadyClock
 from yurt.server import api, metrics, pages, sherpa
 from yurt.server.context import CONTEXT, Context
@@ -105,8 +106,8 @@ async def serve(
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener, ssl_context=tls).start()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        ending = (signal.SIGINT, signal.SIGTERM)
+        stack.enter_context(watchdog.handling(ending, lambda _: stop.set()))
         say(f"listening on {url}")
         async with asyncio.TaskGroup() as group:
             tasks = [
