@@ -263,8 +263,10 @@ def test_a_pool_its_policy_and_a_members_log(site, page):
 def test_the_api_is_as_it_describes_itself(site):
     until(lambda: get(site, "/api/scaling/events").json)
     described = get(site, "/api/openapi.json").json
-    query = urlencode({"job": "compile", "project": PROJECT, "group": "render"})
+    values = {"job": "compile", "project": PROJECT, "group": "render"}
     for path, item in described["paths"].items():
+        names = {each["name"] for each in item["get"]["parameters"]}
+        query = urlencode({name: values[name] for name in names & values.keys()})
         answer = get(site, f"{path.format(run=1)}?{query}").json
         assert answer
         schema = item["get"]["responses"]["200"]["content"]["application/json"]["schema"]
