@@ -19,6 +19,7 @@ from yurt.cli.statuses import FAILED
 from yurt.errors import InputError, YurtError
 from yurt.spec.addresses import base_url
 from yurt.spec.proxies import Route, route_to
+from yurt.spec.text import refuse_special_files
 
 _log = logging.getLogger(__name__)
 
@@ -136,9 +137,11 @@ def with_client(action: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         files = [client_ca_path]  # Python's errors do not name them.
         try:
+            refuse_special_files(client_ca_path)
             tls = ssl.create_default_context(cafile=client_ca_path)
             if client_cert_path:
                 files = [client_cert_path, client_cert_key_path]
+                refuse_special_files(*files)
                 tls.load_cert_chain(client_cert_path, client_cert_key_path)
         except OSError as error:
             named = " and ".join(filter(None, files))

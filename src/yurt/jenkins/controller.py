@@ -17,6 +17,7 @@ from msgspec import Struct
 from yurt.errors import InputError, YurtError
 from yurt.spec.agents import Jenkins
 from yurt.spec.proxies import route_to
+from yurt.spec.text import refuse_special_files
 
 _log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ def _take_token(variable: str) -> str:
 def _trusting(ca_file: str) -> ssl.SSLContext:
     context = ssl.create_default_context()
     try:
+        refuse_special_files(ca_file, may_be_pipe=False)
         context.load_verify_locations(ca_file)
     except OSError as error:
         reason = (

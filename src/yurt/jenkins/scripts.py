@@ -6,6 +6,7 @@ from pathlib import Path
 
 from yurt.spec.agents import Jenkins
 from yurt.spec.model import DEFAULT_SHELL
+from yurt.spec.text import refuse_special_files
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 _FETCH, _START = (
@@ -18,4 +19,5 @@ PERMANENT = (*DEFAULT_SHELL, "-c", _FETCH + _START)
 
 def certificates(settings: Jenkins) -> list[bytes]:
     """Each by itself, since the agent reads only one from each `-cert`."""
+    refuse_special_files(settings.ca_file, may_be_pipe=False)
     return _CERTIFICATE.findall(Path(settings.ca_file).read_bytes()) if settings.ca_file else []

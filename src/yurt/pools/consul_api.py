@@ -14,6 +14,7 @@ from yurt.errors import YurtError
 from yurt.nomad.tls import flag, tls_context
 from yurt.spec.addresses import base_url
 from yurt.spec.proxies import route_to
+from yurt.spec.text import refuse_special_files
 
 _log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ def _credentials() -> dict[str, str]:
     token, headers = os.environ.get("CONSUL_HTTP_TOKEN"), {}
     if file := os.environ.get("CONSUL_HTTP_TOKEN_FILE"):
         try:
+            refuse_special_files(file)
             token = Path(file).read_text(errors="replace").strip() or token
         except OSError as error:
             raise YurtError(

@@ -14,7 +14,9 @@ from yurt.pools.controller import PoolController
 from yurt.pools.loops import describe_failure, run_forever
 from yurt.pools.status import PoolStatus
 from yurt.spec.load import load
+from yurt.spec.locate import MAX_FILE_BYTES
 from yurt.spec.model import Pool
+from yurt.spec.text import read_bytes
 from yurt.spec.units import format_duration
 from yurt.store.history import EventKind, History, PoolEvent
 
@@ -83,8 +85,8 @@ class PoolService:
     def _read_file(self) -> bytes | None:
         file = self.controller.project.file
         try:
-            return file.read_bytes() if file else None
-        except OSError:
+            return read_bytes(file, limit=MAX_FILE_BYTES) if file else None
+        except InputError:
             return None
 
     def _follow_file(self) -> None:

@@ -34,6 +34,7 @@ from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
 from yurt.server.known_parameters import refuse_others
 from yurt.spec.project import Project
+from yurt.spec.text import refuse_special_files
 from yurt.store.database import explained
 from yurt.store.store import Store
 
@@ -220,6 +221,7 @@ def _tls(certificate: tuple[str, str] | None) -> ssl.SSLContext | None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
+        refuse_special_files(*certificate)
         context.load_cert_chain(*certificate)
     except OSError as error:
         raise InputError(
