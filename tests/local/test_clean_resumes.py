@@ -115,3 +115,15 @@ def test_named_pipes_among_inputs_and_outputs_are_never_opened(work):
     (work / "fixed").touch()
     result = work.run("--resume")
     assert (result.code, len(result.outcomes("a")), os.listdir(work / "out")) == (0, 2, ["new"])
+
+
+def test_a_file_of_another_run_in_the_same_folder_stays(table):
+    script = f"echo >began; {await_file('go')}; [ $YURT_ATTEMPT = 2 ]"
+    table.jobs(
+        a={"outputs": ["out"], "retry": TWICE, "run": script},
+        b={"outputs": ["out"], "run": "echo b >out/theirs"},
+    )
+    running = table.start("run", "--json", "a")
+    table.read("began")
+    table.shell("yurt run b; touch go")
+    assert (table.result(running).code, (table / "out/theirs").exists()) == (0, True)

@@ -5,6 +5,10 @@ import os
 import pytest
 
 from tests.rigs.workspace import YURT
+from yurt.runs.remainder import does_the_same
+from yurt.spec.model import Job, WorkerSpec
+from yurt.spec.states import Status
+from yurt.store.runs import StoredJob
 
 pytestmark = pytest.mark.slow
 
@@ -124,3 +128,34 @@ def test_each_command_finds_the_run_that_has_what_it_wants(work):
     assert work.show("-f", "yurt.yaml").json["run"] == "3"
     assert work.yurt("cancel").stdout == "run 2 cancelled\n"
     assert work.finish(running).returncode == 130
+
+
+def test_edits_are_seen_behind_links_outside_the_workspace_and_among_later_outputs(work):
+    work.shell("mkdir src lib text; ln -s ../lib src/lib; touch lib/a text/a ../vars")
+    work.jobs(
+        linked={"inputs": ["src"], "run": "true"},
+        outside={"env_file": "../vars", "run": "true"},
+        early={"inputs": ["text"], "run": "true"},
+        late={"needs": "early", "outputs": ["text"], "run": "echo >text/made; false"},
+    )
+    work.run()
+    assert list(work.run("--resume", "--dry-run").jobs) == ["late"]
+    work.shell("echo A=1 | tee lib/a text/a ../vars")
+    jobs = work.run("--resume", "--dry-run").jobs
+    assert {name: job["runs_again_because"] for name, job in jobs.items()} == {
+        "linked": "its input lib/a changed",
+        "outside": "its env file ../vars changed",
+        "early": "its input text/a changed",
+        "late": None,
+    }
+
+
+def test_a_shell_that_now_stops_at_errors_repeats_nothing():
+    def job(*shell):
+        return Job(name="a", family="a", command=(*shell, "-c", "deploy"), worker=WorkerSpec())
+
+    stored = StoredJob(
+        1, job("bash").fingerprint(), job("bash").work_fingerprint(), Status.SUCCEEDED
+    )
+    assert does_the_same(job("bash", "-e"), stored)
+    assert not does_the_same(job("zsh", "-e"), stored)

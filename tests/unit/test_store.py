@@ -12,6 +12,8 @@ import yurt
 from tests.rigs.needs import ROOT
 from yurt.policy.roster import Roster
 from yurt.store import database
+from yurt.store.cache import Cache, Entry
+from yurt.store.results import Waits
 from yurt.store.schema import MIGRATIONS
 from yurt.store.store import Store
 
@@ -91,6 +93,29 @@ def test_what_a_release_stored_opens_whole(work, fixture):
         )
     resumed = work.run("--resume")
     assert [len(resumed.outcomes(job)) for job in resumed.jobs] == [2, 1, 1, 4], resumed
+
+
+def test_format_4_converts_what_earlier_formats_left_out(tmp_path):
+    with closing(sqlite3.connect(tmp_path / database.FILE_NAME)) as db:
+        db.executescript((ROOT / "tests/fixtures/format-2/yurt.sql").read_text())
+    with closing(database.connect(tmp_path, MIGRATIONS[:3])) as db:
+        db.executescript("""
+            UPDATE attempts SET record = json_remove(record, '$.outcome') WHERE job = 3;
+            UPDATE jobs SET fingerprint = 'work:whole', cache_hit = 'key' WHERE name = 'fails';
+            INSERT INTO scalings VALUES ('event', 5, '{}', NULL);
+        """)
+    (run := tmp_path / "runs/1").mkdir(parents=True)
+    (cache := Cache(tmp_path)).put_entry("key", entry := Entry({"inputs": b"1"}, {}, {}))
+    with Store(tmp_path) as store:
+        cache.shrink(0)
+        assert cache.kept_entry("key", run) == entry
+        stored, result = store.runs.jobs(1)["fails"], store.runs.result(1)
+        assert (stored.work, stored.fingerprint) == ("work", "whole")
+        assert store.history.scalings("any", None, 0, 9, 9) == ["{}"]
+    assert result.job("learned[n=2]").attempts[0].outcome == "lost"
+    first = result.job("grows").attempts[0]
+    assert first.waits == Waits()
+    assert abs((result.job("grows").ready - first.started).total_seconds()) < 0.002
 
 
 HOLDER = """

@@ -41,20 +41,27 @@ class Changes:
                 return f"its output {printable(path)} is gone"
         if record.outdated:
             return f"its input {printable(os.fsdecode(record.outdated))} changed"
-        if watched(job) and (changes := self._changed_inputs(job, record.inputs, ready)):
+        since = int(ready * 10**9)
+        outside = (file.path for file in job.env_files if is_outside(os.path.normpath(file.path)))
+        for path in outside:
+            with suppress(OSError):
+                if os.stat(self._project.workspace / path).st_ctime_ns > since:
+                    return f"its env file {printable(path)} changed"
+        if watched(job) and (changes := self._changed_inputs(job, record.inputs, since)):
             path, how = min(changes.items())
             more = f", and {len(changes) - 1} more" if len(changes) > 1 else ""
             return f"its input {printable(path)} {how}{more}"
         return None
 
-    def _changed_inputs(self, job: Job, manifest: str | None, ready: float) -> dict[str, str]:
-        patterns, since = watched(job), int(ready * 10**9)
+    def _changed_inputs(self, job: Job, manifest: str | None, since: int) -> dict[str, str]:
+        patterns = watched(job)
         if (key := (manifest or since, patterns)) not in self._known:
             before = self._records.manifest(manifest) if manifest else None
             if before is None:  # Only the files' times can tell.
                 changes = self._inputs.changed_since(patterns, since)
             else:
                 changes = self._inputs.changes(patterns, before)
+            changes |= self._inputs.changed_behind_links(patterns, since)
             self._known[key] = {
                 path: how
                 for path, how in changes.items()

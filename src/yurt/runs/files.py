@@ -15,7 +15,7 @@ from yurt.engines.local.sweep import SWEPT
 from yurt.runs.changes import watched
 from yurt.runs.opening import Opened
 from yurt.runs.records import BEAT_SECONDS, Record, Records
-from yurt.runs.undoing import KEEP_HINT, Undoer, some
+from yurt.runs.undoing import KEEP_HINT, Undoer, some, written_by
 from yurt.scheduler.state import JobState
 from yurt.spec.patterns import ADD_REQUIRED_FALSE
 from yurt.spec.states import Outcome, Status
@@ -37,6 +37,7 @@ class _Attempt(Struct):
     ends: dict[bytes, tuple[int, bytes]] = {}  # Of the leftovers that it must not add to.
     has_added: bool = False
     copies: list[Copy] = []
+    other_runs: list[Records] = []  # That were under way in the workspace meanwhile.
 
 
 class RunFiles:
@@ -69,7 +70,12 @@ class RunFiles:
         ]
         if again or self._recovered:
             records, self.obstacles = await _to_its_end(
-                self._undoer.undo_run, opened.stored, opened.project.jobs, again, self._recovered
+                self._undoer.undo_run,
+                opened.stored,
+                opened.project.jobs,
+                again,
+                self._recovered,
+                self._other_runs(opened.run.started),
             )
             self._leftovers = {name: record.leftovers for name, record in records.items()}
             self._resumed_leftovers = {name: set(each) for name, each in self._leftovers.items()}
@@ -88,6 +94,14 @@ class RunFiles:
         for folder in [self._records.copies] if succeeded else unwanted:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _other_runs(self, since: float) -> list[Records]:
+        runs = self._store.runs
+        return [Records(runs.folder_of(run)) for run in runs.beside(self._opened.run, since)]
+
+    def _note_other_runs(self, attempt: _Attempt) -> None:
+        if attempt.record.baseline:
+            attempt.other_runs = self._other_runs(attempt.record.began / 10**9)
+
     def _say_from_thread(self, text: str) -> None:
         self._loop.call_soon_threadsafe(self._say, text)
 
@@ -103,7 +117,7 @@ class RunFiles:
 
     def record_hit(self, state: JobState) -> None:
         """Its cache entry stands for its outputs, but does not tell its env files apart."""
-        self._records.put_ended(state.id, Record(self._manifests.pop(state)))
+        self._records.put_ended(state.id, Record(self._manifests.pop(state, None)))
 
     @contextmanager
     def restoring(self, states: Iterable[JobState]) -> Iterator[None]:
@@ -198,6 +212,7 @@ class RunFiles:
         """Before a retry. Gives the reason if it cannot be done."""
         if not (attempt := self._attempts.get(state)):
             return None
+        self._note_other_runs(attempt)
         if obstacle := await _to_its_end(self._undo, state, attempt, outcome):
             return obstacle
         self._leftovers[state.name] = attempt.record.leftovers
@@ -205,7 +220,7 @@ class RunFiles:
         return None
 
     def _undo(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> str | None:
-        self._end(state, attempt.record, outcome)
+        self._end(state, attempt, outcome)
         # A remote retry starts from the files as they were packed, whatever is here.
         is_required = not attempt.record.is_remote and not attempt.has_added
         _, obstacle = self._undoer.undo(
@@ -219,6 +234,8 @@ class RunFiles:
         self._manifests.pop(state, None)
         if not (attempt := self._attempts.get(state)):
             return
+        if outcome is not Outcome.OK:
+            self._note_other_runs(attempt)
         try:
             await _to_its_end(self._finish, state, attempt, outcome)
         finally:
@@ -230,7 +247,7 @@ class RunFiles:
             self._undo(state, attempt, outcome)
             return
         if outcome is not Outcome.OK:
-            self._end(state, record, outcome)
+            self._end(state, attempt, outcome)
             return
         named = {each: matches(self._workspace, [each]) for each in state.job.outputs}
         present = listing(self._workspace, map(os.fsdecode, record.patterns))
@@ -238,22 +255,24 @@ class RunFiles:
         made = present - listing(self._workspace, self.neighbours_of(state))
         made.update(each for each in named if each in named[each])
         record.outputs, record.leftovers = sorted(map(os.fsencode, made)), {}
-        self._end(state, record, outcome, present)
+        self._end(state, attempt, outcome, present)
         self._outputs.copies.release(attempt.copies)
 
     def _end(
         self,
         state: JobState,
-        record: Record,
+        attempt: _Attempt,
         outcome: Outcome | None,
         present: set[str] | None = None,
     ) -> None:
+        record = attempt.record
         baseline, record.baseline = record.baseline, None
         brings_nothing_back = outcome in (Outcome.CANCELLED, Outcome.LOST, Outcome.START_FAILED)
         if baseline and not (record.is_remote and brings_nothing_back):
             if present is None:
                 present = listing(self._workspace, map(os.fsdecode, record.patterns))
             record.changes = self._outputs.changes(present, baseline)
+            record.other_runs = written_by(attempt.other_runs, record.began, file_time())
         record.succeeded = outcome is Outcome.OK
         self._records.put_ended(state.id, record)
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from yurt.engines.base import Engine, Say, StartFailed, Worker
 from yurt.errors import InputError
-from yurt.runs.changes import watched
 from yurt.runs.concurrency import POLL_SECONDS
 from yurt.runs.files import RunFiles
 from yurt.runs.opening import Opened
@@ -119,7 +118,7 @@ class Preparer:
         read = [state for state in states if state.job.env_files or not found[state].cache_hit]
         self.files.read_inputs(read)
         for state in read:
-            if found[state].cache_hit and watched(state.job):
+            if found[state].cache_hit:
                 self.files.record_hit(state)
         return found
 

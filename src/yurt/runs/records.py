@@ -31,6 +31,7 @@ class Record(Struct, omit_defaults=True):
     succeeded: bool = False
     changes: dict[bytes, Change] = {}  # To its outputs.
     neighbours: dict[int, list[bytes]] = {}  # The outputs of the jobs that ran beside it, by id.
+    other_runs: list[bytes] = []  # Likewise, of other runs in the workspace.
     #: Outputs that may hold what an earlier attempt wrote, if they contain this text.
     leftovers: dict[bytes, bytes] = {}
 
@@ -58,6 +59,16 @@ class Records:
     def last_written(self, job: int) -> int:
         """The file time at which its latest attempt ended, or 0."""
         return _time_of(self.folder / f"{job}.files")
+
+    def outputs_written(self, start: int, end: int) -> list[bytes]:
+        """The declared outputs of the attempts that ran at some point between two file times."""
+        if self.death() < start:
+            return []
+        ended = (path for path in self.folder.glob("*.files") if _time_of(path) >= start)
+        records = (self._read(path.name) for path in (*self.folder.glob("*.begun"), *ended))
+        return [
+            each for record in records if record and record.began <= end for each in record.patterns
+        ]
 
     def death(self) -> int:
         """The file time by which the jobs of a killed yurt had stopped writing, or 0."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from yurt.errors import InputError
 from yurt.policy.graph import still_done
-from yurt.runs.changes import Changes, watched
+from yurt.runs.changes import Changes
 from yurt.runs.records import Records
 from yurt.spec.capabilities import capabilities_of
 from yurt.spec.model import Job
@@ -68,7 +68,7 @@ def _remainder(
     def changed_files(job: Job, stored: StoredJob) -> str | None:
         if stored.cache_hit and (reason := run_cache().reason_to_repeat(job, stored.cache_hit)):
             return reason
-        if not (job.env_files if stored.cache_hit else watched(job) or job.outputs):
+        if not (job.env_files if stored.cache_hit else job.inputs or job.env_files or job.outputs):
             return None
         return changes.reason_to_repeat(job, records.ended(stored.id), stored.ready)
 

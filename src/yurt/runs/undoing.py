@@ -40,7 +40,7 @@ class Undoer:
         """
         neighbours = record.neighbours.copy()  # The loop adds to them while this thread runs.
         beside = (each for other, each in neighbours.items() if other not in also_undone)
-        own, others = _patterns([record.patterns]), _patterns(beside)
+        own, others = _patterns([record.patterns]), _patterns([record.other_runs, *beside])
         plan = plan_undo(self._outputs, record.changes, record.began, own, others, half_undone)
         if is_required and plan.obstacles:
             path, reason = min(plan.obstacles.items())
@@ -72,6 +72,7 @@ class Undoer:
         jobs: Mapping[str, Job],
         again: Collection[str],
         recovered: Collection[str],
+        other_runs: Collection[Records],
     ) -> tuple[dict[str, Record], dict[str, str]]:
         """For the jobs named in `again`. Gives their records, and why some must not run."""
         begun = {
@@ -79,7 +80,7 @@ class Undoer:
             for name in (*again, *recovered)
             if (record := self._records.begun(stored[name].id))
         }
-        self._end_killed(stored, jobs, begun, recovered)
+        self._end_killed(stored, jobs, begun, recovered, other_runs)
         records = {
             name: record
             for name in again
@@ -117,6 +118,7 @@ class Undoer:
         jobs: Mapping[str, Job],
         begun: Mapping[str, Record],
         recovered: Collection[str],
+        other_runs: Collection[Records],
     ) -> None:
         """Complete the records of the attempts whose yurt died."""
         if not begun:
@@ -142,8 +144,13 @@ class Undoer:
                 # A remote attempt changes nothing here until its outputs are brought back.
                 last_write = 0 if record.is_remote else died
                 record.changes = self._outputs.changes(present, baseline, last_write)
+                record.other_runs = written_by(other_runs, record.began, died)
             record.baseline = None
             self._records.put_ended(stored[name].id, record)
+
+
+def written_by(runs: Iterable[Records], start: int, end: int) -> list[bytes]:
+    return sorted({pattern for run in runs for pattern in run.outputs_written(start, end)})
 
 
 def _patterns(groups: Iterable[list[bytes]]) -> Patterns:

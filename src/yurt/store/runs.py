@@ -297,6 +297,16 @@ class Runs:
         runs = self.headers("workspace = ? AND ended IS NULL", (str(workspace),))
         return [run for run in runs if run.status is not Status.RUNNING]
 
+    def beside(self, run: LiveRun, since: float) -> list[int]:
+        """The workspace's other runs that were under way then or later, but for nested ones."""
+        rows = self._db.execute(
+            "SELECT id FROM runs WHERE workspace = ?2 AND kind = 'run' AND id != ?1"
+            " AND coalesce(ended, ?3) >= ?3"
+            " AND parent IS NOT ?1 AND id IS NOT (SELECT parent FROM runs WHERE id = ?1)",
+            (run.id, str(run.workspace), since),
+        )
+        return [other for (other,) in rows]
+
     def recent(self, workspaces: Sequence[Path] | None, most: int) -> list[RunResult]:
         """Runs without their jobs, the newest first."""
         if workspaces is None:

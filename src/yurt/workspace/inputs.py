@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,6 +69,30 @@ class Inputs:
         """For want of a manifest. A file that was only touched counts too."""
         now = self.scan(patterns)
         return {os.fsdecode(path): "changed" for path in now if now[path].changed > moment}
+
+    def changed_behind_links(self, patterns: Collection[str], moment: int) -> dict[str, str]:
+        """In the folders that links among the inputs lead to, which no manifest covers."""
+        root = self._workspace.resolve()
+        seen = listing(self._workspace, patterns)
+        unvisited, found = set(seen), {}
+        while unvisited:
+            links = (root / path for path in unvisited if os.path.islink(root / path))
+            # A named link has been followed already, and one to a parent would lead everywhere.
+            targets = (
+                link.resolve()
+                for link in links
+                if os.path.isdir(link) and os.path.relpath(link, root) not in patterns
+            )
+            tops = [
+                os.path.relpath(each, root) for each in targets if not root.is_relative_to(each)
+            ]
+            unvisited = listing(root, tops) - seen
+            seen |= unvisited
+            for path in unvisited:
+                with suppress(OSError):
+                    if os.stat(root / path).st_ctime_ns > moment:
+                        found[path] = "changed"
+        return found
 
     def _is_same(self, path: bytes, old: FileState, new: FileState) -> bool:
         if old.size != new.size:
