@@ -60,6 +60,6 @@ def test_a_full_disk_is_freed_of_logs_and_of_the_cache(work):
     assert work.shell("unshare -m sh script").stdout.splitlines() == [
         "would remove 1 run",
         "removed 1 run and 2 MiB of logs",
-        "removed 0 runs and 0 B of logs",
+        "removed 0 runs and 0 MiB of logs",
         "removed 2 MiB from the cache",
     ]

@@ -11,7 +11,10 @@ from yurt.runs.opening import close_dead
 from yurt.runs.session import stop_leftovers
 from yurt.spec.capabilities import capabilities_of
 from yurt.spec.states import Status
+from yurt.spec.units import counted, format_size
 from yurt.store import owners
+from yurt.store.cache import Cache
+from yurt.store.database import explained
 from yurt.store.results import RunResult
 from yurt.store.store import Store
 
@@ -35,21 +38,27 @@ async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> N
         close_dead(store, run, "the run was cancelled")
 
 
-def collect(*, keep: int, older_than: float, dry_run: bool) -> tuple[int, int]:
-    """Remove old runs. Gives their number, and the bytes of logs freed."""
-    freed = 0
+def collect(say: Say, *, keep: int, older_than: float, cache_size: int, dry_run: bool) -> None:
+    """Remove old runs, and trim the cache."""
+    verb, logs = "would remove" if dry_run else "removed", ""
     try:
         store = Store()
     except YurtError:  # On a full disk, SQLite cannot create the files beside its database.
-        with Store(in_memory=True) as copy:
-            runs = collectable(copy, keep=keep, older_than=older_than)
-            if dry_run:
-                return len(runs), 0
-            freed = _remove_logs(copy, runs)
-        store = Store()
+        store = Store(in_memory=True)
     with store:
-        runs = collectable(store, keep=keep, older_than=older_than)
-        return len(runs), 0 if dry_run else freed + _remove(store, runs)
+        # The cache and the logs go before any row, since deleting rows takes room.
+        with explained(store.folder):
+            from_cache = Cache(store.folder).shrink(cache_size, dry_run=dry_run)
+        runs = [int(run.run) for run in collectable(store, keep=keep, older_than=older_than)]
+        if not dry_run:
+            unpinned = (run for run in runs if not store.runs.pins.has(run))
+            logs = f" and {format_size(sum(map(store.runs.delete_folder, unpinned)))} of logs"
+    say(f"{verb} {counted(len(runs), 'run')}{logs}")
+    if from_cache:
+        say(f"{verb} {format_size(from_cache)} from the cache")
+    if not dry_run:
+        with Store() as store:
+            _delete_rows(store, runs)
 
 
 def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult]:
@@ -71,20 +80,11 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
     return [run for run in found if not store.runs.pins.has(int(run.run))]
 
 
-def _remove_logs(store: Store, runs: list[RunResult]) -> int:
-    """Gives the bytes freed. It writes nothing, so it works on a full disk."""
-    numbers = (int(run.run) for run in runs)
-    return sum(store.runs.delete_folder(run) for run in numbers if not store.runs.pins.has(run))
-
-
-def _remove(store: Store, runs: list[RunResult]) -> int:
-    """Gives the bytes of logs freed. Those go first, since deleting rows takes room."""
-    freed = _remove_logs(store, runs)
+def _delete_rows(store: Store, runs: list[int]) -> None:
     reap_dead_owners(store)
     # In batches, so that a run beside it never waits long for the store.
     for start in range(0, len(runs), 200):
         with store.transaction():
             for run in runs[start : start + 200]:
-                if not store.runs.pins.has(int(run.run)):  # It may have been resumed meanwhile.
-                    store.runs.delete(int(run.run))
-    return freed
+                if not store.runs.pins.has(run):  # It may have been resumed meanwhile.
+                    store.runs.delete(run)

@@ -2,9 +2,7 @@ import click
 
 from yurt.cli import options, terminal
 from yurt.runs.housekeeping import collect
-from yurt.spec.units import counted, format_size, parse_memory
-from yurt.store.cache import Cache
-from yurt.store.database import default_state_dir, explained
+from yurt.spec.units import parse_memory
 
 
 @click.command("gc")
@@ -38,15 +36,4 @@ def command(keep: int, older_than: float, cache_size: int, dry_run: bool) -> Non
       yurt gc --dry-run
       yurt gc --keep 5 --older-than 30d
     """
-    # The cache goes first, since the store cannot be opened on a full disk.
-    state = default_state_dir()
-    with explained(state):
-        from_cache = Cache(state).shrink(cache_size, dry_run=dry_run)
-    verb = "would remove" if dry_run else "removed"
-    try:
-        count, freed = collect(keep=keep, older_than=older_than, dry_run=dry_run)
-        logs = "" if dry_run else f" and {format_size(freed)} of logs"
-        terminal.say(f"{verb} {counted(count, 'run')}{logs}")
-    finally:
-        if from_cache:
-            terminal.say(f"{verb} {format_size(from_cache)} from the cache")
+    collect(terminal.say, keep=keep, older_than=older_than, cache_size=cache_size, dry_run=dry_run)
