@@ -5,12 +5,11 @@ import subprocess
 import sys
 from contextlib import closing, nullcontext
 
-import msgspec
 import pytest
 
 import yurt
 from tests.rigs.needs import ROOT
-from yurt.policy.roster import Roster
+from yurt.pools import rosters
 from yurt.store import database
 from yurt.store.cache import Cache, Entry
 from yurt.store.results import Waits
@@ -81,9 +80,7 @@ def test_what_a_release_stored_opens_whole(work, fixture):
     assert work.yurt("logs", "fails", "--run=1").stdout == "broken\n"
     assert work.run("--dry-run").jobs["grows"]["memory_bytes"] > 30 * 2**20
     (roster,) = (work.state / "pools/rosters").iterdir()
-    assert [
-        slot.generation for slot in msgspec.json.decode(roster.read_bytes(), type=Roster).slots
-    ] == [1, 1]
+    assert [slot.generation for slot in rosters.decode(roster.read_bytes()).slots] == [1, 1]
     assert work.yurt("pool", "status", "zk").stdout == "zk is down\n"
 
     with closing(sqlite3.connect(work.state / database.FILE_NAME)) as db, db:
