@@ -97,8 +97,9 @@ def test_a_member_that_runs_out_of_memory_gets_more(work):
 
 
 def test_passed_values_are_masked_in_live_and_kept_logs(work):
-    work.pools(p={"pass_env": ["HERE", "NEVER_SET"], "run": 'echo "<$HERE>"; sleep 3000'})
-    masked = f"<{'*' * len(secret := work.env['HERE'])}>\n"
+    keys = {"pass_env": ["HERE", "NEVER_SET"], "env": {"URL": "pg://app:hunter2@db"}}
+    work.pools(p=keys | {"run": 'echo "<$HERE> $URL"; sleep 3000'})
+    masked = f"<{'*' * len(secret := work.env['HERE'])}> pg://app:*******@db\n"
     work.pool("up", "p")
     assert masked in until(lambda: "<" in (log := work.pool("logs", "p-0")) and log)
 

@@ -24,11 +24,10 @@ class FakeTask:
 def fetch(log, start, status="running"):
     members = NomadMembers(None, SimpleNamespace(namespace=""), None, 0)
     members._task = lambda _: FakeTask(log, status)
-    return asyncio.run(members.fetch_log("p-0-1", start, ["SECRET"]))
+    return asyncio.run(members.fetch_log("p-0-1", start, ["hunter2"]))
 
 
-def test_a_secret_is_masked_wherever_a_piece_begins_or_ends(monkeypatch):
-    monkeypatch.setenv("SECRET", "hunter2")
+def test_a_secret_is_masked_wherever_a_piece_begins_or_ends():
     log, masked = b"a hunter2 b\n", b"a ******* b\n"
     for cut in range(len(log)):
         first = fetch(log[:cut], 0)

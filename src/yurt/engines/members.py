@@ -111,8 +111,8 @@ class Members(ABC):
         """The positions in a live member's output that `fetch_log` can still give."""
         return range(0)
 
-    async def fetch_log(self, worker_id: str, start: int, pass_env: Collection[str]) -> bytes:
-        """Output of a live member that is not in `log_file` yet, with `pass_env` masked.
+    async def fetch_log(self, worker_id: str, start: int, secrets: Collection[str]) -> bytes:
+        """Output of a live member that is not in `log_file` yet, with `secrets` masked.
 
         A negative `start` counts from the end.
         """
@@ -140,8 +140,8 @@ class Members(ABC):
         """Ask it to end, without waiting."""
 
     @abstractmethod
-    async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
-        """Forget one that has ended. Its output stays in `log_file`, with `pass_env` masked."""
+    async def remove(self, worker_id: str, secrets: Collection[str]) -> None:
+        """Forget one that has ended. Its output stays in `log_file`, with `secrets` masked."""
 
     @abstractmethod
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from yurt.capacity.reservations import NoCapacity
 from yurt.engines.base import Say
+from yurt.engines.masking import secrets_of
 from yurt.engines.members import Member
 from yurt.errors import YurtError
 from yurt.jenkins.controller import RETIRED, Controller, Node, is_build
@@ -310,8 +311,8 @@ class Provisioner:
         return f"{cause}; {advice}", grows
 
     async def _log_of(self, name: str) -> list[str]:
-        pass_env = self._jobs[name].worker.pass_env if name in self._jobs else ()
-        return await self._workers.log_of(name, pass_env)
+        secrets = secrets_of(self._jobs[name].worker) if name in self._jobs else ()
+        return await self._workers.log_of(name, secrets)
 
 
 def _item(raw: dict[str, Any], label: str, settings: Jenkins) -> Item:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from yurt.capacity.reservations import NoCapacity
 from yurt.engines.base import Finding
+from yurt.engines.masking import secrets_of
 from yurt.engines.members import Member
 from yurt.errors import YurtError
 from yurt.jenkins.controller import Controller
@@ -73,7 +74,7 @@ class Trial:
         deadline = time.monotonic() + patience
         while not ((node := (await self._controller.nodes()).get(name)) and node.connected):
             seen = (await self._members.observe(self._workers.id_prefix, {name: member})).get(name)
-            lines = await self._workers.log_of(name, member.worker.spec.pass_env)
+            lines = await self._workers.log_of(name, secrets_of(member.worker.spec))
             if found := diagnose(lines):
                 return f"could not connect: {found.text}"
             if seen and seen.stage is Stage.ENDED:

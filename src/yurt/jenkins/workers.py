@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -111,12 +112,12 @@ class AgentWorkers:
                 self._fetched = key, tuple(contents)
         return self._fetched[1]
 
-    async def log_of(self, name: str, pass_env: tuple[str, ...]) -> list[str]:
-        live = logs.lines_of(await self._members.fetch_log(name, -LOG_BYTES, pass_env))
+    async def log_of(self, name: str, secrets: Collection[str]) -> list[str]:
+        live = logs.lines_of(await self._members.fetch_log(name, -LOG_BYTES, secrets))
         return logs.tail(self._log_file(name), LOG_BYTES)[0] or live
 
     async def remove(self, name: str) -> None:
-        await self._members.remove(name, pass_env=())  # Nothing to mask: the log is deleted.
+        await self._members.remove(name, secrets=())  # Nothing to mask: the log is deleted.
         self._log_file(name).unlink(missing_ok=True)
 
     def _log_file(self, name: str) -> Path:

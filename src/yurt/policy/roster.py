@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from yurt.spec.ids import MemberId
-from yurt.spec.model import MemberSpec, Pool
+from yurt.spec.model import MemberSpec, Pool, WorkerSpec
 
 FORMAT = 1  # The number of steps in pools/migrations.py.
 RESIZES_KEPT = 20
@@ -100,10 +100,13 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
         return self.scaled if self.pool.scale and self.scaled is not None else self.pool.count
 
     @property
-    def pass_env(self) -> set[str]:
+    def worker_specs(self) -> list[WorkerSpec]:
         """Of every revision that a member may have."""
-        specs = (self.pool.member, *self.retired.values())
-        return {name for spec in specs for name in spec.worker.pass_env}
+        return [spec.worker for spec in (self.pool.member, *self.retired.values())]
+
+    @property
+    def pass_env(self) -> set[str]:
+        return {name for spec in self.worker_specs for name in spec.pass_env}
 
     @property
     def archives(self) -> set[str]:

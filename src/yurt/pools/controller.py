@@ -14,7 +14,7 @@ from yurt.capacity.reservations import NoCapacity, Reservations
 from yurt.capacity.workers import Size, memory_limit, new_worker
 from yurt.engines.base import Engine, Say
 from yurt.engines.checks import LIVE, READY, with_checks
-from yurt.engines.masking import masker_for
+from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.members import Member, digest
 from yurt.errors import InputError
 from yurt.policy.pool_state import Snapshot, Steps
@@ -249,7 +249,8 @@ class PoolController:
             except NoCapacity as reason:
                 wait_reasons[slot.index] = str(reason)
 
-        await asyncio.gather(*(members.remove(each, roster.pass_env) for each in steps.remove))
+        masked = secrets_of(*roster.worker_specs)
+        await asyncio.gather(*(members.remove(each, masked) for each in steps.remove))
         await asyncio.gather(
             *(
                 members.warn(roster.worker_id(x), is_due=x.warned_at is not None)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from yurt.engines.masking import masker_for
+from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.rotation import older
 from yurt.policy.roster import Roster
 from yurt.pools.controller import PoolController
@@ -65,7 +65,7 @@ async def output_of(
         span = await members.log_span(worker := now.worker_id(now.slots[index]))
         position = max(positions.get(worker, 0), span.start, span.stop - (most or span.stop))
         while position < span.stop and (
-            data := await members.fetch_log(worker, position, now.pass_env)
+            data := await members.fetch_log(worker, position, secrets_of(*now.worker_specs))
         ):
             positions[worker] = position = position + len(data)
             yield data

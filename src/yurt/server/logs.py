@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from yurt.engines.masking import masker_for
+from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.rotation import older
 from yurt.errors import InputError, YurtError
 from yurt.policy.roster import Roster
@@ -98,7 +98,8 @@ async def member_log(controller: PoolController, roster: Roster, index: int) -> 
     async def fetch(start: int, most: int) -> bytes:
         with suppress(TimeoutError, YurtError):
             async with asyncio.timeout(10 * NODE_SECONDS):
-                return (await members.fetch_log(worker, span.start + start, roster.pass_env))[:most]
+                secrets = secrets_of(*roster.worker_specs)
+                return (await members.fetch_log(worker, span.start + start, secrets))[:most]
         return b""
 
     identity = f"{roster.id_prefix}-{parts[0].size}-{span.start}-{worker if span else ''}"

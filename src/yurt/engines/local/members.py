@@ -206,7 +206,7 @@ class LocalMembers(Members):
     async def stop(self, worker_id: str) -> None:
         (self._folder_of(worker_id) / "stop").touch()
 
-    async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
+    async def remove(self, worker_id: str, secrets: Collection[str]) -> None:
         shutil.rmtree(self._folder_of(worker_id), ignore_errors=True)
 
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:

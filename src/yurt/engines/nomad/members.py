@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from yurt.engines import rotation
 from yurt.engines.base import Ending, StartFailed, Worker
 from yurt.engines.checks import LIVE, READY
-from yurt.engines.masking import masker_for
+from yurt.engines.masking import masker_of
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.nomad import archives, evidence, launch, member_health, registry, render
 from yurt.engines.nomad.archives import ROSTERS
@@ -193,14 +193,14 @@ class NomadMembers(Members):
                 parts["log"] = range(start, start + files["log"]["Size"])
         return parts
 
-    async def fetch_log(self, worker_id: str, start: int, pass_env: Collection[str]) -> bytes:
+    async def fetch_log(self, worker_id: str, start: int, secrets: Collection[str]) -> bytes:
         task, data = self._task(worker_id), bytearray()
         if not (parts := await self._log_parts(task)):
             return b""
         first, size = min(x.start for x in parts.values()), max(x.stop for x in parts.values())
         start = max(first, size + start if start < 0 else start)
         # A secret may lie across `start`, so the bytes before it are read and masked too.
-        overlap = max((len(os.fsencode(os.environ.get(name, ""))) for name in pass_env), default=0)
+        overlap = max((len(os.fsencode(secret)) for secret in secrets), default=0)
         overlap, end = min(overlap, start - first), min(size, start + 8 * KEPT_LOG_BYTES)
         is_whole = False
         with suppress(Unreachable, NomadError):
@@ -209,7 +209,7 @@ class NomadMembers(Members):
                 await task.copy(name, low - part.start, high - part.start, data.extend)
             is_whole = end == size and evidence.is_over(task.allocation)
         log = bytes(data)
-        if masker := masker_for(WorkerSpec(pass_env=tuple(pass_env))):
+        if masker := masker_of(secrets):
             # What may be the start of a secret is left for the next call, if more can follow.
             log = masker.mask(log) if is_whole else masker.feed(log)
         return log[overlap:]
@@ -299,10 +299,10 @@ class NomadMembers(Members):
                 return
         await deregister(self._api, worker_id)
 
-    async def remove(self, worker_id: str, pass_env: Collection[str]) -> None:
+    async def remove(self, worker_id: str, secrets: Collection[str]) -> None:
         self._stop_launching(worker_id)
         member_id = MemberId.parse(worker_id)
-        if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES, pass_env):
+        if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES, secrets):
             rotation.append(self.log_file(member_id.prefix, member_id.index), tail)
         await purge(self._api, worker_id)
         if delivery := self._deliveries.get(member_id.prefix, (0.0, None))[1]:
