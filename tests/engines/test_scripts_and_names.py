@@ -1,4 +1,4 @@
-"""#! lines, braces and odd names of files, on every engine."""
+"""#! lines, braces, env files, and odd names of files and jobs, on every engine."""
 
 import os
 import shutil
@@ -24,6 +24,23 @@ def test_a_script_names_its_interpreter(work, setting):  # noqa: F811
         name: f"{'sh' if name == 'stops' else name}\n" for name in jobs
     }
     assert result.last("stops")["exit_code"] == 7
+
+
+def test_env_files_and_names_with_line_breaks(work):  # noqa: F811
+    (work / ".env").write_text("DB_PASSWORD=correct-horse\napp.url=pg://a:${DB_PASSWORD}@db")
+    value, name = "x\ny\\ ${z}", "b\nc\\"
+    work.jobs(
+        a={"env_file": ".env", "matrix": {"v": [value]}, "run": ["env"], "dir": "."},
+        **{name: {"run": 'printf %s "$YURT_JOB"'}},
+    )
+    result = work.run("--junit", "junit.xml", "--report", "report.html")
+    assert result.code == 0, result
+    shown, stars = "\n" + work.yurt("logs", f"a[v={value}]").stdout, "*" * len("correct-horse")
+    for line in (f"MATRIX_V={value}", f"DB_PASSWORD={stars}", f"app.url=pg://a:{stars}@db"):
+        assert f"\n{line}\n" in shown
+    assert result.log(name) == name
+    assert len(list(ElementTree.parse(work / "junit.xml").iter("testcase"))) == 2
+    assert "correct-horse" not in (work / "report.html").read_text()
 
 
 def copy_each(work, names):  # noqa: F811

@@ -1,6 +1,7 @@
 """Env files, which are read as Docker Compose reads them."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -117,3 +118,13 @@ def test_names_that_a_shell_cannot_spell_reach_the_command(tmp_path, command):
     lines = subprocess.check_output(job.argv(odd_names(env)), env=given, text=True).splitlines()
     assert {"app.url=a 'b' $c", "-my-flag=on", "args 1"} <= set(lines)
     assert not any(line.startswith("YURT_ENV") for line in lines)
+
+
+@pytest.mark.skipif(not os.path.realpath("/bin/sh").endswith("dash"), reason="needs dash")
+@pytest.mark.parametrize(("shell", "status"), [("/bin/sh", 125), ("sh", 0)])
+def test_with_no_bash_a_script_runs_only_if_it_names_its_shell(tmp_path, shell, status):
+    for program in ("env", "sh"):
+        (tmp_path / program).symlink_to(shutil.which(program))
+    job = Job(name="a", family="a", command=(shell, "-e", "-c", ":"), worker=WorkerSpec())
+    done = subprocess.run(job.argv(["a.b"]), env={"PATH": str(tmp_path)}, capture_output=True)
+    assert (done.returncode, b"such as a.b" in done.stdout) == (status, bool(status))

@@ -14,7 +14,7 @@ from yurt.errors import InputError
 from yurt.spec.commands import MAX_ARGUMENT_BYTES
 from yurt.spec.faults import place, printable
 from yurt.spec.interpolation import Interpolator
-from yurt.spec.model import EnvFile, Job, WorkerSpec
+from yurt.spec.model import Job
 from yurt.spec.secret_values import secrets_in
 from yurt.spec.text import read_text
 from yurt.spec.units import MIB
@@ -121,8 +121,3 @@ def _unescape(escape: re.Match[str]) -> str:
     if escape[0] == "\\$":
         return "$$"
     return codecs.decode(escape[0].replace("\\0", "\\", 1), "unicode_escape")
-
-
-def read_env_files(workspace: Path, files: tuple[EnvFile, ...]) -> dict[str, str]:
-    job = Job(name="", family="", command=(), worker=WorkerSpec(), env_files=files)
-    return EnvFileReader(workspace, lambda _: None).env_of(job).values

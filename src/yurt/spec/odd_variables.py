@@ -9,7 +9,10 @@ from collections.abc import Mapping, Sequence
 _CARRIER = "YURT_ENV_{}"
 # bash passes such variables on, and with these options it runs a script as dash does.
 _BASH_AS_DASH = "bash +B -O xpg_echo -O inherit_errexit"
-_PROBLEM = "yurt: /bin/sh drops variables such as {}, and there is no bash to use; make run a list"
+_PROBLEM = (
+    "yurt: /bin/sh drops variables such as {}, and there is no bash to use instead; "
+    "install bash, make 'run' a list, or write 'shell: sh' to do without them"
+)
 
 
 def odd_names(env: Mapping[str, str]) -> list[str]:
@@ -33,9 +36,11 @@ def exec_with(names: Sequence[str], program: str) -> str:
     start = f"exec env {' '.join(words)}"
     if program not in ("sh", "/bin/sh"):
         return f"{start} {shlex.quote(program)}"
+    # A job that asks for `sh` by name accepts whichever shell that is.
     problem = shlex.quote(_PROBLEM.format(names[0]))
+    without_bash = ":" if program == "sh" else f"echo {problem}; exit 125"
     return (
-        f"case $(env yurt.probe=1 {program} -c env) in *yurt.probe=1*) yurt_shell={program} ;; "
-        f"*) command -v bash >/dev/null || {{ echo {problem}; exit 125; }}; "
-        f"yurt_shell='{_BASH_AS_DASH}' ;; esac; {start} $yurt_shell"
+        f"yurt_shell={program}; case $(env yurt.probe=1 {program} -c env) in *yurt.probe=1*) ;; "
+        f"*) if command -v bash >/dev/null; then yurt_shell='{_BASH_AS_DASH}'; "
+        f"else {without_bash}; fi ;; esac; {start} $yurt_shell"
     )
