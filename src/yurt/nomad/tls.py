@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from yurt.errors import YurtError
 from yurt.spec.sherpa import FALSE_WORDS, TRUE_WORDS
+from yurt.spec.text import refuse_special_files
 
 
 def flag(env: Mapping[str, str], name: str) -> bool | None:
@@ -25,11 +26,13 @@ def tls_context(env: Mapping[str, str], tool: str = "NOMAD") -> ssl.SSLContext:
             if variable == f"{tool}_CAPATH":
                 _trust_folder(context, trusted)
             else:
+                refuse_special_files(trusted)
                 context.load_verify_locations(trusted)
         # Go trusts every certificate that it is given; OpenSSL would want a self-signed root.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         variable = f"{tool}_CLIENT_CERT and {tool}_CLIENT_KEY"
         if certificate := env.get(f"{tool}_CLIENT_CERT"):
+            refuse_special_files(certificate, env.get(f"{tool}_CLIENT_KEY"))
             context.load_cert_chain(certificate, env.get(f"{tool}_CLIENT_KEY"))
     except OSError as error:
         paths = ", ".join(filter(None, map(env.get, variable.split(" and "))))
