@@ -1,4 +1,4 @@
-"""A TCP relay in front of a cluster's server, which counts bytes and can break connections."""
+"""A TCP relay in front of a cluster's server, which counts bytes and can spoil connections."""
 
 import socket
 import threading
@@ -8,6 +8,7 @@ from contextlib import suppress
 class Relay:
     def __init__(self, cluster):
         self.sent, self._sockets, self._lock = 0, set(), threading.Lock()
+        self._silenced, self._silences_new = set(), False
         self._listener = cluster.sandbox.call(socket.create_server, ("127.0.0.1", 0))
         self.env = {"NOMAD_ADDR": f"http://127.0.0.1:{self._listener.getsockname()[1]}"}
         # A thread is born in the network of the one that starts it.
@@ -17,6 +18,11 @@ class Relay:
         for each in list(self._sockets):
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+    def silence_connections(self, later_ones_too=False):
+        """They stay open, and what is sent on them is dropped."""
+        self._silences_new = later_ones_too
+        self._silenced |= self._sockets
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -43,9 +49,11 @@ class Relay:
             while data := source.recv(1 << 20):
                 with self._lock:
                     self.sent += len(data) * is_counted
-                target.sendall(data)
-        with suppress(OSError):
-            target.shutdown(socket.SHUT_RDWR)
+                if not (self._silences_new or source in self._silenced):
+                    target.sendall(data)
+        if is_counted or source not in self._silenced:
+            with suppress(OSError):
+                target.shutdown(socket.SHUT_RDWR)
 
 
 def _in_thread(function, *args):

@@ -1,9 +1,8 @@
-"""A member on Nomad: its log, which is fetched in pieces, and execs that hang."""
+"""A member on Nomad: its log, which is fetched in pieces."""
 
 import asyncio
 from types import SimpleNamespace
 
-from yurt.engines.nomad import task
 from yurt.engines.nomad.members import NomadMembers
 
 
@@ -34,18 +33,3 @@ def test_a_secret_is_masked_wherever_a_piece_begins_or_ends():
         assert first + fetch(log, len(first)) == masked
         assert fetch(log, cut) == fetch(log, cut - len(log)) == masked[cut:]
     assert (fetch(b"a hunt", 0), fetch(b"a hunt", 0, "complete")) == (b"a ", b"a hunt")
-
-
-def test_an_exec_that_never_ends_holds_up_no_pool(monkeypatch):
-    async def hang(*_, **__):
-        await asyncio.Event().wait()
-
-    monkeypatch.setattr(task.answering.__wrapped__, "__defaults__", (0.01,))
-    members = NomadMembers(None, SimpleNamespace(namespace="", exec=hang), None, 0)
-    members._task("p-0-1").allocation = {"ID": "a"}
-
-    async def both():
-        calls = members.warn("p-0-1", is_due=True), members.publish("p", "peers", ["p-0-1"])
-        return await asyncio.wait_for(asyncio.gather(*calls), 60)
-
-    assert asyncio.run(both()) == [None, None]

@@ -20,7 +20,7 @@ class HastyDriver:
     def __init__(self, *cuts):
         self.cuts = list(cuts)
 
-    async def exec(self, allocation, task, command, stdin, received):
+    async def exec(self, allocation, task, command, stdin, received, is_quick):
         cut = self.cuts.pop(0) if self.cuts else None
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             if cut != 0:
@@ -57,7 +57,7 @@ def test_input_that_was_cut_off_is_no_success(tmp_path, cuts):
 def test_a_task_that_nomad_never_finishes_starting_is_lost_and_so_tried_again(monkeypatch):
     allocation = {"ID": "a", "CreateIndex": 1, "ClientStatus": "pending"}
 
-    async def refuse(*_):
+    async def refuse(*_, **__):
         raise Unreachable('exec in a Nomad task failed: task "job" not started yet.')
 
     async def allocations(_):

@@ -1,4 +1,7 @@
-"""Nomad's HTTP API: configured as its own command line is, and patient with outages."""
+"""Nomad's HTTP API: configured as its own command line is, and patient with outages.
+
+Every call goes through `_call`, which gives it a deadline.
+"""
 
 import asyncio
 import base64
@@ -19,6 +22,9 @@ import msgspec
 from yarl import URL
 
 from yurt.errors import YurtError
+from yurt.nomad import deadlines
+from yurt.nomad.deadlines import Deadline, Deadlines
+from yurt.nomad.exec_socket import Closed, ExecSocket
 from yurt.nomad.tls import tls_context
 from yurt.spec.proxies import Route, route_to
 
@@ -32,8 +38,8 @@ _LASTING = re.compile(
 )
 _PASSING = re.compile(r"leader|no path to|eof|conn|timeout|timed out|not ready|no servers")
 DOUBTFUL_SECONDS = 20  # For a change that is refused in words that yurt does not know.
-_PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=60)
-_QUICK = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=15)  # For a plain read.
+_CONNECTING = aiohttp.ClientTimeout(total=None, sock_connect=10)
+_PROBES = 10
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -46,6 +52,11 @@ class NomadError(YurtError):
         self.status, self.text = status, " ".join(text.split())
         hint = "; check NOMAD_TOKEN against the policy in the docs" if status == 403 else ""
         super().__init__(f"Nomad refused {doing}: {self.text}{hint}")
+
+    @property
+    def is_missing_file(self) -> bool:
+        """Nomad has no code for it: 404 is also for a node that has yet to reconnect."""
+        return "no such file" in self.text.lower()
 
 
 class Unreachable(YurtError):
@@ -72,6 +83,9 @@ class Api:
         self.patience = 0.0
         self._say = say
         self._is_down = False
+        self._deadlines, self._turns = Deadlines(), asyncio.Semaphore(CONNECTIONS)
+        self._parting: asyncio.Task[None] | None = None
+        self._unanswered_probes = 0  # Nomad's reply to any call counts as an answer.
         self._query = {"namespace": self.namespace}
         if region := env.get("NOMAD_REGION"):
             self._query["region"] = region
@@ -84,9 +98,11 @@ class Api:
         scheme, _, rest = self.address.partition("://")
         connector: aiohttp.BaseConnector
         self._tls: dict[str, Any] = {}
+        # When one connection is found dead, those that were idle beside it are not tried.
+        idle = deadlines.SILENCE_SECONDS / 2
         if scheme == "unix":
             self._base = URL("http://localhost")
-            connector = aiohttp.UnixConnector(rest, limit=CONNECTIONS)
+            connector = aiohttp.UnixConnector(rest, limit=CONNECTIONS, keepalive_timeout=idle)
         else:
             self._base = _parse_address(self.address)
             self._route = route_to(self.address, env)
@@ -98,14 +114,16 @@ class Api:
             # Half are left for the tunnels below.
             is_tunnelled = scheme == self._route.scheme == "http"
             connector = aiohttp.TCPConnector(
-                limit=CONNECTIONS // 2 if is_tunnelled else CONNECTIONS
+                limit=CONNECTIONS // 2 if is_tunnelled else CONNECTIONS, keepalive_timeout=idle
             )
-        self._session = self._sockets = aiohttp.ClientSession(connector=connector, timeout=_PATIENT)
+        self._session = self._sockets = aiohttp.ClientSession(
+            connector=connector, timeout=_CONNECTING
+        )
         if scheme == self._route.scheme == "http":
             from yurt.nomad.tunnel import TunnelConnector
 
             tunnel = TunnelConnector(self._route, CONNECTIONS // 2)
-            self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=_PATIENT)
+            self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=_CONNECTING)
 
     @property
     def settings(self) -> str:
@@ -114,7 +132,29 @@ class Api:
         words = (f"NOMAD_{key.upper()}={value}" for key, value in self._query.items())
         return " ".join([f"NOMAD_ADDR={address}", *words])
 
+    def lose_patience(self) -> None:
+        """From now on, fail every call as soon as Nomad has been silent for a short while."""
+        self.patience = min(self.patience, deadlines.PARTING_SECONDS)
+        self._parting = self._parting or asyncio.create_task(self._give_up_when_silent())
+
+    async def _give_up_when_silent(self) -> None:
+        async def probe() -> None:
+            with suppress(YurtError):
+                await self.send_once("GET", "/v1/status/leader")
+
+        # No probe waits for the one before it, which may have been given a dead connection.
+        async with asyncio.TaskGroup() as probes:
+            while self._unanswered_probes < _PROBES:
+                self._unanswered_probes += 1
+                probes.create_task(probe())
+                await asyncio.sleep(deadlines.PARTING_SECONDS / _PROBES)
+            self.patience = 0
+            self._deadlines.give_up("it does not answer, and yurt was told to end")
+
     async def close(self) -> None:
+        if self._parting:
+            self._parting.cancel()
+            await asyncio.wait([self._parting])
         await self._session.close()
         await self._sockets.close()
 
@@ -123,7 +163,9 @@ class Api:
         return (await self.get_indexed(path, **query))[0]
 
     async def get_indexed(self, path: str, /, **query: str) -> tuple[Any, int]:
-        """With the index to give a blocking query."""
+        """With the reply's index. Given that as `index`, it waits a little while for a change."""
+        if "index" in query:
+            query["wait"] = f"{deadlines.HEARTBEAT_SECONDS}s"
         try:
             return await self.patiently(lambda: self._once("GET", path, None, query))
         except NomadError as error:
@@ -138,31 +180,35 @@ class Api:
     async def send_once(self, method: str, path: str, body: object = None, /, **query: str) -> Any:
         return (await self._once(method, path, body, query))[0]
 
+    async def download(self, path: str, write: Callable[[bytes], object], /, **query: str) -> None:
+        """Pass the reply on as it comes. One try."""
+        await self._request("GET", path, None, query, write)
+
     async def _once(
         self, method: str, path: str, body: object, query: dict[str, str]
     ) -> tuple[Any, int]:
-        async with self.stream(method, path, body, **query) as response:
-            data = await response.read()
-            try:
-                value = msgspec.json.decode(data) if data.strip() else None
-            except msgspec.DecodeError:
-                raise Unreachable(f"{self._shown} does not answer as Nomad does") from None
-            return value, int(response.headers.get("X-Nomad-Index", 0))
+        data = bytearray()
+        index = await self._request(method, path, body, query, data.extend)
+        try:
+            return msgspec.json.decode(data) if data.strip() else None, index
+        except msgspec.DecodeError:
+            raise Unreachable(f"{self._shown} does not answer as Nomad does") from None
 
-    @asynccontextmanager
-    async def stream(
-        self, method: str, path: str, body: object = None, /, **query: str
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """One try. Raises NomadError or Unreachable."""
-        data = None if body is None else msgspec.json.encode(body)
-        is_quick = method == "GET" and "wait" not in query and "/client/fs/" not in path
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        query: dict[str, str],
+        write: Callable[[bytes], object],
+    ) -> int:
+        """One try, which gives the reply's index. Raises NomadError or Unreachable."""
         async with (
-            self._translated(method, path),
+            self._call(method, path) as deadline,
             self._session.request(
                 method,
                 self._url(path, query),
-                data=data,
-                timeout=_QUICK if is_quick else _PATIENT,
+                data=None if body is None else msgspec.json.encode(body),
                 headers=self._headers,
                 proxy=self._route.proxy,
                 **self._tls,
@@ -176,7 +222,10 @@ class Api:
                 self.errors["refused"] += response.status not in (404, 409)
                 text = (await response.text(errors="replace"))[:2000]
                 raise self._failure(response.status, text, method, path)
-            yield response
+            async for chunk in response.content.iter_any():
+                deadline.renew()
+                write(chunk)
+            return int(response.headers.get("X-Nomad-Index", 0))
 
     def _failure(self, status: int, text: str, method: str, path: str) -> YurtError:
         refusal = NomadError(status, text, f"{method} {path}{self._route.suffix}")
@@ -199,23 +248,32 @@ class Api:
         command: list[str],
         stdin: AsyncIterable[bytes] | None = None,
         received: Callable[[bytes], None] = lambda _: None,
+        *,
+        is_quick: bool = False,
     ) -> tuple[int, str]:
-        """Run a command inside a task. Gives its status and the end of its output. One try."""
+        """Run a command inside a task. Gives its status and the end of its output. One try.
+
+        It must soon print something, and may then be quiet for long, unless `is_quick`.
+        """
         query = {"task": task, "tty": "false", "command": json.dumps(command)}
         url = self._url(path := f"/v1/client/allocation/{allocation}/exec", query)
         proxy = self._route.proxy if self._sockets is self._session else None
         async with (
-            self._translated("GET", path),
+            self._call("GET", path) as connection,
             self._sockets.ws_connect(
-                url, heartbeat=None, headers=self._headers, proxy=proxy, **self._tls
+                url, autoping=False, headers=self._headers, proxy=proxy, **self._tls
             ) as socket,
+            # Nomad's server answers pings also when the task's driver hangs.
+            self._deadlines.within(deadlines.ANSWER_SECONDS) as progress,
         ):
             _log.debug("GET %s %s: 101", path, self._route)
-            feeding = asyncio.create_task(_feed(socket, stdin))
-            try:
-                return await _collect(socket, received)
-            finally:
-                feeding.cancel()
+
+            def heard(data: bytes) -> None:
+                if not is_quick:
+                    progress.reset(deadlines.WORK_SECONDS)
+                received(data)
+
+            return await ExecSocket(socket, connection, progress).run(stdin, heard)
 
     async def patiently(self, request: Callable[[], Awaitable[T]]) -> T:
         loop, pause = asyncio.get_running_loop(), 0.1
@@ -257,9 +315,20 @@ class Api:
         )
 
     @asynccontextmanager
-    async def _translated(self, method: str, path: str) -> AsyncIterator[None]:
+    async def _call(self, method: str, path: str) -> AsyncIterator[Deadline]:
+        """Give the block a connection's turn and a deadline, and translate its failures."""
         try:
-            yield
+            async with self._deadlines.within(deadlines.WORK_SECONDS) as deadline, self._turns:
+                deadline.reset(deadlines.SILENCE_SECONDS)
+                yield deadline
+            self._unanswered_probes = 0
+        except NomadError:
+            self._unanswered_probes = 0
+            raise
+        except Closed as reason:
+            if "permission denied" in str(reason).lower():
+                raise NomadError(403, "Permission denied", "exec") from None
+            raise Unreachable(f"exec in a Nomad task failed: {reason}") from None
         except aiohttp.WSServerHandshakeError as error:
             _log.debug("%s %s %s: %s", method, path, self._route, error.status)
             if error.status in (400, 403, 404):
@@ -284,40 +353,6 @@ def _reason(error: BaseException) -> str:
     ):
         return os.strerror(error.errno or 0)
     return str(error) or "timed out"
-
-
-async def _feed(
-    socket: aiohttp.ClientWebSocketResponse[Any], stdin: AsyncIterable[bytes] | None
-) -> None:
-    with suppress(aiohttp.ClientError, ConnectionError):  # The reader reports it.
-        if stdin:
-            async for chunk in stdin:
-                await socket.send_bytes(b'{"stdin":{"data":"%s"}}' % base64.b64encode(chunk))
-        await socket.send_str('{"stdin":{"close":true}}')
-        while True:  # A write is what finds out that the other end has gone.
-            await asyncio.sleep(10)
-            await socket.send_str("{}")
-
-
-async def _collect(
-    socket: aiohttp.ClientWebSocketResponse[Any], received: Callable[[bytes], None]
-) -> tuple[int, str]:
-    output = b""
-    while (message := await socket.receive()).type in (
-        aiohttp.WSMsgType.TEXT,
-        aiohttp.WSMsgType.BINARY,
-    ):
-        frame = json.loads(message.data)
-        for name in ("stdout", "stderr"):
-            received(data := base64.b64decode(frame.get(name, {}).get("data", "")))
-            output = (output + data)[-4000:]
-        if frame.get("exited"):
-            status = frame.get("result", {}).get("exit_code", 0)
-            return status, output.decode(errors="replace").strip()
-    reason = str(message.extra or "the connection was closed")
-    if "permission denied" in reason.lower():
-        raise NomadError(403, "Permission denied", "exec")
-    raise Unreachable(f"exec in a Nomad task failed: {reason}")
 
 
 def _parse_address(address: str) -> URL:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from yurt.engines.base import Ending, Running, Say, StartFailed, Worker
-from yurt.engines.nomad import evidence, registry, render
+from yurt.engines.nomad import evidence, render
 from yurt.engines.nomad.cluster import Placement
 from yurt.engines.nomad.delivery import Delivery, WornOut
 from yurt.engines.nomad.exclusion import Exclusions, blocker_of
@@ -19,7 +19,6 @@ from yurt.engines.nomad.known_faults import faults_of
 from yurt.engines.nomad.placing import await_start
 from yurt.engines.nomad.recovery import held_attempt
 from yurt.engines.nomad.running import NomadRunning
-from yurt.engines.nomad.service_tasks import with_passed_env
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task, job_ids
@@ -50,19 +49,25 @@ class Attempts:
         self._tasks: set[Task] = set()
         self._ids: set[str] = set()
         self._found: dict[str, tuple[Task, float]] = {}
-        self._purges: set[asyncio.Task[None]] = set()
+        self._purges: dict[asyncio.Task[None], Task] = {}
         self._open_nodes: dict[str, float] = {}  # When each was last seen to take new work.
 
     async def tidy(self) -> None:
+        """Raises YurtError if a job may still run, so that its run stays open to be cleared up."""
         self._api.patience = min(self._api.patience, 30)
         await self._warm.close()
-        for failure in await asyncio.gather(*self._purges, return_exceptions=True):
-            if failure:
-                self._warn(f"a Nomad job is left behind, and ends within the hour: {failure}")
+        purges = dict(self._purges)
+        failures = await asyncio.gather(*purges, return_exceptions=True)
+        for task, failure in zip(purges.values(), failures, strict=True):
+            if failure and task.is_busy:
+                raise YurtError(f"{failure}; a job may still run, until 'yurt cancel' removes it")
+        for failure in filter(None, failures):
+            self._warn(f"an idle Nomad job is left behind, and ends within the hour: {failure}")
 
     async def close(self) -> None:
         self.shipping.close()
-        await self.tidy()
+        with suppress(YurtError):  # The run has failed already, and is still open.
+            await self.tidy()
         for task in self._tasks:
             task.close_session()
         await self._watcher.close()
@@ -201,9 +206,7 @@ class Attempts:
         placement, worker = self._placement_of(worker.spec), replace(worker, id=task.job_id)
         async with self._exclusions.placing(task, worker, placement.nodes, waiting) as taken:
             job = render.render(worker, placement, self._grace, taken)
-            await task.register(
-                registry.with_passed_values(with_passed_env(job, worker), worker.spec)
-            )
+            await task.register(*render.secrets_apart(job, worker))
             await await_start(task, waiting, worker.timeout)
         for node in placement.nodes:
             if task.allocation and node.id == task.allocation["NodeID"]:
@@ -219,12 +222,12 @@ class Attempts:
         self._exclusions.release(task)
         self._delivery.forget(task)
         purging = asyncio.create_task(task.purge(is_room_wanted=self._is_room_wanted()))
-        self._purges.add(purging)
+        self._purges[purging] = task
         purging.add_done_callback(self._purged)
 
     def _purged(self, purging: asyncio.Task[None]) -> None:
         if purging.cancelled() or not purging.exception():
-            self._purges.discard(purging)
+            del self._purges[purging]
 
 
 def _kind_of(worker: Worker) -> Hashable:

@@ -42,6 +42,9 @@ class NomadEngine(Engine):
         if self._is_open:
             await self._attempts.close()
 
+    def lose_patience(self) -> None:
+        self.api.lose_patience()
+
     async def tidy(self) -> None:
         await self._attempts.tidy()
 
@@ -103,7 +106,7 @@ class NomadEngine(Engine):
 
     def preview(self, worker: Worker) -> object:
         job = render.render(worker, self._placement(worker.spec), self.options.grace)
-        return {"Job": registry.with_passwords_hidden(job)}
+        return {"Job": render.secrets_apart(job, worker)[0]}
 
     def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
         self._attempts.shipping.take_snapshot(workspace, jobs)

@@ -12,6 +12,7 @@ from yurt.spec.units import MIB, counted
 Allocation = dict[str, Any]
 NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, mv, rm and sleep, and tar"
 SAMPLED_SECONDS = 1.0  # A job that is shorter may fall between the wrapper's samples.
+_FOLDER_FAILED = 74  # The wrapper's status when it cannot keep a job's log or result.
 _PAGE = 4096  # The least that a node's page can be.
 
 
@@ -41,6 +42,8 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         outcome = Outcome.OOM if at_limit else Outcome.EVICTED
     elif (processes := number("stopped")) is not None:
         outcome = Outcome.EXIT if number("abandoned") else stopped_as
+        if number("timed_out"):
+            outcome = Outcome.TIMEOUT
         detail = f"{counted(processes, 'process')} killed" if outcome is Outcome.TIMEOUT else None
     if outcome is not Outcome.OOM:
         if peak and peak == number("earlier_peak"):
@@ -120,6 +123,8 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
     if driver_saw_oom(allocation):
         return Ending(outcome=Outcome.OOM, exit_code=code)
     if began:
+        if code == _FOLDER_FAILED:
+            return ending_without_folder()
         # The wrapper's status is the job's only if the job killed it; else the result is just gone.
         if code == 137:
             return Ending(
@@ -139,6 +144,13 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
         137,
     )
     return Ending(outcome=Outcome.LOST if is_transient else Outcome.START_FAILED, detail=reason)
+
+
+def ending_without_folder() -> Ending:
+    """A failure rather than a loss: the job may have done its work, or would fill the next disk."""
+    return Ending(
+        outcome=Outcome.EXIT, detail="its task's folder on the node is full or was emptied"
+    )
 
 
 def why_stopped(allocation: Allocation) -> str:

@@ -6,7 +6,7 @@ does nothing until yurt has answered.
 """
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 
 from yurt.nomad.api import Api, Unreachable
 
@@ -21,14 +21,17 @@ async def run_script(
     script: str,
     arguments: Sequence[str],
     stdin: AsyncIterable[bytes] | None,
+    *,
+    is_quick: bool = False,
+    on_output: Callable[[], None] = lambda: None,
 ) -> tuple[int, str]:
     """Gives its status and the end of its output. Raises NomadError or Unreachable."""
     command = ["/bin/sh", "-c", f"{_HANDSHAKE}\n{script}", "yurt", *arguments]
     is_there, is_unsent = asyncio.Event(), stdin is not None
 
-    def received(data: bytes) -> None:
-        if data:
-            is_there.set()
+    def received(_: bytes) -> None:
+        is_there.set()
+        on_output()
 
     async def answer() -> AsyncIterator[bytes]:
         nonlocal is_unsent
@@ -40,7 +43,9 @@ async def run_script(
         is_unsent = False
 
     for _ in range(TRIES):
-        status, output = await api.exec(allocation, task, command, answer(), received)
+        status, output = await api.exec(
+            allocation, task, command, answer(), received, is_quick=is_quick
+        )
         if status or (is_there.is_set() and not is_unsent):
             return status, output
         if is_there.is_set():

@@ -1,5 +1,6 @@
 """What a waiting task is sent: shell code that holds the job byte for byte."""
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,8 @@ from shlex import join, quote
 from yurt.engines import terminals
 from yurt.engines.base import SHARE_VARIABLE, Worker
 from yurt.engines.members import Member, digest
+from yurt.engines.nomad import changes
+from yurt.engines.nomad.registry import PASSWORD_VARIABLE
 from yurt.engines.nomad.shipping import Shipment
 from yurt.engines.nomad.task import Task
 from yurt.engines.services import IMAGE_DATA_DIR
@@ -55,10 +58,15 @@ def preparation(
     if worker.spec.transfer:
         steps.append(f"{{ [ ! -e {top} ] || remove {top}; }}")
         steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, top, folder)]
+        if worker.changes:
+            steps.append(changes.list_before(box, folder))
+            setup = [*setup, changes.own_umask()]
     else:
         steps.append(f"mkdir -p {box}")
     if has_input(worker):
         steps.append(f"{{ [ -e {box}/stdin ] || mkfifo {box}/stdin; }}")
+    if worker.is_job and worker.timeout:
+        steps.append(f"echo {math.ceil(worker.timeout * 100)} >{box}/timeout")
     steps += [
         f'printf %s {quote(script_for(worker, setup, box, folder))} >"$NOMAD_SECRETS_DIR/launch"',
         f"printf %s {quote(_pack(worker, box, folder))} >{box}/pack",
@@ -98,7 +106,7 @@ def folder_of(worker: Worker, shipment: Shipment) -> str:
 def script_for(worker: Worker, setup: Sequence[str], box: str, folder: str) -> str:
     passed = {name: os.environ[name] for name in worker.spec.pass_env if name in os.environ}
     env = passed | worker.env | {SHARE_VARIABLE: worker.share}
-    lines = list(setup)
+    lines = [*setup, f"unset {PASSWORD_VARIABLE}"]
     if worker.peers is not None:
         text = quote(worker.peers)
         lines += [

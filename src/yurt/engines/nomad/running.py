@@ -1,13 +1,9 @@
 """A job that has begun on Nomad: its log, its stop, its result and its outputs."""
 
 import asyncio
-import os
-import select
 import signal
-import threading
 import time
-from collections.abc import AsyncIterator, Callable, Collection
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,25 +11,34 @@ from typing import IO, Any
 
 from yurt.engines.base import Ending, Running, Say, Worker
 from yurt.engines.masking import masker_for
-from yurt.engines.nomad import evidence
+from yurt.engines.nomad import changes, evidence, stdio
 from yurt.engines.nomad.launch import has_input
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.uploads import Progress
 from yurt.errors import YurtError
-from yurt.nomad.api import CHUNK, NomadError, Unreachable
+from yurt.nomad import deadlines
+from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.states import Outcome
 from yurt.workspace.unpack import BadArchive
 
 FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0
 STOP_TIMEOUT = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
+RELEASE_SECONDS = 120.0  # For a task to end once its result has been read.
+LAST_LOOKS = 5  # At a task that has ended and cannot be read.
+PIECE_BYTES = 8 << 20  # Of output, held in memory until its reader has taken it.
 STOP = 'printf %s "$1" >"$box/stop"'
 _CANCEL = f': >"$box/pack"; {STOP}'  # Nobody wants to wait for its outputs.
 _RELEASE = 'cd "$NOMAD_ALLOC_DIR/data" && : >released && read -r pid <pid && kill -USR1 "$pid"'
 _SIGNAL = 'echo "$1 $2" >"$box/signal"'
 _NO_GIT = b"not a git repository"
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class _Emptied(Exception):
+    """The job's folder is gone, or has lost what yurt put there."""
 
 
 class NomadRunning(Running):
@@ -69,7 +74,10 @@ class NomadRunning(Running):
         self._helpers: set[asyncio.Task[None]] = set()
         self._usage: int | None = None
         self._is_watched = False
-        self._input_fault: str | None = None
+        self._feeder: stdio.Feeder | None = None
+        self._output_fault: OSError | None = None
+        self._is_ending = asyncio.Event()  # yurt itself, and not just the job.
+        self._has_exited = False  # Its outputs may still have to be packed.
 
     @property
     def elapsed(self) -> float:
@@ -86,29 +94,53 @@ class NomadRunning(Running):
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         if self._give_up_at is None:
             self._stopped_as = outcome
-        self._give_up_at = time.monotonic() + (3 if at_once else self._grace + STOP_TIMEOUT)
-        script = STOP if outcome is Outcome.TIMEOUT else _CANCEL
-        self._helpers.add(asyncio.create_task(self._tell(script, "now" if at_once else "")))
+        elif outcome is Outcome.TIMEOUT:
+            return
+        # The task enforces the timeout itself, and yurt's stop is only for one that fails to.
+        delay = self._grace + STOP_TIMEOUT / 3 if outcome is Outcome.TIMEOUT else 0
+        self._give_up_at = time.monotonic() + delay + (3 if at_once else self._grace + STOP_TIMEOUT)
+        if outcome is Outcome.CANCELLED:
+            self._is_ending.set()
+        script = _CANCEL if outcome in (Outcome.CANCELLED, Outcome.LOST) else STOP
+
+        async def deliver() -> None:
+            await asyncio.sleep(delay)
+            if not (delay and self._has_exited):
+                await self._tell(script, "now" if at_once else "")
+
+        self._helpers.add(asyncio.create_task(deliver()))
 
     def pass_on(self, number: int, *, to_group: bool) -> None:
         name, whom = signal.Signals(number).name.removeprefix("SIG"), "all" if to_group else "main"
-        self._helpers.add(asyncio.create_task(self._tell(_SIGNAL, name, whom)))
+
+        async def deliver() -> None:
+            if not await self._tell(_SIGNAL, name, whom) and number in _ENDING:
+                self.stop(Outcome.CANCELLED, at_once=True)
+
+        if number in _ENDING:
+            self._is_ending.set()
+        self._helpers.add(asyncio.create_task(deliver()))
 
     async def wait(self) -> Ending:
         node = self._task.allocation and self._task.allocation["NodeName"]
         if self._log:
             self._log.touch(0o600)
         if has_input(self._worker):
-            self._helpers.add(asyncio.create_task(self._feed_stdin()))
+            keys = self._worker.keys
+            source = self._worker.streams[0] if keys is None else keys
+            abandon = partial(self.stop, Outcome.LOST, at_once=True)
+            self._feeder = stdio.Feeder(self._task, source, abandon)
         try:
             ending = await self._follow()
         finally:
             for helper in self._helpers:
                 helper.cancel()
-        if self._input_fault and ending.outcome in (Outcome.OK, Outcome.EXIT):
-            ending.outcome = Outcome.LOST  # It ended before the stop reached it.
-        if self._input_fault and ending.outcome is Outcome.LOST:
-            ending.detail = f"its input was cut off: {self._input_fault}"
+            if self._feeder:
+                self._feeder.close()
+        if self._feeder and self._feeder.fault and ending.outcome is Outcome.LOST:
+            ending.detail = f"its input was cut off: {self._feeder.fault}"
+        if self._output_fault and ending.outcome in (Outcome.OK, Outcome.EXIT):
+            ending = _without_reader(ending, self._output_fault)
         ending = await self._services.conclude(ending)
         if self._masker:
             self._append_to_log(self._masker.flush())
@@ -118,65 +150,105 @@ class NomadRunning(Running):
         return ending
 
     async def _follow(self) -> Ending:
-        task, pause, refreshed, failures = self._task, FIRST_POLL, time.monotonic(), 0
+        task, pause, refreshed = self._task, FIRST_POLL, time.monotonic()
+        failures, unread_seconds, was_emptied = 0, 0.0, False
         if task.is_listening:
             await task.pause(0 if task.has_result.is_set() else pause)
         while True:
-            allocation = task.allocation
+            allocation, looked_at = task.allocation, time.monotonic()
             # A lost node's task may run on, but its results must never be used.
             if allocation is None or allocation["ClientStatus"] in ("lost", "unknown"):
                 return evidence.ending_without_result(allocation, began=True)
             try:
                 if ending := await self._poll():
                     return ending
-                failures = 0
+                failures, unread_seconds, was_emptied = 0, 0.0, False
+            except _Emptied:
+                # The second time, the allocation is fresh: Nomad also empties one that has ended.
+                if was_emptied and not evidence.tells_why_stopped(allocation):
+                    return evidence.ending_without_folder()
+                failures, was_emptied = failures + 1, True
             except (Unreachable, NomadError) as error:
                 if isinstance(error, NomadError) and error.status == 403:
                     raise YurtError("the Nomad token lacks the capability read-fs") from None
                 failures += 1
-            if evidence.is_over(allocation) and not 0 < failures < 5:
+                if unread_seconds > deadlines.WORK_SECONDS:
+                    return Ending(outcome=Outcome.LOST, detail=f"its task cannot be read: {error}")
+            if evidence.is_over(allocation) and not 0 < failures < LAST_LOOKS:
                 return evidence.ending_without_result(allocation, began=True)
-            if self._give_up_at and time.monotonic() > self._give_up_at:
+            if self._has_ignored_stop(looked_at, was_seen=not failures):
                 return Ending(
                     outcome=self._stopped_as, detail="its task did not answer, and was removed"
                 )
-            await task.pause(FIRST_POLL * 2 if self._give_up_at else pause)
+            await task.pause(FIRST_POLL * 2 if self._give_up_at and not failures else pause)
+            if failures:  # An outage of the servers, which `refresh` waits out, does not count.
+                unread_seconds += time.monotonic() - looked_at
             if self._worker.keys is None:  # Else someone waits to see what they type.
                 pause = min(1.3 * pause, LONGEST_POLL)
             if failures or task.changed.is_set() or time.monotonic() - refreshed > REFRESH_EVERY:
                 refreshed = time.monotonic()
                 await task.refresh()
 
+    def _has_ignored_stop(self, looked_at: float, *, was_seen: bool) -> bool:
+        if self._give_up_at is None:
+            return False
+        if self._stopped_as is not Outcome.TIMEOUT or self._is_ending.is_set():
+            return time.monotonic() > self._give_up_at
+        # It may have ended in time, so only a look that began late enough can tell against it.
+        packing = deadlines.WORK_SECONDS if self._has_exited else 0
+        return was_seen and looked_at > self._give_up_at + packing
+
+    async def _files(self) -> dict[str, dict[str, Any]]:
+        try:
+            files = await self._task.files()
+        except NomadError as error:
+            if error.is_missing_file:
+                raise _Emptied from None
+            raise
+        if "pack" not in files:  # Every job is sent one.
+            raise _Emptied
+        return files
+
     async def _poll(self) -> Ending | None:
         is_settled = self._task.has_result.is_set()
-        files = await self._task.files()
-        result = None
+        files = await self._files()
+        self._has_exited, result = "status" in files, None
         if "result" in files:
             result = evidence.parse_result(await self._task.text("result", files["result"]["Size"]))
             # The listing gives each size at a slightly different moment.
-            files = await self._task.files() if result and not is_settled else files
+            files = await self._files() if result and not is_settled else files
         elif self._is_watched and "seen" in files:
             now = (await self._task.text("seen", files["seen"]["Size"])).partition(" ")[0]
             self._usage = int(now) or None if now.isdigit() else None
+        if result:
+            self._task.is_busy = False
         for name in filter(files.__contains__, self._copied):
-            await self._task.copy(
-                name, self._copied[name], files[name]["Size"], partial(self._write, name)
-            )
+            await self._copy(name, files[name]["Size"])
         await self._services.copy_logs()
         if not result and not is_settled and self._task.has_result.is_set():
             return await self._poll()
         return await self._conclude(result, files) if result else None
 
-    def _write(self, name: str, data: bytes) -> None:
+    async def _copy(self, name: str, size: int) -> None:
+        while (start := self._copied[name]) < size and not self._output_fault:
+            piece = bytearray()
+            await self._task.copy(name, start, min(size, start + PIECE_BYTES), piece.extend)
+            await self._write(name, bytes(piece))
+
+    async def _write(self, name: str, data: bytes) -> None:
         spec = self._worker.spec
         if _NO_GIT in data and spec.transfer and not spec.git:
             self._warn("on Nomad a job gets git's metadata only if its worker has 'git: true'")
+        self._copied[name] += len(data)
         if self._log:
             self._append_to_log(self._masker.feed(data) if self._masker else data)
-        else:
-            with open(self._worker.streams[1 if name == "log" else 2], "wb", closefd=False) as out:
-                out.write(data)
-        self._copied[name] += len(data)
+            return
+        target = self._worker.streams[1 if name == "log" else 2]
+        try:
+            await stdio.write_output(target, data, self._is_ending)
+        except OSError as error:
+            self._output_fault = error
+            self.stop(Outcome.EXIT)
 
     def _append_to_log(self, data: bytes) -> None:
         assert self._log
@@ -192,8 +264,17 @@ class NomadRunning(Running):
         if result.get("evicted") and result["stopped"]:
             await self._await_reason()
             return evidence.stopped_ending(task.allocation, ending)
-        if ending.outcome is Outcome.CANCELLED:
+        if self._feeder and ending.outcome in (Outcome.OK, Outcome.EXIT):
+            await self._feeder.confirm()
+            if self._feeder.fault:
+                ending.outcome = Outcome.LOST
+        if ending.outcome in (Outcome.CANCELLED, Outcome.LOST):
             return ending
+        if worker.changes and worker.spec.transfer:
+            try:
+                await changes.fetch(task, worker.changes, self._waiting)
+            except OSError as error:
+                ending = _without_outputs(ending, str(error))
         with self._shipping.temporary_file() as archive:
             if result["packed"]:
                 await self._fetch_outputs(archive, files.get("outputs", {}).get("Size", 0))
@@ -202,8 +283,8 @@ class NomadRunning(Running):
                     return Ending(outcome=Outcome.EVICTED, detail="Nomad stopped it as it ended")
                 reason = await task.text("pack.err", files.get("pack.err", {}).get("Size", 0))
                 return _without_outputs(ending, " ".join(reason.split())[-300:])
-            if not result.get("sees_cgroup") and await self._driver_saw_oom():
-                ending.outcome, ending.detail = Outcome.OOM, None
+            if not result.get("sees_cgroup"):
+                await self._ask_driver(ending)
             self._is_reusable = bool(result.get("reusable"))
             return await self._bring_back(ending, archive, files) if archive.tell() else ending
 
@@ -233,55 +314,43 @@ class NomadRunning(Running):
             self._task.packs.add(pack.id)
         return ending
 
-    async def _driver_saw_oom(self) -> bool:
-        """For a task that cannot see its cgroup. The driver tells only once it has ended."""
-        while not evidence.is_over(self._task.allocation):
+    async def _ask_driver(self, ending: Ending) -> None:
+        """For a task that cannot see its cgroup. The driver tells of a kill once it has ended."""
+        task, deadline = self._task, time.monotonic() + RELEASE_SECONDS
+        while not evidence.is_over(task.allocation) and time.monotonic() < deadline:
             with suppress(Unreachable):
-                await self._task.shell(_RELEASE)
-            await self._task.pause(3)
-            await self._task.refresh()
-        return evidence.driver_saw_oom(self._task.allocation)
+                await task.tell(_RELEASE)
+            await task.pause(3)
+            await task.refresh()
+            if self._is_ending.is_set():
+                deadline = min(deadline, time.monotonic() + deadlines.PARTING_SECONDS)
+        if evidence.driver_saw_oom(task.allocation):
+            ending.outcome, ending.detail = Outcome.OOM, None
+        elif ending.outcome is Outcome.OK and not evidence.is_over(task.allocation):
+            ending.outcome = Outcome.LOST
+            ending.detail = "its task did not end, so an out-of-memory kill cannot be ruled out"
 
-    async def _tell(self, script: str, *arguments: str) -> None:
-        with suppress(YurtError):
-            await self._task.api.patiently(partial(self._task.tell, script, *arguments))
-
-    async def _feed_stdin(self) -> None:
-        keys, is_over = self._worker.keys, threading.Event()
-        source = self._worker.streams[0] if keys is None else keys
+    async def _tell(self, script: str, *arguments: str) -> bool:
+        """False if the task could not be reached."""
         try:
-            chunks = None if os.isatty(source) else _chunks_of(source, is_over)
-            await self._task.shell(f"exec cat >{self._task.box_path}/stdin", stdin=chunks)
-        except YurtError as error:
-            # The command would take a broken connection for the end of its input.
-            self._input_fault = str(error)
-            self.stop(Outcome.LOST, at_once=True)
-        finally:
-            is_over.set()
+            await self._task.api.patiently(partial(self._task.tell, script, *arguments))
+        except YurtError:
+            return False
+        return True
+
+
+def _without_reader(ending: Ending, error: OSError) -> Ending:
+    """End it as the command would have, had it written to yurt's own stream."""
+    ending.outcome = Outcome.EXIT
+    if isinstance(error, BrokenPipeError):
+        ending.exit_code, ending.signal = 128 + signal.SIGPIPE, int(signal.SIGPIPE)
+    else:
+        ending.exit_code = ending.exit_code or 1
+        ending.detail = f"its output could not be written: {error.strerror or error}"
+    return ending
 
 
 def _without_outputs(ending: Ending, reason: str) -> Ending:
     ending.outcome = Outcome.EXIT if ending.outcome is Outcome.OK else ending.outcome
     ending.detail = f"its outputs could not be brought back: {reason}"
     return ending
-
-
-async def _chunks_of(source: int, is_over: threading.Event) -> AsyncIterator[bytes]:
-    loop, chunks = asyncio.get_running_loop(), asyncio.Queue[bytes](4)
-
-    def read() -> None:
-        with suppress(RuntimeError, CancelledError):  # The job has ended without reading it all.
-            chunk = b"not empty"
-            # The next attempt may read from the same descriptor, so this one must leave off.
-            while chunk and not is_over.is_set():
-                try:
-                    if not select.select([source], [], [], 0.1)[0] or is_over.is_set():
-                        continue
-                    chunk = os.read(source, CHUNK)
-                except OSError:
-                    chunk = b""
-                asyncio.run_coroutine_threadsafe(chunks.put(chunk), loop).result()
-
-    threading.Thread(target=read, daemon=True).start()
-    while chunk := await chunks.get():
-        yield chunk

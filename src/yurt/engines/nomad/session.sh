@@ -6,6 +6,8 @@ home=$data/yurt
 packs=$home/packs
 # A shell outlives a broken connection, and the wrapper must not take it for a job's.
 echo $$ >>"$data/shells"
+# The first output tells yurt that the shell is there.
+echo
 
 # hello PROGRAM...: names the first that is missing, or else gzip if that is there.
 hello() {
@@ -90,6 +92,8 @@ seal() {
     while [ -e "$home/go-$turn" ] || ! create "$home/go-$turn" -; do
         [ -s "$home/go-$turn" ] || sleep 1
         [ -e "$home/go-$turn" ] || return
+        # On a full disk the file stays empty, which keeps every job out just as well.
+        [ -s "$home/go-$turn" ] || break
         ! read -r name <"$home/go-$turn" || [ "$name" = - ] || last=$name
         turn=$((turn + 1))
     done

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from yurt.engines.base import StartFailed
+from yurt.engines.nomad import registry
 from yurt.engines.nomad.evidence import Allocation
 from yurt.engines.nomad.execs import run_script
 from yurt.engines.nomad.session import Session
@@ -32,9 +33,11 @@ class Task:
         self.has_gzip: bool | None = None
         self.packs: set[str] = set()
         self.turn = 0  # The jobs that it has been given.
+        self.is_busy = False  # The latest may be running.
         self.box = DATA  # The folder of the latest.
         self.has_result = asyncio.Event()
         self._was_refused = False
+        self._may_have_secrets = True  # Unless this process has registered it without.
         self._session: Session | None = None
 
     def next_turn(self, name: str | None) -> list[str]:
@@ -42,6 +45,7 @@ class Task:
         last = self.box.removeprefix(f"{HOME}/")
         unwanted = [] if self.box == DATA else [last] + [f"packs/{last}"] * (last not in self.packs)
         self.turn, self.box = (self.turn + 1, f"{HOME}/{name}") if name else (1, DATA)
+        self.is_busy = True
         self.has_result.clear()
         return unwanted
 
@@ -67,9 +71,12 @@ class Task:
         if self.box == f"{HOME}/{name}":
             self.has_result.set()
 
-    async def register(self, job: dict[str, Any]) -> None:
+    async def register(self, job: dict[str, Any], secrets: dict[str, str] | None = None) -> None:
         """Does nothing if the job exists."""
         self.driver = job["TaskGroups"][0]["Tasks"][0]["Driver"]
+        self._may_have_secrets = bool(secrets)
+        if secrets:
+            await registry.store_secrets(self.api, self.job_id, secrets)
         body = {"Job": job, "EnforceIndex": True, "JobModifyIndex": 0}
         sending = asyncio.create_task(self.api.send("POST", "/v1/jobs", body))
         try:
@@ -122,21 +129,30 @@ class Task:
         folder: str | None = None,
     ) -> None:
         """Read part of a file; by default one of the latest job's."""
-        left = end - start
-        if left <= 0:
-            return
-        query = {"path": f"{folder or self.box}/{name}", "offset": str(start), "limit": str(left)}
-        async with self.api.stream("GET", f"/v1/client/fs/readat/{self._id}", **query) as response:
-            # Nomad reports a failure in the body of a 200, so the tail is held back until whole.
-            pending = b""
-            async for chunk in response.content.iter_chunked(1 << 20):
-                pending += chunk
-                if len(pending) > 4096:
-                    write(pending[:-1024])
-                    left, pending = left - len(pending) + 1024, pending[-1024:]
-            if len(pending) != left:
+        url, path = f"/v1/client/fs/readat/{self._id}", f"{folder or self.box}/{name}"
+        pending = b""
+
+        def hold_back_tail(chunk: bytes) -> None:
+            """Nomad reports a failure in the body of a 200, which must not be taken for data."""
+            nonlocal start, pending
+            pending += chunk
+            if len(pending) > 4096:
+                write(pending[:-1024])
+                start, pending = start + len(pending) - 1024, pending[-1024:]
+
+        while start < end:
+            offset, pending = start, b""
+            query = {"path": path, "offset": str(offset), "limit": str(end - offset)}
+            try:
+                await self.api.download(url, hold_back_tail, **query)
+            except Unreachable:
+                if start == offset:
+                    raise
+                continue  # Another connection takes over where this one broke.
+            if start + len(pending) != end:
                 raise Unreachable(f"reading {name} from a task failed: {pending[-200:]!r}")
             write(pending)
+            return
 
     async def text(self, name: str, size: int, folder: str | None = None) -> str:
         data = bytearray()
@@ -149,15 +165,27 @@ class Task:
         *arguments: str,
         stdin: AsyncIterable[bytes] | None = None,
         task: str = TASK,
+        is_quick: bool = False,
+        on_output: Callable[[], None] = lambda: None,
     ) -> tuple[int, str]:
-        return await run_script(self.api, self._id, task, script, arguments, stdin)
+        return await run_script(
+            self.api,
+            self._id,
+            task,
+            script,
+            arguments,
+            stdin,
+            is_quick=is_quick,
+            on_output=on_output,
+        )
 
     async def tell(self, script: str, *arguments: str) -> None:
-        """The script finds the latest job's folder in $box."""
-        async with answering():
-            await self.shell(f"box={self.box_path}; {script}", *arguments)
+        """For a script with little to do. It finds the latest job's folder in $box."""
+        await self.shell(f"box={self.box_path}; {script}", *arguments, is_quick=True)
 
     async def purge(self, *, is_room_wanted: bool = False) -> None:
+        if self._may_have_secrets:
+            await registry.delete_secrets(self.api, self.job_id)
         if self._was_refused:
             return
         if is_room_wanted and self.allocation:
@@ -202,6 +230,7 @@ async def job_ids(api: Api, id_prefix: str) -> list[str]:
 
 async def purge_all(api: Api, id_prefix: str, keep: Collection[str] = ()) -> int:
     """Remove the jobs of one run or pool, and count them."""
+    await registry.delete_all_secrets(api, id_prefix, keep)
     unwanted = [each for each in await job_ids(api, id_prefix) if each not in keep]
     await asyncio.gather(*(purge(api, job_id) for job_id in unwanted))
     return len(unwanted)

@@ -9,7 +9,7 @@ from shlex import join
 
 from yurt.engines.base import Say
 from yurt.engines.nomad.scripts import script
-from yurt.engines.nomad.task import Task, answering
+from yurt.engines.nomad.task import Task
 from yurt.nomad.api import CHUNK
 from yurt.spec.units import format_size
 from yurt.workspace.pack import Pack
@@ -83,11 +83,10 @@ class Uploads:
 async def _borrow(task: Task, lender: Task, names: list[str]) -> None:
     assert lender.allocation
     code = f"borrow {join([lender.allocation['ID'], *names])}"
-    async with answering():
-        if task.is_listening:
-            status, _ = await task.session().run(code)
-        else:
-            status, _ = await task.shell(f"{script('session.sh')}\n{code}")
+    if task.is_listening:
+        status, _ = await task.session().run(code)
+    else:
+        status, _ = await task.shell(f"{script('session.sh')}\n{code}")
     if status == 0:
         task.packs.update(names)
 

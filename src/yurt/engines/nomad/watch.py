@@ -39,7 +39,7 @@ class Watcher:
             # Each worker also polls its own job, and reports any error.
             with suppress(YurtError):
                 jobs, index = await self._api.get_indexed(
-                    "/v1/jobs", prefix=prefix, index=str(index), wait="20s"
+                    "/v1/jobs", prefix=prefix, index=str(index)
                 )
                 now: dict[str, object] = {job["ID"]: _milestones(job) for job in jobs or ()}
                 for job_id, changed in self._changed.items():

@@ -14,21 +14,25 @@
 #   stop      yurt asks to end it          signal  to pass on: "NAME main" or "NAME all"
 #   result    how it ended                 pack    shell code that packs its outputs
 #   log-N     a member's output up to N    load    its CPU time, the time passed, and its memory
+#   timeout   in hundredths of seconds
 #
 # USR1 says that a file has appeared. Nomad stops the task with USR2, because a job's `kill 0` sends
-# TERM to this script too.
+# TERM to this script too. ALRM says that a helper could not write to the folder. The task then ends
+# with status 74, which is the one report that needs no disk.
 
-evicted='' woken='' sleeper=''
+evicted='' unwritable='' woken='' sleeper=''
 wake() {
     woken=1
     [ -z "$sleeper" ] || kill -KILL "$sleeper"
 }
 trap wake USR1
 trap 'evicted=1; wake' USR2 TERM
+trap 'unwritable=1; wake' ALRM
 trap : PIPE
 
 hold=$1 grace=$2 in_image=$3 role=$4
 data=$NOMAD_ALLOC_DIR/data${5:+/service-$5}
+feeder=$data/yurt/feeder
 alarm=$NOMAD_ALLOC_DIR/data/service-failed
 # Each task may have another user.
 [ -d "$data" ] || mkdir -m 777 "$data"
@@ -60,10 +64,28 @@ await() {
     done
 }
 
+# Sets $now, in hundredths of seconds.
+read_clock() {
+    read -r now _ </proc/uptime
+    now=$((${now%.*} * 100 + 1${now#*.} - 100))
+}
+
+cannot_write() {
+    kill -ALRM $$
+}
+
+# Ends the job and the task if the folder is full or has been emptied.
+check_folder() {
+    # A member's log is missing for a moment as it is rotated.
+    [ -z "$unwritable" ] && [ -e "$box/helpers" ] && { [ "$role" = member ] || [ -e "$box/log" ]; } && return
+    end_job "$grace"
+    exit 74
+}
+
 # $$ stays the same in a subshell.
 note_pid() {
     read -r own _ </proc/self/stat
-    echo "$own" >>"$box/$1"
+    echo "$own" >>"$box/$1" || cannot_write
 }
 
 find_cgroup() {
@@ -97,8 +119,13 @@ list_job() {
     [ ! -e "$data/shells" ] || while read -r pid; do ours="$ours$pid "; done <"$data/shells"
     while read -r pid; do ours="$ours$pid "; done <"$box/helpers"
     [ ! -e "$box/logger" ] || { read -r pid <"$box/logger" && ours="$ours$pid "; }
+    [ ! -s "$feeder" ] || { read -r pid <"$feeder" && ours="$ours$pid "; }
     if [ $$ = 1 ]; then
-        for pid in /proc/[0-9]*; do all="$all ${pid#/proc/}"; done
+        # An exec has no parent here. Killing one as it starts hangs Nomad's exec driver.
+        for pid in /proc/[0-9]*; do
+            read -r line <"$pid/stat" || continue
+            case ${line##*) } in ?' 0 '*) ;; *) all="$all ${pid#/proc/}" ;; esac
+        done 2>/dev/null
     else
         while read -r pid; do all="$all $pid"; done <"${procs:-$box/main}"
     fi
@@ -155,8 +182,7 @@ note_load() {
         set -- ${line##*) }
         spent=$((spent + ${12} + ${13} + ${14} + ${15}))
     done 2>/dev/null
-    read -r now _ </proc/uptime
-    now=$((${now%.*} * 100 + 1${now#*.} - 100))
+    read_clock
     [ -z "$noted" ] || echo "$((spent - spent_before)) $((now - noted)) $anon " 1<>"$box/load"
     noted=$now spent_before=$spent
 }
@@ -223,7 +249,7 @@ supervise() {
     )
     status=$?
     read -r ended _ </proc/uptime
-    times >"$box/times"
+    command times >"$box/times" || cannot_write
     { read -r _ && read -r user system; } <"$box/times"
     read -r _ _ _ _ _ _ _ _ _ _ faults _ </proc/self/stat
     traffic=0
@@ -231,14 +257,19 @@ supervise() {
         case $name in read_bytes: | write_bytes:) traffic=$((traffic + value)) ;; esac
     done </proc/self/io
     printf '%s\n' "status=$status" "began=$began" "ended=$ended" "user=$user" "system=$system" \
-        "faults=$faults" "traffic=$traffic" >"$box/evidence"
-    echo "$status" >"$box/status"
+        "faults=$faults" "traffic=$traffic" >"$box/evidence" &&
+        echo "$status" >"$box/status" || cannot_write
 }
 
 # A pipe, because a job that opens /dev/stderr would truncate a file.
 keep() {
     note_pid helpers
     exec cat >>"$box/$1"
+}
+
+# Follows `keep`. Any status above 128 is from a signal, and says nothing of the disk.
+check_kept() {
+    case $? in 1 | 2) cannot_write ;; esac
 }
 
 # dd passes on each read at once, and ends after a MiB at most, so that no byte is lost in between.
@@ -262,7 +293,7 @@ start_job() (
     trap '' TERM
     read -r subshell _ </proc/self/stat
     if [ -e "$box/stdin" ]; then
-        { note_pid helpers; supervise 3>&1 >&4 4>&- | keep err 4>&-; } 4>&1 | follow_log
+        { note_pid helpers; supervise 3>&1 >&4 4>&- | keep err 4>&-; check_kept; } 4>&1 | follow_log
     else
         supervise 3>&1 | follow_log
     fi
@@ -272,14 +303,17 @@ follow_log() {
     note_pid helpers
     kill -KILL "$subshell"
     if [ "$role" = member ]; then (keep_rotating); else (keep log); fi
-    : >"$box/logged"
+    check_kept
+    true >"$box/logged" || cannot_write
     kill -USR1 $$
 }
 
 watch() {
-    ticks=0 runtime='' stopped='' abandoned='' noted=''
+    ticks=0 runtime='' stopped='' abandoned='' noted='' timed_out='' deadline=''
+    [ ! -s "$box/timeout" ] || { read -r deadline <"$box/timeout" && read_clock && deadline=$((now + deadline)); }
     while :; do
         if [ $((ticks += 1)) -lt 50 ]; then doze "$short"; else doze "$long"; fi
+        check_folder
         [ ! -e "$box/status" ] && [ ! -e "$box/logged" ] || return 0
         sample
         [ "$role" != member ] || [ $((ticks % 10)) != 0 ] || note_load
@@ -288,7 +322,8 @@ watch() {
         # The kernel may have taken just one child, and the rest must not carry on without it.
         [ "$kills" = "$kills_before" ] || end_job 0
         [ "$role" = service ] || [ ! -e "$alarm" ] || [ -e "$box/stop" ] || abandoned=1
-        if [ -e "$box/stop" ] || [ -n "$evicted$abandoned" ] && [ ! -e "$box/status" ]; then
+        [ -z "$deadline" ] || [ -n "$stopped" ] || { read_clock && [ "$now" -lt "$deadline" ]; } || timed_out=1
+        if [ -e "$box/stop" ] || [ -n "$evicted$abandoned$timed_out" ] && [ ! -e "$box/status" ]; then
             list_job
             set -- $pids
             stopped=${stopped:-$#}
@@ -310,14 +345,15 @@ conclude() {
     kills=$((kills - kills_before))
     [ -z "$limit_hits" ] || limit_hits=$((limit_hits - hits_before))
     end_job "$grace"
-    until [ -e "$box/logged" ]; do doze "$short"; done
+    while check_folder && [ ! -e "$box/logged" ]; do doze "$short"; done
+    check_folder
     [ ! -e "$box/status" ] || read -r status <"$box/status"
     [ ! -f "$box/code" ] || while read -r line || [ -n "$line" ]; do code=${line:-$code} line=; done <"$box/code"
     if [ -s "$box/pack" ] && [ -z "$evicted" ]; then
-        (. "$box/pack") 2>"$box/pack.err" && packed=1
+        (. "$box/pack") 2>"$box/pack.err" && packed=1 || rm -f "$box/outputs"
     fi
-    # Memory that it left in a tmpfs would count against the next job.
-    if [ -n "$memory" ] && [ -n "$status" ] && [ "$kills$stopped$evicted" = 0 ] && ! list_job; then
+    # Memory that it left in a tmpfs would count against the next job, and so would a feeder.
+    if [ -n "$memory" ] && [ -n "$status" ] && [ "$kills$stopped$evicted" = 0 ] && [ ! -e "$feeder" ] && ! list_job; then
         [ $((shared - shared_before)) -gt 262144 ] || reusable=1
     fi
     report
@@ -325,13 +361,13 @@ conclude() {
 
 report() {
     {
-        [ -z "$status" ] || while read -r line; do echo "$line"; done <"$box/evidence"
+        [ -z "$status" ] || while read -r line; do echo "$line" || exit 74; done <"$box/evidence"
         printf '%s\n' "sees_cgroup=${memory:+1}" "kills=$kills" "limit_hits=$limit_hits" \
             "peak=$peak" "earlier_peak=$earlier_peak" "needed=$needed" "reclaimable=$reclaimable" \
             "mapped=$mapped" "refaults=$((refaults - refaults_before))" "stopped=$stopped" \
             "evicted=$evicted" "code=$code" "runtime=$runtime" "left=$names" "can_swap=$can_swap" \
-            "packed=$packed" "reusable=$reusable" "abandoned=$abandoned" end
-    } >"$box/result"
+            "packed=$packed" "reusable=$reusable" "abandoned=$abandoned" "timed_out=$timed_out" end
+    } >"$box/result" || exit 74
 }
 
 serve() {
@@ -341,7 +377,7 @@ serve() {
     # The session's stdout, by which yurt hears of the end sooner than by asking.
     exec 9>/dev/null
     [ ! -p "/proc/$session/fd/1" ] || command exec 9>"/proc/$session/fd/1"
-    : >"$box/helpers"
+    true >"$box/helpers" 2>>"$box/log" || exit 74
     zero_counters
     start_job
     watch
@@ -382,4 +418,6 @@ else
         turn=$((turn + 1))
     done
 fi
+# The result has the job's own status, which must not be taken for this script's.
+[ "$status" != 74 ] || status=1
 exit "${status:-137}"

@@ -1,0 +1,104 @@
+"""How a job on Nomad ends when its task cannot be read, or answers late."""
+
+import asyncio
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from yurt.engines.base import Worker
+from yurt.engines.nomad import running
+from yurt.engines.nomad.services import Services
+from yurt.engines.nomad.shipping import Shipping
+from yurt.engines.nomad.task import Task
+from yurt.nomad import deadlines
+from yurt.nomad.api import NomadError, Unreachable
+from yurt.spec.model import WorkerSpec
+from yurt.spec.states import Outcome
+
+RESULT = b"status=0\nbegan=1\nended=2\nuser=\nsystem=\ncode=\npacked=\nsees_cgroup=1\nend\n"
+UNDER_WAY, PACKING = {"pack": b""}, {"pack": b"", "status": b"0\n"}
+ENDED = PACKING | {"result": RESULT}
+SILENT = Unreachable("no answer")
+MISSING = NomadError(404, "stat alloc/data/yurt/a: no such file or directory", "ls")
+
+
+class ScriptedTask(Task):
+    """Each look gives the next of `looks`, and the last one lasts."""
+
+    def __init__(self, looks, on_refresh):
+        super().__init__(SimpleNamespace(patiently=self.pause), "a", asyncio.Event())
+        self.allocation = {"ClientStatus": "running", "DesiredStatus": "run", "NodeName": "n"}
+        self.looks, self.on_refresh = list(looks), on_refresh
+
+    async def files(self):
+        self.seen = self.looks.pop(0) if len(self.looks) > 1 else self.looks[0]
+        if isinstance(self.seen, Exception):
+            raise self.seen
+        return {name: {"Size": len(data)} for name, data in self.seen.items()}
+
+    async def copy(self, name, start, end, write, folder=None):
+        write(self.seen[name][start:end])
+
+    async def refresh(self):
+        self.allocation = self.allocation | self.on_refresh
+
+    async def pause(self, _):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+def ending_after(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "STOP_TIMEOUT", 0)
+    size = {"memory": 1, "limit": 1, "cpu": 1}
+    names = {"id": "a", "name": "a", "project": "p", "workspace": Path()}
+    worker = Worker(spec=WorkerSpec(), command=(), env={}, log=f"{tmp_path}/log", **size, **names)
+
+    async def follow(*looks, stopped_as=None, on_refresh=None):
+        task, shipping = ScriptedTask(looks, on_refresh or {}), Shipping(tmp_path)
+        job = running.NomadRunning(
+            task,
+            worker,
+            shipping,
+            Services(task, worker, 0),
+            grace=0,
+            sent=(),
+            elapsed=0,
+            waiting=print,
+            warn=print,
+            release=print,
+        )
+        if stopped_as:
+            job.stop(stopped_as)
+        try:
+            return await asyncio.wait_for(job.wait(), 15)
+        finally:
+            shipping.close()
+
+    return lambda *looks, **options: asyncio.run(follow(*looks, **options))
+
+
+@pytest.mark.parametrize("hidden_by", [SILENT, PACKING])
+def test_a_job_that_ended_in_time_has_not_timed_out(ending_after, hidden_by):
+    assert ending_after(*[hidden_by] * 9, ENDED, stopped_as=Outcome.TIMEOUT).outcome is Outcome.OK
+
+
+def test_one_that_is_seen_to_run_on_has(ending_after):
+    assert ending_after(SILENT, UNDER_WAY, stopped_as=Outcome.TIMEOUT).outcome is Outcome.TIMEOUT
+
+
+def test_one_that_is_never_seen_again_is_lost(ending_after, monkeypatch):
+    monkeypatch.setattr(deadlines, "WORK_SECONDS", 0.001)
+    assert ending_after(SILENT, stopped_as=Outcome.TIMEOUT).outcome is Outcome.LOST
+
+
+def test_a_cancelled_one_is_not_waited_for(ending_after):
+    assert ending_after(SILENT, stopped_as=Outcome.CANCELLED).outcome is Outcome.CANCELLED
+
+
+@pytest.mark.parametrize("look", [MISSING, {}])
+def test_an_emptied_folder_fails_the_attempt_unless_nomad_stopped_the_task(ending_after, look):
+    ending = ending_after(UNDER_WAY, look)
+    assert (ending.outcome, "was emptied" in ending.detail) == (Outcome.EXIT, True)
+    stopped = {"ClientStatus": "complete", "DesiredStatus": "stop"}
+    assert ending_after(look, on_refresh=stopped).outcome is Outcome.EVICTED
