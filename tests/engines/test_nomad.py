@@ -456,8 +456,8 @@ def test_resume_takes_up_what_runs_and_what_ended_meanwhile(work):
     assert (result.log("runs_on"), result.log("last")) == ("before\nafter\n", "made\n")
 
 
-def test_the_tasks_and_members_of_the_release_before_warm_workers_are_taken_up(work, tmp_path):
-    unpack = f"git archive ad5715d src | tar -xC {tmp_path}"
+def test_the_tasks_and_members_of_release_0_1_are_taken_up(work, tmp_path):
+    unpack = f"git archive bbc1224 src | tar -xC {tmp_path}"
     if subprocess.run(unpack, shell=True, cwd=ROOT).returncode:
         pytest.skip("needs the project's git history")
     script = traced(f"echo before; {GO}; echo after | tee out")
