@@ -249,8 +249,9 @@ def test_exec_passes_streams_through_untouched(work):
 )
 def test_exec_statuses(work, cgroups, arguments, status, tries):
     work.write("workers: {tiny: {memory: 30MB}}")
-    done = work.yurt("exec", *arguments, "--", "sh", "-c", f"echo try; {spike(80)}")
-    assert (done.returncode, done.stdout.count("try")) == (status, tries)
+    (work / "tries").touch()
+    done = work.yurt("exec", *arguments, "--", "sh", "-c", f"echo try >>tries; {spike(80)}")
+    assert (done.returncode, (work / "tries").read_text().count("try")) == (status, tries)
 
 
 def test_exec_takes_any_bytes(work):
@@ -268,9 +269,9 @@ def test_exec_times_out_and_reports_a_missing_program(work):
 def test_only_a_named_exec_is_learned(work, cgroups):
     def tries(*name):
         flags = (*name, "--memory=30MB", "--memory-max=200MB")
-        return work.yurt("exec", *flags, "--", "sh", "-c", f"echo try; {spike(80)}").stdout.count(
-            "try"
-        )
+        (work / "tries").write_text("")
+        work.yurt("exec", *flags, "--", "sh", "-c", f"echo try >>tries; {spike(80)}")
+        return (work / "tries").read_text().count("try")
 
     assert [tries(), tries(), tries("--name=link"), tries("--name=link")] == [3, 3, 3, 1]
 

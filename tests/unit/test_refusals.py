@@ -167,13 +167,13 @@ def test_an_input_must_match_if_only_inputs_are_sent(load):
     assert check(["check", {"path": "tpyo", "required": False}]) == []
 
 
-def test_a_pools_input_must_match_or_be_made_by_the_run(load):
-    jobs = {"make": {"run": "x", "outputs": "app"}, "a": {"run": "x", "needs": ["make", "p"]}}
+def test_a_pool_cannot_be_deployed_without_its_inputs(load, tmp_path):
     inputs = ["app", {"path": "extra", "required": False}]
-    project = load(jobs=jobs, pools={"p": {"run": "x", "inputs": inputs}})
-    assert project.warnings_for(project.jobs.values()) == []
-    with pytest.raises(InputError, match=r"^yurt.yaml:1: inputs of p: no file matches app; .*$"):
-        project.warnings_for((), ["p"])
+    project = load(pools={"p": {"run": "x", "inputs": inputs}})
+    with pytest.raises(InputError, match=r"^yurt.yaml:1: inputs: 'app' matches nothing.*$"):
+        project.check_deployable(project.pools["p"])
+    (tmp_path / "app").touch()
+    project.check_deployable(project.pools["p"])
 
 
 def test_making_a_pattern_optional_repeats_no_job(load):

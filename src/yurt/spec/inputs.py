@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from yurt.spec.faults import Note, printable
-from yurt.spec.model import Job, Pool
+from yurt.spec.model import Job
 from yurt.spec.patterns import ADD_REQUIRED_FALSE
 from yurt.workspace.globs import WILDCARD, Globber, alternatives
 
@@ -36,18 +36,6 @@ class InputChecker:
                     reported.add((job.family, index))
                     problem = f"no file matches {printable(pattern)}; {self._fix(job, pattern)}"
                     yield job.line, f"inputs of {job.name}: {problem}"
-
-    def check_pool(
-        self, pool: Pool, optional: Collection[str], jobs: Iterable[Job]
-    ) -> Iterator[Note]:
-        """`jobs` are those of the run. The needs of one may make the pool's files."""
-        users = [job for job in jobs if pool.name in job.pools]
-        for pattern in pool.member.inputs or ():
-            if pattern in optional or any(self._may_be_made(job, pattern) for job in users):
-                continue
-            if not self._globber.match(pattern):
-                problem = f"no file matches {printable(pattern)}; correct it, {ADD_REQUIRED_FALSE}"
-                yield pool.line, f"inputs of {pool.name}: {problem}"
 
     def _fix(self, job: Job, pattern: str) -> str:
         if pattern.startswith("!"):

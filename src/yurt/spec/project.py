@@ -215,14 +215,13 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     ) -> list[str]:
         """Lines about patterns that match nothing. Looks at the workspace.
 
-        Raises InputError if a job or a pool that runs on a copy of its inputs would lack one.
+        Raises InputError if a job that is sent only its inputs would lack one.
         """
         jobs = list(jobs)
         families = {job.family for job in jobs}
         found = [note for family in families for note in self.warnings.get(family, ())]
-        pools = {*pools, *(name for job in jobs for name in job.pools)}
-        readers = [job for job in jobs if job.inputs]
-        if not (self.file and (readers or pools)):
+        found += [note for name in pools for note in self._unmatched_inputs(self.pools[name])]
+        if not (self.file and (readers := [job for job in jobs if job.inputs])):
             return self._located(found)
         from yurt.spec.inputs import InputChecker
 
@@ -231,13 +230,27 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
 
         makers = [*self.jobs.values(), *(each.placeholder for each in self.late.values())]
         checker = InputChecker(self.workspace, makers)
-        errors = list(checker.check(filter(is_sent_inputs, readers)))
-        for name in pools:
-            errors += checker.check_pool(self.pools[name], self.optional_pool_inputs[name], jobs)
-        if errors:
+        if errors := list(checker.check(filter(is_sent_inputs, readers))):
             raise InputError("\n".join(self._located(errors)))
         found += checker.check(job for job in readers if not is_sent_inputs(job))
         return self._located(found)
+
+    def check_deployable(self, pool: Pool) -> None:
+        """Raises InputError if its members would lack an input."""
+        if errors := self._unmatched_inputs(pool):
+            raise InputError("\n".join(self._located(errors)))
+
+    def _unmatched_inputs(self, pool: Pool) -> list[Note]:
+        from yurt.spec.patterns import ADD_REQUIRED_FALSE
+        from yurt.workspace.globs import matches
+
+        optional = self.optional_pool_inputs.get(pool.name, ())
+        problem = f"matches nothing, so {pool.name} cannot be deployed from here"
+        return [
+            (pool.line, f"inputs: '{pattern}' {problem}; correct it, {ADD_REQUIRED_FALSE}")
+            for pattern in pool.member.inputs or ()
+            if pattern not in optional and not matches(self.workspace, [pattern])
+        ]
 
     def _located(self, notes: Iterable[Note]) -> list[str]:
         return [f"{place(self.file or '', line)}: {text}" for line, text in sorted(set(notes))]
