@@ -38,6 +38,7 @@ class Deployments:
         known = in_use.deployed(pool.member) if in_use else None
         files = known.files if known else _files_to_keep(project, in_use)
         if not (known or files):
+            project.check_deployable(pool)
             try:
                 files = await asyncio.to_thread(self._pack, project, pool.name, pool.member)
             except OSError as error:
