@@ -96,7 +96,7 @@ class PoolBorrower:
         def join(roster: Roster) -> None:
             nonlocal is_borrowed
             if not roster.is_active:
-                controller.adopt(roster, ours, is_redeploy=True)
+                controller.adopt(roster, ours)
                 roster.vars = {}
             elif borrower not in roster.borrowers:
                 self._refuse_if_different(roster, ours)

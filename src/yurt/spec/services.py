@@ -6,9 +6,10 @@ from typing import Any
 from yurt.spec import foreign_keys, units
 from yurt.spec.commands import COMMAND_KEYS, read_command
 from yurt.spec.document import Node
-from yurt.spec.kinds import TEXT, Kind, Scope, as_mapping, list_of, map_of, record, scalar
+from yurt.spec.kinds import Kind, Scope, as_mapping, map_of, record, scalar
 from yurt.spec.model import Check, Service, Site, WorkerSpec
 from yurt.spec.ports import PORTS, READY, read_check
+from yurt.spec.words import ARGUMENTS
 from yurt.spec.worker_keys import OWN_KEYS, PER_CPU_KEYS, Layer
 
 _WORKER_KEYS = (
@@ -18,7 +19,7 @@ _WORKER_KEYS = (
 _KEYS = record(
     {
         "run": COMMAND_KEYS["run"].described("Default: its image's own entry point."),
-        "args": list_of(TEXT).described("For its image's own entry point."),
+        "args": ARGUMENTS.described("For its image's own entry point."),
         "shell": COMMAND_KEYS["shell"],
         "ports": PORTS.described("Names; in an image, each may have its number in there."),
         "ready": READY.described("How to tell that it is ready. Default: its first port is open."),

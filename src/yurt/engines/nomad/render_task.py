@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from yurt.engines.base import Worker
+from yurt.engines.nomad.launch import has_input
 from yurt.engines.nomad.registry import verbatim
 from yurt.engines.nomad.scripts import script
 from yurt.spec.units import MIB
@@ -13,6 +14,7 @@ SMALLEST_MEMORY_MB = 10
 KILL_MARGIN = 5  # Seconds beyond the grace period, for the wrapper to kill the job and report.
 SECOND = 10**9
 _WRAPPER_PROCESSES = 6
+_FEEDER_PROCESSES = 3  # They pass a command its input.
 
 
 def wrapper_arguments(worker: Worker, grace: float, *role: str) -> list[str]:
@@ -56,6 +58,8 @@ def _driver_config(worker: Worker, driver: str, arguments: list[str]) -> dict[st
     config = {"image": spec.image, "entrypoint": ["/bin/sh"], "args": arguments}
     if spec.pids_max and driver == "docker":
         config["pids_limit"] = spec.pids_max + _WRAPPER_PROCESSES
+        if has_input(worker):
+            config["pids_limit"] += _FEEDER_PROCESSES
     if spec.cpu_max == worker.cpu:
         config["cpu_hard_limit"] = True
     if worker.shares_network:
