@@ -1,8 +1,10 @@
 """Services beside a job, on every engine: as plain processes, and from images."""
 
 import json
+import os
 import signal
 import subprocess
+import sys
 import tarfile
 import tempfile
 from contextlib import ExitStack, closing
@@ -12,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.rigs import containers, postgres
-from tests.rigs.needs import need_programs, until
+from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.workspace import MIB, Workspace, await_file, hog, spike
@@ -21,6 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 ENTRY_POINT = "localhost/entry-point:1"  # It runs $SCRIPT.
 SERVE = 'exec busybox httpd -f -vv -p "$YURT_PORT_HTTP" -h "$YURT_DATA_DIR"'
+SLOW_SERVER = ROOT / "tests/rigs/slow_server.py"
 URL = "http://$YURT_SERVICE_WEB_HOST:$YURT_SERVICE_WEB_PORT_HTTP"
 
 
@@ -213,6 +216,41 @@ def test_a_check_leaves_no_connection_open(setting, work):
     count = 'grep -c ":$(printf %04X $YURT_SERVICE_WEB_PORT_HTTP) .* 01 " /proc/net/tcp || true'
     work.jobs(a=setting.job(f"sleep 1.5; {count}", setting.web(SERVE)))
     assert work.run().log("a") == "0\n"
+
+
+@on(*PLAIN)
+def test_a_hung_try_a_slow_page_and_ipv6_do_not_stop_a_job(setting, work):
+    job, web = setting.job, setting.web
+    first_hangs = {
+        "command": 'test -e "$YURT_DATA_DIR/a" || { : >"$YURT_DATA_DIR/a"; sleep 3174; }'
+    }
+    on_ipv6 = f'exec {sys.executable} -P {SLOW_SERVER} ::1 "$YURT_PORT_HTTP"'
+    connect = 'busybox nc "$YURT_SERVICE_WEB_HOST" "$YURT_SERVICE_WEB_PORT_HTTP" </dev/null'
+    work.jobs(
+        hung=job("! pgrep -xf 'sleep 3174'", web(SERVE, ready=first_hangs, timeout="18s")),
+        tcp=job(connect, web(on_ipv6, memory="64MB")),
+        http=job(connect, web(on_ipv6, memory="64MB", ready={"http": "http/"}, timeout="40s")),
+    )
+    result = work.run()
+    assert result.code == 0, result
+
+
+@on(*PLAIN)
+def test_a_socket_fits_in_the_data_folder_which_is_private_and_does_not_last(setting, work):
+    work.env["YURT_STATE_DIR"] = str(work.root / ("deep" * 30))
+    bind = "import socket, sys; socket.socket(socket.AF_UNIX).bind(sys.argv[1] + '/' + 'x' * 40)"
+    script = f'{sys.executable} -c "{bind}" "$YURT_DATA_DIR"; echo "$YURT_DATA_DIR" >{work / "at"}'
+    work.jobs(a=setting.job("sleep 3175", setting.web(f"{script}; {SERVE}")))
+    running = work.start("run")
+    real = (data := Path(work.read("at").strip())).resolve()
+    assert (data.stat().st_mode & 0o777, len(list(data.iterdir()))) == (0o700, 1)
+    running.kill()
+    work.finish(running)
+    if "NOMAD_ADDR" in setting.env:  # There the job lives on, to be resumed.
+        work.yurt("cancel")
+    else:
+        until(lambda: not real.exists(), "the folder to go")
+    until(lambda: not os.path.lexists(Path(*data.parts[:3])), "the link to go")
 
 
 @on(*PLAIN)

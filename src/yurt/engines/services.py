@@ -1,20 +1,24 @@
 """What the engines have in common in running services: their variables, checks and verdicts."""
 
+import math
 import shlex
 from collections.abc import Mapping
 
 from yurt.engines.base import Ending, StartFailed
+from yurt.engines.checks import FIRST_TRY_SECONDS, TRY
 from yurt.spec.faults import printable
 from yurt.spec.model import Check, Service
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_duration
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, LOOPBACK_6 = "127.0.0.1", "::1"
 IMAGE_DATA_DIR = "/yurt-data"
+# $0 is the check, and $1 the limit of its first try.
 # In a subshell that ends at once, so that the service is left no child that it does not know.
-AWAIT_READY = """
-( ( until eval "$0" </dev/null >"$YURT_READY_FILE.new" 2>&1 && : >"$YURT_READY_FILE"; do
+AWAIT_READY = f"""{TRY}
+( ( limit=$1; until try "$limit" "$0" "$YURT_READY_FILE.new" && : >"$YURT_READY_FILE"; do
     mv -f "$YURT_READY_FILE.new" "$YURT_READY_FILE.said"
+    [ -z "$overran" ] || limit=$((limit * 2))
     sleep 0.2 || sleep 1
 done ) >/dev/null 2>&1 & )
 """
@@ -26,11 +30,19 @@ class ServiceFailed(StartFailed):
         self.ending = ending
 
 
-def with_ready_command(command: tuple[str, ...], check: Check | None) -> tuple[str, ...]:
-    """It makes $YURT_READY_FILE once the check has passed."""
+def first_try_seconds(service: Service) -> int:
+    """Each try that is cut off doubles the limit of the next."""
+    return min(FIRST_TRY_SECONDS, math.ceil(service.timeout / 3))
+
+
+def with_ready_command(
+    command: tuple[str, ...], check: Check | None, seconds: int
+) -> tuple[str, ...]:
+    """It makes $YURT_READY_FILE once the check has passed. `seconds` limits the first try."""
     if not (check and check.command):
         return command
-    return ("/bin/sh", "-c", f'{AWAIT_READY}exec "$@"', shlex.join(check.command), *command)
+    script = f'{AWAIT_READY}shift; exec "$@"'
+    return ("/bin/sh", "-c", script, shlex.join(check.command), str(seconds), *command)
 
 
 def own_variables(ports: Mapping[str, object]) -> dict[str, str]:

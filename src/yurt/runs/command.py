@@ -104,8 +104,8 @@ class _InWorkspace(Caller):
     def retry_obstacle(self) -> str | None:
         return self._streams.retry_obstacle()
 
-    async def before_retry(self, state: JobState) -> None:
-        await self._streams.before_retry(state)
+    async def before_retry(self, state: JobState) -> str | None:
+        return await self._streams.before_retry(state)
 
     async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
         if self._folder.exists():

@@ -39,8 +39,8 @@ class Outlet:
         return b""
 
     def undo(self) -> bool:
-        """False if some of the attempt's output stays."""
-        return not os.isatty(self._target)
+        """False if some of the attempt's output stays where a program may read it."""
+        return True
 
     def commit(self) -> None:
         """No attempt follows. Blocks until the output has been taken."""

@@ -108,17 +108,19 @@ class Streams(Caller):
         obstacles = (each.obstacle for each in (self._inputs | self._outlets).values())
         return next(filter(None, obstacles), None)
 
-    async def before_retry(self, state: JobState) -> None:
+    async def before_retry(self, state: JobState) -> str | None:
         for number, outlet in self._outlets.items():
             is_kept = number == 2 and self._holding is not Holding.EVERYTHING
-            if not (is_kept or outlet.undo()):
-                where = "stdout" if number == 1 else f"descriptor {number}"
-                self._say(
-                    f"{state.name}: what attempt {state.attempts} wrote to {where} cannot be "
-                    "taken back, so the output may repeat"
-                )
+            if is_kept or outlet.undo():
+                continue
+            where = "stdout" if number == 1 else f"descriptor {number}"
+            problem = f"what attempt {state.attempts} wrote to {where} cannot be taken back"
+            if self._holding is not Holding.NOTHING:
+                return problem
+            self._say(f"{state.name}: {problem}, so the output may repeat")
         if os.isatty(0):
             self._say(f"{state.name}: anything that was typed to it must be typed again")
+        return None
 
     async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
         for each in self._inputs.values():

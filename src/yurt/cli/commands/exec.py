@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from yurt.cli import options, terminal
-from yurt.cli.statuses import status_of_command
+from yurt.cli.statuses import EXEC_FAILED, status_of_command
 from yurt.errors import InputError, suggest
 from yurt.policy.retry import NEVER_RETRY
 from yurt.policy.waiting import NEVER_FREED
@@ -119,6 +119,8 @@ def command(
     if result.status is Status.CANCELLED:
         return status_of_command(Outcome.CANCELLED, None, None, signals.received)
     last = result.jobs[0].attempts[-1]
+    if last.outcome is Outcome.EXIT and last.exit_code == 0 and last.detail:
+        return EXEC_FAILED  # The command succeeded, but its files did not come back.
     return status_of_command(last.outcome, last.exit_code, last.signal, signals.received)
 
 
@@ -155,7 +157,8 @@ class _Remarks(Observer):
         if attempt.left_behind:
             self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
         is_plain = not self._retries or attempt.decision in (None, "not retried")
-        is_plain = is_plain and not (attempt.outcome is Outcome.EXIT and attempt.exit_code is None)
+        if attempt.outcome is Outcome.EXIT and (attempt.exit_code is None or attempt.detail):
+            is_plain = False
         if is_plain and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
             return
         text = wording.ending(attempt if self._retries else replace(attempt, decision=None))

@@ -7,21 +7,23 @@ import asyncio
 import os
 import signal
 import sys
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from yurt.engines.base import Ending, Running, StartFailed
-from yurt.engines.checks import LIVE, READY
+from yurt.engines.checks import ANSWER_SECONDS, FIRST_TRY_SECONDS, LIVE, READY
 from yurt.engines.local import sampler
 from yurt.engines.local.engine import LocalEngine
+from yurt.engines.local.forwarding import Forwarder
 from yurt.engines.local.members import Order, replace_file
 from yurt.engines.local.ports import trouble_with
+from yurt.engines.local.short_paths import keep_fresh
 from yurt.engines.local.supervise import SAMPLE_SECONDS
 from yurt.engines.members import Load, write_usage
 from yurt.errors import YurtError
-from yurt.spec.model import Check
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB
 
@@ -57,10 +59,13 @@ async def _supervise(
     order: Order, engine: LocalEngine, running: Running, stop: asyncio.Task[None]
 ) -> Ending:
     stop.add_done_callback(lambda task: task.cancelled() or running.stop(Outcome.CANCELLED))
+    forwarder = Forwarder(order.ports.values())
     watching = asyncio.gather(
-        _keep_checking(order),
-        _keep_checking_liveness(order),
+        forwarder.keep_up(),
+        _keep_checking(order, forwarder),
+        _keep_checking_liveness(order, forwarder),
         _keep_measuring(order, running),
+        keep_fresh(Path(order.worker.env["YURT_DATA_DIR"]).parent),
         _keep_accounting(order, engine, running),
     )
     try:
@@ -76,18 +81,20 @@ async def _told_to_stop(path: Path, terminated: asyncio.Event) -> None:
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _keep_checking(order: Order) -> None:
+async def _keep_checking(order: Order, forwarder: Forwarder) -> None:
     last = None
-    while True:
-        if (health := await _health(order.checks.get(READY), order.ports)) != last:
+    async for health in _results_of(READY, order, forwarder):
+        if health != last:
             _report(order, last := health)
         await asyncio.sleep(CHECK_SECONDS if health == "ready" else POLL_SECONDS)
 
 
-async def _keep_checking_liveness(order: Order) -> None:
+async def _keep_checking_liveness(order: Order, forwarder: Forwarder) -> None:
+    if not (LIVE in order.checks and order.checks[LIVE].port):
+        return
     last = "ready"
-    while (check := order.checks.get(LIVE)) and check.port:
-        if (health := await _health(check, order.ports)) != last:
+    async for health in _results_of(LIVE, order, forwarder):
+        if health != last:
             last = health
             replace_file(order.folder / "liveness", b"" if health == "ready" else health.encode())
         await asyncio.sleep(CHECK_SECONDS)
@@ -114,11 +121,20 @@ async def _keep_accounting(order: Order, engine: LocalEngine, running: Running) 
         await asyncio.sleep(SAMPLE_SECONDS)
 
 
-async def _health(check: Check | None, ports: dict[str, int]) -> str:
-    if not (check and check.port):
-        return "ready"
-    trouble = await asyncio.to_thread(trouble_with, ports[check.port], check.path)
-    return f"port {check.port} ({ports[check.port]}) {trouble}" if trouble else "ready"
+async def _results_of(name: str, order: Order, forwarder: Forwarder) -> AsyncIterator[str]:
+    """One try for each result that is asked for."""
+    check, seconds, most = order.checks.get(name), FIRST_TRY_SECONDS, ANSWER_SECONDS[name]
+    while check and check.port:
+        await forwarder.update()
+        port = order.ports[check.port]
+        try:
+            async with asyncio.timeout(seconds):
+                trouble = await trouble_with(port, check.path)
+            seconds = seconds if trouble else most
+        except TimeoutError:
+            trouble, seconds = f"gave no answer in {seconds} s", min(2 * seconds, most)
+        yield f"port {check.port} ({port}) {trouble}" if trouble else "ready"
+    yield "ready"
 
 
 def _report(order: Order, health: str) -> None:

@@ -1,5 +1,7 @@
 """Chooses ports on this machine, and tells whether something answers on one."""
 
+import asyncio
+import re
 import secrets
 import socket
 from contextlib import ExitStack, closing, suppress
@@ -9,7 +11,6 @@ from yurt.engines.base import StartFailed
 from yurt.engines.local.cgroups.base import read
 from yurt.engines.services import LOOPBACK
 
-PROBE_SECONDS = 2.0
 SERVICE_PORTS = range(20_000, 32_000)  # Between those of pools and of outgoing connections.
 _PROXY_SECONDS = 0.5
 _LISTENING = "0A"
@@ -34,37 +35,39 @@ def reserve(stack: ExitStack) -> int:
     raise StartFailed("no port is free for a service")
 
 
+def _listeners(table: str) -> list[tuple[str, int]]:
+    """The addresses, in hex, and the ports in a file such as /proc/net/tcp."""
+    rows = (line.split() for line in read(table).splitlines())
+    return [(row[1][:-5], int(row[1][-4:], 16)) for row in rows if row[3:4] == [_LISTENING]]
+
+
 def is_open_to_others(pid: int, port: int) -> bool:
     """In that process's own network. The proxy of a published port accepts whatever lies behind."""
-    for line in (read(f"/proc/{pid}/net/tcp") + "\n" + read(f"/proc/{pid}/net/tcp6")).splitlines():
-        match line.split():
-            case [_, local, _, state, *_] if state == _LISTENING and local[-5:] == f":{port:04X}":
-                if not local[:-5].endswith(("7F", "01000000")):  # The loopbacks.
-                    return True
-    return False
+    found = _listeners(f"/proc/{pid}/net/tcp") + _listeners(f"/proc/{pid}/net/tcp6")
+    loopbacks = ("7F", "01000000")
+    return any(number == port and not address.endswith(loopbacks) for address, number in found)
 
 
-def trouble_with(port: int, path: str | None, *, is_proxied: bool = False) -> str | None:
-    """None if it accepts a connection and, given a path, answers GET."""
-    import http.client
-
-    with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=PROBE_SECONDS)) as connection:
-        try:
-            connection.connect()
+async def trouble_with(port: int, path: str | None, *, is_proxied: bool = False) -> str | None:
+    """None if it accepts a connection and, given a path, answers GET. The caller sets a limit."""
+    try:
+        reader, writer = await asyncio.open_connection(LOOPBACK, port)
+        with closing(writer):
             if not path:
-                hangs_up = is_proxied and _hangs_up(connection.sock)
-                return "does not answer" if hangs_up else None
-            connection.request("GET", quote(path, safe="/?&=%"))
-            status = connection.getresponse().status
-        except http.client.HTTPException:
-            return "answers no HTTP"
-        except OSError:
-            return "does not answer"
-    return None if 200 <= status < 400 else f"answers {status}"
+                return "does not answer" if is_proxied and await _hangs_up(reader) else None
+            request = f"GET {quote(path, safe='/?&=%')} HTTP/1.1\r\nHost: {LOOPBACK}:{port}\r\n"
+            writer.write(f"{request}Connection: close\r\n\r\n".encode())
+            head = await reader.readuntil(b"\n")
+    except (OSError, EOFError):
+        return "does not answer"
+    except asyncio.LimitOverrunError:
+        return "answers no HTTP"
+    if not (status := re.match(rb"HTTP/\S+ +(\d{3})", head)):
+        return "answers no HTTP"
+    return None if 200 <= int(status[1]) < 400 else f"answers {int(status[1])}"
 
 
-def _hangs_up(connection: socket.socket) -> bool:
-    connection.settimeout(_PROXY_SECONDS)
+async def _hangs_up(reader: asyncio.StreamReader) -> bool:
     with suppress(TimeoutError):
-        return not connection.recv(1)
+        return not await asyncio.wait_for(reader.read(1), _PROXY_SECONDS)
     return False

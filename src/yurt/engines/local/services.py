@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -10,9 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from yurt.engines import services
-from yurt.engines.base import Ending, Running, Say, StartFailed, Worker
+from yurt.engines.base import Ending, Running, Say, Shortage, StartFailed, Worker
 from yurt.engines.local import ports
 from yurt.engines.local.container import Container
+from yurt.engines.local.forwarding import Forwarder
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK, ServiceFailed
 from yurt.spec.model import Check, Service
 from yurt.spec.states import Outcome
@@ -24,13 +26,18 @@ Start = Callable[[Worker, Say], Awaitable[Running]]
 
 class _Service:
     def __init__(self, spec: Service, worker: Worker, home: Path, stack: ExitStack) -> None:
-        self.spec, self.folder = spec, home / f"{worker.id}.service"
+        self.spec, self.folder = spec, Path(tempfile.mkdtemp(prefix="", dir=home))
         self.ports = {name: ports.reserve(stack) for name in spec.ports}
         self._inner = {name: spec.ports[name] or port for name, port in self.ports.items()}
         self.worker, self.has_log = worker, worker.log is not None
         self.running: Running | None = None
         self.ending: asyncio.Task[Ending] | None = None
         self._is_stopped = False
+        self._forwarder = Forwarder(() if spec.has_own_network else self.ports.values())
+        stack.callback(asyncio.create_task(self._forwarder.keep_up()).cancel)
+        self._try_seconds = services.first_try_seconds(spec)
+        #: Why it was not ready when it was last asked.
+        self.trouble: str | None = None
 
     async def start(self, start: Start, addresses: dict[str, str], waiting: Say) -> None:
         worker, spec, data = self.worker, self.spec, self.folder / "data"
@@ -42,7 +49,8 @@ class _Service:
         published = {port: self._inner[name] for name, port in self.ports.items()}
         self.worker = replace(
             worker,
-            command=worker.command and services.with_ready_command(worker.command, self._check),
+            command=worker.command
+            and services.with_ready_command(worker.command, self._check, self._try_seconds),
             env=worker.env | env,
             log=worker.log or str(self.folder / "log"),
             entry_point_args=spec.args,
@@ -52,6 +60,8 @@ class _Service:
         )
         try:
             self.running = await start(self.worker, waiting)
+        except Shortage:  # The scheduler waits for another job to end, and starts it all again.
+            raise
         except StartFailed as failure:
             self.ending = asyncio.create_task(asyncio.sleep(0, failure.ending))
         else:
@@ -65,8 +75,27 @@ class _Service:
         ending = await running.wait()
         return (services.stopped_by_yurt if self._is_stopped else services.ended_by_itself)(ending)
 
-    async def trouble(self) -> str | None:
-        """Why it is not ready."""
+    @property
+    def is_overdue(self) -> bool:
+        """Never before its first try has ended, which may have waited for another service."""
+        return bool(self.trouble and self.running and self.running.elapsed > self.spec.timeout)
+
+    async def become_ready(self) -> None:
+        while trouble := await self._try():
+            self.trouble = trouble
+            await asyncio.sleep(POLL_SECONDS)
+        await self._forwarder.update()
+
+    async def _try(self) -> str | None:
+        await self._forwarder.update()
+        try:
+            async with asyncio.timeout(seconds := self._try_seconds):
+                return await self._trouble()
+        except TimeoutError:
+            self._try_seconds *= 2
+            return f"its check gave no answer in {seconds} s"
+
+    async def _trouble(self) -> str | None:
         if not (check := self.spec.ready):
             return None
         if check.command and isinstance(self.running, Container) and not self.spec.command:
@@ -82,8 +111,7 @@ class _Service:
         port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
         if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
             return services.not_listening(self.spec, check.port)
-        found = await asyncio.to_thread(
-            ports.trouble_with,
+        found = await ports.trouble_with(
             self.ports[check.port],
             check.path,
             is_proxied=self.spec.has_own_network and not pids,
@@ -121,11 +149,11 @@ class WithServices(Running):
 
     async def _start_services(self, start: Start, waiting: Say) -> dict[str, str]:
         addresses: dict[str, str] = {}
-        for name, worker in self._worker.services.items():
-            service = _Service(self._worker.spec.services[name], worker, self._home, self._stack)
-            addresses |= services.address_variables(name, LOOPBACK, service.ports)
-            self._services[name] = service
         try:
+            for name, worker in self._worker.services.items():
+                spec = self._worker.spec.services[name]
+                self._services[name] = service = _Service(spec, worker, self._home, self._stack)
+                addresses |= services.address_variables(name, LOOPBACK, service.ports)
             for service in self._services.values():
                 await service.start(start, addresses, waiting)
         except OSError as error:
@@ -135,17 +163,20 @@ class WithServices(Running):
     async def _await_ready(self, waiting: Say) -> dict[str, str | None]:
         """Gives those that have ended, or else one that is overdue, with what it lacks."""
         for name, service in self._services.items():
-            while not self._ended():
-                assert service.running
-                if not (trouble := await service.trouble()):
-                    break
-                if service.running.elapsed > service.spec.timeout:
-                    return {name: trouble}
-                if service.running.elapsed > SAY_AFTER_SECONDS:
-                    waiting(services.awaited(name))
-                await asyncio.wait(
-                    self._endings(), timeout=POLL_SECONDS, return_when="FIRST_COMPLETED"
-                )
+            readiness = asyncio.create_task(service.become_ready())
+            try:
+                while not (self._ended() or readiness.done()):
+                    assert service.running
+                    awaited = (readiness, *self._endings())
+                    await asyncio.wait(awaited, timeout=POLL_SECONDS, return_when="FIRST_COMPLETED")
+                    if not readiness.done() and service.is_overdue:
+                        return {name: service.trouble}
+                    if not readiness.done() and service.running.elapsed > SAY_AFTER_SECONDS:
+                        waiting(services.awaited(name))
+                if readiness.done():
+                    readiness.result()
+            finally:
+                readiness.cancel()
         return dict.fromkeys(self._ended())
 
     def _endings(self) -> list[asyncio.Task[Ending]]:

@@ -22,11 +22,11 @@ from yurt.engines.nomad.cluster import Cluster, NoNode
 from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
 from yurt.engines.nomad.running import STOP
-from yurt.engines.nomad.service_tasks import with_passed_env
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
-from yurt.engines.nomad.task import ANSWER_SECONDS, Task, answering, deregister, purge, purge_all
+from yurt.engines.nomad.task import Task, deregister, purge, purge_all
 from yurt.engines.services import ServiceFailed
+from yurt.nomad import deadlines
 from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.nomad.variables import Variables
 from yurt.spec.ids import MemberId
@@ -218,17 +218,15 @@ class NomadMembers(Members):
         try:
             placement = self._cluster.place(member.worker.spec)
             job = render.render_member(member, placement, self._grace)
-            await self._task(member.worker.id).register(
-                registry.with_passed_values(with_passed_env(job, member.worker), member.worker.spec)
-            )
+            await self._task(member.worker.id).register(*render.secrets_apart(job, member.worker))
         except (StartFailed, NoNode) as error:
             self._refuse(member, error)
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
         if not member.worker.services:
             # One that hangs must not hold up its pool. It is still waiting, so it is tried again.
-            with suppress(Unreachable):
-                async with answering(self._patience_for(member.worker)):
+            with suppress(Unreachable, TimeoutError):
+                async with asyncio.timeout(self._patience_for(member.worker)):
                     await self._launch(member)
         elif not (launching := self._launching.get(member.worker.id)):
             # They may take minutes to get ready, and the caller has other members to see to.
@@ -239,7 +237,7 @@ class NomadMembers(Members):
     def _patience_for(self, worker: Worker) -> float:
         """Longer each time, since many files or a slow link may really take that long."""
         self._tries[worker.id] += 1
-        return float(ANSWER_SECONDS * 2 ** self._tries[worker.id])
+        return float(deadlines.ANSWER_SECONDS * 2 ** self._tries[worker.id])
 
     async def _launch(self, member: Member) -> None:
         task, worker = self._task(member.worker.id), member.worker
@@ -272,9 +270,9 @@ class NomadMembers(Members):
 
         async def send(worker_id: str) -> None:
             with suppress(Unreachable):  # It stays outdated, so it is tried again.
-                async with answering():
-                    task = self._task(worker_id)
-                    await task.shell(launch.REPLACE_PEERS, digest(peers), stdin=content())
+                await self._task(worker_id).shell(
+                    launch.REPLACE_PEERS, digest(peers), stdin=content(), is_quick=True
+                )
 
         await asyncio.gather(*map(send, outdated))
 
@@ -304,6 +302,7 @@ class NomadMembers(Members):
         member_id = MemberId.parse(worker_id)
         if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES, secrets):
             rotation.append(self.log_file(member_id.prefix, member_id.index), tail)
+        await registry.delete_secrets(self._api, worker_id)  # First: only the job tells of them.
         await purge(self._api, worker_id)
         if delivery := self._deliveries.get(member_id.prefix, (0.0, None))[1]:
             delivery.forget(self._task(worker_id))

@@ -121,23 +121,3 @@ def _logins(value: object, key: str = "") -> Iterator[dict[str, Any]]:
     elif isinstance(value, dict):
         for name, item in value.items():
             yield from _logins(item, name)
-
-
-def with_passed_values(job: dict[str, Any], spec: WorkerSpec) -> dict[str, Any]:
-    """Only for submitting. A ${NAME} that is not under `pass_env` is left to Nomad."""
-
-    def value(match: re.Match[str]) -> str:
-        return verbatim(os.environ.get(match[1], "")) if match[1] in spec.pass_env else match[0]
-
-    for login in _logins(job := copy.deepcopy(job) if spec.nomad else job):
-        login |= {
-            key: _VARIABLE.sub(value, text) for key, text in login.items() if isinstance(text, str)
-        }
-    return job
-
-
-def with_passwords_hidden(job: dict[str, Any]) -> dict[str, Any]:
-    for login in _logins(job := copy.deepcopy(job)):
-        if _is_written_out(login):
-            login["password"] = "********"
-    return job

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from yurt.engines.base import Worker
+from yurt.engines.checks import ANSWER_SECONDS
 from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
 from yurt.engines.nomad.exclusion import META_KEY
@@ -97,7 +98,8 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
         ports = [{"Label": name, "Value": number} for name, number in member.ports.items()]
         group["Networks"], service["PortLabel"] = [{"ReservedPorts": ports}], ports[0]["Label"]
     service["Checks"] = [
-        {"Name": name, "PortLabel": check.port, "Interval": SECOND, "Timeout": 2 * SECOND}
+        {"Name": name, "PortLabel": check.port}
+        | {"Interval": SECOND, "Timeout": ANSWER_SECONDS[name] * SECOND}
         | ({"Type": "http", "Path": check.path} if check.path else {"Type": "tcp"})
         for name, check in member.checks.items()
         if check.port

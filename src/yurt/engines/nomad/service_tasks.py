@@ -11,7 +11,7 @@ from yurt.engines.base import Worker
 from yurt.engines.nomad.cluster import Placement
 from yurt.engines.nomad.registry import verbatim
 from yurt.engines.nomad.render_task import SECOND, render_task
-from yurt.engines.services import LOOPBACK, own_variables
+from yurt.engines.services import LOOPBACK, LOOPBACK_6, own_variables
 from yurt.spec.model import Service
 
 SHARED_CPU = 0.25  # Of its job's, for all that reserve none. To Nomad, a weight is a reservation.
@@ -55,7 +55,9 @@ def add_services(
             _list_in(network, "DynamicPorts").extend(ports)
         # Nomad's TCP check leaves each connection open, and would go on for as long as the job.
         if spec.ready and spec.ready.port and spec.ready.path:
-            _list_in(group, "Services").append(_check(name, spec, labels[spec.ready.port]))
+            addresses = [""] if spec.has_own_network else [LOOPBACK, LOOPBACK_6]
+            checks = (_check(name, spec, labels[spec.ready.port], each) for each in addresses)
+            _list_in(group, "Services").extend(checks)
     return job
 
 
@@ -77,15 +79,17 @@ def _use_entry_point(
     task["LogConfig"] = {"MaxFiles": LOG_FILES, "MaxFileSizeMB": LOG_MEGABYTES}
 
 
-def _check(name: str, spec: Service, label: str) -> dict[str, Any]:
+def _check(name: str, spec: Service, label: str, address: str) -> dict[str, Any]:
     assert spec.ready
     kind = {"Type": "http", "Path": spec.ready.path}
+    limit = math.ceil(spec.timeout / 2) * SECOND  # Nomad has one limit for all tries.
+    suffix = "-ipv6" if address == LOOPBACK_6 else ""  # A check's id leaves out its address.
     return {
-        "Name": "yurt-service",
+        "Name": f"yurt-service{suffix}",
         "Provider": "nomad",
         "PortLabel": label,
-        "Address": "" if spec.has_own_network else LOOPBACK,
-        "Checks": [{"Name": name, "Interval": SECOND, "Timeout": 2 * SECOND, **kind}],
+        "Address": address,
+        "Checks": [{"Name": name + suffix, "Interval": SECOND, "Timeout": limit, **kind}],
     }
 
 
@@ -96,13 +100,3 @@ def entry_point_secrets(worker: Worker) -> dict[str, list[str]]:
         for name, service in worker.services.items()
         if service.spec.pass_env and not service.command
     }
-
-
-def with_passed_env(job: dict[str, Any], worker: Worker) -> dict[str, Any]:
-    """Only for submitting. An image's own entry point has no other way to get its variables."""
-    tasks = {task.get("Name"): task for task in job["TaskGroups"][0]["Tasks"]}
-    for name, service in worker.services.items():
-        if not service.command:
-            passed = {key: os.environ[key] for key in service.spec.pass_env if key in os.environ}
-            tasks[task_name(name)]["Env"] = passed | tasks[task_name(name)]["Env"]
-    return job

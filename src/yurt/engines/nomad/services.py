@@ -40,11 +40,11 @@ cat >"$NOMAD_SECRETS_DIR/launch" && echo go >"$box/go" &&
     read -r pid <"$box/pid" && kill -USR1 "$pid"
 """
 _WITNESS = f"""
-box=$NOMAD_ALLOC_DIR/data/$1 wrapper=$2 check=$3
-shift 3
+box=$NOMAD_ALLOC_DIR/data/$1 wrapper=$2 check=$3 limit=$4
+shift 4
 mkdir -m 777 "$box" || {{ [ -d "$box" ]; exit; }}
 export YURT_READY_FILE=$box/ready
-[ -z "$check" ] || /bin/sh -c {shlex.quote(AWAIT_READY)} "$check"
+[ -z "$check" ] || /bin/sh -c {shlex.quote(AWAIT_READY)} "$check" "$limit"
 /bin/sh -c "$wrapper" yurt "$@" </dev/null >/dev/null 2>&1 &
 """
 # PORT HAS_OWN_NETWORK. In a network of its own, a port on the loopback does not count.
@@ -56,6 +56,35 @@ for table in /proc/net/tcp /proc/net/tcp6; do
     done <$table
 done
 exit 1
+"""
+# PORT...: a host name for a service that listens on ::1 alone, and otherwise nothing. A name is
+# better than the address, which needs brackets in a URL and must have none elsewhere.
+_IPV6_HOST = """
+has_6=''
+for port; do
+    hex=$(printf %04X "$port")
+    for table in /proc/net/tcp /proc/net/tcp6; do
+        [ ! -e $table ] || while read -r _ local _ state _; do
+            case $state/$local in
+            0A/00000000000000000000000001000000:$hex) has_6=1 ;;
+            0A/*:$hex) exit ;;
+            esac
+        done <$table
+    done
+done
+[ -n "$has_6" ] || exit
+[ ! -r /etc/hosts ] || while read -r address name _; do
+    [ "$address" != ::1 ] || { echo "$name"; exit; }
+done </etc/hosts
+echo ::1
+"""
+# A socket's path may have only 107 bytes. The wrapper removes the folder that `yurt/tmp` names.
+_SHORTEN_DATA_DIR = """
+if mkdir -m 700 "/tmp/yurt-$NOMAD_SHORT_ALLOC_ID-$$" 2>/dev/null; then
+    set -- "/tmp/yurt-$NOMAD_SHORT_ALLOC_ID-$$"
+    mkdir -p "$box/yurt" && echo "$1" >"$box/yurt/tmp" && ln -s "$NOMAD_TASK_DIR" "$1/task" &&
+        YURT_DATA_DIR=$1/task/data
+fi
 """
 _STOP = 'cd "$NOMAD_ALLOC_DIR/data" && for box; do printf %s "${box#*:}" >"${box%:*}/stop"; done'
 
@@ -75,6 +104,9 @@ class _Service:
         ports = {port: f"$NOMAD_HOST_PORT_{label}" for port, label in self.labels.items()}
         hosts = [f"$NOMAD_HOST_IP_{label}" for label in self.labels.values()]
         host = hosts[0] if hosts and self.spec.has_own_network else LOOPBACK
+        if ports and not self.spec.has_own_network:
+            found = f"/bin/sh -c {shlex.quote(_IPV6_HOST)} sh {' '.join(ports.values())}"
+            host = f"$(host=$({found}); echo ${{host:-{host}}})"
         return services.address_variables(self.name, host, ports)
 
     @property
@@ -109,10 +141,12 @@ class _Service:
 
     async def _start_once(self, folder: str, others: list[str], grace: float) -> tuple[int, str]:
         shell, check = partial(self._task.shell, task=self.task_name), self._check_inside
+        seconds = services.first_try_seconds(self.spec)
         if not self.spec.command:
             arguments = wrapper_arguments(self.worker, grace, "witness", self.name)
             command = shlex.join(check.command) if check else ""
-            return await shell(_WITNESS, self.task_name, script("wrapper.sh"), command, *arguments)
+            wrapper = script("wrapper.sh")
+            return await shell(_WITNESS, self.task_name, wrapper, command, str(seconds), *arguments)
         box = f'"$NOMAD_ALLOC_DIR"/data/{self.task_name}'
         ports = {port: f"$NOMAD_PORT_{label}" for port, label in self.labels.items()}
         setup = [
@@ -120,8 +154,9 @@ class _Service:
             *([] if self.spec.has_own_network else others),
             f'export YURT_READY_FILE={box}/ready YURT_DATA_DIR="$NOMAD_TASK_DIR/data"',
             'mkdir -m 700 "$YURT_DATA_DIR" || exit 125',
+            *([] if self.worker.spec.image else [f"box={box}", _SHORTEN_DATA_DIR]),
         ]
-        command_line = services.with_ready_command(self.worker.command, check)
+        command_line = services.with_ready_command(self.worker.command, check, seconds)
         worker = replace(self.worker, command=command_line, log=self._box)
 
         async def code() -> AsyncIterator[bytes]:
@@ -152,10 +187,10 @@ class _Service:
         assert self._task.allocation
         url = f"/v1/client/allocation/{self._task.allocation['ID']}/checks"
         found = (await self._task.api.get(url) or {}).values()
-        own = next((each for each in found if each["Check"] == self.name), None)
-        if own and own["Status"] == "success":
+        own = [each for each in found if each["Check"].removesuffix("-ipv6") == self.name]
+        if any(each["Status"] == "success" for each in own):
             return None
-        status = own and own.get("StatusCode")
+        status = max((each.get("StatusCode") or 0 for each in own), default=0)
         return f"port {check.port} " + (f"answers {status}" if status else "does not answer")
 
     async def ending(self) -> Ending | None:
@@ -290,7 +325,7 @@ class Services:
             # Nothing of a container outlives it, so it has nothing to tidy.
             orders = (f"{x.task_name}:{'now' * bool(x.worker.spec.image)}" for x in watched)
             with suppress(Unreachable, NomadError):
-                await task.shell(_STOP, *orders)
+                await task.shell(_STOP, *orders, is_quick=True)
         deadline = time.monotonic() + self._grace + KILL_MARGIN
         for service in self._services:
             while not (ending := await service.ending()):
