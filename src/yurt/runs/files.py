@@ -188,8 +188,10 @@ class RunFiles:
     async def fault_of_success(self, state: JobState) -> str | None:
         """Why an attempt that exited with 0 has not left what one clean run would."""
         job = state.job
-        required = [pattern for pattern in job.outputs if pattern not in job.optional]
-        if required and (missing := await asyncio.to_thread(self._unmatched, required)):
+        required = (pattern for pattern in job.outputs if pattern not in job.optional)
+        # Most outputs are plain paths, which are not worth a thread.
+        unseen = [each for each in required if not os.path.lexists(f"{self._workspace}/{each}")]
+        if unseen and (missing := await asyncio.to_thread(self._unmatched, unseen)):
             return f"it did not make its output {some(missing)}; correct it, {ADD_REQUIRED_FALSE}"
         attempt = self._attempts.get(state)
         if not (attempt and attempt.ends):

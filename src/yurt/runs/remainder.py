@@ -18,6 +18,7 @@ from yurt.spec.names import named
 from yurt.spec.project import Project
 from yurt.spec.scripts import shell_in
 from yurt.spec.states import Status
+from yurt.store.results import RunResult
 from yurt.store.runs import StoredJob
 from yurt.store.store import Store
 
@@ -74,8 +75,7 @@ def _remainder(
 
     records, header = Records(store.runs.folder_of(run)), store.runs.header(run)
     goes_on = not header.ended and capabilities_of(header.engine).jobs_outlive_yurt
-    stopped = int(header.ended.timestamp() * 10**9) if header.ended else records.death()
-    changes = Changes(project, records, store.folder, None if goes_on else stopped or None)
+    changes = Changes(project, records, store.folder, _stopped(header, records))
     succeeded, allowed, reasons, outdated = [], [], {}, {}
     shrunk = {name.partition("[")[0]: name for name in left_a_matrix(project, before)}
     for job in jobs:
@@ -101,6 +101,13 @@ def _remainder(
     done = still_done(jobs, unchanged)
     repeated = {name: reasons.get(name, AFTER_ITS_NEEDS) for name in succeeded if name not in done}
     return Remainder(project, jobs, done, repeated, outdated)
+
+
+def _stopped(run: RunResult, records: Records) -> int | None:
+    """The file time after which none of its jobs wrote, if that is known."""
+    if run.killed and not capabilities_of(run.engine).jobs_outlive_yurt:
+        return records.death() or None
+    return int(run.ended.timestamp() * 10**9) if run.ended else None
 
 
 def left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
