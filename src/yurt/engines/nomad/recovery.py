@@ -8,12 +8,14 @@ from datetime import datetime
 from yurt.engines.nomad import evidence
 from yurt.engines.nomad.delivery import forbidden
 from yurt.engines.nomad.task import DATA, HOME, Task
+from yurt.nomad import deadlines
 from yurt.nomad.api import NomadError, Unreachable
 
 
 async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float] | None:
     """Its worker's id and the seconds since it began. The task will begin no other."""
     await task.refresh()
+    deadline = time.monotonic() + deadlines.WORK_SECONDS
     while allocation := task.allocation:
         try:
             if allocation["ClientStatus"] == "pending" and not await _was_reached(task):
@@ -22,11 +24,17 @@ async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float]
                 return None
             began = datetime.fromisoformat((await task.files())["pack"]["ModTime"])
             return name, max(0.0, time.time() - began.timestamp())
-        except (Unreachable, NomadError, KeyError) as error:
+        except KeyError:  # Its folder was emptied.
+            return None
+        except (Unreachable, NomadError) as error:
             if isinstance(error, NomadError) and error.status == 403:
                 raise forbidden(task, has_image=False) from None
+            if isinstance(error, NomadError) and error.is_missing_file:
+                return None
             if evidence.is_over(allocation):
                 break
+            if time.monotonic() > deadline:
+                raise
         finally:
             task.close_session()
         await task.pause(1)
@@ -46,8 +54,6 @@ async def _was_reached(task: Task) -> bool:
 
 
 async def _find_box(task: Task, wanted: Collection[str]) -> str | None:
-    if "go" in await task.files(DATA):  # Format 2 had a task for each attempt, under its id.
-        return task.job_id if task.job_id in wanted else None
     if evidence.is_over(task.allocation):
         names = list(await task.files(HOME))
     else:
