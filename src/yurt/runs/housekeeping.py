@@ -56,9 +56,14 @@ def collect(say: Say, *, keep: int, older_than: float, cache_size: int, dry_run:
     say(f"{verb} {counted(len(runs), 'run')}{logs}")
     if from_cache:
         say(f"{verb} {format_size(from_cache)} from the cache")
-    if not dry_run:
-        with Store() as store:
-            _delete_rows(store, runs)
+    if dry_run:
+        return
+    try:
+        store = Store()
+    except YurtError as error:
+        raise YurtError(f"{error}\n'yurt gc --keep 0 --cache-size 0' frees the most") from error
+    with store:
+        _delete_rows(store, runs)
 
 
 def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult]:
