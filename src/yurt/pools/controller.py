@@ -92,7 +92,7 @@ class PoolController:
                     break
         await self.deployments.drop(self.project, name, archives - roster.archives)
 
-    def adopt(self, roster: Roster, pool: Pool, *, is_redeploy: bool = False) -> None:
+    def adopt(self, roster: Roster, pool: Pool) -> None:
         """`pool` is from `Deployments.with_files`."""
         roster.adopt(pool)
         roster.workspace = str(self.project.workspace)
