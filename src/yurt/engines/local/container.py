@@ -31,7 +31,7 @@ from yurt.spec.units import MIB
 log = logging.getLogger(__name__)
 
 BOX = "/.yurt"
-CHECK_SECONDS = 20
+CHECK_SECONDS = 3600  # The caller sets the limit of each try.
 _CANNOT_REPORT = 97
 _FIRST_PROCESS = f"""
 exec 3>&"$1" 2>/dev/null; shift
@@ -157,7 +157,9 @@ class Container(Supervised):
         # In a rootless runtime, root inside is the caller outside.
         user = "0:0" if abilities.rootless else f"{os.getuid()}:{os.getgid()}"
         arguments += [f"--user={user}", f"--workdir={worker.workspace}", _mount(self._box, BOX)]
-        arguments += [_mount(folder, folder) for folder in (worker.workspace, *worker.mounts)]
+        arguments += [_mount(worker.workspace, worker.workspace)]
+        # A daemon may have a /tmp of its own, and not see a link in ours.
+        arguments += [_mount(folder.resolve(), folder) for folder in worker.mounts]
         # Under any other mapping that user is not the caller, and cannot write the workspace.
         arguments += ["--userns=host"] * abilities.remaps_users
         command = worker.command

@@ -146,8 +146,21 @@ class LocalEngine(Engine):
         if worker.services:
             from yurt.engines.local.services import WithServices
 
-            return await WithServices(worker, self._home).start(self._start_alone, waiting)
+            return await WithServices(worker, self._services_home).start(self._start_alone, waiting)
         return await self._start_alone(worker, waiting)
+
+    @cached_property
+    def _services_home(self) -> Path:
+        from yurt.engines.local.short_paths import link_for, shortened
+
+        assert self._cleanup
+        folder = self._home / "services"
+        try:
+            self._cleanup.register(links=[str(link_for(folder))], folders=[str(folder)])
+            folder.mkdir(0o700, exist_ok=True)
+        except OSError as error:
+            raise StartFailed(f"cannot start a service: {error}") from None
+        return shortened(folder)
 
     async def _start_alone(self, worker: Worker, waiting: Say) -> Running:
         if worker.peers is not None and "YURT_PEERS_FILE" not in worker.env:

@@ -23,7 +23,7 @@ import msgspec
 
 from yurt.engines.base import Ending, EngineOptions, Worker
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
-from yurt.engines.local import placement, ports, relay
+from yurt.engines.local import placement, ports, relay, short_paths
 from yurt.engines.local.cgroups.base import read
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.services import LOOPBACK
@@ -118,6 +118,9 @@ class LocalMembers(Members):
         log_file = self.log_file(member.id.prefix, member.id.index)
         for each in (data, log_file.parent, folder / "signals"):
             each.mkdir(parents=True, exist_ok=True)
+        if not member.is_disposable and len(bytes(data)) > short_paths.LONGEST_DATA_DIR:
+            data.parent.chmod(0o700)
+            data = short_paths.shortened(data.parent) / data.name
         await self.publish(member.id.prefix, member.worker.peers or "", ())
         paths = {
             "YURT_DATA_DIR": data,
@@ -211,6 +214,8 @@ class LocalMembers(Members):
 
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
         shutil.rmtree(root := self.folder / id_prefix, ignore_errors=True)
+        with suppress(OSError):
+            short_paths.link_for(root / "data").unlink()
         return [f"{root} could not be deleted"] if root.exists() else []
 
     def _folder_of(self, worker_id: str) -> Path:

@@ -126,6 +126,13 @@ def _sweep(home: str, patience: float) -> bool:
         _remove_containers(runtime, leftovers["label"])
     if folders or _has_subreapers(home):
         return False
+    for link in leftovers.get("links", ()):
+        with contextlib.suppress(OSError):
+            os.unlink(link)
+    for folder in leftovers.get("folders", ()):
+        import shutil
+
+        shutil.rmtree(folder, ignore_errors=True)
     os.unlink(f"{home}/{MANIFEST}")
     return True
 
