@@ -124,6 +124,7 @@ def test_a_dependent_gets_what_was_there_before_a_failure_and_hears_of_other_cha
             "run": "echo bad | tee dist/app >dist/log; exit 1",
         },
         ship={"needs": "sign", "run": "cat dist/*"},
+        report={"needs": "sign", "when": "always", "run": "cat dist/app dist/log"},
         notes={"outputs": ["notes"], "run": "echo made >notes"},
         waits={"needs": "notes", "run": traced(GO)},
         reads={"needs": "waits", "run": "cat notes"},
@@ -134,6 +135,7 @@ def test_a_dependent_gets_what_was_there_before_a_failure_and_hears_of_other_cha
     (work / "go").touch()
     result = work.result(running)
     assert (result.log("ship"), work.read("dist/app")) == ("good\n" * 3, "bad\n")
+    assert result.log("report") == "bad\n" * 2
     assert re.findall(r"yurt: (.*) has changed since (.*) made it", result.stderr) == [
         ("notes", "notes")
     ]

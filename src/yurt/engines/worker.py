@@ -52,6 +52,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     #: An engine that runs it on a copy of the workspace stores here all that it changed there.
     changes: Path | None = None
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
+    follows_failure: bool = False  # It is meant to, so it also needs what failed jobs left.
     run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
     peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.
     mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.

@@ -153,7 +153,10 @@ class Preparer:
         needed = self._made_before(state.job)
         if state.job.keep_outputs and state.attempts > 1:
             needed += state.job.outputs
-        return replace(worker, needed_outputs=needed) if needed else worker
+        if not needed:
+            return worker
+        follows_failure = state.job.control.outlasts_failure
+        return replace(worker, needed_outputs=needed, follows_failure=follows_failure)
 
     def _made_before(self, job: Job) -> tuple[str, ...]:
         if job.control.after:

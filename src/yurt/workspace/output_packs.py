@@ -57,12 +57,15 @@ class OutputPacks:
             if not stat.S_ISDIR(stamp[0]):
                 self._failed[path] = stamp, job
 
-    def packs_for(self, root: Path, tops: Collection[str], job: str) -> list[Pack]:
-        """All that is at and below `tops` now, as it would be had no other job failed."""
+    def packs_for(
+        self, root: Path, tops: Collection[str], job: str, *, with_failed: bool
+    ) -> list[Pack]:
+        """All at and below `tops` now; unless `with_failed`, as if no other job had failed."""
         paths = (each for each in with_contents(root, tops) if not each.startswith(STAGING_PREFIX))
         wanted = stamps_of(root, set(paths) - {"."})
         earlier: dict[Pack, None] = {}
-        for path in self._failed.keys() & wanted.keys():
+        failed = set() if with_failed else self._failed.keys() & wanted.keys()
+        for path in failed:
             if self._failed[path][0] == wanted[path] and self._failed[path][1] != job:
                 del wanted[path]
                 earlier |= dict.fromkeys(filter(None, [self._before_failure.get(path)]))

@@ -112,7 +112,9 @@ class Shipping:
         packs = snapshot.packs_for(inputs)
         base = [pack for pack in packs if not pack.followed_links]
         overlay = [pack for pack in packs if pack.followed_links]
-        overlay += self._outputs.packs_for(root, tops, worker.name)
+        overlay += self._outputs.packs_for(
+            root, tops, worker.name, with_failed=worker.follows_failure
+        )
         replaced = tops.union(*(pack.followed_links for pack in overlay))
         present = ChainMap(*(pack.sources for pack in base))
         git, prefix = snapshot.git() if worker.spec.git else (None, "")
