@@ -1,13 +1,14 @@
 """How a job on Nomad ends when its task cannot be read, or answers late."""
 
 import asyncio
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from yurt.engines.base import Worker
-from yurt.engines.nomad import running
+from yurt.engines.nomad import running, stdio
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task
@@ -102,3 +103,26 @@ def test_an_emptied_folder_fails_the_attempt_unless_nomad_stopped_the_task(endin
     assert (ending.outcome, "was emptied" in ending.detail) == (Outcome.EXIT, True)
     stopped = {"ClientStatus": "complete", "DesiredStatus": "stop"}
     assert ending_after(look, on_refresh=stopped).outcome is Outcome.EVICTED
+
+
+@pytest.mark.parametrize("has_lasted", [True, False])
+def test_a_jobs_input_counts_as_whole_only_once_its_connection_is_heard_again(has_lasted):
+    async def confirm(source):
+        has_job_ended = asyncio.Event()
+
+        async def shell(*_, on_output, **__):
+            on_output()
+            await has_job_ended.wait()
+            if not has_lasted:
+                raise SILENT
+            on_output()
+            await asyncio.Event().wait()
+
+        feeder = stdio.Feeder(SimpleNamespace(shell=shell, box_path="box"), source, print)
+        await asyncio.sleep(0)
+        has_job_ended.set()
+        await feeder.confirm()
+        return feeder.fault
+
+    with open(os.devnull) as source:
+        assert asyncio.run(confirm(source.fileno())) == (None if has_lasted else "no answer")
