@@ -1,8 +1,8 @@
 """One Nomad job with one task, as seen through the API."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterable, Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 from yurt.engines.base import StartFailed
@@ -17,7 +17,6 @@ from yurt.spec.nomad_keys import TASK
 DATA = "alloc/data"
 HOME = f"{DATA}/yurt"
 REPORT_SECONDS = 0.5
-ANSWER_SECONDS = 30.0
 
 
 class Task:
@@ -199,16 +198,6 @@ class Task:
     def _id(self) -> str:
         assert self.allocation
         return str(self.allocation["ID"])
-
-
-@asynccontextmanager
-async def answering(seconds: float = ANSWER_SECONDS) -> AsyncIterator[None]:
-    """Bounds a wait on an exec, whose connection stays open if Nomad never reports its end."""
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        raise Unreachable(f"a Nomad task did not answer in {seconds:.0f} s") from None
 
 
 async def deregister(api: Api, job_id: str, **query: str) -> None:
