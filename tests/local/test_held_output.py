@@ -51,6 +51,12 @@ def test_there_is_no_retry_after_output_to_another_descriptor(work, redirection)
 
 
 @pytest.mark.slow
+def test_there_is_no_retry_with_a_named_pipe(work):
+    done = work.shell(f"mkfifo in; echo row >in & {EXEC} -- sh -c 'cat $0; {FIRST_FAILS}' in")
+    assert (done.returncode, "not retried: what went through" in done.stdout) == (1, True)
+
+
+@pytest.mark.slow
 def test_a_conversation_on_one_socket_is_not_held(work):
     ours, theirs = socket.socketpair()
     with ours, theirs:

@@ -38,6 +38,7 @@ class Streams(Caller):
         self._outlets: dict[int, outlets.Outlet] = {}
         self._aliases: dict[int, int] = {}  # Descriptors that lead where an earlier one does.
         self._other_files: list[Descriptor] = []
+        self._named_pipe: str | None = None
         self._is_whole = True
         others = [each for each in one_way_descriptors() if each.number > 2]
         for number, stream in ((1, sys.stdout), (2, sys.stderr)):
@@ -85,6 +86,7 @@ class Streams(Caller):
 
     async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
         self._watch_other_outputs(state.job.command)
+        self._named_pipe = next(filter(_is_named_pipe, state.job.command), None)
         given = {number: each.open() for number, each in (self._inputs | self._outlets).items()}
         given |= {number: given[first] for number, first in self._aliases.items()}
         streams = given.pop(0), given.pop(1, 1), given.pop(2, 2)
@@ -102,6 +104,8 @@ class Streams(Caller):
     def retry_obstacle(self) -> str | None:
         if any(each.error for each in self._outlets.values()) or not self._is_whole:
             return "its output could not be written"
+        if self._named_pipe:
+            return f"what went through the named pipe {self._named_pipe} cannot be replayed"
         for each in self._other_files:
             if os.fstat(each.number).st_size != each.facts.st_size:
                 return f"what it wrote to descriptor {each.number} cannot be taken back"
@@ -161,3 +165,10 @@ class Streams(Caller):
         except asyncio.CancelledError:  # What the command wrote as it was interrupted counts too.
             await asyncio.wait([asyncio.create_task(done.wait())], timeout=1)
         self._is_whole = done.is_set()
+
+
+def _is_named_pipe(word: str) -> bool:
+    """Not one of the command's descriptors, such as /dev/stdin, for which yurt stands in."""
+    with suppress(OSError, ValueError):
+        return stat.S_ISFIFO(os.lstat(word).st_mode)
+    return False

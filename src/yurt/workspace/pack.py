@@ -62,7 +62,7 @@ class PackFile:
                     if self._is_abandoned:
                         raise InterruptedError("the run has ended")
                     with suppress(FileNotFoundError):
-                        tar.add(sources[name], name, recursive=False, filter=_portable)
+                        _add(tar, sources[name], name)
             size = packed.tell()
         self._file.flush()
         return range(start, self._file.tell()), size
@@ -125,6 +125,16 @@ def _parents_of(paths: Iterable[str]) -> set[str]:
         while (path := os.path.dirname(path)) and path not in found:
             found.add(path)
     return found
+
+
+def _add(tar: tarfile.TarFile, source: Path, name: str) -> None:
+    if not stat.S_ISREG(source.lstat().st_mode):
+        tar.add(source, name, recursive=False, filter=_portable)
+        return
+    # Its size comes from the open file, since another yurt may put a new one in its place.
+    with source.open("rb") as file:
+        if member := _portable(tar.gettarinfo(arcname=name, fileobj=file)):
+            tar.addfile(member, file if member.isreg() else None)
 
 
 def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
