@@ -10,7 +10,7 @@ from yurt.engines.masking import masker_for
 from yurt.errors import InputError
 from yurt.spec.env_files import EnvFileReader
 from yurt.spec.model import DEFAULT_SHELL, EnvFile, Job, WorkerSpec
-from yurt.spec.odd_variables import odd_names, under_plain_names
+from yurt.spec.odd_variables import odd_names, through_a_shell, under_plain_names
 from yurt.spec.secret_values import is_secret_name
 
 
@@ -118,6 +118,20 @@ def test_names_that_a_shell_cannot_spell_reach_the_command(tmp_path, command):
     lines = subprocess.check_output(job.argv(odd_names(env)), env=given, text=True).splitlines()
     assert {"app.url=a 'b' $c", "-my-flag=on", "args 1"} <= set(lines)
     assert not any(line.startswith("YURT_ENV") for line in lines)
+
+
+def test_their_values_are_on_no_command_line(tmp_path):
+    spy = f'#!/bin/sh\necho "$@" >>{tmp_path}/seen; exec /usr/bin/env "$@"\n'
+    (tmp_path / "env").write_text(spy)
+    (tmp_path / "env").chmod(0o755)
+    env = {"db.password": "hunter2", "it's\\odd": "x"}
+    job = Job(name="a", family="a", command=("printenv", *env), worker=WorkerSpec())
+    given = under_plain_names(env) | {"PATH": f"{tmp_path}:{os.defpath}"}
+    assert subprocess.check_output(job.argv(odd_names(env)), env=given) == b"hunter2\nx\n"
+    assert "hunter2" not in (tmp_path / "seen").read_text()
+    carried, prefix = through_a_shell(env)
+    assert subprocess.check_output([*prefix, "printenv", *env], env=carried) == b"hunter2\nx\n"
+    assert "hunter2" not in str(prefix)
 
 
 @pytest.mark.skipif(not os.path.realpath("/bin/sh").endswith("dash"), reason="needs dash")

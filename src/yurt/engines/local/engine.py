@@ -38,6 +38,7 @@ from yurt.engines.local.sweep import sweep
 from yurt.engines.open_files import open_files
 from yurt.errors import YurtError
 from yurt.policy.headroom import Allowance
+from yurt.spec import odd_variables
 from yurt.spec.model import WorkerSpec
 from yurt.spec.resources import Resources
 from yurt.spec.units import MIB, format_size
@@ -69,11 +70,12 @@ class LocalEngine(Engine):
         self.capacity = Resources.of(cpu, memory)
         log.debug("the capacity is %s", self.capacity)
         self._attributes = machine.attributes()
-        self._environment = dict(os.environb)  # Encoded once, for all the jobs.
         # A shell drops variables whose names it could not spell, such as exported functions.
-        self._odd_variables = [
-            f"{name}={value}" for name, value in os.environ.items() if not name.isidentifier()
-        ]
+        carried, self._restoring = odd_variables.through_a_shell(os.environ)
+        # Encoded once, for all the jobs.
+        self._environment = dict(os.environb) | {
+            k.encode(): os.fsencode(v) for k, v in carried.items()
+        }
         self._cleanup: CleanupProcess | None = None
         self._runtime: Runtime | None = None
         self._finding_runtime = asyncio.Lock()
@@ -235,10 +237,8 @@ class LocalEngine(Engine):
             }
         )
         env = self._environment | {name.encode(): value for name, value in own.items()}
-        if self._odd_variables and "=" not in worker.command[0]:
-            worker = replace(
-                worker, command=("/usr/bin/env", *self._odd_variables, *worker.command)
-            )
+        if self._restoring and "=" not in worker.command[0]:
+            worker = replace(worker, command=(*self._restoring, *worker.command))
         join_files, displaced = [], []
         if worker.spec.has_override:
             join_files = overrides.join_files(worker.spec, self._mounted)
