@@ -288,13 +288,14 @@ def test_nomads_stop_reaches_the_job_as_term(cluster, work):
     assert (work.result(running).outcomes("a"), work.read("told")) == (["evicted", "ok"], "told\n")
 
 
-def test_gits_metadata_goes_if_asked_for_and_is_hinted_at_if_not(work):
-    work.jobs(asks={"git": True, "run": "git describe --tags --dirty"}, lacks={"run": "git log"})
+def test_gits_metadata_goes_if_asked_for_and_a_job_that_lacks_it_fails(work):
+    loop = "for f in $(git ls-files); do echo $f; done"
+    work.jobs(asks={"git": True, "run": "git describe --tags --dirty"}, lacks={"run": loop}, means={"git": False, "run": loop})  # fmt: skip
     commit = "git -c user.name=a -c user.email=a@example.org commit -qm one"
     assert work.shell(f"git init -q && git add . && {commit} && git tag v1").returncode == 0
     result = work.run()
     assert (result.log("asks"), result.outcomes("lacks")) == ("v1\n", ["exit"])
-    assert "only if its worker has 'git: true'" in result.stderr
+    assert (result.outcomes("means"), "set 'git: true'" in result.stderr) == (["ok"], True)
 
 
 def test_a_task_that_cannot_start_gives_nomads_reason(work):

@@ -93,12 +93,12 @@ class Deployments:
         # An edit of the file shows in the definition, if it bears on this pool at all.
         file = os.path.relpath(project.file, root) if project.file else None
         digest = archive.digest_of(root, paths - {file})
-        return paths, "git" * spec.worker.git + digest
+        return paths, f"git{digest}" if spec.worker.git else digest
 
     def _pack(self, project: Project, name: str, spec: MemberSpec) -> DeployedFiles:
         paths, digest = self._scan(project, spec)
         path = self.path_of(project, name, digest)
-        prefix = archive.write(path, project.workspace, paths, with_git=spec.worker.git)
+        prefix = archive.write(path, project.workspace, paths, with_git=bool(spec.worker.git))
         return DeployedFiles(digest=digest, prefix=prefix)
 
 

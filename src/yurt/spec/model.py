@@ -104,7 +104,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     transfer: bool = True
     retry: tuple[Rule, ...] = ()
     reuse: bool | None = None  # None is where no job could tell.
-    git: bool = False
+    git: bool | None = None  # False also says that the job does without it.
     services: dict[str, Service] = {}
     masked: tuple[str, ...] = ()  # Secrets from env files. Only an attempt's worker has them.
 

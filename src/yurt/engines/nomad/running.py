@@ -33,7 +33,11 @@ STOP = 'printf %s "$1" >"$box/stop"'
 _CANCEL = f': >"$box/pack"; {STOP}'  # Nobody wants to wait for its outputs.
 _RELEASE = 'cd "$NOMAD_ALLOC_DIR/data" && : >released && read -r pid <pid && kill -USR1 "$pid"'
 _SIGNAL = 'echo "$1 $2" >"$box/signal"'
-_NO_GIT = b"not a git repository"
+_NO_GIT = b"fatal: not a git repository"
+_SEND_GIT = (
+    "git found no repository; set 'git: true' to send its metadata, "
+    "or 'git: false' if the job does without"
+)
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -59,6 +63,7 @@ class NomadRunning(Running):
         """`release` gets the ending once it is stored, and whether the task could take another."""
         self._task, self._worker, self._shipping = task, worker, shipping
         self._services, self._waiting, self._warn = services, waiting, warn
+        self._lacks_git = False
         self._ending: Ending | None = None
         self._is_reusable = False
         self._grace, self._sent, self._release = grace, sent, release
@@ -237,8 +242,8 @@ class NomadRunning(Running):
 
     async def _write(self, name: str, data: bytes) -> None:
         spec = self._worker.spec
-        if _NO_GIT in data and spec.transfer and not spec.git:
-            self._warn("on Nomad a job gets git's metadata only if its worker has 'git: true'")
+        if _NO_GIT in data and spec.transfer and spec.git is None:
+            self._lacks_git = self._lacks_git or _is_in_checkout(self._worker.workspace)
         self._copied[name] += len(data)
         if self._log:
             self._append_to_log(self._masker.feed(data) if self._masker else data)
@@ -270,6 +275,9 @@ class NomadRunning(Running):
                 ending.outcome = Outcome.LOST
         if ending.outcome in (Outcome.CANCELLED, Outcome.LOST):
             return ending
+        # A script may drop git's status, as `for f in $(git ls-files)` does, and do no work.
+        if self._lacks_git and ending.outcome in (Outcome.OK, Outcome.EXIT):
+            ending.outcome, ending.detail = Outcome.EXIT, _SEND_GIT
         if worker.changes and worker.spec.transfer:
             try:
                 await changes.fetch(task, worker.changes, self._waiting)
@@ -348,6 +356,10 @@ def _without_reader(ending: Ending, error: OSError) -> Ending:
         ending.exit_code = ending.exit_code or 1
         ending.detail = f"its output could not be written: {error.strerror or error}"
     return ending
+
+
+def _is_in_checkout(workspace: Path) -> bool:
+    return any((folder / ".git").exists() for folder in (workspace, *workspace.parents))
 
 
 def _without_outputs(ending: Ending, reason: str) -> Ending:
