@@ -4,6 +4,7 @@ import pytest
 @pytest.fixture
 def work(work):
     work.env["CCACHE_DIR"] = str(work.root / "ccache")
+    work.env["GOCACHE"] = str(work.root / "go-cache")
     for name in ("CC", "CFLAGS", "MAKEFLAGS", "RUSTC_WRAPPER", "CARGO_TARGET_DIR"):
         work.env.pop(name, None)
     return work
@@ -15,3 +16,9 @@ def either_way(request, work):
         request.getfixturevalue("cgroups")
     else:
         work.prefix = request.getfixturevalue("hiding_cgroups")
+
+
+@pytest.fixture(params=[[], ["--no-intercept"]], ids=["intercepted", "shims"])
+def either_catcher(request):
+    """The flags for it."""
+    return request.param

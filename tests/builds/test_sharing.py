@@ -51,6 +51,15 @@ def test_inside_a_job_whose_limit_plain_make_would_pass(work, hiding_cgroups, hi
     assert "of 220 MiB" in result.log("build")
 
 
+@pytest.mark.parametrize(("cpu", "is_held_back"), [(1, True), ("all", False)])
+def test_a_build_that_its_jobs_one_core_holds_back_says_so(work, cpu, is_held_back):
+    step = f"yurt-step sh -c 'touch $0; {await_file('go')}'"
+    queued = f"until {YURT} show --json | grep -q 'done b'; do sleep 0.1; done"
+    (work / "build.sh").write_text(f"{step} a & {await_file('a')}; {step} b & {queued}; touch go; wait")  # fmt: skip
+    work.jobs(build={"cpu": cpu, "run": [YURT, "build", "--", "sh", "build.sh"]})
+    assert ("give it 'cpu: all'" in work.run().log("build")) == is_held_back
+
+
 def test_another_checkout_and_a_fresh_machine_know_the_sizes(work):
     need_programs("gcc", "make")
     write_tree(work, {"a.c": TREE["a.c"], "Makefile": MAKEFILE})

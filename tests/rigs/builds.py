@@ -26,6 +26,12 @@ def write_tree(work, files):
         (work / name).write_text(text)
 
 
+def plainly(work, script):
+    done = work.shell(script)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
 PROGRAM = {
     "main.c": "int part(void);\nint main(void) { return part(); }\n",
     "part.c": "int part(void) { return 0; }\n",

@@ -13,6 +13,7 @@ from tests.rigs.workspace import await_file, hog
 def test_every_tool_makes_steps_and_one_that_is_killed_runs_again(work):
     rust = Path(os.environ["RUST_SYSROOT"])  # Not rustup's proxies, which want its owner's home.
     subprocess.run(["chmod", "o+rx", *rust.parents], check=True)
+    Path("/proc/sys/kernel/yama/ptrace_scope").write_text("1")  # As on Ubuntu.
     build = f"""
         export PATH={rust}/bin:$PATH CARGO_HOME=$PWD/cargo CCACHE_DIR=$PWD/ccache
         make CC='ccache clang' part.o
@@ -41,5 +42,6 @@ def test_every_tool_makes_steps_and_one_that_is_killed_runs_again(work):
         *("sh old.sh", "sh young.sh"),
     }
     assert [each["outcome"] for each in jobs["sh young.sh"]] == ["evicted", "ok"]
+    assert "only gcc" not in output
     assert output.count("once\n") == 1
     assert all(attempts[-1]["cpu_seconds"] for attempts in jobs.values())  # Each had a cgroup.

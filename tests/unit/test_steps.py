@@ -2,7 +2,9 @@
 
 import pytest
 
-from yurt.builds.commands import LONGEST_NAME, read_command
+from yurt.builds.tools import table
+from yurt.builds.tools.command import LONGEST_NAME
+from yurt.builds.tools.paths import Paths
 from yurt.policy import eviction, steps
 from yurt.policy.accounts import Account, Claim, Grant
 from yurt.policy.forecast import Sample
@@ -12,6 +14,10 @@ from yurt.spec.units import MIB
 
 CC1 = "/usr/lib/gcc/cc1plus -quiet -MD o/a.d -MQ o/a.o {} -dumpbase a.cc -dumpbase-ext .cc -O2 -o /tmp/cc4X.s"
 CARGO = {"CARGO_PKG_NAME": "syn", "CARGO_MANIFEST_DIR": "/home/me/.cargo/syn-2.0"}
+
+
+def read_command(argv, folder, workspace, env):
+    return table.read_command(argv, Paths(folder, workspace), env)
 
 
 def read(line, folder="/w/app/out", env=CARGO):
@@ -31,6 +37,18 @@ def read(line, folder="/w/app/out", env=CARGO):
         ("collect2 -plugin x.so -o bin/app a.o", "link out/bin/app"),
         ("clang++ @objects.rsp -o app", "link out/app"),
         ("rustc --crate-name syn /home/me/.cargo/syn-2.0/src/lib.rs -C opt-level=3", "syn/src/lib.rs opt-level=3"),
+        ("cc1 -quiet -D CONFIG=config.h -I x.c ../a.c -o /tmp/cc1.s", "a.c"),
+        ("clang -Xlinker -E -Xlinker --print-memory-usage a.o", "link out/a.out"),
+        ("ld.lld -E -M --print-gc-sections a.o -o /w/app/app", "link app"),
+        ("rustc --print native-static-libs --crate-type staticlib /home/me/.cargo/syn-2.0/lib.rs", "syn/lib.rs"),
+        ("cc1 /tmp/pip-req-build-a1b2c3d4/src/a.c", "$TMPDIR/src/a.c"),
+        ("cc1 /w/app/tmp/pip-wheel-a1b2_3d4/re2_0123456789abcdef0123456789abcdef/a.c", "$TMPDIR/re2/a.c"),
+        ("cc1 /home/me/.cache/uv/sdists-v9/pypi/re2/1.1/Zx3-aB_9cD0eF1gH2iJ3k/src/src/a.c", "$TMPDIR/src/src/a.c"),
+        ("collect2 a.o -o /home/me/.cache/uv/builds-v0/.tmpAb12Cd/a.so", "link $TMPDIR/a.so"),
+        ("cc1 /tmp/go-build123456/b042/_x001.c", "$TMPDIR/_x001.c"),
+        ("cc1plus /tmp/tmpxft_00001a2b_00000000-6_k.cudafe1.cpp", "$TMPDIR/k.cudafe1.cpp"),
+        ("ptxas -arch=sm_75 /tmp/tmpxft_00001a2b_00000000-6_k.ptx -o /tmp/k.cubin", "ptxas $TMPDIR/k.ptx sm_75"),
+        ("gen /tmp/tmp.Ab12Cd34Ef/list", "gen $TMPDIR/list (in out)"),
         ("python3 /w/app/gen.py -E", "python3 gen.py -E (in out)"),
     ],
 )  # fmt: skip
@@ -42,10 +60,31 @@ def test_a_name_is_the_same_in_any_checkout(line, name):
     "line",
     ["gcc -v", "clang --version", "cc1 -E a.c", "gcc -print-file-name=x", "cc -c conftest.c",
      "cc -Werror -c -xc /dev/null", "rustc -vV", "rustc - --print=cfg", "protoc --version",
-     "clippy-driver /bin/rustc -vV"],
+     "clippy-driver /bin/rustc -vV", "rustc --print sysroot", "ld -v", "collect2 crt1.o --version",
+     "collect2 -o conftest /tmp/cc1.o", "ptxas --version", "pkg/tool/linux_amd64/compile -V=full",
+     "javac -version", "bin/tsc --watch"],
 )  # fmt: skip
 def test_probes(line):
     assert read(line) is None
+
+
+def test_a_workspace_in_the_temporary_folder_keeps_its_names():
+    names = [read_command(["cc1", path], "/tmp/ci/app", "/tmp/ci/app", {}).name for path in ("a.c", "../lib/b.c")]  # fmt: skip
+    assert names == ["a.c", "../lib/b.c"]
+
+
+def test_a_size_under_a_plainer_name_stands_in_until_a_step_has_its_own():
+    assert read("clang -c ../a.c").size_names == ("a.c (clang)", "a.c")
+    assert read("cc1 /tmp/fixed/a.c").size_names == ("$TMPDIR/a.c", "/tmp/fixed/a.c")
+    assert read("cc1 ../a.c").size_names == ("a.c",)
+
+
+@pytest.mark.parametrize(
+    ("spare", "limits", "shares"),
+    [(0, [None], [0]), (5, [None, None], [3, 2]), (5, [1, None, 0], [1, 4, 0]), (5, [1], [1]), (-1, [None], [0])],
+)  # fmt: skip
+def test_idle_cores_are_shared_out_as_tokens(spare, limits, shares):
+    assert steps.share_tokens(spare, limits) == shares
 
 
 def test_a_response_file_is_read(tmp_path):

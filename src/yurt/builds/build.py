@@ -9,7 +9,11 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from yurt.builds.shims import Shims
+from yurt.builds.catcher import Catcher
+from yurt.builds.intercept import support
+from yurt.builds.intercept.interceptor import Interceptor
+from yurt.builds.intercept.unmanaged import Unmanaged
+from yurt.builds.shims.shims import Shims
 from yurt.builds.supervisor import Supervisor
 from yurt.builds.watch import Watch
 from yurt.capacity.step_learning import StepLearning
@@ -43,6 +47,8 @@ class Build(Struct, frozen=True, kw_only=True):
     project: Project
     options: EngineOptions
     name: str | None = None
+    globs: tuple[str, ...] = ()  # Of other programs that are steps.
+    intercepts: bool = True
 
     @property
     def project_name(self) -> str:
@@ -78,26 +84,36 @@ async def _perform(
         engine=build.options.engine,
         args=list(map(printable, build.command)),
     )
+    obstacle = support.obstacle() if build.intercepts else "--no-intercept is given"
+    if obstacle and build.globs:
+        raise InputError(
+            f"--step needs interception, and {obstacle}; put yurt-step before the program instead"
+        )
     async with connected(build.options, say) as engine, owning(store, engine) as owner:
         assert engine.capacity
         await close_dead_like(store, new, say)
-        folder = store.owners / owner / "steps"
-        with explained(store.folder):
-            shims = Shims(store.folder)
-            env = shims.environment(folder, build.command)
         run = opening.open_new(store, new, [], owner)
         learning = StepLearning(
             store.sizes, run.project, read_saved(workspace, say), engine.capacity
         )
-        supervisor = Supervisor(store, engine, run, learning, observer, workspace)
         with explained(store.folder):
-            channel = supervisor.listen(folder, shims)
-        tool = _Tool(engine, supervisor, _worker(run, build.command, env, engine.capacity))
+            folder = store.owners / owner / "steps"
+            supervisor = Supervisor(store, engine, run, learning, observer, folder)
+            catcher = (
+                _shims(store, build, supervisor) if obstacle else _interceptor(build, supervisor)
+            )
+            supervisor.catcher = catcher
+            command, env = catcher.tool_command(build.command)
+        if obstacle:
+            caught = "gcc, rustc" if "RUSTC_WRAPPER" in env else "gcc"
+            say(f"only {caught} and yurt-step make steps, and no other compiler, since {obstacle}")
+        tool = _Tool(engine, supervisor, _worker(run, command, env, engine.capacity))
         with signals.passed_on(supervisor.scheduler, tool.started):
             try:
                 ending = await tool.run()
             finally:
-                channel.close()
+                catcher.close()
+                supervisor.channel.close()
             with explained(store.folder):
                 store.runs.put_build(run.id, tool.result(build.command, ending))
             is_cancelled = ending.outcome is not Outcome.OK and (
@@ -108,6 +124,16 @@ async def _perform(
     if ending.outcome is Outcome.START_FAILED:
         raise YurtError(ending.detail or "the command could not start")
     return run.id, ending
+
+
+def _interceptor(build: Build, supervisor: Supervisor) -> Catcher:
+    unmanaged = Unmanaged(supervisor.is_tiny, lambda: supervisor.admission.free_resources().memory)
+    workspace, crash = str(build.project.workspace), supervisor.scheduler.crash
+    return Interceptor(supervisor.channel, unmanaged, workspace, build.globs, crash)
+
+
+def _shims(store: Store, build: Build, supervisor: Supervisor) -> Catcher:
+    return Shims(supervisor.channel, store.folder, str(build.project.workspace))
 
 
 def _worker(
@@ -121,7 +147,7 @@ def _worker(
         name="build",
         project=run.project,
         command=command,
-        env=env | {"YURT_RUN": str(run.id)},
+        env=env,
         workspace=run.workspace,
         log=None,
     )
@@ -146,6 +172,7 @@ class _Tool:
             self._running = await self._engine.start(self._worker, scheduler.observer.notice)
         except StartFailed as failure:
             return Ending(outcome=failure.outcome, detail=str(failure))
+        self._supervisor.catcher.tool_started()
         self._watch.look(self._running, self._loop.time())
         # Each waiting step takes a descriptor. Only now, so that the tool keeps its own limit.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -174,6 +201,7 @@ class _Tool:
 
     def result(self, command: tuple[str, ...], ending: Ending) -> BuildResult:
         watch, supervisor = self._watch, self._supervisor
+        catcher, cores = supervisor.catcher, os.cpu_count() or 1
         most, seconds = supervisor.most_at_once, ending.seconds or 0.0
         asked = _JOBS_FLAG.findall(" ".join(command))
         if asked:  # With far fewer steps in hand than -j allows, their order held the build back.
@@ -187,7 +215,10 @@ class _Tool:
             capacity_bytes=self._worker.limit,
             peak_bytes=max(watch.peak, supervisor.largest_peak, ending.peak_bytes or 0),
             memory=watch.memory.samples,
-            uncaught=sorted(map(printable, watch.uncaught)),
+            uncaught=sorted(map(printable, catcher.uncaught)),
+            unmanaged=catcher.unmanaged_count,
+            remarks=list(map(printable, catcher.remarks())),
+            held_to_one_core=bool(self._engine.share) and self._worker.cpu <= 1 < min(most, cores),
             most_at_once=most,
             higher_j_would_help=is_bound
             and is_wasteful

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
-
-from yurt.builds.shims import Shims
+from shlex import quote
 
 _log = logging.getLogger(__name__)
 
@@ -17,12 +17,13 @@ class Shell:
     def __init__(self, pid: int, words: list[str]) -> None:
         """Raises OSError if it has gone."""
         self.pid = pid
-        self.flags = words[1:]
-        self.argv = self._strings("cmdline")[-int(words[0]) :]
-        self.folder = os.readlink(f"/proc/{pid}/cwd")
+        self._word_count, self.flags = int(words[0]), words[1:]
         self.on_end: Callable[[int], None] | None = None
         self._pipe: int | None = None
         self.prepare_reply()
+
+    def command(self) -> list[str]:
+        return self._strings("cmdline")[-self._word_count :]
 
     def environment(self) -> dict[str, str]:
         """As it was given, before sh dropped any of it."""
@@ -76,25 +77,30 @@ class Files:
     def give_back(self, name: str) -> None:
         self._empty.append(name)
 
-    def sourcing(self, script: str) -> str:
+    def sourcing(self, name: str, script: str) -> str:
         """A command that runs it from a file, since a reply has no room for a line break."""
-        (self.folder / (name := f"script-{os.urandom(8).hex()}")).write_bytes(os.fsencode(script))
+        (self.folder / name).write_bytes(os.fsencode(script))
         return f'. "$yurt_folder/{name}"; '
 
 
 class Channel:
+    """Its pipe is reached through /proc, and so outlasts the removal of any folder."""
+
     def __init__(
         self,
         folder: Path,
-        shims: Shims,
         on_new: Callable[[Shell], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         folder.mkdir()
-        os.mkfifo(folder / "requests", 0o600)
-        self._requests = os.open(folder / "requests", os.O_RDWR | os.O_NONBLOCK)
-        script = shims.step_script(listener=path_to(self._requests))
-        (folder / "step.sh").write_bytes(os.fsencode(script))
+        self.files = Files(folder)
+        self._requests, self._inlet = os.pipe()
+        values = {"folder": str(folder), "requests": path_to(self._inlet)}
+        for name in ("head", "mkfifo", "rm", "tail"):  # A step may have any PATH.
+            values[name] = shutil.which(name, path=os.defpath) or shutil.which(name) or name
+        settings = "".join(f"yurt_{name}={quote(value)}\n" for name, value in values.items())
+        #: It defines the function `yurt_step`.
+        self.script = settings + Path(__file__).with_name("step.sh").read_text()
         self._on_new, self._on_error = on_new, on_error
         self._shells: dict[int, Shell] = {}
         self._loop = asyncio.get_running_loop()
@@ -107,9 +113,10 @@ class Channel:
     def close(self) -> None:
         self._loop.remove_reader(self._requests)
         os.close(self._requests)
+        os.close(self._inlet)
 
     def _read(self) -> None:
-        # More than a FIFO holds, and each line was written whole.
+        # More than a pipe holds, and each line was written whole.
         for line in os.read(self._requests, 1 << 17).decode().splitlines():
             try:
                 self._take(*line.split())

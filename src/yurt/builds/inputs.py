@@ -17,7 +17,8 @@ _SHOWN_AS = 9  # While it waits for a reply, step.sh has its stdin there.
 class Input:
     """One that is not read, or cannot be read twice and need not be, as a terminal."""
 
-    is_pipe = False
+    #: A pipe or socket that is still open, and down which its caller may answer what it prints.
+    is_open_ended = False
 
     def open(self) -> str:
         """Commands that make it the stdin of an attempt."""
@@ -52,7 +53,7 @@ class _File(Input):
 
 
 class _Pipe(Input):
-    is_pipe = True
+    is_open_ended = True
 
     def __init__(self, source: int, scratch: Path, *, is_socket: bool) -> None:
         self._source, self._scratch, self._is_socket = source, scratch, is_socket
@@ -84,6 +85,8 @@ class _Pipe(Input):
 
 
 class _Socket(Input):
+    is_open_ended = True
+
     @property
     def obstacle(self) -> str:
         return "its stdin is a socket, which yurt cannot replay; give it </dev/null or a file"

@@ -1,13 +1,13 @@
-"""A jobserver for one step alone, with few tokens.
+"""A jobserver for one step alone, to which yurt lends a token for each core that stands idle.
 
-rustc and link-time optimisation start a thread or process for each token that they can get. Under
-a high -j they may then need twice the memory that they would under a low one.
+rustc and link-time optimisation start a thread or process for each token that they can get. With
+the build's own jobserver they would take many under a high -j, and lose them if they were killed.
 """
 
 import os
 import re
 from collections.abc import Mapping
-from shlex import quote
+from contextlib import suppress
 
 from yurt.builds.channel import path_to
 
@@ -20,16 +20,24 @@ def has_jobserver(env: Mapping[str, str]) -> bool:
 
 
 class Jobserver:
-    def __init__(self, tokens: int) -> None:
-        self._ends = os.pipe()
-        os.write(self._ends[1], b"+" * tokens)
+    def __init__(self) -> None:
+        self.lent = 0
+        self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        #: For the step's shell. It opens the pipe anew, and so may block on it.
+        self.opening = f"exec 8<>{path_to(self._reader)}; "
 
-    def commands(self, env: Mapping[str, str]) -> str:
-        """For a shell with this environment, to take it in place of the build's."""
-        values = {name: _ADDRESS.sub(r"\g<1>8,8", env[name]) for name in _VARIABLES if name in env}
-        settings = "".join(f"{name}={quote(value)}\n" for name, value in values.items())
-        return f"exec 8<>{path_to(self._ends[0])}\n{settings}"
+    def in_place_of_the_builds(self, env: Mapping[str, str]) -> dict[str, str]:
+        own = {name: _ADDRESS.sub(r"\g<1>8,8", env[name]) for name in _VARIABLES if name in env}
+        return {**env, **own}
+
+    def lend(self, tokens: int) -> None:
+        """Make it that many in all, as far as the step has given back those above that."""
+        if tokens > self.lent:
+            self.lent += os.write(self._writer, b"+" * (tokens - self.lent))
+        elif tokens < self.lent:
+            with suppress(BlockingIOError):
+                self.lent -= len(os.read(self._reader, self.lent - tokens))
 
     def close(self) -> None:
-        for descriptor in self._ends:
-            os.close(descriptor)
+        os.close(self._reader)
+        os.close(self._writer)

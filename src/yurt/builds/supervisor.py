@@ -8,14 +8,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yurt.builds.channel import Channel, Files, Shell
-from yurt.builds.commands import Command, is_gcc_compiler, read_command
-from yurt.builds.shims import Shims
-from yurt.builds.step import Step, pass_through
+from yurt.builds.catcher import Catcher
+from yurt.builds.channel import Channel, Shell
+from yurt.builds.step import Step
+from yurt.builds.tools.command import Command
 from yurt.capacity.admission import MachineAdmission
 from yurt.capacity.balancing import IDLE_SECONDS
 from yurt.capacity.step_learning import StepLearning
 from yurt.engines.base import Engine, Worker
+from yurt.errors import YurtError
 from yurt.policy import steps
 from yurt.policy.retry import Action, Decision, Settings
 from yurt.scheduler.caller import Caller
@@ -36,6 +37,7 @@ _KILLS = (Outcome.OOM, Outcome.EVICTED)
 
 class Supervisor(Caller):
     may_store_late = True
+    catcher: Catcher  # It is set before any step comes, and needs the channel.
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class Supervisor(Caller):
         run: LiveRun,
         learning: StepLearning,
         observer: Observer,
-        workspace: Path,
+        folder: Path,
     ) -> None:
         self.scheduler = Scheduler(store, engine, run, learning, observer, self)
         assert isinstance(self.scheduler.admission, MachineAdmission)
@@ -52,17 +54,19 @@ class Supervisor(Caller):
         self.admission, self._capacity = self.scheduler.admission, engine.capacity
         self.steps: dict[str, Step] = {}  # Those that wait or run.
         self.most_at_once = self.largest_peak = 0
-        self._learning, self._workspace = learning, str(workspace)
+        self.channel = Channel(folder, self._take, self.scheduler.crash)
+        self._learning, self._tiny_steps = learning, 0
         self._times_named = Counter[str]()
         self._most_room = 0
         # Steps that ran out alone while other programs held memory: the room then, and their peak.
         self._crowded_out: dict[JobState, tuple[int, int]] = {}
         self._cpu: dict[str, tuple[float | None, float]] = {}
 
-    def listen(self, folder: Path, shims: Shims) -> Channel:
-        self._channel = Channel(folder, shims, self._take, self.scheduler.crash)
-        self._files = Files(folder)
-        return self._channel
+    def is_tiny(self, command: Command) -> bool:
+        """Whether managing it would cost a fair part of its time, and its memory is of no note."""
+        if self._tiny_steps < steps.TINY_STEPS_MANAGED or self.scheduler.stopping:
+            return False
+        return self._learning.is_tiny(command.size_names, command.kind, _input_bytes(command))
 
     def give_up(self) -> None:
         """The build tool has ended, and nobody waits for the steps that are left."""
@@ -71,21 +75,22 @@ class Supervisor(Caller):
             step.abandon()
 
     def _take(self, shell: Shell) -> None:
-        # gcc's compilers are most steps, and nothing in their environment matters here.
-        env = {} if is_gcc_compiler(shell.argv[0]) else shell.environment()
-        if not (command := read_command(shell.argv, shell.folder, self._workspace, env)):
-            self._channel.forget(shell)
-            pass_through(shell, env, self._files)
+        request = self.catcher.request_of(shell)
+        if not (command := request.command):
+            self.channel.forget(shell)
+            shell.reply(self.catcher.exec_command(shell, request.program, request.program))
             return
-        step, name = Step(shell, command, env, self._files), command.name
+        step = Step(shell, request.program, command, self.catcher, self.channel.files)
+        name = command.name
         self._times_named[name] += 1
         if (times := self._times_named[name]) > 1:
             name = f"{name} #{times}"
         self.steps[name] = step
         self.most_at_once = max(self.most_at_once, len(self.steps))
-        job = Job(name=name, family=command.name, command=(command.kind,), worker=_AUTO)
+        family = self._learning.family_of(command.size_names)
+        job = Job(name=name, family=family, command=(command.kind,), worker=_AUTO)
         input_bytes = _input_bytes(command)
-        step.tokens = self._learning.tokens_of(job) if step.takes_tokens else None
+        step.tokens = self._learning.tokens_of(job) if step.has_threads else None
         priority = steps.priority(self._learning.estimate(job, input_bytes), self._capacity)
         self.scheduler.soon(partial(self.scheduler.enter, job, priority, input_bytes))
 
@@ -103,7 +108,9 @@ class Supervisor(Caller):
         step, settings, peak = self.steps[state.name], state.settings, record.peak_bytes or 0
         assert settings
         if record.outcome not in _KILLS:
-            return Decision(Action.FAIL, "not retried", settings, {})
+            never_ran = record.outcome is Outcome.START_FAILED
+            reason = f"could not start: {record.detail}" if never_ran else "not retried"
+            return Decision(Action.FAIL, reason, settings, {})
         step.kills += 1
         if peak > settings.memory:
             self._learning.learn_killed(state.job, record, state.input_bytes)
@@ -111,9 +118,9 @@ class Supervisor(Caller):
             state.priority = max(state.priority, steps.priority(estimate, self._capacity))
         room, whole = self.admission.reachable_memory(), state.limits.memory
         size = steps.size_after_kill(settings.memory, peak, step.kills, room, whole)
-        if step.takes_tokens and step.tokens != 0 and (size is None or step.tokens is None):
+        if step.has_threads and step.tokens != 0 and size is None:
             step.tokens = steps.fewer_tokens(step.tokens, self._capacity)
-            size = size or whole
+            size = whole
         if size is None and not steps.is_worth_another_try(self._most_room, room):
             return Decision(Action.FAIL, self._never_fits(peak, room), settings, {})
         if obstacle := step.obstacle:
@@ -146,7 +153,8 @@ class Supervisor(Caller):
         """The build goes on at once if it can, and does not wait for the ending to be stored."""
         if record.outcome in (Outcome.OK, Outcome.EXIT):
             (step := self._remove(state)).finish(record.exit_code or 0)
-            if step.takes_tokens and record.outcome is Outcome.OK:
+            self._tiny_steps += steps.is_tiny(record.peak_bytes or 0, record.cpu_seconds or 0.0)
+            if step.has_threads and record.outcome is Outcome.OK:
                 self._learning.learn_tokens(state.job, step.tokens)
 
     def concluded(self, state: JobState) -> None:
@@ -161,7 +169,7 @@ class Supervisor(Caller):
 
     def _remove(self, state: JobState) -> Step:
         step = self.steps.pop(state.name)
-        self._channel.forget(step.shell)
+        self.channel.forget(step.shell)
         return step
 
     # From time to time
@@ -169,16 +177,14 @@ class Supervisor(Caller):
     def look_after_steps(self, now: float, *, is_tool_idle: bool) -> None:
         room = self.admission.reachable_memory()
         self._most_room = max(self._most_room, room)
-        for state in self.scheduler.active():
-            if step := self.steps.get(state.name):
+        if not self.channel.files.folder.exists():
+            raise YurtError(f"{self.channel.files.folder} was removed while the build ran")
+        running = [(state, self.steps.get(state.name)) for state in self.scheduler.active()]
+        for state, step in running:
+            if step:
                 step.check_alive()
-                patience = PIPE_IDLE_SECONDS if step.input.is_pipe else IDLE_SECONDS
-                if (
-                    self.admission.packer
-                    and step.command.may_read_stdin
-                    and self._idle_seconds(state, now) > patience
-                ):
-                    self.admission.shrink(state.name)
+                self._attend_if_idle(state, step, now)
+        self._lend_tokens([step for _, step in running if step])
         for state, (room_then, peak) in list(self._crowded_out.items()):
             if state.status is not Status.PENDING:  # Its ending has yet to be stored.
                 continue
@@ -190,6 +196,21 @@ class Supervisor(Caller):
             else:
                 continue
             del self._crowded_out[state]
+
+    def _attend_if_idle(self, state: JobState, step: Step, now: float) -> None:
+        """It may be waiting for another step, or for its caller's answer to what it has printed."""
+        patience = PIPE_IDLE_SECONDS if step.input.is_open_ended else IDLE_SECONDS
+        if self._idle_seconds(state, now) > patience:
+            step.let_output_through()
+            if self.admission.packer:
+                self.admission.shrink(state.name)
+
+    def _lend_tokens(self, running: list[Step]) -> None:
+        takers = [(step.jobserver, step.tokens) for step in running if step.jobserver]
+        spare = int(self.admission.free_resources().cpu) if takers else 0
+        shares = steps.share_tokens(spare, [most for _, most in takers])
+        for (jobserver, _), share in zip(takers, shares, strict=True):
+            jobserver.lend(share)
 
     def _idle_seconds(self, state: JobState, now: float) -> float:
         used = state.running.cpu_seconds() if state.running else None

@@ -1,12 +1,7 @@
 """Watches a build as a whole: the memory outside its steps, and what the summary will say."""
 
-import os
-import re
 from collections import defaultdict, deque
-from contextlib import suppress
-from pathlib import Path
 
-from yurt.builds.commands import read_command
 from yurt.builds.supervisor import Supervisor
 from yurt.capacity.workers import SMALLEST_RESERVATION
 from yurt.engines.base import Engine, Running
@@ -21,8 +16,6 @@ MOST_SAMPLES = 600
 _KERNEL_BYTES = 96 * KIB  # For each process: its stack, page tables and the like.
 _SLACK = 8 * MIB  # By which the kernel's limit on steps lies above the one that yurt keeps.
 _NOTICEABLE = 2 * MIB
-_MOST_READ = 10  # New processes, at one look.
-_TAKES_THE_MEMORY = re.compile(r"cc1\w*|f951|clang(-[0-9.]+)?|rustc|cicc")  # So not gcc's driver.
 
 
 class Watch:
@@ -30,7 +23,6 @@ class Watch:
         assert engine.capacity
         self.memory = Thinned(MOST_SAMPLES, _total)
         self.peak = 0
-        self.uncaught: set[str] = set()
         #: For each number of steps in hand, the seconds in which one more could have run.
         self.spare_seconds: dict[int, float] = defaultdict(float)
         self._engine, self._capacity = engine, engine.capacity.memory
@@ -40,7 +32,6 @@ class Watch:
         self._outside = deque[int](maxlen=3)
         self._smallest_step = self._capacity
         self._tool_cpu = 0.0
-        self._seen: set[int] = set()
         self._admission.keep_free(steps.headroom(self._capacity))
 
     def look(self, tool: Running, now: float) -> None:
@@ -54,7 +45,7 @@ class Watch:
             )
         )
         self._note_spare_room(now)
-        self._find_uncaught(tool, pids)
+        self._supervisor.catcher.look(tool)
         if abs((cpu := tool.cpu_seconds() or 0.0) - self._tool_cpu) > 0.1:
             self._tool_cpu, self._tool_worked = cpu, now
         if active:
@@ -88,26 +79,6 @@ class Watch:
         if free.cpu >= 1 and free.memory >= self._smallest_step:
             self.spare_seconds[len(self._supervisor.steps)] += now - self._looked
         self._looked = now
-
-    def _find_uncaught(self, tool: Running, pids: list[int]) -> None:
-        self._seen.intersection_update(pids)
-        for pid in [each for each in pids if each not in self._seen][-_MOST_READ:]:
-            self._seen.add(pid)
-            program = _compiler_in(pid)
-            # It may have become a step since it was listed.
-            if program and program not in self.uncaught and pid in tool.own_pids():
-                self.uncaught.add(program)
-
-
-def _compiler_in(pid: int) -> str | None:
-    """Not a probe, nor the preprocessing that ccache does, which are meant to be no steps."""
-    with suppress(OSError, IndexError):
-        name = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-        if _TAKES_THE_MEMORY.fullmatch(name):
-            argv = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
-            if read_command([name, *argv[1:]], os.readlink(f"/proc/{pid}/cwd"), "/", {}):
-                return argv[0]
-    return None
 
 
 def _total(sample: MemorySample) -> int:

@@ -1,6 +1,6 @@
 """Connects the policy for a build's steps to the store."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -34,12 +34,27 @@ class StepLearning(Learning):
         self._own: dict[str, tuple[History, Estimate | None]] = {}  # Until the step has ended.
         self._guesses: dict[tuple[str, int], Estimate | None] = {}
         self._unsaved: dict[str, History] = {}
+        self._stand_ins: dict[str, Sequence[str]] = {}
+
+    def family_of(self, names: Sequence[str]) -> str:
+        """The first name. Until that has a size, the others' stand in for it."""
+        if names[1:]:
+            self._stand_ins[names[0]] = names[1:]
+        return names[0]
+
+    def is_tiny(self, names: Sequence[str], kind: str, input_bytes: int | None) -> bool:
+        """By its own past, or else by that of its kind."""
+        known = self._recorded(names) or self._saved_estimate(names)
+        estimate = known or self._guess(kind, input_bytes)
+        return bool(estimate and steps.is_tiny(estimate.memory, estimate.seconds))
 
     def estimate(self, job: Job, input_bytes: int | None) -> Estimate:
         if own := self._known(job)[1]:
             return own
-        guess = self._guess(job, input_bytes) or steps.first_estimate(self._capacity, input_bytes)
-        return Estimate(self._saved.get(job.family, guess.memory), guess.seconds)
+        guess = self._guess(job.command[0], input_bytes)
+        guess = guess or steps.first_estimate(self._capacity, input_bytes)
+        saved = self._saved_estimate([job.family, *self._stand_ins.get(job.family, ())])
+        return Estimate(saved.memory, guess.seconds) if saved else guess
 
     def starting_size(self, job: Job, input_bytes: int | None) -> int:
         # Below the capacity, which is what a step reserves for its last try.
@@ -88,25 +103,40 @@ class StepLearning(Learning):
     def _known(self, job: Job) -> tuple[History, Estimate | None]:
         if job.family not in self._own:
             history = self._unsaved.get(job.family) or self.stored(job.family) or History()
-            self._own[job.family] = history, steps.own_estimate(history)
+            stand_ins = self._stand_ins.get(job.family, ())
+            estimate = steps.own_estimate(history) or self._recorded(stand_ins)
+            self._own[job.family] = history, estimate
         return self._own[job.family]
+
+    def _recorded(self, names: Sequence[str]) -> Estimate | None:
+        for name in names:
+            history = self._unsaved.get(name) or self.stored(name)
+            if estimate := history and steps.own_estimate(history):
+                return estimate
+        return None
+
+    def _saved_estimate(self, names: Sequence[str]) -> Estimate | None:
+        """yurt.sizes holds no times."""
+        return next((Estimate(self._saved[n], 0.0) for n in names if n in self._saved), None)
 
     def _revise(self, job: Job) -> History:
         self._unsaved[job.family] = history = self._known(job)[0]
         del self._own[job.family]
         return history
 
-    def _guess(self, job: Job, input_bytes: int | None) -> Estimate | None:
-        key = job.command[0], (input_bytes or 0).bit_length()
+    def _guess(self, kind: str, input_bytes: int | None) -> Estimate | None:
+        key = kind, (input_bytes or 0).bit_length()
         if key not in self._guesses:
-            self._guesses[key] = self._similar.estimate(job.command[0], input_bytes)
+            self._guesses[key] = self._similar.estimate(kind, input_bytes)
         return self._guesses[key]
 
     def _learn_similar(self, job: Job, sample: Sample) -> None:
-        before = self._guess(job, sample.input_bytes)
+        before = self._guess(job.command[0], sample.input_bytes)
         self._similar.learn(job.command[0], sample)
         after = self._similar.estimate(job.command[0], sample.input_bytes)
         assert after
         if not before or abs(after.memory - before.memory) > _NOTICEABLE * before.memory:
             self._guesses.clear()
             self.revision += 1
+        elif abs(after.seconds - before.seconds) > before.seconds / 2:
+            self._guesses.clear()

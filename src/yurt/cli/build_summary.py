@@ -1,28 +1,20 @@
 """The end of a build: what its steps did, and what the user could do better."""
 
-import os
-
 from yurt.runs import wording
 from yurt.spec.states import Outcome, Status
 from yurt.spec.units import counted, format_duration, format_size
 from yurt.store.results import JobResult, RunResult
 
 MOST_NAMED = 3
-_LAUNCHERS = "CMAKE_C_COMPILER_LAUNCHER and CMAKE_CXX_COMPILER_LAUNCHER"
 
 
 def summary(result: RunResult) -> list[str]:
-    if not (build := result.build):
+    if not (build := result.build) or not result.jobs:
         return []
-    if not result.jobs:
-        if build.uncaught or not result.ok:
-            return []
-        return [
-            "no step was seen. If a compiler did run, put yurt-step before it: CC='yurt-step cc'"
-        ]
     again = [job.name for job in result.jobs if len(job.attempts) > 1]
     took = format_duration(((result.ended or result.started) - result.started).total_seconds())
-    lines = [f"{counted(len(result.jobs), 'step')} in {took}, {len(again) or 'none'} run again"]
+    count = len(result.jobs) + build.unmanaged
+    lines = [f"{counted(count, 'step')} in {took}, {len(again) or 'none'} run again"]
     if again:
         more = f" and {len(again) - MOST_NAMED} more" if again[MOST_NAMED:] else ""
         lines[0] += f": {', '.join(again[:MOST_NAMED])}{more}"
@@ -32,6 +24,8 @@ def summary(result: RunResult) -> list[str]:
     if (largest := max(result.jobs, key=lambda job: job.peak_bytes)).peak_bytes:
         memory += f"; largest step {format_size(largest.peak_bytes)}: {largest.name}"
     lines.append(memory)
+    if build.held_to_one_core:
+        lines.append("steps ran one at a time, since this job has one core; give it 'cpu: all'")
     if build.higher_j_would_help:
         lines.append(
             "a higher -j would have helped: a core and memory stood free, with no more than "
@@ -48,23 +42,9 @@ def warnings(result: RunResult) -> list[str]:
     for job in result.jobs:
         if job.attempts and (left := job.attempts[-1].left_behind):
             lines.append(f"{job.name}: {wording.leftovers(left)}")
-    uncaught = result.build.uncaught if result.build else ()
-    for program in {os.path.basename(each): each for each in uncaught}.values():
-        lines.append(f"{program} ran outside any step, so it could not be limited; {_fix(program)}")
-    return lines
+    return lines + (result.build.remarks if result.build else [])
 
 
 def _failed_for_memory(job: JobResult) -> bool:
     outcome = job.attempts[-1].outcome if job.attempts else None
     return job.status is Status.FAILED and outcome in (Outcome.OOM, Outcome.EVICTED)
-
-
-def _fix(program: str) -> str:
-    name = os.path.basename(program)
-    if name == "rustc":
-        return "put yurt-step before it, or under cargo set RUSTC_WRAPPER=yurt-step"
-    if name.startswith(("cc1", "f951")):
-        return "let COMPILER_PATH and YURT_BUILD reach gcc, or put yurt-step before it"
-    if name == "cicc":
-        return "put yurt-step before nvcc, or set CMAKE_CUDA_COMPILER_LAUNCHER to it"
-    return f"call it by name, set CC='yurt-step {program}', or set {_LAUNCHERS} to yurt-step"

@@ -4,6 +4,8 @@ A compiler needs nearly the same each time, and running one again is safe. So ma
 thinner than for jobs: a few percent decide whether a second step fits beside a large one.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from yurt.policy.forecast import Sample
@@ -17,7 +19,11 @@ MARGIN = 1.01
 GROWTH = 1.4
 KILLS_AT_ONE_SIZE = 2  # Of a step that was within its reservation, and gave way to another.
 NEARLY_ALL = 0.9
-PLENTY = 4  # With so many times its size, a step may take the build's jobserver tokens again.
+PLENTY = 4  # With so many times its size, a step may have all the idle cores again.
+TINY_BYTES, TINY_SECONDS = 32 * MIB, 0.1
+TINY_STEPS_MANAGED = 6  # In each build, before the others may go unmanaged.
+OUTGROWN_BYTES, OUTGROWN_SECONDS = 128 * MIB, 2.0
+UNMANAGED_ROOM = 256 * MIB  # For each, since it is looked at only ten times a second.
 _LEAST_SCALE, _MOST_SCALE = 1 / 8, 4
 
 
@@ -98,8 +104,33 @@ def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: i
 
 
 def fewer_tokens(tokens: int | None, capacity: Resources) -> int:
-    """After the build's own jobserver, a thread for each core; and then just one."""
-    return max(0, int(capacity.cpu) - 1) if tokens is None else 0
+    """A quarter of its threads. It has one thread more than it has tokens."""
+    threads = int(capacity.cpu) if tokens is None else tokens + 1
+    return max(0, threads // 4 - 1)
+
+
+def share_tokens(spare_cores: int, limits: Sequence[int | None]) -> list[int]:
+    """Evenly, and to none more than its limit. The first get what does not divide."""
+    shares = [0] * len(limits)
+    while spare_cores > 0:
+        takers = [n for n, limit in enumerate(limits) if limit is None or shares[n] < limit]
+        for number in takers[:spare_cores]:
+            shares[number] += 1
+        spare_cores = spare_cores - len(takers) if takers else 0
+    return shares
+
+
+def is_tiny(memory: int, seconds: float) -> bool:
+    return memory <= TINY_BYTES and seconds <= TINY_SECONDS
+
+
+def has_outgrown(memory: int, cpu_seconds: float) -> bool:
+    """For a step that was taken for tiny, and left unmanaged."""
+    return memory > OUTGROWN_BYTES or cpu_seconds > OUTGROWN_SECONDS
+
+
+def has_room_for_unmanaged(count: int, free_memory: int) -> bool:
+    return free_memory >= (count + 1) * UNMANAGED_ROOM
 
 
 def is_worth_another_try(room: int, room_at_kill: int) -> bool:

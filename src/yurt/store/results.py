@@ -154,6 +154,12 @@ class BuildResult(Struct, kw_only=True):
     most_at_once: int
     """Steps that were running or waiting."""
     higher_j_would_help: bool
+    unmanaged: int = 0
+    """Steps that were too small to manage, and are not among the run's jobs."""
+    held_to_one_core: bool = False
+    """The job that the build ran in had one core, and steps waited for it."""
+    remarks: list[str] = []
+    """What could not be caught or done, and why."""
 
 
 class RunResult(Struct, kw_only=True):

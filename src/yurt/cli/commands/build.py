@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from yurt.builds.build import Build, perform
-from yurt.builds.shims import BUILD_VARIABLE
+from yurt.builds.intercept.interceptor import join_outer_build
+from yurt.builds.shims.shims import is_in_build
 from yurt.cli import build_summary, options, reports, terminal
 from yurt.cli.statuses import status_of_command
 from yurt.runs import wording
@@ -19,32 +20,51 @@ from yurt.store.store import Store
 @click.command("build", context_settings={"allow_interspersed_args": False})
 @click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option("--name", help="Learn its sizes under this name, apart from other builds'.")
+@click.option(
+    "--step",
+    "globs",
+    multiple=True,
+    metavar="GLOB",
+    help="Programs with such a name are steps too, and so may be killed and run again.",
+)
+@click.option(
+    "--no-intercept", is_flag=True, help="Let the build use sudo. Only gcc and cargo are caught."
+)
 @click.option("--quiet", is_flag=True, help="Leave out the closing summary.")
 @reports.report_flag
 @options.engine_flags
 def command(
-    argv: tuple[str, ...], name: str | None, quiet: bool, report: Path | None, **engine: Any
+    argv: tuple[str, ...],
+    name: str | None,
+    globs: tuple[str, ...],
+    no_intercept: bool,
+    quiet: bool,
+    report: Path | None,
+    **engine: Any,
 ) -> int:
     """Run a build with any -j, in the memory that there is.
 
     Each compiler and linker becomes a step with a learned size. Steps start when they fit, and one
-    that is killed for memory runs again, unseen by the build tool. `yurt-step COMMAND` makes any
-    other command a step.
+    that is killed for memory runs again, unseen by the build tool. --step, or `yurt-step COMMAND`
+    in a recipe, makes any other program a step.
 
     Exits with the command's status, or 125 for bad usage or yurt's own failure.
 
     \b
     Examples:
       yurt build -- make -j32
+      yurt build --step 'protoc*' -- make -j32
       yurt build --capacity-memory 8GB --report build.html -- ninja -C out
     """
-    if os.path.exists(f"{os.environ.get(BUILD_VARIABLE) or os.devnull}/step.sh"):
+    if join_outer_build(globs) or is_in_build():
         _become(argv)
     build = Build(
         command=argv,
         project=bare_project(None),
         options=options.engine_options(**engine),
         name=name,
+        globs=globs,
+        intercepts=not no_intercept,
     )
     reports.prepare(report)
     signals = Signals()

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from yurt.builds.intercept import support
 from yurt.cli import options, terminal
 from yurt.cli.statuses import BROKEN
 from yurt.errors import InputError
@@ -33,6 +34,8 @@ def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -
     chosen = options.engine_options(**engine)
     with Store() as store:
         findings, works = asyncio.run(examine(store, chosen, image))
+        if not chosen.capabilities.has_scheduler:
+            findings.insert(-1, support.examine())
         if (project := _project_of(file)) and project.jenkins:
             from yurt.jenkins.doctor import examine_jenkins
 

@@ -8,7 +8,7 @@ from yurt.engines.local import procfs
 from yurt.engines.local.cgroups.base import Cgroup, read_counters
 from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.process_tree import ProcessTree
-from yurt.engines.local.supervise import Exit
+from yurt.engines.local.supervise import Exit, freeze
 from yurt.spec.states import Outcome
 from yurt.spec.units import KIB
 
@@ -90,6 +90,19 @@ class _Step(Process):
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         super().stop(outcome)
+
+    def _terminate(self, pids: list[int]) -> None:
+        super()._terminate(pids if self.cgroup else freeze(self._fresh_pids))
+
+    def kill(self) -> None:
+        if not self.cgroup:
+            freeze(self._fresh_pids)
+        super().kill()
+
+    def _fresh_pids(self) -> list[int]:
+        """A child that is first seen after its parent's death cannot be traced to the step."""
+        self._build.tree.refresh()
+        return self.pids()
 
     def set_oom_score(self, score: int) -> None:
         super().set_oom_score(score if score == _FIRST_VICTIM else _LATER_VICTIM)

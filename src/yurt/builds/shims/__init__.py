@@ -1,0 +1,1 @@
+"""Catches gcc and cargo through their variables, where programs cannot be intercepted."""

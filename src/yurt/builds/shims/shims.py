@@ -1,0 +1,109 @@
+"""The small scripts that stand in for gcc's compilers and wrap rustc, and the variables for them.
+
+A configure step may store their paths. So they last, need nothing of yurt's, and outside a build
+just run the real program.
+"""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from shlex import join, quote
+
+from yurt.builds.catcher import Catcher, Request
+from yurt.builds.channel import Channel, Shell
+from yurt.builds.shims import cargo
+from yurt.builds.tools.command import Program
+from yurt.builds.tools.paths import Paths
+from yurt.builds.tools.table import STEP_COMMAND, read_command, tool_at
+from yurt.engines.base import Running
+from yurt.errors import YurtError
+from yurt.spec.odd_variables import through_a_shell
+
+BUILD_VARIABLE = "YURT_BUILD"
+_HIDDEN = "yurt-shims"  # hide.sh knows the folder by this name.
+# No `ld`: clang would take it from here even when it links for another machine.
+_GCC_PROGRAMS = ("cc1", "cc1plus", "cc1obj", "cc1objplus", "f951", "collect2")
+_HEADING = "#!/bin/sh\n# Written by `yurt build`. Outside a build, it runs the real program.\n"
+_MOST_READ = 10  # Processes, at one look.
+
+
+def is_in_build() -> bool:
+    return os.path.exists(f"{os.environ.get(BUILD_VARIABLE) or os.devnull}/step.sh")
+
+
+class Shims(Catcher):
+    def __init__(self, channel: Channel, state: Path, workspace: str) -> None:
+        super().__init__()
+        if ":" in str(state):
+            raise YurtError(f"{state} cannot be in a search path; set YURT_STATE_DIR with no colon")
+        self._root, self._files, self._workspace = state / "shims", channel.files, workspace
+        wrapper = {STEP_COMMAND: _source(f"../{STEP_COMMAND}")}
+        self._wrapper = self._install("bin", wrapper) / STEP_COMMAND
+        if not os.access(self._wrapper, os.X_OK):
+            raise YurtError(f"programs cannot run from {state}; set YURT_STATE_DIR elsewhere")
+        # By this a shim tells yurt from a later process with its id.
+        witness = os.open(self._files.folder, os.O_RDONLY)
+        settings = f"yurt_wrapper={quote(str(self._wrapper))} yurt_witness={witness}\n"
+        script = settings + channel.script + _source("hide.sh") + _source("entry.sh")
+        (self._files.folder / "step.sh").write_bytes(os.fsencode(script))
+
+    def tool_command(self, command: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
+        script = _HEADING + _source("hide.sh") + _source("gcc.sh")
+        gcc = self._install(_HIDDEN, dict.fromkeys(_GCC_PROGRAMS, script))
+        paths = filter(None, [f"{gcc}/", os.environ.get("COMPILER_PATH")])
+        env = {BUILD_VARIABLE: str(self._files.folder), "COMPILER_PATH": ":".join(paths)}
+        if cargo.is_wrapper_free(command):
+            env["RUSTC_WRAPPER"] = str(self._wrapper)
+        return tuple(command), env
+
+    def request_of(self, shell: Shell) -> Request:
+        argv, env = shell.command(), shell.environment()
+        paths = Paths(os.readlink(f"/proc/{shell.pid}/cwd"), self._workspace)
+        return Request(Program(argv[0], argv, env), read_command(argv, paths, env))
+
+    def exec_command(self, shell: Shell, asked: Program, program: Program) -> str:
+        script = "" if program.argv == asked.argv else f"set -- {join(program.argv)}\n"
+        # sh drops variables such as cargo's CARGO_BIN_EXE_my-tool.
+        carried, restoring = through_a_shell(program.env)
+        changed = {name: value for name, value in program.env.items() if value != asked.env[name]}
+        for name, value in (carried | changed).items():
+            script += f"export {name}={quote(value)}\n"
+        if restoring and "=" not in program.argv[0]:  # `env` would take that for another variable.
+            script += f'set -- {join(restoring)} "$@"\n'
+        return (self._files.sourcing(f"script-{shell.pid}", script) if script else "") + 'exec "$@"'
+
+    def look(self, tool: Running) -> None:
+        for pid in tool.own_pids()[-_MOST_READ:]:
+            # It may have become a step since it was listed.
+            if (program := _compiler_in(pid)) and pid in tool.own_pids():
+                self.uncaught[program] = f"without interception it needs {STEP_COMMAND} before it"
+
+    def _install(self, name: str, scripts: Mapping[str, str]) -> Path:
+        """Under a hash of the content, so that no script ever changes while another build runs."""
+        digest = hashlib.blake2b(ascii(sorted(scripts.items())).encode(), digest_size=6).hexdigest()
+        folder = self._root / digest / name
+        if not all(os.path.exists(folder / program) for program in scripts):
+            folder.mkdir(parents=True, exist_ok=True)
+            for program, text in scripts.items():
+                draft = folder / f".{os.urandom(6).hex()}"
+                draft.write_bytes(os.fsencode(text))
+                draft.chmod(0o755)
+                draft.replace(folder / program)
+        return folder
+
+
+def _source(name: str) -> str:
+    return (Path(__file__).parent / name).read_text()
+
+
+def _compiler_in(pid: int) -> str | None:
+    """Not a probe, nor the preprocessing that ccache does, which are meant to be no steps."""
+    with suppress(OSError, IndexError):
+        program = os.readlink(f"/proc/{pid}/exe")
+        if tool := tool_at(program):
+            argv = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
+            if read_command(argv, Paths(os.readlink(f"/proc/{pid}/cwd"), "/"), {}, tool.read):
+                return program
+    return None

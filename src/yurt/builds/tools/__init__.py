@@ -1,0 +1,1 @@
+"""The programs that become steps, and how to read their command lines."""

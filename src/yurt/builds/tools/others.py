@@ -1,0 +1,103 @@
+"""nvcc's parts, Go's, javac, tsc, and any program that the user makes a step."""
+
+import os
+import re
+from contextlib import suppress
+
+from yurt.builds.tools.command import Command, Invocation, step_name
+
+_ASKS = frozenset({"--version", "-version", "--help", "-help", "-V", "-V=full"})
+_CUDA_INPUTS = (".ii", ".ptx", ".cubin", ".o")
+_CUDA_TARGET = re.compile(r"(?:-arch=|--arch=)?((?:compute|sm)_\d+\w?)")
+_TSC_DOES_NOT_BUILD = _ASKS | {"-v", "-h", "--init", "--showConfig", "-w", "--watch", "--lsp"}
+_MOST_INPUTS = 20
+
+
+def cuda_part(call: Invocation) -> Command | None:
+    """nvcc gives most of these only temporary files, whose names end with the source's."""
+    inputs = [word for word in call.args if word.endswith(_CUDA_INPUTS) and word[:1] != "-"]
+    inputs = [word for word in inputs if word != call.after("-o")]
+    if not inputs or "/CMakeFiles/" in f"{call.paths.folder}/":
+        return None
+    source = call.after("--orig_src_path_name") or inputs[-1]
+    target = [found[1] for found in map(_CUDA_TARGET.fullmatch, call.args) if found][:1]
+    return Command(
+        name=step_name(call.name, call.paths.shown(source), *target),
+        kind=call.name,
+        inputs=tuple(map(call.paths.whole, inputs)),
+        output=call.output("-o"),
+    )
+
+
+def go_compiler(call: Invocation) -> Command | None:
+    call = call.with_response_files()
+    if not (sources := [word for word in call.args if word.endswith(".go")]):
+        return None
+    package = call.after("-p") or "main"
+    if package == "main":  # Every program's package has that path.
+        package = call.paths.shown(os.path.dirname(sources[-1]))
+    return Command(
+        name=step_name("go", package),
+        kind="go",
+        inputs=tuple(map(call.paths.whole, sources)),
+        output=call.output("-o"),
+    )
+
+
+def go_linker(call: Invocation) -> Command | None:
+    call = call.with_response_files()
+    if not (imports := call.output("-importcfg")):
+        return None
+    package = "main"
+    # The output is always a.out in a temporary folder, but the first import is the program.
+    with suppress(OSError), open(imports, errors="replace") as file:
+        package = file.readline().removeprefix("packagefile ").partition("=")[0]
+    return Command(name=step_name("link", package), kind="go link", output=call.output("-o"))
+
+
+def javac(call: Invocation) -> Command | None:
+    call = call.with_response_files()
+    sources = [call.paths.whole(word) for word in call.args if word.endswith(".java")]
+    if not sources and not call.after("-m", "--module"):
+        return None
+    where = os.path.commonpath(sources) if sources else "."
+    return Command(
+        name=step_name("javac", call.paths.shown(where)), kind="javac", inputs=tuple(sources)
+    )
+
+
+def tsc(call: Invocation) -> Command | None:
+    if _TSC_DOES_NOT_BUILD.intersection(call.args):
+        return None
+    sources = [word for word in call.args if word.endswith((".ts", ".tsx", ".json"))]
+    project = call.after("-p", "--project", "-b", "--build") or "."
+    where = sources[0] if sources else "." if project[:1] == "-" else project
+    checks_only = ["--noEmit"] if "--noEmit" in call.args else []
+    return Command(name=step_name("tsc", call.paths.shown(where), *checks_only), kind="tsc")
+
+
+def any_program(call: Invocation) -> Command | None:
+    """It is named by its whole command line."""
+    args, paths = call.args, call.paths
+    if list(args) in (["--version"], ["--help"]):
+        return None
+    words = [word.replace(f"{paths.workspace}/", "") for word in args]
+    words = [_without_random_parts(word, call) for word in words]
+    where = [] if paths.folder == paths.workspace else [f"(in {paths.shown('.')})"]
+    name, output = step_name(call.name, *words, *where), call.output("-o")
+    if output and os.path.basename(output) not in name:
+        name = step_name(call.name, "-o", paths.shown(output))
+    files = [word for word in args[:_MOST_INPUTS] if word[:1] != "-" and word != call.after("-o")]
+    return Command(
+        name=name,
+        kind=call.name,
+        inputs=tuple(map(paths.whole, files)),
+        output=output,
+        is_compiler=False,
+        may_read_stdin=True,
+    )
+
+
+def _without_random_parts(word: str, call: Invocation) -> str:
+    shown = call.paths.shown(word) if word[:1] == "/" else ""
+    return shown if shown.startswith("$") else word
