@@ -6,69 +6,24 @@ real projects are Debian 12's sources, fetched from apt's mirror.
 """
 
 import argparse
-import json
-import os
 import re
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-from measuring import YURT, limited, measure, scratch, verdict
+import build_tools
+from building import BUILD, DEBIAN, in_memory, shown_build
+from measuring import measure, scratch, verdict
 
 from tests.rigs.builds import MAKEFILE, one_liners, table
 from tests.rigs.needs import ROOT
 from tests.rigs.workspace import MIB
-from yurt.engines.local.cgroups.base import read_counters
 
-MOST_FIRST, MOST_SECOND, MOST_TINY, MOST_GROWTH, MOST_MIB = 0.8, 0.7, 1.4, 1.5, 190
-BUILD = [YURT, "build", "--capacity-cpu=2", "--require-cgroups", "--"]
-DEBIAN = "/usr/bin:/usr/sbin"  # Its scripts need Debian's own python3.
-
-
-class Try(NamedTuple):
-    seconds: float | None  # None if it failed.
-    kills: int  # By the kernel, at the cgroup's own limit.
-    again: int = 0
-
-    def __str__(self) -> str:
-        if self.seconds is None:
-            return f"failed, with {self.kills} killed" if self.kills else "gave up, thrashing"
-        return f"{self.seconds:.1f} s" + (f", {self.again} run again" if self.again else "")
-
-
-def in_memory(mib: int, command: list[str], folder: Path, clean: str, patience: float = 900) -> Try:
-    """From a clean tree. yurt's state is kept in the folder above."""
-    subprocess.run(clean, shell=True, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-    env = os.environ | {"YURT_STATE_DIR": str(folder.parent / "state")}
-    env["PATH"] = f"{Path(shutil.which('cargo') or '/usr/bin/cargo').parent}:{DEBIAN}"
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
-    with closing(limited(mib)) as sandbox:
-        began, seconds, said = time.perf_counter(), None, ""
-        try:
-            done = sandbox.run(
-                *command, cwd=folder, env=env, check=False, timeout=patience, errors="replace"
-            )
-            seconds, said = None if done.returncode else time.perf_counter() - began, done.stderr
-        except subprocess.TimeoutExpired:
-            pass
-        # A kill counts in the victim's own cgroup, so those of yurt's steps are not among these.
-        kills = read_counters(f"{sandbox.cgroup('memory')}/memory.oom_control")["oom_kill"]
-    if said and seconds is None and not kills:
-        sys.exit(said[-3000:])
-    again = re.search(r"(\d+) run again", said)
-    return Try(seconds, kills, int(again[1]) if again else 0)
-
-
-def shown_build(folder: Path) -> dict:
-    env = os.environ | {"YURT_STATE_DIR": str(folder.parent / "state")}
-    shown = subprocess.check_output([YURT, "show", "--json"], cwd=folder, env=env)
-    return json.loads(shown)["build"]
+MOST_FIRST, MOST_SECOND, MOST_TINY, MOST_GROWTH, MOST_MIB = 0.8, 0.7, 1.25, 1.5, 190
+MOST_CONFIGURE = 1.25
 
 
 def mixed(rounds: int) -> bool:
@@ -111,6 +66,23 @@ def tiny(rounds: int) -> bool:
         f"300 one-line files: {median(ratios):.2f} times make -j2 ({min(ratios):.2f} to "
         f"{max(ratios):.2f}), which takes {median(plain for _, plain in pairs):.1f} s",
         is_within=median(ratios) <= MOST_TINY,
+    )
+
+
+def configure(rounds: int) -> bool:
+    with scratch() as root:
+        subprocess.run(
+            [ROOT / "examples/re2/fetch", "libpng1.6"], cwd=root, env={"PATH": DEBIAN}, check=True
+        )
+        pairs = [
+            [measure([*prefix, "./configure"], root / "source").seconds for prefix in (BUILD, [])]
+            for _ in range(min(rounds, 5))
+        ]
+    ratios = [ours / plain for ours, plain in pairs]
+    return verdict(
+        f"libpng's ./configure: {median(ratios):.2f} times its plain time ({min(ratios):.2f} to "
+        f"{max(ratios):.2f}), which is {median(plain for _, plain in pairs):.1f} s",
+        is_within=median(ratios) <= MOST_CONFIGURE,
     )
 
 
@@ -189,10 +161,12 @@ def with_cargo(folder: Path) -> tuple[list[str], str]:
 PARTS = {
     "mixed": mixed,
     "tiny": tiny,
+    "configure": configure,
     "many": many,
     "make": lambda _: real("re2", 320, with_make),
     "cmake": lambda _: real("yaml-cpp", 200, with_cmake),
     "cargo": lambda _: real("rust-ripgrep", 270, with_cargo),
+    **build_tools.PARTS,
 }
 
 if __name__ == "__main__":

@@ -1,0 +1,174 @@
+"""The parts of builds.py that try other build tools and compilers, with no change to the build."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from building import BUILD, environment, in_memory, shown_build
+from measuring import scratch, verdict
+
+from tests.rigs.builds import MAKEFILE, table
+from tests.rigs.workspace import MIB
+
+CUDA = """#ifdef __CUDA_ARCH__
+template<int A, int B> struct T {{ typedef typename T<A-1, B*2>::t l; typedef typename T<A-1, B*2+1>::t r; typedef T t; }};
+template<int B> struct T<0, B> {{ typedef T t; }};
+__device__ int size() {{ return sizeof(T<{depth}, 1>::t); }}
+#endif
+__global__ void twice(float *x) {{ x[threadIdx.x] *= 2; }}
+"""  # noqa: E501
+
+
+class Recipe(NamedTuple):
+    command: str  # With {} for the number of jobs.
+    clean: str
+    outputs: str  # A glob.
+
+
+def shell(script: str, folder: Path) -> str:
+    return subprocess.check_output(
+        script, shell=True, cwd=folder, env=environment(folder), text=True
+    )
+
+
+def c_sources(folder: Path, large: int, small: int) -> None:
+    for number in range(12):
+        (folder / f"t{number:02}.c").write_text(table(f"t{number}", large if number < 2 else small))
+
+
+def with_scons(folder: Path) -> Recipe:
+    c_sources(folder, 1_360_000, 280_000)
+    (folder / "SConstruct").write_text("Object(Glob('*.c'))\n")
+    return Recipe("scons -j{}", "rm -f *.o", "*.o")
+
+
+def with_clang(folder: Path) -> Recipe:
+    c_sources(folder, 1_700_000, 350_000)
+    sources = " ".join(path.name for path in sorted(folder.glob("*.c")))
+    project = f"cmake_minimum_required(VERSION 3.20)\nproject(t C)\nadd_library(t {sources})\n"
+    (folder / "CMakeLists.txt").write_text(project)
+    shell("CC=clang cmake -GNinja -Bout", folder)
+    return Recipe("cmake -Bout && cmake --build out -j{}", "ninja -Cout clean", "out/**/*.o")
+
+
+def with_relocated_gcc(folder: Path) -> Recipe:
+    c_sources(folder, 1_360_000, 280_000)
+    (folder / "Makefile").write_text(MAKEFILE)
+    shell("mkdir -p sdk/bin sdk/lib; cp /usr/bin/gcc sdk/bin; ln -s /usr/lib/gcc sdk/lib", folder)
+    return Recipe("make CC=sdk/bin/gcc -j{}", "rm -f *.o", "*.o")
+
+
+def with_go(folder: Path) -> Recipe:
+    (folder / "go.mod").write_text("module example.org/t\ngo 1.19\n")
+    for number in range(12):
+        (folder / f"p{number}").mkdir()
+        count = 400_000 if number < 2 else 100_000
+        source = f"package p{number}\nvar T = []int{{{','.join(map(str, range(count)))}}}\n"
+        (folder / f"p{number}/p.go").write_text(source)
+    imports = "".join(f'import "example.org/t/p{number}"\n' for number in range(12))
+    uses = " + ".join(f"p{number}.T[1]" for number in range(12))
+    (folder / "main.go").write_text(f"package main\n{imports}func main() {{ println({uses}) }}\n")
+    return Recipe("go build -p {} -o t", "rm -rf t ../go-cache", "t")
+
+
+def with_nvcc(folder: Path) -> Recipe:
+    rules = f"rule cu\n  command = {shutil.which('nvcc')} -cubin $in -o $out\n"
+    for number in range(8):
+        (folder / f"k{number}.cu").write_text(CUDA.format(depth=13 if number < 2 else 10))
+        rules += f"build k{number}.cubin: cu k{number}.cu\n"
+    (folder / "build.ninja").write_text(rules)
+    return Recipe("ninja -j{}", "rm -f *.cubin", "*.cubin")
+
+
+def with_pip(folder: Path) -> Recipe:
+    """contourpy, which is C++ with pybind11, and is built by Meson."""
+    subprocess.run([sys.executable, "-m", "venv", folder.parent / "venv"], check=True)
+    pip = "../venv/bin/pip -q --disable-pip-version-check"
+    shell(f"{pip} install meson-python pybind11 ninja 2>/dev/null", folder)
+    activate = f"PATH={folder.parent}/venv/bin:$PATH CXX=g++"
+    flags = "--no-deps --no-build-isolation"
+    shell(f"{activate} {pip} download {flags} --no-binary=:all: contourpy==1.3.3 2>&1", folder)
+    shell("tar xf *.tar.gz --strip-components=1", folder)
+    wheel = f"{activate} {pip} wheel {flags} -Cbuild-dir=out -Ccompile-args=-j{{}} ."
+    return Recipe(wheel, "rm -rf out *.whl", "out/src/*.so")
+
+
+def compare(label: str, mib: int, prepare: Callable[[Path], Recipe], _: int) -> bool:
+    with scratch() as root:
+        (folder := root / "tree").mkdir()
+        recipe = prepare(folder)
+
+        def command(jobs: int) -> list[str]:
+            return ["sh", "-c", recipe.command.format(jobs)]
+
+        def outputs() -> dict[Path, tuple[bytes, int]]:
+            return {
+                path: (hashlib.sha256(path.read_bytes()).digest(), path.stat().st_mtime_ns)
+                for path in folder.glob(recipe.outputs)
+            }
+
+        def is_up_to_date(prefix: list[str]) -> bool:
+            """Go touches a program that is up to date, so there its steps are counted."""
+            before = outputs()
+            done = subprocess.run(
+                [*prefix, *command(16)], cwd=folder, env=environment(folder), capture_output=True
+            )
+            is_untouched = outputs() == before or prepare is with_go
+            return done.returncode == 0 and is_untouched and b" run again" not in done.stderr
+
+        serial = in_memory(mib, command(1), folder, recipe.clean)
+        plain, stays = outputs(), is_up_to_date(BUILD)
+        wide = in_memory(mib, command(16), folder, recipe.clean, 2 * serial.seconds)
+        ours = in_memory(mib, [*BUILD, *command(16)], folder, recipe.clean)
+        peak = shown_build(folder)["peak_bytes"] / MIB
+        is_same = bool(plain) and all(outputs()[path][0] == plain[path][0] for path in plain)
+        stays = stays and is_up_to_date([])
+    return verdict(
+        f"{label}, in {mib} MiB: -j1: {serial}; -j16: {wide}; yurt: {ours}, peak {peak:.0f} MiB; "
+        f"{'the same' if is_same else 'other'} outputs; switching yurt on and off rebuilds "
+        f"{'nothing' if stays else 'something'}",
+        is_within=is_same
+        and stays
+        and not wide.seconds
+        and peak <= mib
+        and (ours.seconds or float("inf")) < serial.seconds,
+    )
+
+
+def meson_with_ccache(_: int) -> bool:
+    with scratch() as root:
+        (folder := root / "tree").mkdir()
+        c_sources(folder, 1000, 1000)
+        sources = [path.name for path in folder.glob("*.c")]
+        (folder / "meson.build").write_text(f"project('t', 'c')\nlibrary('t', {sources})\n")
+        shell("CC='/usr/bin/ccache cc' meson setup out", folder)
+        misses, stays = [], True
+        for first, second in ((" ".join(BUILD), ""), ("", " ".join(BUILD))):
+            shell(f"ccache -C; ninja -Cout clean; {first} ninja -Cout 2>&1", folder)
+            stays = stays and "no work to do" in shell(f"{second} ninja -Cout", folder)
+            shell(f"ninja -Cout clean; ccache -z; {second} ninja -Cout 2>&1", folder)
+            counts = dict(
+                line.split() for line in shell("ccache --print-stats", folder).splitlines()
+            )
+            misses.append(len(sources) - int(counts["direct_cache_hit"]))
+    return verdict(
+        f"Meson with ccache: switching yurt off loses {misses[0]} of {len(sources)} hits, and on, "
+        f"{misses[1]}; it rebuilds {'nothing' if stays else 'something'}",
+        is_within=stays and not any(misses),
+    )
+
+
+PARTS = {
+    "scons": partial(compare, "SCons", 480, with_scons),
+    "clang": partial(compare, "CMake with clang", 480, with_clang),
+    "relocated": partial(compare, "A relocated gcc", 450, with_relocated_gcc),
+    "go": partial(compare, "go build", 480, with_go),
+    "nvcc": partial(compare, "nvcc under ninja", 700, with_nvcc),
+    "pip": partial(compare, "pip wheel of contourpy", 700, with_pip),
+    "meson": meson_with_ccache,
+}

@@ -1,0 +1,65 @@
+"""What the benchmarks of builds share: one build, from a clean tree, in so much memory."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from measuring import YURT, limited
+
+from yurt.engines.local.cgroups.base import read_counters
+
+BUILD = [YURT, "build", "--capacity-cpu=2", "--require-cgroups", "--"]
+DEBIAN = "/usr/bin:/usr/sbin"  # Its scripts need Debian's own python3.
+
+
+class Try(NamedTuple):
+    seconds: float | None  # None if it failed.
+    kills: int  # By the kernel, at the cgroup's own limit.
+    again: int = 0
+
+    def __str__(self) -> str:
+        if self.seconds is None:
+            return f"failed, with {self.kills} killed" if self.kills else "gave up, thrashing"
+        return f"{self.seconds:.1f} s" + (f", {self.again} run again" if self.again else "")
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """yurt's state, and every cache, is kept in the folder above."""
+    places = {"YURT_STATE_DIR": "state", "GOCACHE": "go-cache", "CCACHE_DIR": "ccache"}
+    env = os.environ | {name: str(folder.parent / place) for name, place in places.items()}
+    env["PATH"] = f"{Path(shutil.which('cargo') or '/usr/bin/cargo').parent}:{DEBIAN}"
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    return env
+
+
+def in_memory(mib: int, command: list[str], folder: Path, clean: str, patience: float = 900) -> Try:
+    """From a clean tree."""
+    subprocess.run(clean, shell=True, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    env = environment(folder)
+    with closing(limited(mib)) as sandbox:
+        began, seconds, said = time.perf_counter(), None, ""
+        try:
+            done = sandbox.run(
+                *command, cwd=folder, env=env, check=False, timeout=patience, errors="replace"
+            )
+            seconds, said = None if done.returncode else time.perf_counter() - began, done.stderr
+        except subprocess.TimeoutExpired:
+            pass
+        # A kill counts in the victim's own cgroup, so those of yurt's steps are not among these.
+        kills = read_counters(f"{sandbox.cgroup('memory')}/memory.oom_control")["oom_kill"]
+    if said and seconds is None and not kills:
+        sys.exit(said[-3000:])
+    again = re.search(r"(\d+) run again", said)
+    return Try(seconds, kills, int(again[1]) if again else 0)
+
+
+def shown_build(folder: Path) -> dict:
+    shown = subprocess.check_output([YURT, "show", "--json"], cwd=folder, env=environment(folder))
+    return json.loads(shown)["build"]
