@@ -63,6 +63,7 @@ ONLY_WITH_ALL = (
     "test_builds_go_on_over_restarts_and_kills_and_only_yurts_own_is_removed[nomad]",
     "test_every_freestyle_build_is_learned_as_too_small[nomad]",
     "test_an_installed_yurt_runs_builds_and_serves[wheel]",
+    "test_an_installed_yurt_runs_builds_and_serves[git]",
     "test_a_standby_takes_over_with_every_policy_and_scales_nothing_twice[killed]",
     "test_twenty_at_once_each_have_their_own[docker-entry_point]",
     "test_a_pool_in_an_image[podman]",
@@ -72,7 +73,13 @@ ONLY_WITH_ALL = (
     "test_each_build_gets_its_own_image_and_size[local]",
 )
 # The emulated guests take longest. Beside them run the suites that mostly wait.
-FIRST = ("tests/test_systemd.py", "tests/test_cgroup_v2.py", "tests/pools/", "tests/server/")
+FIRST = (
+    "tests/test_systemd.py",
+    "tests/test_cgroup_v2.py",
+    "tests/builds/test_aarch64.py",
+    "tests/pools/",
+    "tests/server/",
+)
 
 
 def pytest_collection_modifyitems(config, items):

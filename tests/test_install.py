@@ -55,11 +55,13 @@ class NewUser(PoolWorkspace):
     def type(self, commands):
         return run("sh", "-ec", commands, cwd=self.path, env=self.env)
 
-    def install(self, source):
-        """With the README's commands. Later commands get the PATH that those leave."""
-        commands, count = re.subn(r" \.$", f" {source}", INSTALL, flags=re.MULTILINE)
-        assert count == 1
-        self.env["PATH"] = self.type(f'{commands}echo "$PATH"').splitlines()[-1]
+    def install(self, checkout, source):
+        """With the README's command. Later commands get the PATH that it advises."""
+        said = self.type(f"cd {checkout}; {INSTALL.strip()} {source} 2>&1")
+        assert re.search(r"run 1 succeeded in .*: 5 succeeded", said), said
+        assert not self.state.exists()
+        advice = re.search(r"export PATH=.*", said)[0]
+        self.env["PATH"] = self.type(f'{advice}; echo "$PATH"').strip()
         self.program = shutil.which("yurt", path=self.env["PATH"])
 
     def start(self, *args, **options):
@@ -153,16 +155,18 @@ def test_the_manual_installs_as_the_readme_does():
     assert blocks(MANUAL, "sh")[0] == INSTALL
 
 
-@pytest.mark.parametrize("source_of", [wheel_of, git_url_of], ids=["wheel", "git"])
+@pytest.mark.parametrize(
+    "source_of", [wheel_of, git_url_of, lambda _: ""], ids=["wheel", "git", "checkout"]
+)
 def test_an_installed_yurt_runs_builds_and_serves(user, tmp_path, source_of):
     ignored = shutil.ignore_patterns(".*", "__pycache__")
     checkout = shutil.copytree(ROOT, tmp_path / "checkout", ignore=ignored)
-    user.install(source_of(checkout))
+    user.install(checkout, source_of(checkout))
     shutil.rmtree(checkout)
     found = user.type("command -v yurt; command -v yurt-step").splitlines()
     assert found == [f"{user.home}/.local/bin/{name}" for name in ("yurt", "yurt-step")]
     assert_the_example_runs(user)
     assert_a_build_has_steps(user)
     assert_the_dashboard_is_whole(user)
-    if source_of is git_url_of:  # Once is enough.
+    if source_of not in (wheel_of, git_url_of):  # Once is enough.
         assert_uninstalling_leaves_nothing(user)
