@@ -9,7 +9,8 @@ import signal
 import sys
 from pathlib import Path
 
-from yurt.engines.base import Ending, Engine, Running, StartFailed
+from yurt.engines.base import Engine, Running, StartFailed
+from yurt.engines.worker import Ending
 from yurt.spec.resources import Resources
 from yurt.spec.states import Outcome
 

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from yurt.engines.base import Worker
 from yurt.engines.nomad import running, stdio
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task
+from yurt.engines.worker import Worker
 from yurt.nomad import deadlines
 from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.model import WorkerSpec

@@ -18,8 +18,9 @@ from yurt.builds.supervisor import Supervisor
 from yurt.builds.watch import Watch
 from yurt.capacity.step_learning import StepLearning
 from yurt.capacity.workers import Size, new_worker
-from yurt.engines.base import Ending, Engine, EngineOptions, Running, StartFailed, Worker
+from yurt.engines.base import Engine, EngineOptions, Running, StartFailed
 from yurt.engines.choose import connected
+from yurt.engines.worker import Ending, Worker
 from yurt.errors import InputError, YurtError
 from yurt.runs import opening
 from yurt.runs.session import close_dead_like, owning

@@ -15,7 +15,8 @@ from yurt.builds.tools.command import Command
 from yurt.capacity.admission import MachineAdmission
 from yurt.capacity.balancing import IDLE_SECONDS
 from yurt.capacity.step_learning import StepLearning
-from yurt.engines.base import Engine, Worker
+from yurt.engines.base import Engine
+from yurt.engines.worker import Worker
 from yurt.errors import YurtError
 from yurt.policy import steps
 from yurt.policy.retry import Action, Decision, Settings

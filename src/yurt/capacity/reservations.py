@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from yurt.capacity.admission import Admission, admission_for, claim_for
 from yurt.capacity.ledger import reap_dead_owners
 from yurt.capacity.overview import who_waits
-from yurt.engines.base import Engine, Worker
+from yurt.engines.base import Engine
 from yurt.engines.members import Reservation
+from yurt.engines.worker import Worker
 from yurt.policy.accounts import Claim, Holder
 from yurt.store.owners import Owner
 from yurt.store.store import Store

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from yurt.capacity.learning import Learning
 from yurt.capacity.workers import SMALLEST_RESERVATION, Size, learned_memory, new_worker
-from yurt.engines.base import Worker
+from yurt.engines.worker import Worker
 from yurt.spec.model import Job, Memory, WorkerSpec
 from yurt.spec.scripts import argv_of, placed
 

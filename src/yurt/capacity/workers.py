@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from yurt.capacity.learning import SIZE_VARIABLE, Learning
-from yurt.engines.base import Worker
+from yurt.engines.worker import Worker
 from yurt.policy.growth import capped
 from yurt.spec.model import Job, WorkerSpec
 from yurt.spec.units import MIB

@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from yurt.engines.members import Members
 from yurt.engines.open_files import open_files, raise_soft_limit
-from yurt.engines.worker import Ending as Ending
-from yurt.engines.worker import Worker as Worker
+from yurt.engines.worker import Ending, Worker
 from yurt.policy.headroom import Allowance
 from yurt.spec.capabilities import Capabilities, capabilities_of
 from yurt.spec.model import Job, MemberSpec, WorkerSpec

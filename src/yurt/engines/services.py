@@ -4,8 +4,9 @@ import math
 import shlex
 from collections.abc import Mapping
 
-from yurt.engines.base import Ending, StartFailed
+from yurt.engines.base import StartFailed
 from yurt.engines.checks import FIRST_TRY_SECONDS, TRY
+from yurt.engines.worker import Ending
 from yurt.spec.faults import printable
 from yurt.spec.model import Check, Service
 from yurt.spec.states import Outcome

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
 from yurt.capacity.pipelines import own_pipes
-from yurt.engines.base import EngineOptions, Say, Worker
+from yurt.engines.base import EngineOptions, Say
 from yurt.engines.choose import connected
+from yurt.engines.worker import Worker
 from yurt.errors import YurtError
 from yurt.runs import opening
 from yurt.runs.session import close_dead_like, owning

@@ -3,8 +3,9 @@
 import asyncio
 
 from yurt.capacity.fit import why_unschedulable
-from yurt.engines.base import Engine, EngineOptions, Finding, StartFailed, Worker
+from yurt.engines.base import Engine, EngineOptions, Finding, StartFailed
 from yurt.engines.choose import connected
+from yurt.engines.worker import Worker
 from yurt.runs.session import owning
 from yurt.spec.model import Memory, WorkerSpec
 from yurt.spec.states import Outcome

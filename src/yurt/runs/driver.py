@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from yurt.capacity.fit import refuse_unschedulable
 from yurt.capacity.learning import Learning
-from yurt.engines.base import Engine, Worker
+from yurt.engines.base import Engine
+from yurt.engines.worker import Worker
 from yurt.errors import InputError
 from yurt.policy.graph import Cause, Graph, Verdict
 from yurt.policy.retry import Action, Decision

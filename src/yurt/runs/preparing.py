@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from yurt.engines.base import Engine, Say, StartFailed, Worker
+from yurt.engines.base import Engine, Say, StartFailed
+from yurt.engines.worker import Worker
 from yurt.errors import InputError
 from yurt.runs.concurrency import POLL_SECONDS
 from yurt.runs.files import RunFiles

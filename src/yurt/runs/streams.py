@@ -13,7 +13,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from yurt.capacity.pipelines import Descriptor, one_way_descriptors
-from yurt.engines.base import Say, Worker
+from yurt.engines.base import Say
+from yurt.engines.worker import Worker
 from yurt.errors import YurtError
 from yurt.runs import outlets, replay
 from yurt.scheduler.caller import Caller

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from yurt.capacity.learning import Learning, reads_size
 from yurt.capacity.services import least_memory
-from yurt.engines.base import Ending, Engine, Running, Say, Shortage, StartFailed, Worker
+from yurt.engines.base import Engine, Running, Say, Shortage, StartFailed
+from yurt.engines.worker import Ending, Worker
 from yurt.policy import retry
 from yurt.scheduler.state import JobState
 from yurt.spec.rules import installed_modifiers

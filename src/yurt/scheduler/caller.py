@@ -1,6 +1,6 @@
 """How a source of jobs takes part in their attempts."""
 
-from yurt.engines.base import Worker
+from yurt.engines.worker import Worker
 from yurt.policy.retry import Decision
 from yurt.scheduler.state import JobState
 from yurt.store.results import AttemptResult

@@ -21,7 +21,8 @@ from yurt.capacity.admission import admission_for
 from yurt.capacity.learning import Learning
 from yurt.capacity.tmpfs import describe_leftover, find_leftover
 from yurt.capacity.workers import SMALLEST_RESERVATION
-from yurt.engines.base import Ending, Engine, Running
+from yurt.engines.base import Engine, Running
+from yurt.engines.worker import Ending
 from yurt.policy.accounts import Claim, Holder
 from yurt.policy.retry import Action, Decision, Settings
 from yurt.scheduler.attempt import complete, judge_failure, run_attempt

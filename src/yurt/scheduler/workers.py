@@ -8,7 +8,8 @@ from yurt.capacity.admission import claim_for
 from yurt.capacity.learning import Learning
 from yurt.capacity.services import service_sizes, with_services
 from yurt.capacity.workers import Size, learned_memory, memory_limit, new_worker
-from yurt.engines.base import Engine, Worker
+from yurt.engines.base import Engine
+from yurt.engines.worker import Worker
 from yurt.policy.accounts import Claim
 from yurt.policy.retry import Limits, Settings
 from yurt.scheduler.state import JobState

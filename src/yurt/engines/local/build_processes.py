@@ -3,12 +3,12 @@
 import os
 import time
 
-from yurt.engines.base import Ending, Worker
 from yurt.engines.local import procfs
 from yurt.engines.local.cgroups.base import Cgroup, read_counters
 from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.process_tree import ProcessTree
 from yurt.engines.local.supervise import Exit, freeze
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.states import Outcome
 from yurt.spec.units import KIB
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from yurt.engines.base import Ending, StartFailed, Worker
+from yurt.engines.base import StartFailed
 from yurt.engines.local import subreaper, sweep
 from yurt.engines.local.cgroups.base import read, read_counters
 from yurt.engines.local.cgroups.find import container_cgroup
@@ -24,6 +24,7 @@ from yurt.engines.local.runtime import ANSWER_SECONDS, Image, Runtime, reason_in
 from yurt.engines.local.supervise import Exit, Supervised
 from yurt.engines.masking import secrets_of
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.secret_values import SHORTEST_SECRET
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB

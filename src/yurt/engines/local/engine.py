@@ -21,7 +21,6 @@ from yurt.engines.base import (
     Say,
     Shortage,
     StartFailed,
-    Worker,
 )
 from yurt.engines.local import limit_group, machine, placement
 from yurt.engines.local.cgroups import overrides
@@ -36,6 +35,7 @@ from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.process_limits import free_processes
 from yurt.engines.local.sweep import sweep
 from yurt.engines.open_files import open_files
+from yurt.engines.worker import Worker
 from yurt.errors import YurtError
 from yurt.policy.headroom import Allowance
 from yurt.spec import odd_variables

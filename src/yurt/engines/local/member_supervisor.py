@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.engines.base import Ending, Running, StartFailed
+from yurt.engines.base import Running, StartFailed
 from yurt.engines.checks import ANSWER_SECONDS, FIRST_TRY_SECONDS, LIVE, READY
 from yurt.engines.local import sampler
 from yurt.engines.local.engine import LocalEngine
@@ -23,6 +23,7 @@ from yurt.engines.local.ports import trouble_with
 from yurt.engines.local.short_paths import keep_fresh
 from yurt.engines.local.supervise import SAMPLE_SECONDS
 from yurt.engines.members import Load, write_usage
+from yurt.engines.worker import Ending
 from yurt.errors import YurtError
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB

@@ -21,12 +21,13 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.engines.base import Ending, EngineOptions, Worker
+from yurt.engines.base import EngineOptions
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
 from yurt.engines.local import placement, ports, relay, short_paths
 from yurt.engines.local.cgroups.base import read
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.services import LOOPBACK
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.ids import MemberId
 from yurt.spec.model import Check, MemberSpec, WorkerSpec
 from yurt.spec.observations import Host, Observation, Stage

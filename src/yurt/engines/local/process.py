@@ -11,11 +11,11 @@ from functools import cache
 from shlex import quote
 from typing import Any
 
-from yurt.engines.base import Ending, Worker
 from yurt.engines.local import procfs, subreaper, sweep
 from yurt.engines.local.cgroups.base import Cgroup, read_number
 from yurt.engines.local.exits import Exits
 from yurt.engines.local.supervise import Exit, Supervised
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.model import DEFAULT_SHELL
 from yurt.spec.states import Outcome
 from yurt.spec.units import KIB

@@ -11,11 +11,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from yurt.engines import services
-from yurt.engines.base import Ending, Running, Say, Shortage, StartFailed, Worker
+from yurt.engines.base import Running, Say, Shortage, StartFailed
 from yurt.engines.local import ports
 from yurt.engines.local.container import Container
 from yurt.engines.local.forwarding import Forwarder
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK, ServiceFailed
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.model import Check, Service
 from yurt.spec.states import Outcome
 

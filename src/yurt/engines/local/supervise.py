@@ -11,13 +11,14 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from yurt.engines.base import LINGER_SECONDS, Ending, Running, Worker, read_app_code, signal_behind
+from yurt.engines.base import LINGER_SECONDS, Running, read_app_code, signal_behind
 from yurt.engines.local import procfs, sampler
 from yurt.engines.local.cgroups.base import Cgroup, read, write
 from yurt.engines.local.logs import LogPump
 from yurt.engines.local.sweep import send
 from yurt.engines.masking import masker_for
 from yurt.engines.peak import Usage, needed_peak
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, counted
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from yurt.engines.base import Ending, Running, Say, StartFailed, Worker
+from yurt.engines.base import Running, Say, StartFailed
 from yurt.engines.nomad import evidence, render
 from yurt.engines.nomad.cluster import Placement
 from yurt.engines.nomad.delivery import Delivery, WornOut
@@ -24,6 +24,7 @@ from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task, job_ids
 from yurt.engines.nomad.warm import Warm, WarmWorkers
 from yurt.engines.nomad.watch import Watcher
+from yurt.engines.worker import Ending, Worker
 from yurt.errors import YurtError
 from yurt.nomad.api import Api, Unreachable
 from yurt.spec.model import WorkerSpec

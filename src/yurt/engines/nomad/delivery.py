@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from yurt.engines.base import Say, StartFailed, Worker
+from yurt.engines.base import Say, StartFailed
 from yurt.engines.nomad import evidence, launch
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipment, Shipping
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.uploads import UploadFailed, Uploads
 from yurt.engines.services import ServiceFailed
+from yurt.engines.worker import Worker
 from yurt.errors import YurtError
 from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.states import Outcome

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from yurt.engines.base import Engine, Finding, Running, Say, Worker, fitting
+from yurt.engines.base import Engine, Finding, Running, Say, fitting
 from yurt.engines.members import Members
 from yurt.engines.nomad import registry, render
 from yurt.engines.nomad.attempts import Attempts
@@ -11,6 +11,7 @@ from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
 from yurt.engines.nomad.known_faults import faults_of, scaling_faults_of
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.task import job_ids, purge_all
+from yurt.engines.worker import Worker
 from yurt.errors import InputError
 from yurt.nomad.api import OUTAGE_SECONDS, Api
 from yurt.spec.model import Job, MemberSpec, WorkerSpec

@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from yurt.engines.base import Ending, Worker, read_app_code, signal_behind
+from yurt.engines.base import read_app_code, signal_behind
 from yurt.engines.peak import Usage, needed_peak
+from yurt.engines.worker import Ending, Worker
 from yurt.spec.nomad_keys import TASK
 from yurt.spec.states import Outcome
 from yurt.spec.units import MIB, counted

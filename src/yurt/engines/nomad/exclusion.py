@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from yurt.engines.base import Say, Worker
+from yurt.engines.base import Say
 from yurt.engines.nomad.cluster import Node
 from yurt.engines.nomad.evidence import is_over
 from yurt.engines.nomad.task import Task
+from yurt.engines.worker import Worker
 
 META_KEY = "yurt_one_per_node"
 

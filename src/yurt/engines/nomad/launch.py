@@ -8,13 +8,14 @@ from itertools import product
 from shlex import join, quote
 
 from yurt.engines import terminals
-from yurt.engines.base import SHARE_VARIABLE, Worker
+from yurt.engines.base import SHARE_VARIABLE
 from yurt.engines.members import Member, digest
 from yurt.engines.nomad import changes
 from yurt.engines.nomad.registry import PASSWORD_VARIABLE
 from yurt.engines.nomad.shipping import Shipment
 from yurt.engines.nomad.task import Task
 from yurt.engines.services import IMAGE_DATA_DIR
+from yurt.engines.worker import Worker
 from yurt.workspace.globs import WILDCARD, alternatives
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'

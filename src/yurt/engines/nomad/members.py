@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.engines import rotation
-from yurt.engines.base import Ending, StartFailed, Worker
+from yurt.engines.base import StartFailed
 from yurt.engines.checks import LIVE, READY
 from yurt.engines.masking import masker_of
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
@@ -26,6 +26,7 @@ from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task, deregister, purge, purge_all
 from yurt.engines.services import ServiceFailed
+from yurt.engines.worker import Ending, Worker
 from yurt.nomad import deadlines
 from yurt.nomad.api import Api, NomadError, Unreachable
 from yurt.nomad.variables import Variables

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from yurt.engines.base import Worker
 from yurt.engines.checks import ANSWER_SECONDS
 from yurt.engines.members import Member
 from yurt.engines.nomad.cluster import Placement, node_pool
@@ -14,6 +13,7 @@ from yurt.engines.nomad.registry import has_written_password, unpassed_variable,
 from yurt.engines.nomad.render_task import SECOND, render_task
 from yurt.engines.nomad.service_tasks import add_services, entry_point_secrets
 from yurt.engines.services import IMAGE_DATA_DIR
+from yurt.engines.worker import Worker
 from yurt.spec.constraints import Constraint
 from yurt.spec.model import WorkerSpec
 from yurt.spec.nomad_fields import canonical

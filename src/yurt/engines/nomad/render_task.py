@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from yurt.engines.base import Worker
 from yurt.engines.nomad.launch import has_input
 from yurt.engines.nomad.registry import verbatim
 from yurt.engines.nomad.scripts import script
+from yurt.engines.worker import Worker
 from yurt.spec.units import MIB
 
 HOLD_SECONDS = 3600  # How long a task waits for yurt, before its command and after it.

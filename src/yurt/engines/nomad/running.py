@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from yurt.engines.base import Ending, Running, Say, Worker
+from yurt.engines.base import Running, Say
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import changes, evidence, stdio
 from yurt.engines.nomad.launch import has_input
@@ -17,6 +17,7 @@ from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.shipping import Shipping
 from yurt.engines.nomad.task import Task
 from yurt.engines.nomad.uploads import Progress
+from yurt.engines.worker import Ending, Worker
 from yurt.errors import YurtError
 from yurt.nomad import deadlines
 from yurt.nomad.api import NomadError, Unreachable

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from yurt.engines.base import Worker
 from yurt.engines.nomad.cluster import Placement
 from yurt.engines.nomad.registry import verbatim
 from yurt.engines.nomad.render_task import SECOND, render_task
 from yurt.engines.services import LOOPBACK, LOOPBACK_6, own_variables
+from yurt.engines.worker import Worker
 from yurt.spec.model import Service
 
 SHARED_CPU = 0.25  # Of its job's, for all that reserve none. To Nomad, a weight is a reservation.

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.engines import services
-from yurt.engines.base import Ending, Say, StartFailed, Worker
+from yurt.engines.base import Say, StartFailed
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import evidence, launch
 from yurt.engines.nomad.render_task import KILL_MARGIN, wrapper_arguments
@@ -22,6 +22,7 @@ from yurt.engines.nomad.scripts import script
 from yurt.engines.nomad.service_tasks import port_labels, task_name
 from yurt.engines.nomad.task import DATA, Task
 from yurt.engines.services import AWAIT_READY, LOOPBACK, ServiceFailed
+from yurt.engines.worker import Ending, Worker
 from yurt.nomad.api import NomadError, Unreachable
 from yurt.spec.model import Check
 from yurt.spec.states import Outcome

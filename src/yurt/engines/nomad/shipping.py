@@ -10,7 +10,8 @@ from typing import IO
 
 from msgspec import Struct
 
-from yurt.engines.base import Say, Worker
+from yurt.engines.base import Say
+from yurt.engines.worker import Worker
 from yurt.spec.model import Job
 from yurt.workspace.changes import Incoming
 from yurt.workspace.globs import is_within, matches

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from yurt.engines.base import Say, Worker
+from yurt.engines.base import Say
 from yurt.engines.nomad.task import Task
+from yurt.engines.worker import Worker
 from yurt.policy import reuse
 
 IDLE_SECONDS = 3.0
