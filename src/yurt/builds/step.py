@@ -20,7 +20,7 @@ from yurt.builds.outputs import HeldOutput
 from yurt.builds.tools.command import Command, Program
 
 _KILLED = 128 + signal.SIGKILL
-# A shell reports death by a signal as a status, which any program but a compiler may also exit with.
+# A shell reports death by a signal as a status. Any program but a compiler may exit with that too.
 _CRASHES = {
     signal.Signals[f"SIG{name}"] for name in ("ILL", "ABRT", "BUS", "FPE", "SEGV", "XCPU", "XFSZ")
 }
