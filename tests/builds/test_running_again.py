@@ -80,6 +80,12 @@ def test_an_input_that_cannot_be_replayed_fails_the_step(work):
     assert "cannot replay /dev/fd/63" in done.stderr
 
 
+@pytest.mark.parametrize(("use", "code"), [("echo row >&3", 137), (":", 0)])
+def test_it_does_not_write_twice_to_a_file_that_its_caller_opened(work, use, code):
+    done = killed_once(work, f"yurt-step sh -c '{use}; sh grow.sh' 3>rows")
+    assert (done.returncode, "it has used descriptor 3" in done.stderr) == (code, bool(code))
+
+
 def test_a_file_that_was_there_before_is_not_removed(work):
     (work / "own").write_text("precious\n")
     killed_once(work, "yurt-step sh -c 'echo more >>$2; sh grow.sh' sh -o own")

@@ -48,6 +48,7 @@ def read(line, folder="/w/app/out", env=CARGO):
         ("cc1 /tmp/go-build123456/b042/_x001.c", "$TMPDIR/_x001.c"),
         ("cc1plus /tmp/tmpxft_00001a2b_00000000-6_k.cudafe1.cpp", "$TMPDIR/k.cudafe1.cpp"),
         ("ptxas -arch=sm_75 /tmp/tmpxft_00001a2b_00000000-6_k.ptx -o /tmp/k.cubin", "ptxas $TMPDIR/k.ptx sm_75"),
+        ("pkg/tool/linux_amd64/compile -p main /tmp/go-build12/b001/main.cgo1.go", "go out"),
         ("gen /tmp/tmp.Ab12Cd34Ef/list", "gen $TMPDIR/list (in out)"),
         ("python3 /w/app/gen.py -E", "python3 gen.py -E (in out)"),
     ],
@@ -62,7 +63,7 @@ def test_a_name_is_the_same_in_any_checkout(line, name):
      "cc -Werror -c -xc /dev/null", "rustc -vV", "rustc - --print=cfg", "protoc --version",
      "clippy-driver /bin/rustc -vV", "rustc --print sysroot", "ld -v", "collect2 crt1.o --version",
      "collect2 -o conftest /tmp/cc1.o", "ptxas --version", "pkg/tool/linux_amd64/compile -V=full",
-     "javac -version", "bin/tsc --watch"],
+     "javac -version", "cc1 /tmp/cgo-gcc-input-292106.c", "bin/tsc --watch"],
 )  # fmt: skip
 def test_probes(line):
     assert read(line) is None

@@ -3,15 +3,18 @@
 import os
 import select
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from yurt.builds.channel import Shell, path_to
+from yurt.engines.local.cgroups.base import read
 
 if TYPE_CHECKING:
     from yurt.runs.replay import PipeInput
 
 _SHOWN_AS = 9  # While it waits for a reply, step.sh has its stdin there.
+_SHELLS_OWN = {0, 1, 2, 7, 8, _SHOWN_AS}
 
 
 class Input:
@@ -108,3 +111,15 @@ def stdin_of(shell: Shell, scratch: Path) -> Input:
         os.close(source)
         return Input()
     return _Pipe(source, scratch, is_socket=False)
+
+
+def other_positions(pid: int) -> dict[int, int]:
+    """Of the files that a waiting shell passes on besides its streams, as after `3>FILE`."""
+    positions = {}
+    with suppress(OSError):
+        for number in set(map(int, os.listdir(f"/proc/{pid}/fd"))) - _SHELLS_OWN:
+            if os.path.isfile(f"/proc/{pid}/fd/{number}"):
+                _, position, _, flags, *_ = read(f"/proc/{pid}/fdinfo/{number}").split() or [""] * 4
+                if flags and not int(flags, 8) & os.O_CLOEXEC:
+                    positions[number] = int(position)
+    return positions

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from yurt.builds import leftovers
 from yurt.builds.catcher import Catcher
 from yurt.builds.channel import Files, Shell
-from yurt.builds.inputs import Input, stdin_of
+from yurt.builds.inputs import Input, other_positions, stdin_of
 from yurt.builds.jobserver import Jobserver, has_jobserver
 from yurt.builds.outputs import HeldOutput
 from yurt.builds.tools.command import Command, Program
@@ -35,6 +35,7 @@ class Step:
     ) -> None:
         self.shell, self.command, self.pid = shell, command, shell.pid
         self.input = stdin_of(shell, files.folder) if command.may_read_stdin else Input()
+        self._positions = {} if command.is_compiler else other_positions(shell.pid)
         self.kills = 0
         self._takes_tokens = command.takes_tokens and has_jobserver(program.env)
         #: Whether yurt can hold it to fewer threads.
@@ -108,6 +109,9 @@ class Step:
         """Why it cannot run again."""
         if match := next(filter(None, map(_OTHER_DESCRIPTOR.search, self._program.argv)), None):
             return f"yurt cannot replay {match[0]}; give it a file"
+        now = other_positions(self.pid) if self._positions else {}
+        if moved := [number for number in now if now[number] != self._positions.get(number)]:
+            return f"it has used descriptor {moved[0]}; redirect that inside the step"
         if _is_named_pipe(self.command.output):
             return f"the reader of {self.command.output} has had part of its output"
         if self._output.is_live:

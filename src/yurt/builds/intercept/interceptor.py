@@ -38,6 +38,7 @@ from yurt.engines.local import procfs
 _ATTEMPT = "/dev/null/yurt/step/"
 _JOIN = "/dev/null/yurt/join"
 _JOINED = errno.EALREADY
+_AS_STEP = 'printf yurt-step 2>/dev/null >/proc/$$/comm; yurt_step "$@"\n'
 _CACHES = ("ccache", "sccache")
 _NO_SCRIPT = frozenset({"-c", "-e", "-m"})  # After these, an interpreter's next word is no file.
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
@@ -66,7 +67,7 @@ class Interceptor(Catcher):
         self._programs = Programs(globs)
         self._unmanaged, self._workspace, self._on_error = unmanaged, workspace, on_error
         self._loop = asyncio.get_running_loop()
-        self._script = executable(f'#!/bin/sh\n{channel.script}yurt_step "$@"\n')
+        self._script = executable(f"#!/bin/sh\n{channel.script}{_AS_STEP}")
         self._socket, self._their_socket = socket.socketpair()
         self._listener = Listener(self._screen)
         self._engines_child = 0  # The tool, or the subreaper above it. The engine reaps that one.

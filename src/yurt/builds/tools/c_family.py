@@ -10,7 +10,10 @@ from yurt.builds.tools.command import STDIN, Command, Invocation, Program, step_
 
 _ASKS = re.compile(r"--version|--help.*|-###|-dump(full)?version|-dump(machine|specs)|--?print-.*")
 _PREPROCESSES = ("-E", "-M", "-MM")
-_CONFIGURING = re.compile(r"/CMakeFiles/(CMakeScratch|CMakeTmp|[^/]+/CompilerId)|/meson-private/")
+_CONFIGURING = re.compile(
+    r"/CMakeFiles/(CMakeScratch|CMakeTmp|[^/]+/CompilerId)|/meson-private/|/conftest\.dir/"
+)
+_TRIAL_SOURCE = re.compile(r"/dev/null|conftest\..*|.*/cgo-gcc-input-\d+\.c")
 # Flags that change how much memory one source needs.
 _VARIANT = re.compile(r"-O\w*|-g|-g[1-3]|-ggdb\d?|-flto|-fsanitize=.*")
 # Flags whose next word could be taken for an input, or for another flag.
@@ -95,7 +98,7 @@ def _language(file: str) -> str | None:
 def _is_probe(call: Invocation, flags: list[str], files: list[str]) -> bool:
     return (
         any(flag in _PREPROCESSES or _ASKS.fullmatch(flag) for flag in flags)
-        or any(file == "/dev/null" or file.startswith("conftest.") for file in files)
+        or any(map(_TRIAL_SOURCE.fullmatch, files))
         or bool(_CONFIGURING.search(f"{call.paths.folder}/"))
     )
 

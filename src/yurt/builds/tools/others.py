@@ -35,7 +35,9 @@ def go_compiler(call: Invocation) -> Command | None:
         return None
     package = call.after("-p") or "main"
     if package == "main":  # Every program's package has that path.
-        package = call.paths.shown(os.path.dirname(sources[-1]))
+        # cgo's sources are in a temporary folder, and the compiler runs in the package's own.
+        written = [source for source in sources if "/go-build" not in source]
+        package = call.paths.shown(os.path.dirname(written[-1]) if written else ".")
     return Command(
         name=step_name("go", package),
         kind="go",
