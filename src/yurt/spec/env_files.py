@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -40,6 +39,7 @@ class FileEnv(Struct, frozen=True):
 
 
 class _Entry(Struct, frozen=True):
+    path: Path
     line: int
     name: str
     template: str | None  # None takes the caller's value.
@@ -54,45 +54,84 @@ class EnvFileReader:
 
     def env_of(self, job: Job) -> FileEnv:
         """The later files win. Raises InputError."""
-        env = FileEnv({}, set())
-        # In Compose's order, so that a file which is shared with it gives the same values.
-        known = ChainMap(os.environ, job.worker.env, job.env, env.values)
+        entries: list[_Entry] = []
         for file in job.env_files:
             if not os.path.exists(path := self._workspace / file.path) and not file.required:
                 continue
             if path not in self._entries:
                 self._entries[path] = list(_parse(path))
-            for entry in self._entries[path]:
-                try:
-                    value = self._value(path, entry, partial(_look_up, known, env.secrets))
-                except ValueError as error:
-                    where = f"{place(path, entry.line)}: {entry.name}"
-                    raise InputError(f"{where}: {printable(str(error))}") from None
-                if value is not None:
-                    env.values[entry.name] = value
-                    env.secrets.update(secrets_in(entry.name, value))
-        return env
+            entries += self._entries[path]
+        return _Resolver(entries, job.env | job.worker.env, self._say).resolve()
 
-    def _value(self, path: Path, entry: _Entry, look_up: Callable[[str], str | None]) -> str | None:
+
+class _Resolver:
+    """A reference gives the value that the job gets, so that no two of its variables disagree.
+
+    Only a line's reference to its own name gives the value from before that line.
+    """
+
+    def __init__(
+        self, entries: list[_Entry], overrides: Mapping[str, str], say: Callable[[str], None]
+    ) -> None:
+        self._entries = [x for x in entries if x.template is not None or x.name in os.environ]
+        self._overrides, self._say = overrides, say
+        self._last: dict[str, int] = {}  # Entries are known by their index.
+        self._previous: list[int | None] = []
+        for index, entry in enumerate(self._entries):
+            self._previous.append(self._last.get(entry.name))
+            self._last[entry.name] = index
+        self._values: dict[int, str] = {}
+        self._begun: set[int] = set()
+        self._secrets: set[str] = set()
+
+    def resolve(self) -> FileEnv:
+        values = {}
+        for index, entry in enumerate(self._entries):
+            try:
+                values[entry.name] = self._value(index)
+            except RecursionError:
+                raise _fault(entry, "its chain of references is too long") from None
+        return FileEnv(values, self._secrets)
+
+    def _value(self, index: int) -> str:
+        if index not in self._values:
+            entry = self._entries[index]
+            if index in self._begun:
+                raise _fault(entry, "it refers to a variable that refers back to it")
+            self._begun.add(index)
+            self._values[index] = value = self._expand(entry, partial(self._look_up, index))
+            self._secrets |= secrets_in(entry.name, value)
+        return self._values[index]
+
+    def _look_up(self, index: int, name: str) -> str | None:
+        is_own = name == self._entries[index].name
+        source = self._previous[index] if is_own else self._last.get(name)
+        if source is not None and name not in self._overrides:
+            return self._value(source)
+        if value := self._overrides.get(name, os.environ.get(name)):
+            self._secrets |= secrets_in(name, value)  # It stays one as part of another value.
+        return value
+
+    def _expand(self, entry: _Entry, look_up: Callable[[str], str | None]) -> str:
         if entry.template is None:
-            return look_up(entry.name)
+            return os.environ[entry.name]
         interpolator = Interpolator(look_up, MAX_ARGUMENT_BYTES - len(entry.name) - 1)
-        value = interpolator.expand(entry.template)
+        try:
+            value = interpolator.expand(entry.template)
+        except ValueError as error:
+            raise _fault(entry, printable(str(error))) from None
         if "\0" in value:
-            raise ValueError("a value cannot contain a NUL character")
+            raise _fault(entry, "a value cannot contain a NUL character")
         for name in interpolator.unset:
             self._say(
-                f"{place(path, entry.line)}: ${{{name}}} is not set, and so is empty; "
+                f"{place(entry.path, entry.line)}: ${{{name}}} is not set, and so is empty; "
                 f"write ${{{name}:-}} to allow that, or ${{{name}?}} to forbid it"
             )
         return value
 
 
-def _look_up(known: Mapping[str, str], secrets: set[str], name: str) -> str | None:
-    """A secret stays one when it becomes part of another value."""
-    if value := known.get(name):
-        secrets.update(secrets_in(name, value))
-    return value
+def _fault(entry: _Entry, problem: str) -> InputError:
+    return InputError(f"{place(entry.path, entry.line)}: {entry.name}: {problem}")
 
 
 def _parse(path: Path) -> Iterator[_Entry]:
@@ -102,7 +141,7 @@ def _parse(path: Path) -> Iterator[_Entry]:
         line += blank[0].count("\n")
         if not (entry := _ENTRY.match(text, blank.end())):
             raise InputError(f"{place(path, line)}: expected NAME=VALUE, with quotes closed")
-        yield _Entry(line, entry["name"], _template(entry))
+        yield _Entry(path, line, entry["name"], _template(entry))
         position, line = entry.end(), line + entry[0].count("\n")
 
 
