@@ -67,6 +67,18 @@ def test_a_conversation_on_one_socket_is_not_held(work):
         assert (work.finish(running).returncode, work.read("out")) == (0, "answer\n")
 
 
+@pytest.mark.slow
+def test_a_terminal_is_told_that_output_is_held(work):
+    screen, terminal = os.openpty()
+    script = f"echo row; {await_file('seen')}"
+    running = work.start(*EXEC.split()[1:], "sh", "-c", script, stderr=terminal)
+    os.close(terminal)
+    with open(screen, "rb") as lines:
+        assert any(b"--live-output" in line for line in lines)
+        (work / "seen").touch()
+        assert work.finish(running).stdout == "row\n"
+
+
 def attempt(held, *command):
     status = subprocess.run(command, stdout=held.open()).returncode
     held.close()

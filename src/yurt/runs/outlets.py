@@ -35,6 +35,11 @@ class Outlet:
     def close(self) -> None:
         """The attempt has ended. Blocks until its output has been taken."""
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether there is output that the reader has yet to get."""
+        return False
+
     def tail(self) -> bytes:
         return b""
 
@@ -126,6 +131,10 @@ class Held(Relay):
         self._size, self._room = 0, min(HELD_BYTES, shutil.disk_usage(scratch).free // 2)
         self._hang_up = select.poll()
         self._hang_up.register(target, select.POLLHUP | select.POLLERR)
+
+    @property
+    def is_holding(self) -> bool:
+        return self._size > 0
 
     def undo(self) -> bool:
         self._size = 0

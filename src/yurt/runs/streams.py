@@ -21,6 +21,8 @@ from yurt.scheduler.caller import Caller
 from yurt.scheduler.state import JobState
 from yurt.store.results import AttemptResult
 
+SAY_HELD_AFTER_SECONDS = 3.0
+
 
 class Holding(Enum):
     """Which output waits until it is known to be the last attempt's."""
@@ -41,6 +43,7 @@ class Streams(Caller):
         self._other_files: list[Descriptor] = []
         self._named_pipe: str | None = None
         self._is_whole = True
+        self._notice: asyncio.Task[None] | None = None
         others = [each for each in one_way_descriptors() if each.number > 2]
         for number, stream in ((1, sys.stdout), (2, sys.stderr)):
             if stream and not self._is_alias(number):
@@ -87,11 +90,27 @@ class Streams(Caller):
 
     async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
         self._watch_other_outputs(state.job.command)
+        # Only on a terminal, since a script may take what comes on stderr for data or a failure.
+        if not self._notice and self._holding is Holding.RESULTS and os.isatty(2):
+            self._notice = asyncio.create_task(self._say_when_held(state.name))
         self._named_pipe = next(filter(_is_named_pipe, state.job.command), None)
         given = {number: each.open() for number, each in (self._inputs | self._outlets).items()}
         given |= {number: given[first] for number, first in self._aliases.items()}
         streams = given.pop(0), given.pop(1, 1), given.pop(2, 2)
         return replace(worker, streams=streams, descriptors=given)
+
+    async def _say_when_held(self, name: str) -> None:
+        was_holding = False
+        while True:
+            await asyncio.sleep(SAY_HELD_AFTER_SECONDS)
+            is_holding = any(each.is_holding for each in self._outlets.values())
+            if was_holding and is_holding:
+                break
+            was_holding = is_holding
+        self._say(
+            f"{name}: its output is held until it ends, in case of a retry; "
+            "--live-output shows it at once"
+        )
 
     async def after_attempt(self, state: JobState, record: AttemptResult) -> None:
         for each in self._inputs.values():
@@ -128,6 +147,8 @@ class Streams(Caller):
         return None
 
     async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
+        if self._notice:
+            self._notice.cancel()
         for each in self._inputs.values():
             each.release()
         if self._is_whole:
