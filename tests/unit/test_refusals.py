@@ -33,6 +33,14 @@ COMMANDS = [
     ({"run": ["echo", "hi", ">", "out"]}, "'>' is only an argument"),
     ({"run": ["make", "-j4", "&&", "make", "test"]}, "'&&' is only an argument"),
     ({"run": ["cc", "-o", "out/$MATRIX_F"]}, "$MATRIX_F is not expanded"),
+    ({"run": ["tool", "--out=$DIR/x"]}, "$DIR is not expanded"),
+    ({"run": ["rm", "{a,$B}"]}, "$B is not expanded"),
+    ({"run": ["rm", "${A:-a b}"]}, "is not expanded"),
+    ({"run": ["curl", "-d", '{ "tag": "$TAG" }']}, "$TAG is not expanded"),
+    ({"run": ["awk", "{print $NF}", "$FILE"]}, "$FILE is not expanded"),
+    ({"run": "if [[ -f x ]]; then y; fi"}, "'shell: bash'"),
+    ({"run": "cat <<-'E'\n\tit's\n\tE\nx && [[ -f y ]] || z"}, "'[[' is bash's"),
+    ({"run": "# It's quiet.\nmake &>log"}, "'&>' is bash's"),
     ({"run": ["rm", "-rf", "~/cache"]}, "~ is not expanded"),
     ({"run": ["sh", "-c", "cc $1", "sh", "$FILE"]}, "$FILE is not expanded"),
     ({"shell": "bash", "run": "#!/usr/bin/python3\npass"}, "not its #! line"),
@@ -97,6 +105,14 @@ def test_it_is_refused_in_a_job(load, keys, message):
         {"run": ["cut", "-d", "|", "-f1"]},
         {"run": ["find", "-exec", "ls", "{}", ";"]},
         {"run": ["awk", "{print $1}"]},
+        {"run": ["awk", "/x/ { n+=$NF } END {if (n) {print $NF}}"]},
+        {"run": "grep [[:space:]] x; case $a in\n[[:digit:]]) echo [[ ;; esac"},
+        {"run": "bash -c '[[ -f x ]] &>y'; bash -c \"x &>y\" # &>\nx &&>y; x & >y 2>&1"},
+        {"run": 'a="$(bash -c "x &>y")"; echo \\&>y'},
+        {"run": "bash <<END\n[[ -f x ]] &>y\nEND"},
+        {"run": "#!/bin/bash\n[[ -f x ]]"},
+        {"run": "[[ -f x ]]", "shell": "bash"},
+        {"run": "x &>y", "shell": "sh"},
         {"run": ["/opt/My Tools/cc", "x"]},
         {"run": "cat >x <<END\n#!/bin/sh\nEND"},
         {"shell": "bash -euo pipefail", "run": "#!/usr/bin/env bash\na\nb"},
@@ -110,6 +126,33 @@ def test_it_is_refused_in_a_job(load, keys, message):
 def test_it_is_accepted(load, keys):
     assert job(load, keys).command
     jsonschema.Draft7Validator(json_schema()).validate({"jobs": {"a": {"run": "x"} | keys}})
+
+
+def test_a_check_may_not_use_bashs_syntax_either(load):
+    with pytest.raises(InputError, match=r"write \[bash, -c"):
+        job(load, {"services": {"s": {"run": "x", "ready": {"command": "up &>/dev/null"}}}})
+
+
+@pytest.mark.parametrize(
+    ("written", "script"),
+    [
+        ("\nmake\nmake test", None),
+        ('"make\nmake test"', None),
+        ("'make\nmake test'", None),
+        ("cc \\\n-c a.c", None),
+        ("&a\ncc\n-c a.c &&\nls\n| wc", "cc -c a.c && ls | wc"),
+        ("make\n\nls", "make\nls"),
+        ('"\ncc \\\na.c\\n\nls"', " cc a.c\n ls"),
+        (">-\ncc\na.c", "cc a.c"),
+    ],
+)
+def test_lines_are_joined_only_where_that_is_plainly_meant(tmp_path, written, script):
+    text = "# \u00e9\u20ac\njobs:\n a:\n  run: " + written.replace("\n", "\n   ")
+    if script:
+        assert parse_project(text, tmp_path / "yurt.yaml", {}).jobs["a"].command[-1] == script
+    else:
+        with pytest.raises(InputError, match=r"'run: \|'.*'run: >'"):
+            parse_project(text, tmp_path / "yurt.yaml", {})
 
 
 def test_a_literal_and_a_placeholder_are_taken_as_they_are(load):

@@ -17,6 +17,7 @@ from yurt.spec.kinds import (
     list_of,
     not_blank,
 )
+from yurt.spec.script_faults import bashism_in, check_line_breaks
 from yurt.spec.scripts import DEFAULT_SHELL, SHEBANG, interpreter_in, with_errexit
 from yurt.spec.words import ARGUMENTS, WORD_SCHEMA, check_one_command
 
@@ -38,6 +39,7 @@ def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
     if isinstance(node, Mapping):
         raise ValueError("expected a script or a list; quote a script that contains ': '")
     script = not_blank(as_scalar(node).text)
+    check_line_breaks(as_scalar(node))
     for match in PLACEHOLDER.finditer(script):
         source, _, name = match[1].strip().partition(".")
         known = source in ("vars", "matrix")
@@ -89,7 +91,10 @@ def read_command(scope: Scope, node: Mapping, values: dict[str, Any]) -> tuple[s
         if (shell := values.get("shell")) and _overrides_shebang(shell, command):
             problem = f"'{shlex.join(shell)}' would run the script, and not its #! line"
             scope.faults.add(node.values["shell"].line, f"shell: {problem}; remove one of them")
-        return (*(values.get("shell") or DEFAULT_SHELL), "-c", command)
+        if "shell" not in node.values and not shell and (bashism := bashism_in(command)):
+            fix = "add 'shell: bash', or 'shell: sh' if you mean it"
+            scope.faults.add(node.values.get("run", node).line, f"run: {bashism}; {fix}")
+        return (*(shell or DEFAULT_SHELL), "-c", command)
     if "shell" in values and command:
         message = "shell: a list under 'run' runs with no shell; remove 'shell', or write a script"
         scope.faults.add(node.values["shell"].line, message)

@@ -14,6 +14,7 @@ class Node(Struct, gc=False):
 class Scalar(Node):
     text: str
     plain: bool  # Not quoted, and not a block.
+    source: str = ""  # As it was typed, if YAML joined its lines with no `>` to ask for that.
 
 
 class Sequence(Node):

@@ -9,6 +9,7 @@ from yurt.spec.commands import COMMAND_KEYS
 from yurt.spec.document import Mapping, Node, Sequence
 from yurt.spec.kinds import NAME, Kind, Scope, as_mapping, list_of, map_of, record, scalar
 from yurt.spec.model import DEFAULT_SHELL, Check
+from yurt.spec.script_faults import bashism_in
 
 
 def _port_name(text: str) -> str:
@@ -61,6 +62,9 @@ def read_check(
         scope.faults.add(node.line, f"{key}: 'path' is only for http; remove it")
     elif command := values.get("command"):
         is_list = isinstance(written["command"], Sequence)
+        if not is_list and (problem := bashism_in(command)):
+            fix = "write [bash, -c, SCRIPT], or [sh, -c, SCRIPT] if you mean it"
+            scope.faults.add(written["command"].line, f"{key}: {problem}; {fix}")
         return Check(command=command if is_list else (*DEFAULT_SHELL, "-c", command))
     elif target := values.get(kinds[0]):
         port, _, path = target.partition("/")

@@ -26,6 +26,9 @@ from yurt.spec.kinds import (
 from yurt.spec.scripts import shell_script_at
 
 _EXPANSION = re.compile(r"\$(?:\{[^}]*\}?|\([^)]*\)?|[A-Za-z_]\w*)|^~(?=/)", re.ASCII)
+# A block of code, as in awk's `{print $NF}`. It starts with a word and a space or an operator,
+# unlike a shell's `{a,$B}`, JSON's `{"a": $B}` and YAML's `{a: $B}`.
+_CODE_BLOCK = re.compile(r"(?<!\$)\{\s*\$?\w++[\s(\[=+][^{}]*\}")
 _OPERATORS = frozenset({"&&", "||", "|", ";", "<", ">", ">>", "2>"})
 _LITERAL_SCHEMA = {
     "type": "object",
@@ -91,7 +94,7 @@ def _shell_syntax(items: list[Node]) -> Iterator[Note]:
         has_operand = index + 1 < len(words) and not words[index + 1].startswith("-")
         if word in _OPERATORS and has_operand:
             problem = f"'{word}' is only an argument"
-        elif index != script and (found := _EXPANSION.search(word)):
+        elif index != script and (found := _EXPANSION.search(_CODE_BLOCK.sub("_", word))):
             problem = f"{found[0]} is not expanded"
         else:
             continue

@@ -18,7 +18,7 @@ _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 def parse_document(text: str, faults: Faults) -> Node | None:
     """The file's one document, or None if it is empty. Raises if the rest cannot be read."""
-    builder = _Builder(faults)
+    builder = _Builder(text, faults)
     try:
         builder.take(iter(_Loader(text).get_event, None))
     except yaml.MarkedYAMLError as error:
@@ -45,9 +45,9 @@ class _Open(Struct):
 class _Builder:
     """Works from parser events, since PyYAML's composer recurses in C without a limit."""
 
-    def __init__(self, faults: Faults) -> None:
+    def __init__(self, text: str, faults: Faults) -> None:
         self.root: Node | None = None
-        self._faults = faults
+        self._text, self._faults = text, faults
         self._open: list[_Open] = []
         self._anchors: dict[str, tuple[Node, int, int]] = {}  # node, its values, its depth
         self._values = self._aliased = 0
@@ -61,6 +61,8 @@ class _Builder:
             if kind is yaml.ScalarEvent:
                 self._values += 1
                 scalar = Scalar(line, start, end, sys.intern(event.value), not event.style)
+                if event.end_mark.line > mark.line and event.style not in ("|", ">"):
+                    scalar.source = self._text[start:end]
                 self._attach(scalar, event.anchor, 1, 0)
             elif kind is yaml.MappingStartEvent:
                 self._begin(Mapping(line, start, end), event.anchor)
