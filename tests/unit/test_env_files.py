@@ -56,9 +56,22 @@ def test_the_forms_of_a_line(read):
     assert read(text).values == wanted
 
 
-def test_a_name_is_sought_in_the_callers_variables_then_env_then_the_files(read):
-    found = read("SET=file\nOWN=file\nF=first", "F=${F}+\nA=$SET $OWN $F", OWN="env", SET="env")
-    assert found.values["A"] == "set env first+"
+def test_a_reference_gives_what_the_job_gets(read):
+    first = "EARLY=$SET $DB\nSET=file\nOWN=file\nDB=prod\nLATE=$SET $OWN $DB"
+    found = read(first, "DB=test\nDB", OWN="env").values
+    assert (found["EARLY"], found["LATE"], found["DB"]) == ("file test", "file env test", "test")
+
+
+def test_a_reference_to_the_lines_own_name_gives_the_value_before_it(read):
+    found = read("SET=${SET:-default}\nNO=${NO:-default}\nF=first", "F=${F}+\nA=$SET $NO $F")
+    assert found.values["A"] == "set default first+"
+
+
+def test_a_chain_of_references_may_be_long_only_backwards(read):
+    lines = ["V0=x", *(f"V{n + 1}=$V{n}" for n in range(1000))]
+    assert read("\n".join(lines)).values["V1000"] == "x"
+    with pytest.raises(InputError, match="too long"):
+        read("\n".join(reversed(lines)))
 
 
 def test_an_unset_name_in_braces_is_empty_and_is_named(read):
@@ -72,6 +85,7 @@ def test_an_unset_name_in_braces_is_empty_and_is_named(read):
     [
         ("A=pa$hunter", "single quotes"),
         ("A=${EMPTY:?ask ops}", "EMPTY is required, and has no value: ask ops"),
+        ("A=hunter$B\nB=$A", "refers back"),
         ("A=hunter${", "expected ${NAME}"),
         ("A=${NO:-hunter", "not closed"),
         ("A='hunter'2", "expected NAME=VALUE"),
@@ -79,7 +93,7 @@ def test_an_unset_name_in_braces_is_empty_and_is_named(read):
         ("A=" + "${NO:-" * 60 + "}" * 60, "nested deeper"),
         ("A=" + "$LONG" * 200, "128 KiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_fault_is_located_and_shows_no_value(read, line, cause):
     with pytest.raises(InputError, match=r"^0.env:3: ") as refusal:
@@ -89,7 +103,7 @@ def test_a_fault_is_located_and_shows_no_value(read, line, cause):
 
 
 def test_which_names_are_secret():
-    secret = "DB_PASSWORD PGPASSWORD MYSQL_PWD db.pass apiKey SECRET_KEY_BASE gh-token BASIC_AUTH"
+    secret = "PGPASS PGPASSWORD MYSQL_PWD db.pass apiKey SECRET_KEY_BASE gh-token BASIC_AUTH"
     plain = "PWD KEYBOARD TOKENIZER AUTHOR AUTH_HOST BYPASS PASSWORD_FILE PATH MONKEY"
     assert [name for name in f"{secret} {plain}".split() if is_secret_name(name)] == secret.split()
 
@@ -101,6 +115,25 @@ def test_secrets_are_masked_wherever_they_came_from(read):
     hidden = b"correct-horse callers-token p%40ssword p@ssword postgres:postgres@ in-a-query"
     assert set(masker.mask(hidden)) == set(b"* ")
     assert masker.mask(b"public postgres app") == b"public postgres app"
+
+
+@pytest.mark.parametrize(
+    ("value", "masked"),
+    [
+        ("host=db password=hunter#2 user=public", "host=db password=******** user=public"),
+        ("password = 'hunter two' user=public", "password = '**********' user=public"),
+        ("AccountName=public;AccountKey=Zm9v+g==;", "AccountName=public;AccountKey=********;"),
+        ("Uid=public;Pwd={hunter;2}", "Uid=public;Pwd={********}"),
+        ("https://h/?token=hunter2&u=public", "https://h/?token=*******&u=public"),
+        ("-Xmx1g -Ddb.password=hunter2", "-Xmx1g -Ddb.password=*******"),
+        ("https://ghp_0123456789ab@host/a", "https://****************@host/a"),
+        ("https://hunter2@host hunter2", "https://********host hunter2"),
+        ("ssh://deployer@host/a@b https://host/a@b", "ssh://deployer@host/a@b https://host/a@b"),
+    ],
+)
+def test_a_secret_within_a_value_is_masked(read, value, masked):
+    env = read(f'A="{value}"\nTOKEN=another')
+    assert masker_for(WorkerSpec().masking(env.secrets)).mask(value.encode()).decode() == masked
 
 
 @pytest.mark.parametrize(

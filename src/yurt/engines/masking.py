@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from yurt.spec.model import WorkerSpec
-from yurt.spec.secret_values import SHORTEST_SECRET, passwords_in_urls
+from yurt.spec.secret_values import SHORTEST_SECRET, passwords_in
 
 
 class Masker:
@@ -14,9 +15,8 @@ class Masker:
     Lengths are kept, because a log's size is also the offset from which to fetch the rest.
     """
 
-    def __init__(self, secrets: set[bytes]) -> None:
-        self._secrets = secrets
-        self._pattern = re.compile(b"|".join(map(re.escape, sorted(secrets, key=len)[::-1])))
+    def __init__(self, secrets: frozenset[bytes]) -> None:
+        self._secrets, self._pattern = secrets, _pattern_of(secrets)
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
@@ -41,7 +41,7 @@ def secrets_of(*specs: WorkerSpec) -> set[str]:
     found: set[str] = set()
     for spec in specs:
         passed = [os.environ.get(name, "") for name in spec.pass_env]
-        found.update(passed, spec.masked, *map(passwords_in_urls, (*passed, *spec.env.values())))
+        found.update(passed, spec.masked, *map(passwords_in, (*passed, *spec.env.values())))
     return found - {""}
 
 
@@ -50,10 +50,20 @@ def masker_for(spec: WorkerSpec) -> Masker | None:
 
 
 def masker_of(secrets: Iterable[str]) -> Masker | None:
-    """Each line of a value is a secret by itself, since tools indent and prefix lines."""
-    lines = {line.strip() for value in secrets for line in os.fsencode(value).splitlines()}
-    lines = {line for line in lines if len(line) >= SHORTEST_SECRET}
+    lines = _lines_of(frozenset(secrets))
     return Masker(lines) if lines else None
+
+
+@lru_cache(maxsize=8)  # The jobs of a run have the same secrets.
+def _lines_of(secrets: frozenset[str]) -> frozenset[bytes]:
+    """Each line of a value is a secret by itself, since tools indent and prefix lines."""
+    lines = (line.strip() for value in secrets for line in os.fsencode(value).splitlines())
+    return frozenset(line for line in lines if len(line) >= SHORTEST_SECRET)
+
+
+@lru_cache(maxsize=8)
+def _pattern_of(secrets: frozenset[bytes]) -> re.Pattern[bytes]:
+    return re.compile(b"|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))
 
 
 def _start_of_partial(secret: bytes, data: bytes) -> int:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from yurt.engines.base import StartFailed
 from yurt.engines.checks import FIRST_TRY_SECONDS, TRY
+from yurt.engines.masking import masker_for
 from yurt.engines.worker import Ending
 from yurt.spec.faults import printable
-from yurt.spec.model import Check, Service
+from yurt.spec.model import Check, Service, WorkerSpec
 from yurt.spec.states import Outcome
 from yurt.spec.units import format_duration
 
@@ -71,8 +72,10 @@ def last_line(output: str) -> str:
     return printable(output.strip().rpartition("\n")[2][:300])
 
 
-def failing_command(service: Service, output: str) -> str:
-    where = " in its image" if service.worker.image else ""
+def failing_command(service: WorkerSpec, output: str) -> str:
+    if masker := masker_for(service):  # The text is stored with the attempt.
+        output = masker.mask(output.encode(errors="replace")).decode(errors="replace")
+    where = " in its image" if service.image else ""
     return ": ".join(filter(None, [f"its ready command fails{where}", last_line(output)]))
 
 

@@ -13,6 +13,7 @@ from yurt.errors import InputError
 from yurt.runs.concurrency import POLL_SECONDS
 from yurt.runs.files import RunFiles
 from yurt.runs.opening import Opened
+from yurt.runs.secrets import RunSecrets
 from yurt.scheduler.state import JobState
 from yurt.spec.faults import printable
 from yurt.spec.model import Job
@@ -46,6 +47,7 @@ class Preparer:
         self.files = RunFiles(opened, store, say, is_remote=is_remote)
         self._loop = asyncio.get_running_loop()
         self._recovered = set(opened.recoverable)
+        self._secrets = RunSecrets(opened.project, opened.jobs)
         self._cache: RunCache | None = None
         if any(job.control.cache for job in opened.jobs):
             from yurt.runs import caching  # Other runs are spared this import.
@@ -88,7 +90,9 @@ class Preparer:
                 cached.remove(state)
                 self._say(f"{state.name} is not cached: {change}")
         with self.files.restoring(state for state in cached if state.job.outputs):
-            self.prepared |= await asyncio.to_thread(self._read, states, cached, images)
+            found = await asyncio.to_thread(self._read, states, cached, images)
+            self.prepared |= found
+        self._secrets.add({value for each in found.values() for value in each.secrets})
         await self._note_outdated([state for state in states if state.job.inputs])
 
     async def _note_outdated(self, states: list[JobState]) -> None:
@@ -141,7 +145,7 @@ class Preparer:
     # Around each attempt
 
     async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
-        prepared = self.prepared.get(state)
+        worker, prepared = self._secrets.masked_in(worker), self.prepared.get(state)
         if prepared and prepared.env:
             worker = _with_env(worker, state.job, prepared)
         if self._cache and prepared and (lookup := prepared.lookup) and lookup.key:
@@ -206,18 +210,8 @@ class Preparer:
 
 
 def _with_env(worker: Worker, job: Job, prepared: Prepared) -> Worker:
-    """A service may log what the job sends it, so its log is masked too."""
-    services = {
-        name: replace(service, spec=service.spec.masking(prepared.secrets))
-        for name, service in worker.services.items()
-    }
-    return replace(
-        worker,
-        command=job.argv(odd_names(prepared.env)),
-        env=under_plain_names(prepared.env) | worker.env,
-        spec=worker.spec.masking(prepared.secrets),
-        services=services,
-    )
+    env = under_plain_names(prepared.env) | worker.env
+    return replace(worker, command=job.argv(odd_names(prepared.env)), env=env)
 
 
 def _images(job: Job) -> list[str | None]:

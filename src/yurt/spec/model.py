@@ -106,7 +106,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reuse: bool | None = None  # None is where no job could tell.
     git: bool | None = None  # False also says that the job does without it.
     services: dict[str, Service] = {}
-    masked: tuple[str, ...] = ()  # Secrets from env files. Only an attempt's worker has them.
+    masked: tuple[str, ...] = ()  # The secrets of the run. Only an attempt's worker has them.
 
     @property
     def declared(self) -> int | None:

@@ -153,10 +153,11 @@ class LocalEngine(Engine):
 
     @cached_property
     def _services_home(self) -> Path:
+        from yurt.engines.local.services import home_for_root
         from yurt.engines.local.short_paths import link_for, shortened
 
         assert self._cleanup
-        folder = self._home / "services"
+        folder = home_for_root() or self._home / "services"
         try:
             self._cleanup.register(links=[str(link_for(folder))], folders=[str(folder)])
             folder.mkdir(0o700, exist_ok=True)

@@ -25,9 +25,23 @@ SAY_AFTER_SECONDS = 2.0
 Start = Callable[[Worker, Say], Awaitable[Running]]
 
 
+def home_for_root() -> Path | None:
+    """A new folder that any user may pass through, as none may the state folder, but not list.
+
+    Root's service may become another user, as PostgreSQL must. /tmp may be held in memory.
+    """
+    if os.geteuid() == 0:
+        with suppress(OSError):
+            (home := Path(tempfile.mkdtemp(prefix="yurt-", dir="/var/tmp"))).chmod(0o711)
+            return home
+    return None
+
+
 class _Service:
     def __init__(self, spec: Service, worker: Worker, home: Path, stack: ExitStack) -> None:
         self.spec, self.folder = spec, Path(tempfile.mkdtemp(prefix="", dir=home))
+        # Beside the private folder and not in it, so that the service can give it to another user.
+        self.data = Path(tempfile.mkdtemp(prefix="", dir=home))
         self.ports = {name: ports.reserve(stack) for name in spec.ports}
         self._inner = {name: spec.ports[name] or port for name, port in self.ports.items()}
         self.worker, self.has_log = worker, worker.log is not None
@@ -41,10 +55,9 @@ class _Service:
         self.trouble: str | None = None
 
     async def start(self, start: Start, addresses: dict[str, str], waiting: Say) -> None:
-        worker, spec, data = self.worker, self.spec, self.folder / "data"
-        data.mkdir(0o700, parents=True)
+        worker, spec = self.worker, self.spec
         env = services.own_variables(self._inner) | ({} if spec.has_own_network else addresses)
-        env |= {"YURT_DATA_DIR": str(data) if spec.command else IMAGE_DATA_DIR}
+        env |= {"YURT_DATA_DIR": str(self.data) if spec.command else IMAGE_DATA_DIR}
         if spec.command:
             env |= {"YURT_READY_FILE": str(self.folder / "ready")}
         published = {port: self._inner[name] for name, port in self.ports.items()}
@@ -55,7 +68,7 @@ class _Service:
             env=worker.env | env,
             log=worker.log or str(self.folder / "log"),
             entry_point_args=spec.args,
-            mounts=(self.folder,),
+            mounts=(self.folder, self.data),
             published=published if spec.has_own_network else None,
             uses_node_network=not spec.has_own_network,
         )
@@ -101,13 +114,13 @@ class _Service:
             return None
         if check.command and isinstance(self.running, Container) and not self.spec.command:
             said = await self.running.try_inside(check.command)
-            return None if said is None else services.failing_command(self.spec, said)
+            return None if said is None else services.failing_command(self.worker.spec, said)
         if not check.port:
             is_ready = (self.folder / "ready").exists()
             return (
                 None
                 if is_ready
-                else services.failing_command(self.spec, _end_of(self.folder / "ready.said"))
+                else services.failing_command(self.worker.spec, _end_of(self.folder / "ready.said"))
             )
         port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
         if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
@@ -212,7 +225,8 @@ class WithServices(Running):
                 services.never_ready(endings[name], service.spec.timeout, trouble)
             if not service.has_log:
                 last_lines[name] = services.last_line(_end_of(service.folder / "log"))
-            await asyncio.to_thread(shutil.rmtree, service.folder, ignore_errors=True)
+            for folder in (service.folder, service.data):
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         self._stack.close()
         return services.concluded(job, endings, last_lines)
 

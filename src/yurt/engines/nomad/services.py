@@ -184,7 +184,7 @@ class _Service:
                 return None
             if check.port:
                 return services.not_listening(self.spec, check.port)
-            return services.failing_command(self.spec, await self._text(files, "ready.said"))
+            return services.failing_command(self.worker.spec, await self._text(files, "ready.said"))
         assert self._task.allocation
         url = f"/v1/client/allocation/{self._task.allocation['ID']}/checks"
         found = (await self._task.api.get(url) or {}).values()
