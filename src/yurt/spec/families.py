@@ -124,7 +124,9 @@ class JobReader:
                 job, needs=tuple(dict.fromkeys(needs)), control=control, stands_for=family
             )
             match = partial(self._match, family, node, line)
-            self.late[family] = LateMatrix(job, matrices[family].keys, match)
+            axes = matrices[family].axes.values()
+            globs = tuple(pattern for axis in axes if axis.is_glob for pattern in axis.patterns)
+            self.late[family] = LateMatrix(job, matrices[family].keys, match, globs)
 
     def _match(self, family: str, node: Mapping, line: int) -> tuple[list[Job], str]:
         reader = JobReader(self._scope.afresh(), self._workers, self._pools, self._shared)

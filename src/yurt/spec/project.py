@@ -24,6 +24,7 @@ class LateMatrix(Struct, frozen=True):
     keys: tuple[str, ...]
     #: Gives its jobs as the workspace is now, or why there are none. Raises InputError.
     match: Callable[[], tuple[list[Job], str]]
+    globs: tuple[str, ...] = ()  # Of the axes whose values are paths.
     is_matched: bool = False
 
 
