@@ -42,7 +42,7 @@ class Setting:
         keys |= {"ports": {"http": 80}, "memory": keys.get("memory", "32MB")}
         if self.kind == "image":
             return {"web": {"image": containers.IMAGE, "run": script, **keys}}
-        return {"web": {"image": ENTRY_POINT, "env": {"SCRIPT": script}, **keys}}
+        return {"web": {"image": ENTRY_POINT, "env": {"SCRIPT": {"literal": script}}, **keys}}
 
     def job(self, script, services):
         image = {"image": containers.IMAGE} if self.kind == "image" else {}
