@@ -32,6 +32,30 @@ def test_it_has_the_files_of_this_run_and_not_those_of_the_last(run, work):
     assert set(statuses(run())) == {"split", C, "merge"}
 
 
+UNTIDY = PIPELINE.replace("rm -rf parts; mkdir", "mkdir -p")
+
+
+@pytest.mark.parametrize("cache", ["true", "false"])
+def test_what_an_earlier_run_left_among_the_new_files_fails_it_every_time(run, work, cache):
+    assert run(UNTIDY.replace("[names]", f"[names]\n        cache: {cache}")).ok
+    (work / "names").write_text("a\n")
+    for resume in (False, True, False):
+        result = run(resume=resume)
+        assert statuses(result)["merge"] == "skipped"
+        assert "split did not write parts/b," in result.job("each").reason
+    (work / "parts/b").unlink()
+    assert set(statuses(run())) == {"split", A, "merge"}
+
+
+def test_untouched_files_count_if_none_was_written_or_they_are_kept(run, work):
+    assert run(UNTIDY).ok
+    (work / "names").write_text("")
+    assert ran(run()) == {"split", A, B, "merge"}
+    (work / "names").write_text("c\n")
+    keeping = UNTIDY.replace("[names]", "[names]\n        keep_outputs: true")
+    assert ran(run(keeping)) == {"split", A, B, C, "merge"}
+
+
 def test_resuming_repeats_only_what_failed_or_changed(run, work):
     (work / "broken-b").touch()
     assert statuses(run(PIPELINE))["merge"] == "skipped"

@@ -17,6 +17,7 @@ from yurt.errors import InputError
 from yurt.policy.graph import Cause, Graph, Verdict
 from yurt.policy.retry import Action, Decision
 from yurt.runs.concurrency import Locks, Slots
+from yurt.runs.late_files import match_current
 from yurt.runs.opening import Opened, enter_matched
 from yurt.runs.preparing import Preparer
 from yurt.scheduler.caller import Caller
@@ -28,6 +29,7 @@ from yurt.spec.names import named
 from yurt.spec.states import Outcome, Status
 from yurt.store import logs
 from yurt.store.results import AttemptResult, Turn
+from yurt.store.runs import StoredJob
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
@@ -116,7 +118,10 @@ class Driver(Caller):
             elif cause:
                 self._end_unrun(state, Status.SKIPPED, cause.text)
             elif job.stands_for:
-                matching = asyncio.create_task(asyncio.to_thread(self._match, job.stands_for))
+                stored = self._store.runs.jobs(self._opened.run.id)
+                matching = asyncio.create_task(
+                    asyncio.to_thread(self._match, job.stands_for, stored)
+                )
                 self.scheduler.after(matching, [state], partial(self._matched, state))
             elif self._slots.take(state, is_running=job.name in self._opened.recoverable):
                 self._lock(state)
@@ -164,9 +169,11 @@ class Driver(Caller):
 
     # A late matrix
 
-    def _match(self, family: str) -> tuple[list[Job], str] | InputError:
+    def _match(
+        self, family: str, stored: dict[str, StoredJob]
+    ) -> tuple[list[Job], str] | InputError:
         try:
-            return self._project.late[family].match()
+            return match_current(self._project, family, self._store, self._opened.run.id, stored)
         except InputError as error:
             return error
 

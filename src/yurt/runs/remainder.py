@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from yurt.errors import InputError
 from yurt.policy.graph import still_done
 from yurt.runs.changes import Changes
+from yurt.runs.late_files import match_current
 from yurt.runs.records import Records
 from yurt.spec.capabilities import capabilities_of
 from yurt.spec.model import Job
@@ -50,7 +51,8 @@ def remainder(
         for job in jobs:
             if (family := job.stands_for) and undone.isdisjoint(job.waits_for):
                 with suppress(InputError):  # It fails in the run, which says why.
-                    matched = project.with_matched(family, project.late[family].match()[0])
+                    found, _ = match_current(project, family, store, run, before)
+                    matched = project.with_matched(family, found)
                     if named(matched.members, job.family) or job.family == family:
                         project = matched
         if project is left.project:
