@@ -92,14 +92,14 @@ def commit_all(work):
     assert done.returncode == 0, done.stdout
 
 
-def test_an_output_folder_loses_only_stale_outputs_and_what_the_job_deleted(work):
+def test_an_output_folder_loses_only_what_the_job_deleted(work):
     work.shell("mkdir src site dist; touch src/{a.c,api,mine.local} site/old dist/stale")
     (work / ".gitignore").write_text("*.local\ndist\n")
     work.jobs(
         api={
             "inputs": ["src/api"],
             "outputs": ["src", "dist"],
-            "run": "mkdir dist; touch src/api.c",
+            "run": "touch src/api.c",
         },
         site={"outputs": ["site"], "run": "rm site/old; touch site/new"},
         dots={"outputs": ["*/*.xml"], "run": "mkdir .o; touch .o/.a.xml .o/b.xml"},
@@ -109,7 +109,7 @@ def test_an_output_folder_loses_only_stale_outputs_and_what_the_job_deleted(work
     (work / "src/untracked.c").touch()
     assert work.run().log("pack") == ".o: .a.xml b.xml site: new\n"
     assert work.shell("echo src/* site/* dist/*").stdout == (
-        "src/a.c src/api src/api.c src/mine.local src/untracked.c site/new dist/*\n"
+        "src/a.c src/api src/api.c src/mine.local src/untracked.c site/new dist/stale\n"
     )
 
 
@@ -159,7 +159,7 @@ def test_a_dead_run_is_not_taken_for_lost_in_another_namespace(cluster, work):
 
 def test_a_burst_keeps_every_log_and_fills_one_output_folder(work):
     (work / "dist").mkdir()
-    (work / "dist/stale").touch()
+    (work / "dist/0").write_text("stale")
     work.jobs(
         a={
             "matrix": {"n": list(range(60))},
@@ -168,7 +168,7 @@ def test_a_burst_keeps_every_log_and_fills_one_output_folder(work):
             "cpu": 0.1,
             "inputs": [],
             "outputs": ["dist"],
-            "run": "mkdir dist; echo $MATRIX_N | tee dist/$MATRIX_N",
+            "run": "echo $MATRIX_N | tee dist/$MATRIX_N",
         }
     )
     result = work.run()
@@ -176,6 +176,29 @@ def test_a_burst_keeps_every_log_and_fills_one_output_folder(work):
         f"{number}\n" for number in range(60)
     ]
     assert sorted(os.listdir(work / "dist")) == sorted(map(str, range(60)))
+    assert work.read("dist/0") == "0\n"
+
+
+def test_a_job_adds_to_its_outputs_as_it_would_here_even_across_a_retry_and_a_kill(work):
+    work.shell("git init -q; mkdir old; echo old >.gitignore; touch old/{1,2} gone; echo 1 >ledger")
+    work.jobs(
+        adds={
+            "inputs": [],
+            "outputs": ["ledger"],
+            "retry": [{"when": "exit", "attempts": 2}],
+            "run": "echo 2 >>ledger; [ $YURT_ATTEMPT = 2 ]",
+        },
+        drops={"outputs": [{"path": "gone", "required": False}], "run": "rm gone"},
+        turns={"needs": ["adds", "drops"], "outputs": ["old"], "run": traced(f"{GO}; mv old/1 old/3")},
+    )  # fmt: skip
+    running = work.start("run")
+    work.read("trail")
+    running.kill()
+    running.wait()
+    (work / "go").touch()
+    assert work.run("--resume").outcomes("turns") == ["ok"]
+    assert (work.lines("ledger"), sorted(os.listdir(work / "old"))) == (["1", "2"], ["2", "3"])
+    assert not (work / "gone").exists()
 
 
 def test_a_failed_jobs_outputs_feed_only_its_own_retry_and_only_if_it_keeps_them(work):

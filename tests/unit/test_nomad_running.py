@@ -63,7 +63,6 @@ def ending_after(tmp_path, monkeypatch):
             shipping,
             Services(task, worker, 0),
             grace=0,
-            sent=(),
             elapsed=0,
             waiting=print,
             warn=print,
@@ -82,6 +81,21 @@ def ending_after(tmp_path, monkeypatch):
 @pytest.mark.parametrize("hidden_by", [SILENT, PACKING])
 def test_a_job_that_ended_in_time_has_not_timed_out(ending_after, hidden_by):
     assert ending_after(*[hidden_by] * 9, ENDED, stopped_as=Outcome.TIMEOUT).outcome is Outcome.OK
+
+
+@pytest.mark.parametrize("says_so", [True, False])
+def test_a_job_has_left_no_outputs_only_if_its_task_says_so(ending_after, monkeypatch, says_so):
+    brought = []
+
+    async def bring_back(*_, succeeded):
+        brought.append(succeeded)
+
+    monkeypatch.setattr(Shipping, "bring_back", bring_back)
+    look = ENDED | {"outputs": b"", "result": RESULT.replace(b"packed=", b"packed=1")}
+    ending = ending_after(look | {"none": b""} if says_so else look, stopped_as=Outcome.CANCELLED)
+    assert (ending.outcome, brought) == (
+        (Outcome.OK, [True]) if says_so else (Outcome.CANCELLED, [])
+    )
 
 
 def test_one_that_is_seen_to_run_on_has(ending_after):

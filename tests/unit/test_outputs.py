@@ -3,10 +3,11 @@
 import io
 import os
 import tarfile
-import time
 
 import pytest
 
+from yurt.workspace.merging import Conflict
+from yurt.workspace.pack import stamps_of
 from yurt.workspace.unpack import BadArchive, unpack
 
 
@@ -32,9 +33,12 @@ def bring(tmp_path):
     (workspace / "dist/old").write_text("old")
     (workspace / "away").symlink_to(tmp_path)
 
-    def bring(data, run_started=None, sent=()):
-        started, outputs = run_started or time.time() + 9, ("dist", "away/out")
-        unpack(io.BytesIO(data), workspace, outputs, worker_id="", sent=sent, run_started=started)
+    def bring(data, sent=(), meanwhile=lambda: None, others=()):
+        outputs, stamps = ("dist", "away/out", "top", "?x"), stamps_of(workspace, sent)
+        meanwhile()
+        unpack(
+            io.BytesIO(data), workspace, outputs, worker_id="", sent=stamps, made_by_others=others
+        )
 
     return bring
 
@@ -67,14 +71,52 @@ def test_a_bad_archive_changes_nothing(tmp_path, bring, data):
 
 
 @pytest.mark.parametrize(
-    ("options", "files"),
-    [
-        ({}, ["a", "b"]),
-        ({"run_started": 1}, ["a", "b", "old"]),
-        ({"run_started": 1, "sent": ["dist/old"]}, ["a", "b"]),
-    ],
-    ids=["replaced", "a sibling's is kept", "deleted by the job"],
+    ("sent", "files"), [([], ["a", "b", "old"]), (["dist/old"], ["a", "b"])], ids=["unseen", "sent"]
 )
-def test_outputs_replace_the_old_ones(tmp_path, bring, options, files):
-    bring(GOOD, **options)
+def test_only_what_the_job_was_sent_can_be_deleted(tmp_path, bring, sent, files):
+    bring(GOOD, sent)
     assert sorted(os.listdir(tmp_path / "work/dist")) == files
+
+
+def test_what_could_not_travel_is_not_taken_for_deleted(tmp_path, bring):
+    os.mkfifo(pipe := tmp_path / "work/dist/pipe")
+    (hidden := tmp_path / "work/.x").touch()
+    bring(GOOD, ["dist/pipe", ".x"])
+    assert (pipe.exists(), hidden.exists()) == (True, True)
+
+
+@pytest.fixture
+def old(tmp_path, bring):
+    """With the mode and time that `archive` gives."""
+    (old := tmp_path / "work/dist/old").chmod(0o644)
+    os.utime(old, ns=(5, 5))
+    return old
+
+
+def test_a_file_that_the_job_left_alone_is_left_alone(bring, old):
+    bring(archive(("dist/old", b"old")), ["dist/old"])
+    assert old.stat().st_mtime_ns == 5
+    bring(archive(("dist/old", b"old")), ["dist/old"], lambda: old.write_text("theirs"))
+    assert old.read_text() == "theirs"
+
+
+def test_a_change_that_keeps_size_and_time_comes_back(bring, old):
+    bring(archive(("dist/old", b"new")), ["dist/old"])
+    assert old.read_text() == "new"
+
+
+def test_what_was_deleted_or_written_here_meanwhile_stays_so(tmp_path, bring, old):
+    bring(archive(("dist/old", b"old")), ["dist/old"], old.unlink)
+    assert not old.exists()
+    old.touch()
+    bring(GOOD, ["dist/old"], lambda: old.write_text("theirs"))
+    assert old.read_text() == "theirs"
+
+
+def test_two_changes_to_one_file_are_refused(tmp_path, bring, old):
+    with pytest.raises(Conflict):
+        bring(archive(("dist/old", b"old 1")), ["dist/old"], lambda: old.write_text("old 2"))
+    (top := tmp_path / "work/top").write_text("2")
+    with pytest.raises(Conflict):
+        bring(archive(("top", b"1")), others=["top"])
+    assert (old.read_text(), top.read_text()) == ("old 2", "2")

@@ -53,7 +53,6 @@ class Worker(Struct, frozen=True, kw_only=True):
     changes: Path | None = None
     needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
     follows_failure: bool = False  # It is meant to, so it also needs what failed jobs left.
-    run_started: float = 0.0  # Files newer than this may be the outputs of other jobs.
     peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.
     mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
     is_job: bool = False  # An attempt of a job, as opposed to a member or an agent.

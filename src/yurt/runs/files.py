@@ -53,7 +53,6 @@ class RunFiles:
         self._attempts: dict[JobState, _Attempt] = {}
         self._restoring: dict[int, list[bytes]] = {}
         self._leftovers: dict[str, dict[bytes, bytes]] = {}
-        self._resumed_leftovers: dict[str, set[bytes]] = {}
         self._recovered = set(opened.recoverable)
         self._beating: asyncio.TimerHandle | None = None
         self.outdated: dict[JobState, str] = {}  # An input that has changed since it was packed.
@@ -78,7 +77,6 @@ class RunFiles:
                 self._other_runs(opened.run.started),
             )
             self._leftovers = {name: record.leftovers for name, record in records.items()}
-            self._resumed_leftovers = {name: set(each) for name, each in self._leftovers.items()}
 
     def close(self, *, succeeded: bool) -> None:
         if self._beating:
@@ -154,19 +152,18 @@ class RunFiles:
             leftovers=self._leftovers.pop(state.name, {}),
         )
         if state.name in self._recovered and (earlier := self._records.begun(state.id)):
-            self._resumed_leftovers[state.name] = set(earlier.leftovers)
             record.leftovers = earlier.leftovers
             record = record if record.is_remote else earlier
         self._recovered.discard(state.name)
         attempt = _Attempt(record)
-        if job.outputs:
-            record.neighbours |= self._restoring
-            for other, running in self._attempts.items():
-                if other.job.outputs:
-                    running.record.neighbours[state.id] = record.patterns
-                    record.neighbours[other.id] = running.record.patterns
-            if not self._beating:
-                self._start_beating()
+        record.neighbours |= self._restoring
+        for other, running in self._attempts.items():
+            if job.outputs:
+                running.record.neighbours[state.id] = record.patterns
+            if other.job.outputs:
+                record.neighbours[other.id] = running.record.patterns
+        if job.outputs and not self._beating:
+            self._start_beating()
         self._attempts[state] = attempt
         # Without outputs, only an attempt that may outlive yurt needs a record.
         if job.outputs or self._is_remote:
@@ -180,9 +177,6 @@ class RunFiles:
             attempt.copies = record.baseline.copies
             attempt.ends = self._outputs.ends_of(record.leftovers)
             record.leftovers = {path: record.leftovers[path] for path in attempt.ends}
-            if record.is_remote:  # It is sent the files as they were when this process began.
-                sent = self._resumed_leftovers.get(state.name, set())
-                attempt.ends = {path: attempt.ends[path] for path in attempt.ends.keys() & sent}
         self._records.put_begun(state.id, record)
 
     async def fault_of_success(self, state: JobState) -> str | None:
@@ -223,8 +217,9 @@ class RunFiles:
 
     def _undo(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> str | None:
         self._end(state, attempt, outcome)
-        # A remote retry starts from the files as they were packed, whatever is here.
-        is_required = not attempt.record.is_remote and not attempt.has_added
+        is_required = not attempt.has_added
+        if is_required and (obstacle := self._undoer.consumed_inputs(attempt.record)):
+            return obstacle
         _, obstacle = self._undoer.undo(
             state.name, state.id, state.attempts, attempt.record, is_required=is_required
         )
@@ -252,12 +247,13 @@ class RunFiles:
             self._end(state, attempt, outcome)
             return
         named = {each: matches(self._workspace, [each]) for each in state.job.outputs}
-        present = listing(self._workspace, map(os.fsdecode, record.patterns))
+        patterns = [*map(os.fsdecode, record.patterns)]
+        present = listing(self._workspace, patterns)
         # Leave out what a job that ran at the same time may own, but never a literal output.
         made = present - listing(self._workspace, self.neighbours_of(state))
         made.update(each for each in named if each in named[each])
         record.outputs, record.leftovers = sorted(map(os.fsencode, made)), {}
-        self._end(state, attempt, outcome, present)
+        self._end(state, attempt, outcome, present | self._outputs.journals(patterns))
         self._outputs.copies.release(attempt.copies)
 
     def _end(
@@ -272,10 +268,13 @@ class RunFiles:
         brings_nothing_back = outcome in (Outcome.CANCELLED, Outcome.LOST, Outcome.START_FAILED)
         if baseline and not (record.is_remote and brings_nothing_back):
             if present is None:
-                present = listing(self._workspace, map(os.fsdecode, record.patterns))
+                present = self._outputs.listing([*map(os.fsdecode, record.patterns)])
             record.changes = self._outputs.changes(present, baseline)
             record.other_runs = written_by(attempt.other_runs, record.began, file_time())
         record.succeeded = outcome is Outcome.OK
+        may_be_undone = record.changes or not record.succeeded
+        if state.job.inputs and not state.job.keep_outputs and may_be_undone:
+            self._undoer.note_consumed(record, file_time())
         self._records.put_ended(state.id, record)
 
     # Evidence of when yurt died, by which `--resume` tells an attempt's writes from later edits

@@ -34,6 +34,8 @@ class Record(Struct, omit_defaults=True):
     other_runs: list[bytes] = []  # Likewise, of other runs in the workspace.
     #: Outputs that may hold what an earlier attempt wrote, if they contain this text.
     leftovers: dict[bytes, bytes] = {}
+    #: Inputs that were changed while it ran, each with its time of change. 0 means removed.
+    consumed: dict[bytes, int] = {}
 
 
 class Records:

@@ -9,7 +9,9 @@ from yurt.runs.records import Record, Records
 from yurt.spec.faults import printable
 from yurt.spec.model import Job
 from yurt.store.runs import StoredJob
-from yurt.workspace.listing import listing
+from yurt.workspace.consumed import altered, removed, still_consumed
+from yurt.workspace.globs import matches
+from yurt.workspace.journals import journals_of, with_journals
 from yurt.workspace.outputs import Outputs
 from yurt.workspace.ownership import Patterns
 from yurt.workspace.undo import plan_undo, undo
@@ -21,6 +23,30 @@ KEEP_HINT = "set 'keep_outputs: true' if the job can start from what it left"
 class Undoer:
     def __init__(self, outputs: Outputs, records: Records, say: Say) -> None:
         self._outputs, self._records, self._say = outputs, records, say
+
+    def note_consumed(self, record: Record, until: int) -> None:
+        """Which of its inputs the attempt removed or changed. `until` is when it had ended."""
+        if record.is_remote or not record.inputs:
+            return
+        workspace, manifest = self._outputs.workspace, self._records.manifest(record.inputs) or {}
+        found = dict.fromkeys(removed(workspace, manifest, record.began), 0)
+        if not record.succeeded:  # This reads every input's status, which a success is spared.
+            found |= altered(workspace, manifest, record.began, until)
+        if found:
+            groups = [record.patterns, record.other_runs, *record.neighbours.copy().values()]
+            outputs = Patterns([*with_journals(_names(groups)), *self._outputs.ignored])
+            record.consumed = {
+                path: changed
+                for path, changed in found.items()
+                if outputs.depth(os.fsdecode(path), globs=True) < 0
+            }
+
+    def consumed_inputs(self, record: Record) -> str | None:
+        """Why a second attempt cannot start as the first did, unless they have been replaced."""
+        if not (paths := still_consumed(self._outputs.workspace, record.consumed)):
+            return None
+        how = "changed" if any(record.consumed[path] for path in paths) else "disappeared"
+        return f"its input {some(paths)} {how} while it ran; restore that, or {KEEP_HINT}"
 
     def undo(
         self,
@@ -40,7 +66,9 @@ class Undoer:
         """
         neighbours = record.neighbours.copy()  # The loop adds to them while this thread runs.
         beside = (each for other, each in neighbours.items() if other not in also_undone)
-        own, others = _patterns([record.patterns]), _patterns([record.other_runs, *beside])
+        mine, theirs = _names([record.patterns]), _names([record.other_runs, *beside])
+        own = Patterns(mine | (set(journals_of(mine)) - theirs))
+        others = Patterns(theirs | (set(journals_of(theirs)) - mine))
         plan = plan_undo(self._outputs, record.changes, record.began, own, others, half_undone)
         if is_required and plan.obstacles:
             path, reason = min(plan.obstacles.items())
@@ -87,11 +115,20 @@ class Undoer:
             if not (name in jobs and jobs[name].keep_outputs)
             and (record := self._records.ended(stored[name].id))
         }
-        undone = {stored[name].id for name in records}
-        undone_by, obstacles = dict[bytes, int](), {}
+        for name in again:
+            if name in jobs and not (name in records and records[name].began):
+                self._say_if_unrecorded(jobs[name])
+        # What such a job wrote may be all that is left of its inputs.
+        obstacles = {
+            name: obstacle
+            for name, record in records.items()
+            if record.changes and (obstacle := self.consumed_inputs(record))
+        }
+        undone = {stored[name].id for name in records if name not in obstacles}
+        undone_by = dict[bytes, int]()
         # The latest first, since it began from what the earlier ones had left.
         for name, record in sorted(records.items(), key=lambda item: -item[1].began):
-            if not record.changes:
+            if not record.changes or name in obstacles:
                 continue
             paths, obstacle = self.undo(
                 name,
@@ -111,6 +148,13 @@ class Undoer:
                 obstacles[name] = obstacle
                 undone.remove(stored[name].id)
         return records, obstacles
+
+    def _say_if_unrecorded(self, job: Job) -> None:
+        if not job.keep_outputs and (present := matches(self._outputs.workspace, job.outputs)):
+            self._say(
+                f"{job.name}: cannot put back {some(present)}, since its last attempt made no "
+                "copies; it starts from what that attempt left, so check the result if it appends"
+            )
 
     def _end_killed(
         self,
@@ -140,11 +184,13 @@ class Undoer:
                 self._records.put_begun(stored[name].id, record)
                 continue
             if baseline := record.baseline:
-                present = listing(self._outputs.workspace, map(os.fsdecode, record.patterns))
+                present = self._outputs.listing(_names([record.patterns]))
                 # A remote attempt changes nothing here until its outputs are brought back.
                 last_write = 0 if record.is_remote else died
                 record.changes = self._outputs.changes(present, baseline, last_write)
                 record.other_runs = written_by(other_runs, record.began, died)
+                if name in jobs and jobs[name].inputs:
+                    self.note_consumed(record, died)
             record.baseline = None
             self._records.put_ended(stored[name].id, record)
 
@@ -153,8 +199,8 @@ def written_by(runs: Iterable[Records], start: int, end: int) -> list[bytes]:
     return sorted({pattern for run in runs for pattern in run.outputs_written(start, end)})
 
 
-def _patterns(groups: Iterable[list[bytes]]) -> Patterns:
-    return Patterns({os.fsdecode(pattern) for group in groups for pattern in group})
+def _names(groups: Iterable[list[bytes]]) -> set[str]:
+    return {os.fsdecode(pattern) for group in groups for pattern in group}
 
 
 def some(paths: Collection[bytes] | Collection[str]) -> str:

@@ -106,7 +106,6 @@ def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
         inputs=job.inputs,
         outputs=job.outputs,
         timeout=settings.timeout,
-        run_started=run.started,
         peers=state.peers,
         is_job=True,
     )

@@ -94,6 +94,13 @@ class Inputs:
                         found[path] = "changed"
         return found
 
+    def is_as(self, path: bytes, old: FileState) -> bool:
+        with suppress(OSError):
+            facts = os.stat(self._workspace / os.fsdecode(path))
+            now = FileState(facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
+            return self._is_same(path, old, now)
+        return False
+
     def _is_same(self, path: bytes, old: FileState, new: FileState) -> bool:
         if old.size != new.size:
             return False

@@ -2,8 +2,7 @@
 
 import stat
 from collections import defaultdict
-from collections.abc import Collection
-from os.path import lexists
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from yurt.workspace.globs import is_within
@@ -21,17 +20,12 @@ class OutputPacks:
         self._made: dict[str, tuple[Stamp, str]] = {}
         self._before_failure: dict[str, Pack] = {}
 
-    def add(
-        self, root: Path, unpacked: Unpacked, name: str, job: str, sent: Collection[str]
-    ) -> Pack | None:
+    def add(self, root: Path, unpacked: Unpacked, name: str, job: str) -> Pack | None:
         """For a job's archive. Gives the pack that can stand for it, under that name."""
-        files = self._replaced(root, unpacked.paths)
-        for path in [each for each in self._made if each in sent and not lexists(root / each)]:
-            del self._made[path]
-        for path, stamp in files.items():
+        for path, stamp in self._replaced(root, unpacked).items():
             self._before_failure.pop(path, None)
-            if not stat.S_ISDIR(stamp[0]):
-                self._made[path] = stamp, job
+            self._made[path] = stamp, job
+        files = stamps_of(root, unpacked.paths)
         pack = Pack(self._file, root, files, name)
         is_closed = any(stat.S_ISDIR(mode) and ~mode & stat.S_IRWXU for mode, *_ in files.values())
         if not unpacked.is_exact or is_closed or pack.followed_links:
@@ -45,6 +39,10 @@ class OutputPacks:
             (pack := Pack(self._file, root, files)).write()
             self._before_failure |= dict.fromkeys(files, pack)
 
+    def made_since(self, sent: Mapping[str, Stamp]) -> set[str]:
+        """The files that jobs have brought back since these were sent."""
+        return {path for path, (stamp, _) in self._made.items() if sent.get(path) != stamp}
+
     def meddled_with(self, root: Path, tops: set[str]) -> tuple[str, str] | None:
         """An output that is no longer as its job brought it back, and that job."""
         for path, (stamp, job) in self._made.items() if tops else ():
@@ -52,10 +50,9 @@ class OutputPacks:
                 return path, job
         return None
 
-    def add_failed(self, root: Path, paths: Collection[str], job: str) -> None:
-        for path, stamp in self._replaced(root, paths).items():
-            if not stat.S_ISDIR(stamp[0]):
-                self._failed[path] = stamp, job
+    def add_failed(self, root: Path, unpacked: Unpacked, job: str) -> None:
+        for path, stamp in self._replaced(root, unpacked).items():
+            self._failed[path] = stamp, job
 
     def packs_for(
         self, root: Path, tops: Collection[str], job: str, *, with_failed: bool
@@ -87,10 +84,15 @@ class OutputPacks:
                 self._holding[path].append(pack)
         return pack
 
-    def _replaced(self, root: Path, paths: Collection[str]) -> dict[str, Stamp]:
-        """An archive's times are in whole seconds, so stamps alone would not tell."""
-        for path in paths:
+    def _replaced(self, root: Path, unpacked: Unpacked) -> dict[str, Stamp]:
+        """Gives the files that the job wrote.
+
+        An archive's times are in whole seconds, so stamps alone would not tell what is outdated.
+        """
+        for path in unpacked.paths.union(unpacked.changed):
             self._outdated.update(self._holding.pop(path, ()))
+        for path in unpacked.changed:
             self._failed.pop(path, None)
             self._made.pop(path, None)
-        return stamps_of(root, paths)
+        stamps = stamps_of(root, unpacked.changed)
+        return {path: stamp for path, stamp in stamps.items() if not stat.S_ISDIR(stamp[0])}

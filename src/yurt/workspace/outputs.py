@@ -13,6 +13,7 @@ from msgspec import Struct
 from yurt.workspace.contents import open_file, tick_of
 from yurt.workspace.copies import Copies, Copy, Version, chunks
 from yurt.workspace.globs import is_within, matches
+from yurt.workspace.journals import journals_of
 from yurt.workspace.listing import listing
 
 TAIL_BYTES = 64
@@ -77,7 +78,7 @@ class Outputs:
     def __init__(self, workspace: Path, copies: Copies, ignored: Path) -> None:
         self.workspace, self.copies = workspace, copies
         self.root = os.fsencode(f"{workspace}/")
-        self._ignored = {os.path.relpath(ignored, workspace)}
+        self.ignored = {os.path.relpath(ignored, workspace)}
 
     def linked_files(self, patterns: Iterable[str]) -> list[str]:
         """The files that outputs are links to. A job writes to those through the links."""
@@ -88,9 +89,15 @@ class Outputs:
             if os.path.islink(path) and os.path.isfile(path)
         ]
 
+    def listing(self, patterns: Collection[str]) -> set[str]:
+        return listing(self.workspace, patterns) | self.journals(patterns)
+
+    def journals(self, patterns: Collection[str]) -> set[str]:
+        return matches(self.workspace, journals_of(patterns))
+
     def baseline(self, patterns: Collection[str]) -> Baseline:
         """Call `copies.release` with its copies once they are not needed."""
-        began, entries = file_time(), self._scan(listing(self.workspace, patterns))
+        began, entries = file_time(), self._scan(self.listing(patterns))
         files = {
             self.root + path: Version(entry.size, entry.inode, entry.changed)
             for path, entry in entries.items()
@@ -165,7 +172,7 @@ class Outputs:
         ]
 
     def _scan(self, paths: Iterable[str]) -> dict[bytes, Entry]:
-        names = (os.fsencode(path) for path in paths if not is_within(path, self._ignored))
+        names = (os.fsencode(path) for path in paths if not is_within(path, self.ignored))
         return {name: entry for name in names if (entry := self.entry(name))}
 
     def _is_untouched(self, path: bytes, old: Entry | None, new: Entry | None, began: int) -> bool:

@@ -72,11 +72,6 @@ def _is_ignored(folder: Path) -> bool:
     return True
 
 
-def git_files(root: Path) -> list[str]:
-    """Tracked files and new ones; nothing outside a repository. Raises OSError."""
-    return _paths_in(run_git(root, *_LIST)) if top_of_repository(root) else []
-
-
 def _paths_in(listing: str) -> list[str]:
     return [path.rstrip("/") for path in listing.split("\0") if path not in ("", "./")]
 

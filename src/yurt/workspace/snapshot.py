@@ -5,12 +5,11 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 from yurt.workspace.globs import Globber, is_within, matches
 from yurt.workspace.pack import Pack, PackFile, stamps_of
-from yurt.workspace.sending import files_for, git_files
+from yurt.workspace.sending import files_for
 
 #: A job's `inputs`. None is the whole workspace.
 Inputs = tuple[str, ...] | None
@@ -99,18 +98,6 @@ class Snapshot:
         for before in self._changed_at.values():
             for path, _ in sorted(before.items() - self._change_times(before).items()):
                 return path
-        return None
-
-    def is_source(self, path: str) -> bool:
-        """Whether git would not ignore the file, or it is among some job's `inputs`."""
-        if self._listed_by_git is None:  # Git cannot say, and a source is the safer guess.
-            return True
-        return path in self._listed_by_git or any(path in x for x in self._changed_at.values())
-
-    @cached_property
-    def _listed_by_git(self) -> set[str] | None:
-        with suppress(OSError):
-            return set(git_files(self._root))
         return None
 
     def _change_times(self, paths: Iterable[str]) -> dict[str, int]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from yurt.workspace.copies import COPIED_BYTES, chunks
+from yurt.workspace.journals import database_of, holds_data
 from yurt.workspace.outputs import Change, Entry, Outputs, looks_same, parents_of
 from yurt.workspace.ownership import Patterns, Writer, writer_of
 from yurt.workspace.sending import STAGING_PREFIX
@@ -73,6 +74,11 @@ def plan_undo(
         else:
             plan.steps[path] = Change(before, now)
     plan.leftovers |= dict.fromkeys(plan.obstacles, b"")
+    # A database and its journals are put back together, or not at all.
+    staying = {database_of(path) for path in plan.leftovers if holds_data(path)}
+    for path in [path for path in plan.steps if database_of(path) in staying]:
+        del plan.steps[path]
+        plan.leftovers[path] = changes[path].tail
     return plan
 
 

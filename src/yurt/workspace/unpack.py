@@ -6,16 +6,18 @@ and changes modes, so outputs would differ from a local job's. Python 3.11.2 als
 
 import os
 import shutil
-import stat
 import tarfile
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Container, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from yurt.workspace.globs import alternatives
+from yurt.workspace.globs import alternatives, is_within
+from yurt.workspace.merging import apply_merge, is_folder, plan_merge
 from yurt.workspace.names import printable
+from yurt.workspace.ownership import Patterns
+from yurt.workspace.pack import Stamp
 from yurt.workspace.sending import STAGING_PREFIX
 
 
@@ -25,6 +27,7 @@ class BadArchive(Exception):
 
 class Unpacked(NamedTuple):
     paths: set[str]  # Of what the workspace now has from the archive.
+    changed: list[str]  # The files that the job wrote or deleted.
     is_exact: bool  # The archive held nothing else.
 
 
@@ -34,15 +37,13 @@ def unpack(
     outputs: Collection[str],
     *,
     worker_id: str,
-    sent: Collection[str],
-    run_started: float,
-    is_source: Callable[[str], bool] = lambda _: False,
+    sent: Mapping[str, Stamp],
+    made_by_others: Container[str] = (),
 ) -> Unpacked:
-    """Replace `outputs` by what the archive holds. Raises BadArchive.
+    """Write and delete here what the job wrote and deleted. Raises BadArchive or OSError.
 
-    `sent` holds the paths that the job was given. Files that have changed since `run_started` may
-    be the outputs of other jobs, and are kept. So is all that it was not given, in a folder that
-    holds sources.
+    `sent` holds the outputs that the job was given, and `made_by_others` those that other jobs have
+    brought back since.
     """
     staging = workspace / f"{STAGING_PREFIX}{worker_id}"
     _remove(staging)  # From a yurt that was killed at this step.
@@ -51,24 +52,28 @@ def unpack(
         new = staging / "new"
         patterns = tuple(each for output in outputs for each in alternatives(output))
         tops, folders, others = _extract(archive, patterns, new)
-        taken = {path for path in others if os.path.lexists(new / path)}
         for top in tops:
             parent = (workspace / top).parent.resolve()
             if not parent.is_relative_to(workspace.resolve()):
                 raise BadArchive(
                     f"{printable(top)} lies behind a link that leads out of the workspace"
                 )
-            taken -= _keep_unseen_files(workspace, top, new, sent, run_started, is_source)
-        for number, top in enumerate(tops):
-            target = workspace / top
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if os.path.lexists(target) and (_is_folder(target) or _is_folder(new / top)):
-                target.rename(staging / f"old-{number}")
-            (new / top).rename(target)
+        # The node's shell may match less with ? and [ ] than yurt does, so absence proves nothing.
+        plain = Patterns(each for each in patterns if "?" not in each and "[" not in each)
+        merge = plan_merge(workspace, new, tops, sent, made_by_others)
+        merge.deleted = [
+            path
+            for path in merge.deleted
+            if is_within(path, tops) or plain.depth(path, globs=True) >= 0
+        ]
+        apply_merge(workspace, new, merge)
         # Last, since a folder may forbid writing.
         for path, mode in sorted(folders.items(), reverse=True):
             (workspace / path).chmod(mode)
-        return Unpacked(taken | folders.keys(), taken == others)
+        paths = others.difference(merge.outdated) | folders.keys()
+        # A named pipe is listed in the archive, but is not unpacked.
+        is_exact = not merge.outdated and all(os.path.lexists(workspace / x) for x in others)
+        return Unpacked(paths, merge.taken + merge.deleted, is_exact)
     finally:
         _remove(staging)
 
@@ -84,7 +89,7 @@ def names_in(archive: IO[bytes]) -> set[str]:
 
 def _extract(
     archive: IO[bytes], outputs: tuple[str, ...], into: Path
-) -> tuple[list[str], dict[str, int], set[str]]:
+) -> tuple[set[str], dict[str, int], set[str]]:
     """Gives the outputs that were found, the mode of each folder, and all other paths."""
     tops: dict[str, None] = {}
     folders: dict[str, int] = {}
@@ -125,7 +130,7 @@ def _extract(
                 raise BadArchive("the archive is cut short")
     except (tarfile.TarError, EOFError) as error:
         raise BadArchive(f"the archive is damaged: {error}") from None
-    return [top for top in tops if os.path.lexists(into / top)], folders, others
+    return {top for top in tops if os.path.lexists(into / top)}, folders, others
 
 
 def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
@@ -139,51 +144,8 @@ def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
     raise BadArchive(f"'{printable(path)}' is outside the job's outputs")
 
 
-def _keep_unseen_files(
-    workspace: Path,
-    top: str,
-    new: Path,
-    sent: Collection[str],
-    run_started: float,
-    is_source: Callable[[str], bool],
-) -> set[str]:
-    """Jobs of one run may fill one folder, as they would on one machine. Gives those kept."""
-    kept = set()
-    if not (_is_folder(workspace / top) and _is_folder(new / top)):
-        old = [top] if os.path.lexists(workspace / top) else []
-    else:
-        old = [
-            os.path.relpath(f"{folder}/{name}", workspace)
-            for folder, folders, files in os.walk(workspace / top)
-            for name in folders + files
-        ]
-    has_sources = any(map(is_source, old))
-    for path in old:
-        here, there = (workspace / path).lstat(), new / path
-        is_precious = has_sources and path not in sent and not os.path.lexists(there)
-        if stat.S_ISDIR(here.st_mode) or (here.st_ctime < run_started and not is_precious):
-            continue
-        if there.parent.resolve() != new.resolve() / os.path.dirname(path) or _is_folder(there):
-            continue
-        if os.path.lexists(there):
-            # A copy that went out with the job must not undo what another has brought since.
-            if path not in sent or there.lstat().st_mtime >= int(here.st_mtime):
-                continue
-            there.unlink()
-        elif path in sent:  # The job deleted it.
-            continue
-        there.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(workspace / path, there, follow_symlinks=False)
-        kept.add(path)
-    return kept
-
-
-def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
-
-
 def _remove(folder: Path) -> None:
     for parent, folders, _ in os.walk(folder):
-        for each in filter(_is_folder, (Path(parent, name) for name in folders)):
+        for each in filter(is_folder, (Path(parent, name) for name in folders)):
             each.chmod(0o700)
     shutil.rmtree(folder, ignore_errors=True)

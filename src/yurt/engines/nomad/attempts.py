@@ -135,8 +135,8 @@ class Attempts:
         services = Services(task, worker, self._grace)
         # A task that has run other jobs has had room for this one only since the last of them.
         placed_at = time.monotonic() if task.turn else task.placed_at
-        shipment = await self._delivery.deliver(task, worker, waiting, services)
-        running = self._running(task, worker, waiting, release, services, shipment.paths)
+        await self._delivery.deliver(task, worker, waiting, services)
+        running = self._running(task, worker, waiting, release, services)
         running.placed_at = placed_at
         return running
 
@@ -147,7 +147,6 @@ class Attempts:
         waiting: Say,
         release: Callable[[Ending, bool], None],
         services: Services,
-        sent: Collection[str] = (),
         elapsed: float = 0.0,
     ) -> Running:
         return NomadRunning(
@@ -156,7 +155,6 @@ class Attempts:
             self.shipping,
             services,
             grace=self._grace,
-            sent=sent,
             elapsed=elapsed,
             waiting=waiting,
             warn=self._warn,
@@ -184,7 +182,7 @@ class Attempts:
             services = Services(task, worker, self._grace)
             services.take_up()
             return self._running(
-                task, worker, waiting, lambda *_: self._release(task), services, (), elapsed
+                task, worker, waiting, lambda *_: self._release(task), services, elapsed
             )
         if worker.log and not Path(worker.log).exists():
             return await self.start(worker, waiting)

@@ -17,6 +17,7 @@ from yurt.engines.nomad.task import Task
 from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.engines.worker import Worker
 from yurt.workspace.globs import WILDCARD, alternatives
+from yurt.workspace.journals import with_journals
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
 _HOME = 'export HOME="${HOME:-$TMPDIR}"'  # A client that runs as a service has none to pass on.
@@ -150,7 +151,7 @@ def _pack(worker: Worker, box: str, folder: str) -> str:
     # As it is written first, in case a name only looks like a pattern.
     words = " ".join(
         f"./{word}"
-        for output in worker.outputs
+        for output in with_journals(worker.outputs)
         for path in alternatives(output)
         for word in (quote(path), *(_as_patterns(path) if WILDCARD.search(path) else ()))
         if path != "."
@@ -159,7 +160,7 @@ def _pack(worker: Worker, box: str, folder: str) -> str:
         f"cd {folder} && set -- && for path in {words}; do\n"
         "case ${path#.}/ in */./* | */../*) continue ;; esac\n"
         '[ ! -e "$path" ] && [ ! -L "$path" ] || set -- "$@" "$path"\n'
-        f'done && {{ [ $# = 0 ] || tar -cf {box}/outputs "$@"; }} &&\n'
+        f'done && if [ $# = 0 ]; then : >{box}/none; else tar -cf {box}/outputs "$@"; fi &&\n'
         # A later job on this node may need just these.
         f"{{ ! ln {box}/outputs {_BOX}/yurt/packs/{worker.id} || : >{box}/linked; }}"
     )

@@ -55,7 +55,6 @@ class NomadRunning(Running):
         services: Services,
         *,
         grace: float,
-        sent: Collection[str],
         elapsed: float,
         waiting: Say,
         warn: Say,
@@ -67,7 +66,7 @@ class NomadRunning(Running):
         self._lacks_git = False
         self._ending: Ending | None = None
         self._is_reusable = False
-        self._grace, self._sent, self._release = grace, sent, release
+        self._grace, self._release = grace, release
         self._began = time.monotonic() - elapsed
         self._log = Path(worker.log) if worker.log else None
         self._copied = {
@@ -295,7 +294,13 @@ class NomadRunning(Running):
             if not result.get("sees_cgroup"):
                 await self._ask_driver(ending)
             self._is_reusable = bool(result.get("reusable"))
-            return await self._bring_back(ending, archive, files) if archive.tell() else ending
+            # A cancellation may empty the packing script just as it starts. So a missing archive
+            # does not show that the job deleted its outputs.
+            if archive.tell() or "none" in files:
+                return await self._bring_back(ending, archive, files)
+            if result["packed"] and self._is_ending.is_set():
+                ending.outcome = Outcome.CANCELLED
+            return ending
 
     async def _await_reason(self) -> None:
         """A client stops a task first, and tells the servers why a little later."""
@@ -314,9 +319,7 @@ class NomadRunning(Running):
     ) -> Ending:
         succeeded = ending.outcome is Outcome.OK
         try:
-            pack = await self._shipping.bring_back(
-                self._worker, archive, self._sent, succeeded=succeeded
-            )
+            pack = await self._shipping.bring_back(self._worker, archive, succeeded=succeeded)
         except (BadArchive, OSError) as error:
             return _without_outputs(ending, str(error))
         if pack and "linked" in files:

@@ -1,13 +1,16 @@
 """Decides which files a job gets, and puts its outputs into the workspace."""
 
 import asyncio
+import os
 import tempfile
 from collections import ChainMap
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
+import msgspec
 from msgspec import Struct
 
 from yurt.engines.base import Say
@@ -15,14 +18,16 @@ from yurt.engines.worker import Worker
 from yurt.spec.model import Job
 from yurt.workspace.changes import Incoming
 from yurt.workspace.globs import is_within, matches
+from yurt.workspace.journals import with_journals
 from yurt.workspace.names import printable
 from yurt.workspace.output_packs import OutputPacks
-from yurt.workspace.pack import Pack, PackFile, stamps_of
+from yurt.workspace.pack import Pack, PackFile, Stamp, stamps_of
 from yurt.workspace.sending import named_folders
 from yurt.workspace.snapshot import Snapshot
 from yurt.workspace.unpack import names_in, unpack
 
 SAY_AFTER_SECONDS = 2.0
+_EMPTY_ARCHIVE = bytes(1024)
 
 
 class Shipment(Struct, frozen=True):
@@ -37,10 +42,6 @@ class Shipment(Struct, frozen=True):
     @property
     def packs(self) -> list[Pack]:
         return [*filter(None, [self.git]), *self.base, *self.overlay]
-
-    @property
-    def paths(self) -> Collection[str]:
-        return ChainMap(*(pack.files for pack in (*self.base, *self.overlay)))
 
 
 class Shipping:
@@ -108,14 +109,17 @@ class Shipping:
 
     def _for_job(self, worker: Worker) -> Shipment:
         root, snapshot = worker.workspace, self._snapshot(worker.workspace)
-        tops = matches(root, worker.needed_outputs)
+        # An output that is a link would lead nowhere on the node, or to a file that stays there.
+        own = matches(root, with_journals(worker.outputs)) - {"."}
+        own = {path for path in own if not os.path.islink(root / path)}
+        tops = own | matches(root, with_journals(worker.needed_outputs))
         inputs = worker.inputs and tuple(x for x in worker.inputs if not is_within(x, tops))
         packs = snapshot.packs_for(inputs)
         base = [pack for pack in packs if not pack.followed_links]
         overlay = [pack for pack in packs if pack.followed_links]
-        overlay += self._outputs.packs_for(
-            root, tops, worker.name, with_failed=worker.follows_failure
-        )
+        made = self._outputs.packs_for(root, tops, worker.name, with_failed=worker.follows_failure)
+        _note_sent(worker, made, own)
+        overlay += made
         replaced = tops.union(*(pack.followed_links for pack in overlay))
         present = ChainMap(*(pack.sources for pack in base))
         git, prefix = snapshot.git() if worker.spec.git else (None, "")
@@ -126,35 +130,53 @@ class Shipping:
         return Shipment(base, sorted(filter(present.__contains__, replaced)), overlay, git, prefix)
 
     async def bring_back(
-        self, worker: Worker, archive: IO[bytes], sent: Collection[str], *, succeeded: bool
+        self, worker: Worker, archive: IO[bytes], *, succeeded: bool
     ) -> Pack | None:
         """Gives the pack that the archive is, if a later job can use it as it is on the node."""
         async with self._lock:
-            return await asyncio.to_thread(self._bring_back, worker, archive, sent, succeeded)
+            return await asyncio.to_thread(self._bring_back, worker, archive, succeeded)
 
-    def _bring_back(
-        self, worker: Worker, archive: IO[bytes], sent: Collection[str], succeeded: bool
-    ) -> Pack | None:
+    def _bring_back(self, worker: Worker, archive: IO[bytes], succeeded: bool) -> Pack | None:
+        root, sent = worker.workspace, _sent_to(worker)
+        if not archive.tell():  # The job left no outputs, and may have deleted some.
+            archive.write(_EMPTY_ARCHIVE)
         if not succeeded:
-            self._outputs.keep_from_failure(worker.workspace, names_in(archive), sent)
+            self._outputs.keep_from_failure(root, names_in(archive), sent)
         archive.seek(0)
-        snapshot = self._snapshot(worker.workspace)
         unpacked = unpack(
             archive,
-            worker.workspace,
-            worker.outputs,
+            root,
+            with_journals(worker.outputs),
             worker_id=worker.id,
             sent=sent,
-            # A failure adds to what is there, since it may not have got round to the rest.
-            run_started=worker.run_started if succeeded else 0.0,
-            is_source=snapshot.is_source,
+            made_by_others=self._outputs.made_since(sent),
         )
         if not succeeded:
-            self._outputs.add_failed(worker.workspace, unpacked.paths, worker.name)
+            self._outputs.add_failed(root, unpacked, worker.name)
             return None
-        return self._outputs.add(worker.workspace, unpacked, worker.id, worker.name, sent)
+        return self._outputs.add(root, unpacked, worker.id, worker.name)
 
     def _snapshot(self, workspace: Path) -> Snapshot:
         if workspace not in self._snapshots:
             self._snapshots[workspace] = Snapshot(workspace, self._file, self._scratch)
         return self._snapshots[workspace]
+
+
+def _note_sent(worker: Worker, packs: Iterable[Pack], outputs: set[str]) -> None:
+    """In a file beside its log, since a resumed run may be the one that brings the outputs back."""
+    if outputs and worker.log:
+        stamps = {
+            os.fsencode(path): stamp
+            for pack in packs
+            for path, stamp in pack.files.items()
+            if is_within(path, outputs)
+        }
+        Path(worker.log).with_suffix(".sent").write_bytes(msgspec.msgpack.encode(stamps))
+
+
+def _sent_to(worker: Worker) -> dict[str, Stamp]:
+    with suppress(FileNotFoundError, msgspec.DecodeError):  # A power cut may lose the file.
+        encoded = Path(worker.log).with_suffix(".sent").read_bytes() if worker.log else b""
+        stamps = msgspec.msgpack.decode(encoded, type=dict[bytes, Stamp])
+        return {os.fsdecode(path): stamp for path, stamp in stamps.items()}
+    return {}

@@ -14,7 +14,7 @@
 #   stop      yurt asks to end it          signal  to pass on: "NAME main" or "NAME all"
 #   result    how it ended                 pack    shell code that packs its outputs
 #   log-N     a member's output up to N    load    its CPU time, the time passed, and its memory
-#   timeout   in hundredths of seconds
+#   timeout   in hundredths of seconds     none    it left no outputs
 #
 # USR1 says that a file has appeared. Nomad stops the task with USR2, because a job's `kill 0` sends
 # TERM to this script too. ALRM says that a helper could not write to the folder. The task then ends
