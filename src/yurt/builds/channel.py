@@ -23,17 +23,7 @@ class Shell:
         self.prepare_reply()
 
     def command(self) -> list[str]:
-        return self._strings("cmdline")[-self._word_count :]
-
-    def environment(self) -> dict[str, str]:
-        """As it was given, before sh dropped any of it."""
-        return dict(entry.partition("=")[::2] for entry in self._strings("environ"))
-
-    def _strings(self, name: str) -> list[str]:
-        with open(f"/proc/{self.pid}/{name}", "rb", buffering=0) as file:
-            if not (text := os.fsdecode(file.readall())):
-                raise ProcessLookupError
-        return text.split("\0")[:-1]
+        return strings_of(self.pid, "cmdline")[-self._word_count :]
 
     def is_alive(self) -> bool:
         try:
@@ -137,3 +127,14 @@ class Channel:
 def path_to(descriptor: int) -> str:
     """By which another process can open one of this process's."""
     return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
+
+
+def strings_of(pid: int, file: str) -> list[str]:
+    """Those in a process's `cmdline` or `environ`."""
+    with open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
+        return os.fsdecode(opened.readall()).split("\0")[:-1]
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """As it was given, before a shell dropped any of it."""
+    return dict(entry.partition("=")[::2] for entry in strings_of(pid, "environ"))

@@ -181,7 +181,7 @@ class Interceptor(Catcher):
         with Memory(call.thread) as memory:
             path = memory.string(call.path)
             if path.startswith(_ATTEMPT):
-                return partial(self._start_attempt, call, int(path[len(_ATTEMPT) :].split("/")[0]))
+                return partial(self._start_attempt, call, path[len(_ATTEMPT) :].partition("/")[0])
             if path == _JOIN:
                 return partial(self._join, call, memory.strings(call.argv)[1:])
             if call.folder is not None and path[:1] != "/":
@@ -252,8 +252,8 @@ class Interceptor(Catcher):
         self._shells.add(pid)
         self._redirected.add(thread)
 
-    def _start_attempt(self, call: Call, shell: int) -> bool:
-        if not (program := self._attempts.pop(shell, None)):
+    def _start_attempt(self, call: Call, shell: str) -> bool:
+        if not (shell.isdecimal() and (program := self._attempts.pop(int(shell), None))):
             return False
         with Tracee(call.thread) as tracee:
             self._listener.restart(call)

@@ -44,6 +44,8 @@ class Programs:
         if (known := self._known.get(path, False)) is not False:
             assert not isinstance(known, bool)
             return known
+        if path.startswith(("/proc/", "/dev/fd/")):  # Such a path means another file to yurt.
+            return None
         # A search of PATH tries many files that do not exist, and the build may yet make one.
         if not os.access(path, os.X_OK):
             return None

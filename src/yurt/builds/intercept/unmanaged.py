@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.builds.catcher import Request
+from yurt.builds.channel import environment_of, strings_of
 from yurt.builds.leftovers import remove_drafts
 from yurt.builds.tools.command import Command
 from yurt.engines.local import sampler, subreaper, sweep
@@ -73,13 +74,15 @@ class Unmanaged:
 
     def cut_short(self, pid: int) -> Request:
         """End what the stopped process has started, and give the request with which it began."""
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            entries = os.fsdecode(file.read()).split("\0")[:-1]
         running = self._drop(pid)
+        # If its `execve` failed, it may still share its memory with the build tool.
+        if strings_of(pid, "cmdline") != list(running.request.program.argv):
+            raise ProcessLookupError
+        env = environment_of(pid)
         self.count -= 1
         while children := subreaper.descendants(pid):
             sweep.send(children, signal.SIGKILL)
-        request, env = running.request, dict(entry.partition("=")[::2] for entry in entries)
+        request = running.request
         assert request.command
         remove_drafts(request.command.output or "", running.began)
         return replace(request, program=replace(request.program, env=env))

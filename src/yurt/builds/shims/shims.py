@@ -12,7 +12,7 @@ from pathlib import Path
 from shlex import join, quote
 
 from yurt.builds.catcher import Catcher, Request
-from yurt.builds.channel import Channel, Shell
+from yurt.builds.channel import Channel, Shell, environment_of, strings_of
 from yurt.builds.shims import cargo
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
@@ -59,7 +59,9 @@ class Shims(Catcher):
         return tuple(command), env
 
     def request_of(self, shell: Shell) -> Request:
-        argv, env = shell.command(), shell.environment()
+        argv, env = shell.command(), environment_of(shell.pid)
+        if not argv:
+            raise ProcessLookupError
         paths = Paths(os.readlink(f"/proc/{shell.pid}/cwd"), self._workspace)
         return Request(Program(argv[0], argv, env), read_command(argv, paths, env))
 
@@ -103,7 +105,7 @@ def _compiler_in(pid: int) -> str | None:
     with suppress(OSError, IndexError):
         program = os.readlink(f"/proc/{pid}/exe")
         if tool := tool_at(program):
-            argv = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
+            argv = strings_of(pid, "cmdline")
             if read_command(argv, Paths(os.readlink(f"/proc/{pid}/cwd"), "/"), {}, tool.read):
                 return program
     return None
