@@ -205,6 +205,6 @@ def test_a_rustc_that_is_too_large_for_its_tokens_gets_fewer(work):
     write_tree(work, {"rustc": rustc, "Makefile": "all:\n\t+@yurt-step ./rustc lib.rs\n"})
     (work / "rustc").chmod(0o755)
     work.env |= {"YURT_CAPACITY_CPU": "3", "MAKEFLAGS": ""}
-    for outcomes in (3, 1):
+    for is_learned in (False, True):
         built = work.build("make", "-j5", mib=160)
-        assert (built.stdout, len(built.outcomes("lib.rs"))) == ("0 tokens\n", outcomes), built
+        assert (built.stdout, built.outcomes("lib.rs") == ["ok"]) == ("0 tokens\n", is_learned)

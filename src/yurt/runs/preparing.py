@@ -156,8 +156,6 @@ class Preparer:
         if state.job.inputs or state.job.outputs or state.job.env_files:
             await self.files.begin(state)
         needed = self._made_before(state.job)
-        if state.job.keep_outputs and state.attempts > 1:
-            needed += state.job.outputs
         if not needed:
             return worker
         follows_failure = state.job.control.outlasts_failure
