@@ -42,7 +42,11 @@ def test_yurts_own_tasks_are_valid_and_name_every_suite_and_benchmark():
     assert project.warnings_for(project.jobs.values()) == []
     suites = {each.parent.name for each in ROOT.glob("tests/*/test_*.py")} - {"systemd"}
     assert {job.env["MATRIX_SUITE"] for job in project.members["test"]} == suites
-    benchmarks = {each.stem for each in ROOT.glob("benchmarks/*.py")} - {"measuring"}
+    benchmarks = {each.stem for each in ROOT.glob("benchmarks/*.py")} - {
+        "measuring",
+        "building",
+        "build_tools",
+    }
     assert {job.env["MATRIX_NAME"] for job in project.members["bench"]} == benchmarks
 
 

@@ -257,8 +257,8 @@ def test_nothing_leaks_from_one_job_to_the_next(setting, work):
     work.jobs(**{name: size | steps[name] | {"needs": names[:at]} for at, name in enumerate(names)})
     result = work.run()
     assert [result.outcomes(name) for name in names] == [["ok"]] * 4 + [["oom"], ["ok"]], result
-    # A plain local job has the environment of the yurt that runs it.
-    variables = "none hunter2" if setting.name == "local" else "none none"
+    # A plain local job has the environment of the yurt that runs it, and its log is masked.
+    variables = "none *******" if setting.name == "local" else "none none"
     for name in ("searches", "searches_again"):
         assert result.log(name).splitlines()[1:] == [variables, "as it was", "0"]
         assert (result.last(name)["peak_bytes"] or 0) < 20 * MIB

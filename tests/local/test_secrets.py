@@ -22,7 +22,7 @@ def test_a_value_that_a_job_prints_is_masked_everywhere(work):
 
 @given(st.lists(st.sampled_from([b"abab", b"a", b"b", b"c", b"ababac", b"\n"])), st.integers(1, 9))
 def test_where_a_stream_is_cut_makes_no_difference(words, step):
-    data, masker = b"".join(words), Masker({b"ababac", b"bacabb", b"ababacab"})
+    data, masker = b"".join(words), Masker(frozenset({b"ababac", b"bacabb", b"ababacab"}))
     pieces = [masker.feed(data[start : start + step]) for start in range(0, len(data), step)]
     assert b"".join(pieces) + masker.flush() == masker.mask(data)
 
