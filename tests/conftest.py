@@ -48,7 +48,7 @@ def hiding_cgroups():
     return ["unshare", "--mount", "sh", "-ec", 'umount -nlR /sys/fs/cgroup; exec "$@"', "sh"]
 
 
-# Slow cases that are also tested in another setting. They are left out to keep CI under 25 minutes.
+# Slow cases that are also tested in another setting. They are left out to keep CI under 30 minutes.
 ONLY_WITH_ALL = (
     "test_after_kill_9_the_jobs_die[terminal]",
     "test_after_kill_9_the_jobs_die[root]",
@@ -71,6 +71,14 @@ ONLY_WITH_ALL = (
     "test_an_update_is_one_at_a_time_and_a_failure_halts_it[nomad]",
     "test_gccs_warnings_appear_once_and_in_colour_and_its_pipe_is_whole[sampling]",
     "test_each_build_gets_its_own_image_and_size[local]",
+    "test_a_member_has_its_limit_and_outlives_the_unit_that_started_it[root]",
+    "test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing[root]",
+    "test_a_running_pool_and_an_unfinished_run_of_the_last_release[nomad]",
+    "test_a_slow_page_is_ready_and_live_at_the_address_that_jobs_get[nomad]",
+    "test_a_job_starts_when_its_service_is_ready_and_fails_with_it[docker-",
+    "test_a_single_job_can_be_typed_to[nomad-exec]",
+    "test_postgresql[nomad-plain]",
+    "test_runs_and_jobs_are_filtered_by_keyboard_in_the_readers_zone[nomad]",
 )
 # The emulated guests take longest. Beside them run the suites that mostly wait.
 FIRST = (
