@@ -168,7 +168,7 @@ PARTS = {
     "clang": partial(compare, "CMake with clang", 480, with_clang),
     "relocated": partial(compare, "A relocated gcc", 450, with_relocated_gcc),
     "go": partial(compare, "go build", 480, with_go),
-    "nvcc": partial(compare, "nvcc under ninja", 700, with_nvcc),
+    "nvcc": partial(compare, "nvcc under ninja", 450, with_nvcc),
     "pip": partial(compare, "pip wheel of contourpy", 700, with_pip),
     "meson": meson_with_ccache,
 }

@@ -23,7 +23,7 @@ from yurt.builds.catcher import Catcher, Request
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.intercept import processes, seccomp
 from yurt.builds.intercept.listener import Call, Listener
-from yurt.builds.intercept.memory import Environment, Memory
+from yurt.builds.intercept.memory import Environment, Memory, string_at
 from yurt.builds.intercept.programs import Candidate, Programs
 from yurt.builds.intercept.support import executable
 from yurt.builds.intercept.tracee import Tracee
@@ -138,11 +138,18 @@ class Interceptor(Catcher):
         self._reap_orphans()
         self._forget_ended_shells()
         for pid in self._unmanaged.outgrown():
-            with suppress(OSError), Tracee(pid) as tracee:
-                tracee.await_stop()
-                request = self._unmanaged.cut_short(pid)
-                tracee.become(Program(self._script, request.program.argv, {}))
-                self._expect(pid, pid, request)
+            with suppress(OSError):
+                self._restart_as_step(pid)
+
+    def _restart_as_step(self, pid: int) -> None:
+        if obstacle := processes.out_of_reach(processes.identity_of(pid)):
+            self.uncaught[os.readlink(f"/proc/{pid}/exe")] = obstacle
+            return
+        with Tracee(pid) as tracee:
+            tracee.await_stop()
+            request = self._unmanaged.cut_short(pid)
+            tracee.become(Program(self._script, request.program.argv, {}))
+            self._expect(pid, pid, request)
 
     def close(self) -> None:
         self._is_closed = True
@@ -178,23 +185,23 @@ class Interceptor(Catcher):
         self._listener.allow(call)
 
     def _action_for(self, call: Call) -> Callable[[], bool] | None:
+        path = string_at(call.thread, call.path)
+        if path.startswith(_ATTEMPT):
+            return partial(self._start_attempt, call, path[len(_ATTEMPT) :].partition("/")[0])
+        if path == _JOIN:
+            return partial(self._join, call)
+        if call.folder is not None and path[:1] != "/":
+            folder = os.readlink(f"/proc/{call.thread}/fd/{call.folder}")
+            path = os.path.join(folder, path) if path else folder
+        if not (candidate := self._programs.candidate(_whole(call.thread, path))):
+            return None
         with Memory(call.thread) as memory:
-            path = memory.string(call.path)
-            if path.startswith(_ATTEMPT):
-                return partial(self._start_attempt, call, path[len(_ATTEMPT) :].partition("/")[0])
-            if path == _JOIN:
-                return partial(self._join, call, memory.strings(call.argv)[1:])
-            if call.folder is not None and path[:1] != "/":
-                folder = os.readlink(f"/proc/{call.thread}/fd/{call.folder}")
-                path = os.path.join(folder, path) if path else folder
-            if not (candidate := self._programs.candidate(_whole(call.thread, path))):
-                return None
             argv = words = memory.strings(call.argv)
-            if not candidate.is_step:  # An interpreter.
-                words = list(dropwhile(lambda word: word[:1] == "-", argv[1:]))
-                if not words or _NO_SCRIPT.intersection(argv[1 : -len(words)]):
-                    return None
-                candidate = self._programs.script(_whole(call.thread, words[0]))
+        if not candidate.is_step:  # An interpreter.
+            words = list(dropwhile(lambda word: word[:1] == "-", argv[1:]))
+            if not words or _NO_SCRIPT.intersection(argv[1 : -len(words)]):
+                return None
+            candidate = self._programs.script(_whole(call.thread, words[0]))
         return partial(self._consider, call, candidate, path, argv, words) if candidate else None
 
     # In the event loop. An action gives False if the call is to go on as it is.
@@ -209,8 +216,9 @@ class Interceptor(Catcher):
             self._on_error(error)
         self._listener.allow(call)
 
-    def _join(self, call: Call, globs: list[str]) -> bool:
-        self._programs.add_globs(globs)
+    def _join(self, call: Call) -> bool:
+        with Memory(call.thread) as memory:
+            self._programs.add_globs(memory.strings(call.argv)[1:])
         self._listener.refuse(call, _JOINED)
         return True
 
@@ -230,10 +238,10 @@ class Interceptor(Catcher):
                 return False
             if self._shells and processes.descends_from(identity, self._shells):
                 return False
+            if self._unmanaged.takes(identity.pid, request):
+                return False
             if obstacle := processes.out_of_reach(identity):
                 self.uncaught[candidate.real_path] = obstacle
-                return False
-            if self._unmanaged.takes(identity.pid, request):
                 return False
             request = Request(replace(request.program, env=dict(request.program.env)), command)
         try:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from yurt.builds.intercept import seccomp
 from yurt.builds.intercept.memory import Memory
 
-_THREADS = 4
+_THREADS = 2
 _SHELLS = ("dash", "busybox")
 _SA_RESTART = 0x10000000
 _SYNC_WAKE_UP = 1  # Linux 6.6: caller and listener hand a core to each other.

@@ -1,5 +1,6 @@
 """Reads and writes another process's memory."""
 
+import ctypes
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,21 @@ from typing import Self
 
 _CHUNK = 4096
 _POINTER_SIZE = 8
+_read_remote = ctypes.PyDLL(None).process_vm_readv  # It is too quick to be worth freeing the GIL.
+_read_remote.argtypes = [ctypes.c_int, *[ctypes.c_char_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+
+
+def string_at(thread: int, address: int) -> str:
+    """A path, in one call to the kernel, since every `execve` of a build waits for this."""
+    buffer = ctypes.create_string_buffer(_CHUNK)
+    local = struct.pack("QQ", ctypes.addressof(buffer), _CHUNK)
+    # In two parts, since the page after the string's may not be mapped.
+    first = _CHUNK - address % _CHUNK
+    remote = struct.pack("4Q", address, first, (address + first) % 2**64, _CHUNK - first)
+    if _read_remote(thread, local, 1, remote, 2, 0) > 0:
+        return os.fsdecode(buffer.value)
+    with Memory(thread) as memory:  # A container's profile may forbid that call.
+        return memory.string(address)
 
 
 class Memory:
