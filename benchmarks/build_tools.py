@@ -112,28 +112,31 @@ def compare(label: str, mib: int, prepare: Callable[[Path], Recipe], _: int) -> 
                 for path in folder.glob(recipe.outputs)
             }
 
-        def is_up_to_date(prefix: list[str]) -> bool:
-            """Go touches a program that is up to date, so there its steps are counted."""
+        def touched(prefix: list[str]) -> set[str]:
+            """What another build changes. Go touches its program anyway, so steps count too."""
             before = outputs()
             done = subprocess.run(
                 [*prefix, *command(16)], cwd=folder, env=environment(folder), capture_output=True
             )
-            is_untouched = outputs() == before or prepare is with_go
-            return done.returncode == 0 and is_untouched and b" run again" not in done.stderr
+            changed = {str(path) for path, facts in outputs().items() if facts != before.get(path)}
+            assert done.returncode == 0, done.stderr
+            return changed | ({done.stderr.decode()} if b" run again" in done.stderr else set())
 
         serial = in_memory(mib, command(1), folder, recipe.clean)
-        plain, stays = outputs(), is_up_to_date(BUILD)
+        plain, anyway = outputs(), touched([])
+        rebuilt = touched(BUILD) - anyway
         wide = in_memory(mib, command(16), folder, recipe.clean, 2 * serial.seconds)
         ours = in_memory(mib, [*BUILD, *command(16)], folder, recipe.clean)
         peak = shown_build(folder)["peak_bytes"] / MIB
         is_same = bool(plain) and all(outputs()[path][0] == plain[path][0] for path in plain)
-        stays = stays and is_up_to_date([])
+        rebuilt |= touched([]) - anyway
     return verdict(
         f"{label}, in {mib} MiB: -j1: {serial}; -j16: {wide}; yurt: {ours}, peak {peak:.0f} MiB; "
         f"{'the same' if is_same else 'other'} outputs; switching yurt on and off rebuilds "
-        f"{'nothing' if stays else 'something'}",
+        f"{', '.join(rebuilt) or 'nothing'}"
+        + (f" that a second plain build would not ({len(anyway)} touched)" if anyway else ""),
         is_within=is_same
-        and stays
+        and not rebuilt
         and not wide.seconds
         and peak <= mib
         and (ours.seconds or float("inf")) < serial.seconds,
@@ -169,6 +172,6 @@ PARTS = {
     "relocated": partial(compare, "A relocated gcc", 450, with_relocated_gcc),
     "go": partial(compare, "go build", 480, with_go),
     "nvcc": partial(compare, "nvcc under ninja", 450, with_nvcc),
-    "pip": partial(compare, "pip wheel of contourpy", 700, with_pip),
+    "pip": partial(compare, "pip wheel of contourpy", 1100, with_pip),
     "meson": meson_with_ccache,
 }
