@@ -10,7 +10,8 @@ from typing import Self
 _CHUNK = 4096
 _POINTER_SIZE = 8
 _read_remote = ctypes.PyDLL(None).process_vm_readv  # It is too quick to be worth freeing the GIL.
-_read_remote.argtypes = [ctypes.c_int, *[ctypes.c_char_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+_IOVECS = (ctypes.c_char_p, ctypes.c_ulong)  # An array, and its length.
+_read_remote.argtypes = (ctypes.c_int, *_IOVECS, *_IOVECS, ctypes.c_ulong)
 
 
 def string_at(thread: int, address: int) -> str:
