@@ -46,7 +46,8 @@ jobs:
     description: One suite, once scripts/test has installed what it needs
     when: manual
     matrix:
-      suite: [unit, local, runs, builds, engines, pools, server, jenkins, survival]
+      suite: [base, model, files, config, net, policy, store, machine, engines, sizing, scheduler, pools, runs, builds, ci,
+        scaling, server, cli, survival]
     lock: tests
     args: []
     run: PATH=$PATH:/usr/sbin pytest -q "tests/$MATRIX_SUITE" "$@"

@@ -16,12 +16,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.rigs import fake_nomad
-from yurt.autoscale.journal import Journal
-from yurt.autoscale.prometheus import Prometheus
-from yurt.autoscale.scaler import Scaler, ScalerOptions
-from yurt.nomad.api import Api
-from yurt.policy.scaling import Reading, Situation, decide
-from yurt.spec.scaling import ScalingPolicy, Usage
+from yurt.model.scaling import ScalingPolicy, Usage
+from yurt.net.nomad.api import Api
+from yurt.policy.scaling.decide import Situation, decide
+from yurt.policy.scaling.signals import Reading
+from yurt.scaling.groups.scaler import Scaler, ScalerOptions
+from yurt.scaling.journal import Journal
+from yurt.scaling.prometheus import Prometheus
 from yurt.store.store import Store
 
 GROUPS, ALLOCATIONS, LATENCY = 1000, 5, 0.02

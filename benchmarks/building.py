@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from measuring import YURT, limited
 
-from yurt.engines.local.cgroups.base import read_counters
+from yurt.base.kernel_files import read_counters
 
 BUILD = [YURT, "build", "--capacity-cpu=2", "--require-cgroups", "--"]
 DEBIAN = "/usr/bin:/usr/sbin"  # Its scripts need Debian's own python3.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.jenkins.conftest import Site
+from tests.ci.jenkins.conftest import Site
 from tests.rigs.needs import until
 from tests.rigs.nomad import Cluster
 

@@ -18,11 +18,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.rigs import fake_nomad
 from tests.rigs.pools import PoolWorkspace
-from yurt.engines.base import EngineOptions
+from yurt.config.load import load
 from yurt.engines.choose import connected
 from yurt.engines.members import digest
+from yurt.model.starting import EngineOptions
 from yurt.pools.controller import PoolController
-from yurt.spec.load import load
 from yurt.store.store import Store
 
 MEMBERS, IDLE_SECONDS = 1000, 30

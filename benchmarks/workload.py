@@ -17,7 +17,7 @@ from measuring import limited, scratch
 
 from tests.rigs.needs import ROOT
 from tests.rigs.workspace import Result, Workspace
-from yurt.engines.local.cgroups.base import read_counters
+from yurt.base.kernel_files import read_counters
 
 # The same tests as the example's, built with the same flags and run as they are linked.
 MAKEFILE = "check: $(TESTS:=.ran)\n%.ran: %\n\t$<\n"

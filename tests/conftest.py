@@ -1,8 +1,10 @@
 import os
+import textwrap
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import yurt
 from tests.rigs.needs import IN_SYSTEMD_GUEST, RUNS_ALL, has_cgroups, need
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.workspace import Workspace
@@ -25,6 +27,21 @@ def work(tmp_path):
     workspace = Workspace(tmp_path)
     yield workspace
     workspace.close()
+
+
+@pytest.fixture
+def run(work, monkeypatch):
+    """Writes the file, if one is given, and runs it in this process, which is far quicker."""
+    for name in os.environ.keys() - work.env.keys():
+        monkeypatch.delenv(name)
+
+    def run(text=None, *jobs, vars=None, **options):
+        if text:
+            work.write(textwrap.dedent(text))
+        project = yurt.load(work / "yurt.yaml", vars=vars)
+        return yurt.run(project, jobs, state_dir=work.state, capacity_cpu=4, **options)
+
+    return run
 
 
 @pytest.fixture(scope="session")
@@ -86,6 +103,7 @@ FIRST = (
     "tests/test_cgroup_v2.py",
     "tests/builds/test_aarch64.py",
     "tests/pools/",
+    "tests/scaling/",
     "tests/server/",
 )
 

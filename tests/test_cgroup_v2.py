@@ -28,10 +28,10 @@ BECOMING_A_USER = """
 
 def test_as_root_and_as_a_user():
     need_programs("nomad")
-    steps = [pytest_on(f"tests/local -m kernel -k '{AS_ROOT}'"), "rm -r /tmp/guest"]
+    steps = [pytest_on(f"tests/machine -m kernel -k '{AS_ROOT}'"), "rm -r /tmp/guest"]
     if RUNS_ALL:
         steps.insert(
             0, pytest_on("tests/engines/test_contract.py -k 'raw_exec-reused and (leaks or swap)'")
         )
-    as_a_user = pytest_on("tests/local -m kernel")
+    as_a_user = pytest_on("tests/machine -m kernel")
     assert_passed(boot("cgroup2", f"{'; '.join(steps)}; {BECOMING_A_USER}{as_a_user}"), 29)

@@ -13,7 +13,7 @@ from tests.rigs.manual import blocks, commands_in_help
 from tests.rigs.needs import ROOT
 from tests.rigs.pools import PoolWorkspace
 from yurt.cli.main import COMMANDS, yurt
-from yurt.spec.load import json_schema, parse_project
+from yurt.config.load import json_schema, parse_project
 
 PAGES = [
     ROOT / "README.md",

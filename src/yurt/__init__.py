@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from yurt.api import run
-    from yurt.errors import InputError, YurtError
-    from yurt.policy.retry import Failure, Modifier, Settings
-    from yurt.spec.load import load
-    from yurt.spec.project import Project
-    from yurt.spec.states import Outcome, Status
-    from yurt.store.results import AttemptResult, JobResult, RunResult
+    from yurt.base.errors import InputError, YurtError
+    from yurt.config.load import load
+    from yurt.config.project import Project
+    from yurt.model.results import AttemptResult, JobResult, RunResult
+    from yurt.model.states import Outcome, Status
+    from yurt.policy.jobs.retry import Failure, Modifier, Settings
 
 __all__ = [
     "AttemptResult",
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # Searched on first use, so that the command line does not pay for what it does not need.
-_HOMES = ("errors", "spec.states", "spec.load", "policy.retry", "store.results", "api")
+_HOMES = ("base.errors", "model.states", "config.load", "policy.jobs.retry", "model.results", "api")
 
 
 def __getattr__(name: str) -> object:

@@ -5,17 +5,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from yurt.engines.base import EngineOptions
-from yurt.errors import InputError
+from yurt.base import units
+from yurt.base.errors import InputError
+from yurt.config.load import load
+from yurt.config.names import job_name
+from yurt.config.project import Project
+from yurt.model.results import RunResult
+from yurt.model.starting import EngineOptions
 from yurt.runs.choosing import run_to_resume
-from yurt.runs.perform import Request, perform
+from yurt.runs.file.perform import Request, perform
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
-from yurt.spec import units
-from yurt.spec.load import load
-from yurt.spec.names import job_name
-from yurt.spec.project import Project
-from yurt.store.results import RunResult
 from yurt.store.store import Store
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.rigs.needs import ROOT, until
 from tests.rigs.workspace import is_alive
 from yurt.engines import checks
-from yurt.spec.model import Check
+from yurt.model.specs import Check
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

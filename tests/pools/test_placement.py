@@ -17,9 +17,9 @@ from tests.rigs.needs import ROOT, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace, holders
 from tests.rigs.workspace import await_file, is_alive, spike
-from yurt.nomad.api import Api
-from yurt.nomad.variables import Variables
-from yurt.policy.roster import Slot
+from yurt.net.nomad.api import Api
+from yurt.net.nomad.variables import Variables
+from yurt.policy.pools.roster import Slot
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 locally = pytest.mark.parametrize("work", ["local"], indirect=True)

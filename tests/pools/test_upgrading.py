@@ -11,10 +11,10 @@ import pytest
 from tests.rigs.needs import ROOT, until
 from tests.rigs.pools import holders
 from tests.rigs.workspace import is_alive
-from yurt.errors import YurtError
-from yurt.policy.roster import FORMAT
+from yurt.base.errors import YurtError
+from yurt.config.load import load
+from yurt.policy.pools.roster import FORMAT
 from yurt.pools import definitions, migrations, rosters
-from yurt.spec.load import load
 
 STORED = Path(__file__).with_name("stored")
 LAST_RELEASE, BEFORE_DEPLOYED_FILES = "bbc1224", "ad5715d"

@@ -9,10 +9,11 @@ import signal
 import sys
 from pathlib import Path
 
-from yurt.engines.base import Engine, Running, StartFailed
-from yurt.engines.worker import Ending
-from yurt.spec.resources import Resources
-from yurt.spec.states import Outcome
+from yurt.engines.base import Engine, Running
+from yurt.model.resources import Resources
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending
 
 MIB = 2**20
 _STATEMENT = re.compile(

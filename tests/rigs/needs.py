@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
+from yurt.machine.cgroups.mounts import UNIFIED, hierarchies
 
 ROOT = Path(__file__).parents[2]
 IN_GUEST = "YURT_TEST_GUEST" in os.environ

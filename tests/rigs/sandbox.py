@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.rigs.needs import IN_GUEST, need, need_programs, until
-from yurt.engines.local import sweep
-from yurt.engines.local.cgroups.mounts import UNIFIED, hierarchies
+from yurt.machine import sweep
+from yurt.machine.cgroups.mounts import UNIFIED, hierarchies
 
 
 class Sandbox:

@@ -5,15 +5,15 @@ import selectors
 from contextlib import ExitStack
 
 from tests.rigs.memory_engine import MIB, MemoryEngine
-from yurt.capacity.learning import Learning
-from yurt.engines.base import EngineOptions
+from yurt.config.load import parse_project
+from yurt.model.results import Kind
+from yurt.model.starting import EngineOptions
 from yurt.runs.opening import open_new
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.state import Observer
-from yurt.spec.load import parse_project
+from yurt.sizing.learning import Learning
 from yurt.store.owners import Owner
-from yurt.store.results import Kind
 from yurt.store.runs import NewRun
 from yurt.store.store import Store
 

@@ -16,7 +16,7 @@ from tests.rigs.http import request
 from tests.rigs.needs import until
 from tests.rigs.pools import PoolWorkspace
 from tests.rigs.workspace import await_file, hog
-from yurt.spec.units import format_size
+from yurt.base.units import format_size
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), pytest.mark.usefixtures("cgroups")]
 

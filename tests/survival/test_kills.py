@@ -18,7 +18,7 @@ from tests.rigs.nomad import Cluster
 from tests.rigs.pools import PoolWorkspace, holders
 from tests.rigs.sandbox import Sandbox
 from tests.rigs.workspace import await_file
-from yurt.engines.local.sweep import pids_below
+from yurt.machine.sweep import pids_below
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

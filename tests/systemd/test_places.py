@@ -10,7 +10,7 @@ import pytest
 from tests.rigs.needs import ROOT, until
 from tests.rigs.units import PLACES, SCOPE, cgroup_of
 from tests.rigs.workspace import is_alive, spike
-from yurt.engines.local.cgroups.base import read
+from yurt.base.kernel_files import read
 
 each_place = pytest.mark.parametrize("place", PLACES)
 WHERE = "cat /proc/self/cgroup"

@@ -9,6 +9,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.base.errors import InputError, YurtError
+from yurt.base.printing import printable
 from yurt.builds.catcher import Catcher
 from yurt.builds.intercept import support
 from yurt.builds.intercept.interceptor import Interceptor
@@ -16,24 +18,23 @@ from yurt.builds.intercept.unmanaged import Unmanaged
 from yurt.builds.shims.shims import Shims
 from yurt.builds.supervisor import Supervisor
 from yurt.builds.watch import Watch
-from yurt.capacity.step_learning import StepLearning
-from yurt.capacity.workers import Size, new_worker
-from yurt.engines.base import Engine, EngineOptions, Running, StartFailed
+from yurt.config.project import Project
+from yurt.engines.base import Engine, Running
 from yurt.engines.choose import connected
-from yurt.engines.worker import Ending, Worker
-from yurt.errors import InputError, YurtError
+from yurt.model.resources import Resources
+from yurt.model.results import BuildResult, Kind, RunResult
+from yurt.model.specs import WorkerSpec
+from yurt.model.starting import EngineOptions, StartFailed
+from yurt.model.states import Outcome, Status
+from yurt.model.worker import Ending, Worker
 from yurt.runs import opening
 from yurt.runs.session import close_dead_like, owning
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Observer
-from yurt.spec.faults import printable
-from yurt.spec.model import WorkerSpec
-from yurt.spec.project import Project
-from yurt.spec.resources import Resources
-from yurt.spec.saved_sizes import read_saved
-from yurt.spec.states import Outcome, Status
+from yurt.sizing.saved_sizes import read_saved
+from yurt.sizing.step_learning import StepLearning
+from yurt.sizing.workers import Size, new_worker
 from yurt.store.database import explained
-from yurt.store.results import BuildResult, Kind, RunResult
 from yurt.store.runs import LiveRun, NewRun
 from yurt.store.store import Store
 

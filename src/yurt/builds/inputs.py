@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from yurt.base.kernel_files import read
 from yurt.builds.channel import Shell, path_to
-from yurt.engines.local.cgroups.base import read
 
 if TYPE_CHECKING:
-    from yurt.runs.replay import PipeInput
+    from yurt.runs.exec.replay import PipeInput
 
 _SHOWN_AS = 9  # While it waits for a reply, step.sh has its stdin there.
 _SHELLS_OWN = {0, 1, 2, 7, 8, _SHOWN_AS}
@@ -64,7 +64,7 @@ class _Pipe(Input):
         self._is_open = False
 
     def open(self) -> str:
-        from yurt.runs.replay import PipeInput  # Most builds are spared this import.
+        from yurt.runs.exec.replay import PipeInput  # Most builds are spared this import.
 
         self._replay = self._replay or PipeInput(
             self._source, self._scratch, is_socket=self._is_socket

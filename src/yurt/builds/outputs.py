@@ -6,9 +6,9 @@ import re
 import stat
 from contextlib import suppress
 
+from yurt.base.terminals import open_terminal
+from yurt.base.units import GIB, format_size
 from yurt.builds.channel import Files, Shell, path_to
-from yurt.engines.terminals import open_terminal
-from yurt.spec.units import GIB, format_size
 
 MOST_BYTES = GIB  # Or a step that prints for ever would fill the disk.
 _TAIL_BYTES = 4096

@@ -8,25 +8,25 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from yurt.base.errors import YurtError
+from yurt.base.units import counted, format_size
 from yurt.builds.catcher import Catcher
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.step import Step
 from yurt.builds.tools.command import Command
-from yurt.capacity.admission import MachineAdmission
-from yurt.capacity.balancing import IDLE_SECONDS
-from yurt.capacity.step_learning import StepLearning
 from yurt.engines.base import Engine
-from yurt.engines.worker import Worker
-from yurt.errors import YurtError
-from yurt.policy import steps
-from yurt.policy.retry import Action, Decision, Settings
+from yurt.machine.ledger.admission import MachineAdmission
+from yurt.machine.ledger.balancing import IDLE_SECONDS
+from yurt.model.results import AttemptResult
+from yurt.model.specs import Job, WorkerSpec
+from yurt.model.states import Outcome, Status
+from yurt.model.worker import Worker
+from yurt.policy.jobs.retry import Action, Decision, Settings
+from yurt.policy.sizing import steps
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.state import JobState, Observer
-from yurt.spec.model import Job, WorkerSpec
-from yurt.spec.states import Outcome, Status
-from yurt.spec.units import counted, format_size
-from yurt.store.results import AttemptResult
+from yurt.sizing.step_learning import StepLearning
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 

@@ -2,13 +2,13 @@
 
 from collections import defaultdict, deque
 
+from yurt.base.thinning import Thinned
+from yurt.base.units import KIB, MIB
 from yurt.builds.supervisor import Supervisor
-from yurt.capacity.workers import SMALLEST_RESERVATION
 from yurt.engines.base import Engine, Running
-from yurt.policy import steps
-from yurt.policy.thinning import Thinned
-from yurt.spec.units import KIB, MIB
-from yurt.store.results import MemorySample
+from yurt.model.results import MemorySample
+from yurt.policy.sizing import steps
+from yurt.sizing.workers import SMALLEST_RESERVATION
 
 TOOL = "the build tool"
 TOOL_IDLE_SECONDS = 10.0

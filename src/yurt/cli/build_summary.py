@@ -1,9 +1,9 @@
 """The end of a build: what its steps did, and what the user could do better."""
 
+from yurt.base.units import counted, format_duration, format_size
+from yurt.model.results import JobResult, RunResult
+from yurt.model.states import Outcome, Status
 from yurt.runs import wording
-from yurt.spec.states import Outcome, Status
-from yurt.spec.units import counted, format_duration, format_size
-from yurt.store.results import JobResult, RunResult
 
 MOST_NAMED = 3
 

@@ -14,12 +14,12 @@ from urllib.parse import quote
 
 import click
 
+from yurt.base.errors import InputError, YurtError
+from yurt.base.text import refuse_special_files
 from yurt.cli import terminal
 from yurt.cli.statuses import FAILED
-from yurt.errors import InputError, YurtError
-from yurt.spec.addresses import base_url
-from yurt.spec.proxies import Route, route_to
-from yurt.spec.text import refuse_special_files
+from yurt.net.addresses import base_url
+from yurt.net.proxies import Route, route_to
 
 _log = logging.getLogger(__name__)
 

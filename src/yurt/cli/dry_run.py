@@ -3,8 +3,8 @@
 import shlex
 from typing import Any
 
+from yurt.base.units import format_duration, format_size
 from yurt.cli import terminal
-from yurt.spec.units import format_duration, format_size
 
 
 def print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from yurt.base.units import MIB
+from yurt.model.results import AttemptResult
+from yurt.model.states import Outcome, Status
 from yurt.scheduler.state import JobState
-from yurt.spec.states import Outcome, Status
-from yurt.spec.units import MIB
 from yurt.store import logs
-from yurt.store.results import AttemptResult
 
 if TYPE_CHECKING:
     from yurt.cli.printer import Followed, Printer

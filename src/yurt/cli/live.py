@@ -8,14 +8,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from yurt.base.units import format_duration, format_size
 from yurt.cli import terminal
 from yurt.cli.job_output import JobOutput
 from yurt.cli.progress import Lines
+from yurt.model.results import AttemptResult
+from yurt.model.states import Status
 from yurt.runs import wording
 from yurt.scheduler.state import JobState, Progress
-from yurt.spec.states import Status
-from yurt.spec.units import format_duration, format_size
-from yurt.store.results import AttemptResult
 
 MOST_WAITING = 3
 MOST_LISTED = 50  # In a larger run, a job that simply succeeds leaves no line behind.

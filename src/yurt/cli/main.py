@@ -10,11 +10,11 @@ from itertools import takewhile
 
 import click
 
+from yurt.base import watchdog
+from yurt.base.errors import InputError, YurtError, suggest
+from yurt.base.faults import describe
 from yurt.cli import debug, exiting, terminal
 from yurt.cli.statuses import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
-from yurt.errors import InputError, YurtError, suggest
-from yurt.scheduler import watchdog
-from yurt.spec.faults import describe
 
 COMMANDS = (
     "run",

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import click
 
-from yurt.engines.base import EngineOptions
+from yurt.base import units
+from yurt.base.errors import InputError
+from yurt.config.keys.worker_keys import parse_image
 from yurt.engines.choose import ENGINES
-from yurt.errors import InputError
-from yurt.spec import units
-from yurt.spec.worker_keys import parse_image
+from yurt.model.starting import EngineOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,7 +67,7 @@ def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
     """Completes the names in one of the Project's tables."""
 
     def complete(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
-        from yurt.spec.load import load
+        from yurt.config.load import load
 
         try:
             names = getattr(load(context.params.get("file")), kind)

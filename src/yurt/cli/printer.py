@@ -15,8 +15,8 @@ from functools import partial
 
 from msgspec import Struct
 
+from yurt.base.units import MIB, format_size
 from yurt.cli import terminal
-from yurt.spec.units import MIB, format_size
 
 CHUNK = 1 << 16
 MOST_BEHIND = 16 * MIB  # On a terminal, where nobody could read it.

@@ -1,12 +1,12 @@
 """A run's progress as plain lines, for a pipe or a CI log."""
 
+from yurt.base.units import counted
 from yurt.cli import terminal
 from yurt.cli.job_output import JobOutput, Mode
+from yurt.model.results import AttemptResult
+from yurt.model.states import Status
 from yurt.runs import wording
 from yurt.scheduler.state import JobState, Observer
-from yurt.spec.states import Status
-from yurt.spec.units import counted
-from yurt.store.results import AttemptResult
 from yurt.store.runs import LiveRun
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from yurt.errors import InputError
+from yurt.base.errors import InputError
+from yurt.model.results import RunResult
+from yurt.model.states import Status
 from yurt.runs import wording
-from yurt.spec.states import Status
 from yurt.store import logs
-from yurt.store.results import RunResult
 from yurt.store.store import Store
 
 JUNIT_LOG_BYTES = 32 * 1024
@@ -53,7 +53,7 @@ def write(result: RunResult, junit: Path | None, report: Path | None) -> None:
     if junit:
         _save(junit, _junit(result))
     if report:
-        from yurt.server.report import report_of
+        from yurt.server.views.report import report_of
 
         with Store() as store:
             _save(report, report_of(store, result).encode(errors="replace"))

@@ -2,7 +2,7 @@
 
 import signal
 
-from yurt.spec.states import Outcome
+from yurt.model.states import Outcome
 
 FAILED, BAD_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 EXEC_FAILED = 125  # `exec` and `build` pass their command's status on, so this stands apart.

@@ -4,17 +4,17 @@ import shlex
 from collections import Counter
 from collections.abc import Container
 
-from yurt.capacity.learning import advice_from
+from yurt.base.faults import place
+from yurt.base.units import format_duration, format_size, spell_size
 from yurt.cli import terminal
+from yurt.config.locate import nearest_file
+from yurt.config.project import Project
+from yurt.model.results import AttemptResult, JobResult, RunResult
+from yurt.model.specs import Job
+from yurt.model.states import Outcome, Status
 from yurt.runs import wording
-from yurt.spec.faults import place
-from yurt.spec.locate import nearest_file
-from yurt.spec.model import Job
-from yurt.spec.project import Project
-from yurt.spec.states import Outcome, Status
-from yurt.spec.units import format_duration, format_size, spell_size
+from yurt.sizing.learning import advice_from
 from yurt.store import logs
-from yurt.store.results import AttemptResult, JobResult, RunResult
 
 TAIL_LINES = 10
 MOST_JOBS = 30

@@ -10,7 +10,7 @@ from typing import TextIO
 import click
 import msgspec
 
-from yurt.errors import YurtError
+from yurt.base.errors import YurtError
 from yurt.store.logs import harmless
 
 _COLOURS = {"succeeded": "green", "failed": "red", "paused": "yellow", "running": "cyan"}

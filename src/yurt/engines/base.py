@@ -2,63 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from msgspec import Struct
-
+from yurt.base.errors import Say
 from yurt.engines.members import Members
-from yurt.engines.open_files import open_files, raise_soft_limit
-from yurt.engines.worker import Ending, Worker
-from yurt.policy.headroom import Allowance
-from yurt.spec.capabilities import Capabilities, capabilities_of
-from yurt.spec.model import Job, MemberSpec, WorkerSpec
-from yurt.spec.resources import Resources
-from yurt.spec.states import Outcome
+from yurt.machine.open_files import open_files, raise_soft_limit
+from yurt.model.resources import Resources
+from yurt.model.specs import Job, MemberSpec, WorkerSpec
+from yurt.model.starting import EngineOptions, Finding
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
+from yurt.policy.capacity.headroom import Allowance
 
-Say = Callable[[str], None]
-
-SHARE_VARIABLE = "YURT_SHARE"  # "WORKER CORES BYTES", for a yurt inside a job.
 LINGER_SECONDS = 2  # For processes that a job leaves behind, to finish by themselves.
-
-
-class EngineOptions(Struct, frozen=True, kw_only=True):
-    engine: str = "local"
-    capacity_cpu: float | None = None
-    capacity_memory: int | None = None
-    require_cgroups: bool = False
-    runtime: str | None = None  # podman or docker; None takes whichever works.
-    grace: float = 5.0  # Seconds between TERM and KILL.
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return capabilities_of(self.engine)
-
-
-class Finding(Struct, frozen=True):
-    """One line of `yurt doctor`."""
-
-    topic: str
-    ok: bool
-    text: str
-    fix: str | None = None
-
-
-class StartFailed(Exception):
-    """The command never ran. The message says why."""
-
-    def __init__(self, reason: str, outcome: Outcome = Outcome.START_FAILED) -> None:
-        super().__init__(reason)
-        self.outcome = outcome
-        self.ending = Ending(outcome=outcome, detail=reason)
-
-
-class Shortage(StartFailed):
-    """No process or open file was to be had. The end of another worker may free one."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"cannot start a worker: there are too few {what}")
-        self.what = what
 
 
 class Running(ABC):

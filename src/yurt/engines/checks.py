@@ -3,7 +3,7 @@
 import shlex
 
 from yurt.engines.masking import masker_for
-from yurt.spec.model import Check, WorkerSpec
+from yurt.model.specs import Check, WorkerSpec
 
 READY, LIVE = "ready", "live"
 OUTPUT_BYTES = 4096

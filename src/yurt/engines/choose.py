@@ -4,16 +4,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from yurt.engines.base import Engine, EngineOptions, Say
-from yurt.errors import InputError, suggest
-from yurt.spec.capabilities import CAPABILITIES
+from yurt.base.errors import InputError, Say, suggest
+from yurt.engines.base import Engine
+from yurt.model.capabilities import CAPABILITIES
+from yurt.model.starting import EngineOptions
 
 ENGINES = tuple(CAPABILITIES)
 
 
 def clear_after(home: Path, patience: float) -> bool:
     """End what the dead yurt with this home left on this machine. False if some is still there."""
-    from yurt.engines.local.sweep import sweep
+    from yurt.machine.sweep import sweep
 
     return sweep(str(home), patience)
 

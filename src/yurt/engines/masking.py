@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from yurt.spec.model import WorkerSpec
-from yurt.spec.secret_values import SHORTEST_SECRET, passwords_in
+from yurt.model.secret_values import SHORTEST_SECRET, passwords_in
+from yurt.model.specs import WorkerSpec
 
 
 class Masker:

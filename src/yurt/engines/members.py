@@ -8,12 +8,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.engines.worker import Ending, Worker
-from yurt.spec.ids import MemberId
-from yurt.spec.model import Check, MemberSpec, WorkerSpec
-from yurt.spec.observations import Host, Observation, Stage
-from yurt.spec.states import Outcome
-from yurt.spec.units import format_size
+from yurt.base.units import format_size
+from yurt.model.ids import MemberId
+from yurt.model.observations import Host, Observation, Stage
+from yurt.model.specs import Check, MemberSpec, WorkerSpec
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
 
 _USAGE = "usage"
 

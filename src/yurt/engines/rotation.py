@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from yurt.spec.units import MIB
+from yurt.base.units import MIB
 
 ROTATE_BYTES = 10 * MIB
 

@@ -4,14 +4,14 @@ import math
 import shlex
 from collections.abc import Mapping
 
-from yurt.engines.base import StartFailed
+from yurt.base.printing import printable
+from yurt.base.units import format_duration
 from yurt.engines.checks import FIRST_TRY_SECONDS, TRY
 from yurt.engines.masking import masker_for
-from yurt.engines.worker import Ending
-from yurt.spec.faults import printable
-from yurt.spec.model import Check, Service, WorkerSpec
-from yurt.spec.states import Outcome
-from yurt.spec.units import format_duration
+from yurt.model.specs import Check, Service, WorkerSpec
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending
 
 LOOPBACK, LOOPBACK_6 = "127.0.0.1", "::1"
 IMAGE_DATA_DIR = "/yurt-data"

@@ -3,9 +3,8 @@
 import time
 from typing import Any
 
-from yurt.engines.base import Say
-from yurt.errors import YurtError
-from yurt.policy.roster import Roster
+from yurt.base.errors import Say, YurtError
+from yurt.policy.pools.roster import Roster
 from yurt.pools.status import PoolStatus
 
 RESYNC_SECONDS = 30  # In case Consul has forgotten.
@@ -51,7 +50,7 @@ class Consul:
 
 
 async def _synchronise(address: str, id_prefix: str, wanted: dict[str, dict[str, Any]]) -> None:
-    from yurt.pools.consul_api import catalog  # Slow to import.
+    from yurt.net.consul import catalog  # Slow to import.
 
     async with catalog(address) as call:
         nodes = await call("GET", "nodes", params={"node-meta": f"{_META}:{id_prefix}"})

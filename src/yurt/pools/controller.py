@@ -9,24 +9,24 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.capacity.fit import why_no_member_can_start
-from yurt.capacity.reservations import NoCapacity, Reservations
-from yurt.capacity.workers import Size, memory_limit, new_worker
-from yurt.engines.base import Engine, Say
+from yurt.base.errors import InputError, Say
+from yurt.config.project import Project
+from yurt.engines.base import Engine
 from yurt.engines.checks import LIVE, READY, with_checks
 from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.members import Member, digest
-from yurt.errors import InputError
-from yurt.policy.pool_state import Snapshot, Steps
-from yurt.policy.reconcile import memory_of, reconcile
-from yurt.policy.roster import Phase, Roster, Slot
+from yurt.model.observations import Observation, Stage
+from yurt.model.specs import Pool, WorkerSpec
+from yurt.policy.pools.pool_state import Snapshot, Steps
+from yurt.policy.pools.reconcile import memory_of, reconcile
+from yurt.policy.pools.roster import Phase, Roster, Slot
 from yurt.pools import ports, rosters
 from yurt.pools.consul import Consul
 from yurt.pools.deployments import Deployments
+from yurt.pools.reservations import NoCapacity, Reservations
 from yurt.pools.status import PoolStatus, status_of
-from yurt.spec.model import Pool, WorkerSpec
-from yurt.spec.observations import Observation, Stage
-from yurt.spec.project import Project
+from yurt.sizing.fit import why_no_member_can_start
+from yurt.sizing.workers import Size, memory_limit, new_worker
 from yurt.store.store import Store
 
 _UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has been seen.

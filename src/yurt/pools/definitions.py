@@ -2,11 +2,11 @@
 
 import msgspec
 
-from yurt.policy.roster import Roster
-from yurt.spec.commands import variable_for
-from yurt.spec.load import with_vars
-from yurt.spec.model import MemberSpec, Pool
-from yurt.spec.project import Project
+from yurt.config.keys.commands import variable_for
+from yurt.config.load import with_vars
+from yurt.config.project import Project
+from yurt.model.specs import MemberSpec, Pool
+from yurt.policy.pools.roster import Roster
 
 
 def held_vars(project: Project, roster: Roster) -> dict[str, str]:

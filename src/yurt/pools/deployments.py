@@ -8,14 +8,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yurt.engines.base import Say
+from yurt.base.errors import Say, YurtError
+from yurt.config.project import Project
 from yurt.engines.members import Members
-from yurt.errors import YurtError
-from yurt.policy.roster import Roster
+from yurt.files.transfer import archive
+from yurt.model.specs import DeployedFiles, MemberSpec, Pool
+from yurt.policy.pools.roster import Roster
 from yurt.pools.rosters import key_of
-from yurt.spec.model import DeployedFiles, MemberSpec, Pool
-from yurt.spec.project import Project
-from yurt.workspace import archive
 
 SEARCH_SECONDS = 10.0  # Between two searches for an archive that was not found.
 

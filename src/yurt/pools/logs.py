@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from yurt.base.units import KIB, MIB
 from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.rotation import older
-from yurt.policy.roster import Roster
+from yurt.model.specs import WorkerSpec
+from yurt.policy.pools.roster import Roster
 from yurt.pools.controller import PoolController
-from yurt.spec.model import WorkerSpec
-from yurt.spec.units import KIB, MIB
 
 FOLLOW_SECONDS = 0.5
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from yurt.policy.roster import Roster
-from yurt.spec.commands import variable_for
-from yurt.spec.model import Pool
+from yurt.config.keys.commands import variable_for
+from yurt.model.specs import Pool
+from yurt.policy.pools.roster import Roster
 
 Document = dict[str, Any]
 

@@ -8,14 +8,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from yurt.capacity.fit import refuse_unschedulable_pools
-from yurt.errors import InputError, suggest
-from yurt.policy.roster import Roster, Slot
+from yurt.base.errors import InputError, suggest
+from yurt.config.keys.jobs import variables
+from yurt.config.project import Project
+from yurt.model.specs import Pool
+from yurt.policy.pools.roster import Roster, Slot
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus
-from yurt.spec.jobs import variables
-from yurt.spec.model import Pool
-from yurt.spec.project import Project
+from yurt.sizing.fit import refuse_unschedulable_pools
 
 POLL_SECONDS = 0.2
 STOP_SECONDS = 120.0

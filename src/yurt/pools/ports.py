@@ -3,11 +3,11 @@
 import zlib
 from collections.abc import Iterator
 
+from yurt.base.errors import YurtError
 from yurt.engines.members import Members
-from yurt.errors import YurtError
-from yurt.policy.roster import Roster
+from yurt.model.observations import Stage
+from yurt.policy.pools.roster import Roster
 from yurt.pools.rosters import all_rosters
-from yurt.spec.observations import Stage
 
 PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ephemeral ones.
 

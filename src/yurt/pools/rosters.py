@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import msgspec
 
+from yurt.base.errors import YurtError
 from yurt.engines.members import Members
-from yurt.errors import YurtError
-from yurt.policy.roster import FORMAT, Roster
+from yurt.model.specs import Pool
+from yurt.policy.pools.roster import FORMAT, Roster
 from yurt.pools.migrations import migrated
-from yurt.spec.model import Pool
 
 
 class _Header(msgspec.Struct):

@@ -5,19 +5,18 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from yurt.capacity.fit import why_unschedulable
-from yurt.engines.base import Say
-from yurt.errors import InputError, YurtError
-from yurt.policy.roster import Roster
+from yurt.base.errors import InputError, Say, YurtError
+from yurt.base.loops import describe_failure, run_forever
+from yurt.base.text import read_bytes
+from yurt.base.units import format_duration
+from yurt.config.load import load
+from yurt.config.locate import MAX_FILE_BYTES
+from yurt.model.specs import Pool
+from yurt.policy.pools.roster import Roster
 from yurt.pools import definitions, rosters
 from yurt.pools.controller import PoolController
-from yurt.pools.loops import describe_failure, run_forever
 from yurt.pools.status import PoolStatus
-from yurt.spec.load import load
-from yurt.spec.locate import MAX_FILE_BYTES
-from yurt.spec.model import Pool
-from yurt.spec.text import read_bytes
-from yurt.spec.units import format_duration
+from yurt.sizing.fit import why_unschedulable
 from yurt.store.history import EventKind, History, PoolEvent
 
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from yurt.policy.planned_stops import REPLACED, why_leaving
-from yurt.policy.pool_state import is_ready, lacks_room
-from yurt.policy.roster import Phase, Roster, Slot
-from yurt.spec.observations import Host, Observation, Stage
-from yurt.spec.units import format_duration
+from yurt.base.units import format_duration
+from yurt.model.observations import Host, Observation, Stage
+from yurt.policy.pools.planned_stops import REPLACED, why_leaving
+from yurt.policy.pools.pool_state import is_ready, lacks_room
+from yurt.policy.pools.roster import Phase, Roster, Slot
 
 STATES = ("pending", "starting", "ready", "failed", "stopping")
 

@@ -5,13 +5,12 @@ import re
 import time
 from typing import Any
 
-from yurt.engines.base import Say
-from yurt.errors import InputError
-from yurt.nomad.api import Api, job_path
-from yurt.nomad.variables import Variables
-from yurt.policy.membership import assign_indices
-from yurt.pools.loops import finish_all
-from yurt.spec import units
+from yurt.base import units
+from yurt.base.errors import InputError, Say
+from yurt.base.loops import finish_all
+from yurt.net.nomad.api import Api, job_path
+from yurt.net.nomad.variables import Variables
+from yurt.policy.pools.membership import assign_indices
 
 OPT_IN, HOLD = "yurt_index", "yurt_index_hold"
 DEFAULT_HOLD = 600.0

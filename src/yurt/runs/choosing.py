@@ -4,10 +4,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from yurt.errors import InputError
+from yurt.base.errors import InputError
+from yurt.config.locate import find_file, nearest_file
+from yurt.model.results import RunResult
 from yurt.runs.opening import enclosing_run
-from yurt.spec.locate import find_file, nearest_file
-from yurt.store.results import RunResult
 from yurt.store.store import Store
 from yurt.store.wanted import Wanted
 

@@ -2,14 +2,15 @@
 
 import asyncio
 
-from yurt.capacity.fit import why_unschedulable
-from yurt.engines.base import Engine, EngineOptions, Finding, StartFailed
+from yurt.base.units import MIB, format_size
+from yurt.engines.base import Engine
 from yurt.engines.choose import connected
-from yurt.engines.worker import Worker
+from yurt.model.specs import Memory, WorkerSpec
+from yurt.model.starting import EngineOptions, Finding, StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Worker
 from yurt.runs.session import owning
-from yurt.spec.model import Memory, WorkerSpec
-from yurt.spec.states import Outcome
-from yurt.spec.units import MIB, format_size
+from yurt.sizing.fit import why_unschedulable
 from yurt.store.store import Store
 
 PROBE_LIMIT = 48 * MIB

@@ -4,18 +4,17 @@ import asyncio
 import os
 from datetime import UTC, datetime, timedelta
 
-from yurt.capacity.ledger import reap_dead_owners
-from yurt.engines.base import Say
-from yurt.errors import YurtError
+from yurt.base.errors import Say, YurtError
+from yurt.base.units import counted, format_size
+from yurt.machine.ledger.storage import reap_dead_owners
+from yurt.model.capabilities import capabilities_of
+from yurt.model.results import RunResult
+from yurt.model.states import Status
 from yurt.runs.opening import close_dead
 from yurt.runs.session import stop_leftovers
-from yurt.spec.capabilities import capabilities_of
-from yurt.spec.states import Status
-from yurt.spec.units import counted, format_size
 from yurt.store import owners
 from yurt.store.cache import Cache
 from yurt.store.database import explained
-from yurt.store.results import RunResult
 from yurt.store.store import Store
 
 

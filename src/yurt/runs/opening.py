@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from yurt.errors import InputError
-from yurt.runs.remainder import Remainder, does_the_same, left_a_matrix
+from yurt.base.errors import InputError
+from yurt.config.names import family_among
+from yurt.config.project import LATE_MARK, Project
+from yurt.model.capabilities import capabilities_of
+from yurt.model.results import AttemptResult, RunResult
+from yurt.model.specs import Job
+from yurt.model.states import Status
+from yurt.runs.resume.remainder import Remainder, does_the_same, left_a_matrix
 from yurt.scheduler.state import WAITS_FOR_ROOM
-from yurt.spec.capabilities import capabilities_of
-from yurt.spec.model import Job
-from yurt.spec.names import family_among
-from yurt.spec.project import LATE_MARK, Project
-from yurt.spec.states import Status
 from yurt.store.database import explained
 from yurt.store.jobs import INTERRUPTED, write_off
-from yurt.store.results import AttemptResult, RunResult
 from yurt.store.runs import LiveRun, NewRun, OpenAttempt, PendingJob, StoredJob
 from yurt.store.store import Store
 

@@ -5,20 +5,21 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
-from yurt.capacity.ledger import cleared, forget, reap_dead_owners
-from yurt.engines.base import Engine, EngineOptions, Say
+from yurt.base.errors import InputError, Say, YurtError
+from yurt.base.units import counted
+from yurt.engines.base import Engine
 from yurt.engines.choose import connected
-from yurt.errors import InputError, YurtError
+from yurt.machine.ledger.storage import cleared, forget, reap_dead_owners
+from yurt.model.results import RunResult
+from yurt.model.starting import EngineOptions
 from yurt.runs import opening
-from yurt.spec.units import counted
 from yurt.store.database import explained
 from yurt.store.owners import Owner
-from yurt.store.results import RunResult
 from yurt.store.runs import NewRun
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
-    from yurt.runs.borrowing import PoolBorrower
+    from yurt.pools.borrowing import PoolBorrower
 
 LONGEST_RUN = timedelta(days=7)  # After that, a cluster that is gone need not be named again.
 

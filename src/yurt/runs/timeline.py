@@ -8,9 +8,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from yurt.spec.capabilities import capabilities_of
-from yurt.spec.states import Outcome, Status
-from yurt.store.results import AttemptResult, JobResult, Kind, RunResult, Waits
+from yurt.model.capabilities import capabilities_of
+from yurt.model.results import AttemptResult, JobResult, Kind, RunResult, Waits
+from yurt.model.states import Outcome, Status
 
 MOST_RANKED = 500
 _ROOM_WORDS = ("for room", " is free", "waits behind", "one_per_node", "submitted at a time")

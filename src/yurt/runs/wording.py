@@ -3,10 +3,10 @@
 import signal
 from collections import Counter
 
-from yurt.spec.states import Outcome, Status
-from yurt.spec.units import counted, format_duration, format_size
+from yurt.base.units import counted, format_duration, format_size
+from yurt.model.results import AttemptResult, JobResult
+from yurt.model.states import Outcome, Status
 from yurt.store.logs import harmless
-from yurt.store.results import AttemptResult, JobResult
 
 
 def cause(attempt: AttemptResult) -> str:

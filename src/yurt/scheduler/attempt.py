@@ -6,16 +6,18 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from yurt.capacity.learning import Learning, reads_size
-from yurt.capacity.services import least_memory
-from yurt.engines.base import Engine, Running, Say, Shortage, StartFailed
-from yurt.engines.worker import Ending, Worker
-from yurt.policy import retry
+from yurt.base.errors import Say
+from yurt.config.keys.rules import installed_modifiers
+from yurt.engines.base import Engine, Running
+from yurt.model.results import AttemptResult
+from yurt.model.starting import Shortage, StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
+from yurt.policy.jobs import retry
 from yurt.scheduler.state import JobState
-from yurt.spec.rules import installed_modifiers
-from yurt.spec.states import Outcome
+from yurt.sizing.learning import Learning, reads_size
+from yurt.sizing.services import least_memory
 from yurt.store.jobs import INTERRUPTED
-from yurt.store.results import AttemptResult
 
 _SHORTAGE_PAUSE = 0.2
 

@@ -1,9 +1,9 @@
 """How a source of jobs takes part in their attempts."""
 
-from yurt.engines.worker import Worker
-from yurt.policy.retry import Decision
+from yurt.model.results import AttemptResult
+from yurt.model.worker import Worker
+from yurt.policy.jobs.retry import Decision
 from yurt.scheduler.state import JobState
-from yurt.store.results import AttemptResult
 
 
 class Caller:

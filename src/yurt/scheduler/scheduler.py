@@ -17,17 +17,18 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from yurt.capacity.admission import admission_for
-from yurt.capacity.learning import Learning
-from yurt.capacity.tmpfs import describe_leftover, find_leftover
-from yurt.capacity.workers import SMALLEST_RESERVATION
+from yurt.base.clock import SteadyClock
 from yurt.engines.base import Engine, Running
-from yurt.engines.worker import Ending
-from yurt.policy.accounts import Claim, Holder
-from yurt.policy.retry import Action, Decision, Settings
+from yurt.machine.ledger.admission import admission_for
+from yurt.machine.ledger.tmpfs import describe_leftover, find_leftover
+from yurt.model.results import AttemptResult, Kind, LastWait
+from yurt.model.specs import Job
+from yurt.model.states import Outcome, Status
+from yurt.model.worker import Ending
+from yurt.policy.capacity.accounts import Claim, Holder
+from yurt.policy.jobs.retry import Action, Decision, Settings
 from yurt.scheduler.attempt import complete, judge_failure, run_attempt
 from yurt.scheduler.caller import Caller
-from yurt.scheduler.clock import SteadyClock
 from yurt.scheduler.state import WAITS_FOR_ROOM, JobState, Observer, Plan, Progress
 from yurt.scheduler.throttle import Throttle
 from yurt.scheduler.usage import UsageRecorder
@@ -38,12 +39,11 @@ from yurt.scheduler.workers import (
     new_attempt,
     next_settings,
 )
-from yurt.spec.model import Job
-from yurt.spec.states import Outcome, Status
+from yurt.sizing.learning import Learning
+from yurt.sizing.workers import SMALLEST_RESERVATION
 from yurt.store import owners
 from yurt.store.database import Locked
 from yurt.store.jobs import INTERRUPTED
-from yurt.store.results import AttemptResult, Kind, LastWait
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from signal import SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGUSR1, SIGUSR2
 
+from yurt.base import watchdog
 from yurt.engines.base import Running
-from yurt.scheduler import watchdog
 from yurt.scheduler.scheduler import Scheduler
 
 Started = Callable[[], list[Running]]  # The commands that signals are meant for.

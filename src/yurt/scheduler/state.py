@@ -7,11 +7,11 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from yurt.engines.base import Running
-from yurt.policy.accounts import Claim
-from yurt.policy.retry import Limits, Settings
-from yurt.spec.model import Job
-from yurt.spec.states import Outcome, Status
-from yurt.store.results import AttemptResult
+from yurt.model.results import AttemptResult
+from yurt.model.specs import Job
+from yurt.model.states import Outcome, Status
+from yurt.policy.capacity.accounts import Claim
+from yurt.policy.jobs.retry import Limits, Settings
 from yurt.store.runs import LiveRun
 
 WAITS_FOR_ROOM = "waits for room"

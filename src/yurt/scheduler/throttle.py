@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from yurt.engines.base import Engine
-from yurt.policy.headroom import Allowance, has_room
+from yurt.policy.capacity.headroom import Allowance, has_room
 from yurt.scheduler.state import JobState
 
 MEASURE_EVERY = 0.2

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from yurt.base.thinning import Thinned
 from yurt.engines.base import Engine
-from yurt.policy.thinning import Thinned
+from yurt.model.resources import Resources
+from yurt.model.results import UsageSample, UsageTrace
 from yurt.scheduler.state import JobState
-from yurt.spec.resources import Resources
-from yurt.store.results import UsageSample, UsageTrace
 
 MOST_SAMPLES = 240
 SAMPLE_SECONDS = 0.2

@@ -4,18 +4,18 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from yurt.capacity.admission import claim_for
-from yurt.capacity.learning import Learning
-from yurt.capacity.services import service_sizes, with_services
-from yurt.capacity.workers import Size, learned_memory, memory_limit, new_worker
 from yurt.engines.base import Engine
-from yurt.engines.worker import Worker
-from yurt.policy.accounts import Claim
-from yurt.policy.retry import Limits, Settings
+from yurt.machine.ledger.admission import claim_for
+from yurt.model.resources import Resources
+from yurt.model.results import AttemptResult, Kind, Waits
+from yurt.model.specs import Job
+from yurt.model.worker import Worker
+from yurt.policy.capacity.accounts import Claim
+from yurt.policy.jobs.retry import Limits, Settings
 from yurt.scheduler.state import JobState
-from yurt.spec.model import Job
-from yurt.spec.resources import Resources
-from yurt.store.results import AttemptResult, Kind, Waits
+from yurt.sizing.learning import Learning
+from yurt.sizing.services import service_sizes, with_services
+from yurt.sizing.workers import Size, learned_memory, memory_limit, new_worker
 from yurt.store.runs import LiveRun
 
 

@@ -13,19 +13,19 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from yurt.autoscale.journal import HOUR, GroupStatus, Point
-from yurt.autoscale.records import Scaling
-from yurt.capacity.advice import Advice
-from yurt.errors import InputError
+from yurt.base.errors import InputError
+from yurt.model.results import AttemptResult, JobResult, RunResult
+from yurt.model.states import Status
 from yurt.pools.status import PoolStatus
 from yurt.runs.timeline import Timeline
+from yurt.scaling.groups.records import Scaling
+from yurt.scaling.journal import HOUR, GroupStatus, Point
 from yurt.server import logs, parameters
 from yurt.server.context import CONTEXT, Context, json_response
 from yurt.server.known_parameters import takes
 from yurt.server.parameters import FILTERS, PAGING, BadParameter, Query, filter_of, window_of
-from yurt.spec.states import Status
+from yurt.sizing.advice import Advice
 from yurt.store.history import PoolEvent
-from yurt.store.results import AttemptResult, JobResult, RunResult
 from yurt.store.search import Page
 
 ROWS = 50

@@ -9,18 +9,18 @@ from functools import cached_property
 import msgspec
 from aiohttp import web
 
-from yurt.autoscale.journal import DAY, Journal
-from yurt.autoscale.records import Scaling
-from yurt.autoscale.scaler import Scaler, ScalerOptions
-from yurt.errors import InputError
+from yurt.base.errors import InputError
+from yurt.model.results import RunResult
+from yurt.model.states import Status
 from yurt.pools.service import PoolService
 from yurt.pools.status import PoolStatus
+from yurt.scaling.groups.records import Scaling
+from yurt.scaling.groups.scaler import Scaler, ScalerOptions
+from yurt.scaling.journal import DAY, Journal
 from yurt.server.memo import Answer, Memo
-from yurt.server.size_tables import SizeTable, size_table
-from yurt.server.waterfall import Waterfall, waterfall_of
-from yurt.spec.states import Status
+from yurt.server.views.size_tables import SizeTable, size_table
+from yurt.server.views.waterfall import Waterfall, waterfall_of
 from yurt.store.history import EventKind, PoolEvent
-from yurt.store.results import RunResult
 from yurt.store.store import Store
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from yurt.errors import suggest
+from yurt.base.errors import suggest
 from yurt.server.context import json_response
 from yurt.server.guard import plain
 

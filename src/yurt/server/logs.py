@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from yurt.base.errors import InputError, YurtError
+from yurt.base.units import MIB
 from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.rotation import older
-from yurt.errors import InputError, YurtError
-from yurt.policy.roster import Roster
+from yurt.model.results import AttemptResult, JobResult, RunResult
+from yurt.model.specs import WorkerSpec
+from yurt.policy.pools.roster import Roster
 from yurt.pools.controller import PoolController
 from yurt.server.parameters import Query
-from yurt.spec.model import WorkerSpec
-from yurt.spec.units import MIB
-from yurt.store.results import AttemptResult, JobResult, RunResult
 from yurt.store.store import Store
 
 NODE_SECONDS = 3.0

@@ -9,7 +9,7 @@ from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, generate_lat
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from yurt.nomad.api import Api
+from yurt.net.nomad.api import Api
 from yurt.pools.service import PoolService
 from yurt.pools.status import STATES, PoolStatus
 from yurt.server.context import CONTEXT, Context

@@ -6,9 +6,9 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from typing import TypeVar
 
-from yurt.errors import InputError, suggest
-from yurt.spec.states import Status
-from yurt.spec.units import parse_duration
+from yurt.base.errors import InputError, suggest
+from yurt.base.units import parse_duration
+from yurt.model.states import Status
 from yurt.store.search import Filter, Key, Page, Window
 
 T = TypeVar("T")

@@ -12,29 +12,29 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from yurt.autoscale.journal import Journal
-from yurt.autoscale.pools import scale_pool
-from yurt.autoscale.prometheus import Prometheus
-from yurt.autoscale.scaler import Scaler, ScalerOptions
-from yurt.capacity.fit import never_whole, unschedulable_pools
-from yurt.engines.base import EngineOptions, Say
+from yurt.base import watchdog
+from yurt.base.clock import SteadyClock
+from yurt.base.errors import InputError, Say, YurtError
+from yurt.base.loops import Step, every, finish_all, run_forever
+from yurt.base.text import refuse_special_files
+from yurt.ci.jenkins.connect import connected_to_jenkins
+from yurt.ci.jenkins.provisioner import Provisioner
+from yurt.config.project import Project
 from yurt.engines.choose import connected
-from yurt.errors import InputError, YurtError
-from yurt.jenkins.connect import connected_to_jenkins
-from yurt.jenkins.provisioner import Provisioner
-from yurt.nomad.api import Api
+from yurt.model.starting import EngineOptions
+from yurt.net.nomad.api import Api
 from yurt.pools.controller import PoolController
-from yurt.pools.loops import Step, every, finish_all, run_forever
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
-from yurt.scheduler import watchdog
-from yurt.scheduler.clock import SteadyClock
+from yurt.scaling.groups.scaler import Scaler, ScalerOptions
+from yurt.scaling.journal import Journal
+from yurt.scaling.pools import scale_pool
+from yurt.scaling.prometheus import Prometheus
 from yurt.server import api, metrics, pages, sherpa
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
 from yurt.server.known_parameters import refuse_others
-from yurt.spec.project import Project
-from yurt.spec.text import refuse_special_files
+from yurt.sizing.fit import never_whole, unschedulable_pools
 from yurt.store.database import explained
 from yurt.store.store import Store
 

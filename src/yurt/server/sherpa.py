@@ -9,16 +9,17 @@ from typing import Any
 
 from aiohttp import web
 
-from yurt.autoscale.leadership import NotLeader
-from yurt.autoscale.records import Scaling
-from yurt.autoscale.scaler import Refusal, Scaler
-from yurt.errors import YurtError, suggest
+from yurt.base.errors import YurtError, suggest
+from yurt.base.units import FALSE_WORDS, TRUE_WORDS
+from yurt.model.scaling import ScalingPolicy
+from yurt.scaling.groups.leadership import NotLeader
+from yurt.scaling.groups.records import Scaling
+from yurt.scaling.groups.scaler import Refusal, Scaler
+from yurt.scaling.groups.sherpa_policies import parse_job_policy, parse_policy, policy_json
 from yurt.server import metrics
 from yurt.server.context import CONTEXT, json_response
 from yurt.server.guard import plain
 from yurt.server.known_parameters import takes
-from yurt.spec.scaling import ScalingPolicy
-from yurt.spec.sherpa import FALSE_WORDS, TRUE_WORDS, parse_job_policy, parse_policy, policy_json
 
 routes = web.RouteTableDef()
 _ENGINES = {"api": "Sherpa API", "meta": "Nomad Job Group Meta", "none": "Disabled"}

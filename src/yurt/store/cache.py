@@ -19,7 +19,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from yurt.workspace.contents import Hashes, Items, hash_of
+from yurt.files.contents import Hashes, Items, hash_of
 
 MOST_HASHES = 1_000_000  # For a workspace. Those of files that have gone are dropped only then.
 ABANDONED_SECONDS = 3600

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from yurt.errors import YurtError
+from yurt.base.errors import YurtError
 from yurt.store.schema import MIGRATIONS, Step
 
 FILE_NAME = "yurt.db"

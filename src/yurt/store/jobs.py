@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.spec.capabilities import capabilities_of
-from yurt.spec.states import Outcome, Status
-from yurt.store.results import AttemptResult, JobResult, LastWait, RunResult, Turn
+from yurt.model.capabilities import capabilities_of
+from yurt.model.results import AttemptResult, JobResult, LastWait, RunResult, Turn
+from yurt.model.states import Outcome, Status
 
 ATTEMPT = msgspec.json.Decoder(AttemptResult)
 INTERRUPTED = "its yurt process died"

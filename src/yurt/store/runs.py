@@ -15,13 +15,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from yurt.errors import InputError
-from yurt.spec.states import Status
-from yurt.store.database import decoding
-from yurt.store.jobs import ATTEMPT, read_jobs
-from yurt.store.owners import is_alive
-from yurt.store.pins import Pins
-from yurt.store.results import (
+from yurt.base.errors import InputError
+from yurt.model.results import (
     AttemptResult,
     BuildResult,
     JobResult,
@@ -31,6 +26,11 @@ from yurt.store.results import (
     Turn,
     UsageTrace,
 )
+from yurt.model.states import Status
+from yurt.store.database import decoding
+from yurt.store.jobs import ATTEMPT, read_jobs
+from yurt.store.owners import is_alive
+from yurt.store.pins import Pins
 from yurt.store.wanted import Wanted
 
 _RUN_COLUMNS = (

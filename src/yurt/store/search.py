@@ -9,10 +9,10 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from yurt.spec.states import Status
+from yurt.model.results import AttemptResult, JobResult, RunResult
+from yurt.model.states import Status
 from yurt.store.database import decoding
 from yurt.store.jobs import ATTEMPT, write_off_if_lost
-from yurt.store.results import AttemptResult, JobResult, RunResult
 from yurt.store.runs import Runs
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Self
 
 import msgspec
 
-from yurt.errors import InputError
-from yurt.spec.faults import printable
+from yurt.base.errors import InputError
+from yurt.base.printing import printable
 from yurt.store import database
 from yurt.store.blobs import Ledger, Sizes
 from yurt.store.runs import Runs

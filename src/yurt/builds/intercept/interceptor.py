@@ -19,6 +19,7 @@ from shlex import quote
 
 from msgspec.structs import replace
 
+from yurt.base import procfs
 from yurt.builds.catcher import Catcher, Request
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.intercept import processes, seccomp
@@ -32,7 +33,6 @@ from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
 from yurt.builds.tools.table import read_command
 from yurt.engines.base import Running
-from yurt.engines.local import procfs
 
 # No file can have these paths, so a call that names one is a message to the listener.
 _ATTEMPT = "/dev/null/yurt/step/"

@@ -8,8 +8,8 @@ from functools import cache
 
 from msgspec import Struct
 
-from yurt.engines.local import procfs
-from yurt.engines.local.cgroups.base import read
+from yurt.base import procfs
+from yurt.base.kernel_files import read
 
 _IDS = re.compile(r"\nTgid:\s*(\d+)\n.*?\nPPid:\s*(\d+)\n", re.DOTALL)
 _CREDENTIALS = re.compile(r"\n(?:Uid|Gid|CapEff):.*")

@@ -11,7 +11,7 @@ from yurt.builds.channel import path_to
 from yurt.builds.intercept import seccomp
 from yurt.builds.intercept.memory import Memory
 from yurt.builds.intercept.tracee import Tracee
-from yurt.engines.base import Finding
+from yurt.model.starting import Finding
 
 _OLDEST_KERNEL = (5, 8)  # It can let a call go on, and tells when no process is left.
 

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.base.kernel_files import read
+from yurt.base.process_tree import ProcessTree
 from yurt.builds.catcher import Request
 from yurt.builds.channel import environment_of, strings_of
 from yurt.builds.leftovers import remove_drafts
 from yurt.builds.tools.command import Command
-from yurt.engines.local import sampler, subreaper, sweep
-from yurt.engines.local.cgroups.base import read
-from yurt.engines.local.process_tree import ProcessTree
-from yurt.policy import steps
+from yurt.machine import sampler, subreaper, sweep
+from yurt.policy.sizing import steps
 
 
 class _Running(Struct, frozen=True):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
 
+from yurt.base.errors import YurtError
 from yurt.builds.catcher import Catcher, Request
 from yurt.builds.channel import Channel, Shell, environment_of, strings_of
 from yurt.builds.shims import cargo
@@ -18,8 +19,7 @@ from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
 from yurt.builds.tools.table import STEP_COMMAND, read_command, tool_at
 from yurt.engines.base import Running
-from yurt.errors import YurtError
-from yurt.spec.odd_variables import through_a_shell
+from yurt.model.odd_variables import through_a_shell
 
 BUILD_VARIABLE = "YURT_BUILD"
 _HIDDEN = "yurt-shims"  # hide.sh knows the folder by this name.

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from yurt.base.printing import printable
 from yurt.builds.tools.paths import Paths
-from yurt.workspace.names import printable
 
 LONGEST_NAME = 160
 STDIN = ("-", "/dev/stdin")

@@ -10,10 +10,10 @@ from yurt.builds.intercept.interceptor import join_outer_build
 from yurt.builds.shims.shims import is_in_build
 from yurt.cli import build_summary, options, reports, terminal
 from yurt.cli.statuses import status_of_command
+from yurt.config.bare import bare_project
 from yurt.runs import wording
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
-from yurt.spec.bare import bare_project
 from yurt.store.store import Store
 
 

@@ -3,16 +3,16 @@ from typing import Any
 
 import click
 
-from yurt.capacity.fit import never_whole, unschedulable, unschedulable_pools
+from yurt.base.errors import InputError
+from yurt.base.faults import place
+from yurt.base.units import counted
 from yurt.cli import options, terminal
-from yurt.engines.base import EngineOptions
+from yurt.config.load import load
+from yurt.config.project import Project
 from yurt.engines.choose import connected
-from yurt.errors import InputError
-from yurt.spec.capabilities import capabilities_of
-from yurt.spec.faults import place
-from yurt.spec.load import load
-from yurt.spec.project import Project
-from yurt.spec.units import counted
+from yurt.model.capabilities import capabilities_of
+from yurt.model.starting import EngineOptions
+from yurt.sizing.fit import never_whole, unschedulable, unschedulable_pools
 
 
 @click.command("check")

@@ -3,13 +3,13 @@ from typing import Any
 
 import click
 
+from yurt.base.errors import InputError
 from yurt.builds.intercept import support
 from yurt.cli import options, terminal
 from yurt.cli.statuses import BROKEN
-from yurt.errors import InputError
+from yurt.config.load import load
+from yurt.config.project import Project
 from yurt.runs.doctor import examine
-from yurt.spec.load import load
-from yurt.spec.project import Project
 from yurt.store.store import Store
 
 
@@ -37,7 +37,7 @@ def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -
         if not chosen.capabilities.has_scheduler:
             findings.insert(-1, support.examine())
         if (project := _project_of(file)) and project.jenkins:
-            from yurt.jenkins.doctor import examine_jenkins
+            from yurt.ci.jenkins.doctor import examine_jenkins
 
             more, serves = asyncio.run(examine_jenkins(store, project, chosen, image))
             findings, works = findings + more, works and serves

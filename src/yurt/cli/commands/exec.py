@@ -6,23 +6,23 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from yurt.base import units
+from yurt.base.errors import InputError, suggest
 from yurt.cli import options, terminal
 from yurt.cli.statuses import EXEC_FAILED, status_of_command
-from yurt.errors import InputError, suggest
-from yurt.policy.retry import NEVER_RETRY
-from yurt.policy.waiting import NEVER_FREED
+from yurt.config.bare import bare_project
+from yurt.config.keys.worker_keys import parse_cpu_or_all, parse_memory_or_auto
+from yurt.config.keys.workers import conflicts
+from yurt.config.project import Project
+from yurt.model.results import AttemptResult
+from yurt.model.specs import Job, Memory, WorkerSpec
+from yurt.model.states import Outcome, Status
+from yurt.policy.capacity.waiting import NEVER_FREED
+from yurt.policy.jobs.retry import NEVER_RETRY
 from yurt.runs import wording
-from yurt.runs.command import Command, execute
+from yurt.runs.exec.command import Command, execute
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState, Observer
-from yurt.spec import units
-from yurt.spec.bare import bare_project
-from yurt.spec.model import Job, Memory, WorkerSpec
-from yurt.spec.project import Project
-from yurt.spec.states import Outcome, Status
-from yurt.spec.worker_keys import parse_cpu_or_all, parse_memory_or_auto
-from yurt.spec.workers import conflicts
-from yurt.store.results import AttemptResult
 from yurt.store.store import Store
 
 
@@ -132,7 +132,7 @@ def _project(
         return Project(name="", workspace=Path.cwd())
     if not required:
         return bare_project(file)
-    from yurt.spec.load import load
+    from yurt.config.load import load
 
     return load(file, vars=overrides)
 

@@ -1,8 +1,8 @@
 import click
 
+from yurt.base.units import parse_memory
 from yurt.cli import options, terminal
 from yurt.runs.housekeeping import collect
-from yurt.spec.units import parse_memory
 
 
 @click.command("gc")

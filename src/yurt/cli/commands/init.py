@@ -3,10 +3,10 @@ from pathlib import Path
 
 import click
 
+from yurt.base.errors import InputError, YurtError
+from yurt.base.faults import place
 from yurt.cli import terminal
-from yurt.errors import InputError, YurtError
-from yurt.spec.faults import place
-from yurt.spec.locate import FILE_NAMES, current_folder, nearest_file
+from yurt.config.locate import FILE_NAMES, current_folder, nearest_file
 
 STARTER = """\
 # Run everything with `yurt run`, or one job and what it needs with `yurt run test`.

@@ -2,11 +2,11 @@ from typing import Any
 
 import click
 
+from yurt.base.units import counted
 from yurt.cli import options, terminal
-from yurt.spec.load import load
-from yurt.spec.model import Job, When
-from yurt.spec.project import Project
-from yurt.spec.units import counted
+from yurt.config.load import load
+from yurt.config.project import Project
+from yurt.model.specs import Job, When
 from yurt.store.logs import harmless
 
 

@@ -3,13 +3,13 @@ import time
 
 import click
 
+from yurt.base.errors import InputError, suggest
 from yurt.cli import options, terminal
-from yurt.errors import InputError, suggest
+from yurt.config.names import job_name
+from yurt.model.results import AttemptResult, JobResult
+from yurt.model.states import Status
 from yurt.runs.choosing import chosen_run
-from yurt.spec.names import job_name
-from yurt.spec.states import Status
 from yurt.store import logs
-from yurt.store.results import AttemptResult, JobResult
 from yurt.store.store import Store
 from yurt.store.wanted import Wanted
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
+from yurt.base.errors import InputError
+from yurt.base.faults import place
+from yurt.base.text import decode, read_text
+from yurt.base.units import MIB, counted, format_size
 from yurt.cli import options, terminal
 from yurt.cli.client import Client, path_of, with_client
-from yurt.errors import InputError
-from yurt.spec.faults import place
-from yurt.spec.scaling import ScalingPolicy, Usage
-from yurt.spec.sherpa import parse_job_policy, policy_json
-from yurt.spec.text import decode, read_text
-from yurt.spec.units import MIB, counted, format_size
+from yurt.model.scaling import ScalingPolicy, Usage
+from yurt.scaling.groups.sherpa_policies import parse_job_policy, policy_json
 from yurt.store.logs import harmless
 
 group_option = click.option(

@@ -8,20 +8,20 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from yurt.capacity.fit import never_whole
+from yurt.base.errors import InputError
+from yurt.base.units import format_duration, parse_member_count
+from yurt.ci.jenkins.connect import connected_to_jenkins
 from yurt.cli import options, terminal
 from yurt.cli.statuses import FAILED
+from yurt.config.bare import bare_project
+from yurt.config.load import load
+from yurt.config.project import Project
 from yurt.engines.choose import connected
-from yurt.errors import InputError
-from yurt.jenkins.connect import connected_to_jenkins
 from yurt.pools import definitions, operations, rosters
 from yurt.pools.controller import PoolController
 from yurt.pools.logs import output_of
 from yurt.pools.status import PoolStatus
-from yurt.spec.bare import bare_project
-from yurt.spec.load import load
-from yurt.spec.project import Project
-from yurt.spec.units import format_duration, parse_member_count
+from yurt.sizing.fit import never_whole
 from yurt.store.store import Store
 
 Action = Callable[..., Awaitable[int]]

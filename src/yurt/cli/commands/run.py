@@ -10,21 +10,21 @@ from typing import Any
 import click
 
 from yurt.api import reload_for
+from yurt.base.errors import InputError, YurtError
 from yurt.cli import debug, exiting, options, reports, terminal
 from yurt.cli.dry_run import print_preview
 from yurt.cli.job_output import JobOutput, Mode
 from yurt.cli.progress import Lines
 from yurt.cli.statuses import FAILED, INTERRUPTED
 from yurt.cli.summary import summary
-from yurt.errors import InputError, YurtError
+from yurt.config.load import load
+from yurt.config.names import job_name
+from yurt.config.project import Project
+from yurt.model.states import Status
 from yurt.runs.choosing import run_to_resume
-from yurt.runs.perform import Request, perform
-from yurt.runs.preview import preview
+from yurt.runs.file.perform import Request, perform
+from yurt.runs.file.preview import preview
 from yurt.scheduler.signals import Signals
-from yurt.spec.load import load
-from yurt.spec.names import job_name
-from yurt.spec.project import Project
-from yurt.spec.states import Status
 from yurt.store.store import Store
 
 _AFTER_DASHES = "yurt.after_dashes"

@@ -1,9 +1,9 @@
 import click
 
+from yurt.base.units import format_duration
 from yurt.cli import options, terminal
+from yurt.model.states import Status
 from yurt.runs.choosing import workspaces_of
-from yurt.spec.states import Status
-from yurt.spec.units import format_duration
 from yurt.store.store import Store
 
 

@@ -1,7 +1,7 @@
 import click
 
 from yurt.cli import terminal
-from yurt.spec.load import json_schema
+from yurt.config.load import json_schema
 
 
 @click.command("schema")

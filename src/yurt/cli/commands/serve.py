@@ -9,16 +9,15 @@ from typing import Any, Literal
 
 import click
 
-from yurt.autoscale.scaler import ScalerOptions
+from yurt.base.errors import InputError, Say
 from yurt.cli import options, terminal
 from yurt.cli.client import token_option
-from yurt.engines.base import Say
-from yurt.errors import InputError
+from yurt.config.load import load
+from yurt.config.locate import nearest_file
+from yurt.config.project import Project
+from yurt.net.addresses import base_url
+from yurt.scaling.groups.scaler import ScalerOptions
 from yurt.server.serve import ServerOptions, serve
-from yurt.spec.addresses import base_url
-from yurt.spec.load import load
-from yurt.spec.locate import nearest_file
-from yurt.spec.project import Project
 from yurt.store.store import Store
 
 _LEVELS = ("debug", "info", "warn", "error", "fatal")

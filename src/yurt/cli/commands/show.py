@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
+from yurt.base.units import format_duration, format_size
 from yurt.cli import options, reports, terminal
 from yurt.cli.summary import totals
+from yurt.model.results import AttemptResult
 from yurt.runs import wording
 from yurt.runs.choosing import chosen_run
-from yurt.spec.units import format_duration, format_size
-from yurt.store.results import AttemptResult
 from yurt.store.store import Store
 
 

@@ -4,20 +4,20 @@ from pathlib import Path
 
 import click
 
-from yurt.capacity.advice import Advice, advise, advise_unlisted, sizes_to_save
-from yurt.capacity.learning import Learning
+from yurt.base.errors import InputError, suggest
+from yurt.base.faults import place
+from yurt.base.units import GIB, counted, format_size, spell_size
 from yurt.cli import options, terminal
-from yurt.errors import InputError, suggest
-from yurt.policy import sizing
-from yurt.spec import saved_sizes
-from yurt.spec.bare import bare_project
-from yurt.spec.faults import place
-from yurt.spec.load import load
-from yurt.spec.locate import current_folder, nearest_file
-from yurt.spec.project import Project
-from yurt.spec.rewrite import write_sizes
-from yurt.spec.trace import read_trace
-from yurt.spec.units import GIB, counted, format_size, spell_size
+from yurt.config.bare import bare_project
+from yurt.config.load import load
+from yurt.config.locate import current_folder, nearest_file
+from yurt.config.project import Project
+from yurt.policy.sizing import jobs as sizing
+from yurt.sizing import saved_sizes
+from yurt.sizing.advice import Advice, advise, advise_unlisted, sizes_to_save
+from yurt.sizing.learning import Learning
+from yurt.sizing.rewrite import write_sizes
+from yurt.sizing.traces.trace import read_trace
 from yurt.store.store import Store
 
 MOST_STEPS = 30

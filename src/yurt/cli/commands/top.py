@@ -2,11 +2,11 @@ from typing import Any
 
 import click
 
-from yurt.capacity.overview import Overview, overview
+from yurt.base.units import format_duration, format_size
 from yurt.cli import options, terminal
-from yurt.engines.base import EngineOptions
 from yurt.engines.choose import make_engine
-from yurt.spec.units import format_duration, format_size
+from yurt.machine.ledger.overview import Overview, overview
+from yurt.model.starting import EngineOptions
 from yurt.store.store import Store
 
 

@@ -3,14 +3,15 @@
 import os
 import time
 
-from yurt.engines.local import procfs
-from yurt.engines.local.cgroups.base import Cgroup, read_counters
+from yurt.base import procfs
+from yurt.base.kernel_files import read_counters
+from yurt.base.process_tree import ProcessTree
+from yurt.base.units import KIB
 from yurt.engines.local.process import Process, SubreapedProcess
-from yurt.engines.local.process_tree import ProcessTree
 from yurt.engines.local.supervise import Exit, freeze
-from yurt.engines.worker import Ending, Worker
-from yurt.spec.states import Outcome
-from yurt.spec.units import KIB
+from yurt.machine.cgroups.base import Cgroup
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
 
 # After TERM, for a compiler to remove its temporary files, and a make to return its tokens.
 _STEP_GRACE = 0.2

@@ -16,18 +16,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from yurt.engines.base import StartFailed
-from yurt.engines.local import subreaper, sweep
-from yurt.engines.local.cgroups.base import read, read_counters
-from yurt.engines.local.cgroups.find import container_cgroup
+from yurt.base.kernel_files import read, read_counters
+from yurt.base.units import MIB
 from yurt.engines.local.runtime import ANSWER_SECONDS, Image, Runtime, reason_in
 from yurt.engines.local.supervise import Exit, Supervised
 from yurt.engines.masking import secrets_of
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK
-from yurt.engines.worker import Ending, Worker
-from yurt.spec.secret_values import SHORTEST_SECRET
-from yurt.spec.states import Outcome
-from yurt.spec.units import MIB
+from yurt.machine import subreaper, sweep
+from yurt.machine.cgroups.find import container_cgroup
+from yurt.model.secret_values import SHORTEST_SECRET
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
 
 log = logging.getLogger(__name__)
 

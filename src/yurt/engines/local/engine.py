@@ -12,36 +12,30 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from yurt.engines.base import (
-    SHARE_VARIABLE,
-    Engine,
-    EngineOptions,
-    Finding,
-    Running,
-    Say,
-    Shortage,
-    StartFailed,
-)
-from yurt.engines.local import limit_group, machine, placement
-from yurt.engines.local.cgroups import overrides
-from yurt.engines.local.cgroups.base import Cgroup, CgroupLimits, NoCgroups, read
-from yurt.engines.local.cgroups.find import make_root, memory_cgroup, root_folders
-from yurt.engines.local.cgroups.inherited import memory_limits, pids_limits
-from yurt.engines.local.cgroups.mounts import hierarchies
-from yurt.engines.local.cleanup import CleanupProcess
+from yurt.base.errors import Say, YurtError
+from yurt.base.kernel_files import read
+from yurt.base.units import MIB, format_size
+from yurt.engines.base import Engine, Running
 from yurt.engines.local.exits import Exits
-from yurt.engines.local.nesting import enclosing_job
 from yurt.engines.local.process import Process, SubreapedProcess
-from yurt.engines.local.process_limits import free_processes
-from yurt.engines.local.sweep import sweep
-from yurt.engines.open_files import open_files
-from yurt.engines.worker import Worker
-from yurt.errors import YurtError
-from yurt.policy.headroom import Allowance
-from yurt.spec import odd_variables
-from yurt.spec.model import WorkerSpec
-from yurt.spec.resources import Resources
-from yurt.spec.units import MIB, format_size
+from yurt.machine import host as machine
+from yurt.machine import limit_group, placement
+from yurt.machine.cgroups import overrides
+from yurt.machine.cgroups.base import Cgroup, CgroupLimits, NoCgroups
+from yurt.machine.cgroups.find import make_root, memory_cgroup, root_folders
+from yurt.machine.cgroups.inherited import memory_limits, pids_limits
+from yurt.machine.cgroups.mounts import hierarchies
+from yurt.machine.cleanup import CleanupProcess
+from yurt.machine.nesting import enclosing_job
+from yurt.machine.open_files import open_files
+from yurt.machine.process_limits import free_processes
+from yurt.machine.sweep import sweep
+from yurt.model import odd_variables
+from yurt.model.resources import Resources
+from yurt.model.specs import WorkerSpec
+from yurt.model.starting import SHARE_VARIABLE, EngineOptions, Finding, Shortage, StartFailed
+from yurt.model.worker import Worker
+from yurt.policy.capacity.headroom import Allowance
 
 if TYPE_CHECKING:
     from yurt.engines.local.build_processes import BuildProcesses
@@ -153,8 +147,8 @@ class LocalEngine(Engine):
 
     @cached_property
     def _services_home(self) -> Path:
+        from yurt.base.short_paths import link_for, shortened
         from yurt.engines.local.services import home_for_root
-        from yurt.engines.local.short_paths import link_for, shortened
 
         assert self._cleanup
         folder = home_for_root() or self._home / "services"

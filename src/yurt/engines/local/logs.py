@@ -6,7 +6,7 @@ import resource
 from contextlib import suppress
 from pathlib import Path
 
-from yurt.engines import terminals
+from yurt.base import terminals
 from yurt.engines.masking import Masker
 from yurt.engines.rotation import ROTATE_BYTES, older
 

@@ -13,20 +13,21 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.engines.base import Running, StartFailed
+from yurt.base.errors import YurtError
+from yurt.base.short_paths import keep_fresh
+from yurt.base.units import MIB
+from yurt.engines.base import Running
 from yurt.engines.checks import ANSWER_SECONDS, FIRST_TRY_SECONDS, LIVE, READY
-from yurt.engines.local import sampler
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.forwarding import Forwarder
 from yurt.engines.local.members import Order, replace_file
 from yurt.engines.local.ports import trouble_with
-from yurt.engines.local.short_paths import keep_fresh
 from yurt.engines.local.supervise import SAMPLE_SECONDS
 from yurt.engines.members import Load, write_usage
-from yurt.engines.worker import Ending
-from yurt.errors import YurtError
-from yurt.spec.states import Outcome
-from yurt.spec.units import MIB
+from yurt.machine import sampler
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending
 
 POLL_SECONDS = 0.2
 CHECK_SECONDS = 2.0  # Between checks of a member that is ready.

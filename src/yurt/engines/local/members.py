@@ -21,18 +21,20 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.engines.base import EngineOptions
+from yurt.base import short_paths
+from yurt.base.kernel_files import read
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
-from yurt.engines.local import placement, ports, relay, short_paths
-from yurt.engines.local.cgroups.base import read
+from yurt.engines.local import ports
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.services import LOOPBACK
-from yurt.engines.worker import Ending, Worker
-from yurt.spec.ids import MemberId
-from yurt.spec.model import Check, MemberSpec, WorkerSpec
-from yurt.spec.observations import Host, Observation, Stage
-from yurt.spec.states import Outcome
-from yurt.workspace import archive
+from yurt.files.transfer import archive
+from yurt.machine import placement, relay
+from yurt.model.ids import MemberId
+from yurt.model.observations import Host, Observation, Stage
+from yurt.model.specs import Check, MemberSpec, WorkerSpec
+from yurt.model.starting import EngineOptions
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import socket
 from contextlib import ExitStack, closing, suppress
 from urllib.parse import quote
 
-from yurt.engines.base import StartFailed
-from yurt.engines.local.cgroups.base import read
+from yurt.base.kernel_files import read
 from yurt.engines.services import LOOPBACK
+from yurt.model.starting import StartFailed
 
 SERVICE_PORTS = range(20_000, 32_000)  # Between those of pools and of outgoing connections.
 _PROXY_SECONDS = 0.5

@@ -11,14 +11,16 @@ from functools import cache
 from shlex import quote
 from typing import Any
 
-from yurt.engines.local import procfs, subreaper, sweep
-from yurt.engines.local.cgroups.base import Cgroup, read_number
+from yurt.base import procfs
+from yurt.base.kernel_files import read_number
+from yurt.base.units import KIB
 from yurt.engines.local.exits import Exits
 from yurt.engines.local.supervise import Exit, Supervised
-from yurt.engines.worker import Ending, Worker
-from yurt.spec.model import DEFAULT_SHELL
-from yurt.spec.states import Outcome
-from yurt.spec.units import KIB
+from yurt.machine import subreaper, sweep
+from yurt.machine.cgroups.base import Cgroup
+from yurt.model.scripts import DEFAULT_SHELL
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
 
 Environment = Mapping[bytes, str | bytes]
 

@@ -13,9 +13,10 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from yurt.engines.base import Finding, Say, StartFailed
+from yurt.base.errors import Say
 from yurt.engines.services import IMAGE_DATA_DIR
-from yurt.spec.model import WorkerSpec
+from yurt.model.specs import WorkerSpec
+from yurt.model.starting import Finding, StartFailed
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from yurt.base.errors import Say
 from yurt.engines import services
-from yurt.engines.base import Running, Say, Shortage, StartFailed
+from yurt.engines.base import Running
 from yurt.engines.local import ports
 from yurt.engines.local.container import Container
 from yurt.engines.local.forwarding import Forwarder
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK, ServiceFailed
-from yurt.engines.worker import Ending, Worker
-from yurt.spec.model import Check, Service
-from yurt.spec.states import Outcome
+from yurt.model.specs import Check, Service
+from yurt.model.starting import Shortage, StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
 
 POLL_SECONDS = 0.1
 SAY_AFTER_SECONDS = 2.0

@@ -11,16 +11,18 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from yurt.base import procfs
+from yurt.base.kernel_files import read
+from yurt.base.units import MIB, counted
 from yurt.engines.base import LINGER_SECONDS, Running, read_app_code, signal_behind
-from yurt.engines.local import procfs, sampler
-from yurt.engines.local.cgroups.base import Cgroup, read, write
 from yurt.engines.local.logs import LogPump
-from yurt.engines.local.sweep import send
 from yurt.engines.masking import masker_for
-from yurt.engines.peak import Usage, needed_peak
-from yurt.engines.worker import Ending, Worker
-from yurt.spec.states import Outcome
-from yurt.spec.units import MIB, counted
+from yurt.machine import sampler
+from yurt.machine.cgroups.base import Cgroup, write
+from yurt.machine.cgroups.peak import Usage, needed_peak
+from yurt.machine.sweep import send
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
 
 BRIEF_SECONDS = 0.005  # A job that ends sooner has its output read once, at its end.
 SAMPLE_SECONDS = 0.1

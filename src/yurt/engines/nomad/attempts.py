@@ -10,24 +10,26 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from yurt.engines.base import Running, Say, StartFailed
-from yurt.engines.nomad import evidence, render
-from yurt.engines.nomad.cluster import Placement
+from yurt.base.errors import Say, YurtError
+from yurt.engines.base import Running
+from yurt.engines.nomad import render
+from yurt.engines.nomad.cluster.known_faults import faults_of
+from yurt.engines.nomad.cluster.nodes import Placement
 from yurt.engines.nomad.delivery import Delivery, WornOut
 from yurt.engines.nomad.exclusion import Exclusions, blocker_of
-from yurt.engines.nomad.known_faults import faults_of
-from yurt.engines.nomad.placing import await_start
+from yurt.engines.nomad.files.shipping import Shipping
 from yurt.engines.nomad.recovery import held_attempt
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.shipping import Shipping
-from yurt.engines.nomad.task import Task, job_ids
+from yurt.engines.nomad.task import evidence
+from yurt.engines.nomad.task.placing import await_start
+from yurt.engines.nomad.task.task import Task, job_ids
+from yurt.engines.nomad.task.watch import Watcher
 from yurt.engines.nomad.warm import Warm, WarmWorkers
-from yurt.engines.nomad.watch import Watcher
-from yurt.engines.worker import Ending, Worker
-from yurt.errors import YurtError
-from yurt.nomad.api import Api, Unreachable
-from yurt.spec.model import WorkerSpec
+from yurt.model.specs import WorkerSpec
+from yurt.model.starting import StartFailed
+from yurt.model.worker import Ending, Worker
+from yurt.net.nomad.api import Api, Unreachable
 
 NODE_CHECK_SECONDS = 1.0
 MOST_SEARCHED_AT_ONCE = 10

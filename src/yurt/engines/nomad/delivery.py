@@ -4,17 +4,18 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from yurt.engines.base import Say, StartFailed
-from yurt.engines.nomad import evidence, launch
+from yurt.base.errors import Say, YurtError
+from yurt.engines.nomad import launch
+from yurt.engines.nomad.files.shipping import Shipment, Shipping
+from yurt.engines.nomad.files.uploads import UploadFailed, Uploads
 from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.shipping import Shipment, Shipping
-from yurt.engines.nomad.task import Task
-from yurt.engines.nomad.uploads import UploadFailed, Uploads
+from yurt.engines.nomad.task import evidence
+from yurt.engines.nomad.task.task import Task
 from yurt.engines.services import ServiceFailed
-from yurt.engines.worker import Worker
-from yurt.errors import YurtError
-from yurt.nomad.api import NomadError, Unreachable
-from yurt.spec.states import Outcome
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Worker
+from yurt.net.nomad.api import NomadError, Unreachable
 
 DELIVERY_TRIES = 40
 # Each takes a connection, and some must be left for everything else.

@@ -3,21 +3,23 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from yurt.engines.base import Engine, Finding, Running, Say, fitting
+from yurt.base.errors import InputError, Say
+from yurt.base.units import counted, format_size
+from yurt.config.keys.nomad_keys import obstacle
+from yurt.engines.base import Engine, Running, fitting
 from yurt.engines.members import Members
-from yurt.engines.nomad import registry, render
+from yurt.engines.nomad import render
 from yurt.engines.nomad.attempts import Attempts
-from yurt.engines.nomad.cluster import Cluster, NoNode, Placement
-from yurt.engines.nomad.known_faults import faults_of, scaling_faults_of
+from yurt.engines.nomad.cluster.known_faults import faults_of, scaling_faults_of
+from yurt.engines.nomad.cluster.nodes import Cluster, NoNode, Placement
 from yurt.engines.nomad.members import NomadMembers
-from yurt.engines.nomad.task import job_ids, purge_all
-from yurt.engines.worker import Worker
-from yurt.errors import InputError
-from yurt.nomad.api import OUTAGE_SECONDS, Api
-from yurt.spec.model import Job, MemberSpec, WorkerSpec
-from yurt.spec.nomad_keys import obstacle
-from yurt.spec.resources import Resources
-from yurt.spec.units import counted, format_size
+from yurt.engines.nomad.task import registry
+from yurt.engines.nomad.task.task import job_ids, purge_all
+from yurt.model.resources import Resources
+from yurt.model.specs import Job, MemberSpec, WorkerSpec
+from yurt.model.starting import Finding
+from yurt.model.worker import Worker
+from yurt.net.nomad.api import OUTAGE_SECONDS, Api
 
 
 class NomadEngine(Engine):

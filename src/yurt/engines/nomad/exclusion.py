@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from yurt.engines.base import Say
-from yurt.engines.nomad.cluster import Node
-from yurt.engines.nomad.evidence import is_over
-from yurt.engines.nomad.task import Task
-from yurt.engines.worker import Worker
+from yurt.base.errors import Say
+from yurt.engines.nomad.cluster.nodes import Node
+from yurt.engines.nomad.task.evidence import is_over
+from yurt.engines.nomad.task.task import Task
+from yurt.model.worker import Worker
 
 META_KEY = "yurt_one_per_node"
 

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from shlex import join, quote
 
-from yurt.engines import terminals
-from yurt.engines.base import SHARE_VARIABLE
+from yurt.base import terminals
 from yurt.engines.members import Member, digest
-from yurt.engines.nomad import changes
-from yurt.engines.nomad.registry import PASSWORD_VARIABLE
-from yurt.engines.nomad.shipping import Shipment
-from yurt.engines.nomad.task import Task
+from yurt.engines.nomad.files import changes
+from yurt.engines.nomad.files.shipping import Shipment
+from yurt.engines.nomad.task.registry import PASSWORD_VARIABLE
+from yurt.engines.nomad.task.task import Task
 from yurt.engines.services import IMAGE_DATA_DIR
-from yurt.engines.worker import Worker
-from yurt.workspace.globs import WILDCARD, alternatives
-from yurt.workspace.journals import with_journals
+from yurt.files.globs import WILDCARD, alternatives
+from yurt.files.undo.journals import with_journals
+from yurt.model.starting import SHARE_VARIABLE
+from yurt.model.worker import Worker
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
 _HOME = 'export HOME="${HOME:-$TMPDIR}"'  # A client that runs as a service has none to pass on.

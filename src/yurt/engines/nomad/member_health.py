@@ -5,9 +5,9 @@ from typing import Any
 
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, command_fails
 from yurt.engines.members import Load, Member
-from yurt.engines.nomad.task import Task
-from yurt.nomad.api import NomadError, Unreachable
-from yurt.nomad.stats import stats_of
+from yurt.engines.nomad.task.task import Task
+from yurt.net.nomad.api import NomadError, Unreachable
+from yurt.net.nomad.stats import stats_of
 
 Files = dict[str, dict[str, Any]]
 

@@ -12,28 +12,30 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.engines import rotation
-from yurt.engines.base import StartFailed
 from yurt.engines.checks import LIVE, READY
 from yurt.engines.masking import masker_of
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
-from yurt.engines.nomad import archives, evidence, launch, member_health, registry, render
-from yurt.engines.nomad.archives import ROSTERS
-from yurt.engines.nomad.cluster import Cluster, NoNode
+from yurt.engines.nomad import launch, member_health, render
+from yurt.engines.nomad.cluster.nodes import Cluster, NoNode
 from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
+from yurt.engines.nomad.files import archives
+from yurt.engines.nomad.files.archives import ROSTERS
+from yurt.engines.nomad.files.shipping import Shipping
 from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.shipping import Shipping
-from yurt.engines.nomad.task import Task, deregister, purge, purge_all
+from yurt.engines.nomad.task import evidence, registry
+from yurt.engines.nomad.task.task import Task, deregister, purge, purge_all
 from yurt.engines.services import ServiceFailed
-from yurt.engines.worker import Ending, Worker
-from yurt.nomad import deadlines
-from yurt.nomad.api import Api, NomadError, Unreachable
-from yurt.nomad.variables import Variables
-from yurt.spec.ids import MemberId
-from yurt.spec.model import MemberSpec, WorkerSpec
-from yurt.spec.observations import Host, Observation, Stage
-from yurt.spec.states import Outcome
+from yurt.model.ids import MemberId
+from yurt.model.observations import Host, Observation, Stage
+from yurt.model.specs import MemberSpec, WorkerSpec
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
+from yurt.net.nomad import deadlines
+from yurt.net.nomad.api import Api, NomadError, Unreachable
+from yurt.net.nomad.variables import Variables
 
 KEPT_LOG_BYTES = 1 << 20  # Of a generation that has ended.
 WIPE_SECONDS = 60

@@ -5,11 +5,11 @@ import time
 from collections.abc import Collection
 from datetime import datetime
 
-from yurt.engines.nomad import evidence
 from yurt.engines.nomad.delivery import forbidden
-from yurt.engines.nomad.task import DATA, HOME, Task
-from yurt.nomad import deadlines
-from yurt.nomad.api import NomadError, Unreachable
+from yurt.engines.nomad.task import evidence
+from yurt.engines.nomad.task.task import DATA, HOME, Task
+from yurt.net.nomad import deadlines
+from yurt.net.nomad.api import NomadError, Unreachable
 
 
 async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float] | None:

@@ -4,21 +4,25 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
+from yurt.config.keys.nomad_fields import canonical
+from yurt.config.keys.nomad_keys import TASK
+from yurt.config.keys.workers import merge_json
 from yurt.engines.checks import ANSWER_SECONDS
 from yurt.engines.members import Member
-from yurt.engines.nomad.cluster import Placement, node_pool
+from yurt.engines.nomad.cluster.nodes import Placement, node_pool
 from yurt.engines.nomad.exclusion import META_KEY
 from yurt.engines.nomad.launch import data_path
-from yurt.engines.nomad.registry import has_written_password, unpassed_variable, without_secrets
 from yurt.engines.nomad.render_task import SECOND, render_task
 from yurt.engines.nomad.service_tasks import add_services, entry_point_secrets
+from yurt.engines.nomad.task.registry import (
+    has_written_password,
+    unpassed_variable,
+    without_secrets,
+)
 from yurt.engines.services import IMAGE_DATA_DIR
-from yurt.engines.worker import Worker
-from yurt.spec.constraints import Constraint
-from yurt.spec.model import WorkerSpec
-from yurt.spec.nomad_fields import canonical
-from yurt.spec.nomad_keys import TASK
-from yurt.spec.workers import merge_json
+from yurt.model.constraints import Constraint
+from yurt.model.specs import WorkerSpec
+from yurt.model.worker import Worker
 
 _OPEN_IF_EMPTY = (
     'for x in "$0"/* "$0"/.[!.]*; do [ ! -e "$x" ] || exit 0; done; chmod 1777 "$0" || :'

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from yurt.base.units import MIB
 from yurt.engines.nomad.launch import has_input
-from yurt.engines.nomad.registry import verbatim
-from yurt.engines.nomad.scripts import script
-from yurt.engines.worker import Worker
-from yurt.spec.units import MIB
+from yurt.engines.nomad.task.registry import verbatim
+from yurt.engines.nomad.task.scripts import script
+from yurt.model.worker import Worker
 
 HOLD_SECONDS = 3600  # How long a task waits for yurt, before its command and after it.
 SMALLEST_MEMORY_MB = 10

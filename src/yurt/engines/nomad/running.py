@@ -9,20 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from yurt.engines.base import Running, Say
+from yurt.base.errors import Say, YurtError
+from yurt.engines.base import Running
 from yurt.engines.masking import masker_for
-from yurt.engines.nomad import changes, evidence, stdio
+from yurt.engines.nomad.files import changes
+from yurt.engines.nomad.files.shipping import Shipping
+from yurt.engines.nomad.files.uploads import Progress
 from yurt.engines.nomad.launch import has_input
 from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.shipping import Shipping
-from yurt.engines.nomad.task import Task
-from yurt.engines.nomad.uploads import Progress
-from yurt.engines.worker import Ending, Worker
-from yurt.errors import YurtError
-from yurt.nomad import deadlines
-from yurt.nomad.api import NomadError, Unreachable
-from yurt.spec.states import Outcome
-from yurt.workspace.unpack import BadArchive
+from yurt.engines.nomad.task import evidence, stdio
+from yurt.engines.nomad.task.task import Task
+from yurt.files.transfer.unpack import BadArchive
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
+from yurt.net.nomad import deadlines
+from yurt.net.nomad.api import NomadError, Unreachable
 
 FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0

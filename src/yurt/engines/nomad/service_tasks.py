@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from yurt.engines.nomad.cluster import Placement
-from yurt.engines.nomad.registry import verbatim
+from yurt.engines.nomad.cluster.nodes import Placement
 from yurt.engines.nomad.render_task import SECOND, render_task
+from yurt.engines.nomad.task.registry import verbatim
 from yurt.engines.services import LOOPBACK, LOOPBACK_6, own_variables
-from yurt.engines.worker import Worker
-from yurt.spec.model import Service
+from yurt.model.specs import Service
+from yurt.model.worker import Worker
 
 SHARED_CPU = 0.25  # Of its job's, for all that reserve none. To Nomad, a weight is a reservation.
 LOG_FILES, LOG_MEGABYTES = 2, 20

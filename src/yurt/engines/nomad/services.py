@@ -13,19 +13,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from yurt.base.errors import Say
 from yurt.engines import services
-from yurt.engines.base import Say, StartFailed
 from yurt.engines.masking import masker_for
-from yurt.engines.nomad import evidence, launch
+from yurt.engines.nomad import launch
 from yurt.engines.nomad.render_task import KILL_MARGIN, wrapper_arguments
-from yurt.engines.nomad.scripts import script
 from yurt.engines.nomad.service_tasks import port_labels, task_name
-from yurt.engines.nomad.task import DATA, Task
+from yurt.engines.nomad.task import evidence
+from yurt.engines.nomad.task.scripts import script
+from yurt.engines.nomad.task.task import DATA, Task
 from yurt.engines.services import AWAIT_READY, LOOPBACK, ServiceFailed
-from yurt.engines.worker import Ending, Worker
-from yurt.nomad.api import NomadError, Unreachable
-from yurt.spec.model import Check
-from yurt.spec.states import Outcome
+from yurt.model.specs import Check
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Ending, Worker
+from yurt.net.nomad.api import NomadError, Unreachable
 
 POLL_SECONDS = 0.2
 SAY_AFTER_SECONDS = 2.0

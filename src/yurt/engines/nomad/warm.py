@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from yurt.engines.base import Say
-from yurt.engines.nomad.task import Task
-from yurt.engines.worker import Worker
-from yurt.policy import reuse
+from yurt.base.errors import Say
+from yurt.engines.nomad.task.task import Task
+from yurt.model.worker import Worker
+from yurt.policy.jobs import reuse
 
 IDLE_SECONDS = 3.0
 LONGEST_SERVICE = 300.0  # Then its room goes back to Nomad, so that other runs get their turn.

@@ -6,11 +6,11 @@ from typing import Any
 
 from aiohttp import web
 
-from yurt.errors import InputError
+from yurt.base.errors import InputError
 from yurt.server.context import CONTEXT, Context
 from yurt.server.parameters import BadParameter, Query
-from yurt.server.rendering import STATIC, render
-from yurt.server.terminal import colour_rules
+from yurt.server.views.rendering import STATIC, render
+from yurt.server.views.terminal import colour_rules
 
 Values = dict[str, Any]
 Handler = Callable[[web.Request], Awaitable[web.Response]]

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from aiohttp import web
 
-from yurt.errors import InputError
-from yurt.policy.roster import Roster
-from yurt.server import excerpts, logs
+from yurt.base.errors import InputError
+from yurt.model.results import Kind
+from yurt.model.states import Outcome, Status
+from yurt.policy.pools.roster import Roster
+from yurt.server import logs
 from yurt.server.context import CONTEXT, Context
-from yurt.server.excerpts import FOLLOWING_HTML, LOOK_BACK, MOST_BYTES, PAGE_HTML, Excerpt
 from yurt.server.guard import plain
 from yurt.server.logs import Chosen, Log
 from yurt.server.pages.frame import Handler, Values, page
 from yurt.server.parameters import Query, number
-from yurt.spec.states import Outcome, Status
-from yurt.store.results import Kind
+from yurt.server.views import excerpts
+from yurt.server.views.excerpts import FOLLOWING_HTML, LOOK_BACK, MOST_BYTES, PAGE_HTML, Excerpt
 
 routes = web.RouteTableDef()
 

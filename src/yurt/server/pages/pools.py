@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from yurt.autoscale.journal import DAY, HOUR
-from yurt.errors import InputError
-from yurt.policy.scaling import Decision
+from yurt.base.errors import InputError
+from yurt.model.scaling import ScalingPolicy
+from yurt.policy.scaling.decide import Decision
 from yurt.pools.status import PoolStatus
-from yurt.server import pool_charts
+from yurt.scaling.journal import DAY, HOUR
 from yurt.server.context import Context
 from yurt.server.pages.frame import Values, page
 from yurt.server.parameters import BadParameter, Query, moment, page_of, window_of
-from yurt.spec.scaling import ScalingPolicy
+from yurt.server.views import pool_charts
 
 ROWS = 50
 EVENT_ROWS = 20

@@ -4,13 +4,13 @@ from collections import Counter
 
 from aiohttp import web
 
+from yurt.model.results import JobResult, Kind, RunResult
+from yurt.model.states import Status
 from yurt.server.context import Context
-from yurt.server.failures import FAILING, failure_of
 from yurt.server.pages.frame import Values, page
 from yurt.server.pages.pools import pool_summaries
 from yurt.server.parameters import MOST_ROWS, BadParameter, Query, filter_of, page_of, window_of
-from yurt.spec.states import Status
-from yurt.store.results import JobResult, Kind, RunResult
+from yurt.server.views.failures import FAILING, failure_of
 from yurt.store.search import Filter, Page, Window
 from yurt.store.store import Store
 

@@ -4,14 +4,14 @@ import asyncio
 
 from aiohttp import web
 
-from yurt.capacity.advice import Advice
-from yurt.errors import InputError
-from yurt.server.charts import Chart, Scale, Tick, size_scale
+from yurt.base.errors import InputError
+from yurt.base.units import format_size
+from yurt.model.results import AttemptResult
 from yurt.server.context import Context
 from yurt.server.pages.frame import Values, page
 from yurt.server.parameters import Query, page_of, window_of
-from yurt.spec.units import format_size
-from yurt.store.results import AttemptResult
+from yurt.server.views.charts import Chart, Scale, Tick, size_scale
+from yurt.sizing.advice import Advice
 
 MOST_PROJECTS = 8
 FIRST_ROWS, ROWS = 10, 50

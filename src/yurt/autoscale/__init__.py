@@ -1,1 +1,0 @@
-"""Measures, asks the policy, and applies: for plain Nomad groups and for pools alike."""

@@ -1,0 +1,1 @@
+"""What any program needs: errors, units, files, /proc and the clock."""

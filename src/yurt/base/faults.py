@@ -1,0 +1,56 @@
+"""Faults in a file, gathered so that all are reported at once."""
+
+import os
+from pathlib import Path
+
+from yurt.base.errors import InputError
+from yurt.base.printing import printable
+
+MOST_REPORTED = 100
+
+Note = tuple[int, str]  # A line of the file, and what to say of it.
+
+
+class Faults:
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self._found: dict[tuple[int, str], None] = {}  # A matrix repeats its job's faults.
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def add(self, line: int, message: str) -> None:
+        self._found[line, message] = None
+        if len(self._found) >= MOST_REPORTED:
+            raise InputError(f"{self.error()}\nstopped after {MOST_REPORTED} faults")
+
+    def error(self) -> InputError:
+        found = sorted(self._found, key=lambda fault: fault[0])
+        return InputError("\n".join(f"{place(self.file, line)}: {text}" for line, text in found))
+
+    def raise_if_any(self) -> None:
+        if self._found:
+            raise self.error()
+
+
+def place(file: Path | str, line: int | None = None) -> str:
+    """FILE:LINE, with the file as the caller would type it."""
+    try:
+        shown = min(os.path.relpath(file), str(file), key=len)
+    except FileNotFoundError:  # The current folder has been deleted.
+        shown = str(file)
+    return f"{shown}:{line}" if line else shown
+
+
+def describe(error: OSError) -> str:
+    """An error from the system, with the paths that it is about."""
+    reason = error.strerror or str(error)
+    names = [each for each in (error.filename, error.filename2) if each is not None]
+    paths = [str(each) if isinstance(each, int) else os.fsdecode(each) for each in names]
+    if isinstance(error, FileNotFoundError) and not (paths and os.path.isabs(paths[0])):
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            folder = os.path.realpath("/proc/self/cwd").removesuffix(" (deleted)")
+            return f"the current folder, {printable(folder)}, has been deleted; cd to another"
+    return f"{printable(' -> '.join(paths))}: {reason}" if paths else reason

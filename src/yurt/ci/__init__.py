@@ -1,0 +1,1 @@
+"""Serves the builds of CI systems."""

@@ -1,0 +1,1 @@
+"""Turns the items in Jenkins' queue into workers."""

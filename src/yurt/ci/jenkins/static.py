@@ -1,0 +1,71 @@
+"""Pools whose members are permanent Jenkins agents."""
+
+from collections.abc import Collection
+
+from yurt.ci.jenkins import scripts
+from yurt.ci.jenkins.controller import Controller, JenkinsError, Node
+from yurt.ci.jenkins.queue import Labels
+from yurt.policy.pools.roster import Phase, Roster
+from yurt.pools.controller import PoolController, PoolHooks
+
+
+class StaticAgents(PoolHooks):
+    command = scripts.PERMANENT
+
+    def __init__(self, controller: Controller, pools: PoolController) -> None:
+        self._controller, self._pools = controller, pools
+        self._labels = Labels(lambda _: None)
+        self._nodes: dict[str, Node] = {}
+
+    def _mark(self, roster: Roster) -> str:
+        return (
+            f"A member of the pool {roster.pool.name} of {self._pools.project.name}, made by yurt."
+        )
+
+    def _ours(self, roster: Roster) -> dict[str, Node]:
+        return {
+            name: node
+            for name, node in self._nodes.items()
+            if node.description == self._mark(roster)
+        }
+
+    async def busy(self, roster: Roster) -> Collection[str]:
+        self._nodes = await self._controller.nodes()
+        return [name for name, node in self._ours(roster).items() if node.busy]
+
+    async def admit(self, roster: Roster, name: str) -> dict[str, str]:
+        label = roster.pool.member.jenkins_label or ""
+        if name not in self._nodes:
+            await self._controller.create_node(name, label, self._mark(roster))
+        elif name in self._ours(roster):
+            await self._controller.configure_node(name, label=label)
+            await self._controller.reopen(name)
+        else:
+            raise JenkinsError(
+                f"Jenkins has a node {name} that yurt did not make; rename it or the pool"
+            )
+        variables = {"JENKINS_SECRET": await self._controller.secret_of(name)}
+        settings = self._pools.project.jenkins
+        if settings and not roster.pool.member.command:
+            for number, certificate in enumerate(scripts.certificates(settings)):
+                variables[f"YURT_CA_{number}"] = certificate.decode()
+        return variables
+
+    async def may_stop(self, roster: Roster, name: str) -> bool:
+        node = self._ours(roster).get(name)
+        return not (node and node.connected) or await self._controller.close_if_idle(name)
+
+    async def tidy(self, roster: Roster) -> None:
+        kept = {
+            roster.name_of(slot)
+            for slot in roster.slots
+            if slot.wanted or slot.phase is not Phase.VACANT
+        }
+        for name in self._ours(roster).keys() - kept:
+            await self._controller.delete_node(name)
+
+    async def demand(self, roster: Roster) -> float:
+        queue, busy = await self._controller.queue(), await self.busy(roster)
+        label = roster.pool.member.jenkins_label or ""
+        waiting = self._labels.waiting(queue, dict.fromkeys(self._ours(roster), label))
+        return len(busy) + sum(wanted == label for _, wanted in waiting)

@@ -1,0 +1,124 @@
+"""An agent's worker: its size, its services, and the Java, jar and certificates that start it."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from yurt.base.errors import InputError, YurtError
+from yurt.ci.jenkins import scripts
+from yurt.ci.jenkins.controller import Controller
+from yurt.engines.members import Member
+from yurt.model.agents import Jenkins
+from yurt.model.ids import MemberId
+from yurt.model.scripts import argv_of
+from yurt.model.specs import Job, Memory
+from yurt.policy.agents.decide import AgentRecord
+from yurt.policy.agents.errors import least_java
+from yurt.pools.controller import PoolController
+from yurt.sizing.fit import why_unschedulable
+from yurt.sizing.services import with_services
+from yurt.sizing.workers import Size, new_worker
+from yurt.store import logs
+
+LOG_BYTES = 32 * 1024
+
+
+class AgentWorkers:
+    def __init__(self, pools: PoolController, controller: Controller, purpose: str) -> None:
+        self._pools, self._members, self._controller = pools, pools.members, controller
+        identity = f"{pools.project.name} {pools.engine.options.engine} {self._members.scope}"
+        digest = hashlib.blake2b(identity.encode(), digest_size=4).hexdigest()
+        self.id_prefix = f"yurt-{purpose}-{digest}"
+        self._folder = self._members.folder / self.id_prefix / "files"
+        self._fetched: tuple[object, tuple[str, ...]] = None, ()
+        self._fetching = asyncio.Lock()
+
+    @property
+    def settings(self) -> Jenkins:
+        if (settings := self._pools.project.jenkins) is None:
+            raise YurtError("the file has no 'jenkins' section any more")
+        return settings
+
+    def refusal(self, job: Job) -> str | None:
+        engine = self._pools.engine
+        total = Memory((job.worker.declared or 0) + self.settings.agent_memory)
+        for library, runtime in self.settings.java.items():
+            if engine.capabilities.is_single_node and not os.path.isdir(runtime.path or ""):
+                return f"java.{library} needs a 'path' that is a folder on this machine"
+            is_on_node = not (runtime.url or runtime.volume or engine.capabilities.is_single_node)
+            if is_on_node and job.worker.image:
+                return f"java.{library} needs a 'volume' or a 'url', to reach an image on Nomad"
+        try:
+            reason = why_unschedulable(engine, replace(job.worker, memory=total))
+        except InputError as error:
+            reason = str(error)
+        return reason and f"no machine can ever take it: {reason}"
+
+    def largest(self, job: Job) -> int:
+        """For a build and its services together."""
+        most = self._pools.engine.largest(job.worker).memory - self.settings.agent_memory
+        return min(most, self.settings.memory_max)
+
+    def member(self, name: str, job: Job, record: AgentRecord) -> Member:
+        """Raises ValueError if the file has changed too much since the record was made."""
+        settings, spec = self.settings, job.worker
+        if spec.services.keys() != record.services.keys():
+            raise ValueError("its services have changed in the file")
+        size = Size(
+            memory=record.memory, limit=record.memory, cpu=spec.cpu, overhead=settings.agent_memory
+        )
+        total = Memory(size.limit + size.overhead)
+        worker = new_worker(
+            replace(spec, memory=total, memory_max=total),
+            size,
+            id=name,
+            id_prefix=self.id_prefix,
+            name=name,
+            project=self._pools.project.name,
+            command=argv_of(settings.agent_run) or scripts.SINGLE_USE,
+            env=spec.env | settings.agent_variables(name),
+            workspace=self._folder,
+            log=str(self._members.folder),
+        )
+        folders = {f"YURT_JAVA_{key.upper()}": each for key, each in settings.java.items()}
+        worker = replace(with_services(worker, record.services, {}, {}), inputs=(), folders=folders)
+        return Member(id=MemberId.parse(name), worker=worker, is_disposable=True)
+
+    async def launch(self, member: Member) -> None:
+        """Raises NoCapacity."""
+        worker = member.worker
+        if not self.settings.agent_run:
+            least = {"YURT_LEAST_JAVA": str(least_java(self._controller.version))}
+            worker = replace(worker, inputs=await self._files(), env=worker.env | least)
+        secrets = {"JENKINS_SECRET": await self._controller.secret_of(worker.id)}
+        with self._pools.reservations.reserve(worker, self.id_prefix, lasting=False) as granted:
+            await self._members.launch(replace(member, worker=worker, secrets=secrets), granted)
+
+    async def _files(self) -> tuple[str, ...]:
+        """Fetched again after a restart of Jenkins, which may have been an upgrade."""
+        authorities = scripts.certificates(self.settings)
+        async with self._fetching:
+            if self._fetched[0] != (key := (self._controller.session_id, authorities)):
+                contents = {f"ca-{n}.pem": each + b"\n" for n, each in enumerate(authorities)}
+                contents["agent.jar"] = await self._controller.agent_jar()
+                self._folder.mkdir(parents=True, exist_ok=True)
+                for name, content in contents.items():
+                    (draft := self._folder / f".{name}").write_bytes(content)
+                    draft.replace(self._folder / name)
+                self._fetched = key, tuple(contents)
+        return self._fetched[1]
+
+    async def log_of(self, name: str, secrets: Collection[str]) -> list[str]:
+        live = logs.lines_of(await self._members.fetch_log(name, -LOG_BYTES, secrets))
+        return logs.tail(self._log_file(name), LOG_BYTES)[0] or live
+
+    async def remove(self, name: str) -> None:
+        await self._members.remove(name, secrets=())  # Nothing to mask: the log is deleted.
+        self._log_file(name).unlink(missing_ok=True)
+
+    def _log_file(self, name: str) -> Path:
+        return self._members.log_file(self.id_prefix, MemberId.parse(name).index)

@@ -1,0 +1,1 @@
+"""Reads yurt.yaml and flags into the model."""

@@ -1,0 +1,188 @@
+"""Kinds of value. Each reads itself from the document and describes itself as JSON Schema."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from yurt.base.errors import suggest
+from yurt.base.faults import Faults
+from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, is_empty
+
+PLACEHOLDER = re.compile(r"\$\{\{([^{}]*)\}\}")
+MAX_FILLED = 1 << 20
+ANY_SCALAR = {"type": ["string", "number", "boolean"]}
+
+Schema = dict[str, Any]
+
+
+class Unknowable(Exception):
+    """The value depends on a matrix, and is being checked apart from any job."""
+
+
+class Scope(Struct):
+    """What placeholders and patterns stand for, and where faults go."""
+
+    faults: Faults
+    workspace: Path
+    vars: dict[str, str] = {}
+    matrix: dict[str, str] | None = None
+
+    def within(self, matrix: dict[str, str] | None) -> "Scope":
+        return Scope(self.faults, self.workspace, self.vars, matrix)
+
+    def afresh(self, matrix: dict[str, str] | None = None) -> "Scope":
+        """With no faults so far."""
+        return Scope(Faults(self.faults.file), self.workspace, self.vars, matrix)
+
+    def fill(self, text: str) -> str:
+        if "${{" not in text:
+            return text
+        if "${{" in PLACEHOLDER.sub("", text):
+            raise ValueError("a placeholder is not closed; write it like ${{ vars.name }}")
+        # Vars that mention each other can double at each step.
+        if sum(len(self._lookup(each)) for each in PLACEHOLDER.finditer(text)) > MAX_FILLED:
+            raise ValueError("its placeholders stand for more than the limit of 1 MiB of text")
+        return PLACEHOLDER.sub(self._lookup, text)
+
+    def _lookup(self, match: re.Match[str]) -> str:
+        source, _, name = match[1].strip().partition(".")
+        if source not in ("vars", "matrix"):
+            raise ValueError(f"unknown placeholder {match[0]}; use vars.NAME or matrix.NAME")
+        values = self.vars if source == "vars" else self.matrix
+        if values is None:
+            raise Unknowable
+        if name not in values:
+            noun = "var" if source == "vars" else "matrix key"
+            raise ValueError(f"unknown {noun} '{name}'; {suggest(name, values)}")
+        return values[name]
+
+    def read(self, kind: "Kind", node: Node, label: str) -> Any:
+        """The value, or None after a fault."""
+        try:
+            return kind.read(self, node, label)
+        except ValueError as error:
+            self.faults.add(node.line, f"{label}: {error}" if label else str(error))
+        except Unknowable:
+            pass
+        return None
+
+
+class Kind(Struct, frozen=True):
+    read: Callable[[Scope, Node, str], Any]  # Raises ValueError.
+    schema: Schema
+
+    def described(self, description: str) -> "Kind":
+        return Kind(self.read, {"description": description, **self.schema})
+
+
+def as_scalar(node: Node) -> Scalar:
+    if not isinstance(node, Scalar):
+        found = "a list" if isinstance(node, Sequence) else "a mapping"
+        raise ValueError(f"expected one value, not {found}")
+    if "\0" in node.text:
+        raise ValueError("a value cannot contain a NUL character")
+    return node
+
+
+def as_mapping(node: Node) -> Mapping:
+    if is_empty(node):
+        return Mapping(node.line, node.start, node.end)
+    if not isinstance(node, Mapping):
+        raise ValueError("expected a mapping, with lines like 'key: value'")
+    return node
+
+
+def not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("the value is missing")
+    return text
+
+
+def scalar(parse: Callable[[str], Any], schema: Schema = ANY_SCALAR) -> Kind:
+    return Kind(lambda scope, node, _: parse(scope.fill(as_scalar(node).text)), schema)
+
+
+def one_of(*words: str) -> Kind:
+    def parse(text: str) -> str:
+        if text not in words:
+            raise ValueError(f"unknown value '{text}'; {suggest(text, words)}")
+        return text
+
+    return scalar(parse, {"enum": list(words)})
+
+
+def list_of(item: Kind) -> Kind:
+    """A tuple. One item may stand without the brackets."""
+
+    def read(scope: Scope, node: Node, label: str) -> tuple[Any, ...]:
+        nodes = node.items if isinstance(node, Sequence) else [] if is_empty(node) else [node]
+        values = (scope.read(item, each, label) for each in nodes)
+        return tuple(value for value in values if value is not None)
+
+    return Kind(read, {"anyOf": [{"type": ["array", "null"], "items": item.schema}, item.schema]})
+
+
+def map_of(value: Kind, parse_key: Callable[[str], str] = not_blank) -> Kind:
+    """A dict whose keys the user chooses."""
+    key_kind = scalar(parse_key)
+
+    def read(scope: Scope, node: Node, label: str) -> dict[str, Any]:
+        mapping = as_mapping(node)
+        pairs = (
+            (
+                scope.read(key_kind, mapping.keys[name], label),
+                scope.read(value, each, f"{label}.{name}"),
+            )
+            for name, each in mapping.values.items()
+        )
+        return {key: each for key, each in pairs if key is not None and each is not None}
+
+    return Kind(read, {"type": ["object", "null"], "additionalProperties": value.schema})
+
+
+def record(
+    keys: dict[str, Kind], required: tuple[str, ...] = (), hints: dict[str, str] | None = None
+) -> Kind:
+    """A dict with known keys. Those with a fault are left out. `hints` are for unknown ones."""
+
+    def read(scope: Scope, node: Node, label: str) -> dict[str, Any]:
+        mapping, values = as_mapping(node), {}
+        for name, each in mapping.values.items():
+            if name not in keys:
+                message = f"unknown key '{name}'; {(hints or {}).get(name) or suggest(name, keys)}"
+                scope.faults.add(mapping.keys[name].line, message)
+            elif (value := scope.read(keys[name], each, name)) is not None:
+                values[name] = value
+        for name in required:
+            if name not in mapping.values:
+                scope.faults.add(node.line, f"{label}: '{name}' is missing; add it")
+        return values
+
+    schema = {
+        "type": "object",
+        "properties": {name: kind.schema for name, kind in keys.items()},
+        "additionalProperties": False,
+    }
+    return Kind(read, {**schema, "required": list(required)} if required else schema)
+
+
+def value_name(text: str) -> str:
+    """The name of a var or a matrix key."""
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", text):
+        raise ValueError(
+            f"'{text}' cannot be part of a variable's name; use letters, digits, _ and -"
+        )
+    return text
+
+
+def variable_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise ValueError(f"'{text}' is not a variable's name; use letters, digits and _")
+    return text
+
+
+TEXT = scalar(str)
+NAME = scalar(not_blank)

@@ -1,0 +1,163 @@
+"""The files under `env_file`, in Docker Compose's syntax."""
+
+import codecs
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from yurt.base.errors import InputError
+from yurt.base.faults import place
+from yurt.base.printing import printable
+from yurt.base.text import read_text
+from yurt.base.units import MIB
+from yurt.config.interpolation import Interpolator
+from yurt.config.keys.commands import MAX_ARGUMENT_BYTES
+from yurt.model.secret_values import secrets_in
+from yurt.model.specs import Job
+
+_BLANK = re.compile(r"(?:\s+|#.*)*+")
+_ENTRY = re.compile(
+    r"""(?:export[^\S\n]+)?(?P<name>[\w.\[\]-]+)[^\S\n]*+
+    (?:[=:][^\S\n]*+
+        (?: '(?P<single>(?:\\[\s\S]|[^'\\])*+)'
+          | "(?P<double>(?:\\[\s\S]|[^"\\])*+)"
+          | (?P<bare>(?!['"])(?:\S|(?<=\S)[^\S\n]++(?=[^\s\#]))*+)
+        )
+    )?
+    [^\S\n]*+(?:\#.*)?(?=\n|\Z)""",
+    re.VERBOSE,
+)
+_ESCAPE = re.compile(r'\\(?:[abfnrtv"\\$]|0[0-3][0-7]{2})')
+
+
+class FileEnv(Struct, frozen=True):
+    values: dict[str, str]
+    secrets: set[str]
+
+
+class _Entry(Struct, frozen=True):
+    path: Path
+    line: int
+    name: str
+    template: str | None  # None takes the caller's value.
+
+
+class EnvFileReader:
+    """Reads each file once. No error shows a value, which may be a secret."""
+
+    def __init__(self, workspace: Path, say: Callable[[str], None]) -> None:
+        self._workspace, self._say = workspace, say
+        self._entries: dict[Path, list[_Entry]] = {}
+
+    def env_of(self, job: Job) -> FileEnv:
+        """The later files win. Raises InputError."""
+        entries: list[_Entry] = []
+        for file in job.env_files:
+            if not os.path.exists(path := self._workspace / file.path) and not file.required:
+                continue
+            if path not in self._entries:
+                self._entries[path] = list(_parse(path))
+            entries += self._entries[path]
+        return _Resolver(entries, job.env | job.worker.env, self._say).resolve()
+
+
+class _Resolver:
+    """A reference gives the value that the job gets, so that no two of its variables disagree.
+
+    Only a line's reference to its own name gives the value from before that line.
+    """
+
+    def __init__(
+        self, entries: list[_Entry], overrides: Mapping[str, str], say: Callable[[str], None]
+    ) -> None:
+        self._entries = [x for x in entries if x.template is not None or x.name in os.environ]
+        self._overrides, self._say = overrides, say
+        self._last: dict[str, int] = {}  # Entries are known by their index.
+        self._previous: list[int | None] = []
+        for index, entry in enumerate(self._entries):
+            self._previous.append(self._last.get(entry.name))
+            self._last[entry.name] = index
+        self._values: dict[int, str] = {}
+        self._begun: set[int] = set()
+        self._secrets: set[str] = set()
+
+    def resolve(self) -> FileEnv:
+        values = {}
+        for index, entry in enumerate(self._entries):
+            try:
+                values[entry.name] = self._value(index)
+            except RecursionError:
+                raise _fault(entry, "its chain of references is too long") from None
+        return FileEnv(values, self._secrets)
+
+    def _value(self, index: int) -> str:
+        if index not in self._values:
+            entry = self._entries[index]
+            if index in self._begun:
+                raise _fault(entry, "it refers to a variable that refers back to it")
+            self._begun.add(index)
+            self._values[index] = value = self._expand(entry, partial(self._look_up, index))
+            self._secrets |= secrets_in(entry.name, value)
+        return self._values[index]
+
+    def _look_up(self, index: int, name: str) -> str | None:
+        is_own = name == self._entries[index].name
+        source = self._previous[index] if is_own else self._last.get(name)
+        if source is not None and name not in self._overrides:
+            return self._value(source)
+        if value := self._overrides.get(name, os.environ.get(name)):
+            self._secrets |= secrets_in(name, value)  # It stays one as part of another value.
+        return value
+
+    def _expand(self, entry: _Entry, look_up: Callable[[str], str | None]) -> str:
+        if entry.template is None:
+            return os.environ[entry.name]
+        interpolator = Interpolator(look_up, MAX_ARGUMENT_BYTES - len(entry.name) - 1)
+        try:
+            value = interpolator.expand(entry.template)
+        except ValueError as error:
+            raise _fault(entry, printable(str(error))) from None
+        if "\0" in value:
+            raise _fault(entry, "a value cannot contain a NUL character")
+        for name in interpolator.unset:
+            self._say(
+                f"{place(entry.path, entry.line)}: ${{{name}}} is not set, and so is empty; "
+                f"write ${{{name}:-}} to allow that, or ${{{name}?}} to forbid it"
+            )
+        return value
+
+
+def _fault(entry: _Entry, problem: str) -> InputError:
+    return InputError(f"{place(entry.path, entry.line)}: {entry.name}: {problem}")
+
+
+def _parse(path: Path) -> Iterator[_Entry]:
+    text = re.sub(r"\r\n?", "\n", read_text(path, limit=MIB))
+    position, line = 0, 1
+    while (blank := _BLANK.match(text, position)) and blank.end() < len(text):
+        line += blank[0].count("\n")
+        if not (entry := _ENTRY.match(text, blank.end())):
+            raise InputError(f"{place(path, line)}: expected NAME=VALUE, with quotes closed")
+        yield _Entry(path, line, entry["name"], _template(entry))
+        position, line = entry.end(), line + entry[0].count("\n")
+
+
+def _template(entry: re.Match[str]) -> str | None:
+    if entry["single"] is not None:
+        return entry["single"].replace("\\'", "'").replace("$", "$$")
+    if entry["double"] is not None:
+        return _ESCAPE.sub(_unescape, entry["double"])
+    bare: str | None = entry["bare"]
+    # In `NAME= # text`, the value is empty.
+    is_comment = bare and bare.startswith("#") and entry.string[entry.start("bare") - 1].isspace()
+    return "" if is_comment else bare
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    if escape[0] == "\\$":
+        return "$$"
+    return codecs.decode(escape[0].replace("\\0", "\\", 1), "unicode_escape")

@@ -1,0 +1,131 @@
+"""The axes of a matrix: listed values, the paths that match a glob, or the lines of a file."""
+
+import os
+import re
+from itertools import takewhile
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from yurt.base import units
+from yurt.base.errors import InputError
+from yurt.base.faults import Note, place
+from yurt.base.printing import printable
+from yurt.base.text import read_text
+from yurt.config.document.kinds import TEXT, Kind, Scope, list_of, record, scalar
+from yurt.config.document.nodes import MAX_JOBS, Mapping, Node
+from yurt.config.keys.patterns import ADD_REQUIRED_FALSE, FOLDER, PATTERNS, optional_in
+from yurt.files.globs import WILDCARD, Globber, is_within
+
+NEVER_RUNS = ", so the job would never run"
+MOST_LINES_BYTES = 64 * units.MIB
+
+
+class Axis(Struct, frozen=True):
+    values: tuple[str, ...]
+    patterns: tuple[str, ...] = ()  # Of the files that the values come from.
+    is_glob: bool = False
+    late: bool | None = None  # None leaves it to the outputs of the job's needs.
+    warnings: list[Note] = []
+    error: Note | None = None  # Why it has no values, or not all of them.
+    is_broken: bool = False  # And that is not just because there are none.
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The values as they stand in jobs' names."""
+        return tuple(map(printable, self.values))
+
+
+_LATE = scalar(units.parse_flag).described("Read it only once the job's needs have succeeded.")
+_LINES = record({"lines": FOLDER.described("A file with a value on each line."), "late": _LATE})
+_FILES = record(
+    {
+        "glob": PATTERNS.described("A value for each path that matches."),
+        "exclude": PATTERNS.described("Patterns to leave out. A folder stands for all in it."),
+        "late": _LATE,
+    },
+    required=("glob",),
+)
+
+
+def _read_files(scope: Scope, node: Mapping, label: str) -> Axis:
+    keys, globber = _FILES.read(scope, node, label), Globber(scope.workspace)
+    if "glob" in keys and not keys["glob"] and not scope.faults:
+        raise ValueError("there is no pattern, so the job would never run")
+    optional = optional_in(scope, node, "glob", "exclude")
+    wanted = {pattern: globber.match(pattern) for pattern in keys.get("glob", ())}
+    unreadable = dict(globber.errors)
+    unwanted = {pattern: globber.match(pattern) for pattern in keys.get("exclude", ())}
+    matched, excluded = set[str]().union(*wanted.values()), set[str]().union(*unwanted.values())
+    values = {path for path in matched if not is_within(path, excluded)} if excluded else matched
+    warnings = [
+        (node.values["exclude"].line, f"exclude: no file matches {printable(pattern)}")
+        for pattern, paths in unwanted.items()
+        if not (paths or pattern in optional)
+    ]
+    axis = Axis(tuple(sorted(values)), tuple(wanted), True, keys.get("late"), warnings)
+    errors = [
+        f"cannot read {printable(path)}: {reason}; allow that, or exclude it"
+        for path, reason in sorted(unreadable.items())
+        if not is_within(path, excluded)
+    ]
+    unmatched = [
+        pattern
+        for pattern, paths in wanted.items()
+        if not (paths or pattern in optional or _is_in_empty_folder(scope.workspace, pattern))
+    ]
+    if unmatched:
+        ending = f"; correct it, {ADD_REQUIRED_FALSE}" if values else NEVER_RUNS
+        errors.insert(0, f"no file matches {printable(', '.join(unmatched))}{ending}")
+    if errors:
+        return replace(axis, error=(node.line, f"{label}: {'; '.join(errors[:4])}"), is_broken=True)
+    if values:
+        return axis
+    cause = "'exclude' leaves out all that matches" if matched else "no file matches"
+    message = f"{label}: {cause} {printable(', '.join(wanted))}{NEVER_RUNS}"
+    return replace(axis, error=(node.line, message))
+
+
+def _is_in_empty_folder(workspace: Path, pattern: str) -> bool:
+    """Then there is no work to do, and the pattern is not at fault."""
+    folder = takewhile(lambda part: not WILDCARD.search(part), pattern.split("/")[:-1])
+    try:
+        return not os.listdir(workspace.joinpath(*folder))
+    except OSError:
+        return False
+
+
+def _read_lines(scope: Scope, node: Mapping, label: str) -> Axis | None:
+    if "lines" not in (keys := _LINES.read(scope, node, label)):
+        return None
+    axis = Axis((), (file := keys["lines"],), late=keys.get("late"))
+    try:
+        text = read_text(scope.workspace / file, limit=MOST_LINES_BYTES)
+        if "\0" in text:
+            raise InputError(f"{printable(file)} is not text: it holds a NUL character")
+    except InputError as error:
+        return replace(axis, error=(node.line, f"{label}: {error}"), is_broken=True)
+    values: dict[str, None] = {}
+    for line in re.finditer(r"\S[^\r\n]*", text):
+        values[line[0].rstrip()] = None
+        if len(values) > MAX_JOBS:
+            where = place(scope.workspace / file, text.count("\n", 0, line.start()) + 1)
+            raise ValueError(f"{where}: more values than the limit of {MAX_JOBS:,} jobs")
+    if values:
+        return replace(axis, values=tuple(values))
+    return replace(axis, error=(node.line, f"{label}: {printable(file)} is empty{NEVER_RUNS}"))
+
+
+def _read_axis(scope: Scope, node: Node, label: str) -> Axis | None:
+    if isinstance(node, Mapping):
+        return (_read_lines if "lines" in node.values else _read_files)(scope, node, label)
+    values: tuple[str, ...] = list_of(TEXT).read(scope, node, label)
+    if not values:
+        raise ValueError("there are no values, so the job would never run")
+    if len(set(values)) < len(values):
+        raise ValueError("a value is listed twice; remove one")
+    return Axis(values)
+
+
+AXIS = Kind(_read_axis, {"anyOf": [list_of(TEXT).schema, _FILES.schema, _LINES.schema]})

@@ -1,0 +1,112 @@
+"""Job keys."""
+
+from typing import Any
+
+from yurt.base import units
+from yurt.config.document.kinds import (
+    ANY_SCALAR,
+    NAME,
+    TEXT,
+    Kind,
+    Scope,
+    as_mapping,
+    list_of,
+    not_blank,
+    one_of,
+    record,
+    scalar,
+)
+from yurt.config.document.nodes import Mapping, Node, Sequence
+from yurt.config.keys import foreign_keys
+from yurt.config.keys.commands import COMMAND_KEYS, variable_for
+from yurt.config.keys.matrix import MATRIX_SCHEMA
+from yurt.config.keys.patterns import FOLDER, OUTPUTS, PATTERNS
+from yurt.config.keys.words import ARGUMENTS
+from yurt.config.keys.worker_keys import Layer
+from yurt.config.keys.workers import WORKER_KEYS, named_layers
+from yurt.model.specs import EnvFile, When
+
+
+def variables(source: str, values: dict[str, str]) -> dict[str, str]:
+    return {variable_for(source, name): value for name, value in values.items()}
+
+
+def check_distinct(scope: Scope, source: str, mapping: Node) -> None:
+    """Two names must not end up as one variable."""
+    taken: dict[str, str] = {}
+    for name, key in as_mapping(mapping).keys.items():
+        variable = variable_for(source, name)
+        if (other := taken.setdefault(variable, name)) != name:
+            scope.faults.add(key.line, f"'{other}' and '{name}' are both ${variable}; rename one")
+
+
+def _read_env_file(scope: Scope, node: Node, label: str) -> EnvFile | None:
+    if not isinstance(node, Mapping):
+        return EnvFile(NAME.read(scope, node, label))
+    values = _ENV_FILE.read(scope, node, label)
+    return EnvFile(**values) if "path" in values else None
+
+
+def _read_cache(scope: Scope, node: Node, label: str) -> Any:
+    if isinstance(node, Mapping | Sequence):
+        raise ValueError("write 'cache: true', with 'inputs' and 'outputs' beside it")
+    return _FLAG.read(scope, node, label)
+
+
+def _search_folder(text: str) -> str:
+    if ":" in not_blank(text) or "$" in text:
+        raise ValueError(f"'{text}' is not one folder; list only those to add, with no variables")
+    return text
+
+
+_FLAG = scalar(units.parse_flag)
+_ENV_FILE = record({"path": NAME, "required": _FLAG}, required=("path",))
+# These may also stand at the top level, for every job.
+SHARED_KEYS = {
+    "env": WORKER_KEYS["env"],
+    "shell": COMMAND_KEYS["shell"],
+    "env_file": list_of(Kind(_read_env_file, {"anyOf": [ANY_SCALAR, _ENV_FILE.schema]})).described(
+        "Files of NAME=VALUE lines. 'env' wins over them."
+    ),
+    "path": list_of(scalar(_search_folder)).described("Folders to put before PATH."),
+}
+CONTROL_KEYS = {
+    "after": list_of(TEXT).described("Jobs to wait for if they are selected, however they end."),
+    "when": one_of(*(each.value for each in When)).described("When it runs. Default: success."),
+    "allow_failure": _FLAG.described("If it fails, its dependents run and the run succeeds."),
+    "max_parallel": scalar(units.parse_count).described("Most jobs of its matrix at one time."),
+    "lock": list_of(NAME).described("No two jobs with this lock run at once, in any run."),
+    "cache": Kind(_read_cache, ANY_SCALAR).described("Not run while its key is unchanged."),
+}
+GATHERING_KEYS = frozenset(("needs", "after", "when", "matrix", "description"))
+JOB = record(
+    {
+        **COMMAND_KEYS,
+        **SHARED_KEYS,
+        **CONTROL_KEYS,
+        "description": TEXT.described("For 'yurt list'."),
+        "args": ARGUMENTS.described('Its "$@", unless others follow -- on the command line.'),
+        "dir": FOLDER.described("Where it starts. Default: the workspace."),
+        "needs": list_of(TEXT).described("Jobs that must succeed first."),
+        # Read once for the whole family, before anything that may mention it.
+        "matrix": Kind(lambda *_: None, MATRIX_SCHEMA).described("One job for each combination."),
+        "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),
+        "inputs": PATTERNS.described("Paths or globs that it reads."),
+        "outputs": OUTPUTS.described("Paths that it produces."),
+        "keep_outputs": _FLAG.described(
+            "A retry sees the outputs that the failed attempt made, as checkpoints."
+        ),
+        **WORKER_KEYS,
+    },
+    hints=foreign_keys.IN_JOB,
+)
+JOB.schema["anyOf"] = [{"required": ["run"]}, {"required": ["needs"]}]
+
+
+def base_layers(
+    scope: Scope, workers: Mapping, node: Mapping, values: dict[str, Any]
+) -> list[Layer]:
+    """Of the named worker that a job or a pool starts from."""
+    if "worker" not in values:
+        return []
+    return named_layers(scope, workers, values["worker"], node.values["worker"].line)

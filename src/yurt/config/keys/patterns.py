@@ -1,0 +1,78 @@
+"""Reads paths and patterns, which must stay inside the workspace."""
+
+import posixpath
+from functools import partial
+from typing import Any
+
+from yurt.base import units
+from yurt.config.document.kinds import (
+    ANY_SCALAR,
+    PLACEHOLDER,
+    Kind,
+    Scope,
+    as_scalar,
+    list_of,
+    not_blank,
+    record,
+    scalar,
+)
+from yurt.config.document.nodes import Mapping, Node, Sequence
+from yurt.files import braces
+from yurt.files.globs import is_outside
+
+
+def _read(is_output: bool, scope: Scope, node: Node, label: str) -> str:
+    written = as_scalar(node).text
+    if "{" not in written:
+        return _checked(written, is_output)
+    text = scope.fill(written)
+    # A matrix fills in names of files, which may be blank, or hold ** or any braces.
+    if "{" in text or "**" in text or text.isspace():
+        own = PLACEHOLDER.sub(lambda each: "x" if "matrix." in each[1] else each[0], written)
+        for each in braces.expand(scope.fill(own)):
+            _checked(each, is_output)
+        if not is_outside(path := posixpath.normpath(text)) and path != ".":
+            return path
+    return _checked(text, is_output)
+
+
+def _checked(text: str, is_output: bool) -> str:
+    path = posixpath.normpath(not_blank(text))
+    if is_outside(path):
+        raise ValueError(f"'{text}' is outside the workspace; give a path below the file's folder")
+    if is_output and (path == "." or "**" in path):
+        raise ValueError(f"'{text}' is too wide; name a file or folder, with * for parts of a name")
+    return path
+
+
+FOLDER = scalar(partial(_checked, is_output=False))
+ADD_REQUIRED_FALSE = "or write it as {path: ..., required: false}"
+_REQUIRED = scalar(units.parse_flag).described("False if it may match nothing.")
+
+
+def _patterns(*, is_output: bool) -> Kind:
+    """Each is a pattern, or `{path: PATTERN, required: false}`."""
+    short = Kind(partial(_read, is_output), ANY_SCALAR)
+    long = record({"path": short, "required": _REQUIRED}, required=("path",))
+
+    def read(scope: Scope, node: Node, label: str) -> Any:
+        if isinstance(node, Mapping) and not node.keys.keys().isdisjoint(("path", "required")):
+            return long.read(scope, node, label).get("path")
+        return short.read(scope, node, label)
+
+    return list_of(Kind(read, {"anyOf": [short.schema, long.schema]}))
+
+
+PATTERNS = _patterns(is_output=False)
+OUTPUTS = _patterns(is_output=True)
+
+
+def optional_in(scope: Scope, mapping: Mapping, *keys: str) -> tuple[str, ...]:
+    """The patterns under those keys that may match nothing."""
+    found: tuple[str, ...] = ()
+    for node in filter(None, map(mapping.values.get, keys)):
+        for item in node.items if isinstance(node, Sequence) else [node]:
+            flag = item.values.get("required") if isinstance(item, Mapping) else None
+            if flag and scope.read(_REQUIRED, flag, "required") is False:
+                found += scope.read(PATTERNS, item, "") or ()
+    return found

@@ -1,0 +1,142 @@
+"""Pool keys."""
+
+import re
+
+from msgspec.structs import replace
+
+from yurt.base import units
+from yurt.base.faults import Note
+from yurt.config.document.kinds import NAME, Scope, list_of, record, scalar
+from yurt.config.document.nodes import Mapping
+from yurt.config.keys.commands import COMMAND_KEYS, read_command
+from yurt.config.keys.jobs import base_layers, variables
+from yurt.config.keys.nomad_keys import located_obstacles
+from yurt.config.keys.patterns import PATTERNS
+from yurt.config.keys.ports import LIVE, PORTS, READY, read_check
+from yurt.config.keys.scaling import SCALE
+from yurt.config.keys.worker_keys import Layer
+from yurt.config.keys.workers import WORKER_KEYS, combine
+from yurt.model.agents import Jenkins
+from yurt.model.specs import Liveness, MemberSpec, Memory, Pool, WorkerSpec
+
+MEMBER_CPU = 0.1
+PER_NODE_HOLD = 600.0
+
+
+def dns_label(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_-]{0,48}[A-Za-z0-9])?", text):
+        raise ValueError(f"'{text}' becomes part of host names; use up to 50 letters, digits and -")
+    return text
+
+
+_DURATION = scalar(units.parse_duration)
+POOL = record(
+    {
+        **COMMAND_KEYS,
+        "count": scalar(units.parse_member_count).described("How many members. Default: 1."),
+        "per_node": scalar(units.parse_flag).described(
+            "One on every node that meets the constraints."
+        ),
+        "scale": SCALE,
+        "ports": PORTS,
+        "ready": READY.described("How to tell that a member is ready."),
+        "live": LIVE.described("How to tell that a member has not hung."),
+        "inputs": PATTERNS.described("Paths or globs to deploy. Default: the workspace."),
+        "quorum": scalar(units.parse_count).described("How many must be ready. Default: all."),
+        "timeout": scalar(units.parse_timeout).described("To become ready. Default: 5m."),
+        "hold": _DURATION.described(
+            "How long an index waits for its node. Default: 10m if per_node."
+        ),
+        "drain": _DURATION.described("How long a busy member may finish. Default: 10m."),
+        "service": scalar(dns_label).described(
+            "Its name in Nomad and Consul. Default: the pool's."
+        ),
+        "jenkins_label": scalar(dns_label).described(
+            "Makes each member a Jenkins agent with this label."
+        ),
+        "needs": list_of(NAME).described("Pools that must be ready first."),
+        **{key: kind for key, kind in WORKER_KEYS.items() if key not in ("retry", "services")},
+    },
+)
+
+
+def read_pool(
+    scope: Scope, workers: Mapping, name: str, node: Mapping, line: int, jenkins: Jenkins | None
+) -> tuple[Pool, list[Note]]:
+    """The pool, and what under its `nomad` cannot work."""
+    scope = scope.within({})
+    values = POOL.read(scope, node, f"pool {name}")
+    layers = [*base_layers(scope, workers, node, values), Layer(f"pool {name}", node, values)]
+    worker, _ = combine(scope, layers, cpu=MEMBER_CPU)
+    if worker.services:
+        scope.faults.add(line, f"pool {name}: its worker has services, which only a job can have")
+    ports = values.get("ports", {})
+    per_node = values.get("per_node", False)
+    count = values["scale"].min if "scale" in values else values.get("count", 1)
+    sizes = [key for key in ("count", "per_node", "scale") if values.get(key, False) is not False]
+    if len(sizes) > 1:
+        scope.faults.add(
+            node.values[sizes[1]].line, f"{' and '.join(sizes)} are both set; keep one"
+        )
+    if sizes in ([], ["count"]) and values.get("quorum", 0) > count:
+        scope.faults.add(
+            node.values["quorum"].line, f"quorum: there are only {count} members; lower it"
+        )
+    check = (
+        read_check(scope, node.values["ready"], values["ready"], ports)
+        if "ready" in values
+        else None
+    )
+    live = None
+    if "live" in values and (
+        probe := read_check(scope, node.values["live"], values["live"], ports, "live")
+    ):
+        live = Liveness(check=probe, grace=values["live"].get("grace", 30.0))
+    command, env = read_command(scope, node, values), variables("vars", scope.vars)
+    if "jenkins_label" in values and not jenkins:
+        scope.faults.add(
+            node.values["jenkins_label"].line, "jenkins_label needs a 'jenkins' section"
+        )
+    elif "jenkins_label" in values and jenkins:
+        # yurt's own script stays out of the revision, so that a new one restarts no agent.
+        if jenkins.agent_run and not command:
+            command = (
+                "/bin/sh",
+                "-c",
+                'cd "$YURT_DATA_DIR" && exec "$@"',
+                "sh",
+                *jenkins.agent_run,
+            )
+        worker = _with_allowance(worker, jenkins.agent_memory)
+    elif "run" not in node.values:
+        scope.faults.add(node.line, f"pool {name}: 'run' is missing; add it")
+    member = MemberSpec(
+        command=command,
+        jenkins_label=values.get("jenkins_label"),
+        worker=replace(worker, retry=()),
+        env=env,
+        ports=ports,
+        ready=check,
+        live=live,
+        inputs=values.get("inputs"),
+        service=values.get("service", name.replace("_", "-")),
+    )
+    optional = {
+        key: values[key]
+        for key in ("quorum", "timeout", "drain", "needs", "scale")
+        if key in values
+    }
+    optional["hold"] = values.get("hold", PER_NODE_HOLD if per_node else 0.0)
+    pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
+    return pool, list(located_obstacles(layers, worker.nomad))
+
+
+def _with_allowance(worker: WorkerSpec, allowance: int) -> WorkerSpec:
+    sizes = {name: getattr(worker, name) for name in ("memory", "memory_max")}
+    return replace(
+        worker,
+        **{
+            name: size and Memory(size.total(worker.cpu) + allowance)
+            for name, size in sizes.items()
+        },
+    )

@@ -1,1 +1,0 @@
-"""Control groups, versions 1 and 2, behind one interface."""

@@ -1,0 +1,1 @@
+"""The cluster's nodes, and what a worker asks of them."""

@@ -1,0 +1,71 @@
+"""Faults of Nomad that a node's version and attributes give away."""
+
+from yurt.engines.nomad.cluster.nodes import Node
+from yurt.model.versions import parse_version
+
+_Release = tuple[int, ...]
+_CGROUPS = "attr.os.cgroups.version"  # Since 1.7, and only where the agent may use them.
+
+
+def faults_of(node: Node, driver: str) -> list[str]:
+    """Warnings for jobs that use `driver` on the node."""
+    if not (release := _release(node)):
+        return []
+    found = []
+    if release < (1, 8):
+        found.append("yurt needs 1.8 or later, so jobs may fail there; upgrade it")
+    if driver == "docker" and release == (1, 9, 0):
+        found.append("exec into a container hangs, so jobs in an image hang; upgrade to 1.9.1")
+    # Docker sets its own limits, and the exec driver does not start without cgroups.
+    if driver == "raw_exec" and release < (1, 7):
+        found.append("raw_exec sets no memory limit, so no job there is 'oom'; upgrade it")
+    elif driver == "raw_exec" and _CGROUPS not in node.attributes:
+        found.append(
+            "its agent has no cgroups, so a job there has no memory limit; run the agent as root"
+        )
+        if _lacks_fix(release, (1, 10, 4), (1, 9, 12)):
+            found.append(
+                "exec into raw_exec crashes under an agent that is not root, so jobs cannot start "
+                "there; upgrade to 1.10.4"
+            )
+    return _naming(node, found)
+
+
+def scaling_faults_of(node: Node) -> list[str]:
+    """Warnings that bear only on scaling, and on the statistics that it reads."""
+    if not (release := _release(node)):
+        return []
+    found = []
+    if release < (1, 8, 2):
+        found.append(
+            "a server of that age lets scaling overwrite a change made at the same moment; "
+            "upgrade the servers to 1.8.2"
+        )
+    has_docker_on_v2 = "docker" in node.drivers and node.attributes.get(_CGROUPS) == "2"
+    if has_docker_on_v2 and _lacks_fix(release, (1, 10, 1), (1, 9, 9), (1, 8, 13)):
+        found.append(
+            "on cgroup v2 a container's memory includes the page cache, so it cannot be "
+            "scaled on; upgrade to 1.10.1"
+        )
+    lacks_cgroups = release >= (1, 7) and _CGROUPS not in node.attributes
+    has_bare_raw_exec = lacks_cgroups and "raw_exec" in node.drivers
+    if has_bare_raw_exec and _lacks_fix(release, (1, 9, 7), (1, 8, 11), (1, 7, 19)):
+        found.append("with no cgroups, raw_exec finds no processes to measure; upgrade to 1.9.7")
+    return _naming(node, found)
+
+
+def _release(node: Node) -> _Release | None:
+    version = parse_version(node.attributes.get("attr.nomad.version", ""))
+    return version.numbers if version else None
+
+
+def _lacks_fix(release: _Release, fixed: _Release, *backports: _Release) -> bool:
+    """A backport, which Nomad Enterprise gets, holds only for its own minor version."""
+    return release < fixed and not any(
+        release[:2] == each[:2] and release >= each for each in backports
+    )
+
+
+def _naming(node: Node, faults: list[str]) -> list[str]:
+    version = node.attributes["attr.nomad.version"]
+    return [f"the node {node.name} runs Nomad {version}: {fault}" for fault in faults]

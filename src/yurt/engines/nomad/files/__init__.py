@@ -1,0 +1,1 @@
+"""Gets files to a task, and back."""

@@ -1,0 +1,182 @@
+"""Decides which files a job gets, and puts its outputs into the workspace."""
+
+import asyncio
+import os
+import tempfile
+from collections import ChainMap
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import IO
+
+import msgspec
+from msgspec import Struct
+
+from yurt.base.errors import Say
+from yurt.base.printing import printable
+from yurt.files.globs import is_within, matches
+from yurt.files.sending import named_folders
+from yurt.files.transfer.changes import Incoming
+from yurt.files.transfer.output_packs import OutputPacks
+from yurt.files.transfer.pack import Pack, PackFile, Stamp, stamps_of
+from yurt.files.transfer.snapshot import Snapshot
+from yurt.files.transfer.unpack import names_in, unpack
+from yurt.files.undo.journals import with_journals
+from yurt.model.specs import Job
+from yurt.model.worker import Worker
+
+SAY_AFTER_SECONDS = 2.0
+_EMPTY_ARCHIVE = bytes(1024)
+
+
+class Shipment(Struct, frozen=True):
+    """Unpacked in this order: git, base, and then, once `replaced` is removed, overlay."""
+
+    base: list[Pack] = []
+    replaced: list[str] = []
+    overlay: list[Pack] = []
+    git: Pack | None = None  # Or a member's archive. It is unpacked at the repository's top.
+    prefix: str = ""  # The workspace's place in its repository, if git's metadata goes too.
+
+    @property
+    def packs(self) -> list[Pack]:
+        return [*filter(None, [self.git]), *self.base, *self.overlay]
+
+
+class Shipping:
+    """One thread at a time reads or changes the workspace."""
+
+    def __init__(self, scratch: Path, warn: Say = lambda _: None) -> None:
+        self._warn = warn
+        self._scratch, self._file = scratch, PackFile(scratch)
+        self._lock = asyncio.Lock()
+        self._snapshots: dict[Path, Snapshot] = {}
+        self._archive = lru_cache(maxsize=2)(Pack.from_archive)
+        self._outputs = OutputPacks(self._file)
+        self._taking: asyncio.Task[None] | None = None
+
+    def close(self) -> None:
+        self._file.abandon()
+
+    def temporary_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._scratch)
+
+    def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
+        """Begins now, beside the start of the first workers."""
+        jobs = [job for job in jobs if job.command and job.worker.transfer]
+        inputs, with_git = {job.inputs for job in jobs}, any(job.worker.git for job in jobs)
+
+        async def take() -> None:
+            async with self._lock:
+                snapshot = self._snapshot(workspace)
+                await asyncio.to_thread(snapshot.take, inputs, with_git=with_git)
+                if path := await asyncio.to_thread(snapshot.changed_while_taken):
+                    self._warn(f"{printable(path)} changed while the workspace was being packed")
+
+        self._taking = asyncio.create_task(take())
+
+    async def changed_input(self, workspace: Path, job: Job, made: Collection[str]) -> str | None:
+        if not job.worker.transfer:
+            return None
+        async with self._lock:
+            return await asyncio.to_thread(self._snapshot(workspace).changed, job.inputs, made)
+
+    async def for_job(self, worker: Worker, waiting: Say) -> Shipment:
+        """Raises OSError."""
+        if not worker.spec.transfer:
+            return Shipment()
+        if worker.archive:
+            async with self._lock:
+                pack = await asyncio.to_thread(self._archive, worker.archive)
+            return Shipment(git=pack, prefix=worker.archive_prefix)
+        loop = asyncio.get_running_loop()
+        notice = loop.call_later(SAY_AFTER_SECONDS, waiting, "waits for its files to be packed")
+        try:
+            async with self._lock:
+                if found := await asyncio.to_thread(self._meddled_with, worker):
+                    self._warn(
+                        f"{printable(found[0])} has changed since {found[1]} made it; "
+                        "the jobs that need it get it as it is now"
+                    )
+                return await asyncio.to_thread(self._for_job, worker)
+        finally:
+            notice.cancel()
+
+    def _meddled_with(self, worker: Worker) -> tuple[str, str] | None:
+        root, needed = worker.workspace, worker.needed_outputs
+        return self._outputs.meddled_with(root, matches(root, needed).union(needed))
+
+    def _for_job(self, worker: Worker) -> Shipment:
+        root, snapshot = worker.workspace, self._snapshot(worker.workspace)
+        # An output that is a link would lead nowhere on the node, or to a file that stays there.
+        own = matches(root, with_journals(worker.outputs)) - {"."}
+        own = {path for path in own if not os.path.islink(root / path)}
+        tops = own | matches(root, with_journals(worker.needed_outputs))
+        inputs = worker.inputs and tuple(x for x in worker.inputs if not is_within(x, tops))
+        packs = snapshot.packs_for(inputs)
+        base = [pack for pack in packs if not pack.followed_links]
+        overlay = [pack for pack in packs if pack.followed_links]
+        made = self._outputs.packs_for(root, tops, worker.name, with_failed=worker.follows_failure)
+        _note_sent(worker, made, own)
+        overlay += made
+        replaced = tops.union(*(pack.followed_links for pack in overlay))
+        present = ChainMap(*(pack.sources for pack in base))
+        git, prefix = snapshot.git() if worker.spec.git else (None, "")
+        if worker.changes:
+            Incoming(worker.changes).begin(ChainMap(*(pack.files for pack in packs)))
+            if folders := named_folders(root, worker.command) - present.keys():
+                overlay.append(Pack(self._file, root, stamps_of(root, folders)))
+        return Shipment(base, sorted(filter(present.__contains__, replaced)), overlay, git, prefix)
+
+    async def bring_back(
+        self, worker: Worker, archive: IO[bytes], *, succeeded: bool
+    ) -> Pack | None:
+        """Gives the pack that the archive is, if a later job can use it as it is on the node."""
+        async with self._lock:
+            return await asyncio.to_thread(self._bring_back, worker, archive, succeeded)
+
+    def _bring_back(self, worker: Worker, archive: IO[bytes], succeeded: bool) -> Pack | None:
+        root, sent = worker.workspace, _sent_to(worker)
+        if not archive.tell():  # The job left no outputs, and may have deleted some.
+            archive.write(_EMPTY_ARCHIVE)
+        if not succeeded:
+            self._outputs.keep_from_failure(root, names_in(archive), sent)
+        archive.seek(0)
+        unpacked = unpack(
+            archive,
+            root,
+            with_journals(worker.outputs),
+            worker_id=worker.id,
+            sent=sent,
+            made_by_others=self._outputs.made_since(sent),
+        )
+        if not succeeded:
+            self._outputs.add_failed(root, unpacked, worker.name)
+            return None
+        return self._outputs.add(root, unpacked, worker.id, worker.name)
+
+    def _snapshot(self, workspace: Path) -> Snapshot:
+        if workspace not in self._snapshots:
+            self._snapshots[workspace] = Snapshot(workspace, self._file, self._scratch)
+        return self._snapshots[workspace]
+
+
+def _note_sent(worker: Worker, packs: Iterable[Pack], outputs: set[str]) -> None:
+    """In a file beside its log, since a resumed run may be the one that brings the outputs back."""
+    if outputs and worker.log:
+        stamps = {
+            os.fsencode(path): stamp
+            for pack in packs
+            for path, stamp in pack.files.items()
+            if is_within(path, outputs)
+        }
+        Path(worker.log).with_suffix(".sent").write_bytes(msgspec.msgpack.encode(stamps))
+
+
+def _sent_to(worker: Worker) -> dict[str, Stamp]:
+    with suppress(FileNotFoundError, msgspec.DecodeError):  # A power cut may lose the file.
+        encoded = Path(worker.log).with_suffix(".sent").read_bytes() if worker.log else b""
+        stamps = msgspec.msgpack.decode(encoded, type=dict[bytes, Stamp])
+        return {os.fsdecode(path): stamp for path, stamp in stamps.items()}
+    return {}

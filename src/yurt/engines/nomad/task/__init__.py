@@ -1,0 +1,1 @@
+"""One Nomad task, and the scripts that run in it."""

@@ -1,0 +1,66 @@
+"""A shell that stays open in a task, so that a job costs no exec of its own."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+
+from yurt.config.keys.nomad_keys import TASK
+from yurt.engines.nomad.task.scripts import script
+from yurt.net.nomad.api import CHUNK, Api, Unreachable
+
+_DONE, _ENDED = b"@done ", b"@ended "
+
+
+class Session:
+    def __init__(self, api: Api, allocation: str, job_ended: Callable[[str], None]) -> None:
+        self._job_ended = job_ended
+        self._commands = asyncio.Queue[bytes]()
+        self._commands.put_nowait(script("session.sh").encode() + b"\n")
+        self._reply: asyncio.Future[tuple[int, str]] | None = None
+        self._output = self._unfinished = b""
+        self._exec = asyncio.create_task(
+            api.exec(allocation, TASK, ["/bin/sh"], self._input(), self._received)
+        )
+        self._exec.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._exec.done() or self._exec.cancelling())
+
+    def close(self) -> None:
+        self._exec.cancel()
+
+    async def run(self, code: str, *, is_last: bool = False) -> tuple[int, str]:
+        """Gives its status and the end of its output. Raises NomadError or Unreachable."""
+        self._reply = reply = asyncio.Future[tuple[int, str]]()
+        # In braces, so that the shell runs nothing of code that a broken connection cut short.
+        whole = f"{{ {{ {code}\n}} </dev/null 2>&1; printf '\\n@done %s\\n' $?; }}\n"
+        # Nomad leaves the shell running when its connection closes.
+        self._commands.put_nowait(os.fsencode(whole + "exit\n" * is_last))
+        try:
+            await asyncio.wait([reply, self._exec], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        if reply.done():
+            return reply.result()
+        status, output = (None, "") if self._exec.cancelled() else self._exec.result()
+        raise Unreachable(f"the shell in a Nomad task ended: {output[-300:] or status}")
+
+    async def _input(self) -> AsyncIterator[bytes]:
+        while True:
+            code = await self._commands.get()
+            for start in range(0, len(code), CHUNK):
+                yield code[start : start + CHUNK]
+
+    def _received(self, data: bytes) -> None:
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        for line in lines:
+            if line.startswith(_ENDED):
+                self._job_ended(line.removeprefix(_ENDED).decode())
+            elif line.startswith(_DONE) and self._reply:
+                output, self._output = self._output.decode(errors="replace").strip(), b""
+                self._reply.set_result((int(line.removeprefix(_DONE)), output))
+                self._reply = None
+            else:
+                self._output = (self._output + line + b"\n")[-4000:]

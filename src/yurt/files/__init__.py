@@ -1,0 +1,1 @@
+"""A workspace's files: patterns, contents, undoing and transfer."""

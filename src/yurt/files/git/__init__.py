@@ -1,0 +1,1 @@
+"""What yurt asks of git."""

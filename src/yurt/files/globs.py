@@ -1,0 +1,160 @@
+"""The paths and patterns under `inputs`, `outputs`, `glob` and `exclude`."""
+
+import errno
+import fnmatch
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from yurt.files import braces
+
+WILDCARD = re.compile(r"[*?[]")
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+def matches(workspace: Path, patterns: Iterable[str]) -> set[str]:
+    """What the patterns match, relative to the workspace. A name that exists matches itself."""
+    return set[str]().union(*map(Globber(workspace).match, patterns))
+
+
+def alternatives(pattern: str) -> list[str]:
+    """The pattern as written, and then those that its braces stand for."""
+    if "{" not in pattern:
+        return [pattern]
+    # What the file says has been checked. A matrix may still fill in a name that has braces.
+    try:
+        expanded = [os.path.normpath(each) for each in braces.expand(pattern) if each]
+    except ValueError:
+        return [pattern]
+    return list(dict.fromkeys([pattern, *(each for each in expanded if not is_outside(each))]))
+
+
+def is_outside(path: str) -> bool:
+    """Whether a normalised path leaves the workspace."""
+    return path == ".." or path.startswith(("/", "../"))
+
+
+def is_within(path: str, tops: set[str]) -> bool:
+    """Whether the path is one of `tops`, or lies below one."""
+    while path and path not in tops:
+        path = path.rpartition("/")[0]
+    return bool(path) or "." in tops
+
+
+class _Listing(Struct, gc=False):
+    names: list[str] = []
+    folders: list[str] = []
+    links: list[str] = []  # Only those to folders.
+
+
+class Globber:
+    """Reads each folder once. Python's `glob` goes round link loops, and hides errors.
+
+    Inside, a folder is a prefix: empty for the workspace, or else ending in a slash.
+    """
+
+    def __init__(self, workspace: Path) -> None:
+        self.errors: dict[str, str] = {}  # Why each path could not be read.
+        self._root = f"{workspace}/"
+        self._listings: dict[str, _Listing] = {}
+        self._trees: dict[str, list[str]] = {}
+
+    def match(self, pattern: str) -> set[str]:
+        pattern = os.path.normpath(pattern)
+        if not WILDCARD.search(pattern) and self._exists(pattern):
+            return {pattern}
+        return {path for each in alternatives(pattern) for path in self._match(each)}
+
+    def _match(self, pattern: str) -> Iterator[str]:
+        *parts, last = re.sub(r"(?<![^/])(\*\*/)+(?=\*\*(/|$))", "", pattern).split("/")
+        folders = [""]
+        for part in parts:
+            found = (each for folder in folders for each in self._folders_in(folder, part))
+            folders = list(dict.fromkeys(found))
+        for folder in folders:
+            if last == "**":
+                if folder and os.path.isdir(self._root + folder):
+                    yield folder[:-1]
+                for each in self._tree(folder):
+                    yield from (each + name for name in self._list(each).names)
+            elif WILDCARD.search(last):
+                yield from (folder + name for name in _filter(self._list(folder).names, last))
+            elif self._exists(folder + last):
+                yield folder + last
+
+    def _folders_in(self, folder: str, part: str) -> list[str]:
+        if part == "**":
+            return self._tree(folder)
+        if not WILDCARD.search(part):
+            return [f"{folder}{part}/"]
+        listing = self._list(folder)
+        return [f"{folder}{name}/" for name in _filter(listing.folders + listing.links, part)]
+
+    def _tree(self, top: str) -> list[str]:
+        """The folder and all below it. Where links form a loop, each real folder only once."""
+        if top not in self._trees:
+            self._trees[top] = self._walk(top, once=False) or self._walk(top, once=True)
+        return self._trees[top]
+
+    def _walk(self, top: str, *, once: bool) -> list[str]:
+        """Unless `once`, gives nothing on meeting a loop."""
+        found: list[str] = []
+        seen: set[str] = set()
+        # A folder, its real path, and the real folders that hold the links which led to it.
+        pending = deque([(top, self._real(top), tuple[str, ...]())])
+        while pending:
+            folder, real, route = pending.popleft()
+            if once and real in seen:
+                continue
+            seen.add(real)
+            found.append(folder)
+            listing = self._list(folder)
+            # Links wait, so that a folder is found under its own name if it can be.
+            pending.extendleft((f"{folder}{n}/", f"{real}{n}/", route) for n in listing.folders)
+            for name in sorted(listing.links):
+                target = self._real(folder + name)
+                if not any(each.startswith(target) for each in (*route, real)):
+                    pending.append((f"{folder}{name}/", target, (*route, real)))
+                elif not once:
+                    return []
+        return found
+
+    def _real(self, path: str) -> str:
+        return os.path.realpath(self._root + path).rstrip("/") + "/"
+
+    def _list(self, folder: str) -> _Listing:
+        if (listing := self._listings.get(folder)) is not None:
+            return listing
+        listing = self._listings[folder] = _Listing()
+        try:
+            with os.scandir(self._root + folder) as entries:
+                for entry in entries:
+                    listing.names.append(entry.name)
+                    if entry.is_dir(follow_symlinks=False):
+                        listing.folders.append(entry.name)
+                    elif entry.is_symlink() and os.path.isdir(entry.path):
+                        listing.links.append(entry.name)
+        except OSError as error:
+            self._note(folder[:-1] or ".", error)
+        return listing
+
+    def _exists(self, path: str) -> bool:
+        try:
+            os.lstat(self._root + path)
+        except OSError as error:
+            self._note(os.path.dirname(path) or ".", error)
+            return False
+        return True
+
+    def _note(self, path: str, error: OSError) -> None:
+        if error.errno not in _ABSENT:
+            self.errors[path] = str(error.strerror)
+
+
+def _filter(names: list[str], part: str) -> list[str]:
+    found = fnmatch.filter(names, part)
+    return [*found, part] if "[" in part and part in names else found

@@ -1,0 +1,105 @@
+"""Which of the workspace's files go to another machine."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from yurt.files.git.command import GitError, run_git, top_of_repository
+from yurt.files.globs import Globber
+
+STAGING_PREFIX = ".yurt-incoming-"
+_LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+
+
+def files_for(root: Path, pattern: str | None, globber: Globber) -> set[str]:
+    """What one of a job's `inputs` names. None is the whole workspace, less what git ignores."""
+    found = _workspace(root) if pattern is None else with_contents(root, globber.match(pattern))
+    return {path for path in found if path != "." and f"/{STAGING_PREFIX}" not in f"/{path}"}
+
+
+def _workspace(root: Path) -> list[str]:
+    """Raises OSError rather than guess, since people keep secrets in ignored files."""
+    try:
+        top = top_of_repository(root)
+        found = list(_not_ignored(root, is_in_repository=top is not None))
+        is_ignored = not found and top not in (None, root) and _is_ignored(root)
+    except GitError as error:
+        raise OSError(
+            f"git cannot say what it ignores ({error}); fix that, or list 'inputs'"
+        ) from None
+    if is_ignored and os.listdir(root):
+        raise OSError(
+            f"the repository at {top} ignores all of {root}, so nothing would be sent; "
+            "run 'git init' there, or list 'inputs'"
+        )
+    return found
+
+
+def _not_ignored(folder: Path, *, is_in_repository: bool = False) -> Iterator[str]:
+    if is_in_repository or os.path.exists(folder / ".git"):
+        listed = _paths_in(run_git(folder, *_LIST))
+    elif os.path.exists(folder / ".gitignore"):  # As in an exported copy of a repository.
+        with tempfile.TemporaryDirectory() as empty:
+            run_git(Path(empty), "init", "--bare", "--template=")
+            listed = _paths_in(run_git(folder, f"--git-dir={empty}", "--work-tree=.", *_LIST))
+    else:
+        yield from _outside_git(folder)
+        return
+    for path in listed:
+        yield path
+        if os.path.exists(folder / path / ".git") and not os.path.islink(folder / path):
+            yield from (f"{path}/{each}" for each in _not_ignored(folder / path))
+
+
+def _outside_git(folder: Path) -> Iterator[str]:
+    """The folders in it may still be repositories."""
+    _, folders, files = next(os.walk(folder), ("", [], []))
+    yield from folders + files
+    for name in folders:
+        if not os.path.islink(folder / name):
+            yield from (f"{name}/{each}" for each in _not_ignored(folder / name))
+
+
+def _is_ignored(folder: Path) -> bool:
+    try:
+        run_git(folder, "check-ignore", "--quiet", ".")
+    except GitError as error:
+        if error.status == 1:
+            return False
+        raise
+    return True
+
+
+def _paths_in(listing: str) -> list[str]:
+    return [path.rstrip("/") for path in listing.split("\0") if path not in ("", "./")]
+
+
+def named_folders(root: Path, command: Iterable[str]) -> set[str]:
+    """Those on the paths in a command line. Git lists no folder that is empty or ignored.
+
+    Make and Snakemake create the folder of an output before they run its recipe.
+    """
+    words = {part for word in command for part in (word, *re.split(r"""[\s=<>;|&'"]+""", word))}
+    paths = (Path(os.path.normpath(word)) for word in words if not os.path.isabs(word))
+    return {
+        str(folder)
+        for path in paths
+        for folder in (path, *path.parents)
+        if folder.parts and {"..", ".git"}.isdisjoint(folder.parts)
+        if os.path.isdir(root / folder) and (root / folder).resolve() == root.resolve() / folder
+    }
+
+
+def with_contents(root: Path, paths: Iterable[str]) -> Iterator[str]:
+    for path in paths:
+        yield path
+        if not os.path.islink(root / path):
+            yield from _below(root, path)
+
+
+def _below(root: Path, top: str) -> Iterator[str]:
+    for folder, folders, files in os.walk(root / top):
+        relative = os.path.relpath(folder, root)
+        yield from (os.path.normpath(f"{relative}/{name}") for name in folders + files)

@@ -1,0 +1,1 @@
+"""Carries files to another machine, and back."""

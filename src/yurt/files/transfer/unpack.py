@@ -1,0 +1,151 @@
+"""Puts a job's outputs into the workspace: only whole, and nowhere but where they were declared.
+
+tarfile's data filter does not serve here. It refuses links to absolute paths, as in a virtualenv,
+and changes modes, so outputs would differ from a local job's. Python 3.11.2 also lacks it.
+"""
+
+import os
+import shutil
+import tarfile
+from collections.abc import Collection, Container, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from yurt.base.printing import printable
+from yurt.files.globs import alternatives, is_within
+from yurt.files.ownership import Patterns
+from yurt.files.sending import STAGING_PREFIX
+from yurt.files.transfer.merging import apply_merge, is_folder, plan_merge
+from yurt.files.transfer.pack import Stamp
+
+
+class BadArchive(Exception):
+    """Nothing in the workspace was changed."""
+
+
+class Unpacked(NamedTuple):
+    paths: set[str]  # Of what the workspace now has from the archive.
+    changed: list[str]  # The files that the job wrote or deleted.
+    is_exact: bool  # The archive held nothing else.
+
+
+def unpack(
+    archive: IO[bytes],
+    workspace: Path,
+    outputs: Collection[str],
+    *,
+    worker_id: str,
+    sent: Mapping[str, Stamp],
+    made_by_others: Container[str] = (),
+) -> Unpacked:
+    """Write and delete here what the job wrote and deleted. Raises BadArchive or OSError.
+
+    `sent` holds the outputs that the job was given, and `made_by_others` those that other jobs have
+    brought back since.
+    """
+    staging = workspace / f"{STAGING_PREFIX}{worker_id}"
+    _remove(staging)  # From a yurt that was killed at this step.
+    staging.mkdir(0o700)
+    try:
+        new = staging / "new"
+        patterns = tuple(each for output in outputs for each in alternatives(output))
+        tops, folders, others = _extract(archive, patterns, new)
+        for top in tops:
+            parent = (workspace / top).parent.resolve()
+            if not parent.is_relative_to(workspace.resolve()):
+                raise BadArchive(
+                    f"{printable(top)} lies behind a link that leads out of the workspace"
+                )
+        # The node's shell may match less with ? and [ ] than yurt does, so absence proves nothing.
+        plain = Patterns(each for each in patterns if "?" not in each and "[" not in each)
+        merge = plan_merge(workspace, new, tops, sent, made_by_others)
+        merge.deleted = [
+            path
+            for path in merge.deleted
+            if is_within(path, tops) or plain.depth(path, globs=True) >= 0
+        ]
+        apply_merge(workspace, new, merge)
+        # Last, since a folder may forbid writing.
+        for path, mode in sorted(folders.items(), reverse=True):
+            (workspace / path).chmod(mode)
+        paths = others.difference(merge.outdated) | folders.keys()
+        # A named pipe is listed in the archive, but is not unpacked.
+        is_exact = not merge.outdated and all(os.path.lexists(workspace / x) for x in others)
+        return Unpacked(paths, merge.taken + merge.deleted, is_exact)
+    finally:
+        _remove(staging)
+
+
+def names_in(archive: IO[bytes]) -> set[str]:
+    """As far as it can be read."""
+    names = set[str]()
+    archive.seek(0)
+    with suppress(tarfile.TarError, EOFError), tarfile.open(fileobj=archive, mode="r:") as tar:
+        names.update(os.path.normpath(member.name) for member in tar if not member.isdir())
+    return names
+
+
+def _extract(
+    archive: IO[bytes], outputs: tuple[str, ...], into: Path
+) -> tuple[set[str], dict[str, int], set[str]]:
+    """Gives the outputs that were found, the mode of each folder, and all other paths."""
+    tops: dict[str, None] = {}
+    folders: dict[str, int] = {}
+    files: set[str] = set()
+    others: set[str] = set()  # Links, and anything else that is no folder.
+    try:
+        with tarfile.open(fileobj=archive, mode="r:") as tar:
+            for member in tar:
+                path = os.path.normpath(member.name)
+                tops[_output_holding(path, outputs)] = None
+                if any(str(parent) in others for parent in Path(path).parents):
+                    raise BadArchive(f"'{printable(path)}' would be written through a link")
+                if path in others or path in folders:  # Two outputs may overlap.
+                    continue
+                (target := into / path).parent.mkdir(parents=True, exist_ok=True)
+                if member.isdir():
+                    target.mkdir(exist_ok=True)
+                    folders[path] = member.mode & 0o777
+                    continue
+                others.add(path)
+                if member.issym():
+                    target.symlink_to(member.linkname)
+                elif member.islnk():
+                    if (source := os.path.normpath(member.linkname)) not in files:
+                        raise BadArchive(
+                            f"'{printable(path)}' is a hard link to something that is no output"
+                        )
+                    os.link(into / source, target)
+                elif content := member.isfile() and tar.extractfile(member):
+                    with target.open("xb") as file:
+                        shutil.copyfileobj(content, file)
+                    target.chmod(member.mode & 0o777)
+                    os.utime(target, (member.mtime, member.mtime))
+                    files.add(path)
+            # tarfile stops in silence where a header is missing or damaged.
+            archive.seek(tar.offset)
+            if archive.read(512) != bytes(512):
+                raise BadArchive("the archive is cut short")
+    except (tarfile.TarError, EOFError) as error:
+        raise BadArchive(f"the archive is damaged: {error}") from None
+    return {top for top in tops if os.path.lexists(into / top)}, folders, others
+
+
+def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
+    """The outermost declared output that `path` is, or lies in."""
+    parts = path.split("/")
+    if parts[0] not in ("", "..", "."):
+        for pattern in sorted((output.split("/") for output in outputs), key=len):
+            pairs = zip(parts, pattern, strict=False)
+            if len(parts) >= len(pattern) and all(a == b or fnmatchcase(a, b) for a, b in pairs):
+                return "/".join(parts[: len(pattern)])
+    raise BadArchive(f"'{printable(path)}' is outside the job's outputs")
+
+
+def _remove(folder: Path) -> None:
+    for parent, folders, _ in os.walk(folder):
+        for each in filter(is_folder, (Path(parent, name) for name in folders)):
+            each.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)

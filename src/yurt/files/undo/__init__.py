@@ -1,0 +1,1 @@
+"""Puts a job's outputs back as they were."""

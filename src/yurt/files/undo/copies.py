@@ -1,0 +1,140 @@
+"""Copies of the outputs that exist before an attempt, from which they can be put back."""
+
+import fcntl
+import os
+import shutil
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from yurt.files.contents import open_file, tick_of
+
+COPIED_BYTES = 256 * 2**20  # For one attempt, smallest files first. Reflinks do not count.
+REFLINK_FROM_BYTES = 2**20
+_FICLONE = 0x40049409
+_CHUNK = 2**20
+
+
+class Copy(Struct, array_like=True, frozen=True, gc=False):
+    """Small files share one file, since creating a file costs more than filling it."""
+
+    file: str
+    offset: int
+
+
+class Version(Struct, frozen=True, gc=False):
+    """Identifies one content of one file."""
+
+    size: int
+    inode: int
+    changed: int
+
+
+def chunks(path: bytes | Path, start: int, size: int) -> Iterator[bytes]:
+    """Raises OSError if the file is too short."""
+    with open_file(path) as file:
+        file.seek(start)
+        while size:
+            if not (chunk := file.read(min(size, _CHUNK))):
+                raise OSError(0, "it was cut short", path)
+            size -= len(chunk)
+            yield chunk
+
+
+class Copies:
+    """Those of one run. Jobs that share a folder share the copies of its files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = threading.Lock()
+        self._known: dict[tuple[bytes, Version], Copy] = {}
+        self._sizes: dict[str, int] = {}  # Of each file in the folder.
+        self._users = Counter[str]()
+        self._unused: dict[str, None] = {}  # The oldest first.
+        self._unused_bytes = 0
+        self._may_reflink = True
+
+    def take(self, files: Mapping[bytes, Version], now: int) -> dict[bytes, Copy]:
+        """Leaves out what does not fit or cannot be read. Call `release` with the result.
+
+        A file that changed just before `now` could change again and keep its times, so its copy is
+        not shared.
+        """
+        if not files:
+            return {}
+        with self._lock:
+            found: dict[bytes, Copy] = {}
+            with suppress(OSError):  # A full disk leaves the files without copies.
+                self.folder.mkdir(exist_ok=True)
+                found = self._take(files)
+            for path, copy in found.items():
+                if files[path].changed + tick_of(files[path].changed) <= now:
+                    self._known[path, files[path]] = copy
+            for name in {copy.file for copy in found.values()}:
+                self._users[name] += 1
+                if name in self._unused:
+                    del self._unused[name]
+                    self._unused_bytes -= self._sizes[name]
+            return found
+
+    def release(self, copies: Collection[Copy]) -> None:
+        """The latest stay, for the next job and for a success that `--resume` must repeat."""
+        if not copies:
+            return
+        with self._lock:
+            for name in {copy.file for copy in copies} & self._sizes.keys():
+                self._users[name] -= 1
+                if not self._users[name]:
+                    self._unused[name] = None
+                    self._unused_bytes += self._sizes[name]
+            while self._unused_bytes > COPIED_BYTES:
+                del self._unused[name := next(iter(self._unused))]
+                self._unused_bytes -= self._sizes.pop(name)
+                (self.folder / name).unlink(missing_ok=True)
+
+    def _take(self, files: Mapping[bytes, Version]) -> dict[bytes, Copy]:
+        found, small = {}, {}
+        room = min(COPIED_BYTES, shutil.disk_usage(self.folder).free // 4)
+        for path, version in sorted(files.items(), key=lambda item: item[1].size):
+            room -= version.size
+            if (known := self._known.get((path, version))) and known.file in self._sizes:
+                found[path] = known
+            elif (version.size >= REFLINK_FROM_BYTES or room < 0) and self._reflink(path, found):
+                room += version.size
+            elif room >= 0:
+                small[path] = version.size
+        return found | self._join(small) if small else found
+
+    def _reflink(self, path: bytes, found: dict[bytes, Copy]) -> bool:
+        if not self._may_reflink:
+            return False
+        target = self.folder / os.urandom(8).hex()
+        with suppress(OSError), open_file(path) as source, target.open("xb") as clone:
+            try:
+                fcntl.ioctl(clone, _FICLONE, source.fileno())
+            except OSError:
+                self._may_reflink = False
+                target.unlink()
+                raise
+            self._sizes[target.name] = os.fstat(clone.fileno()).st_size
+            found[path] = Copy(target.name, 0)
+        return path in found
+
+    def _join(self, sizes: Mapping[bytes, int]) -> dict[bytes, Copy]:
+        found, target = {}, self.folder / os.urandom(8).hex()
+        try:
+            with target.open("xb") as joined:
+                for path, size in sizes.items():
+                    copy = Copy(target.name, joined.tell())
+                    with suppress(OSError):
+                        joined.writelines(chunks(path, 0, size))
+                        found[path] = copy
+                self._sizes[target.name] = joined.tell()
+        except OSError:
+            target.unlink(missing_ok=True)
+            raise
+        return found

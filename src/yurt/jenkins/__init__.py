@@ -1,1 +1,0 @@
-"""Exclusions the items in Jenkins' queue into workers."""

@@ -1,0 +1,1 @@
+"""cgroups, in both versions."""

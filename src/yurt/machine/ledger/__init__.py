@@ -1,0 +1,1 @@
+"""How the yurt processes of one machine share its capacity."""

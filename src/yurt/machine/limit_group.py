@@ -1,0 +1,171 @@
+"""One cgroup, with one memory limit, for the `auto` workers of all yurts that share a state folder.
+
+Under systemd it is a slice, in which each yurt has a second scope for those workers. Elsewhere it
+is a plain cgroup beside each yurt's own. Yurts in different cgroups then have different groups,
+whose limits add up. Workers with a declared size stay outside, and so are never its victims.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from yurt.base.units import MIB
+from yurt.machine.cgroups import v2
+from yurt.machine.cgroups.base import Cgroup, NoCgroups
+from yurt.machine.cgroups.find import memory_cgroup
+from yurt.machine.cgroups.inherited import (
+    GROUP_PREFIX,
+    inherited_limits,
+    is_limit_group,
+    pids_limits,
+)
+from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
+from yurt.machine.cleanup import CleanupProcess
+
+log = logging.getLogger(__name__)
+
+_SLACK = 8 * MIB  # So that a worker that is alone meets its own limit before the shared one.
+_OUTER_MARGIN = 24 * MIB  # For what starts in an enclosing job between two looks at it.
+_SLICE_PAUSE = 0.1  # Between raising a slice's limit, since each is a call to systemd.
+_OWN_SCOPE = re.compile(r"(.*)/yurt-[0-9a-f]{12}\.scope")
+
+
+class LimitGroup:
+    def __init__(
+        self, root: Cgroup, home: Path, cleanup: CleanupProcess, outer: str | None
+    ) -> None:
+        """`outer` is the cgroup of the job that this yurt is in, if it is in one."""
+        self._root, self._cleanup, self._outer = root, cleanup, outer
+        self._base, self._owner = os.path.split(root.folders[0])
+        state = hashlib.blake2b(bytes(home.parent.parent.resolve()), digest_size=6).hexdigest()
+        self._name = GROUP_PREFIX + state
+        #: Those of the second scope, which has a TasksMax of its own.
+        self.pids_limits: dict[str, int] = {}
+        self._own: Cgroup | None = None
+        self._anchor: tuple[int, int] | None = None
+        self._folder = f"{self._base}/{self._name}"
+        if root.version == 2 and (scope := _OWN_SCOPE.fullmatch(self._base)) and not outer:
+            self._folder = _slice_below(scope[1], self._name)
+        self.id = _id_of(self._folder)
+
+    def own_part(self, limit: int, mounted: dict[str, Hierarchy]) -> Cgroup:
+        """The parent for this process's `auto` workers. Raises OSError."""
+        if self._own is None:
+            if self._folder.endswith(".slice"):
+                self._own = self._join_slice(mounted)
+            self._own = self._own or self._join_cgroup()
+            set_limit_of(self.id, self.within_outer(limit), 0, may_defer=False)
+        return self._own
+
+    def within_outer(self, limit: int) -> int:
+        """Inside a job, the group must fill before the job does, or the whole job is killed."""
+        outer = memory_cgroup(self._outer) if self._outer else None
+        if not (outer and (most := outer.memory_limit()) and (all_of_it := outer.usage())):
+            return limit
+        ours = memory_cgroup(self._folder).usage()
+        left = most - (all_of_it.needed - (ours.needed if ours else 0))
+        return min(limit, max(left - min(_OUTER_MARGIN, left // 4), 4 * MIB) // MIB * MIB - _SLACK)
+
+    def close(self) -> None:
+        if self._anchor:
+            pid, lifeline = self._anchor
+            os.close(lifeline)
+            os.waitpid(pid, 0)
+
+    def _join_cgroup(self) -> Cgroup:
+        self._cleanup.register(cgroups=[f"{self._folder}/{self._owner}"], shared=[self._folder])
+        while True:
+            # The last yurt to leave removes it, perhaps just now.
+            with suppress(FileNotFoundError):
+                return self._root.beside(self._name).branch(self._owner)
+            os.stat(self._base)
+
+    def _join_slice(self, mounted: dict[str, Hierarchy]) -> Cgroup | None:
+        """A scope lasts only while it holds a process, so an idle shell keeps it between jobs."""
+        from yurt.machine.systemd import manager as systemd
+        from yurt.machine.systemd import scopes
+
+        reader, lifeline = os.pipe()
+        actions = [
+            (os.POSIX_SPAWN_DUP2, reader, 0),
+            (os.POSIX_SPAWN_CLOSE, 1),
+            (os.POSIX_SPAWN_CLOSE, 2),
+        ]
+        pid = os.posix_spawn(
+            "/bin/sh", ["sh", "-c", "read -r _"], {}, setsid=True, file_actions=actions
+        )
+        os.close(reader)
+        self._anchor, scope = (pid, lifeline), f"{self._owner}-auto.scope"
+        self._cleanup.register(cgroups=[f"{self._folder}/{scope}/{self._owner}"])
+        try:
+            limits = inherited_limits(mounted)
+            in_slice = os.path.basename(self._folder)
+            scopes.start_scope(scope, "yurt auto jobs", pid, limits, in_slice=in_slice)
+            v2.vacate(unified := hierarchies(pid)[UNIFIED], with_others=False, child=pid)
+            self.pids_limits = pids_limits({UNIFIED: unified})
+            return v2.CgroupV2.make_root(unified, self._owner)
+        except (systemd.SystemdError, NoCgroups) as error:
+            log.debug("no scope in the slice, so this process has a group of its own: %s", error)
+            self._folder = f"{self._base}/{self._name}"
+            self.id = _id_of(self._folder)
+            return None
+
+
+def _slice_below(parent: str, name: str) -> str:
+    """The folder of a slice beside yurt's scope, and so under the same slices' limits."""
+    outer = os.path.basename(parent).removeprefix("_")
+    prefix = f"{outer.removesuffix('.slice')}-" if outer.endswith(".slice") else ""
+    return f"{parent}/{prefix}{name}.slice"
+
+
+def _id_of(folder: str) -> str:
+    """With its parent's inode, since in another container the same path is another cgroup."""
+    return f"{os.stat(os.path.dirname(folder)).st_ino}:{folder}"
+
+
+def set_limit_of(group: str, limit: int, leftovers: int, *, may_defer: bool) -> bool:
+    """False if it keeps the limit that it had."""
+    folder = group.partition(":")[2]
+    # v1 refuses a limit below present use; an eviction follows, and then this call again.
+    with suppress(OSError):
+        if is_limit_group(folder) and _id_of(folder) == group:
+            stranded = min(leftovers, _stranded(folder)) if leftovers else 0
+            _set_limit(folder, limit + stranded, may_defer=may_defer)
+            return True
+    return False
+
+
+_raised_at: dict[str, float] = {}
+
+
+def _set_limit(folder: str, memory: int, *, may_defer: bool) -> None:
+    cgroup, size = memory_cgroup(folder), (memory + _SLACK) // MIB * MIB
+    if not os.path.isdir(folder) or (before := cgroup.memory_limit()) == size:
+        return
+    if not folder.endswith(".slice"):
+        cgroup.limit_memory(size)
+        return
+    from yurt.machine.systemd import manager as systemd
+    from yurt.machine.systemd import scopes
+
+    if before and size > before:
+        if may_defer and time.monotonic() - _raised_at.get(folder, 0) < _SLICE_PAUSE:
+            return
+        _raised_at[folder] = time.monotonic()
+    try:
+        scopes.limit_slice(os.path.basename(folder), size)
+    except systemd.SystemdError as error:
+        log.debug("the slice keeps its limit, and sampling must do: %s", error)
+
+
+def _stranded(folder: str) -> int:
+    """Shared memory that the group is still charged for workers that are gone."""
+    leaves = [each for each, children, _ in os.walk(folder) if not children and each != folder]
+    whole, *live = (memory_cgroup(each).usage() for each in (folder, *leaves))
+    # A yurt's own part, when it has no worker, still counts those that it had.
+    live = [usage for each, usage in zip(leaves, live, strict=True) if memory_cgroup(each).pids()]
+    return max(0, (whole.shared if whole else 0) - sum(each.shared for each in live if each))

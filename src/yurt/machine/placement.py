@@ -1,0 +1,54 @@
+"""Puts this process, or a pool member's, where it may make cgroups."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from yurt.machine.cgroups import v2
+from yurt.machine.cgroups.base import NoCgroups
+from yurt.machine.cgroups.find import is_in_a_job, is_v2, own_cgroup
+from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
+
+_lock = threading.Lock()  # The whole process moves, whichever thread calls `yurt.run`.
+
+
+def settle(home: Path) -> str | None:
+    """Call it before starting any process. Says what was found of systemd. Raises NoCgroups."""
+    with _lock:
+        mounted, found = hierarchies(), None
+        if _may_be_in_a_unit(mounted):
+            from yurt.machine import under_systemd
+
+            found, mounted = under_systemd.settle(mounted, home), hierarchies()
+        if is_v2(mounted):
+            v2.vacate(mounted[UNIFIED], with_others=is_in_a_job(mounted))
+        return found
+
+
+def place_member(pid: int, home: Path) -> None:
+    """Give a child a scope, in which it outlives this process's unit.
+
+    Failing that, let it make cgroups where it is, if this process could.
+    """
+    with _lock, suppress(NoCgroups):
+        mounted = hierarchies()
+        if _may_be_in_a_unit(mounted):
+            from yurt.machine import under_systemd
+
+            if not under_systemd.place_member(mounted, pid, home):
+                return
+        if is_v2(mounted):
+            v2.vacate(mounted[UNIFIED], child=pid, with_others=is_in_a_job(mounted))
+
+
+def is_in_login_session() -> bool:
+    """As a normal user, whose manager stops at logout, and its scopes with it."""
+    name = os.path.basename(own_cgroup(hierarchies()))
+    return os.geteuid() != 0 and name.startswith("session-") and name.endswith(".scope")
+
+
+def _may_be_in_a_unit(mounted: dict[str, Hierarchy]) -> bool:
+    """Not inside a job, for which the outer yurt has dealt with systemd."""
+    own = own_cgroup(mounted)
+    return (".scope" in own or ".service" in own) and not is_in_a_job(mounted)

@@ -1,0 +1,1 @@
+"""Jobs, workers, pools, resources, states and results, as plain values."""

@@ -1,0 +1,197 @@
+"""What happened in a run. These are also the shapes of `--json`."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from yurt.model.states import Outcome, Status
+
+
+class Kind(StrEnum):
+    """The command that began a run."""
+
+    RUN = "run"
+    EXEC = "exec"
+    BUILD = "build"
+
+
+class Waits(Struct, kw_only=True, gc=False):
+    """The seconds that passed before an attempt's command began."""
+
+    room: float = 0.0
+    """In yurt's own queue, until `started`."""
+    placement: float = 0.0
+    """From `started` until a node of the cluster had room."""
+    startup: float = 0.0
+    """From then on: for its image, its files and its services."""
+
+
+class AttemptResult(Struct, kw_only=True):
+    """One try of a job. Whatever is not known, or not known yet, is None."""
+
+    number: int
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    """The signal that ended the command. In an image or on Nomad, it is read off the status."""
+    app_code: int | None = None
+    """What the job wrote to $YURT_CODE_FILE."""
+    memory_bytes: int
+    """The limit, or for an `auto` job the reservation."""
+    limit_bytes: int
+    peak_bytes: int | None = None
+    mapped_bytes: int | None = None
+    """The most that it had in memory of files that it mapped. Not part of the peak."""
+    refault_bytes: int | None = None
+    """Page cache that it lost and had to read again."""
+    tmpfs_bytes: int | None = None
+    """What it left in a tmpfs or in shared memory."""
+    heap_runtime: str | None = None
+    """`java`, `node` or `dotnet`, if one was seen: they size their heaps by the limit."""
+    left_behind: list[str] | None = None
+    """The processes that outlived the command, and that yurt ended."""
+    cpu: float
+    cpu_seconds: float | None = None
+    seconds: float | None = None
+    timeout: float | None = None
+    started: datetime
+    waits: Waits | None = None
+    node: str | None = None
+    image_digest: str | None = None
+    detail: str | None = None
+    """The engine's word on how it ended."""
+    decision: str | None = None
+    """What was decided after a failure, and why."""
+    log: str | None = None
+    """The path of its log."""
+    services: dict[str, "AttemptResult"] = {}
+    """What ran beside it. One that lasted until yurt ended it is `ok`."""
+    failed_service: str | None = None
+    """The service whose failure, or lack of memory, is this attempt's outcome."""
+
+    @property
+    def culprit(self) -> "AttemptResult":
+        """The failed service, or else the attempt itself."""
+        return self.services.get(self.failed_service or "", self)
+
+
+class Turn(Struct, frozen=True, gc=False):
+    """What a job had to wait for once its needs had ended, other than room."""
+
+    cause: str
+    """Such as `the lock db`."""
+    after: str | None = None
+    """The job of the same run whose turn it was before."""
+
+
+class LastWait(Struct, frozen=True, gc=False):
+    reason: str
+    until: datetime
+
+
+class JobResult(Struct, kw_only=True):
+    name: str
+    status: Status
+    reason: str | None = None
+    """Why it waits, failed or did not run."""
+    cached: bool = False
+    """It was taken from the cache, and not run."""
+    cache_miss: str | None = None
+    """Why it was not, such as the part of its key that changed."""
+    allowed_failure: bool = False
+    needs: list[str] = []
+    """The jobs and matrices that it waits for, by `needs` and `after`."""
+    ready: datetime | None = None
+    """When those had ended, or when the build tool asked for this step. None if it has no needs."""
+    turn: Turn | None = None
+    last_wait: LastWait | None = None
+    """Of a job that was cancelled while it waited to start."""
+    attempts: list[AttemptResult] = []
+
+    @property
+    def peak_bytes(self) -> int:
+        """The highest of any attempt, or 0."""
+        return max((attempt.peak_bytes or 0 for attempt in self.attempts), default=0)
+
+
+class MemorySample(Struct, kw_only=True):
+    seconds: float
+    """Since the build began."""
+    steps_bytes: int
+    tool_bytes: int
+    """The build tool, with those of its processes that are in no step."""
+
+
+class UsageSample(Struct, frozen=True, array_like=True, gc=False):
+    time: float
+    used_bytes: int | None
+    reserved_bytes: int
+    reserved_cpu: float
+    others_bytes: int
+    """Reserved by other yurt processes on the machine."""
+    others_cpu: float
+
+
+class UsageTrace(Struct, kw_only=True):
+    """What a run's jobs took together, since it was last begun or resumed."""
+
+    capacity_bytes: int | None
+    capacity_cpu: float | None
+    samples: list[UsageSample] = []
+
+
+class BuildResult(Struct, kw_only=True):
+    """What a build has besides its steps, which are the run's jobs."""
+
+    command: list[str]
+    exit_code: int | None
+    capacity_bytes: int
+    peak_bytes: int
+    memory: list[MemorySample]
+    uncaught: list[str]
+    """Compilers that were seen to run outside any step."""
+    most_at_once: int
+    """Steps that were running or waiting."""
+    higher_j_would_help: bool
+    unmanaged: int = 0
+    """Steps that were too small to manage, and are not among the run's jobs."""
+    held_to_one_core: bool = False
+    """The job that the build ran in had one core, and steps waited for it."""
+    remarks: list[str] = []
+    """What could not be caught or done, and why."""
+
+
+class RunResult(Struct, kw_only=True):
+    run: str
+    status: Status
+    kind: Kind = Kind.RUN
+    project: str
+    workspace: str
+    file: str | None
+    """None for `yurt exec` and `yurt build`."""
+    engine: str
+    vars: dict[str, str]
+    selection: list[str]
+    args: list[str] | None = None
+    """Those given after `--`: for the first job of the selection, or a build's command."""
+    only: bool = False
+    started: datetime
+    ended: datetime | None
+    resumed: datetime | None = None
+    killed: bool = False
+    """Its yurt process died."""
+    jobs: list[JobResult] = []
+    build: BuildResult | None = None
+    """Of `yurt build`, once it has ended."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.SUCCEEDED
+
+    def job(self, name: str) -> JobResult:
+        """The job of that name. Raises KeyError if the run has none."""
+        for job in self.jobs:
+            if job.name == name:
+                return job
+        raise KeyError(name)

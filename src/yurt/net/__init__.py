@@ -1,0 +1,1 @@
+"""HTTP, and the clients of Nomad, Consul and Prometheus."""

@@ -1,1 +1,0 @@
-"""The client for Nomad's API, shared by the engine and the autoscaler."""

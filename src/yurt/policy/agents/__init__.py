@@ -1,0 +1,1 @@
+"""Which CI agents to start and to retire."""

@@ -1,0 +1,1 @@
+"""Who gets a share of one machine, and who gives way."""

@@ -1,0 +1,104 @@
+"""How much memory `auto` workers may use together, and who gives way when they fill it.
+
+Every process decides from the whole ledger, so all of them come to the same victim.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from yurt.policy.capacity.accounts import Account, Grant, grants_of
+
+# Apart by more than jobs usually differ in size, which the kernel adds in thousandths of the limit.
+_OOM_SCORES = (1000, 700, 400, 100)
+
+
+class _Group(Struct):
+    reserved: int = 0
+    needed: int = 0  # Each worker's reservation, or its use if that is more.
+    limit: int = 0  # As its processes last set it.
+
+
+def group_limits(capacity: int, accounts: Sequence[Account]) -> dict[str, int]:
+    """A limit for each group. With all that is outside them, they add up to the capacity.
+
+    Several groups divide what is spare, and each takes its part only once the others have let go.
+    """
+    groups: dict[str, _Group] = {}
+    outside, capacities = 0, []
+    for account in accounts:
+        for grant in account.grants.values():
+            if not (account.limit_group and grant.claim.grouped):
+                outside += in_use(grant)
+                continue
+            group = groups.setdefault(account.limit_group, _Group())
+            group.reserved += grant.claim.resources.memory
+            group.needed += grant.resources.memory
+            group.limit = max(group.limit, account.group_limit)
+            capacities.append(account.capacity.memory if account.capacity else capacity)
+    # A process that was given a small capacity must not squeeze the workers of the others.
+    room = max(capacities, default=0) - outside
+    spare = room - sum(group.needed for group in groups.values())
+    limits = {}
+    for name, group in groups.items():
+        theirs = sum(max(each.limit, each.needed) for each in groups.values() if each is not group)
+        limits[name] = max(group.reserved, min(group.needed + spare // len(groups), room - theirs))
+    return limits
+
+
+def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:
+    """For this process's jobs: whom the kernel takes, if memory runs out between two samples."""
+    order = _victims_in_order((mine, *others))
+    return {
+        name: _OOM_SCORES[min(position, len(_OOM_SCORES) - 1)]
+        for position, (account, name) in enumerate(order)
+        if account is mine
+    }
+
+
+def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | None:
+    """The job that must go now, if it is this process's."""
+    free = capacity - sum(map(in_use, grants_of((mine, *others))))
+    # Where no kernel limit stands behind the samples, a step must go before memory is full.
+    sampled = (
+        each for each in grants_of((mine, *others)) if each.claim.step and not each.claim.grouped
+    )
+    headroom = sum(max(0, each.expected - each.used) for each in sampled if _is_over(each))
+    headroom += max(each.headroom for each in (mine, *others))
+    if free >= headroom:
+        return None
+    order = _victims_in_order([mine, *(each for each in others if not each.suspended)])
+    if free >= (headroom if len(order) > 1 else 0):
+        return None
+    return order[0][1] if order and order[0][0] is mine else None
+
+
+def _victims_in_order(accounts: Sequence[Account]) -> list[tuple[Account, str]]:
+    """The jobs that are over their reservation, or about to be; the youngest first.
+
+    A build answers for all its steps together, and loses least by ending its youngest. Even if
+    none is over, they come last, since the build tool may have grown.
+    """
+    found = []
+    for account in accounts:
+        grants = {name: each for name, each in account.grants.items() if _is_evictable(each)}
+        is_over = any(map(_is_over, grants.values()))
+        found += [
+            (is_over, grant.since, position, account, name)
+            for position, (name, grant) in enumerate(grants.items())
+            if grant.claim.step or _is_over(grant)
+        ]
+    return [each[3:] for each in sorted(found, key=lambda each: each[:3], reverse=True)]
+
+
+def _is_evictable(grant: Grant) -> bool:
+    return grant.claim.elastic and not grant.claim.lasting
+
+
+def _is_over(grant: Grant) -> bool:
+    return max(grant.used, grant.expected) > grant.claim.resources.memory
+
+
+def in_use(grant: Grant) -> int:
+    """Until an `auto` worker needs the rest of its reservation, others may grow into it."""
+    return grant.used if grant.claim.elastic else grant.claim.resources.memory

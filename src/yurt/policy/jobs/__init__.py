@@ -1,0 +1,1 @@
+"""Which job may start, and what follows a failure."""

@@ -1,0 +1,343 @@
+"""What happens after a failed attempt."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace as replace_fields
+
+from yurt.base.units import SMALLEST_MEMORY, format_duration, format_size, whole_mib
+from yurt.model.rules import Rule, Step, Wait
+from yurt.model.specs import WorkerSpec
+from yurt.model.states import Outcome
+from yurt.policy.sizing.growth import GROWTH
+
+DEFAULT_ATTEMPTS = 3
+DISRUPTED_ATTEMPTS = 4  # For `lost` and `evicted`, which are not the job's fault.
+LONGEST_WAIT = 366 * 86400.0
+
+NEVER_RETRY = Rule(outcomes=tuple(Outcome), attempts=1)
+_DEFAULT_RULE = Rule()
+# Of runtimes that size their heap by the limit, and so stop themselves before the kernel would.
+_HEAP_ERRORS = (
+    "Java heap space|GC overhead limit exceeded|JVM heap space is exhausted"
+    "|OutOfMemoryError: (Direct buffer memory|Cannot reserve)"
+    "|JavaScript heap out of memory|ERR_WORKER_OUT_OF_MEMORY"
+    r"|System\.OutOfMemoryException|^Out of memory\.$"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What one attempt of a job gets."""
+
+    memory: int
+    """Bytes: the limit, or for an `auto` job the reservation."""
+    cpu: float
+    timeout: float | None = None
+    """Seconds."""
+    env: dict[str, str] = field(default_factory=dict)
+    """Variables on top of the job's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """How an attempt failed."""
+
+    job: str
+    attempt: int
+    outcome: Outcome
+    exit_code: int | None = None
+    app_code: int | None = None
+    """What the job wrote to $YURT_CODE_FILE."""
+    peak_bytes: int | None = None
+    output: str = ""
+    """The end of the attempt's output."""
+
+
+class Modifier(Protocol):
+    """Gives the next attempt's settings. The rule's `with` values come as keyword arguments."""
+
+    def __call__(self, failure: Failure, settings: Settings, /, **options: str) -> Settings: ...
+
+
+class Action(StrEnum):
+    RETRY = "retry"
+    FAIL = "fail"
+    PAUSE = "pause"
+
+
+class Decision(Struct, frozen=True):
+    action: Action
+    reason: str
+    settings: Settings
+    failures: dict[str, int]  # So far, for each rule.
+    wait: float = 0.0
+    wanted_memory: bool = False  # The failure says that the size was too small.
+    suspects_memory: bool = False  # It may have been; only a success with more will tell.
+    service_size: int | None = (
+        None  # The next of the failed service, whose size those two are about.
+    )
+
+
+class Limits(Struct, frozen=True, gc=False):
+    """The largest worker that the engine could ever start."""
+
+    memory: int
+    cpu: float
+    elastic: bool = True  # Whether an `auto` job may exceed its reservation.
+
+
+class _BadModifier(Exception):
+    pass
+
+
+def decide(
+    worker: WorkerSpec,
+    failure: Failure,
+    settings: Settings,
+    failures: Mapping[str, int],
+    limits: Limits,
+    *,
+    chance: float = 0.0,
+    find_modifier: Callable[[str], Modifier] | None = None,
+    last_good: int | None = None,
+    reads_size: bool = False,
+) -> Decision:
+    """Apply the first rule that matches. `chance`, from 0 to 1, drives any jitter.
+
+    `last_good` is a larger size that worked, if the present one is in doubt. `reads_size` says
+    that the job goes by $YURT_MEMORY_MB, so that even a reservation matters to it.
+    """
+    label, rule = _matching_rule(worker, failure)
+    decision = Decision(Action.FAIL, "not retried", settings, dict(failures))
+    if rule:
+        decision = _apply(
+            label, rule, worker, failure, settings, failures, limits, chance, find_modifier
+        )
+    # A rule that sets the size, or forbids a retry, has the last word.
+    if rule and (rule.attempts == 1 or rule.memory or rule.memory_per_cpu or rule.modifier):
+        return decision
+    cap = worker.memory_cap(decision.settings.cpu, limits.memory)
+    may_retry = rule is None or decision.action is Action.RETRY
+    if may_retry and has_heap_error(failure):
+        tried = settings.memory if worker.memory or reads_size or not limits.elastic else cap
+        if tried < cap:
+            size = min(max(GROWTH * tried, last_good or 0), cap)
+            return _with_size(decision, settings, size, "its heap was full; {}")
+        if rule is None:
+            limit = _at_the_cap(worker, cap, cap, limits)
+            reason = f"its heap was full; {limit}, or the runtime's own maximum, such as -Xmx"
+            return replace_fields(decision, reason=reason)
+    if (size := min(last_good or 0, cap)) > decision.settings.memory:
+        return _with_size(decision, settings, size, "{}, the last size that worked")
+    return decision
+
+
+def has_heap_error(failure: Failure) -> bool:
+    return failure.outcome is Outcome.EXIT and _is_in(failure.output, _HEAP_ERRORS)
+
+
+def _is_in(output: str, pattern: str) -> bool:
+    return bool(re.search(pattern, output, re.MULTILINE))
+
+
+def _with_size(decision: Decision, old: Settings, size: int, template: str) -> Decision:
+    settings = replace(decision.settings, memory=size)
+    return replace_fields(
+        decision,
+        action=Action.RETRY,
+        reason=template.format(_describe(old, settings, decision.wait)),
+        settings=settings,
+        suspects_memory=not decision.wanted_memory,
+    )
+
+
+def _apply(
+    label: str,
+    rule: Rule,
+    worker: WorkerSpec,
+    failure: Failure,
+    settings: Settings,
+    failures: Mapping[str, int],
+    limits: Limits,
+    chance: float,
+    find_modifier: Callable[[str], Modifier] | None,
+) -> Decision:
+    count = failures.get(label, 0) + 1
+    short = _means_more_memory(worker, rule, failure)
+
+    def verdict(
+        action: Action, reason: str, changed: Settings = settings, wait: float = 0
+    ) -> Decision:
+        prefix = "" if rule is _DEFAULT_RULE or rule is NEVER_RETRY else f"{label}: "
+        wanted = short or failure.outcome is Outcome.OOM or changed.memory > settings.memory
+        return Decision(action, prefix + reason, changed, {**failures, label: count}, wait, wanted)
+
+    stop = Action.PAUSE if rule.pause else Action.FAIL
+    if rule.attempts is not None and count >= rule.attempts:
+        return verdict(stop, "not retried" if count == 1 else f"all {count} tries are spent")
+    try:
+        changed = _modified(worker, rule, failure, settings, limits, find_modifier)
+    except _BadModifier as error:
+        return verdict(Action.FAIL, f"modifier '{rule.modifier}' {error}")
+
+    cap = worker.memory_cap(changed.cpu, limits.memory)
+    # An `auto` job has the cap for its limit all along.
+    ran_at_cap = worker.memory is None and limits.elastic
+    tried = cap if ran_at_cap and failure.outcome is Outcome.OOM else settings.memory
+    wants_more = short or (rule.modifier is not None and changed.memory > settings.memory)
+    changed = replace(changed, memory=min(changed.memory, cap))
+    grew = changed.memory > tried
+    if wants_more and not grew and failure.outcome is not Outcome.EVICTED:
+        return verdict(stop, _at_the_cap(worker, tried, cap, limits))
+    # Growth ends by itself at the cap; anything else needs a count.
+    budget = DISRUPTED_ATTEMPTS if rule is _DEFAULT_RULE else DEFAULT_ATTEMPTS
+    if rule.attempts is None and not (short and grew):
+        if count >= budget:
+            return verdict(stop, f"all {count} tries are spent")
+    elif rule.attempts is None and failure.outcome is Outcome.EVICTED:
+        count -= 1
+    wait = wait_after(rule.wait, count, chance) if rule.wait else 0.0
+    return verdict(Action.RETRY, _describe(settings, changed, wait), changed, wait)
+
+
+def wait_after(wait: Wait, failures: int, chance: float) -> float:
+    """Seconds to wait after a rule's nth failure. Every curve starts at `base`."""
+    growth = {
+        "fixed": 1,
+        "linear": failures,
+        "squared": failures**2,
+        "exponential": 2 ** min(failures - 1, 64),
+    }[wait.curve]
+    longest = LONGEST_WAIT if wait.max is None else min(wait.max, LONGEST_WAIT)
+    return float(min(wait.base * growth, longest) * (1 - wait.jitter * chance))
+
+
+def _matching_rule(worker: WorkerSpec, failure: Failure) -> tuple[str, Rule | None]:
+    # The status of a job that was killed says nothing that its outcome does not.
+    exit_code = failure.exit_code if failure.outcome is Outcome.EXIT else None
+    codes = [code for code in (failure.app_code, exit_code) if code is not None]
+    for number, rule in enumerate(worker.retry, 1):
+        by_code = any(low <= code <= high for low, high in rule.codes for code in codes)
+        applies = by_code or failure.outcome in rule.outcomes
+        if applies and (rule.output is None or _is_in(failure.output, rule.output)):
+            return f"rule {number}", rule
+    by_default = failure.outcome in (Outcome.OOM, Outcome.LOST, Outcome.EVICTED)
+    return failure.outcome.value, _DEFAULT_RULE if by_default else None
+
+
+def _means_more_memory(worker: WorkerSpec, rule: Rule, failure: Failure) -> bool:
+    if rule.memory or rule.memory_per_cpu:
+        return True
+    outgrew_reservation = failure.outcome is Outcome.EVICTED and worker.memory is None
+    return outgrew_reservation or (failure.outcome is Outcome.OOM and not rule.modifies)
+
+
+def _modified(
+    worker: WorkerSpec,
+    rule: Rule,
+    failure: Failure,
+    old: Settings,
+    limits: Limits,
+    find_modifier: Callable[[str], Modifier] | None,
+) -> Settings:
+    """The settings that the rule asks for, before the memory cap."""
+    cpu = _clamp_cpu(_stepped(rule.cpu, old.cpu), limits) if rule.cpu else old.cpu
+    memory = float(old.memory)
+    if rule.memory_per_cpu:
+        memory = _stepped(rule.memory_per_cpu, memory / old.cpu) * cpu
+    elif worker.memory and worker.memory.per_cpu:
+        memory *= cpu / old.cpu
+    if rule.memory:
+        memory = _stepped(rule.memory, memory)
+    elif not rule.memory_per_cpu and _means_more_memory(worker, rule, failure):
+        was_evicted = failure.outcome is Outcome.EVICTED
+        memory = max(GROWTH * memory, 1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
+    size = old.memory if memory == old.memory else max(whole_mib(round(memory)), SMALLEST_MEMORY)
+    timeout = _stepped(rule.timeout, old.timeout) if rule.timeout and old.timeout else old.timeout
+    new = Settings(memory=size, cpu=cpu, timeout=timeout, env=old.env | rule.env)
+    if rule.modifier and find_modifier:
+        try:
+            returned = find_modifier(rule.modifier)(
+                failure, replace(new, env=dict(new.env)), **rule.options
+            )
+        except (Exception, SystemExit) as error:
+            raise _BadModifier(f"raised {type(error).__name__}: {error}") from error
+        new = _checked(returned)
+        new = replace(new, memory=round(new.memory), cpu=_clamp_cpu(new.cpu, limits))
+    return new
+
+
+def _stepped(step: Step, value: float) -> float:
+    if step.values:
+        return next((each for each in step.values if each > value), value)
+    return value * step.factor + step.amount
+
+
+def _clamp_cpu(cpu: float, limits: Limits) -> float:
+    return min(max(round(cpu, 3), 0.01), limits.cpu)
+
+
+def _checked(returned: Any) -> Settings:
+    if not isinstance(returned, Settings):
+        raise _BadModifier(f"returned {returned!r:.80}, not yurt.Settings")
+
+    def at_least(value: Any, least: float) -> bool:
+        return type(value) in (int, float) and least <= value < math.inf
+
+    def is_variable(name: Any, value: Any) -> bool:
+        texts = isinstance(name, str) and isinstance(value, str)
+        return texts and name.isidentifier() and name.isascii() and "\0" not in value
+
+    env = returned.env
+    for name, valid, expected in (
+        ("memory", at_least(returned.memory, SMALLEST_MEMORY), "bytes, at least 4 MiB"),
+        ("cpu", at_least(returned.cpu, 0.01), "cores, at least 0.01"),
+        (
+            "timeout",
+            returned.timeout is None or at_least(returned.timeout, 0.001),
+            "seconds or None",
+        ),
+        (
+            "env",
+            isinstance(env, dict) and all(map(is_variable, env, env.values())),
+            "names and strings",
+        ),
+    ):
+        if not valid:
+            raise _BadModifier(
+                f"returned {name}={getattr(returned, name)!r:.80}; expected {expected}"
+            )
+    return returned
+
+
+def _at_the_cap(worker: WorkerSpec, tried: int, cap: int, limits: Limits) -> str:
+    size = format_size(tried)
+    if tried < cap:
+        return f"no size above {size} is listed; add one"
+    if cap >= limits.memory:
+        return f"{size} is all that there is; it needs a larger machine or capacity"
+    source = worker.memory_max or worker.memory
+    key = "memory_max_per_cpu" if source and source.per_cpu else "memory_max"
+    default = "" if worker.memory_max else " (4 times memory by default)"
+    return f"the cap of {size} has been tried; raise {key}{default}"
+
+
+def _describe(old: Settings, new: Settings, wait: float) -> str:
+    changes = []
+    if new.memory != old.memory:
+        changes.append(format_size(new.memory))
+    if new.cpu != old.cpu:
+        changes.append(f"{new.cpu:g} CPU")
+    if new.timeout != old.timeout:
+        changes.append(
+            f"a timeout of {format_duration(new.timeout)}" if new.timeout else "no timeout"
+        )
+    changes += [f"${name} set" for name, value in new.env.items() if old.env.get(name) != value]
+    when = f" in {format_duration(wait)}" if wait else ""
+    return f"retrying{when}" + (f" with {', '.join(changes)}" if changes else "")

@@ -1,0 +1,1 @@
+"""Which members a pool starts and stops."""

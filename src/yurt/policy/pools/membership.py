@@ -1,0 +1,109 @@
+"""Which indices of a pool should be held, and on which nodes."""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+
+from yurt.model.observations import Host
+from yurt.policy.pools.roster import Phase, Roster, Slot
+
+
+def choose_members(
+    roster: Roster, hosts: Mapping[str, Host], busy: Collection[int], now: float
+) -> None:
+    """Sets `wanted` on each slot, adding slots as needed. Nobody is ever renumbered."""
+    if not roster.is_active:
+        for slot in roster.slots:
+            _unwant(slot, now)
+    elif roster.pool.per_node:
+        _follow_nodes(roster, hosts, now)
+    else:
+        _keep_count(roster, busy, now)
+
+
+def _keep_count(roster: Roster, busy: Collection[int], now: float) -> None:
+    wanted = [slot for slot in roster.slots if slot.wanted]
+    is_autoscaled = roster.pool.scale and roster.count is None
+
+    def worth(slot: Slot) -> tuple[bool, bool, bool, bool, int]:
+        if not is_autoscaled:
+            return slot.index in busy, False, False, False, -slot.index
+        # Without its canary, a halted update would go on to break the next member.
+        return slot.index in busy, slot.is_canary, slot.is_running, bool(slot.failure), -slot.index
+
+    for slot in sorted(wanted, key=worth)[: max(0, len(wanted) - roster.size)]:
+        _unwant(slot, now)
+    free = (slot for slot in _all_slots(roster) if not slot.wanted)
+    for slot in itertools.islice(free, max(0, roster.size - len(wanted))):
+        _want(slot)
+
+
+def _follow_nodes(roster: Roster, hosts: Mapping[str, Host], now: float) -> None:
+    served: set[str] = set()
+    # If two slots have been on one node, the one that is wanted keeps it.
+    for slot in sorted(roster.slots, key=lambda slot: not slot.wanted):
+        host = hosts.get(slot.node or "")
+        is_there = slot.wanted and slot.phase is not Phase.VACANT
+        if host and host.id not in served and (host.accepts or is_there):
+            served.add(host.id)
+            _want(slot)
+        else:
+            _unwant(slot, now)
+
+    def is_free(slot: Slot) -> bool:
+        has_expired = slot.node is None or now - (slot.unwanted_since or 0.0) >= roster.pool.hold
+        return not slot.wanted and slot.phase is Phase.VACANT and has_expired
+
+    newcomers = [host for host in hosts.values() if host.accepts and host.id not in served]
+    for host, slot in zip(newcomers, filter(is_free, _all_slots(roster)), strict=False):
+        _want(slot)
+        assign_node(slot, host)
+
+
+def assign_node(slot: Slot, host: Host | None) -> None:
+    if slot.has_data and slot.node != (host and host.id):
+        slot.has_data, slot.moved_from = False, slot.node_name
+    if host and host.name == slot.moved_from:
+        slot.moved_from = None
+    slot.node, slot.node_name, slot.address = (
+        (host.id, host.name, host.address) if host else (None,) * 3
+    )
+    if host and host.id not in slot.homes:
+        slot.homes = [*slot.homes, host.id]
+
+
+def _all_slots(roster: Roster) -> Iterator[Slot]:
+    """The slots from 0 up, made as they are reached."""
+    for index in itertools.count():
+        if index == len(roster.slots):
+            roster.slots.append(Slot(index=index))
+        yield roster.slots[index]
+
+
+def _want(slot: Slot) -> None:
+    if not slot.wanted and slot.phase is not Phase.ACTIVE:
+        slot.proven = False  # So that it comes back with the latest revision.
+    slot.wanted, slot.unwanted_since = True, None
+
+
+def _unwant(slot: Slot, now: float) -> None:
+    if slot.wanted:
+        slot.wanted, slot.unwanted_since = False, now
+        slot.failures, slot.failure, slot.not_before, slot.node_left_at = 0, None, 0.0, None
+        slot.on_trial = slot.is_canary = False
+
+
+def assign_indices(
+    indices: Mapping[str, int],
+    left: Mapping[str, float],
+    present: Collection[str],
+    now: float,
+    hold: float,
+) -> tuple[dict[str, int], dict[str, float]]:
+    """The same rule for a plain system job: each node's index, and when absent nodes left."""
+    left = {node: min(left.get(node, now), now) for node in indices if node not in present}
+    left = {node: since for node, since in left.items() if now - since < hold}
+    kept = {node: index for node, index in indices.items() if node in present or node in left}
+    taken = set(kept.values())
+    free = (index for index in itertools.count() if index not in taken)
+    newcomers = (node for node in present if node not in kept)
+    return kept | dict(zip(newcomers, free, strict=False)), left

@@ -1,0 +1,157 @@
+"""Who holds which index of a pool. All processes that reconcile the pool share this document."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from yurt.model.ids import MemberId
+from yurt.model.specs import MemberSpec, Pool, WorkerSpec
+
+FORMAT = 1  # The number of steps in pools/migrations.py.
+RESIZES_KEPT = 20
+
+
+class Phase(StrEnum):
+    VACANT = "vacant"  # The latest generation is known to be over, or is lost.
+    ACTIVE = "active"
+    STOPPING = "stopping"
+
+
+class Slot(Struct, kw_only=True, omit_defaults=True):
+    """An index, and all that goes with it from one holder to the next."""
+
+    index: int
+    wanted: bool = False
+    phase: Phase = Phase.VACANT
+    generation: int = 0
+    revision: str = ""
+    node: str | None = None
+    node_name: str | None = None
+    address: str | None = None
+    homes: list[str] = []  # Nodes that may have its data.
+    has_data: bool = False  # It has run on its present node.
+    moved_from: str | None = None  # The name of the node on which it last left its data.
+    node_left_at: float | None = None  # While it waits for that node.
+    must_move: bool = False  # Its node has no room for it, or its port is taken there.
+    ports: dict[str, int] = {}
+    memory: int | None = None  # Once it has had to grow.
+    since: float = 0.0  # When this generation was decided on, or launched.
+    launched: bool = False
+    awaits_ready: bool = False  # This generation has never been ready.
+    unhealthy_since: float | None = None
+    proven: bool = False  # Has been ready with this revision.
+    on_trial: bool = False  # Was replaced by an update, and has not been ready since.
+    is_canary: bool = False  # It is on trial in place of a member that worked.
+    restart: bool = False  # Asked for by `pool restart`.
+    unwanted_since: float | None = None
+    warned_at: float | None = None  # Of a planned stop. Its `drain` counts from then.
+    is_held: bool = False  # Its planned stop would break the quorum.
+    fault: str | None = None  # For which yurt is stopping it.
+    failures: int = 0  # In a row.
+    failure: str | None = None  # How the latest generation ended, until the next begins.
+    earlier_failure: str | None = None  # The previous `failure`, until the member is ready.
+    not_before: float = 0.0
+    restarts: int = 0  # After a failure, over all time.
+    last_failure: str | None = None
+    stopped_for: str | None = None  # Why the latest generation that ran has ended, or is to.
+    last_restart: str | None = None  # The same, of the one before the present.
+    restarted_at: float | None = None
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.wanted or self.phase is not Phase.VACANT
+
+    @property
+    def is_running(self) -> bool:
+        return self.phase is Phase.ACTIVE and self.launched
+
+
+class Resize(Struct, frozen=True, array_like=True):
+    time: float
+    before: int
+    after: int
+
+
+class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=FORMAT):
+    id_prefix: str  # Also names the folder of the members' data.
+    pool: Pool
+    workspace: str
+    mode: str = ""  # "up", "down", or neither if only runs have ever started it.
+    borrowers: list[str] = []  # Runs that need it now.
+    count: int | None = None  # Set by `pool scale`, and overrides the file's.
+    resizes: list[Resize] = []  # The last few by hand, for a server that was not looking.
+    vars: dict[str, str] = {}  # Given to `pool up`, under the names of their variables.
+    scaled: int | None = None  # The autoscaler's choice.
+    scaled_at: float | None = None
+    consul: str | None = None
+    passed: list[str] = []  # Of `pass_env`, the names whose values its members' logs may hold.
+    retired: dict[str, MemberSpec] = {}  # Earlier revisions that members still have.
+    slots: list[Slot] = []
+
+    @property
+    def is_active(self) -> bool:
+        return self.mode == "up" or bool(self.borrowers)
+
+    @property
+    def size(self) -> int:
+        """How many members a pool with a count should have."""
+        if self.count is not None:
+            return self.count
+        return self.scaled if self.pool.scale and self.scaled is not None else self.pool.count
+
+    @property
+    def worker_specs(self) -> list[WorkerSpec]:
+        """Of every revision that a member may have."""
+        return [spec.worker for spec in (self.pool.member, *self.retired.values())]
+
+    @property
+    def pass_env(self) -> set[str]:
+        return {name for spec in self.worker_specs for name in spec.pass_env}
+
+    @property
+    def archives(self) -> set[str]:
+        """The digests of the deployed files of every revision that it keeps."""
+        specs = (self.pool.member, *self.retired.values())
+        return {spec.files.digest for spec in specs if spec.files}
+
+    def deployed(self, spec: MemberSpec) -> MemberSpec | None:
+        """The revision in use that has this definition."""
+        revisions = {slot.revision for slot in self.slots if slot.is_in_use}
+        in_use = (each for revision, each in self.retired.items() if revision in revisions)
+        wanted = spec.definition()
+        return next((x for x in (self.pool.member, *in_use) if x.definition() == wanted), None)
+
+    def member_id(self, slot: Slot) -> MemberId:
+        return MemberId(self.id_prefix, slot.index, slot.generation)
+
+    def worker_id(self, slot: Slot) -> str:
+        return str(self.member_id(slot))
+
+    def name_of(self, slot: Slot) -> str:
+        return f"{self.pool.name}-{slot.index}"
+
+    def spec_of(self, slot: Slot) -> MemberSpec:
+        return self.retired.get(slot.revision, self.pool.member)
+
+    def adopt(self, pool: Pool) -> None:
+        """Make this the definition that members are brought to."""
+        known = self.retired | {self.pool.member.revision(): self.pool.member}
+        in_use = {slot.revision for slot in self.slots} - {pool.member.revision()}
+        self.retired = {revision: spec for revision, spec in known.items() if revision in in_use}
+        self.pool = pool
+
+    def resize_by_hand(self, count: int, now: float) -> None:
+        self.resizes = [*self.resizes[1 - RESIZES_KEPT :], Resize(now, self.size, count)]
+        self.count = count
+
+    def peers(self) -> str:
+        """A line for each member whose address is known."""
+        return "".join(
+            " ".join(
+                [self.pool.name, str(slot.index), self.name_of(slot), slot.address]
+                + [f"{name}={number}" for name, number in slot.ports.items()]
+            )
+            + "\n"
+            for slot in self.slots
+            if slot.wanted and slot.address
+        )

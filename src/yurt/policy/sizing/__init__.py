@@ -1,0 +1,1 @@
+"""How much memory a job or a step gets."""

@@ -1,0 +1,138 @@
+"""The sizes of a build's steps, their order, and what follows when one is killed for memory.
+
+A compiler needs nearly the same each time, and running one again is safe. So margins are far
+thinner than for jobs: a few percent decide whether a second step fits beside a large one.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from yurt.base.units import MIB, whole_mib
+from yurt.model.resources import Resources
+from yurt.policy.sizing.forecast import Sample
+from yurt.policy.sizing.jobs import AUTO_GUESS, History
+
+SAMPLES_KEPT = 3
+SIMILAR_KEPT = 8
+MARGIN = 1.01
+GROWTH = 1.4
+KILLS_AT_ONE_SIZE = 2  # Of a step that was within its reservation, and gave way to another.
+NEARLY_ALL = 0.9
+PLENTY = 4  # With so many times its size, a step may have all the idle cores again.
+TINY_BYTES, TINY_SECONDS = 32 * MIB, 0.1
+TINY_STEPS_MANAGED = 6  # In each build, before the others may go unmanaged.
+OUTGROWN_BYTES, OUTGROWN_SECONDS = 128 * MIB, 2.0
+UNMANAGED_ROOM = 256 * MIB  # For each, since it is looked at only ten times a second.
+_LEAST_SCALE, _MOST_SCALE = 1 / 8, 4
+
+
+class Estimate(Struct, frozen=True):
+    memory: int
+    seconds: float
+
+
+class Similar(Struct):
+    """Recent steps by kind, and by the power of two that their input's size is near."""
+
+    samples: dict[str, dict[int, list[Sample]]] = {}
+
+    def learn(self, kind: str, sample: Sample) -> None:
+        alike = self.samples.setdefault(kind, {}).setdefault(_magnitude(sample.input_bytes), [])
+        alike[:] = [*alike[1 - SIMILAR_KEPT :], sample]
+
+    def estimate(self, kind: str, input_bytes: int | None) -> Estimate | None:
+        """Their mean, since too low a guess costs only a young step, and too high a one a core."""
+        if not (by_size := self.samples.get(kind)):
+            return None
+        own = _magnitude(input_bytes)
+        nearest = min(by_size, key=lambda each: (abs(each - own), each))
+        scale = min(max(2.0 ** (nearest and own and own - nearest), _LEAST_SCALE), _MOST_SCALE)
+        alike = by_size[nearest]
+        peak = scale * sum([each.peak for each in alike]) / len(alike)
+        seconds = scale * sum([each.seconds for each in alike]) / len(alike)
+        return Estimate(with_margin(peak), seconds)
+
+
+def _magnitude(input_bytes: int | None) -> int:
+    return (input_bytes or 0).bit_length()
+
+
+def with_margin(peak: float) -> int:
+    return whole_mib(peak * MARGIN + MIB)
+
+
+def own_estimate(history: History) -> Estimate | None:
+    if not (history.samples or history.too_small):
+        return None
+    peak = max((each.peak for each in history.samples), default=0)
+    seconds = history.samples[-1].seconds if history.samples else 1.0
+    return Estimate(with_margin(max(peak, GROWTH * history.too_small)), seconds)
+
+
+def first_estimate(capacity: Resources, input_bytes: int | None) -> Estimate:
+    """With nothing to go by: small enough for every core to start one."""
+    memory = min(AUTO_GUESS, capacity.memory / (capacity.cpu + 1))
+    return Estimate(whole_mib(memory), 1 + (input_bytes or 0) / MIB)
+
+
+def learn_success(history: History, sample: Sample) -> None:
+    history.is_step, history.too_small, history.runs = True, 0, history.runs + 1
+    history.forecaster.samples = [*history.samples[1 - SAMPLES_KEPT :], sample]
+
+
+def priority(estimate: Estimate, capacity: Resources) -> float:
+    """How long it takes up how much of the machine. The small and short can fill gaps later."""
+    return estimate.seconds * max(estimate.memory / capacity.memory, 1 / capacity.cpu)
+
+
+def headroom(capacity: int) -> int:
+    return min(capacity // 50, 512 * MIB)
+
+
+def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: int) -> int | None:
+    """The next reservation, or None if the step had all the `room` that there is.
+
+    Reserving the whole capacity is how a step gets to run alone.
+    """
+    if reserved >= capacity or peak >= room:
+        return None
+    if peak <= reserved and kills <= KILLS_AT_ONE_SIZE:
+        return reserved
+    size = whole_mib(GROWTH * max(peak, reserved))
+    return capacity if size >= NEARLY_ALL * room else size
+
+
+def fewer_tokens(tokens: int | None, capacity: Resources) -> int:
+    """A quarter of its threads. It has one thread more than it has tokens."""
+    threads = int(capacity.cpu) if tokens is None else tokens + 1
+    return max(0, threads // 4 - 1)
+
+
+def share_tokens(spare_cores: int, limits: Sequence[int | None]) -> list[int]:
+    """Evenly, and to none more than its limit. The first get what does not divide."""
+    shares = [0] * len(limits)
+    while spare_cores > 0:
+        takers = [n for n, limit in enumerate(limits) if limit is None or shares[n] < limit]
+        for number in takers[:spare_cores]:
+            shares[number] += 1
+        spare_cores = spare_cores - len(takers) if takers else 0
+    return shares
+
+
+def is_tiny(memory: int, seconds: float) -> bool:
+    return memory <= TINY_BYTES and seconds <= TINY_SECONDS
+
+
+def has_outgrown(memory: int, cpu_seconds: float) -> bool:
+    """For a step that was taken for tiny, and left unmanaged."""
+    return memory > OUTGROWN_BYTES or cpu_seconds > OUTGROWN_SECONDS
+
+
+def has_room_for_unmanaged(count: int, free_memory: int) -> bool:
+    return free_memory >= (count + 1) * UNMANAGED_ROOM
+
+
+def is_worth_another_try(room: int, room_at_kill: int) -> bool:
+    """For a step that ran out of memory alone, while other programs held some."""
+    return room >= room_at_kill / NEARLY_ALL + 16 * MIB

@@ -1,0 +1,1 @@
+"""Skips the jobs whose results are known."""

@@ -1,0 +1,1 @@
+"""`yurt exec`: one command, with the caller's streams."""

@@ -1,0 +1,1 @@
+"""`yurt run`: the jobs of a file."""

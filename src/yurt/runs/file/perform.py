@@ -1,0 +1,168 @@
+"""`yurt run`, from a request to its result."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from yurt.base.errors import InputError, Say
+from yurt.config.names import named
+from yurt.config.project import Project
+from yurt.engines.base import Engine
+from yurt.engines.choose import connected
+from yurt.model.capabilities import capabilities_of
+from yurt.model.results import Kind, RunResult
+from yurt.model.starting import EngineOptions
+from yurt.runs import opening
+from yurt.runs.file.driver import Driver, Manner
+from yurt.runs.resume.remainder import AFTER_ITS_NEEDS, Remainder, remainder
+from yurt.runs.session import close_dead_runs, owning, refuse_other_cluster, stop_leftovers
+from yurt.scheduler.signals import Signals
+from yurt.scheduler.state import Observer
+from yurt.sizing.fit import refuse_unschedulable
+from yurt.store.runs import NewRun
+from yurt.store.store import Store
+
+MOST_EXPLAINED = 10
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    project: Project
+    options: EngineOptions
+    selection: Sequence[str] = ()
+    resume: RunResult | None = None
+    fail_fast: bool = False
+    args: Sequence[str] | None = None  # For the one job of the selection.
+    only: bool = False
+    use_cache: bool = True
+    has_terminal: bool = False  # Which a job that runs by itself may have.
+
+    @property
+    def sends_inputs(self) -> bool:
+        return not capabilities_of(self.options.engine).is_single_node
+
+    def selected(self) -> list[str]:
+        if self.resume:
+            return opening.resumed_selection(self.resume, self.project, self.selection)
+        return list(self.selection)
+
+    def work(self, store: Store) -> Remainder:
+        """The jobs of the run, and which of them are done already."""
+        project, names, args = self.project, self.selection, self.args
+        if previous := self.resume:
+            if args is not None and list(args) != previous.args:
+                raise InputError(
+                    f"run {previous.run} keeps the arguments that it began with; start a new run"
+                )
+            names, args = previous.selection, previous.args
+        if args is not None and project.takes_args(names[0]):
+            project = project.with_args(names[0], args)
+        if not previous:
+            return Remainder(project, project.select(names, only=self.only, defer=True))
+        only = self.only or previous.only
+        return remainder(store, int(previous.run), project, self.selected(), only=only)
+
+
+def perform(store: Store, request: Request, observer: Observer, signals: Signals) -> RunResult:
+    # Only the id comes out of the loop, since asyncio takes the repr of what it returns.
+    return store.runs.result(asyncio.run(_perform(store, request, observer, signals)))
+
+
+async def _perform(store: Store, request: Request, observer: Observer, signals: Signals) -> int:
+    project, say = request.project, observer.notice
+    if request.resume:
+        opening.refuse_if_alive(request.resume)
+    work = request.work(store)
+    if not (jobs := work.jobs) and not project.late:
+        if project.families:
+            raise InputError("every job has 'when: manual'; name one, as 'yurt list' shows them")
+        raise InputError("the file has no jobs; add one under 'jobs:'")
+    if request.only and not any(job.command for job in jobs):
+        raise InputError("--only leaves nothing to run, since that job only gathers its needs")
+    for warning in project.warnings_for(jobs, sends_inputs=request.sends_inputs):
+        say(f"warning: {warning}")
+    async with connected(request.options, say) as engine:
+        refuse_unschedulable(project.file, jobs, engine)
+        pools = None
+        if project.pools:
+            from yurt.pools.borrowing import PoolBorrower  # Most runs are spared this import.
+
+            pools = PoolBorrower(store, engine, project, say)
+            pools.check(jobs)
+        async with owning(store, engine) as owner:
+            if request.resume:
+                opened = await _resume(store, request, work, engine, owner, say)
+            else:
+                await close_dead_runs(store, store.runs.unfinished(project.workspace), say, pools)
+                opened = _begin(store, request, work, engine, owner)
+            if main := _main_job(work, request.selected() or project.default):
+                observer.focus(main)
+            manner = Manner(
+                fail_fast=request.fail_fast,
+                use_cache=request.use_cache,
+                typed_to=main if request.has_terminal else None,
+            )
+            driver = Driver(opened, store, engine, observer, manner, pools)
+            with signals.cancelling(driver.scheduler):
+                await driver.drive()
+                if pools:
+                    await pools.give_back(opened.run.id_prefix)
+                await engine.tidy()
+                await driver.scheduler.store_end()
+    return opened.run.id
+
+
+def _main_job(work: Remainder, names: Sequence[str]) -> str | None:
+    """The only job with a command; or else the only one named, which follows all the others."""
+    left = [job for job in work.jobs if job.command and job.name not in work.done]
+    if len(left) > 1 and len(names) == 1:
+        meant = {names[0], *(job.name for job in named(work.project.members, names[0]))}
+        left = [job for job in left if job.name in meant or job.family in meant]
+    return left[0].name if len(left) == 1 and not left[0].stands_for else None
+
+
+def _begin(
+    store: Store, request: Request, work: Remainder, engine: Engine, owner: str
+) -> opening.Opened:
+    project, jobs = work.project, work.jobs
+    new = NewRun(
+        kind=Kind.RUN,
+        project=project.name,
+        workspace=project.workspace,
+        engine=request.options.engine,
+        file=project.file,
+        vars=project.overrides,
+        selection=request.selected(),
+        args=None if request.args is None else list(request.args),
+        only=request.only,
+        cluster=engine.cluster_name,
+    )
+    run = opening.open_new(store, new, jobs, owner)
+    return opening.Opened(project, jobs, run, store.runs.jobs(run.id))
+
+
+async def _resume(
+    store: Store, request: Request, left: Remainder, engine: Engine, owner: str, say: Say
+) -> opening.Opened:
+    assert request.resume
+    run, name = int(request.resume.run), request.options.engine
+    if request.resume.engine == name:
+        await refuse_other_cluster(store, engine, request.resume)
+    explain_repeats(left, say)
+    opened = opening.open_again(store, run, request.selected(), left, name, owner)
+    if request.resume.engine == name:
+        await engine.discard(opened.run.id_prefix, keep=opened.recoverable_workers())
+    else:
+        await stop_leftovers(store, request.resume, say)
+    with store.transaction():
+        store.runs.set_cluster(run, engine.cluster_name)
+    return opened
+
+
+def explain_repeats(left: Remainder, say: Say) -> None:
+    causes = [each for each in left.repeated.items() if each[1] != AFTER_ITS_NEEDS]
+    causes += left.outdated.items()
+    for name, reason in causes[:MOST_EXPLAINED]:
+        say(f"{name} runs again, with the jobs that need it: {reason}")
+    if len(causes) > MOST_EXPLAINED:
+        say(f"and so do {len(causes) - MOST_EXPLAINED} more; --dry-run gives each reason")

@@ -1,0 +1,99 @@
+"""What a run would do, for `--dry-run`."""
+
+import time
+from typing import Any
+
+from msgspec.structs import asdict
+
+from yurt.engines.choose import connected
+from yurt.files.inputs import Inputs, total_size
+from yurt.model.results import Kind
+from yurt.model.specs import Service
+from yurt.policy.jobs.graph import in_order
+from yurt.runs.file.perform import Request
+from yurt.scheduler.state import JobState, Observer
+from yurt.scheduler.workers import (
+    limits_for,
+    make_worker,
+    new_attempt,
+    next_settings,
+)
+from yurt.sizing.fit import refuse_unschedulable
+from yurt.sizing.learning import Learning
+from yurt.store.runs import LiveRun
+from yurt.store.store import Store
+
+
+async def preview(store: Store, request: Request, observer: Observer) -> list[dict[str, Any]]:
+    """Each job that would run, with its resolved worker, in an order in which they could."""
+    left = request.work(store)
+    project, jobs = left.project, in_order(left.jobs)
+    for warning in project.warnings_for(jobs, sends_inputs=request.sends_inputs):
+        observer.notice(f"warning: {warning}")
+    if request.resume:
+        jobs = [job for job in jobs if job.name not in left.done]
+        observer.notice(f"run {request.resume.run}: {len(left.done)} done, {len(jobs)} left")
+    run = LiveRun(0, Kind.RUN, "", "yurt-preview", project.name, project.workspace, 0.0, None)
+    inputs, found = Inputs(project.workspace), []
+    async with connected(request.options, observer.notice) as engine:
+        refuse_unschedulable(project.file, jobs, engine)
+        learning = Learning.of(store, project, observer.notice, elastic=engine.elastic)
+        for job in jobs:
+            spec, limits = learning.worker_of(job), limits_for(engine, job)
+            input_bytes = total_size(inputs.scan(job.inputs)) if job.inputs else None
+            state = JobState(job, 0, limits, attempts=1, input_bytes=input_bytes)
+            state.settings = settings = next_settings(state, learning)
+            worker = make_worker(run, state, new_attempt(run, state, time.time()))
+            found.append(
+                {
+                    "name": job.name,
+                    "needs": job.needs,
+                    "runs_again_because": left.repeated.get(job.name)
+                    or left.outdated.get(job.name),
+                    "late": bool(job.stands_for),
+                    "command": job.command,
+                    "args": job.args or (),
+                    "dir": job.dir,
+                    "path": job.path,
+                    "env_file": [each.path for each in job.env_files],
+                    **asdict(job.control),
+                    "timeout": job.timeout,
+                    "auto": spec.memory is None,
+                    "declared_bytes": spec.declared,
+                    "memory_bytes": settings.memory,
+                    "memory_max_bytes": spec.memory_cap(spec.cpu, state.own_limits.memory),
+                    "cpu": settings.cpu,
+                    "cpu_max": spec.cpu_max,
+                    "pids_max": spec.pids_max,
+                    "image": spec.image,
+                    "env": job.env | spec.env,
+                    "pass_env": spec.pass_env,
+                    "constraints": [str(each) for each in spec.constraints],
+                    "one_per_node": spec.one_per_node is not None,
+                    "cgroup_v1_override": spec.cgroup_v1_override,
+                    "cgroup_v2_override": spec.cgroup_v2_override,
+                    "retry_rules": len(spec.retry),
+                    "services": {
+                        name: _service(each, state.service_sizes[name])
+                        for name, each in spec.services.items()
+                    },
+                    "rendered": engine.preview(worker) if job.command else None,
+                }
+            )
+    return found
+
+
+def _service(service: Service, memory: int) -> dict[str, Any]:
+    return {
+        "command": service.command,
+        "args": service.args,
+        "image": service.worker.image,
+        "declared_bytes": service.worker.declared,
+        "memory_bytes": memory,
+        "cpu": service.reserved_cpu,
+        "ports": {name: number or None for name, number in service.ports.items()},
+        "ready": service.ready and asdict(service.ready),
+        "timeout": service.timeout,
+        "env": service.worker.env,
+        "pass_env": service.worker.pass_env,
+    }

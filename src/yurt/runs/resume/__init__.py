@@ -1,0 +1,1 @@
+"""What stands of an earlier run or attempt, and how to undo the rest."""

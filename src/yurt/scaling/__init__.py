@@ -1,0 +1,1 @@
+"""Scales pools and Nomad groups with their load."""

@@ -1,0 +1,1 @@
+"""All that replaces Sherpa and the Nomad Autoscaler."""

@@ -1,0 +1,142 @@
+"""Plain Nomad jobs, as far as scaling their groups goes."""
+
+import asyncio
+import time
+from typing import Any
+
+from msgspec import Struct
+
+from yurt.base.units import MIB
+from yurt.net.nomad.api import Api, NomadError, job_path
+from yurt.net.nomad.stats import PAGE_CACHE, Stats, busy_cores, stats_of
+from yurt.policy.scaling.signals import Sample
+
+AT_ONCE = 32  # Leaves connections for the leader's renewals and for the API.
+SAMPLED_SECONDS = 10.0  # raw_exec samples every 5 s, and knows a process's CPU the second time.
+UNEXPLAINED_CORES = 0.75
+_SHORT_PROCESSES = (
+    "raw_exec does not count short processes, and its node is busier than that shows; "
+    "use the exec or docker driver, or a query"
+)
+
+
+class Deploying(Exception):
+    """Nomad scales no group of a job while any is being deployed."""
+
+
+class ChangedMeanwhile(Exception):
+    pass
+
+
+class JobView(Struct):
+    id: str
+    version: int
+    is_stopped: bool
+    groups: dict[str, dict[str, Any]]
+
+    def bounds(self, group: str) -> tuple[int, int, str] | None:
+        """Nomad refuses a count outside these."""
+        block = self.groups[group].get("Scaling")
+        return (block.get("Min") or 0, block["Max"], "the job's scaling block") if block else None
+
+
+class Groups:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._at_once = asyncio.Semaphore(AT_ONCE)
+        self._first_seen: dict[str, dict[str, dict[str, float]]] = {}  # By job, allocation and pid.
+
+    async def job(self, name: str) -> JobView | None:
+        if (job := await self._get(name, "")) is None:
+            return None
+        groups = {group["Name"]: group for group in job["TaskGroups"]}
+        return JobView(name, job["JobModifyIndex"], job["Stop"], groups)
+
+    async def deploying(self, name: str) -> set[str]:
+        deployment = await self._get(name, "/deployment")
+        return (
+            set(deployment["TaskGroups"] or ())
+            if deployment and deployment["Status"] == "running"
+            else set()
+        )
+
+    async def samples(self, job: JobView, groups: set[str]) -> dict[str, list[Sample | str]]:
+        allocations = [
+            each
+            for each in (await self._get(job.id, "/allocations") or () if groups else ())
+            if each["TaskGroup"] in groups
+            and each["DesiredStatus"] == "run"
+            and each["ClientStatus"] in ("running", "pending")
+        ]
+        before = self._first_seen.pop(job.id, {})
+        if pids := {each["ID"]: before.get(each["ID"], {}) for each in allocations}:
+            self._first_seen[job.id] = pids
+        measured = await asyncio.gather(
+            *(self._sample(x, job.groups[x["TaskGroup"]], pids[x["ID"]]) for x in allocations)
+        )
+        found: dict[str, list[Sample | str]] = {group: [] for group in groups}
+        for allocation, sample in zip(allocations, measured, strict=True):
+            found[allocation["TaskGroup"]].append(sample)
+        return found
+
+    async def _sample(
+        self, allocation: dict[str, Any], group: dict[str, Any], first_seen: dict[str, float]
+    ) -> Sample | str:
+        if allocation["ClientStatus"] == "pending":
+            return "an allocation has yet to start"
+        async with self._at_once:
+            stats = await stats_of(self._api, allocation)
+        if isinstance(stats, str):
+            return stats
+        # A task that ran once before the others, or runs after them, has no share in the load.
+        lasting = [
+            task["Resources"]
+            for task in group["Tasks"]
+            if (task.get("Lifecycle") or {"Sidecar": True})["Sidecar"]
+        ]
+        mhz, cores, megabytes = (
+            sum(each.get(key) or 0 for each in lasting) for key in ("CPU", "Cores", "MemoryMB")
+        )
+        used, reserved = (stats.cores, cores) if cores else (stats.mhz, mhz)
+        is_raw = any(task.get("Driver") == "raw_exec" for task in group["Tasks"])
+        is_doubtful = is_raw and await self._may_hide_work(allocation, stats, first_seen)
+        memory = PAGE_CACHE if stats.memory is None else stats.memory
+        doubt = _SHORT_PROCESSES if is_doubtful else None
+        return Sample(used, reserved, memory, megabytes * MIB, stats.cores, doubt)
+
+    async def _may_hide_work(
+        self, allocation: dict[str, Any], stats: Stats, first_seen: dict[str, float]
+    ) -> bool:
+        """A loop that only sleeps starts new processes too, but leaves its node idle."""
+        now = time.monotonic()
+        for pid in first_seen.keys() - stats.idle_pids:
+            del first_seen[pid]
+        ages = [now - first_seen.setdefault(pid, now) for pid in stats.idle_pids]
+        if min(ages, default=SAMPLED_SECONDS) >= SAMPLED_SECONDS:
+            return False
+        async with self._at_once:
+            busy = await busy_cores(self._api, allocation["NodeID"])
+        return busy is None or busy - stats.cores > UNEXPLAINED_CORES
+
+    async def scale(self, job: JobView, group: str, count: int, message: str) -> str:
+        """Gives the evaluation's id. Never overwrites a version of the job that was not seen."""
+        body = {
+            "Target": {"Group": group},
+            "Count": count,
+            "Message": message,
+            "JobModifyIndex": job.version,
+        }
+        try:
+            return str(
+                (await self._api.send_once("POST", f"{job_path(job.id)}/scale", body))["EvalID"]
+            )
+        except NomadError as error:
+            if "active deployment" in error.text:
+                raise Deploying from None
+            if "modify index" in error.text.lower():
+                raise ChangedMeanwhile from None
+            raise
+
+    async def _get(self, job: str, part: str) -> Any:
+        async with self._at_once:
+            return await self._api.get(job_path(job) + part)

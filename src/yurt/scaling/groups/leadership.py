@@ -1,0 +1,116 @@
+"""Which of several servers acts.
+
+The leader keeps rewriting one Nomad variable, each time only if nobody else has. A standby takes
+over once it has watched the variable stay the same for long enough. No two clocks are compared.
+"""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+
+from yurt.base.clock import uptime
+from yurt.base.errors import Say, YurtError
+from yurt.net.nomad.variables import Variables
+
+RENEW_SECONDS = 2.0
+VALID_SECONDS = 8.0  # How long a leader trusts a renewal,
+TAKE_OVER_SECONDS = 12.0  # which is less than a standby waits.
+
+
+class NotLeader(YurtError):
+    def __init__(self) -> None:
+        super().__init__("this server is not the leader")
+
+
+class Leadership:
+    _ELECTED = "this server is the leader"
+
+    def __init__(
+        self,
+        variables: Variables,
+        path: str,
+        address: str,
+        place: str,
+        on_election: Callable[[], Awaitable[None]],
+        say: Say,
+    ) -> None:
+        """A server that is restarted in the same `place` need not wait for its old self."""
+        self.leader_address: str | None = None
+        self._variables, self._path = variables, path
+        self._record = {"address": address, "place": place, "process": os.urandom(8).hex()}
+        self._on_election, self._say = on_election, say
+        self._writing = asyncio.Lock()
+        self._is_first_look = True
+        self._has_loaded = False
+        self._valid_until = 0.0
+        self._watched = (-1, 0.0)
+
+    @property
+    def is_leader(self) -> bool:
+        return self._has_loaded and uptime() < self._valid_until
+
+    async def step(self) -> float:
+        if await self._campaign() and not self._has_loaded:
+            await self._on_election()
+            self._has_loaded = True
+            self._say(self._ELECTED)
+        return RENEW_SECONDS
+
+    async def confirm(self) -> None:
+        """Raises NotLeader unless Nomad agrees, just now, that this server leads."""
+        is_fresh = self._valid_until - uptime() > VALID_SECONDS - 1
+        if not (self._has_loaded and (is_fresh or await self._campaign()) and self.is_leader):
+            raise NotLeader
+
+    async def resign(self) -> None:
+        items, version = await self._variables.get(self._path)
+        if items.get("process") == self._record["process"]:
+            await self._variables.put(self._path, {}, version)
+
+    async def _watch(self, asked: float) -> tuple[dict[str, str], int, bool]:
+        """The leader's record, its version, and whether the lead is free."""
+        items, version = await self._variables.get(self._path)
+        if version != self._watched[0]:
+            self._watched = version, uptime()
+        return items, version, not items or asked - self._watched[1] > TAKE_OVER_SECONDS
+
+    async def _campaign(self) -> bool:
+        async with self._writing:
+            asked = uptime()
+            items, version, is_free = await self._watch(asked)
+            is_ours = items.get("process") == self._record["process"]
+            if not is_ours:
+                if self._has_loaded:
+                    self._say("another server has become the leader")
+                self._has_loaded = False
+            is_old_self = self._is_first_look and items.get("place") == self._record["place"]
+            self._is_first_look = False
+            self.leader_address = items.get("address")
+            record = self._record | {"renewal": os.urandom(4).hex()}
+            if (is_ours or is_free or is_old_self) and await self._variables.put(
+                self._path, record, version
+            ):
+                self._valid_until, self.leader_address = asked + VALID_SECONDS, record["address"]
+                return True
+            return False
+
+
+class Bystander(Leadership):
+    """For a dry run, which must not take the lead from servers that act.
+
+    It writes nothing, and answers requests only while there is no leader to send them to.
+    """
+
+    _ELECTED = "there is no leader, so this dry run answers requests until there is one"
+
+    async def resign(self) -> None:
+        return
+
+    async def _campaign(self) -> bool:
+        asked = uptime()
+        items, _, is_free = await self._watch(asked)
+        if not is_free:
+            self._has_loaded, self.leader_address = False, items.get("address")
+            return False
+        self._valid_until, self.leader_address = asked + VALID_SECONDS, self._record["address"]
+        return True

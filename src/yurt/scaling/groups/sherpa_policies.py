@@ -1,0 +1,233 @@
+"""Scaling policies as Sherpa writes them: in JSON, and in a group's meta."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from yurt.base.errors import suggest
+from yurt.base.units import FALSE_WORDS, TRUE_WORDS
+from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
+
+_COUNTS = {
+    "Cooldown": "cooldown",
+    "MinCount": "min",
+    "MaxCount": "max",
+    "ScaleOutCount": "step_out",
+    "ScaleInCount": "step_in",
+}
+_USAGES = {
+    **{
+        f"ScaleOut{name}PercentageThreshold": (name.lower(), "out_above")
+        for name in ("CPU", "Memory")
+    },
+    **{
+        f"ScaleIn{name}PercentageThreshold": (name.lower(), "in_below")
+        for name in ("CPU", "Memory")
+    },
+    **{f"Target{name}Percentage": (name.lower(), "target") for name in ("CPU", "Memory")},
+}
+_META_NUMBERS = {
+    "sherpa_cooldown": "Cooldown",
+    "sherpa_min_count": "MinCount",
+    "sherpa_max_count": "MaxCount",
+    "sherpa_scale_out_count": "ScaleOutCount",
+    "sherpa_scale_in_count": "ScaleInCount",
+    "sherpa_scale_out_cpu_percentage_threshold": "ScaleOutCPUPercentageThreshold",
+    "sherpa_scale_out_memory_percentage_threshold": "ScaleOutMemoryPercentageThreshold",
+    "sherpa_scale_in_cpu_percentage_threshold": "ScaleInCPUPercentageThreshold",
+    "sherpa_scale_in_memory_percentage_threshold": "ScaleInMemoryPercentageThreshold",
+    "yurt_target_cpu_percentage": "TargetCPUPercentage",
+    "yurt_target_memory_percentage": "TargetMemoryPercentage",
+    "yurt_demand_per_member": "DemandPerMember",
+    "yurt_stabilization_window": "StabilizationWindow",
+}
+
+
+class _Fields:
+    """A JSON object as Go reads one: keys in any case, and null as absent."""
+
+    def __init__(self, value: Any, what: str) -> None:
+        if not isinstance(value, dict):
+            raise ValueError(f"{what} must be a JSON object")
+        self._values = {key.lower(): each for key, each in value.items() if each is not None}
+        self._written = list(value)
+        self._known: dict[str, str] = {}
+
+    def refuse_unread(self) -> None:
+        for key in self._written:
+            if key.lower() not in self._known:
+                fix = suggest(key, self._known.values())
+                raise ValueError(f"unknown field '{key:.100}'; {fix}")
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        self._known[key.lower()] = key
+        value = self._values.get(key.lower(), default)
+        if value is default:
+            return value
+        fits = type(value) is kind or (kind is float and type(value) is int)
+        if not fits or (kind in (int, float) and not abs(value) < 2**63):
+            expected = {
+                bool: "true or false",
+                int: "a whole number",
+                float: "a number",
+                str: "text",
+            }
+            raise ValueError(
+                f"{key} must be {expected.get(kind, 'an object')}, not {json.dumps(value)[:60]}"
+            )
+        return value
+
+    def amount(self, key: str, kind: type) -> Any:
+        if (value := self.get(key, kind)) is not None and value < 0:
+            raise ValueError(f"{key} must not be negative")
+        return value
+
+    def choice(self, key: str, *words: str) -> str:
+        if (value := self.get(key, str, "")) not in words:
+            raise ValueError(f"{key} must be {' or '.join(words)}, not '{value}'")
+        return str(value)
+
+
+def parse_policy(value: Any, *, in_meta: bool = False) -> ScalingPolicy:
+    """Raises ValueError. In meta, 0 is a count, and a stray field cannot be sent back."""
+    fields = _Fields(value, "a group's policy")
+    counts = {name: fields.amount(key, int) for key, name in _COUNTS.items()}
+    enabled = fields.get("Enabled", bool, False)
+    settings = {name: count for name, count in counts.items() if count or (count == 0 and in_meta)}
+    if to_zero := fields.get("ScaleToZero", bool):
+        settings["min"] = 0
+    usages: dict[str, dict[str, float]] = {"cpu": {}, "memory": {}}
+    for key, (resource, name) in _USAGES.items():
+        usages[resource][name] = fields.amount(key, float)
+    query = fields.get("DemandQuery", str)
+    per_member = fields.amount("DemandPerMember", float) or 1
+    policy = ScalingPolicy(
+        enabled=enabled,
+        cpu=Usage(**usages["cpu"]),
+        memory=Usage(**usages["memory"]),
+        checks={
+            name: _parse_check(name, each, in_meta)
+            for name, each in fields.get("ExternalChecks", dict, {}).items()
+        },
+        demand=Demand(query=query, per_member=per_member) if query else None,
+        stabilization=fields.amount("StabilizationWindow", float),
+        **settings,
+    )
+    if not in_meta:
+        fields.refuse_unread()
+        if not enabled and not any(counts.values()):
+            raise ValueError("please specify non-default scaling policy")
+    if to_zero and policy.queries and not policy.can_wake:
+        raise ValueError("ScaleToZero needs a DemandQuery or a scale-out check, to come back by")
+    return policy
+
+
+def _parse_check(name: str, value: Any, in_meta: bool) -> QueryCheck:
+    try:
+        fields = _Fields(value, "it")
+        fields.choice("Provider", "prometheus")
+        check = QueryCheck(
+            enabled=fields.get("Enabled", bool, False),
+            query=fields.get("Query", str, ""),
+            above=fields.choice("ComparisonOperator", "greater-than", "less-than")
+            == "greater-than",
+            value=fields.get("ComparisonValue", float, 0),
+            direction="out"
+            if fields.choice("Action", "scale-in", "scale-out") == "scale-out"
+            else "in",
+        )
+        if not in_meta:
+            fields.refuse_unread()
+    except ValueError as error:
+        raise ValueError(f"the external check '{name}': {error}") from None
+    return check
+
+
+def parse_job_policy(value: Any) -> dict[str, ScalingPolicy]:
+    if not isinstance(value, dict):
+        raise ValueError("a job's policy must be a JSON object, with a key for each group")
+    policies = {}
+    for group, each in value.items():
+        try:
+            policies[group] = parse_policy(each)
+        except ValueError as error:
+            raise ValueError(f"{group}: {error}") from None
+    return policies
+
+
+def policy_from_meta(meta: Mapping[str, str] | None) -> tuple[ScalingPolicy | None, list[str]]:
+    """A group's policy if it has one, and a line for each value that had to be ignored."""
+    if not meta or "sherpa_enabled" not in meta:
+        return None, []
+    document: dict[str, Any] = {
+        "Enabled": meta["sherpa_enabled"] in TRUE_WORDS,
+        "DemandQuery": meta.get("yurt_demand_query"),
+    }
+    problems = []
+    if meta["sherpa_enabled"] not in TRUE_WORDS + FALSE_WORDS:
+        problems.append(f"sherpa_enabled: '{meta['sherpa_enabled']}' is taken as false")
+    for key in filter(meta.__contains__, (*_META_NUMBERS, "sherpa_external_checks")):
+        try:
+            if name := _META_NUMBERS.get(key):
+                addition: dict[str, Any] = {name: (int if name in _COUNTS else float)(meta[key])}
+            else:
+                addition = {"ExternalChecks": _unwrapped(json.loads(meta[key]))}
+            parse_policy(addition, in_meta=True)
+        except (ValueError, RecursionError) as error:
+            problems.append(f"{key} is ignored: {error}")
+        else:
+            document |= addition
+    return parse_policy(document, in_meta=True), problems
+
+
+def _unwrapped(checks: Any) -> Any:
+    """Sherpa's guide puts the checks inside one more object."""
+    match checks:
+        case dict() if [key.lower() for key in checks] == ["externalchecks"]:
+            (inner,) = checks.values()
+            if isinstance(inner, dict) and all(isinstance(each, dict) for each in inner.values()):
+                return inner
+    return checks
+
+
+def policy_json(policy: ScalingPolicy) -> dict[str, Any]:
+    extras = {
+        key: getattr(getattr(policy, resource), name) for key, (resource, name) in _USAGES.items()
+    }
+    extras |= {
+        "ScaleToZero": policy.min == 0 or None,
+        "DemandQuery": policy.demand and policy.demand.query,
+        "DemandPerMember": policy.demand and policy.demand.per_member,
+        "StabilizationWindow": policy.stabilization,
+        "Strategies": msgspec.to_builtins(policy.strategies) or None,
+        "ExternalChecks": {
+            name: {
+                "Enabled": check.enabled,
+                "Provider": "prometheus",
+                "Query": check.query,
+                "ComparisonOperator": "greater-than" if check.above else "less-than",
+                "ComparisonValue": _as_go_writes(check.value),
+                "Action": f"scale-{check.direction}",
+            }
+            for name, check in policy.checks.items()
+        }
+        or None,
+    }
+    always = {"Enabled": policy.enabled} | {
+        key: getattr(policy, name) for key, name in _COUNTS.items()
+    }
+    return {
+        key: _as_go_writes(value) for key, value in (always | extras).items() if value is not None
+    }
+
+
+def _as_go_writes(value: Any) -> Any:
+    """Sherpa's command line reads 75 as a threshold, and fails on 75.0."""
+    return (
+        int(value)
+        if isinstance(value, float) and math.isfinite(value) and value.is_integer()
+        else value
+    )

@@ -1,0 +1,1 @@
+"""What the dashboard's pages and a run's report are drawn from."""

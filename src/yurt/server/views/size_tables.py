@@ -1,0 +1,79 @@
+"""A project's sizes as `yurt sizes` gives them, with those that most need a change first."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from yurt.base.errors import InputError
+from yurt.config.load import load
+from yurt.sizing.advice import Advice, advise, advise_unlisted
+from yurt.sizing.learning import Learning
+from yurt.store.store import Store
+
+CLOSE_ENOUGH = 0.8  # Of the declared size. Advice above that would save too little to stand out.
+
+
+class Fit(StrEnum):
+    """In the order of the table."""
+
+    TOO_SMALL = "too small"
+    TIGHT = "tight"
+    TOO_LARGE = "too large"
+    FITS = "fits"
+    AUTO = "auto"
+    UNKNOWN = "no data"
+
+
+MISFITS = (Fit.TOO_SMALL, Fit.TIGHT, Fit.TOO_LARGE)
+
+
+class SizeTable(Struct, kw_only=True):
+    project: str
+    file: str | None
+    problem: str | None  # Why the file was not read.
+    jobs: list[Advice]
+    by_name: dict[str, Advice]
+    misfits: int
+    saved_gib_hours: float
+
+
+def fit_of(advice: Advice) -> Fit:
+    declared, advised = advice.declared_bytes, advice.advised_bytes
+    if not declared:
+        return Fit.AUTO
+    if not advised:
+        return Fit.UNKNOWN
+    if advised > declared:
+        has_failed = advice.too_small_bytes or (advice.used_bytes or 0) > declared
+        return Fit.TOO_SMALL if has_failed else Fit.TIGHT
+    return Fit.TOO_LARGE if advised < CLOSE_ENOUGH * declared else Fit.FITS
+
+
+def size_table(store: Store, project: str, file: str | None) -> SizeTable:
+    learning, jobs, problem = Learning(store.sizes, project), None, None
+    try:
+        if file and (loaded := load(file)).name == project:
+            jobs = advise(loaded, learning)
+        elif file:
+            problem = f"{file} now belongs to another project"
+    except InputError as error:
+        problem = str(error)
+    return table_of(project, file, problem, advise_unlisted(learning) if jobs is None else jobs)
+
+
+def table_of(project: str, file: str | None, problem: str | None, jobs: list[Advice]) -> SizeTable:
+    ranks = {fit: rank for rank, fit in enumerate(Fit)}
+
+    def urgency(each: Advice) -> tuple[int, float, int]:
+        change = abs((each.advised_bytes or 0) - (each.declared_bytes or 0))
+        return ranks[fit_of(each)], -each.saved_gib_hours, -change
+
+    return SizeTable(
+        project=project,
+        file=file,
+        problem=problem,
+        jobs=sorted(jobs, key=urgency),
+        by_name={each.name: each for each in jobs},
+        misfits=sum(fit_of(each) in MISFITS for each in jobs),
+        saved_gib_hours=sum(each.saved_gib_hours for each in jobs),
+    )

@@ -1,0 +1,1 @@
+"""Learns sizes, gives them to workers, and advises on them."""

@@ -1,0 +1,143 @@
+"""Changes memory sizes in yurt.yaml, and not one character besides."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from yurt.base.errors import InputError, YurtError
+from yurt.base.faults import place
+from yurt.base.text import decode, read_bytes
+from yurt.base.units import format_size, parse_size, spell_size
+from yurt.config.load import parse_project
+from yurt.config.locate import MAX_FILE_BYTES
+from yurt.config.project import Project
+from yurt.model.specs import Job, Site, WorkerSpec
+
+# An anchor or a tag, then the size, perhaps in quotes.
+_SIZE_AS_WRITTEN = re.compile(r"""((?:[&!]\S+\s+)*["']?)([0-9.]+ *[A-Za-z]+)(["']?)""")
+_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+
+
+class Change(Struct, frozen=True):
+    line: int
+    jobs: list[str]
+    old: str
+    new: str
+
+
+class Rewrite(Struct):
+    changes: list[Change] = []
+    left_alone: list[str] = []  # Each with the reason.
+
+
+def write_sizes(project: Project, advised: dict[str, int]) -> Rewrite:
+    """Replace each declared size by one that covers all the jobs that share it."""
+    assert project.file
+    saved = read_bytes(path := project.file, limit=MAX_FILE_BYTES)
+    project = parse_project(source := decode(saved, path), path, project.overrides)
+    sharing: dict[Site, list[Job]] = {}
+    for job in project.with_services().values():
+        if job.memory_site and job.worker.memory:
+            sharing.setdefault(job.memory_site, []).append(job)
+    text, result = source, Rewrite()
+    for site in sorted(sharing, key=lambda site: -site.start):
+        jobs = sharing[site]
+        if not any(job.name in advised for job in jobs):
+            continue
+        try:
+            edited, change = _edit(text, site, jobs, advised)
+            if change:
+                _check_only_these_change(project, text, edited, jobs)
+                text = edited
+                result.changes.insert(0, change)
+        except ValueError as reason:
+            result.left_alone.insert(0, f"{place(path, site.line)}: left alone: {reason}")
+    if result.changes:
+        _replace_file(path, _saved_like(saved, source, text))
+    return result
+
+
+def _edit(
+    text: str, site: Site, jobs: list[Job], advised: dict[str, int]
+) -> tuple[str, Change | None]:
+    written = _SIZE_AS_WRITTEN.fullmatch(text[site.start : site.end])
+    wanted = max(
+        _as_declared(job, advised.get(job.name) or job.worker.declared or 0) for job in jobs
+    )
+    if not written:
+        raise ValueError(f"the size is not written out here; {spell_size(wanted)} is advised")
+    caps = [
+        _as_declared(job, cap.total(job.worker.cpu))
+        for job in jobs
+        if (cap := job.worker.memory_max)
+    ]
+    if caps and parse_size(spell_size(wanted)) > min(caps):
+        raise ValueError(
+            f"{spell_size(wanted)} is advised, above memory_max ({format_size(min(caps))})"
+        )
+    if parse_size(spell_size(wanted)) == parse_size(written[2]):
+        return text, None
+    new = spell_size(wanted)
+    if "i" not in written[2].lower():
+        new = new.replace("iB", "B")
+    edited = text[: site.start] + written[1] + new + written[3] + text[site.end :]
+    return edited, Change(site.line, [job.name for job in jobs], written[2], new)
+
+
+def _as_declared(job: Job, total: int) -> int:
+    """A total, in the terms that the job uses: for each core, or in all."""
+    per_cpu = job.worker.memory and job.worker.memory.per_cpu
+    return round(total / job.worker.cpu) if per_cpu else total
+
+
+def _check_only_these_change(project: Project, before: str, after: str, jobs: list[Job]) -> None:
+    """An anchor may carry a size to places that mean something else by it."""
+    if "&" not in before and not project.pools:
+        return
+    assert project.file
+    try:
+        old = parse_project(before, project.file, project.overrides)
+        new = parse_project(after, project.file, project.overrides)
+    except InputError as error:
+        raise ValueError(f"the advised size would make the file invalid ({error})") from None
+    if old.pools != new.pools:
+        raise ValueError("a pool shares this size, and what its members need is not known")
+    sharing = {job.name for job in jobs}
+    others = new.with_services()
+    for name, job in old.with_services().items():
+        other = others.get(name)
+        is_same = other and _what_runs(job) == _what_runs(other)
+        if not (other and is_same) or (name not in sharing and _own(job) != _own(other)):
+            raise ValueError(f"an alias also uses this value for something else in {name}")
+
+
+def _own(job: Job) -> WorkerSpec:
+    return replace(job.worker, services={})
+
+
+def _what_runs(job: Job) -> object:
+    return job.command, job.env, job.worker.env
+
+
+def _saved_like(saved: bytes, old: str, new: str) -> bytes:
+    """`new`, with the byte order mark and the encoding in which `old` was saved."""
+    encoding = next(each for each in _ENCODINGS if saved.endswith(old.encode(each)))
+    return saved.removesuffix(old.encode(encoding)) + new.encode(encoding)
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        shutil.copymode(target, draft)
+        if os.geteuid() == 0:
+            os.chown(draft, target.stat().st_uid, target.stat().st_gid)
+        draft.replace(target)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise YurtError(f"cannot write {place(path)}: {error.strerror}") from None

@@ -1,0 +1,143 @@
+"""Recorded runs, as CSV or as Nextflow's trace."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from difflib import get_close_matches
+from pathlib import Path
+
+from msgspec import Struct
+
+from yurt.base.faults import place
+from yurt.base.text import read_text
+from yurt.base.units import GIB
+from yurt.sizing.traces import nextflow
+from yurt.sizing.traces.numbers import decimal_marks, is_ambiguous, parse_number
+from yurt.sizing.traces.table import Table, find_table
+from yurt.sizing.traces.totals import Entry, find_totals, is_total_label
+
+COLUMNS = ("job", "input_bytes", "requested_bytes", "peak_bytes", "seconds")
+_REQUIRED = ("job", "peak_bytes")
+_BYTES = COLUMNS[1:4]
+_UNKNOWN = {"", "-", "na", "n/a", "#n/a", "null"}
+
+Notice = Callable[[str], None]
+
+
+class TraceRow(Struct, frozen=True):
+    job: str
+    input_bytes: int | None
+    requested_bytes: int | None
+    peak_bytes: int
+    seconds: float | None
+
+
+def read_trace(path: Path, notice: Notice = lambda _: None) -> list[TraceRow]:
+    """`notice` is told of what is left out or assumed."""
+
+    def tell(message: str) -> None:
+        notice(f"{place(path)}: {message}")
+
+    text = read_text(path, limit=GIB, errors="backslashreplace", may_be_pipe=True)
+    table = find_table(path, unicodedata.normalize("NFC", text), {*COLUMNS, *nextflow.FIELDS})
+    names = {*table.names}
+    if "peak_bytes" in names or not ("peak_rss" in names or {"task_id", "name"} <= names):
+        return _read_csv(table, tell)
+    # No input size: rchar is known only once the task has run.
+    return [
+        TraceRow(task.process, None, task.memory, task.peak, task.seconds)
+        for task in nextflow.read_tasks(table, tell)
+    ]
+
+
+def _read_csv(table: Table, notice: Notice) -> list[TraceRow]:
+    lines, columns = _columns(table, notice)
+    inputs, requests, peaks, seconds = _numbers(table, lines, columns, notice)
+    entries = [Entry(*each) for each in zip(columns["job"], peaks, seconds, strict=True)]
+    totals = find_totals(entries)
+    trace = []
+    for index, (line, entry) in enumerate(zip(lines, entries, strict=True)):
+        if index in totals:
+            notice(f"left out row {line}, which is a total of other rows")
+        elif not entry.job or entry.peak is None:
+            raise table.fault(line, f"{'peak_bytes' if entry.job else 'job'} is empty")
+        else:
+            given, requested = _whole(inputs[index]), _whole(requests[index])
+            trace.append(TraceRow(entry.job, given, requested, round(entry.peak), entry.seconds))
+    if len(lines) > 1 and len(lines) - 1 not in totals:
+        *others, last = columns["job"]
+        if is_total_label(last) and last not in others:
+            notice(f"row {lines[-1]}, '{last}', counts as a task: it is not the sum of the others")
+    _tell_lookalikes(trace, notice)
+    return trace
+
+
+def _tell_lookalikes(trace: list[TraceRow], notice: Notice) -> None:
+    """They may be one job typed twice, or two jobs."""
+    first: dict[str, str] = {}
+    for job in dict.fromkeys(row.job for row in trace):
+        plain = re.sub(r"\s|\.$", "", unicodedata.normalize("NFKC", job)).casefold()
+        if first.setdefault(plain, job) != job:
+            notice(
+                f"'{first[plain]}' and '{job}' count as two jobs; spell them alike if they are one"
+            )
+
+
+def _columns(table: Table, notice: Notice) -> tuple[list[int], dict[str, list[str]]]:
+    """Each row's line, and the cells of each of COLUMNS."""
+    names = table.names
+    if missing := [name for name in _REQUIRED if name not in names]:
+        raise table.fault(
+            table.line,
+            f"the column '{missing[0]}' is missing; the header is {','.join(COLUMNS)}, "
+            "or Nextflow's, separated by commas, semicolons, tabs or |",
+        )
+    table.refuse_twice(COLUMNS)
+    rows = list(table.rows())
+    for line, cells in rows:
+        if any(cells[len(names) :]):
+            raise table.fault(
+                line, f"{len(cells)} cells under {len(names)} columns; is one not quoted?"
+            )
+        cells += [""] * (len(names) - len(cells))
+    absent = [name for name in COLUMNS if name not in names]
+    for index, name in enumerate(names):
+        if name and name not in COLUMNS:
+            hint = "".join(f"; did you mean {each}?" for each in get_close_matches(name, absent, 1))
+            notice(f"ignored the column '{table.header[index]}'{hint}")
+        elif not name and any(cells[index] for _, cells in rows):
+            notice(f"ignored column {index + 1}, which has no name")
+    columns = {name: [""] * len(rows) for name in absent}
+    for index, name in enumerate(names):
+        if name in COLUMNS:
+            columns[name] = [cells[index] for _, cells in rows]
+    return [line for line, _ in rows], columns
+
+
+def _numbers(
+    table: Table, lines: list[int], columns: dict[str, list[str]], notice: Notice
+) -> list[list[float | None]]:
+    """The values of each column after `job`."""
+    numbers = []
+    for name, marks in decimal_marks({n: columns[n] for n in COLUMNS[1:]}, _BYTES).items():
+        mark = next(iter(marks)) if len(marks) == 1 else None
+        if not marks and table.delimiter == ",":
+            mark = "."  # Where the comma is the decimal mark, CSV has semicolons.
+            if text := next(filter(is_ambiguous, columns[name]), None):
+                read = parse_number(text, mark)
+                notice(f"read {name} like '{text}' as {read:g}, since commas separate the cells")
+        values: list[float | None] = []
+        for line, text in zip(lines, columns[name], strict=True):
+            try:
+                value = None if text.lower() in _UNKNOWN else parse_number(text, mark)
+                if value and value % 1 and name in _BYTES and is_ambiguous(text):
+                    raise ValueError(f"'{text}', which by the file's other numbers is not whole")
+            except ValueError as error:
+                raise table.fault(line, f"{name} is {error}") from None
+            values.append(value)
+        numbers.append(values)
+    return numbers
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else round(value)

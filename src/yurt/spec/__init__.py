@@ -1,1 +1,0 @@
-"""yurt.yaml and flags, turned into frozen, typed values."""

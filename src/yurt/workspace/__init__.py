@@ -1,1 +1,0 @@
-"""The files that jobs read and write."""

@@ -1,0 +1,76 @@
+"""The task's script by itself, as when yurt is down, under each common shell."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.rigs.needs import PATIENCE, need_programs
+from tests.rigs.workspace import is_alive
+from yurt.engines.nomad.task.evidence import parse_result
+from yurt.engines.nomad.task.scripts import script
+
+pytestmark = pytest.mark.slow
+
+FOLDER_FAILED = 74
+
+
+@pytest.fixture
+def box(tmp_path):
+    (box := tmp_path / "data/yurt/job").mkdir(parents=True)
+    (box.parent / "go-1").write_text("job\n")
+    (box.parent / "session").write_text("0\n")
+    return box
+
+
+@pytest.fixture(params=["dash", "bash --posix", "busybox sh"])
+def serve(request, tmp_path, box):
+    """Runs one job in its folder, and gives the task's status."""
+    shell = request.param.split()
+    need_programs(shell[0])
+
+    def serve(command):
+        (tmp_path / "launch").write_text(f"cd {box} || exit\n{command}")
+        folders = {"NOMAD_ALLOC_DIR": str(tmp_path), "NOMAD_SECRETS_DIR": str(tmp_path)}
+        return subprocess.run(
+            [*shell, "-c", script("wrapper.sh"), "yurt", "0", "10", "0", "jobs"],
+            env={"PATH": os.environ["PATH"], "NOMAD_ALLOC_ID": "no-such-cgroup", **folders},
+            timeout=PATIENCE,
+        ).returncode
+
+    return serve
+
+
+def test_it_enforces_the_timeout(serve, box):
+    (box / "timeout").write_text("10\n")
+    serve("exec sleep 300")
+    result = parse_result((box / "result").read_text())
+    assert (result["timed_out"], result["status"]) == ("1", "143")
+
+
+def test_a_job_that_ends_in_time_keeps_its_status_which_is_not_taken_for_the_wrappers(serve, box):
+    (box / "timeout").write_text("100000\n")
+    assert serve(f"exit {FOLDER_FAILED}") != FOLDER_FAILED
+    result = parse_result((box / "result").read_text())
+    assert (result["timed_out"], result["status"]) == ("", str(FOLDER_FAILED))
+
+
+@pytest.mark.parametrize("name", ["log", "err", "evidence", "result"])
+def test_a_file_that_cannot_be_written_ends_the_task(serve, box, name):
+    (box / name).symlink_to("/dev/full")
+    (box / "stdin").touch()
+    assert serve("echo out; echo err >&2") == FOLDER_FAILED
+
+
+@pytest.mark.parametrize("removed", ["log", "../job"])
+def test_an_emptied_folder_ends_the_task(serve, removed):
+    assert (
+        serve(f"echo; until [ -s log ]; do :; done; rm -r {removed}; exec sleep 2") == FOLDER_FAILED
+    )
+
+
+def test_a_job_whose_log_is_lost_is_ended(serve, box):
+    (box / "log").symlink_to("/dev/full")
+    job = "read -r pid _ </proc/self/stat; echo $pid >pid; echo out; exec sleep 300"
+    assert serve(job) == FOLDER_FAILED
+    assert not is_alive(int((box / "pid").read_text()))

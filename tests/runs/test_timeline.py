@@ -1,0 +1,147 @@
+"""Where a run's time went. Times are seconds since it began."""
+
+import asyncio
+import time
+from datetime import UTC, datetime
+
+from yurt.model.results import AttemptResult, JobResult, Kind, RunResult, Turn, Waits
+from yurt.model.states import Outcome, Status
+from yurt.runs.timeline import spans_of, timeline_of
+from yurt.server import memo
+
+
+def at(seconds):
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def attempt(started, seconds, outcome=Outcome.OK, **waits):
+    sizes = {"number": 1, "memory_bytes": 1, "limit_bytes": 1, "cpu": 1}
+    return AttemptResult(
+        started=at(started), seconds=seconds, outcome=outcome, waits=Waits(**waits), **sizes
+    )
+
+
+def job(name, *attempts, ready=None, status=Status.SUCCEEDED, **keys):
+    return JobResult(name=name, status=status, attempts=list(attempts), ready=at(ready), **keys)
+
+
+def run(*jobs, ended=None, **keys):
+    place = {
+        "project": "",
+        "workspace": "",
+        "file": None,
+        "engine": "local",
+        "vars": {},
+        "selection": [],
+    }
+    return RunResult(
+        run="1",
+        status=Status.RUNNING,
+        started=at(0),
+        ended=at(ended),
+        jobs=list(jobs),
+        **place,
+        **keys,
+    )
+
+
+def phases(whole, name, now=100):
+    timeline = timeline_of(whole, now)
+    return [
+        (x.phase, x.start, x.end)
+        for x in spans_of(whole.job(name), whole, timeline.start, timeline.end)
+    ]
+
+
+def test_the_critical_path_goes_through_the_need_that_ended_last():
+    whole = run(
+        job("long", attempt(0, 20)),
+        job("m[n=1]", attempt(5, 4, room=5)),
+        job("m[n=2]", attempt(0, 5)),
+        job("all", needs=["m"], ready=9),
+        job(
+            "last",
+            attempt(12, 2, Outcome.OOM, room=2),
+            attempt(17, 8, placement=3, startup=1),
+            needs=["all"],
+            ready=9,
+        ),
+        ended=29,
+    )
+    timeline = timeline_of(whole, 100)
+    assert timeline.critical_path == ["m[n=1]", "all", "last"]
+    assert timeline.seconds == {"turn": 3, "room": 5 + 2 + 3, "startup": 1 + 1, "run": 4 + 2 + 8}
+    assert (sum(timeline.seconds.values()), timeline.retry_seconds) == (29, 2)
+    assert timeline.longest[0] == "long"
+    assert phases(whole, "last")[:4] == [
+        ("needs", 0, 9),
+        ("startup", 9, 10),
+        ("room", 10, 12),
+        ("run", 12, 14),
+    ]
+
+
+def test_a_wait_for_a_lock_is_put_down_to_what_its_holder_did():
+    whole = run(
+        job("holder", attempt(17, 2, room=17)),
+        job("next", attempt(19, 2), turn=Turn("the lock db", "holder")),
+        ended=21,
+    )
+    timeline = timeline_of(whole, 100)
+    assert (timeline.critical_path, timeline.turns) == (["holder", "next"], ["the lock db"])
+    assert timeline.seconds == {"turn": 0, "room": 17, "startup": 0, "run": 4}
+    assert phases(whole, "next") == [("turn", 0, 19), ("run", 19, 21)]
+
+
+def test_what_waits_now_is_drawn_to_the_present():
+    pending = {"status": Status.PENDING}
+    whole = run(
+        job("a", attempt(0, None, None), status=Status.RUNNING),
+        job("b", needs=["a"], **pending),
+        job("c", reason="waits for 2 CPU; 1 is free", **pending),
+        job("d", reason="waits for the lock db", **pending),
+    )
+    assert [phases(whole, name, 7) for name in "abcd"] == [
+        [(x, 0, 7)] for x in ("run", "needs", "room", "turn")
+    ]
+    assert timeline_of(whole, 7).critical_path == ["a"]
+
+
+def test_a_resumed_run_is_drawn_from_its_resume():
+    whole = run(
+        job("a", attempt(0, 5)),
+        job("b", attempt(5, 1, Outcome.EXIT), attempt(90, 3), needs=["a"], ready=90),
+        resumed=at(90),
+        ended=93,
+    )
+    assert (phases(whole, "a"), phases(whole, "b")) == ([], [("run", 90, 93)])
+    assert timeline_of(whole, 100).critical_path == ["b"]
+
+
+def test_a_builds_path_is_inferred():
+    steps = [
+        job("a.c", attempt(0, 2), ready=0),
+        job("b.c", attempt(0, 5), ready=0),
+        job("link", attempt(6, 1), ready=6),
+    ]
+    assert timeline_of(run(*steps, kind=Kind.BUILD, ended=7), 9).critical_path == ["b.c", "link"]
+
+
+def test_slow_work_is_shared_and_says_how_old_it_is(tmp_path, monkeypatch):
+    async def ask():
+        kept, calls = memo.Memo(tmp_path), []
+
+        def work(_):
+            calls.append(time.time())
+            return len(calls)
+
+        quick = [await kept.get("a", work) for _ in "12"]
+        assert [(each.value, each.as_of) for each in quick] == [(1, None), (2, None)]
+        monkeypatch.setattr(memo, "SLOW_SECONDS", -1)
+        monkeypatch.setattr(memo, "REST", -1)
+        old = await kept.get("a", work)
+        assert (old.value, old.as_of <= calls[1]) == (2, True)
+        while (await kept.get("a", work)).value == 2:
+            await asyncio.sleep(0)
+
+    asyncio.run(ask())

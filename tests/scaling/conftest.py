@@ -1,0 +1,1 @@
+from tests.server.conftest import bench, cluster, work  # noqa: F401
