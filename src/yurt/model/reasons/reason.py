@@ -1,0 +1,50 @@
+"""A reason has a kind, which code may test, and a text, which only people read."""
+
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+
+class Why(StrEnum):
+    """The kinds of reason. They are stored and given in JSON, so none may be renamed."""
+
+    # What a job waits for.
+    NEEDS = auto()
+    MAX_PARALLEL = auto()
+    LOCK = auto()
+    FILES = auto()
+    POOL = auto()
+    ROOM = auto()
+    ROOM_HELD_BY_OTHERS = auto()
+    ROOM_NEVER_FREED = auto()
+    SHORTAGE = auto()
+    NODE = auto()
+    STARTUP = auto()
+
+    # The verdict on a failed attempt.
+    RETRY = auto()
+    NOT_RETRIED = auto()
+    RETRY_UNSAFE = auto()
+    TRIES_SPENT = auto()
+    MEMORY_MAX = auto()
+    CAPACITY = auto()
+    MODIFIER_FAILED = auto()
+
+    # Why a job ended without a verdict.
+    CACHED = auto()
+    CANNOT_START = auto()
+    NEED_FAILED = auto()
+    NOTHING_FAILED = auto()
+    CANCELLED = auto()
+    FAIL_FAST = auto()
+    BUILD_ENDED = auto()
+    INTERRUPTED = auto()
+    REMOVED = auto()
+
+
+class Reason(Struct, frozen=True, gc=False):
+    kind: Why
+    text: str
+
+    def __str__(self) -> str:
+        return self.text

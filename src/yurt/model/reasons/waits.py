@@ -1,0 +1,29 @@
+"""What a job waits for before it asks for room. `room.py` and `startup.py` have the later waits."""
+
+from collections.abc import Sequence
+
+from yurt.model.reasons.reason import Reason, Why
+
+NEEDS = Reason(Why.NEEDS, "waits for its needs")
+FILES = Reason(Why.FILES, "waits for its files to be read")
+ROOM = Reason(Why.ROOM, "waits for room")
+
+
+def max_parallel(most: int) -> Reason:
+    return Reason(Why.MAX_PARALLEL, f"waits its turn; max_parallel is {most}")
+
+
+def locks(names: Sequence[str]) -> Reason:
+    return Reason(Why.LOCK, f"waits for the lock {', '.join(names)}")
+
+
+def lock_held(name: str, holder: str) -> Reason:
+    return Reason(Why.LOCK, f"waits for the lock {name}; {holder} holds it")
+
+
+def pools(names: Sequence[str]) -> Reason:
+    return Reason(Why.POOL, f"waits for the pool {', '.join(names)}")
+
+
+def shortage(of: str) -> Reason:
+    return Reason(Why.SHORTAGE, f"waits for {of}")
