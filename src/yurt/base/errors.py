@@ -8,6 +8,9 @@ Say = Callable[[str], None]  # Tells the user of something that is no error.
 class YurtError(Exception):
     """yurt or its engine could not work."""
 
+    #: Whether the message opens with a FILE:LINE, which editors look for at the start of a line.
+    is_located = False
+
 
 class InputError(YurtError):
     """The file or the flags are wrong, and nothing was started."""

@@ -22,15 +22,23 @@ class Faults:
     def add(self, line: int, message: str) -> None:
         self._found[line, message] = None
         if len(self._found) >= MOST_REPORTED:
-            raise InputError(f"{self.error()}\nstopped after {MOST_REPORTED} faults")
+            raise self.error(f"stopped after {MOST_REPORTED} faults")
 
-    def error(self) -> InputError:
-        found = sorted(self._found, key=lambda fault: fault[0])
-        return InputError("\n".join(f"{place(self.file, line)}: {text}" for line, text in found))
+    def error(self, *last_words: str) -> InputError:
+        (first_line, first), *others = sorted(self._found, key=lambda fault: fault[0])
+        lines = [first, *(f"{place(self.file, line)}: {text}" for line, text in others)]
+        return fault_at(self.file, first_line, "\n".join([*lines, *last_words]))
 
     def raise_if_any(self) -> None:
         if self._found:
             raise self.error()
+
+
+def fault_at(file: Path | str, line: int | None, message: str) -> InputError:
+    """An error whose message opens with FILE:LINE."""
+    error = InputError(f"{place(file, line)}: {message}")
+    error.is_located = bool(line)
+    return error
 
 
 def place(file: Path | str, line: int | None = None) -> str:
@@ -45,8 +53,8 @@ def place(file: Path | str, line: int | None = None) -> str:
 def describe(error: OSError) -> str:
     """An error from the system, with the paths that it is about."""
     reason = error.strerror or str(error)
-    names = [each for each in (error.filename, error.filename2) if each is not None]
-    paths = [str(each) if isinstance(each, int) else os.fsdecode(each) for each in names]
+    names = [name for name in (error.filename, error.filename2) if name is not None]
+    paths = [str(name) if isinstance(name, int) else os.fsdecode(name) for name in names]
     if isinstance(error, FileNotFoundError) and not (paths and os.path.isabs(paths[0])):
         try:
             os.getcwd()

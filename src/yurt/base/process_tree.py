@@ -1,6 +1,5 @@
 """Who descends from whom, cheaply enough to ask many times a second."""
 
-import os
 import time
 
 from yurt.base import procfs
@@ -26,7 +25,7 @@ class ProcessTree:
         return found
 
     def refresh(self) -> None:
-        known, live = self._parents, {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        known, live = self._parents, set(procfs.all_pids())
         self._parents, self._children = {}, {}
         for pid in live:
             parent = known[pid] if pid in known else procfs.parent_of(pid)

@@ -1,33 +1,67 @@
-"""What /proc says of a job's processes. Any of them may have ended by the time it is asked."""
+"""What /proc says of processes, any of which may have ended by the time it is read."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Literal, NamedTuple
 
 from yurt.base.kernel_files import read
 
+Pid = int | Literal["self"]
+
 _HEAP_RUNTIMES = {b"libjvm": "java", b"libcoreclr": "dotnet", b"libnode": "node", b"node": "node"}
-_MAPPED_RUNTIME = re.compile(rb"/(libjvm|libcoreclr|libnode)\.so|/(node)(?:js)?$", re.MULTILINE)
+_MAPPED_RUNTIME = rb"(?m)/(libjvm|libcoreclr|libnode)\.so|/(node)(?:js)?$"
 
 
-def _stat(pid: int) -> list[str]:
-    """The fields after the name: the state first."""
-    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+class Stat(NamedTuple):
+    """The useful part of /proc/PID/stat. Times are in clock ticks."""
+
+    state: str
+    parent: int
+    cpu: int
+    children_cpu: int  # Only children that have been waited for count.
+    started: int
 
 
-def oldest(pids: Iterable[int]) -> int | None:
-    """Of a job's processes, the command itself."""
-    started = [(int(fields[19]), pid) for pid in pids if (fields := _stat(pid))]
-    return min(started)[1] if started else None
+class DescriptorInfo(NamedTuple):
+    position: int
+    flags: int
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def exists(pid: int) -> bool:
+    return os.access(f"/proc/{pid}", os.F_OK)
+
+
+def stat_of(pid: Pid) -> Stat | None:
+    # The program's name comes first, in brackets, and may itself hold any character.
+    fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    if not fields:
+        return None
+    user, system, children_user, children_system = map(int, fields[11:15])
+    return Stat(
+        fields[0], int(fields[1]), user + system, children_user + children_system, int(fields[19])
+    )
 
 
 def parent_of(pid: int) -> int:
-    return int(fields[1]) if (fields := _stat(pid)) else 0
+    """The parent's id, or 0 for a process that has gone."""
+    return stat.parent if (stat := stat_of(pid)) else 0
 
 
 def is_stopped(pid: int) -> bool:
-    return _stat(pid)[:1] == ["T"]
+    stat = stat_of(pid)
+    return stat is not None and stat.state == "T"
+
+
+def oldest(pids: Iterable[int]) -> int | None:
+    """The first of these processes to have started: among a job's, the command itself."""
+    started = [(stat.started, pid) for pid in pids if (stat := stat_of(pid))]
+    return min(started)[1] if started else None
 
 
 def group_of(pid: int) -> int | None:
@@ -36,22 +70,70 @@ def group_of(pid: int) -> int | None:
     return None
 
 
-def status_field(pid: int | str, name: str) -> int:
+def status_field(pid: Pid, name: str, base: int = 10) -> int:
     """A number in the process's `status` file, or 0."""
     words = read(f"/proc/{pid}/status").partition(f"\n{name}:")[2].split(None, 1)
-    return int(words[0]) if words else 0
+    return int(words[0], base) if words else 0
+
+
+def program_of(pid: int) -> str:
+    """The path of the process's executable. Raises OSError."""
+    return os.readlink(f"/proc/{pid}/exe")
+
+
+def folder_of(pid: int) -> str:
+    """The process's current folder. Raises OSError, for a zombie too."""
+    return os.readlink(f"/proc/{pid}/cwd")
+
+
+def arguments_of(pid: Pid) -> list[str]:
+    """The process's command line. Raises OSError."""
+    return _strings(f"/proc/{pid}/cmdline")
+
+
+def environment_of(pid: Pid) -> dict[str, str]:
+    """The environment that the process started with. Raises OSError."""
+    return dict(entry.partition("=")[::2] for entry in _strings(f"/proc/{pid}/environ"))
+
+
+def _strings(path: str) -> list[str]:
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.readall()).split("\0")[:-1]
+
+
+def descriptors_of(pid: Pid) -> list[int]:
+    """The numbers of the process's open descriptors. Raises OSError."""
+    return [int(name) for name in os.listdir(f"/proc/{pid}/fd")]
+
+
+def descriptor_info(pid: Pid, number: int) -> DescriptorInfo | None:
+    words = read(f"/proc/{pid}/fdinfo/{number}").split()
+    return DescriptorInfo(int(words[1]), int(words[3], 8)) if words else None
+
+
+def open_files(pid: int) -> Iterator[str]:
+    """The paths of what the process has open, read without touching a mount that may be dead."""
+    with suppress(OSError):
+        for number in descriptors_of(pid):
+            with suppress(OSError):
+                yield os.readlink(f"/proc/{pid}/fd/{number}")
+
+
+def path_to(descriptor: int) -> str:
+    """The path by which another process can open a descriptor of this one."""
+    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
 
 
 def names(pids: Iterable[int]) -> list[str]:
-    """Programs only, since arguments may hold secrets."""
+    """The programs' names, without arguments, which may hold secrets."""
     return [name for pid in pids if (name := read(f"/proc/{pid}/comm").strip())]
 
 
 def heap_runtime(pids: Iterable[int]) -> str | None:
     """A runtime among these processes that sizes its heap by the memory limit."""
     for pid in pids:
-        # By library, since launchers such as Bazel's go by other names.
+        # Look for its library, since launchers such as Bazel's go by other names.
         with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-            if found := _MAPPED_RUNTIME.search(maps.read()):
+            if found := re.search(_MAPPED_RUNTIME, maps.read()):
                 return _HEAP_RUNTIMES[found[1] or found[2]]
     return None

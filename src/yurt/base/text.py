@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from yurt.base.errors import InputError
-from yurt.base.faults import place
+from yurt.base.faults import fault_at, place
 from yurt.base.units import format_size
 
 
@@ -21,7 +21,7 @@ def decode(data: bytes, path: Path | str, errors: str = "strict") -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         problem = f"this is not valid {error.encoding.upper()}; save the file as UTF-8"
-        raise InputError(f"{place(path, line)}: {problem}") from None
+        raise fault_at(path, line, problem) from None
 
 
 def read_bytes(path: Path, *, limit: int, may_be_pipe: bool = False) -> bytes:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import KIB
 
@@ -24,9 +25,9 @@ def memory_of(pids: Sequence[int], *, exact_above: int) -> int:
 
 
 def cpu_seconds_of(pids: Sequence[int]) -> float:
-    """Their own, and that of the children that they have waited for."""
-    fields = (read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15] for pid in pids)
-    return sum(int(ticks) for each in fields for ticks in each) / os.sysconf("SC_CLK_TCK")
+    """The CPU time of these processes, and of the children that they have waited for."""
+    stats = filter(None, map(procfs.stat_of, pids))
+    return sum(stat.cpu + stat.children_cpu for stat in stats) / os.sysconf("SC_CLK_TCK")
 
 
 def _sum(path: str, *fields: str) -> int:

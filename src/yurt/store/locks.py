@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from yurt.base import procfs
+
 _WRITE_LOCK_BYTE = 120  # Of the -shm file, in SQLite's WAL format.
 _log = logging.getLogger(__name__)
 
@@ -17,7 +19,7 @@ def writer_of(database: Path) -> int | None:
 
 
 def holder_of(file: Path, byte: int = 0) -> int | None:
-    # Not by fcntl: closing a second descriptor of the file would drop this process's own locks.
+    # Avoid fcntl: closing a second descriptor of the file would drop this process's own locks.
     with suppress(OSError), open("/proc/locks") as locks:
         inode = file.stat().st_ino
         for *_, mode, pid, where, first, last in filter(_is_held, map(str.split, locks)):
@@ -50,23 +52,21 @@ def _is_held(fields: list[str]) -> bool:
     return len(fields) == 8  # A process that waits for a lock has an arrow in its line.
 
 
-def work_done(pid: int | None, state_folder: Path) -> list[bytes]:
+def work_done(pid: int | None, state_folder: Path) -> int | None:
     """The CPU time of a yurt, which will let go of its lock as long as that grows."""
-    return _stat_of_yurt(pid, state_folder)[11:13] if pid and pid != os.getpid() else []
+    if pid and pid != os.getpid() and _is_yurt(pid, state_folder):
+        return stat.cpu if (stat := procfs.stat_of(pid)) else None
+    return None
 
 
 def is_stopped_yurt(pid: int, state_folder: Path) -> bool:
-    return _stat_of_yurt(pid, state_folder)[:1] == [b"T"]
+    return procfs.is_stopped(pid) and _is_yurt(pid, state_folder)
 
 
-def _stat_of_yurt(pid: int, state_folder: Path) -> list[bytes]:
-    """The fields after its name, or none if it is another program."""
+def _is_yurt(pid: int, state_folder: Path) -> bool:
     with suppress(OSError):
-        process = Path(f"/proc/{pid}")
-        words = (process / "cmdline").read_bytes().split(b"\0")[:3]
+        if "yurt" in map(os.path.basename, procfs.arguments_of(pid)[:3]):
+            return True
         owners = f"{state_folder.resolve()}/owners/"  # A program that calls `yurt.run` has one.
-        if any(os.path.basename(word) == b"yurt" for word in words) or any(
-            os.readlink(each).startswith(owners) for each in (process / "fd").iterdir()
-        ):
-            return (process / "stat").read_bytes().rpartition(b")")[2].split()
-    return []
+        return any(path.startswith(owners) for path in procfs.open_files(pid))
+    return False

@@ -1,13 +1,13 @@
 """Reading logs, which may be of any size and hold any bytes."""
 
-import os
 import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-TAIL_BYTES = 64 * 1024  # What retry rules see of a log.
+from yurt.base.tails import TAIL_BYTES as TAIL_BYTES
+from yurt.base.tails import read_tail
 
 _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)"
@@ -20,14 +20,10 @@ def harmless(text: str) -> str:
     return _ESCAPES.sub("", text)
 
 
-def tail(path: Path | str | None, most_bytes: int) -> tuple[list[str], bool]:
+def tail(path: Path | str | None, most_bytes: int = TAIL_BYTES) -> tuple[list[str], bool]:
     """The last lines, and whether they are all of it."""
-    try:
-        with open(path or "", "rb") as log:
-            skipped = log.seek(max(0, log.seek(0, os.SEEK_END) - most_bytes))
-            return lines_of(log.read(most_bytes)), not skipped
-    except OSError:
-        return [], True
+    data, offset = read_tail(path, most_bytes)
+    return lines_of(data), not offset
 
 
 def lines_of(output: bytes) -> list[str]:
@@ -37,7 +33,7 @@ def lines_of(output: bytes) -> list[str]:
 
 
 def copy(path: Path | str | None, position: int, destination: BinaryIO) -> int:
-    """Pass on what is there from that position. Gives the position to go on from."""
+    """Pass on what is there from that position. Return the position to go on from."""
     with suppress(FileNotFoundError), open(path or "", "rb") as log:
         log.seek(position)
         shutil.copyfileobj(log, destination)
@@ -47,11 +43,11 @@ def copy(path: Path | str | None, position: int, destination: BinaryIO) -> int:
 
 
 def identity(path: Path | str | None) -> bytes | None:
-    """The same for logs of the same length, start and end. None for an empty one."""
+    """A digest of a log's length, start and end, or None if the log is empty."""
     import hashlib
 
     with suppress(OSError), open(path or "", "rb") as log:
-        start, size = log.read(TAIL_BYTES), log.seek(0, os.SEEK_END)
-        log.seek(max(0, size - TAIL_BYTES))
-        return hashlib.sha256(b"%d %b%b" % (size, start, log.read())).digest() if size else None
+        end = read_tail(path)
+        if size := end.offset + len(end.data):
+            return hashlib.sha256(b"%d %b%b" % (size, log.read(TAIL_BYTES), end.data)).digest()
     return None
