@@ -16,13 +16,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.rigs import fake_nomad
-from yurt.model.scaling import ScalingPolicy, Usage
+from yurt.model.scaling import Reading, ScalingPolicy, Usage
 from yurt.net.nomad.api import Api
+from yurt.net.prometheus import Prometheus
 from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import Reading
 from yurt.scaling.groups.scaler import Scaler, ScalerOptions
 from yurt.scaling.journal import Journal
-from yurt.scaling.prometheus import Prometheus
 from yurt.store.store import Store
 
 GROUPS, ALLOCATIONS, LATENCY = 1000, 5, 0.02

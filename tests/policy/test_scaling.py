@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
+from yurt.model.scaling import Demand, QueryCheck, Reading, ScalingPolicy, Usage
 from yurt.net.nomad.stats import stats_of
+from yurt.net.prometheus import _reading
 from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import Reading, Sample, usage_of
+from yurt.policy.scaling.signals import Sample, usage_of
 from yurt.scaling.groups.scaler import Scaler, ScalerOptions
 from yurt.scaling.groups.sherpa_policies import (
     parse_job_policy,
@@ -17,7 +18,6 @@ from yurt.scaling.groups.sherpa_policies import (
     policy_from_meta,
     policy_json,
 )
-from yurt.scaling.prometheus import _reading
 
 BANDS = {"cpu": Usage(out_above=80, in_below=20), "memory": Usage(out_above=90, in_below=30)}
 HIGH = QueryCheck(query="q", above=True, value=25, direction="out")

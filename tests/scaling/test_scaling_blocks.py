@@ -2,8 +2,9 @@
 
 import pytest
 
+from yurt.model.scaling import Reading
 from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import Reading, Sample, usage_queries
+from yurt.policy.scaling.signals import Sample, usage_queries
 from yurt.scaling.groups.scaling_blocks import policy_from_block
 
 

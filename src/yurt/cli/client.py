@@ -1,16 +1,15 @@
 """Talks to a server: yurt's, or Sherpa's."""
 
+import asyncio
 import json
-import logging
 import os
 import ssl
-import urllib.error
-import urllib.request
 from collections.abc import Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 
 import click
 
@@ -19,9 +18,10 @@ from yurt.base.text import refuse_special_files
 from yurt.cli import terminal
 from yurt.cli.statuses import FAILED
 from yurt.net.addresses import base_url
-from yurt.net.proxies import Route, route_to
+from yurt.net.proxies import Route
 
-_log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from yurt.net.http import Reply
 
 
 class Refused(YurtError):
@@ -32,21 +32,6 @@ def path_of(*parts: str | None) -> str:
     return "/v1/" + "/".join(quote(part, safe="") for part in parts if part is not None)
 
 
-class _Router(urllib.request.ProxyHandler):
-    """Takes the place of urllib's own choice of a proxy, also after a redirect."""
-
-    def __init__(self) -> None:
-        super().__init__({})
-        self.route = Route()
-
-    def default_open(self, request: urllib.request.Request) -> None:
-        self.route = route_to(request.full_url)
-        if self.route.proxy:
-            request.set_proxy(self.route.address, self.route.scheme)
-            for name, value in self.route.headers.items():
-                request.add_unredirected_header(name, value)
-
-
 @dataclass(frozen=True)
 class Client:
     address: str
@@ -54,41 +39,47 @@ class Client:
     token: str | None = None
 
     def ask(self, method: str, path: str, body: object = None) -> Any:
-        url, headers = base_url(self.address) + path, {"Content-Type": "application/json"}
+        return asyncio.run(self._ask(method, path, body))
+
+    async def _ask(self, method: str, path: str, body: object) -> Any:
+        from yurt.net.http import HttpClient, NoReply  # Slow to import.
+
+        server, headers = base_url(self.address), {"Content-Type": "application/json"}
         if self.token:
             headers["Authorization"] = f"Bearer {self.token}"
-        data = None if body is None else json.dumps(body).encode()
-        router = _Router()
-        opener = urllib.request.build_opener(router, urllib.request.HTTPSHandler(context=self.tls))
+        # A standby redirects to the leader, which needs the token too, and maybe another proxy.
+        redirects = (301, 302, 303, 307, 308) if method == "GET" else (307, 308)
         for _ in range(4):
+            http = HttpClient("server", server, seconds=60, tls=self.tls, exact_paths=True)
             try:
-                request = urllib.request.Request(url, data, headers, method=method)
-                with opener.open(request, timeout=60) as reply:
-                    _log.debug("%s %s %s: %s", method, path, router.route, reply.status)
-                    return json.loads(reply.read() or "null")
-            except urllib.error.HTTPError as error:
-                _log.debug("%s %s %s: %s", method, path, router.route, error.code)
-                if error.code != 307:
-                    raise _failure(error, router.route) from None
-                url = error.headers["Location"]  # From a standby; urllib follows only a GET.
-            except (OSError, ValueError) as error:
-                _log.debug("%s %s %s: %s", method, path, router.route, type(error).__name__)
-                reason = getattr(error, "reason", error)
-                server = f"{self.address} (--addr){router.route.suffix}"
-                raise YurtError(f"cannot use the server at {server}: {reason}") from None
+                async with aclosing(http):
+                    reply = await http.request(
+                        method, path, json=body, headers=headers, allow_redirects=False
+                    )
+                if reply.status < 300:
+                    return json.loads(reply.body or "null")
+                if reply.status not in redirects:
+                    raise _failure(reply, http.route)
+                target = urlsplit(urljoin(server + path, reply.headers.get("Location")))
+            except (NoReply, ValueError) as error:
+                where = f"{self.address} (--addr){http.route.suffix}"
+                raise YurtError(f"cannot use the server at {where}: {error}") from None
+            server = f"{target.scheme}://{target.netloc}"
+            path = urlunsplit(("", "", target.path, target.query, ""))
         raise YurtError("the servers do not agree on a leader; try again")
 
 
-def _failure(error: urllib.error.HTTPError, route: Route) -> YurtError:
-    text = error.read(2000).decode(errors="replace").strip()
-    text += f" ({why})" if (why := error.headers.get("X-Yurt-Reason")) else ""
+def _failure(reply: "Reply", route: Route) -> YurtError:
+    text = reply.text[:2000].strip()
+    if why := reply.headers.get("X-Yurt-Reason"):
+        text += f" ({why})"
     if text == "404 page not found":
         text = "there is no such policy or event"
-    if route.proxy and error.code in (403, 407, 502, 503, 504):
-        text = f"{error.code}{route.suffix}: {text}"
-    if error.code in (400, 422):
+    if route.proxy and reply.status in (403, 407, 502, 503, 504):
+        text = f"{reply.status}{route.suffix}: {text}"
+    if reply.status in (400, 422):
         return InputError(text)
-    return Refused(text) if error.code < 500 else YurtError(text)
+    return Refused(text) if reply.status < 500 else YurtError(text)
 
 
 def token_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -8,6 +8,14 @@ from msgspec import Struct
 DEFAULT_STABILIZATION = 300.0  # For a policy with a target.
 
 
+class Reading(Struct, frozen=True):
+    """A signal's value, or why there is none. With both, the true value may be higher."""
+
+    value: float | None = None
+    problem: str | None = None
+    members: int | None = None  # How many it was measured over.
+
+
 class Usage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Percentages of what the members reserve, of CPU or of memory."""
 

@@ -1,63 +1,59 @@
 """Consul's catalog, reached by the variables that Consul's own client reads."""
 
-import base64
-import logging
+import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-import aiohttp
-
 from yurt.base.errors import YurtError
 from yurt.base.text import refuse_special_files
-from yurt.net.addresses import base_url
-from yurt.net.proxies import route_to
+from yurt.net.addresses import base_url, basic_auth
+from yurt.net.http import HttpClient, NoReply
 from yurt.net.tls import flag, tls_context
 
-_log = logging.getLogger(__name__)
 
+class Catalog:
+    """Make one for each use, since an agent may renew the token's file."""
 
-@asynccontextmanager
-async def catalog(address: str) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
-    """Gives a function that makes one request, and raises YurtError."""
-    env, connector, tls = os.environ, None, dict[str, Any]()
-    base = base_url(address, "https" if flag(env, "CONSUL_HTTP_SSL") else "http")
-    headers = _credentials()  # With each request: aiohttp shows a session's own to the proxy.
-    if base.startswith("unix://"):
-        base, connector = "http://localhost", aiohttp.UnixConnector(base.removeprefix("unix://"))
-    elif base.startswith("https://"):
-        name = env.get("CONSUL_TLS_SERVER_NAME", "").partition(":")[0]
-        tls = {"ssl": tls_context(env, "CONSUL"), "server_hostname": name or None}
-    route = route_to(base)
+    def __init__(self, address: str) -> None:
+        env = os.environ
+        address = base_url(address, "https" if flag(env, "CONSUL_HTTP_SSL") else "http")
+        self._http = HttpClient(
+            "Consul",
+            address,
+            seconds=5,
+            headers=_credentials(),
+            tls=tls_context(env, "CONSUL") if address.startswith("https://") else None,
+            server_name=env.get("CONSUL_TLS_SERVER_NAME", "").partition(":")[0] or None,
+        )
 
-    async def call(method: str, name: str, **options: Any) -> Any:
-        path = f"/v1/catalog/{name}"
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def replace_nodes(self, meta: str, nodes: dict[str, dict[str, Any]]) -> None:
+        """Make these the only nodes that have the metadata KEY:VALUE. Raises YurtError."""
+        listed = await self._call("GET", "nodes", params={"node-meta": meta})
+        for name in {node["Node"] for node in listed} - nodes.keys():
+            await self._call("PUT", "deregister", json={"Node": name})
+        for name, entry in nodes.items():
+            await self._call("PUT", "register", json={"Node": name, **entry})
+
+    async def _call(self, method: str, name: str, **options: Any) -> Any:
         try:
-            async with session.request(
-                method, base + path, headers=headers, proxy=route.proxy, **tls, **options
-            ) as reply:
-                _log.debug("%s %s %s: %s", method, path, route, reply.status)
-                if reply.ok:
-                    return await reply.json() if method == "GET" else None
-                cause = f"{reply.status} {reply.reason}"
-                cause += "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE" * (
-                    reply.status == 403
-                )
-        except (aiohttp.ClientError, TimeoutError) as error:
-            _log.debug("%s %s %s: %s", method, path, route, cause := type(error).__name__)
-            if isinstance(error, OSError):  # The text of others may have the proxy's password.
-                cause = str(error) or "timed out"
-        raise YurtError(f"{cause}{route.suffix}")
-
-    timeout = aiohttp.ClientTimeout(5)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield call
+            reply = await self._http.request(method, f"/v1/catalog/{name}", **options)
+            if reply.status < 400:
+                return json.loads(reply.body) if method == "GET" else None
+            cause = f"{reply.status} {reply.reason}"
+            if reply.status == 403:
+                cause += "; check CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE"
+        except NoReply as error:
+            cause = str(error)
+        except ValueError:
+            cause = "it does not answer as Consul does"
+        raise YurtError(f"{cause}{self._http.route.suffix}")
 
 
 def _credentials() -> dict[str, str]:
-    """The token's file is read each time, since an agent may renew it."""
     token, headers = os.environ.get("CONSUL_HTTP_TOKEN"), {}
     if file := os.environ.get("CONSUL_HTTP_TOKEN_FILE"):
         try:
@@ -70,6 +66,5 @@ def _credentials() -> dict[str, str]:
     if token:
         headers["X-Consul-Token"] = token
     if login := os.environ.get("CONSUL_HTTP_AUTH"):
-        login += "" if ":" in login else ":"
-        headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
+        headers["Authorization"] = basic_auth(login if ":" in login else f"{login}:")
     return headers

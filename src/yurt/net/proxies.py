@@ -1,6 +1,5 @@
 """The proxy variables, read as Go reads them, so that yurt goes the same way as `nomad` does."""
 
-import base64
 import ipaddress
 import os
 import re
@@ -11,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from msgspec import Struct
 
 from yurt.base.errors import YurtError
-from yurt.net.addresses import base_url
+from yurt.net.addresses import base_url, basic_auth
 
 _PORTS = {"http": 80, "https": 443}
 
@@ -31,20 +30,20 @@ class Route(Struct, frozen=True):
 
     @property
     def suffix(self) -> str:
-        """For an error message, which mentions the route only if there is a proxy."""
+        """The route for an error message, which mentions only a proxy."""
         return f" {self}" if self.proxy else ""
 
     @property
     def headers(self) -> dict[str, str]:
-        """For the proxy."""
+        """The headers for the proxy itself."""
         if (parts := urlsplit(self.proxy or "")).username is None:
             return {}
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        return {"Proxy-Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
+        return {"Proxy-Authorization": basic_auth(login)}
 
 
 def route_to(url: str, env: Mapping[str, str] = os.environ) -> Route:
-    """Raises YurtError if a proxy applies, and cannot be used."""
+    """Raise YurtError if a proxy applies and cannot be used."""
     try:
         target = urlsplit(url)
         host, port = _ascii(target.hostname or ""), target.port or _PORTS[target.scheme]
@@ -70,7 +69,7 @@ def route_to(url: str, env: Mapping[str, str] = os.environ) -> Route:
 
 
 def _lookup(env: Mapping[str, str], name: str) -> tuple[str, str]:
-    return next(((each, env[each]) for each in (name.upper(), name) if env.get(each)), ("", ""))
+    return next(((key, env[key]) for key in (name.upper(), name) if env.get(key)), ("", ""))
 
 
 def _covers(entry: str, host: str, address: _Address | None, port: int) -> bool:

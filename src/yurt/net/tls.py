@@ -11,7 +11,7 @@ from yurt.base.units import FALSE_WORDS, TRUE_WORDS
 
 
 def flag(env: Mapping[str, str], name: str) -> bool | None:
-    """As Go reads one. None if it is neither true nor false."""
+    """A boolean variable as Go reads it, or None if it is neither true nor false."""
     word = env.get(name, "").lower()
     return True if word in TRUE_WORDS else False if word in FALSE_WORDS else None
 
@@ -54,7 +54,7 @@ def _trust_folder(context: ssl.SSLContext, folder: str) -> None:
 
     for parent, _, names in os.walk(folder, onerror=fail):
         for file in filter(os.path.isfile, (os.path.join(parent, name) for name in names)):
-            with suppress(ssl.SSLError):  # It may be a key, or a note.
+            with suppress(ssl.SSLError):  # The file may be a key, or a note.
                 context.load_verify_locations(file)
     if not context.cert_store_stats()["x509"]:
         raise OSError("it holds no certificate")

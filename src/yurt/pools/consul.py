@@ -1,6 +1,7 @@
 """Gives each ready member a name in Consul's DNS: NAME.SERVICE.service.consul."""
 
 import time
+from contextlib import aclosing
 from typing import Any
 
 from yurt.base.errors import Say, YurtError
@@ -50,11 +51,7 @@ class Consul:
 
 
 async def _synchronise(address: str, id_prefix: str, wanted: dict[str, dict[str, Any]]) -> None:
-    from yurt.net.consul import catalog  # Slow to import.
+    from yurt.net.consul import Catalog  # Slow to import.
 
-    async with catalog(address) as call:
-        nodes = await call("GET", "nodes", params={"node-meta": f"{_META}:{id_prefix}"})
-        for node in {each["Node"] for each in nodes} - wanted.keys():
-            await call("PUT", "deregister", json={"Node": node})
-        for node, entry in wanted.items():
-            await call("PUT", "register", json={"Node": node, **entry})
+    async with aclosing(Catalog(address)) as catalog:
+        await catalog.replace_nodes(f"{_META}:{id_prefix}", wanted)

@@ -3,16 +3,17 @@
 import asyncio
 import time
 
+from yurt.model.scaling import Reading
 from yurt.net.nomad.stats import PAGE_CACHE
+from yurt.net.prometheus import Prometheus
 from yurt.policy.pools.pool_state import lacks_room
 from yurt.policy.pools.roster import Roster, Slot
 from yurt.policy.scaling import decide as scaling
 from yurt.policy.scaling.decide import Situation
-from yurt.policy.scaling.signals import Reading, Sample, usage_of
+from yurt.policy.scaling.signals import Sample, usage_of
 from yurt.pools.controller import PoolController
 from yurt.scaling.groups.records import decided_scaling
 from yurt.scaling.journal import DRY_RUN, Journal
-from yurt.scaling.prometheus import Prometheus
 
 JENKINS_QUERY = "jenkins"  # Stands for the builds that a pool of agents has, or that wait for it.
 

@@ -23,13 +23,13 @@ from yurt.config.project import Project
 from yurt.engines.choose import connected
 from yurt.model.starting import EngineOptions
 from yurt.net.nomad.api import Api
+from yurt.net.prometheus import Prometheus
 from yurt.pools.controller import PoolController
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
 from yurt.scaling.groups.scaler import Scaler, ScalerOptions
 from yurt.scaling.journal import Journal
 from yurt.scaling.pools import scale_pool
-from yurt.scaling.prometheus import Prometheus
 from yurt.server import api, metrics, pages, sherpa
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback

@@ -4,28 +4,26 @@ Every call goes through `_call`, which gives it a deadline.
 """
 
 import asyncio
-import base64
 import json
 import logging
 import os
 import random
 import re
-import ssl
 from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, ClassVar, TypeVar
 from urllib.parse import quote
 
-import aiohttp
 import msgspec
 from yarl import URL
 
 from yurt.base.errors import YurtError
+from yurt.net.addresses import basic_auth
+from yurt.net.http import HttpClient, NoReply, NoUpgrade
 from yurt.net.nomad import deadlines
-from yurt.net.nomad.deadlines import Deadline, Deadlines
+from yurt.net.nomad.deadlines import Deadline, Deadlines, Overdue
 from yurt.net.nomad.exec_socket import Closed, ExecSocket
-from yurt.net.proxies import Route, route_to
 from yurt.net.tls import tls_context
 
 CONNECTIONS = 40  # Nomad turns away the 101st from one address, and there may be two of us.
@@ -37,8 +35,7 @@ _LASTING = re.compile(
     r"|does not (exist|match)|nonexistent|must |missing |conflicting job modify|not started"
 )
 _PASSING = re.compile(r"leader|no path to|eof|conn|timeout|timed out|not ready|no servers")
-DOUBTFUL_SECONDS = 20  # For a change that is refused in words that yurt does not know.
-_CONNECTING = aiohttp.ClientTimeout(total=None, sock_connect=10)
+DOUBTFUL_SECONDS = 20  # The patience with a refusal in words that yurt does not know.
 _PROBES = 10
 
 T = TypeVar("T")
@@ -62,16 +59,16 @@ class NomadError(YurtError):
 class Unreachable(YurtError):
     """Trying again may help."""
 
-    refusal: NomadError | None = None  # What it is, if it goes on for long.
+    refusal: NomadError | None = None  # The error to raise if this goes on for long.
 
 
 def job_path(name: str) -> str:
-    """For a job whose name is not yurt's choice."""
+    """The path of a job whose name is not yurt's choice."""
     return "/v1/job/" + quote(name, safe="")
 
 
 class Api:
-    #: Of all this process's clients, for the server's metrics.
+    #: The failures of all this process's clients, for the server's metrics.
     errors: ClassVar[Counter[str]] = Counter(unreachable=0, refused=0)
 
     def __init__(
@@ -83,7 +80,7 @@ class Api:
         self.patience = 0.0
         self._say = say
         self._is_down = False
-        self._deadlines, self._turns = Deadlines(), asyncio.Semaphore(CONNECTIONS)
+        self._deadlines, self._connections = Deadlines(), asyncio.Semaphore(CONNECTIONS)
         self._parting: asyncio.Task[None] | None = None
         self._unanswered_probes = 0  # Nomad's reply to any call counts as an answer.
         self._query = {"namespace": self.namespace}
@@ -91,46 +88,28 @@ class Api:
             self._query["region"] = region
         headers = {"X-Nomad-Token": token} if (token := env.get("NOMAD_TOKEN")) else {}
         if login := env.get("NOMAD_HTTP_AUTH"):
-            headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        # With each request, since aiohttp shows a session's own headers to the proxy.
-        self._headers = headers
-        self._route = Route()
-        scheme, _, rest = self.address.partition("://")
-        connector: aiohttp.BaseConnector
-        self._tls: dict[str, Any] = {}
-        # When one connection is found dead, those that were idle beside it are not tried.
-        idle = deadlines.SILENCE_SECONDS / 2
-        if scheme == "unix":
-            self._base = URL("http://localhost")
-            connector = aiohttp.UnixConnector(rest, limit=CONNECTIONS, keepalive_timeout=idle)
-        else:
-            self._base = _parse_address(self.address)
-            self._route = route_to(self.address, env)
-            if scheme == "https":
-                self._tls = {
-                    "ssl": tls_context(env),
-                    "server_hostname": env.get("NOMAD_TLS_SERVER_NAME") or None,
-                }
-            # Half are left for the tunnels below.
-            is_tunnelled = scheme == self._route.scheme == "http"
-            connector = aiohttp.TCPConnector(
-                limit=CONNECTIONS // 2 if is_tunnelled else CONNECTIONS, keepalive_timeout=idle
-            )
-        self._session = self._sockets = aiohttp.ClientSession(
-            connector=connector, timeout=_CONNECTING
+            headers["Authorization"] = basic_auth(login)
+        self._shown = _without_login(self.address)
+        self._http = HttpClient(
+            "Nomad",
+            self.address,
+            seconds=None,
+            headers=headers,
+            tls=tls_context(env) if self.address.startswith("https://") else None,
+            server_name=env.get("NOMAD_TLS_SERVER_NAME") or None,
+            connections=CONNECTIONS,
+            # When one connection is found dead, those that were idle beside it are not tried.
+            idle_seconds=deadlines.SILENCE_SECONDS / 2,
+            exact_paths=True,
+            env=env,
         )
-        if scheme == self._route.scheme == "http":
-            from yurt.net.tunnel import TunnelConnector
-
-            tunnel = TunnelConnector(self._route, CONNECTIONS // 2)
-            self._sockets = aiohttp.ClientSession(connector=tunnel, timeout=_CONNECTING)
+        self._via = self._http.route.suffix
 
     @property
     def settings(self) -> str:
-        """Those that say which jobs it sees, without any password."""
-        address = self._base.with_user(None) if self._base.user else self.address
+        """The variables that decide which jobs this client sees, without any password."""
         words = (f"NOMAD_{key.upper()}={value}" for key, value in self._query.items())
-        return " ".join([f"NOMAD_ADDR={address}", *words])
+        return " ".join([f"NOMAD_ADDR={self._shown}", *words])
 
     def lose_patience(self) -> None:
         """From now on, fail every call as soon as Nomad has been silent for a short while."""
@@ -155,15 +134,14 @@ class Api:
         if self._parting:
             self._parting.cancel()
             await asyncio.wait([self._parting])
-        await self._session.close()
-        await self._sockets.close()
+        await self._http.aclose()
 
     async def get(self, path: str, /, **query: str) -> Any:
         """The decoded reply, or None if there is no such thing."""
         return (await self.get_indexed(path, **query))[0]
 
     async def get_indexed(self, path: str, /, **query: str) -> tuple[Any, int]:
-        """With the reply's index. Given that as `index`, it waits a little while for a change."""
+        """The reply and its index. Pass that back as `index` to wait a little for a change."""
         if "index" in query:
             query["wait"] = f"{deadlines.HEARTBEAT_SECONDS}s"
         try:
@@ -174,7 +152,7 @@ class Api:
             raise
 
     async def send(self, method: str, path: str, body: object = None, /, **query: str) -> Any:
-        """Only for requests that can safely arrive twice."""
+        """Send with retries. The request must be one that can safely arrive twice."""
         return (await self.patiently(lambda: self._once(method, path, body, query)))[0]
 
     async def send_once(self, method: str, path: str, body: object = None, /, **query: str) -> Any:
@@ -192,7 +170,7 @@ class Api:
         try:
             return msgspec.json.decode(data) if data.strip() else None, index
         except msgspec.DecodeError:
-            raise Unreachable(f"{self._shown} does not answer as Nomad does") from None
+            raise Unreachable(f"{self._shown}{self._via} does not answer as Nomad does") from None
 
     async def _request(
         self,
@@ -203,23 +181,16 @@ class Api:
         write: Callable[[bytes], object],
     ) -> int:
         """One try, which gives the reply's index. Raises NomadError or Unreachable."""
+        data = None if body is None else msgspec.json.encode(body)
         async with (
             self._call(method, path) as deadline,
-            self._session.request(
-                method,
-                self._url(path, query),
-                data=None if body is None else msgspec.json.encode(body),
-                headers=self._headers,
-                proxy=self._route.proxy,
-                **self._tls,
-            ) as response,
+            self._http.stream(method, path, params=self._query | query, data=data) as response,
         ):
-            _log.debug("%s %s %s: %s", method, path, self._route, response.status)
-            if self._route.proxy and response.status == 407:
+            if self._http.route.proxy and response.status == 407:
                 raise self._unreachable("the proxy answers 407; check its user and password")
             if response.status >= 400:
-                # These two are answers: there is no such thing, or another was first.
-                self.errors["refused"] += response.status not in (404, 409)
+                if response.status not in (404, 409):  # "Absent" and "taken" are answers.
+                    self.errors["refused"] += 1
                 text = (await response.text(errors="replace"))[:2000]
                 raise self._failure(response.status, text, method, path)
             async for chunk in response.content.iter_any():
@@ -228,8 +199,8 @@ class Api:
             return int(response.headers.get("X-Nomad-Index", 0))
 
     def _failure(self, status: int, text: str, method: str, path: str) -> YurtError:
-        refusal = NomadError(status, text, f"{method} {path}{self._route.suffix}")
-        passing = Unreachable(f"Nomad at {self._shown} answers {status}: {text.strip()}")
+        refusal = NomadError(status, text, f"{method} {path}{self._via}")
+        passing = Unreachable(f"Nomad at {self._shown}{self._via} answers {status}: {text.strip()}")
         if status != 500:
             return passing if status in (429, 502, 503, 504) else refusal
         words = text.lower()
@@ -253,20 +224,16 @@ class Api:
     ) -> tuple[int, str]:
         """Run a command inside a task. Gives its status and the end of its output. One try.
 
-        It must soon print something, and may then be quiet for long, unless `is_quick`.
+        The command must soon print something, and may then be quiet for long, unless `is_quick`.
         """
         query = {"task": task, "tty": "false", "command": json.dumps(command)}
-        url = self._url(path := f"/v1/client/allocation/{allocation}/exec", query)
-        proxy = self._route.proxy if self._sockets is self._session else None
+        path = f"/v1/client/allocation/{allocation}/exec"
         async with (
             self._call("GET", path) as connection,
-            self._sockets.ws_connect(
-                url, autoping=False, headers=self._headers, proxy=proxy, **self._tls
-            ) as socket,
+            self._http.websocket(path, self._query | query) as socket,
             # Nomad's server answers pings also when the task's driver hangs.
             self._deadlines.within(deadlines.ANSWER_SECONDS) as progress,
         ):
-            _log.debug("GET %s %s: 101", path, self._route)
 
             def heard(data: bytes) -> None:
                 if not is_quick:
@@ -290,6 +257,7 @@ class Api:
                 if waited > 2 and not self._is_down:
                     self._is_down = True
                     self._say(f"{error}; trying again for {self.patience:.0f} s")
+                _log.debug("trying again, %.1f s into an outage of Nomad", waited)
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
                 pause = min(2 * pause, 3)
             else:
@@ -298,27 +266,18 @@ class Api:
                     self._say("Nomad answers again")
                 return result
 
-    def _url(self, path: str, query: dict[str, str]) -> URL:
-        url = self._base.with_path(self._base.raw_path.rstrip("/") + path, encoded=True)
-        return url.with_query(self._query | query)
-
-    @property
-    def _shown(self) -> str:
-        address = self._base.with_user(None) if self._base.user else self.address
-        return f"{address}{self._route.suffix}"
-
-    def _unreachable(self, reason: str) -> Unreachable:
+    def _unreachable(self, why: object) -> Unreachable:
         self.errors["unreachable"] += 1
-        address = self._base.with_user(None) if self._base.user else self.address
-        return Unreachable(
-            f"cannot reach Nomad at {address} (NOMAD_ADDR){self._route.suffix}: {reason}"
-        )
+        return Unreachable(f"cannot reach Nomad at {self._shown} (NOMAD_ADDR){self._via}: {why}")
 
     @asynccontextmanager
     async def _call(self, method: str, path: str) -> AsyncIterator[Deadline]:
-        """Give the block a connection's turn and a deadline, and translate its failures."""
+        """Give the block a connection and a deadline, and translate its failures."""
         try:
-            async with self._deadlines.within(deadlines.WORK_SECONDS) as deadline, self._turns:
+            async with (
+                self._deadlines.within(deadlines.WORK_SECONDS) as deadline,
+                self._connections,
+            ):
                 deadline.reset(deadlines.SILENCE_SECONDS)
                 yield deadline
             self._unanswered_probes = 0
@@ -329,34 +288,25 @@ class Api:
             if "permission denied" in str(reason).lower():
                 raise NomadError(403, "Permission denied", "exec") from None
             raise Unreachable(f"exec in a Nomad task failed: {reason}") from None
-        except aiohttp.WSServerHandshakeError as error:
-            _log.debug("%s %s %s: %s", method, path, self._route, error.status)
+        except NoUpgrade as error:
             if error.status in (400, 403, 404):
-                raise NomadError(
-                    error.status,
-                    "Permission denied" if error.status == 403 else error.message,
-                    "exec",
-                ) from None
-            raise Unreachable(f"Nomad at {self._shown} answers {error.status} to exec") from None
-        except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
-            _log.debug("%s %s %s: %s", method, path, self._route, type(error).__name__)
-            raise self._unreachable(_reason(getattr(error, "os_error", None) or error)) from None
+                text = "Permission denied" if error.status == 403 else str(error)
+                raise NomadError(error.status, text, "exec") from None
+            raise Unreachable(
+                f"Nomad at {self._shown}{self._via} answers {error.status} to exec"
+            ) from None
+        except NoReply as error:
+            raise self._unreachable(error) from None
+        except Overdue as error:
+            self._http.log(method, path, error)
+            raise self._unreachable(error) from None
 
 
-def _reason(error: BaseException) -> str:
-    if isinstance(error, aiohttp.ClientHttpProxyError):  # Its text has the proxy's password.
-        return f"the proxy answers {error.status}"
-    if (
-        isinstance(error, OSError)
-        and not isinstance(error, ssl.SSLError)
-        and (error.errno or 0) > 0
-    ):
-        return os.strerror(error.errno or 0)
-    return str(error) or "timed out"
-
-
-def _parse_address(address: str) -> URL:
+def _without_login(address: str) -> str:
+    """The address as messages show it. Raises YurtError if it is none of Nomad's."""
+    if address.startswith("unix://"):
+        return address
     with suppress(ValueError):
         if (url := URL(address)).scheme in ("http", "https") and url.host:
-            return url
+            return str(url.with_user(None)) if url.user else address
     raise YurtError(f"NOMAD_ADDR is '{address}'; write it like http://127.0.0.1:4646")

@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.base.units import format_duration
-from yurt.model.scaling import ScalingPolicy, Usage
-from yurt.policy.scaling.signals import Reading, Vote, no_data, whole_members
+from yurt.model.scaling import Reading, ScalingPolicy, Usage
+from yurt.policy.scaling.signals import Vote, no_data, whole_members
 from yurt.policy.scaling.strategies import strategy_votes, streaks_of
 
 TOLERANCE = 0.1  # Usage within this fraction of its target changes nothing.

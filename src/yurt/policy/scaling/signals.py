@@ -5,15 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from yurt.model.scaling import USAGE_QUERY
-
-
-class Reading(Struct, frozen=True):
-    """A value, or why there is none. With both, the true value may be higher."""
-
-    value: float | None = None
-    problem: str | None = None
-    members: int | None = None  # How many it was measured over.
+from yurt.model.scaling import USAGE_QUERY, Reading
 
 
 class Vote(Struct, frozen=True):

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from yurt.model.scaling import Strategy
-from yurt.policy.scaling.signals import Reading, Vote, no_data, whole_members
+from yurt.model.scaling import Reading, Strategy
+from yurt.policy.scaling.signals import Vote, no_data, whole_members
 
 
 def streaks_of(

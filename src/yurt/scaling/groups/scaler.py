@@ -14,6 +14,7 @@ from yurt.model.scaling import ScalingPolicy
 from yurt.model.versions import parse_version
 from yurt.net.nomad.api import Api, NomadError
 from yurt.net.nomad.variables import Variables
+from yurt.net.prometheus import Prometheus
 from yurt.policy.scaling import decide as scaling
 from yurt.policy.scaling.decide import Decision, Situation
 from yurt.policy.scaling.signals import usage_of, usage_queries
@@ -32,7 +33,6 @@ from yurt.scaling.groups.records import (
 from yurt.scaling.groups.scaling_blocks import policy_from_block
 from yurt.scaling.groups.sherpa_policies import policy_from_meta
 from yurt.scaling.journal import DRY_RUN, Journal
-from yurt.scaling.prometheus import Prometheus
 
 JOBS_AT_ONCE = 64
 GROUP_SECONDS = 60.0

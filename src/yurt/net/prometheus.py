@@ -1,55 +1,41 @@
 """Instant queries, each of which must give exactly one number."""
 
 import asyncio
-import logging
+import json
 import math
 from collections.abc import Iterable
 from typing import Any
 
-import aiohttp
-
+from yurt.model.scaling import Reading
 from yurt.net.addresses import base_url
-from yurt.net.proxies import route_to
-from yurt.policy.scaling.signals import Reading
-
-_PATH = "/api/v1/query"
-_log = logging.getLogger(__name__)
+from yurt.net.http import HttpClient, NoReply
 
 
 class Prometheus:
     def __init__(self, address: str | None) -> None:
-        self._address = address and base_url(address)
-        self._route = route_to(self._address or "")
-        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10))
-        self._at_once = asyncio.Semaphore(20)
+        self._http = HttpClient("Prometheus", base_url(address), seconds=10) if address else None
+        self._at_once = asyncio.Semaphore(20)  # A query's time starts once it is sent.
 
     async def close(self) -> None:
-        await self._session.close()
+        if self._http:
+            await self._http.aclose()
 
     async def read(self, queries: Iterable[str]) -> dict[str, Reading]:
         queries = list(queries)
         return dict(zip(queries, await asyncio.gather(*map(self._read, queries)), strict=True))
 
     async def _read(self, query: str) -> Reading:
-        if not self._address:
+        if not self._http:
             return Reading(problem="there is no Prometheus; give --metric-provider-prometheus-addr")
-        url, route = self._address + _PATH, self._route
+        route = self._http.route.suffix
         try:
-            async with (
-                self._at_once,
-                self._session.get(url, params={"query": query}, proxy=route.proxy) as reply,
-            ):
-                _log.debug("GET %s %s: %s", _PATH, route, reply.status)
-                return _reading(await reply.json(content_type=None))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            _log.debug("GET %s %s: %s", _PATH, route, cause := type(error).__name__)
-            return Reading(
-                problem=f"Prometheus does not answer{route.suffix} ({cause}); check its address"
-            )
+            async with self._at_once:
+                reply = await self._http.request("GET", "/api/v1/query", params={"query": query})
+            return _reading(json.loads(reply.body or "null"))
+        except NoReply as why:
+            return Reading(problem=f"Prometheus does not answer{route} ({why}); check its address")
         except ValueError:
-            return Reading(
-                problem=f"the answer{route.suffix} is not Prometheus's; check its address"
-            )
+            return Reading(problem=f"the answer{route} is not Prometheus's; check its address")
 
 
 def _reading(answer: Any) -> Reading:
