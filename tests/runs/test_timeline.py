@@ -22,6 +22,7 @@ def attempt(started, seconds, outcome=Outcome.OK, **waits):
 
 
 def job(name, *attempts, ready=None, status=Status.SUCCEEDED, **keys):
+    keys.setdefault("family", name.partition("[")[0])
     return JobResult(name=name, status=status, attempts=list(attempts), ready=at(ready), **keys)
 
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from yurt.model.reasons.reason import Why
 from yurt.model.states import Outcome, Status
 
 
@@ -63,6 +64,9 @@ class AttemptResult(Struct, kw_only=True):
     """The engine's word on how it ended."""
     decision: str | None = None
     """What was decided after a failure, and why."""
+    decision_kind: Why | None = None
+    interrupted: bool = False
+    """True if it was lost because its yurt process died, which is no failure of the job."""
     log: str | None = None
     """The path of its log."""
     services: dict[str, "AttemptResult"] = {}
@@ -83,18 +87,27 @@ class Turn(Struct, frozen=True, gc=False):
     """Such as `the lock db`."""
     after: str | None = None
     """The job of the same run whose turn it was before."""
+    kind: Why = Why.LOCK
 
 
 class LastWait(Struct, frozen=True, gc=False):
     reason: str
     until: datetime
+    kind: Why = Why.ROOM
 
 
 class JobResult(Struct, kw_only=True):
     name: str
+    family: str
+    """The name of its matrix, or else its own name."""
     status: Status
     reason: str | None = None
     """Why it waits, failed or did not run."""
+    reason_kind: Why | None = None
+    reason_job: str | None = None
+    """The job whose failure had this one skipped or cancelled."""
+    waiting_since: datetime | None = None
+    """When its present wait, or its `last_wait`, began. None for the wait that it began with."""
     cached: bool = False
     """It was taken from the cache, and not run."""
     cache_miss: str | None = None

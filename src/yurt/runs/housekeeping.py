@@ -8,6 +8,7 @@ from yurt.base.errors import Say, YurtError
 from yurt.base.units import counted, format_size
 from yurt.machine.ledger.storage import reap_dead_owners
 from yurt.model.capabilities import capabilities_of
+from yurt.model.reasons import causes
 from yurt.model.results import RunResult
 from yurt.model.states import Status
 from yurt.runs.opening import close_dead
@@ -34,7 +35,7 @@ async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> N
         reap_dead_owners(store)
         if not await stop_leftovers(store, header, say):
             raise YurtError(f"run {run} could not be cancelled")
-        close_dead(store, run, "the run was cancelled")
+        close_dead(store, run, causes.CANCELLED)
 
 
 def collect(say: Say, *, keep: int, older_than: float, cache_size: int, dry_run: bool) -> None:

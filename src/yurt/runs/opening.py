@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from yurt.base.errors import InputError
-from yurt.config.names import family_among
-from yurt.config.project import LATE_MARK, Project
+from yurt.config.project import Project
 from yurt.model.capabilities import capabilities_of
+from yurt.model.reasons import causes, waits
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult, RunResult
 from yurt.model.specs import Job
 from yurt.model.states import Status
 from yurt.runs.resume.remainder import Remainder, does_the_same, left_a_matrix
-from yurt.scheduler.state import WAITS_FOR_ROOM
 from yurt.store.database import explained
-from yurt.store.jobs import INTERRUPTED, write_off
+from yurt.store.jobs import write_off
 from yurt.store.runs import LiveRun, NewRun, OpenAttempt, PendingJob, StoredJob
 from yurt.store.store import Store
 
@@ -91,17 +91,11 @@ def open_again(
         gone = left_a_matrix(project, before)
         unmatched = {job.stands_for for job in jobs if job.stands_for}
         for name in before.keys() - by_name.keys():
-            if (name in project.late or name.endswith(LATE_MARK)) and not before[name].attempts:
-                # A placeholder, whose jobs are known now.
-                store.runs.delete_job(before[name].id)
-            elif (
-                before[name].status is not Status.SUCCEEDED
-                or name in gone
-                or family_among(unmatched, name)
-            ):
-                store.runs.set_job(
-                    before[name].id, Status.SKIPPED, "it is no longer part of the run"
-                )
+            old = before[name]
+            if (old.is_placeholder or name in project.late) and not old.attempts:
+                store.runs.delete_job(old.id)  # The jobs that it stood for are known now.
+            elif old.status is not Status.SUCCEEDED or name in gone or old.family in unmatched:
+                store.runs.set_job(old.id, Status.SKIPPED, causes.REMOVED, time.time())
         recoverable = {}
         can_recover = previous.engine == engine and capabilities_of(engine).jobs_outlive_yurt
         undone = {name for job in jobs if job.name not in done for name in (job.name, job.family)}
@@ -125,7 +119,7 @@ def enter_matched(store: Store, opened: Opened, placeholder: int, jobs: list[Job
     opened.stored |= {job.name: stored[job.name] for job in jobs}
 
 
-def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
+def close_dead(store: Store, run: int, reason: Reason = causes.INTERRUPTED) -> None:
     """Store the end of a run whose process died."""
     with store.transaction():
         header = store.runs.header(run)
@@ -133,12 +127,10 @@ def close_dead(store: Store, run: int, reason: str = INTERRUPTED) -> None:
             return
         for attempt in store.runs.open_attempts(run):
             _write_off(store, attempt)
-        for job in store.runs.jobs(run).values():
-            if job.status in (Status.PENDING, Status.RUNNING):
-                store.runs.set_job(job.id, Status.CANCELLED, reason)
+        store.runs.cancel_unfinished(run, reason)
         store.runs.finish(
             run,
-            Status.FAILED if reason == INTERRUPTED else Status.CANCELLED,
+            Status.FAILED if reason.kind is Why.INTERRUPTED else Status.CANCELLED,
             max(time.time(), header.started.timestamp()),
             killed=True,
         )
@@ -150,5 +142,12 @@ def _write_off(store: Store, attempt: OpenAttempt) -> None:
 
 
 def _pending(job: Job) -> PendingJob:
-    reason = "waits for its needs" if job.waits_for else WAITS_FOR_ROOM
-    return PendingJob(job.name, job.fingerprint(), job.work_fingerprint(), reason, job.waits_for)
+    return PendingJob(
+        job.name,
+        job.stands_for or job.family,
+        job.fingerprint(),
+        job.work_fingerprint(),
+        waits.NEEDS if job.waits_for else waits.ROOM,
+        job.waits_for,
+        is_placeholder=bool(job.stands_for),
+    )

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from yurt.model.capabilities import capabilities_of
+from yurt.model.reasons import causes
+from yurt.model.reasons.reason import Why
 from yurt.model.results import AttemptResult, JobResult, LastWait, RunResult, Turn
 from yurt.model.states import Outcome, Status
 
 ATTEMPT = msgspec.json.Decoder(AttemptResult)
-INTERRUPTED = "its yurt process died"
+INTERRUPTED = causes.INTERRUPTED.text
 MOST_NAMED = 5
 # The + keeps SQLite to an index by name.
 _UNFINISHED = "SELECT name FROM jobs WHERE run = ?1 AND +status IN ('pending', 'running', 'paused')"
@@ -25,26 +28,16 @@ def read_jobs(
 ) -> dict[int, JobResult]:
     """Those of the run that meet a condition, by id."""
     jobs: dict[int, JobResult] = {}
-    for job, record, *columns in db.execute(
-        "SELECT id, record, name, status, reason, cache_hit, cache_miss, allowed_failure, needs,"
-        " ready, turn, last_wait"
-        f" FROM jobs LEFT JOIN attempts ON job = id WHERE {where} ORDER BY id, number",
-        values,
-    ):
+    rows = db.cursor()
+    rows.row_factory = sqlite3.Row
+    query = (
+        "SELECT id, record, jobs.* FROM jobs LEFT JOIN attempts ON job = id"
+        f" WHERE {where} ORDER BY id, number"
+    )
+    for row in rows.execute(query, values):
+        job, record = row[:2]
         if job not in jobs:
-            name, status, reason, hit, miss, allowed, needs, ready, turn, last_wait = columns
-            jobs[job] = JobResult(
-                name=name,
-                status=Status(status),
-                reason=reason,
-                cached=bool(hit),
-                cache_miss=miss,
-                allowed_failure=bool(allowed),
-                needs=json.loads(needs) if needs else [],
-                ready=ready and datetime.fromtimestamp(ready, UTC),
-                turn=turn and msgspec.json.decode(turn, type=Turn),
-                last_wait=last_wait and msgspec.json.decode(last_wait, type=LastWait),
-            )
+            jobs[job] = _job_from(row)
         if record:
             attempt = ATTEMPT.decode(record)
             # Stored relative, so that the state folder can be moved.
@@ -58,6 +51,31 @@ def read_jobs(
         elif result.status is Status.PENDING and result.needs and not result.ready:
             result.reason = awaited.reason(result.needs)
     return jobs
+
+
+def _job_from(row: Any) -> JobResult:
+    kind, needs, turn, last_wait = row["reason_kind"], row["needs"], row["turn"], row["last_wait"]
+    return JobResult(
+        name=row["name"],
+        family=row["family"],
+        status=Status(row["status"]),
+        reason=row["reason"],
+        reason_kind=kind and Why(kind),
+        reason_job=row["reason_job"],
+        waiting_since=moment(row["waiting_since"]),
+        cached=bool(row["cache_hit"]),
+        cache_miss=row["cache_miss"],
+        allowed_failure=bool(row["allowed_failure"]),
+        needs=json.loads(needs) if needs else [],
+        ready=moment(row["ready"]),
+        turn=turn and msgspec.json.decode(turn, type=Turn),
+        # Unless strict, msgspec takes a Unix time for a date.
+        last_wait=last_wait and msgspec.json.decode(last_wait, type=LastWait, strict=False),
+    )
+
+
+def moment(unix_time: float | None) -> datetime | None:
+    return None if unix_time is None else datetime.fromtimestamp(unix_time, UTC)
 
 
 class _Awaited:
@@ -89,6 +107,7 @@ class _Awaited:
 
 def write_off(attempt: AttemptResult) -> None:
     attempt.outcome, attempt.detail = Outcome.LOST, INTERRUPTED
+    attempt.interrupted = True
     for service in attempt.services.values():
         service.outcome = Outcome.LOST
 
@@ -102,6 +121,7 @@ def write_off_if_lost(attempt: AttemptResult, run: RunResult) -> None:
 def _show_as_interrupted(job: JobResult, run: RunResult) -> None:
     if job.status in (Status.RUNNING, Status.PENDING):
         job.status, job.reason = Status.PENDING, INTERRUPTED
+        job.reason_kind, job.waiting_since = Why.INTERRUPTED, None
     for attempt in job.attempts:
         if attempt.outcome is None:
             write_off_if_lost(attempt, run)

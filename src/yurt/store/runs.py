@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sqlite3
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -13,9 +14,10 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, replace
 
 from yurt.base.errors import InputError
+from yurt.model.reasons.reason import ROOM_WAITS, Reason
 from yurt.model.results import (
     AttemptResult,
     BuildResult,
@@ -29,6 +31,7 @@ from yurt.model.results import (
 from yurt.model.states import Status
 from yurt.store.database import decoding
 from yurt.store.jobs import ATTEMPT, read_jobs
+from yurt.store.old_rows import reason_from
 from yurt.store.owners import is_alive
 from yurt.store.pins import Pins
 from yurt.store.wanted import Wanted
@@ -40,6 +43,30 @@ _RUN_COLUMNS = (
 # With this, SQLite counts in the index by status, and reads no rows.
 _ANY_STATUS = f"status IN ({', '.join(repr(each.value) for each in Status)})"
 _BUILD_FILE = "build.json"
+_ROOM_WAITS = ", ".join(sorted(f"'{kind}'" for kind in ROOM_WAITS))
+# On the right of each `=`, a column has its value from before the update.
+_SET_JOB = f"""UPDATE jobs SET status = ?2, reason_kind = ?3, reason = ?4, reason_job = ?5,
+    ready = iif(
+        reason_kind = 'needs' AND ?3 IS NOT 'needs' AND ?2 NOT IN ('skipped', 'cancelled'),
+        ?6, ready
+    ),
+    last_wait = iif(
+        ?2 = 'cancelled' AND status = 'pending' AND reason_kind != 'needs',
+        json_object('reason', reason, 'kind', reason_kind, 'until', ?6), last_wait
+    ),
+    waiting_since = CASE
+        WHEN ?2 = 'cancelled' AND status = 'pending' THEN waiting_since
+        WHEN ?2 NOT IN ('pending', 'running') OR ?3 IS NULL THEN NULL
+        WHEN ?2 != status THEN ?6
+        WHEN ?3 = reason_kind OR (?3 IN ({_ROOM_WAITS}) AND reason_kind IN ({_ROOM_WAITS}))
+            THEN waiting_since
+        ELSE ?6
+    END
+    WHERE id = ?1"""
+
+
+def _typed(status: Status, reason: Reason | str) -> Reason:
+    return reason_from(status, reason) if isinstance(reason, str) else reason
 
 
 class NewRun(Struct, frozen=True, kw_only=True):
@@ -80,14 +107,18 @@ class StoredJob(Struct):
     attempts: int = 0
     cache_hit: str | None = None
     ready: float = 0.0  # When its needs had ended, or else when the run last began.
+    family: str = ""
+    is_placeholder: bool = False
 
 
 class PendingJob(Struct):
     name: str
+    family: str
     fingerprint: str
     work: str
-    reason: str  # To wait.
-    needs: Sequence[str]
+    reason: Reason  # Its first wait.
+    needs: Sequence[str] = ()
+    is_placeholder: bool = False  # For the jobs of a late matrix.
 
 
 class OpenAttempt(Struct):
@@ -150,45 +181,78 @@ class Runs:
         )
 
     def put_jobs(self, run: int, jobs: Iterable[PendingJob]) -> None:
-        """Make jobs pending. One whose definition changed loses its planned retry."""
+        """Make jobs pending. A job whose definition changed loses its planned retry."""
         self._db.executemany(
-            "INSERT INTO jobs (run, name, fingerprint, work, reason, needs, status)"
-            " VALUES (?, ?, ?, ?, ?, ?, 'pending')"
-            " ON CONFLICT DO UPDATE SET status = 'pending', reason = excluded.reason,"
-            " plan = iif(fingerprint = excluded.fingerprint, plan, NULL),"
+            "INSERT INTO jobs (run, name, family, fingerprint, work, placeholder,"
+            " reason_kind, reason, needs, status) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9,"
+            " 'pending') ON CONFLICT DO UPDATE SET status = 'pending', family = ?3,"
+            " fingerprint = ?4, work = ?5, placeholder = ?6, reason_kind = ?7, reason = ?8,"
+            " needs = ?9, plan = iif(fingerprint = ?4, plan, NULL), reason_job = NULL,"
             " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL, ready = NULL,"
-            " turn = NULL, last_wait = NULL,"
-            " fingerprint = excluded.fingerprint, work = excluded.work, needs = excluded.needs",
+            " turn = NULL, last_wait = NULL, waiting_since = NULL",
             (
-                (run, *job, json.dumps(needs) if needs else None)
-                for *job, needs in map(astuple, jobs)
+                (
+                    *(run, job.name, job.family, job.fingerprint, job.work, job.is_placeholder),
+                    *(job.reason.kind.value, job.reason.text),
+                    json.dumps(job.needs) if job.needs else None,
+                )
+                for job in jobs
             ),
         )
 
-    def add_job(self, run: int, name: str, fingerprint: str, reason: str, now: float) -> int:
+    def add_job(
+        self,
+        run: int,
+        name: str,
+        fingerprint: str,
+        reason: Reason | str,
+        now: float,
+        family: str | None = None,
+    ) -> int:
+        """Add a job that is ready at once, such as a build's step, and return its id."""
+        reason = _typed(Status.PENDING, reason)
         row = self._db.execute(
-            "INSERT INTO jobs (run, name, fingerprint, reason, ready, status)"
-            " VALUES (?, ?, ?, ?, ?, 'pending')",
-            (run, name, fingerprint, reason, now),
+            "INSERT INTO jobs (run, name, family, fingerprint, reason_kind, reason, ready, status)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, 'pending')",
+            (run, name, family or name, fingerprint, reason.kind.value, reason.text, now),
         ).lastrowid
         assert row is not None
         return row
 
-    def set_ready(self, job: int, reason: str, now: float) -> None:
-        """Its needs have ended."""
-        self._db.execute("UPDATE jobs SET reason = ?, ready = ? WHERE id = ?", (reason, now, job))
-
-    def set_turn(self, job: int, turn: Turn, *, unless_set: bool = False) -> None:
-        query = "UPDATE jobs SET turn = ? WHERE id = ?" + " AND turn IS NULL" * unless_set
-        self._db.execute(query, (msgspec.json.encode(turn).decode(), job))
+    def set_ready(self, job: int, reason: Reason | str, now: float) -> None:
+        self.set_job(job, Status.PENDING, reason, now)
 
     def set_last_wait(self, job: int, wait: LastWait) -> None:
-        query = "UPDATE jobs SET last_wait = ? WHERE id = ?"
-        self._db.execute(query, (msgspec.json.encode(wait).decode(), job))
+        """Do nothing, since `set_job` keeps it."""
 
-    def set_job(self, job: int, status: Status, reason: str | None = None) -> None:
+    def set_job(
+        self, job: int, status: Status, reason: Reason | str | None = None, now: float | None = None
+    ) -> None:
+        """Store a change of status or wait, from which the times of the job's waits follow.
+
+        A job is `ready` once it no longer waits for its needs, and a job that is cancelled while
+        it waits for anything else keeps that as its `last_wait`.
+        """
+        reason = _typed(status, reason) if reason else None
+        now = time.time() if now is None else now
+        columns = (reason.kind.value, reason.text, reason.job) if reason else (None, None, None)
+        self._db.execute(_SET_JOB, (job, status.value, *columns, now))
+
+    def set_turn(self, job: int, waited_for: Reason | Turn, *, unless_set: bool = False) -> None:
+        """Store the lock, pool or `max_parallel` that held the job up, and the job before it."""
+        if isinstance(waited_for, Turn):
+            kind = reason_from("pending", waited_for.cause).kind
+            waited_for = Reason(kind, waited_for.cause, waited_for.after)
+        turn = msgspec.json.encode(Turn(waited_for.text, waited_for.job, waited_for.kind)).decode()
+        query = "UPDATE jobs SET turn = ? WHERE id = ? AND (turn IS NULL OR NOT ?)"
+        self._db.execute(query, (turn, job, unless_set))
+
+    def cancel_unfinished(self, run: int, reason: Reason) -> None:
+        """Cancel the jobs of a dead run. They get no `last_wait`, since nobody saw it end."""
         self._db.execute(
-            "UPDATE jobs SET status = ?, reason = ? WHERE id = ?", (status.value, reason, job)
+            "UPDATE jobs SET status = 'cancelled', reason_kind = ?, reason = ?,"
+            " waiting_since = NULL WHERE run = ? AND status IN ('pending', 'running')",
+            (reason.kind.value, reason.text, run),
         )
 
     def delete_job(self, job: int) -> None:
@@ -206,7 +270,12 @@ class Runs:
         self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
 
     def put_attempt(self, job: int, record: AttemptResult) -> None:
-        known = {name: value for name, value in asdict(record).items() if value is not None}
+        if record.decision and not record.decision_kind:
+            record = replace(record, decision_kind=reason_from("failed", record.decision).kind)
+        if record.detail == "its yurt process died":
+            record = replace(record, interrupted=True)
+        fields = asdict(record).items()
+        known = {name: value for name, value in fields if value is not None and value is not False}
         self._db.execute(
             "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?)",
             (job, record.number, msgspec.json.encode(known).decode()),
@@ -269,8 +338,8 @@ class Runs:
         rows = self._db.execute(
             "SELECT name, id, fingerprint, work, status, plan,"
             " (SELECT count(*) FROM attempts WHERE job = jobs.id), cache_hit,"
-            " coalesce(ready, (SELECT coalesce(resumed, started) FROM runs WHERE id = ?1))"
-            " FROM jobs WHERE run = ?1",
+            " coalesce(ready, (SELECT coalesce(resumed, started) FROM runs WHERE id = ?1)),"
+            " family, placeholder FROM jobs WHERE run = ?1",
             (run,),
         )
         return {

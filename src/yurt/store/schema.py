@@ -17,6 +17,12 @@ def _keep_entries_of_hits(db: sqlite3.Connection, state: Path) -> None:
         cache.keep_entry(key, state / "runs" / str(run))
 
 
+def _fill_kinds_and_families(db: sqlite3.Connection, state: Path) -> None:
+    from yurt.store.old_rows import fill_kinds_and_families
+
+    fill_kinds_and_families(db)
+
+
 # The attempts of formats 1 and 2, which recorded no waits.
 _WITHOUT_WAITS = "json_extract(record, '$.waits') IS NULL"
 
@@ -140,5 +146,12 @@ MIGRATIONS: tuple[tuple[Step, ...], ...] = (
             WHERE {_WITHOUT_WAITS}""",
         "UPDATE scalings SET scope = '' WHERE scope IS NULL",
         _keep_entries_of_hits,
+        "ALTER TABLE jobs ADD COLUMN family TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE jobs ADD COLUMN placeholder INTEGER NOT NULL DEFAULT 0",  # Of a late matrix.
+        "ALTER TABLE jobs ADD COLUMN reason_kind TEXT",
+        "ALTER TABLE jobs ADD COLUMN reason_job TEXT",
+        "ALTER TABLE jobs ADD COLUMN waiting_since REAL",
+        _fill_kinds_and_families,
+        "CREATE INDEX jobs_by_family ON jobs (run, family) WHERE family != name",
     ),
 )

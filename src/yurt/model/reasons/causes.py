@@ -10,7 +10,7 @@ REMOVED = Reason(Why.REMOVED, "it is no longer part of the run")
 
 
 def need_failed(job: str) -> Reason:
-    return Reason(Why.NEED_FAILED, f"{job} failed")
+    return Reason(Why.NEED_FAILED, f"{job} failed", job)
 
 
 def nothing_failed(job: str) -> Reason:
@@ -18,7 +18,7 @@ def nothing_failed(job: str) -> Reason:
 
 
 def fail_fast(job: str) -> Reason:
-    return Reason(Why.FAIL_FAST, f"{job} failed, with --fail-fast")
+    return Reason(Why.FAIL_FAST, f"{job} failed, with --fail-fast", job)
 
 
 def cannot_start(fault: str) -> Reason:

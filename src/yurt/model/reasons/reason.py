@@ -42,9 +42,14 @@ class Why(StrEnum):
     REMOVED = auto()
 
 
+#: The waits in yurt's own queue. A job goes from one to another without losing its place.
+ROOM_WAITS = frozenset({Why.ROOM, Why.ROOM_HELD_BY_OTHERS, Why.ROOM_NEVER_FREED, Why.SHORTAGE})
+
+
 class Reason(Struct, frozen=True, gc=False):
     kind: Why
     text: str
+    job: str | None = None  # Another job of the run: the one that failed, or that went before.
 
     def __str__(self) -> str:
         return self.text
