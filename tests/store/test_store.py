@@ -9,7 +9,7 @@ import pytest
 
 import yurt
 from tests.rigs.needs import ROOT
-from yurt.model.results import Waits
+from yurt.model.results import UsageTrace, Waits
 from yurt.pools import rosters
 from yurt.store import database
 from yurt.store.cache import Cache, Entry
@@ -19,19 +19,19 @@ from yurt.store.store import Store
 
 def test_an_older_store_is_migrated_with_its_rows(tmp_path):
     with Store(tmp_path) as store:
-        store.sizes.put("shop", "build", b"history")
-    later = (*MIGRATIONS, ("ALTER TABLE sizes ADD COLUMN note TEXT DEFAULT 'new'",))
+        store.runs.put_usage(1, UsageTrace(capacity_bytes=1, capacity_cpu=1))
+    later = (*MIGRATIONS, ("ALTER TABLE usage ADD COLUMN note TEXT DEFAULT 'new'",))
     with closing(database.connect(tmp_path, later)) as db:
-        assert db.execute("SELECT history, note FROM sizes").fetchall() == [(b"history", "new")]
+        assert db.execute("SELECT run, note FROM usage").fetchall() == [(1, "new")]
         assert db.execute("PRAGMA user_version").fetchone() == (len(later),)
 
 
 def test_a_migration_that_fails_changes_nothing(tmp_path):
     database.connect(tmp_path).close()
     with pytest.raises(yurt.YurtError):
-        database.connect(tmp_path, (*MIGRATIONS, ("DROP TABLE sizes", "NOT SQL")))
+        database.connect(tmp_path, (*MIGRATIONS, ("DROP TABLE usage", "NOT SQL")))
     with Store(tmp_path) as store:
-        assert store.sizes.names("shop") == []
+        assert store.runs.usage(1) is None
 
 
 def test_a_newer_store_is_refused_untouched(work):

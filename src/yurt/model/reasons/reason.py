@@ -50,6 +50,7 @@ class Reason(Struct, frozen=True, gc=False):
     kind: Why
     text: str
     job: str | None = None  # Another job of the run: the one that failed, or that went before.
+    subject: str = ""  # What a wait is for, such as a lock's name. It is not stored.
 
     def __str__(self) -> str:
         return self.text
