@@ -1,301 +1,287 @@
-"""Keeps track of the inputs and outputs of a run's jobs, for retries and for `--resume`."""
+"""A job's files, from when it is ready until its end: env files, inputs, outputs and cache."""
 
 import asyncio
-import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from yurt.base.errors import Say
-from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
-from yurt.files.globs import matches
-from yurt.files.inputs import Inputs, total_size
-from yurt.files.listing import listing
-from yurt.files.undo.copies import Copies, Copy
-from yurt.files.undo.outputs import Outputs, file_time
-from yurt.machine.sweep import SWEPT
-from yurt.model.states import Outcome, Status
+from yurt.base.errors import InputError, Say
+from yurt.base.printing import printable
+from yurt.config.project import Project
+from yurt.engines.base import Engine
+from yurt.model.odd_variables import odd_names, under_plain_names
+from yurt.model.specs import Job
+from yurt.model.starting import StartFailed
+from yurt.model.states import Outcome
+from yurt.model.worker import Worker
+from yurt.runs.file.secrets import RunSecrets
 from yurt.runs.opening import Opened
-from yurt.runs.resume.changes import watched
-from yurt.runs.resume.records import BEAT_SECONDS, Record, Records
-from yurt.runs.resume.undoing import KEEP_HINT, Undoer, some, written_by
-from yurt.scheduler.state import JobState
+from yurt.runs.resume.attempts import Attempts, Fault
 from yurt.store.store import Store
 
-RUNS_WITH_COPIES = 3  # Of one workspace.
-_RUNS_LOOKED_AT = 100
+if TYPE_CHECKING:
+    from yurt.runs.cache.caching import Lookup, RunCache
 
-T = TypeVar("T")
+LOCK_POLL_SECONDS = 0.1
+
+Jobs = Mapping[int, Job]  # By their ids in the store.
 
 
-class _Attempt(Struct):
-    record: Record
-    ends: dict[bytes, tuple[int, bytes]] = {}  # Of the leftovers that it must not add to.
-    has_added: bool = False
-    copies: list[Copy] = []
-    other_runs: list[Records] = []  # That were under way in the workspace meanwhile.
+class Prepared(Struct):
+    problem: str | None = None  # Why the job cannot start.
+    input_bytes: int | None = None
+    cache_hit: str | None = None  # The key of the entry that stands for the job.
+    cache_miss: str | None = None  # Why a cached job must run.
+
+
+class JobFiles:
+    """The calls are in the order in which a run makes them. A job is known by its row's id."""
+
+    def __init__(
+        self, opened: Opened, store: Store, engine: Engine, say: Say, *, use_cache: bool
+    ) -> None:
+        self._opened, self._project, self._engine, self._say = opened, opened.project, engine, say
+        self._is_remote = not engine.capabilities.is_single_node
+        self._attempts = Attempts(opened, store, say, is_remote=self._is_remote)
+        self._loop = asyncio.get_running_loop()
+        self._recovered = set(opened.recoverable)
+        self._secrets = RunSecrets(opened.project, opened.jobs)
+        self._envs: dict[int, dict[str, str]] = {}
+        self._lookups: dict[int, Lookup] = {}
+        self._cache: RunCache | None = None
+        if any(job.control.cache for job in opened.jobs):
+            from yurt.runs.cache import caching  # Other runs are spared this import.
+
+            self._cache = caching.RunCache(
+                store.folder, opened.project, store.runs.folder_of(opened.run.id), may_hit=use_cache
+            )
+
+    async def start(self) -> None:
+        """Undo the attempts that a resumed run repeats, and begin to pack a remote workspace."""
+        await self._attempts.undo_earlier_attempts()
+        left = (job for job in self._opened.jobs if job.name not in self._opened.done)
+        self._engine.take_snapshot(self._project.workspace, left)
+
+    def use(self, project: Project) -> None:
+        """Take the project as it is now that a late matrix has been matched."""
+        self._project = project
+        if self._cache:
+            self._cache.use(project)
+
+    def must_prepare(self, job: Job) -> bool:
+        has_files = job.inputs or job.env_files or job.control.cache
+        return bool(job.command and has_files) or job.name in self._attempts.obstacles
+
+    async def prepare(self, jobs: Jobs) -> dict[int, Prepared]:
+        """Read the files of jobs that hold their locks. Those of one call share their scans."""
+        found = {job_id: Prepared() for job_id in jobs}
+        for job_id, job in jobs.items():
+            if obstacle := self._attempts.obstacles.get(job.name):
+                found[job_id].problem = f"not resumed: {obstacle}"
+        jobs = {job_id: job for job_id, job in jobs.items() if not found[job_id].problem}
+        if self._cache and any(job.control.lock for job in jobs.values()):
+            self._cache.keys.forget_scans()
+        # What a recovered attempt read is not known, so it is neither looked up nor stored.
+        cached = {
+            job_id: job
+            for job_id, job in jobs.items()
+            if job.control.cache and job.name not in self._recovered
+        }
+        images: dict[str | None, str | None] = {None: None}
+        for name in {image or "" for job in cached.values() for image in _images(job)} - {""}:
+            with suppress(StartFailed):  # Its attempt will say why.
+                images[name] = await self._engine.image_id(name)
+        for job_id, job in list(cached.items()):
+            if not images.keys() >= {*_images(job)}:
+                del cached[job_id]
+            elif change := await self._unseen_change(job):
+                del cached[job_id]
+                self._say(f"{job.name} is not cached: {change}")
+        with self._attempts.restoring({key: job for key, job in cached.items() if job.outputs}):
+            self._secrets.add(await asyncio.to_thread(self._read, jobs, cached, images, found))
+        known: dict[object, str | None] = {}
+        for job_id, job in jobs.items():
+            if job.inputs:
+                if (key := (job.inputs, job.waits_for, job.worker.transfer)) not in known:
+                    known[key] = await self._changed_since_packing(job)
+                if path := known[key]:
+                    self._attempts.outdated[job_id] = path
+        return found
+
+    async def before_attempt(self, job_id: int, job: Job, worker: Worker) -> Worker:
+        """Note the job's outputs. Gives the worker with its env files, masks and needed files."""
+        worker = self._secrets.masked_in(worker)
+        if env := self._envs.get(job_id):
+            values = under_plain_names(env) | worker.env
+            worker = replace(worker, command=job.argv(odd_names(env)), env=values)
+        lookup = self._lookups.get(job_id)
+        if self._cache and lookup and lookup.key:
+            while not self._cache.try_lock(job):
+                await asyncio.sleep(LOCK_POLL_SECONDS)
+            if lookup.outputs_before is None:
+                await asyncio.to_thread(self._cache.note_outputs, job, lookup)
+        if job.inputs or job.outputs or job.env_files:
+            await self._attempts.begin(job_id, job)
+        if needed := self._made_before(job):
+            follows_failure = job.control.outlasts_failure
+            return replace(worker, needed_outputs=needed, follows_failure=follows_failure)
+        return worker
+
+    async def check_success(self, job_id: int) -> Fault | None:
+        """Check the outputs of an attempt that exited with 0."""
+        return await self._attempts.fault_of_success(job_id)
+
+    async def undo(self, job_id: int, job: Job, number: int, outcome: Outcome | None) -> str | None:
+        """Put back what a failed attempt did, for a retry. Gives why that cannot be done."""
+        if obstacle := await self._attempts.undo(job_id, number, outcome):
+            return obstacle
+        if self._cache and (lookup := self._lookups.get(job_id)):
+            # It must not hold the lock while it waits for room that the other run's job has.
+            self._cache.unlock(job)
+            lookup.outputs_before = None
+        return None
+
+    async def finish(
+        self, job_id: int, job: Job, number: int, outcome: Outcome | None
+    ) -> str | None:
+        """Record the job's last attempt, and cache a success. Gives its final `cache_miss`."""
+        self._envs.pop(job_id, None)
+        lookup = self._lookups.pop(job_id, None)
+        if self._cache and lookup:
+            try:
+                if outcome is Outcome.EXIT:
+                    self._cache.discard(lookup)
+                elif outcome is Outcome.OK and (
+                    problem := await self._unseen_change(job)
+                    or await asyncio.to_thread(
+                        self._cache.store, job, lookup, self._attempts.neighbours_of(job_id)
+                    )
+                ):
+                    if lookup.key:
+                        lookup.miss = f"{lookup.miss}; not stored: {problem}"
+                    self._say(f"{job.name} is not cached: {problem}")
+            finally:
+                self._cache.unlock(job)
+        if self._cache:
+            self._cache.keys.forget_scans()
+        await self._attempts.finish(job_id, number, outcome)
+        return lookup.miss if lookup else None
+
+    def close(self, *, succeeded: bool) -> None:
+        """`succeeded` means that no job is left for `--resume`."""
+        self._attempts.close(succeeded=succeeded)
+        if self._cache:
+            self._cache.close()
+
+    def _read(
+        self,
+        jobs: Jobs,
+        cached: Jobs,
+        images: dict[str | None, str | None],
+        found: dict[int, Prepared],
+    ) -> set[str]:
+        secrets = set[str]()
+        if readers := {job_id: job for job_id, job in jobs.items() if job.env_files}:
+            from yurt.config.env_files import EnvFileReader
+
+            def say_once(text: str) -> None:
+                self._loop.call_soon_threadsafe(self._engine.say_once, text)
+
+            reader = EnvFileReader(self._project.workspace, say_once)
+            for job_id, job in readers.items():
+                try:
+                    env = reader.env_of(job)
+                    self._envs[job_id] = env.values
+                    secrets |= env.secrets
+                except InputError as error:
+                    found[job_id].problem = f"env_file: {error}"
+        cached = {job_id: job for job_id, job in cached.items() if not found[job_id].problem}
+        if self._cache and cached:
+            lookups = self._cache.look_up(
+                {
+                    job.name: (job, self._envs.get(job_id, {}), [images[x] for x in _images(job)])
+                    for job_id, job in cached.items()
+                }
+            )
+            for job_id, job in cached.items():
+                if (lookup := lookups[job.name]).key and not lookup.miss:
+                    found[job_id].cache_hit = lookup.key.text
+                else:
+                    self._lookups[job_id], found[job_id].cache_miss = lookup, lookup.miss
+        read = {key: job for key, job in jobs.items() if job.env_files or not found[key].cache_hit}
+        for job_id, size in self._attempts.read_inputs(read).items():
+            found[job_id].input_bytes = size
+        for job_id in read:
+            if found[job_id].cache_hit:
+                self._attempts.record_hit(job_id)
+        return secrets
+
+    def _made_before(self, job: Job) -> tuple[str, ...]:
+        if job.control.after:
+            job = replace(job, needs=job.waits_for)
+        return self._project.outputs_before(job) if job.needs else ()
+
+    async def _unseen_change(self, job: Job) -> str | None:
+        """The key is of the files as they are now, and so would not be of what the job read."""
+        path = await self._changed_since_packing(job)
+        return path and f"{printable(path)} has changed since the run began"
+
+    async def _changed_since_packing(self, job: Job) -> str | None:
+        if not self._is_remote:
+            return None
+        made = (*self._made_before(job), *job.outputs)
+        return await self._engine.changed_input(self._project.workspace, job, made)
+
+
+def _images(job: Job) -> list[str | None]:
+    """Its own, and then those of its services."""
+    return [job.worker.image, *(each.worker.image for each in job.worker.services.values())]
 
 
 class RunFiles:
+    """The calls that preparing.py makes, until it is gone."""
+
     def __init__(self, opened: Opened, store: Store, say: Say, *, is_remote: bool) -> None:
-        assert opened.run.logs
-        self._opened, self._store, self._say, self._is_remote = opened, store, say, is_remote
-        self._workspace, self._records = opened.project.workspace, Records(Path(opened.run.logs))
-        self._inputs = Inputs(self._workspace)
-        self._outputs = Outputs(self._workspace, Copies(self._records.copies), store.folder)
-        self._loop = asyncio.get_running_loop()
-        self._undoer = Undoer(self._outputs, self._records, self._say_from_thread)
-        self._manifests: dict[JobState, str] = {}
-        self._attempts: dict[JobState, _Attempt] = {}
-        self._restoring: dict[int, list[bytes]] = {}
-        self._leftovers: dict[str, dict[bytes, bytes]] = {}
-        self._recovered = set(opened.recoverable)
-        self._beating: asyncio.TimerHandle | None = None
-        self.outdated: dict[JobState, str] = {}  # An input that has changed since it was packed.
-        self.obstacles: dict[str, str] = {}  # Why each of these jobs must not run again.
+        self._attempts = Attempts(opened, store, say, is_remote=is_remote)
+        self.undo_earlier_attempts = self._attempts.undo_earlier_attempts
+        self.close = self._attempts.close
+        self.outdated: dict[Any, str] = {}
 
-    async def undo_earlier_attempts(self) -> None:
-        """Of the jobs that a resumed run does again, before anything reads the workspace."""
-        opened = self._opened
-        again = [
-            name
-            for name, job in opened.stored.items()
-            if job.attempts and job.status is not Status.SUCCEEDED
-            if name not in opened.done and name not in self._recovered
-        ]
-        if again or self._recovered:
-            records, self.obstacles = await _to_its_end(
-                self._undoer.undo_run,
-                opened.stored,
-                opened.project.jobs,
-                again,
-                self._recovered,
-                self._other_runs(opened.run.started),
-            )
-            self._leftovers = {name: record.leftovers for name, record in records.items()}
+    @property
+    def obstacles(self) -> dict[str, str]:
+        return self._attempts.obstacles
 
-    def close(self, *, succeeded: bool) -> None:
-        if self._beating:
-            self._beating.cancel()
-        if not self._records.copies.exists():
-            return
-        runs = self._store.runs
-        earlier = (
-            int(run.run) for run in runs.recent([self._workspace], _RUNS_LOOKED_AT) if run.ended
-        )
-        folders = [Records(runs.folder_of(run)).copies for run in earlier]
-        unwanted = [folder for folder in folders if folder.exists()][RUNS_WITH_COPIES - 1 :]
-        for folder in [self._records.copies] if succeeded else unwanted:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _other_runs(self, since: float) -> list[Records]:
-        runs = self._store.runs
-        return [Records(runs.folder_of(run)) for run in runs.beside(self._opened.run, since)]
-
-    def _note_other_runs(self, attempt: _Attempt) -> None:
-        if attempt.record.baseline:
-            attempt.other_runs = self._other_runs(attempt.record.began / 10**9)
-
-    def _say_from_thread(self, text: str) -> None:
-        self._loop.call_soon_threadsafe(self._say, text)
-
-    def read_inputs(self, states: list[JobState]) -> None:
-        known: dict[tuple[str, ...], tuple[str, int]] = {}
+    def read_inputs(self, states: list[Any]) -> None:
+        sizes = self._attempts.read_inputs({state.id: state.job for state in states})
         for state in states:
-            if patterns := watched(state.job):
-                if patterns not in known:
-                    manifest = self._inputs.record(patterns)
-                    known[patterns] = self._records.put_manifest(manifest), total_size(manifest)
-                self._manifests[state], size = known[patterns]
-                state.input_bytes = size if state.job.inputs else None
+            state.input_bytes = sizes.get(state.id)
 
-    def record_hit(self, state: JobState) -> None:
-        """Its cache entry stands for its outputs, but does not tell its env files apart."""
-        self._records.put_ended(state.id, Record(self._manifests.pop(state, None)))
+    def record_hit(self, state: Any) -> None:
+        self._attempts.record_hit(state.id)
 
-    @contextmanager
-    def restoring(self, states: Iterable[JobState]) -> Iterator[None]:
-        """The cache may write these jobs' outputs meanwhile, beside the running attempts."""
-        writers = {state.id: [*map(os.fsencode, state.job.outputs)] for state in states}
-        self._restoring |= writers
-        for attempt in self._attempts.values():
-            attempt.record.neighbours |= writers
-        try:
-            yield
-        finally:
-            for job in writers:
-                del self._restoring[job]
+    def restoring(self, states: Iterable[Any]) -> AbstractContextManager[None]:
+        return self._attempts.restoring({state.id: state.job for state in states})
 
-    def neighbours_of(self, state: JobState) -> list[str]:
-        """The outputs of the jobs that ran beside its attempt."""
-        groups = (
-            list(attempt.record.neighbours.values())
-            if (attempt := self._attempts.get(state))
-            else []
-        )
-        return list({os.fsdecode(pattern) for group in groups for pattern in group})
+    def neighbours_of(self, state: Any) -> list[str]:
+        return self._attempts.neighbours_of(state.id)
 
-    # Around each attempt
+    async def begin(self, state: Any) -> None:
+        if state in self.outdated:
+            self._attempts.outdated[state.id] = self.outdated[state]
+        await self._attempts.begin(state.id, state.job)
 
-    async def begin(self, state: JobState) -> None:
-        job, outdated = state.job, self.outdated.get(state)
-        record = Record(
-            inputs=self._manifests.get(state),
-            outdated=os.fsencode(outdated) if outdated else None,
-            patterns=[*map(os.fsencode, job.outputs)],
-            is_remote=self._is_remote and job.worker.transfer,
-            began=file_time(),
-            leftovers=self._leftovers.pop(state.name, {}),
-        )
-        if state.name in self._recovered and (earlier := self._records.begun(state.id)):
-            record.leftovers = earlier.leftovers
-            record = record if record.is_remote else earlier
-        self._recovered.discard(state.name)
-        attempt = _Attempt(record)
-        record.neighbours |= self._restoring
-        for other, running in self._attempts.items():
-            if job.outputs:
-                running.record.neighbours[state.id] = record.patterns
-            if other.job.outputs:
-                record.neighbours[other.id] = running.record.patterns
-        if job.outputs and not self._beating:
-            self._start_beating()
-        self._attempts[state] = attempt
-        # Without outputs, only an attempt that may outlive yurt needs a record.
-        if job.outputs or self._is_remote:
-            await _to_its_end(self._begin, state, attempt)
+    async def fault_of_success(self, state: Any) -> str | None:
+        fault = await self._attempts.fault_of_success(state.id)
+        return fault.text if fault else None
 
-    def _begin(self, state: JobState, attempt: _Attempt) -> None:
-        record, job = attempt.record, state.job
-        if job.outputs and not job.keep_outputs and not record.baseline:
-            record.patterns += map(os.fsencode, self._outputs.linked_files(job.outputs))
-            record.baseline = self._outputs.baseline([*map(os.fsdecode, record.patterns)])
-            attempt.copies = record.baseline.copies
-            attempt.ends = self._outputs.ends_of(record.leftovers)
-            record.leftovers = {path: record.leftovers[path] for path in attempt.ends}
-        self._records.put_begun(state.id, record)
+    def has_added_to_leftovers(self, state: Any) -> bool:
+        return self._attempts.has_added_to_leftovers(state.id)
 
-    async def fault_of_success(self, state: JobState) -> str | None:
-        """Why an attempt that exited with 0 has not left what one clean run would."""
-        job = state.job
-        required = (pattern for pattern in job.outputs if pattern not in job.optional)
-        # Most outputs are plain paths, which are not worth a thread.
-        unseen = [each for each in required if not os.path.lexists(f"{self._workspace}/{each}")]
-        if unseen and (missing := await asyncio.to_thread(self._unmatched, unseen)):
-            return f"it did not make its output {some(missing)}; correct it, {ADD_REQUIRED_FALSE}"
-        attempt = self._attempts.get(state)
-        if not (attempt and attempt.ends):
-            return None
-        if not (paths := await asyncio.to_thread(self._outputs.extended, attempt.ends)):
-            return None
-        attempt.has_added = True
-        return (
-            f"it may have added to what an earlier attempt wrote in {some(paths)}, which another "
-            f"job or an edit kept yurt from putting back; remove that, or {KEEP_HINT}"
-        )
+    async def undo(self, state: Any, outcome: Outcome | None) -> str | None:
+        return await self._attempts.undo(state.id, state.attempts, outcome)
 
-    def _unmatched(self, patterns: list[str]) -> list[str]:
-        return [pattern for pattern in patterns if not matches(self._workspace, [pattern])]
-
-    def has_added_to_leftovers(self, state: JobState) -> bool:
-        return bool((attempt := self._attempts.get(state)) and attempt.has_added)
-
-    async def undo(self, state: JobState, outcome: Outcome | None) -> str | None:
-        """Before a retry. Gives the reason if it cannot be done."""
-        if not (attempt := self._attempts.get(state)):
-            return None
-        self._note_other_runs(attempt)
-        if obstacle := await _to_its_end(self._undo, state, attempt, outcome):
-            return obstacle
-        self._leftovers[state.name] = attempt.record.leftovers
-        del self._attempts[state]
-        return None
-
-    def _undo(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> str | None:
-        self._end(state, attempt, outcome)
-        is_required = not attempt.has_added
-        if is_required and (obstacle := self._undoer.consumed_inputs(attempt.record)):
-            return obstacle
-        _, obstacle = self._undoer.undo(
-            state.name, state.id, state.attempts, attempt.record, is_required=is_required
-        )
-        if not obstacle:
-            self._outputs.copies.release(attempt.copies)
-        return obstacle
-
-    async def finish(self, state: JobState, outcome: Outcome | None) -> None:
-        self._manifests.pop(state, None)
-        if not (attempt := self._attempts.get(state)):
-            return
-        if outcome is not Outcome.OK:
-            self._note_other_runs(attempt)
-        try:
-            await _to_its_end(self._finish, state, attempt, outcome)
-        finally:
-            del self._attempts[state]
-
-    def _finish(self, state: JobState, attempt: _Attempt, outcome: Outcome | None) -> None:
-        record = attempt.record
-        if attempt.has_added:
-            self._undo(state, attempt, outcome)
-            return
-        if outcome is not Outcome.OK:
-            self._end(state, attempt, outcome)
-            return
-        named = {each: matches(self._workspace, [each]) for each in state.job.outputs}
-        patterns = [*map(os.fsdecode, record.patterns)]
-        present = listing(self._workspace, patterns)
-        # Leave out what a job that ran at the same time may own, but never a literal output.
-        made = present - listing(self._workspace, self.neighbours_of(state))
-        made.update(each for each in named if each in named[each])
-        record.outputs, record.leftovers = sorted(map(os.fsencode, made)), {}
-        self._end(state, attempt, outcome, present | self._outputs.journals(patterns))
-        self._outputs.copies.release(attempt.copies)
-
-    def _end(
-        self,
-        state: JobState,
-        attempt: _Attempt,
-        outcome: Outcome | None,
-        present: set[str] | None = None,
-    ) -> None:
-        record = attempt.record
-        baseline, record.baseline = record.baseline, None
-        brings_nothing_back = outcome in (Outcome.CANCELLED, Outcome.LOST, Outcome.START_FAILED)
-        if baseline and not (record.is_remote and brings_nothing_back):
-            if present is None:
-                present = self._outputs.listing([*map(os.fsdecode, record.patterns)])
-            record.changes = self._outputs.changes(present, baseline)
-            record.other_runs = written_by(attempt.other_runs, record.began, file_time())
-        record.succeeded = outcome is Outcome.OK
-        may_be_undone = record.changes or not record.succeeded
-        if state.job.inputs and not state.job.keep_outputs and may_be_undone:
-            self._undoer.note_consumed(record, file_time())
-        self._records.put_ended(state.id, record)
-
-    # Evidence of when yurt died, by which `--resume` tells an attempt's writes from later edits
-
-    def _start_beating(self) -> None:
-        with suppress(OSError):
-            self._records.swept.unlink(missing_ok=True)
-            (self._store.owners / self._opened.run.owner / SWEPT).symlink_to(self._records.swept)
-        self._beat()
-
-    def _beat(self) -> None:
-        with suppress(OSError):
-            self._records.heartbeat.touch()
-        self._beating = self._loop.call_later(BEAT_SECONDS, self._beat)
-
-
-async def _to_its_end(function: Callable[..., T], *args: object) -> T:
-    """In a thread. A cancellation waits for it, since the next step uses what it changes."""
-    work = asyncio.ensure_future(asyncio.to_thread(function, *args))
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        await work
-        raise
+    async def finish(self, state: Any, outcome: Outcome | None) -> None:
+        await self._attempts.finish(state.id, state.attempts, outcome)
