@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -45,7 +46,9 @@ class JobFiles:
     ) -> None:
         self._opened, self._project, self._engine, self._say = opened, opened.project, engine, say
         self._is_remote = not engine.capabilities.is_single_node
-        self._attempts = Attempts(opened, store, say, is_remote=self._is_remote)
+        self._attempts = Attempts(
+            opened.run, set(opened.recoverable), store, say, is_remote=self._is_remote
+        )
         self._loop = asyncio.get_running_loop()
         self._recovered = set(opened.recoverable)
         self._secrets = RunSecrets(opened.project, opened.jobs)
@@ -61,7 +64,9 @@ class JobFiles:
 
     async def start(self) -> None:
         """Undo the attempts that a resumed run repeats, and begin to pack a remote workspace."""
-        await self._attempts.undo_earlier_attempts()
+        await self._attempts.undo_earlier_attempts(
+            self._opened.stored, self._project.jobs, self._opened.done
+        )
         left = (job for job in self._opened.jobs if job.name not in self._opened.done)
         self._engine.take_snapshot(self._project.workspace, left)
 
@@ -245,8 +250,12 @@ class RunFiles:
     """The calls that preparing.py makes, until it is gone."""
 
     def __init__(self, opened: Opened, store: Store, say: Say, *, is_remote: bool) -> None:
-        self._attempts = Attempts(opened, store, say, is_remote=is_remote)
-        self.undo_earlier_attempts = self._attempts.undo_earlier_attempts
+        self._attempts = Attempts(
+            opened.run, set(opened.recoverable), store, say, is_remote=is_remote
+        )
+        self.undo_earlier_attempts = partial(
+            self._attempts.undo_earlier_attempts, opened.stored, opened.project.jobs, opened.done
+        )
         self.close = self._attempts.close
         self.outdated: dict[Any, str] = {}
 

@@ -21,10 +21,10 @@ from yurt.files.undo.outputs import Outputs, file_time
 from yurt.machine.sweep import SWEPT
 from yurt.model.specs import Job
 from yurt.model.states import Outcome, Status
-from yurt.runs.opening import Opened
 from yurt.runs.resume.changes import watched
 from yurt.runs.resume.records import BEAT_SECONDS, Record, Records
 from yurt.runs.resume.undoing import KEEP_HINT, Undoer, some, written_by
+from yurt.store.runs import LiveRun, StoredJob
 from yurt.store.store import Store
 
 RUNS_WITH_COPIES = 3  # Of one workspace.
@@ -51,10 +51,12 @@ class _Attempt(Struct):
 
 
 class Attempts:
-    def __init__(self, opened: Opened, store: Store, say: Say, *, is_remote: bool) -> None:
-        assert opened.run.logs
-        self._opened, self._store, self._say, self._is_remote = opened, store, say, is_remote
-        self._workspace, self._records = opened.project.workspace, Records(Path(opened.run.logs))
+    def __init__(
+        self, run: LiveRun, recovered: set[str], store: Store, say: Say, *, is_remote: bool
+    ) -> None:
+        assert run.logs
+        self._run, self._store, self._say, self._is_remote = run, store, say, is_remote
+        self._workspace, self._records = run.workspace, Records(Path(run.logs))
         self._inputs = Inputs(self._workspace)
         self._outputs = Outputs(self._workspace, Copies(self._records.copies), store.folder)
         self._loop = asyncio.get_running_loop()
@@ -63,28 +65,29 @@ class Attempts:
         self._attempts: dict[int, _Attempt] = {}
         self._restoring: dict[int, list[bytes]] = {}
         self._leftovers: dict[str, dict[bytes, bytes]] = {}
-        self._recovered = set(opened.recoverable)
+        self._recovered = recovered
         self._beating: asyncio.TimerHandle | None = None
         self.outdated: dict[int, str] = {}  # An input that has changed since it was packed.
         self.obstacles: dict[str, str] = {}  # Why each of these jobs must not run again.
 
-    async def undo_earlier_attempts(self) -> None:
+    async def undo_earlier_attempts(
+        self, stored: Mapping[str, StoredJob], jobs: Mapping[str, Job], done: set[str]
+    ) -> None:
         """Of the jobs that a resumed run does again, before anything reads the workspace."""
-        opened = self._opened
         again = [
             name
-            for name, job in opened.stored.items()
+            for name, job in stored.items()
             if job.attempts and job.status is not Status.SUCCEEDED
-            if name not in opened.done and name not in self._recovered
+            if name not in done and name not in self._recovered
         ]
         if again or self._recovered:
             records, self.obstacles = await _to_its_end(
                 self._undoer.undo_run,
-                opened.stored,
-                opened.project.jobs,
+                stored,
+                jobs,
                 again,
                 self._recovered,
-                self._other_runs(opened.run.started),
+                self._other_runs(self._run.started),
             )
             self._leftovers = {name: record.leftovers for name, record in records.items()}
 
@@ -104,7 +107,7 @@ class Attempts:
 
     def _other_runs(self, since: float) -> list[Records]:
         runs = self._store.runs
-        return [Records(runs.folder_of(run)) for run in runs.beside(self._opened.run, since)]
+        return [Records(runs.folder_of(run)) for run in runs.beside(self._run, since)]
 
     def _note_other_runs(self, attempt: _Attempt) -> None:
         if attempt.record.baseline:
@@ -297,7 +300,7 @@ class Attempts:
     def _start_beating(self) -> None:
         with suppress(OSError):
             self._records.swept.unlink(missing_ok=True)
-            (self._store.owners / self._opened.run.owner / SWEPT).symlink_to(self._records.swept)
+            (self._store.owners / self._run.owner / SWEPT).symlink_to(self._records.swept)
         self._beat()
 
     def _beat(self) -> None:
