@@ -20,6 +20,7 @@ class Why(StrEnum):
     SHORTAGE = auto()
     NODE = auto()
     STARTUP = auto()
+    FINISHING = auto()
 
     # The verdict on a failed attempt.
     RETRY = auto()
