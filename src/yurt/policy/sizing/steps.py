@@ -5,13 +5,16 @@ thinner than for jobs: a few percent decide whether a second step fits beside a 
 """
 
 from collections.abc import Sequence
+from enum import Enum, auto
 
 from msgspec import Struct
 
 from yurt.base.units import MIB, whole_mib
 from yurt.model.resources import Resources
 from yurt.policy.sizing.forecast import Sample
+from yurt.policy.sizing.growth import next_size
 from yurt.policy.sizing.jobs import AUTO_GUESS, History
+from yurt.policy.sizing.values import Measurement
 
 SAMPLES_KEPT = 3
 SIMILAR_KEPT = 8
@@ -30,6 +33,27 @@ _LEAST_SCALE, _MOST_SCALE = 1 / 8, 4
 class Estimate(Struct, frozen=True):
     memory: int
     seconds: float
+
+
+class StepHistory(Struct, kw_only=True, omit_defaults=True):
+    """What is known of one step."""
+
+    samples: list[Sample] = []
+    runs: int = 0
+    too_small: int = 0  # The highest peak at which it was killed since its last success.
+    tokens: int | None = None  # Of a jobserver of its own, with which it last succeeded.
+
+    def learn_success(self, sample: Sample) -> None:
+        self.samples = [*self.samples[1 - SAMPLES_KEPT :], sample]
+        self.too_small = 0
+        self.runs += 1
+
+    def estimate(self) -> Estimate | None:
+        if not (self.samples or self.too_small):
+            return None
+        peak = max((sample.peak for sample in self.samples), default=0)
+        seconds = self.samples[-1].seconds if self.samples else 1.0
+        return Estimate(with_margin(max(peak, GROWTH * self.too_small)), seconds)
 
 
 class Similar(Struct):
@@ -90,6 +114,44 @@ def headroom(capacity: int) -> int:
     return min(capacity // 50, 512 * MIB)
 
 
+class Rerun(Enum):
+    """How a step that was killed for memory runs again."""
+
+    SIZED = auto()  # Beside others, with the reservation that is given.
+    ALONE = auto()
+    WHEN_FREED = auto()  # Alone, once other programs hold less memory than now.
+    NEVER = auto()
+
+
+class AfterKill(Struct, frozen=True):
+    rerun: Rerun
+    memory: int
+    tokens: int | None
+
+
+def after_kill(
+    killed: Measurement,
+    *,
+    kills: int,
+    tokens: int | None,
+    has_threads: bool,
+    room: int,
+    most_room: int,
+    largest: int,
+    capacity: Resources,
+) -> AfterKill:
+    """Try more memory, then running alone, then fewer threads, then a moment with more room.
+
+    `room` is what a step could reach now, and `most_room` the most that it has been in this build.
+    """
+    if size := size_after_kill(killed.memory, killed.peak or 0, kills, room, largest):
+        return AfterKill(Rerun.ALONE if size == largest else Rerun.SIZED, size, tokens)
+    if has_threads and tokens != 0:
+        return AfterKill(Rerun.ALONE, largest, fewer_tokens(tokens, capacity))
+    rerun = Rerun.WHEN_FREED if is_worth_another_try(most_room, room) else Rerun.NEVER
+    return AfterKill(rerun, largest, tokens)
+
+
 def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: int) -> int | None:
     """The next reservation, or None if the step had all the `room` that there is.
 
@@ -99,7 +161,7 @@ def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: i
         return None
     if peak <= reserved and kills <= KILLS_AT_ONE_SIZE:
         return reserved
-    size = whole_mib(GROWTH * max(peak, reserved))
+    size = whole_mib(next_size(max(peak, reserved), factor=GROWTH))
     return capacity if size >= NEARLY_ALL * room else size
 
 

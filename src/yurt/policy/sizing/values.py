@@ -1,0 +1,97 @@
+"""What a sizer is asked about, what it is told, and what it answers."""
+
+import re
+from typing import Self
+
+from msgspec import Struct
+
+from yurt.model.results import AttemptResult
+from yurt.model.specs import Job, WorkerSpec
+from yurt.model.states import Outcome
+
+SIZE_VARIABLE = "YURT_MEMORY_MB"
+_COMMAND_BREAK = re.compile(r"\n|;|&&|\|\|")
+_PRINTING = re.compile(r"\b(echo|printf|print|printenv)\b")
+
+
+class SizeKey(Struct, frozen=True, kw_only=True):
+    """Whatever has a size to learn: a job, a service, a build's step or a Jenkins build."""
+
+    name: str
+    family: str | None = None  # A job's matrix or a step's kind, by which a new one is guessed.
+    aliases: tuple[str, ...] = ()  # Names whose sizes stand in, until it has one of its own.
+    worker: WorkerSpec = WorkerSpec()
+    input_bytes: int | None = None
+    has_other_args: bool = False
+    reads_size: bool = False  # It goes by $YURT_MEMORY_MB, so even a reservation limits it.
+    is_service: bool = False
+    services: dict[str, "SizeKey"] = {}
+
+    @classmethod
+    def of(cls, job: Job, input_bytes: int | None = None) -> Self:
+        return cls(
+            name=job.name,
+            family=None if job.family == job.name else job.family,
+            worker=job.worker,
+            input_bytes=input_bytes,
+            has_other_args=job.has_other_args,
+            reads_size=_reads_size(job.command),
+            is_service=job.is_service,
+            services={name: cls.of(service) for name, service in job.service_jobs().items()},
+        )
+
+
+class Measurement(Struct, frozen=True, kw_only=True):
+    """How a worker ended, and what it had used. Whatever was not measured is None."""
+
+    outcome: Outcome | None
+    memory: int  # Reserved.
+    limit: int
+    peak: int | None = None
+    seconds: float | None = None
+    cpu_seconds: float | None = None
+    mapped: int | None = None
+    refaulted: int | None = None
+    has_heap: bool = False  # Its runtime sizes a heap by the limit.
+    services: dict[str, "Measurement"] = {}
+
+    @classmethod
+    def of(cls, attempt: AttemptResult) -> Self:
+        return cls(
+            outcome=attempt.outcome,
+            memory=attempt.memory_bytes,
+            limit=attempt.limit_bytes,
+            peak=attempt.peak_bytes,
+            seconds=attempt.seconds,
+            cpu_seconds=attempt.cpu_seconds,
+            mapped=attempt.mapped_bytes,
+            refaulted=attempt.refault_bytes,
+            has_heap=attempt.heap_runtime is not None,
+            services={name: cls.of(service) for name, service in attempt.services.items()},
+        )
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it was ended for memory, as opposed to giving up by itself."""
+        return self.outcome in (Outcome.OOM, Outcome.EVICTED)
+
+
+class Sizes(Struct, frozen=True):
+    """The memory for a worker, and for each of its services."""
+
+    memory: int
+    services: dict[str, int] = {}
+
+
+class Hindsight(Struct, frozen=True):
+    """What earlier runs add to the decision after a failure."""
+
+    worker: WorkerSpec  # With the default cap that it had before advice lowered its size.
+    last_good: int | None = None  # A size to go back to, if a lowered limit may be the cause.
+
+
+def _reads_size(command: tuple[str, ...]) -> bool:
+    """A script that only prints the variable does not go by it."""
+    scripts = (word for word in command if SIZE_VARIABLE in word)
+    parts = (part for script in scripts for part in _COMMAND_BREAK.split(script))
+    return any(SIZE_VARIABLE in part and not _PRINTING.search(part) for part in parts)
