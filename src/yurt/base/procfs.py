@@ -106,9 +106,11 @@ def descriptors_of(pid: Pid) -> list[int]:
     return [int(name) for name in os.listdir(f"/proc/{pid}/fd")]
 
 
-def descriptor_info(pid: Pid, number: int) -> DescriptorInfo | None:
-    words = read(f"/proc/{pid}/fdinfo/{number}").split()
-    return DescriptorInfo(int(words[1]), int(words[3], 8)) if words else None
+def descriptor_info(pid: Pid, number: int) -> DescriptorInfo:
+    """Where a descriptor stands in its file, and how it was opened. Raises OSError."""
+    with open(f"/proc/{pid}/fdinfo/{number}", "rb", buffering=0) as file:
+        _, position, _, flags, *_ = file.read(128).split()
+    return DescriptorInfo(int(position), int(flags, 8))
 
 
 def open_files(pid: int) -> Iterator[str]:

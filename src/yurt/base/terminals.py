@@ -5,20 +5,20 @@ import termios
 
 
 def own_size() -> tuple[int, int]:
-    """Rows and columns."""
-    return next((termios.tcgetwinsize(each) for each in (2, 1, 0) if os.isatty(each)), (0, 0))
+    """The rows and columns of yurt's own terminal."""
+    return next((termios.tcgetwinsize(fd) for fd in (2, 1, 0) if os.isatty(fd)), (0, 0))
 
 
 def open_terminal() -> tuple[int, int]:
-    """yurt's end, and the command's. It changes no byte, since the real one does that later."""
-    outlet, inlet = os.openpty()
-    settings = termios.tcgetattr(inlet)
+    """yurt's end and the command's. Output is left raw, since the real terminal processes it."""
+    master, slave = os.openpty()
+    settings = termios.tcgetattr(slave)
     settings[1] &= ~termios.OPOST
-    termios.tcsetattr(inlet, termios.TCSANOW, settings)
-    fit(inlet)
-    return outlet, inlet
+    termios.tcsetattr(slave, termios.TCSANOW, settings)
+    fit(slave)
+    return master, slave
 
 
 def fit(terminal: int) -> None:
-    """The kernel tells the command only of a size that has changed."""
+    """Copy the size of yurt's own terminal. The kernel signals the command only if it changed."""
     termios.tcsetwinsize(terminal, own_size())

@@ -12,7 +12,7 @@ from yurt.engines.base import Running
 
 
 class Request(Struct, frozen=True):
-    """A program that waits to start. With no command it is only a probe."""
+    """A program that waits to start. One with no command is only a probe, and no step."""
 
     program: Program
     command: Command | None
@@ -27,7 +27,7 @@ class Catcher(ABC):
 
     @property
     def unmanaged_count(self) -> int:
-        """Of the steps that were so small that they were left to run as they were."""
+        """How many steps were so small that they were left to run as they were."""
         return 0
 
     def remarks(self) -> list[str]:
@@ -50,11 +50,11 @@ class Catcher(ABC):
 
     @abstractmethod
     def exec_command(self, shell: Shell, asked: Program, program: Program) -> str:
-        """With which the shell, or its child, becomes `program`, a variant of the one asked for."""
+        """Shell code that becomes `program`, which is a variant of the one asked for."""
 
     @abstractmethod
     def look(self, tool: Running) -> None:
-        """Called from time to time."""
+        """Check on the build's processes, from time to time."""
 
     def close(self) -> None:
         return

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from shlex import quote
 
+from yurt.base import procfs
+
 _log = logging.getLogger(__name__)
 
 
@@ -15,7 +17,7 @@ class Shell:
     """One process that runs step.sh."""
 
     def __init__(self, pid: int, words: list[str]) -> None:
-        """Raises OSError if it has gone."""
+        """Raises OSError if the process has gone."""
         self.pid = pid
         self._word_count, self.flags = int(words[0]), words[1:]
         self.on_end: Callable[[int], None] | None = None
@@ -23,21 +25,21 @@ class Shell:
         self.prepare_reply()
 
     def command(self) -> list[str]:
-        return strings_of(self.pid, "cmdline")[-self._word_count :]
+        return procfs.arguments_of(self.pid)[-self._word_count :]
 
     def is_alive(self) -> bool:
         try:
-            os.readlink(f"/proc/{self.pid}/cwd")  # A zombie has none.
+            procfs.folder_of(self.pid)
         except OSError:
             return False
         return True
 
     def prepare_reply(self) -> None:
-        """As soon as it has asked, since by the time of the reply its id may be another's."""
+        """Open the shell's pipe as soon as it has asked: later its id may be another process's."""
         self._pipe = os.open(f"/proc/{self.pid}/fd/8", os.O_WRONLY | os.O_NONBLOCK)
 
     def reply(self, line: str) -> bool:
-        """False if it has gone."""
+        """Return False if the shell has gone."""
         _log.debug("to the step in process %d: %s", self.pid, line)
         pipe, self._pipe = self._pipe, None
         if pipe is None:
@@ -68,13 +70,13 @@ class Files:
         self._empty.append(name)
 
     def sourcing(self, name: str, script: str) -> str:
-        """A command that runs it from a file, since a reply has no room for a line break."""
+        """A command that runs the script from a file, since a reply can hold no line break."""
         (self.folder / name).write_bytes(os.fsencode(script))
         return f'. "$yurt_folder/{name}"; '
 
 
 class Channel:
-    """Its pipe is reached through /proc, and so outlasts the removal of any folder."""
+    """The pipe on which steps ask. Reached through /proc, it outlasts the removal of any folder."""
 
     def __init__(
         self,
@@ -84,12 +86,12 @@ class Channel:
     ) -> None:
         folder.mkdir()
         self.files = Files(folder)
-        self._requests, self._inlet = os.pipe()
-        values = {"folder": str(folder), "requests": path_to(self._inlet)}
+        self._requests, self._writer = os.pipe()
+        values = {"folder": str(folder), "requests": procfs.path_to(self._writer)}
         for name in ("head", "mkfifo", "rm", "tail"):  # A step may have any PATH.
             values[name] = shutil.which(name, path=os.defpath) or shutil.which(name) or name
         settings = "".join(f"yurt_{name}={quote(value)}\n" for name, value in values.items())
-        #: It defines the function `yurt_step`.
+        #: Shell code that defines the function `yurt_step`.
         self.script = settings + Path(__file__).with_name("step.sh").read_text()
         self._on_new, self._on_error = on_new, on_error
         self._shells: dict[int, Shell] = {}
@@ -103,10 +105,10 @@ class Channel:
     def close(self) -> None:
         self._loop.remove_reader(self._requests)
         os.close(self._requests)
-        os.close(self._inlet)
+        os.close(self._writer)
 
     def _read(self) -> None:
-        # More than a pipe holds, and each line was written whole.
+        # Ask for more than a pipe holds. Each line was written whole, so none is split.
         for line in os.read(self._requests, 1 << 17).decode().splitlines():
             try:
                 self._take(*line.split())
@@ -122,19 +124,3 @@ class Channel:
         elif (known := self._shells.get(int(pid))) and known.on_end:
             known.prepare_reply()
             known.on_end(int(words[0]))
-
-
-def path_to(descriptor: int) -> str:
-    """By which another process can open one of this process's."""
-    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
-
-
-def strings_of(pid: int, file: str) -> list[str]:
-    """Those in a process's `cmdline` or `environ`."""
-    with open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
-        return os.fsdecode(opened.readall()).split("\0")[:-1]
-
-
-def environment_of(pid: int) -> dict[str, str]:
-    """As it was given, before a shell dropped any of it."""
-    return dict(entry.partition("=")[::2] for entry in strings_of(pid, "environ"))

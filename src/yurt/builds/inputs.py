@@ -5,121 +5,91 @@ import select
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from yurt.base.kernel_files import read
-from yurt.builds.channel import Shell, path_to
+from yurt.base import procfs
+from yurt.base.streams.replays import Replay, replay_for
 
-if TYPE_CHECKING:
-    from yurt.runs.exec.replay import PipeInput
-
-_SHOWN_AS = 9  # While it waits for a reply, step.sh has its stdin there.
-_SHELLS_OWN = {0, 1, 2, 7, 8, _SHOWN_AS}
+_STDIN = 9  # Where step.sh has its stdin while it waits for a reply.
+_SHELLS_OWN = {0, 1, 2, 7, 8, _STDIN}
 
 
-class Input:
-    """One that is not read, or cannot be read twice and need not be, as a terminal."""
+class StepInput:
+    """A file is rewound, and a pipe is replayed. A terminal or /dev/null needs neither."""
 
-    #: A pipe or socket that is still open, and down which its caller may answer what it prints.
-    is_open_ended = False
+    def __init__(self, pid: int, scratch: Path, *, is_read: bool) -> None:
+        self._pid, self._scratch = pid, scratch
+        self._start: int | None = None  # A file's position at the first attempt.
+        self._source: int | None = None  # yurt's own descriptor of a pipe or socket.
+        self._replay: Replay | None = None
+        self._is_socket = False
+        if not is_read:
+            return
+        path = f"/proc/{pid}/fd/{_STDIN}"
+        facts = os.stat(path)
+        self._is_socket = stat.S_ISSOCK(facts.st_mode)
+        if stat.S_ISREG(facts.st_mode):
+            self._start = self._position()
+        elif stat.S_ISFIFO(facts.st_mode):
+            self._source = _open_unless_ended(path)
+        elif self._is_socket and os.path.samestat(facts, os.fstat(0)):
+            self._source = os.dup(0)  # A socket cannot be opened, but this one is yurt's own.
 
-    def open(self) -> str:
-        """Commands that make it the stdin of an attempt."""
-        return ""
-
-    def close(self) -> None:
-        """The attempt has ended."""
-
-    def release(self) -> None:
-        """No attempt follows."""
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether the caller may still write to it, perhaps in answer to what the step prints."""
+        return self._is_socket or self._source is not None
 
     @property
     def obstacle(self) -> str | None:
         """Why another attempt could not have all of it."""
-        return None
-
-
-class _File(Input):
-    def __init__(self, pid: int) -> None:
-        self._facts = f"/proc/{pid}/fdinfo/{_SHOWN_AS}"
-        self._start = self._position()
+        if self._is_socket and self._source is None:
+            return "its stdin is a socket, which yurt cannot replay; give it </dev/null or a file"
+        return self._replay.obstacle if self._replay else None
 
     def open(self) -> str:
-        if self._position() == self._start:
-            return ""
-        # sh cannot seek, but it can open the file again and skip what came before.
-        return f'exec </proc/self/fd/0; "$yurt_head" -c {self._start} >/dev/null; '
-
-    def _position(self) -> int:
-        with open(self._facts) as facts:
-            return int(facts.readline().split()[1])
-
-
-class _Pipe(Input):
-    is_open_ended = True
-
-    def __init__(self, source: int, scratch: Path, *, is_socket: bool) -> None:
-        self._source, self._scratch, self._is_socket = source, scratch, is_socket
-        self._replay: PipeInput | None = None
-        self._is_open = False
-
-    def open(self) -> str:
-        from yurt.runs.exec.replay import PipeInput  # Most builds are spared this import.
-
-        self._replay = self._replay or PipeInput(
-            self._source, self._scratch, is_socket=self._is_socket
-        )
-        reader, self._is_open = self._replay.open(), True
-        return f"exec <{path_to(reader)}; "
+        """The shell commands that make it the stdin of the next attempt."""
+        if self._source is not None:
+            # Made late, so that a step holds no more descriptors while it waits for room.
+            self._replay = self._replay or replay_for(self._source, self._scratch)
+            return f"exec <{procfs.path_to(self._replay.open())}; "
+        if self._start is not None and self._position() != self._start:
+            # sh cannot seek, but it can open the file again and skip what came before.
+            return f'exec </proc/self/fd/0; "$yurt_head" -c {self._start} >/dev/null; '
+        return ""
 
     def close(self) -> None:
-        if self._replay and self._is_open:
-            self._is_open = False
+        """End the attempt."""
+        if self._replay:
             self._replay.close()
 
     def release(self) -> None:
+        """Let go of the input, after the last attempt."""
         if self._replay:
             self._replay.release()
-        os.close(self._source)
+        if self._source is not None:
+            os.close(self._source)
 
-    @property
-    def obstacle(self) -> str | None:
-        return self._replay.obstacle if self._replay else None
-
-
-class _Socket(Input):
-    is_open_ended = True
-
-    @property
-    def obstacle(self) -> str:
-        return "its stdin is a socket, which yurt cannot replay; give it </dev/null or a file"
+    def _position(self) -> int:
+        return procfs.descriptor_info(self._pid, _STDIN).position
 
 
-def stdin_of(shell: Shell, scratch: Path) -> Input:
-    path = f"/proc/{shell.pid}/fd/{_SHOWN_AS}"
-    facts = os.stat(path)
-    if stat.S_ISREG(facts.st_mode):
-        return _File(shell.pid)
-    if stat.S_ISSOCK(facts.st_mode):  # It cannot be opened, but may be yurt's own.
-        is_ours = os.path.samestat(facts, os.fstat(0))
-        return _Pipe(os.dup(0), scratch, is_socket=True) if is_ours else _Socket()
-    if not stat.S_ISFIFO(facts.st_mode):
-        return Input()
-    source, poller = os.open(path, os.O_RDONLY | os.O_NONBLOCK), select.poll()
+def _open_unless_ended(pipe: str) -> int | None:
+    """Pass over a pipe that is empty and has no writer, as make gives to most of its jobs."""
+    source, poller = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), select.poll()
     poller.register(source, select.POLLIN)
-    if poller.poll(0) == [(source, select.POLLHUP)]:  # make gives most of its jobs such a one.
-        os.close(source)
-        return Input()
-    return _Pipe(source, scratch, is_socket=False)
+    if poller.poll(0) != [(source, select.POLLHUP)]:
+        return source
+    os.close(source)
+    return None
 
 
 def other_positions(pid: int) -> dict[int, int]:
-    """Of the files that a waiting shell passes on besides its streams, as after `3>FILE`."""
+    """The positions in files that a waiting shell passes on besides its streams, as by `3>FILE`."""
     positions = {}
     with suppress(OSError):
-        for number in set(map(int, os.listdir(f"/proc/{pid}/fd"))) - _SHELLS_OWN:
-            if os.path.isfile(f"/proc/{pid}/fd/{number}"):
-                _, position, _, flags, *_ = read(f"/proc/{pid}/fdinfo/{number}").split() or [""] * 4
-                if flags and not int(flags, 8) & os.O_CLOEXEC:
-                    positions[number] = int(position)
+        for number in set(procfs.descriptors_of(pid)) - _SHELLS_OWN:
+            with suppress(OSError):
+                info = procfs.descriptor_info(pid, number)
+                if os.path.isfile(f"/proc/{pid}/fd/{number}") and not info.flags & os.O_CLOEXEC:
+                    positions[number] = info.position
     return positions

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from yurt.builds.channel import path_to
+from yurt.base.procfs import path_to
 
 _VARIABLES = ("CARGO_MAKEFLAGS", "MAKEFLAGS", "MFLAGS")
 _ADDRESS = re.compile(r"(--jobserver-(?:auth|fds)=)\S+")
@@ -23,7 +23,7 @@ class Jobserver:
     def __init__(self) -> None:
         self.lent = 0
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        #: For the step's shell. It opens the pipe anew, and so may block on it.
+        #: Shell code that opens the pipe anew, so that the step gets a descriptor that blocks.
         self.opening = f"exec 8<>{path_to(self._reader)}; "
 
     def in_place_of_the_builds(self, env: Mapping[str, str]) -> dict[str, str]:
@@ -31,7 +31,7 @@ class Jobserver:
         return {**env, **own}
 
     def lend(self, tokens: int) -> None:
-        """Make it that many in all, as far as the step has given back those above that."""
+        """Bring the loan to that many tokens. Only those that lie in the pipe can be taken back."""
         if tokens > self.lent:
             self.lent += os.write(self._writer, b"+" * (tokens - self.lent))
         elif tokens < self.lent:

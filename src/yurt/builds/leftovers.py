@@ -16,7 +16,7 @@ class FileFacts(Struct, frozen=True):
 
 
 def facts_of(path: str | None) -> FileFacts | None:
-    """None if there is no such file. A link is not followed."""
+    """The facts of a file, or None if there is none. A link is not followed."""
     try:
         facts = os.lstat(path or "")
     except OSError:
@@ -25,7 +25,7 @@ def facts_of(path: str | None) -> FileFacts | None:
 
 
 def remove_output(path: str, before: FileFacts | None, *, is_only_written: bool) -> None:
-    """Only a regular file that the step made. One that it changed may also have been its input."""
+    """Remove only a regular file that the step made: one that it changed may be its input too."""
     now = facts_of(path)
     is_its_own = not before or (is_only_written and before.is_regular and now != before)
     if now and now.is_regular and is_its_own:
@@ -34,7 +34,7 @@ def remove_output(path: str, before: FileFacts | None, *, is_only_written: bool)
 
 
 def remove_drafts(output: str, since: float) -> None:
-    """What clang and lld write first, and rename when it is whole. SIGKILL leaves it behind."""
+    """Remove the files that clang and lld write first and then rename, which SIGKILL leaves."""
     folder, name = os.path.split(output)
     stem, suffix = map(re.escape, os.path.splitext(name))
     draft = re.compile(rf"{stem}-[0-9a-f]{{8}}{suffix}\.tmp|{stem}{suffix}\.tmp[0-9a-f]{{7}}")

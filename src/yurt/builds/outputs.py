@@ -5,19 +5,26 @@ import os
 import re
 import stat
 from contextlib import suppress
+from io import FileIO
 
-from yurt.base.terminals import open_terminal
-from yurt.base.units import GIB, format_size
-from yurt.builds.channel import Files, Shell, path_to
+from yurt.base.procfs import path_to
+from yurt.base.streams.captures import HELD_BYTES
+from yurt.base.streams.pump import CHUNK, Pump
+from yurt.base.streams.spool import Spool
+from yurt.base.tails import read_tail
+from yurt.base.units import format_size
+from yurt.builds.channel import Files, Shell
 
-MOST_BYTES = GIB  # Or a step that prints for ever would fill the disk.
 _TAIL_BYTES = 4096
-_CHUNK = 1 << 16
+_TOO_LARGE = (
+    f"it is over {format_size(HELD_BYTES)}; redirect it inside the step, as in "
+    "yurt-step sh -c 'COMMAND >FILE'"
+)
 _DIFFERS = "its caller had read part of it before it was killed, and it then printed something else"
 
 
 class HeldOutput:
-    """In a file for each of the step's streams, or in one if they are the same."""
+    """A file for each of the step's streams, or one for both if they lead to the same place."""
 
     def __init__(
         self,
@@ -28,18 +35,20 @@ class HeldOutput:
         may_talk: bool,
         announcement: re.Pattern[bytes] | None,
     ) -> None:
-        """`may_reopen` says that it may write to /dev/stdout, which would truncate a file."""
+        """`may_reopen` says that the step may write to /dev/stdout, which would truncate a file."""
         self.problem: str | None = None
-        self._flags = shell.flags
         self._stdout = 2 if "joined" in shell.flags else 1
         # yurt cannot write to another process's socket, and its reader may be waiting to answer.
         self.is_live = may_talk and _is_callers_socket(shell.pid, self._stdout)
-        numbers = {self._stdout, 2} - ({self._stdout} if self.is_live else set())
-        self._streams = {number: _Stream(files) for number in sorted(numbers)}
-        self._relays: list[_Relay] = []
-        # A stream that is a file stays one, since the step may seek in it.
-        self._piped = {
-            n for n in numbers if may_reopen and not os.path.isfile(_shown(shell.pid, n))
+        self._streams = {
+            number: _Stream(
+                files,
+                is_terminal=f"tty{number}" in shell.flags,
+                # A stream that is a file stays one, since the step may seek in it.
+                is_piped=may_reopen and not os.path.isfile(_shown(shell.pid, number)),
+            )
+            for number in sorted({self._stdout, 2})
+            if not (self.is_live and number == self._stdout)
         }
         if may_talk and not self.is_live:
             self._streams[self._stdout].connect(shell.pid, self._stdout)
@@ -50,16 +59,8 @@ class HeldOutput:
         """The redirections for an attempt."""
         if not self._streams:
             return "2>&1"
-        targets = []
-        for number, stream in self._streams.items():
-            stream.begin()
-            is_terminal = f"tty{number}" in self._flags
-            if is_terminal or number in self._piped or stream.is_connected:
-                self._relays.append(relay := _Relay(stream, is_terminal=is_terminal))
-                targets.append(f"{number}>{relay.path}")
-            else:
-                targets.append(f'{number}>"$yurt_folder/{stream.name}"')
-        return " ".join(targets) + (" >&2" if self._stdout == 2 else "")
+        targets = " ".join(f"{number}>{stream.open()}" for number, stream in self._streams.items())
+        return f"{targets} >&2" if self._stdout == 2 else targets
 
     def let_through(self) -> None:
         """Stop holding back its stdout, since its caller may be waiting for that to answer."""
@@ -67,18 +68,17 @@ class HeldOutput:
             stream.let_through()
 
     def close(self) -> None:
-        while self._relays:
-            self.problem = self._relays.pop().close() or self.problem
+        for stream in self._streams.values():
+            stream.close()
+            self.problem = self.problem or stream.problem
 
     def tail(self) -> bytes:
-        """Of its stderr."""
-        with suppress(OSError, KeyError), open(self._streams[2].path, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
-            return file.read()
-        return b""
+        """The end of the step's stderr."""
+        stderr = self._streams.get(2)
+        return read_tail(stderr.path, _TAIL_BYTES).data if stderr else b""
 
     def check_whole(self) -> None:
-        """After its last attempt."""
+        """Check that the last attempt printed all that the caller has already had."""
         if any(stream.has_fallen_short for stream in self._streams.values()):
             self.problem = self.problem or _DIFFERS
 
@@ -87,7 +87,7 @@ class HeldOutput:
             self._streams.popitem()[1].discard()
 
     def pass_on(self, *, only_stderr: bool = False) -> str:
-        """The commands with which the step prints it."""
+        """The commands with which the step prints what was held."""
         commands = ""
         for number, stream in self._streams.items():
             if number == 2 or not only_stderr:
@@ -101,17 +101,20 @@ class HeldOutput:
 class _Stream:
     """What a step has printed to one stream, and how much of that its caller has had."""
 
-    def __init__(self, files: Files) -> None:
-        self.name = files.take()
-        self.path = f"{files.folder}/{self.name}"
-        self._files = files
-        self._file: int | None = None  # Open only once yurt itself has to write there.
+    def __init__(self, files: Files, *, is_terminal: bool, is_piped: bool) -> None:
+        self._name = files.take()
+        self.path = f"{files.folder}/{self._name}"
+        #: Why the file is not whole.
+        self.problem: str | None = None
+        self._files, self._is_terminal, self._is_piped = files, is_terminal, is_piped
+        self._pump: Pump | None = None
+        self._spool: Spool | None = None  # Open only once yurt itself has to write to the file.
         self._caller: int | None = None
         self._announcement: re.Pattern[bytes] | None = None
         self._announced: set[bytes] = set()
         self._line = b""
         self._is_let_through = self._is_used = False
-        self._written = self._sent = 0
+        self._sent = 0
 
     @property
     def is_connected(self) -> bool:
@@ -119,48 +122,66 @@ class _Stream:
 
     @property
     def has_fallen_short(self) -> bool:
-        return self._written < self._sent
+        return self._spool is not None and self._spool.size < self._sent
 
     def connect(self, pid: int, number: int, announcement: re.Pattern[bytes] | None = None) -> None:
-        """To the step's own stream, if that is a pipe with a reader."""
+        """Open the step's own stream, if that is a pipe with a reader."""
         path = _shown(pid, number)
         with suppress(OSError):
             if self._caller is None and stat.S_ISFIFO(os.stat(path).st_mode):
                 self._caller = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
                 self._announcement = announcement
 
-    def begin(self) -> None:
-        """Keep what the caller has had, to check that the new attempt prints the same."""
+    def open(self) -> str:
+        """The path for the next attempt to write to, as a word for the shell."""
         if self._is_used:
+            # Keep what the caller has had, to check that the new attempt prints the same.
             with suppress(FileNotFoundError):
                 os.truncate(self.path, self._sent)
-        self._is_used, self._written, self._line = True, 0, b""
+        self._is_used, self._line = True, b""
+        if self._spool:
+            self._spool.size = 0
+        if not (self._is_terminal or self._is_piped or self.is_connected):
+            return f'"$yurt_folder/{self._name}"'
+        # A compiler uses colours only on a terminal.
+        self._pump = pump = Pump(self._take, is_terminal=self._is_terminal)
+        pump.start()
+        return os.ttyname(pump.writer) if self._is_terminal else path_to(pump.writer)
 
-    def write(self, data: bytes) -> str | None:
-        """Gives what is wrong, if anything. Empty data ends the attempt's output."""
+    def close(self) -> None:
+        """End the attempt."""
+        if self._pump:
+            self._pump.close()
+            self._pump = None
+            if not self.problem:
+                self._keep(self._line)
+
+    def _take(self, data: bytes) -> None:
         if self._announcement:
             data = self._without_announcements(data, self._announcement)
+        self._keep(data)
+        if self.problem and self._pump:
+            self._pump.hang_up()
+
+    def _keep(self, data: bytes) -> None:
         if not data:
-            return None
-        if self._file is None:
-            self._file = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        repeated = data[: max(0, self._sent - self._written)]
-        if repeated and os.pread(self._file, len(repeated), self._written) != repeated:
-            return _DIFFERS
-        while data:
-            self._written += (count := os.pwrite(self._file, data, self._written))
-            data = data[count:]
-        if self._is_let_through:
-            self._send()
-        if self._written > MOST_BYTES:
-            return (
-                f"it is over {format_size(MOST_BYTES)}; redirect it inside the step, as in "
-                "yurt-step sh -c 'COMMAND >FILE'"
-            )
-        return None
+            return
+        try:
+            if not self._spool:
+                file = FileIO(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+")
+                self._spool = Spool(file, HELD_BYTES, too_large=_TOO_LARGE)
+            repeated = data[: max(0, self._sent - self._spool.size)]
+            if repeated and self._spool.read(self._spool.size, len(repeated)) != repeated:
+                self.problem = _DIFFERS
+            elif self._spool.append(data):
+                self.problem = self._spool.problem
+            elif self._is_let_through:
+                self._send()
+        except OSError as error:
+            self.problem = error.strerror
 
     def _without_announcements(self, data: bytes, announcement: re.Pattern[bytes]) -> bytes:
-        """They go to the caller at once, each only the first time that an attempt makes it."""
+        """Send announcements to the caller at once, but none that an earlier attempt has made."""
         assert self._caller is not None
         *lines, self._line = (self._line + data).split(b"\n")
         held = b""
@@ -171,7 +192,7 @@ class _Stream:
                     self._announced.add(line)
             if line not in self._announced:
                 held += line + b"\n"
-        return held if data else held + self._line
+        return held
 
     def let_through(self) -> None:
         if not self._is_let_through:
@@ -182,8 +203,8 @@ class _Stream:
         assert self._caller is not None
         loop = asyncio.get_running_loop()
         try:
-            while self._file is not None and self._sent < self._written:
-                self._sent += os.write(self._caller, os.pread(self._file, _CHUNK, self._sent))
+            while self._spool and self._sent < self._spool.size:
+                self._sent += os.write(self._caller, self._spool.read(self._sent, CHUNK))
         except BlockingIOError:
             loop.add_writer(self._caller, self._send)
             return
@@ -192,66 +213,25 @@ class _Stream:
         loop.remove_writer(self._caller)
 
     def pass_on(self, number: int) -> str:
-        self._close()
+        self._release()
         with suppress(FileNotFoundError):
             if os.stat(self.path).st_size:
-                return f"yurt_pass_on {self.name} {number} {self._sent + 1}; "
-        self._files.give_back(self.name)
+                return f"yurt_pass_on {self._name} {number} {self._sent + 1}; "
+        self._files.give_back(self._name)
         return ""
 
     def discard(self) -> None:
-        self._close()
+        self._release()
         with suppress(FileNotFoundError):
             os.unlink(self.path)
 
-    def _close(self) -> None:
+    def _release(self) -> None:
+        self.close()
         if self._caller is not None:
             asyncio.get_running_loop().remove_writer(self._caller)
             os.close(self._caller)
-        if self._file is not None:
-            os.close(self._file)
-
-
-class _Relay:
-    """From a pipe to a stream's file; or from a pseudo-terminal, where a compiler uses colours."""
-
-    def __init__(self, stream: _Stream, *, is_terminal: bool) -> None:
-        self._stream = stream
-        self._outlet, self._inlet = open_terminal() if is_terminal else os.pipe()
-        self.path = os.ttyname(self._inlet) if is_terminal else path_to(self._inlet)
-        self._problem: str | None = None
-        os.set_blocking(self._outlet, False)
-        asyncio.get_running_loop().add_reader(self._outlet, self._pump)
-
-    def close(self) -> str | None:
-        """Gives why the file is not whole, if it is not."""
-        for _ in range(64):  # Bounded, in case something has escaped and writes on.
-            if self._problem or not self._pump():
-                break
-        if not self._problem:
-            self._stop_reading()
-            self._write(b"")
-        os.close(self._inlet)
-        return self._problem
-
-    def _pump(self) -> bool:
-        try:
-            self._write(os.read(self._outlet, _CHUNK))
-        except BlockingIOError:
-            return False
-        if self._problem:
-            self._stop_reading()  # The step's next write fails.
-        return True
-
-    def _write(self, data: bytes) -> None:
-        try:
-            self._problem = self._stream.write(data)
-        except OSError as error:
-            self._problem = error.strerror
-
-    def _stop_reading(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._outlet)
-        os.close(self._outlet)
+        if self._spool:
+            self._spool.close()
 
 
 def _shown(pid: int, number: int) -> str:
@@ -260,7 +240,7 @@ def _shown(pid: int, number: int) -> str:
 
 
 def _is_callers_socket(pid: int, number: int) -> bool:
-    """As opposed to yurt's own stream, which leads to a log."""
+    """Whether the stream is a socket other than yurt's own, which leads to a log."""
     with suppress(OSError):
         facts = os.stat(_shown(pid, number))
         return stat.S_ISSOCK(facts.st_mode) and not os.path.samestat(facts, os.fstat(number))

@@ -1,20 +1,18 @@
 """One step, from its request to the last reply: the engine's `Launcher` for each attempt."""
 
-import os
 import re
 import signal
-import stat
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from shlex import join, quote
 
 from msgspec.structs import replace
 
+from yurt.base.streams.descriptors import is_named_pipe
 from yurt.builds import leftovers
 from yurt.builds.catcher import Catcher
 from yurt.builds.channel import Files, Shell
-from yurt.builds.inputs import Input, other_positions, stdin_of
+from yurt.builds.inputs import StepInput, other_positions
 from yurt.builds.jobserver import Jobserver, has_jobserver
 from yurt.builds.outputs import HeldOutput
 from yurt.builds.tools.command import Command, Program
@@ -34,11 +32,11 @@ class Step:
         self, shell: Shell, program: Program, command: Command, catcher: Catcher, files: Files
     ) -> None:
         self.shell, self.command, self.pid = shell, command, shell.pid
-        self.input = stdin_of(shell, files.folder) if command.may_read_stdin else Input()
+        self.input = StepInput(shell.pid, files.folder, is_read=command.may_read_stdin)
         self._positions = {} if command.is_compiler else other_positions(shell.pid)
         self.kills = 0
         self._takes_tokens = command.takes_tokens and has_jobserver(program.env)
-        #: Whether yurt can hold it to fewer threads.
+        #: Whether yurt can hold the step to fewer threads.
         self.has_threads = self._takes_tokens or bool(command.with_threads)
         #: The threads that it may have besides its first, if it has been held to a number.
         self.tokens: int | None = None
@@ -56,7 +54,7 @@ class Step:
         if command.talks:
             self.let_output_through()
         self._ended: Callable[[int | None, bool], None] | None = None
-        self._began: float | None = None  # Of an attempt that has not been undone.
+        self._began: float | None = None  # The start of an attempt that has not been undone.
         shell.on_end = self._end
 
     def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
@@ -75,7 +73,7 @@ class Step:
             setup += self.jobserver.opening
         become = self._catcher.exec_command(self.shell, self._program, program)
         child = f"yurt_join {join(join_files)}; {setup}{become} {self._output.open()}"
-        # Its own stderr is silenced, or sh would announce each kill.
+        # Silence the shell's own stderr, where sh would announce each kill.
         self._began = time.time()
         if not self.shell.reply(f"{{ ({child}); yurt_status=$?; }} 2>/dev/null"):
             self._began = None
@@ -106,20 +104,20 @@ class Step:
 
     @property
     def obstacle(self) -> str | None:
-        """Why it cannot run again."""
+        """Why the step cannot run again."""
         if match := next(filter(None, map(_OTHER_DESCRIPTOR.search, self._program.argv)), None):
             return f"yurt cannot replay {match[0]}; give it a file"
         now = other_positions(self.pid) if self._positions else {}
         if moved := [number for number in now if now[number] != self._positions.get(number)]:
             return f"it has used descriptor {moved[0]}; redirect that inside the step"
-        if _is_named_pipe(self.command.output):
+        if is_named_pipe(self.command.output):
             return f"the reader of {self.command.output} has had part of its output"
         if self._output.is_live:
             return self.input.obstacle or "its stdout is a socket, which yurt cannot hold back"
         return self.input.obstacle
 
     def undo(self) -> None:
-        """After a kill."""
+        """Remove what a killed attempt has left of its output file."""
         path, is_compiler = self.command.output, self.command.is_compiler
         if path and self._began is not None:
             leftovers.remove_output(path, self._output_before, is_only_written=is_compiler)
@@ -128,7 +126,7 @@ class Step:
         self._began = None
 
     def finish(self, status: int) -> None:
-        """Let it end as its command did."""
+        """Let the step end as its command did."""
         self._output.check_whole()
         if problem := self._output.problem:
             self._output.discard()
@@ -139,13 +137,13 @@ class Step:
         self._dismiss(f"{self._output.pass_on()}{die}exit {status}")
 
     def fail(self, message: str, status: int) -> None:
-        """Its stdout is dropped, since half of that could pass for the whole."""
+        """End the step with a message. Drop its stdout, since half could pass for the whole."""
         self.undo()
         said = self._output.pass_on(only_stderr=True)
         self._dismiss(f"{said}printf '%s\\n' {quote(f'yurt: {message}')} >&2; exit {status}")
 
     def cancel(self) -> str:
-        """Gives the end of its stderr, since its shell has been ended too, or is about to be."""
+        """End the step, and return the end of its stderr, which its dying shell cannot print."""
         self.undo()
         said = self._output.tail()
         self._output.discard()
@@ -155,9 +153,3 @@ class Step:
     def _dismiss(self, line: str) -> None:
         self.input.release()
         self.shell.reply(line)
-
-
-def _is_named_pipe(path: str | None) -> bool:
-    with suppress(OSError):
-        return stat.S_ISFIFO(os.lstat(path or "").st_mode)
-    return False

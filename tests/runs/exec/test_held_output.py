@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.rigs.workspace import await_file
-from yurt.runs.exec import outlets
+from yurt.base.streams import captures
 
 EXEC = "yurt exec --memory 60MB --memory-max 200MB"
 FIRST_FAILS = (
@@ -86,9 +86,9 @@ def attempt(held, *command):
 
 
 def test_output_beyond_the_bound_goes_on_whole_and_ends_the_retries(tmp_path, monkeypatch):
-    monkeypatch.setattr(outlets, "HELD_BYTES", 100_000)
+    monkeypatch.setattr(captures, "HELD_BYTES", 100_000)
     with (tmp_path / "out").open("ab") as out:
-        attempt(held := outlets.Held(out.fileno(), tmp_path), "seq", "50000")
+        attempt(held := captures.HeldCapture(out.fileno(), tmp_path), "seq", "50000")
         held.commit()
     assert "more than yurt holds back" in held.obstacle
     assert (tmp_path / "out").read_text().split() == list(map(str, range(1, 50001)))
@@ -97,7 +97,7 @@ def test_output_beyond_the_bound_goes_on_whole_and_ends_the_retries(tmp_path, mo
 def test_a_reader_that_has_left_ends_the_command(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
-    held = outlets.Held(writer, tmp_path)
+    held = captures.HeldCapture(writer, tmp_path)
     assert attempt(held, "yes") == -13
     held.commit()
     os.close(writer)

@@ -47,7 +47,7 @@ _log = logging.getLogger(__name__)
 
 
 def join_outer_build(globs: Sequence[str]) -> bool:
-    """True if this process is part of a build already. That build takes over the globs."""
+    """Hand the globs to the build that this process is in. Return False if it is in none."""
     try:
         os.execv(_JOIN, ["yurt", *globs])
     except OSError as error:
@@ -117,9 +117,8 @@ class Interceptor(Catcher):
                 return
             os.set_inheritable(descriptors[0], False)
             could_gain = not procfs.status_field("self", "NoNewPrivs")
-            self._lacks_privileges = could_gain and bool(
-                procfs.status_field(int(pid), "NoNewPrivs")
-            )
+            can_gain = not procfs.status_field(int(pid), "NoNewPrivs")
+            self._lacks_privileges = could_gain and not can_gain
             parent = procfs.parent_of(int(pid))
             self._engines_child = int(pid) if parent == os.getpid() else parent
             # Yama lets yurt look only into its descendants, which a daemon would cease to be.
@@ -143,8 +142,9 @@ class Interceptor(Catcher):
 
     def _restart_as_step(self, pid: int) -> None:
         if obstacle := processes.out_of_reach(processes.identity_of(pid)):
-            self.uncaught[os.readlink(f"/proc/{pid}/exe")] = obstacle
+            self.uncaught[procfs.program_of(pid)] = obstacle
             return
+        _log.debug("the unmanaged process %d has grown, so it begins again as a step", pid)
         with Tracee(pid) as tracee:
             tracee.await_stop()
             request = self._unmanaged.cut_short(pid)
@@ -157,8 +157,8 @@ class Interceptor(Catcher):
         self._listener.hand_over()
 
     def _forget_ended_shells(self) -> None:
-        """Only once they have gone, since a shell starts programs to pass on its step's output."""
-        for pid in [pid for pid in self._shells if not os.access(f"/proc/{pid}", os.F_OK)]:
+        """Keep a shell until it has gone, since it starts programs to pass on its step's output."""
+        for pid in [pid for pid in self._shells if not procfs.exists(pid)]:
             self._shells.remove(pid)
             self._requests.pop(pid, None)
             self._attempts.pop(pid, None)
@@ -180,7 +180,7 @@ class Interceptor(Catcher):
             elif not self._is_closed and (action := self._action_for(call)):
                 self._loop.call_soon_threadsafe(self._attend, call, action)
                 return
-        except (OSError, RuntimeError) as error:  # Its memory is hidden, or the loop has closed.
+        except (OSError, RuntimeError) as error:  # Hidden memory, or a closed loop.
             _log.debug("cannot look at the call of thread %d: %s", call.thread, error)
         self._listener.allow(call)
 
@@ -204,7 +204,7 @@ class Interceptor(Catcher):
             candidate = self._programs.script(_whole(call.thread, words[0]))
         return partial(self._consider, call, candidate, path, argv, words) if candidate else None
 
-    # In the event loop. An action gives False if the call is to go on as it is.
+    # In the event loop. An action returns False if the call is to go on as it is.
 
     def _attend(self, call: Call, action: Callable[[], bool]) -> None:
         try:
@@ -226,7 +226,7 @@ class Interceptor(Catcher):
         self, call: Call, candidate: Candidate, path: str, argv: list[str], words: list[str]
     ) -> bool:
         """`words` are those of the tool: all of `argv`, or those from its script on."""
-        paths = Paths(os.readlink(f"/proc/{call.thread}/cwd"), self._workspace)
+        paths = Paths(procfs.folder_of(call.thread), self._workspace)
         with Memory(call.thread) as memory:
             program = Program(path, argv, Environment(memory, call.env))
             request = _read(candidate, program, words, paths)
@@ -239,6 +239,7 @@ class Interceptor(Catcher):
             if self._shells and processes.descends_from(identity, self._shells):
                 return False
             if self._unmanaged.takes(identity.pid, request):
+                _log.debug("%s is tiny, so it runs unmanaged", command.name)
                 return False
             if obstacle := processes.out_of_reach(identity):
                 self.uncaught[candidate.real_path] = obstacle
@@ -271,7 +272,7 @@ class Interceptor(Catcher):
 
 
 def _whole(thread: int, path: str) -> str:
-    return path if path[:1] == "/" else f"{os.readlink(f'/proc/{thread}/cwd')}/{path}"
+    return path if path[:1] == "/" else f"{procfs.folder_of(thread)}/{path}"
 
 
 def _read(candidate: Candidate, program: Program, words: list[str], paths: Paths) -> Request:

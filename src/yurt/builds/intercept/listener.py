@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from yurt.base import procfs
 from yurt.builds.intercept import seccomp
 from yurt.builds.intercept.memory import Memory
 
@@ -62,11 +63,11 @@ class Listener:
         self._answer(call.id, -error, 0)
 
     def restart(self, call: Call) -> None:
-        """Only for a caller that ptrace has interrupted."""
+        """Have the kernel repeat the call. Use it only once ptrace has interrupted the caller."""
         self._answer(call.id, -_RESTART, 0)
 
     def hand_over(self) -> None:
-        """A process that has escaped the build could start no program once the listener closed."""
+        """Leave a listener behind for processes that outlive the build, or they could not exec."""
         if self._descriptor >= 0 and self._is_in_use():
             os.posix_spawn(
                 sys.executable,
@@ -121,6 +122,6 @@ class Listener:
 def _restart_after_signal(thread: int, action: int) -> None:
     """`action` is the address of libc's own copy, which has the handler and then the flags."""
     with suppress(OSError):
-        if action and os.path.basename(os.readlink(f"/proc/{thread}/exe")) in _SHELLS:
+        if action and os.path.basename(procfs.program_of(thread)) in _SHELLS:
             with Memory(thread, os.O_RDWR) as memory:
                 memory.write(action + 8, struct.pack("Q", memory.word(action + 8) | _SA_RESTART))

@@ -9,16 +9,16 @@ from typing import Self
 
 _CHUNK = 4096
 _POINTER_SIZE = 8
-_read_remote = ctypes.PyDLL(None).process_vm_readv  # It is too quick to be worth freeing the GIL.
+_read_remote = ctypes.PyDLL(None).process_vm_readv  # Too quick to be worth freeing the GIL.
 _IOVECS = (ctypes.c_char_p, ctypes.c_ulong)  # An array, and its length.
 _read_remote.argtypes = (ctypes.c_int, *_IOVECS, *_IOVECS, ctypes.c_ulong)
 
 
 def string_at(thread: int, address: int) -> str:
-    """A path, in one call to the kernel, since every `execve` of a build waits for this."""
+    """Read a path in one call to the kernel, since every `execve` of a build waits for this."""
     buffer = ctypes.create_string_buffer(_CHUNK)
     local = struct.pack("QQ", ctypes.addressof(buffer), _CHUNK)
-    # In two parts, since the page after the string's may not be mapped.
+    # Ask in two parts, since the page after the string's may not be mapped.
     first = _CHUNK - address % _CHUNK
     remote = struct.pack("4Q", address, first, (address + first) % 2**64, _CHUNK - first)
     if _read_remote(thread, local, 1, remote, 2, 0) > 0:
@@ -53,7 +53,7 @@ class Memory:
             text, address = text + chunk[start:], address + _CHUNK - start
 
     def strings(self, address: int) -> list[str]:
-        """Those of an array that ends with a null pointer. Linux takes no array as an empty one."""
+        """The strings of a null-ended array. Like Linux, take a null array as an empty one."""
         found = []
         while address and (pointer := self.word(address)):
             found.append(self.string(pointer))
@@ -75,7 +75,7 @@ class Memory:
 
 
 class Environment(Mapping[str, str]):
-    """The one that a waiting call passes. It is read on first use, since most tools need none."""
+    """The environment of a waiting call, read on first use, since most tools need none."""
 
     def __init__(self, memory: Memory, address: int) -> None:
         self._memory, self._address = memory, address
@@ -95,7 +95,7 @@ class Environment(Mapping[str, str]):
 
 
 def lay_out(top: int, *arrays: Sequence[str]) -> tuple[int, bytes, list[int]]:
-    """Arrays of strings, to end below `top`: where they start, their bytes, and each's address."""
+    """Place arrays of strings below `top`. Return their start, bytes and addresses."""
     encoded = [[os.fsencode(string) + b"\0" for string in array] for array in arrays]
     text = b"".join(string for array in encoded for string in array)
     table_size = _POINTER_SIZE * sum(len(array) + 1 for array in arrays)

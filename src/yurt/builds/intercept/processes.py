@@ -38,7 +38,7 @@ def descends_from(identity: Identity, ancestors: Container[int]) -> bool:
 
 
 def out_of_reach(identity: Identity) -> str | None:
-    """Why step.sh, in its place, could not talk to yurt or join a cgroup."""
+    """Why step.sh, in the process's place, could not talk to yurt or join a cgroup."""
     credentials, view = _own()
     if _view_of(identity.pid) != view:
         return "it ran in a sandbox or container"
@@ -47,10 +47,10 @@ def out_of_reach(identity: Identity) -> str | None:
 
 def is_running(name: str) -> bool:
     """Whether this user has a process of that program."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in procfs.all_pids():
         with suppress(OSError):
             is_own = os.stat(f"/proc/{pid}").st_uid == os.geteuid()
-            if is_own and os.path.basename(os.readlink(f"/proc/{pid}/exe")) == name:
+            if is_own and os.path.basename(procfs.program_of(pid)) == name:
                 return True
     return False
 

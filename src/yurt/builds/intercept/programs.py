@@ -17,9 +17,9 @@ _MOST_REMEMBERED = 10_000
 class Candidate(Struct, frozen=True, kw_only=True):
     real_path: str
     tool: Tool | None = None
-    is_asked_for: bool = False  # By --step.
+    is_asked_for: bool = False  # Named by --step.
     is_step_command: bool = False
-    is_interpreter: bool = False  # Its script may be a step.
+    is_interpreter: bool = False  # An interpreter's script may be a step.
 
     @property
     def is_step(self) -> bool:
@@ -27,10 +27,10 @@ class Candidate(Struct, frozen=True, kw_only=True):
 
 
 class Programs:
-    """Several threads may use it at once."""
+    """What is known of each path. Several threads may ask at once."""
 
     def __init__(self, globs: Sequence[str]) -> None:
-        #: Those that were started, and that would have gained privileges if the build could.
+        #: Programs that were started, and that would have gained privileges outside the build.
         self.privileged: set[str] = set()
         self.has_sccache = False
         self._globs = list(globs)
@@ -41,9 +41,9 @@ class Programs:
 
     def candidate(self, path: str) -> Candidate | None:
         """`path` is absolute."""
-        if (known := self._known.get(path, False)) is not False:
-            assert not isinstance(known, bool)
-            return known
+        known = self._known  # Another thread may replace it.
+        if path in known:
+            return known[path]
         if path.startswith(("/proc/", "/dev/fd/")):  # Such a path means another file to yurt.
             return None
         # A search of PATH tries many files that do not exist, and the build may yet make one.
@@ -55,7 +55,7 @@ class Programs:
         return found
 
     def script(self, path: str) -> Candidate | None:
-        """One that an interpreter is given."""
+        """The script that an interpreter is given, if it is a step."""
         found = self._describe(path, is_native=False)
         return found if found.is_step and os.path.isfile(path) else None
 

@@ -1,6 +1,6 @@
 """The seccomp filter that holds each `execve` until a listener answers.
 
-It needs only the standard library, and runs as a script in two ways:
+This file needs only the standard library, and runs as a script in two ways:
 `seccomp.py start SOCKET_FD COMMAND...` installs the filter, sends its listener down the socket, and
 becomes the command. `seccomp.py allow LISTENER_FD` lets every call go on.
 """
@@ -32,8 +32,8 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def install() -> int:
-    """On the calling thread and all that it starts. Gives the listener."""
-    # Each has its code, how many to skip if a test holds and if it does not, and its operand.
+    """Filter the calling thread and all that it starts, and return the listener."""
+    # The columns: code, instructions to skip if a test holds and if it does not, operand.
     instructions = [
         (_LOAD, 0, 0, _ARCHITECTURE_AT),  # 32-bit programs number their calls differently.
         (_IF_EQUAL, 0, 8, ARCHITECTURE),
@@ -72,7 +72,7 @@ def prctl(option: int, value: int) -> None:
 def _start(channel: int, command: list[bytes]) -> None:
     import _socket
 
-    # Undo what Python does to signals. It handles INT only if that was not ignored.
+    # Undo what Python does to signals. Python handles INT only if that was not ignored.
     if libc.signal(_SIGINT, _SIG_DFL) == _SIG_IGN:
         libc.signal(_SIGINT, _SIG_IGN)
     libc.signal(_SIGPIPE, _SIG_DFL)
@@ -101,7 +101,7 @@ def _allow(listener: int) -> None:
 
     poller = select.poll()
     poller.register(listener, select.POLLIN)
-    while poller.poll()[0][1] & select.POLLIN:  # The alternative is that no process is left.
+    while poller.poll()[0][1] & select.POLLIN:  # Anything else means that no process is left.
         with contextlib.suppress(FileNotFoundError, InterruptedError):
             call = NOTIFICATION.unpack(fcntl.ioctl(listener, RECEIVE, bytes(NOTIFICATION.size)))
             fcntl.ioctl(listener, SEND, RESPONSE.pack(call[0], 0, 0, CONTINUE))

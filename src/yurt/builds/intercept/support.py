@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 
-from yurt.builds.channel import path_to
+from yurt.base.procfs import path_to
 from yurt.builds.intercept import seccomp
 from yurt.builds.intercept.memory import Memory
 from yurt.builds.intercept.tracee import Tracee
@@ -17,7 +17,7 @@ _OLDEST_KERNEL = (5, 8)  # It can let a call go on, and tells when no process is
 
 
 def obstacle() -> str | None:
-    """Why they cannot."""
+    """Why programs cannot be intercepted here."""
     system = os.uname()
     if system.machine not in seccomp.MACHINES or sys.maxsize < 2**32:
         return "this is not a 64-bit x86 or Arm system"
@@ -36,7 +36,7 @@ def examine() -> Finding:
 
 
 def executable(script: str) -> str:
-    """A path to it that lasts as long as this process, and needs no folder that allows programs."""
+    """A path to the script that lasts as long as this process, and works under noexec mounts."""
     with open(os.memfd_create("step.sh"), "wb") as file:
         file.write(os.fsencode(script))
         # A file that is open for writing cannot be run.

@@ -26,7 +26,7 @@ class _Machine(Struct, frozen=True, kw_only=True):
     number: int
     counter: int
     stack: int
-    restart: int | None  # By this the kernel would restart the call that was interrupted.
+    restart: int | None  # The register by which the kernel restarts an interrupted call.
     call: bytes  # The instruction.
 
 
@@ -53,13 +53,13 @@ _MACHINES = {
 
 
 class Tracee:
-    """A thread that has been told to stop. It goes on when the `with` block ends."""
+    """A thread that has been told to stop, and goes on when the `with` block ends."""
 
     def __init__(self, thread: int) -> None:
-        """Raises OSError if it has gone, or may not be traced."""
+        """Raises OSError if the thread has gone, or may not be traced."""
         self._thread, self._machine = thread, _MACHINES[os.uname().machine]
         self._registers = (ctypes.c_uint64 * self._machine.count)()
-        self._signal: int | None = None  # To deliver afterwards. None until it has stopped.
+        self._signal: int | None = None  # The signal to deliver, known once it has stopped.
         self._ptrace(_SEIZE)
         with suppress(ProcessLookupError):
             self._ptrace(_INTERRUPT)
@@ -84,10 +84,10 @@ class Tracee:
         self._transfer(_GETREGSET)
 
     def swap_path(self, return_address: int, path: str, argv: int) -> None:
-        """Repeat the call that it was in, with another path and no environment.
+        """Repeat the thread's call, with another path and no environment.
 
-        It may share its memory with its parent, and have a tiny stack. So only the path is
-        written, and where nothing else is kept.
+        The thread may share its memory with its parent, and have a tiny stack. So only the path
+        is written, and where nothing else is kept.
         """
         self.await_stop()
         encoded = os.fsencode(path) + b"\0"
@@ -97,7 +97,7 @@ class Tracee:
         self._call(return_address - len(self._machine.call), address, argv, 0)
 
     def become(self, program: Program, return_address: int | None = None) -> None:
-        """For a process with memory of its own, from the call that it was in or from anywhere."""
+        """Run the program, from a call or from anywhere. The process must not share memory."""
         self.await_stop()
         env = [f"{name}={value}" for name, value in program.env.items()]
         path = os.fsencode(program.path) + b"\0"

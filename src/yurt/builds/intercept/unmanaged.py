@@ -12,10 +12,10 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.process_tree import ProcessTree
 from yurt.builds.catcher import Request
-from yurt.builds.channel import environment_of, strings_of
 from yurt.builds.leftovers import remove_drafts
 from yurt.builds.tools.command import Command
 from yurt.machine import sampler, subreaper, sweep
@@ -51,14 +51,14 @@ class Unmanaged:
             return False
         pidfd = os.pidfd_open(pid)
         self._exits.register(pidfd, select.POLLIN)
-        # Its environment is read only if it has to begin again, when /proc has it.
+        # Leave the environment unread. If the step has to begin again, /proc has it.
         request = replace(request, program=replace(program, env={}))
         self._running[pid], self._pids[pidfd] = _Running(request, pidfd, time.time()), pid
         self.count += 1
         return True
 
     def outgrown(self) -> list[int]:
-        """One that has written anything may have printed it, and is spared while there is room."""
+        """The steps to cut short. One that may have printed is spared while there is room."""
         self._drop_ended()
         found = []
         for pid, running in self._running.items():
@@ -73,12 +73,12 @@ class Unmanaged:
         return found
 
     def cut_short(self, pid: int) -> Request:
-        """End what the stopped process has started, and give the request with which it began."""
+        """End what the stopped process has started, and return the request with which it began."""
         running = self._drop(pid)
         # If its `execve` failed, it may still share its memory with the build tool.
-        if strings_of(pid, "cmdline") != list(running.request.program.argv):
+        if procfs.arguments_of(pid) != list(running.request.program.argv):
             raise ProcessLookupError
-        env = environment_of(pid)
+        env = procfs.environment_of(pid)
         self.count -= 1
         while children := subreaper.descendants(pid):
             sweep.send(children, signal.SIGKILL)
@@ -103,7 +103,7 @@ class Unmanaged:
 
 
 def _writes_a_file(command: Command) -> bool:
-    """As opposed to a pipe, whose reader would get the start of the output twice."""
+    """Whether the output is a file. A pipe's reader would get the start of it twice."""
     output = command.output
     return bool(output and (os.path.isfile(output) or not os.path.lexists(output)))
 

@@ -1,11 +1,11 @@
-"""Whether yurt may be cargo's wrapper for rustc. It must not displace one of the user's."""
+"""Whether yurt may be cargo's wrapper for rustc, without displacing one of the user's."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-# These read the configuration of the current folder alone.
+# Subcommands that read the configuration of the current folder alone.
 _COMMANDS = {"build", "b", "check", "c", "clippy", "doc", "d", "test", "t", "bench", "rustc"}
 
 

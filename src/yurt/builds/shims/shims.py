@@ -11,9 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
 
+from yurt.base import procfs
+from yurt.base.atomic import write_atomically
 from yurt.base.errors import YurtError
 from yurt.builds.catcher import Catcher, Request
-from yurt.builds.channel import Channel, Shell, environment_of, strings_of
+from yurt.builds.channel import Channel, Shell
 from yurt.builds.shims import cargo
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
@@ -26,7 +28,7 @@ _HIDDEN = "yurt-shims"  # hide.sh knows the folder by this name.
 # No `ld`: clang would take it from here even when it links for another machine.
 _GCC_PROGRAMS = ("cc1", "cc1plus", "cc1obj", "cc1objplus", "f951", "collect2")
 _HEADING = "#!/bin/sh\n# Written by `yurt build`. Outside a build, it runs the real program.\n"
-_MOST_READ = 10  # Processes, at one look.
+_MOST_READ = 10  # How many processes one look examines.
 
 
 def is_in_build() -> bool:
@@ -43,7 +45,7 @@ class Shims(Catcher):
         self._wrapper = self._install("bin", wrapper) / STEP_COMMAND
         if not os.access(self._wrapper, os.X_OK):
             raise YurtError(f"programs cannot run from {state}; set YURT_STATE_DIR elsewhere")
-        # By this a shim tells yurt from a later process with its id.
+        # A shim looks for this descriptor, to tell yurt from a later process with the same id.
         witness = os.open(self._files.folder, os.O_RDONLY)
         settings = f"yurt_wrapper={quote(str(self._wrapper))} yurt_witness={witness}\n"
         script = settings + channel.script + _source("hide.sh") + _source("entry.sh")
@@ -59,10 +61,10 @@ class Shims(Catcher):
         return tuple(command), env
 
     def request_of(self, shell: Shell) -> Request:
-        argv, env = shell.command(), environment_of(shell.pid)
+        argv, env = shell.command(), procfs.environment_of(shell.pid)
         if not argv:
             raise ProcessLookupError
-        paths = Paths(os.readlink(f"/proc/{shell.pid}/cwd"), self._workspace)
+        paths = Paths(procfs.folder_of(shell.pid), self._workspace)
         return Request(Program(argv[0], argv, env), read_command(argv, paths, env))
 
     def exec_command(self, shell: Shell, asked: Program, program: Program) -> str:
@@ -78,21 +80,18 @@ class Shims(Catcher):
 
     def look(self, tool: Running) -> None:
         for pid in tool.own_pids()[-_MOST_READ:]:
-            # It may have become a step since it was listed.
+            # The process may have become a step since it was listed.
             if (program := _compiler_in(pid)) and pid in tool.own_pids():
                 self.uncaught[program] = f"without interception it needs {STEP_COMMAND} before it"
 
     def _install(self, name: str, scripts: Mapping[str, str]) -> Path:
-        """Under a hash of the content, so that no script ever changes while another build runs."""
+        """Write scripts under a hash of their text, so that none changes under another build."""
         digest = hashlib.blake2b(ascii(sorted(scripts.items())).encode(), digest_size=6).hexdigest()
         folder = self._root / digest / name
         if not all(os.path.exists(folder / program) for program in scripts):
             folder.mkdir(parents=True, exist_ok=True)
             for program, text in scripts.items():
-                draft = folder / f".{os.urandom(6).hex()}"
-                draft.write_bytes(os.fsencode(text))
-                draft.chmod(0o755)
-                draft.replace(folder / program)
+                write_atomically(folder / program, os.fsencode(text), mode=0o755)
         return folder
 
 
@@ -101,11 +100,11 @@ def _source(name: str) -> str:
 
 
 def _compiler_in(pid: int) -> str | None:
-    """Not a probe, nor the preprocessing that ccache does, which are meant to be no steps."""
+    """The compiler that a process runs, unless it is a probe or ccache's preprocessing."""
     with suppress(OSError, IndexError):
-        program = os.readlink(f"/proc/{pid}/exe")
+        program = procfs.program_of(pid)
         if tool := tool_at(program):
-            argv = strings_of(pid, "cmdline")
-            if read_command(argv, Paths(os.readlink(f"/proc/{pid}/cwd"), "/"), {}, tool.read):
+            argv = procfs.arguments_of(pid)
+            if read_command(argv, Paths(procfs.folder_of(pid), "/"), {}, tool.read):
                 return program
     return None

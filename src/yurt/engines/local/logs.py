@@ -7,10 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from yurt.base import terminals
+from yurt.base.streams.pump import CHUNK, Pump
 from yurt.engines.masking import Masker
 from yurt.engines.rotation import ROTATE_BYTES, older
-
-_CHUNK = 1 << 16  # What a pipe holds.
 
 
 class LogPump:
@@ -19,25 +18,25 @@ class LogPump:
     def __init__(
         self, log: str, masker: Masker | None, keys: int | None = None, *, rotates: bool = False
     ) -> None:
-        """With `keys`, it is a terminal in place of the pipe, and they are typed in it."""
+        """With `keys`, the job gets a terminal, in which what comes from there is typed."""
         self._rotates = rotates
         self.problem: str | None = None
         self._path, self._masker, self._keys = log, masker, keys
         self._file = _open(log)
         try:
-            self._outlet, self.inlet = os.pipe() if keys is None else terminals.open_terminal()
+            self._pump = Pump(self._take, is_terminal=keys is not None)
         except OSError:
             os.close(self._file)
             raise
+        self.inlet = self._pump.writer
         _allow_more_than(self.inlet)
-        os.set_blocking(self._outlet, False)
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def follow(self) -> None:
         """Empty the pipe as it fills."""
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
-            self._loop.add_reader(self._outlet, self._pump)
+            self._pump.start()
             if self._keys is not None:
                 self._loop.add_reader(self._keys, self._type, self._keys)
 
@@ -47,29 +46,19 @@ class LogPump:
 
     def _type(self, keys: int) -> None:
         with suppress(BlockingIOError):  # As in any terminal whose program reads nothing.
-            os.write(self._outlet, os.read(keys, _CHUNK))
+            os.write(self._pump.reader, os.read(keys, CHUNK))
 
     def close(self) -> None:
         """Take what is left in the pipe."""
-        if self._loop:
-            self._loop.remove_reader(self._outlet)
-            if self._keys is not None:
-                self._loop.remove_reader(self._keys)
-        for _ in range(64):  # Bounded, in case something has escaped and writes on.
-            if not self._pump():
-                break
+        if self._loop and self._keys is not None:
+            self._loop.remove_reader(self._keys)
+        self._pump.close()
         if self._masker:
             self._write(self._masker.flush())
-        for descriptor in (self._outlet, self.inlet, self._file):
-            os.close(descriptor)
+        os.close(self._file)
 
-    def _pump(self) -> bool:
-        try:
-            data = os.read(self._outlet, _CHUNK)
-        except BlockingIOError:
-            return False
+    def _take(self, data: bytes) -> None:
         self._write(self._masker.feed(data) if self._masker else data)
-        return True
 
     def _write(self, data: bytes) -> None:
         try:
