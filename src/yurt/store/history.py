@@ -76,7 +76,9 @@ class History:
         now = time.time()
         with suppress(Locked), transaction(self._db, patience=0):
             self._db.executemany(
-                "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?)", self._events
+                "INSERT OR IGNORE INTO events (scope, subject, time, kind, text)"
+                " VALUES (?, ?, ?, ?, ?)",
+                self._events,
             )
             self._db.executemany("REPLACE INTO readings VALUES (?, ?, ?, ?, ?)", self._readings)
             self._db.execute("DELETE FROM readings WHERE expires < ?", (now,))
