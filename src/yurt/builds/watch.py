@@ -1,13 +1,16 @@
-"""Watches a build as a whole: the memory outside its steps, and what the summary will say."""
+"""Measures a build as a whole: the memory outside its steps, and what the summary will say."""
 
 from collections import defaultdict, deque
+from collections.abc import Collection
+from typing import Any
 
 from yurt.base.thinning import Thinned
 from yurt.base.units import KIB, MIB
-from yurt.builds.supervisor import Supervisor
-from yurt.engines.base import Engine, Running
+from yurt.engines.base import Running
+from yurt.machine.governor import MemoryGovernor
+from yurt.machine.protocols import Machine
 from yurt.model.results import MemorySample
-from yurt.policy.sizing import steps
+from yurt.policy.sizing.steps import headroom
 from yurt.sizing.workers import SMALLEST_RESERVATION
 
 TOOL = "the build tool"
@@ -18,68 +21,70 @@ _SLACK = 8 * MIB  # By which the kernel's limit on steps lies above the one that
 _NOTICEABLE = 2 * MIB
 
 
-class Watch:
-    def __init__(self, engine: Engine, supervisor: Supervisor, began: float) -> None:
-        assert engine.capacity
+class BuildMonitor:
+    def __init__(self, machine: Machine, governor: MemoryGovernor, began: float) -> None:
         self.memory = Thinned(MOST_SAMPLES, _total)
         self.peak = 0
         #: For each number of steps in hand, the seconds in which one more could have run.
         self.spare_seconds: dict[int, float] = defaultdict(float)
-        self._engine, self._capacity = engine, engine.capacity.memory
-        self._supervisor, self._admission = supervisor, supervisor.admission
+        self._machine, self._governor = machine, governor
+        self._capacity = self._smallest_step = machine.capacity.memory
         self._began = self._looked = self._tool_worked = began
-        self._held = 0
+        self._counted, self._tool_cpu = 0, 0.0
         self._outside = deque[int](maxlen=3)
-        self._smallest_step = self._capacity
-        self._tool_cpu = 0.0
-        self._admission.keep_free(steps.headroom(self._capacity))
+        governor.keep_free(headroom(self._capacity))
 
-    def look(self, tool: Running, now: float) -> None:
-        active = self._supervisor.scheduler.active()
-        in_steps = sum(each.running.usage() or 0 for each in active if each.running)
-        pids, in_tool = tool.own_pids(), tool.usage() or 0
-        self._hold(in_tool + _KERNEL_BYTES * len(pids), in_steps)
-        self._record(
-            MemorySample(
-                seconds=round(now - self._began, 2), steps_bytes=in_steps, tool_bytes=in_tool
-            )
+    @property
+    def is_tool_idle(self) -> bool:
+        return self._looked - self._tool_worked > TOOL_IDLE_SECONDS
+
+    def look(self, tool: Running, steps: Collection[Running], in_hand: int, now: float) -> None:
+        """`steps` are those that run, and `in_hand` counts those that wait too."""
+        in_steps, in_tool = sum(step.usage() or 0 for step in steps), tool.usage() or 0
+        self._count_tool(in_tool + _KERNEL_BYTES * len(tool.own_pids()), in_steps)
+        seconds = round(now - self._began, 2)
+        self.peak = max(self.peak, in_steps + in_tool)
+        self.memory.add(
+            seconds, MemorySample(seconds=seconds, steps_bytes=in_steps, tool_bytes=in_tool)
         )
-        self._note_spare_room(now)
-        self._supervisor.catcher.look(tool)
+        self._smallest_step = min([self._smallest_step, *self._governor.step_sizes()])
+        free = self._governor.free_resources()
+        if free.cpu >= 1 and free.memory >= self._smallest_step:
+            self.spare_seconds[in_hand] += now - self._looked
+        self._looked = now
         if abs((cpu := tool.cpu_seconds() or 0.0) - self._tool_cpu) > 0.1:
             self._tool_cpu, self._tool_worked = cpu, now
-        if active:
+        if steps:
             self._tool_worked = now
-        is_idle = now - self._tool_worked > TOOL_IDLE_SECONDS
-        self._supervisor.look_after_steps(now, is_tool_idle=is_idle)
 
-    def _hold(self, in_tool: int, in_steps: int) -> None:
+    def _count_tool(self, in_tool: int, in_steps: int) -> None:
         """Count the tool; or yurt and all other programs too, if they eat into the capacity."""
-        if (available := self._engine.available_memory()) is not None:
-            known = in_steps + self._admission.used_by_others()
+        if (available := self._machine.available_memory()) is not None:
+            known = in_steps + self._governor.used_by_others()
             self._outside.append(self._capacity - available - known)
         # The least of the last few, since a step that is just starting or ending looks like others.
         size = max(in_tool, min(self._outside, default=0)) + _SLACK
         size = max(0, min(size, self._capacity - SMALLEST_RESERVATION))
-        # Not at each small change, since under systemd a new limit takes a call to it.
+        # Ignore small changes, since under systemd each new limit takes a call to it.
         slack = max(_NOTICEABLE, self._capacity // 500)
-        if not self._held - 2 * slack < size <= self._held:
-            self._held = size + slack
-            self._admission.hold(TOOL, self._held)
-
-    def _record(self, sample: MemorySample) -> None:
-        self.peak = max(self.peak, _total(sample))
-        self.memory.add(sample.seconds, sample)
-
-    def _note_spare_room(self, now: float) -> None:
-        for grant in self._admission.packer.account.grants.values():
-            if grant.claim.step:
-                self._smallest_step = min(self._smallest_step, grant.resources.memory)
-        free = self._admission.free_resources()
-        if free.cpu >= 1 and free.memory >= self._smallest_step:
-            self.spare_seconds[len(self._supervisor.steps)] += now - self._looked
-        self._looked = now
+        if not self._counted - 2 * slack < size <= self._counted:
+            self._counted = size + slack
+            self._governor.count(TOOL, self._counted)
 
 
 def _total(sample: MemorySample) -> int:
     return sample.steps_bytes + sample.tool_bytes
+
+
+class Watch(BuildMonitor):
+    """The old calls, until the build has moved to `BuildMonitor`."""
+
+    def __init__(self, engine: Any, supervisor: Any, began: float) -> None:
+        super().__init__(getattr(engine, "machine", engine), supervisor.admission.governor, began)
+        self._supervisor = supervisor
+
+    def look(self, tool: Running, now: float) -> None:  # type: ignore[override]
+        supervisor = self._supervisor
+        super().look(tool, supervisor.scheduler.running(), len(supervisor.steps), now)
+        supervisor.catcher.look(tool)
+        supervisor.look_after_steps(now, is_tool_idle=self.is_tool_idle)

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 from yurt.engines.base import Engine
 from yurt.engines.members import Reservation
-from yurt.machine.ledger.admission import Admission, admission_for, claim_for
-from yurt.machine.ledger.overview import who_waits
-from yurt.machine.ledger.storage import reap_dead_owners
+from yurt.machine.admission import MachineAdmission
+from yurt.machine.ledger.overview import first_waiters
+from yurt.machine.ledger.storage import Ledger, reap_dead_owners
+from yurt.machine.protocols import Machine
 from yurt.model.worker import Worker
-from yurt.policy.capacity.accounts import Claim, Holder
+from yurt.policy.capacity.accounts import AgentHolder, MemberHolder
 from yurt.store.owners import Owner
 from yurt.store.store import Store
 
@@ -27,26 +28,27 @@ class Reservations:
     """
 
     def __init__(self, store: Store, engine: Engine) -> None:
-        self._store, self._engine = store, engine
-        self._refused: dict[str, tuple[Owner, Admission]] = {}
-        self._claims: dict[str, Claim] = {}
+        self._store = store
+        self._machine: Machine | None = engine if engine.capacity else None  # type: ignore[assignment]
+        self._refused: dict[str, tuple[Owner, MachineAdmission]] = {}
 
     @contextmanager
     def reserve(self, worker: Worker, queue: str, *, lasting: bool) -> Iterator[Reservation | None]:
-        """It is kept for as long as whatever inherits its lock lives. Raises NoCapacity."""
-        if self._engine.capabilities.has_scheduler:
+        """Hold room for as long as whatever inherits the lock lives. Raises NoCapacity."""
+        if not self._machine:
             yield None
             return
         # This also ends whatever is left of a generation whose supervisor was killed.
         reap_dead_owners(self._store)
         if queue not in self._refused:
-            self._refused[queue] = self._open(worker, lasting=lasting)
+            owner = Owner(self._store.owners)
+            holder = MemberHolder(os.fsdecode(worker.workspace)) if lasting else AgentHolder()
+            opened = MachineAdmission(self._store, self._machine, owner.id, worker.project, holder)
+            self._refused[queue] = owner, opened
         owner, admission = self._refused[queue]
-        size = worker.with_services
-        claim = claim_for(self._engine, worker.spec, worker.project, size, lasting=lasting)
-        self._claims = {worker.name: claim}
-        admission.packer.clear()
-        admission.packer.push(worker.name, 0)
+        for name in admission.waiting(1):
+            admission.withdraw(name)
+        admission.request(worker.name, 0, worker.spec, lambda: worker.with_services)
         with self._store.transaction():
             is_admitted = admission.admit()
         admission.announce()
@@ -54,29 +56,23 @@ class Reservations:
             raise NoCapacity(admission.why_waiting(worker.name))
         del self._refused[queue]
         try:
-            yield Reservation(owner.folder, owner.lock, admission.elastic_room())
+            yield Reservation(owner.folder, owner.lock, admission.governor.elastic_room())
         finally:
             owner.leave()
 
     def why_refused(self, workspace: str, names: Container[str]) -> str | None:
         """What one of these members waits for, whichever process is trying to start it."""
-        if self._engine.capabilities.has_scheduler:
+        if not self._machine:
             return None
-        for each in who_waits(self._store, self._engine):
-            if (each.kind, each.workspace) == ("member", workspace) and each.name in names:
-                return each.reason
+        ledger = Ledger(self._store, self._machine.share)
+        ledger.read()
+        for name, _, account, reason in first_waiters(ledger):
+            if account.holder == MemberHolder(workspace) and name in names:
+                return reason.text
         return None
 
     def withdraw(self, queue: str) -> None:
-        """Nothing in that queue waits any more."""
+        """Give up the place of a queue in which nothing waits any more."""
         if refused := self._refused.pop(queue, None):
             refused[0].leave()
             reap_dead_owners(self._store)
-
-    def _open(self, worker: Worker, *, lasting: bool) -> tuple[Owner, Admission]:
-        owner = Owner(self._store.owners)
-        kind = "member" if lasting else "agent"
-        holder = Holder(kind=kind, workspace=os.fsdecode(worker.workspace) if lasting else None)
-        return owner, admission_for(
-            self._store, self._engine, owner.id, holder, lambda name: self._claims[name]
-        )

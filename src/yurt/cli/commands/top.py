@@ -5,7 +5,7 @@ import click
 from yurt.base.units import format_duration, format_size
 from yurt.cli import options, terminal
 from yurt.engines.choose import make_engine
-from yurt.machine.ledger.overview import Overview, overview
+from yurt.machine.ledger.overview import Amount, Overview, overview
 from yurt.model.starting import EngineOptions
 from yurt.store.store import Store
 
@@ -22,48 +22,47 @@ def command(as_json: bool, **capacity: Any) -> None:
       yurt top --json
     """
     with Store() as store:
-        engine = make_engine(EngineOptions(**capacity), terminal.notice)
-        machine = overview(store, engine, is_given=any(capacity.values()))
+        machine = make_engine(EngineOptions(**capacity), terminal.notice)
+        seen = overview(store, machine, is_given=any(capacity.values()))  # type: ignore[arg-type]
     if as_json:
-        terminal.print_json(machine)
+        terminal.print_json(seen)
     else:
-        terminal.say("\n\n".join(filter(None, _tables(machine))))
+        terminal.say("\n\n".join(terminal.columns(rows) for rows in _tables(seen) if rows[1:]))
 
 
-def _tables(machine: Overview) -> list[str]:
-    totals = [["", "CPU", "MEMORY"]] + [
-        [name, f"{amount.cpu:g}", format_size(amount.memory_bytes)]
-        for name, amount in (
-            ("capacity", machine.capacity),
-            ("held", machine.held),
-            ("free", machine.free),
-        )
-    ]
+def _tables(seen: Overview) -> list[list[list[str]]]:
+    counted = list(seen.capacity.counts)
+    dimensions = ["CPU", "MEMORY", *map(str.upper, counted)]
+
+    def cells(amount: Amount, *, auto: bool = False) -> list[str]:
+        memory = format_size(amount.memory_bytes)
+        counts = (str(amount.counts.get(name, 0)) for name in counted)
+        return [f"{amount.cpu:g}", f"auto {memory}" if auto else memory, *counts]
+
+    amounts = {"capacity": seen.capacity, "held": seen.held, "free": seen.free}
+    totals = [[name, *cells(amount)] for name, amount in amounts.items()]
     holders = [
         [
-            each.name,
-            f"run {each.run}" if each.run and each.kind != "tmpfs" else each.kind,
-            f"{each.cpu:g}",
-            ("auto " if each.auto else "") + format_size(each.memory_bytes),
-            "-" if each.used_bytes is None else format_size(each.used_bytes),
-            format_duration(round(each.seconds)),
-            each.state,
+            holder.name,
+            f"run {holder.run}" if holder.pid else holder.kind,
+            *cells(holder, auto=holder.auto),
+            "-" if holder.used_bytes is None else format_size(holder.used_bytes),
+            format_duration(round(holder.seconds)),
+            holder.state,
         ]
-        for each in machine.holders
+        for holder in seen.holders
     ]
     waiters = [
         [
-            each.name + (f" and {each.behind} more" if each.behind else ""),
-            f"run {each.run}" if each.run else each.kind,
-            "-" if each.seconds is None else format_duration(round(each.seconds)),
-            each.reason,
+            f"{waiter.name} and {waiter.behind} more" if waiter.behind else waiter.name,
+            f"run {waiter.run}" if waiter.run else waiter.kind,
+            "-" if waiter.seconds is None else format_duration(round(waiter.seconds)),
+            waiter.reason,
         ]
-        for each in machine.waiting
+        for waiter in seen.waiting
     ]
-    headed = [
-        (["HOLDER", "OF", "CPU", "MEMORY", "USED", "FOR", ""], holders),
-        (["WAITING", "OF", "FOR", ""], waiters),
-    ]
-    return [terminal.columns(totals)] + [
-        terminal.columns([heading, *rows]) if rows else "" for heading, rows in headed
+    return [
+        [["", *dimensions], *totals],
+        [["HOLDER", "OF", *dimensions, "USED", "FOR", ""], *holders],
+        [["WAITING", "OF", "FOR", ""], *waiters],
     ]

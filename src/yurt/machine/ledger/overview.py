@@ -1,46 +1,47 @@
 """The ledger as people see it. These are also the shapes of `yurt top --json`."""
 
 import sqlite3
-import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from yurt.engines.base import Engine
 from yurt.machine.ledger.storage import Ledger, reap_dead_owners
+from yurt.machine.protocols import Machine
+from yurt.model.reasons.reason import Reason
+from yurt.model.reasons.room import SUSPENDED
 from yurt.model.resources import Resources
 from yurt.policy.capacity.accounts import Account, Claim, Grant, grants_of, held
+from yurt.policy.capacity.packing import listed_part
 from yurt.policy.capacity.waiting import why_waiting
-from yurt.store.owners import is_alive
 from yurt.store.store import Store
 
 
-class Amount(Struct):
+class Amount(Struct, kw_only=True, omit_defaults=True):
     cpu: float
     memory_bytes: int
+    counts: dict[str, int] = {}
 
 
-class Entry(Struct, kw_only=True):
+class Row(Amount, kw_only=True):
     name: str
     kind: str
     run: str | None
     pid: int | None
     workspace: str | None
-    cpu: float
-    memory_bytes: int
     auto: bool
 
 
-class Holding(Entry, kw_only=True):
+class Holding(Row, kw_only=True):
     used_bytes: int | None  # Measured only for `auto`.
     seconds: float
     state: str  # running, idle, suspended, or dead: its workers have yet to be cleared.
 
 
-class Waiting(Entry, kw_only=True):
-    seconds: float | None  # None if nothing is reserved for it.
+class Waiting(Row, kw_only=True):
+    seconds: float | None  # Known only if room is reserved for it.
     behind: int  # More jobs of the same run that are ready.
     reason: str
 
@@ -53,61 +54,60 @@ class Overview(Struct, kw_only=True):
     waiting: list[Waiting]
 
 
-def overview(store: Store, engine: Engine, *, is_given: bool) -> Overview:
+def overview(store: Store, machine: Machine, *, is_given: bool) -> Overview:
     """Unless the capacity `is_given`, it is the largest that a process in the ledger goes by."""
-    assert engine.capacity
     with suppress(OSError, sqlite3.Error):  # The store may be read-only.
         reap_dead_owners(store, patience=0)
-    ledger, now = Ledger(store, engine.share), time.monotonic()
+    ledger = Ledger(store, machine.share)
     ledger.read()
     accounts, dead = ledger.others, ledger.finished()
-    theirs = [each.capacity for each in accounts.values() if each.capacity and not is_given]
-    capacity = max(theirs, key=lambda each: each.memory, default=engine.capacity)
+    theirs = [account.capacity for account in accounts.values() if account.capacity.memory]
+    capacity = machine.capacity
+    if theirs and not is_given:
+        capacity = max(theirs, key=lambda resources: resources.memory)
     taken = held(grants_of(accounts.values()))
     holders = [
-        _holding(name, grant, account, now, is_dead=owner in dead)
+        _holding(name, grant, account, ledger.clock(), is_dead=owner in dead)
         for owner, account in accounts.items()
         for name, grant in account.grants.items()
     ]
-    waiting = _all_waiting(store, accounts, now)
+    waiting = [_waiting(*waiter, ledger.clock()) for waiter in first_waiters(ledger)]
     return Overview(
-        capacity=_amount(capacity),
-        held=_amount(taken),
-        free=_amount(capacity - taken),
-        holders=sorted(holders, key=lambda each: -each.seconds),
-        waiting=sorted(waiting, key=lambda each: -(each.seconds or 0)),
+        capacity=Amount(**_amount(capacity, capacity)),
+        held=Amount(**_amount(taken, capacity)),
+        free=Amount(**_amount(capacity - taken, capacity)),
+        holders=sorted(holders, key=lambda holding: -holding.seconds),
+        waiting=sorted(waiting, key=lambda waiter: -(waiter.seconds or 0)),
     )
 
 
-def who_waits(store: Store, engine: Engine) -> list[Waiting]:
-    """The first in line of each process and pool."""
-    ledger = Ledger(store, engine.share)
-    ledger.read()
-    return _all_waiting(store, ledger.others, time.monotonic())
+def first_waiters(ledger: Ledger) -> Iterator[tuple[str, Claim, Account, Reason]]:
+    """The first in line of each process and pool, and what it waits for."""
+    for owner, account in ledger.others.items():
+        if account.first_waiting and ledger.is_alive(owner):
+            name, claim = account.first_waiting
+            others = [other for key, other in ledger.others.items() if key != owner]
+            reason = SUSPENDED if account.suspended else why_waiting(claim, account, others)
+            yield name, claim, account, reason
 
 
-def _all_waiting(store: Store, accounts: Mapping[str, Account], now: float) -> list[Waiting]:
-    return [
-        _waiting(account, [each for each in accounts.values() if each is not account], now)
-        for owner, account in accounts.items()
-        if account.first_waiting and is_alive(store.owners / owner)
-    ]
-
-
-def _amount(resources: Resources) -> Amount:
-    return Amount(max(0.0, resources.cpu), max(0, resources.memory))
-
-
-def _entry(name: str, claim: Claim, account: Account) -> dict[str, Any]:
-    holder, size = account.holder, claim.resources
+def _amount(resources: Resources, capacity: Resources) -> dict[str, Any]:
+    counts = listed_part(resources, capacity).counts
     return {
+        "cpu": max(0.0, resources.cpu),
+        "memory_bytes": max(0, resources.memory),
+        "counts": {name: max(0, count) for name, count in counts.items()},
+    }
+
+
+def _row(name: str, claim: Claim, account: Account) -> dict[str, Any]:
+    holder = asdict(account.holder)
+    return _amount(claim.resources, account.capacity) | {
         "name": name,
-        "kind": holder.kind,
-        "run": str(holder.run) if holder.run else None,
-        "pid": holder.pid,
-        "workspace": holder.workspace,
-        "cpu": size.cpu,
-        "memory_bytes": size.memory,
+        "kind": account.holder.kind,
+        "run": str(holder["run"]) if "run" in holder else None,
+        "pid": holder.get("pid"),
+        "workspace": holder.get("workspace"),
         "auto": claim.elastic,
     }
 
@@ -115,21 +115,17 @@ def _entry(name: str, claim: Claim, account: Account) -> dict[str, Any]:
 def _holding(name: str, grant: Grant, account: Account, now: float, *, is_dead: bool) -> Holding:
     states = {"dead": is_dead, "suspended": account.suspended, "idle": grant.idle}
     return Holding(
-        **_entry(name, grant.claim, account),
+        **_row(name, grant.claim, account),
         used_bytes=grant.used or None,
         seconds=round(now - grant.since, 1),
         state=next((state for state, holds in states.items() if holds), "running"),
     )
 
 
-def _waiting(account: Account, others: list[Account], now: float) -> Waiting:
-    assert account.first_waiting
-    assert account.capacity
-    name, claim = account.first_waiting
-    reason = why_waiting(claim, account.capacity, account, others)
+def _waiting(name: str, claim: Claim, account: Account, reason: Reason, now: float) -> Waiting:
     return Waiting(
-        **_entry(name, claim, account),
+        **_row(name, claim, account),
         seconds=round(now - account.pending.since, 1) if account.pending else None,
         behind=account.waiting - 1,
-        reason="is suspended" if account.suspended else reason,
+        reason=reason.text,
     )

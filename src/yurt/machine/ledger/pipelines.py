@@ -2,11 +2,12 @@
 
 import os
 import stat
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec import Struct
 
-from yurt.policy.capacity.accounts import Account
+from yurt.policy.capacity.accounts import Account, Pipes, RunHolder
 
 
 class Descriptor(Struct, frozen=True):
@@ -16,7 +17,7 @@ class Descriptor(Struct, frozen=True):
 
 
 def one_way_descriptors(pid: int | str = "self") -> list[Descriptor]:
-    """Those that a process would hand on, less a pipe of which it has both ends, like make's."""
+    """The descriptors that a child inherits, less a pipe with both ends open, like make's."""
     found = []
     for name in os.listdir(f"/proc/{pid}/fd"):
         with suppress(OSError), open(f"/proc/{pid}/fdinfo/{name}") as info:
@@ -26,13 +27,11 @@ def one_way_descriptors(pid: int | str = "self") -> list[Descriptor]:
                 facts = os.stat(f"/proc/{pid}/fd/{name}")
                 found.append(Descriptor(int(name), facts, mode == os.O_WRONLY))
     read, written = _pipes(found)
-    return [each for each in found if each.facts.st_ino not in read & written]
+    return [descriptor for descriptor in found if descriptor.facts.st_ino not in read & written]
 
 
-def own_pipes() -> tuple[list[int], list[int]]:
-    """The inodes of the pipes that this process was given to read, and to write."""
-    read, written = _pipes(one_way_descriptors())
-    return sorted(read), sorted(written)
+def own_pipes() -> Pipes:
+    return _pipes(one_way_descriptors())
 
 
 class Pipeline:
@@ -41,33 +40,52 @@ class Pipeline:
     Commands that only write to the same pipe, as under `make -j | tee`, are not joined.
     """
 
-    def __init__(self, pipes: tuple[list[int], list[int]]) -> None:
-        read, written, links = set(pipes[0]), set(pipes[1]), set()
+    def __init__(self, pipes: Pipes) -> None:
+        self.has_pipes = any(pipes)
+        self._read, self._written = self._upstream, self._downstream = pipes
+        self._traced_for: set[str] = set()
+
+    def holders_among(self, accounts: Mapping[str, Account]) -> list[Account]:
+        """The accounts with grants whose commands are in this pipeline."""
+        if not self.has_pipes:
+            return []
+        piped = {
+            owner: account.holder.pipes
+            for owner, account in accounts.items()
+            if account.grants and isinstance(account.holder, RunHolder)
+            if any(account.holder.pipes)
+        }
+        if piped.keys() - self._traced_for:
+            self._traced_for = set(piped)
+            self._trace()
+        return [
+            accounts[owner]
+            for owner, (read, written) in piped.items()
+            if self._upstream & written or self._downstream & read
+        ]
+
+    def _trace(self) -> None:
+        links = set()
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with suppress(OSError):
                 if os.getsid(int(pid)) == os.getsid(0):
                     sources, outputs = _pipes(one_way_descriptors(pid))
                     links |= {(source, output) for source in sources for output in outputs}
-        # A shell or make that has the same pipes is no way from one of its children to another.
-        links = {link for link in links if not (link[0] in read and link[1] in written)}
-        self._upstream = _reached(read, {(output, source) for source, output in links})
-        self._downstream = _reached(written, links)
-
-    def includes(self, account: Account) -> bool:
-        read, written = account.pipes
-        return not (self._upstream.isdisjoint(written) and self._downstream.isdisjoint(read))
+        # Ignore a parent that has both our input and our output: it passes no data between them.
+        links -= {(source, output) for source in self._read for output in self._written}
+        self._upstream = _reached(self._read, {(output, source) for source, output in links})
+        self._downstream = _reached(self._written, links)
 
 
-def _reached(start: set[int], links: set[tuple[int, int]]) -> set[int]:
-    found = set(start)
+def _reached(found: frozenset[int], links: set[tuple[int, int]]) -> frozenset[int]:
     while more := {to for source, to in links if source in found} - found:
         found |= more
     return found
 
 
-def _pipes(descriptors: list[Descriptor]) -> tuple[set[int], set[int]]:
-    pipes = [each for each in descriptors if stat.S_ISFIFO(each.facts.st_mode)]
+def _pipes(descriptors: list[Descriptor]) -> Pipes:
+    pipes = [pipe for pipe in descriptors if stat.S_ISFIFO(pipe.facts.st_mode)]
     return (
-        {each.facts.st_ino for each in pipes if not each.writes},
-        {each.facts.st_ino for each in pipes if each.writes},
+        frozenset(pipe.facts.st_ino for pipe in pipes if not pipe.writes),
+        frozenset(pipe.facts.st_ino for pipe in pipes if pipe.writes),
     )

@@ -1,33 +1,37 @@
-"""The accounts of the yurt processes that share a capacity, as they stand now."""
+"""Reads and writes the accounts of the yurt processes that share a capacity."""
 
 import logging
 import os
 import shutil
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-import msgspec
 from msgspec.structs import replace
 
-from yurt.engines.choose import clear_after
-from yurt.engines.members import read_usage
-from yurt.machine.ledger import tmpfs
-from yurt.policy.capacity.accounts import Account
+from yurt.machine.ledger import formats, tmpfs
+from yurt.machine.ledger.usage_file import read_usage
+from yurt.machine.sweep import sweep
+from yurt.policy.capacity.accounts import Account, RunHolder, TmpfsHolder
 from yurt.policy.capacity.packing import next_in_line
 from yurt.store import owners
 from yurt.store.store import Store
 
+HEARTBEAT_SECONDS = 0.9
 SILENT_SECONDS = 5.0  # An owner that has shown no sign of life for this long is suspended.
-_ACCOUNT = msgspec.msgpack.Decoder(Account)
 _log = logging.getLogger(__name__)
 
 
 class Ledger:
-    def __init__(self, store: Store, share: str, owner: str = "") -> None:
+    """The accounts of one share, as an onlooker sees them."""
+
+    def __init__(
+        self, store: Store, share: str, clock: Callable[[], float] = time.monotonic, owner: str = ""
+    ) -> None:
         self.others: dict[str, Account] = {}
+        self.clock = clock
         self._store, self._share, self._owner = store, share, owner
-        self._stored: dict[str, tuple[bytes, Account]] = {}
-        self._leftovers = tmpfs.Leftovers()
+        self._decoded: dict[bytes, Account] = {}
+        self._tmpfs = tmpfs.RemainingFiles()
 
     def read(self, *, holders_only: bool = False) -> bool:
         """Bring `others` up to date. True if anything has changed.
@@ -37,66 +41,127 @@ class Ledger:
         blobs = self._store.ledger.others(self._owner, self._share)
         if not (blobs or self.others):
             return False
-        known, before = self._stored, self.others
-        self._stored = {
-            owner: known[owner]
-            if owner in known and known[owner][0] == blob
-            else (blob, _ACCOUNT.decode(blob))
-            for owner, blob in blobs.items()
-        }
-        self.others = {
-            owner: account if holders_only and not account.grants else self._now(owner, account)
-            for owner, (_, account) in self._stored.items()
-        }
+        known, before = self._decoded, self.others
+        self._decoded = {blob: known.get(blob) or formats.decode(blob) for blob in blobs.values()}
+        self.others = {owner: self._decoded[blob] for owner, blob in blobs.items()}
+        for owner, account in self.others.items():
+            if account.grants or not holders_only:
+                self.others[owner] = self._refreshed(owner, account)
         return self.others != before
 
-    def _now(self, owner: str, account: Account) -> Account:
-        """With what its owner cannot write to the store."""
-        home = f"{self._store.owners}/{owner}"
-        if account.files:
-            return self._leftovers.remaining(owner, account)
-        if account.holder.run or account.waiting:
-            is_silent = time.monotonic() - owners.last_heartbeat(home) > SILENT_SECONDS
+    def finished(self) -> list[str]:
+        """The holders that are no more: dead processes, and files that have been deleted."""
+        return [owner for owner, account in self.others.items() if self._is_over(owner, account)]
+
+    def is_alive(self, owner: str) -> bool:
+        return owners.is_alive(self._home(owner))
+
+    def _refreshed(self, owner: str, account: Account) -> Account:
+        """The account with what its holder cannot write to the store."""
+        if isinstance(account.holder, TmpfsHolder):
+            return self._tmpfs.of(owner, account, account.holder)
+        if isinstance(account.holder, RunHolder) or account.waiting:
+            is_silent = self.clock() - owners.last_heartbeat(self._home(owner)) > SILENT_SECONDS
             return replace(account, suspended=True) if is_silent else account
         if any(grant.claim.elastic for grant in account.grants.values()):
-            used, group = read_usage(home)
+            used, group = read_usage(self._home(owner))
             grants = {name: replace(grant, used=used) for name, grant in account.grants.items()}
             return replace(account, grants=grants, limit_group=group)
         return account
 
-    def finished(self) -> list[str]:
-        """The holders that are no more: dead processes, and files that have been deleted."""
-        return [
-            owner
-            for owner, account in self.others.items()
-            if (account.files and not account.grants)
-            or (account.grants and not account.files and not self._is_alive(owner))
-        ]
+    def _is_over(self, owner: str, account: Account) -> bool:
+        if isinstance(account.holder, TmpfsHolder):
+            return not account.grants
+        return bool(account.grants) and not self.is_alive(owner)
 
-    def _is_alive(self, owner: str) -> bool:
-        return owners.is_alive(f"{self._store.owners}/{owner}")
+    def _home(self, owner: str) -> str:
+        return f"{self._store.owners}/{owner}"
 
-    def write(self, account: Account, owner: str | None = None) -> None:
-        """Call inside a transaction."""
-        self._store.ledger.put(owner or self._owner, self._share, msgspec.msgpack.encode(account))
 
-    def write_leftover(self, account: Account) -> None:
-        self.write(account, f"tmpfs-{os.urandom(6).hex()}")
+class OwnLedger(Ledger):
+    """The ledger as one of its owners sees it. Changes to `mine` are found, and need no notice."""
 
-    def wake_next(self, mine: Account | None = None) -> None:
-        """Call after the transaction that changed the ledger."""
-        accounts = self.others | ({self._owner: mine} if mine else {})
-        for owner in set(next_in_line(accounts)) - {self._owner}:
-            _log.debug("waking %s", owner)
-            owners.wake(self._store.owners / owner)
+    def __init__(
+        self, store: Store, share: str, clock: Callable[[], float], owner: str, mine: Account
+    ) -> None:
+        super().__init__(store, share, clock, owner)
+        self.mine = mine
+        self.new_leftovers: list[Account] = []
+        self._stored = b""
+        self._stored_sizes: object = None
+        self._cleared: list[str] = []
+        self._may_defer, self._has_news = True, False
+        self._next_heartbeat = 0.0
+
+    @property
+    def accounts(self) -> list[Account]:
+        return [self.mine, *self.others.values()]
+
+    def begin(self) -> None:
+        """Store what has been found since the last transaction, and read. Call inside one."""
+        if self._cleared:
+            forget(self._store, self._cleared)
+            self._cleared, self._has_news = [], True
+        while self.new_leftovers:
+            blob = formats.encode(self.new_leftovers.pop())
+            self._store.ledger.put(f"tmpfs-{os.urandom(6).hex()}", self._share, blob)
+        self._beat()
+        self.read()
+
+    def save(self) -> None:
+        """Call inside a transaction. With no other yurt, a change of job names waits for `look`."""
+        mine = self.mine
+        grants = [(grant.claim, grant.used, grant.idle) for grant in mine.grants.values()]
+        sizes = mine.pending and mine.pending.resources, bool(mine.waiting), grants
+        if sizes != self._stored_sizes:
+            self._stored_sizes, self._has_news = sizes, True
+        elif self._may_defer and not self.others:
+            return
+        self._may_defer = True
+        if (blob := formats.encode(mine)) != self._stored:
+            self._store.ledger.put(self._owner, self._share, blob)
+            self._stored = blob
+
+    def announce(self) -> None:
+        """Wake those for whom the last transaction has made room."""
+        if self._has_news:
+            self._wake_next(self.others | {self._owner: self.mine})
+        self._has_news = False
+
+    def look(self) -> bool:
+        """Read between transactions, and end what dead holders left. True on any change."""
+        self._beat()
+        has_changed = self.read(holders_only=True)
+        self._cleared = cleared(self._store, self.finished(), patience=0)
+        return has_changed
+
+    def needs_transaction(self) -> bool:
+        self._may_defer = formats.encode(self.mine) == self._stored
+        return bool(not self._may_defer or self._cleared or self.new_leftovers)
+
+    def step_aside(self) -> None:
+        """Show as suspended at once, by a heartbeat that is as old as can be."""
+        owners.heartbeat(self._home(self._owner), 0.0)
+        self._next_heartbeat = 0.0
+        self._wake_next(self.others)
+
+    def _beat(self) -> None:
+        if (now := self.clock()) >= self._next_heartbeat:
+            self._next_heartbeat = now + HEARTBEAT_SECONDS
+            owners.heartbeat(self._home(self._owner), now)
+
+    def _wake_next(self, accounts: dict[str, Account]) -> None:
+        for owner in next_in_line(accounts):
+            if owner != self._owner:
+                _log.debug("waking %s", owner)
+                owners.wake(self._store.owners / owner)
 
 
 def cleared(store: Store, suspects: Collection[str], patience: float) -> list[str]:
     """End what these owners left running, if they are dead. Gives those of whom nothing is left."""
-    homes = [store.owners / each for each in suspects]
-    return [
-        each.name for each in homes if not owners.is_alive(each) and clear_after(each, patience)
-    ]
+    homes = {name: f"{store.owners}/{name}" for name in suspects}
+    dead = [name for name in suspects if not owners.is_alive(homes[name])]
+    return [name for name in dead if sweep(homes[name], patience)]
 
 
 def forget(store: Store, names: Collection[str]) -> None:

@@ -4,22 +4,45 @@ import asyncio
 import heapq
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.base.printing import printable
 from yurt.base.units import MIB, format_size
-from yurt.model.resources import Resources
 from yurt.model.results import AttemptResult
-from yurt.policy.capacity.accounts import Account, Claim, Grant, Holder
+from yurt.policy.capacity.accounts import Account, TmpfsHolder, unmanaged
+from yurt.policy.capacity.waiting import describe
 
 SMALLEST_LEFTOVER = 16 * MIB
 _MOST_SEARCHED = 50_000  # Entries, in each tmpfs.
 _MOST_WATCHED = 20  # The largest files stand for all.
 _MANY_LEFTOVERS = 10  # Beyond this, each is looked at only once a second.
+
+
+class Leftovers(Struct, frozen=True):
+    """All such files that the ledger counts."""
+
+    size: int
+    room: int  # The capacity less their size.
+    text: str
+
+
+def leftovers_among(accounts: Iterable[Account], capacity: int) -> Leftovers | None:
+    found = [
+        (grant.resources.memory, describe(name, account))
+        for account in accounts
+        if isinstance(account.holder, TmpfsHolder)
+        for name, grant in account.grants.items()
+    ]
+    if not found:
+        return None
+    size = sum(size for size, _ in found)
+    text = f"{format_size(size)} is taken by {max(found)[1]}"
+    return Leftovers(size, capacity - size, f"{text}, and others" if found[1:] else text)
 
 
 async def find_leftover(job: str, attempt: AttemptResult, run: int) -> Account | None:
@@ -37,37 +60,33 @@ def describe_leftover(account: Account) -> str:
 
 def _search(job: str, size: int, since: float, run: int) -> Account | None:
     """`size` is what the job's cgroup was still charged. The files are found by their times."""
-    files = [each for root in _mount_points() for each in _changed_files(root, since)]
-    size = min(size, sum(each[2] for each in files))
+    files = [file for root in _mount_points() for file in _changed_files(root, since)]
+    size = min(size, sum(file[2] for file in files))
     if size < SMALLEST_LEFTOVER:
         return None
-    largest = heapq.nlargest(_MOST_WATCHED, files, key=lambda each: each[2])
+    largest = heapq.nlargest(_MOST_WATCHED, files, key=lambda file: file[2])
     more = f" and {len(files) - 1} more" if len(files) > 1 else ""
     name = f"{printable(os.fsdecode(largest[0][0]))}{more}, left by {job}"
-    grant = Grant(Claim(Resources(0, size), lasting=True), time.monotonic())
-    return Account({name: grant}, holder=Holder(kind="tmpfs", run=run), files=largest)
+    return Account(unmanaged(name, size, time.monotonic()), TmpfsHolder(run, largest))
 
 
-class Leftovers:
+class RemainingFiles:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[float, Account]] = {}
 
-    def remaining(self, key: str, account: Account) -> Account:
-        """Less the files that are gone. One that was written again is the new writer's."""
+    def of(self, key: str, account: Account, holder: TmpfsHolder) -> Account:
+        """The account less the files that are gone. A rewritten file is its new writer's."""
         when, known = self._seen.get(key, (0.0, account))
         if len(self._seen) > _MANY_LEFTOVERS and time.monotonic() - when < 1:
             return known
         left = 0
-        for path, changed, size in account.files:
+        for path, changed, size in holder.files:
             with suppress(OSError):
                 left += size if os.stat(path).st_mtime_ns == changed else 0
-        share = left / sum(size for *_, size in account.files)
-        grants = {
-            name: replace(grant, claim=Claim(Resources(0, size), lasting=True))
-            for name, grant in account.grants.items()
-            if (size := round(grant.claim.resources.memory * share))
-        }
-        self._seen[key] = time.monotonic(), (known := replace(account, grants=grants))
+        ((name, grant),) = account.grants.items()
+        size = round(grant.resources.memory * left / sum(file[2] for file in holder.files))
+        known = replace(account, grants=unmanaged(name, size, grant.since) if size else {})
+        self._seen[key] = time.monotonic(), known
         return known
 
 

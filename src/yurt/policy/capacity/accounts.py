@@ -1,71 +1,110 @@
 """The entries of the ledger, in which each yurt process says what it holds and waits for.
 
-Running pool members keep the entries that they started with, so fields are only ever added.
+A running pool member keeps the account that it started with. So add fields only at the end, and
+with defaults; any other change needs a new format in `machine/ledger/formats.py`.
 """
 
 from collections.abc import Iterable, Iterator
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from yurt.model.resources import Resources
 
+Pipes = tuple[frozenset[int], frozenset[int]]  # The inodes of those read, and of those written.
+NO_PIPES: Pipes = frozenset(), frozenset()
 
-class Claim(Struct, frozen=True, array_like=True):
+
+class Claim(Struct, frozen=True, array_like=True, gc=False):
     """What one worker needs."""
 
     resources: Resources
-    exclusion_key: str | None = None  # No two claims with the same key are held at once.
     elastic: bool = False  # May use more memory than it claims, while there is room.
     lasting: bool = False  # Nobody can wait for its end: a pool member, a build tool, a tmpfs.
     grouped: bool = False  # Its memory counts against its account's `limit_group`.
-    step: bool = False  # Of a build. It may be evicted even within its reservation.
+    step: bool = False  # A build's step, which may be evicted even within its reservation.
 
 
-class Grant(Struct, array_like=True):
+class Grant(Struct, array_like=True, gc=False):
     """A claim that has been admitted."""
 
     claim: Claim
     since: float
     used: int = 0  # The memory of an elastic worker.
-    expected: int = 0  # What that will be in a moment, if it goes on growing as it does.
-    idle: bool = False  # It has used next to no CPU for a long time, while others waited.
+    expected: int = 0  # Its memory in a moment, if it goes on growing as it does.
+    idle: bool = False  # Next to no CPU was used for a long time, while others waited.
+    backfilled: bool = False  # Admitted past its own account's pending claim.
 
     @property
     def resources(self) -> Resources:
         claimed = self.claim.resources
-        return Resources(claimed.millicores, self.used) if self.used > claimed.memory else claimed
+        if self.used > claimed.memory:
+            return Resources(claimed.millicores, self.used, claimed.counts)
+        return claimed
+
+    @property
+    def memory_in_use(self) -> int:
+        """Until an `auto` worker needs the rest of its reservation, others may grow into it."""
+        return self.used if self.claim.elastic else self.claim.resources.memory
 
 
-class PendingClaim(Struct, frozen=True, array_like=True):
+class PendingClaim(Struct, frozen=True, array_like=True, gc=False):
     """The first claim of a process that does not fit."""
 
     resources: Resources
     since: float
 
 
-class Holder(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Whose account it is, for people."""
+class RunHolder(Struct, frozen=True, tag="run"):
+    kind: str  # The command: run, exec or build.
+    run: int
+    pid: int
+    workspace: str
+    pipes: Pipes = NO_PIPES
 
-    kind: str = "member"  # Or run, exec, build, agent or tmpfs.
-    run: int | None = None
-    pid: int | None = None
+
+class MemberHolder(Struct, frozen=True, tag="member"):
+    kind = "member"
     workspace: str | None = None
 
 
+class AgentHolder(Struct, frozen=True, tag="agent"):
+    kind = "agent"
+
+
+class TmpfsHolder(Struct, frozen=True, tag="tmpfs"):
+    """Files that a finished job left in memory."""
+
+    kind = "tmpfs"
+    run: int
+    files: list[tuple[bytes, int, int]]  # Path, time of change, size.
+
+
+class EnclosingJob(Struct, frozen=True, tag="job"):
+    """The other processes of the job that this yurt runs in. Never stored."""
+
+    kind = "job"
+
+
+Holder = RunHolder  # Until the scheduler has moved to `machine.admission`.
+AnyHolder = RunHolder | MemberHolder | AgentHolder | TmpfsHolder | EnclosingJob
+
+
 class Account(Struct, omit_defaults=True):
-    # `name` is the key under which the ledger stores the field.
-    grants: dict[str, Grant] = field(default_factory=dict, name="holds")
-    pending: PendingClaim | None = field(default=None, name="want")
+    grants: dict[str, Grant] = {}
+    holder: AnyHolder = MemberHolder()
+    capacity: Resources = Resources()  # As this process sees it.
+    headroom: int = 0  # Kept free while several steps run, for their code in the page cache.
+    pending: PendingClaim | None = None
     first_waiting: tuple[str, Claim] | None = None
     waiting: int = 0  # How many jobs are ready.
-    holder: Holder = Holder()
-    capacity: Resources | None = None  # As this process sees it.
     limit_group: str | None = None  # The cgroup whose one limit its `auto` workers share.
     group_limit: int = 0
-    pipes: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))  # Read, written.
-    files: list[tuple[bytes, int, int]] = []  # In a tmpfs: path, time of change, size.
-    suspended: bool = False  # Found by the reader: it has stopped showing signs of life.
-    headroom: int = 0  # Kept free while several steps run, for their code in the page cache.
+    suspended: bool = False  # Set by the reader, when the holder shows no sign of life.
+
+    @property
+    def usable(self) -> Resources:
+        """The capacity that may be handed out."""
+        return self.capacity - Resources(0, self.headroom) if self.headroom else self.capacity
 
 
 def grants_of(accounts: Iterable[Account]) -> Iterator[Grant]:
@@ -73,8 +112,9 @@ def grants_of(accounts: Iterable[Account]) -> Iterator[Grant]:
 
 
 def held(grants: Iterable[Grant]) -> Resources:
-    millicores = memory = 0
-    for grant in grants:
-        resources = grant.resources
-        millicores, memory = millicores + resources.millicores, memory + resources.memory
-    return Resources(millicores, memory)
+    return sum((grant.resources for grant in grants), Resources())
+
+
+def unmanaged(name: str, memory: int, since: float) -> dict[str, Grant]:
+    """A grant for memory that yurt can neither limit nor wait for."""
+    return {name: Grant(Claim(Resources(0, memory), lasting=True), since)}

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from yurt.policy.capacity.accounts import Account, Grant, grants_of
 
-# Apart by more than jobs usually differ in size, which the kernel adds in thousandths of the limit.
+# The kernel adds a job's size, in thousandths of the limit, so these lie far enough apart to win.
 _OOM_SCORES = (1000, 700, 400, 100)
 
 
@@ -29,19 +29,19 @@ def group_limits(capacity: int, accounts: Sequence[Account]) -> dict[str, int]:
     for account in accounts:
         for grant in account.grants.values():
             if not (account.limit_group and grant.claim.grouped):
-                outside += in_use(grant)
+                outside += grant.memory_in_use
                 continue
             group = groups.setdefault(account.limit_group, _Group())
             group.reserved += grant.claim.resources.memory
             group.needed += grant.resources.memory
             group.limit = max(group.limit, account.group_limit)
-            capacities.append(account.capacity.memory if account.capacity else capacity)
+            capacities.append(account.capacity.memory or capacity)
     # A process that was given a small capacity must not squeeze the workers of the others.
     room = max(capacities, default=0) - outside
     spare = room - sum(group.needed for group in groups.values())
     limits = {}
     for name, group in groups.items():
-        theirs = sum(max(each.limit, each.needed) for each in groups.values() if each is not group)
+        theirs = sum(max(g.limit, g.needed) for g in groups.values() if g is not group)
         limits[name] = max(group.reserved, min(group.needed + spare // len(groups), room - theirs))
     return limits
 
@@ -58,16 +58,15 @@ def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:
 
 def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | None:
     """The job that must go now, if it is this process's."""
-    free = capacity - sum(map(in_use, grants_of((mine, *others))))
+    grants = list(grants_of((mine, *others)))
+    free = capacity - sum(grant.memory_in_use for grant in grants)
     # Where no kernel limit stands behind the samples, a step must go before memory is full.
-    sampled = (
-        each for each in grants_of((mine, *others)) if each.claim.step and not each.claim.grouped
-    )
-    headroom = sum(max(0, each.expected - each.used) for each in sampled if _is_over(each))
-    headroom += max(each.headroom for each in (mine, *others))
+    sampled = (grant for grant in grants if grant.claim.step and not grant.claim.grouped)
+    headroom = sum(max(0, grant.expected - grant.used) for grant in sampled if _is_over(grant))
+    headroom += max(account.headroom for account in (mine, *others))
     if free >= headroom:
         return None
-    order = _victims_in_order([mine, *(each for each in others if not each.suspended)])
+    order = _victims_in_order([mine, *(account for account in others if not account.suspended)])
     if free >= (headroom if len(order) > 1 else 0):
         return None
     return order[0][1] if order and order[0][0] is mine else None
@@ -81,14 +80,14 @@ def _victims_in_order(accounts: Sequence[Account]) -> list[tuple[Account, str]]:
     """
     found = []
     for account in accounts:
-        grants = {name: each for name, each in account.grants.items() if _is_evictable(each)}
+        grants = {name: grant for name, grant in account.grants.items() if _is_evictable(grant)}
         is_over = any(map(_is_over, grants.values()))
         found += [
             (is_over, grant.since, position, account, name)
             for position, (name, grant) in enumerate(grants.items())
             if grant.claim.step or _is_over(grant)
         ]
-    return [each[3:] for each in sorted(found, key=lambda each: each[:3], reverse=True)]
+    return [row[3:] for row in sorted(found, key=lambda row: row[:3], reverse=True)]
 
 
 def _is_evictable(grant: Grant) -> bool:
@@ -97,8 +96,3 @@ def _is_evictable(grant: Grant) -> bool:
 
 def _is_over(grant: Grant) -> bool:
     return max(grant.used, grant.expected) > grant.claim.resources.memory
-
-
-def in_use(grant: Grant) -> int:
-    """Until an `auto` worker needs the rest of its reservation, others may grow into it."""
-    return grant.used if grant.claim.elastic else grant.claim.resources.memory

@@ -3,203 +3,207 @@
 Jobs start in order of priority while they fit. Backfill: capacity is reserved for the job that has
 waited longest, and others go ahead only with what it will not need.
 
-CPU is a weight, so it is overcommitted where a wait for it might never end. Memory never is.
+CPU is a weight, so it is overcommitted where a wait for it might never end. Nothing else ever is.
+A count that the capacity does not list exists once, which is how `one_per_node` is kept.
 """
 
-import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from yurt.model.resources import Resources
 from yurt.policy.capacity.accounts import Account, Claim, Grant, PendingClaim, grants_of, held
+from yurt.policy.capacity.queue import Lane, Queue
 
 LOOKAHEAD = 64  # How many jobs that do not fit are passed over in search of one that does.
-PATIENCE = 8  # How often jobs of higher priority may overtake one that is too big for the gaps.
 
-_Entry = tuple[float, int, int, int, str]  # Sorts by priority, then size, then arrival.
+MayStart = Callable[[str], bool]
 
 
-def free_for(capacity: Resources, mine: Account, others: Sequence[Account]) -> Resources:
+def always(name: str) -> bool:
+    return True
+
+
+def free_for(mine: Account, others: Sequence[Account]) -> Resources:
     """What is not held, plus the CPU of workers that may be waiting for this very process."""
-    free = capacity - held(mine.grants.values())
-    runs_nothing = bool(others) and all(each.claim.lasting for each in mine.grants.values())
-    for account in others:
-        for grant in account.grants.values():
-            is_stalled = account.suspended or (grant.idle and runs_nothing)
-            free -= Resources(0, grant.resources.memory) if is_stalled else grant.resources
-    return free
+    runs_nothing = bool(others) and all(grant.claim.lasting for grant in mine.grants.values())
+    stalled = sum(
+        grant.resources.millicores
+        for account in others
+        for grant in account.grants.values()
+        if account.suspended or (grant.idle and runs_nothing)
+    )
+    return mine.usable - held(grants_of((mine, *others))) + Resources(stalled)
 
 
-def reachable(capacity: Resources, accounts: Sequence[Account]) -> Resources:
+def reachable(capacity: Resources, accounts: Iterable[Account]) -> Resources:
     """What will be free once every job has ended."""
     return capacity - held(grant for grant in grants_of(accounts) if grant.claim.lasting)
 
 
-class Packer:
-    """The jobs of one process that are ready to start."""
+def listed_part(need: Resources, capacity: Resources) -> Resources:
+    """The need less the counts that exist only once."""
+    if not need.counts:
+        return need
+    counts = {name: count for name, count in need.counts.items() if name in capacity.counts}
+    return replace(need, counts=counts)
 
-    def __init__(self, capacity: Resources, claim_of: Callable[[str], Claim]) -> None:
-        self.capacity = capacity
-        self.account = Account()
+
+def excluded_by(need: Resources, capacity: Resources, accounts: Iterable[Account]) -> str | None:
+    """The job that holds a count which exists only once, if `need` asks for it too."""
+    if single := need.counts.keys() - capacity.counts.keys():
+        for account in accounts:
+            for job, grant in account.grants.items():
+                if not single.isdisjoint(grant.claim.resources.counts):
+                    return job
+    return None
+
+
+def next_in_line(accounts: Mapping[str, Account]) -> list[str]:
+    """The owners to wake after a change: those whose claims may fit now, the oldest first."""
+    line = {owner: account.pending for owner, account in accounts.items() if account.pending}
+    taken, woken = held(grants_of(accounts.values())), []
+    for owner in sorted(line, key=lambda owner: line[owner].since):
+        if (accounts[owner].capacity - taken).holds(line[owner].resources):
+            woken.append(owner)
+            if not accounts[owner].suspended:
+                taken += line[owner].resources
+    return woken
+
+
+class Packer:
+    """Turns the queue of one process into grants in its account."""
+
+    def __init__(self, account: Account, claim_of: Callable[[str], Claim]) -> None:
+        self.account, self.queue = account, Queue()
         # Asked late, since a job's size may be learned from its siblings while it waits.
         self.claim_of = claim_of
-        #: Has the last word on a job that fits. After a no, the jobs behind it wait too.
-        self.lets_start: Callable[[str], bool] = lambda _: True
-        self._waiting: set[str] = set()
-        self._queue: list[_Entry] = []
-        self._excluded: dict[str, list[_Entry]] = {}
-        self._by_size: list[tuple[float, int, str]] = []
-        self._overtaken = ("", 0)
-        self._pushed = 0
-        self._fewest_millicores = capacity.millicores
-
-    def __len__(self) -> int:
-        return len(self._waiting)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._waiting
-
-    def waiting(self, most: int) -> list[str]:
-        """Some of the jobs that wait, the next to start first."""
-        fronts = [self._queue[:LOOKAHEAD], *(heap[:most] for heap in self._excluded.values())]
-        entries = sorted(entry for front in fronts for entry in front)
-        names = dict.fromkeys(entry[-1] for entry in entries if entry[-1] in self._waiting)
-        return list(names)[:most]
-
-    def first(self) -> str | None:
-        if self._queue and self._queue[0][-1] in self._waiting:
-            return self._queue[0][-1]
-        return next(iter(self.waiting(1)), None)
+        self._fewest_millicores = account.capacity.millicores
 
     def push(self, name: str, priority: float) -> None:
-        size, capacity = self.claim_of(name).resources, self.capacity
-        self._pushed += 1
-        self._waiting.add(name)
+        size = self.claim_of(name).resources
         self._fewest_millicores = min(self._fewest_millicores, size.millicores)
-        heapq.heappush(self._queue, (-priority, -size.millicores, -size.memory, self._pushed, name))
-        share = max(size.millicores / capacity.millicores, size.memory / capacity.memory)
-        heapq.heappush(self._by_size, (-share, self._pushed, name))
-
-    def clear(self) -> None:
-        """The process keeps its place in line until the next `admit`."""
-        for collection in (self._waiting, self._queue, self._excluded, self._by_size):
-            collection.clear()
-
-    def release(self, name: str) -> None:
-        self.account.grants.pop(name, None)  # A recovered job was never admitted.
+        self.queue.add(name, priority, size, self.account.capacity)
 
     def admit(
-        self, others: Sequence[Account], now: float, *, is_awaited: bool = False
-    ) -> dict[str, Claim]:
-        """Take the jobs that may start now, and enter them in the account.
+        self,
+        others: Sequence[Account],
+        now: float,
+        may_start: MayStart = always,
+        *,
+        is_awaited: bool = False,
+    ) -> list[str]:
+        """Grant the claims that fit now, and give the names of their jobs.
 
+        `may_start` has the last word on a job that fits, and after a no the jobs behind it wait.
         `is_awaited` says that an admitted worker cannot end before these have run.
         """
-        account = self.account
-        grants = list(grants_of((account, *others)))
-        free = free_for(self.capacity, account, others)
-        # Nothing is reserved for a claim that would not fit even when every job has ended.
-        most = reachable(self.capacity, (account, *others))
-        obtainable = free if is_awaited else most
-        oldest = None if is_awaited else _oldest_pending(others, most)
-        keys = {grant.claim.exclusion_key for grant in grants if grant.claim.exclusion_key}
-        if self._excluded:
-            self._recall(keys)
-        starved = self._starved(free)
-        since = account.pending.since if account.pending else now
-        spare = self._spare(oldest, grants) if oldest and oldest.since < since else None
-        account.pending = None
-        started: dict[str, Claim] = {}
-        passed_over: list[_Entry] = []
-        while self._queue and len(passed_over) < LOOKAHEAD:
-            entry = heapq.heappop(self._queue)
-            if (name := entry[-1]) not in self._waiting:
-                continue
-            claim, need = _cut_down(self.claim_of(name), obtainable)
-            if claim.exclusion_key in keys:
-                heapq.heappush(self._excluded.setdefault(claim.exclusion_key, []), entry)
-            elif free.holds(need) and (not spare or claim.lasting or spare.holds(need)):
-                if not self.lets_start(name):
-                    passed_over.append(entry)
-                    break
-                free, spare = free - claim.resources, spare and spare - claim.resources
-                keys.update([claim.exclusion_key] if claim.exclusion_key else [])
-                # Dated just before now, unless it was backfilled past a claim that is pending.
-                account.grants[name] = grant = Grant(claim, now if account.pending else now - 1e-6)
-                self._waiting.remove(name)
-                started[name] = claim
-                if not account.pending:
-                    # Having been served, this process goes to the back of the line.
-                    since = now
-                    grants.append(grant)
-                    spare = self._spare(oldest, grants) if oldest and oldest.since < now else None
-            else:
-                passed_over.append(entry)
-                if not account.pending and most.holds(need):
-                    account.pending = PendingClaim(need, since)
-                    spare = spare or self._spare(account.pending, grants)
-                if account.pending and free.millicores < self._fewest_millicores:
-                    break
-        for entry in passed_over:
-            heapq.heappush(self._queue, entry)
-        if started and starved:
-            self._note_overtaken(starved)
+        if not self.queue:
+            self.account.pending = None
+            return []
+        room = _Room(self.account, others, now, is_awaited=is_awaited)
+        biggest = self.queue.biggest()
+        is_starved = biggest and not room.free.holds(room.need_of(self.claim_of(biggest)))
+        started = self._fill(room, may_start)
+        for name in started:
+            self.queue.remove(name)
+        if started and biggest and is_starved:
+            self.queue.note_overtaken(biggest)
         return started
 
-    def _recall(self, taken: set[str]) -> None:
-        """Put back in the queue the first job for each exclusion key that has come free."""
-        for key in self._excluded.keys() - taken:
-            heapq.heappush(self._queue, heapq.heappop(self._excluded[key]))
-            if not self._excluded[key]:
-                del self._excluded[key]
+    def _fill(self, room: "_Room", may_start: MayStart) -> list[str]:
+        started, passed_over = [], 0
+        closed: set[Lane] = set()
+        for name in self.queue.in_order(closed):
+            claim, need = room.cut_down(self.claim_of(name))
+            if room.is_excluded(claim):
+                closed.add(tuple(claim.resources.counts))
+            elif not room.fits(claim, need):
+                room.reserve(need)
+                passed_over += 1
+                if room.free.counts_short_of(need):
+                    closed.add(tuple(claim.resources.counts))
+                is_full = self.account.pending and room.free.millicores < self._fewest_millicores
+                if is_full or passed_over == LOOKAHEAD:
+                    break
+            elif may_start(name):
+                room.grant(name, claim)
+                started.append(name)
+            else:
+                break
+        return started
 
-    def _starved(self, free: Resources) -> str | None:
-        """The biggest waiting job, if it does not fit."""
-        while self._by_size and self._by_size[0][-1] not in self._waiting:
-            heapq.heappop(self._by_size)
-        if self._by_size and not free.holds(self.claim_of(name := self._by_size[0][-1]).resources):
-            return name
-        return None
 
-    def _note_overtaken(self, name: str) -> None:
-        times = self._overtaken[1] + 1 if self._overtaken[0] == name else 1
-        self._overtaken = name, times
-        if times == PATIENCE:
-            heapq.heappush(self._queue, (-float("inf"), 0, 0, 0, name))
+class _Room:
+    """What one process may take, during one round of admissions."""
 
-    def _spare(self, pending: PendingClaim, grants: list[Grant]) -> Resources:
+    def __init__(
+        self, mine: Account, others: Sequence[Account], now: float, *, is_awaited: bool
+    ) -> None:
+        self._mine, self._accounts, self._now = mine, (mine, *others), now
+        self.free = free_for(mine, others)
+        # Nothing is reserved for a claim that would not fit even when every job has ended.
+        self._reachable = reachable(mine.usable, self._accounts)
+        self._obtainable = self.free if is_awaited else self._reachable
+        self._rival = None if is_awaited else _oldest_pending(others, self._reachable)
+        self._spare: Resources | None = None  # What may be taken without delaying a reservation.
+        self._join_line(mine.pending.since if mine.pending else now)
+        mine.pending = None
+
+    def need_of(self, claim: Claim) -> Resources:
+        return listed_part(claim.resources, self._mine.capacity)
+
+    def cut_down(self, claim: Claim) -> tuple[Claim, Resources]:
+        """The claim to enter, and what must be free for it, given all that can be had."""
+        need, most = self.need_of(claim), self._obtainable
+        if claim.lasting or most.holds(need):
+            return claim, need
+        if claim.elastic and most.memory >= 0:  # A reservation is only a guess.
+            need = replace(need, memory=min(need.memory, most.memory))
+            claim = replace(claim, resources=replace(claim.resources, memory=need.memory))
+        return claim, replace(need, millicores=min(need.millicores, most.millicores))
+
+    def is_excluded(self, claim: Claim) -> bool:
+        return excluded_by(claim.resources, self._mine.capacity, self._accounts) is not None
+
+    def fits(self, claim: Claim, need: Resources) -> bool:
+        delays_nobody = self._spare is None or claim.lasting or self._spare.holds(need)
+        return delays_nobody and self.free.holds(need)
+
+    def grant(self, name: str, claim: Claim) -> None:
+        is_backfilled = self._mine.pending is not None
+        self._mine.grants[name] = Grant(claim, self._now, backfilled=is_backfilled)
+        self.free -= claim.resources
+        if not is_backfilled:  # Having been served, this process goes to the back of the line.
+            self._join_line(self._now)
+        elif self._spare:
+            self._spare -= claim.resources
+
+    def reserve(self, need: Resources) -> None:
+        """Make this the pending claim, if it is the first that waits and could ever fit."""
+        if not self._mine.pending and self._reachable.holds(need):
+            self._mine.pending = PendingClaim(need, self._since)
+            self._spare = self._spare or self._spare_beside(self._mine.pending)
+
+    def _join_line(self, since: float) -> None:
+        rival, self._since = self._rival, since
+        self._spare = self._spare_beside(rival) if rival and rival.since < since else None
+
+    def _spare_beside(self, pending: PendingClaim) -> Resources:
         """What may still go ahead of `pending` without delaying it."""
-        outlasting = (each for each in grants if each.since >= pending.since or each.claim.lasting)
-        return self.capacity - pending.resources - held(outlasting)
+        outlasting = (
+            grant
+            for grant in grants_of(self._accounts)
+            if grant.claim.lasting or _came_after(grant, pending)
+        )
+        return self._mine.usable - pending.resources - held(outlasting)
 
 
-def _cut_down(claim: Claim, most: Resources) -> tuple[Claim, Resources]:
-    """The claim to enter, and what must be free for it, where `most` is all that can be had."""
-    need = claim.resources
-    if claim.lasting or most.holds(need):
-        return claim, need
-    if claim.elastic and most.memory >= 0:  # A reservation is only a guess.
-        need = Resources(need.millicores, min(need.memory, most.memory))
-    cpu = min(need.millicores, most.millicores)
-    return replace(claim, resources=need), Resources(cpu, need.memory)
+def _came_after(grant: Grant, pending: PendingClaim) -> bool:
+    return grant.backfilled if grant.since == pending.since else grant.since > pending.since
 
 
 def _oldest_pending(others: Sequence[Account], most: Resources) -> PendingClaim | None:
-    pending = (each.pending for each in others if each.pending and not each.suspended)
-    possible = (each for each in pending if most.holds(each.resources))
-    return min(possible, key=lambda each: each.since, default=None)
-
-
-def next_in_line(accounts: dict[str, Account]) -> list[str]:
-    """The owners to wake after a change: those whose claims may fit now, the oldest first."""
-    taken, woken = held(grants_of(accounts.values())), []
-    line = sorted((each.pending.since, owner) for owner, each in accounts.items() if each.pending)
-    for _, owner in line:
-        account = accounts[owner]
-        assert account.pending
-        need = account.pending.resources
-        if account.capacity and (account.capacity - taken).holds(need):
-            woken.append(owner)
-            taken += Resources(0, 0) if account.suspended else need
-    return woken
+    claims = (account.pending for account in others if account.pending and not account.suspended)
+    possible = (claim for claim in claims if most.holds(claim.resources))
+    return min(possible, key=lambda claim: claim.since, default=None)

@@ -1,73 +1,71 @@
-"""Why a job waits, in words."""
+"""Works out which resource a job waits for, and who holds it."""
 
 from collections.abc import Sequence
 
-from yurt.base.units import format_size
-from yurt.model.resources import Resources
-from yurt.policy.capacity.accounts import Account, Claim, grants_of, held
-from yurt.policy.capacity.packing import free_for, reachable
+from yurt.model.reasons import room
+from yurt.model.reasons.reason import Reason
+from yurt.model.resources import CPU, MEMORY, Resources
+from yurt.policy.capacity.accounts import (
+    Account,
+    Claim,
+    EnclosingJob,
+    RunHolder,
+    TmpfsHolder,
+    grants_of,
+    held,
+)
+from yurt.policy.capacity.packing import excluded_by, free_for, listed_part, reachable
 
-MOST_NAMED = 3
-NEVER_FREED = "which no job will free"
+NEVER_FREED = "which no job will free"  # Until `exec` tests the reason's kind.
 
 
 def why_waiting(
-    claim: Claim,
-    capacity: Resources,
-    mine: Account,
-    others: Sequence[Account],
-    piped: Sequence[Account] = (),
-) -> str:
+    claim: Claim, mine: Account, others: Sequence[Account], piped: Sequence[Account] = ()
+) -> Reason:
     """`piped` are those of `others` that cannot end before this claim's command has run."""
-    for account in (mine, *others) if claim.exclusion_key else ():
-        for job, grant in account.grants.items():
-            if grant.claim.exclusion_key == claim.exclusion_key:
-                return f"waits for {job} to end (one_per_node)"
-    need, free = claim.resources, free_for(capacity, mine, others)
-    own, elsewhere = held(mine.grants.values()), held(grants_of(others))
-    if need.memory > free.memory:
-        wanted = f"{format_size(need.memory)} of memory"
-        have, ours, theirs = (format_size(max(0, each.memory)) for each in (free, own, elsewhere))
-        most = reachable(capacity, others).memory
-        if need.memory > most - held(grants_of(piped)).memory and not claim.elastic:
-            wanted += f", {NEVER_FREED}" + (
-                " while its pipeline waits" if need.memory <= most else ""
-            )
-    elif need.millicores > free.millicores:
-        wanted = f"{need.cpu:g} CPU"
-        have, ours, theirs = (f"{max(0, each.cpu):g}" for each in (free, own, elsewhere))
-    else:
-        return "waits behind a job that is ahead of it"
-    reason = f"waits for {wanted}; {have} is free"
-    if not any(account.grants for account in others):
-        return reason
-    reason += f", its own run holds {ours}" if mine.grants else ""
-    holders = _largest_holders(others, by_cpu=need.memory <= free.memory)
-    return f"{reason}, and other yurt processes hold {theirs}: {holders}"
+    if job := excluded_by(claim.resources, mine.capacity, (mine, *others)):
+        return room.one_per_node(job)
+    need, free = listed_part(claim.resources, mine.capacity).amounts(), free_for(mine, others)
+    short = [dimension for dimension in need if need[dimension] > free.amounts()[dimension]]
+    if not short:
+        return room.BEHIND
+    dimension = short[-1]  # CPU comes first, and is the least likely to be the lasting obstacle.
+
+    def part(resources: Resources) -> int:
+        return resources.amounts().get(dimension, 0)
+
+    most = part(reachable(mine.usable, others))
+    can_be_cut_down = dimension == CPU or (dimension == MEMORY and claim.elastic)
+    is_out_of_reach = need[dimension] > most - part(held(grants_of(piped)))
+    # Give what was claimed: a figure that moved with each sample would be stored again and again.
+    holders = [
+        (describe(name, account), part(grant.claim.resources))
+        for account in others
+        for name, grant in account.grants.items()
+        if dimension in grant.claim.resources.amounts()
+    ]
+    shortfall = room.Shortfall(
+        dimension=dimension,
+        need=need[dimension],
+        free=part(free),
+        own=part(held(mine.grants.values())) if mine.grants else None,
+        elsewhere=part(held(grants_of(others))),
+        holders=holders,
+        is_never_freed=is_out_of_reach and not can_be_cut_down,
+        is_held_by_pipeline=need[dimension] <= most,
+    )
+    return room.short_of(shortfall)
 
 
 def describe(name: str, account: Account) -> str:
-    """One grant's holder."""
-    holder = account.holder
-    if holder.kind == "tmpfs":
-        return f"{name} in a tmpfs"
-    if holder.kind == "job":
-        return name
-    whose = f"run {holder.run}" if holder.run else holder.kind
-    return f"{name} ({whose}{', suspended' if account.suspended else ''})"
-
-
-def _largest_holders(accounts: Sequence[Account], *, by_cpu: bool) -> str:
-    # What was claimed, since a figure that moved with each sample would be stored again and again.
-    found = [
-        (describe(name, account), grant.claim.resources)
-        for account in accounts
-        for name, grant in account.grants.items()
-    ]
-    found.sort(key=lambda each: -(each[1].millicores if by_cpu else each[1].memory))
-    named = [
-        f"{name} {size.cpu:g} CPU" if by_cpu else f"{name} {format_size(size.memory)}"
-        for name, size in found
-    ]
-    more = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
-    return ", ".join(named[:MOST_NAMED]) + more
+    """A grant's name, with its holder."""
+    match account.holder:
+        case TmpfsHolder():
+            return f"{name} in a tmpfs"
+        case EnclosingJob():
+            return name
+        case RunHolder(run=run):
+            whose = f"run {run}"
+        case holder:
+            whose = holder.kind
+    return f"{name} ({whose}, suspended)" if account.suspended else f"{name} ({whose})"

@@ -1,0 +1,175 @@
+"""Keeps running workers within the capacity: measures them, sets their shared limit, and evicts."""
+
+import logging
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from yurt.base.units import MIB
+from yurt.machine.ledger.storage import OwnLedger
+from yurt.machine.ledger.tmpfs import Leftovers, leftovers_among
+from yurt.machine.protocols import Governed, Machine
+from yurt.model.resources import Resources
+from yurt.model.states import Outcome
+from yurt.policy.capacity import eviction
+from yurt.policy.capacity.accounts import Grant, grants_of, held, unmanaged
+from yurt.policy.capacity.packing import free_for, reachable
+
+LOOKAHEAD_SECONDS = 0.25  # About the time that a ranking takes to reach every process.
+IDLE_SECONDS = 30.0
+_IDLE_CORES = 0.05
+_log = logging.getLogger(__name__)
+
+
+class MemoryGovernor:
+    def __init__(self, machine: Machine, ledger: OwnLedger) -> None:
+        #: Whether `auto` workers were growing side by side at the last look.
+        self.is_racing = False
+        self._machine, self._ledger, self._mine = machine, ledger, ledger.mine
+        self._measured_at = self._timed_at = 0.0
+        self._scores: dict[Governed, int] = {}
+        self._evicting: Governed | None = None
+        self._cpu: dict[Governed, tuple[float, float]] = {}  # Seconds used, and when.
+
+    def govern(self, running: Mapping[str, Governed]) -> bool:
+        """Call between transactions. True if a limit waits for one."""
+        now, others = self._ledger.clock(), self._ledger.others
+        self.is_racing = False
+        if not running:
+            return False
+        if any(account.waiting for account in others.values()):
+            self._find_idle(running, now)
+        elastic = sum(grant.claim.elastic for grant in grants_of(self._ledger.accounts))
+        if not elastic:
+            return False
+        self.is_racing = self._measure(running, now) and (elastic > 1 or bool(others))
+        is_limit_due = self._limit_between_transactions()
+        self._evict(running)
+        return is_limit_due
+
+    # What there is
+
+    def free_resources(self) -> Resources:
+        return free_for(self._mine, list(self._ledger.others.values()))
+
+    def used_by_others(self) -> int:
+        return sum(grant.memory_in_use for grant in grants_of(self._ledger.others.values()))
+
+    def reachable_memory(self) -> int:
+        """The most that one worker could use, once all that can be waited for have ended."""
+        return reachable(self._mine.capacity, self._ledger.accounts).memory
+
+    def elastic_room(self) -> int:
+        """The memory that is left for all `auto` workers together."""
+        fixed = (grant for grant in grants_of(self._ledger.accounts) if not grant.claim.elastic)
+        return self._mine.usable.memory - held(fixed).memory
+
+    def leftovers(self) -> Leftovers | None:
+        return leftovers_among(self._ledger.others.values(), self._mine.usable.memory)
+
+    def step_sizes(self) -> list[int]:
+        return [grant.resources.memory for grant in self._mine.grants.values() if grant.claim.step]
+
+    # Changing what is held
+
+    def keep_free(self, headroom: int) -> None:
+        self._mine.headroom = headroom
+
+    def count(self, name: str, size: int) -> None:
+        """Count memory that this process can neither limit nor end."""
+        known = self._mine.grants.get(name)
+        self._mine.grants |= unmanaged(name, size, known.since if known else self._ledger.clock())
+
+    def shrink(self, name: str) -> None:
+        """Leave a worker that waits for another no CPU, and only the memory that it uses."""
+        grant = self._mine.grants[name]
+        if grant.claim.resources.millicores:
+            _resize(grant, millicores=0, memory=grant.used)
+
+    # Measuring
+
+    def _measure(self, running: Mapping[str, Governed], now: float) -> bool:
+        """Enter the memory of `auto` jobs in the account. True if any has moved."""
+        elapsed, self._measured_at = max(now - self._measured_at, 0.01), now
+        has_moved = False
+        for name, grant in self._mine.grants.items():
+            if grant.claim.elastic and name in running:
+                used = (running[name].usage() or 0) + running[name].held_by_services()
+                if abs(used - grant.used) > max(4 * MIB, grant.used // 50):
+                    growth = max(0, used - grant.used) * min(LOOKAHEAD_SECONDS / elapsed, 10)
+                    # A first sample shows no rate, and a spike may be over as soon as it is seen.
+                    grant.expected = used + min(round(growth), used // 2) if grant.used else used
+                    grant.used, has_moved = used, True
+                elif grant.expected > grant.used:
+                    grant.expected, has_moved = grant.used, True
+        return has_moved
+
+    def _find_idle(self, running: Mapping[str, Governed], now: float) -> None:
+        """Mark the jobs that may be waiting for a job that waits for them."""
+        if now - self._timed_at < 1:
+            return
+        self._timed_at, before, self._cpu = now, self._cpu, {}
+        for name, grant in self._mine.grants.items():
+            if name not in running or (used := running[name].cpu_seconds()) is None:
+                continue
+            used_then, then = self._cpu[running[name]] = before.get(running[name], (used, now))
+            is_busy = used - used_then > _IDLE_CORES * IDLE_SECONDS
+            if is_busy or now - then >= IDLE_SECONDS:
+                self._cpu[running[name]], grant.idle = (used, now), not is_busy
+                _log.debug("%s is %s", name, "busy" if is_busy else "idle")
+                if grant.idle and grant.claim.elastic:  # Give up the unused part of a guess.
+                    _resize(grant, memory=min(grant.claim.resources.memory, grant.used + 8 * MIB))
+
+    # Limiting
+
+    def limit(self) -> None:
+        """Fit the shared limits to what has just been admitted. Call inside a transaction."""
+        self._mine.limit_group = self._machine.limit_group
+        limits = self._group_limits()
+        if len(limits) > 1:
+            # Each process sets its own, under the store's lock, so that no two take the same room.
+            limits = {name: size for name, size in limits.items() if name == self._mine.limit_group}
+        # Skip the usual case between short jobs, where nothing changes. `govern` sets it anyway.
+        if self._ledger.others or list(limits.values()) != [self._mine.group_limit]:
+            self._set_limits(limits, may_defer=bool(self._mine.grants))
+
+    def _limit_between_transactions(self) -> bool:
+        limits, mine = self._group_limits(), self._mine
+        if len(limits) > 1:
+            return limits.get(mine.limit_group or "", mine.group_limit) != mine.group_limit
+        self._set_limits(limits, may_defer=False)
+        return False
+
+    def _group_limits(self) -> dict[str, int]:
+        accounts = self._ledger.accounts
+        if not any(grant.claim.grouped for grant in grants_of(accounts)):
+            return {}
+        return eviction.group_limits(self._mine.usable.memory, accounts)
+
+    def _set_limits(self, limits: dict[str, int], *, may_defer: bool) -> None:
+        if limits:
+            in_tmpfs = leftovers.size if (leftovers := self.leftovers()) else 0
+            self._machine.limit_groups(limits, in_tmpfs, may_defer=may_defer)
+            self._mine.group_limit = self._machine.elastic_limit or 0
+
+    # Evicting
+
+    def _evict(self, running: Mapping[str, Governed]) -> None:
+        others = list(self._ledger.others.values())
+        ranked = eviction.oom_scores(self._mine, others).items()
+        scores = {running[name]: score for name, score in ranked if name in running}
+        for worker in running.values():
+            if scores.get(worker) != self._scores.get(worker):
+                worker.set_oom_score(scores.get(worker, 0))
+        self._scores = scores
+        if self._evicting in running.values():  # The last victim's memory may be enough.
+            return
+        name = eviction.victim(self._mine.capacity.memory, self._mine, others)
+        self._evicting = running.get(name or "")
+        if self._evicting:
+            _log.debug("%s is evicted: it is the youngest that may be", name)
+            self._evicting.stop(Outcome.EVICTED, at_once=True)
+
+
+def _resize(grant: Grant, **amounts: int) -> None:
+    grant.claim = replace(grant.claim, resources=replace(grant.claim.resources, **amounts))
