@@ -12,7 +12,7 @@ from aiohttp.test_utils import TestServer
 
 from tests.rigs.http import request
 from yurt.server.guard import guard
-from yurt.server.peers import peer_uid
+from yurt.server.socket_owner import peer_uid
 
 NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can call as another user")

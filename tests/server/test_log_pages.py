@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from yurt.server.views import excerpts
 from yurt.server.views.excerpts import MOST_BYTES, PAGE_HTML
-from yurt.server.views.terminal import Terminal
+from yurt.server.views.terminal import Screen
 
 
 def html(data):
-    (terminal := Terminal(0)).feed(data)
+    (terminal := Screen(0)).feed(data)
     return "".join(row.html() for row in terminal.rows)
 
 

@@ -1,23 +1,22 @@
 """The end of a build: what its steps did, and what the user could do better."""
 
+from yurt.base.printing import first_few
 from yurt.base.units import counted, format_duration, format_size
+from yurt.model.reasons.reason import Why
 from yurt.model.results import JobResult, RunResult
 from yurt.model.states import Outcome, Status
 from yurt.runs import wording
-
-MOST_NAMED = 3
 
 
 def summary(result: RunResult) -> list[str]:
     if not (build := result.build) or not result.jobs:
         return []
     again = [job.name for job in result.jobs if len(job.attempts) > 1]
-    took = format_duration(((result.ended or result.started) - result.started).total_seconds())
+    took = format_duration(result.seconds)
     count = len(result.jobs) + build.unmanaged
     lines = [f"{counted(count, 'step')} in {took}, {len(again) or 'none'} run again"]
     if again:
-        more = f" and {len(again) - MOST_NAMED} more" if again[MOST_NAMED:] else ""
-        lines[0] += f": {', '.join(again[:MOST_NAMED])}{more}"
+        lines[0] += f": {first_few(again)}"
     if interrupted := sum(job.status is Status.CANCELLED for job in result.jobs):
         lines[0] += f"; {interrupted} interrupted"
     memory = f"peak {format_size(build.peak_bytes)} of {format_size(build.capacity_bytes)}"
@@ -36,8 +35,9 @@ def summary(result: RunResult) -> list[str]:
 
 def warnings(result: RunResult) -> list[str]:
     """What is said even with --quiet. A build tool may have hidden a step's own message."""
-    lines = [f"{job.name} {job.reason}" for job in result.jobs if _failed_for_memory(job)]
-    if any("the capacity is" in line for line in lines):
+    killed = [job for job in result.jobs if _failed_for_memory(job)]
+    lines = [f"{job.name} {job.reason}" for job in killed]
+    if any(job.reason_kind is Why.CAPACITY for job in killed):
         lines.append("if the machine has more memory, raise --capacity-memory; else split the step")
     for job in result.jobs:
         if job.attempts and (left := job.attempts[-1].left_behind):

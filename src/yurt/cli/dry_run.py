@@ -31,7 +31,7 @@ def print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
             "when": job["when"] != "success" and job["when"],
             "args": shlex.join(job["args"]),
             **{key: job[key] and "true" for key in ("one_per_node", "allow_failure", "cache")},
-            **{f"service {name}": _service(each) for name, each in job["services"].items()},
+            **{f"service {name}": _service(spec) for name, spec in job["services"].items()},
             "run": shlex.join(job["command"]).replace("\n", "\n      "),
         }
         if job["late"]:

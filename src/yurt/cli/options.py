@@ -52,8 +52,6 @@ var = click.option(
     help="Override one of the file's vars.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")
-
-
 consul = click.option(
     "--consul",
     metavar="ADDRESS",
@@ -64,7 +62,7 @@ ENGINE_FLAGS = EngineOptions.__struct_fields__
 
 
 def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    """Completes the names in one of the Project's tables."""
+    """Complete the names in one of the Project's tables."""
 
     def complete(context: click.Context, _: click.Parameter, begun: str) -> list[str]:
         from yurt.config.load import load
@@ -78,51 +76,54 @@ def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
     return complete
 
 
-def capacity_flags(command: F) -> F:
-    command = click.option(
-        "--capacity-memory",
-        type=MEMORY,
-        envvar="YURT_CAPACITY_MEMORY",
-        help="Memory that the local engine hands out.",
-    )(command)
-    return click.option(
+def together(*flags: Callable[[Any], Any]) -> Callable[[F], F]:
+    """One decorator that adds several flags, in their order."""
+
+    def add(command: F) -> F:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return add
+
+
+capacity_flags = together(
+    click.option(
         "--capacity-cpu",
         type=CORES,
         envvar="YURT_CAPACITY_CPU",
         help="Cores that the local engine hands out.",
-    )(command)
-
-
-def engine_flags(command: F) -> F:
-    """Adds the flags that `engine_options` takes."""
-    for flag in reversed(
-        [
-            click.option(
-                "--engine", type=click.Choice(ENGINES), help="Default: $YURT_ENGINE, or local."
-            ),
-            capacity_flags,
-            click.option(
-                "--require-cgroups",
-                is_flag=True,
-                help="Fail if the kernel cannot enforce limits, rather than sample.",
-            ),
-            click.option(
-                "--runtime",
-                type=click.Choice(["podman", "docker"]),
-                envvar="YURT_RUNTIME",
-                help="What runs images on this machine. Default: whichever works.",
-            ),
-            click.option(
-                "--grace",
-                type=DURATION,
-                default="5s",
-                envvar="YURT_GRACE",
-                help="How long a job has between TERM and KILL. Default: 5s.",
-            ),
-        ]
-    ):
-        command = flag(command)
-    return command
+    ),
+    click.option(
+        "--capacity-memory",
+        type=MEMORY,
+        envvar="YURT_CAPACITY_MEMORY",
+        help="Memory that the local engine hands out.",
+    ),
+)
+#: The flags that `engine_options` takes.
+engine_flags = together(
+    click.option("--engine", type=click.Choice(ENGINES), help="Default: $YURT_ENGINE, or local."),
+    capacity_flags,
+    click.option(
+        "--require-cgroups",
+        is_flag=True,
+        help="Fail if the kernel cannot enforce limits, rather than sample.",
+    ),
+    click.option(
+        "--runtime",
+        type=click.Choice(["podman", "docker"]),
+        envvar="YURT_RUNTIME",
+        help="What runs images on this machine. Default: whichever works.",
+    ),
+    click.option(
+        "--grace",
+        type=DURATION,
+        default="5s",
+        envvar="YURT_GRACE",
+        help="How long a job has between TERM and KILL. Default: 5s.",
+    ),
+)
 
 
 def engine_options(engine: str | None, default: str | None = None, **flags: Any) -> EngineOptions:

@@ -1,7 +1,7 @@
 """Copies jobs' logs to stderr, in a thread.
 
-It reads the stored logs, a piece at a time. So a job that floods, or a reader that is slow, holds
-up no job and takes no memory.
+Stored logs are read a piece at a time. So a job that floods, or a reader that is slow,
+holds up no job and takes no memory.
 """
 
 import os
@@ -19,7 +19,7 @@ from yurt.base.units import MIB, format_size
 from yurt.cli import terminal
 
 CHUNK = 1 << 16
-MOST_BEHIND = 16 * MIB  # On a terminal, where nobody could read it.
+MOST_BEHIND = 16 * MIB  # Output further behind is skipped on a terminal, where it is unreadable.
 _CHUNKS_BEFORE_A_LINE = 16
 
 
@@ -27,7 +27,7 @@ class Followed(Struct, eq=False):
     path: str
     prefix: bytes
     position: int = 0
-    last_words: str | None = None  # Once the log is whole.
+    last_words: str | None = None  # The line to print after the log, set once the log is whole.
 
 
 class Printer:
@@ -50,7 +50,7 @@ class Printer:
         self._soon(partial(self._line_after_logs, text))
 
     def whole(self, path: str, before: str, after: str, most_bytes: int | None = None) -> None:
-        """A log in one piece, between two texts that are printed as they are."""
+        """Print a log in one piece, between two texts that are printed as they are."""
         self._soon(partial(self._whole, path, before, after, most_bytes))
 
     def follow(self, path: str, prefix: str) -> Followed:
@@ -80,12 +80,12 @@ class Printer:
             if self._copy_some():
                 continue
             if is_last:
-                self._write_text("")
+                self._write_on_new_line(b"")
                 return
             self._wake.wait((0.02 if self._is_terminal else 0.1) if self._followed else None)
 
     def _copy_some(self) -> bool:
-        """A piece of each log, so that all get their turn."""
+        """Copy a piece of each log, so that none holds up the others."""
         has_copied = False
         for log in list(self._followed):
             if self._copy_piece(log):
@@ -105,12 +105,12 @@ class Printer:
             data = os.pread(file.fileno(), CHUNK, log.position)
         if log.prefix and (b"\n" in data or (log.last_words is None and len(data) < CHUNK)):
             data = data[: data.rfind(b"\n") + 1]  # The rest waits for the end of its line.
-        log.position += (length := len(data))
+        log.position += len(data)
         if log.prefix and data:
             lines = data.removesuffix(b"\n").replace(b"\n", b"\n" + log.prefix)
             data = log.prefix + lines + b"\n"
         self._write(data)
-        return length > 0
+        return bool(data)
 
     def _line_after_logs(self, text: str) -> None:
         for _ in range(_CHUNKS_BEFORE_A_LINE):
@@ -119,7 +119,7 @@ class Printer:
         self._write_line(text)
 
     def _whole(self, path: str, before: str, after: str, most_bytes: int | None) -> None:
-        self._write_text(before)
+        self._write_on_new_line(before.encode(errors="replace"))
         log = Followed(path, b"")
         with suppress(OSError):
             if most_bytes and (excess := os.path.getsize(path) - most_bytes) > 0:
@@ -127,13 +127,13 @@ class Printer:
                 self._write_line(_left_out(excess))
         while self._copy_piece(log):
             pass
-        self._write_text(after)
+        self._write_on_new_line(after.encode(errors="replace"))
 
     def _write_line(self, text: str) -> None:
-        self._write(b"\n" * self._is_line_open + terminal.encoded(sys.stderr, text + "\n"))
+        self._write_on_new_line(terminal.encoded(sys.stderr, text + "\n"))
 
-    def _write_text(self, text: str) -> None:
-        self._write(b"\n" * self._is_line_open + text.encode(errors="replace"))
+    def _write_on_new_line(self, data: bytes) -> None:
+        self._write(b"\n" + data if self._is_line_open else data)
 
     def _write(self, data: bytes) -> None:
         self._is_line_open = not data.endswith(b"\n") if data else self._is_line_open
@@ -142,7 +142,7 @@ class Printer:
                 data = data[os.write(2, data) :]
             except BlockingIOError:
                 select.select([], [2], [])
-            except OSError:  # Its reader has left.
+            except OSError:  # The reader has left.
                 return
 
 

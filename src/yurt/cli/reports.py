@@ -1,14 +1,13 @@
 """A run as files for a CI system: JUnit XML, and one HTML page."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 from yurt.base.errors import InputError
-from yurt.model.results import RunResult
+from yurt.cli import options
+from yurt.model.results import FAILING, RunResult
 from yurt.model.states import Status
 from yurt.runs import wording
 from yurt.store import logs
@@ -16,20 +15,17 @@ from yurt.store.store import Store
 
 JUNIT_LOG_BYTES = 32 * 1024
 
-
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 report_flag = click.option("--report", type=_FILE, help="Write the run as one HTML page.")
-
-
-def flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    junit_flag = click.option("--junit", type=_FILE, help="Write the run as JUnit XML.")
-    return junit_flag(report_flag(command))
+flags = options.together(
+    click.option("--junit", type=_FILE, help="Write the run as JUnit XML."), report_flag
+)
 
 
 def prepare(*files: Path | None) -> None:
-    """Before a run, so that a wrong path does not show only at its end."""
+    """Check the paths before a run, so that a wrong path does not show only at its end."""
     given = list(filter(None, files))
-    if len({os.path.realpath(each) for each in given}) < len(given):
+    if len({os.path.realpath(file) for file in given}) < len(given):
         raise InputError(f"--junit and --report both name {given[0]}; give each its own file")
     for file in given:
         try:
@@ -40,7 +36,7 @@ def prepare(*files: Path | None) -> None:
 
 
 def _try_to_write(file: Path) -> None:
-    """Leaves it as it is. A pipe is not tried, since its reader would see an end."""
+    """Leave the file as it is. A pipe is not tried, since its reader would see an end."""
     if not file.exists():
         file.touch()
         file.resolve().unlink()
@@ -62,7 +58,7 @@ def write(result: RunResult, junit: Path | None, report: Path | None) -> None:
 def _save(file: Path, content: bytes) -> None:
     try:
         file.write_bytes(content)
-    except OSError as error:  # One from `write` has no path.
+    except OSError as error:  # An error from `write` has no path.
         raise OSError(error.errno, error.strerror, file) from None
 
 
@@ -75,25 +71,20 @@ def _junit(result: RunResult) -> bytes:
     )
     for job in result.jobs:
         seconds = sum(attempt.seconds or 0 for attempt in job.attempts)
-        name = logs.harmless(job.name)
-        case = SubElement(
-            suite, "testcase", name=name, classname=name.partition("[")[0], time=f"{seconds:.3f}"
-        )
+        name, family = logs.harmless(job.name), logs.harmless(job.family)
+        case = SubElement(suite, "testcase", name=name, classname=family, time=f"{seconds:.3f}")
         last, reason = job.attempts[-1] if job.attempts else None, job.reason or job.status
-        if job.status in (Status.FAILED, Status.PAUSED):
-            failure = SubElement(
-                case, "failure", message=logs.harmless(wording.ending(last) if last else reason)
-            )
-            failure.text = (
-                "\n".join(logs.tail(last.culprit.log, JUNIT_LOG_BYTES)[0]) if last else None
-            )
+        if job.status in FAILING:
+            message = logs.harmless(wording.ending(last) if last else reason)
+            failure = SubElement(case, "failure", message=message)
+            if last:
+                failure.text = "\n".join(logs.tail(last.culprit.log, JUNIT_LOG_BYTES)[0])
         elif job.status is not Status.SUCCEEDED:
             SubElement(case, "skipped", message=logs.harmless(reason))
         if earlier := wording.earlier_causes(job.attempts[:-1]):
             SubElement(case, "system-out").text = f"before that: {earlier}"
-    took = ((result.ended or result.started) - result.started).total_seconds()
     counts = {"tests": ".", "failures": "failure", "errors": "error", "skipped": "skipped"}
     suite.attrib |= {key: str(len(suite.findall(f"testcase/{tag}"))) for key, tag in counts.items()}
-    suite.set("time", f"{took:.3f}")
+    suite.set("time", f"{result.seconds:.3f}")
     indent(suites)
     return bytes(tostring(suites, "utf-8", xml_declaration=True)) + b"\n"

@@ -13,7 +13,7 @@ _BY_OUTCOME = {Outcome.OOM: 137, Outcome.EVICTED: 137, Outcome.TIMEOUT: 124}
 def status_of_command(
     outcome: Outcome | None, code: int | None, killed_by: int | None, received: dict[int, bool]
 ) -> int:
-    """Negative for a signal that yurt must die of, as the command did.
+    """The status to exit with, or minus a signal that yurt must die of, as the command did.
 
     `received` has each signal that yurt got, and whether its whole process group did.
     """
@@ -23,7 +23,7 @@ def status_of_command(
         return -signal.SIGINT if signal.SIGINT in fatal else INTERRUPTED
     if outcome is Outcome.EXIT and killed_by and killed_by in fatal:
         return -killed_by
-    if outcome is Outcome.EXIT and code is None:  # What ran beside it has failed.
+    if outcome is Outcome.EXIT and code is None:  # A service beside it has failed.
         return EXEC_FAILED
     if outcome in (Outcome.OK, Outcome.EXIT):
         return code or 0

@@ -1,15 +1,17 @@
 """The end of a run: each job that deserves a word, and what to do next."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container
 
 from yurt.base.faults import place
+from yurt.base.printing import first_few
 from yurt.base.units import format_duration, format_size, spell_size
 from yurt.cli import terminal
 from yurt.config.locate import nearest_file
 from yurt.config.project import Project
-from yurt.model.results import AttemptResult, JobResult, RunResult
+from yurt.model.reasons.reason import Why
+from yurt.model.results import FAILING, AttemptResult, JobResult, RunResult
 from yurt.model.specs import Job
 from yurt.model.states import Outcome, Status
 from yurt.runs import wording
@@ -19,19 +21,20 @@ from yurt.store import logs
 TAIL_LINES = 10
 MOST_JOBS = 30
 WIDEST_HEADING = 40
+_ByCause = defaultdict[str | None, list[JobResult]]  # By the job whose failure skipped them.
 
 
 def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> str:
     """`shown` are the jobs whose output the reader has seen already."""
-    skipped: dict[str, list[str]] = {}
+    skipped = _ByCause(list)
     for job in result.jobs:
         if job.status is Status.SKIPPED:
-            skipped.setdefault(job.reason or "", []).append(job.name)
-    failed = _alike([job for job in result.jobs if job.status in (Status.FAILED, Status.PAUSED)])
+            skipped[job.reason_job].append(job)
+    failed = _alike([job for job in result.jobs if job.status in FAILING])
     retried = [
         job
         for job in result.jobs
-        # One that `--resume` repeated after a success has not been retried.
+        # A job that `--resume` repeated after a success has not been retried.
         if job.status is Status.SUCCEEDED
         and len(job.attempts) > 1
         and job.attempts[-2].outcome is not Outcome.OK
@@ -56,16 +59,14 @@ def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> 
 
 
 def _alike(failed: list[JobResult]) -> list[list[JobResult]]:
-    """Those that ended in the same way, with the same output, together."""
+    """Group the jobs that ended in the same way, with the same output."""
     groups: dict[object, list[JobResult]] = {}
     for job in failed:
         last = job.attempts[-1] if job.attempts else None
         output = last and logs.identity(last.culprit.log)
-        key = (
-            (output, wording.ending(last), job.reason, job.allowed_failure)
-            if last and output
-            else job.name
-        )
+        key: object = job.name
+        if last and output:
+            key = output, wording.ending(last), job.reason, job.allowed_failure
         groups.setdefault(key, []).append(job)
     return list(groups.values())
 
@@ -91,11 +92,7 @@ def totals(result: RunResult) -> str:
     parts = ", ".join(
         f"{counts[status]} {status}{remarks.get(status, '')}" for status in Status if counts[status]
     )
-    took = (
-        f" in {format_duration((result.ended - result.started).total_seconds())}"
-        if result.ended
-        else ""
-    )
+    took = f" in {format_duration(result.seconds)}" if result.ended else ""
     status = terminal.tinted(result.status, result.status)
     return f"run {result.run} {status}{took}: {parts or 'no jobs'}"
 
@@ -104,16 +101,17 @@ def _retried(result: JobResult, project: Project) -> tuple[str, list[str]]:
     *earlier, last = result.attempts
     peak = f"peak {format_size(last.peak_bytes)}" if last.peak_bytes else ""
     notes = ["; ".join(filter(None, [wording.earlier_causes(earlier), peak]))]
-    job = project.jobs.get(result.name)
-    declared = job and job.worker.declared
+    headline = f"ok on attempt {last.number}"
+    if not (job := project.jobs.get(result.name)):
+        return headline, notes
     has_grown = last.memory_bytes > earlier[0].memory_bytes
-    if job and declared and (has_grown or (last.peak_bytes or 0) > declared):
+    if job.worker.declared and (has_grown or (last.peak_bytes or 0) > job.worker.declared):
         notes.append(_size_hint(job, project, result.attempts))
-    for name, service in job.service_jobs().items() if job else ():
-        attempts = [each.services[name] for each in result.attempts if name in each.services]
-        if service.worker.memory and any(each.outcome is Outcome.OOM for each in attempts):
+    for name, service in job.service_jobs().items():
+        attempts = [own.services[name] for own in result.attempts if name in own.services]
+        if service.worker.memory and any(attempt.outcome is Outcome.OOM for attempt in attempts):
             notes.append(f"for {name}, {_size_hint(service, project, attempts)}")
-    return f"ok on attempt {last.number}", notes
+    return headline, notes
 
 
 def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str:
@@ -131,14 +129,15 @@ def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str
 
 
 def _failed(
-    alike: list[JobResult], project: Project, by_reason: dict[str, list[str]], *, is_shown: bool
+    alike: list[JobResult], project: Project, skipped: _ByCause, *, is_shown: bool
 ) -> tuple[str, list[str]]:
-    result, others = alike[0], [job.name for job in alike[1:]]
-    skipped = [name for job in alike for name in by_reason.get(f"{job.name} failed", ())]
+    result, *others = alike
     victims = [f"the same for: {_by_family(others)}"] if others else []
-    victims += [f"skipped because of it: {_by_family(skipped)}"] if skipped else []
-    victims += ["it is allowed to fail"] if result.allowed_failure else []
-    if not result.attempts or result.attempts[-1].decision != result.reason:
+    if dependents := [dependent for job in alike for dependent in skipped[job.name]]:
+        victims.append(f"skipped because of it: {_by_family(dependents)}")
+    if result.allowed_failure:
+        victims.append("it is allowed to fail")
+    if not result.attempts or result.attempts[-1].decision_kind is not result.reason_kind:
         return "not started", [*(result.reason or "").split("; "), *victims]
     *earlier, last = result.attempts
     headline = wording.cause(last)
@@ -148,11 +147,11 @@ def _failed(
     job = project.jobs.get(result.name)
     if job and last.failed_service:
         job = job.service_jobs().get(last.failed_service)
-    if job and "raise memory_max" in decision:
+    if job and result.reason_kind is Why.MEMORY_MAX:
         site = job.memory_max_site or job.memory_site
         decision += f" ({place(project.file or '', site.line if site else job.line)})"
     notes = [last.detail] if last.detail else []
-    if not (notes and decision == "not retried"):
+    if not (notes and result.reason_kind is Why.NOT_RETRIED):
         notes.append(decision)
     if before := wording.earlier_causes(earlier):
         notes.append(f"before that: {before}")
@@ -167,15 +166,11 @@ def _failed(
     return headline, notes + victims
 
 
-def _by_family(names: list[str]) -> str:
-    families: dict[str, list[str]] = {}
-    for name in names:
-        families.setdefault(name.partition("[")[0], []).append(name)
-    parts = [
-        jobs[0] if len(jobs) == 1 else f"{family} ({len(jobs)} jobs)"
-        for family, jobs in families.items()
-    ]
-    return ", ".join(parts[:8]) + (f" and {len(parts) - 8} more" if len(parts) > 8 else "")
+def _by_family(jobs: list[JobResult]) -> str:
+    sizes = Counter(job.family for job in jobs)
+    names = {job.family: job.name for job in jobs}
+    names |= {family: f"{family} ({size} jobs)" for family, size in sizes.items() if size > 1}
+    return first_few(list(names.values()), 8)
 
 
 def _file_flag(project: Project) -> str:

@@ -49,12 +49,12 @@ def silence(stream: TextIO) -> None:
 
 
 def say(text: str = "") -> None:
-    """A result, on stdout."""
+    """Print a result, on stdout."""
     write(sys.stdout, text)
 
 
 def tell(text: str) -> None:
-    """Progress, a warning or an error, on stderr."""
+    """Print progress, a warning or an error, on stderr."""
     write(sys.stderr, text)
 
 
@@ -91,7 +91,7 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _width(cell: str) -> int:
-    """In terminal columns: a CJK character takes two, and a combining accent none."""
+    """The width in terminal columns: a CJK character takes two, and a combining accent none."""
     if (text := click.unstyle(cell)).isascii():
         return len(text)
     from rich.cells import cell_len  # Slow to import, and seldom needed.
@@ -100,5 +100,5 @@ def _width(cell: str) -> int:
 
 
 def log(message: str) -> None:
-    """A line from a server."""
+    """Print a server's line, with the time."""
     tell(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {harmless(message)}")

@@ -8,6 +8,9 @@ from msgspec import Struct
 from yurt.model.reasons.reason import Why
 from yurt.model.states import Outcome, Status
 
+#: The statuses of a job that a report lists as failed.
+FAILING = (Status.FAILED, Status.PAUSED)
+
 
 class Kind(StrEnum):
     """The command that began a run."""
@@ -21,15 +24,15 @@ class Waits(Struct, kw_only=True, gc=False):
     """The seconds that passed before an attempt's command began."""
 
     room: float = 0.0
-    """In yurt's own queue, until `started`."""
+    """The time in yurt's own queue, until `started`."""
     placement: float = 0.0
-    """From `started` until a node of the cluster had room."""
+    """The time from `started` until a node of the cluster had room."""
     startup: float = 0.0
-    """From then on: for its image, its files and its services."""
+    """The time after that, for its image, its files and its services."""
 
 
 class AttemptResult(Struct, kw_only=True):
-    """One try of a job. Whatever is not known, or not known yet, is None."""
+    """One try of a job. A value that is not known, or not known yet, is None."""
 
     number: int
     outcome: Outcome | None = None
@@ -70,7 +73,7 @@ class AttemptResult(Struct, kw_only=True):
     log: str | None = None
     """The path of its log."""
     services: dict[str, "AttemptResult"] = {}
-    """What ran beside it. One that lasted until yurt ended it is `ok`."""
+    """What ran beside it. A service that lasted until yurt ended it is `ok`."""
     failed_service: str | None = None
     """The service whose failure, or lack of memory, is this attempt's outcome."""
 
@@ -84,7 +87,7 @@ class Turn(Struct, frozen=True, gc=False):
     """What a job had to wait for once its needs had ended, other than room."""
 
     cause: str
-    """Such as `the lock db`."""
+    """A phrase such as `the lock db`."""
     after: str | None = None
     """The job of the same run whose turn it was before."""
     kind: Why = Why.LOCK
@@ -107,30 +110,30 @@ class JobResult(Struct, kw_only=True):
     reason_job: str | None = None
     """The job whose failure had this one skipped or cancelled."""
     waiting_since: datetime | None = None
-    """When its present wait, or its `last_wait`, began. None for the wait that it began with."""
+    """When its present wait, or its `last_wait`, began, unless that was its first."""
     cached: bool = False
-    """It was taken from the cache, and not run."""
+    """True if it was taken from the cache, and not run."""
     cache_miss: str | None = None
-    """Why it was not, such as the part of its key that changed."""
+    """Why the cache missed, such as the part of its key that changed."""
     allowed_failure: bool = False
     needs: list[str] = []
     """The jobs and matrices that it waits for, by `needs` and `after`."""
     ready: datetime | None = None
-    """When those had ended, or when the build tool asked for this step. None if it has no needs."""
+    """When its needs had ended, if it has any, or when the build tool asked for this step."""
     turn: Turn | None = None
     last_wait: LastWait | None = None
-    """Of a job that was cancelled while it waited to start."""
+    """The wait that a cancellation cut short."""
     attempts: list[AttemptResult] = []
 
     @property
     def peak_bytes(self) -> int:
-        """The highest of any attempt, or 0."""
+        """The highest peak of any attempt, or 0."""
         return max((attempt.peak_bytes or 0 for attempt in self.attempts), default=0)
 
 
 class MemorySample(Struct, kw_only=True):
     seconds: float
-    """Since the build began."""
+    """The time since the build began."""
     steps_bytes: int
     tool_bytes: int
     """The build tool, with those of its processes that are in no step."""
@@ -142,7 +145,7 @@ class UsageSample(Struct, frozen=True, array_like=True, gc=False):
     reserved_bytes: int
     reserved_cpu: float
     others_bytes: int
-    """Reserved by other yurt processes on the machine."""
+    """The memory reserved by other yurt processes on the machine."""
     others_cpu: float
 
 
@@ -182,25 +185,34 @@ class RunResult(Struct, kw_only=True):
     project: str
     workspace: str
     file: str | None
-    """None for `yurt exec` and `yurt build`."""
+    """The run's file. `yurt exec` and `yurt build` have none."""
     engine: str
     vars: dict[str, str]
     selection: list[str]
     args: list[str] | None = None
-    """Those given after `--`: for the first job of the selection, or a build's command."""
+    """The arguments after `--`: for the first job of the selection, or a build's command."""
     only: bool = False
     started: datetime
     ended: datetime | None
     resumed: datetime | None = None
     killed: bool = False
-    """Its yurt process died."""
+    """True if its yurt process died."""
     jobs: list[JobResult] = []
     build: BuildResult | None = None
-    """Of `yurt build`, once it has ended."""
+    """The facts of a `yurt build`, once it has ended."""
 
     @property
     def ok(self) -> bool:
         return self.status is Status.SUCCEEDED
+
+    @property
+    def seconds(self) -> float:
+        """The time from its first start to its end, or 0 if it has not ended."""
+        return ((self.ended or self.started) - self.started).total_seconds()
+
+    def may_run(self, job: JobResult) -> bool:
+        """Whether the job is running, or may yet be started by this run."""
+        return self.status is Status.RUNNING and job.status in (Status.PENDING, Status.RUNNING)
 
     def job(self, name: str) -> JobResult:
         """The job of that name. Raises KeyError if the run has none."""

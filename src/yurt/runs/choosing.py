@@ -8,8 +8,8 @@ from yurt.base.errors import InputError
 from yurt.config.locate import find_file, nearest_file
 from yurt.model.results import RunResult
 from yurt.runs.opening import enclosing_run
+from yurt.store.run_query import RunQuery
 from yurt.store.store import Store
-from yurt.store.wanted import Wanted
 
 
 def workspaces_of(file: str | Path | None) -> list[Path]:
@@ -20,8 +20,8 @@ def workspaces_of(file: str | Path | None) -> list[Path]:
     return [Path.cwd(), found.parent] if found else [Path.cwd()]
 
 
-def latest_run(store: Store, file: str | Path | None, *preferences: Wanted) -> RunResult | None:
-    """The latest that meets the first preference that any does.
+def latest_run(store: Store, file: str | Path | None, *preferences: RunQuery) -> RunResult | None:
+    """The latest run that meets the first preference that any does.
 
     With no file named, the nearest file's runs go before those of others in its folder.
     """
@@ -30,17 +30,19 @@ def latest_run(store: Store, file: str | Path | None, *preferences: Wanted) -> R
         wanted = replace(wanted, within=enclosing_run())
         tries = [replace(wanted, file=own, execs=wanted.execs and not file)]
         tries.append(replace(wanted, file=own if file else None, nested=True))
-        for each in tries:
-            if found := store.runs.latest(workspaces, each):
+        for query in tries:
+            if found := store.runs.latest(workspaces, query):
                 return found
     return None
 
 
-def chosen_run(store: Store, run: str | None, file: str | None, *preferences: Wanted) -> RunResult:
+def chosen_run(
+    store: Store, run: str | None, file: str | None, *preferences: RunQuery
+) -> RunResult:
     """The run with that id, or else this workspace's latest; without its jobs."""
     if run is not None and run != "last":
         return store.runs.header(run)
-    if latest := latest_run(store, file, *preferences, Wanted()):
+    if latest := latest_run(store, file, *preferences, RunQuery()):
         return latest
     where = find_file(file) if file else workspaces_of(file)[-1]
     raise InputError(f"nothing has run in {where} yet; 'yurt runs --all' lists other runs")
@@ -48,7 +50,7 @@ def chosen_run(store: Store, run: str | None, file: str | None, *preferences: Wa
 
 def run_to_resume(store: Store, run: str | None, file: str | Path | None) -> RunResult:
     if run is None or run == "last":
-        if latest := latest_run(store, file, Wanted(execs=False)):
+        if latest := latest_run(store, file, RunQuery(execs=False)):
             return latest
         where = workspaces_of(file)[-1]
         raise InputError(f"there is no run to resume in {where}; start one with 'yurt run'")

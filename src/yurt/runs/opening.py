@@ -1,5 +1,6 @@
 """Enters a new run in the store, or takes up an old one."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -17,8 +18,10 @@ from yurt.model.states import Status
 from yurt.runs.resume.remainder import Remainder, does_the_same, left_a_matrix
 from yurt.store.database import explained
 from yurt.store.jobs import write_off
-from yurt.store.runs import LiveRun, NewRun, OpenAttempt, PendingJob, StoredJob
+from yurt.store.runs import LiveRun, NewRun, OpenAttempt, PendingJob, StoredJob, parse_id
 from yurt.store.store import Store
+
+_log = logging.getLogger(__name__)
 
 
 class Opened(Struct):
@@ -31,13 +34,12 @@ class Opened(Struct):
 
     def recoverable_workers(self) -> set[str]:
         attempts = self.recoverable.items()
-        return {self.run.worker_id(self.stored[job].id, each.number) for job, each in attempts}
+        return {self.run.worker_id(self.stored[job].id, last.number) for job, last in attempts}
 
 
 def enclosing_run() -> int | None:
     """The run in one of whose jobs this process is."""
-    number = os.environ.get("YURT_RUN", "")
-    return int(number) if number.isascii() and number.isdigit() and len(number) < 19 else None
+    return parse_id(os.environ.get("YURT_RUN", ""))
 
 
 def open_new(store: Store, new: NewRun, jobs: list[Job], owner: str) -> LiveRun:
@@ -73,12 +75,7 @@ def refuse_if_alive(previous: RunResult) -> None:
 
 
 def open_again(
-    store: Store,
-    run: int,
-    selection: list[str],
-    left: Remainder,
-    engine: str,
-    owner: str,
+    store: Store, run: int, selection: list[str], left: Remainder, engine: str, owner: str
 ) -> Opened:
     project, jobs, done = left.project, left.jobs, left.done
     rows = [_pending(job) for job in jobs if job.name not in done]
@@ -103,6 +100,7 @@ def open_again(
             may_stand = can_recover and attempt.job not in left.outdated
             job = by_name.get(attempt.job) if may_stand else None
             if job and does_the_same(job, before[job.name]) and undone.isdisjoint(job.needs):
+                _log.debug("%s: its open attempt may be taken up", attempt.job)
                 recoverable[attempt.job] = attempt.record
             else:
                 _write_off(store, attempt)
@@ -137,6 +135,7 @@ def close_dead(store: Store, run: int, reason: Reason = causes.INTERRUPTED) -> N
 
 
 def _write_off(store: Store, attempt: OpenAttempt) -> None:
+    _log.debug("%s: its open attempt is lost", attempt.job)
     write_off(attempt.record)
     store.runs.put_attempt(attempt.job_id, attempt.record)
 

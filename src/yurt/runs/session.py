@@ -35,15 +35,15 @@ async def close_dead_runs(
 
 
 async def close_dead_like(store: Store, new: NewRun, say: Say) -> None:
-    """Only those of the same command, workspace and engine, so that no run loses its resume."""
+    """Close only runs of the same command, workspace and engine, so that none loses its resume."""
     dead = store.runs.unfinished(new.workspace)
-    alike = [each for each in dead if (each.kind, each.engine) == (new.kind, new.engine)]
+    alike = [run for run in dead if (run.kind, run.engine) == (new.kind, new.engine)]
     await close_dead_runs(store, alike, say)
 
 
 @asynccontextmanager
 async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
-    """Register as an owner of workers, and open the engine. Gives the owner's id."""
+    """Register as an owner of workers, and open the engine. Yield the owner's id."""
     with explained(store.folder):
         reap_dead_owners(store)
         owner = Owner(store.owners)
@@ -62,7 +62,10 @@ async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
 
 
 async def refuse_other_cluster(store: Store, engine: Engine, dead: RunResult) -> None:
-    """There its jobs would be taken for lost, and run twice. One cluster has many addresses."""
+    """Refuse a cluster on which the run's jobs would be taken for lost, and run twice.
+
+    A cluster may have many addresses, so one that has the run's workers is the same.
+    """
     before, prefix = store.runs.cluster(int(dead.run)), store.runs.id_prefix(int(dead.run))
     may_be_running = not dead.ended and datetime.now(UTC) - dead.started < LONGEST_RUN
     if (
@@ -74,7 +77,7 @@ async def refuse_other_cluster(store: Store, engine: Engine, dead: RunResult) ->
 
 
 async def stop_leftovers(store: Store, dead: RunResult, say: Say) -> bool:
-    """Remove the workers of a dead run from its engine. False if that could not be reached."""
+    """Remove the workers of a dead run from its engine, and tell whether it could be reached."""
     try:
         async with connected(EngineOptions(engine=dead.engine), say) as engine:
             await refuse_other_cluster(store, engine, dead)

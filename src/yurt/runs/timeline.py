@@ -9,16 +9,16 @@ from enum import StrEnum
 from msgspec import Struct
 
 from yurt.model.capabilities import capabilities_of
+from yurt.model.reasons.reason import ROOM_WAITS, Why
 from yurt.model.results import AttemptResult, JobResult, Kind, RunResult, Waits
 from yurt.model.states import Outcome, Status
 
 MOST_RANKED = 500
-_ROOM_WORDS = ("for room", " is free", "waits behind", "one_per_node", "submitted at a time")
 
 
 class Phase(StrEnum):
     NEEDS = "needs"
-    TURN = "turn"  # For a lock, max_parallel, a pool, or a retry's wait.
+    TURN = "turn"  # A wait for a lock, max_parallel, a pool or a retry.
     ROOM = "room"
     STARTUP = "startup"
     RUN = "run"
@@ -28,7 +28,7 @@ class Span(Struct, frozen=True, gc=False):
     phase: Phase
     start: float
     end: float
-    outcome: Outcome | None = None  # Of a `run` that has ended.
+    outcome: Outcome | None = None  # Only a `run` that has ended has one.
 
 
 class Timeline(Struct, kw_only=True):
@@ -47,32 +47,40 @@ class Timeline(Struct, kw_only=True):
     longest_on_path: list[tuple[str, float]]
     longest: list[str]
     largest: list[str]
-    """By their peaks."""
+    """The jobs with the highest peaks."""
 
 
 def timeline_of(run: RunResult, now: float) -> Timeline:
     start = (run.resumed or run.started).timestamp()
-    end = run.ended.timestamp() if run.ended else _last_sign(run, start) if run.killed else now
+    end = now
+    if run.ended:
+        end = run.ended.timestamp()
+    elif run.killed:  # Draw up to its last sign of life.
+        end = max([start, *(_end_of(attempt) for job in run.jobs for attempt in job.attempts)])
+
+    def once_ready(job: JobResult) -> list[Span]:
+        return [span for span in spans_of(job, run, start, end) if span.phase is not Phase.NEEDS]
+
     ends: dict[str, float] = {}
     durations: dict[str, float] = {}
     for job in run.jobs:
-        spans = [each for each in spans_of(job, run, start, end) if each.phase is not Phase.NEEDS]
+        spans = once_ready(job)
         if spans or (job.ready and job.ready.timestamp() >= start):
             ends[job.name] = spans[-1].end if spans else _ready(job, start)
-        if ran := sum(each.end - each.start for each in spans if each.phase is Phase.RUN):
+        if ran := _seconds_run(spans):
             durations[job.name] = ran
     path = _critical_path(run, ends)
     seconds, retried = dict.fromkeys(list(Phase)[1:], 0.0), 0.0
     since = start
     for job in path:
-        spans = [each for each in spans_of(job, run, start, end) if each.phase is not Phase.NEEDS]
-        for each in spans:  # A wait for the job before it has been counted as that job's time.
-            seconds[each.phase] += max(0.0, each.end - max(each.start, since))
+        spans = once_ready(job)
+        for span in spans:  # A wait for the job before it has been counted as that job's time.
+            seconds[span.phase] += max(0.0, span.end - max(span.start, since))
         since = ends[job.name]
-        retried += sum(each.end - each.start for each in spans[:-1] if each.phase is Phase.RUN)
+        retried += _seconds_run(spans[:-1])
     on_path = ((job.name, durations[job.name]) for job in path if job.name in durations)
     turns = Counter(job.turn.cause for job in path if job.turn)
-    measured = (job for job in run.jobs if job.peak_bytes)
+    peaks = {job.name: job.peak_bytes for job in run.jobs if job.peak_bytes}
     return Timeline(
         start=start,
         end=end,
@@ -80,61 +88,74 @@ def timeline_of(run: RunResult, now: float) -> Timeline:
         seconds=seconds,
         turns=[cause for cause, _ in turns.most_common(3)],
         retry_seconds=retried,
-        longest_on_path=heapq.nlargest(3, on_path, key=lambda each: each[1]),
+        longest_on_path=heapq.nlargest(3, on_path, key=lambda pair: pair[1]),
         longest=heapq.nlargest(MOST_RANKED, durations, key=durations.__getitem__),
-        largest=[x.name for x in heapq.nlargest(MOST_RANKED, measured, key=lambda x: x.peak_bytes)],
+        largest=heapq.nlargest(MOST_RANKED, peaks, key=peaks.__getitem__),
     )
 
 
 def spans_of(job: JobResult, run: RunResult, start: float, end: float) -> list[Span]:
-    """What it did between those times, in order."""
+    """What the job did between those times, in order."""
     spans, at = [], start
     for span in _spans(job, run, start, end):
-        # Each begins where the one before ended at the earliest, whatever the rounding.
+        # A span begins where the one before ended at the earliest, whatever the rounding.
         begins, ends = max(span.start, at), min(span.end, end)
         if ends > begins or (span.phase is Phase.RUN and span.start >= start):
-            spans.append(Span(span.phase, begins, at := max(begins, ends), span.outcome))
+            at = max(begins, ends)
+            spans.append(Span(span.phase, begins, at, span.outcome))
     return spans
 
 
 def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator[Span]:
-    is_waiting = job.status is Status.PENDING and not (run.ended or run.killed)
-    if job.needs and not job.ready and is_waiting:
+    wait, until = _final_wait(job, run, end)
+    if wait is Why.NEEDS:
         yield Span(Phase.NEEDS, start, end)
         return
     at = ready = _ready(job, start)
+    since = job.waiting_since.timestamp() if job.waiting_since else start
+    # What a job waited for before it joined the queue for room.
+    before_room = Phase.TURN if job.turn else Phase.STARTUP
+    is_starting = wait is Why.NODE or (wait and job.status is Status.RUNNING)
     is_needs_due = bool(job.needs and job.ready)
     for attempt in job.attempts:
         started, waits = attempt.started.timestamp(), attempt.waits or Waits()
-        if is_needs_due and started >= ready:  # Else it is from before a resume.
+        if is_needs_due and started >= ready:  # An earlier attempt is from before a resume.
             is_needs_due = False
             yield Span(Phase.NEEDS, start, ready)
-        is_turn = job.turn or attempt is not job.attempts[0]
-        yield Span(Phase.TURN if is_turn else Phase.STARTUP, at, started - waits.room)
-        if attempt.outcome is None and job.status is Status.RUNNING and job.reason:
-            # The engine says why it has not begun.
-            yield Span(Phase.ROOM, started - waits.room, started)
-            is_remote = capabilities_of(run.engine).has_scheduler
-            yield Span(Phase.ROOM if is_remote else Phase.STARTUP, started, end)
+        yield Span(before_room, at, started - waits.room)
+        if is_starting and attempt is job.attempts[-1]:
+            # An attempt's own `waits` are known only once its command has begun.
+            placed = max(since, started) if capabilities_of(run.engine).has_scheduler else started
+            placed = until if wait is Why.NODE else placed
+            yield Span(Phase.ROOM, started - waits.room, placed)
+            yield Span(Phase.STARTUP, placed, until)
             return
-        yield Span(Phase.ROOM, started - waits.room, placed := started + waits.placement)
-        yield Span(Phase.STARTUP, placed, began := placed + waits.startup)
+        placed = started + waits.placement
         ended = end if attempt.outcome is None else _end_of(attempt)
-        yield Span(Phase.RUN, began, ended, attempt.outcome)
-        at = max(at, ended)
+        yield Span(Phase.ROOM, started - waits.room, placed)
+        yield Span(Phase.STARTUP, placed, placed + waits.startup)
+        yield Span(Phase.RUN, placed + waits.startup, ended, attempt.outcome)
+        at, before_room = max(at, ended), Phase.TURN
     if is_needs_due:
         yield Span(Phase.NEEDS, start, ready)
-    if is_waiting:
-        yield Span(_phase_of(job.reason or ""), at, end)
-    elif wait := job.last_wait:
-        yield Span(_phase_of(wait.reason), at, wait.until.timestamp())
+    if wait in ROOM_WAITS or wait is Why.FILES:
+        yield Span(before_room, at, since)
+        yield Span(Phase.STARTUP if wait is Why.FILES else Phase.ROOM, max(at, since), until)
+    elif wait:
+        yield Span(Phase.TURN, at, until)
 
 
-def _phase_of(reason: str) -> Phase:
-    """By the words of the driver, the scheduler and policy.waiting."""
-    if any(each in reason for each in _ROOM_WORDS):
-        return Phase.ROOM
-    return Phase.STARTUP if "files to be read" in reason else Phase.TURN
+def _final_wait(job: JobResult, run: RunResult, end: float) -> tuple[Why | None, float]:
+    """What keeps the job's command from beginning, or did until it was cancelled; and how long."""
+    if job.last_wait:
+        return job.last_wait.kind, job.last_wait.until.timestamp()
+    if run.may_run(job) and job.reason_kind is not Why.FINISHING:
+        return job.reason_kind, end
+    return None, end
+
+
+def _seconds_run(spans: list[Span]) -> float:
+    return sum(span.end - span.start for span in spans if span.phase is Phase.RUN)
 
 
 def _ready(job: JobResult, start: float) -> float:
@@ -146,10 +167,6 @@ def _end_of(attempt: AttemptResult) -> float:
     return attempt.started.timestamp() + waits.placement + waits.startup + (attempt.seconds or 0)
 
 
-def _last_sign(run: RunResult, start: float) -> float:
-    return max([start, *(_end_of(attempt) for job in run.jobs for attempt in job.attempts)])
-
-
 def _critical_path(run: RunResult, ends: dict[str, float]) -> list[JobResult]:
     if not ends:
         return []
@@ -159,16 +176,16 @@ def _critical_path(run: RunResult, ends: dict[str, float]) -> list[JobResult]:
         key=lambda job: (ends[job.name], job.status is Status.RUNNING),
     )
     before = _step_before(jobs, ends) if run.kind is Kind.BUILD else _last_awaited(jobs)
-    path = {jobs[-1].name: (job := jobs[-1])}
-    while (earlier := before(job)) and earlier.name not in path:
-        path[earlier.name] = job = earlier
+    path: dict[str, JobResult] = {}
+    job: JobResult | None = jobs[-1]
+    while job and job.name not in path:
+        path[job.name] = job
+        job = before(job)
     return list(reversed(path.values()))
 
 
 def _last_awaited(by_end: list[JobResult]) -> Callable[[JobResult], JobResult | None]:
-    ranks = {}
-    for rank, job in enumerate(by_end):
-        ranks[job.name] = ranks[job.name.partition("[")[0]] = rank
+    ranks = {name: rank for rank, job in enumerate(by_end) for name in (job.name, job.family)}
 
     def before(job: JobResult) -> JobResult | None:
         awaited = [*job.needs, job.turn.after] if job.turn and job.turn.after else job.needs

@@ -4,6 +4,7 @@ import signal
 from collections import Counter
 
 from yurt.base.units import counted, format_duration, format_size
+from yurt.model.reasons.reason import Why
 from yurt.model.results import AttemptResult, JobResult
 from yurt.model.states import Outcome, Status
 from yurt.store.logs import harmless
@@ -64,20 +65,22 @@ def leftovers(programs: list[str]) -> str:
 
 
 def earlier_causes(attempts: list[AttemptResult]) -> str:
-    """'out of memory at 200 MiB, 400 MiB; exit 75 (3 times)'."""
-    too_small = [x for x in attempts if x.outcome is Outcome.OOM and not x.failed_service]
-    sizes = [format_size(each.limit_bytes) for each in too_small]
+    """A list such as 'out of memory at 200 MiB, 400 MiB; exit 75 (3 times)'."""
+    sizes, others = [], Counter[str]()
+    for attempt in attempts:
+        if attempt.outcome is Outcome.OOM and not attempt.failed_service:
+            sizes.append(format_size(attempt.limit_bytes))
+        elif attempt.outcome is not Outcome.OK:
+            others[cause(attempt)] += 1
     parts = [f"out of memory at {', '.join(sizes)}"] if sizes else []
-    others = [
-        cause(each) for each in attempts if each.outcome is not Outcome.OK and each not in too_small
-    ]
-    for text in dict.fromkeys(others):
-        parts.append(text + (f" ({others.count(text)} times)" if others.count(text) > 1 else ""))
+    parts += [f"{text} ({count} times)" if count > 1 else text for text, count in others.items()]
     return "; ".join(parts)
 
 
-def remark(attempt: AttemptResult) -> str:
-    """For a table that has its size, peak and time in other columns."""
+def remark(job: JobResult, attempt: AttemptResult) -> str:
+    """The words beside an attempt or a service, in a table that has its size, peak and time."""
+    if attempt.outcome is None and job.reason_kind in (Why.NODE, Why.STARTUP):
+        return "not started" if job.reason_kind is Why.NODE else "starting"
     left = f"; {leftovers(attempt.left_behind)}" if attempt.left_behind else ""
     return ("ok" if attempt.outcome is Outcome.OK else ending(attempt)) + left
 
@@ -87,5 +90,5 @@ def further_reason(job: JobResult) -> str | None:
     if not job.attempts or job.cached:
         return job.reason or ""
     last = job.attempts[-1]
-    is_news = job.status is not Status.SUCCEEDED and job.reason not in (last.decision, last.detail)
-    return job.reason if is_news else None
+    told = Why.INTERRUPTED if last.interrupted else last.decision_kind
+    return None if job.status is Status.SUCCEEDED or job.reason_kind is told else job.reason

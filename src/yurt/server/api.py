@@ -74,7 +74,7 @@ def _links(request: web.Request, page: Page[Any]) -> str:
 
 class RunSummary(RunResult, kw_only=True):
     counts: dict[Status, int]
-    """Of its jobs. `jobs` itself is empty."""
+    """Its jobs by status. `jobs` itself is empty."""
 
 
 class FoundJob(Struct):
@@ -100,8 +100,10 @@ class GroupHistory(Struct):
 async def runs(context: Context, query: Query) -> Page[RunSummary]:
     """Runs with the number of jobs of each status, the newest first."""
     page = context.store.search.runs(filter_of(query), window_of(query, ROWS))
-    found = [RunSummary(**asdict(run), counts=dict(+context.counts(run))) for run in page.items]
-    return Page(found, page.previous, page.next)
+    counts_of = context.store.runs.status_counts
+    return page.holding(
+        RunSummary(**asdict(run), counts=dict(counts_of(run))) for run in page.items
+    )
 
 
 @route("/api/runs/{run}", "run")
@@ -113,9 +115,8 @@ async def run(context: Context, query: Query) -> RunResult:
 @route("/api/runs/{run}/jobs", "run", *FILTERS, *PAGING)
 async def jobs_of_run(context: Context, query: Query) -> Page[JobResult]:
     """A run's jobs with their attempts."""
-    run = int(context.store.runs.header(query["run"]).run)
-    page = context.store.search.jobs(filter_of(query), window_of(query, ROWS, 2), run)
-    return Page([job for _, job in page.items], page.previous, page.next)
+    run = context.store.runs.header(query["run"])
+    return context.store.search.jobs_of(run, filter_of(query), window_of(query, ROWS, 2))
 
 
 @route("/api/runs/{run}/timeline", "run")
@@ -128,8 +129,7 @@ async def timeline(context: Context, query: Query) -> Timeline:
 async def jobs(context: Context, query: Query) -> Page[FoundJob]:
     """The jobs of all runs, the newest first."""
     page = context.store.search.jobs(filter_of(query), window_of(query, ROWS, 2))
-    found = [FoundJob(run.run, run.project, job) for run, job in page.items]
-    return Page(found, page.previous, page.next)
+    return page.holding(FoundJob(run.run, run.project, job) for run, job in page.items)
 
 
 @route("/api/runs/{run}/log", "run", "job", "attempt", "service", "offset")
@@ -154,7 +154,8 @@ async def sizes(context: Context, query: Query) -> list[AttemptResult]:
     project, job = query.get("project", ""), query.get("job", "")
     if not job:
         raise BadParameter("job", "", "name the job whose attempts you want")
-    return [each for _, each in context.store.search.attempts_of(project, job, MOST_ATTEMPTS)]
+    found = context.store.search.attempts_of(project, job, MOST_ATTEMPTS)
+    return [attempt for _, attempt in found]
 
 
 @route("/api/advice", "project", *PAGING)

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +10,6 @@ from aiohttp import web
 
 from yurt.base.errors import InputError
 from yurt.model.results import RunResult
-from yurt.model.states import Status
 from yurt.pools.service import PoolService
 from yurt.pools.status import PoolStatus
 from yurt.scaling.groups.records import Scaling
@@ -31,7 +29,7 @@ class Context:
     journal: Journal
     options: ScalerOptions
     address: str = ""
-    scaler: Scaler | None = None  # Only with Nomad.
+    scaler: Scaler | None = None  # Only a server with Nomad has one.
 
     @property
     def is_leader(self) -> bool:
@@ -40,12 +38,6 @@ class Context:
     @cached_property
     def _memo(self) -> Memo:
         return Memo(self.store.folder)
-
-    def counts(self, run: RunResult) -> Counter[Status]:
-        counts = Counter(self.store.runs.status_counts(int(run.run)))
-        if run.killed:
-            counts[Status.PENDING] += counts.pop(Status.RUNNING, 0)
-        return counts
 
     async def waterfall(self, run: RunResult) -> Answer[Waterfall]:
         return await self._memo.get(
@@ -66,11 +58,11 @@ class Context:
         return [status for _, status in sorted(self.pools.statuses.items())]
 
     def scalings(self, group: str | None = None) -> list[Scaling]:
-        """This server's of the last day, and each group's latest whoever made it; newest first."""
+        """This server's scalings of the last day and each group's latest, the newest first."""
         return self._with_shared(self.journal.scalings(group, time.time() - DAY), group)
 
     def events(self, group: str | None, most: int, before: float = math.inf) -> list[PoolEvent]:
-        """Of one pool or group, or of all, with their scalings; the newest first."""
+        """The events and scalings of one pool or group, or of all; the newest first."""
         scalings = self._with_shared(self.journal.scalings(group, 0, before, most), group)
         events = [*map(_as_event, scalings), *self.journal.events(group, before, most)]
         return sorted((x for x in events if x.time < before), key=lambda x: -x.time)[:most]

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
-from yurt.server.peers import peer_uid
+from yurt.server.socket_owner import peer_uid
 
 MAX_BODY_BYTES = 1 << 20
 _OPEN_PATHS = ("/v1/system/health",)
@@ -33,10 +33,9 @@ def is_loopback(host: str) -> bool:
 
 
 def plain(status: int, text: str, why: str = "") -> web.Response:
-    """As Go writes an error. Clients compare the text, so anything more goes in a header."""
-    headers = (
-        {"X-Yurt-Reason": " ".join(why.split()).encode("ascii", "replace").decode()} if why else {}
-    )
+    """An error as Go writes it. Clients compare the text, so anything more goes in a header."""
+    reason = " ".join(why.split()).encode("ascii", "replace").decode()
+    headers = {"X-Yurt-Reason": reason} if why else {}
     return web.Response(status=status, text=f"{text}\n", headers=headers)
 
 
@@ -83,7 +82,7 @@ def guard(
 
 
 class _Callers:
-    """The user behind each connection. It is looked up once, since that reads every socket."""
+    """The user behind each connection, looked up once, since that reads every socket."""
 
     def __init__(self) -> None:
         self._uids = WeakKeyDictionary[asyncio.BaseTransport, int]()
@@ -129,9 +128,7 @@ def _is_known_host(header: str, names: Collection[str]) -> bool:
 def _offered(request: web.Request) -> bytes:
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     with suppress(ValueError):
-        return (
-            base64.b64decode(value).partition(b":")[2]
-            if scheme.lower() == "basic"
-            else value.encode()
-        )
+        if scheme.lower() == "basic":
+            return base64.b64decode(value).partition(b":")[2]
+        return value.encode()
     return b""

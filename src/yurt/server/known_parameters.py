@@ -16,7 +16,7 @@ _NAMES: dict[Handler, tuple[str, ...]] = {}
 
 
 def takes(*names: str) -> Callable[[H], H]:
-    """Declares a handler's query parameters. A handler without this takes none."""
+    """Declare a handler's query parameters. A handler without this takes none."""
 
     def declare(handler: H) -> H:
         _NAMES[handler] = names

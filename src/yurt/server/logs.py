@@ -25,18 +25,18 @@ NODE_SECONDS = 3.0
 @dataclass(frozen=True)
 class Part:
     size: int
-    read: Callable[[int, int], Awaitable[bytes]]  # From an offset, at most so many bytes.
+    read: Callable[[int, int], Awaitable[bytes]]  # Takes an offset and the most bytes to read.
 
 
 @dataclass(frozen=True)
-class Log:
+class JoinedLog:
     parts: list[Part]
     identity: str  # Offsets hold for as long as this stays the same.
     problem: str | None = None  # Why some of it is missing.
 
     @property
     def size(self) -> int:
-        return sum(each.size for each in self.parts)
+        return sum(part.size for part in self.parts)
 
     async def read(self, start: int, end: int) -> bytes:
         return b"".join([data async for data in self.stream(start, end)])
@@ -51,44 +51,43 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Chosen:
+class ChosenLog:
     """What a request for a job's log names."""
 
     run: RunResult
     job: JobResult
-    attempt: AttemptResult | None  # None if the job has not run.
-    source: AttemptResult | None  # That, or one of its services.
+    attempt: AttemptResult | None  # A job that has not run has none.
+    source: AttemptResult | None  # The attempt, or one of its services.
 
-    def log(self) -> Log:
+    def log(self) -> JoinedLog:
         path = self.source and self.source.log
-        return Log([_file(Path(path))] if path else [], str(self.attempt and self.attempt.number))
+        return JoinedLog(
+            [_file(Path(path))] if path else [], str(self.attempt and self.attempt.number)
+        )
 
 
-def choose(store: Store, query: Query) -> Chosen:
+def choose(store: Store, query: Query) -> ChosenLog:
     run, name = store.runs.header(query["run"]), query.get("job", "")
     if not (jobs := store.search.jobs_named(run, [name])):
         raise InputError(f"run {run.run} has no job '{name}'")
     wanted, service = query.get("attempt", ""), query.get("service", "")
-    attempts = [each for each in jobs[0].attempts if wanted in ("", str(each.number))]
+    attempts = [tried for tried in jobs[0].attempts if wanted in ("", str(tried.number))]
     if wanted and not attempts:
         raise InputError(f"{name} has no attempt {wanted}")
     source = attempt = attempts[-1] if attempts else None
     if attempt and service and not (source := attempt.services.get(service)):
         raise InputError(f"that attempt had no service '{service}'")
-    return Chosen(run, jobs[0], attempt, source)
+    return ChosenLog(run, jobs[0], attempt, source)
 
 
-async def member_log(controller: PoolController, roster: Roster, index: int) -> Log:
+async def member_log(controller: PoolController, roster: Roster, index: int) -> JoinedLog:
     """What is kept here of all its generations, and then what its node has of the present one."""
     if why := controller.why_unmasked(roster):
-        return Log([], roster.id_prefix, f"{why}; start the server with that set")
+        return JoinedLog([], roster.id_prefix, f"{why}; start the server with that set")
     members, worker = controller.members, roster.worker_id(roster.slots[index])
     kept = members.log_file(roster.id_prefix, index)
-    parts, span, problem = (
-        [_masked(_file(each), roster) for each in (older(kept), kept)],
-        range(0),
-        None,
-    )
+    parts = [_masked(_file(path), roster) for path in (older(kept), kept)]
+    span, problem = range(0), None
     try:
         async with asyncio.timeout(NODE_SECONDS):
             span = await members.log_span(worker)
@@ -103,7 +102,7 @@ async def member_log(controller: PoolController, roster: Roster, index: int) -> 
         return b""
 
     identity = f"{roster.id_prefix}-{parts[0].size}-{span.start}-{worker if span else ''}"
-    return Log([*parts, Part(len(span), fetch)], identity, problem)
+    return JoinedLog([*parts, Part(len(span), fetch)], identity, problem)
 
 
 def _masked(part: Part, roster: Roster) -> Part:

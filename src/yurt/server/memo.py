@@ -23,7 +23,7 @@ class Answer(Generic[T]):
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Result:
     value: Any
     began: float
     seconds: float
@@ -32,8 +32,8 @@ class _Entry:
 class Memo:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._entries = OrderedDict[Hashable, _Entry]()
-        self._under_way: dict[Hashable, asyncio.Task[_Entry]] = {}
+        self._entries = OrderedDict[Hashable, _Result]()
+        self._under_way: dict[Hashable, asyncio.Task[_Result]] = {}
 
     async def get(
         self, key: Hashable, work: Callable[[Store], T], *, is_final: bool = False
@@ -49,8 +49,8 @@ class Memo:
             self._start(key, work)
         return Answer(entry.value, entry.began)
 
-    def _start(self, key: Hashable, work: Callable[[Store], object]) -> asyncio.Task[_Entry]:
-        def finish(task: asyncio.Task[_Entry]) -> None:
+    def _start(self, key: Hashable, work: Callable[[Store], object]) -> asyncio.Task[_Result]:
+        def finish(task: asyncio.Task[_Result]) -> None:
             del self._under_way[key]
             self._entries.pop(key, None)  # After a failure, the next request hears of it.
             if not task.cancelled() and not task.exception():
@@ -63,7 +63,7 @@ class Memo:
             self._under_way[key].add_done_callback(finish)
         return self._under_way[key]
 
-    def _do(self, work: Callable[[Store], object]) -> _Entry:
+    def _do(self, work: Callable[[Store], object]) -> _Result:
         began, cpu = time.time(), time.thread_time()
         with Store(self._folder) as store:  # A connection belongs to one thread.
-            return _Entry(work(store), began, time.thread_time() - cpu)
+            return _Result(work(store), began, time.thread_time() - cpu)

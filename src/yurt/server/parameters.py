@@ -16,7 +16,7 @@ Query = Mapping[str, str]
 MOST_ROWS = 500
 FILTERS = ("project", "status", "since", "until", "name")
 PAGING = ("after", "before", "limit")
-END = "end"  # As `before`, it asks for the last page.
+END = "end"  # The value of `before` that asks for the last page.
 
 
 class BadParameter(InputError):
@@ -42,11 +42,13 @@ def filter_of(query: Query) -> Filter:
 
 
 def moment(query: Query, name: str) -> datetime | None:
-    """ISO 8601, in UTC unless it has an offset; or how long ago."""
+    """Read a time in ISO 8601, which is in UTC unless it has an offset, or as how long ago."""
     if not (text := query.get(name, "").strip()):
         return None
     with suppress(ValueError, OverflowError):
-        day = date.fromisoformat(text) + timedelta(days=name == "until")  # Until its end.
+        day = date.fromisoformat(text)
+        if name == "until":  # The day itself counts.
+            day += timedelta(days=1)
         return datetime.combine(day, time(), UTC)
     with suppress(ValueError, OverflowError):
         # A + that was not escaped in the address arrives as a space.
@@ -66,11 +68,9 @@ def number(query: Query, name: str) -> int | None:
 
 
 def window_of(query: Query, usual: int, key_length: int = 1) -> Window:
-    if (
-        not 1
-        <= (limit := usual if (given := number(query, "limit")) is None else given)
-        <= MOST_ROWS
-    ):
+    given = number(query, "limit")
+    limit = usual if given is None else given
+    if not 1 <= limit <= MOST_ROWS:
         raise BadParameter("limit", str(limit), f"it must be from 1 to {MOST_ROWS}")
     name = "before" if query.get("before") else "after"
     text, key = query.get(name, ""), None
@@ -86,7 +86,7 @@ def spell(key: Key) -> str:
 
 
 def page_of(items: Sequence[T], window: Window) -> Page[T]:
-    """For a list that is in memory. Its keys are positions."""
+    """A page of a list that is in memory. Its keys are positions."""
     if window.is_backwards:
         stop = min(window.key[0], len(items)) if window.key else len(items)
         start = max(0, stop - window.limit)

@@ -1,15 +1,17 @@
 """Opening, upgrading and writing to the SQLite file."""
 
 import fcntl
+import logging
 import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 from yurt.base.errors import YurtError
-from yurt.store.schema import MIGRATIONS, Step
+from yurt.store.schema import MIGRATIONS, Migrations
 
 FILE_NAME = "yurt.db"
 BUSY_SECONDS = 60
@@ -18,6 +20,8 @@ _PATH_QUERY = "SELECT file FROM pragma_database_list"
 _OUTSIDE_CAUSES = tuple(
     f"SQLITE_{name}" for name in ("CANTOPEN", "FULL", "IOERR", "NOMEM", "PERM", "READONLY")
 )
+
+_log = logging.getLogger(__name__)
 
 
 def default_state_dir() -> Path:
@@ -28,7 +32,7 @@ def default_state_dir() -> Path:
     )
 
 
-def connect(folder: Path, migrations: Sequence[Sequence[Step]] = MIGRATIONS) -> sqlite3.Connection:
+def connect(folder: Path, migrations: Migrations = MIGRATIONS) -> sqlite3.Connection:
     path = folder / FILE_NAME
     # SQLite's message about a damaged schema may itself be no text.
     with explained(folder), decoding():
@@ -50,7 +54,7 @@ def connect(folder: Path, migrations: Sequence[Sequence[Step]] = MIGRATIONS) -> 
 
 
 def copy_of(folder: Path) -> sqlite3.Connection:
-    """Read-only and in memory, for a disk that is too full for `connect`."""
+    """A read-only copy in memory, for a disk that is too full for `connect`."""
     path = folder / FILE_NAME
     with explained(folder), decoding():
         try:
@@ -81,9 +85,7 @@ def _version(db: sqlite3.Connection, path: Path, newest: int) -> int:
     return version
 
 
-def _snapshot(
-    path: Path, migrations: Sequence[Sequence[Step]], *, is_alone: bool = False
-) -> sqlite3.Connection:
+def _snapshot(path: Path, migrations: Migrations, *, is_alone: bool = False) -> sqlite3.Connection:
     """A store that cannot be written can still be read, through a copy that can be upgraded."""
     db = sqlite3.connect(":memory:", isolation_level=None)
     # SQLite would try to make a write-ahead log, unless told that the file cannot change.
@@ -97,7 +99,7 @@ def _snapshot(
     return db
 
 
-def _upgrade(path: Path, migrations: Sequence[Sequence[Step]]) -> None:
+def _upgrade(path: Path, migrations: Migrations) -> None:
     # SQLite does not wait for a rival when it switches to a write-ahead log.
     with (path.parent / "upgrade.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -107,10 +109,11 @@ def _upgrade(path: Path, migrations: Sequence[Sequence[Step]]) -> None:
             _migrate(db, path, migrations)
 
 
-def _migrate(db: sqlite3.Connection, path: Path, migrations: Sequence[Sequence[Step]]) -> None:
+def _migrate(db: sqlite3.Connection, path: Path, migrations: Migrations) -> None:
     with transaction(db):
         version = _version(db, path, len(migrations))
         for number, steps in enumerate(migrations[version:], version + 1):
+            _log.debug("migrating %s to format %d", path, number)
             for step in steps:
                 if isinstance(step, str):
                     db.execute(step)
@@ -127,10 +130,10 @@ class Locked(sqlite3.OperationalError):
 
 
 def transaction(db: sqlite3.Connection, *, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
-    """Begins one. The `with` block commits it, or rolls it back after an error.
+    """Begin a transaction. The `with` block commits it, or rolls it back after an error.
 
-    Raises Locked once nothing has moved for `patience` seconds. On an overloaded machine, the turn
-    of one process among many may take longer than that to come.
+    Raises Locked once nothing has moved for `patience` seconds. On an overloaded machine, one
+    process among many may have to wait for longer than that while others write.
     """
     if _begin(db):
         return db
@@ -142,7 +145,8 @@ def transaction(db: sqlite3.Connection, *, patience: float = BUSY_SECONDS) -> sq
             if _begin(db):
                 return db
         commits = db.execute("PRAGMA data_version").fetchone()[0]
-        if (progress := (commits, locks.work_done(writer, path.parent))) != before:
+        progress = commits, locks.work_done(writer, path.parent)
+        if progress != before:
             before, give_up = progress, time.monotonic() + patience
         if time.monotonic() >= give_up:
             raise Locked(writer)
@@ -156,6 +160,16 @@ def _begin(db: sqlite3.Connection) -> bool:
             raise
         return False
     return True
+
+
+def named_rows(db: sqlite3.Connection, query: str, values: Sequence[object]) -> sqlite3.Cursor:
+    cursor = db.cursor()
+    cursor.row_factory = sqlite3.Row
+    return cursor.execute(query, values)
+
+
+def moment(unix_time: float | None) -> datetime | None:
+    return None if unix_time is None else datetime.fromtimestamp(unix_time, UTC)
 
 
 @contextmanager
@@ -192,7 +206,7 @@ class BadRow(sqlite3.DatabaseError):
 def decoding() -> Iterator[None]:
     try:
         yield
-    except UnicodeEncodeError:  # Of a value that was asked for, not of one that is stored.
+    except UnicodeEncodeError:  # The fault is in a value that was asked for, not a stored one.
         raise
     except (ValueError, TypeError, OverflowError) as error:
         raise BadRow(error) from error

@@ -26,11 +26,10 @@ _VERDICTS = {
     r"could not start: ": Why.CANNOT_START,
     r"(its heap was full; )?(\w+( \d+)?: )?retrying|runs again": Why.RETRY,
     r"(rule \d+: )?modifier '": Why.MODIFIER_FAILED,
-    r".*tries are spent$": Why.TRIES_SPENT,
-    r".*(has been tried; raise memory_max|is listed; add one)": Why.MEMORY_MAX,
+    r"rule \d+: not retried$|.*(tries are spent$|is listed; add one)": Why.TRIES_SPENT,
+    r".*has been tried; raise memory_max": Why.MEMORY_MAX,
     r".*(is all that there is|the capacity is)": Why.CAPACITY,
-    r"(rule \d+: )?not retried$": Why.NOT_RETRIED,
-    r"": Why.CAPACITY,
+    r"": Why.NOT_RETRIED,
 }
 _SKIPS = {
     r"nothing before .* failed$": Why.NOTHING_FAILED,

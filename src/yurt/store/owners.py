@@ -1,6 +1,6 @@
 """Which yurt processes live.
 
-Each keeps a folder with a locked file in it. The kernel drops the lock when the process dies,
+Each process keeps a folder with a locked file in it. The kernel drops the lock when it dies,
 which holds across PID namespaces and reboots, as a stored PID would not.
 """
 
@@ -29,7 +29,7 @@ class Owner:
         draft.rename(self.folder)
 
     def leave(self) -> None:
-        """Let go. The folder is removed once nothing that it tells of is left."""
+        """Let go. The folder stays until the workers that it lists are gone."""
         os.close(self.lock)
 
 
@@ -45,7 +45,7 @@ def is_alive(folder: Path | str) -> bool:
 
 
 def heartbeat(folder: str, now: float | None = None) -> None:
-    """A process that is stopped or frozen keeps its lock, and only this tells of it."""
+    """Show progress, since a process that is stopped or frozen still keeps its lock."""
     now = time.monotonic() if now is None else now
     with suppress(OSError):
         os.utime(f"{folder}/{_LOCK}", (now, now))
@@ -64,7 +64,7 @@ def listen(folder: Path) -> int:
 
 
 def wake(folder: Path) -> None:
-    with suppress(OSError):  # It does not listen, or has yet to read the last.
+    with suppress(OSError):  # The owner does not listen, or has yet to read the last call.
         descriptor = os.open(folder / _WAKE, os.O_RDWR | os.O_NONBLOCK)
         try:
             os.write(descriptor, b"!")
@@ -73,7 +73,7 @@ def wake(folder: Path) -> None:
 
 
 def continue_if_stopped(folder: Path) -> int | None:
-    """Gives its process id, if it was stopped."""
+    """Continue an owner that is stopped, and then return its process id."""
     from yurt.store import locks
 
     pid = locks.holder_of(folder / _LOCK)

@@ -29,19 +29,15 @@ from yurt.model.results import (
     UsageTrace,
 )
 from yurt.model.states import Status
-from yurt.store.database import decoding
+from yurt.store.database import decoding, moment, named_rows
 from yurt.store.jobs import ATTEMPT, read_jobs
 from yurt.store.old_rows import reason_from
 from yurt.store.owners import is_alive
 from yurt.store.pins import Pins
-from yurt.store.wanted import Wanted
+from yurt.store.run_query import RunQuery
 
-_RUN_COLUMNS = (
-    "id, kind, args, only_named, resumed, killed,"
-    " project, workspace, file, engine, vars, selection, status, owner, started, ended"
-)
 # With this, SQLite counts in the index by status, and reads no rows.
-_ANY_STATUS = f"status IN ({', '.join(repr(each.value) for each in Status)})"
+_ANY_STATUS = f"status IN ({', '.join(repr(status.value) for status in Status)})"
 _BUILD_FILE = "build.json"
 _ROOM_WAITS = ", ".join(sorted(f"'{kind}'" for kind in ROOM_WAITS))
 # On the right of each `=`, a column has its value from before the update.
@@ -88,11 +84,11 @@ class LiveRun(Struct, frozen=True):
     id: int
     kind: Kind
     owner: str
-    id_prefix: str  # Of its workers. The column is called `token`.
+    id_prefix: str  # The start of its workers' ids. The column is called `token`.
     project: str
     workspace: Path
     started: float
-    logs: str | None  # Their folder. None if its output is not stored.
+    logs: str | None  # The folder of its logs, unless its output is not stored.
 
     def worker_id(self, job_id: int, attempt: int) -> str:
         return f"{self.id_prefix}-{job_id}-{attempt}"
@@ -139,7 +135,7 @@ class Runs:
         return self._folder / "runs" / str(run)
 
     def make_folder(self, run: int) -> None:
-        """For a new run. Ids start afresh with the database, and old logs must not be added to."""
+        """Set aside any folder from before the database was replaced, since ids start afresh."""
         folder = self.folder_of(run)
         if folder.exists() and any(folder.iterdir()):
             folder.rename(f"{folder}.before-{self.id_prefix(run)}")
@@ -256,7 +252,7 @@ class Runs:
         )
 
     def delete_job(self, job: int) -> None:
-        """One that has no attempts."""
+        """Delete a job that has no attempts."""
         self._db.execute("DELETE FROM jobs WHERE id = ?", (job,))
 
     def set_cache(self, job: int, *, hit: str | None = None, miss: str | None = None) -> None:
@@ -303,7 +299,7 @@ class Runs:
         self._db.execute("DELETE FROM runs WHERE id = ?", (run,))
 
     def delete_folder(self, run: int) -> int:
-        """Gives the bytes that were freed."""
+        """Return the bytes that were freed."""
         freed = 0
         for folder, _, files in os.walk(self.folder_of(run)):
             with suppress(OSError):  # Another gc is ahead of this one.
@@ -313,22 +309,21 @@ class Runs:
 
     # Reading
 
+    def _row(self, run: int, columns: str) -> Any:
+        return self._db.execute(f"SELECT {columns} FROM runs WHERE id = ?", (run,)).fetchone()
+
     def requests_to_cancel(self, run: int) -> int:
-        query = "SELECT cancel_requested FROM runs WHERE id = ?"
-        return int(self._db.execute(query, (run,)).fetchone()[0])
+        return int(self._row(run, "cancel_requested")[0])
 
     def cluster(self, run: int) -> str | None:
-        return (
-            self._db.execute("SELECT cluster FROM runs WHERE id = ?", (run,)).fetchone()[0] or None
-        )
+        return self._row(run, "cluster")[0] or None
 
     def id_prefix(self, run: int) -> str:
-        return str(self._db.execute("SELECT token FROM runs WHERE id = ?", (run,)).fetchone()[0])
+        return str(self._row(run, "token")[0])
 
     @decoding()
     def live(self, run: int) -> LiveRun:
-        query = "SELECT owner, token, project, workspace, started, kind FROM runs WHERE id = ?"
-        row = self._db.execute(query, (run,)).fetchone()
+        row = self._row(run, "owner, token, project, workspace, started, kind")
         owner, id_prefix, project, workspace, started, kind = row
         logs = str(self.folder_of(run)) if kind == Kind.RUN else None
         return LiveRun(run, Kind(kind), owner, id_prefix, project, Path(workspace), started, logs)
@@ -382,8 +377,8 @@ class Runs:
             return self.headers("1", (), most)
         return self._newest_in(workspaces, "1", (), most)
 
-    def latest(self, workspaces: Sequence[Path], wanted: Wanted) -> RunResult | None:
-        """The one that was last begun or resumed, without its jobs."""
+    def latest(self, workspaces: Sequence[Path], wanted: RunQuery) -> RunResult | None:
+        """The run that was last begun or resumed, without its jobs."""
         where, values = wanted.as_sql(workspaces)
         newest = self._newest_in(workspaces, where, values, 1)
         found = [(run.started.timestamp(), run) for run in newest]
@@ -407,17 +402,20 @@ class Runs:
         return sorted(found, key=lambda run: -int(run.run))[:most]
 
     def header(self, run: int | str) -> RunResult:
-        is_id = str(run).isascii() and str(run).isdigit() and len(str(run)) < 19
-        if found := is_id and self.headers("id = ?", (int(run),)):
+        """The run without its jobs."""
+        if found := self.headers("id = ?", (parse_id(str(run)),)):
             return found[0]
         raise InputError(f"there is no run '{run}'; 'yurt runs' lists them")
 
     @decoding()
-    def status_counts(self, run: int) -> dict[Status, int]:
-        """Of its jobs."""
-        row = self._db.execute("SELECT counts FROM runs WHERE id = ?", (run,)).fetchone()
-        counts = json.loads(row[0]) if row and row[0] else self._count_jobs(run)
-        return {Status(status): count for status, count in counts.items()}
+    def status_counts(self, run: RunResult) -> Counter[Status]:
+        """The run's jobs by status. A job that was running when its yurt died is pending."""
+        row = self._row(int(run.run), "counts")
+        stored = json.loads(row[0]) if row and row[0] else self._count_jobs(int(run.run))
+        counts = Counter({Status(status): count for status, count in stored.items()})
+        if run.killed:
+            counts[Status.PENDING] += counts.pop(Status.RUNNING, 0)
+        return +counts
 
     def _count_jobs(self, run: int) -> dict[str, int]:
         query = f"SELECT status, count(*) FROM jobs WHERE {_ANY_STATUS} AND run = ? GROUP BY status"
@@ -432,17 +430,15 @@ class Runs:
 
     def projects_built_in(self, workspaces: Iterable[Path]) -> set[str]:
         query = "SELECT DISTINCT project FROM runs WHERE workspace = ? AND kind = 'build'"
-        return {name for each in workspaces for (name,) in self._db.execute(query, (str(each),))}
+        return {name for path in workspaces for (name,) in self._db.execute(query, (str(path),))}
 
     def job_names(self, run: int) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT name FROM jobs WHERE run = ?", (run,))]
 
     @decoding()
-    def result(self, run: int | str, only_job: str | None = None) -> RunResult:
+    def result(self, run: int | str) -> RunResult:
         result = self.header(run)
-        where = "run = ?" if only_job is None else "run = ? AND name = ?"
-        values = (int(run),) if only_job is None else (int(run), only_job)
-        result.jobs = list(self.jobs_where(result, where, values).values())
+        result.jobs = list(self.jobs_where(result, "run = ?", (int(run),)).values())
         if result.kind is Kind.BUILD and result.ended:
             with suppress(FileNotFoundError):  # Its yurt died.
                 text = (self.folder_of(int(run)) / _BUILD_FILE).read_bytes()
@@ -463,31 +459,35 @@ class Runs:
     @decoding()
     def headers(self, where: str, values: tuple[Any, ...], most: int = -1) -> list[RunResult]:
         """The runs that meet a condition, without their jobs; the newest first."""
-        query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE {where} ORDER BY id DESC LIMIT {most}"
-        return [self._header(*row) for row in self._db.execute(query, values).fetchall()]
+        query = f"SELECT * FROM runs WHERE {where} ORDER BY id DESC LIMIT {most}"
+        return [self._header(row) for row in named_rows(self._db, query, values).fetchall()]
 
-    def _header(self, run: int, *columns: Any) -> RunResult:
-        kind, args, only, resumed, killed, *row = columns
-        project, workspace, file, engine, overrides, selection, status, owner, started, ended = row
-        if ended is None and not is_alive(self._folder / "owners" / owner):
-            # It may have ended properly since the row was read.
-            query = "SELECT status, ended FROM runs WHERE id = ?"
-            status, ended = self._db.execute(query, (run,)).fetchone() or (status, ended)
-            status, killed = (status, killed) if ended else (Status.FAILED, True)
+    def _header(self, row: sqlite3.Row) -> RunResult:
+        status, ended, killed = row["status"], row["ended"], row["killed"]
+        if ended is None and not is_alive(self._folder / "owners" / row["owner"]):
+            # The run may have ended properly since the row was read.
+            status, ended = self._row(row["id"], "status, ended") or (status, ended)
+            if not ended:
+                status, killed = Status.FAILED, True
         return RunResult(
-            run=str(run),
+            run=str(row["id"]),
             status=Status(status),
-            kind=Kind(kind),
-            project=project,
-            workspace=workspace,
-            file=file,
-            engine=engine,
-            vars=json.loads(overrides),
-            selection=json.loads(selection),
-            args=json.loads(args or "null"),
-            only=bool(only),
-            started=datetime.fromtimestamp(started, UTC),
-            ended=ended and datetime.fromtimestamp(ended, UTC),
-            resumed=resumed and datetime.fromtimestamp(resumed, UTC),
+            kind=Kind(row["kind"]),
+            project=row["project"],
+            workspace=row["workspace"],
+            file=row["file"],
+            engine=row["engine"],
+            vars=json.loads(row["vars"]),
+            selection=json.loads(row["selection"]),
+            args=json.loads(row["args"] or "null"),
+            only=bool(row["only_named"]),
+            started=datetime.fromtimestamp(row["started"], UTC),
+            ended=moment(ended),
+            resumed=moment(row["resumed"]),
             killed=bool(killed),
         )
+
+
+def parse_id(text: str) -> int | None:
+    """A run's id, if the text has the form of one that SQLite can hold."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else None

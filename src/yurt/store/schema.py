@@ -1,11 +1,11 @@
 """The database's tables, as the steps that build them. A released step is never edited."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-#: SQL, or a function that is given the state folder too.
-Step = str | Callable[[sqlite3.Connection, Path], None]
+#: The steps of each format: SQL, or a function that is given the state folder too.
+Migrations = Sequence[Sequence[str | Callable[[sqlite3.Connection, Path], None]]]
 
 
 def _keep_entries_of_hits(db: sqlite3.Connection, state: Path) -> None:
@@ -26,7 +26,7 @@ def _fill_kinds_and_families(db: sqlite3.Connection, state: Path) -> None:
 # The attempts of formats 1 and 2, which recorded no waits.
 _WITHOUT_WAITS = "json_extract(record, '$.waits') IS NULL"
 
-MIGRATIONS: tuple[tuple[Step, ...], ...] = (
+MIGRATIONS: Migrations = (
     (
         """CREATE TABLE runs (
             id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -87,14 +87,14 @@ MIGRATIONS: tuple[tuple[Step, ...], ...] = (
         "ALTER TABLE runs ADD COLUMN parent INTEGER",
         "ALTER TABLE runs ADD COLUMN resumed REAL",
         "CREATE INDEX resumed_runs ON runs (workspace, resumed) WHERE resumed IS NOT NULL",
-        "ALTER TABLE runs ADD COLUMN args TEXT",  # JSON: those after --
+        "ALTER TABLE runs ADD COLUMN args TEXT",  # JSON: the arguments after --
         "ALTER TABLE runs ADD COLUMN only_named INTEGER",
         "ALTER TABLE runs ADD COLUMN cluster TEXT",  # Where its jobs are, if they outlive yurt.
         "ALTER TABLE jobs ADD COLUMN cache_hit TEXT",  # The entry's key.
         "ALTER TABLE jobs ADD COLUMN cache_miss TEXT",
         "ALTER TABLE jobs ADD COLUMN allowed_failure INTEGER",
         "ALTER TABLE jobs ADD COLUMN needs TEXT",  # JSON: the jobs and matrices that it waits for.
-        "ALTER TABLE jobs ADD COLUMN ready REAL",  # When those had ended.
+        "ALTER TABLE jobs ADD COLUMN ready REAL",  # When its needs had ended.
         "ALTER TABLE jobs ADD COLUMN turn TEXT",  # JSON: a Turn
         "ALTER TABLE jobs ADD COLUMN last_wait TEXT",  # JSON: a LastWait
         "ALTER TABLE runs ADD COLUMN counts TEXT",  # JSON: its jobs by status, once it has ended.
@@ -133,7 +133,7 @@ MIGRATIONS: tuple[tuple[Step, ...], ...] = (
         """UPDATE jobs SET work = substr(fingerprint, 1, instr(fingerprint, ':') - 1),
             fingerprint = substr(fingerprint, instr(fingerprint, ':') + 1)
             WHERE instr(fingerprint, ':')""",
-        # These had a Nomad task each, in a form that cannot be taken up.
+        # Such attempts had a Nomad task each, in a form that cannot be taken up.
         f"""UPDATE attempts
             SET record = json_set(record, '$.outcome', 'lost', '$.detail', 'its yurt process died')
             WHERE {_WITHOUT_WAITS} AND json_extract(record, '$.outcome') IS NULL""",

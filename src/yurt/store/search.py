@@ -1,7 +1,7 @@
 """Finds runs and jobs a page at a time, at a cost that does not grow with the store."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import groupby
 from typing import Generic, TypeVar
@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from yurt.model.results import AttemptResult, JobResult, RunResult
 from yurt.model.states import Status
 from yurt.store.database import decoding
-from yurt.store.jobs import ATTEMPT, write_off_if_lost
+from yurt.store.jobs import read_attempt
 from yurt.store.runs import Runs
 
 T = TypeVar("T")
+U = TypeVar("U")
 Key = tuple[int, ...]  # A run's id; or a job's, after that of its run.
 Condition = tuple[str, Sequence[object]]
 
@@ -23,7 +24,7 @@ Condition = tuple[str, Sequence[object]]
 class Filter(Struct, frozen=True, kw_only=True):
     project: str | None = None
     status: Status | None = None
-    since: datetime | None = None  # Both are of the run's start.
+    since: datetime | None = None  # Both times bound the run's start.
     until: datetime | None = None
     name: str | None = None  # A part of a job's name, in any case.
 
@@ -36,14 +37,18 @@ class Window(Struct, frozen=True, kw_only=True):
     """The rows that follow a key in the order of the list, or those that come just before it."""
 
     limit: int
-    key: Key | None = None  # None is the start of the list, or backwards its end.
+    key: Key | None = None  # By default the start of the list, or backwards its end.
     is_backwards: bool = False
 
 
 class Page(Struct, Generic[T]):
     items: list[T]
-    previous: Key | None = None  # That of its first row, if others come before.
+    previous: Key | None = None  # The key of its first row, if others come before.
     next: Key | None = None
+
+    def holding(self, items: Iterable[U]) -> "Page[U]":
+        """The same place in the list, with the rows in another form."""
+        return Page(list(items), self.previous, self.next)
 
 
 class Search:
@@ -61,14 +66,12 @@ class Search:
         order = ("started", "id") if wanted.is_by_time else ("id",)
         found = self._keys("runs", order, common, cases, window, is_descending=True)
         runs = self._headers([run for (run,) in found.items])
-        return Page(
-            [runs[run] for (run,) in found.items if run in runs], found.previous, found.next
-        )
+        return found.holding(runs[run] for (run,) in found.items if run in runs)
 
     def jobs(
         self, wanted: Filter, window: Window, run: int | None = None
     ) -> Page[tuple[RunResult, JobResult]]:
-        """Those of one run in their own order, or else of all runs with the newest first."""
+        """The jobs of one run in their own order, or else of all runs with the newest first."""
         common = _of_run(wanted)
         if wanted.name:
             common.append(("name LIKE ? ESCAPE '!'", [_containing(wanted.name)]))
@@ -80,12 +83,18 @@ class Search:
             common.append(("run = ?", [run]))
         elif (wanted.project or wanted.is_by_time) and wanted.status in (None, Status.SUCCEEDED):
             tables = "runs CROSS JOIN jobs ON run = runs.id"
-            order = (*["started"] * wanted.is_by_time, "runs.id", "jobs.id")
+            order = ("runs.id", "jobs.id")
+            if wanted.is_by_time:
+                order = ("started", *order)
         found = self._keys(tables, order, common, cases, window, is_descending=run is None)
-        return Page(list(self._jobs_at(found.items)), found.previous, found.next)
+        return found.holding(self._jobs_at(found.items))
+
+    def jobs_of(self, run: RunResult, wanted: Filter, window: Window) -> Page[JobResult]:
+        found = self.jobs(wanted, window, int(run.run))
+        return found.holding(job for _, job in found.items)
 
     def jobs_named(self, run: RunResult, names: Sequence[str]) -> list[JobResult]:
-        """In the order of the names."""
+        """The run's jobs of those names, in the same order."""
         where, values = _among("name", names)
         query = f"SELECT id FROM jobs WHERE run = ? AND {where}"
         ids = [job for (job,) in self._db.execute(query, (int(run.run), *values))]
@@ -101,14 +110,15 @@ class Search:
             " WHERE project = ? AND name = ? ORDER BY run DESC, number DESC LIMIT ?",
             (project, job, most),
         ).fetchall()
-        found = [(str(run), replace(ATTEMPT.decode(text), log=None)) for run, text in rows[::-1]]
-        for run, attempt in found:
-            if attempt.outcome is None:
-                write_off_if_lost(attempt, self._runs.header(run))
-        return found
+        runs = self._headers([run for run, _ in rows])
+        return [
+            (str(run), replace(read_attempt(record, runs[run]), log=None))
+            for run, record in reversed(rows)
+            if run in runs
+        ]
 
     def projects(self, most: int, *, after: str = "") -> list[str]:
-        """By name: those that have a run or a learned size."""
+        """The projects that have a run or a learned size, by name."""
         query = (
             "SELECT min(project) FROM (SELECT min(project) AS project FROM runs WHERE project > ?1"
             " UNION ALL SELECT min(project) FROM sizes WHERE project > ?1)"
@@ -157,7 +167,8 @@ class Search:
     ) -> Page[Key]:
         """An order that begins with the run's start is there for the sake of that index."""
         key: tuple[float, ...] | None = window.key
-        if (is_by_time := order[0] == "started") and key:
+        is_by_time = order[0] == "started"
+        if is_by_time and key:
             # If `gc` has removed that run, the one before it marks the place as well.
             query = "SELECT started FROM runs WHERE id <= ? ORDER BY id DESC LIMIT 1"
             key = (*(self._db.execute(query, key[:1]).fetchone() or (0,)), *key)
@@ -174,7 +185,9 @@ class Search:
                     [value for _, values in conditions for value in values],
                 )
         has_more = len(keys) > window.limit
-        keys = [each[is_by_time:] for each in sorted(keys, reverse=downwards)[: window.limit]]
+        keys = sorted(keys, reverse=downwards)[: window.limit]
+        if is_by_time:
+            keys = [row[1:] for row in keys]
         if not keys:
             return Page([])
         near, far = keys[0] if window.key else None, keys[-1] if has_more else None
@@ -202,14 +215,12 @@ def _of_run(wanted: Filter) -> list[Condition]:
 def _beyond(
     order: tuple[str, ...], key: tuple[float, ...] | None, comparison: str
 ) -> list[Condition]:
-    """As alternatives, since SQLite cannot seek to a row value that ends in a row's id."""
+    """Alternatives, since SQLite cannot seek to a row value that ends in a row's id."""
     if not key:
         return [("1", [])]
+    terms = [f"{column} = ?" for column in order]
     return [
-        (
-            " AND ".join([*(f"{each} = ?" for each in order[:at]), f"{column} {comparison} ?"]),
-            key[: at + 1],
-        )
+        (" AND ".join([*terms[:at], f"{column} {comparison} ?"]), key[: at + 1])
         for at, column in enumerate(order)
     ]
 
@@ -219,4 +230,4 @@ def _among(column: str, values: Sequence[object]) -> tuple[str, tuple[object, ..
 
 
 def _containing(text: str) -> str:
-    return "%" + "".join(f"!{each}" if each in "!%_" else each for each in text) + "%"
+    return "%" + "".join(f"!{char}" if char in "!%_" else char for char in text) + "%"

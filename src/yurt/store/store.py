@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Store:
-    """Use it in a `with` block, which closes it and explains any failure of SQLite."""
+    """Use in a `with` block, which closes the store and explains any failure of SQLite."""
 
     def __init__(self, folder: Path | None = None, *, in_memory: bool = False) -> None:
         """`in_memory` gives a read-only copy, for which the disk needs no room."""
@@ -32,7 +32,7 @@ class Store:
         self.sizes = Sizes(self._db)
         self.ledger = Ledger(self._db)
 
-    # These two are imported late, since only the server and reports need them.
+    # Search and History are imported late, since only the server and reports need them.
 
     @cached_property
     def search(self) -> "Search":
@@ -65,7 +65,7 @@ class Store:
         if isinstance(error, UnicodeEncodeError):
             text = printable(error.object)
             raise InputError(f"yurt cannot store {text}, which is not UTF-8; rename it") from None
-        if isinstance(error, msgspec.DecodeError):  # Of a size, a plan or the ledger.
+        if isinstance(error, msgspec.DecodeError):  # A size, a plan or an account is damaged.
             error = database.BadRow(error)
         if isinstance(error, sqlite3.Error):
             raise database.store_error(self.folder, error) from error

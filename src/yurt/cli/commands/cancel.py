@@ -5,8 +5,8 @@ import click
 from yurt.cli import options, terminal
 from yurt.runs.choosing import chosen_run
 from yurt.runs.housekeeping import cancel
+from yurt.store.run_query import RunQuery
 from yurt.store.store import Store
-from yurt.store.wanted import Wanted
 
 
 @click.command("cancel")
@@ -23,7 +23,7 @@ def command(run: str | None, file: str | None) -> None:
       yurt cancel 1
     """
     with Store() as store:
-        chosen = chosen_run(store, run, file, Wanted(unfinished=True))
+        chosen = chosen_run(store, run, file, RunQuery(unfinished=True))
         if chosen.ended:
             terminal.say(f"run {chosen.run} has already ended: {chosen.status}")
             return

@@ -46,13 +46,10 @@ def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -
     else:
         rows = []
         for finding in findings:
-            mark = (
-                terminal.tinted("ok", "succeeded")
-                if finding.ok
-                else terminal.tinted("missing", "paused")
-            )
-            rows.append([finding.topic, mark, finding.text])
-            rows += [["", "", f"fix: {finding.fix}"]] if finding.fix else []
+            mark, status = ("ok", "succeeded") if finding.ok else ("missing", "paused")
+            rows.append([finding.topic, terminal.tinted(mark, status), finding.text])
+            if finding.fix:
+                rows.append(["", "", f"fix: {finding.fix}"])
         terminal.say(terminal.columns(rows))
     return 0 if works else BROKEN
 

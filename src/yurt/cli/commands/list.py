@@ -27,22 +27,21 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], as_json: b
     if as_json:
         terminal.print_json({"jobs": families})
     elif families:
-        terminal.say(terminal.columns([[_label(each), _remarks(each)] for each in families]))
+        terminal.say(terminal.columns([[_label(facts), _remarks(facts)] for facts in families]))
     else:
         terminal.say("the file has no jobs")
 
 
 def _facts(project: Project, job: Job) -> dict[str, Any]:
     members = project.members[job.family]
-    # One that mentions the matrix is true of only one job.
-    is_common = all(each.description == job.description for each in members if not job.stands_for)
+    # A description that mentions the matrix is true of only one job.
+    is_common = job.stands_for or {member.description for member in members} <= {job.description}
+    needs = (need for member in members or [job] for need in member.needs + member.pools)
     return {
         "name": job.family,
         "description": job.description if is_common else f"{job.description}, ...",
-        "jobs": None if job.stands_for else [each.name for each in members],
-        "needs": list(
-            dict.fromkeys(need for each in members or [job] for need in each.needs + each.pools)
-        ),
+        "jobs": None if job.stands_for else [member.name for member in members],
+        "needs": list(dict.fromkeys(needs)),
         "args": job.args,
         "when": job.control.when,
         "default": job.family in project.default,

@@ -6,12 +6,11 @@ import click
 from yurt.base.errors import InputError, suggest
 from yurt.cli import options, terminal
 from yurt.config.names import job_name
-from yurt.model.results import AttemptResult, JobResult
-from yurt.model.states import Status
+from yurt.model.results import AttemptResult, JobResult, RunResult
 from yurt.runs.choosing import chosen_run
 from yurt.store import logs
+from yurt.store.run_query import RunQuery
 from yurt.store.store import Store
-from yurt.store.wanted import Wanted
 
 POLL_SECONDS = 0.1
 
@@ -39,21 +38,21 @@ def command(
       yurt logs 'test[node=22]' --run 1 --attempt 1
     """
     with Store() as store:
-        with_job = Wanted(execs=False, job=job if job.isprintable() else None)
-        chosen = chosen_run(store, run, file, with_job, Wanted(execs=False))
+        with_job = RunQuery(execs=False, job=job if job.isprintable() else None)
+        chosen = chosen_run(store, run, file, with_job, RunQuery(execs=False))
         if chosen.file is None:
             raise InputError(
                 f"run {chosen.run} was 'yurt {chosen.kind}', whose output is not stored; try --run"
             )
         if not job.isprintable():
             job = job_name(store.runs.job_names(int(chosen.run)), job)
-        state = _job(store, chosen.run, job)
+        state = _job(store, chosen, job)
         number, position = attempt or max(1, len(state.attempts)), 0
         while True:
             # Asked before reading, so that nothing written before the end is missed.
-            is_live = follow and store.runs.header(chosen.run).status is Status.RUNNING
-            state = _job(store, chosen.run, job)
-            is_live = is_live and state.status in (Status.PENDING, Status.RUNNING)
+            chosen = store.runs.header(chosen.run)
+            state = _job(store, chosen, job)
+            is_live = follow and chosen.may_run(state)
             if number <= len(state.attempts):
                 current = state.attempts[number - 1]
                 position = logs.copy(_log_of(job, current, service), position, sys.stdout.buffer)
@@ -81,10 +80,10 @@ def _log_of(job: str, attempt: AttemptResult, service: str | None) -> str | None
     return attempt.services[service].log if service else attempt.log
 
 
-def _job(store: Store, run: str, name: str) -> JobResult:
-    if jobs := store.runs.result(run, only_job=name).jobs:
-        return jobs[0]
-    names = store.runs.job_names(int(run))
-    if members := [each for each in names if each.startswith(f"{name}[")]:
-        raise InputError(f"{name} is a matrix; name one of its jobs, such as '{members[0]}'")
-    raise InputError(f"run {run} has no job '{name}'; {suggest(name, names)}")
+def _job(store: Store, run: RunResult, name: str) -> JobResult:
+    if found := store.search.jobs_named(run, [name]):
+        return found[0]
+    jobs = store.runs.jobs(int(run.run))
+    if members := [member for member, stored in jobs.items() if stored.family == name]:
+        raise InputError(f"{name} is a matrix; name one of its jobs, such as '{min(members)}'")
+    raise InputError(f"run {run.run} has no job '{name}'; {suggest(name, list(jobs))}")

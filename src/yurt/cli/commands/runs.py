@@ -6,6 +6,11 @@ from yurt.model.states import Status
 from yurt.runs.choosing import workspaces_of
 from yurt.store.store import Store
 
+_FIELDS = (
+    *("run", "status", "kind", "project", "workspace", "file", "engine"),
+    *("started", "ended", "resumed", "killed"),
+)
+
 
 @click.command("runs")
 @options.file
@@ -28,30 +33,24 @@ def command(file: str | None, everywhere: bool, limit: int, as_json: bool) -> No
     """
     with Store() as store:
         runs = store.runs.recent(None if everywhere else workspaces_of(file), limit)
-        counts = [store.runs.status_counts(int(run.run)) for run in runs]
+        counted = [(run, store.runs.status_counts(run)) for run in runs]
     if as_json:
-        fields = ("run", "status", "project", "workspace", "file", "engine", "started", "ended")
         terminal.print_json(
             [
-                {name: getattr(run, name) for name in fields} | {"counts": count}
-                for run, count in zip(runs, counts, strict=True)
+                {name: getattr(run, name) for name in _FIELDS} | {"counts": dict(counts)}
+                for run, counts in counted
             ]
         )
         return
     rows = [["RUN", "STATUS", "STARTED", "TOOK", "JOBS", "WORKSPACE" if everywhere else ""]]
-    for run, count in zip(runs, counts, strict=True):
-        took = format_duration((run.ended - run.started).total_seconds()) if run.ended else "-"
-        jobs = f"{count.get(Status.SUCCEEDED, 0)} of {sum(count.values())} succeeded"
-        rows.append(
-            [
-                run.run,
-                terminal.tinted(run.status, run.status),
-                run.started.astimezone().strftime("%Y-%m-%d %H:%M:%S"),
-                took,
-                jobs
-                + (f" ({run.kind})" if run.file is None else "")
-                + (", then yurt died" if run.killed else ""),
-                run.workspace if everywhere else "",
-            ]
-        )
+    for run, counts in counted:
+        status = terminal.tinted(run.status, run.status)
+        started = f"{run.started.astimezone():%Y-%m-%d %H:%M:%S}"
+        took = format_duration(run.seconds) if run.ended else "-"
+        jobs = f"{counts[Status.SUCCEEDED]} of {counts.total()} succeeded"
+        if run.file is None:
+            jobs += f" ({run.kind})"
+        if run.killed:
+            jobs += ", then yurt died"
+        rows.append([run.run, status, started, took, jobs, run.workspace if everywhere else ""])
     terminal.say(terminal.columns(rows) if runs else "no runs yet")

@@ -5,7 +5,7 @@ import click
 from yurt.base.units import format_duration, format_size
 from yurt.cli import options, reports, terminal
 from yurt.cli.summary import totals
-from yurt.model.results import AttemptResult
+from yurt.model.results import AttemptResult, JobResult
 from yurt.runs import wording
 from yurt.runs.choosing import chosen_run
 from yurt.store.store import Store
@@ -38,29 +38,27 @@ def command(
     for job in result.jobs:
         lines = []
         for attempt in job.attempts:
-            lines.append(_attempt_cells(attempt))
-            lines += [_service_cells(*each) for each in attempt.services.items()]
+            lines.append(_cells(job, attempt, str(attempt.number)))
+            for name, service in attempt.services.items():
+                lines.append(_cells(job, service, "", f"service {name}: "))
         if job.cache_miss:
             lines.append(["", "", "", "", f"cache miss: {job.cache_miss}"])
         if (reason := wording.further_reason(job)) is not None:
             lines.append(["-", "", "", "", reason])
-        status = terminal.tinted(job.status, job.status) + (", allowed" * job.allowed_failure)
+        status = terminal.tinted(job.status, job.status) + (
+            ", allowed" if job.allowed_failure else ""
+        )
         rows.append([job.name, status, *lines[0]])
         rows += [["", "", *line] for line in lines[1:]]
     terminal.say(terminal.columns(rows))
     terminal.say(totals(result))
 
 
-def _service_cells(name: str, service: AttemptResult) -> list[str]:
-    *cells, ending = _attempt_cells(service)
-    return ["", *cells[1:], f"service {name}: {ending}"]
-
-
-def _attempt_cells(attempt: AttemptResult) -> list[str]:
+def _cells(job: JobResult, attempt: AttemptResult, number: str, prefix: str = "") -> list[str]:
     return [
-        str(attempt.number),
+        number,
         wording.size_of(attempt),
         "?" if attempt.peak_bytes is None else format_size(attempt.peak_bytes),
         "?" if attempt.seconds is None else format_duration(attempt.seconds),
-        wording.remark(attempt),
+        prefix + wording.remark(job, attempt),
     ]

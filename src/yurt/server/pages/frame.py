@@ -42,11 +42,7 @@ def page(values_of: Callable[[Context, Query], Awaitable[tuple[str, Values]]]) -
             template, values = "error.html", {"error": str(error), "status": status}
         frame = {"context": context, "path": request.rel_url.raw_path, "query": dict(request.query)}
         html = render(template, now=time.time(), **frame | values)
-        return web.Response(
-            status=status,
-            body=html.encode(errors="replace"),
-            content_type="text/html",
-            charset="utf-8",
-        )
+        body = html.encode(errors="replace")
+        return web.Response(status=status, body=body, content_type="text/html", charset="utf-8")
 
     return handle

@@ -14,7 +14,7 @@ from yurt.policy.pools.roster import Roster
 from yurt.server import logs
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import plain
-from yurt.server.logs import Chosen, Log
+from yurt.server.logs import ChosenLog, JoinedLog
 from yurt.server.pages.frame import Handler, Values, page
 from yurt.server.parameters import Query, number
 from yurt.server.views import excerpts
@@ -27,10 +27,7 @@ routes = web.RouteTableDef()
 @page
 async def job_log(context: Context, query: Query) -> tuple[str, Values]:
     chosen = logs.choose(context.store, query)
-    is_live = chosen.run.status is Status.RUNNING and chosen.job.status in (
-        Status.PENDING,
-        Status.RUNNING,
-    )
+    is_live = chosen.run.may_run(chosen.job)
     values = await _shown(chosen.log(), query, _why_empty(chosen), is_live=is_live)
     return "job.html", values | {"run": chosen.run, "job": chosen.job, "attempt": chosen.attempt}
 
@@ -40,7 +37,7 @@ async def job_log(context: Context, query: Query) -> tuple[str, Values]:
 async def member_log(context: Context, query: Query) -> tuple[str, Values]:
     roster, index = _member(context, query)
     status = context.pools.statuses.get(query["pool"])
-    member = next((x for x in status.members if x.index == index), None) if status else None
+    member = {member.index: member for member in status.members}.get(index) if status else None
     log = await logs.member_log(context.pools.controller, roster, index)
     has_run = roster.slots[index].has_data
     why_empty = "It has printed nothing." if has_run else "It has not started yet."
@@ -54,16 +51,14 @@ async def member_log(context: Context, query: Query) -> tuple[str, Values]:
 
 
 def _member(context: Context, query: Query) -> tuple[Roster, int]:
-    roster, index = (
-        context.pools.controller.last_seen.get(query["pool"]),
-        number(query, "index") or 0,
-    )
+    roster = context.pools.controller.last_seen.get(query["pool"])
+    index = number(query, "index") or 0
     if not roster or index >= len(roster.slots):
         raise InputError(f"this server knows no member {index} of a pool '{query['pool']}'")
     return roster, index
 
 
-def _why_empty(chosen: Chosen) -> str:
+def _why_empty(chosen: ChosenLog) -> str:
     run, job, attempt, source = chosen.run, chosen.job, chosen.attempt, chosen.source
     if run.kind is not Kind.RUN:
         return f"yurt {run.kind} passes output on to whoever called it, and keeps no log."
@@ -86,7 +81,7 @@ def _why_empty(chosen: Chosen) -> str:
     return "The command printed nothing."
 
 
-async def _shown(log: Log, query: Query, why_empty: str, *, is_live: bool) -> Values:
+async def _shown(log: JoinedLog, query: Query, why_empty: str, *, is_live: bool) -> Values:
     start, end = number(query, "from"), number(query, "to")
     follow = number(query, "follow") if query.get("of") == log.identity else None
     excerpt = None
@@ -95,10 +90,11 @@ async def _shown(log: Log, query: Query, why_empty: str, *, is_live: bool) -> Va
     elif follow is not None and 0 <= log.size - follow <= MOST_BYTES:
         excerpt = await _from(log, follow, FOLLOWING_HTML)
         if excerpt.end < log.size - LOOK_BACK:
-            excerpt = None  # Its writer is too fast, so the page skips to the end.
+            excerpt = None  # The writer is too fast, so the page skips to the end.
     if not excerpt:
         end = min(log.size, log.size if end is None else end)
-        data = await log.read(offset := max(0, end - MOST_BYTES), end)
+        offset = max(0, end - MOST_BYTES)
+        data = await log.read(offset, end)
         excerpt = await asyncio.to_thread(excerpts.ending, data, offset, PAGE_HTML)
     return {
         "log": log,
@@ -109,17 +105,15 @@ async def _shown(log: Log, query: Query, why_empty: str, *, is_live: bool) -> Va
     }
 
 
-async def _from(log: Log, start: int, most_html: int) -> Excerpt:
+async def _from(log: JoinedLog, start: int, most_html: int) -> Excerpt:
     start = min(start, log.size)
-    earlier, data = (
-        await log.read(start - LOOK_BACK, start),
-        await log.read(start, start + MOST_BYTES),
-    )
+    earlier = await log.read(start - LOOK_BACK, start)
+    data = await log.read(start, start + MOST_BYTES)
     size = log.size if len(data) == MOST_BYTES else start + len(data)
     return await asyncio.to_thread(excerpts.beginning, data, start, earlier, size, most_html)
 
 
-def _download(find: Callable[[Context, Query], Awaitable[tuple[str, Log]]]) -> Handler:
+def _download(find: Callable[[Context, Query], Awaitable[tuple[str, JoinedLog]]]) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         try:
             name, log = await find(request.app[CONTEXT], {**request.query, **request.match_info})
@@ -138,7 +132,7 @@ def _download(find: Callable[[Context, Query], Awaitable[tuple[str, Log]]]) -> H
 
 @routes.get("/ui/runs/{run}/log.txt")
 @_download
-async def job_file(context: Context, query: Query) -> tuple[str, Log]:
+async def job_file(context: Context, query: Query) -> tuple[str, JoinedLog]:
     chosen = logs.choose(context.store, query)
     log = chosen.log()
     return f"run-{chosen.run.run} {chosen.job.name} {query.get('service', '')} {log.identity}", log
@@ -146,7 +140,7 @@ async def job_file(context: Context, query: Query) -> tuple[str, Log]:
 
 @routes.get("/ui/pools/{pool}/{index}/log.txt")
 @_download
-async def member_file(context: Context, query: Query) -> tuple[str, Log]:
+async def member_file(context: Context, query: Query) -> tuple[str, JoinedLog]:
     roster, index = _member(context, query)
     log = await logs.member_log(context.pools.controller, roster, index)
     if log.problem and not log.size:

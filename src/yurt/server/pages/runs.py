@@ -4,18 +4,18 @@ from collections import Counter
 
 from aiohttp import web
 
-from yurt.model.results import JobResult, Kind, RunResult
+from yurt.model.results import FAILING, JobResult, Kind, RunResult
 from yurt.model.states import Status
 from yurt.server.context import Context
 from yurt.server.pages.frame import Values, page
 from yurt.server.pages.pools import pool_summaries
 from yurt.server.parameters import MOST_ROWS, BadParameter, Query, filter_of, page_of, window_of
-from yurt.server.views.failures import FAILING, failure_of
-from yurt.store.search import Filter, Page, Window
+from yurt.server.views.excerpts import Excerpt, end_of_log
+from yurt.store.search import Filter, Window
 from yurt.store.store import Store
 
 RUN_ROWS, JOB_ROWS = 25, 40
-MOST_PROJECTS = 50  # Offered by a form. Any other can be typed.
+MOST_PROJECTS = 50  # A form offers this many. Any other can be typed.
 MOST_POOLS = 5
 MOST_FAILURES = 5
 _FAILURE_HTML, _FAILURE_ROW = 4000, 250  # About a dozen lines.
@@ -28,7 +28,7 @@ routes = web.RouteTableDef()
 async def runs(context: Context, query: Query) -> tuple[str, Values]:
     store = context.store
     found = store.search.runs(filter_of(query), window_of(query, RUN_ROWS))
-    rows = [(run, context.counts(run), _subject(store, run)) for run in found.items]
+    rows = [(run, store.runs.status_counts(run), _subject(store, run)) for run in found.items]
     pools = [] if query else pool_summaries(context)
     return "runs.html", {
         "page": found,
@@ -53,7 +53,7 @@ async def run(context: Context, query: Query) -> tuple[str, Values]:
     store = context.store
     run = store.runs.header(query["run"])
     answer = await context.waterfall(run)
-    timeline, counts = answer.value.timeline, context.counts(run)
+    timeline, counts = answer.value.timeline, store.runs.status_counts(run)
     rankings = {
         "critical": timeline.critical_path,
         "longest": timeline.longest,
@@ -63,16 +63,17 @@ async def run(context: Context, query: Query) -> tuple[str, Values]:
         if view not in rankings:
             raise BadParameter("view", view, f"choose from {', '.join(rankings)}")
         names = page_of(rankings[view], window_of(query, JOB_ROWS))
-        found = Page(store.search.jobs_named(run, names.items), names.previous, names.next)
+        found = names.holding(store.search.jobs_named(run, names.items))
     else:
-        found = _jobs(store, run, filter_of(query), window_of(query, JOB_ROWS, 2))
+        found = store.search.jobs_of(run, filter_of(query), window_of(query, JOB_ROWS, 2))
     failed = _failed(store, run, counts, MOST_FAILURES)
-    if any(job.allowed_failure for job in failed):  # They must not hide one that counts.
+    if any(job.allowed_failure for job in failed):  # Allowed failures must not hide another.
         failed = sorted(_failed(store, run, counts, MOST_ROWS), key=lambda job: job.allowed_failure)
+    del failed[MOST_FAILURES:]
     return "run.html", {
         "run": run,
         "counts": counts,
-        "failures": [failure_of(x, _FAILURE_HTML, _FAILURE_ROW) for x in failed[:MOST_FAILURES]],
+        "failures": [(job, _last_lines(job)) for job in failed],
         "waterfall": answer.value,
         "as_of": answer.as_of,
         "page": found,
@@ -84,13 +85,14 @@ def _failed(store: Store, run: RunResult, counts: Counter[Status], most: int) ->
         job
         for status in FAILING
         if counts[status]
-        for job in _jobs(store, run, Filter(status=status), Window(limit=most)).items
+        for job in store.search.jobs_of(run, Filter(status=status), Window(limit=most)).items
     ]
 
 
-def _jobs(store: Store, run: RunResult, wanted: Filter, window: Window) -> Page[JobResult]:
-    found = store.search.jobs(wanted, window, int(run.run))
-    return Page([job for _, job in found.items], found.previous, found.next)
+def _last_lines(job: JobResult) -> Excerpt | None:
+    if not job.attempts:
+        return None
+    return end_of_log(job.attempts[-1].culprit.log, _FAILURE_HTML, _FAILURE_ROW)
 
 
 def _subject(store: Store, run: RunResult) -> str:

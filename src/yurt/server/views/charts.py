@@ -9,13 +9,13 @@ from yurt.base.units import MIB, format_duration, format_size
 
 MOST_TICKS = 6
 _MINUTES = (1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720, 1440)
-_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, *(60 * x for x in _MINUTES))
+_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, *(60 * m for m in _MINUTES))
 
 
 class Tick(NamedTuple):
     at: float
     text: str = ""
-    time: float | None = None  # Shown in the reader's zone.
+    time: float | None = None  # A moment, to show in the reader's zone.
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,13 @@ class Chart:
         """A value of None is a gap. The line ends at its last point."""
         path, last = [], None
         for time, value in points:
-            here = (
-                None
-                if value is None
-                else (round(self.x.at(time), 1), round(100 - self.y.at(value), 1))
-            )
-            if here and not last:
-                path.append("M{:g} {:g}h0".format(*here))  # So that a point alone is a dot.
-            elif here and here != last:
+            if value is None:
+                last = None
+                continue
+            here = round(self.x.at(time), 1), round(100 - self.y.at(value), 1)
+            if not last:
+                path.append("M{:g} {:g}h0".format(*here))  # The h0 makes a lone point a dot.
+            elif here != last:
                 path.append(("H{:g}V{:g}" if steps else "L{:g} {:g}").format(*here))
             last = here
         if path:
@@ -109,27 +108,27 @@ def number_scale(values: Iterable[float], unit: str = "", *, whole: bool = False
     low, high = min(known), max(known)
     least = max((high - low) / 5, 1 if whole else 0) or 1
     power = 10.0 ** math.floor(math.log10(least))
-    step = next(power * each for each in (1, 2, 5, 10) if power * each >= least)
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
     return _scale(low, high, step, lambda value: f"{value:.6g}{unit}")
 
 
 def clock_scale(start: float, end: float) -> Scale:
     scale, step = Scale(start, max(end, start + 1), []), max(1, _time_step(end - start))
-    times = (step * each for each in range(math.ceil(start / step), math.floor(end / step) + 1))
-    scale.ticks.extend(Tick(scale.at(each), time=each) for each in times)
+    for number in range(math.ceil(start / step), math.floor(end / step) + 1):
+        scale.ticks.append(Tick(scale.at(step * number), time=step * number))
     return scale
 
 
 def _time_step(span: float) -> float:
     days = math.ceil(span / MOST_TICKS / _SECONDS[-1])
-    return next((each for each in _SECONDS if each * MOST_TICKS >= span), days * _SECONDS[-1])
+    return next((step for step in _SECONDS if step * MOST_TICKS >= span), days * _SECONDS[-1])
 
 
 def _scale(low: float, high: float, step: float, spell: Callable[[float], str]) -> Scale:
-    """From one round number to another."""
+    """A scale from one round number to another."""
     first = math.floor(low / step)
     last = max(first + 1, math.ceil(high / step))
     scale = Scale(first * step, last * step, [])
-    values = (step * each for each in range(first, last + 1))
-    scale.ticks.extend(Tick(scale.at(each), spell(each) if each else "0") for each in values)
+    for value in (step * number for number in range(first, last + 1)):
+        scale.ticks.append(Tick(scale.at(value), spell(value) if value else "0"))
     return scale

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from yurt.base.tails import read_tail
 from yurt.base.units import KIB
-from yurt.server.views.terminal import Row, Terminal
+from yurt.server.views.terminal import Row, Screen
 
-MOST_BYTES = 512 * KIB  # Read for one page. A progress bar makes few rows of many bytes.
-LOOK_BACK = 4 * KIB  # For a colour that is still in force.
+MOST_BYTES = 512 * KIB  # The most to read for a page. A progress bar makes few rows of many bytes.
+LOOK_BACK = 4 * KIB  # How far back to look for a colour that is still in force.
 PAGE_HTML, FOLLOWING_HTML = 128 * KIB, 768 * KIB
 _ROW_HTML = 32  # What a page wraps each row in.
 _BREAK = re.compile(rb"\n|\r(?!\n)")
@@ -30,37 +31,44 @@ class Excerpt:
 
 def beginning(data: bytes, offset: int, earlier: bytes, size: int, most_html: int) -> Excerpt:
     """The first rows of `data`, which is at `offset` in a log of that size."""
-    terminal = Terminal(offset, earlier)
+    screen = Screen(offset, earlier)
     if offset + len(data) < size:
         data = data[: _last_break(data)]
-    end = terminal.feed(data, most_html // _ROW_HTML)
-    rows = _fitting(terminal.rows, most_html, _ROW_HTML)
-    return Excerpt(
-        rows, offset, terminal.rows[len(rows)].offset if terminal.rows[len(rows) :] else end
-    )
+    end = screen.feed(data, most_html // _ROW_HTML)
+    rows = _fitting(screen.rows, most_html, _ROW_HTML)
+    left_out = screen.rows[len(rows) :]
+    return Excerpt(rows, offset, left_out[0].offset if left_out else end)
+
+
+def end_of_log(path: str | None, most_html: int, row_html: int = 0) -> Excerpt | None:
+    """The last rows of a file, unless it is empty."""
+    data, offset = read_tail(path, min(MOST_BYTES, 16 * most_html))
+    return ending(data, offset, most_html, row_html) if data else None
 
 
 def ending(data: bytes, offset: int, most_html: int, row_html: int = _ROW_HTML) -> Excerpt:
     """The last rows of `data`. No more of it is gone through than it takes to fill the page."""
     length = max(KIB, most_html // 16)
     while True:
-        if (skipped := max(0, len(data) - length)) or offset:
+        skipped = max(0, len(data) - length)
+        if skipped or offset:
             skipped = _first_break(data, skipped)
-        terminal = Terminal(offset + skipped, data[max(0, skipped - LOOK_BACK) : skipped])
-        end = terminal.feed(data[skipped:])
-        rows = _fitting(reversed(terminal.rows), most_html, row_html)[::-1]
+        screen = Screen(offset + skipped, data[max(0, skipped - LOOK_BACK) : skipped])
+        end = screen.feed(data[skipped:])
+        rows = _fitting(reversed(screen.rows), most_html, row_html)[::-1]
         weight = sum(len(html) + row_html for _, html in rows)
-        if length >= len(data) or len(rows) < len(terminal.rows) or 2 * weight > most_html:
+        if length >= len(data) or len(rows) < len(screen.rows) or 2 * weight > most_html:
             return Excerpt(rows, rows[0][0], end)
         length *= 4
 
 
 def _fitting(rows: Iterable[Row], most_html: int, row_html: int) -> list[tuple[int, Markup]]:
-    """At least one that has text."""
+    """The rows that fit, and at least one that has text."""
     found: list[tuple[int, Markup]] = []
     has_text = False
     for row in rows:
-        most_html -= len((html := row.html()).encode()) + row_html
+        html = row.html()
+        most_html -= len(html.encode()) + row_html
         if most_html < 0 and (has_text or found[1:]):
             break
         found.append((row.offset, html))

@@ -18,14 +18,14 @@ STATIC = Path(__file__).with_name("static")
 
 
 def _moment(value: datetime | float) -> Markup:
-    """In UTC, until the page's script puts it into the reader's zone."""
+    """A time in UTC, until the page's script puts it into the reader's zone."""
     moment = value if isinstance(value, datetime) else datetime.fromtimestamp(value, UTC)
     iso = moment.isoformat(timespec="seconds")
     return Markup(f'<time datetime="{iso}">{iso[:10]} {iso[11:19]} UTC</time>')
 
 
 def _time_asked(query: parameters.Query, name: str) -> str:
-    """As the value of a form's field, in UTC."""
+    """A time filter as the value of a form's field, in UTC."""
     moment = parameters.moment(query, name)
     return moment.replace(tzinfo=None).isoformat(timespec="seconds") if moment else ""
 

@@ -1,7 +1,7 @@
 """Turns a log into HTML that looks as the output did in a terminal.
 
-It follows colours, and the cursor movements with which progress bars redraw themselves. It does not
-clear the screen, since a log is kept for what was there.
+Colours are followed, and so are the cursor movements with which progress bars redraw themselves.
+The screen is never cleared, since a log is kept for what was there.
 """
 
 import re
@@ -35,7 +35,7 @@ class Row:
     __slots__ = ("ending", "offset", "styles", "text")
 
     def __init__(self, offset: int) -> None:
-        self.offset = offset  # In the log, where the row was begun.
+        self.offset = offset  # Where in the log the row was begun.
         self.text = ""
         self.styles: list[str] = []  # The classes of each character.
         self.ending = ""
@@ -52,12 +52,13 @@ class Row:
     def html(self) -> Markup:
         parts, at = [], 0
         for style, same in groupby(self.styles):
-            text = escape(self.text[at : (at := at + len(list(same)))])
+            start, at = at, at + len(list(same))
+            text = escape(self.text[start:at])
             parts.append(f'<span class="{style}">{text}</span>' if style else text)
         return Markup("".join(parts) + self.ending)
 
 
-class Terminal:
+class Screen:
     def __init__(self, offset: int, earlier: bytes = b"") -> None:
         """`earlier` is what came just before that offset, which may have set a colour."""
         self.rows = [Row(offset)]
@@ -69,7 +70,7 @@ class Terminal:
             self._style, self._classes = _restyled(self._style, match[1])
 
     def feed(self, data: bytes, most_rows: int = 2**62) -> int:
-        """Gives the offset that it has come to."""
+        """Return the offset that has been reached."""
         for token in _TOKEN.finditer(data):
             if text := token["text"]:
                 if self._column >= WIDEST:
@@ -132,9 +133,10 @@ class Terminal:
 
 @lru_cache(4096)
 def _restyled(style: Style, arguments: bytes) -> tuple[Style, str]:
-    """With its classes."""
+    """The style after a colouring sequence, and its classes."""
     codes = re.sub(":+", ";", arguments[:100].decode()) or "0"
-    (decoder := AnsiDecoder()).style = style
+    decoder = AnsiDecoder()
+    decoder.style = style
     decoder.decode_line(f"\x1b[{codes}m")
     style = decoder.style
     classes = [name for name in _ATTRIBUTES if getattr(style, name)]
@@ -147,7 +149,7 @@ def _restyled(style: Style, arguments: bytes) -> tuple[Style, str]:
 
 @cache
 def colour_rules() -> str:
-    """As classes, since the pages' security policy allows no style attribute."""
+    """A class for each colour, since the pages' security policy allows no style attribute."""
     colours = [*_BASIC.split(), *(Color.from_ansi(x).get_truecolor().hex for x in range(16, 256))]
     rules = (
         f"pre .f{number}{{color:{colour}}}pre .b{number}{{background:{colour}}}"

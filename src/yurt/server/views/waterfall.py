@@ -13,7 +13,7 @@ from yurt.runs.timeline import Phase, Timeline, spans_of, timeline_of
 from yurt.server.views.charts import Chart, Scale, duration_scale, number_scale, size_scale
 from yurt.store.store import Store
 
-MOST_BARS = 40  # For one job. Its last are shown.
+MOST_BARS = 40  # The most for one job, whose last bars are shown.
 THINNEST = 0.3  # Percent.
 FAR_ABOVE = 8  # A capacity of so many times the use would flatten the chart.
 PHASES = {
@@ -58,57 +58,57 @@ class Waterfall:
 
 
 def waterfall_of(store: Store, run: RunResult) -> Waterfall:
-    """`run` has its jobs."""
+    """Lay out a run that was read with its jobs."""
     timeline = timeline_of(run, time.time())
     trace = store.runs.usage(int(run.run))
     if trace and run.killed and not run.ended:  # Its last sample is its last sign of life.
         timeline.end = max(timeline.end, trace.samples[-1].time)
     axis = duration_scale(timeline.end - timeline.start)
-    charts = [_memory_chart(run, trace, timeline.start, axis)] if trace or _has_samples(run) else []
+    charts = []
+    if trace or (run.build and run.build.memory):
+        charts.append(_memory_chart(run, trace, timeline.start, axis))
     if trace and trace.capacity_cpu:
         charts.append(_cpu_chart(trace.samples, trace.capacity_cpu, timeline.start, axis))
     return Waterfall(timeline, frozenset(timeline.critical_path), axis, charts)
-
-
-def _has_samples(run: RunResult) -> bool:
-    return bool(run.build and run.build.memory)
 
 
 def _memory_chart(run: RunResult, trace: UsageTrace | None, start: float, axis: Scale) -> Chart:
     samples, capacity = trace.samples if trace else [], trace and trace.capacity_bytes
     # One sample with no reading is of a job that had only just begun, and makes no gap.
     used: list[tuple[float, float | None]] = [
-        (each.time - start, each.used_bytes)
-        for each, after in pairwise([*samples, *samples[-1:]])
-        if each.used_bytes is not None or after.used_bytes is None
+        (sample.time - start, sample.used_bytes)
+        for sample, after in pairwise([*samples, *samples[-1:]])
+        if sample.used_bytes is not None or after.used_bytes is None
     ]
     if build := run.build:
-        used = [(each.seconds, each.steps_bytes + each.tool_bytes) for each in build.memory]
+        used = [(sample.seconds, sample.steps_bytes + sample.tool_bytes) for sample in build.memory]
         capacity = build.capacity_bytes
-    held = [(each.time - start, each.reserved_bytes + each.others_bytes) for each in samples]
-    top = max(value or 0 for _, value in (*used, *held))
+    held = [(sample.time - start, sample.reserved_bytes, sample.others_bytes) for sample in samples]
+    top = max([*(value or 0 for _, value in used), *(own + others for _, own, others in held)])
     is_near = capacity and capacity <= FAR_ABOVE * top
     chart = Chart("Memory over time", axis, size_scale(max(top, capacity or 0) if is_near else top))
-    if any(each.others_bytes for each in samples):
-        chart.add_area("others", "reserved by other yurts", held)
-    chart.add_area("reserved", "reserved", [(x.time - start, x.reserved_bytes) for x in samples])
+    _add_reserved(chart, held)
     chart.add_line("used", "in use", used)
     if build:
-        chart.add_line(
-            "lesser", "the build tool's own", [(x.seconds, x.tool_bytes) for x in build.memory]
-        )
+        own = [(sample.seconds, sample.tool_bytes) for sample in build.memory]
+        chart.add_line("lesser", "the build tool's own", own)
     if capacity:
         chart.add_level("limit", f"capacity, {format_size(capacity)}", capacity)
     return chart
 
 
 def _cpu_chart(samples: Sequence[UsageSample], capacity: float, start: float, axis: Scale) -> Chart:
-    held = [(each.time - start, each.reserved_cpu + each.others_cpu) for each in samples]
-    chart = Chart(
-        "Cores over time", axis, number_scale([capacity, *(x for _, x in held)], whole=True)
-    )
-    if any(each.others_cpu for each in samples):
-        chart.add_area("others", "reserved by other yurts", held)
-    chart.add_area("reserved", "reserved", [(x.time - start, x.reserved_cpu) for x in samples])
+    held = [(sample.time - start, sample.reserved_cpu, sample.others_cpu) for sample in samples]
+    scale = number_scale([capacity, *(own + others for _, own, others in held)], whole=True)
+    chart = Chart("Cores over time", axis, scale)
+    _add_reserved(chart, held)
     chart.add_level("limit", f"capacity, {capacity:g}", capacity)
     return chart
+
+
+def _add_reserved(chart: Chart, held: Sequence[tuple[float, float, float]]) -> None:
+    """`held` has each sample's time, the run's own reservation, and that of other yurts."""
+    if any(others for *_, others in held):
+        whole = [(at, own + others) for at, own, others in held]
+        chart.add_area("others", "reserved by other yurts", whole)
+    chart.add_area("reserved", "reserved", [(at, own) for at, own, _ in held])

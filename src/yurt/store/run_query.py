@@ -5,13 +5,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from yurt.store.jobs import BY_MATRIX, BY_NAME
 
-class Wanted(Struct, frozen=True, kw_only=True):
-    file: Path | None = None  # None is any file.
-    execs: bool = True
-    job: str | None = None  # It must have this job, or a matrix of this name.
+
+class RunQuery(Struct, frozen=True, kw_only=True):
+    file: Path | None = None  # By default, any file.
+    execs: bool = True  # Whether runs with no file count.
+    job: str | None = None  # A job or a matrix that the run must have.
     unfinished: bool = False
-    nested: bool = False  # Whether one counts that a job of this workspace started.
+    nested: bool = False  # Whether a run counts that a job of this workspace started.
     within: int | None = None  # The asker is a job of this run, so what its jobs started counts.
 
     def as_sql(self, workspaces: Sequence[Path]) -> tuple[str, tuple[object, ...]]:
@@ -19,12 +21,9 @@ class Wanted(Struct, frozen=True, kw_only=True):
         clauses = [f"(file = coalesce(?, file){' OR file IS NULL' if self.execs else ''})"]
         values: list[object] = [self.file and str(self.file)]
         if self.job is not None:
-            # Every name in the family sorts between these two.
-            clauses.append(
-                "(EXISTS (SELECT 1 FROM jobs WHERE run = runs.id AND name = ?) OR"
-                " EXISTS (SELECT 1 FROM jobs WHERE run = runs.id AND name > ? AND name < ?))"
-            )
-            values += [self.job, f"{self.job}[", f"{self.job}\\"]
+            has_job = "EXISTS (SELECT 1 FROM jobs WHERE run = runs.id AND"
+            clauses.append(f"({has_job} {BY_NAME}) OR {has_job} {BY_MATRIX}))")
+            values += [self.job, self.job]
         if self.unfinished:
             clauses.append("ended IS NULL")
         if not self.nested:

@@ -30,7 +30,7 @@ def peer_uid(peer: Endpoint, own: Endpoint, proc: Path = Path("/proc")) -> int |
 
 
 def _spelled(endpoint: Endpoint, version: int) -> str:
-    """As /proc/net writes it. Raises ValueError if the address has no form in that version."""
+    """An endpoint as /proc/net writes it. Raises ValueError if it has no form in that version."""
     address = ipaddress.ip_address(endpoint[0])
     if isinstance(address, ipaddress.IPv4Address):
         address = ipaddress.IPv6Address(f"::ffff:{address}")
