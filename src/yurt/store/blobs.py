@@ -37,20 +37,3 @@ class NoSizes(Sizes):
     def get(self, project: str, job: str) -> None: ...
 
     def put(self, project: str, job: str, history: bytes) -> None: ...
-
-
-class Ledger:
-    """What each yurt process holds of the machine, and what it waits for."""
-
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-
-    def others(self, owner: str, share: str) -> dict[str, bytes]:
-        query = "SELECT owner, account FROM ledger WHERE share = ? AND owner != ?"
-        return dict(self._db.execute(query, (share, owner)))
-
-    def put(self, owner: str, share: str, account: bytes) -> None:
-        self._db.execute("INSERT OR REPLACE INTO ledger VALUES (?, ?, ?)", (owner, share, account))
-
-    def delete(self, owner: str) -> None:
-        self._db.execute("DELETE FROM ledger WHERE owner = ?", (owner,))

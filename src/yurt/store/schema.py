@@ -17,10 +17,11 @@ def _keep_entries_of_hits(db: sqlite3.Connection, state: Path) -> None:
         cache.keep_entry(key, state / "runs" / str(run))
 
 
-def _fill_kinds_and_families(db: sqlite3.Connection, state: Path) -> None:
-    from yurt.store.old_rows import fill_kinds_and_families
+def _read_names_and_sentences(db: sqlite3.Connection, state: Path) -> None:
+    from yurt.store import learned, old_rows
 
-    fill_kinds_and_families(db)
+    old_rows.fill_kinds_and_families(db)
+    learned.split_sizes(db, state)
 
 
 # The attempts of formats 1 and 2, which recorded no waits.
@@ -151,7 +152,8 @@ MIGRATIONS: Migrations = (
         "ALTER TABLE jobs ADD COLUMN reason_kind TEXT",
         "ALTER TABLE jobs ADD COLUMN reason_job TEXT",
         "ALTER TABLE jobs ADD COLUMN waiting_since REAL",
-        _fill_kinds_and_families,
+        "ALTER TABLE events ADD COLUMN reason_kind TEXT",
+        _read_names_and_sentences,
         "CREATE INDEX jobs_by_family ON jobs (run, family) WHERE family != name",
     ),
 )

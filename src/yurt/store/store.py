@@ -12,11 +12,13 @@ import msgspec
 from yurt.base.errors import InputError
 from yurt.base.printing import printable
 from yurt.store import database
-from yurt.store.blobs import Ledger, Sizes
+from yurt.store.accounts import Accounts
+from yurt.store.blobs import Sizes
 from yurt.store.runs import Runs
 
 if TYPE_CHECKING:
     from yurt.store.history import History
+    from yurt.store.learned import Learned
     from yurt.store.search import Search
 
 
@@ -30,9 +32,14 @@ class Store:
         self._db = (database.copy_of if in_memory else database.connect)(self.folder)
         self.runs = Runs(self._db, self.folder)
         self.sizes = Sizes(self._db)
-        self.ledger = Ledger(self._db)
+        self.ledger = Accounts(self._db)
 
-    # Search and History are imported late, since only the server and reports need them.
+    # The other tables are imported late, since many commands need none of them.
+
+    def learned(self, project: str) -> "Learned":
+        from yurt.store.learned import Learned
+
+        return Learned(self._db, project)
 
     @cached_property
     def search(self) -> "Search":
