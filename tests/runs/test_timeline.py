@@ -4,6 +4,7 @@ import asyncio
 import time
 from datetime import UTC, datetime
 
+from yurt.model.reasons.reason import Why
 from yurt.model.results import AttemptResult, JobResult, Kind, RunResult, Turn, Waits
 from yurt.model.states import Outcome, Status
 from yurt.runs.timeline import spans_of, timeline_of
@@ -98,9 +99,9 @@ def test_what_waits_now_is_drawn_to_the_present():
     pending = {"status": Status.PENDING}
     whole = run(
         job("a", attempt(0, None, None), status=Status.RUNNING),
-        job("b", needs=["a"], **pending),
-        job("c", reason="waits for 2 CPU; 1 is free", **pending),
-        job("d", reason="waits for the lock db", **pending),
+        job("b", needs=["a"], reason_kind=Why.NEEDS, **pending),
+        job("c", reason_kind=Why.ROOM, **pending),
+        job("d", reason_kind=Why.LOCK, **pending),
     )
     assert [phases(whole, name, 7) for name in "abcd"] == [
         [(x, 0, 7)] for x in ("run", "needs", "room", "turn")
