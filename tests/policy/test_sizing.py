@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 import yurt
 from yurt.base.units import GIB, MIB
 from yurt.policy.sizing.forecast import Sample
-from yurt.policy.sizing.jobs import History, Peers, advised_size, replay, safe_limit, starting_size
+from yurt.policy.sizing.jobs import FirstRuns, JobHistory, advised_size, safe_limit, starting_size
+from yurt.policy.sizing.values import Measurement, SizeKey
 from yurt.sizing.rewrite import write_sizes
+from yurt.sizing.traces.replay import replay
 from yurt.sizing.traces.trace import TraceRow, read_trace
 
 
@@ -18,7 +20,7 @@ def live(history, peaks):
     """The sizes, in MiB, that runs with these peaks start with."""
     starts = []
     for peak in peaks:
-        size = starting_size(history, Peers())
+        size = starting_size(history, FirstRuns())
         starts.append(size // MIB)
         while size < peak * MIB:
             history.learn_too_small(size)
@@ -28,40 +30,40 @@ def live(history, peaks):
 
 
 def test_a_job_that_fits_keeps_its_declared_size():
-    assert set(live(History(declared=100 * MIB), [99, 10, 95] * 10)) == {100}
+    assert set(live(JobHistory(declared=100 * MIB), [99, 10, 95] * 10)) == {100}
 
 
 def test_a_job_that_needed_more_never_runs_out_again():
-    starts = live(History(declared=100 * MIB), [300] * 100)
+    starts = live(JobHistory(declared=100 * MIB), [300] * 100)
     assert starts[:2] == [100, 400]
     assert 308 <= min(starts[1:]) == starts[-1] <= 330
 
 
 def test_sizes_fall_slowly_and_never_below_the_declared_one():
-    starts = live(History(declared=100 * MIB), [300] + [10] * 60)[1:]
+    starts = live(JobHistory(declared=100 * MIB), [300] + [10] * 60)[1:]
     assert all(0.9 * before <= after <= before for before, after in pairwise(starts))
     assert starts[-1] == 100
 
 
 def test_running_out_raises_the_very_next_start():
-    history = History()
+    history = JobHistory()
     live(history, [50] * 100)
-    size = starting_size(history, Peers())
+    size = starting_size(history, FirstRuns())
     history.learn_too_small(size)
-    assert starting_size(history, Peers()) >= 2 * size
+    assert starting_size(history, FirstRuns()) >= 2 * size
 
 
 def test_running_out_at_a_cap_is_a_lower_bound_that_does_not_inflate():
-    history, advice = History(declared=100 * MIB), set()
+    history, advice = JobHistory(declared=100 * MIB), set()
     for _ in range(20):
-        history.learn_too_small(min(starting_size(history, Peers()), 100 * MIB))
+        history.learn_too_small(min(starting_size(history, FirstRuns()), 100 * MIB))
         advice.add(advised_size(history))
     assert advice == {200 * MIB}
     assert history.samples == []
 
 
 def test_a_small_job_keeps_absolute_headroom():
-    assert live(History(), [10] * 200)[-1] >= 18
+    assert live(JobHistory(), [10] * 200)[-1] >= 18
 
 
 def test_the_size_follows_the_inputs():
@@ -86,7 +88,7 @@ def test_a_first_run_goes_by_what_other_jobs_used_of_their_requests():
 
 
 def test_history_stays_the_same_size():
-    history = History()
+    history = JobHistory()
     live(history, range(100, 400))
     size = len(msgspec.msgpack.encode(history))
     live(history, range(400, 2400))
@@ -211,7 +213,7 @@ def test_a_size_that_a_pool_shares_is_left_alone(tmp_path):
 
 
 def test_a_size_that_mended_an_unmeasured_failure_never_falls():
-    history = History(declared=150 * MIB)
+    history = JobHistory(declared=150 * MIB)
     history.learn_too_small(300 * MIB, measured=False)
     history.learn_success(600 * MIB, Sample(200 * MIB, None, 1))
     assert set(live(history, [200] * 100)) == {600}
@@ -220,7 +222,7 @@ def test_a_size_that_mended_an_unmeasured_failure_never_falls():
 
 @given(st.lists(st.integers(1, 900), min_size=1, max_size=60))
 def test_advice_is_above_every_size_that_failed(peaks):
-    history, failed = History(declared=100 * MIB), 0
+    history, failed = JobHistory(declared=100 * MIB), 0
     for peak in peaks:
         (size,) = live(history, [peak])
         failed = max(failed, size if size < peak else 0)
@@ -228,17 +230,18 @@ def test_advice_is_above_every_size_that_failed(peaks):
 
 
 def test_a_learned_limit_holds_the_heap_and_a_reservation_only_the_peak():
-    history = History()
-    safe = safe_limit(4 * GIB, 200 * MIB, mapped=None, refaulted=None, has_heap=True)
+    history = JobHistory()
+    run = Measurement(outcome=None, memory=4 * GIB, limit=4 * GIB, peak=200 * MIB, has_heap=True)
+    safe = safe_limit(SizeKey(name="a"), run)
     history.learn_success(4 * GIB, Sample(200 * MIB, None, 1), safe_limit=safe)
-    assert starting_size(history, Peers()) == 1280 * MIB
-    assert starting_size(history, Peers(), is_limit=False) < 300 * MIB
+    assert starting_size(history, FirstRuns()) == 1280 * MIB
+    assert starting_size(history, FirstRuns(), is_limit=False) < 300 * MIB
 
 
 def test_a_lowered_size_that_thrashes_is_given_up():
-    history = History(declared=400 * MIB)
+    history = JobHistory(declared=400 * MIB)
     live(history, [10])
     history.redeclare(30 * MIB)
     history.learn_success(30 * MIB, Sample(10 * MIB, None, 60))
     history.learn_limit_worked(30 * MIB, thrashed=True)
-    assert starting_size(history, Peers()) == advised_size(history) == 400 * MIB
+    assert starting_size(history, FirstRuns()) == advised_size(history) == 400 * MIB

@@ -6,10 +6,6 @@ from yurt.base.units import MIB
 from yurt.builds.tools import table
 from yurt.builds.tools.command import LONGEST_NAME
 from yurt.builds.tools.paths import Paths
-from yurt.model.resources import Resources
-from yurt.policy.capacity import eviction
-from yurt.policy.capacity.accounts import Account, Claim, Grant
-from yurt.policy.capacity.packing import Packer
 from yurt.policy.sizing import steps
 from yurt.policy.sizing.forecast import Sample
 
@@ -119,39 +115,3 @@ def test_a_new_step_is_guessed_from_those_of_its_kind_and_length():
 def test_the_size_after_a_kill(reserved, peak, kills, size):
     next_size = steps.size_after_kill(reserved * MIB, peak * MIB, kills, 400 * MIB, 450 * MIB)
     assert next_size == (size and size * MIB)
-
-
-def grant(reserved, used, since, *, step=True):
-    return Grant(
-        Claim(Resources(1000, reserved), elastic=True, grouped=True, step=step), since, used
-    )
-
-
-def tool(size):
-    return Grant(Claim(Resources(0, size), lasting=True), 0.0)
-
-
-def test_the_youngest_step_gives_way_even_within_its_reservation():
-    build = Account({"old": grant(30, 70, 1), "young": grant(40, 20, 2), "tool": tool(5)})
-    assert eviction.victim(100, build, []) is None
-    build.grants["tool"] = tool(15)
-    assert eviction.victim(100, build, []) == "young"
-
-
-def test_a_job_over_its_reservation_goes_before_steps_that_are_not():
-    build, run = Account({"step": grant(40, 40, 2)}), Account({"job": grant(30, 70, 1, step=False)})
-    assert (eviction.victim(100, build, [run]), eviction.victim(100, run, [build])) == (None, "job")
-
-
-def test_a_step_that_is_alone_may_use_the_headroom():
-    build = Account({"big": grant(50, 96, 1)}, headroom=5)
-    assert eviction.victim(100, build, []) is None
-    build.grants["small"] = grant(10, 1, 2)
-    assert eviction.victim(100, build, []) == "small"
-
-
-def test_a_step_that_wants_everything_gets_what_the_tool_leaves():
-    packer = Packer(Resources(2000, 100), lambda _: grant(100, 0, 0).claim)
-    packer.account.grants["tool"] = tool(30)
-    packer.push("link", 0)
-    assert packer.admit([], 1.0)["link"].resources.memory == 70

@@ -7,86 +7,120 @@ from msgspec import Struct
 
 from yurt.base.units import GIB
 from yurt.config.project import Project
+from yurt.model.results import AttemptResult
 from yurt.model.specs import Job
-from yurt.policy.sizing.jobs import RECENT, History, advice_reason, advised_size
-from yurt.policy.sizing.steps import own_estimate
-from yurt.sizing.learning import Learning
+from yurt.policy.sizing.jobs import RECENT, JobHistory, advice_reason, advised_size, safe_limit
+from yurt.policy.sizing.steps import StepHistory
+from yurt.policy.sizing.values import Measurement, SizeKey
+from yurt.store.learned import Learned
 
 
 class Advice(Struct, kw_only=True):
     name: str
     runs: int
-    declared_bytes: int | None  # None for `auto`.
+    declared_bytes: int | None = None  # Not set for `auto`.
     used_bytes: int | None  # The highest recent peak.
     advised_bytes: int | None
-    reason: str | None  # Why the advice is higher than the peaks alone would make it.
-    too_small_bytes: int | None  # It ran out at this size, and has not succeeded since.
+    reason: str | None = None  # Why the advice is higher than the peaks alone would make it.
+    too_small_bytes: int | None  # A size at which it ran out, with no success since.
     recent_peaks: list[int]
-    declared_cpu: float | None
-    used_cpu: float | None
-    advised_cpu: float | None
-    saved_gib_hours: float  # Over the recent runs, had the advised size been declared.
+    declared_cpu: float | None = None
+    used_cpu: float | None = None
+    advised_cpu: float | None = None
+    saved_gib_hours: float = 0.0  # Over the recent runs, had the advised size been declared.
     memory_max_bytes: int | None = None  # If the file sets one.
     step: bool = False  # Of a build. Its advised size is what it will reserve.
 
 
-def advise(project: Project, learning: Learning) -> list[Advice]:
+def advise(project: Project, learned: Learned) -> list[Advice]:
     listed = project.with_services()
-    jobs = (job for job in listed.values() if job.command or job.is_service)
-    advice = [_advice(job.name, learning.history(job), job) for job in jobs]
-    return advice + advise_unlisted(learning, listed)
+    advice = [
+        _for_job(job.name, learned.job(job.name, job.worker.declared), job)
+        for job in listed.values()
+        if job.command or job.is_service
+    ]
+    return advice + advise_unlisted(learned, listed)
 
 
-def advise_unlisted(learning: Learning, listed: Container[str] = ()) -> list[Advice]:
+def advise_unlisted(learned: Learned, listed: Container[str] = ()) -> list[Advice]:
     """For what is in no file: the steps of builds, and whatever `yurt exec --name` has run."""
-    names = (name for name in learning.names() if name not in listed)
-    return [_advice(name, history, None) for name in names if (history := learning.stored(name))]
+    jobs = [_for_job(name, past) for name, past in learned.jobs().items() if name not in listed]
+    steps = [_for_step(name, past) for name, past in learned.steps().items()]
+    return sorted(jobs + steps, key=lambda advice: advice.name)
 
 
-def _advice(name: str, history: History, job: Job | None) -> Advice:
+def _for_job(name: str, history: JobHistory, job: Job | None = None) -> Advice:
     samples, runs, cores = history.samples[-RECENT:], history.runs, history.cores
     too_small = history.too_small
-    if other := history.with_vars:
-        # It began as a copy, so only its last samples are its own.
-        samples = (samples + other.samples[max(0, len(other.samples) - other.runs) :])[-RECENT:]
-        runs, cores, too_small = (
-            runs + other.runs,
-            cores + other.cores,
-            too_small or other.too_small,
-        )
-    estimate = own_estimate(history) if history.is_step else None
-    advised = estimate.memory if estimate else advised_size(history)
+    if with_vars := history.with_vars:
+        # That history began as a copy, so only its last samples are its own.
+        own = with_vars.samples[max(0, len(with_vars.samples) - with_vars.runs) :]
+        samples, cores = (samples + own)[-RECENT:], cores + with_vars.cores
+        runs += with_vars.runs
+        too_small = too_small or with_vars.too_small
+    advised, peaks = advised_size(history), [sample.peak for sample in samples]
     excess = history.declared - advised if history.declared and advised else 0
-    busiest = max(cores, default=None)
-    is_service = bool(job and job.is_service)  # It usually reserves no CPU, and should not.
-    cap = job.worker.memory_max if job else None
-    return Advice(
+    advice = Advice(
         name=name,
         runs=runs,
         declared_bytes=history.declared,
-        used_bytes=max((sample.peak for sample in samples), default=None),
+        used_bytes=max(peaks, default=None),
         advised_bytes=advised,
-        reason=None if history.is_step else advice_reason(history),
+        reason=advice_reason(history),
         too_small_bytes=too_small or None,
-        recent_peaks=[sample.peak for sample in samples],
-        declared_cpu=job.worker.cpu if job and not is_service else None,
-        used_cpu=None if busiest is None else round(busiest, 2),
-        advised_cpu=None
-        if busiest is None or is_service
-        else max(0.25, math.ceil(busiest * 4 - 0.2) / 4),
+        recent_peaks=peaks,
+        used_cpu=round(max(cores), 2) if cores else None,
         saved_gib_hours=max(0, excess) / GIB * sum(sample.seconds for sample in samples) / 3600,
-        memory_max_bytes=cap.total(job.worker.cpu) if job and cap else None,
-        step=history.is_step,
+    )
+    if job and job.worker.memory_max:
+        advice.memory_max_bytes = job.worker.memory_max.total(job.worker.cpu)
+    if not (job and job.is_service):  # A service usually reserves no CPU, and should not.
+        advice.declared_cpu = job.worker.cpu if job else None
+        advice.advised_cpu = max(0.25, math.ceil(max(cores) * 4 - 0.2) / 4) if cores else None
+    return advice
+
+
+def _for_step(name: str, history: StepHistory) -> Advice:
+    peaks, estimate = [sample.peak for sample in history.samples], history.estimate()
+    return Advice(
+        name=name,
+        runs=history.runs,
+        used_bytes=max(peaks, default=None),
+        advised_bytes=estimate.memory if estimate else None,
+        too_small_bytes=history.too_small or None,
+        recent_peaks=peaks,
+        step=True,
     )
 
 
+def advice_from(job: Job, attempts: list[AttemptResult]) -> int | None:
+    """The size that one run's attempts point to, where the last succeeded with more memory."""
+    key, history = SizeKey.of(job), JobHistory(declared=job.worker.declared)
+    *failures, success = map(Measurement.of, attempts)
+    for failure in failures:
+        if failure.memory < success.memory:
+            history.learn_too_small(failure.memory, measured=failure.was_killed)
+    history.learn_success(success.memory, success.sample(key), safe_limit=safe_limit(key, success))
+    return advised_size(history)
+
+
+def carry_over(learned: Learned, before: Project, after: Project) -> None:
+    """Keep the measurements of jobs whose size was changed on yurt's own advice."""
+    old = before.with_services()
+    for name, job in after.with_services().items():
+        if name in old and old[name].worker.declared != job.worker.declared:
+            history = learned.job(name, old[name].worker.declared)
+            history.redeclare(job.worker.declared)
+            learned.put_job(name, SizeKey.of(job).family, history)
+
+
 def sizes_to_save(advice: list[Advice]) -> dict[str, int]:
-    """What each should start with where nothing has been learned."""
+    """The size that each job should start with where nothing has been learned."""
     sizes: dict[str, int] = {}
-    for each in advice:
-        if size := each.advised_bytes:
-            declared = each.declared_bytes or 0
-            if not (each.too_small_bytes or each.reason) and (each.used_bytes or 0) < declared:
+    for job in advice:
+        if size := job.advised_bytes:
+            declared = job.declared_bytes or 0
+            if not (job.too_small_bytes or job.reason) and (job.used_bytes or 0) < declared:
                 size = min(size, declared)  # The advice's margin is no reason to raise its limit.
-            sizes[each.name] = max(size, sizes.get(each.name, 0))
+            sizes[job.name] = max(size, sizes.get(job.name, 0))
     return sizes

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.base.atomic import drafting
 from yurt.base.errors import InputError, YurtError
 from yurt.base.faults import place
 from yurt.base.text import decode, read_bytes
@@ -22,7 +23,7 @@ _SIZE_AS_WRITTEN = re.compile(r"""((?:[&!]\S+\s+)*["']?)([0-9.]+ *[A-Za-z]+)(["'
 _ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
-class Change(Struct, frozen=True):
+class Edit(Struct, frozen=True):
     line: int
     jobs: list[str]
     old: str
@@ -30,7 +31,7 @@ class Change(Struct, frozen=True):
 
 
 class Rewrite(Struct):
-    changes: list[Change] = []
+    changes: list[Edit] = []
     left_alone: list[str] = []  # Each with the reason.
 
 
@@ -63,7 +64,7 @@ def write_sizes(project: Project, advised: dict[str, int]) -> Rewrite:
 
 def _edit(
     text: str, site: Site, jobs: list[Job], advised: dict[str, int]
-) -> tuple[str, Change | None]:
+) -> tuple[str, Edit | None]:
     written = _SIZE_AS_WRITTEN.fullmatch(text[site.start : site.end])
     wanted = max(
         _as_declared(job, advised.get(job.name) or job.worker.declared or 0) for job in jobs
@@ -85,7 +86,7 @@ def _edit(
     if "i" not in written[2].lower():
         new = new.replace("iB", "B")
     edited = text[: site.start] + written[1] + new + written[3] + text[site.end :]
-    return edited, Change(site.line, [job.name for job in jobs], written[2], new)
+    return edited, Edit(site.line, [job.name for job in jobs], written[2], new)
 
 
 def _as_declared(job: Job, total: int) -> int:
@@ -125,19 +126,17 @@ def _what_runs(job: Job) -> object:
 
 def _saved_like(saved: bytes, old: str, new: str) -> bytes:
     """`new`, with the byte order mark and the encoding in which `old` was saved."""
-    encoding = next(each for each in _ENCODINGS if saved.endswith(old.encode(each)))
+    encoding = next(name for name in _ENCODINGS if saved.endswith(old.encode(name)))
     return saved.removesuffix(old.encode(encoding)) + new.encode(encoding)
 
 
 def _replace_file(path: Path, content: bytes) -> None:
     target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_bytes(content)
-        shutil.copymode(target, draft)
-        if os.geteuid() == 0:
-            os.chown(draft, target.stat().st_uid, target.stat().st_gid)
-        draft.replace(target)
+        with drafting(target) as draft:
+            draft.write_bytes(content)
+            shutil.copymode(target, draft)
+            if os.geteuid() == 0:
+                os.chown(draft, target.stat().st_uid, target.stat().st_gid)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise YurtError(f"cannot write {place(path)}: {error.strerror}") from None

@@ -3,11 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from yurt.base.errors import InputError
+from yurt.base.atomic import write_atomically
+from yurt.base.errors import InputError, Say
 from yurt.base.faults import place
 from yurt.base.printing import printable
 from yurt.base.text import read_text
@@ -22,7 +23,7 @@ _HEADING = "# What yurt has learned. Written by `yurt sizes --save`; a machine's
 _LINE = re.compile(r"([0-9.]+ ?[a-zA-Z]{1,3})[\s,;]+(\S.*)")
 
 
-def read_saved(workspace: Path, say: Callable[[str], None]) -> dict[str, int]:
+def read_saved(workspace: Path, say: Say) -> dict[str, int]:
     """No fault in it stops a run. Of two sizes for one name, as after a merge, the larger holds."""
     if not os.path.lexists(path := workspace / FILE_NAME):
         return {}
@@ -61,7 +62,7 @@ def updated(saved: Mapping[str, int], measured: Mapping[str, int]) -> dict[str, 
 
 
 def write_saved(workspace: Path, sizes: Mapping[str, int]) -> bool:
-    """False if the file says that already."""
+    """Tell whether the file changed."""
     path = (workspace / FILE_NAME).resolve()
     comments = _comments(path)
     lines = [
@@ -71,18 +72,15 @@ def write_saved(workspace: Path, sizes: Mapping[str, int]) -> bool:
     content = "".join([_HEADING, *lines, *comments.values()]).encode()
     if path.is_file() and path.read_bytes() == content:
         return False
-    draft = path.with_name(f".{FILE_NAME}.{os.getpid()}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        write_atomically(path, content)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise InputError(f"cannot write {place(path)}: {error.strerror}") from None
     return True
 
 
 def _spelling(name: str) -> str:
-    """In JSON's quotes, if it would not be read back as it is."""
+    """Put a name in JSON's quotes if it would not be read back as it is."""
     is_plain = name.isprintable() and name == name.strip() and name[:1] not in '",;'
     return name if is_plain else json.dumps(name)
 
@@ -112,7 +110,7 @@ def _text_of(path: Path) -> str:
 
 
 def _rounded(size: int) -> int:
-    """Up, to two digits."""
+    """Round up to two digits."""
     mebibytes = whole_mib(size) // MIB
     step: int = 10 ** (len(str(mebibytes)) - 2)
     return -(-mebibytes // step) * step * MIB

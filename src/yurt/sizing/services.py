@@ -1,14 +1,15 @@
-"""Sizes and makes the workers of a job's services."""
+"""Makes the workers of a job's services."""
 
 from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
 
 from msgspec.structs import replace
 
 from yurt.model.scripts import argv_of, placed
-from yurt.model.specs import Job, Memory, WorkerSpec
+from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.worker import Worker
-from yurt.sizing.learning import Learning
-from yurt.sizing.workers import SMALLEST_RESERVATION, Size, learned_memory, new_worker
+from yurt.sizing.workers import SMALLEST_RESERVATION, Size, new_worker
 
 
 def least_memory(spec: WorkerSpec) -> int:
@@ -19,17 +20,8 @@ def least_for_services(spec: WorkerSpec) -> int:
     return sum(least_memory(each.worker) for each in spec.services.values())
 
 
-def service_sizes(
-    job: Job, largest: int, learning: Learning, at_least: Mapping[str, int] | None = None
-) -> dict[str, int]:
-    """Each service's limit. Together they leave the job its declared size within `largest`."""
-    sizes, spare = {}, largest - least_memory(job.worker) - least_for_services(job.worker)
-    for name, service in job.service_jobs().items():
-        most = least_memory(service.worker) + max(0, spare)
-        wanted = (at_least or {}).get(name) or learned_memory(service, most, learning, None)
-        sizes[name] = min(wanted, most)
-        spare = most - sizes[name]
-    return sizes
+def service_sizes(*arguments: Any) -> dict[str, int]:
+    return dict(import_module("yurt.sizing.learning").service_sizes(*arguments))
 
 
 def with_services(

@@ -1,15 +1,16 @@
 """Sizes and makes workers: for jobs, pool members and Jenkins agents alike."""
 
 import math
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
 from yurt.base.units import MIB
-from yurt.model.specs import Job, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.worker import Worker
-from yurt.policy.sizing.growth import capped
-from yurt.sizing.learning import SIZE_VARIABLE, Learning
+from yurt.policy.sizing.values import SIZE_VARIABLE
 
 SMALLEST_RESERVATION = 32 * MIB
 
@@ -21,14 +22,8 @@ class Size(Struct, frozen=True, kw_only=True):
     overhead: int = 0  # Added to both, for a process beside the command, such as an agent's JVM.
 
 
-def learned_memory(job: Job, largest: int, learning: Learning, input_bytes: int | None) -> int:
-    """What the job's history calls for, within its cap. It grows after running out of memory."""
-    size = learning.starting_size(job, input_bytes)
-    if job.worker.memory is None:
-        size = max(size, SMALLEST_RESERVATION)
-    if capped(job.worker, size, largest) == size:  # The usual case needs no more of the history.
-        return size
-    return capped(learning.worker_of(job), size, largest)
+def learned_memory(*arguments: Any) -> int:
+    return int(import_module("yurt.sizing.learning").learned_memory(*arguments))
 
 
 def memory_limit(spec: WorkerSpec, memory: int, cpu: float, largest: int, *, elastic: bool) -> int:

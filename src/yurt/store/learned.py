@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec import DecodeError, Struct, msgpack
 
-from yurt.policy.sizing.jobs import History, Peers
+from yurt.policy.sizing.jobs import FirstRuns, JobHistory
 from yurt.policy.sizing.steps import Similar, StepHistory
 
 T = TypeVar("T")
@@ -46,26 +46,31 @@ class Learned:
         db.execute(_TABLE)
         return cls(db, "")
 
-    def job(self, name: str) -> History | None:
-        return self._get(History, _Subject.JOB, name)
+    def job(self, name: str, declared: int | None) -> JobHistory:
+        """Editing the declared size starts afresh."""
+        history = self._get(JobHistory, _Subject.JOB, name)
+        if history and history.declared == declared:
+            return history
+        return JobHistory(declared=declared)
 
-    def put_job(self, name: str, family: str | None, history: History) -> None:
+    def put_job(self, name: str, family: str | None, history: JobHistory) -> None:
         self._put(history, _Subject.JOB, name, family=family)
 
-    def family(self, name: str, declared: int | None) -> History | None:
-        return self._get(History, _Subject.FAMILY, name, declared or 0)
+    def family(self, name: str, declared: int | None) -> JobHistory:
+        history = self._get(JobHistory, _Subject.FAMILY, name, declared or 0)
+        return history or JobHistory(declared=declared)
 
-    def put_family(self, name: str, history: History) -> None:
+    def put_family(self, name: str, history: JobHistory) -> None:
         self._put(history, _Subject.FAMILY, name, history.declared or 0)
 
-    def first_runs(self) -> Peers:
-        return self._get(Peers, _Subject.FIRST_RUNS) or Peers()
+    def first_runs(self) -> FirstRuns:
+        return self._get(FirstRuns, _Subject.FIRST_RUNS) or FirstRuns()
 
-    def put_first_runs(self, first_runs: Peers) -> None:
+    def put_first_runs(self, first_runs: FirstRuns) -> None:
         self._put(first_runs, _Subject.FIRST_RUNS)
 
-    def step(self, name: str) -> StepHistory | None:
-        return self._get(StepHistory, _Subject.STEP, name)
+    def step(self, name: str) -> StepHistory:
+        return self._get(StepHistory, _Subject.STEP, name) or StepHistory()
 
     def put_step(self, name: str, history: StepHistory) -> None:
         self._put(history, _Subject.STEP, name)
@@ -76,13 +81,13 @@ class Learned:
     def put_similar_steps(self, similar: Similar) -> None:
         self._put(similar, _Subject.SIMILAR_STEPS)
 
-    def jobs(self) -> list[str]:
-        return self._names(_Subject.JOB)
+    def jobs(self) -> dict[str, JobHistory]:
+        return self._all(JobHistory, _Subject.JOB)
 
-    def steps(self) -> list[str]:
-        return self._names(_Subject.STEP)
+    def steps(self) -> dict[str, StepHistory]:
+        return self._all(StepHistory, _Subject.STEP)
 
-    def forget(self, name: str) -> bool:
+    def forget(self, name: str, family: str | None = None) -> bool:
         """Clear a job, a step or a matrix, and all that is named below it, such as services.
 
         A job's family goes too, or it would give the job its size back. Tell if any was known.
@@ -90,17 +95,18 @@ class Learned:
         cursor = self._db.execute(
             """DELETE FROM learned WHERE project = :project AND name != '' AND (
                 instr(name || '/', :name || '/') = 1 OR instr(family || '/', :name || '/') = 1
-                OR subject = 'family' AND name IN (
-                    SELECT family FROM learned WHERE project = :project AND name = :name
+                OR subject = 'family' AND name = coalesce(
+                    :family, (SELECT family FROM learned WHERE project = :project AND name = :name)
                 )
             )""",
-            {"project": self._project, "name": name},
+            {"project": self._project, "name": name, "family": family},
         )
         return cursor.rowcount > 0
 
-    def _names(self, subject: _Subject) -> list[str]:
-        query = "SELECT name FROM learned WHERE project = ? AND subject = ? ORDER BY name"
-        return [name for (name,) in self._db.execute(query, (self._project, subject))]
+    def _all(self, kind: type[T], subject: _Subject) -> dict[str, T]:
+        query = "SELECT name, record FROM learned WHERE project = ? AND subject = ? ORDER BY name"
+        rows = self._db.execute(query, (self._project, subject))
+        return {name: msgpack.decode(record, type=kind) for name, record in rows}
 
     def _get(self, kind: type[T], subject: _Subject, name: str = "", declared: int = 0) -> T | None:
         query = "SELECT record FROM learned WHERE (project, subject, name, declared) = (?, ?, ?, ?)"

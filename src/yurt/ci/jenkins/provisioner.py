@@ -36,6 +36,7 @@ from yurt.model.states import Outcome
 from yurt.policy.agents import decide as policy
 from yurt.policy.agents.decide import Agent, AgentRecord, Item
 from yurt.policy.agents.errors import diagnose
+from yurt.policy.sizing.values import SizeKey
 from yurt.pools.controller import PoolController
 from yurt.pools.reservations import NoCapacity
 from yurt.store.store import Store
@@ -203,21 +204,21 @@ class Provisioner:
         if reason := self._workers.refusal(job):
             await self._refusals.refuse(item, reason)
             return
-        memory, services = self._sizes.next_sizes(job, self._workers.largest(job))
+        sizes = self._sizes.first(SizeKey.of(job), self._workers.largest(job))
         record = AgentRecord(
             label=item.label,
             worker=item.worker,
             item=item.id,
             url=item.url,
-            memory=memory,
-            services=services,
+            memory=sizes.memory,
+            services=sizes.services,
             session=self._controller.session_id,
         )
         # An agent's secret follows from its name, so a name is never used again.
         name = str(MemberId(self._id_prefix, secrets.randbelow(10**15), 1))
         await self._controller.create_node(name, item.label, msgspec.json.encode(record).decode())
         await self._prepare(name, record)
-        self._say(f"{item.url}: {name} is starting with {format_size(memory)}")
+        self._say(f"{item.url}: {name} is starting with {format_size(sizes.memory)}")
 
     async def _prepare(self, name: str, record: AgentRecord) -> None:
         await self._members.prepare(self._member(name, record))
@@ -270,7 +271,7 @@ class Provisioner:
     async def _finish(self, agent: Agent, seen: Observation | None) -> None:
         await self._controller.delete_node(agent.name)
         if seen and agent.record.used and (job := self._jobs.get(agent.name)):
-            self._sizes.note_end(job, agent.record, seen, self._settings.agent_memory)
+            self._sizes.record(SizeKey.of(job), agent.record, seen, self._settings.agent_memory)
 
     async def _check_boot(self, agent: Agent, items: dict[int, Item]) -> None:
         if found := diagnose(await self._log_of(agent.name)):
@@ -300,9 +301,11 @@ class Provisioner:
         """What to say, and whether the next gets more."""
         name, allowance = seen.failed_service, format_size(self._settings.agent_memory)
         tried = record.services[name] if name else record.memory
-        self._sizes.note_shortage(job.service_jobs()[name] if name else job, tried)
-        own, services = self._sizes.next_sizes(job, self._workers.largest(job))
-        grows = (size := services[name] if name else own) > tried
+        key = SizeKey.of(job)
+        self._sizes.after_shortage(key.services[name] if name else key, tried)
+        sizes = self._sizes.first(key, self._workers.largest(job))
+        size = sizes.services[name] if name else sizes.memory
+        grows = size > tried
         advice = f"the next gets {format_size(size)}" if grows else "raise memory or memory_max"
         cause = f"ran out of memory at {format_size(tried)}, plus {allowance} for the agent"
         if name:

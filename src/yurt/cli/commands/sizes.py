@@ -6,18 +6,19 @@ import click
 
 from yurt.base.errors import InputError, suggest
 from yurt.base.faults import place
-from yurt.base.units import GIB, counted, format_size, spell_size
+from yurt.base.units import counted, format_size, spell_size
 from yurt.cli import options, terminal
 from yurt.config.bare import bare_project
 from yurt.config.load import load
 from yurt.config.locate import current_folder, nearest_file
+from yurt.config.names import family_among, named
 from yurt.config.project import Project
-from yurt.policy.sizing import jobs as sizing
 from yurt.sizing import saved_sizes
-from yurt.sizing.advice import Advice, advise, advise_unlisted, sizes_to_save
-from yurt.sizing.learning import Learning
+from yurt.sizing.advice import Advice, advise, advise_unlisted, carry_over, sizes_to_save
 from yurt.sizing.rewrite import write_sizes
+from yurt.sizing.traces.replay import DEFAULT_REQUEST, score
 from yurt.sizing.traces.trace import read_trace
+from yurt.store.learned import Learned
 from yurt.store.store import Store
 
 MOST_STEPS = 30
@@ -58,15 +59,15 @@ def command(
         project = bare_project(None)
     say = terminal.tell if as_json else terminal.say
     with Store() as store:
-        learning = Learning(store.sizes, project.name)
+        learned = store.learned(project.name)
         built = store.runs.projects_built_in({project.workspace, current_folder()})
-        named_builds = [Learning(store.sizes, name) for name in sorted(built - {project.name})]
+        named_builds = [store.learned(name) for name in sorted(built - {project.name})]
         saved = saved_sizes.read_saved(project.workspace, terminal.notice) if save else {}
         with store.transaction() if forget else nullcontext():
             for name in forget:
-                _forget(name, project, [learning, *named_builds], saved)
-        advice = advise(project, learning)
-        advice += [each for other in named_builds for each in advise_unlisted(other)]
+                _forget(name, project, [learned, *named_builds], saved)
+        advice = advise(project, learned)
+        advice += [step for build in named_builds for step in advise_unlisted(build)]
         if save:
             say(_save(project, saved, advice, has_forgotten=bool(forget)))
         if write:
@@ -74,24 +75,28 @@ def command(
                 say(line)
             written = load(file, vars=dict(overrides))
             with store.transaction():
-                learning.carry_over(project, written)
+                carry_over(learned, project, written)
             for line in [*_reasons(advice), *_lowered_caps(project, written)]:
                 terminal.notice(line)
     for name in forget:
         say(f"forgot {name}")
     if as_json:
-        hours = sum(each.saved_gib_hours for each in advice)
+        hours = sum(job.saved_gib_hours for job in advice)
         terminal.print_json({"project": project.name, "jobs": advice, "saved_gib_hours": hours})
     elif not (write or save or forget):
         _print_table(advice, project.with_services())
 
 
-def _forget(name: str, project: Project, learned: list[Learning], saved: dict[str, int]) -> None:
-    lines = [each for each in saved if each == name or each.startswith(f"{name}[")]
-    for each in lines:
-        del saved[each]
-    if not (sum(each.forget(name) for each in learned) or lines or name in project.members):
-        known = [*project.members, *saved, *(name for each in learned for name in each.names())]
+def _forget(name: str, project: Project, tables: list[Learned], saved: dict[str, int]) -> None:
+    lines = [line for line in saved if family_among([name], line)]
+    for line in lines:
+        del saved[line]
+    family = next((job.family for job in named(project.members, name)), None)
+    was_learned = [table.forget(name, family) for table in tables]
+    if not (any(was_learned) or lines or family):
+        known = [*project.members, *saved]
+        for table in tables:
+            known += [*table.jobs(), *table.steps()]
         raise InputError(f"unknown job '{name}'; {suggest(name, known)}")
 
 
@@ -109,7 +114,7 @@ def _save(
 
 def _write(project: Project, advice: list[Advice]) -> list[str]:
     rewrite = write_sizes(
-        project, {each.name: each.advised_bytes for each in advice if each.advised_bytes}
+        project, {job.name: job.advised_bytes for job in advice if job.advised_bytes}
     )
     lines = []
     for change in rewrite.changes:
@@ -124,9 +129,9 @@ def _write(project: Project, advice: list[Advice]) -> list[str]:
 
 def _reasons(advice: list[Advice]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
-    for each in advice:
-        if each.reason:
-            by_reason.setdefault(each.reason, []).append(each.name)
+    for job in advice:
+        if job.reason:
+            by_reason.setdefault(job.reason, []).append(job.name)
     return [f"{_listed(jobs)}: no less is advised, as {why}" for why, jobs in by_reason.items()]
 
 
@@ -149,46 +154,38 @@ def _listed(jobs: list[str]) -> str:
 
 
 def _print_table(advice: list[Advice], in_file: Container[str]) -> None:
-    def size(value: int | None) -> str:
-        return "-" if value is None else format_size(value)
-
-    def cores(value: float | None) -> str:
-        return "-" if value is None else f"{value:g}"
-
-    rows = [["JOB", "RUNS", "MEMORY", "USED", "ADVISED", "CPU", "USED", "ADVISED", "RECENT PEAKS"]]
-    steps = sorted(
-        (each for each in advice if each.step), key=lambda each: -(each.advised_bytes or 0)
-    )
-    for each in [*(each for each in advice if not each.step), *steps[:MOST_STEPS]]:
-        top = max(each.recent_peaks, default=1)
-        rows.append(
-            [
-                each.name,
-                str(each.runs),
-                size(each.declared_bytes) if each.declared_bytes else "auto",
-                f"over {size(each.too_small_bytes)}"
-                if each.too_small_bytes
-                else size(each.used_bytes),
-                size(each.advised_bytes),
-                *map(cores, (each.declared_cpu, each.used_cpu, each.advised_cpu)),
-                "".join(_BARS[round(peak / top * (len(_BARS) - 1))] for peak in each.recent_peaks),
-            ]
-        )
-    if not any(each.advised_bytes for each in advice):
+    if not any(job.advised_bytes for job in advice):
         terminal.say("nothing has been learned yet; run the jobs first")
         return
+    jobs, steps = [job for job in advice if not job.step], [step for step in advice if step.step]
+    steps.sort(key=lambda step: -(step.advised_bytes or 0))
+    rows = [["JOB", "RUNS", "MEMORY", "USED", "ADVISED", "CPU", "USED", "ADVISED", "RECENT PEAKS"]]
+    rows += map(_row, jobs + steps[:MOST_STEPS])
     terminal.say("\n".join([terminal.columns(rows), *_reasons(advice)]))
     if steps[MOST_STEPS:]:
         terminal.say(f"and {counted(len(steps) - MOST_STEPS, 'smaller step')}; --json has them all")
-    if saved := sum(each.saved_gib_hours for each in advice):
+    if saved := sum(job.saved_gib_hours for job in advice):
         amount = f"{saved:.2f}" if saved >= 0.01 else "under 0.01"
         terminal.say(f"the advised sizes would have saved {amount} GiB-hours in recent runs")
-    if any(
-        each.declared_bytes and each.advised_bytes not in (None, each.declared_bytes)
-        for each in advice
-        if each.name in in_file
-    ):
+    declared = [job for job in jobs if job.declared_bytes and job.name in in_file]
+    if any(job.advised_bytes not in (None, job.declared_bytes) for job in declared):
         terminal.say("apply them with: yurt sizes --write")
+
+
+def _row(job: Advice) -> list[str]:
+    def size(value: int | None) -> str:
+        return "-" if value is None else format_size(value)
+
+    cpus, top = (job.declared_cpu, job.used_cpu, job.advised_cpu), max(job.recent_peaks, default=1)
+    return [
+        job.name,
+        str(job.runs),
+        size(job.declared_bytes) if job.declared_bytes else "auto",
+        f"over {size(job.too_small_bytes)}" if job.too_small_bytes else size(job.used_bytes),
+        size(job.advised_bytes),
+        *("-" if cores is None else f"{cores:g}" for cores in cpus),
+        "".join(_BARS[round(peak / top * (len(_BARS) - 1))] for peak in job.recent_peaks),
+    ]
 
 
 @command.command("replay")
@@ -207,43 +204,23 @@ def replay(context: click.Context, trace: Path, as_json: bool) -> None:
       yurt sizes replay trace.txt
     """
     rows = read_trace(trace, terminal.notice)
-    attempts = list(sizing.replay(rows))
-    wasted = as_requested = 0.0
-    for row, sizes in zip(rows, attempts, strict=True):
-        hours = (row.seconds or 0) / 3600
-        wasted += (sum(sizes) - row.peak_bytes) / GIB * hours
-        as_requested += (
-            max(0, (row.requested_bytes or sizing.TRACE_GUESS) - row.peak_bytes) / GIB * hours
-        )
-    ran_out = sum(len(sizes) > 1 for sizes in attempts)
-    unrequested = sum(not row.requested_bytes for row in rows)
-    if unrequested:
+    result, tasks = score(rows), counted(len(rows), "task")
+    if unrequested := result.tasks_without_request:
         terminal.notice(
-            f"no request for {unrequested} of {counted(len(rows), 'task')}, so "
-            f"{format_size(sizing.TRACE_GUESS)} stands in; "
-            "give requested_bytes, or memory in Nextflow's trace.fields"
+            f"no request for {unrequested} of {tasks}, so {format_size(DEFAULT_REQUEST)} "
+            "stands in; give requested_bytes, or memory in Nextflow's trace.fields"
         )
     if untimed := sum(row.seconds is None for row in rows):
         terminal.notice(f"no time for {counted(untimed, 'task')}, whose waste is not counted")
     if as_json or (context.parent and context.parent.params["as_json"]):
-        terminal.print_json(
-            {
-                "tasks": len(rows),
-                "out_of_memory": ran_out,
-                "wasted_gib_hours": wasted,
-                "requested_wasted_gib_hours": as_requested,
-                "tasks_without_request": unrequested,
-                "attempts": attempts,
-            }
-        )
+        terminal.print_json(result)
         return
-    terminal.say(
-        f"{counted(len(rows), 'task')} of {counted(len({row.job for row in rows}), 'job')}"
-    )
+    ran_out = result.out_of_memory
+    terminal.say(f"{tasks} of {counted(len({row.job for row in rows}), 'job')}")
     terminal.say(f"out of memory: {ran_out} ({ran_out / max(1, len(rows)):.1%})")
-    against = f", against {as_requested:.1f} as requested"
+    against = f", against {result.requested_wasted_gib_hours:.1f} as requested"
     if unrequested == len(rows):
         against = "; the trace has no requests to compare with"
     elif unrequested:
         against += f" or, for {counted(unrequested, 'task')}, guessed"
-    terminal.say(f"wasted: {wasted:.1f} GiB-hours{against}")
+    terminal.say(f"wasted: {result.wasted_gib_hours:.1f} GiB-hours{against}")

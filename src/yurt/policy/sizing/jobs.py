@@ -1,19 +1,15 @@
 """How much memory a job starts with. Live runs and `sizes replay` both decide here."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from yurt.base.units import GIB, MIB, format_size, whole_mib
+from yurt.model.states import Outcome
 from yurt.policy.sizing.forecast import MIN_HEADROOM, Forecaster, Sample
-
-if TYPE_CHECKING:
-    from yurt.sizing.traces.trace import TraceRow
+from yurt.policy.sizing.values import Measurement, SizeKey
 
 AUTO_GUESS = 256 * MIB  # What an `auto` job is taken to ask for.
-TRACE_GUESS = 4 * GIB  # The same, for a row of a trace with no request.
 SHARES_KEPT = 200
 SMALLEST_FIRST_SIZE = 128 * MIB
 FIRST_RUN_QUANTILE = 0.85
@@ -30,7 +26,7 @@ THRASHING_BYTES = 128 * MIB
 LIMIT_PER_HEAP = 6
 
 
-class Peers(Struct):
+class FirstRuns(Struct):
     """What share of its request each of a project's jobs used on its first run."""
 
     shares: list[float] = []
@@ -45,7 +41,7 @@ class Peers(Struct):
         self.shares = [*self.shares[1 - SHARES_KEPT :], peak / requested]
 
 
-class History(Struct, kw_only=True, omit_defaults=True):
+class JobHistory(Struct, kw_only=True, omit_defaults=True):
     """What is known of one job's appetite under one declared size (None for `auto`)."""
 
     declared: int | None = None
@@ -62,9 +58,7 @@ class History(Struct, kw_only=True, omit_defaults=True):
     safe_limits: list[int] = []  # Of recent runs that needed more than their peaks.
     worked: list[int] = []  # Limits that worked: the latest last, and each below the one before.
     former: int = 0  # The largest declared size that advice has replaced.
-    with_vars: "History | None" = None  # Of runs with --var, which may do far less or far more.
-    is_step: bool = False  # Of a build, which has no use for most of the above.
-    tokens: int | None = None  # Of a jobserver of its own, with which a step last succeeded.
+    with_vars: "JobHistory | None" = None  # Of runs with --var, which may do far less or far more.
 
     @property
     def samples(self) -> list[Sample]:
@@ -80,14 +74,14 @@ class History(Struct, kw_only=True, omit_defaults=True):
         sizes = (self.too_small * 2, self.floor, self.required, self.interim, *peaks)
         return max(sizes) > (self.declared or 0)
 
-    def of_run(self, *, has_vars: bool) -> "History":
+    def of_run(self, *, has_vars: bool) -> "JobHistory":
         """The part to go by and to add to. Runs with vars start from what the others taught."""
         if has_vars and self.with_vars is None:
             self.with_vars = copy.deepcopy(self)
             self.with_vars.runs = 0
         return (has_vars and self.with_vars) or self
 
-    def to_start_by(self, *, has_vars: bool) -> list["History"]:
+    def to_start_by(self, *, has_vars: bool) -> list["JobHistory"]:
         """The parts that a run's size must satisfy."""
         if self.with_vars is None:
             return [self]
@@ -135,17 +129,22 @@ class History(Struct, kw_only=True, omit_defaults=True):
 
     def learn_limit_worked(self, limit: int, *, thrashed: bool) -> None:
         """A limit that was lowered, and made the job thrash, did not work."""
-        if thrashed and (good := self.last_good(limit, looks_short=False)):
+        if thrashed and (good := self._last_good(limit, looks_short=False)):
             self.failed, self.required = max(self.failed, limit), max(self.required, good)
             return
-        self.worked = [*(each for each in self.worked[-LIMITS_KEPT:] if each > limit), limit]
+        self.worked = [*(size for size in self.worked[-LIMITS_KEPT:] if size > limit), limit]
 
-    def last_good(self, limit: int, *, looks_short: bool) -> int | None:
-        """The size to go back to, after a failure at a limit that yurt has lowered.
+    def size_to_go_back_to(self, failure: Measurement, heap_error: bool) -> int | None:
+        """A size that has worked, if a limit that yurt lowered may be the cause of the failure."""
+        may_be_size = failure.outcome in (Outcome.OOM, Outcome.EXIT, Outcome.TIMEOUT)
+        if failure.memory != failure.limit or not may_be_size:
+            return None
+        looks_short = failure.outcome is Outcome.OOM or heap_error or has_thrashed(failure)
+        return self._last_good(failure.limit, looks_short=looks_short)
 
-        Once such a limit has worked, only a failure that looks like a shortage counts against it.
-        """
-        larger = [each for each in self.worked if each > limit]
+    def _last_good(self, limit: int, *, looks_short: bool) -> int | None:
+        """Once a lowered limit has worked, only what looks like a shortage counts against it."""
+        larger = [size for size in self.worked if size > limit]
         # A learned size drifts from run to run, and a small step puts nothing in doubt.
         untried_below = 1 if limit == self.declared else SMALL_STEP
         is_untried = bool(self.worked) and limit < untried_below * self.worked[-1]
@@ -158,10 +157,10 @@ class History(Struct, kw_only=True, omit_defaults=True):
 
 
 def starting_size(
-    history: History,
-    peers: Peers,
-    *,
+    history: JobHistory,
+    first_runs: FirstRuns,
     input_bytes: int | None = None,
+    *,
     requested: int = AUTO_GUESS,
     is_limit: bool = True,
 ) -> int:
@@ -169,30 +168,31 @@ def starting_size(
     declared = history.declared
     if declared and not history.outgrew_declared:
         return declared
-    forecast = history.forecaster.size_for(input_bytes) or declared or peers.first_size(requested)
+    forecast = history.forecaster.size_for(input_bytes)
+    forecast = forecast or declared or first_runs.first_size(requested)
     grown = history.forecaster.size_after(history.too_small)
     least = max(history.required, history.interim, *(history.safe_limits if is_limit else ()))
     return max(whole_mib(max(forecast, history.floor, grown, least)), declared or 0)
 
 
-def is_thrashing(limit: int, refaulted: int | None) -> bool:
-    return (refaulted or 0) > max(limit, THRASHING_BYTES)
+def has_thrashed(run: Measurement) -> bool:
+    return (run.refaulted or 0) > max(run.limit, THRASHING_BYTES)
 
 
-def safe_limit(
-    limit: int, peak: int | None, *, mapped: int | None, refaulted: int | None, has_heap: bool
-) -> int:
-    """The lowest limit that a run at `limit` shows to be enough, or 0 if its peak says it all."""
-    if peak is None:
+def safe_limit(key: SizeKey, success: Measurement) -> int:
+    """The lowest limit that a run shows to be enough, or 0 if its peak says it all."""
+    if key.reads_size:
+        return success.memory
+    if (peak := success.peak) is None:
         return 0
-    if is_thrashing(limit, refaulted):
-        return limit
-    with_files = (peak + (mapped or 0)) * MAPPED_MARGIN + MIN_HEADROOM
-    needed = max(with_files, LIMIT_PER_HEAP * peak if has_heap else 0)
-    return min(limit, _rounded(needed, needed)) if needed > _with_margin(peak) else 0
+    if has_thrashed(success):
+        return success.limit
+    with_files = (peak + (success.mapped or 0)) * MAPPED_MARGIN + MIN_HEADROOM
+    needed = max(with_files, LIMIT_PER_HEAP * peak if success.has_heap else 0)
+    return min(success.limit, _rounded(needed, needed)) if needed > _with_margin(peak) else 0
 
 
-def advised_size(history: History) -> int | None:
+def advised_size(history: JobHistory) -> int | None:
     """A size to declare: one that holds every recent run with room to spare, in round numbers."""
     size = _advised_for(history)
     if history.with_vars and (other := _advised_for(history.with_vars)):
@@ -201,11 +201,11 @@ def advised_size(history: History) -> int | None:
     return size
 
 
-def advice_reason(history: History) -> str | None:
+def advice_reason(history: JobHistory) -> str | None:
     """Why the advised size is higher than the peaks alone would make it."""
     parts = [history, history.with_vars or history]
     advised = advised_size(history) or 0
-    peak = max((each.peak for part in parts for each in part.samples[-RECENT:]), default=0)
+    peak = max((sample.peak for part in parts for sample in part.samples[-RECENT:]), default=0)
     if not peak or advised <= _rounded(_with_margin(peak), peak):
         return None
     if not history.samples and advised == history.declared:
@@ -216,7 +216,7 @@ def advice_reason(history: History) -> str | None:
     return f"it has failed at {format_size(failed)}" if failed else None
 
 
-def _advised_for(history: History) -> int | None:
+def _advised_for(history: JobHistory) -> int | None:
     peak = max((sample.peak for sample in history.samples[-RECENT:]), default=0)
     # A size that was reached by growing, far above every peak, is for a need that no peak shows.
     unexplained_floor = history.floor if history.floor > max(2.3 * peak, history.required) else 0
@@ -235,25 +235,3 @@ def _with_margin(peak: int) -> float:
 def _rounded(size: float, need: float) -> int:
     step = 10 * MIB if need < 200 * MIB else 50 * MIB if need < GIB else 256 * MIB
     return -(-whole_mib(size) // step) * step
-
-
-def replay(rows: Iterable["TraceRow"]) -> Iterator[list[int]]:
-    """The sizes tried for each row, if running out meant starting again."""
-    histories: dict[str, History] = {}
-    peers = Peers()
-    for row in rows:
-        if (history := histories.get(row.job)) is None:
-            history = histories[row.job] = History()
-        requested = row.requested_bytes or TRACE_GUESS
-        sizes: list[int] = []
-        while not sizes or sizes[-1] < row.peak_bytes:
-            if sizes:
-                history.learn_too_small(sizes[-1])
-            sizes.append(
-                starting_size(history, peers, input_bytes=row.input_bytes, requested=requested)
-            )
-        sample = Sample(row.peak_bytes, row.input_bytes, row.seconds or 0.0)
-        if not history.samples:
-            peers.learn(sample.peak, requested)
-        history.learn_success(sizes[-1], sample)
-        yield sizes

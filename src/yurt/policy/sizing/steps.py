@@ -13,7 +13,7 @@ from yurt.base.units import MIB, whole_mib
 from yurt.model.resources import Resources
 from yurt.policy.sizing.forecast import Sample
 from yurt.policy.sizing.growth import next_size
-from yurt.policy.sizing.jobs import AUTO_GUESS, History
+from yurt.policy.sizing.jobs import AUTO_GUESS
 from yurt.policy.sizing.values import Measurement
 
 SAMPLES_KEPT = 3
@@ -62,14 +62,14 @@ class Similar(Struct):
     samples: dict[str, dict[int, list[Sample]]] = {}
 
     def learn(self, kind: str, sample: Sample) -> None:
-        alike = self.samples.setdefault(kind, {}).setdefault(_magnitude(sample.input_bytes), [])
+        alike = self.samples.setdefault(kind, {}).setdefault(magnitude(sample.input_bytes), [])
         alike[:] = [*alike[1 - SIMILAR_KEPT :], sample]
 
     def estimate(self, kind: str, input_bytes: int | None) -> Estimate | None:
         """Their mean, since too low a guess costs only a young step, and too high a one a core."""
         if not (by_size := self.samples.get(kind)):
             return None
-        own = _magnitude(input_bytes)
+        own = magnitude(input_bytes)
         nearest = min(by_size, key=lambda each: (abs(each - own), each))
         scale = min(max(2.0 ** (nearest and own and own - nearest), _LEAST_SCALE), _MOST_SCALE)
         alike = by_size[nearest]
@@ -78,7 +78,7 @@ class Similar(Struct):
         return Estimate(with_margin(peak), seconds)
 
 
-def _magnitude(input_bytes: int | None) -> int:
+def magnitude(input_bytes: int | None) -> int:
     return (input_bytes or 0).bit_length()
 
 
@@ -86,23 +86,10 @@ def with_margin(peak: float) -> int:
     return whole_mib(peak * MARGIN + MIB)
 
 
-def own_estimate(history: History) -> Estimate | None:
-    if not (history.samples or history.too_small):
-        return None
-    peak = max((each.peak for each in history.samples), default=0)
-    seconds = history.samples[-1].seconds if history.samples else 1.0
-    return Estimate(with_margin(max(peak, GROWTH * history.too_small)), seconds)
-
-
 def first_estimate(capacity: Resources, input_bytes: int | None) -> Estimate:
     """With nothing to go by: small enough for every core to start one."""
     memory = min(AUTO_GUESS, capacity.memory / (capacity.cpu + 1))
     return Estimate(whole_mib(memory), 1 + (input_bytes or 0) / MIB)
-
-
-def learn_success(history: History, sample: Sample) -> None:
-    history.is_step, history.too_small, history.runs = True, 0, history.runs + 1
-    history.forecaster.samples = [*history.samples[1 - SAMPLES_KEPT :], sample]
 
 
 def priority(estimate: Estimate, capacity: Resources) -> float:

@@ -8,8 +8,10 @@ from msgspec import Struct
 from yurt.model.results import AttemptResult
 from yurt.model.specs import Job, WorkerSpec
 from yurt.model.states import Outcome
+from yurt.policy.sizing.forecast import Sample
 
 SIZE_VARIABLE = "YURT_MEMORY_MB"
+SHORTEST_FOR_CPU = 0.05  # Seconds. In less, starting a job outweighs what it does.
 _COMMAND_BREAK = re.compile(r"\n|;|&&|\|\|")
 _PRINTING = re.compile(r"\b(echo|printf|print|printenv)\b")
 
@@ -74,6 +76,15 @@ class Measurement(Struct, frozen=True, kw_only=True):
     def was_killed(self) -> bool:
         """Whether it was ended for memory, as opposed to giving up by itself."""
         return self.outcome in (Outcome.OOM, Outcome.EVICTED)
+
+    @property
+    def cores(self) -> float | None:
+        if self.cpu_seconds is None or not self.seconds or self.seconds < SHORTEST_FOR_CPU:
+            return None
+        return self.cpu_seconds / self.seconds
+
+    def sample(self, key: SizeKey) -> Sample | None:
+        return Sample(self.peak, key.input_bytes, self.seconds or 0.0) if self.peak else None
 
 
 class Sizes(Struct, frozen=True):

@@ -7,7 +7,6 @@ from msgspec import Struct
 from yurt.base.errors import InputError
 from yurt.config.load import load
 from yurt.sizing.advice import Advice, advise, advise_unlisted
-from yurt.sizing.learning import Learning
 from yurt.store.store import Store
 
 CLOSE_ENOUGH = 0.8  # Of the declared size. Advice above that would save too little to stand out.
@@ -50,30 +49,30 @@ def fit_of(advice: Advice) -> Fit:
 
 
 def size_table(store: Store, project: str, file: str | None) -> SizeTable:
-    learning, jobs, problem = Learning(store.sizes, project), None, None
+    learned, jobs, problem = store.learned(project), None, None
     try:
         if file and (loaded := load(file)).name == project:
-            jobs = advise(loaded, learning)
+            jobs = advise(loaded, learned)
         elif file:
             problem = f"{file} now belongs to another project"
     except InputError as error:
         problem = str(error)
-    return table_of(project, file, problem, advise_unlisted(learning) if jobs is None else jobs)
+    return table_of(project, file, problem, advise_unlisted(learned) if jobs is None else jobs)
 
 
 def table_of(project: str, file: str | None, problem: str | None, jobs: list[Advice]) -> SizeTable:
     ranks = {fit: rank for rank, fit in enumerate(Fit)}
 
-    def urgency(each: Advice) -> tuple[int, float, int]:
-        change = abs((each.advised_bytes or 0) - (each.declared_bytes or 0))
-        return ranks[fit_of(each)], -each.saved_gib_hours, -change
+    def urgency(job: Advice) -> tuple[int, float, int]:
+        change = abs((job.advised_bytes or 0) - (job.declared_bytes or 0))
+        return ranks[fit_of(job)], -job.saved_gib_hours, -change
 
     return SizeTable(
         project=project,
         file=file,
         problem=problem,
         jobs=sorted(jobs, key=urgency),
-        by_name={each.name: each for each in jobs},
-        misfits=sum(fit_of(each) in MISFITS for each in jobs),
-        saved_gib_hours=sum(each.saved_gib_hours for each in jobs),
+        by_name={job.name: job for job in jobs},
+        misfits=sum(fit_of(job) in MISFITS for job in jobs),
+        saved_gib_hours=sum(job.saved_gib_hours for job in jobs),
     )

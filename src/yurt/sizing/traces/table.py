@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from yurt.base.errors import InputError
-from yurt.base.faults import place
+from yurt.base.faults import fault_at
 
 Row = tuple[int, list[str]]
 
@@ -46,7 +46,7 @@ class Table(Struct, frozen=True):
 
     def fault(self, line: int, message: object) -> InputError:
         row = "" if line == self.line else f"row {line}: "
-        return InputError(f"{place(self.path, line)}: {row}{message}")
+        return fault_at(self.path, line, f"{row}{message}")
 
     def refuse_twice(self, columns: Collection[str]) -> None:
         if twice := [name for name in columns if self.names.count(name) > 1]:
