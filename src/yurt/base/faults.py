@@ -1,6 +1,7 @@
 """Faults in a file, gathered so that all are reported at once."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from yurt.base.errors import InputError
@@ -14,7 +15,7 @@ Note = tuple[int, str]  # A line of the file, and what to say of it.
 class Faults:
     def __init__(self, file: Path) -> None:
         self.file = file
-        self._found: dict[tuple[int, str], None] = {}  # A matrix repeats its job's faults.
+        self._found: dict[Note, None] = {}  # A matrix repeats its job's faults.
 
     def __len__(self) -> int:
         return len(self._found)
@@ -22,12 +23,10 @@ class Faults:
     def add(self, line: int, message: str) -> None:
         self._found[line, message] = None
         if len(self._found) >= MOST_REPORTED:
-            raise self.error(f"stopped after {MOST_REPORTED} faults")
+            raise faults_at(self.file, self._found, f"\nstopped after {MOST_REPORTED} faults")
 
-    def error(self, *last_words: str) -> InputError:
-        (first_line, first), *others = sorted(self._found, key=lambda fault: fault[0])
-        lines = [first, *(f"{place(self.file, line)}: {text}" for line, text in others)]
-        return fault_at(self.file, first_line, "\n".join([*lines, *last_words]))
+    def error(self) -> InputError:
+        return faults_at(self.file, self._found)
 
     def raise_if_any(self) -> None:
         if self._found:
@@ -39,6 +38,13 @@ def fault_at(file: Path | str, line: int | None, message: str) -> InputError:
     error = InputError(f"{place(file, line)}: {message}")
     error.is_located = bool(line)
     return error
+
+
+def faults_at(file: Path | str, notes: Iterable[Note], ending: str = "") -> InputError:
+    """An error with a line for each note, in the file's order. There must be at least one."""
+    (first_line, first), *others = sorted(notes, key=lambda note: note[0])
+    lines = [first, *(f"{place(file, line)}: {text}" for line, text in others)]
+    return fault_at(file, first_line, "\n".join(lines) + ending)
 
 
 def place(file: Path | str, line: int | None = None) -> str:

@@ -8,9 +8,9 @@ MOST_MEMBERS = 2000
 SMALLEST_MEMORY = 4 * MIB  # Less than this cannot start a shell.
 
 _NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})"
-_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])i?b?|b)", re.IGNORECASE)
+_SIZE = rf"(?i)({_NUMBER})\s*(?:([kmgt])i?b?|b)"
 _SIZE_UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
-_CPU = re.compile(rf"({_NUMBER})\s*(m?)")
+_CPU = rf"({_NUMBER})\s*(m?)"
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 _SECONDS = {
     name: seconds
@@ -34,9 +34,9 @@ def is_number(text: str) -> bool:
 
 
 def parse_size(text: str) -> int:
-    """Bytes. Units are binary however they are spelt."""
+    """A number of bytes. Units are binary however they are spelt."""
     text = text.strip()
-    if match := _SIZE.fullmatch(text):
+    if match := re.fullmatch(_SIZE, text):
         return round(float(match[1]) * _SIZE_UNITS[(match[2] or "").lower()])
     if is_number(text):
         unit = "GB" if float(text) < 64 else "MB" if float(text) < MIB else "B"
@@ -53,7 +53,7 @@ def parse_memory(text: str) -> int:
 
 
 def parse_cpu(text: str) -> float:
-    match = _CPU.fullmatch(text.strip())
+    match = re.fullmatch(_CPU, text.strip())
     if not match:
         raise ValueError(f"'{text}' is not a number of cores; write it like 2, 0.5 or 500m")
     cores = round(float(match[1]) / (1000 if match[2] else 1), 3)
@@ -63,7 +63,7 @@ def parse_cpu(text: str) -> float:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds."""
+    """A number of seconds."""
     rest = text.strip().lower()
     if is_number(rest):
         if float(rest) == 0:
@@ -119,11 +119,8 @@ def format_size(size: float) -> str:
 def spell_size(size: int) -> str:
     """A size as it would be typed in yurt.yaml, never less than the given one."""
     mebibytes = whole_mib(size) // MIB
-    return (
-        f"{mebibytes / 1024:g}GiB"
-        if mebibytes % 512 == 0 < mebibytes // 1024
-        else f"{mebibytes}MiB"
-    )
+    is_half_gibs = mebibytes >= 1024 and mebibytes % 512 == 0
+    return f"{mebibytes / 1024:g}GiB" if is_half_gibs else f"{mebibytes}MiB"
 
 
 def format_duration(seconds: float) -> str:
@@ -139,6 +136,6 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """'1 job', '3 processes'."""
+    """The number with its noun, as in '1 job' and '3 processes'."""
     ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
     return f"{number} {noun}{ending}"

@@ -11,7 +11,7 @@ _logger = logging.getLogger("yurt")
 
 
 class _Formatter(logging.Formatter):
-    """No call logs a secret. This is for one that comes back inside a server's own message."""
+    """Masks a secret that comes back inside a server's own message. yurt itself logs none."""
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
@@ -39,8 +39,8 @@ def is_asked_for() -> bool:
 
 
 def add_flag(command: click.Command) -> None:
-    """To the command and all below it, so that it may stand anywhere."""
-    if not any(each.name == "debug" for each in command.params):
+    """Give --debug to the command and all below it, so that the flag may stand anywhere."""
+    if not any(param.name == "debug" for param in command.params):
         flag = click.Option(
             ["--debug"],
             is_flag=True,
@@ -49,5 +49,6 @@ def add_flag(command: click.Command) -> None:
             help="Log each decision and system call. Default: $YURT_DEBUG.",
         )
         command.params.append(flag)
-    for each in command.commands.values() if isinstance(command, click.Group) else ():
-        add_flag(each)
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            add_flag(subcommand)

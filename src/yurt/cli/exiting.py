@@ -1,4 +1,4 @@
-"""Ending as a shell expects. It stops a script only if the program died of the Ctrl-C."""
+"""Ending as a shell expects: a shell stops its script only if the program died of the Ctrl-C."""
 
 import os
 import resource
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 
 def shares_session_with_parent() -> bool:
-    """Otherwise no Ctrl-C can have reached both."""
+    """Whether a Ctrl-C can have reached both this process and its parent."""
     with suppress(OSError):
         return os.getsid(os.getppid()) == os.getsid(0)
     return False
@@ -24,7 +24,7 @@ def is_in_foreground() -> bool:
 def leave(status: int) -> NoReturn:
     """A negative status is a signal to die of."""
     if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the command's own.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # yurt's core would replace the job's.
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     sys.exit(128 - status if status < 0 else status)  # PID 1 does not die of its own signals.

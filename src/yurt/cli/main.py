@@ -1,121 +1,31 @@
-"""Finds the command, and turns its errors into a message and an exit status."""
+"""The entry point: sets up the process, runs the command line, and ends the process.
+
+Start-up is most of the time of a short command, so this module imports nearly nothing by itself.
+"""
 
 import gc
 import os
 import signal
-import sys
 from contextlib import suppress
-from importlib import import_module
-from itertools import takewhile
-
-import click
-
-from yurt.base import watchdog
-from yurt.base.errors import InputError, YurtError, suggest
-from yurt.base.faults import describe
-from yurt.cli import debug, exiting, terminal
-from yurt.cli.statuses import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
-
-COMMANDS = (
-    "run",
-    "list",
-    "exec",
-    "build",
-    "init",
-    "check",
-    "schema",
-    "doctor",
-    "top",
-    "runs",
-    "show",
-    "logs",
-    "cancel",
-    "gc",
-    "sizes",
-    "pool",
-    "serve",
-    "policy",
-    "scale",
-    "system",
-    "completion",
-)
-
-
-class _LazyGroup(click.Group):
-    chosen: str | None = None
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        cmd_name = "serve" if cmd_name == "server" else cmd_name  # Sherpa's name for it.
-        if cmd_name not in COMMANDS:
-            if ctx.resilient_parsing:
-                return None
-            hint = suggest("list" if cmd_name == "ls" else cmd_name, COMMANDS)
-            ctx.fail(f"unknown command '{cmd_name}'; {hint}\nfor a job, use 'yurt run {cmd_name}'")
-        self.chosen = cmd_name
-        command: click.Command = import_module(f"yurt.cli.commands.{cmd_name}").command
-        debug.add_flag(command)
-        return command
-
-
-@click.group(
-    cls=_LazyGroup,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-@click.version_option(package_name="yurt", message="yurt %(version)s")
-@click.option("--engine", metavar="local|nomad", help="For every command that takes it.")
-def yurt(engine: str | None) -> None:
-    """Runs each job in a worker of its own size. Begin with 'yurt init', then 'yurt run'.
-
-    \b
-    Exit status:
-        0  all succeeded
-        1  a job failed or is paused
-        2  bad input; nothing was started
-        3  yurt or its engine could not work
-      130  interrupted
-    """
 
 
 def main() -> None:
-    # Loading a file makes many objects and few cycles; the default would scan them again and again.
-    gc.set_threshold(50_000)
+    # Imports and large files make many objects and few cycles. The default would scan them often.
+    gc.set_threshold(100_000)
     _undo_locale_coercion()
     _reserve_closed_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no status.
+    from yurt.base import watchdog
+    from yurt.cli import exiting, group
+
     watchdog.end_process_on_term()
-    debug.add_flag(yurt)
-    if debug.is_asked_for():
-        debug.turn_on()
-    try:
-        status = yurt.main(prog_name="yurt", standalone_mode=False) or 0
-        if sys.stdout:
-            sys.stdout.flush()
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        status = BAD_INPUT
-    except click.ClickException as error:
-        context = getattr(error, "ctx", None)
-        hint = f"\nsee '{context.command_path} --help'" if context else ""
-        status = _report(error.format_message() + hint, BAD_INPUT)
-    except YurtError as error:
-        status = _report(str(error), BAD_INPUT if isinstance(error, InputError) else BROKEN)
-    except (click.Abort, KeyboardInterrupt):
-        is_ctrl_c = exiting.is_in_foreground() and exiting.shares_session_with_parent()
-        status = -signal.SIGINT if is_ctrl_c else INTERRUPTED
-    except BrokenPipeError:
-        terminal.silence(sys.stdout)
-        status = 141  # As if by SIGPIPE.
-    except OSError as error:
-        status = _report(describe(error), BROKEN)
+    status = group.run()
     gc.freeze()  # Spares the last collection, of objects that are about to vanish anyway.
     exiting.leave(status)
 
 
 def _reserve_closed_streams() -> None:
-    """So that no file of yurt's takes their numbers. A command still finds them closed."""
+    """Keep yurt's files from taking the numbers 0 to 2. A command still finds those closed."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
@@ -125,20 +35,16 @@ def _undo_locale_coercion() -> None:
     """In the C locale Python sets LC_CTYPE for itself, and jobs must not inherit that."""
     if os.environ.get("LC_CTYPE") not in ("C.UTF-8", "C.utf8", "UTF-8"):
         return
-    with suppress(OSError), open("/proc/self/environ", "rb") as file:
-        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+    from yurt.base.procfs import environment_of
+
+    with suppress(OSError):
+        given = environment_of("self")
         del os.environ["LC_CTYPE"]
-        if b"LC_CTYPE" in given:
-            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+        if "LC_CTYPE" in given:
+            os.environ["LC_CTYPE"] = given["LC_CTYPE"]
 
 
-def _report(message: str, status: int) -> int:
-    is_located = message.partition(": ")[0].rpartition(":")[2].isdigit()
-    terminal.tell(message if is_located else f"yurt: {message}")
-    assert isinstance(yurt, _LazyGroup)
-    if yurt.chosen in ("exec", "build"):
-        return EXEC_FAILED
-    if "--json" in takewhile("--".__ne__, sys.argv):
-        with suppress(YurtError):
-            terminal.print_json({"error": message})
-    return status
+def __getattr__(name: str) -> object:
+    from yurt.cli import group
+
+    return getattr(group, name)

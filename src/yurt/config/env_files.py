@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.base.errors import InputError
-from yurt.base.faults import place
+from yurt.base.errors import InputError, Say
+from yurt.base.faults import fault_at, place
 from yurt.base.printing import printable
 from yurt.base.text import read_text
 from yurt.base.units import MIB
@@ -39,23 +39,23 @@ class FileEnv(Struct, frozen=True):
     secrets: set[str]
 
 
-class _Entry(Struct, frozen=True):
+class _Assignment(Struct, frozen=True):
     path: Path
     line: int
     name: str
-    template: str | None  # None takes the caller's value.
+    template: str | None  # A line with no value takes the caller's.
 
 
 class EnvFileReader:
     """Reads each file once. No error shows a value, which may be a secret."""
 
-    def __init__(self, workspace: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, workspace: Path, say: Say) -> None:
         self._workspace, self._say = workspace, say
-        self._entries: dict[Path, list[_Entry]] = {}
+        self._entries: dict[Path, list[_Assignment]] = {}
 
     def env_of(self, job: Job) -> FileEnv:
         """The later files win. Raises InputError."""
-        entries: list[_Entry] = []
+        entries: list[_Assignment] = []
         for file in job.env_files:
             if not os.path.exists(path := self._workspace / file.path) and not file.required:
                 continue
@@ -71,10 +71,10 @@ class _Resolver:
     Only a line's reference to its own name gives the value from before that line.
     """
 
-    def __init__(
-        self, entries: list[_Entry], overrides: Mapping[str, str], say: Callable[[str], None]
-    ) -> None:
-        self._entries = [x for x in entries if x.template is not None or x.name in os.environ]
+    def __init__(self, entries: list[_Assignment], overrides: Mapping[str, str], say: Say) -> None:
+        self._entries = [
+            entry for entry in entries if entry.template is not None or entry.name in os.environ
+        ]
         self._overrides, self._say = overrides, say
         self._last: dict[str, int] = {}  # Entries are known by their index.
         self._previous: list[int | None] = []
@@ -110,10 +110,10 @@ class _Resolver:
         if source is not None and name not in self._overrides:
             return self._value(source)
         if value := self._overrides.get(name, os.environ.get(name)):
-            self._secrets |= secrets_in(name, value)  # It stays one as part of another value.
+            self._secrets |= secrets_in(name, value)  # A secret stays one inside another value.
         return value
 
-    def _expand(self, entry: _Entry, look_up: Callable[[str], str | None]) -> str:
+    def _expand(self, entry: _Assignment, look_up: Callable[[str], str | None]) -> str:
         if entry.template is None:
             return os.environ[entry.name]
         interpolator = Interpolator(look_up, MAX_ARGUMENT_BYTES - len(entry.name) - 1)
@@ -131,18 +131,18 @@ class _Resolver:
         return value
 
 
-def _fault(entry: _Entry, problem: str) -> InputError:
-    return InputError(f"{place(entry.path, entry.line)}: {entry.name}: {problem}")
+def _fault(entry: _Assignment, problem: str) -> InputError:
+    return fault_at(entry.path, entry.line, f"{entry.name}: {problem}")
 
 
-def _parse(path: Path) -> Iterator[_Entry]:
+def _parse(path: Path) -> Iterator[_Assignment]:
     text = re.sub(r"\r\n?", "\n", read_text(path, limit=MIB))
     position, line = 0, 1
     while (blank := _BLANK.match(text, position)) and blank.end() < len(text):
         line += blank[0].count("\n")
         if not (entry := _ENTRY.match(text, blank.end())):
-            raise InputError(f"{place(path, line)}: expected NAME=VALUE, with quotes closed")
-        yield _Entry(path, line, entry["name"], _template(entry))
+            raise fault_at(path, line, "expected NAME=VALUE, with quotes closed")
+        yield _Assignment(path, line, entry["name"], _template(entry))
         position, line = entry.end(), line + entry[0].count("\n")
 
 

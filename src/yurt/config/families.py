@@ -13,20 +13,20 @@ from yurt.config.document.kinds import Kind, Scope
 from yurt.config.document.nodes import MAX_JOBS, Mapping, is_empty, mentions
 from yurt.config.keys import foreign_keys
 from yurt.config.keys.axes import NEVER_RUNS
-from yurt.config.keys.commands import read_command, variable_for
+from yurt.config.keys.commands import read_command
 from yurt.config.keys.jobs import (
     CONTROL_KEYS,
     GATHERING_KEYS,
     JOB,
     base_layers,
     check_distinct,
-    variables,
 )
 from yurt.config.keys.matrix import Matrix, read_matrix
 from yurt.config.keys.nomad_keys import located_obstacles
-from yurt.config.keys.patterns import ADD_REQUIRED_FALSE, optional_in
+from yurt.config.keys.patterns import optional_in
 from yurt.config.keys.worker_keys import Layer
 from yurt.config.keys.workers import combine
+from yurt.config.names import variable_for, variables
 from yurt.config.project import LateMatrix
 from yurt.model.scripts import SHEBANG, most_arguments
 from yurt.model.specs import NO_CONTROL, Control, Job, When, WorkerSpec
@@ -55,13 +55,16 @@ class JobReader:
         self.nomad_obstacles: set[Note] = set()
         self.empty_globs: dict[str, Note] = {}
         self.late: dict[str, LateMatrix] = {}
+        self.matrix_keys: dict[str, tuple[str, ...]] = {}
 
     def read(self, entries: Mapping) -> dict[str, Job]:
-        """A family with no values gives one job, only so that its needs are checked."""
+        """Every job by name. A family with no values gives one, so that its needs are checked."""
         faults, jobs = self._scope.faults, dict[str, Job]()
         nodes, matrices = self._families(entries)
-        if any(axis.patterns for each in matrices.values() if each for axis in each.axes.values()):
-            self._find_late(entries, nodes, {name: each for name, each in matrices.items() if each})
+        valid = {family: matrix for family, matrix in matrices.items() if matrix}
+        self.matrix_keys = {family: matrix.keys for family, matrix in valid.items()}
+        if any(axis.patterns for matrix in valid.values() for axis in matrix.axes.values()):
+            self._find_late(entries, nodes, valid)
         for family, node in nodes.items():
             line = entries.keys[family].line
             if family in matrices:
@@ -78,7 +81,7 @@ class JobReader:
         return jobs
 
     def _families(self, entries: Mapping) -> tuple[dict[str, Mapping], dict[str, Matrix | None]]:
-        """Counted before any is expanded. A matrix with a fault is None."""
+        """Each entry's node and matrix (None after a fault). Counts jobs before any is made."""
         faults, total = self._scope.faults, 0
         nodes, matrices = {}, dict[str, Matrix | None]()
         for family, key in entries.keys.items():
@@ -134,14 +137,11 @@ class JobReader:
         jobs = list(reader._combine(family, node, line, matrix)) if matrix else []
         reader._scope.faults.raise_if_any()
         assert matrix
-        for axis in matrix.axes.values():
-            if axis.error and axis.is_broken:
-                fix = f"; correct it, {ADD_REQUIRED_FALSE}"
-                raise InputError(axis.error[1].replace(NEVER_RUNS, fix))
-        errors = (
-            axis.error[1].removesuffix(NEVER_RUNS) for axis in matrix.axes.values() if axis.error
-        )
-        return jobs, next(errors, "'exclude' leaves out every combination")
+        gaps = [axis.gap for axis in matrix.axes.values() if axis.gap]
+        for gap in gaps:
+            if gap.is_fault:
+                raise InputError(gap.late_message)
+        return jobs, gaps[0].late_message if gaps else "'exclude' leaves out every combination"
 
     def _expand(
         self, family: str, node: Mapping, line: int, matrix: Matrix | None
@@ -149,9 +149,9 @@ class JobReader:
         axes = list(matrix.axes.values()) if matrix and family not in self.late else []
         for axis in axes:
             self.warnings.setdefault(family, []).extend(axis.warnings)
-            if axis.error and family not in self.empty_globs:
+            if axis.gap and family not in self.empty_globs:
                 hint = f"; {_MAKE_IT_LATE}" if "needs" in node.values and axis.late is None else ""
-                self.empty_globs[family] = axis.error[0], f"job {family}: {axis.error[1]}{hint}"
+                self.empty_globs[family] = axis.gap.line, f"job {family}: {axis.gap.message}{hint}"
         has_jobs = False
         if matrix and family not in self.empty_globs:
             for job in self._combine(family, node, line, matrix):
@@ -191,9 +191,9 @@ class JobReader:
         if "args" in values and most_arguments(command) < max(1, len(values["args"])):
             scope.faults.add(node.values["args"].line, _ARGS_UNUSED)
         try:
-            # Shared, which saves memory, and asking the engine about each.
+            # Equal workers become one object, which saves memory and questions to the engine.
             worker = self._specs.setdefault(msgspec.msgpack.encode(worker), worker)
-        except UnicodeEncodeError:  # It holds a file's name that is not UTF-8.
+        except UnicodeEncodeError:  # The worker holds a file's name that is not UTF-8.
             worker = self._specs.setdefault(ascii(worker).encode(), worker)
         needs = dict.fromkeys(values.get("needs", ()))
         return Job(
@@ -251,7 +251,7 @@ def _control(scope: Scope, node: Mapping, values: dict[str, Any]) -> Control:
     if values.keys().isdisjoint(CONTROL_KEYS):
         return NO_CONTROL
     keys = {key: values[key] for key in CONTROL_KEYS if key in values}
-    after = (each for each in keys.get("after", ()) if each not in values.get("needs", ()))
+    after = (name for name in keys.get("after", ()) if name not in values.get("needs", ()))
     keys |= {"after": tuple(dict.fromkeys(after)), "when": When(keys.get("when", When.SUCCESS))}
     control = Control(**keys)
     if control.cache and "inputs" not in node.values:

@@ -84,7 +84,7 @@ def worker_with_vars(project: Project, name: str, overrides: dict[str, str]) -> 
 
 
 def with_vars(project: Project, overrides: dict[str, str]) -> Project:
-    """For a project with pools or Jenkins, since only those keep their text."""
+    """Parse the project again. Only one with pools or Jenkins keeps its text for that."""
     if not (overrides and project.file):
         return project
     return parse_project(project.text, project.file, project.overrides | overrides)
@@ -137,7 +137,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     for family in reader.late:
         jobs.pop(family, None)
     faults.raise_if_any()
-    if undeclared := [each for each in overrides if each not in scope.vars]:
+    if undeclared := [name for name in overrides if name not in scope.vars]:
         hint = suggest(undeclared[0], scope.vars)
         raise InputError(f"unknown var '{undeclared[0]}' for {place(path)}; {hint}")
     project = Project(
@@ -161,6 +161,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         empty_globs=reader.empty_globs,
         stand_ins=stand_ins,
         late=reader.late,
+        matrix_keys=reader.matrix_keys,
     )
     for name in project.default:
         if not (project.knows(name) or family_among(project.empty_globs, name)):
@@ -200,7 +201,7 @@ def _section(scope: Scope, root: Mapping, key: str) -> Mapping:
 
 
 def _read_vars(scope: Scope, root: Mapping, overrides: dict[str, str]) -> None:
-    """Adds them to the scope. Each may mention those above it."""
+    """Add the vars to the scope. Each may mention those above it."""
     section = _section(scope, root, "vars")
     check_distinct(scope, "vars", section)
     for name, node in section.values.items():

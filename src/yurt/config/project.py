@@ -8,9 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.base.errors import InputError, suggest
-from yurt.base.faults import Note, place
+from yurt.base.faults import Note, faults_at, place
 from yurt.base.printing import printable
-from yurt.config.names import family_among, members_by_name, named, pairs_in, slices_of
+from yurt.config.names import family_among, members_by_name, named, pairs_in, variable_for
 from yurt.model.agents import Jenkins
 from yurt.model.scripts import most_arguments
 from yurt.model.specs import Job, Pool, When, WorkerSpec
@@ -19,13 +19,13 @@ LATE_MARK = " (late)"
 
 
 class LateMatrix(Struct, frozen=True):
-    """A late matrix, whose values are read only once its needs have succeeded."""
+    """A matrix whose values are read only once its needs have succeeded."""
 
     placeholder: Job
     keys: tuple[str, ...]
-    #: Gives its jobs as the workspace is now, or why there are none. Raises InputError.
+    #: Returns its jobs as the workspace is now, or why there are none. Raises InputError.
     match: Callable[[], tuple[list[Job], str]]
-    globs: tuple[str, ...] = ()  # Of the axes whose values are paths.
+    globs: tuple[str, ...] = ()  # The patterns of the axes whose values are paths.
     is_matched: bool = False
 
 
@@ -36,18 +36,21 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     workspace: Path
     file: Path | None = None
     overrides: dict[str, str] = {}  # Vars that were given by the caller.
-    vars: dict[str, str] = {}  # All of them, with those applied.
+    vars: dict[str, str] = {}  # Every var, with the overrides applied.
     workers: dict[str, WorkerSpec] = {}
-    jobs: dict[str, Job] = {}  # Of a late matrix, those for the files that are there already.
+    jobs: dict[str, Job] = {}  # A late matrix has jobs here for the files that exist already.
+    matrix_keys: dict[str, tuple[str, ...]] = {}  # By family.
     pools: dict[str, Pool] = {}
     jenkins: Jenkins | None = None
     default: tuple[str, ...] = ()
-    text: str = ""  # As it was read, to be read again with other vars.
+    text: str = ""  # The file's text, kept to be parsed again with other vars.
     warnings: dict[str, list[Note]] = {}  # By family.
-    optional_pool_inputs: dict[str, tuple[str, ...]] = {}  # Those that may match nothing.
-    nomad_obstacles: frozenset[Note] = frozenset()  # Not faults, since the local engine can run it.
+    optional_pool_inputs: dict[str, tuple[str, ...]] = {}  # Patterns that may match nothing.
+    nomad_obstacles: frozenset[Note] = (
+        frozenset()
+    )  # No faults, since the local engine ignores them.
     empty_globs: dict[str, Note] = {}  # The families whose values are missing, and why.
-    stand_ins: dict[str, Job] = {}  # A job for each of those, with what needs no matrix.
+    stand_ins: dict[str, Job] = {}  # For each such family, a job with the keys that need no matrix.
     late: dict[str, LateMatrix] = {}
 
     @cached_property
@@ -58,14 +61,20 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def families(self) -> list[Job]:
-        """A job of each, in the file's order."""
+        """One job of each family, in the file's order."""
         firsts = {job.family: self.members[job.family][0] for job in self.jobs.values()}
         firsts |= self.stand_ins | {name: matrix.placeholder for name, matrix in self.late.items()}
         return sorted(firsts.values(), key=lambda job: job.line)
 
     @property
     def selectors(self) -> list[str]:
-        return list(dict.fromkeys([*self.members, *slices_of(self.jobs.values())]))
+        """The names that select jobs, with the slices by one key, for completion and hints."""
+        slices = (
+            f"{job.family}[{key}={printable(job.env[variable_for('matrix', key)])}]"
+            for job in self.jobs.values()
+            for key in self.matrix_keys.get(job.family, ())
+        )
+        return list(dict.fromkeys([*self.members, *slices]))
 
     @cached_property
     def _outputs_through(self) -> dict[str, tuple[str, ...]]:
@@ -76,7 +85,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         known = self._outputs_through
         unvisited = [need for need in job.needs if need not in known]
         while unvisited:
-            members = named(self.members, unvisited[-1]) or self._placeholders(unvisited[-1])
+            members = self._jobs_for(unvisited[-1])
             needs = dict.fromkeys(need for member in members for need in member.needs)
             if missing := [need for need in needs if need not in known]:
                 unvisited += missing
@@ -91,10 +100,10 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     def with_services(self) -> dict[str, Job]:
         """All that has a size: each job, and then its services."""
         jobs = self.jobs.values()
-        return {each.name: each for job in jobs for each in (job, *job.service_jobs().values())}
+        return {part.name: part for job in jobs for part in (job, *job.service_jobs().values())}
 
     def knows(self, name: str) -> bool:
-        return bool(name in self.members or named(self.members, name) or self._placeholders(name))
+        return name in self.members or bool(self._jobs_for(name))
 
     def select(self, names: Sequence[str], *, only: bool = False, defer: bool = False) -> list[Job]:
         """The named jobs and, unless `only`, all that they need, in the file's order.
@@ -102,10 +111,11 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         With no names, the file's default. With `defer`, a placeholder stands for the jobs of a
         late matrix that is yet to be matched.
         """
-        if not (asked_for := (names := names or self.default)):
+        names = asked_for = names or self.default
+        if not asked_for:
             if missing := [name for name, job in self.stand_ins.items() if not _is_manual(job)]:
-                errors = self.empty_glob_errors(missing)
-                raise InputError(f"{errors}; the other jobs run if you name them")
+                notes = (self.empty_globs[family] for family in missing)
+                raise self._error(notes, "; the other jobs run if you name them")
             if not (self.late or any(map(_is_manual, self.jobs.values()))):
                 return list(self.jobs.values())
             names = [job.family for job in self.families if not _is_manual(job)]
@@ -116,21 +126,19 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         chosen: dict[str, Job] = {}
         seen, unvisited = set(names), list(names)
         while unvisited:
-            members, placeholders = (
-                named(self.members, name := unvisited.pop()),
-                self._placeholders(name),
-            )
-            if (
-                defer
-                and placeholders
-                and not self.late[placeholders[0].stands_for or ""].is_matched
+            name = unvisited.pop()
+            members, placeholders = named(self.members, name), self._placeholders(name)
+            if defer and any(
+                not self.late[job.stands_for or ""].is_matched for job in placeholders
             ):
                 members = placeholders
             if not (members or placeholders):
-                error = self.empty_glob_errors([family_among(self.empty_globs, name) or name])
-                raise InputError(error if name in names else f"{error}; a selected job needs it")
+                note = self.empty_globs[family_among(self.empty_globs, name) or name]
+                raise self._error([note], "" if name in names else "; a selected job needs it")
             chosen |= {job.name: job for job in members}
-            for job in () if only else (*members, *placeholders):
+            if only:
+                continue
+            for job in (*members, *placeholders):
                 needs = job.needs
                 if job.control.when is When.FAILURE and name not in asked_for:
                     # A rollback must not set off the deployment that it is there for.
@@ -141,20 +149,24 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         return sorted([*jobs, *chosen.values()], key=lambda job: job.line) if chosen else jobs
 
     def _is_manual(self, name: str) -> bool:
-        return any(map(_is_manual, named(self.members, name) or self._placeholders(name)))
+        return any(map(_is_manual, self._jobs_for(name)))
+
+    def _jobs_for(self, name: str) -> list[Job]:
+        return named(self.members, name) or self._placeholders(name)
 
     def _placeholders(self, name: str) -> list[Job]:
-        """One, if it names a late matrix or a slice of it. A job that is known needs none."""
+        """The placeholder for a late matrix or a slice of it, or nothing for any other name."""
         if name in self.jobs or not (family := family_among(self.late, name)):
             return []
         matrix, pairs = self.late[family], pairs_in(name)
         if name != family and not (pairs and pairs.keys() <= set(matrix.keys)):
             return []
         # A slice may turn out to be the name of a job, and the two must not be confused.
-        return [replace(matrix.placeholder, name=name + LATE_MARK * (name != family), family=name)]
+        shown = name if name == family else name + LATE_MARK
+        return [replace(matrix.placeholder, name=shown, family=name)]
 
     def with_args(self, name: str, args: Sequence[str]) -> "Project":
-        """In which those jobs have these arguments, in place of the file's."""
+        """A copy in which the named jobs have these arguments, in place of the file's."""
 
         def given(job: Job) -> Job:
             return replace(job, args=tuple(args), has_other_args=job.args != tuple(args))
@@ -177,7 +189,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         if len(names) != 1:
             raise InputError("to pass arguments, name just one job")
         name = names[0]
-        if not (jobs := named(self.members, name) or self._placeholders(name)):
+        if not (jobs := self._jobs_for(name)):
             self.select(names)
         elif jobs[0].args is None:
             fix = f"""give {jobs[0].family} the key 'args: []', and "$@" in its script"""
@@ -189,11 +201,11 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
             )
 
     def takes_args(self, name: str) -> bool:
-        jobs = named(self.members, name) or self._placeholders(name)
+        jobs = self._jobs_for(name)
         return bool(jobs) and jobs[0].args is not None
 
     def with_matched(self, family: str, found: list[Job]) -> "Project":
-        """In which a late matrix has these jobs. Raises InputError if one needs an unknown job."""
+        """A copy in which a late matrix has these jobs. Raises InputError for an unknown need."""
         for job in found:
             if unknown := [need for need in job.needs if not self.knows(need)]:
                 raise InputError(f"{job.name} needs the unknown job '{printable(unknown[0])}'")
@@ -204,9 +216,9 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
 
     # What to tell of it
 
-    def empty_glob_errors(self, families: Iterable[str] = ()) -> str:
-        """A line for each of those families; by default, for all that have no jobs."""
-        return "\n".join(self._located(self.empty_globs[f] for f in families or self.empty_globs))
+    def empty_glob_errors(self) -> str:
+        """A line for each family whose values are missing."""
+        return "\n".join(self._located(self.empty_globs.values()))
 
     def nomad_errors(self) -> list[str]:
         """A line for each setting under `nomad` that cannot work."""
@@ -230,17 +242,17 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         def is_sent_inputs(job: Job) -> bool:
             return sends_inputs and job.worker.transfer
 
-        makers = [*self.jobs.values(), *(each.placeholder for each in self.late.values())]
+        makers = [*self.jobs.values(), *(late.placeholder for late in self.late.values())]
         checker = InputChecker(self.workspace, makers)
         if errors := list(checker.check(filter(is_sent_inputs, readers))):
-            raise InputError("\n".join(self._located(errors)))
+            raise self._error(errors)
         found += checker.check(job for job in readers if not is_sent_inputs(job))
         return self._located(found)
 
     def check_deployable(self, pool: Pool) -> None:
-        """Raises InputError if its members would lack an input."""
+        """Raises InputError if the pool's members would lack an input."""
         if errors := self._unmatched_inputs(pool):
-            raise InputError("\n".join(self._located(errors)))
+            raise self._error(errors)
 
     def _unmatched_inputs(self, pool: Pool) -> list[Note]:
         from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
@@ -253,6 +265,9 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
             for pattern in pool.member.inputs or ()
             if pattern not in optional and not matches(self.workspace, [pattern])
         ]
+
+    def _error(self, notes: Iterable[Note], ending: str = "") -> InputError:
+        return faults_at(self.file or "", sorted(set(notes)), ending)
 
     def _located(self, notes: Iterable[Note]) -> list[str]:
         return [f"{place(self.file or '', line)}: {text}" for line, text in sorted(set(notes))]

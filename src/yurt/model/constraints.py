@@ -22,7 +22,7 @@ _ALIASES = {"==": "=", "is": "=", "not": "!=", "set_contains_all": "set_contains
 _UNARY = ("is_set", "is_not_set")
 _OPERATORS = ("=", "!=", *_ORDERINGS, "regexp", "version", "semver", "set_contains")
 _OPERATORS += ("set_contains_any", *_UNARY)
-_FORM = re.compile(r"(\$\{[^}\s]+\}|[\w./-]+)\s*([=!<>~]+|\b[a-z_]+\b)\s*(.*)", re.DOTALL)
+_FORM = r"(?s)(\$\{[^}\s]+\}|[\w./-]+)\s*([=!<>~]+|\b[a-z_]+\b)\s*(.*)"
 _DECIMAL = r"(?ai)[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)|nan"
 _HEXADECIMAL = r"(?ai)[-+]?0x([0-9a-f]+\.?[0-9a-f]*|\.[0-9a-f]+)p[-+]?[0-9]+"
 
@@ -41,7 +41,7 @@ class Constraint(Struct, frozen=True):
         return is_met(actual, self.operator, resolve(self.value, attributes))
 
     def holds_for_the_release(self, actual: str) -> bool:
-        """By the numbers alone, as people mean it: to them, a kernel 6.1.0-13-amd64 is 6.1.0."""
+        """Judge by the numbers alone, as people mean it: a kernel 6.1.0-13-amd64 is 6.1.0."""
         numbers, bounds = (re.sub(r"(?<=[0-9])[^0-9.,][^,]*", "", x) for x in (actual, self.value))
         return self.operator in ("version", "semver") and is_met(numbers, "version", bounds)
 
@@ -73,7 +73,7 @@ def resolve(target: str, attributes: Mapping[str, str]) -> str | None:
 
 
 def is_met(left: str | None, name: str, right: str | None) -> bool:
-    """None is an attribute that is not set. What cannot be judged here is left to Nomad."""
+    """A side is None for an attribute that is not set. An unknown operator is left to Nomad."""
     name = _ALIASES.get(name, name)
     if name not in _OPERATORS:
         return True
@@ -102,7 +102,7 @@ def is_met(left: str | None, name: str, right: str | None) -> bool:
 
 
 def parse_constraint(text: str, *, check_value: bool = True) -> Constraint:
-    match = _FORM.fullmatch(text.strip())
+    match = re.fullmatch(_FORM, text.strip())
     if not match:
         raise ValueError(f"'{text}' is not LEFT OP RIGHT; write it like 'meta.class == build'")
     attribute = match[1].removeprefix("${").removesuffix("}")
@@ -137,7 +137,7 @@ def _items(text: str) -> set[str]:
 
 
 def _parse_float(text: str) -> float | None:
-    """As Go does: with no spaces, in hexadecimal too, and not if it overflows."""
+    """Parse as Go does: with no spaces, in hexadecimal too, and not if it overflows."""
     digit = "[0-9a-fx]" if "x" in text.lower() else "[0-9]"
     text = re.sub(f"(?ai)(?<={digit})_(?={digit})", "", text)
     if re.fullmatch(_DECIMAL, text):

@@ -10,19 +10,19 @@ from yurt.model.odd_variables import exec_with
 
 DEFAULT_SHELL = ("/bin/sh", "-e")
 
-# Not a comment such as "#!!!" or "#! Take care".
+# A #! line, as opposed to a comment such as "#!!!" or "#! Take care".
 SHEBANG = re.compile(r"#!(?=[\w./]|[ \t]+\S*/)(.*)")
-_SHELL = re.compile(r"(sh|[bd]?ash|[mol]?ksh|zsh|yash|posh|t?csh)[-.0-9]*")
-_OPTIONS = re.compile(r"( [-+][a-zA-Z]*[oO] \w+| [-+]\S*)*")
-_ERREXIT = re.compile(r"(?<!\S)([-+][a-zA-Z]*e[a-zA-Z]*|(--)?err_?exit)(?!\S)")
+_SHELL = r"(sh|[bd]?ash|[mol]?ksh|zsh|yash|posh|t?csh)[-.0-9]*"
+_OPTIONS = r"( [-+][a-zA-Z]*[oO] \w+| [-+]\S*)*"
+_ERREXIT = r"(?<!\S)([-+][a-zA-Z]*e[a-zA-Z]*|(--)?err_?exit)(?!\S)"
 _COMMAND_OPTION = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
 # A shell expands nothing in these, except within the double quotes that the group keeps.
 _QUOTED_OR_COMMENT = r"""(?s)\\.|'[^']*'|("(?:\\.|[^"\\])*")|(?<!\S)#[^\n]*"""
 _READS_EVERY_ARGUMENT = r"\$\{?(?:[@*]|argv\b)|\b(?:shift|getopts|for\s+\w+[\s;]+do)\b"
 
-# A real file, since Node cannot run a pipe and Python's multiprocessing reads it again. Beside
-# $YURT_CODE_FILE, since every engine has that folder, keeps it private and removes it. It sets no
-# variable, which might be one of the job's.
+# Save the script in a real file, since Node cannot run a pipe and Python's multiprocessing reads it
+# again. Every engine has the folder of $YURT_CODE_FILE, keeps it private and removes it. Set no
+# shell variable, which might be one of the job's.
 _FILE = '"${YURT_CODE_FILE%.code}-$0"'
 _SAVING = f'printf %s "$1" >{_FILE} || exit 125; shift'
 
@@ -75,7 +75,7 @@ def most_arguments(command: Sequence[str]) -> float:
 
 
 def placed(argv: tuple[str, ...], folder: str | None, path: Sequence[str]) -> tuple[str, ...]:
-    """Through a shell, since only the worker knows where the workspace is, and its own PATH."""
+    """Apply `dir` and `path` in a shell, since only the worker knows its workspace and PATH."""
     steps = [f'export PATH={":".join(map(_absolute, path))}:"$PATH"'] if path else []
     if folder:
         problem = shlex.quote(f"yurt: dir: cannot enter the folder {folder}")
@@ -110,16 +110,16 @@ def shell_in(words: Sequence[str]) -> list[str]:
     """The shell and its options, if the words end in those, as `env bash -x` does."""
     words = " ".join(words).split()
     for index, word in enumerate(words):
-        options = "".join(f" {each}" for each in words[index + 1 :])
-        if _SHELL.fullmatch(os.path.basename(word)) and _OPTIONS.fullmatch(options):
+        options = "".join(f" {option}" for option in words[index + 1 :])
+        if re.fullmatch(_SHELL, os.path.basename(word)) and re.fullmatch(_OPTIONS, options):
             return words[index:]
     return []
 
 
 def with_errexit(words: Sequence[str]) -> tuple[str, ...]:
     """Adds -e to a shell, unless its options turn that on, or on purpose off."""
-    if not (shell := shell_in(words)) or _ERREXIT.search(" ".join(shell[1:])):
+    if not (shell := shell_in(words)) or re.search(_ERREXIT, " ".join(shell[1:])):
         return tuple(words)
-    # Last, since bash takes long options only before short ones.
+    # Put it last, since bash takes long options only before short ones.
     end = len(words) - (words[-1] in ("-", "--"))
     return (*words[:end], "-e", *words[end:])

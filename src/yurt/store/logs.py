@@ -1,7 +1,6 @@
 """Reading logs, which may be of any size and hold any bytes."""
 
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -9,7 +8,7 @@ from typing import BinaryIO
 from yurt.base.tails import TAIL_BYTES as TAIL_BYTES
 from yurt.base.tails import read_tail
 
-_ESCAPES = re.compile(
+_ESCAPES = (
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)"
     r"|[\x00-\x08\x0b-\x1f\x7f\ufffe\uffff]"
 )
@@ -17,7 +16,7 @@ _ESCAPES = re.compile(
 
 def harmless(text: str) -> str:
     """A job's output, without anything that would steer a terminal or break XML."""
-    return _ESCAPES.sub("", text)
+    return re.sub(_ESCAPES, "", text)
 
 
 def tail(path: Path | str | None, most_bytes: int = TAIL_BYTES) -> tuple[list[str], bool]:
@@ -36,7 +35,8 @@ def copy(path: Path | str | None, position: int, destination: BinaryIO) -> int:
     """Pass on what is there from that position. Return the position to go on from."""
     with suppress(FileNotFoundError), open(path or "", "rb") as log:
         log.seek(position)
-        shutil.copyfileobj(log, destination)
+        while data := log.read(TAIL_BYTES):
+            destination.write(data)
         destination.flush()
         return log.tell()
     return position

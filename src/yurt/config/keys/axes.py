@@ -22,14 +22,26 @@ NEVER_RUNS = ", so the job would never run"
 MOST_LINES_BYTES = 64 * units.MIB
 
 
+class Gap(Struct, frozen=True):
+    """Why an axis has no values, or not all of them."""
+
+    line: int
+    message: str  # For a matrix that is read with the file.
+    late_message: str  # For a late matrix, which may be empty.
+    is_fault: bool = True  # False if there is merely nothing to do.
+
+
+def _nothing_to_do(line: int, cause: str) -> Gap:
+    return Gap(line, cause + NEVER_RUNS, cause, is_fault=False)
+
+
 class Axis(Struct, frozen=True):
     values: tuple[str, ...]
-    patterns: tuple[str, ...] = ()  # Of the files that the values come from.
+    patterns: tuple[str, ...] = ()  # The files that the values come from.
     is_glob: bool = False
-    late: bool | None = None  # None leaves it to the outputs of the job's needs.
+    late: bool | None = None  # Unless it is set, the outputs of the job's needs decide.
     warnings: list[Note] = []
-    error: Note | None = None  # Why it has no values, or not all of them.
-    is_broken: bool = False  # And that is not just because there are none.
+    gap: Gap | None = None
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -75,20 +87,23 @@ def _read_files(scope: Scope, node: Mapping, label: str) -> Axis:
         for pattern, paths in wanted.items()
         if not (paths or pattern in optional or _is_in_empty_folder(scope.workspace, pattern))
     ]
-    if unmatched:
-        ending = f"; correct it, {ADD_REQUIRED_FALSE}" if values else NEVER_RUNS
-        errors.insert(0, f"no file matches {printable(', '.join(unmatched))}{ending}")
-    if errors:
-        return replace(axis, error=(node.line, f"{label}: {'; '.join(errors[:4])}"), is_broken=True)
+
+    def message(ending: str) -> str:
+        first = [f"no file matches {printable(', '.join(unmatched))}{ending}"] if unmatched else []
+        return f"{label}: {'; '.join([*first, *errors][:4])}"
+
+    if unmatched or errors:
+        fixed = message(f"; correct it, {ADD_REQUIRED_FALSE}")
+        return replace(axis, gap=Gap(node.line, fixed if values else message(NEVER_RUNS), fixed))
     if values:
         return axis
     cause = "'exclude' leaves out all that matches" if matched else "no file matches"
-    message = f"{label}: {cause} {printable(', '.join(wanted))}{NEVER_RUNS}"
-    return replace(axis, error=(node.line, message))
+    cause = f"{label}: {cause} {printable(', '.join(wanted))}"
+    return replace(axis, gap=_nothing_to_do(node.line, cause))
 
 
 def _is_in_empty_folder(workspace: Path, pattern: str) -> bool:
-    """Then there is no work to do, and the pattern is not at fault."""
+    """Whether the pattern looks in an empty folder: no work to do, but no fault either."""
     folder = takewhile(lambda part: not WILDCARD.search(part), pattern.split("/")[:-1])
     try:
         return not os.listdir(workspace.joinpath(*folder))
@@ -99,13 +114,14 @@ def _is_in_empty_folder(workspace: Path, pattern: str) -> bool:
 def _read_lines(scope: Scope, node: Mapping, label: str) -> Axis | None:
     if "lines" not in (keys := _LINES.read(scope, node, label)):
         return None
-    axis = Axis((), (file := keys["lines"],), late=keys.get("late"))
+    file = keys["lines"]
+    axis = Axis((), (file,), late=keys.get("late"))
     try:
         text = read_text(scope.workspace / file, limit=MOST_LINES_BYTES)
         if "\0" in text:
             raise InputError(f"{printable(file)} is not text: it holds a NUL character")
     except InputError as error:
-        return replace(axis, error=(node.line, f"{label}: {error}"), is_broken=True)
+        return replace(axis, gap=Gap(node.line, f"{label}: {error}", f"{label}: {error}"))
     values: dict[str, None] = {}
     for line in re.finditer(r"\S[^\r\n]*", text):
         values[line[0].rstrip()] = None
@@ -114,7 +130,7 @@ def _read_lines(scope: Scope, node: Mapping, label: str) -> Axis | None:
             raise ValueError(f"{where}: more values than the limit of {MAX_JOBS:,} jobs")
     if values:
         return replace(axis, values=tuple(values))
-    return replace(axis, error=(node.line, f"{label}: {printable(file)} is empty{NEVER_RUNS}"))
+    return replace(axis, gap=_nothing_to_do(node.line, f"{label}: {printable(file)} is empty"))
 
 
 def _read_axis(scope: Scope, node: Node, label: str) -> Axis | None:

@@ -19,14 +19,10 @@ from yurt.config.document.kinds import (
 from yurt.config.document.nodes import Mapping, Node, Sequence
 from yurt.config.keys.script_faults import bashism_in, check_line_breaks
 from yurt.config.keys.words import ARGUMENTS, WORD_SCHEMA, check_one_command
+from yurt.config.names import variable_for as variable_for
 from yurt.model.scripts import DEFAULT_SHELL, SHEBANG, interpreter_in, with_errexit
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
-
-
-def variable_for(source: str, name: str) -> str:
-    """The environment variable through which a script reads vars.NAME or matrix.NAME."""
-    return f"{'VAR' if source == 'vars' else 'MATRIX'}_{name.upper().replace('-', '_')}"
 
 
 def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:

@@ -18,17 +18,15 @@ from yurt.config.document.kinds import (
 )
 from yurt.config.document.nodes import Mapping, Node, Sequence
 from yurt.config.keys import foreign_keys
-from yurt.config.keys.commands import COMMAND_KEYS, variable_for
+from yurt.config.keys.commands import COMMAND_KEYS
 from yurt.config.keys.matrix import MATRIX_SCHEMA
 from yurt.config.keys.patterns import FOLDER, OUTPUTS, PATTERNS
 from yurt.config.keys.words import ARGUMENTS
 from yurt.config.keys.worker_keys import Layer
 from yurt.config.keys.workers import WORKER_KEYS, named_layers
+from yurt.config.names import variable_for
+from yurt.config.names import variables as variables
 from yurt.model.specs import EnvFile, When
-
-
-def variables(source: str, values: dict[str, str]) -> dict[str, str]:
-    return {variable_for(source, name): value for name, value in values.items()}
 
 
 def check_distinct(scope: Scope, source: str, mapping: Node) -> None:

@@ -9,13 +9,14 @@ from yurt.base.faults import Note
 from yurt.config.document.kinds import NAME, Scope, list_of, record, scalar
 from yurt.config.document.nodes import Mapping
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
-from yurt.config.keys.jobs import base_layers, variables
+from yurt.config.keys.jobs import base_layers
 from yurt.config.keys.nomad_keys import located_obstacles
 from yurt.config.keys.patterns import PATTERNS
 from yurt.config.keys.ports import LIVE, PORTS, READY, read_check
 from yurt.config.keys.scaling import SCALE
 from yurt.config.keys.worker_keys import Layer
 from yurt.config.keys.workers import WORKER_KEYS, combine
+from yurt.config.names import variables
 from yurt.model.agents import Jenkins
 from yurt.model.specs import Liveness, MemberSpec, Memory, Pool, WorkerSpec
 

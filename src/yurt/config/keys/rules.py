@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from yurt.base import units
 from yurt.base.errors import suggest
@@ -20,13 +20,10 @@ from yurt.config.document.kinds import (
 )
 from yurt.config.document.nodes import Node, Scalar, Sequence
 from yurt.config.keys.words import ENVIRONMENT
+from yurt.config.modifiers import installed_modifiers as installed_modifiers
+from yurt.config.modifiers import parse_modifier
 from yurt.model.rules import Curve, Rule, Step, Wait
 from yurt.model.states import Outcome
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoints
-
-MODIFIER_GROUP = "yurt.modifiers"
 
 _FAILURES = [each.value for each in Outcome if each not in (Outcome.OK, Outcome.CANCELLED)]
 
@@ -87,21 +84,6 @@ def _step(parse: Callable[[str], float], *, rising: bool) -> Kind:
     return Kind(read, values_kind.schema)
 
 
-def installed_modifiers() -> "EntryPoints":
-    from importlib.metadata import entry_points
-
-    return entry_points(group=MODIFIER_GROUP)
-
-
-def _installed_modifier(name: str) -> str:
-    if name not in (installed := installed_modifiers().names):
-        raise ValueError(
-            f"no installed package offers '{name}' under the entry point {MODIFIER_GROUP}; "
-            + suggest(name, sorted(installed))
-        )
-    return name
-
-
 _DURATION = scalar(units.parse_duration)
 _CURVE = record(
     {
@@ -132,7 +114,7 @@ _RULE = record(
         "timeout": _step(units.parse_timeout, rising=False),
         "cpu": _step(units.parse_cpu, rising=False),
         "env": ENVIRONMENT,
-        "modifier": scalar(_installed_modifier).described("An installed Python modifier."),
+        "modifier": scalar(parse_modifier).described("An installed Python modifier."),
         "with": map_of(TEXT).described("Keyword arguments for the modifier."),
     }
 )

@@ -23,30 +23,17 @@ from yurt.config.document.kinds import (
 from yurt.config.document.nodes import Mapping, Node, Sequence
 from yurt.config.keys.rules import RULES
 from yurt.config.keys.words import ENVIRONMENT, literal_in
+from yurt.config.worker_values import parse_cpu_or_all as parse_cpu_or_all
+from yurt.config.worker_values import parse_image as parse_image
+from yurt.config.worker_values import parse_memory_or_auto as parse_memory_or_auto
 from yurt.model.constraints import parse_constraint
 from yurt.model.specs import Memory
 
-AUTO = "auto"
-ALL = "all"
 _V1_CONTROLLERS = (
     *("blkio", "cpu", "cpuacct", "cpuset", "devices", "freezer", "hugetlb", "memory", "misc"),
     *("net_cls", "net_prio", "perf_event", "pids", "rdma"),
 )
 PER_CPU_KEYS = {"memory_per_cpu": "memory", "memory_max_per_cpu": "memory_max"}
-
-
-def parse_memory_or_auto(text: str) -> Memory | str:
-    return AUTO if text.strip().lower() == AUTO else Memory(units.parse_memory(text))
-
-
-def parse_cpu_or_all(text: str) -> float | str:
-    return ALL if text.strip().lower() == ALL else units.parse_cpu(text)
-
-
-def parse_image(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.:/@+-]*", text, re.ASCII):
-        raise ValueError(f"'{text}' is not an image's name; write it like debian:12")
-    return text
 
 
 def _parse_cgroup_path(text: str) -> str:

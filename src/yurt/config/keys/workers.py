@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from yurt.base import units
 from yurt.base.errors import suggest
 from yurt.config.document.kinds import NAME, Scope, as_mapping, record
 from yurt.config.document.nodes import Mapping
 from yurt.config.keys.services import SERVICES, read_service
-from yurt.config.keys.worker_keys import ALL, AUTO, OWN_KEYS, PER_CPU_KEYS, Layer
+from yurt.config.keys.worker_keys import OWN_KEYS, PER_CPU_KEYS, Layer
+from yurt.config.worker_values import ALL, AUTO
+from yurt.config.worker_values import conflicts as conflicts
 from yurt.model.specs import Service, Site, WorkerSpec
 
 WORKER_KEYS = {**OWN_KEYS, "services": SERVICES}
@@ -106,25 +107,3 @@ def merge_json(base: Any, over: Any) -> Any:
         shared = list(map(merge_json, base, over))
         return shared + base[len(shared) :] + over[len(shared) :]
     return over
-
-
-def conflicts(worker: WorkerSpec) -> list[tuple[str, str]]:
-    """Keys that are valid alone but not together, each with the reason."""
-    found = []
-    declared = worker.declared
-    if declared and worker.memory_max and (cap := worker.memory_max.total(worker.cpu)) < declared:
-        sizes = (
-            f"memory_max ({units.format_size(cap)}) is below memory ({units.format_size(declared)})"
-        )
-        found.append(("memory_max", f"{sizes}; raise it, or lower memory"))
-    for key, memory in (("memory", worker.memory), ("memory_max", worker.memory_max)):
-        if memory and memory.per_cpu and worker.takes_all_cpu:
-            found.append((key, f"{key}_per_cpu needs a number under cpu, not 'all'; give {key}"))
-        if memory and memory.total(worker.cpu) < units.SMALLEST_MEMORY:
-            found.append((key, f"{key}_per_cpu times cpu is too small; give at least 4MB in all"))
-    if worker.cgroup_v1_override and worker.cgroup_v2_override:
-        problem = "cgroup_v1_override and cgroup_v2_override are both set; keep one"
-        found.append(("cgroup_v2_override", problem))
-    if worker.image and worker.has_override:
-        found.append(("image", "a job in an image cannot have a cgroup override; remove one"))
-    return found
