@@ -63,6 +63,25 @@ class MemoryRunning(Running):
     def usage(self):
         return self._used
 
+    @property
+    def processes(self):
+        return self
+
+    def held_by_services(self):
+        return 0
+
+    def own_pids(self):
+        return []
+
+    def set_oom_score(self, score):
+        pass
+
+    def pause(self, *, to_group):
+        return True
+
+    def resume(self):
+        pass
+
     def cpu_seconds(self):
         return self._ending.cpu_seconds + (
             self.elapsed - self._cpu_since if self._cpu_since is not None else 0
@@ -132,33 +151,38 @@ class MemoryRunning(Running):
             self._ending.cpu_seconds, self._cpu_since = self.cpu_seconds(), None
 
 
+class MemoryMachine:
+    share, limit_group, elastic_limit = "", None, None
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+
+    def overhead(self):
+        return 0
+
+    def available_memory(self):
+        return None
+
+    def limits_together(self, spec):
+        return False
+
+    def limit_groups(self, limits, leftovers, *, may_defer):
+        pass
+
+
 class MemoryEngine(Engine):
     def __init__(self, options, say=print, on_start=lambda worker: None):
         super().__init__(options, say)
-        self.capacity = Resources.of(
-            options.capacity_cpu or 2, options.capacity_memory or 1024 * MIB
-        )
+        cpu, memory = options.capacity_cpu or 2, options.capacity_memory or 1024 * MIB
+        self.machine = MemoryMachine(Resources.of(cpu, memory))
         self._on_start = on_start
 
     def largest(self, spec):
-        return self.capacity
-
-    def refusal(self, spec):
-        fits = self.capacity.holds(Resources.of(spec.cpu, spec.declared or 0))
-        return None if fits else f"the capacity is {self.capacity}"
+        return self.machine.capacity
 
     async def start(self, worker, waiting):
         self._on_start(worker)
         return MemoryRunning(worker, self.options.grace)
-
-    async def close(self):
-        pass
-
-    def members(self, folder):
-        raise NotImplementedError("the in-memory engine keeps no pools")
-
-    async def examine(self):
-        return []
 
 
 if __name__ == "__main__":

@@ -1,28 +1,39 @@
-"""The interface that every engine offers."""
+"""The interface of an engine.
 
-import math
+A new engine needs `Engine.largest`, `Engine.start`, the abstract methods of `Running`, and a row in
+model/engines.py. All else is optional.
+"""
+
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from yurt.base.errors import Say
 from yurt.engines.members import Members
+from yurt.engines.parts import Connection, Diagnostics, FileCopies, Images, Pools, Processes
 from yurt.machine.open_files import open_files, raise_soft_limit
+from yurt.machine.protocols import Machine
 from yurt.model.resources import Resources
-from yurt.model.specs import Job, MemberSpec, WorkerSpec
-from yurt.model.starting import EngineOptions, Finding
+from yurt.model.specs import Job, WorkerSpec
+from yurt.model.starting import EngineOptions, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 from yurt.policy.capacity.headroom import Allowance
 
-LINGER_SECONDS = 2  # For processes that a job leaves behind, to finish by themselves.
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Running(ABC):
     """A worker whose command has begun."""
 
-    #: When a node had room for it, by the monotonic clock. None where it had room from the start.
+    #: When a node had room for it, by the monotonic clock, if it had to be placed.
     placed_at: float | None = None
+
+    @property
+    def processes(self) -> Processes | None:
+        """Required of an engine that has a `machine`."""
+        return None
 
     @property
     @abstractmethod
@@ -35,60 +46,54 @@ class Running(ABC):
 
     @abstractmethod
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
-        """End it with TERM, a grace period and KILL; `at_once` skips to KILL."""
+        """End the worker with TERM, a grace period and KILL; `at_once` skips to KILL."""
 
-    @abstractmethod
     def pass_on(self, number: int, *, to_group: bool) -> None:
         """Deliver a signal that yurt got, unless the command has had it too.
 
         `to_group` says that it was sent to yurt's whole process group, as a terminal's are.
         """
+        if number in ENDING_SIGNALS:
+            self.stop(Outcome.CANCELLED)
+
+    def usage(self) -> int | None:
+        """The memory that the worker needs right now, if that is known."""
+        return None
+
+    def acknowledge(self) -> None:
+        """Drop what was kept of the ending, which is now stored."""
+        return
+
+    # Former methods, until their last user has gone.
 
     def pause(self, *, to_group: bool) -> bool:
-        """yurt got SIGTSTP. False if the command goes on by its own choice, so yurt must too."""
         return True
 
     def resume(self) -> None:
         return
 
-    def acknowledge(self) -> None:
-        """Its ending is stored, so the engine need keep it no longer."""
-        return
-
-    def usage(self) -> int | None:
-        """The memory that it needs right now."""
-        return None
-
     def held_by_services(self) -> int:
-        """The memory that is reserved for them."""
         return 0
 
     def own_pids(self) -> list[int]:
-        """Its processes on this machine, less those of any steps below it."""
         return []
 
     def cpu_seconds(self) -> float | None:
-        """What it has used so far."""
         return None
 
     def set_oom_score(self, score: int) -> None:
-        """Set how readily it is killed when memory runs out, from 0 to 1000."""
         return
 
 
 class Engine(ABC):
-    #: What yurt shares out itself. None where the engine has a scheduler of its own.
-    capacity: Resources | None = None
-    #: Processes with the same share divide one capacity.
-    share: str = ""
-    #: Where its workers are to be found again, in words, if they outlive yurt.
-    cluster_name: str | None = None
-    #: Whether a worker can be let past its reservation.
-    elastic: bool = True
-    #: Names the cgroup whose one limit this process's `auto` workers share with other processes'.
-    limit_group: str | None = None
-    #: That group's limit, as it was last decided.
-    elastic_limit: int | None = None
+    #: This machine's capacity, which yurt shares out. An engine without one queues workers itself.
+    machine: Machine | None = None
+    connection: Connection | None = None
+    #: Set by `open`. Without it, jobs run in the workspace itself.
+    files: FileCopies | None = None
+    images: Images | None = None
+    pools: Pools | None = None
+    diagnostics: Diagnostics | None = None
 
     def __init__(self, options: EngineOptions, say: Say) -> None:
         self.options = options
@@ -96,124 +101,126 @@ class Engine(ABC):
         self._say = say
         self._said: set[str] = set()
 
-    def say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._say(message)
-
-    async def connect(self) -> None:
-        """Learn what there is to run on, changing nothing."""
-        return
-
-    async def open(self, home: Path) -> None:
-        """Get ready to start workers. `home` is a folder that lasts as long as this process."""
-        return
-
-    def lose_patience(self) -> None:
-        """yurt has been told to end, so no outage is to be waited out from now on."""
-        return
-
-    async def tidy(self) -> None:
-        """Return once nothing is left of the workers whose endings were acknowledged."""
-        return
-
-    @abstractmethod
-    async def close(self) -> None:
-        """Undo `open`."""
-
-    async def disconnect(self) -> None:
-        """Undo `connect`."""
-        return
+    @property
+    def elastic(self) -> bool:
+        """Whether a worker can be let past its reservation."""
+        return True
 
     @abstractmethod
     def largest(self, spec: WorkerSpec) -> Resources:
         """The most that such a worker could ever get."""
 
-    @abstractmethod
     def refusal(self, spec: WorkerSpec) -> str | None:
         """Why such a worker can never start, if so. Raises InputError if it is invalid here."""
+        need, largest = Resources.of(spec.cpu, spec.declared or 0), self.largest(spec)
+        return None if largest.holds(need) else f"the capacity is {largest}"
 
-    def total_memory(self) -> int | None:
-        """Of all the machines that it runs workers on."""
-        return self.capacity.memory if self.capacity else None
-
-    def member_refusal(self, member: MemberSpec) -> str | None:
-        """Why such a worker could be a job, but not a member of a pool."""
-        return None
-
-    def most_members(self, spec: WorkerSpec, *, one_per_node: bool) -> int:
-        """How many could run at once, with nothing else running. `spec` must not be refused."""
-        return 1 if one_per_node else fitting(spec, self.largest(spec))
-
-    def preview(self, worker: Worker) -> object:
-        """What the engine would be asked for, as JSON, where that says more than the worker."""
-        return None
-
-    async def image_id(self, name: str) -> str | None:
-        """What the name stands for in this run, if that is known. Raises StartFailed."""
-        return None
-
-    def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
-        """If jobs get copies of their files, have these ones see the files as they are now."""
+    async def open(self, home: Path) -> None:
+        """Get ready to start workers. `home` is a folder that lasts as long as this process."""
         return
 
-    async def changed_input(self, workspace: Path, job: Job, made: Collection[str]) -> str | None:
-        """An input that the job would not see as it is now. `made` are outputs, which it would."""
-        return None
-
     @abstractmethod
-    async def start(self, worker: Worker, waiting: Say) -> Running:
-        """Return once the command has begun, telling `waiting` of what holds it up.
+    async def start(self, worker: Worker, waiting: Waiting) -> Running:
+        """Return once the command has begun. Raises StartFailed. Leave nothing if cancelled.
 
-        Raises StartFailed. If cancelled, it leaves nothing behind.
+        `waiting` hears what holds the worker up: a reason of the kind NODE until it has a node, and
+        of the kind STARTUP from then on. A worker that starts at once needs no report. After its
+        command has ended, it may report FINISHING.
         """
 
-    async def recover(self, worker: Worker, waiting: Say) -> Running | None:
-        """Take up a worker that a dead yurt started, or return None if it is gone."""
+    async def recover(self, worker: Worker, waiting: Waiting) -> Running | None:
+        """Take up a worker that a dead yurt started, unless it is gone."""
         return None
-
-    async def has_workers(self, prefix: str) -> bool:
-        """Whether a dead yurt has left any whose ids start with `prefix`."""
-        return False
 
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
         """Remove the workers of a dead yurt whose ids start with `prefix`, and count them.
 
-        Those in `keep` stay, and may then be recovered.
+        Workers in `keep` stay, and may then be recovered.
         """
         return 0
 
-    @abstractmethod
-    def members(self, folder: Path) -> Members:
-        """Detached workers. `folder` lasts, and is for what this machine keeps of them."""
+    async def close(self) -> None:
+        """Undo `open`, also one that has failed."""
+        return
 
     def allowances(self) -> list[Allowance]:
         """What is left of this machine's processes and open files, as far as workers take any."""
         raise_soft_limit()
         return [open_files()]
 
+    def total_memory(self) -> int | None:
+        """The memory of all the machines that workers run on."""
+        if self.connection:
+            return self.connection.total_memory()
+        return self.machine.capacity.memory if self.machine else None
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._say(message)
+
+    # Former methods, until their last user has gone.
+
+    @property
+    def capacity(self) -> Resources | None:
+        return self.machine.capacity if self.machine else None
+
+    @property
+    def share(self) -> str:
+        return self.machine.share if self.machine else ""
+
+    @property
+    def limit_group(self) -> str | None:
+        return self.machine.limit_group if self.machine else None
+
+    @property
+    def elastic_limit(self) -> int | None:
+        return self.machine.elastic_limit if self.machine else None
+
+    @property
+    def cluster_name(self) -> str | None:
+        return self.connection.name if self.connection else None
+
+    def lose_patience(self) -> None:
+        if self.connection:
+            self.connection.lose_patience()
+
+    async def tidy(self) -> None:
+        if self.connection:
+            await self.connection.tidy()
+
+    async def has_workers(self, prefix: str) -> bool:
+        return bool(self.connection and await self.connection.has_workers(prefix))
+
+    def preview(self, worker: Worker) -> object:
+        return self.diagnostics.preview(worker) if self.diagnostics else None
+
+    async def image_id(self, name: str) -> str | None:
+        return await self.images.id_of(name) if self.images else None
+
+    def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
+        if self.files:
+            self.files.take_snapshot(workspace, jobs)
+
+    async def changed_input(self, workspace: Path, job: Job, made: Collection[str]) -> str | None:
+        return await self.files.changed_input(workspace, job, made) if self.files else None
+
+    def members(self, folder: Path) -> Members:
+        assert self.pools
+        return self.pools.members(folder)
+
     def overhead(self) -> int:
-        """Inside a job, the memory of that job's processes that are in no worker."""
-        return 0
+        return self.machine.overhead() if self.machine else 0
 
     def available_memory(self) -> int | None:
-        """What could be taken now, whoever holds the rest: other programs too."""
-        return None
+        return self.machine.available_memory() if self.machine else None
 
     def limits_together(self, spec: WorkerSpec) -> bool:
-        """Whether such a worker, if it is `auto`, goes in the `limit_group`."""
-        return False
+        return bool(self.machine and self.machine.limits_together(spec))
 
     def limit_groups(self, limits: Mapping[str, int], leftovers: int, *, may_defer: bool) -> None:
-        """Set the limit of each group that can be reached. `may_defer` is about raising one.
-
-        `leftovers` have been taken off already: bytes in a tmpfs that a group may still be charged.
-        """
-        return
-
-    @abstractmethod
-    async def examine(self) -> list[Finding]:
-        """What this engine can enforce, and how to fix what it cannot."""
+        if self.machine:
+            self.machine.limit_groups(limits, leftovers, may_defer=may_defer)
 
 
 def signal_behind(status: int | None) -> int | None:
@@ -226,8 +233,3 @@ def read_app_code(text: str) -> int | None:
     words = text.split()
     is_code = words and words[-1].isascii() and words[-1].isdigit() and len(words[-1]) < 19
     return int(words[-1]) if is_code else None
-
-
-def fitting(spec: WorkerSpec, room: Resources) -> int:
-    """How many such workers fit."""
-    return min(math.floor(round(room.cpu / spec.cpu, 6)), room.memory // (spec.declared or 1))

@@ -2,40 +2,42 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yurt.base.errors import InputError, Say, suggest
 from yurt.engines.base import Engine
-from yurt.model.capabilities import CAPABILITIES
+from yurt.model import engines
 from yurt.model.starting import EngineOptions
 
-ENGINES = tuple(CAPABILITIES)
+if TYPE_CHECKING:
+    from yurt.engines.members import Members
 
-
-def clear_after(home: Path, patience: float) -> bool:
-    """End what the dead yurt with this home left on this machine. False if some is still there."""
-    from yurt.machine.sweep import sweep
-
-    return sweep(str(home), patience)
+ENGINES = tuple(engines.ENGINES)
 
 
 def make_engine(options: EngineOptions, say: Say) -> Engine:
-    if options.engine == "local":
-        from yurt.engines.local.engine import LocalEngine
-
-        return LocalEngine(options, say)
-    if options.engine == "nomad":
-        from yurt.engines.nomad.engine import NomadEngine
-
-        return NomadEngine(options, say)
-    raise InputError(f"unknown engine '{options.engine}'; {suggest(options.engine, ENGINES)}")
+    if options.engine not in engines.ENGINES:
+        raise InputError(f"unknown engine '{options.engine}'; {suggest(options.engine, ENGINES)}")
+    module, _, name = engines.ENGINES[options.engine].class_path.partition(":")
+    kind: type[Engine] = getattr(import_module(module), name)
+    return kind(options, say)
 
 
 @asynccontextmanager
 async def connected(options: EngineOptions, say: Say) -> AsyncIterator[Engine]:
     engine = make_engine(options, say)
     try:
-        await engine.connect()
+        if engine.connection:
+            await engine.connection.connect()
         yield engine
     finally:
-        await engine.disconnect()
+        if engine.connection:
+            await engine.connection.disconnect()
+
+
+def members_of(engine: Engine, folder: Path) -> "Members":
+    if not engine.pools:
+        raise InputError(f"the {engine.options.engine} engine keeps no pools")
+    return engine.pools.members(folder)

@@ -1,16 +1,23 @@
 """How an engine is set up, and how it tells of a worker that did not start."""
 
+from collections.abc import Callable
+from typing import Any
+
 from msgspec import Struct
 
 from yurt.model.capabilities import Capabilities, capabilities_of
+from yurt.model.engines import LOCAL
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending
 
 SHARE_VARIABLE = "YURT_SHARE"  # "WORKER CORES BYTES", for a yurt inside a job.
 
+#: Hears the Reason why a worker is held up.
+Waiting = Callable[[Any], None]
+
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
-    engine: str = "local"
+    engine: str = LOCAL
     capacity_cpu: float | None = None
     capacity_memory: int | None = None
     require_cgroups: bool = False

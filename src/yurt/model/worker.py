@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import force_setattr, replace
 
 from yurt.model.resources import Resources
 from yurt.model.specs import ReadOnlyFolder, WorkerSpec
 from yurt.model.states import Outcome
+
+_FORMER = ("inputs", "outputs", "changes", "needed_outputs", "follows_failure", "folders")
 
 
 class Launcher(Protocol):
@@ -25,6 +29,77 @@ class Launcher(Protocol):
         """
 
 
+class Log(Struct, frozen=True, tag=True):
+    """No input, and both outputs to a file."""
+
+    path: str
+    rotates: bool = False
+
+
+class Terminal(Struct, frozen=True, tag=True):
+    """A terminal of the worker's own, whose output goes to a file."""
+
+    path: str
+    keys: int  # The descriptor on which typed keys arrive.
+
+
+class Inherit(Struct, frozen=True, tag=True):
+    """Descriptors of yurt's, which by default are those that yurt was given."""
+
+    streams: tuple[int, int, int] = (0, 1, 2)
+    descriptors: dict[int, int] = {}  # Further numbers, and what to put in their place.
+
+
+class EngineLog(Struct, frozen=True, tag=True):
+    """No input, and output that the engine keeps: a member's log, or a service's last line."""
+
+
+Io = Log | Terminal | Inherit | EngineLog
+
+
+class Archive(Struct, frozen=True):
+    path: Path
+    prefix: str = ""  # The folder in the archive where the command starts.
+
+
+class Files(Struct, frozen=True, kw_only=True):
+    """What a worker reads and makes, for where it does not see the workspace itself."""
+
+    inputs: tuple[str, ...] | None = None
+    archive: Archive | None = None  # Takes the place of the workspace's files.
+    outputs: tuple[str, ...] = ()
+    needed_outputs: tuple[str, ...] = ()  # Outputs of the jobs before this one.
+    follows_failure: bool = False  # Such a job also needs what failed jobs left.
+    changes: Path | None = None  # Where to store all that it changed in a copy of the workspace.
+    mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
+    folders: dict[str, ReadOnlyFolder] = {}  # Keyed by the variable that tells where each is.
+
+
+class NodeNetwork(Struct, frozen=True, tag=True):
+    """The network of its node, even in an image."""
+
+    peers: str | None = None  # The text of $YURT_PEERS_FILE.
+
+
+class OwnNetwork(Struct, frozen=True, tag=True):
+    """A container's private network."""
+
+    published: dict[int, int]  # Each port outside, and the port inside that it leads to.
+
+
+class Role(StrEnum):
+    JOB = auto()  # An attempt of a job.
+    SERVICE = auto()
+    MEMBER = auto()  # A pool's member, or a CI agent.
+    BUILD_TOOL = auto()  # Has no limit, and is measured without its steps.
+
+
+class BuildStep(Struct, frozen=True):
+    """The role of a job whose command a process of the build starts."""
+
+    launcher: Launcher
+
+
 class Worker(Struct, frozen=True, kw_only=True):
     """One command, and all that is needed to run it at one size."""
 
@@ -32,47 +107,86 @@ class Worker(Struct, frozen=True, kw_only=True):
     id_prefix: str = ""  # Shared by the workers of one run or pool, to list them together.
     name: str
     project: str
+    role: Role | BuildStep = Role.MEMBER
     spec: WorkerSpec
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # Empty for a service that runs its image's entry point.
     env: dict[str, str]
     workspace: Path
-    memory: int  # Reserved.
+    memory: int  # The reservation.
     limit: int  # Above `memory` only for `auto`.
     cpu: float
-    log: str | None  # None gives it `streams` instead.
-    streams: tuple[int, int, int] = (0, 1, 2)  # Descriptors for its stdin, stdout and stderr.
-    descriptors: dict[int, int] = {}  # Others that it inherits, and what to put in their place.
-    keys: int | None = None  # It gets a terminal, which goes to its log. What is typed comes here.
-    inputs: tuple[str, ...] | None = None
-    archive: Path | None = None  # Of the files that it starts with, in place of the workspace's.
-    archive_prefix: str = ""  # The folder in it where it starts.
-    rotates_log: bool = False
     timeout: float | None = None  # The scheduler enforces it, once the command has begun.
-    outputs: tuple[str, ...] = ()
-    #: An engine that runs it on a copy of the workspace stores here all that it changed there.
-    changes: Path | None = None
-    needed_outputs: tuple[str, ...] = ()  # Of the jobs before it.
-    follows_failure: bool = False  # It is meant to, so it also needs what failed jobs left.
-    peers: str | None = None  # For $YURT_PEERS_FILE. Such a worker shares its node's network.
-    mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
-    is_job: bool = False  # An attempt of a job, as opposed to a member or an agent.
-    is_build_tool: bool = False  # It is measured, less its steps, and has no limit.
-    launcher: Launcher | None = None  # Of a build's step.
-    services: dict[str, "Worker"] = {}  # For those of its spec. With no command, an entry point.
+    io: Io = Inherit()
+    files: Files = Files()
+    network: NodeNetwork | OwnNetwork | None = None  # The default is the engine's choice.
+    services: dict[str, "Worker"] = {}
     entry_point_args: tuple[str, ...] = ()
-    published: dict[int, int] | None = None  # It has its own network: ports outside and inside.
-    folders: dict[str, ReadOnlyFolder] = {}  # By the variable that tells it where each is.
-    uses_node_network: bool = False  # Even in an image.
+
+    # Former fields, kept in step with those above until their last user has gone.
+    log: str | None = None
+    streams: tuple[int, int, int] = (0, 1, 2)
+    descriptors: dict[int, int] = {}
+    keys: int | None = None
+    inputs: tuple[str, ...] | None = None
+    archive: Path | None = None
+    archive_prefix: str = ""
+    rotates_log: bool = False
+    outputs: tuple[str, ...] = ()
+    changes: Path | None = None
+    needed_outputs: tuple[str, ...] = ()
+    follows_failure: bool = False
+    peers: str | None = None
+    is_job: bool = False
+    is_build_tool: bool = False
+    launcher: Launcher | None = None
+    folders: dict[str, ReadOnlyFolder] = {}
+
+    def __post_init__(self) -> None:
+        io, role, files, network = self.io, self.role, self.files, self.network
+        if io == Inherit():
+            io = Log(self.log) if self.log else Inherit(self.streams, self.descriptors)
+        if self.keys is not None and isinstance(io, Log):
+            io = Terminal(io.path, self.keys)
+        if self.launcher:
+            role = BuildStep(self.launcher)
+        elif self.is_build_tool:
+            role = Role.BUILD_TOOL
+        elif self.is_job and role is Role.MEMBER:
+            role = Role.JOB
+        if self.archive:
+            files = replace(files, archive=Archive(self.archive, self.archive_prefix))
+        elif files.archive:
+            force_setattr(self, "archive", files.archive.path)
+            force_setattr(self, "archive_prefix", files.archive.prefix)
+        for name in _FORMER:
+            if (value := getattr(self, name)) != getattr(Files(), name):
+                files = replace(files, **{name: value})
+            force_setattr(self, name, getattr(files, name))
+        if network is None and self.peers is not None:
+            network = NodeNetwork(self.peers)
+        force_setattr(self, "peers", network.peers if isinstance(network, NodeNetwork) else None)
+        force_setattr(self, "log", io.path if isinstance(io, Log | Terminal) else None)
+        force_setattr(self, "is_job", role not in (Role.MEMBER, Role.SERVICE))
+        for name, new in (("io", io), ("role", role), ("files", files), ("network", network)):
+            force_setattr(self, name, new)
+
+    def with_files(self, **changes: object) -> "Worker":
+        former = {x: getattr(Files(), x) for x in changes if x in (*_FORMER, "archive")}
+        return replace(self, files=replace(self.files, **changes), **former)
+
+    @property
+    def has_input(self) -> bool:
+        return isinstance(self.io, Inherit | Terminal)
 
     @property
     def shares_network(self) -> bool:
-        return self.uses_node_network or self.peers is not None or bool(self.services)
+        return isinstance(self.network, NodeNetwork) or bool(self.services)
 
     @property
     def with_services(self) -> Resources:
         """What must be free for it to start."""
-        cpu = sum(each.reserved_cpu for each in self.spec.services.values())
-        memory = sum(each.memory for each in self.services.values())
+        cpu = sum(service.reserved_cpu for service in self.spec.services.values())
+        memory = sum(service.memory for service in self.services.values())
         return Resources.of(self.cpu + cpu, self.memory + memory)
 
     @property
@@ -107,6 +221,6 @@ class Ending(Struct, kw_only=True):
     node: str | None = None
     image_digest: str | None = None
     detail: str | None = None
-    limit_bytes: int | None = None  # If it had another than was asked for.
+    limit_bytes: int | None = None  # Set if the worker had another limit than was asked for.
     services: dict[str, "Ending"] = {}
     failed_service: str | None = None

@@ -8,7 +8,7 @@ from yurt.engines.choose import connected
 from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.starting import EngineOptions, Finding, StartFailed
 from yurt.model.states import Outcome
-from yurt.model.worker import Worker
+from yurt.model.worker import Files, Log, Role, Worker
 from yurt.runs.session import owning
 from yurt.sizing.fit import why_unschedulable
 from yurt.store.store import Store
@@ -24,7 +24,9 @@ async def examine(
 ) -> tuple[list[Finding], bool]:
     """The findings, and whether memory limits hold at all."""
     async with connected(options, lambda _: None) as engine, owning(store, engine) as owner:
-        findings = [Finding("state", True, str(store.folder)), *await engine.examine()]
+        findings = [Finding("state", True, str(store.folder))]
+        if engine.diagnostics:
+            findings += await engine.diagnostics.examine()
         probe = await _probe(engine, store, owner, image)
     return [*findings, probe], probe.ok
 
@@ -42,9 +44,9 @@ async def _probe(engine: Engine, store: Store, owner: str, image: str | None) ->
         memory=PROBE_LIMIT,
         limit=PROBE_LIMIT,
         cpu=0.1,
-        log=f"{home}/probe.log",
-        inputs=(),
-        is_job=True,
+        role=Role.JOB,
+        io=Log(f"{home}/probe.log"),
+        files=Files(inputs=()),
     )
     if refusal := why_unschedulable(engine, worker.spec):
         return Finding("probe", False, f"a job cannot start: {refusal}", "try --image")

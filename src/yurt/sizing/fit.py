@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from yurt.base.errors import InputError
-from yurt.base.faults import place
+from yurt.base.faults import fault_at, place
 from yurt.config.project import Project
 from yurt.engines.base import Engine
 from yurt.model.resources import Resources
@@ -17,16 +17,17 @@ _LEAST_CPU = 0.01
 
 def why_unschedulable(engine: Engine, spec: WorkerSpec, pool: Pool | None = None) -> str | None:
     """`pool` is given for a member. Raises InputError if the worker is invalid on this engine."""
-    if spec.takes_all_cpu and not engine.capabilities.is_single_node:
+    if spec.takes_all_cpu and not engine.machine:
         return "'cpu: all' means all of this machine; on a cluster, give a number of cores"
-    if (reason := engine.refusal(spec) or _why_services_do_not_fit(engine, spec)) or pool is None:
+    reason = engine.refusal(spec) or _why_services_do_not_fit(engine, spec)
+    if reason or pool is None:
         return reason
-    return engine.member_refusal(pool.member) or _why_members_do_not_fit(engine, pool)
+    return _member_refusal(engine, pool.member) or _why_members_do_not_fit(engine, pool)
 
 
 def why_no_member_can_start(engine: Engine, member: MemberSpec) -> str | None:
     try:
-        return engine.refusal(member.worker) or engine.member_refusal(member)
+        return engine.refusal(member.worker) or _member_refusal(engine, member)
     except InputError as error:
         return str(error)
 
@@ -35,11 +36,12 @@ def never_whole(project: Project, engine: Engine, pools: Iterable[Pool]) -> list
     """A line for each pool that can start, but may never reach its quorum, count or maximum."""
     lines = []
     for pool in pools:
-        if why_unschedulable(engine, spec := pool.member.worker, pool):
+        spec = pool.member.worker
+        if not engine.pools or why_unschedulable(engine, spec, pool):
             continue
         is_spread = pool.per_node or pool.member.is_one_per_node
-        most = engine.most_members(spec, one_per_node=is_spread)
-        room = f"there is room for only {most}" + ", one on each node" * is_spread
+        most = engine.pools.most_members(spec, one_per_node=is_spread)
+        room = f"there is room for only {most}" + (", one on each node" if is_spread else "")
         wants = {
             "its quorum of": pool.quorum or 0,
             "its count of": 0 if pool.per_node else pool.count,
@@ -49,7 +51,7 @@ def never_whole(project: Project, engine: Engine, pools: Iterable[Pool]) -> list
             if (pool.quorum or 0) > pool.scale.max:
                 most, room = pool.scale.max, f"its maximum is {pool.scale.max}"
         where = place(project.file or "", pool.line)
-        if (pool.quorum or 0) > 1 and not (is_spread or engine.capabilities.is_single_node):
+        if (pool.quorum or 0) > 1 and not (is_spread or engine.machine):
             lines.append(
                 f"{where}: the members of {pool.name} may share a node, whose loss would break "
                 "its quorum; add 'one_per_node: true'"
@@ -68,15 +70,14 @@ def unschedulable(file: Path | None, jobs: list[Job], engine: Engine) -> list[st
         try:
             reason = why_unschedulable(engine, job.worker)
         except InputError as error:
-            raise InputError(f"{where}{error}") from None
+            raise (fault_at(file, job.line, str(error)) if file else error) from None
         if reason:
             found[job.family, reason] = f"{where}{job.name} can never start: {reason}"
     return list(found.values())[::-1]
 
 
 def refuse_unschedulable(file: Path | None, jobs: list[Job], engine: Engine) -> None:
-    if problems := unschedulable(file, jobs, engine):
-        raise InputError("\n".join(problems))
+    _refuse(unschedulable(file, jobs, engine), is_located=bool(file))
 
 
 def unschedulable_pools(project: Project, engine: Engine, pools: Iterable[Pool]) -> list[str]:
@@ -89,27 +90,39 @@ def unschedulable_pools(project: Project, engine: Engine, pools: Iterable[Pool])
 
 
 def refuse_unschedulable_pools(project: Project, engine: Engine, pools: Iterable[Pool]) -> None:
-    if problems := unschedulable_pools(project, engine, pools):
-        raise InputError("\n".join(problems))
+    _refuse(unschedulable_pools(project, engine, pools), is_located=True)
 
 
 def memory_of_pools(engine: Engine, pools: Iterable[Pool]) -> int:
     """What their members take from any job that runs beside them."""
-    if not engine.capabilities.is_single_node:
+    if not engine.machine:
         return 0
     total = 0
     for pool in pools:
         spec = pool.member.worker
-        each = spec.declared or spec.memory_cap(spec.cpu, AUTO_GUESS)
-        total += each * _members_on_one_node(pool)
+        size = spec.declared or spec.memory_cap(spec.cpu, AUTO_GUESS)
+        total += size * _members_on_one_node(pool)
     return total
+
+
+def _refuse(problems: list[str], *, is_located: bool) -> None:
+    if problems:
+        error = InputError("\n".join(problems))
+        error.is_located = is_located
+        raise error
+
+
+def _member_refusal(engine: Engine, member: MemberSpec) -> str | None:
+    if not engine.pools:
+        return f"the {engine.options.engine} engine keeps no pools"
+    return engine.pools.refusal(member)
 
 
 def _why_services_do_not_fit(engine: Engine, spec: WorkerSpec) -> str | None:
     if not spec.services:
         return None
     own = _LEAST_CPU if spec.takes_all_cpu else spec.cpu
-    cpu = own + sum(each.reserved_cpu for each in spec.services.values())
+    cpu = own + sum(service.reserved_cpu for service in spec.services.values())
     need = Resources.of(cpu, least_memory(spec) + least_for_services(spec))
     if not (largest := engine.largest(spec)).holds(need):
         return f"with its services it asks for {need}, and the most to be had is {largest}"
@@ -117,7 +130,7 @@ def _why_services_do_not_fit(engine: Engine, spec: WorkerSpec) -> str | None:
 
 
 def _why_members_do_not_fit(engine: Engine, pool: Pool) -> str | None:
-    if not engine.capabilities.is_single_node:
+    if not engine.machine:
         return None
     spec, count = pool.member.worker, _members_on_one_node(pool)
     if count > 1 and (spec.one_per_node or any(pool.member.ports.values())):

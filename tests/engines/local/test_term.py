@@ -17,7 +17,7 @@ IMPATIENT = """
 import asyncio, os, sys
 from yurt.cli.main import main
 from yurt.engines.local.engine import LocalEngine
-from yurt.scheduler import watchdog
+from yurt.base import watchdog
 from yurt.scheduler.scheduler import Scheduler
 
 def read_fifo(*_):
@@ -41,7 +41,7 @@ def start(work, fault, *words, **options):
     "fault",
     [
         "watchdog.BLOCKED_SECONDS = 1; Scheduler.cancel = read_fifo",
-        "watchdog.TIDYING_SECONDS = 1; LocalEngine.tidy = lambda _: asyncio.to_thread(read_fifo)",
+        "watchdog.TIDYING_SECONDS = 1; LocalEngine.close = lambda _: asyncio.to_thread(read_fifo)",
     ],
     ids=["the loop is blocked", "the loop waits for a thread"],
 )

@@ -1,9 +1,8 @@
 """A member on Nomad: its log, which is fetched in pieces."""
 
 import asyncio
-from types import SimpleNamespace
 
-from yurt.engines.nomad.members import NomadMembers
+from yurt.engines.nomad.pool_storage import NodeLogs
 
 
 class FakeTask:
@@ -21,9 +20,8 @@ class FakeTask:
 
 
 def fetch(log, start, status="running"):
-    members = NomadMembers(None, SimpleNamespace(namespace=""), None, 0)
-    members._task = lambda _: FakeTask(log, status)
-    return asyncio.run(members.fetch_log("p-0-1", start, ["hunter2"]))
+    logs = NodeLogs(None, lambda _: FakeTask(log, status))
+    return asyncio.run(logs.fetch("p-0-1", start, ["hunter2"]))
 
 
 def test_a_secret_is_masked_wherever_a_piece_begins_or_ends():

@@ -1,6 +1,5 @@
 """The workers of a build: its tool, which is only measured, and steps, which the tool starts."""
 
-import os
 import time
 
 from yurt.base import procfs
@@ -11,11 +10,14 @@ from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.supervise import Exit, freeze
 from yurt.machine.cgroups.base import Cgroup
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Launcher, Worker
 
 # After TERM, for a compiler to remove its temporary files, and a make to return its tokens.
 _STEP_GRACE = 0.2
-_FIRST_VICTIM, _LATER_VICTIM = 1000, 300  # Both above the build tool, should an outer limit be hit.
+_FIRST_VICTIM, _LATER_VICTIM = (
+    1000,
+    300,
+)  # Above the build tool's score, in case an outer limit is hit.
 _MOST_SAMPLING = 0.05  # The share of a core that measuring a tool's many processes may take.
 
 
@@ -31,8 +33,8 @@ class BuildProcesses:
         tool.build = self
         return tool
 
-    def start_step(self, worker: Worker, cgroup: Cgroup | None) -> Process:
-        return _Step(worker, cgroup, self)
+    def start_step(self, worker: Worker, launcher: Launcher, cgroup: Cgroup | None) -> Process:
+        return _Step(worker, launcher, cgroup, self)
 
 
 class _Tool(Process):
@@ -49,12 +51,12 @@ class _Tool(Process):
         """If the kernel takes one of its processes, the tool says so, as it would without yurt."""
 
     def _search_for_runtime(self, used: int) -> None:
-        """It has no limit for a heap to be sized by."""
+        """The tool has no limit for a heap to be sized by."""
 
 
 class _SubreapedTool(_Tool, SubreapedProcess):
     def usage(self) -> int:
-        """With yurt and the subreaper, since the capacity may be a limit that yurt cannot see."""
+        """Count yurt and the subreaper too, as the capacity may be a limit that yurt cannot see."""
         own = procfs.status_field("self", "RssAnon") + procfs.status_field(self._pid, "RssAnon")
         return (super().usage() or 0) + own * KIB
 
@@ -65,14 +67,15 @@ class _SubreapedTool(_Tool, SubreapedProcess):
 
 
 class _Step(Process):
-    def __init__(self, worker: Worker, cgroup: Cgroup | None, build: BuildProcesses) -> None:
-        assert worker.launcher
+    def __init__(
+        self, worker: Worker, launcher: Launcher, cgroup: Cgroup | None, build: BuildProcesses
+    ) -> None:
         super().__init__(worker, "", _STEP_GRACE, cgroup)
-        self._build, self._launcher_pid = build, worker.launcher.pid
+        self._build, self._launcher_pid = build, launcher.pid
         self._kills_before = 0 if cgroup else _kills_for_memory()
         build.launchers.add(self._launcher_pid)
         self.began()
-        worker.launcher.launch(cgroup.join_files if cgroup else [], self._ended)
+        launcher.launch(cgroup.join_files if cgroup else [], self._ended)
 
     def _ended(self, status: int | None, tells_of_kill: bool) -> None:
         if status is None:
@@ -87,7 +90,7 @@ class _Step(Process):
         if self.cgroup:
             return self.cgroup.pids()
         below = self._build.tree.below(self._launcher_pid)
-        return [pid for pid in below if os.access(f"/proc/{pid}", os.F_OK)]
+        return [pid for pid in below if procfs.exists(pid)]
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         super().stop(outcome)
@@ -118,5 +121,5 @@ class _Step(Process):
 
 
 def _kills_for_memory() -> int:
-    """On the whole machine, since it started."""
+    """The kernel's count for the whole machine, since it started."""
     return read_counters("/proc/vmstat").get("oom_kill", 0)

@@ -27,7 +27,7 @@ from yurt.machine.cgroups.find import container_cgroup
 from yurt.model.secret_values import SHORTEST_SECRET
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Inherit, OwnNetwork, Terminal, Worker
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ echo began >{BOX}/said && read -r _ <{BOX}/told || exit {_CANNOT_REPORT}
 (echo 1000 >/proc/self/oom_score_adj; exec "$@" 2>&3 3>&-)
 echo $? >{BOX}/said; read -r _ <{BOX}/told
 """
-_SMALLEST_LIMIT = 6 * MIB  # Docker's.
+_SMALLEST_LIMIT = 6 * MIB  # Docker takes no less.
 
 
 class NoShell(StartFailed):
@@ -55,7 +55,7 @@ class Container(Supervised):
         super().__init__(worker, f"{box}/code", grace)
         self._box, self._runtime, self._image = box, runtime, image
         self._is_wrapped = image.has_shell and bool(worker.command)
-        self._has_input = worker.log is None or worker.keys is not None
+        self._inherits = isinstance(worker.io, Inherit)
         self._first_pid = 0
         self._began_inside: asyncio.Future[None] = self._loop.create_future()
         self._client: asyncio.Task[int] | None = None
@@ -77,7 +77,7 @@ class Container(Supervised):
             os.mkfifo(self._box / name)
             self._pipes.append(os.open(self._box / name, os.O_RDWR | os.O_NONBLOCK))
         self._loop.add_reader(self._pipes[0], self._hear)
-        # Made first, so that there is no moment at which it exists but cannot be removed by name.
+        # Create it before starting it, so that it can be removed by name whenever it exists.
         creating = asyncio.ensure_future(self._create(label))
         try:
             container_id = (await asyncio.shield(creating)).splitlines()[-1]
@@ -90,7 +90,7 @@ class Container(Supervised):
             pause = ANSWER_SECONDS if self._is_wrapped else 0.05
             done, _ = await asyncio.wait(awaited, timeout=pause, return_when="FIRST_COMPLETED")
             if not done and time.monotonic() >= deadline:
-                # As when it runs in a virtual machine, which a named pipe does not reach.
+                # A named pipe does not reach a runtime that uses a virtual machine.
                 raise StartFailed(
                     f"the container gave no sign of life in {ANSWER_SECONDS} s; "
                     f"{self._runtime.name} must run it on this machine's own kernel"
@@ -133,22 +133,22 @@ class Container(Supervised):
         arguments += ["--security-opt=label=disable", *self._limits(), *self._network()]
         optional = {
             "--http-proxy": self._runtime.name == "podman" and "false",
-            "--interactive": self._has_input and "true",
-            "--tty": worker.keys is not None and "true",
+            "--interactive": worker.has_input and "true",
+            "--tty": isinstance(worker.io, Terminal) and "true",
         }
         arguments += [f"{flag}={value}" for flag, value in optional.items() if value]
-        # By name alone, so that the values stand on no command line.
+        # Pass these by name alone, so that the values stand on no command line.
         arguments += [f"--env={name}" for name in spec.pass_env if name in os.environ]
         env = worker.env | {"YURT_CODE_FILE": f"{BOX}/code"}
-        for name, folder in worker.folders.items():
-            if folder.path:  # Not at its own path, where the image may have something else.
+        for name, folder in worker.files.folders.items():
+            if folder.path:  # The image may have something else at the folder's own path.
                 env[name] = f"/.{name.lower()}"
                 arguments.append(
                     f"--mount=type=bind,source={folder.path},target={env[name]},readonly"
                 )
         secret = self._secret_env()
-        arguments += [f"--env={x}" if x in secret else f"--env={x}={env[x]}" for x in env]
-        if not worker.command:  # As the image's own user, whose files the caller could not remove.
+        arguments += [f"--env={key}" if key in secret else f"--env={key}={env[key]}" for key in env]
+        if not worker.command:  # The caller could not remove the files of the image's own user.
             return [
                 *arguments,
                 f"--volume={IMAGE_DATA_DIR}",
@@ -160,9 +160,10 @@ class Container(Supervised):
         arguments += [f"--user={user}", f"--workdir={worker.workspace}", _mount(self._box, BOX)]
         arguments += [_mount(worker.workspace, worker.workspace)]
         # A daemon may have a /tmp of its own, and not see a link in ours.
-        arguments += [_mount(folder.resolve(), folder) for folder in worker.mounts]
+        arguments += [_mount(folder.resolve(), folder) for folder in worker.files.mounts]
         # Under any other mapping that user is not the caller, and cannot write the workspace.
-        arguments += ["--userns=host"] * abilities.remaps_users
+        if abilities.remaps_users:
+            arguments.append("--userns=host")
         command = worker.command
         exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
         script = os.fsencode(f"{exports}exec {shlex.join(command)}")
@@ -172,19 +173,19 @@ class Container(Supervised):
             command = ("/bin/sh", f"{BOX}/command")
         program, *rest = command
         if self._is_wrapped:
-            errors_to = "1" if worker.log else "2"
+            errors_to = "2" if self._inherits else "1"
             program, rest = "/bin/sh", ["-c", _FIRST_PROCESS, worker.id, errors_to, *command]
         return [*arguments, f"--entrypoint={program}", self._image.id, *rest]
 
     def _network(self) -> list[str]:
-        if (published := self.worker.published) is None:
-            return ["--network=host"] * self.worker.shares_network
-        ports = [f"--publish={LOOPBACK}:{outer}:{inner}" for outer, inner in published.items()]
-        return ports + ["--network=private"] * (self._runtime.name == "podman")
+        if not isinstance(network := self.worker.network, OwnNetwork):
+            return ["--network=host"] if self.worker.shares_network else []
+        flags = [f"--publish={LOOPBACK}:{out}:{inner}" for out, inner in network.published.items()]
+        return [*flags, "--network=private"] if self._runtime.name == "podman" else flags
 
     def _limits(self) -> list[str]:
         worker, spec, limit = self.worker, self.worker.spec, max(self.worker.limit, _SMALLEST_LIMIT)
-        no_pids_limit = self._runtime.name == "podman" and -1  # Its default is 2,048.
+        no_pids_limit = self._runtime.name == "podman" and -1  # Podman's default is 2,048.
         by_controller: dict[str, dict[str, float | None]] = {
             "memory": {"--memory": limit, "--memory-swap": limit},
             "cpu": {
@@ -204,13 +205,14 @@ class Container(Supervised):
 
     async def _attach(self) -> int:
         log.debug("calling %s start --attach %s", self._runtime.name, self.worker.id)
-        output, (stdin, stdout, stderr) = self.open_log(), self.worker.streams
+        output, io = self.open_log(), self.worker.io
+        stdin, stdout, stderr = io.streams if isinstance(io, Inherit) else (0, 1, 2)
         with (self._box / "errors").open("wb") as errors:
             client = await asyncio.create_subprocess_exec(
                 *(self._runtime.program, "start", "--attach"),
-                *(["--interactive"] if self._has_input else []),
+                *(["--interactive"] if self.worker.has_input else []),
                 self.worker.id,
-                stdin=(output or stdin) if self._has_input else subprocess.DEVNULL,
+                stdin=(output or stdin) if self.worker.has_input else subprocess.DEVNULL,
                 stdout=output or stdout,
                 stderr=errors if output and self._is_wrapped else output or stderr,
                 start_new_session=True,
@@ -219,7 +221,7 @@ class Container(Supervised):
         return await client.wait()
 
     async def try_inside(self, command: tuple[str, ...]) -> str | None:
-        """None if the command succeeds, and else its complaint."""
+        """Run a command in the container, and return its complaint if it fails."""
         try:
             await self._runtime.ask("exec", self.worker.id, *command, seconds=CHECK_SECONDS)
         except StartFailed as failure:
@@ -240,10 +242,10 @@ class Container(Supervised):
         if status in ("exited", "stopped") and not error and not self._is_wrapped:
             return
         reason = error or reason_in(read(str(self._box / "errors")))
-        lacks_shell = self._is_wrapped and ("/bin/sh" in reason or not self.worker.log)
-        raise (NoShell if lacks_shell and "permission denied" not in reason else StartFailed)(
-            reason
-        )
+        lacks_shell = self._is_wrapped and ("/bin/sh" in reason or self._inherits)
+        if lacks_shell and "permission denied" not in reason:
+            raise NoShell(reason)
+        raise StartFailed(reason)
 
     def _hear(self) -> None:
         for word in os.read(self._pipes[0], 4096).split():

@@ -7,24 +7,25 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from yurt.base.atomic import write_atomically
 from yurt.base.errors import YurtError
 from yurt.base.short_paths import keep_fresh
 from yurt.base.units import MIB
 from yurt.engines.base import Running
-from yurt.engines.checks import ANSWER_SECONDS, FIRST_TRY_SECONDS, LIVE, READY
+from yurt.engines.checks import READY, Probe, member_probes
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.forwarding import Forwarder
-from yurt.engines.local.members import Order, replace_file
-from yurt.engines.local.ports import trouble_with
+from yurt.engines.local.members import LIVENESS, READINESS, Order
 from yurt.engines.local.supervise import SAMPLE_SECONDS
-from yurt.engines.members import Load, write_usage
+from yurt.engines.members import Load
+from yurt.engines.ports import trouble_with
 from yurt.machine import sampler
+from yurt.machine.ledger.usage_file import write_usage
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending
@@ -35,14 +36,14 @@ CHECK_SECONDS = 2.0  # Between checks of a member that is ready.
 
 async def supervise(order: Order) -> Ending:
     engine = LocalEngine(order.options, lambda message: print(f"yurt: {message}", flush=True))
-    terminated = asyncio.Event()  # Not a file, which a full disk would refuse.
+    terminated = asyncio.Event()  # An event rather than a file, which a full disk would refuse.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     stop = asyncio.create_task(_told_to_stop(order.folder / "stop", terminated))
     try:
         await engine.open(order.home)
-        engine.elastic_limit = order.elastic_limit
+        engine.machine.elastic_limit = order.elastic_limit
         starting = asyncio.create_task(
-            engine.start(order.worker, lambda reason: _report(order, reason))
+            engine.start(order.worker, lambda reason: _report(order, READINESS, reason.text))
         )
         stop.add_done_callback(lambda _: starting.cancel())
         running = await starting
@@ -62,10 +63,12 @@ async def _supervise(
 ) -> Ending:
     stop.add_done_callback(lambda task: task.cancelled() or running.stop(Outcome.CANCELLED))
     forwarder = Forwarder(order.ports.values())
+    probes = [probe for probe in member_probes(order.checks) if probe.check.port]
+    if not any(probe.name == READY for probe in probes):
+        _report(order, READINESS, "")
     watching = asyncio.gather(
         forwarder.keep_up(),
-        _keep_checking(order, forwarder),
-        _keep_checking_liveness(order, forwarder),
+        *(_keep_probing(probe, order, forwarder) for probe in probes),
         _keep_measuring(order, running),
         keep_fresh(Path(order.worker.env["YURT_DATA_DIR"]).parent),
         _keep_accounting(order, engine, running),
@@ -83,33 +86,31 @@ async def _told_to_stop(path: Path, terminated: asyncio.Event) -> None:
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _keep_checking(order: Order, forwarder: Forwarder) -> None:
-    last = None
-    async for health in _results_of(READY, order, forwarder):
-        if health != last:
-            _report(order, last := health)
-        await asyncio.sleep(CHECK_SECONDS if health == "ready" else POLL_SECONDS)
+async def _keep_probing(probe: Probe, order: Order, forwarder: Forwarder) -> None:
+    assert probe.check.port
+    port, file = order.ports[probe.check.port], READINESS if probe.name == READY else LIVENESS
+    subject, told = f"port {probe.check.port} ({port})", None
 
+    async def ask() -> str | None:
+        await forwarder.update()
+        trouble = await trouble_with(port, probe.check.path)
+        return trouble and f"{subject} {trouble}"
 
-async def _keep_checking_liveness(order: Order, forwarder: Forwarder) -> None:
-    if not (LIVE in order.checks and order.checks[LIVE].port):
-        return
-    last = "ready"
-    async for health in _results_of(LIVE, order, forwarder):
-        if health != last:
-            last = health
-            replace_file(order.folder / "liveness", b"" if health == "ready" else health.encode())
-        await asyncio.sleep(CHECK_SECONDS)
+    async for trouble in probe.results(ask, subject):
+        if (trouble or "") != told:
+            _report(order, file, told := trouble or "")
+        await asyncio.sleep(POLL_SECONDS if trouble and probe.name == READY else CHECK_SECONDS)
 
 
 async def _keep_measuring(order: Order, running: Running) -> None:
-    before = sampler.cpu_seconds_of(running.own_pids()), running.elapsed
+    processes = running.processes
+    assert processes
+    before = sampler.cpu_seconds_of(processes.own_pids()), running.elapsed
     while True:
         await asyncio.sleep(CHECK_SECONDS)
-        now = sampler.cpu_seconds_of(running.own_pids()), running.elapsed
+        now = sampler.cpu_seconds_of(processes.own_pids()), running.elapsed
         load = Load(max(0.0, now[0] - before[0]) / (now[1] - before[1]), running.usage() or 0)
-        (draft := order.folder / "load.new").write_bytes(msgspec.json.encode(load))
-        draft.replace(order.folder / "load")
+        write_atomically(order.folder / "load", msgspec.json.encode(load))
         before = now
 
 
@@ -119,28 +120,12 @@ async def _keep_accounting(order: Order, engine: LocalEngine, running: Running) 
     while order.worker.elastic:
         if told is None or abs((running.usage() or 0) - told) > max(2 * MIB, told // 50):
             with suppress(OSError):
-                write_usage(order.home, told := running.usage() or 0, engine.limit_group)
+                write_usage(order.home, told := running.usage() or 0, engine.machine.limit_group)
         await asyncio.sleep(SAMPLE_SECONDS)
 
 
-async def _results_of(name: str, order: Order, forwarder: Forwarder) -> AsyncIterator[str]:
-    """One try for each result that is asked for."""
-    check, seconds, most = order.checks.get(name), FIRST_TRY_SECONDS, ANSWER_SECONDS[name]
-    while check and check.port:
-        await forwarder.update()
-        port = order.ports[check.port]
-        try:
-            async with asyncio.timeout(seconds):
-                trouble = await trouble_with(port, check.path)
-            seconds = seconds if trouble else most
-        except TimeoutError:
-            trouble, seconds = f"gave no answer in {seconds} s", min(2 * seconds, most)
-        yield f"port {check.port} ({port}) {trouble}" if trouble else "ready"
-    yield "ready"
-
-
-def _report(order: Order, health: str) -> None:
-    replace_file(order.folder / "health", health.encode())
+def _report(order: Order, file: str, trouble: str) -> None:
+    write_atomically(order.folder / file, trouble.encode())
 
 
 def main(order_file: str) -> None:
@@ -149,10 +134,10 @@ def main(order_file: str) -> None:
     )
     for lock in order.locks:
         os.set_inheritable(lock, False)
-    sys.stdin.buffer.read()  # Until yurt has put this process in the cgroup where it is to stay.
+    sys.stdin.buffer.read()  # Wait until yurt has put this process in its final cgroup.
     ending = asyncio.run(supervise(order))
     if order.folder.exists():
-        replace_file(order.folder / "ending", msgspec.json.encode(ending))
+        write_atomically(order.folder / "ending", msgspec.json.encode(ending), fsync=True)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,16 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from yurt.base import short_paths
+from yurt.base.atomic import write_atomically
 from yurt.base.kernel_files import read
+from yurt.base.tails import read_tail
+from yurt.engines import ports
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
-from yurt.engines.local import ports
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
+from yurt.engines.pool_storage import MemberLogs, RosterStore
 from yurt.engines.services import LOOPBACK
 from yurt.files.transfer import archive
 from yurt.machine import placement, relay
@@ -34,15 +38,19 @@ from yurt.model.observations import Host, Observation, Stage
 from yurt.model.specs import Check, MemberSpec, WorkerSpec
 from yurt.model.starting import EngineOptions
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Log, Worker
 
 log = logging.getLogger(__name__)
 
+#: Files in which a supervisor says why a check fails. Each is empty while its check passes.
+READINESS, LIVENESS = "readiness", "liveness"
+_FORMER_READY_MARK = "ready"
 _HERE = "local"
+_SUPERVISOR = "yurt.engines.local.member_supervisor"
 
 
 class Order(msgspec.Struct):
-    """What a supervisor is to do."""
+    """What a supervisor is to do. Only that supervisor reads it, once, as it starts."""
 
     worker: Worker
     options: EngineOptions
@@ -54,33 +62,37 @@ class Order(msgspec.Struct):
     elastic_limit: int | None
 
 
-class LocalMembers(Members):
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
-        super().__init__(folder)
-        self.scope = f"{os.uname().nodename} {folder}"
-        self._options = options
-        self._rosters = folder / "rosters"
-        self._supervisors: list[subprocess.Popen[bytes]] = []
+class _RosterFiles(RosterStore):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
     async def load(self, key: str) -> tuple[bytes | None, int]:
         with suppress(FileNotFoundError):
-            return (self._rosters / key).read_bytes(), 0
+            return (self._folder / key).read_bytes(), 0
         return None, 0
 
     async def save(self, key: str, roster: bytes, version: int) -> bool:
-        replace_file(self._rosters / key, roster)  # `exclusive` has kept the others out.
-        return True
+        write_atomically(self._folder / key, roster, fsync=True)
+        return True  # `exclusive` has kept the other writers out.
 
     async def keys(self) -> list[str]:
-        return [path.name for path in self._rosters.glob("[!.]*")]
+        return [path.name for path in self._folder.glob("[!.]*")]
 
     @asynccontextmanager
     async def exclusive(self, key: str) -> AsyncIterator[None]:
-        self._rosters.mkdir(parents=True, exist_ok=True)
-        with (self._rosters / f".{key}.lock").open("w") as lock:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / f".{key}.lock").open("w") as lock:
             while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
                 await asyncio.sleep(0.02)
             yield
+
+
+class LocalMembers(Members):
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        scope = f"{os.uname().nodename} {folder}"
+        super().__init__(folder, scope, _RosterFiles(folder / "rosters"), MemberLogs(folder))
+        self._options = options
+        self._supervisors: list[subprocess.Popen[bytes]] = []
 
     def runs_on_a_copy(self, spec: MemberSpec) -> bool:
         return spec.inputs is not None
@@ -98,8 +110,8 @@ class LocalMembers(Members):
             os.scandir(self.folder / id_prefix / "members") as entries,
         ):
             return {
-                each.name: _observe_one(each.path, members.get(each.name), peers)
-                for each in entries
+                entry.name: _observe_one(entry.path, members.get(entry.name), peers)
+                for entry in entries
             }
         return {}
 
@@ -116,42 +128,10 @@ class LocalMembers(Members):
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
         assert reservation
-        folder, root = self._folder_of(member.worker.id), self.folder / member.id.prefix
-        data = folder / "work" if member.is_disposable else root / "data" / str(member.id.index)
-        log_file = self.log_file(member.id.prefix, member.id.index)
-        for each in (data, log_file.parent, folder / "signals"):
-            each.mkdir(parents=True, exist_ok=True)
-        if not member.is_disposable and len(bytes(data)) > short_paths.LONGEST_DATA_DIR:
-            data.parent.chmod(0o700)
-            data = short_paths.shortened(data.parent) / data.name
-        await self.publish(member.id.prefix, member.worker.peers or "", ())
-        paths = {
-            "YURT_DATA_DIR": data,
-            "YURT_PEERS_FILE": root / "shared/peers",
-            "YURT_READY_FILE": folder / "signals/ready",
-            "YURT_BUSY_FILE": folder / "signals/busy",
-            "YURT_DRAIN_FILE": folder / "signals/drain",
-        }
-        spec, workspace = member.worker.spec, member.worker.workspace
-        if member.is_disposable:
-            for name in member.worker.inputs or ():
-                shutil.copy(workspace / name, data)
-            workspace = data
-        elif member.worker.archive:
-            await asyncio.to_thread(archive.extract, member.worker.archive, folder / "work")
-            workspace = folder / "work" / member.worker.archive_prefix
-        worker = msgspec.structs.replace(
-            member.worker,
-            env=member.worker.env | {name: str(path) for name, path in paths.items()},
-            log=str(log_file),
-            workspace=workspace,
-            services={
-                name: msgspec.structs.replace(each, workspace=workspace)
-                for name, each in member.worker.services.items()
-            },
-            spec=msgspec.structs.replace(spec, pass_env=(*spec.pass_env, *member.secrets)),
-            mounts=() if member.is_disposable else (data, root / "shared", folder / "signals"),
-        )
+        folder = self._folder_of(member.worker.id)
+        log_file = self.logs.file(member.id.prefix, member.id.index)
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        worker = replace(await self._lay_out(member, folder), io=Log(str(log_file), rotates=True))
         with ExitStack() as stack:
             alive = stack.enter_context((folder / "alive").open("x"))
             errors = stack.enter_context(log_file.open("ab"))
@@ -172,13 +152,7 @@ class LocalMembers(Members):
             )
             (folder / "order").write_bytes(msgspec.msgpack.encode(order, enc_hook=str))
             supervisor = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "yurt.engines.local.member_supervisor",
-                    f"{folder}/order",
-                ],
+                [sys.executable, "-P", "-m", _SUPERVISOR, f"{folder}/order"],
                 stdin=subprocess.PIPE,
                 stdout=errors,
                 stderr=errors,
@@ -190,17 +164,51 @@ class LocalMembers(Members):
             self._supervisors.append(supervisor)
         log.debug("started process %d to supervise %s", supervisor.pid, worker.id)
         assert supervisor.stdin
-        # It waits for the end of its input. Were it to move itself, a service that ends right
-        # after `pool up` could take it along.
+        # The supervisor waits for the end of its input. Were it to move itself, a service that ends
+        # right after `pool up` could take it along.
         with supervisor.stdin:
             placement.place_member(supervisor.pid, reservation.home)
+
+    async def _lay_out(self, member: Member, folder: Path) -> Worker:
+        """Make the member's folders and files, and return its worker as it is to run among them."""
+        worker, root = member.worker, self.folder / member.id.prefix
+        data = folder / "work" if member.is_disposable else root / "data" / str(member.id.index)
+        data.mkdir(parents=True, exist_ok=True)
+        (signals := folder / "signals").mkdir(parents=True, exist_ok=True)
+        if not member.is_disposable and len(bytes(data)) > short_paths.LONGEST_DATA_DIR:
+            data.parent.chmod(0o700)
+            data = short_paths.shortened(data.parent) / data.name
+        await self.publish(member.id.prefix, worker.peers or "", ())
+        paths = {
+            "YURT_DATA_DIR": data,
+            "YURT_PEERS_FILE": root / "shared/peers",
+            "YURT_READY_FILE": signals / "ready",
+            "YURT_BUSY_FILE": signals / "busy",
+            "YURT_DRAIN_FILE": signals / "drain",
+        }
+        workspace, services = worker.workspace, worker.services.items()
+        if member.is_disposable:
+            for name in worker.files.inputs or ():
+                shutil.copy(workspace / name, data)
+            workspace = data
+        elif deployed := worker.files.archive:
+            await asyncio.to_thread(archive.extract, deployed.path, folder / "work")
+            workspace = folder / "work" / deployed.prefix
+        return replace(
+            worker,
+            command=member.probed_command,
+            env=worker.env | {name: str(path) for name, path in paths.items()},
+            workspace=workspace,
+            services={name: replace(service, workspace=workspace) for name, service in services},
+            spec=replace(worker.spec, pass_env=(*worker.spec.pass_env, *member.secrets)),
+        ).with_files(mounts=() if member.is_disposable else (data, root / "shared", signals))
 
     async def publish(self, id_prefix: str, peers: str, outdated: Collection[str]) -> None:
         root = self.folder / id_prefix
         if read(f"{root}/peers.digest") != digest(peers):
             (root / "shared").mkdir(parents=True, exist_ok=True)
-            replace_file(root / "shared/peers", peers.encode())
-            replace_file(root / "peers.digest", digest(peers).encode())
+            write_atomically(root / "shared/peers", peers.encode(), fsync=True)
+            write_atomically(root / "peers.digest", digest(peers).encode(), fsync=True)
 
     async def warn(self, worker_id: str, *, is_due: bool) -> None:
         file = self._folder_of(worker_id) / "signals/drain"
@@ -242,32 +250,36 @@ def _observe_one(folder: str, member: Member | None, peers: str) -> Observation:
             else Ending(outcome=Outcome.LOST, detail="its supervisor died")
         )
         return ended(ending, member.worker.limit if member else None)
-    note = read(f"{folder}/health") or "starting"
-    if note == "ready":
-        note = _command_trouble(folder, member, READY) or note
-    is_warned = os.path.exists(f"{folder}/signals/drain")  # Before it is asked whether it is busy.
+    lack = _why_unready(folder) or _command_trouble(folder, member, READY)
+    # Look for the warning first, so that an idle member is known to be idle since it was warned.
+    is_warned = os.path.exists(f"{folder}/signals/drain")
     return Observation(
         stage=Stage.RUNNING,
         node=_HERE,
-        ready=note == "ready",
+        ready=lack is None,
         busy=os.path.exists(f"{folder}/signals/busy"),
         is_warned=is_warned,
-        unhealthy=read(f"{folder}/liveness") or _command_trouble(folder, member, LIVE),
-        note=None if note == "ready" else note,
+        unhealthy=read(f"{folder}/{LIVENESS}") or _command_trouble(folder, member, LIVE),
+        note=lack,
         peers=peers,
     )
 
 
+def _why_unready(folder: str) -> str | None:
+    """The supervisor's verdict on all but a `ready` command."""
+    with suppress(FileNotFoundError):
+        return Path(folder, READINESS).read_text(errors="replace") or None
+    # Members outlive upgrades, and a supervisor of an earlier release keeps this file instead.
+    health = read(f"{folder}/health")
+    return None if health == _FORMER_READY_MARK else health or "starting"
+
+
 def _command_trouble(folder: str, member: Member | None, name: str) -> str | None:
-    file, output = f"{folder}/signals/{name}", b""
-    if not (member and name in member.checks and member.checks[name].command):
+    file = f"{folder}/signals/{name}"
+    has_command = member and name in member.checks and member.checks[name].command
+    if not (member and has_command) or os.path.exists(file):
         return None
-    if os.path.exists(file):
-        return None
-    with suppress(OSError), open(f"{file}.out", "rb") as said:
-        said.seek(max(0, said.seek(0, os.SEEK_END) - OUTPUT_BYTES))
-        output = said.read()
-    return command_fails(name, output, member.worker.spec)
+    return command_fails(name, read_tail(f"{file}.out", OUTPUT_BYTES).data, member.worker.spec)
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
@@ -275,13 +287,3 @@ def _try_lock(descriptor: int, kind: int) -> bool:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         return True
     return False
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, also after a power cut."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

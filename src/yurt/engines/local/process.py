@@ -20,7 +20,7 @@ from yurt.machine import subreaper, sweep
 from yurt.machine.cgroups.base import Cgroup
 from yurt.model.scripts import DEFAULT_SHELL
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Inherit, Io, Terminal, Worker
 
 Environment = Mapping[bytes, str | bytes]
 
@@ -31,15 +31,13 @@ _SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_", "IFS", "OPTIND", "PPID", "LIN
 
 @cache
 def _signals_to_reset() -> list[int]:
-    """Those that Python ignores; and those that nobody does, which saves libc asking about each."""
+    """The signals that Python ignores. Those that nobody ignores are listed to spare libc calls."""
     own = (signal.SIGPIPE, signal.SIGXFSZ)
     numbers = signal.valid_signals()
-    return [
-        int(each) for each in numbers if each in own or signal.getsignal(each) != signal.SIG_IGN
-    ]
+    return [int(n) for n in numbers if n in own or signal.getsignal(n) != signal.SIG_IGN]
 
 
-_our_peak = 0  # KiB, when it was last read. It only rises.
+_our_peak = 0  # yurt's own high-water mark in KiB, as last read.
 
 
 def _is_own_peak(kibibytes: int) -> bool:
@@ -51,11 +49,10 @@ def _is_own_peak(kibibytes: int) -> bool:
     return kibibytes > 1.05 * _our_peak
 
 
-def _stream_actions(log: int | None, worker: Worker) -> list[tuple[Any, ...]]:
-    """No input and both outputs to the log, or else the given streams."""
-    if log is None:
-        pairs = (dict(enumerate(worker.streams)) | worker.descriptors).items()
-        return [(os.POSIX_SPAWN_DUP2, each, number) for number, each in pairs if each != number]
+def _stream_actions(log: int | None, io: Io) -> list[tuple[Any, ...]]:
+    if isinstance(io, Inherit):
+        pairs = (dict(enumerate(io.streams)) | io.descriptors).items()
+        return [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in pairs if ours != theirs]
     return [
         (os.POSIX_SPAWN_DUP2, log, 1),
         (os.POSIX_SPAWN_DUP2, log, 2),
@@ -72,7 +69,7 @@ def _restoring(env: Environment) -> list[str]:
 
 
 class Process(Supervised):
-    """Started through a shell that joins the cgroups and then becomes the command.
+    """A command that starts through a shell, which joins the cgroups and then becomes the command.
 
     That puts the job inside before its first instruction, at half the cost of forking Python.
     """
@@ -80,6 +77,8 @@ class Process(Supervised):
     def __init__(self, worker: Worker, code_file: str, grace: float, cgroup: Cgroup | None) -> None:
         super().__init__(worker, code_file, grace)
         self.cgroup = cgroup
+        # A command with the caller's streams keeps the caller's terminal too.
+        self._has_own_session = not isinstance(worker.io, Inherit)
         self._refusal_file = f"{code_file}.refused"
         self._join_files: list[str] = []
         self._pid = 0
@@ -96,16 +95,17 @@ class Process(Supervised):
         steps = [f"echo 0 >{quote(file)}" for file in join_files]
         steps.append(f"cd {quote(str(self.worker.workspace))}")
         prelude = "".join([f"{step} || {{ echo {n} {refuse}; }}; " for n, step in enumerate(steps)])
-        if self.worker.keys is not None and (terminal := self.open_log()):
-            # Opened by the session's leader, it becomes /dev/tty. That leader's end sends HUP,
-            # which must not end what the command has left to finish.
+        if isinstance(self.worker.io, Terminal) and (terminal := self.open_log()):
+            # A terminal that the session's leader opens becomes /dev/tty. The leader's end sends
+            # HUP, which must not end what the command has left to finish.
             prelude += f"exec <>{os.ttyname(terminal)}; trap '' HUP; "
         command = self.worker.command
-        if self.worker.log is None and "=" not in command[0]:  # `env` takes that for a variable.
+        # `env` would take a program with = in its name for a variable.
+        if isinstance(self.worker.io, Inherit) and "=" not in command[0]:
             command = (*_restoring(env), *command)
         *shell, script = command
         if shell == [*DEFAULT_SHELL, "-c"] and len(script) < _LONGEST_INLINE:
-            # Saves starting a second shell. On one line, so that the script's keep their numbers.
+            # Spare a second shell. The prelude has no newline, to keep the script's line numbers.
             return [*shell, prelude + script]
         return ["/bin/sh", "-c", prelude + 'exec "$@"', "yurt", *command]
 
@@ -114,9 +114,8 @@ class Process(Supervised):
             argv[0],
             argv,
             env,
-            file_actions=_stream_actions(self.open_log(), self.worker),
-            # A command with the caller's streams keeps the caller's terminal too.
-            setsid=self.worker.log is not None,
+            file_actions=_stream_actions(self.open_log(), self.worker.io),
+            setsid=self._has_own_session,
             setsigdef=_signals_to_reset(),
         )
 
@@ -149,10 +148,8 @@ class Process(Supervised):
             self.cgroup.kill()
 
     async def release(self, ending: Ending) -> None:
-        if (
-            ending.exit_code == _NOT_STARTED
-            and (step := read_number(self._refusal_file)) is not None
-        ):
+        step = read_number(self._refusal_file) if ending.exit_code == _NOT_STARTED else None
+        if step is not None:
             reason = f"cannot enter the workspace {self.worker.workspace}"
             if step < len(self._join_files):
                 reason = f"cannot join the cgroup {os.path.dirname(self._join_files[step])}"
@@ -175,7 +172,6 @@ class SubreapedProcess(Process):
         self._channel, theirs = socket.socketpair()
         with theirs:
             theirs.set_inheritable(True)
-            own_session = str(int(self.worker.log is not None))
             script = [
                 sys.executable,
                 "-I",
@@ -183,7 +179,7 @@ class SubreapedProcess(Process):
                 subreaper.__file__,
                 str(theirs.fileno()),
                 f"{os.path.dirname(self._code_file)}/{sweep.SUBREAPERS}",
-                own_session,
+                str(int(self._has_own_session)),
             ]
             try:
                 self._spawn([*script, *self._launcher(join_files, env)], env)

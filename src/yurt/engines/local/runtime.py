@@ -13,10 +13,9 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from yurt.base.errors import Say
 from yurt.engines.services import IMAGE_DATA_DIR
-from yurt.model.specs import WorkerSpec
-from yurt.model.starting import Finding, StartFailed
+from yurt.model.reasons import startup
+from yurt.model.starting import Finding, StartFailed, Waiting
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +32,12 @@ class Image(Struct):
 
 class Abilities(Struct, frozen=True):
     rootless: bool = False
-    remaps_users: bool = False  # It may, unless it is told not to.
+    remaps_users: bool = False  # The runtime may map users, unless it is told not to.
     controllers: Collection[str] = _CONTROLLERS  # A flag for any other may fail the start.
 
 
 def abilities_in(name: str, info: dict[str, Any]) -> Abilities:
-    """From the JSON of the runtime's `info`."""
+    """Read the JSON of the runtime's `info`."""
     if name == "docker":
         security = " ".join(info.get("SecurityOptions") or ())
         keys = {"memory": "MemoryLimit", "cpu": "CpuCfsQuota", "pids": "PidsLimit"}
@@ -48,7 +47,7 @@ def abilities_in(name: str, info: dict[str, Any]) -> Abilities:
     rootless = host["security"]["rootless"]
     controllers = set(_CONTROLLERS & set(host.get("cgroupControllers", _CONTROLLERS) or ()))
     if rootless and (host["cgroupManager"], host["cgroupVersion"]) != ("systemd", "v2"):
-        controllers = set()  # It lists those of its caller's cgroup, but makes no cgroup.
+        controllers = set()  # Podman lists its caller's controllers, but makes no cgroup.
     # `info` does not tell of keep-id and its like, which come from a file or a variable.
     return Abilities(rootless, True, controllers)
 
@@ -61,7 +60,7 @@ class Runtime:
 
     @classmethod
     async def find(cls, wanted: str | None) -> Self:
-        """The one that is wanted, or else the first that works."""
+        """The runtime that is wanted, or else the first that works."""
         problems = []
         for name in [wanted] if wanted else RUNTIMES:
             if not (program := shutil.which(name)):
@@ -82,13 +81,6 @@ class Runtime:
                 log.debug("images run with %s, which has %s", program, runtime.abilities)
                 return runtime
         raise StartFailed("; ".join(problems))
-
-    def unenforced(self, spec: WorkerSpec) -> list[str]:
-        """The keys of this worker that the runtime has no controller for."""
-        keys = (("cpu_max", spec.cpu_max, "cpu"), ("pids_max", spec.pids_max, "pids"))
-        return [
-            key for key, value, name in keys if value and name not in self.abilities.controllers
-        ]
 
     def examine(self) -> Finding:
         text = f"run with {'rootless ' if self.abilities.rootless else ''}{self.name}"
@@ -118,8 +110,8 @@ class Runtime:
             raise StartFailed(reason_in((errors or output).decode(errors="replace")))
         return output.decode(errors="replace").strip()
 
-    async def image(self, name: str, waiting: Say) -> Image:
-        """Pulled if it is not here, and then the same for the whole run, even if its tag moves."""
+    async def image(self, name: str, waiting: Waiting) -> Image:
+        """Pull an image that is missing. It stays the same for the run, even if its tag moves."""
         async with self._pulling.setdefault(name, asyncio.Lock()):
             if name not in self._images:
                 try:
@@ -131,19 +123,19 @@ class Runtime:
 
     async def _inspect(self, name: str) -> Image:
         facts = json.loads(await self.ask("image", "inspect", name))[0]
-        digests = [each.partition("@")[2] for each in facts.get("RepoDigests") or ()]
+        digests = [name.partition("@")[2] for name in facts.get("RepoDigests") or ()]
         own = "sha256:" + facts["Id"].removeprefix("sha256:")
         return Image(facts["Id"], facts.get("Digest") or next(iter(digests), own))
 
-    async def _pull(self, name: str, waiting: Say) -> None:
-        waiting(f"pulling {name}")
+    async def _pull(self, name: str, waiting: Waiting) -> None:
+        waiting(startup.pulling(name))
         process = await self._spawn(("pull", name), stderr=asyncio.subprocess.STDOUT)
         assert process.stdout
         lines = deque[str](maxlen=5)
         try:
             async for line in process.stdout:
                 lines.append(line.decode(errors="replace").strip())
-                waiting(f"pulling {name}; {lines[-1][:80]}")
+                waiting(startup.pulling(name, lines[-1][:80]))
             await process.wait()
         finally:
             await _end(process)

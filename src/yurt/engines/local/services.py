@@ -6,74 +6,85 @@ import shutil
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from yurt.base.errors import Say
-from yurt.engines import services
+from yurt.base.short_paths import link_for, shortened
+from yurt.base.tails import read_tail
+from yurt.engines import ports, services
 from yurt.engines.base import Running
-from yurt.engines.local import ports
+from yurt.engines.checks import OUTPUT_BYTES, last_line, service_probe, with_probes
 from yurt.engines.local.container import Container
 from yurt.engines.local.forwarding import Forwarder
-from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK, ServiceFailed
+from yurt.engines.local.machine import LocalMachine
+from yurt.engines.local.supervise import Supervised
+from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK, SAY_AFTER_SECONDS, ServiceFailed
+from yurt.model.reasons import startup
 from yurt.model.specs import Check, Service
-from yurt.model.starting import Shortage, StartFailed
+from yurt.model.starting import Shortage, StartFailed, Waiting
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Log, NodeNetwork, OwnNetwork, Worker
 
 POLL_SECONDS = 0.1
-SAY_AFTER_SECONDS = 2.0
-Start = Callable[[Worker, Say], Awaitable[Running]]
+Start = Callable[[Worker, Waiting], Awaitable[Supervised]]
 
 
-def home_for_root() -> Path | None:
-    """A new folder that any user may pass through, as none may the state folder, but not list.
+def make_home(machine: LocalMachine) -> Path:
+    """The folder for all services' data, under a path that is short enough for a socket.
 
-    Root's service may become another user, as PostgreSQL must. /tmp may be held in memory.
+    Root's service may become another user, as PostgreSQL must, and could not enter the state
+    folder. So root's is in /var/tmp, since /tmp may be held in memory, and cannot be listed.
     """
+    folder = machine.home / "services"
     if os.geteuid() == 0:
         with suppress(OSError):
-            (home := Path(tempfile.mkdtemp(prefix="yurt-", dir="/var/tmp"))).chmod(0o711)
-            return home
-    return None
+            folder = Path(tempfile.mkdtemp(prefix="yurt-", dir="/var/tmp"))
+            folder.chmod(0o711)
+    try:
+        machine.cleanup.register(links=[str(link_for(folder))], folders=[str(folder)])
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise StartFailed(f"cannot start a service: {error}") from None
+    return shortened(folder)
 
 
 class _Service:
     def __init__(self, spec: Service, worker: Worker, home: Path, stack: ExitStack) -> None:
         self.spec, self.folder = spec, Path(tempfile.mkdtemp(prefix="", dir=home))
-        # Beside the private folder and not in it, so that the service can give it to another user.
+        # The data is outside the private folder, so that the service can give it to another user.
         self.data = Path(tempfile.mkdtemp(prefix="", dir=home))
         self.ports = {name: ports.reserve(stack) for name in spec.ports}
         self._inner = {name: spec.ports[name] or port for name, port in self.ports.items()}
         self.worker, self.has_log = worker, worker.log is not None
-        self.running: Running | None = None
+        self.running: Supervised | None = None
         self.ending: asyncio.Task[Ending] | None = None
         self._is_stopped = False
         self._forwarder = Forwarder(() if spec.has_own_network else self.ports.values())
         stack.callback(asyncio.create_task(self._forwarder.keep_up()).cancel)
-        self._try_seconds = services.first_try_seconds(spec)
         #: Why it was not ready when it was last asked.
         self.trouble: str | None = None
 
-    async def start(self, start: Start, addresses: dict[str, str], waiting: Say) -> None:
+    async def start(self, start: Start, addresses: dict[str, str], waiting: Waiting) -> None:
         worker, spec = self.worker, self.spec
         env = services.own_variables(self._inner) | ({} if spec.has_own_network else addresses)
         env |= {"YURT_DATA_DIR": str(self.data) if spec.command else IMAGE_DATA_DIR}
         if spec.command:
             env |= {"YURT_READY_FILE": str(self.folder / "ready")}
         published = {port: self._inner[name] for name, port in self.ports.items()}
+        network = OwnNetwork(published) if spec.has_own_network else NodeNetwork()
+        command = worker.command
+        if command and spec.ready:
+            command = with_probes(command, [service_probe(spec, spec.ready.executable())])
         self.worker = replace(
             worker,
-            command=worker.command
-            and services.with_ready_command(worker.command, self._check, self._try_seconds),
-            env=worker.env | env,
-            log=worker.log or str(self.folder / "log"),
+            command=command,
             entry_point_args=spec.args,
-            mounts=(self.folder, self.data),
-            published=published if spec.has_own_network else None,
-            uses_node_network=not spec.has_own_network,
-        )
+            env=worker.env | env,
+            io=Log(worker.log or str(self.folder / "log")),
+            network=network,
+        ).with_files(mounts=(self.folder, self.data))
         try:
             self.running = await start(self.worker, waiting)
         except Shortage:  # The scheduler waits for another job to end, and starts it all again.
@@ -83,47 +94,35 @@ class _Service:
         else:
             self.ending = asyncio.create_task(self._wait(self.running))
 
-    @property
-    def _check(self) -> Check | None:
-        return self.spec.ready and self.spec.ready.executable()
-
     async def _wait(self, running: Running) -> Ending:
         ending = await running.wait()
         return (services.stopped_by_yurt if self._is_stopped else services.ended_by_itself)(ending)
 
     @property
     def is_overdue(self) -> bool:
-        """Never before its first try has ended, which may have waited for another service."""
+        """False until the first try has ended, since that may have waited for another service."""
         return bool(self.trouble and self.running and self.running.elapsed > self.spec.timeout)
 
     async def become_ready(self) -> None:
-        while trouble := await self._try():
-            self.trouble = trouble
-            await asyncio.sleep(POLL_SECONDS)
+        if check := self.spec.ready:
+            probe = service_probe(self.spec, check)
+            async for trouble in probe.results(partial(self._trouble, check), "its check"):
+                if not trouble:
+                    break
+                self.trouble = trouble
+                await asyncio.sleep(POLL_SECONDS)
         await self._forwarder.update()
 
-    async def _try(self) -> str | None:
+    async def _trouble(self, check: Check) -> str | None:
         await self._forwarder.update()
-        try:
-            async with asyncio.timeout(seconds := self._try_seconds):
-                return await self._trouble()
-        except TimeoutError:
-            self._try_seconds *= 2
-            return f"its check gave no answer in {seconds} s"
-
-    async def _trouble(self) -> str | None:
-        if not (check := self.spec.ready):
-            return None
         if check.command and isinstance(self.running, Container) and not self.spec.command:
             said = await self.running.try_inside(check.command)
             return None if said is None else services.failing_command(self.worker.spec, said)
         if not check.port:
-            is_ready = (self.folder / "ready").exists()
-            return (
-                None
-                if is_ready
-                else services.failing_command(self.worker.spec, _end_of(self.folder / "ready.said"))
-            )
+            if (self.folder / "ready").exists():
+                return None
+            output = read_tail(self.folder / "ready.out", OUTPUT_BYTES).data
+            return services.failing_command(self.worker.spec, output.decode(errors="replace"))
         port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
         if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
             return services.not_listening(self.spec, check.port)
@@ -135,7 +134,7 @@ class _Service:
         return found and f"port {check.port} ({port}) {found}"
 
     def stop(self, *, at_once: bool) -> None:
-        """Nothing of a container outlives it, so it has nothing to tidy."""
+        """A container gets no grace: nothing of it outlives it, so it has nothing to tidy."""
         if self.running and self.ending and not self.ending.done():
             self._is_stopped = True
             self.running.stop(Outcome.OK, at_once=at_once or bool(self.worker.spec.image))
@@ -148,7 +147,7 @@ class WithServices(Running):
         self._stack = ExitStack()
         self._is_hurried = False
 
-    async def start(self, start: Start, waiting: Say) -> Running:
+    async def start(self, start: Start, waiting: Waiting) -> Running:
         try:
             addresses = await self._start_services(start, waiting)
             if unready := await self._await_ready(waiting):
@@ -163,7 +162,7 @@ class WithServices(Running):
             raise
         return self
 
-    async def _start_services(self, start: Start, waiting: Say) -> dict[str, str]:
+    async def _start_services(self, start: Start, waiting: Waiting) -> dict[str, str]:
         addresses: dict[str, str] = {}
         try:
             for name, worker in self._worker.services.items():
@@ -176,8 +175,8 @@ class WithServices(Running):
             raise StartFailed(f"cannot start a service: {error}") from None
         return addresses
 
-    async def _await_ready(self, waiting: Say) -> dict[str, str | None]:
-        """Gives those that have ended, or else one that is overdue, with what it lacks."""
+    async def _await_ready(self, waiting: Waiting) -> dict[str, str | None]:
+        """Return the services that have ended, or else one that is overdue, with what it lacks."""
         for name, service in self._services.items():
             readiness = asyncio.create_task(service.become_ready())
             try:
@@ -188,7 +187,7 @@ class WithServices(Running):
                     if not readiness.done() and service.is_overdue:
                         return {name: service.trouble}
                     if not readiness.done() and service.running.elapsed > SAY_AFTER_SECONDS:
-                        waiting(services.awaited(name))
+                        waiting(startup.service(name))
                 if readiness.done():
                     readiness.result()
             finally:
@@ -196,13 +195,13 @@ class WithServices(Running):
         return dict.fromkeys(self._ended())
 
     def _endings(self) -> list[asyncio.Task[Ending]]:
-        return [each.ending for each in self._services.values() if each.ending]
+        return [service.ending for service in self._services.values() if service.ending]
 
     def _ended(self) -> list[str]:
         return [
             name
-            for name, each in self._services.items()
-            if not each.running or (each.ending and each.ending.done())
+            for name, service in self._services.items()
+            if not service.running or (service.ending and service.ending.done())
         ]
 
     async def wait(self) -> Ending:
@@ -226,14 +225,18 @@ class WithServices(Running):
             if trouble := overdue.get(name):
                 services.never_ready(endings[name], service.spec.timeout, trouble)
             if not service.has_log:
-                last_lines[name] = services.last_line(_end_of(service.folder / "log"))
+                last_lines[name] = last_line(read_tail(service.folder / "log", OUTPUT_BYTES).data)
             for folder in (service.folder, service.data):
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
         self._stack.close()
         return services.concluded(job, endings, last_lines)
 
-    def _running_services(self) -> list[Running]:
-        return [each.running for each in self._services.values() if each.running]
+    def _running_services(self) -> list[Supervised]:
+        return [service.running for service in self._services.values() if service.running]
+
+    @property
+    def processes(self) -> "WithServices":
+        return self
 
     @property
     def elapsed(self) -> float:
@@ -242,8 +245,9 @@ class WithServices(Running):
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         self._job.stop(outcome, at_once=at_once)
         self._is_hurried |= at_once
-        for service in self._services.values() if at_once else ():
-            service.stop(at_once=True)
+        if at_once:
+            for service in self._services.values():
+                service.stop(at_once=True)
 
     def pass_on(self, number: int, *, to_group: bool) -> None:
         self._job.pass_on(number, to_group=to_group)
@@ -262,21 +266,14 @@ class WithServices(Running):
         return self._job.usage()
 
     def held_by_services(self) -> int:
-        return sum(each.memory for each in self._worker.services.values())
+        return sum(service.memory for service in self._worker.services.values())
 
     def own_pids(self) -> list[int]:
         return self._job.own_pids()
 
     def cpu_seconds(self) -> float | None:
-        used = [each.cpu_seconds() for each in (self._job, *self._running_services())]
+        used = [running.cpu_seconds() for running in (self._job, *self._running_services())]
         return None if used[0] is None else sum(filter(None, used))
 
     def set_oom_score(self, score: int) -> None:
         self._job.set_oom_score(score)
-
-
-def _end_of(path: Path) -> str:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
-        return file.read().decode(errors="replace")
-    return ""

@@ -14,7 +14,7 @@ from msgspec import Struct
 from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import MIB, counted
-from yurt.engines.base import LINGER_SECONDS, Running, read_app_code, signal_behind
+from yurt.engines.base import Running, read_app_code, signal_behind
 from yurt.engines.local.logs import LogPump
 from yurt.engines.masking import masker_for
 from yurt.machine import sampler
@@ -22,8 +22,9 @@ from yurt.machine.cgroups.base import Cgroup, write
 from yurt.machine.cgroups.peak import Usage, needed_peak
 from yurt.machine.sweep import send
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Log, Terminal, Worker
 
+LINGER_SECONDS = 2  # For processes that a job leaves behind, to finish by themselves.
 BRIEF_SECONDS = 0.005  # A job that ends sooner has its output read once, at its end.
 SAMPLE_SECONDS = 0.1
 FRESH_SECONDS = 0.02  # A sample this recent is not taken again.
@@ -97,25 +98,24 @@ class Supervised(Running):
         return
 
     def clear_if_vacant(self) -> bool:
-        """True if no process is left. It may remove the evidence, so read that first."""
+        """Whether no process is left. Read the evidence first, since this may remove it."""
         return False
 
     def kill(self) -> None:
         send(self.pids(), signal.SIGKILL)
 
     def open_log(self) -> int | None:
-        """The descriptor for the job's output; None if it has the caller's own."""
-        if (path := self.worker.log) and not self._log:
-            self._log = LogPump(
-                path,
-                masker_for(self.worker.spec),
-                self.worker.keys,
-                rotates=self.worker.rotates_log,
-            )
+        """The descriptor for the job's output, unless it has the caller's own."""
+        if not self._log:
+            match self.worker.io:
+                case Log(path, rotates):
+                    self._log = LogPump(path, masker_for(self.worker.spec), rotates=rotates)
+                case Terminal(path, keys):
+                    self._log = LogPump(path, masker_for(self.worker.spec), keys)
         return self._log.inlet if self._log else None
 
     def close_log(self) -> str | None:
-        """Gives what went wrong with the log, if anything."""
+        """Return what went wrong with the log, if anything."""
         log, self._log = self._log, None
         if log:
             log.close()
@@ -139,6 +139,10 @@ class Supervised(Running):
             self._exit.set_result(result)
 
     @property
+    def processes(self) -> "Supervised":
+        return self
+
+    @property
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
@@ -146,6 +150,9 @@ class Supervised(Running):
         if not self._exit.done() and time.monotonic() - self._sampled > FRESH_SECONDS:
             self._sample()
         return self._now
+
+    def held_by_services(self) -> int:
+        return 0
 
     def own_pids(self) -> list[int]:
         return self.pids()
@@ -176,10 +183,10 @@ class Supervised(Running):
             self._terminate(self.pids())
 
     def pass_on(self, number: int, *, to_group: bool) -> None:
-        if (main := procfs.oldest(pids := self.pids())) is None:
+        pids = self.pids()
+        if (main := procfs.oldest(pids)) is None:
             # A runtime's processes may be out of yurt's sight.
-            if number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-                self.stop(Outcome.CANCELLED)
+            super().pass_on(number, to_group=to_group)
         elif not to_group:
             send([main], number)
         elif (group := procfs.group_of(main)) != os.getpgrp():
@@ -244,7 +251,7 @@ class Supervised(Running):
         return self.cgroup.memory_kill() if self.cgroup else None
 
     def _search_for_runtime(self, used: int) -> None:
-        """It reads every process's maps, so only when memory has moved as a new one's would."""
+        """Search only when memory has moved as for a new runtime, since this reads all maps."""
         has_moved = abs(used - self._searched_at_usage) > max(_SMALLEST_RUNTIME, used // 5)
         if has_moved and not self._heap_runtime:
             self._searched_at_usage = used
@@ -258,7 +265,9 @@ class Supervised(Running):
         if not self.clear_if_vacant():
             if self.worker.is_job and ending.outcome in (Outcome.OK, Outcome.EXIT) and self.pids():
                 left = await self._linger()
-                ending = self._judge(result)  # They may have run out of memory since.
+                ending = self._judge(
+                    result
+                )  # Lingering processes may have run out of memory since.
                 ending.left_behind = left or None
             await self._end_stragglers(at_once=ending.outcome in (Outcome.OOM, Outcome.EVICTED))
         if os.access(self._code_file, os.F_OK):
@@ -310,7 +319,7 @@ class Supervised(Running):
         )
 
     async def _linger(self) -> list[str]:
-        """Wait for what the command left running, such as `>(gzip)`. Names those that go on."""
+        """Wait for what the command left running, such as `>(gzip)`. Name those that go on."""
         if self._log:
             self._log.follow()
         pause, give_up = 0.001, self.elapsed + LINGER_SECONDS

@@ -21,13 +21,13 @@ from yurt.engines.nomad.files.shipping import Shipping
 from yurt.engines.nomad.recovery import held_attempt
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.placing import await_start
 from yurt.engines.nomad.task.task import Task, job_ids
 from yurt.engines.nomad.task.watch import Watcher
 from yurt.engines.nomad.warm import Warm, WarmWorkers
+from yurt.model.reasons import startup
 from yurt.model.specs import WorkerSpec
-from yurt.model.starting import StartFailed
+from yurt.model.starting import StartFailed, Waiting
 from yurt.model.worker import Ending, Worker
 from yurt.net.nomad.api import Api, Unreachable
 
@@ -75,7 +75,7 @@ class Attempts:
             task.close_session()
         await self._watcher.close()
 
-    async def start(self, worker: Worker, waiting: Say) -> Running:
+    async def start(self, worker: Worker, waiting: Waiting) -> Running:
         placement = self._placement_of(worker.spec)
         if render.may_reuse(worker, placement.driver):
             while not (running := await self._start_warm(worker, waiting)):
@@ -84,15 +84,13 @@ class Attempts:
         task = self._new_task(worker)
         with _on_failure(lambda: self._release(task)):
             await self._open(task, worker, waiting)
-            while not evidence.is_over(task.allocation) and (
-                other := await blocker_of(task, worker)
-            ):
-                waiting(f"waits for {other} to leave its node (one_per_node)")
+            while rival := await blocker_of(task, worker):
+                waiting(startup.rival_to_leave(rival))
                 await task.pause(1)
                 await task.refresh()
             return await self._begin(task, worker, waiting, lambda *_: self._release(task))
 
-    async def _start_warm(self, worker: Worker, waiting: Say) -> Running | None:
+    async def _start_warm(self, worker: Worker, waiting: Waiting) -> Running | None:
         """None if the task that it was given could not take it."""
         warm = await self._warm.take(_kind_of(worker), worker, waiting)
         taken = time.monotonic()
@@ -132,8 +130,9 @@ class Attempts:
             self._open_nodes[node] = time.monotonic()
 
     async def _begin(
-        self, task: Task, worker: Worker, waiting: Say, release: Callable[[Ending, bool], None]
+        self, task: Task, worker: Worker, waiting: Waiting, release: Callable[[Ending, bool], None]
     ) -> Running:
+        waiting(startup.PLACED)
         services = Services(task, worker, self._grace)
         # A task that has run other jobs has had room for this one only since the last of them.
         placed_at = time.monotonic() if task.turn else task.placed_at
@@ -146,7 +145,7 @@ class Attempts:
         self,
         task: Task,
         worker: Worker,
-        waiting: Say,
+        waiting: Waiting,
         release: Callable[[Ending, bool], None],
         services: Services,
         elapsed: float = 0.0,
@@ -178,7 +177,7 @@ class Attempts:
         await asyncio.gather(*(search(self._follow(name, prefix)) for name in names))
         return {task.job_id for task, _ in self._found.values()}
 
-    async def recover(self, worker: Worker, waiting: Say) -> Running | None:
+    async def recover(self, worker: Worker, waiting: Waiting) -> Running | None:
         if found := self._found.pop(worker.id, None):
             task, elapsed = found
             services = Services(task, worker, self._grace)
@@ -203,7 +202,7 @@ class Attempts:
         self._tasks.add(task := Task(self._api, job_id, self._watcher.follow(job_id, prefix)))
         return task
 
-    async def _open(self, task: Task, worker: Worker, waiting: Say) -> None:
+    async def _open(self, task: Task, worker: Worker, waiting: Waiting) -> None:
         placement, worker = self._placement_of(worker.spec), replace(worker, id=task.job_id)
         async with self._exclusions.placing(task, worker, placement.nodes, waiting) as taken:
             job = render.render(worker, placement, self._grace, taken)
@@ -238,7 +237,7 @@ def _kind_of(worker: Worker) -> Hashable:
     size = (spec.memory_max, worker.memory if spec.memory else None, worker.cpu)
     ceiling = worker.limit if worker.limit > worker.memory else None
     login = spec.pass_env if spec.nomad else ()
-    return msgspec.msgpack.encode((fixed, size, ceiling, login, worker.peers is None))
+    return msgspec.msgpack.encode((fixed, size, ceiling, login, worker.shares_network))
 
 
 @contextmanager

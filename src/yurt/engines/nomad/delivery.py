@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from yurt.base.errors import Say, YurtError
+from yurt.base.errors import YurtError
 from yurt.engines.nomad import launch
 from yurt.engines.nomad.files.shipping import Shipment, Shipping
 from yurt.engines.nomad.files.uploads import UploadFailed, Uploads
@@ -12,7 +12,7 @@ from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.task import Task
 from yurt.engines.services import ServiceFailed
-from yurt.model.starting import StartFailed
+from yurt.model.starting import StartFailed, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Worker
 from yurt.net.nomad.api import NomadError, Unreachable
@@ -43,7 +43,7 @@ class Delivery:
         self,
         task: Task,
         worker: Worker,
-        waiting: Say,
+        waiting: Waiting,
         services: Services,
         setup: Sequence[str] = (),
     ) -> Shipment:
@@ -58,7 +58,7 @@ class Delivery:
             raise
 
     async def _deliver(
-        self, task: Task, worker: Worker, waiting: Say, services: Services, setup: Sequence[str]
+        self, task: Task, worker: Worker, waiting: Waiting, services: Services, setup: Sequence[str]
     ) -> Shipment:
         try:
             shipment = await self._shipping.for_job(worker, waiting)
@@ -79,7 +79,7 @@ class Delivery:
         return shipment
 
     async def _insist(
-        self, task: Task, worker: Worker, shipment: Shipment, waiting: Say, code: str
+        self, task: Task, worker: Worker, shipment: Shipment, waiting: Waiting, code: str
     ) -> None:
         may_have_begun, problem = False, ""
         for tries in range(DELIVERY_TRIES):
@@ -115,7 +115,9 @@ class Delivery:
             raise StartFailed("Nomad never finished starting its task", Outcome.LOST)
         raise StartFailed(f"its task could not be reached: {problem}")
 
-    async def _stock(self, task: Task, worker: Worker, shipment: Shipment, waiting: Say) -> None:
+    async def _stock(
+        self, task: Task, worker: Worker, shipment: Shipment, waiting: Waiting
+    ) -> None:
         if task.has_gzip is None:
             async with self._turns_for(task):
                 code = f"hello cat mkdir mv rm {'tar' * worker.spec.transfer}"

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from yurt.base.errors import Say
 from yurt.engines.nomad.cluster.nodes import Node
 from yurt.engines.nomad.task.evidence import is_over
 from yurt.engines.nomad.task.task import Task
+from yurt.model.reasons import startup
+from yurt.model.starting import Waiting
 from yurt.model.worker import Worker
 
 META_KEY = "yurt_one_per_node"
@@ -24,18 +25,17 @@ class Exclusions:
 
     @asynccontextmanager
     async def placing(
-        self, task: Task, worker: Worker, nodes: list[Node], waiting: Say
+        self, task: Task, worker: Worker, nodes: list[Node], waiting: Waiting
     ) -> AsyncIterator[set[str]]:
-        """Gives the nodes to keep away from. The task is to be placed before the block ends."""
+        """Yield the nodes to keep away from. The task is to be placed before the block ends."""
         if (key := worker.exclusion_key) is None:
             yield set()
             return
-        reason = "waits for a node with no other such job (one_per_node)"
         if self._placing[key].locked():
-            waiting(reason)
+            waiting(startup.OWN_NODE)
         async with self._placing[key]:
             while {node.id for node in nodes} <= (taken := self._taken(key)):
-                waiting(reason)
+                waiting(startup.OWN_NODE)
                 self._freed[key].clear()
                 await self._freed[key].wait()
             self._holders[task] = key
@@ -52,7 +52,8 @@ class Exclusions:
 
 async def blocker_of(task: Task, worker: Worker) -> str | None:
     """An earlier worker of any yurt process that must leave the node before this one may begin."""
-    if (key := worker.exclusion_key) is None or (own := task.allocation) is None:
+    key, own = worker.exclusion_key, task.allocation
+    if key is None or own is None or is_over(own):
         return None
     for other in await task.api.get(f"/v1/node/{own['NodeID']}/allocations") or ():
         meta = other["Job"]["Meta"] or {}

@@ -17,7 +17,7 @@ from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.files.globs import WILDCARD, alternatives
 from yurt.files.undo.journals import with_journals
 from yurt.model.starting import SHARE_VARIABLE
-from yurt.model.worker import Worker
+from yurt.model.worker import Terminal, Worker
 
 _BOX = '"$NOMAD_ALLOC_DIR/data"'
 _HOME = 'export HOME="${HOME:-$TMPDIR}"'  # A client that runs as a service has none to pass on.
@@ -60,12 +60,12 @@ def preparation(
     if worker.spec.transfer:
         steps.append(f"{{ [ ! -e {top} ] || remove {top}; }}")
         steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, top, folder)]
-        if worker.changes:
+        if worker.files.changes:
             steps.append(changes.list_before(box, folder))
             setup = [*setup, changes.own_umask()]
     else:
         steps.append(f"mkdir -p {box}")
-    if has_input(worker):
+    if worker.has_input:
         steps.append(f"{{ [ -e {box}/stdin ] || mkfifo {box}/stdin; }}")
     if worker.is_job and worker.timeout:
         steps.append(f"echo {math.ceil(worker.timeout * 100)} >{box}/timeout")
@@ -118,16 +118,12 @@ def script_for(worker: Worker, setup: Sequence[str], box: str, folder: str) -> s
     lines += [
         f"export YURT_CODE_FILE={box}/code",
         f"cd {folder} || exit 125",
-        f"exec <{box}/stdin" if has_input(worker) else "exec </dev/null",
+        f"exec <{box}/stdin" if worker.has_input else "exec </dev/null",
         *(f"export {name}={quote(value)}" for name, value in env.items()),
-        *(_in_terminal(worker) if worker.keys is not None else ()),
+        *(_in_terminal(worker) if isinstance(worker.io, Terminal) else ()),
         f"exec {join(worker.command)}",
     ]
     return "\n".join(lines)
-
-
-def has_input(worker: Worker) -> bool:
-    return worker.log is None or worker.keys is not None
 
 
 def _in_terminal(worker: Worker) -> list[str]:
@@ -146,12 +142,12 @@ def _in_terminal(worker: Worker) -> list[str]:
 
 
 def _pack(worker: Worker, box: str, folder: str) -> str:
-    if not (worker.outputs and worker.spec.transfer):
+    if not (worker.files.outputs and worker.spec.transfer):
         return ""
     # As it is written first, in case a name only looks like a pattern.
     words = " ".join(
         f"./{word}"
-        for output in with_journals(worker.outputs)
+        for output in with_journals(worker.files.outputs)
         for path in alternatives(output)
         for word in (quote(path), *(_as_patterns(path) if WILDCARD.search(path) else ()))
         if path != "."

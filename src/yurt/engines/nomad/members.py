@@ -1,7 +1,6 @@
 """Pool members on Nomad: one job for each generation of each index, to be stopped alone."""
 
 import asyncio
-import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
@@ -13,15 +12,13 @@ from msgspec.structs import replace
 
 from yurt.engines import rotation
 from yurt.engines.checks import LIVE, READY
-from yurt.engines.masking import masker_of
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
 from yurt.engines.nomad import launch, member_health, render
 from yurt.engines.nomad.cluster.nodes import Cluster, NoNode
 from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
-from yurt.engines.nomad.files import archives
-from yurt.engines.nomad.files.archives import ROSTERS
 from yurt.engines.nomad.files.shipping import Shipping
+from yurt.engines.nomad.pool_storage import NodeLogs, RosterVariables
 from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence, registry
@@ -35,7 +32,6 @@ from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 from yurt.net.nomad import deadlines
 from yurt.net.nomad.api import Api, NomadError, Unreachable
-from yurt.net.nomad.variables import Variables
 
 KEPT_LOG_BYTES = 1 << 20  # Of a generation that has ended.
 WIPE_SECONDS = 60
@@ -45,39 +41,17 @@ _WIPE = 'cd "$YURT_DATA_DIR" && rm -rf ./* ./.[!.]* ./..?* && { rmdir "$PWD" "${
 
 class NomadMembers(Members):
     def __init__(self, folder: Path, api: Api, cluster: Cluster, grace: float) -> None:
-        super().__init__(folder)
+        rosters, logs = RosterVariables(api, self._task), NodeLogs(folder, self._task)
+        super().__init__(folder, api.namespace, rosters, logs)
         self._api, self._cluster, self._grace = api, cluster, grace
-        self.scope = api.namespace
-        self._variables = Variables(api)
         self._tasks: dict[str, tuple[Task, object]] = {}
         self._refused: dict[str, Observation] = {}  # Nomad keeps no trace of these.
         self._tries = Counter[str]()
         self._launching: dict[str, asyncio.Task[None]] = {}
         self._deliveries: dict[str, tuple[float, Delivery | None]] = {}
 
-    async def load(self, key: str) -> tuple[bytes | None, int]:
-        return await self._variables.get_blob(ROSTERS + key)
-
-    async def save(self, key: str, roster: bytes, version: int) -> bool:
-        return await self._variables.put_blob(ROSTERS + key, roster, version)
-
-    async def keys(self) -> list[str]:
-        keys = (path.removeprefix(ROSTERS) for path in await self._variables.paths(ROSTERS))
-        return [key for key in keys if "/" not in key]
-
     def runs_on_a_copy(self, spec: MemberSpec) -> bool:
         return spec.worker.transfer
-
-    async def share_archive(self, archive: Path) -> str | None:
-        return await archives.share(self._variables, archive)
-
-    async def fetch_archive(self, archive: Path, holders: Sequence[str]) -> None:
-        placed = (task for each in holders if (task := self._task(each)).allocation)
-        await archives.fetch(self._variables, archive, placed)
-
-    async def drop_archive(self, archive: Path) -> None:
-        await super().drop_archive(archive)
-        await self._variables.delete_parts(archives.variables_of(archive))
 
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
         await self._cluster.refresh(self._api)
@@ -91,7 +65,7 @@ class NomadMembers(Members):
                 node.id,
                 node.name,
                 node.address,
-                accepts=node.id in able and node.is_settled and node.is_eligible,
+                accepts=node.id in able and node.takes_work,
                 suits=node.id in matching or not node.is_settled,
                 is_draining=node.is_draining,
             )
@@ -117,7 +91,11 @@ class NomadMembers(Members):
             if job["Stop"] or not task.exists:
                 return ended(Ending(outcome=Outcome.LOST, detail="its Nomad job was stopped"), None)
             evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations") or []
-            note, lacks_room = evidence.why_unplaced(evaluations), evidence.lacks_room(evaluations)
+            reason, lacks_room = (
+                evidence.why_unplaced(evaluations),
+                evidence.lacks_room(evaluations),
+            )
+            note = reason.text if reason else None
             return Observation(stage=Stage.PLACING, note=note, lacks_room=lacks_room)
         if evidence.is_over(allocation):
             ending = await self._ending(task, member)
@@ -179,44 +157,6 @@ class NomadMembers(Members):
     async def load_of(self, worker_id: str) -> Load | str:
         return await member_health.load_of(self._task(worker_id))
 
-    async def log_span(self, worker_id: str) -> range:
-        parts = (await self._log_parts(self._task(worker_id))).values()
-        return range(min(x.start for x in parts), max(x.stop for x in parts)) if parts else range(0)
-
-    async def _log_parts(self, task: Task) -> dict[str, range]:
-        """The wrapper names the older file by the position at which it ends."""
-        await task.refresh()
-        parts, start = {}, 0
-        if task.allocation and task.allocation["ClientStatus"] != "lost":
-            with suppress(Unreachable, NomadError, KeyError):
-                files = await task.files()
-                if start := max((int(x[4:]) for x in files if x.startswith("log-")), default=0):
-                    older = f"log-{start}"
-                    parts[older] = range(start - files[older]["Size"], start)
-                parts["log"] = range(start, start + files["log"]["Size"])
-        return parts
-
-    async def fetch_log(self, worker_id: str, start: int, secrets: Collection[str]) -> bytes:
-        task, data = self._task(worker_id), bytearray()
-        if not (parts := await self._log_parts(task)):
-            return b""
-        first, size = min(x.start for x in parts.values()), max(x.stop for x in parts.values())
-        start = max(first, size + start if start < 0 else start)
-        # A secret may lie across `start`, so the bytes before it are read and masked too.
-        overlap = max((len(os.fsencode(secret)) for secret in secrets), default=0)
-        overlap, end = min(overlap, start - first), min(size, start + 8 * KEPT_LOG_BYTES)
-        is_whole = False
-        with suppress(Unreachable, NomadError):
-            for name, part in parts.items():
-                low, high = max(start - overlap, part.start), min(end, part.stop)
-                await task.copy(name, low - part.start, high - part.start, data.extend)
-            is_whole = end == size and evidence.is_over(task.allocation)
-        log = bytes(data)
-        if masker := masker_of(secrets):
-            # What may be the start of a secret is left for the next call, if more can follow.
-            log = masker.mask(log) if is_whole else masker.feed(log)
-        return log[overlap:]
-
     async def prepare(self, member: Member) -> None:
         try:
             placement = self._cluster.place(member.worker.spec)
@@ -243,7 +183,8 @@ class NomadMembers(Members):
         return float(deadlines.ANSWER_SECONDS * 2 ** self._tries[worker.id])
 
     async def _launch(self, member: Member) -> None:
-        task, worker = self._task(member.worker.id), member.worker
+        task = self._task(member.worker.id)
+        worker = replace(member.worker, command=member.probed_command)
         if not await blocker_of(task, worker):
             services, setup = Services(task, worker, self._grace), launch.member_setup(member)
             try:
@@ -260,7 +201,7 @@ class NomadMembers(Members):
     def _delivery(self, member: Member) -> Delivery:
         """With no archive, those launched together share one snapshot, and later ones get new."""
         made, delivery = self._deliveries.get(member.id.prefix, (0.0, None))
-        if delivery is None or (not member.worker.archive and time.monotonic() - made > 1):
+        if delivery is None or (not member.worker.files.archive and time.monotonic() - made > 1):
             self.folder.mkdir(parents=True, exist_ok=True)
             delivery = Delivery(Shipping(self.folder))
             self._deliveries[member.id.prefix] = time.monotonic(), delivery
@@ -303,8 +244,8 @@ class NomadMembers(Members):
     async def remove(self, worker_id: str, secrets: Collection[str]) -> None:
         self._stop_launching(worker_id)
         member_id = MemberId.parse(worker_id)
-        if tail := await self.fetch_log(worker_id, -KEPT_LOG_BYTES, secrets):
-            rotation.append(self.log_file(member_id.prefix, member_id.index), tail)
+        if tail := await self.logs.fetch(worker_id, -KEPT_LOG_BYTES, secrets):
+            rotation.append(self.logs.file(member_id.prefix, member_id.index), tail)
         await registry.delete_secrets(self._api, worker_id)  # First: only the job tells of them.
         await purge(self._api, worker_id)
         if delivery := self._deliveries.get(member_id.prefix, (0.0, None))[1]:
@@ -315,25 +256,18 @@ class NomadMembers(Members):
 
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
         """Starts one more member on each node, whose command deletes its own data."""
-        up = {node.id for node in self._cluster.nodes if node.is_settled and node.is_eligible}
+        up = {node.id for node in self._cluster.nodes if node.takes_work}
         # Under a prefix of their own, since a server removes what is not in the roster.
         prefix = f"{id_prefix}wipe"
-        cleaners = {
-            (name := str(replace(each.id, prefix=prefix))): replace(
-                each,
-                ports={},
-                checks={},
-                worker=replace(
-                    each.worker,
-                    id=name,
-                    command=("/bin/sh", "-c", _WIPE),
-                    spec=replace(each.worker.spec, git=False),
-                    inputs=(),
-                    archive=None,
-                ),
-            )
-            for each in homes
-        }
+        cleaners: dict[str, Member] = {}
+        for home in homes:
+            worker = replace(
+                home.worker,
+                id=str(replace(home.id, prefix=prefix)),
+                command=("/bin/sh", "-c", _WIPE),
+                spec=replace(home.worker.spec, git=False),
+            ).with_files(inputs=(), archive=None)
+            cleaners[worker.id] = replace(home, ports={}, checks={}, worker=worker)
         await asyncio.gather(*(self.prepare(each) for each in cleaners.values() if each.node in up))
         deadline = time.monotonic() + WIPE_SECONDS
         while time.monotonic() < deadline:

@@ -22,7 +22,7 @@ from yurt.engines.nomad.task.registry import (
 from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.model.constraints import Constraint
 from yurt.model.specs import WorkerSpec
-from yurt.model.worker import Worker
+from yurt.model.worker import Inherit, Worker
 
 _OPEN_IF_EMPTY = (
     'for x in "$0"/* "$0"/.[!.]*; do [ ! -e "$x" ] || exit 0; done; chmod 1777 "$0" || :'
@@ -65,7 +65,7 @@ def may_reuse(worker: Worker, driver: str) -> bool:
     """By default not in a container, whose files a job may change, nor beside other tasks."""
     spec = worker.spec
     # These hide the cgroup, tie the task to one job, or serve just one command.
-    if driver == "exec" or spec.has_override or spec.one_per_node or worker.log is None:
+    if driver == "exec" or spec.has_override or spec.one_per_node or isinstance(worker.io, Inherit):
         return False
     if spec.services:  # Each attempt gets fresh ones.
         return False
@@ -135,9 +135,9 @@ def _data_opener(task: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_folders(job: dict[str, Any], worker: Worker) -> dict[str, Any]:
-    group = (job := copy.deepcopy(job) if worker.folders else job)["TaskGroups"][0]
+    group = (job := copy.deepcopy(job) if worker.files.folders else job)["TaskGroups"][0]
     task = group["Tasks"][0]
-    for variable, folder in worker.folders.items():
+    for variable, folder in worker.files.folders.items():
         name, place = variable.lower(), None
         if folder.volume and task["Driver"] != "raw_exec":  # Which can mount nothing.
             place, volume = f"/.{name}", {"Type": "host", "Source": folder.volume, "ReadOnly": True}

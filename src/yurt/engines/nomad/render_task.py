@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from yurt.base.units import MIB
-from yurt.engines.nomad.launch import has_input
 from yurt.engines.nomad.task.registry import verbatim
 from yurt.engines.nomad.task.scripts import script
 from yurt.model.worker import Worker
@@ -58,7 +57,7 @@ def _driver_config(worker: Worker, driver: str, arguments: list[str]) -> dict[st
     config = {"image": spec.image, "entrypoint": ["/bin/sh"], "args": arguments}
     if spec.pids_max and driver == "docker":
         config["pids_limit"] = spec.pids_max + _WRAPPER_PROCESSES
-        if has_input(worker):
+        if worker.has_input:
             config["pids_limit"] += _FEEDER_PROCESSES
     if spec.cpu_max == worker.cpu:
         config["cpu_hard_limit"] = True

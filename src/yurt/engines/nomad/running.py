@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import IO, Any
 
 from yurt.base.errors import Say, YurtError
-from yurt.engines.base import Running
+from yurt.engines.base import ENDING_SIGNALS, Running
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad.files import changes
 from yurt.engines.nomad.files.shipping import Shipping
-from yurt.engines.nomad.files.uploads import Progress
-from yurt.engines.nomad.launch import has_input
+from yurt.engines.nomad.progress import Progress
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence, stdio
 from yurt.engines.nomad.task.task import Task
 from yurt.files.transfer.unpack import BadArchive
+from yurt.model.reasons import startup
+from yurt.model.starting import Waiting
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Inherit, Terminal, Worker
 from yurt.net.nomad import deadlines
 from yurt.net.nomad.api import NomadError, Unreachable
 
@@ -40,7 +41,6 @@ _SEND_GIT = (
     "git found no repository; set 'git: true' to send its metadata, "
     "or 'git: false' if the job does without"
 )
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Emptied(Exception):
@@ -57,7 +57,7 @@ class NomadRunning(Running):
         *,
         grace: float,
         elapsed: float,
-        waiting: Say,
+        waiting: Waiting,
         warn: Say,
         release: Callable[[Ending, bool], None],
     ) -> None:
@@ -120,10 +120,10 @@ class NomadRunning(Running):
         name, whom = signal.Signals(number).name.removeprefix("SIG"), "all" if to_group else "main"
 
         async def deliver() -> None:
-            if not await self._tell(_SIGNAL, name, whom) and number in _ENDING:
+            if not await self._tell(_SIGNAL, name, whom) and number in ENDING_SIGNALS:
                 self.stop(Outcome.CANCELLED, at_once=True)
 
-        if number in _ENDING:
+        if number in ENDING_SIGNALS:
             self._is_ending.set()
         self._helpers.add(asyncio.create_task(deliver()))
 
@@ -131,9 +131,8 @@ class NomadRunning(Running):
         node = self._task.allocation and self._task.allocation["NodeName"]
         if self._log:
             self._log.touch(0o600)
-        if has_input(self._worker):
-            keys = self._worker.keys
-            source = self._worker.streams[0] if keys is None else keys
+        if isinstance(io := self._worker.io, Inherit | Terminal):
+            source = io.keys if isinstance(io, Terminal) else io.streams[0]
             abandon = partial(self.stop, Outcome.LOST, at_once=True)
             self._feeder = stdio.Feeder(self._task, source, abandon)
         try:
@@ -189,7 +188,8 @@ class NomadRunning(Running):
             await task.pause(FIRST_POLL * 2 if self._give_up_at and not failures else pause)
             if failures:  # An outage of the servers, which `refresh` waits out, does not count.
                 unread_seconds += time.monotonic() - looked_at
-            if self._worker.keys is None:  # Else someone waits to see what they type.
+            # Someone at a terminal waits to see what they type.
+            if not isinstance(self._worker.io, Terminal):
                 pause = min(1.3 * pause, LONGEST_POLL)
             if failures or task.changed.is_set() or time.monotonic() - refreshed > REFRESH_EVERY:
                 refreshed = time.monotonic()
@@ -246,10 +246,10 @@ class NomadRunning(Running):
         if _NO_GIT in data and spec.transfer and spec.git is None:
             self._lacks_git = self._lacks_git or _is_in_checkout(self._worker.workspace)
         self._copied[name] += len(data)
-        if self._log:
+        if not isinstance(io := self._worker.io, Inherit):
             self._append_to_log(self._masker.feed(data) if self._masker else data)
             return
-        target = self._worker.streams[1 if name == "log" else 2]
+        target = io.streams[1 if name == "log" else 2]
         try:
             await stdio.write_output(target, data, self._is_ending)
         except OSError as error:
@@ -279,15 +279,15 @@ class NomadRunning(Running):
         # A script may drop git's status, as `for f in $(git ls-files)` does, and do no work.
         if self._lacks_git and ending.outcome in (Outcome.OK, Outcome.EXIT):
             ending.outcome, ending.detail = Outcome.EXIT, _SEND_GIT
-        if worker.changes and worker.spec.transfer:
+        if worker.files.changes and worker.spec.transfer:
             try:
-                await changes.fetch(task, worker.changes, self._waiting)
+                await changes.fetch(task, worker.files.changes, self._waiting)
             except OSError as error:
                 ending = _without_outputs(ending, str(error))
         with self._shipping.temporary_file() as archive:
             if result["packed"]:
                 await self._fetch_outputs(archive, files.get("outputs", {}).get("Size", 0))
-            elif ending.outcome is Outcome.OK and worker.outputs and worker.spec.transfer:
+            elif ending.outcome is Outcome.OK and worker.files.outputs and worker.spec.transfer:
                 if result.get("evicted"):
                     return Ending(outcome=Outcome.EVICTED, detail="Nomad stopped it as it ended")
                 reason = await task.text("pack.err", files.get("pack.err", {}).get("Size", 0))
@@ -312,7 +312,7 @@ class NomadRunning(Running):
             await self._task.refresh()
 
     async def _fetch_outputs(self, archive: IO[bytes], size: int) -> None:
-        progress = Progress("brings back its outputs", size, self._waiting)
+        progress = Progress(startup.fetching_outputs, size, self._waiting)
         await self._task.copy("outputs", 0, size, lambda data: progress.add(archive.write(data)))
 
     async def _bring_back(

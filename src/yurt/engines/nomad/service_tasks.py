@@ -12,7 +12,7 @@ from yurt.engines.nomad.render_task import SECOND, render_task
 from yurt.engines.nomad.task.registry import verbatim
 from yurt.engines.services import LOOPBACK, LOOPBACK_6, own_variables
 from yurt.model.specs import Service
-from yurt.model.worker import Worker
+from yurt.model.worker import NodeNetwork, Worker
 
 SHARED_CPU = 0.25  # Of its job's, for all that reserve none. To Nomad, a weight is a reservation.
 LOG_FILES, LOG_MEGABYTES = 2, 20
@@ -39,7 +39,9 @@ def add_services(
     share = math.floor(own["CPU"] * SHARED_CPU / max(1, sharing))
     own["CPU"] -= share * sharing
     for name, spec in specs.items():
-        service = replace(worker.services[name], uses_node_network=not spec.has_own_network)
+        service = replace(
+            worker.services[name], network=None if spec.has_own_network else NodeNetwork()
+        )
         labels, driver = port_labels(worker, name), placement.service_drivers[name]
         mhz = spec.reserved_cpu * placement.mhz_per_core or share
         task = render_task(task_name(name), service, driver, mhz, grace, "service", name)

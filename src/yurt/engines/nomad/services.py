@@ -13,8 +13,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from yurt.base.errors import Say
 from yurt.engines import services
+from yurt.engines.checks import last_line, probing_script, service_probe, with_probes
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import launch
 from yurt.engines.nomad.render_task import KILL_MARGIN, wrapper_arguments
@@ -22,15 +22,15 @@ from yurt.engines.nomad.service_tasks import port_labels, task_name
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.scripts import script
 from yurt.engines.nomad.task.task import DATA, Task
-from yurt.engines.services import AWAIT_READY, LOOPBACK, ServiceFailed
+from yurt.engines.services import LOOPBACK, SAY_AFTER_SECONDS, ServiceFailed
+from yurt.model.reasons import startup
 from yurt.model.specs import Check
-from yurt.model.starting import StartFailed
+from yurt.model.starting import StartFailed, Waiting
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, EngineLog, Worker
 from yurt.net.nomad.api import NomadError, Unreachable
 
 POLL_SECONDS = 0.2
-SAY_AFTER_SECONDS = 2.0
 START_TRIES, LOG_TRIES = 6, 10
 _NOMAD_LOGS = "alloc/logs"
 _KEPT_BYTES = 2000
@@ -42,12 +42,12 @@ echo $$ >>"$box/shells"
 cat >"$NOMAD_SECRETS_DIR/launch" && echo go >"$box/go" &&
     read -r pid <"$box/pid" && kill -USR1 "$pid"
 """
-_WITNESS = f"""
-box=$NOMAD_ALLOC_DIR/data/$1 wrapper=$2 check=$3 limit=$4
-shift 4
-mkdir -m 777 "$box" || {{ [ -d "$box" ]; exit; }}
+_WITNESS = """
+box=$NOMAD_ALLOC_DIR/data/$1 wrapper=$2 probing=$3
+shift 3
+mkdir -m 777 "$box" || { [ -d "$box" ]; exit; }
 export YURT_READY_FILE=$box/ready
-[ -z "$check" ] || /bin/sh -c {shlex.quote(AWAIT_READY)} "$check" "$limit"
+/bin/sh -c "$probing"
 /bin/sh -c "$wrapper" yurt "$@" </dev/null >/dev/null 2>&1 &
 """
 # PORT HAS_OWN_NETWORK. In a network of its own, a port on the loopback does not count.
@@ -144,12 +144,11 @@ class _Service:
 
     async def _start_once(self, folder: str, others: list[str], grace: float) -> tuple[int, str]:
         shell, check = partial(self._task.shell, task=self.task_name), self._check_inside
-        seconds = services.first_try_seconds(self.spec)
+        probes = [service_probe(self.spec, check)] if check else []
         if not self.spec.command:
             arguments = wrapper_arguments(self.worker, grace, "witness", self.name)
-            command = shlex.join(check.command) if check else ""
-            wrapper = script("wrapper.sh")
-            return await shell(_WITNESS, self.task_name, wrapper, command, str(seconds), *arguments)
+            scripts = script("wrapper.sh"), probing_script(probes)
+            return await shell(_WITNESS, self.task_name, *scripts, *arguments)
         box = f'"$NOMAD_ALLOC_DIR"/data/{self.task_name}'
         ports = {port: f"$NOMAD_PORT_{label}" for port, label in self.labels.items()}
         setup = [
@@ -159,8 +158,9 @@ class _Service:
             'mkdir -m 700 "$YURT_DATA_DIR" || exit 125',
             *([] if self.worker.spec.image else [f"box={box}", _SHORTEN_DATA_DIR]),
         ]
-        command_line = services.with_ready_command(self.worker.command, check, seconds)
-        worker = replace(self.worker, command=command_line, log=self._box)
+        worker = replace(
+            self.worker, command=with_probes(self.worker.command, probes), io=EngineLog()
+        )
 
         async def code() -> AsyncIterator[bytes]:
             yield os.fsencode(launch.script_for(worker, setup, box, folder))
@@ -186,7 +186,7 @@ class _Service:
                 return None
             if check.port:
                 return services.not_listening(self.spec, check.port)
-            return services.failing_command(self.worker.spec, await self._text(files, "ready.said"))
+            return services.failing_command(self.worker.spec, await self._text(files, "ready.out"))
         assert self._task.allocation
         url = f"/v1/client/allocation/{self._task.allocation['ID']}/checks"
         found = (await self._task.api.get(url) or {}).values()
@@ -271,7 +271,7 @@ class Services:
             if service.worker.log:
                 Path(service.worker.log).unlink(missing_ok=True)
 
-    async def start(self, folder: str, waiting: Say) -> None:
+    async def start(self, folder: str, waiting: Waiting) -> None:
         """Return once all are ready. Raises StartFailed."""
         began = time.monotonic()
         for service in self._services:
@@ -291,7 +291,7 @@ class Services:
                     services.never_ready(endings[service.name], service.spec.timeout, trouble)
                     raise ServiceFailed(self._concluded(None, endings))
                 if waited > SAY_AFTER_SECONDS:
-                    waiting(services.awaited(service.name))
+                    waiting(startup.service(service.name))
 
     async def _has_failure(self) -> bool:
         if evidence.is_over(self._task.allocation):
@@ -315,10 +315,8 @@ class Services:
         return self._concluded(job, await self._end())
 
     def _concluded(self, job: Ending | None, endings: dict[str, Ending]) -> Ending:
-        unlogged = (each for each in self._services if not each.worker.log)
-        last_lines = {
-            each.name: services.last_line(each.tail.decode(errors="replace")) for each in unlogged
-        }
+        unlogged = (service for service in self._services if not service.worker.log)
+        last_lines = {service.name: last_line(service.tail) for service in unlogged}
         return services.concluded(job, endings, last_lines)
 
     async def _end(self) -> dict[str, Ending]:

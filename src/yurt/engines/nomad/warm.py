@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from yurt.base.errors import Say
 from yurt.engines.nomad.task.task import Task
+from yurt.model.reasons import startup
+from yurt.model.reasons.reason import Reason, Why
+from yurt.model.starting import Waiting
 from yurt.model.worker import Worker
 from yurt.policy.jobs import reuse
 
@@ -23,7 +25,7 @@ HANDOVER_SECONDS = 2.5  # By then Nomad has given a worker's room to another, if
 @dataclass(eq=False)
 class _Waiter:
     worker: Worker
-    say: Say
+    waiting: Waiting
     given: asyncio.Future["Warm"]
 
 
@@ -55,7 +57,7 @@ class WarmWorkers:
     def __init__(
         self,
         new_task: Callable[[Worker], Task],
-        open_task: Callable[[Task, Worker, Say], Awaitable[None]],
+        open_task: Callable[[Task, Worker, Waiting], Awaitable[None]],
         release: Callable[[Task], None],
         is_room_wanted: Callable[[], bool],
     ) -> None:
@@ -67,7 +69,7 @@ class WarmWorkers:
         self._has_lacked_room = False
         self._made_way = -math.inf  # When the largest worker last left for a job that lacked room.
 
-    async def take(self, key: Hashable, worker: Worker, waiting: Say) -> Warm:
+    async def take(self, key: Hashable, worker: Worker, waiting: Waiting) -> Warm:
         kind = self._kinds.setdefault(key, _Kind())
         waiter = _Waiter(worker, waiting, asyncio.get_running_loop().create_future())
         kind.waiting.append(waiter)
@@ -128,6 +130,9 @@ class WarmWorkers:
             least = reuse.least_to_offer(waiting, self._placed_sizes())
         for kind in self._kinds.values():
             self._resize(kind, now, least)
+            coming = sum(not warm.task.is_blocked for warm in kind.opening)
+            for waiter in kind.waiting[coming:]:
+                waiter.waiting(startup.NODE)
         if any(kind.waiting or kind.idle for kind in self._kinds.values()):
             self._review_in(REVIEW_SECONDS)
 
@@ -192,13 +197,19 @@ class WarmWorkers:
     async def _open(self, warm: Warm) -> None:
         kind = warm.kind
 
-        def say(reason: str) -> None:
-            for waiter in kind.waiting:
-                if not waiter.given.done() and reuse.suits(warm.sized.memory, waiter.worker.memory):
-                    waiter.say(reason)
+        def tell(reason: Reason) -> None:
+            waiters = [waiter for waiter in kind.waiting if not waiter.given.done()]
+            # The task is nobody's until it is open, so the jobs have a node only if all will.
+            if len(waiters) > sum(bool(other.task.allocation) for other in kind.opening):
+                if reason == startup.PLACED:
+                    return
+                reason = replace(reason, kind=Why.NODE)
+            for waiter in waiters:
+                if reuse.suits(warm.sized.memory, waiter.worker.memory):
+                    waiter.waiting(reason)
 
         try:
-            await self._open_task(warm.task, warm.sized, say)
+            await self._open_task(warm.task, warm.sized, tell)
         except Exception as error:
             self._release(warm.task)
             if waiter := _pop_waiter(kind, warm):

@@ -31,6 +31,10 @@ class Node(Struct, frozen=True, kw_only=True):
     devices: tuple[DeviceGroup, ...] = ()  # Healthy or not, as with drivers: health comes back.
     host_volumes: dict[str, bool] = {}  # Whether each may be written to.
 
+    @property
+    def takes_work(self) -> bool:
+        return self.is_settled and self.is_eligible
+
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> Self:
         facts = raw["Attributes"] or {}

@@ -7,6 +7,8 @@ from yurt.base.units import MIB, counted
 from yurt.config.keys.nomad_keys import TASK
 from yurt.engines.base import read_app_code, signal_behind
 from yurt.machine.cgroups.peak import Usage, needed_peak
+from yurt.model.reasons import startup
+from yurt.model.reasons.reason import Reason
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 
@@ -209,12 +211,12 @@ def lacks_room(evaluations: list[dict[str, Any]]) -> bool:
     return any(metrics.get("NodesExhausted") for each in failures for metrics in each.values())
 
 
-def why_unplaced(evaluations: list[dict[str, Any]]) -> str | None:
+def why_unplaced(evaluations: list[dict[str, Any]]) -> Reason | None:
     for evaluation in sorted(evaluations, key=lambda each: -each["ModifyIndex"]):
         for metrics in (evaluation.get("FailedTGAllocs") or {}).values():
             if short := list(metrics.get("DimensionExhausted") or ()):
-                return f"waits for a node with free {' and '.join(short)}"
+                return startup.node_with(short)
             if filtered := list(metrics.get("ConstraintFiltered") or ()):
-                return f"waits for a node that is not ruled out by: {', '.join(filtered)}"
-            return "waits for a node to be ready"
+                return startup.node_meeting(filtered)
+            return startup.READY_NODE
     return None

@@ -3,38 +3,41 @@
 import time
 from contextlib import suppress
 
-from yurt.base.errors import Say
 from yurt.base.units import format_duration
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.task import DATA, Task
-from yurt.model.starting import StartFailed
+from yurt.model.reasons import startup
+from yurt.model.reasons.reason import Reason
+from yurt.model.starting import StartFailed, Waiting
 from yurt.net.nomad.api import NomadError, Unreachable
 
-FIRST_LOOK = 0.3  # At whether idle workers should make room for it.
+FIRST_LOOK = 0.3  # Seconds until yurt asks whether the task lacks room.
 FIRST_POLL, LONGEST_POLL = 2.0, 15.0  # On top of the blocking query.
 EARLY_LOOKS = (0.05, 0.1, 0.15, 0.2, 0.3)
 TEMPLATE_SECONDS = 300.0
 
 
-async def await_start(task: Task, waiting: Say, timeout: float | None) -> None:
-    """Returns also if it has failed or gone. Raises StartFailed if a template stays unrendered."""
+async def await_start(task: Task, waiting: Waiting, timeout: float | None) -> None:
+    """Return once the task has started, failed or gone. Raises StartFailed for a stuck template."""
     pause, patience = FIRST_LOOK, min(timeout or TEMPLATE_SECONDS, TEMPLATE_SECONDS)
-    deadline, has_looked = None, False
+    deadline = None
     try:
         while task.exists and (not task.allocation or evidence.is_pending(task.allocation)):
             await task.pause(pause if deadline is None else FIRST_POLL)
             is_overdue = not task.changed.is_set()
             await task.refresh()
-            if task.allocation:
-                task.is_blocked, task.placed_at = False, task.placed_at or time.monotonic()
-                if not has_looked and await _has_started_unreported(task):
+            if task.allocation and task.placed_at is None:
+                task.is_blocked, task.placed_at = False, time.monotonic()
+                waiting(startup.PLACED)
+                if await _has_started_unreported(task):
                     return
-                has_looked = True
             if not is_overdue:
                 continue
             reason = await _hold_up(task)
             if reason and pause >= FIRST_POLL:
                 waiting(reason)
+            elif not task.allocation and (reason or pause >= FIRST_POLL):
+                waiting(startup.NODE)
             pause = min(max(2 * pause, FIRST_POLL), LONGEST_POLL)
             if task.allocation and (missing := evidence.missing_for_template(task.allocation)):
                 deadline = deadline or time.monotonic() + patience
@@ -59,15 +62,13 @@ async def _has_started_unreported(task: Task) -> bool:
     return False
 
 
-async def _hold_up(task: Task) -> str | None:
+async def _hold_up(task: Task) -> Reason | None:
     if allocation := task.allocation:
         if missing := evidence.missing_for_template(allocation):
-            return f"waits for {missing}, which a template reads"
+            return startup.template_input(missing)
         last = (evidence.events(allocation, name)[-1:] for name in allocation["TaskStates"] or ())
-        latest = [each for events in last for each in events if each["Type"] == "Driver"]
-        return (
-            f"waits on {allocation['NodeName']}: {latest[0]['DisplayMessage']}" if latest else None
-        )
+        said = [e["DisplayMessage"] for events in last for e in events if e["Type"] == "Driver"]
+        return startup.driver(allocation["NodeName"], said[0]) if said else None
     if (job := await task.api.get(f"/v1/job/{task.job_id}")) is None or job["Stop"]:
         task.exists = False
         return None

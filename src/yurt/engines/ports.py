@@ -1,17 +1,20 @@
-"""Chooses ports on this machine, and tells whether something answers on one."""
+"""Chooses ports, and tells whether something answers on one of this machine's."""
 
 import asyncio
 import re
 import secrets
 import socket
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
+from itertools import chain
 from urllib.parse import quote
 
 from yurt.base.kernel_files import read
 from yurt.engines.services import LOOPBACK
 from yurt.model.starting import StartFailed
 
-SERVICE_PORTS = range(20_000, 32_000)  # Between those of pools and of outgoing connections.
+POOL_PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports.
+SERVICE_PORTS = range(20_000, 32_000)  # Below the kernel's ephemeral ports.
 _PROXY_SECONDS = 0.5
 _LISTENING = "0A"
 
@@ -23,13 +26,18 @@ def is_free(port: int) -> bool:
     return False
 
 
+def free_ports(choices: range, start: int, is_free: Callable[[int], bool]) -> Iterator[int]:
+    """Go once round the choices, from any `start`. Choosers that start apart seldom collide."""
+    start %= len(choices)
+    return filter(is_free, chain(choices[start:], choices[:start]))
+
+
 def reserve(stack: ExitStack) -> int:
-    """No other yurt on this network chooses it until the stack is closed, or this one dies."""
-    for _ in range(len(SERVICE_PORTS)):
-        port = secrets.choice(SERVICE_PORTS)
+    """A service's port, which no other yurt on this network chooses until the stack is closed."""
+    for port in free_ports(SERVICE_PORTS, secrets.randbelow(len(SERVICE_PORTS)), is_free):
         with ExitStack() as trial, suppress(OSError):
             trial.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0yurt-port-{port}")
-            if is_free(port):
+            if is_free(port):  # The last holder's service may have bound it just now.
                 stack.push(trial.pop_all())
                 return port
     raise StartFailed("no port is free for a service")
@@ -42,14 +50,14 @@ def _listeners(table: str) -> list[tuple[str, int]]:
 
 
 def is_open_to_others(pid: int, port: int) -> bool:
-    """In that process's own network. The proxy of a published port accepts whatever lies behind."""
+    """Look in the process's own network, since a published port's proxy accepts regardless."""
     found = _listeners(f"/proc/{pid}/net/tcp") + _listeners(f"/proc/{pid}/net/tcp6")
     loopbacks = ("7F", "01000000")
     return any(number == port and not address.endswith(loopbacks) for address, number in found)
 
 
 async def trouble_with(port: int, path: str | None, *, is_proxied: bool = False) -> str | None:
-    """None if it accepts a connection and, given a path, answers GET. The caller sets a limit."""
+    """Why the port takes no connection or, given a path, fails a GET. The caller sets a limit."""
     try:
         reader, writer = await asyncio.open_connection(LOOPBACK, port)
         with closing(writer):
