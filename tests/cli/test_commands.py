@@ -212,7 +212,8 @@ def test_a_dead_run_is_shown_as_such(work):
     running = work.start("run")
     work.read("began")
     running.kill()
-    until(lambda: "then yurt died" in work.yurt("runs").stdout)
+    running.wait()
+    until(lambda: json.loads(work.yurt("runs", "--json").stdout)[0]["killed"])
     assert work.show().outcomes("a") == ["lost"]
 
 

@@ -2,24 +2,13 @@
 
 import asyncio
 import time
-from datetime import UTC, datetime
 
+from tests.rigs.stored import at, attempt, phases
 from yurt.model.reasons.reason import Why
-from yurt.model.results import AttemptResult, JobResult, Kind, RunResult, Turn, Waits
+from yurt.model.results import JobResult, Kind, RunResult, Turn
 from yurt.model.states import Outcome, Status
-from yurt.runs.timeline import spans_of, timeline_of
+from yurt.runs.timeline import timeline_of
 from yurt.server import memo
-
-
-def at(seconds):
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
-
-
-def attempt(started, seconds, outcome=Outcome.OK, **waits):
-    sizes = {"number": 1, "memory_bytes": 1, "limit_bytes": 1, "cpu": 1}
-    return AttemptResult(
-        started=at(started), seconds=seconds, outcome=outcome, waits=Waits(**waits), **sizes
-    )
 
 
 def job(name, *attempts, ready=None, status=Status.SUCCEEDED, **keys):
@@ -45,14 +34,6 @@ def run(*jobs, ended=None, **keys):
         **place,
         **keys,
     )
-
-
-def phases(whole, name, now=100):
-    timeline = timeline_of(whole, now)
-    return [
-        (x.phase, x.start, x.end)
-        for x in spans_of(whole.job(name), whole, timeline.start, timeline.end)
-    ]
 
 
 def test_the_critical_path_goes_through_the_need_that_ended_last():

@@ -51,7 +51,9 @@ class Reason(Struct, frozen=True, gc=False):
     kind: Why
     text: str
     job: str | None = None  # Another job of the run: the one that failed, or that went before.
-    subject: str = ""  # What a wait is for, such as a lock's name. It is not stored.
+    # The store keeps neither of these two.
+    subject: str = ""  # What a wait is for, such as a lock's name.
+    brief: str = ""  # The text without the figures that change, if it has any.
 
     def __str__(self) -> str:
         return self.text
