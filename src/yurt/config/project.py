@@ -216,6 +216,11 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
 
     # What to tell of it
 
+    def check_whole(self) -> None:
+        """Raises InputError for what fails only some runs: no values, or a bad `nomad` setting."""
+        if notes := [*self.empty_globs.values(), *self.nomad_obstacles]:
+            raise self._error(notes)
+
     def empty_glob_errors(self) -> str:
         """A line for each family whose values are missing."""
         return "\n".join(self._located(self.empty_globs.values()))
