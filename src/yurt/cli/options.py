@@ -9,7 +9,7 @@ import click
 from yurt.base import units
 from yurt.base.errors import InputError
 from yurt.config.keys.worker_keys import parse_image
-from yurt.engines.choose import ENGINES
+from yurt.model.engines import ENGINES
 from yurt.model.starting import EngineOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -103,7 +103,9 @@ capacity_flags = together(
 )
 #: The flags that `engine_options` takes.
 engine_flags = together(
-    click.option("--engine", type=click.Choice(ENGINES), help="Default: $YURT_ENGINE, or local."),
+    click.option(
+        "--engine", type=click.Choice(tuple(ENGINES)), help="Default: $YURT_ENGINE, or local."
+    ),
     capacity_flags,
     click.option(
         "--require-cgroups",

@@ -15,7 +15,7 @@ from yurt.model.results import FAILING, AttemptResult, JobResult, RunResult
 from yurt.model.specs import Job
 from yurt.model.states import Outcome, Status
 from yurt.runs import wording
-from yurt.sizing.learning import advice_from
+from yurt.sizing.advice import advice_from
 from yurt.store import logs
 
 TAIL_LINES = 10

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from yurt.base.errors import Say, YurtError
 from yurt.base.units import counted, format_size
 from yurt.machine.ledger.storage import reap_dead_owners
-from yurt.model.capabilities import capabilities_of
+from yurt.model.engines import is_remote
 from yurt.model.reasons import causes
 from yurt.model.results import RunResult
 from yurt.model.states import Status
@@ -78,7 +78,7 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
         files_seen.add(run.file)
         resumable = is_latest and (not run.ok or os.path.exists(run.file or ""))
         # Without a dead run's row, the jobs that it left on a cluster could not be found.
-        may_have_jobs = run.ended is None and capabilities_of(run.engine).jobs_outlive_yurt
+        may_have_jobs = run.ended is None and is_remote(run.engine)
         is_needed = resumable or may_have_jobs or run.status is Status.RUNNING
         if rank > keep and (run.ended or run.started) <= cutoff and not is_needed:
             found.append(run)

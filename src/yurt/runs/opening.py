@@ -4,28 +4,31 @@ import logging
 import os
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from yurt.base.errors import InputError
-from yurt.config.project import Project
-from yurt.model.capabilities import capabilities_of
+from yurt.model.engines import is_remote
 from yurt.model.reasons import causes, waits
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult, RunResult
 from yurt.model.specs import Job
 from yurt.model.states import Status
-from yurt.runs.resume.remainder import Remainder, does_the_same, left_a_matrix
 from yurt.store.database import explained
 from yurt.store.jobs import write_off
 from yurt.store.runs import LiveRun, NewRun, OpenAttempt, PendingJob, StoredJob, parse_id
 from yurt.store.store import Store
 
+if TYPE_CHECKING:  # `yurt exec` opens a run too, and has no use for these.
+    from yurt.config.project import Project
+    from yurt.runs.resume.remainder import Remainder
+
 _log = logging.getLogger(__name__)
 
 
 class Opened(Struct):
-    project: Project
+    project: "Project"
     jobs: list[Job]
     run: LiveRun
     stored: dict[str, StoredJob]
@@ -53,7 +56,7 @@ def open_new(store: Store, new: NewRun, jobs: list[Job], owner: str) -> LiveRun:
     return store.runs.live(run)
 
 
-def resumed_selection(previous: RunResult, project: Project, extra: Sequence[str]) -> list[str]:
+def resumed_selection(previous: RunResult, project: "Project", extra: Sequence[str]) -> list[str]:
     """What the run was asked for, less jobs that have left the file, plus any named now."""
     if extra:
         project.select(extra)
@@ -75,8 +78,10 @@ def refuse_if_alive(previous: RunResult) -> None:
 
 
 def open_again(
-    store: Store, run: int, selection: list[str], left: Remainder, engine: str, owner: str
+    store: Store, run: int, selection: list[str], left: "Remainder", engine: str, owner: str
 ) -> Opened:
+    from yurt.runs.resume.remainder import does_the_same, left_a_matrix
+
     project, jobs, done = left.project, left.jobs, left.done
     rows = [_pending(job) for job in jobs if job.name not in done]
     by_name = {job.name: job for job in jobs}
@@ -94,7 +99,7 @@ def open_again(
             elif old.status is not Status.SUCCEEDED or name in gone or old.family in unmatched:
                 store.runs.set_job(old.id, Status.SKIPPED, causes.REMOVED, time.time())
         recoverable = {}
-        can_recover = previous.engine == engine and capabilities_of(engine).jobs_outlive_yurt
+        can_recover = previous.engine == engine and is_remote(engine)
         undone = {name for job in jobs if job.name not in done for name in (job.name, job.family)}
         for attempt in store.runs.open_attempts(run):
             may_stand = can_recover and attempt.job not in left.outdated
@@ -126,12 +131,8 @@ def close_dead(store: Store, run: int, reason: Reason = causes.INTERRUPTED) -> N
         for attempt in store.runs.open_attempts(run):
             _write_off(store, attempt)
         store.runs.cancel_unfinished(run, reason)
-        store.runs.finish(
-            run,
-            Status.FAILED if reason.kind is Why.INTERRUPTED else Status.CANCELLED,
-            max(time.time(), header.started.timestamp()),
-            killed=True,
-        )
+        status = Status.FAILED if reason.kind is Why.INTERRUPTED else Status.CANCELLED
+        store.runs.finish(run, status, max(time.time(), header.started.timestamp()), killed=True)
 
 
 def _write_off(store: Store, attempt: OpenAttempt) -> None:

@@ -66,13 +66,12 @@ async def refuse_other_cluster(store: Store, engine: Engine, dead: RunResult) ->
 
     A cluster may have many addresses, so one that has the run's workers is the same.
     """
-    before, prefix = store.runs.cluster(int(dead.run)), store.runs.id_prefix(int(dead.run))
-    may_be_running = not dead.ended and datetime.now(UTC) - dead.started < LONGEST_RUN
-    if (
-        may_be_running
-        and before not in (None, engine.cluster_name)
-        and not await engine.has_workers(prefix)
-    ):
+    cluster, before = engine.connection, store.runs.cluster(int(dead.run))
+    if dead.ended or datetime.now(UTC) - dead.started >= LONGEST_RUN:
+        return
+    if before is None or (cluster and cluster.name == before):
+        return
+    if not (cluster and await cluster.has_workers(store.runs.id_prefix(int(dead.run)))):
         raise InputError(f"run {dead.run} was started with {before}; set those again")
 
 

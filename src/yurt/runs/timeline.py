@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from yurt.model.capabilities import capabilities_of
+from yurt.model.engines import is_remote
 from yurt.model.reasons.reason import ROOM_WAITS, Why
 from yurt.model.results import AttemptResult, JobResult, Kind, RunResult, Waits
 from yurt.model.states import Outcome, Status
@@ -125,7 +125,7 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
         yield Span(before_room, at, started - waits.room)
         if is_starting and attempt is job.attempts[-1]:
             # An attempt's own `waits` are known only once its command has begun.
-            placed = max(since, started) if capabilities_of(run.engine).has_scheduler else started
+            placed = max(since, started) if is_remote(run.engine) else started
             placed = until if wait is Why.NODE else placed
             yield Span(Phase.ROOM, started - waits.room, placed)
             yield Span(Phase.STARTUP, placed, until)

@@ -85,12 +85,12 @@ async def member_log(controller: PoolController, roster: Roster, index: int) -> 
     if why := controller.why_unmasked(roster):
         return JoinedLog([], roster.id_prefix, f"{why}; start the server with that set")
     members, worker = controller.members, roster.worker_id(roster.slots[index])
-    kept = members.log_file(roster.id_prefix, index)
+    kept = members.logs.file(roster.id_prefix, index)
     parts = [_masked(_file(path), roster) for path in (older(kept), kept)]
     span, problem = range(0), None
     try:
         async with asyncio.timeout(NODE_SECONDS):
-            span = await members.log_span(worker)
+            span = await members.logs.span(worker)
     except (TimeoutError, YurtError):
         problem = "its node does not answer, so its latest output is missing"
 
@@ -98,7 +98,7 @@ async def member_log(controller: PoolController, roster: Roster, index: int) -> 
         with suppress(TimeoutError, YurtError):
             async with asyncio.timeout(10 * NODE_SECONDS):
                 secrets = secrets_of(*roster.worker_specs)
-                return (await members.fetch_log(worker, span.start + start, secrets))[:most]
+                return (await members.logs.fetch(worker, span.start + start, secrets))[:most]
         return b""
 
     identity = f"{roster.id_prefix}-{parts[0].size}-{span.start}-{worker if span else ''}"

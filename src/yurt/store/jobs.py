@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from yurt.model.capabilities import capabilities_of
+from yurt.model.engines import is_remote
 from yurt.model.reasons import causes
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.reasons.stored import MOST_NEEDS, unfinished_needs
@@ -58,7 +58,7 @@ def read_jobs(
 def read_attempt(record: str, run: RunResult) -> AttemptResult:
     """An attempt that is stored as running is lost if it died with its run's process."""
     attempt = ATTEMPT.decode(record)
-    if run.killed and not (attempt.outcome or capabilities_of(run.engine).jobs_outlive_yurt):
+    if run.killed and not (attempt.outcome or is_remote(run.engine)):
         write_off(attempt)
     return attempt
 

@@ -10,7 +10,7 @@ from yurt.cli import options, terminal
 from yurt.config.load import load
 from yurt.config.project import Project
 from yurt.engines.choose import connected
-from yurt.model.capabilities import capabilities_of
+from yurt.model.engines import is_remote
 from yurt.model.starting import EngineOptions
 from yurt.sizing.fit import never_whole, unschedulable, unschedulable_pools
 
@@ -31,7 +31,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
     """
     project = load(file, vars=dict(overrides))
     chosen = options.engine_options(**engine)
-    sends_inputs = not capabilities_of(chosen.engine).is_single_node
+    sends_inputs = is_remote(chosen.engine)
     for warning in project.warnings_for(
         project.jobs.values(), project.pools, sends_inputs=sends_inputs
     ):

@@ -9,6 +9,7 @@ from yurt.cli import options, terminal
 from yurt.cli.statuses import BROKEN
 from yurt.config.load import load
 from yurt.config.project import Project
+from yurt.model.engines import is_remote
 from yurt.runs.doctor import examine
 from yurt.store.store import Store
 
@@ -34,7 +35,7 @@ def command(image: str | None, file: str | None, as_json: bool, **engine: Any) -
     chosen = options.engine_options(**engine)
     with Store() as store:
         findings, works = asyncio.run(examine(store, chosen, image))
-        if not chosen.capabilities.has_scheduler:
+        if not is_remote(chosen.engine):
             findings.insert(-1, support.examine())
         if (project := _project_of(file)) and project.jenkins:
             from yurt.ci.jenkins.doctor import examine_jenkins
