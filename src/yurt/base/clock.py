@@ -8,7 +8,7 @@ NOTICEABLE_SECONDS = 5.0
 
 
 def uptime() -> float:
-    """Runs on while the process, or its machine, is frozen."""
+    """Seconds since boot, which run on while the process or its machine is frozen."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 

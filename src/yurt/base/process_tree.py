@@ -16,7 +16,7 @@ class ProcessTree:
         self._read_at = 0.0
 
     def below(self, ancestor: int, *, without: frozenset[int] = frozenset()) -> list[int]:
-        """Its descendants, less those of the processes in `without`."""
+        """The descendants of a process, less those of the processes in `without`."""
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
             self.refresh()
         found = list(self._children.get(ancestor, ()))

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from yurt.base.kernel_files import read
 
@@ -14,7 +16,7 @@ _HEAP_RUNTIMES = {b"libjvm": "java", b"libcoreclr": "dotnet", b"libnode": "node"
 _MAPPED_RUNTIME = rb"(?m)/(libjvm|libcoreclr|libnode)\.so|/(node)(?:js)?$"
 
 
-class Stat(NamedTuple):
+class Stat(Struct, frozen=True):
     """The useful part of /proc/PID/stat. Times are in clock ticks."""
 
     state: str
@@ -24,7 +26,7 @@ class Stat(NamedTuple):
     started: int
 
 
-class DescriptorInfo(NamedTuple):
+class DescriptorInfo(Struct, frozen=True):
     position: int
     flags: int
 

@@ -15,7 +15,7 @@ _REFRESH_SECONDS = 3600
 
 
 def link_for(folder: Path) -> Path:
-    """Always the same, since a program may store it. Not in $TMPDIR, which may be deep too."""
+    """A fixed path, since a program may store it. $TMPDIR is avoided, as it may be deep too."""
     digest = hashlib.blake2b(b"%d %b" % (os.getuid(), bytes(folder)), digest_size=8)
     return Path(f"/tmp/yurt-{digest.hexdigest()}")
 
@@ -32,7 +32,7 @@ def shortened(folder: Path) -> Path:
 
 
 async def keep_fresh(path: Path) -> None:
-    """If it is such a link, keeps it from those that clear /tmp of old files."""
+    """Touch a link from time to time, so that cleaners of /tmp do not take it for old."""
     while path.is_symlink():
         with suppress(OSError):
             os.utime(path, follow_symlinks=False)

@@ -15,7 +15,7 @@ def read_text(path: Path, *, limit: int, errors: str = "strict", may_be_pipe: bo
 
 
 def decode(data: bytes, path: Path | str, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Line ends are kept."""
+    """Decode UTF-8, -16 or -32, with or without a byte order mark. Line ends are kept."""
     try:
         return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
@@ -25,7 +25,7 @@ def decode(data: bytes, path: Path | str, errors: str = "strict") -> str:
 
 
 def read_bytes(path: Path, *, limit: int, may_be_pipe: bool = False) -> bytes:
-    """`may_be_pipe` allows one that the caller has opened, such as /dev/stdin or `<(command)`.
+    """`may_be_pipe` allows a pipe that the caller has opened, as in /dev/stdin or `<(command)`.
 
     A named pipe is never opened, since nothing may ever write to it.
     """

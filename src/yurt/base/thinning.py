@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Thinned(Generic[T]):
-    """It grows ever coarser. Of the samples that fall together, it keeps the highest."""
+    """Grows ever coarser, and keeps the highest of the samples that fall together."""
 
     def __init__(self, most: int, height: Callable[[T], float]) -> None:
         """`most` is even."""

@@ -26,12 +26,11 @@ _may_end_process = False
 
 
 def end_process_on_term() -> None:
-    """For the command line. A program that calls `yurt.run` decides for itself when it ends."""
+    """Let TERM end the command line. A program that calls `yurt.run` decides that for itself."""
     global _may_end_process
     _may_end_process = True
-    if (
-        os.getpid() == 1
-    ):  # The kernel drops a signal that a container's first process has left alone.
+    # The kernel drops a signal for which a container's first process has no handler.
+    if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
 
 
@@ -41,7 +40,7 @@ def handling(
     handle: Callable[[signal.Signals], None],
     has_reason_to_wait: Callable[[], bool] = lambda: False,
 ) -> Iterator[None]:
-    """Call it on the main thread. Both functions are called from the event loop.
+    """Handle signals, from the main thread. Both functions are called from the event loop.
 
     Once TERM has come, its deadlines stand after this block too.
     """

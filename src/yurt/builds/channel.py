@@ -52,7 +52,7 @@ class Shell:
             os.close(pipe)
 
 
-class Files:
+class ScratchFiles:
     """Names for files in a build's folder. Most stay empty, and are used again to save time."""
 
     def __init__(self, folder: Path) -> None:
@@ -85,7 +85,7 @@ class Channel:
         on_error: Callable[[Exception], None],
     ) -> None:
         folder.mkdir()
-        self.files = Files(folder)
+        self.files = ScratchFiles(folder)
         self._requests, self._writer = os.pipe()
         values = {"folder": str(folder), "requests": procfs.path_to(self._writer)}
         for name in ("head", "mkfifo", "rm", "tail"):  # A step may have any PATH.

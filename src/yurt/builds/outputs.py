@@ -13,7 +13,7 @@ from yurt.base.streams.pump import CHUNK, Pump
 from yurt.base.streams.spool import Spool
 from yurt.base.tails import read_tail
 from yurt.base.units import format_size
-from yurt.builds.channel import Files, Shell
+from yurt.builds.channel import ScratchFiles, Shell
 
 _TAIL_BYTES = 4096
 _TOO_LARGE = (
@@ -28,7 +28,7 @@ class HeldOutput:
 
     def __init__(
         self,
-        files: Files,
+        files: ScratchFiles,
         shell: Shell,
         *,
         may_reopen: bool,
@@ -101,7 +101,7 @@ class HeldOutput:
 class _Stream:
     """What a step has printed to one stream, and how much of that its caller has had."""
 
-    def __init__(self, files: Files, *, is_terminal: bool, is_piped: bool) -> None:
+    def __init__(self, files: ScratchFiles, *, is_terminal: bool, is_piped: bool) -> None:
         self._name = files.take()
         self.path = f"{files.folder}/{self._name}"
         #: Why the file is not whole.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from yurt.base.streams.descriptors import is_named_pipe
 from yurt.builds import leftovers
 from yurt.builds.catcher import Catcher
-from yurt.builds.channel import Files, Shell
+from yurt.builds.channel import ScratchFiles, Shell
 from yurt.builds.inputs import StepInput, other_positions
 from yurt.builds.jobserver import Jobserver, has_jobserver
 from yurt.builds.outputs import HeldOutput
@@ -29,7 +29,12 @@ _OTHER_DESCRIPTOR = re.compile(r"/(dev|proc/self)/fd/([3-9]|[0-9]{2,})\b|-fmodul
 
 class Step:
     def __init__(
-        self, shell: Shell, program: Program, command: Command, catcher: Catcher, files: Files
+        self,
+        shell: Shell,
+        program: Program,
+        command: Command,
+        catcher: Catcher,
+        files: ScratchFiles,
     ) -> None:
         self.shell, self.command, self.pid = shell, command, shell.pid
         self.input = StepInput(shell.pid, files.folder, is_read=command.may_read_stdin)

@@ -54,7 +54,7 @@ class EnvFileReader:
         self._entries: dict[Path, list[_Assignment]] = {}
 
     def env_of(self, job: Job) -> FileEnv:
-        """The later files win. Raises InputError."""
+        """The variables of the job's env files, of which the later win. Raises InputError."""
         entries: list[_Assignment] = []
         for file in job.env_files:
             if not os.path.exists(path := self._workspace / file.path) and not file.required:

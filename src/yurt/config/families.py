@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from yurt.base.errors import InputError
 from yurt.base.faults import Note
-from yurt.config.document.kinds import Kind, Scope
+from yurt.config.document.kinds import Scope, ValueKind
 from yurt.config.document.nodes import MAX_JOBS, Mapping, is_empty, mentions
 from yurt.config.keys import foreign_keys
 from yurt.config.keys.axes import NEVER_RUNS
@@ -31,7 +31,7 @@ from yurt.config.project import LateMatrix
 from yurt.model.scripts import SHEBANG, most_arguments
 from yurt.model.specs import NO_CONTROL, Control, Job, When, WorkerSpec
 
-_MATRIX = Kind(read_matrix, {})
+_MATRIX = ValueKind(read_matrix, {})
 _ARGS_UNUSED = (
     'args: the script would not get them all; write "$@" where they belong, '
     """or a line ': "$@"' if it gets them in another way"""

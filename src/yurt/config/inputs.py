@@ -46,7 +46,7 @@ class InputChecker:
         return f"correct it, {ADD_REQUIRED_FALSE}"
 
     def _may_be_made(self, job: Job, pattern: str) -> bool:
-        """Judged by the first part of each path, which errs towards silence."""
+        """Whether a job may make the input. Comparing only top folders errs towards silence."""
         if pattern in job.outputs:
             return True
         if not job.needs:
@@ -58,7 +58,7 @@ class InputChecker:
 
     @cached_property
     def _made_by_needed_jobs(self) -> set[str] | None:
-        """None if it may be anything."""
+        """The first parts of the paths that needed jobs make, or None if those may be anything."""
         names = {need for job in self._all_jobs for need in job.needs}
         needed = [job for job in self._all_jobs if job.name in names or job.family in names]
         made = _first_parts(output for job in needed for output in job.outputs or ("*",))
@@ -66,4 +66,4 @@ class InputChecker:
 
 
 def _first_parts(patterns: Iterable[str]) -> set[str]:
-    return {each.partition("/")[0] for pattern in patterns for each in alternatives(pattern)}
+    return {path.partition("/")[0] for pattern in patterns for path in alternatives(pattern)}

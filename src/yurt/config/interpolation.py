@@ -14,10 +14,10 @@ _LITERAL_DOLLAR = "for a $ that is only text, write $$ or put the value in singl
 
 
 class Interpolator(Struct):
-    """Its errors are ValueErrors, and show no value, which may be a secret."""
+    """Raises ValueError, and shows no value in it, since that may be a secret."""
 
     look_up: Callable[[str], str | None]
-    longest: int  # Values that mention each other can double at each line.
+    longest: int  # A bound, since values that mention each other can double at each line.
     unset: list[str] = []  # The names that were taken to be empty.
 
     def expand(self, text: str, depth: int = 0) -> str:
@@ -45,7 +45,7 @@ class Interpolator(Struct):
         return result
 
     def _bare(self, name: str) -> str:
-        # Compose would drop it, and so cut short a password that holds a dollar sign.
+        # Compose would drop an unset name, and so cut short a password that holds a dollar sign.
         if (value := self.look_up(name)) is None:
             raise ValueError(
                 f"a $NAME in the value is not set; write ${{NAME:-}} if it may be empty; "

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from yurt.config.document.kinds import TEXT, Kind, Scope, list_of
+from yurt.config.document.kinds import TEXT, Scope, ValueKind, list_of
 from yurt.config.document.nodes import Mapping, Node, Sequence, mentions
+from yurt.config.keys.axes import Axis
 from yurt.config.keys.matrix import Matrix
 from yurt.config.keys.patterns import OUTPUTS
 from yurt.files.globs import WILDCARD, alternatives
@@ -15,9 +16,9 @@ _NEEDS = list_of(TEXT)
 
 
 class Lateness:
-    """Reads needs and outputs before there are jobs: a glob stands for its own values.
+    """Reads needs and outputs before there are jobs, with each glob standing for its own values.
 
-    Their faults are left for the reading of the job itself.
+    Faults are ignored here, and reported when the job itself is read.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class Lateness:
         axes = self._matrices[family].axes.values()
         if any(axis.late for axis in axes):
             return True
-        patterns = [each for axis in axes if axis.late is None for each in axis.patterns]
+        patterns = [pattern for axis in axes if axis.late is None for pattern in axis.patterns]
         return bool(patterns) and any(
             _may_meet(pattern.split("/"), output.split("/"))
             for made in self._outputs_before(family)
@@ -39,15 +40,15 @@ class Lateness:
         )
 
     def needed_families(self, family: str, key: str = "needs") -> list[str]:
-        """Of the needs that mention its matrix, and so cannot be named before it is matched."""
+        """The families of needs that use `${{ matrix.* }}`, whose jobs are not known yet."""
         node = self._nodes[family].values.get(key)
         items = node.items if isinstance(node, Sequence) else [node] if node else []
         varying = Sequence(0, 0, 0, [item for item in items if mentions(item, "matrix.")])
         found = (self._family_of(need) for need in self._read(family, _NEEDS, varying))
-        return [each for each in dict.fromkeys(found) if each in self._nodes and each != family]
+        return [need for need in dict.fromkeys(found) if need in self._nodes and need != family]
 
     def _outputs_before(self, family: str) -> Iterator[str]:
-        # A job that names one job of a matrix for each of its own must know its own from the start.
+        # Skip needs that use `${{ matrix.* }}`: they cannot be resolved before this is expanded.
         node = self._nodes[family].values.get("needs")
         unvisited = list(self._scope.afresh(None).read(_NEEDS, node, "") or ()) if node else []
         seen = {family}
@@ -58,27 +59,32 @@ class Lateness:
                 yield from self._read(need, OUTPUTS, values.get("outputs"))
                 unvisited += self._read(need, _NEEDS, values.get("needs"))
 
-    def _read(self, family: str, kind: Kind, node: Node | None) -> list[str]:
+    def _read(self, family: str, kind: ValueKind, node: Node | None) -> list[str]:
         if node is None:
             return []
         combinations: list[dict[str, str]] = [{}]
         if (matrix := self._matrices.get(family)) and mentions(node, "matrix."):
-            choices = (
-                axis.patterns if axis.is_glob else ("*",) if axis.patterns else axis.values
-                for axis in matrix.axes.values()
-            )
+            choices = map(_stand_ins, matrix.axes.values())
             product = itertools.islice(itertools.product(*choices), MOST_COMBINATIONS)
-            combinations = [dict(zip(matrix.axes, each, strict=True)) for each in product]
+            combinations = [dict(zip(matrix.axes, values, strict=True)) for values in product]
             combinations += matrix.include
-        found = (self._scope.afresh(each).read(kind, node, "") or () for each in combinations)
+        found = (self._scope.afresh(values).read(kind, node, "") or () for values in combinations)
         return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
     def _family_of(self, name: str) -> str:
+        """The family that a name typed under `needs` belongs to."""
         return name if name in self._nodes else name.partition("[")[0]
 
 
+def _stand_ins(axis: Axis) -> tuple[str, ...]:
+    """An axis's values, or patterns for those that will come from files."""
+    if axis.is_glob:
+        return axis.patterns
+    return ("*",) if axis.patterns else axis.values
+
+
 def _may_meet(pattern: list[str], output: list[str]) -> bool:
-    """Whether it can match the output or something in it. A leading ** is after no job's files."""
+    """Whether the pattern can match the output or a path in it. A leading ** does not count."""
     for index, part in enumerate(output):
         if index == len(pattern):
             return False
@@ -92,6 +98,6 @@ def _may_meet(pattern: list[str], output: list[str]) -> bool:
 def _may_be_same(one: str, other: str) -> bool:
     if not (WILDCARD.search(one) and WILDCARD.search(other)):
         return one == other or fnmatchcase(one, other) or fnmatchcase(other, one)
-    pieces = [WILDCARD.split(each.replace("]", "*")) for each in (one, other)]
-    starts, ends = (sorted((each[index] for each in pieces), key=len) for index in (0, -1))
+    pieces = [WILDCARD.split(part.replace("]", "*")) for part in (one, other)]
+    starts, ends = (sorted((texts[index] for texts in pieces), key=len) for index in (0, -1))
     return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])

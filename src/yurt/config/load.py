@@ -11,8 +11,8 @@ from yurt.base.faults import Faults, Note, place
 from yurt.base.text import read_text
 from yurt.config.document.kinds import (
     NAME,
-    Kind,
     Scope,
+    ValueKind,
     as_mapping,
     list_of,
     map_of,
@@ -42,7 +42,7 @@ from yurt.model.specs import Job, Pool, WorkerSpec
 _VARS = map_of(unexpanded("pass it with --var"), value_name)
 _ALL_IS_FOR_JOBS = "'cpu: all' is only for jobs, not pools or Jenkins agents; give a number"
 _COMMAND_KEYS = ("run", "script")
-_MAPPING = Kind(lambda scope, node, label: as_mapping(node), {})
+_MAPPING = ValueKind(lambda scope, node, label: as_mapping(node), {})
 _TOP_LEVEL = {
     "project": NAME.described("Names this file's runs and learned sizes."),
     "vars": _VARS.described("Values for ${{ vars.NAME }} and $VAR_NAME; override with --var."),

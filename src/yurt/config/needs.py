@@ -22,7 +22,7 @@ def check_needs(
     empty: Collection[str],
     late: dict[str, LateMatrix],
 ) -> None:
-    """Also puts the jobs of each slice in its place, unless its matrix is late."""
+    """Report faults, and replace each slice by its jobs, unless its matrix is late."""
     if not late and is_in_order(jobs.values()):
         return
     members = members_by_name(jobs.values())
@@ -34,18 +34,14 @@ def check_needs(
 
     def resolved(job: Job, key: str, names: tuple[str, ...]) -> tuple[str, ...]:
         found = []
-        for name in (job_name(members, each) for each in names):
+        for name in (job_name(members, typed) for typed in names):
             family = None if name in members else family_among(late, name)
             is_late_slice = family and set() < pairs_in(name).keys() <= set(late[family].keys)
-            if (
-                name in members
-                or name in entries.values
-                or family_among(empty, name)
-                or is_late_slice
-            ):
+            is_declared = name in members or name in entries.values
+            if is_declared or is_late_slice or family_among(empty, name):
                 found.append(name)
             elif in_slice := named(members, name):
-                found += [each.name for each in in_slice]
+                found += [member.name for member in in_slice]
             else:
                 known = [*(pools.values if key == "needs" else ()), *members]
                 faults.add(
@@ -57,15 +53,14 @@ def check_needs(
         if all(map(members.__contains__, job.waits_for)):
             return job
         needs = resolved(job, "needs", job.needs)
-        after = (each for each in resolved(job, "after", job.control.after) if each not in needs)
+        after = (name for name in resolved(job, "after", job.control.after) if name not in needs)
         return replace(job, needs=needs, control=replace(job.control, after=tuple(after)))
 
     jobs |= {name: checked(job) for name, job in jobs.items()}
-    late |= {
-        name: replace(each, placeholder=checked(each.placeholder)) for name, each in late.items()
-    }
+    for family, matrix in late.items():
+        late[family] = replace(matrix, placeholder=checked(matrix.placeholder))
     edges: dict[str, list[str]] = {}
-    for job in (*jobs.values(), *(each.placeholder for each in late.values())):
+    for job in (*jobs.values(), *(matrix.placeholder for matrix in late.values())):
         earlier = (name if name in members else family_among(late, name) for name in job.waits_for)
         edges.setdefault(job.name, []).extend(filter(None, earlier))
         if job.family != job.name:

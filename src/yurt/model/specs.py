@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.model.constraints import Constraint
 from yurt.model.rules import Rule
@@ -35,41 +36,41 @@ class Site(Struct, frozen=True):
 
 
 class Check(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A command, or else a port: by HTTP if there is a path."""
+    """A health check: a command, or else a port, asked by HTTP if there is a path."""
 
     command: tuple[str, ...] = ()
     port: str | None = None
     path: str | None = None
 
     def executable(self) -> "Check":
-        """With its script's #! line acted on."""
-        return msgspec.structs.replace(self, command=argv_of(self.command, "check"))
+        """A copy whose command obeys the script's #! line."""
+        return replace(self, command=argv_of(self.command, "check"))
 
 
 class ReadOnlyFolder(Struct, frozen=True, kw_only=True):
-    """The ways in which a worker can be given one. An engine takes the first that it can."""
+    """The ways to give a worker a read-only folder. An engine takes the first that it can."""
 
     volume: str | None = None  # A host volume of Nomad's.
-    url: str | None = None  # Of an archive, which Nomad fetches.
+    url: str | None = None  # An archive, which Nomad fetches.
     sha256: str | None = None
-    path: str | None = None  # On the machine that runs the worker.
+    path: str | None = None  # A folder on the machine that runs the worker.
 
 
 class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What runs beside each attempt of a job."""
 
     command: tuple[str, ...]  # Empty for its image's own entry point.
-    args: tuple[str, ...] = ()  # For that, in place of the image's own.
+    args: tuple[str, ...] = ()  # For the image's entry point, in place of its own arguments.
     worker: "WorkerSpec"
-    ports: dict[str, int] = {}  # Inside its image; 0 where yurt chooses.
+    ports: dict[str, int] = {}  # The numbers inside its image; 0 where yurt chooses.
     ready: Check | None = None
     timeout: float = 120.0
-    reserves_cpu: bool = False  # Else it takes turns with its job.
+    reserves_cpu: bool = False  # False: the service shares its job's cores.
     memory_site: Site | None = None
 
     @property
     def has_own_network(self) -> bool:
-        """Since yurt cannot choose the ports on which it listens."""
+        """Whether it needs a network of its own, since yurt cannot choose its ports."""
         return not self.command or any(self.ports.values())
 
     @property
@@ -77,7 +78,7 @@ class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.worker.cpu if self.reserves_cpu else 0.0
 
     def work(self) -> "Service":
-        """Without its size, its patience and its place in the file."""
+        """A copy without its size, readiness check, timeout and place in the file."""
         return Service(
             command=self.command, args=self.args, worker=self.worker.work(), ports=self.ports
         )
@@ -86,7 +87,7 @@ class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The worker that a job asks for, with `extends` and the job's own keys applied."""
 
-    memory: Memory | None = None  # None is `auto`.
+    memory: Memory | None = None  # No size means `auto`.
     memory_max: Memory | None = None
     cpu: float = 1.0
     takes_all_cpu: bool = False  # `cpu: all`. Each attempt gets the capacity, in place of `cpu`.
@@ -102,7 +103,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     nomad: dict[str, Any] = {}
     transfer: bool = True
     retry: tuple[Rule, ...] = ()
-    reuse: bool | None = None  # None is where no job could tell.
+    reuse: bool | None = None  # Unset: reuse under raw_exec only, and not with `TaskGroups`.
     git: bool | None = None  # False also says that the job does without it.
     services: dict[str, Service] = {}
     masked: tuple[str, ...] = ()  # The secrets of the run. Only an attempt's worker has them.
@@ -117,18 +118,18 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
 
     def masking(self, secrets: Iterable[str]) -> "WorkerSpec":
-        return msgspec.structs.replace(self, masked=tuple(secrets))
+        return replace(self, masked=tuple(secrets))
 
     def with_cpu(self, cpu: float | str) -> "WorkerSpec":
         """`cpu` is a number of cores, or `all`."""
         if isinstance(cpu, str):
-            return msgspec.structs.replace(self, cpu=1.0, takes_all_cpu=True)
-        return msgspec.structs.replace(self, cpu=cpu, takes_all_cpu=False)
+            return replace(self, cpu=1.0, takes_all_cpu=True)
+        return replace(self, cpu=cpu, takes_all_cpu=False)
 
     def work(self) -> "WorkerSpec":
-        """Without its sizes and retries."""
-        services = {name: each.work() for name, each in self.services.items()}
-        return msgspec.structs.replace(self, services=services, **_SIZE_AND_RETRY_DEFAULTS)
+        """A copy without its sizes and retries."""
+        services = {name: service.work() for name, service in self.services.items()}
+        return replace(self, services=services, **_SIZE_AND_RETRY_DEFAULTS)
 
     def exclusion_key(self, project: str) -> str | None:
         """No two workers with the same key share a node."""
@@ -191,19 +192,19 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     worker: WorkerSpec
     env: dict[str, str] = {}  # VAR_X and MATRIX_X
     needs: tuple[str, ...] = ()  # Jobs, or whole families.
-    pools: tuple[str, ...] = ()  # Needed too.
+    pools: tuple[str, ...] = ()  # The pools under `needs`.
     timeout: float | None = None
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()  # The inputs and outputs that may match nothing.
     keep_outputs: bool = False  # A retry sees what the failed attempt made.
-    args: tuple[str, ...] | None = None  # None if it takes none.
-    has_other_args: bool = False  # Than those in the file.
+    args: tuple[str, ...] | None = None  # A job without the key takes no arguments.
+    has_other_args: bool = False  # The command line has replaced the file's arguments.
     dir: str | None = None
     path: tuple[str, ...] = ()
     env_files: tuple[EnvFile, ...] = ()
     control: Control = NO_CONTROL
-    stands_for: str | None = None  # It is a placeholder for jobs of this late matrix.
+    stands_for: str | None = None  # The late matrix for whose jobs this is a placeholder.
     is_service: bool = False  # See `service_jobs`.
     description: str | None = None
     line: int = 0
@@ -219,18 +220,22 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return placed(argv, self.dir, self.path)
 
     def fingerprint(self) -> str:
-        """Changes with the job's definition, but not with its place in the file."""
-        return _digest(self._unplaced())
+        """A digest of the job's definition, less its place in the file."""
+        worker = self.worker
+        if worker.services:
+            services = worker.services.items()
+            unplaced = {name: replace(service, memory_site=None) for name, service in services}
+            worker = replace(worker, services=unplaced)
+        job = replace(self, worker=worker, description=None, optional=())
+        return _digest(replace(job, line=0, memory_site=None, memory_max_site=None))
 
     def work_fingerprint(self) -> str:
-        """Changes with what the job does, but not with its size, timeout, retries or turn."""
-        worker = self.worker.work()
-        return _digest(
-            self._unplaced(worker=worker, timeout=None, keep_outputs=False, control=NO_CONTROL)
-        )
+        """A digest of what the job does, less its size, timeout, retries or `Control`."""
+        work = replace(self, worker=self.worker.work(), timeout=None, keep_outputs=False)
+        return replace(work, control=NO_CONTROL).fingerprint()
 
     def service_jobs(self) -> dict[str, "Job"]:
-        """Its services, each as a job that has a size to learn."""
+        """The job's services, each as a job that has a size to learn."""
         return {
             name: Job(
                 name=f"{self.name}/{name}",
@@ -245,28 +250,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
             for name, service in self.worker.services.items()
         }
 
-    def _unplaced(self, **changes: Any) -> "Job":
-        if services := changes.get("worker", self.worker).services:
-            services = {
-                name: msgspec.structs.replace(each, memory_site=None)
-                for name, each in services.items()
-            }
-            worker = changes.get("worker", self.worker)
-            changes["worker"] = msgspec.structs.replace(worker, services=services)
-        return msgspec.structs.replace(
-            self,
-            description=None,
-            optional=(),
-            line=0,
-            memory_site=None,
-            memory_max_site=None,
-            **changes,
-        )
-
 
 class Liveness(Struct, frozen=True, kw_only=True, omit_defaults=True):
     check: Check
-    grace: float = 30.0  # How long it may fail.
+    grace: float = 30.0  # How long the check may fail.
 
 
 class DeployedFiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -288,14 +275,14 @@ class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     jenkins_label: str | None = None
     live: Liveness | None = None
     inputs: tuple[str, ...] | None = None
-    files: DeployedFiles | None = None  # Added when it is deployed.
+    files: DeployedFiles | None = None  # Set at deployment.
 
     def revision(self) -> str:
         return _digest(self)
 
     def definition(self) -> str:
         """Like the revision, but only of what the file says."""
-        return _digest(msgspec.structs.replace(self, files=None))
+        return _digest(replace(self, files=None))
 
     @property
     def fixed_ports(self) -> set[int]:

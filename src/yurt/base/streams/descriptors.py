@@ -5,12 +5,13 @@ import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from yurt.base import procfs
 
 
-class Descriptor(NamedTuple):
+class Descriptor(Struct, frozen=True):
     number: int
     facts: os.stat_result
     writes: bool

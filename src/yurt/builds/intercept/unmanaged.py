@@ -22,7 +22,7 @@ from yurt.machine import sampler, subreaper, sweep
 from yurt.policy.sizing import steps
 
 
-class _Running(Struct, frozen=True):
+class _Process(Struct, frozen=True):
     request: Request
     pidfd: int
     began: float
@@ -32,7 +32,7 @@ class Unmanaged:
     def __init__(self, is_tiny: Callable[[Command], bool], free_memory: Callable[[], int]) -> None:
         self.count = 0
         self._is_tiny, self._free_memory = is_tiny, free_memory
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, _Process] = {}
         self._pids: dict[int, int] = {}  # By pidfd.
         self._exits = select.poll()
         self._tree = ProcessTree()
@@ -53,7 +53,7 @@ class Unmanaged:
         self._exits.register(pidfd, select.POLLIN)
         # Leave the environment unread. If the step has to begin again, /proc has it.
         request = replace(request, program=replace(program, env={}))
-        self._running[pid], self._pids[pidfd] = _Running(request, pidfd, time.time()), pid
+        self._running[pid], self._pids[pidfd] = _Process(request, pidfd, time.time()), pid
         self.count += 1
         return True
 
@@ -94,7 +94,7 @@ class Unmanaged:
         for pidfd, _ in self._exits.poll(0) if self._running else ():
             self._drop(self._pids[pidfd])
 
-    def _drop(self, pid: int) -> _Running:
+    def _drop(self, pid: int) -> _Process:
         running = self._running.pop(pid)
         del self._pids[running.pidfd]
         self._exits.unregister(running.pidfd)

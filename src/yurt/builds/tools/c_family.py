@@ -39,7 +39,7 @@ _GCC_LTO = re.compile(r"'-flto(=\w+)?'")
 
 
 def gcc_compiler(call: Invocation) -> Command | None:
-    """Such as cc1, which gcc tells the source's name, but whose output it names at random."""
+    """Read cc1 and its like. gcc names their output at random, but tells them the source."""
     call = call.with_response_files()
     flags, files = _split(call.args)
     if not files or _is_probe(call, flags, files):
@@ -69,7 +69,7 @@ def driver(call: Invocation) -> Command | None:
 
 
 def linker(call: Invocation) -> Command | None:
-    """Its flags differ from a compiler's: -E, -M and --print-memory-usage all link."""
+    """A linker's flags differ from a compiler's: -E, -M and --print-memory-usage all link."""
     call = call.with_response_files()
     flags, files = _split(call.args)
     if not files or "--version" in flags or "--help" in flags or "/dev/null" in files:
@@ -104,9 +104,9 @@ def _is_probe(call: Invocation, flags: list[str], files: list[str]) -> bool:
 
 
 def _compile(call: Invocation, flags: list[str], files: list[str], label: str | None) -> Command:
-    """`label` names it if no file has a source's suffix."""
+    """`label` names the step if no file has a source's suffix."""
     sources = [file for file in files if _language(file)]
-    source = sources[0] if sources else None if label == "-" else label
+    source = next(iter(sources), None if label == "-" else label)
     chosen = list(filter(_VARIANT.fullmatch, flags))
     levels = [flag for flag in chosen if flag.startswith("-O")]  # The last one counts.
     variant = levels[-1:] + sorted(set(chosen) - set(levels))

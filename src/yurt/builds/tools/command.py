@@ -1,4 +1,4 @@
-"""What a tool's entry is given, and what it makes of that."""
+"""A program's command line, and the step that a tool's reader makes of it."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ class Program(Struct, frozen=True):
 
 
 class Invocation(Struct, frozen=True):
-    name: str  # Of the program, with no folder.
+    name: str  # The program's name, with no folder.
     args: Sequence[str]
     paths: Paths
     env: Mapping[str, str]
@@ -44,7 +44,7 @@ class Invocation(Struct, frozen=True):
         return self.paths.whole(path) if path and path != "-" else None
 
     def with_response_files(self) -> "Invocation":
-        """With each @FILE replaced by its words. A pipe is left for the tool alone to read."""
+        """A copy with each @FILE replaced by its words. A pipe is left for the tool to read."""
         args: list[str] = []
         for word in self.args:
             words = [word]
@@ -61,17 +61,17 @@ class Command(Struct, frozen=True, kw_only=True):
     name: str  # The same in another checkout.
     kind: str  # Steps of one kind are alike.
     compiler: str = ""  # Keeps sizes apart, where another compiler would have the same name.
-    literal_name: str | None = None  # With the random parts of its paths, if it has any.
+    literal_name: str | None = None  # The name with the random parts of its paths, if any.
     inputs: tuple[str, ...] = ()  # Files by whose size its own can be guessed.
     output: str | None = None
-    is_compiler: bool = True  # Or linker: it never reads its output, and may crash.
+    is_compiler: bool = True  # A compiler or linker never reads its output, and may crash.
     may_read_stdin: bool = False
     talks: bool = False  # Its caller answers, on stdin, what it prints.
     #: Lines on stderr that its caller acts on while it runs.
     announcement: re.Pattern[bytes] | None = None
-    #: It is safe to cut short and begin again at any moment, with nothing held back.
+    #: Whether it can be cut short and begun again at any moment, with nothing held back.
     may_go_unmanaged: bool = False
-    takes_tokens: bool = False  # It does more at once if a jobserver lets it.
+    takes_tokens: bool = False  # Whether it does more at once if a jobserver lets it.
     #: Changes the program to use at most that many threads, where no jobserver would hold it.
     with_threads: Callable[[Program, int], Program] | None = None
 
@@ -83,7 +83,7 @@ class Command(Struct, frozen=True, kw_only=True):
 
 
 def step_name(*words: str) -> str:
-    """On one line. A long one keeps its start and its end, where the files usually are."""
+    """A name on one line. A long one keeps its start and its end, where the files usually are."""
     name = printable(" ".join(" ".join(words).split()))
     if len(name) <= LONGEST_NAME:
         return name

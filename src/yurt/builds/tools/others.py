@@ -14,7 +14,7 @@ _MOST_INPUTS = 20
 
 
 def cuda_part(call: Invocation) -> Command | None:
-    """nvcc gives most of these only temporary files, whose names end with the source's."""
+    """nvcc gives most of its parts only temporary files, whose names end with the source's."""
     inputs = [word for word in call.args if word.endswith(_CUDA_INPUTS) and word[:1] != "-"]
     inputs = [word for word in inputs if word != call.after("-o")]
     if not inputs or "/CMakeFiles/" in f"{call.paths.folder}/":
@@ -73,13 +73,13 @@ def tsc(call: Invocation) -> Command | None:
         return None
     sources = [word for word in call.args if word.endswith((".ts", ".tsx", ".json"))]
     project = call.after("-p", "--project", "-b", "--build") or "."
-    where = sources[0] if sources else "." if project[:1] == "-" else project
+    where = next(iter(sources), "." if project[:1] == "-" else project)
     checks_only = ["--noEmit"] if "--noEmit" in call.args else []
     return Command(name=step_name("tsc", call.paths.shown(where), *checks_only), kind="tsc")
 
 
 def any_program(call: Invocation) -> Command | None:
-    """It is named by its whole command line."""
+    """Name the step by its whole command line."""
     args, paths = call.args, call.paths
     if list(args) in (["--version"], ["--help"]):
         return None

@@ -31,7 +31,7 @@ class Paths(Struct, frozen=True):
         return _RANDOM_WORD.sub("", shown)
 
     def _from_workspace(self, whole: str) -> str:
-        """Relative to the workspace, unless it is far from there, as /usr/src is."""
+        """The path relative to the workspace, unless it is far from there, as /usr/src is."""
         if whole.startswith(f"{self.workspace}/"):
             return whole[len(self.workspace) + 1 :]
         is_far = os.path.commonpath([whole, self.workspace]) == "/"

@@ -13,14 +13,14 @@ from yurt.builds.tools.command import Command, Invocation
 from yurt.builds.tools.paths import TEMPORARY, Paths
 from yurt.builds.tools.rustc import rustc
 
-Reader = Callable[[Invocation], Command | None]  # Gives None for a probe.
+Reader = Callable[[Invocation], Command | None]  # Returns None for a probe.
 
 STEP_COMMAND = "yurt-step"
 WRAPPERS = ("ccache", "sccache", "distcc", "icecc")
 
 
 class Tool(Struct, frozen=True):
-    pattern: str  # For the end of the program's real path.
+    pattern: str  # Matches the end of the program's real path.
     read: Reader
     is_script: bool = False  # Otherwise a script of that name is taken for a wrapper.
 
@@ -37,7 +37,7 @@ TOOLS = (
     Tool(r"javac", others.javac),
     Tool(r"bin/tsc|lib/tsc\.js", others.tsc, is_script=True),
 )
-# These only start others that are steps, and so are steps themselves only after `yurt-step`.
+# Drivers only start programs that are steps, and so are steps themselves only after `yurt-step`.
 _DRIVERS = (Tool(rf"{_TARGET}(g?cc|[cg]\+\+|gfortran|nvcc){_VERSION}", c_family.driver),)
 
 
@@ -59,7 +59,7 @@ def matches(globs: Sequence[str], *paths: str) -> bool:
 def read_command(
     argv: Sequence[str], paths: Paths, env: Mapping[str, str], read: Reader | None = None
 ) -> Command | None:
-    """None for a probe. With no reader, the user has asked for a step, whatever the program."""
+    """The step, or None for a probe. With no reader, the user has asked for it to be a step."""
     if read is None:
         while len(argv) > 1 and os.path.basename(argv[0]) in WRAPPERS:
             argv = argv[1:]

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from yurt.base import units
 from yurt.base.errors import suggest
 from yurt.base.faults import Faults
 from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, is_empty
@@ -34,7 +35,7 @@ class Scope(Struct):
         return Scope(self.faults, self.workspace, self.vars, matrix)
 
     def afresh(self, matrix: dict[str, str] | None = None) -> "Scope":
-        """With no faults so far."""
+        """A copy with no faults so far."""
         return Scope(Faults(self.faults.file), self.workspace, self.vars, matrix)
 
     def fill(self, text: str) -> str:
@@ -43,7 +44,7 @@ class Scope(Struct):
         if "${{" in PLACEHOLDER.sub("", text):
             raise ValueError("a placeholder is not closed; write it like ${{ vars.name }}")
         # Vars that mention each other can double at each step.
-        if sum(len(self._lookup(each)) for each in PLACEHOLDER.finditer(text)) > MAX_FILLED:
+        if sum(len(self._lookup(found)) for found in PLACEHOLDER.finditer(text)) > MAX_FILLED:
             raise ValueError("its placeholders stand for more than the limit of 1 MiB of text")
         return PLACEHOLDER.sub(self._lookup, text)
 
@@ -59,7 +60,7 @@ class Scope(Struct):
             raise ValueError(f"unknown {noun} '{name}'; {suggest(name, values)}")
         return values[name]
 
-    def read(self, kind: "Kind", node: Node, label: str) -> Any:
+    def read(self, kind: "ValueKind", node: Node, label: str) -> Any:
         """The value, or None after a fault."""
         try:
             return kind.read(self, node, label)
@@ -70,12 +71,12 @@ class Scope(Struct):
         return None
 
 
-class Kind(Struct, frozen=True):
+class ValueKind(Struct, frozen=True):
     read: Callable[[Scope, Node, str], Any]  # Raises ValueError.
     schema: Schema
 
-    def described(self, description: str) -> "Kind":
-        return Kind(self.read, {"description": description, **self.schema})
+    def described(self, description: str) -> "ValueKind":
+        return ValueKind(self.read, {"description": description, **self.schema})
 
 
 def as_scalar(node: Node) -> Scalar:
@@ -101,11 +102,11 @@ def not_blank(text: str) -> str:
     return text
 
 
-def scalar(parse: Callable[[str], Any], schema: Schema = ANY_SCALAR) -> Kind:
-    return Kind(lambda scope, node, _: parse(scope.fill(as_scalar(node).text)), schema)
+def scalar(parse: Callable[[str], Any], schema: Schema = ANY_SCALAR) -> ValueKind:
+    return ValueKind(lambda scope, node, _: parse(scope.fill(as_scalar(node).text)), schema)
 
 
-def one_of(*words: str) -> Kind:
+def one_of(*words: str) -> ValueKind:
     def parse(text: str) -> str:
         if text not in words:
             raise ValueError(f"unknown value '{text}'; {suggest(text, words)}")
@@ -114,47 +115,47 @@ def one_of(*words: str) -> Kind:
     return scalar(parse, {"enum": list(words)})
 
 
-def list_of(item: Kind) -> Kind:
-    """A tuple. One item may stand without the brackets."""
+def list_of(item: ValueKind) -> ValueKind:
+    """Reads a tuple. One item may stand without the brackets."""
 
     def read(scope: Scope, node: Node, label: str) -> tuple[Any, ...]:
         nodes = node.items if isinstance(node, Sequence) else [] if is_empty(node) else [node]
-        values = (scope.read(item, each, label) for each in nodes)
+        values = (scope.read(item, child, label) for child in nodes)
         return tuple(value for value in values if value is not None)
 
-    return Kind(read, {"anyOf": [{"type": ["array", "null"], "items": item.schema}, item.schema]})
+    return ValueKind(
+        read, {"anyOf": [{"type": ["array", "null"], "items": item.schema}, item.schema]}
+    )
 
 
-def map_of(value: Kind, parse_key: Callable[[str], str] = not_blank) -> Kind:
-    """A dict whose keys the user chooses."""
+def map_of(value: ValueKind, parse_key: Callable[[str], str] = not_blank) -> ValueKind:
+    """Reads a dict whose keys the user chooses."""
     key_kind = scalar(parse_key)
 
     def read(scope: Scope, node: Node, label: str) -> dict[str, Any]:
-        mapping = as_mapping(node)
-        pairs = (
-            (
-                scope.read(key_kind, mapping.keys[name], label),
-                scope.read(value, each, f"{label}.{name}"),
-            )
-            for name, each in mapping.values.items()
-        )
-        return {key: each for key, each in pairs if key is not None and each is not None}
+        mapping, values = as_mapping(node), {}
+        for name, child in mapping.values.items():
+            key = scope.read(key_kind, mapping.keys[name], label)
+            item = scope.read(value, child, f"{label}.{name}")
+            if key is not None and item is not None:
+                values[key] = item
+        return values
 
-    return Kind(read, {"type": ["object", "null"], "additionalProperties": value.schema})
+    return ValueKind(read, {"type": ["object", "null"], "additionalProperties": value.schema})
 
 
 def record(
-    keys: dict[str, Kind], required: tuple[str, ...] = (), hints: dict[str, str] | None = None
-) -> Kind:
-    """A dict with known keys. Those with a fault are left out. `hints` are for unknown ones."""
+    keys: dict[str, ValueKind], required: tuple[str, ...] = (), hints: dict[str, str] | None = None
+) -> ValueKind:
+    """Reads a dict of known keys, less those with a fault. `hints` are for unknown keys."""
 
     def read(scope: Scope, node: Node, label: str) -> dict[str, Any]:
         mapping, values = as_mapping(node), {}
-        for name, each in mapping.values.items():
+        for name, child in mapping.values.items():
             if name not in keys:
                 message = f"unknown key '{name}'; {(hints or {}).get(name) or suggest(name, keys)}"
                 scope.faults.add(mapping.keys[name].line, message)
-            elif (value := scope.read(keys[name], each, name)) is not None:
+            elif (value := scope.read(keys[name], child, name)) is not None:
                 values[name] = value
         for name in required:
             if name not in mapping.values:
@@ -166,7 +167,7 @@ def record(
         "properties": {name: kind.schema for name, kind in keys.items()},
         "additionalProperties": False,
     }
-    return Kind(read, {**schema, "required": list(required)} if required else schema)
+    return ValueKind(read, {**schema, "required": list(required)} if required else schema)
 
 
 def value_name(text: str) -> str:
@@ -186,3 +187,9 @@ def variable_name(text: str) -> str:
 
 TEXT = scalar(str)
 NAME = scalar(not_blank)
+FLAG = scalar(units.parse_flag)
+COUNT = scalar(units.parse_count)
+MEMBER_COUNT = scalar(units.parse_member_count)
+CORES = scalar(units.parse_cpu)
+DURATION = scalar(units.parse_duration)
+TIMEOUT = scalar(units.parse_timeout)

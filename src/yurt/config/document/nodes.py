@@ -14,7 +14,7 @@ class Node(Struct, gc=False):
 class Scalar(Node):
     text: str
     plain: bool  # Not quoted, and not a block.
-    source: str = ""  # As it was typed, if YAML joined its lines with no `>` to ask for that.
+    source: str = ""  # The text as typed, kept only if YAML joined its lines without a `>`.
 
 
 class Sequence(Node):

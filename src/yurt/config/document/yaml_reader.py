@@ -31,7 +31,7 @@ def parse_document(text: str, faults: Faults) -> Node | None:
     return builder.root
 
 
-class _Open(Struct):
+class _Unfinished(Struct):
     """A list or mapping whose end has not come yet."""
 
     node: Sequence | Mapping
@@ -48,7 +48,7 @@ class _Builder:
     def __init__(self, text: str, faults: Faults) -> None:
         self.root: Node | None = None
         self._text, self._faults = text, faults
-        self._open: list[_Open] = []
+        self._open: list[_Unfinished] = []
         self._anchors: dict[str, tuple[Node, int, int]] = {}  # node, its values, its depth
         self._values = self._aliased = 0
 
@@ -74,7 +74,7 @@ class _Builder:
                 self._repeat(event.anchor, line)
 
     def _begin(self, node: Sequence | Mapping, anchor: str | None) -> None:
-        self._open.append(_Open(node, anchor, self._values))
+        self._open.append(_Unfinished(node, anchor, self._values))
         self._values += 1
         self._check_depth(node.line, 0)
 

@@ -13,7 +13,14 @@ from yurt.base.errors import InputError
 from yurt.base.faults import Note, place
 from yurt.base.printing import printable
 from yurt.base.text import read_text
-from yurt.config.document.kinds import TEXT, Kind, Scope, list_of, record, scalar
+from yurt.config.document.kinds import (
+    FLAG,
+    TEXT,
+    Scope,
+    ValueKind,
+    list_of,
+    record,
+)
 from yurt.config.document.nodes import MAX_JOBS, Mapping, Node
 from yurt.config.keys.patterns import ADD_REQUIRED_FALSE, FOLDER, PATTERNS, optional_in
 from yurt.files.globs import WILDCARD, Globber, is_within
@@ -49,7 +56,7 @@ class Axis(Struct, frozen=True):
         return tuple(map(printable, self.values))
 
 
-_LATE = scalar(units.parse_flag).described("Read it only once the job's needs have succeeded.")
+_LATE = FLAG.described("Read it only once the job's needs have succeeded.")
 _LINES = record({"lines": FOLDER.described("A file with a value on each line."), "late": _LATE})
 _FILES = record(
     {
@@ -144,4 +151,4 @@ def _read_axis(scope: Scope, node: Node, label: str) -> Axis | None:
     return Axis(values)
 
 
-AXIS = Kind(_read_axis, {"anyOf": [list_of(TEXT).schema, _FILES.schema, _LINES.schema]})
+AXIS = ValueKind(_read_axis, {"anyOf": [list_of(TEXT).schema, _FILES.schema, _LINES.schema]})

@@ -10,8 +10,8 @@ from yurt.config.document.kinds import (
     ANY_SCALAR,
     NAME,
     PLACEHOLDER,
-    Kind,
     Scope,
+    ValueKind,
     as_scalar,
     list_of,
     not_blank,
@@ -73,8 +73,8 @@ def _read_shell(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
 _RUN = {"anyOf": [ANY_SCALAR, {"type": "array", "items": WORD_SCHEMA}]}
 _WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
 COMMAND_KEYS = {
-    "run": Kind(_read_run, _RUN).described("A script, or a list to run with no shell."),
-    "shell": Kind(_read_shell, _WORDS).described(
+    "run": ValueKind(_read_run, _RUN).described("A script, or a list to run with no shell."),
+    "shell": ValueKind(_read_shell, _WORDS).described(
         "Runs the script. Default: its #! line, or /bin/sh -e."
     ),
     "worker": NAME.described("A named worker to start from."),

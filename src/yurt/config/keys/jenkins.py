@@ -6,9 +6,13 @@ from typing import Any
 
 from yurt.base import units
 from yurt.config.document.kinds import (
+    CORES,
+    COUNT,
+    DURATION,
     NAME,
-    Kind,
+    TIMEOUT,
     Scope,
+    ValueKind,
     list_of,
     map_of,
     record,
@@ -32,12 +36,8 @@ def _url(text: str) -> str:
     return text.rstrip("/")
 
 
-_COUNT, _MEMORY, _TIMEOUT = (
-    scalar(units.parse_count),
-    scalar(units.parse_memory),
-    scalar(units.parse_timeout),
-)
-_CAPS = map_of(_COUNT)
+_MEMORY = scalar(units.parse_memory)
+_CAPS = map_of(COUNT)
 
 
 def _read_workers(scope: Scope, node: Node, label: str) -> Any:
@@ -64,9 +64,9 @@ def _read_runtime(scope: Scope, node: Node, label: str) -> ReadOnlyFolder:
     return ReadOnlyFolder(**_SOURCES.read(scope, node, label))
 
 
-_PATH = Kind(_read_path, NAME.schema)
+_PATH = ValueKind(_read_path, NAME.schema)
 _SOURCES = record({"path": _PATH, "volume": NAME, "url": NAME, "sha256": scalar(_sha256)})
-_RUNTIME = Kind(_read_runtime, {"anyOf": [NAME.schema, _SOURCES.schema]})
+_RUNTIME = ValueKind(_read_runtime, {"anyOf": [NAME.schema, _SOURCES.schema]})
 _KEYS = record(
     {
         "url": scalar(_url),
@@ -75,9 +75,9 @@ _KEYS = record(
             "Holds the API token. Default: JENKINS_API_TOKEN."
         ),
         "images": list_of(NAME).described("Patterns of the images that a label may name."),
-        "workers": Kind(_read_workers, {"anyOf": [_CAPS.schema, list_of(NAME).schema]}).described(
-            "Workers that a label may name, perhaps each with the most agents at once."
-        ),
+        "workers": ValueKind(
+            _read_workers, {"anyOf": [_CAPS.schema, list_of(NAME).schema]}
+        ).described("Workers that a label may name, perhaps each with the most agents at once."),
         "vars": map_of(list_of(NAME), value_name).described(
             "Patterns of the values that a label may give."
         ),
@@ -89,16 +89,14 @@ _KEYS = record(
         "agent_url": scalar(_url).described("Where agents find Jenkins. Default: url."),
         "ca_file": _PATH.described("Certificates to trust, for yurt and its agents."),
         "memory_max": _MEMORY.described("The largest size. Default: 16GB."),
-        "cpu_max": scalar(units.parse_cpu).described("The most cores. Default: 4."),
-        "max_agents": _COUNT.described("At once. Default: 50."),
+        "cpu_max": CORES.described("The most cores. Default: 4."),
+        "max_agents": COUNT.described("At once. Default: 50."),
         "default_worker": NAME.described("For a label that names none."),
         "agent_memory": _MEMORY.described("For the agent's JVM, on top. Default: 256MB."),
         "agent_run": COMMAND_KEYS["run"].described("Starts the agent, in place of yurt's script."),
-        "boot_timeout": _TIMEOUT.described("For an agent to connect. Default: 5m."),
-        "idle_timeout": scalar(units.parse_duration).described(
-            "For one that nothing wants. Default: 30s."
-        ),
-        "attempts": _COUNT.described("Agents that may fail to start for one build. Default: 3."),
+        "boot_timeout": TIMEOUT.described("For an agent to connect. Default: 5m."),
+        "idle_timeout": DURATION.described("For one that nothing wants. Default: 30s."),
+        "attempts": COUNT.described("Agents that may fail to start for one build. Default: 3."),
     },
     required=("url", "user"),
 )
@@ -112,6 +110,6 @@ def _read_jenkins(scope: Scope, node: Node, label: str) -> Jenkins:
     return Jenkins(**values)
 
 
-JENKINS = Kind(_read_jenkins, _KEYS.schema).described(
+JENKINS = ValueKind(_read_jenkins, _KEYS.schema).described(
     "Gives Jenkins builds the workers that they ask for."
 )

@@ -1,14 +1,16 @@
-"""Job keys."""
+"""The keys of a job."""
 
 from typing import Any
 
-from yurt.base import units
 from yurt.config.document.kinds import (
     ANY_SCALAR,
+    COUNT,
+    FLAG,
     NAME,
     TEXT,
-    Kind,
+    TIMEOUT,
     Scope,
+    ValueKind,
     as_mapping,
     list_of,
     not_blank,
@@ -30,7 +32,7 @@ from yurt.model.specs import EnvFile, When
 
 
 def check_distinct(scope: Scope, source: str, mapping: Node) -> None:
-    """Two names must not end up as one variable."""
+    """Report two names that would end up as one variable."""
     taken: dict[str, str] = {}
     for name, key in as_mapping(mapping).keys.items():
         variable = variable_for(source, name)
@@ -48,7 +50,7 @@ def _read_env_file(scope: Scope, node: Node, label: str) -> EnvFile | None:
 def _read_cache(scope: Scope, node: Node, label: str) -> Any:
     if isinstance(node, Mapping | Sequence):
         raise ValueError("write 'cache: true', with 'inputs' and 'outputs' beside it")
-    return _FLAG.read(scope, node, label)
+    return FLAG.read(scope, node, label)
 
 
 def _search_folder(text: str) -> str:
@@ -57,24 +59,23 @@ def _search_folder(text: str) -> str:
     return text
 
 
-_FLAG = scalar(units.parse_flag)
-_ENV_FILE = record({"path": NAME, "required": _FLAG}, required=("path",))
-# These may also stand at the top level, for every job.
+_ENV_FILE = record({"path": NAME, "required": FLAG}, required=("path",))
+# Keys that may also stand at the top level, for every job.
 SHARED_KEYS = {
     "env": WORKER_KEYS["env"],
     "shell": COMMAND_KEYS["shell"],
-    "env_file": list_of(Kind(_read_env_file, {"anyOf": [ANY_SCALAR, _ENV_FILE.schema]})).described(
-        "Files of NAME=VALUE lines. 'env' wins over them."
-    ),
+    "env_file": list_of(
+        ValueKind(_read_env_file, {"anyOf": [ANY_SCALAR, _ENV_FILE.schema]})
+    ).described("Files of NAME=VALUE lines. 'env' wins over them."),
     "path": list_of(scalar(_search_folder)).described("Folders to put before PATH."),
 }
 CONTROL_KEYS = {
     "after": list_of(TEXT).described("Jobs to wait for if they are selected, however they end."),
-    "when": one_of(*(each.value for each in When)).described("When it runs. Default: success."),
-    "allow_failure": _FLAG.described("If it fails, its dependents run and the run succeeds."),
-    "max_parallel": scalar(units.parse_count).described("Most jobs of its matrix at one time."),
+    "when": one_of(*(when.value for when in When)).described("When it runs. Default: success."),
+    "allow_failure": FLAG.described("If it fails, its dependents run and the run succeeds."),
+    "max_parallel": COUNT.described("Most jobs of its matrix at one time."),
     "lock": list_of(NAME).described("No two jobs with this lock run at once, in any run."),
-    "cache": Kind(_read_cache, ANY_SCALAR).described("Not run while its key is unchanged."),
+    "cache": ValueKind(_read_cache, ANY_SCALAR).described("Not run while its key is unchanged."),
 }
 GATHERING_KEYS = frozenset(("needs", "after", "when", "matrix", "description"))
 JOB = record(
@@ -87,11 +88,13 @@ JOB = record(
         "dir": FOLDER.described("Where it starts. Default: the workspace."),
         "needs": list_of(TEXT).described("Jobs that must succeed first."),
         # Read once for the whole family, before anything that may mention it.
-        "matrix": Kind(lambda *_: None, MATRIX_SCHEMA).described("One job for each combination."),
-        "timeout": scalar(units.parse_timeout).described("For each attempt, such as 10m."),
+        "matrix": ValueKind(lambda *_: None, MATRIX_SCHEMA).described(
+            "One job for each combination."
+        ),
+        "timeout": TIMEOUT.described("For each attempt, such as 10m."),
         "inputs": PATTERNS.described("Paths or globs that it reads."),
         "outputs": OUTPUTS.described("Paths that it produces."),
-        "keep_outputs": _FLAG.described(
+        "keep_outputs": FLAG.described(
             "A retry sees the outputs that the failed attempt made, as checkpoints."
         ),
         **WORKER_KEYS,
@@ -104,7 +107,7 @@ JOB.schema["anyOf"] = [{"required": ["run"]}, {"required": ["needs"]}]
 def base_layers(
     scope: Scope, workers: Mapping, node: Mapping, values: dict[str, Any]
 ) -> list[Layer]:
-    """Of the named worker that a job or a pool starts from."""
+    """The layers of the named worker that a job or a pool starts from."""
     if "worker" not in values:
         return []
     return named_layers(scope, workers, values["worker"], node.values["worker"].line)

@@ -43,8 +43,8 @@ class Matrix(Struct, frozen=True):
     def combinations(self, family: str) -> list[tuple[str, tuple[str, ...]]]:
         """Each job's name, and its values in the order of the keys."""
         keys, axes = self.keys, self.axes.values()
-        labels = ([f"{key}={each}" for each in axis.labels] for key, axis in self.axes.items())
-        names = [f"{family}[{','.join(each)}]" for each in itertools.product(*labels)]
+        labels = ([f"{key}={label}" for label in axis.labels] for key, axis in self.axes.items())
+        names = [f"{family}[{','.join(pairs)}]" for pairs in itertools.product(*labels)]
         # Files' names may hold commas, and any value may look like another's escapes.
         may_clash = any(axis.patterns or axis.labels != axis.values for axis in axes)
         if may_clash and len(set(names)) < len(names):
@@ -68,18 +68,18 @@ class Matrix(Struct, frozen=True):
 
 
 def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
-    """None after a fault."""
+    """The matrix, or None after a fault."""
     mapping, faults_before = as_mapping(node), len(scope.faults)
     for key, value in mapping.values.items():
         if problem := _misshapen(key, value):
             scope.faults.add(mapping.keys[key].line, f"{label}.{key}: {problem}")
             return None
     lists = {
-        key: each.items
+        key: listed.items
         for key in _ADJUSTMENTS
-        if isinstance(each := mapping.values.get(key), Sequence)
+        if isinstance(listed := mapping.values.get(key), Sequence)
     }
-    others = {key: each for key, each in mapping.values.items() if key not in lists}
+    others = {key: value for key, value in mapping.values.items() if key not in lists}
     axes: dict[str, Axis] = _AXES.read(scope, replace(mapping, values=others), label)
     read = {
         key: [scope.read(_COMBINATION, item, f"{label}.{key}") or {} for item in items]
@@ -102,12 +102,11 @@ def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
 
 
 def _misshapen(key: str, node: Node) -> str | None:
-    if key in _ADJUSTMENTS:
-        if isinstance(node, Sequence) and all(isinstance(x, Mapping) for x in node.items):
-            return None
+    items = node.items if isinstance(node, Sequence) else []
+    are_combinations = [isinstance(item, Mapping) for item in items]
+    if key in _ADJUSTMENTS and not (isinstance(node, Sequence) and all(are_combinations)):
         return "write a list of combinations, as in [{py: 3.13}]; to list values, use another name"
-    has_entries = isinstance(node, Sequence) and any(isinstance(x, Mapping) for x in node.items)
-    if has_entries:
+    if key not in _ADJUSTMENTS and any(are_combinations):
         return f"only 'include' and 'exclude' take combinations; {suggest(key, _ADJUSTMENTS)}"
     return None
 

@@ -28,7 +28,7 @@ _OBJECTS = {
         Name Driver User Lifecycle:lifecycle Config {_PLACEMENT} Env Meta Services:service
         Resources:resources RestartPolicy/restart:restart KillTimeout KillSignal ShutdownDelay
         LogConfig/logs:logs Artifacts:artifact Vault:vault Consul:consul Templates:template
-        DispatchPayload VolumeMounts:mount CSIPluginConfig/csi_plugin Leader Kind
+        DispatchPayload VolumeMounts:mount CSIPluginConfig/csi_plugin Leader ValueKind
         ScalingPolicies/scaling Identity:identity Identities:identity Actions Schedule
         Secrets:secret""",
     "resources": """
@@ -54,7 +54,7 @@ _OBJECTS = {
     "dns": "Servers Searches Options",
     "port": "Label Value/static To HostNetwork IgnoreCollision",
     "service": """
-        Name Provider Cluster Kind Tags CanaryTags EnableTagOverride PortLabel/port Address
+        Name Provider Cluster ValueKind Tags CanaryTags EnableTagOverride PortLabel/port Address
         AddressMode TaggedAddresses Checks:check CheckRestart Connect Meta CanaryMeta
         TaskName/task OnUpdate Identity:identity Weights""",
     "check": """
@@ -90,7 +90,7 @@ class Field(Struct, frozen=True):
 
 @cache
 def fields_of(kind: str) -> dict[str, Field]:
-    """By their names in lower case, since Go matches JSON keys without regard to case."""
+    """An object's fields by their names in lower case, since Go ignores case in JSON keys."""
     fields = {}
     for word in _OBJECTS[kind].split():
         names, _, holds = word.partition(":")
@@ -100,7 +100,7 @@ def fields_of(kind: str) -> dict[str, Field]:
 
 
 def canonical(nomad: dict[str, Any]) -> dict[str, Any]:
-    """With each known key in the case that the API documents, so that it can be looked up."""
+    """A copy with each known key in the case that the API documents, so that it can be found."""
     respelt: dict[str, Any] = _canonical(nomad, "job")
     return respelt
 

@@ -41,7 +41,7 @@ _USE_RETRY = "yurt starts every attempt itself, so use 'retry'"
 
 
 def unknown_keys(entries: Iterable[Node]) -> Iterator[Note]:
-    """The entries are workers, jobs or pools."""
+    """The keys that Nomad would ignore, in these workers, jobs or pools."""
     for entry in entries:
         if isinstance(entry, Mapping) and (node := entry.values.get("nomad")):
             yield from _unknown_keys(node, "job", "")
@@ -93,7 +93,7 @@ def _unknown_keys(node: Node, kind: str, parent: str) -> Iterator[Note]:
             hint = f"did you mean '{field.name}'?" if field else _hint(key, kind)
             where = f" in {parent}" if parent else ""
             text = f"nomad: Nomad would ignore the unknown key '{printable(key)}'{where}; {hint}"
-            yield node.keys[key].line, f"{text}{'' if hint.endswith('?') else '.'} {_IF_NEWER}"
+            yield node.keys[key].line, f"{text} {_IF_NEWER}"
         if field and field.holds:
             named = value.values if field.is_map and isinstance(value, Mapping) else {key: value}
             for inner in named.values():
@@ -117,12 +117,12 @@ def _hint(key: str, kind: str) -> str:
     import difflib
 
     fields = fields_of(kind)
-    for other, home in _HOMES.items() if kind in _HOMES else ():
-        if field := _respelling(key, other):
-            return f"put '{field.name}' {home}"
+    for other, home in _HOMES.items():
+        if kind in _HOMES and (field := _respelling(key, other)):
+            return f"put '{field.name}' {home}."
     if nearest := difflib.get_close_matches(_squeezed(key), fields, n=1, cutoff=0.7):
         return f"did you mean '{fields[nearest[0]].name}'?"
-    return "see the JSON job specification of Nomad's API"
+    return "see the JSON job specification of Nomad's API."
 
 
 # Obstacles

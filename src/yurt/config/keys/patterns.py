@@ -4,12 +4,12 @@ import posixpath
 from functools import partial
 from typing import Any
 
-from yurt.base import units
 from yurt.config.document.kinds import (
     ANY_SCALAR,
+    FLAG,
     PLACEHOLDER,
-    Kind,
     Scope,
+    ValueKind,
     as_scalar,
     list_of,
     not_blank,
@@ -28,9 +28,9 @@ def _read(is_output: bool, scope: Scope, node: Node, label: str) -> str:
     text = scope.fill(written)
     # A matrix fills in names of files, which may be blank, or hold ** or any braces.
     if "{" in text or "**" in text or text.isspace():
-        own = PLACEHOLDER.sub(lambda each: "x" if "matrix." in each[1] else each[0], written)
-        for each in braces.expand(scope.fill(own)):
-            _checked(each, is_output)
+        own = PLACEHOLDER.sub(lambda found: "x" if "matrix." in found[1] else found[0], written)
+        for alternative in braces.expand(scope.fill(own)):
+            _checked(alternative, is_output)
         if not is_outside(path := posixpath.normpath(text)) and path != ".":
             return path
     return _checked(text, is_output)
@@ -47,12 +47,12 @@ def _checked(text: str, is_output: bool) -> str:
 
 FOLDER = scalar(partial(_checked, is_output=False))
 ADD_REQUIRED_FALSE = "or write it as {path: ..., required: false}"
-_REQUIRED = scalar(units.parse_flag).described("False if it may match nothing.")
+_REQUIRED = FLAG.described("False if it may match nothing.")
 
 
-def _patterns(*, is_output: bool) -> Kind:
-    """Each is a pattern, or `{path: PATTERN, required: false}`."""
-    short = Kind(partial(_read, is_output), ANY_SCALAR)
+def _patterns(*, is_output: bool) -> ValueKind:
+    """Reads a list, each item of which is a pattern or `{path: PATTERN, required: false}`."""
+    short = ValueKind(partial(_read, is_output), ANY_SCALAR)
     long = record({"path": short, "required": _REQUIRED}, required=("path",))
 
     def read(scope: Scope, node: Node, label: str) -> Any:
@@ -60,7 +60,7 @@ def _patterns(*, is_output: bool) -> Kind:
             return long.read(scope, node, label).get("path")
         return short.read(scope, node, label)
 
-    return list_of(Kind(read, {"anyOf": [short.schema, long.schema]}))
+    return list_of(ValueKind(read, {"anyOf": [short.schema, long.schema]}))
 
 
 PATTERNS = _patterns(is_output=False)
@@ -68,7 +68,7 @@ OUTPUTS = _patterns(is_output=True)
 
 
 def optional_in(scope: Scope, mapping: Mapping, *keys: str) -> tuple[str, ...]:
-    """The patterns under those keys that may match nothing."""
+    """The patterns under these keys that may match nothing."""
     found: tuple[str, ...] = ()
     for node in filter(None, map(mapping.values.get, keys)):
         for item in node.items if isinstance(node, Sequence) else [node]:

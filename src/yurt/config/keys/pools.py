@@ -1,12 +1,22 @@
-"""Pool keys."""
+"""The keys of a pool."""
 
 import re
 
 from msgspec.structs import replace
 
-from yurt.base import units
 from yurt.base.faults import Note
-from yurt.config.document.kinds import NAME, Scope, list_of, record, scalar
+from yurt.config.document.kinds import (
+    COUNT,
+    DURATION,
+    FLAG,
+    MEMBER_COUNT,
+    NAME,
+    TIMEOUT,
+    Scope,
+    list_of,
+    record,
+    scalar,
+)
 from yurt.config.document.nodes import Mapping
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
 from yurt.config.keys.jobs import base_layers
@@ -22,6 +32,7 @@ from yurt.model.specs import Liveness, MemberSpec, Memory, Pool, WorkerSpec
 
 MEMBER_CPU = 0.1
 PER_NODE_HOLD = 600.0
+_IN_DATA_DIR = ("/bin/sh", "-c", 'cd "$YURT_DATA_DIR" && exec "$@"', "sh")
 
 
 def dns_label(text: str) -> str:
@@ -30,25 +41,22 @@ def dns_label(text: str) -> str:
     return text
 
 
-_DURATION = scalar(units.parse_duration)
 POOL = record(
     {
         **COMMAND_KEYS,
-        "count": scalar(units.parse_member_count).described("How many members. Default: 1."),
-        "per_node": scalar(units.parse_flag).described(
-            "One on every node that meets the constraints."
-        ),
+        "count": MEMBER_COUNT.described("How many members. Default: 1."),
+        "per_node": FLAG.described("One on every node that meets the constraints."),
         "scale": SCALE,
         "ports": PORTS,
         "ready": READY.described("How to tell that a member is ready."),
         "live": LIVE.described("How to tell that a member has not hung."),
         "inputs": PATTERNS.described("Paths or globs to deploy. Default: the workspace."),
-        "quorum": scalar(units.parse_count).described("How many must be ready. Default: all."),
-        "timeout": scalar(units.parse_timeout).described("To become ready. Default: 5m."),
-        "hold": _DURATION.described(
+        "quorum": COUNT.described("How many must be ready. Default: all."),
+        "timeout": TIMEOUT.described("To become ready. Default: 5m."),
+        "hold": DURATION.described(
             "How long an index waits for its node. Default: 10m if per_node."
         ),
-        "drain": _DURATION.described("How long a busy member may finish. Default: 10m."),
+        "drain": DURATION.described("How long a busy member may finish. Default: 10m."),
         "service": scalar(dns_label).described(
             "Its name in Nomad and Consul. Default: the pool's."
         ),
@@ -83,16 +91,12 @@ def read_pool(
         scope.faults.add(
             node.values["quorum"].line, f"quorum: there are only {count} members; lower it"
         )
-    check = (
-        read_check(scope, node.values["ready"], values["ready"], ports)
-        if "ready" in values
-        else None
-    )
-    live = None
-    if "live" in values and (
-        probe := read_check(scope, node.values["live"], values["live"], ports, "live")
-    ):
-        live = Liveness(check=probe, grace=values["live"].get("grace", 30.0))
+    ready = live = None
+    if "ready" in values:
+        ready = read_check(scope, node.values["ready"], values["ready"], ports)
+    if "live" in values:
+        check = read_check(scope, node.values["live"], values["live"], ports, "live")
+        live = Liveness(check=check, grace=values["live"].get("grace", 30.0)) if check else None
     command, env = read_command(scope, node, values), variables("vars", scope.vars)
     if "jenkins_label" in values and not jenkins:
         scope.faults.add(
@@ -101,13 +105,7 @@ def read_pool(
     elif "jenkins_label" in values and jenkins:
         # yurt's own script stays out of the revision, so that a new one restarts no agent.
         if jenkins.agent_run and not command:
-            command = (
-                "/bin/sh",
-                "-c",
-                'cd "$YURT_DATA_DIR" && exec "$@"',
-                "sh",
-                *jenkins.agent_run,
-            )
+            command = (*_IN_DATA_DIR, *jenkins.agent_run)
         worker = _with_allowance(worker, jenkins.agent_memory)
     elif "run" not in node.values:
         scope.faults.add(node.line, f"pool {name}: 'run' is missing; add it")
@@ -117,7 +115,7 @@ def read_pool(
         worker=replace(worker, retry=()),
         env=env,
         ports=ports,
-        ready=check,
+        ready=ready,
         live=live,
         inputs=values.get("inputs"),
         service=values.get("service", name.replace("_", "-")),
@@ -133,11 +131,7 @@ def read_pool(
 
 
 def _with_allowance(worker: WorkerSpec, allowance: int) -> WorkerSpec:
-    sizes = {name: getattr(worker, name) for name in ("memory", "memory_max")}
-    return replace(
-        worker,
-        **{
-            name: size and Memory(size.total(worker.cpu) + allowance)
-            for name, size in sizes.items()
-        },
-    )
+    def raised(size: Memory | None) -> Memory | None:
+        return size and Memory(size.total(worker.cpu) + allowance)
+
+    return replace(worker, memory=raised(worker.memory), memory_max=raised(worker.memory_max))

@@ -6,9 +6,10 @@ from typing import Any
 from yurt.base import units
 from yurt.base.errors import suggest
 from yurt.config.document.kinds import (
+    DURATION,
     NAME,
-    Kind,
     Scope,
+    ValueKind,
     as_mapping,
     list_of,
     map_of,
@@ -50,7 +51,7 @@ def _read_ports(scope: Scope, node: Node, label: str) -> Any:
     return dict.fromkeys(_PORT_NAMES.read(scope, node, label), 0)
 
 
-PORTS = Kind(_read_ports, {"anyOf": [_PORT_NAMES.schema, _PORT_NUMBERS.schema]})
+PORTS = ValueKind(_read_ports, {"anyOf": [_PORT_NAMES.schema, _PORT_NUMBERS.schema]})
 _CHECK_KEYS = {
     "tcp": NAME.described("A port that accepts connections."),
     "http": NAME.described("A port, or PORT/PATH, that answers GET without an error."),
@@ -58,7 +59,7 @@ _CHECK_KEYS = {
     "command": COMMAND_KEYS["run"].described("Succeeds, run beside it."),
 }
 READY = record(_CHECK_KEYS)
-_GRACE = scalar(units.parse_duration).described("How long it may fail. Default: 30s.")
+_GRACE = DURATION.described("How long it may fail. Default: 30s.")
 LIVE = record({**_CHECK_KEYS, "grace": _GRACE})
 
 

@@ -7,9 +7,11 @@ from typing import Any, get_args
 from yurt.base import units
 from yurt.base.errors import suggest
 from yurt.config.document.kinds import (
+    COUNT,
+    DURATION,
     TEXT,
-    Kind,
     Scope,
+    ValueKind,
     as_mapping,
     list_of,
     map_of,
@@ -25,7 +27,7 @@ from yurt.config.modifiers import parse_modifier
 from yurt.model.rules import Curve, Rule, Step, Wait
 from yurt.model.states import Outcome
 
-_FAILURES = [each.value for each in Outcome if each not in (Outcome.OK, Outcome.CANCELLED)]
+_FAILURES = [end.value for end in Outcome if end not in (Outcome.OK, Outcome.CANCELLED)]
 
 
 def _parse_cause(text: str) -> Outcome | tuple[int, int]:
@@ -60,7 +62,7 @@ def _parse_pattern(text: str) -> str:
         raise ValueError(f"'{text}' is not a regular expression: {error}") from None
 
 
-def _step(parse: Callable[[str], float], *, rising: bool) -> Kind:
+def _step(parse: Callable[[str], float], *, rising: bool) -> ValueKind:
     values_kind = list_of(scalar(parse))
 
     def read(scope: Scope, node: Node, label: str) -> Step:
@@ -81,15 +83,14 @@ def _step(parse: Callable[[str], float], *, rising: bool) -> Kind:
             raise ValueError("the values must rise")
         return Step(values=values)
 
-    return Kind(read, values_kind.schema)
+    return ValueKind(read, values_kind.schema)
 
 
-_DURATION = scalar(units.parse_duration)
 _CURVE = record(
     {
         "curve": one_of(*get_args(Curve)),
-        "base": _DURATION,
-        "max": _DURATION,
+        "base": DURATION,
+        "max": DURATION,
         "jitter": scalar(_parse_jitter),
     },
     required=("base",),
@@ -98,7 +99,7 @@ _CURVE = record(
 
 def _read_wait(scope: Scope, node: Node, label: str) -> Wait:
     if isinstance(node, Scalar):
-        return Wait(base=_DURATION.read(scope, node, label))
+        return Wait(base=DURATION.read(scope, node, label))
     return Wait(**_CURVE.read(scope, node, label))
 
 
@@ -106,8 +107,8 @@ _RULE = record(
     {
         "when": list_of(scalar(_parse_cause)).described("Outcomes, codes and ranges of codes."),
         "output": scalar(_parse_pattern).described("A regular expression for the end of the log."),
-        "attempts": scalar(units.parse_count).described("Tries in all; 1 means never retry."),
-        "wait": Kind(_read_wait, {"anyOf": [_DURATION.schema, _CURVE.schema]}),
+        "attempts": COUNT.described("Tries in all; 1 means never retry."),
+        "wait": ValueKind(_read_wait, {"anyOf": [DURATION.schema, _CURVE.schema]}),
         "then": one_of("fail", "pause").described("What to do when the tries are spent."),
         "memory": _step(units.parse_size, rising=True),
         "memory_per_cpu": _step(units.parse_size, rising=True),
@@ -144,4 +145,4 @@ def _read_rule(scope: Scope, node: Node, label: str) -> Rule:
 
 
 _WHEN_OR_OUTPUT = [{"required": ["when"]}, {"required": ["output"]}]
-RULES = list_of(Kind(_read_rule, _RULE.schema | {"anyOf": _WHEN_OR_OUTPUT}))
+RULES = list_of(ValueKind(_read_rule, _RULE.schema | {"anyOf": _WHEN_OR_OUTPUT}))

@@ -3,7 +3,19 @@
 from typing import Any
 
 from yurt.base import units
-from yurt.config.document.kinds import NAME, Kind, Scope, as_mapping, map_of, one_of, record, scalar
+from yurt.config.document.kinds import (
+    COUNT,
+    DURATION,
+    MEMBER_COUNT,
+    NAME,
+    Scope,
+    ValueKind,
+    as_mapping,
+    map_of,
+    one_of,
+    record,
+    scalar,
+)
 from yurt.config.document.nodes import Node
 from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
 
@@ -20,11 +32,7 @@ def _positive(text: str) -> float:
     return number
 
 
-_POSITIVE, _COUNT, _DURATION = (
-    scalar(_positive),
-    scalar(units.parse_count),
-    scalar(units.parse_duration),
-)
+_POSITIVE = scalar(_positive)
 _USAGE = record(dict.fromkeys(Usage.__struct_fields__, _POSITIVE))
 _CHECK = record(
     {
@@ -52,16 +60,16 @@ def _read_check(scope: Scope, node: Node, label: str) -> QueryCheck:
 
 _SCALE = record(
     {
-        "min": scalar(units.parse_member_count),
-        "max": scalar(units.parse_member_count),
-        "cooldown": _DURATION,
-        "step_out": _COUNT,
-        "step_in": _COUNT,
+        "min": MEMBER_COUNT,
+        "max": MEMBER_COUNT,
+        "cooldown": DURATION,
+        "step_out": COUNT,
+        "step_in": COUNT,
         "cpu": _USAGE,
         "memory": _USAGE,
-        "checks": map_of(Kind(_read_check, _CHECK.schema)),
+        "checks": map_of(ValueKind(_read_check, _CHECK.schema)),
         "demand": _DEMAND,
-        "stabilization": _DURATION,
+        "stabilization": DURATION,
     },
     required=("max",),
 )
@@ -84,4 +92,4 @@ def _read_scale(scope: Scope, node: Node, label: str) -> ScalingPolicy:
     return policy
 
 
-SCALE = Kind(_read_scale, _SCALE.schema).described("In place of count: follow the load.")
+SCALE = ValueKind(_read_scale, _SCALE.schema).described("In place of count: follow the load.")

@@ -1,10 +1,15 @@
 """The key `services`: what runs beside a job, and only as long as it does."""
 
 import re
-from typing import Any
 
-from yurt.base import units
-from yurt.config.document.kinds import Kind, Scope, as_mapping, map_of, record, scalar
+from yurt.config.document.kinds import (
+    TIMEOUT,
+    Scope,
+    ValueKind,
+    as_mapping,
+    map_of,
+    record,
+)
 from yurt.config.document.nodes import Node
 from yurt.config.keys import foreign_keys
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
@@ -24,7 +29,7 @@ _KEYS = record(
         "shell": COMMAND_KEYS["shell"],
         "ports": PORTS.described("Names; in an image, each may have its number in there."),
         "ready": READY.described("How to tell that it is ready. Default: its first port is open."),
-        "timeout": scalar(units.parse_timeout).described("To become ready. Default: 2m."),
+        "timeout": TIMEOUT.described("To become ready. Default: 2m."),
         **{key: OWN_KEYS[key] for key in _WORKER_KEYS},
     },
     hints=foreign_keys.IN_SERVICE,
@@ -40,12 +45,12 @@ def service_name(text: str) -> str:
 
 
 def _read_layers(scope: Scope, node: Node, label: str) -> list[Layer]:
-    """A list, since a job adds its keys to those of its worker's service of the same name."""
+    """One layer, in a list: a job may add another to its worker's service of the same name."""
     owner = f"service {label.rpartition('.')[2]}"
     return [Layer(owner, as_mapping(node), _KEYS.read(scope, node, owner))]
 
 
-SERVICES = map_of(Kind(_read_layers, _KEYS.schema), service_name).described(
+SERVICES = map_of(ValueKind(_read_layers, _KEYS.schema), service_name).described(
     "Started afresh beside each attempt, such as a database."
 )
 
@@ -53,8 +58,8 @@ SERVICES = map_of(Kind(_read_layers, _KEYS.schema), service_name).described(
 def read_service(
     scope: Scope, layers: list[Layer], worker: WorkerSpec, sites: dict[str, Site]
 ) -> Service:
-    values: dict[str, Any] = {key: value for each in layers for key, value in each.values.items()}
-    nodes = {key: each.node for each in layers for key in each.node.values}
+    values = {key: value for layer in layers for key, value in layer.values.items()}
+    nodes = {key: layer.node for layer in layers for key in layer.node.values}
     owner, ports = layers[-1].owner, values.get("ports", {})
     if "run" not in nodes and "image" not in nodes:
         scope.faults.add(layers[-1].node.line, f"{owner}: give it 'run', 'image' or both")

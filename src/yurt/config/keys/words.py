@@ -17,8 +17,8 @@ from yurt.config.document.kinds import (
     ANY_SCALAR,
     PLACEHOLDER,
     TEXT,
-    Kind,
     Scope,
+    ValueKind,
     list_of,
     map_of,
     variable_name,
@@ -27,7 +27,7 @@ from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence
 from yurt.model.scripts import shell_script_at
 
 _EXPANSION = re.compile(r"\$(?:\{[^}]*\}?|\([^)]*\)?|[A-Za-z_]\w*)|^~(?=/)", re.ASCII)
-# A block of code, as in awk's `{print $NF}`. It starts with a word and a space or an operator,
+# A block of code, as in awk's `{print $NF}`, starts with a word and a space or an operator,
 # unlike a shell's `{a,$B}`, JSON's `{"a": $B}` and YAML's `{a: $B}`.
 _CODE_BLOCK = re.compile(r"(?<!\$)\{\s*\$?\w++[\s(\[=+][^{}]*\}")
 _OPERATORS = frozenset({"&&", "||", "|", ";", "<", ">", ">>", "2>"})
@@ -60,7 +60,7 @@ def _read_word(scope: Scope, node: Node, label: str) -> str:
     return word
 
 
-def unexpanded(fix: str) -> Kind:
+def unexpanded(fix: str) -> ValueKind:
     """A value in which `$NAME`, `$(command)` and `~/` are refused."""
 
     def read(scope: Scope, node: Node, label: str) -> str:
@@ -70,11 +70,11 @@ def unexpanded(fix: str) -> Kind:
             raise ValueError(_refusal(f"{found[0]} is not expanded here", advice))
         return value
 
-    return Kind(read, {"anyOf": [*WORD_SCHEMA["anyOf"], {"type": "null"}]})
+    return ValueKind(read, {"anyOf": [*WORD_SCHEMA["anyOf"], {"type": "null"}]})
 
 
 ENVIRONMENT = map_of(unexpanded("'export' it in the script"), variable_name)
-_WORDS = list_of(Kind(_read_word, WORD_SCHEMA))
+_WORDS = list_of(ValueKind(_read_word, WORD_SCHEMA))
 
 
 def _read_arguments(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
@@ -84,7 +84,7 @@ def _read_arguments(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     return words
 
 
-ARGUMENTS = Kind(_read_arguments, _WORDS.schema)
+ARGUMENTS = ValueKind(_read_arguments, _WORDS.schema)
 
 
 def _shell_syntax(items: list[Node]) -> Iterator[Note]:
@@ -109,7 +109,7 @@ def check_one_command(scope: Scope, node: Sequence, label: str, folder: Path) ->
         word: str | None = program
     else:
         before_options = takewhile(lambda word: not word.startswith("-"), rest)
-        word = next((x for x in before_options if _is_command(x, program, folder)), None)
+        word = next((word for word in before_options if _is_command(word, program, folder)), None)
     if word:
         problem = f"a list is one command and its arguments, so '{word}' would not run by itself"
         scope.faults.add(node.line, f"{label}: {_refusal(problem, _WRITE_A_SCRIPT)}")
@@ -119,7 +119,7 @@ def _is_command(word: str, program: str, folder: Path) -> bool:
     first, space, _ = word.partition(" ")
     if "/" not in first:
         return bool(space) and _is_on_path(first)
-    # Any other program may be there to run or check a script. make would find nothing to do.
+    # Most programs may take a script as an argument, but make would find nothing to do for one.
     if program == "make":
         return first.startswith("./") and _is_script(folder, first)
     if "/" not in program or os.path.isabs(program) or os.path.isabs(first):
@@ -135,7 +135,7 @@ def _is_on_path(name: str) -> bool:
 
 
 def _is_script(folder: Path, word: str) -> bool:
-    """An executable file that is the project's own, unlike a virtual environment's `python`."""
+    """Whether the word names the project's own program, unlike a virtual environment's python."""
     path = folder / word
     return (
         os.path.isfile(path) and os.access(path, os.X_OK) and path.resolve().is_relative_to(folder)

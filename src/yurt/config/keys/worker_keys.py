@@ -9,9 +9,12 @@ from msgspec import Struct
 from yurt.base import units
 from yurt.base.errors import suggest
 from yurt.config.document.kinds import (
+    CORES,
+    COUNT,
+    FLAG,
     TEXT,
-    Kind,
     Scope,
+    ValueKind,
     as_mapping,
     as_scalar,
     list_of,
@@ -74,7 +77,6 @@ def _holds_strings(key: str, value: Node) -> bool:
 _SIZE = {"type": "string"}
 _TOTAL = scalar(lambda text: Memory(units.parse_memory(text)), _SIZE)
 _PER_CPU = scalar(lambda text: Memory(units.parse_memory(text), per_cpu=True), _SIZE)
-_CORES = scalar(units.parse_cpu)
 _CGROUP = scalar(_parse_cgroup_path)
 
 OWN_KEYS = {
@@ -87,29 +89,25 @@ OWN_KEYS = {
     "cpu": scalar(parse_cpu_or_all).described(
         "Cores reserved, and the weight under contention; or all. Default: 1."
     ),
-    "cpu_max": _CORES.described("A hard quota, in cores."),
-    "pids_max": scalar(units.parse_count).described("Most processes and threads."),
+    "cpu_max": CORES.described("A hard quota, in cores."),
+    "pids_max": COUNT.described("Most processes and threads."),
     "image": scalar(parse_image).described("An OCI image to run in."),
     "env": ENVIRONMENT.described("Environment variables."),
     "pass_env": list_of(scalar(variable_name)).described("Variables to take from the caller."),
     "constraints": list_of(scalar(parse_constraint)).described(
         "LEFT OP RIGHT over Nomad's node attributes."
     ),
-    "one_per_node": scalar(units.parse_flag).described("No two such workers share a node."),
+    "one_per_node": FLAG.described("No two such workers share a node."),
     "cgroup_v1_override": map_of(_CGROUP, _parse_controller).described(
         "Existing cgroups to join, by controller."
     ),
     "cgroup_v2_override": _CGROUP.described("An existing cgroup to join."),
-    "nomad": Kind(
+    "nomad": ValueKind(
         lambda scope, node, label: _read_json(scope, as_mapping(node), label), {"type": "object"}
     ).described("Merged last into the Nomad job (API JSON)."),
-    "transfer": scalar(units.parse_flag).described(
-        "False on a cluster whose nodes share the workspace's path."
-    ),
-    "git": scalar(units.parse_flag).described("On Nomad, send git's metadata with the workspace."),
-    "reuse": scalar(units.parse_flag).described(
-        "Whether a Nomad allocation may serve one job after another."
-    ),
+    "transfer": FLAG.described("False on a cluster whose nodes share the workspace's path."),
+    "git": FLAG.described("On Nomad, send git's metadata with the workspace."),
+    "reuse": FLAG.described("Whether a Nomad allocation may serve one job after another."),
     "retry": RULES.described("Rules for failures; the first that matches decides."),
 }
 

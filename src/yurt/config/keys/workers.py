@@ -25,7 +25,7 @@ def named_layers(scope: Scope, workers: Mapping, name: str, line: int) -> list[L
             break
         if name in chain:
             loop = chain[chain.index(name) :]
-            first = loop.index(min(loop))  # The same words from wherever it is entered.
+            first = loop.index(min(loop))  # One message, wherever the cycle is entered.
             loop = loop[first:] + loop[: first + 1]
             message = f"workers extend each other in a cycle: {' -> '.join(loop)}; remove one link"
             scope.faults.add(workers.keys[loop[0]].line, message)
@@ -93,8 +93,8 @@ def _inherit(key: str, base: Any, own: Any) -> Any:
         case "retry":
             return own + base
         case "constraints":
-            replaced = {each.attribute for each in own}
-            return tuple(each for each in base if each.attribute not in replaced) + own
+            replaced = {constraint.attribute for constraint in own}
+            return tuple(old for old in base if old.attribute not in replaced) + own
     return own
 
 
