@@ -45,7 +45,7 @@ class JobSizer:
         self._backlog: list[tuple[SizeKey, Measurement]] = []
         # The rest save reading the store again and again for jobs that wait.
         self._first_runs = self._learned.first_runs()
-        self._families: dict[tuple[str, int | None], JobHistory] = {}
+        self._families: dict[tuple[str | None, int | None], JobHistory] = {}
         self._own_sizes: dict[str, tuple[int | None, int]] = {}  # With the size of the inputs.
         self._unseen: set[str] = set()
 
@@ -133,7 +133,7 @@ class JobSizer:
             self._learn_too_small(key, suspected, measured=False)
         # A job that fits its declared size has nothing to teach siblings that do too.
         fits = (success.peak or 0) <= (key.worker.declared or -1)
-        if fits and self._family_history(key).is_blank:
+        if fits and self._families.get((key.family, key.worker.declared), _BLANK).is_blank:
             self._backlog.append((key, success))
             return
         self._learn_success(key, success)

@@ -15,7 +15,7 @@ from yurt.config.load import parse_project
 from yurt.model.agents import Jenkins
 from yurt.model.constraints import Constraint
 from yurt.model.observations import Observation, Stage
-from yurt.policy.agents.decide import Agent, AgentRecord, Item, plan
+from yurt.policy.agents.decide import Agent, AgentRecord, Item, decide
 
 FILE = """
 project: ci
@@ -145,8 +145,9 @@ def test_booting_counts_as_supply_and_has_a_deadline_of_its_own():
     settings = Jenkins(url="", user="", idle_timeout=0, boot_timeout=60, max_agents=3)
     record = AgentRecord(label="L", worker=None, item=1, url="", memory=1, session="")
     items = [Item(id=number, label="L", worker=None, url="") for number in range(1, 5)]
-    booting = Agent(name="a", record=record, connected=False, busy=False, for_seconds=59)
-    steps = plan(settings, items, [booting], {"a": Observation(stage=Stage.RUNNING)}, ())
+    seen = Observation(stage=Stage.RUNNING)
+    booting = Agent(name="a", record=record, seen=seen, connected=False, busy=False, for_seconds=59)
+    steps = decide(settings, items, [booting], {"a": seen}, ())
     assert ([item.id for item in steps.create], list(steps.held), steps.retire, steps.failed) == (
         [2, 3],
         [4],

@@ -1,8 +1,6 @@
 """Jenkins' HTTP API."""
 
-import base64
 import json
-import logging
 import os
 import re
 import ssl
@@ -11,44 +9,46 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-import aiohttp
 from msgspec import Struct
 
 from yurt.base.errors import InputError, YurtError
 from yurt.base.text import refuse_special_files
 from yurt.model.agents import Jenkins
-from yurt.net.proxies import route_to
+from yurt.net.addresses import basic_auth
+from yurt.net.http import HttpClient, NoReply, Reply, Untrusted
 
-_log = logging.getLogger(__name__)
-
-RETIRED = "retired by yurt"
+_RETIRED = "retired by yurt"  # The mark on a node that yurt closed. Jenkins adds words around it.
 _QUEUE = "items[id,buildable,pending,why,actions[parameters[name]],task[name,url,labelExpression]]"
 _PATH = re.compile(r"((?:job/[^/]+/)+)(?:\./)?([^/]+(?:=|%3D)[^/]*/)?(.*)")
 _NODES = (
     "computer[displayName,description,offline,temporarilyOffline,idle,offlineCauseReason,"
     "executors[currentExecutable[url]]]"
 )
+_REFUSALS = {
+    401: ("the user or the token is wrong", ""),
+    403: ("a permission is missing", "see 'yurt doctor'"),
+}
 
 
 class JenkinsError(YurtError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
+    def __init__(self, problem: str, status: int | None = None, advice: str = "") -> None:
+        super().__init__(f"{problem}; {advice}" if advice else problem)
+        self.problem, self.status = problem, status
 
 
-class Node(Struct, frozen=True):
+class JenkinsNode(Struct, frozen=True, kw_only=True):
     name: str
     description: str
     connected: bool
-    marked_offline: bool
     busy: bool
     build: str | None
-    offline_reason: str = ""
+    closed: bool  # Marked offline, so that it takes no build.
+    closed_for: str | None  # Jenkins' reason, unless it was yurt that closed it.
 
 
 @cache
 def _take_token(variable: str) -> str:
-    """Out of the environment, which workers without an image would inherit."""
+    """Take it out of the environment, which workers without an image would inherit."""
     if not (token := os.environ.pop(variable, None)):
         raise InputError(f"${variable} is not set; put the Jenkins user's API token in it")
     return token
@@ -71,58 +71,45 @@ class Controller:
     def __init__(self, jenkins: Jenkins) -> None:
         self.url = jenkins.url
         self.session_id = self.version = ""
-        credentials = f"{jenkins.user}:{_take_token(jenkins.token_env)}"
-        login = base64.b64encode(credentials.encode()).decode()
+        login = basic_auth(f"{jenkins.user}:{_take_token(jenkins.token_env)}")
         # The queue gives a pipeline's label only inside a sentence, so its language matters.
-        # Sent with each request, since aiohttp shows a session's own headers to the proxy.
-        self._headers = {"Authorization": f"Basic {login}", "Accept-Language": "en"}
-        self._route = route_to(self.url)
-        trust = _trusting(jenkins.ca_file) if jenkins.ca_file else True
-        self._http = aiohttp.ClientSession(
-            timeout=aiohttp.ClientTimeout(30),
-            connector=aiohttp.TCPConnector(limit=20, ssl=trust),
-        )
+        headers = {"Authorization": login, "Accept-Language": "en"}
+        tls = _trusting(jenkins.ca_file) if jenkins.ca_file else None
+        self._http = HttpClient("Jenkins", self.url, seconds=30, headers=headers, tls=tls)
 
     async def aclose(self) -> None:
-        await self._http.close()
+        await self._http.aclose()
 
     async def queue(self) -> list[dict[str, Any]]:
         return list((await self.get("/queue/api/json", _QUEUE))["items"])
 
-    async def nodes(self) -> dict[str, Node]:
-        found = {}
-        for each in (await self.get("/computer/api/json", _NODES))["computer"]:
-            builds = [
-                work["url"]
-                for executor in each["executors"]
-                if (work := executor.get("currentExecutable")) and work.get("url")
-            ]
-            name, connected = each["displayName"], not each["offline"]
-            # Asked of a deleted node, which has no description, it fills Jenkins' log with errors.
-            if (
-                each["temporarilyOffline"]
-                and "yurt" in f"{name} {each['description']}"
-                and each["description"]
-            ):
-                connected = await self._has_channel(name)
-            found[name] = Node(
-                name,
-                each["description"] or "",
-                connected,
-                each["temporarilyOffline"],
-                not each["idle"],
-                next(iter(builds), None),
-                each.get("offlineCauseReason") or "",
-            )
-        return found
+    async def nodes(self) -> dict[str, JenkinsNode]:
+        computers = (await self.get("/computer/api/json", _NODES))["computer"]
+        return {computer["displayName"]: await self._node_of(computer) for computer in computers}
 
-    async def _has_channel(self, name: str) -> bool:
-        query = {"tree": "absoluteRemotePath"}
-        text = await self.request("GET", f"{_node(name)}/api/json", params=query, may_be_gone=True)
-        return bool(text and json.loads(text).get("absoluteRemotePath"))
+    async def _node_of(self, computer: dict[str, Any]) -> JenkinsNode:
+        name, description = computer["displayName"], computer["description"] or ""
+        connected, closed = not computer["offline"], computer["temporarilyOffline"]
+        # A closed node counts as offline even with a channel. A deleted one has no description,
+        # and asking about it fills Jenkins' log with errors.
+        if closed and description and "yurt" in f"{name} {description}":
+            path = f"{_node(name)}/api/json"
+            found = await self.get(path, "absoluteRemotePath", may_be_gone=True)
+            connected = bool(found.get("absoluteRemotePath"))
+        works = (executor.get("currentExecutable") or {} for executor in computer["executors"])
+        reason = computer.get("offlineCauseReason") or "no reason given"
+        return JenkinsNode(
+            name=name,
+            description=description,
+            connected=connected,
+            busy=not computer["idle"],
+            build=next((work["url"] for work in works if work.get("url")), None),
+            closed=closed,
+            closed_for=reason if closed and _RETIRED not in reason else None,
+        )
 
     async def agent_jar(self) -> bytes:
-        return await self._exchange("GET", "/jnlpJars/agent.jar")
+        return (await self._request("GET", "/jnlpJars/agent.jar")).body
 
     async def create_node(self, name: str, label: str, description: str) -> None:
         form = {
@@ -140,117 +127,86 @@ class Controller:
             "type": "hudson.slaves.DumbSlave$DescriptorImpl",
             "json": json.dumps(form),
         }
-        await self.request("POST", "/computer/doCreateItem", data=data)
+        await self._request("POST", "/computer/doCreateItem", data=data)
 
     async def configure_node(self, name: str, **elements: str) -> None:
-        """Its agent stays connected."""
+        """Change elements of a node's XML. Its agent stays connected."""
+        path = f"{_node(name)}/config.xml"
         # Jenkins declares XML 1.1, which Python's parser refuses.
-        config = await self.request("GET", f"{_node(name)}/config.xml")
-        root = _parse_xml(config.split("?>", 1)[-1])
+        root = _parse_xml((await self._request("GET", path)).text.split("?>", 1)[-1])
         for tag, text in elements.items():
             if (element := root.find(tag)) is None:
                 element = ElementTree.SubElement(root, tag)
             element.text = text
         headers = {"Content-Type": "application/xml; charset=UTF-8"}
-        await self.request(
-            "POST",
-            f"{_node(name)}/config.xml",
-            data=ElementTree.tostring(root, "utf-8"),
-            headers=headers,
-        )
+        await self._request("POST", path, data=ElementTree.tostring(root, "utf-8"), headers=headers)
 
     async def secret_of(self, name: str) -> str:
-        root = _parse_xml(await self.request("GET", f"{_node(name)}/jenkins-agent.jnlp"))
-        if not (secret := root.findtext("application-desc/argument")):
-            raise JenkinsError("Jenkins gives no secret for an agent; the user needs Agent/Connect")
-        return secret
+        root = _parse_xml((await self._request("GET", f"{_node(name)}/jenkins-agent.jnlp")).text)
+        if secret := root.findtext("application-desc/argument"):
+            return secret
+        advice = "the user needs Agent/Connect"
+        raise JenkinsError("Jenkins gives no secret for an agent", advice=advice)
 
     async def close_if_idle(self, name: str) -> bool:
-        """Let it take no more builds, and say whether it has none."""
-        await self.request(
-            "POST",
-            f"{_node(name)}/changeOfflineCause",
-            params={"offlineMessage": RETIRED},
-        )
+        """Let a node take no more builds, and say whether it has none."""
+        cause = {"offlineMessage": _RETIRED}
+        await self._request("POST", f"{_node(name)}/changeOfflineCause", params=cause)
         return bool((await self.get(f"{_node(name)}/api/json", "idle"))["idle"])
 
     async def reopen(self, name: str) -> None:
         if (await self.get(f"{_node(name)}/api/json", "temporarilyOffline"))["temporarilyOffline"]:
-            await self.request("POST", f"{_node(name)}/toggleOffline")
+            await self._request("POST", f"{_node(name)}/toggleOffline")
 
     async def delete_node(self, name: str) -> None:
-        await self.request("POST", f"{_node(name)}/doDelete", may_be_gone=True)
+        await self._request("POST", f"{_node(name)}/doDelete", may_be_gone=True)
 
     async def cancel(self, item: int) -> None:
-        await self.request("POST", "/queue/cancelItem", params={"id": str(item)}, may_be_gone=True)
+        await self._request("POST", "/queue/cancelItem", params={"id": str(item)}, may_be_gone=True)
 
     async def is_building(self, build: str) -> bool:
-        text = await self.request(
-            "GET", f"{path_of(build)}api/json", params={"tree": "building"}, may_be_gone=True
-        )
-        return bool(text and json.loads(text).get("building"))
+        found = await self.get(f"{path_of(build)}api/json", "building", may_be_gone=True)
+        return bool(found.get("building"))
 
     async def annotate(self, build: str, note: str) -> None:
         """Add a line to a build's description."""
         before = (await self.get(f"{path_of(build)}api/json", "description"))["description"] or ""
         if note not in before:
-            await self.request(
-                "POST",
-                f"{path_of(build)}submitDescription",
-                data={"description": f"{before}\n{note}".strip()},
-            )
+            form = {"description": f"{before}\n{note}".strip()}
+            await self._request("POST", f"{path_of(build)}submitDescription", data=form)
 
-    async def get(self, path: str, tree: str) -> Any:
+    async def get(self, path: str, tree: str, *, may_be_gone: bool = False) -> Any:
+        reply = await self._request("GET", path, params={"tree": tree}, may_be_gone=may_be_gone)
         try:
-            return json.loads(await self.request("GET", path, params={"tree": tree}))
+            return {} if reply.status == 404 else json.loads(reply.text)
         except ValueError:
             raise JenkinsError(f"{self.url} does not answer as Jenkins does") from None
 
-    async def request(self, method: str, path: str, **options: Any) -> str:
-        return (await self._exchange(method, path, **options)).decode(errors="replace")
-
-    async def _exchange(
+    async def _request(
         self, method: str, path: str, *, may_be_gone: bool = False, **options: Any
-    ) -> bytes:
-        headers, route = self._headers | options.pop("headers", {}), self._route
+    ) -> Reply:
+        via = self._http.route.suffix
         try:
             # A form answers success with a redirect.
-            async with self._http.request(
-                method,
-                self.url + path,
-                allow_redirects=False,
-                headers=headers,
-                proxy=route.proxy,
-                **options,
-            ) as reply:
-                content = await reply.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            _log.debug("%s %s %s: %s", method, path, route, cause := type(error).__name__)
-            if isinstance(error, aiohttp.ClientConnectorCertificateError):
-                cause = "its certificate is not trusted; set 'ca_file'"
-            raise JenkinsError(
-                f"cannot reach Jenkins at {self.url}{route.suffix}: {cause}"
-            ) from None
-        _log.debug("%s %s %s: %s", method, path, route, reply.status)
+            reply = await self._http.request(method, path, allow_redirects=False, **options)
+        except Untrusted:
+            problem = f"cannot reach Jenkins at {self.url}{via}: its certificate is not trusted"
+            raise JenkinsError(problem, advice="set 'ca_file'") from None
+        except NoReply as cause:
+            raise JenkinsError(f"cannot reach Jenkins at {self.url}{via}: {cause}") from None
         self.session_id = reply.headers.get("X-Jenkins-Session", self.session_id)
         self.version = reply.headers.get("X-Jenkins", self.version)
-        if reply.status == 404 and may_be_gone:
-            return b""
-        if reply.status >= 400:
-            hints = {
-                401: "the user or the token is wrong",
-                403: "a permission is missing; see 'yurt doctor'",
-            }
-            why = reply.headers.get("X-Error") or hints.get(reply.status) or reply.reason
-            raise JenkinsError(
-                f"Jenkins answers {reply.status} to {method} {path}{route.suffix}: {why}",
-                reply.status,
-            )
-        return content
+        if reply.status < 400 or (reply.status == 404 and may_be_gone):
+            return reply
+        why, advice = _REFUSALS.get(reply.status, (reply.reason, ""))
+        if said := reply.headers.get("X-Error"):
+            why, advice = said, ""
+        problem = f"Jenkins answers {reply.status} to {method} {path}{via}: {why}"
+        raise JenkinsError(problem, reply.status, advice)
 
 
 def path_of(url: str) -> str:
-    """/job/x/7/, whatever Jenkins takes its own address to be."""
+    """A path like /job/x/7/, whatever Jenkins takes its own address to be."""
     return "/job/" + f"/{url}".partition("/job/")[2].rstrip("/") + "/"
 
 

@@ -18,10 +18,10 @@ from yurt.store.store import Store
 async def examine_jenkins(
     store: Store, project: Project, options: EngineOptions, image: str | None
 ) -> tuple[list[Finding], bool]:
-    """And whether it works."""
+    """Give the findings, and whether Jenkins can be served."""
     assert project.jenkins
     findings = await _try_permissions(project.jenkins)
-    if not all(each.ok for each in findings):
+    if not all(finding.ok for finding in findings):
         return findings, False
     if not (label := label_to_try(project.jenkins, image)):
         fix = "name an image that builds use, with --image"
@@ -30,9 +30,8 @@ async def examine_jenkins(
         connected(options, lambda _: None) as engine,
         aclosing(Controller(project.jenkins)) as controller,
     ):
-        agent = await Trial(PoolController(store, engine, project, lambda _: None), controller).run(
-            label
-        )
+        pools = PoolController(store, engine, project, lambda _: None)
+        agent = await Trial(pools, controller).run(label)
     return [*findings, agent], agent.ok
 
 
@@ -45,12 +44,11 @@ async def _try_permissions(settings: Jenkins) -> list[Finding]:
         try:
             jobs = (await controller.get("/api/json", "jobs[name]"))["jobs"]
         except JenkinsError as error:
-            fix = {401: f"check 'user' and ${settings.token_env}", 403: "grant Overall/Read"}
-            return [
-                Finding("jenkins", False, str(error), fix.get(error.status or 0, "check 'url'"))
-            ]
+            fixes = {401: f"check 'user' and ${settings.token_env}", 403: "grant Overall/Read"}
+            fix = fixes.get(error.status or 0, "check 'url'")
+            return [Finding("jenkins", False, str(error), fix)]
         findings = [Finding("jenkins", True, f"{settings.url}, as {settings.user}")]
-        # Without it, queue items are left out in silence.
+        # Without Job/Read, queue items are left out in silence.
         seen = "jobs are visible" if jobs else "no job is visible; if there are some, grant it"
         findings.append(Finding("Job/Read", True, seen))
         name = f"yurt-doctor-{secrets.token_hex(6)}"
@@ -66,11 +64,8 @@ async def _try_permissions(settings: Jenkins) -> list[Finding]:
                 await trial()
             except JenkinsError as error:
                 left = f", and delete the node {name}" if permission == "Agent/Delete" else ""
-                findings.append(
-                    Finding(
-                        permission, False, str(error).partition(";")[0], f"grant {permission}{left}"
-                    )
-                )
+                fix = f"grant {permission}{left}"
+                findings.append(Finding(permission, False, error.problem, fix))
                 if permission == "Agent/Create":
                     break
             else:

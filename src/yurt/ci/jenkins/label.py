@@ -1,7 +1,7 @@
 """A Jenkins label that asks for a worker: yurt,image=js:14,memory=4GB.
 
-It is one atom of Jenkins' label grammar. What an atom cannot hold is written with %XX. A matrix
-axis cannot hold a comma, so a label may have + in place of each.
+Such a label is one atom of Jenkins' label grammar. What an atom cannot hold is written with %XX.
+A matrix axis cannot hold a comma, so a label may have + in place of each.
 """
 
 import re
@@ -28,8 +28,6 @@ _PARSERS: dict[str, Any] = {
     "one_per_node": units.parse_flag,
     "id": str,
 }
-
-
 _OTHER_KEYS = ("constraint", "service", "var.NAME")
 
 
@@ -50,8 +48,8 @@ def is_ours(label: str) -> bool:
 
 
 def without_id(label: str) -> str:
-    """The same for every build that asks for the same."""
-    return _separator(label).join(x for x in _parts(label) if not x.startswith("id="))
+    """The label as it is for every build that asks for the same."""
+    return _separator(label).join(part for part in _parts(label) if not part.startswith("id="))
 
 
 def _separator(label: str) -> str:

@@ -2,11 +2,12 @@
 
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 
 from yurt.base.errors import Say
-from yurt.ci.jenkins.controller import Controller, JenkinsError, Node, is_build, path_of
+from yurt.ci.jenkins.controller import Controller, JenkinsError, is_build, path_of
+from yurt.model.reasons.reason import Reason
 from yurt.policy.agents.decide import Item
 
 KEPT = 20
@@ -19,24 +20,24 @@ class Notices:
     def __init__(self, controller: Controller, placeholder: str, say: Say) -> None:
         self._controller, self._placeholder, self._say = controller, placeholder, say
         self._recent = deque[str](maxlen=KEPT)
-        self._held: dict[int, str] = {}
+        self._told: set[tuple[int, str]] = set()
         self._shown: str | None = None
 
     async def tell(self, url: str, text: str) -> None:
         self._say(f"{url}: {text}")
         self._recent.appendleft(f"{path_of(url)}: {text}")
-        with suppress(JenkinsError):  # It takes Run/Update, which is optional.
+        with suppress(JenkinsError):  # A description takes Run/Update, which is optional.
             if is_build(url):
                 await self._controller.annotate(url, _plain(f"yurt: {' '.join(text.split())}"))
 
-    async def publish(self, nodes: Mapping[str, Node], held: Mapping[Item, str]) -> None:
-        # Once for each kind of reason, though its figures keep changing.
-        reasons = {item: why.partition(";")[0] for item, why in held.items()}
-        for item, why in reasons.items():
-            if self._held.get(item.id) != why:
-                self._say(f"{item.url} waits: {why}")
-        self._held = {item.id: why for item, why in reasons.items()}
-        waiting = [f"{path_of(item.url)} waits: {why}" for item, why in reasons.items()]
+    async def publish(self, nodes: Container[str], held: Mapping[Item, Reason]) -> None:
+        """Each wait is told once, and so without the figures that keep changing."""
+        waits = {item: reason.brief or reason.text for item, reason in held.items()}
+        for item, wait in waits.items():
+            if (item.id, wait) not in self._told:
+                self._say(f"{item.url} waits: {wait}")
+        self._told = {(item.id, wait) for item, wait in waits.items()}
+        waiting = [f"{path_of(item.url)} waits: {wait}" for item, wait in waits.items()]
         text = _plain("\n".join([_HEADING, *waiting[:KEPT], *self._recent]))
         if self._placeholder not in nodes:
             await self._controller.create_node(self._placeholder, "", text)

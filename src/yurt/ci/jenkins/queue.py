@@ -61,10 +61,9 @@ class Labels:
 
 
 def _has_label_parameter(item: dict[str, Any]) -> bool:
-    """It overrides the job's own label."""
-    found = (
-        each for action in item.get("actions") or () for each in action.get("parameters") or ()
-    )
+    """Such a parameter overrides the job's own label."""
     return any(
-        re.search(r"\.(Label|Node)ParameterValue$", each.get("_class", "")) for each in found
+        re.search(r"\.(Label|Node)ParameterValue$", parameter.get("_class", ""))
+        for action in item.get("actions") or ()
+        for parameter in action.get("parameters") or ()
     )

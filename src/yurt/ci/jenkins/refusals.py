@@ -7,6 +7,8 @@ from yurt.base.errors import Say
 from yurt.ci.jenkins.controller import Controller, JenkinsError
 from yurt.ci.jenkins.notices import Notices
 from yurt.model.agents import Jenkins
+from yurt.model.reasons.agents import UNCANCELLED
+from yurt.model.reasons.reason import Reason
 from yurt.policy.agents.decide import Item
 
 LONGEST_WAIT = 60
@@ -20,23 +22,19 @@ class Refusals:
         self._failures: dict[int, tuple[int, float]] = {}  # By item: how many, and when to go on.
         self._uncancelled: set[int] = set()
 
-    def review(self, settings: Jenkins, items: Sequence[Item]) -> dict[Item, str]:
-        """Gives those that are refused and still queued. An edit of the file may let them in."""
+    def review(self, settings: Jenkins, items: Sequence[Item]) -> dict[Item, Reason]:
+        """Give the items that are refused and still queued. An edit of the file may let them in."""
         present = {item.id for item in items} if settings is self._settings else set()
         self._settings, self._uncancelled = settings, self._uncancelled & present
-        self._failures = {item: each for item, each in self._failures.items() if item in present}
-        reason = "it is refused, and yurt cannot cancel it without Job/Cancel"
-        return {item: reason for item in items if item.id in self._uncancelled}
+        self._failures = {item: self._failures[item] for item in present & self._failures.keys()}
+        return {item: UNCANCELLED for item in items if item.id in self._uncancelled}
 
     @property
     def backing_off(self) -> list[int]:
         return [item for item, (_, until) in self._failures.items() if time.monotonic() < until]
 
-    async def note_failure(
-        self, item: Item | None, reason: str, *, is_lasting: bool = False
-    ) -> None:
-        if not (item and self._settings):
-            return
+    async def note_failure(self, item: Item, reason: str, *, is_lasting: bool = False) -> None:
+        assert self._settings
         count = self._failures.get(item.id, (0, 0.0))[0] + 1
         self._failures[item.id] = count, time.monotonic() + min(2 ** (count - 1), LONGEST_WAIT)
         self._say(f"{item.url}: its agent failed: {reason}")

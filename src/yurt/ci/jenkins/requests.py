@@ -16,12 +16,12 @@ DEFAULT_MEMORY = GIB
 
 
 def name_for(label: str, url: str) -> str:
-    """Under which its size is kept: the same for every build of a job that asks for the same."""
+    """The name of a size, shared by every build of a job that asks for the same."""
     return f"{job_of(url)} {without_id(label)}"
 
 
 def job_for(project: Project, label: str, url: str) -> Job:
-    """Its sizes leave out the agent's allowance. Raises ValueError to refuse."""
+    """The job's sizes leave out the agent's allowance. Raises ValueError to refuse."""
     assert project.jenkins
     request = parse_label(label)
     check_allowed(request, project.jenkins)
@@ -46,20 +46,19 @@ def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
         image=request.image or spec.image,
         cpu=request.cpu or spec.cpu,
         constraints=spec.constraints + request.constraints,
-        services=spec.services | {each: jenkins.services[each] for each in request.services},
+        services=spec.services | {key: jenkins.services[key] for key in request.services},
     )
-    left, beside = (
-        jenkins.memory_max - least_for_services(spec),
-        " beside its services" * bool(spec.services),
-    )
+    left = jenkins.memory_max - least_for_services(spec)
     memory = request.memory or spec.declared or min(DEFAULT_MEMORY, max(left, SMALLEST_MEMORY))
     ceiling = max(0, min(left, spec.memory_max.total(spec.cpu) if spec.memory_max else left))
     if (most := max(memory, request.memory_max or 0)) > ceiling:
+        beside = " beside its services" if spec.services else ""
         raise ValueError(
             f"{format_size(most)} is more than the largest size allowed{beside}, "
             f"{format_size(ceiling)}"
         )
-    if (cpu := spec.cpu + sum(x.reserved_cpu for x in spec.services.values())) > jenkins.cpu_max:
+    cpu = spec.cpu + sum(service.reserved_cpu for service in spec.services.values())
+    if cpu > jenkins.cpu_max:
         raise ValueError(f"{cpu:g} CPU is more than the {jenkins.cpu_max:g} allowed")
     cap = request.memory_max or (
         ceiling if spec.memory_max else min(DEFAULT_GROWTH * memory, ceiling)

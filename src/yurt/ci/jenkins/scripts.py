@@ -18,6 +18,6 @@ PERMANENT = (*DEFAULT_SHELL, "-c", _FETCH + _START)
 
 
 def certificates(settings: Jenkins) -> list[bytes]:
-    """Each by itself, since the agent reads only one from each `-cert`."""
+    """Split the file, since the agent reads only one from each `-cert`."""
     refuse_special_files(settings.ca_file, may_be_pipe=False)
     return _CERTIFICATE.findall(Path(settings.ca_file).read_bytes()) if settings.ca_file else []

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from yurt.ci.jenkins import scripts
-from yurt.ci.jenkins.controller import Controller, JenkinsError, Node
+from yurt.ci.jenkins.controller import Controller, JenkinsError, JenkinsNode
 from yurt.ci.jenkins.queue import Labels
 from yurt.policy.pools.roster import Phase, Roster
 from yurt.pools.controller import PoolController, PoolHooks
@@ -15,19 +15,16 @@ class StaticAgents(PoolHooks):
     def __init__(self, controller: Controller, pools: PoolController) -> None:
         self._controller, self._pools = controller, pools
         self._labels = Labels(lambda _: None)
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, JenkinsNode] = {}
 
     def _mark(self, roster: Roster) -> str:
         return (
             f"A member of the pool {roster.pool.name} of {self._pools.project.name}, made by yurt."
         )
 
-    def _ours(self, roster: Roster) -> dict[str, Node]:
-        return {
-            name: node
-            for name, node in self._nodes.items()
-            if node.description == self._mark(roster)
-        }
+    def _ours(self, roster: Roster) -> dict[str, JenkinsNode]:
+        mark = self._mark(roster)
+        return {name: node for name, node in self._nodes.items() if node.description == mark}
 
     async def busy(self, roster: Roster) -> Collection[str]:
         self._nodes = await self._controller.nodes()

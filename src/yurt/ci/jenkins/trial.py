@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import secrets
 import time
 
 from msgspec.structs import replace
@@ -15,7 +14,6 @@ from yurt.ci.jenkins.workers import AgentWorkers
 from yurt.engines.masking import secrets_of
 from yurt.engines.members import Member
 from yurt.model.agents import Jenkins
-from yurt.model.ids import MemberId
 from yurt.model.observations import Stage
 from yurt.model.specs import Job, Memory
 from yurt.model.starting import Finding
@@ -26,15 +24,15 @@ from yurt.pools.reservations import NoCapacity
 
 POLL_SECONDS = 0.3
 CLEAN_UP_SECONDS = 60
-MEMORY = 32 * MIB  # On top of the agent's own. It gets no build.
+MEMORY = 32 * MIB  # On top of the agent's own, since it gets no build.
 
 
 def label_to_try(settings: Jenkins, image: str | None) -> str | None:
     """The first worker or image that a build may ask for."""
     if image:
         return f"yurt,image={image}"
-    named = [f"yurt,worker={each}" for each in settings.workers]
-    images = [f"yurt,image={each}" for each in settings.images if not re.search(r"[*?[]", each)]
+    named = [f"yurt,worker={name}" for name in settings.workers]
+    images = [f"yurt,image={name}" for name in settings.images if not re.search(r"[*?[]", name)]
     return next(iter(named + images), None)
 
 
@@ -63,7 +61,7 @@ class Trial:
     async def _problem_with(self, label: str) -> str | None:
         if reason := self._workers.refusal(job := self._job(label)):
             return f"is refused: {reason}"
-        name = str(MemberId(self._workers.id_prefix, secrets.randbelow(10**15), 1))
+        name = self._workers.new_name()
         record = AgentRecord(label=label, worker=None, item=0, url="", memory=MEMORY, session="")
         await self._controller.create_node(name, "", "Made by 'yurt doctor'.")
         await self._members.prepare(member := self._workers.member(name, job, record))
@@ -85,12 +83,10 @@ class Trial:
             if seen and seen.stage is Stage.WAITING:
                 await self._workers.launch(member)
             await asyncio.sleep(POLL_SECONDS)
-        return (
-            f"was taken offline by Jenkins: {node.offline_reason}" if node.marked_offline else None
-        )
+        return node.closed_for and f"was taken offline by Jenkins: {node.closed_for}"
 
     async def _clean_up(self) -> None:
-        """Also after a doctor that was killed."""
+        """Remove what a doctor that was killed has left, too."""
         prefix, deadline = self._workers.id_prefix, time.monotonic() + CLEAN_UP_SECONDS
         self._pools.reservations.withdraw(prefix)
         while (found := await self._members.observe(prefix, {})) and time.monotonic() < deadline:

@@ -5,9 +5,11 @@ import hashlib
 import os
 from collections.abc import Collection
 from pathlib import Path
+from secrets import randbelow
 
 from msgspec.structs import replace
 
+from yurt.base.atomic import write_atomically
 from yurt.base.errors import InputError, YurtError
 from yurt.ci.jenkins import scripts
 from yurt.ci.jenkins.controller import Controller
@@ -43,6 +45,10 @@ class AgentWorkers:
             raise YurtError("the file has no 'jenkins' section any more")
         return settings
 
+    def new_name(self) -> str:
+        """An agent's secret follows from its name, so a name is never used again."""
+        return str(MemberId(self.id_prefix, randbelow(10**15), 1))
+
     def refusal(self, job: Job) -> str | None:
         engine = self._pools.engine
         total = Memory((job.worker.declared or 0) + self.settings.agent_memory)
@@ -59,7 +65,7 @@ class AgentWorkers:
         return reason and f"no machine can ever take it: {reason}"
 
     def largest(self, job: Job) -> int:
-        """For a build and its services together."""
+        """The most memory for a build and its services together."""
         most = self._pools.engine.largest(job.worker).memory - self.settings.agent_memory
         return min(most, self.settings.memory_max)
 
@@ -84,7 +90,7 @@ class AgentWorkers:
             workspace=self._folder,
             log=str(self._members.folder),
         )
-        folders = {f"YURT_JAVA_{key.upper()}": each for key, each in settings.java.items()}
+        folders = {f"YURT_JAVA_{key.upper()}": java for key, java in settings.java.items()}
         worker = replace(with_services(worker, record.services, {}, {}), inputs=(), folders=folders)
         return Member(id=MemberId.parse(name), worker=worker, is_disposable=True)
 
@@ -99,16 +105,15 @@ class AgentWorkers:
             await self._members.launch(replace(member, worker=worker, secrets=secrets), granted)
 
     async def _files(self) -> tuple[str, ...]:
-        """Fetched again after a restart of Jenkins, which may have been an upgrade."""
+        """Fetch the jar again after a restart of Jenkins, which may have been an upgrade."""
         authorities = scripts.certificates(self.settings)
         async with self._fetching:
             if self._fetched[0] != (key := (self._controller.session_id, authorities)):
-                contents = {f"ca-{n}.pem": each + b"\n" for n, each in enumerate(authorities)}
+                contents = {f"ca-{n}.pem": pem + b"\n" for n, pem in enumerate(authorities)}
                 contents["agent.jar"] = await self._controller.agent_jar()
                 self._folder.mkdir(parents=True, exist_ok=True)
                 for name, content in contents.items():
-                    (draft := self._folder / f".{name}").write_bytes(content)
-                    draft.replace(self._folder / name)
+                    write_atomically(self._folder / name, content)
                 self._fetched = key, tuple(contents)
         return self._fetched[1]
 

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from yurt.base.units import format_duration
 from yurt.model.agents import Jenkins
 from yurt.model.observations import Observation, Stage
+from yurt.model.reasons import agents as reasons
+from yurt.model.reasons.reason import Reason
 from yurt.model.states import Outcome
 
 OUTCOME_SECONDS = 15.0  # The longest that a build waits to hear how the one before it ended.
@@ -40,8 +41,10 @@ class AgentRecord(Struct, frozen=True, kw_only=True):
 class Agent(Struct, frozen=True, kw_only=True):
     name: str
     record: AgentRecord
+    seen: Observation | None  # Of its worker, if there is one.
     connected: bool
     busy: bool
+    url: str = ""  # Of the build that it has, or else of the one that it was made for.
     closed: bool = False  # Marked offline, so that it takes no build.
     closed_for: str | None = None  # Jenkins' reason, unless it was yurt that closed it.
     sized_as: str = ""
@@ -49,114 +52,105 @@ class Agent(Struct, frozen=True, kw_only=True):
     was_connected: bool = False
     is_awaited: bool = False  # By a pipeline that is resuming.
 
+    @property
+    def ran_out(self) -> bool:
+        return self.seen is not None and self.seen.outcome is Outcome.OOM
 
-@dataclass
-class Plan:
-    create: list[Item] = field(default_factory=list)
-    held: dict[int, str] = field(default_factory=dict)  # By item: why it gets no agent yet.
-    prepare: list[Agent] = field(default_factory=list)
-    launch: list[Agent] = field(default_factory=list)
-    mark_used: list[Agent] = field(default_factory=list)  # Has its build, and is to take no other.
-    retire: list[Agent] = field(default_factory=list)  # If it is still idle.
-    failed: list[tuple[Agent, str]] = field(default_factory=list)
-    booting: list[Agent] = field(
-        default_factory=list
-    )  # Its log may say that it never will connect.
-    finished: list[Agent] = field(default_factory=list)  # Retired, and its worker has ended.
-    stop: list[str] = field(
-        default_factory=list
-    )  # Workers that are retired, or whose node is gone.
-    remove: list[str] = field(default_factory=list)
+    @property
+    def is_ending(self) -> bool:
+        """Jenkins knows of a failure before yurt knows its cause, which may size the retry."""
+        has_left = self.record.used and not (self.busy or self.is_awaited)
+        has_died = (self.record.used or self.busy or self.was_connected) and not self.connected
+        return self.ran_out or ((has_left or has_died) and self.for_seconds < OUTCOME_SECONDS)
 
 
-def plan(
+class AgentActions(Struct):
+    create: list[Item] = []
+    held: dict[int, Reason] = {}  # By item: why it gets no agent yet.
+    prepare: list[Agent] = []
+    launch: list[Agent] = []
+    mark_used: list[Agent] = []  # Each has its build, and is to take no other.
+    retire: list[Agent] = []  # If still idle.
+    failed: list[tuple[Agent, str]] = []
+    booting: list[Agent] = []  # A log may say that its agent never will connect.
+    finished: list[Agent] = []  # Retired, with a worker that has ended.
+    stop: list[str] = []  # Workers that are retired, or whose node is gone.
+    remove: list[str] = []
+
+
+def decide(
     jenkins: Jenkins,
     items: Sequence[Item],
     agents: Sequence[Agent],
-    observations: Mapping[str, Observation],
+    workers: Mapping[str, Observation],
     backing_off: Collection[int],
-) -> Plan:
+) -> AgentActions:
     """`backing_off` holds the items whose last agent failed a moment ago."""
-    steps, demand = Plan(), Counter(item.label for item in items)
+    actions, wanted = AgentActions(), {item.label for item in items}
     for agent in agents:
-        _plan_for_agent(
-            jenkins, agent, observations.get(agent.name), demand[agent.record.label] > 0, steps
-        )
-    for name in observations.keys() - {agent.name for agent in agents}:
-        (steps.remove if observations[name].stage is Stage.ENDED else steps.stop).append(name)
+        _decide_for_agent(jenkins, agent, agent.record.label in wanted, actions)
+    for name in workers.keys() - {agent.name for agent in agents}:
+        (actions.remove if workers[name].stage is Stage.ENDED else actions.stop).append(name)
 
     # An agent that is still starting is supply too.
     free = [agent for agent in agents if not (agent.record.used or agent.busy or agent.closed)]
     supply = Counter(agent.record.label for agent in free)
     served = {agent.record.item for agent in free}
-    total = len({*steps.stop, *(agent.name for agent in agents)})
-    ending = {each.sized_as for each in agents if _is_ending(each, observations.get(each.name))}
+    total = len({*actions.stop, *(agent.name for agent in agents)})
+    ending = {agent.sized_as for agent in agents if agent.sized_as and agent.is_ending}
     by_worker = Counter(agent.record.worker for agent in agents)
     for item in sorted(items, key=lambda item: (item.id not in served, item.id)):
         cap = jenkins.workers.get(item.worker or "")
         if supply[item.label] > 0:
             supply[item.label] -= 1
         elif total >= jenkins.max_agents:
-            steps.held[item.id] = f"all {jenkins.max_agents} agents are in use (max_agents)"
-        elif cap and by_worker[item.worker] >= cap:
-            steps.held[item.id] = f"all {cap} agents of the worker {item.worker} are in use"
-        elif item.id not in backing_off and not (item.sized_as and item.sized_as in ending):
-            steps.create.append(item)
-            total, by_worker[item.worker] = total + 1, by_worker[item.worker] + 1
-    return steps
+            actions.held[item.id] = reasons.max_agents(jenkins.max_agents)
+        elif item.worker and cap and by_worker[item.worker] >= cap:
+            actions.held[item.id] = reasons.agents_of_worker(cap, item.worker)
+        elif item.id not in backing_off and item.sized_as not in ending:
+            actions.create.append(item)
+            total += 1
+            by_worker[item.worker] += 1
+    return actions
 
 
-def _is_ending(agent: Agent, seen: Observation | None) -> bool:
-    """Jenkins knows of a failure before yurt knows its cause, which may size the retry."""
-    if seen and seen.outcome is Outcome.OOM:
-        return True
-    has_left = agent.record.used and not (agent.busy or agent.is_awaited)
-    has_died = (agent.record.used or agent.busy or agent.was_connected) and not agent.connected
-    return (has_left or has_died) and agent.for_seconds < OUTCOME_SECONDS
-
-
-def _plan_for_agent(
-    jenkins: Jenkins, agent: Agent, seen: Observation | None, is_wanted: bool, steps: Plan
+def _decide_for_agent(
+    jenkins: Jenkins, agent: Agent, is_wanted: bool, actions: AgentActions
 ) -> None:
-    record = agent.record
+    record, seen = agent.record, agent.seen
     is_retired = agent.closed and not agent.busy and (record.used or not agent.closed_for)
-    if (
-        is_retired
-        and (seen is None or seen.stage is Stage.ENDED)
-        and not (seen and seen.outcome is Outcome.OOM)
-    ):
-        steps.finished.append(agent)
+    if is_retired and (seen is None or seen.stage is Stage.ENDED) and not agent.ran_out:
+        actions.finished.append(agent)
     elif seen and seen.stage is Stage.ENDED:
-        steps.failed.append((agent, seen.note or "ended"))
+        actions.failed.append((agent, seen.note or "ended"))
     elif seen is None and (record.used or agent.busy):
-        steps.failed.append((agent, "vanished"))
+        actions.failed.append((agent, "vanished"))
     elif agent.busy:
-        steps.mark_used += [] if record.used else [agent]
+        if not record.used:
+            actions.mark_used.append(agent)
     elif agent.closed_for and not record.used:
-        steps.failed.append((agent, f"was taken offline by Jenkins: {agent.closed_for}"))
+        actions.failed.append((agent, f"was taken offline by Jenkins: {agent.closed_for}"))
     elif record.used or agent.closed:
         if agent.is_awaited and agent.for_seconds <= jenkins.boot_timeout:
             return
         if is_retired:
-            steps.stop.append(agent.name)
+            actions.stop.append(agent.name)
         else:
-            steps.retire.append(agent)
+            actions.retire.append(agent)
     elif agent.connected:
         if not is_wanted and agent.for_seconds >= jenkins.idle_timeout:
-            steps.retire.append(agent)
+            actions.retire.append(agent)
     elif seen and seen.stage is Stage.RUNNING:
         if agent.for_seconds > jenkins.boot_timeout:
-            note = f" ({seen.note})" if seen.note else ""
-            steps.failed.append(
-                (agent, f"did not connect in {format_duration(jenkins.boot_timeout)}{note}")
-            )
+            late = f"did not connect in {format_duration(jenkins.boot_timeout)}"
+            actions.failed.append((agent, f"{late} ({seen.note})" if seen.note else late))
         else:
-            steps.booting.append(agent)
+            actions.booting.append(agent)
     elif not is_wanted:
-        steps.retire.append(agent)
+        actions.retire.append(agent)
     elif seen is None:
-        steps.prepare.append(agent)
+        actions.prepare.append(agent)
     elif seen.stage is Stage.WAITING:
-        steps.launch.append(agent)
+        actions.launch.append(agent)
     elif seen.note:  # Waiting for capacity is no failure, however long it takes.
-        steps.held[record.item] = seen.note
+        actions.held[record.item] = reasons.unplaced(seen.note)

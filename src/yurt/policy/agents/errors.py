@@ -37,7 +37,7 @@ _ERRORS = [
 
 
 def diagnose(lines: Sequence[str]) -> Diagnosis | None:
-    """By the first error, since a stack trace or a page of usage follows it."""
+    """Go by the first error, since a stack trace or a page of usage follows it."""
     for line in lines:
         for pattern, advice, is_lasting in _ERRORS:
             if found := re.search(pattern, line):
@@ -46,6 +46,6 @@ def diagnose(lines: Sequence[str]) -> Diagnosis | None:
 
 
 def least_java(jenkins_version: str) -> int:
-    """That a controller asks of its agents."""
+    """The version that a controller asks of its agents."""
     release = tuple(map(int, re.findall(r"\d+", jenkins_version)[:2]))
     return 21 if release >= (2, 555) else 17 if release >= (2, 463) else 8
