@@ -6,8 +6,12 @@ from yurt.base.units import MIB
 from yurt.builds.tools import table
 from yurt.builds.tools.command import LONGEST_NAME
 from yurt.builds.tools.paths import Paths
+from yurt.model.resources import Resources
+from yurt.model.states import Outcome
 from yurt.policy.sizing import steps
 from yurt.policy.sizing.forecast import Sample
+from yurt.policy.sizing.steps import Rerun
+from yurt.policy.sizing.values import Measurement
 
 CC1 = "/usr/lib/gcc/cc1plus -quiet -MD o/a.d -MQ o/a.o {} -dumpbase a.cc -dumpbase-ext .cc -O2 -o /tmp/cc4X.s"
 CARGO = {"CARGO_PKG_NAME": "syn", "CARGO_MANIFEST_DIR": "/home/me/.cargo/syn-2.0"}
@@ -107,11 +111,33 @@ def test_a_new_step_is_guessed_from_those_of_its_kind_and_length():
     assert similar.estimate("link", 8000) is None
 
 
+def after_kill(reserved, peak, **changes):
+    killed = Measurement(outcome=Outcome.OOM, memory=reserved * MIB, limit=0, peak=peak * MIB)
+    facts = {"kills": 1, "tokens": None, "has_threads": False, "room": 400 * MIB} | changes
+    capacity = Resources.of(16, 450 * MIB)
+    return steps.after_kill(
+        killed, most_room=400 * MIB, largest=450 * MIB, capacity=capacity, **facts
+    )
+
+
 @pytest.mark.parametrize(
-    ("reserved", "peak", "kills", "size"),
-    [(100, 50, 1, 100), (100, 50, 3, 140), (100, 200, 1, 280), (100, 300, 1, 450), (450, 300, 2, None), (100, 400, 1, None)],
+    ("reserved", "peak", "kills", "rerun", "size"),
+    [(100, 50, 1, Rerun.SIZED, 100), (100, 50, 3, Rerun.SIZED, 140), (100, 200, 1, Rerun.SIZED, 280),
+     (100, 300, 1, Rerun.ALONE, 450), (450, 300, 2, Rerun.NEVER, 450), (100, 400, 1, Rerun.NEVER, 450)],
     ids=["gave way", "gave way too often", "outgrew", "nearly all", "was alone", "had all"],
 )  # fmt: skip
-def test_the_size_after_a_kill(reserved, peak, kills, size):
-    next_size = steps.size_after_kill(reserved * MIB, peak * MIB, kills, 400 * MIB, 450 * MIB)
-    assert next_size == (size and size * MIB)
+def test_the_size_after_a_kill(reserved, peak, kills, rerun, size):
+    verdict = after_kill(reserved, peak, kills=kills)
+    assert (verdict.rerun, verdict.memory) == (rerun, size * MIB)
+
+
+def test_a_step_that_had_everything_loses_threads_until_it_has_one():
+    tokens, seen = None, []
+    while (verdict := after_kill(450, 300, tokens=tokens, has_threads=True)).rerun is Rerun.ALONE:
+        seen.append(tokens := verdict.tokens)
+    assert (seen, verdict.rerun) == ([3, 0], Rerun.NEVER)
+
+
+@pytest.mark.parametrize(("room", "rerun"), [(200, Rerun.WHEN_FREED), (380, Rerun.NEVER)])
+def test_a_step_that_was_crowded_out_waits_only_if_there_has_been_much_more_room(room, rerun):
+    assert after_kill(450, room, room=room * MIB).rerun is rerun

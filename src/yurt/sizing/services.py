@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from yurt.model.scripts import argv_of, placed
 from yurt.model.specs import Memory, WorkerSpec
-from yurt.model.worker import Worker
+from yurt.model.worker import EngineLog, Log, Role, Worker
 from yurt.sizing.workers import SMALLEST_RESERVATION, Size, new_worker
 
 
@@ -17,7 +17,7 @@ def least_memory(spec: WorkerSpec) -> int:
 
 
 def least_for_services(spec: WorkerSpec) -> int:
-    return sum(least_memory(each.worker) for each in spec.services.values())
+    return sum(least_memory(service.worker) for service in spec.services.values())
 
 
 def service_sizes(*arguments: Any) -> dict[str, int]:
@@ -31,7 +31,7 @@ def with_services(
     logs: Mapping[str, str | None],
     path: tuple[str, ...] = (),
 ) -> Worker:
-    """`env` and `path` are what they share with the job."""
+    """`env` and `path` are what the services share with the job."""
     workers = {}
     for name, service in worker.spec.services.items():
         size, command = Memory(sizes[name]), argv_of(service.command, name)
@@ -46,6 +46,7 @@ def with_services(
             command=command and placed(command, None, path),
             env={**env, **service.worker.env},
             workspace=worker.workspace,
-            log=logs.get(name),
+            io=Log(log) if (log := logs.get(name)) else EngineLog(),
+            role=Role.SERVICE,
         )
     return replace(worker, services=workers)

@@ -1,4 +1,4 @@
-"""Sizes and makes workers: for jobs, pool members and Jenkins agents alike."""
+"""Makes workers of a given size: for jobs, pool members and Jenkins agents alike."""
 
 import math
 from importlib import import_module
@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from yurt.base.units import MIB
 from yurt.model.specs import WorkerSpec
-from yurt.model.worker import Worker
+from yurt.model.worker import Inherit, Io, Role, Worker
 from yurt.policy.sizing.values import SIZE_VARIABLE
 
 SMALLEST_RESERVATION = 32 * MIB
+_INHERIT = Inherit()
 
 
 class Size(Struct, frozen=True, kw_only=True):
@@ -42,9 +43,11 @@ def new_worker(
     command: tuple[str, ...],
     env: dict[str, str],
     workspace: Path,
-    log: str | None,
+    io: Io = _INHERIT,
+    role: Role = Role.MEMBER,
+    log: str | None = None,
 ) -> Worker:
-    """Adds the variables that tell the command its size, which leave out the overhead."""
+    """Add the variables that tell the command its size, which leave out the overhead."""
     return Worker(
         id=id,
         id_prefix=id_prefix,
@@ -57,5 +60,7 @@ def new_worker(
         memory=size.memory + size.overhead,
         limit=size.limit + size.overhead,
         cpu=size.cpu,
+        io=io,
+        role=role,
         log=log,
     )

@@ -78,7 +78,7 @@ class Provisioner:
         return self._workers.settings
 
     async def step(self) -> float:
-        async with self._members.exclusive(self._id_prefix):
+        async with self._members.rosters.exclusive(self._id_prefix):
             await self._reconcile()
         return POLL_SECONDS
 

@@ -42,7 +42,7 @@ class Trial:
         self._workers = AgentWorkers(pools, controller, "try")
 
     async def run(self, label: str) -> Finding:
-        async with self._members.exclusive(self._workers.id_prefix):
+        async with self._members.rosters.exclusive(self._workers.id_prefix):
             try:
                 problem = await self._problem_with(label)
             except (YurtError, OSError, ValueError, NoCapacity) as error:

@@ -18,6 +18,7 @@ from yurt.model.agents import Jenkins
 from yurt.model.ids import MemberId
 from yurt.model.scripts import argv_of
 from yurt.model.specs import Job, Memory
+from yurt.model.worker import EngineLog, Role
 from yurt.policy.agents.decide import AgentRecord
 from yurt.policy.agents.errors import least_java
 from yurt.pools.controller import PoolController
@@ -53,9 +54,9 @@ class AgentWorkers:
         engine = self._pools.engine
         total = Memory((job.worker.declared or 0) + self.settings.agent_memory)
         for library, runtime in self.settings.java.items():
-            if engine.capabilities.is_single_node and not os.path.isdir(runtime.path or ""):
+            if engine.machine and not os.path.isdir(runtime.path or ""):
                 return f"java.{library} needs a 'path' that is a folder on this machine"
-            is_on_node = not (runtime.url or runtime.volume or engine.capabilities.is_single_node)
+            is_on_node = not (runtime.url or runtime.volume or engine.machine)
             if is_on_node and job.worker.image:
                 return f"java.{library} needs a 'volume' or a 'url', to reach an image on Nomad"
         try:
@@ -88,10 +89,13 @@ class AgentWorkers:
             command=argv_of(settings.agent_run) or scripts.SINGLE_USE,
             env=spec.env | settings.agent_variables(name),
             workspace=self._folder,
-            log=str(self._members.folder),
+            io=EngineLog(),
+            role=Role.MEMBER,
         )
         folders = {f"YURT_JAVA_{key.upper()}": java for key, java in settings.java.items()}
-        worker = replace(with_services(worker, record.services, {}, {}), inputs=(), folders=folders)
+        worker = with_services(worker, record.services, {}, {}).with_files(
+            inputs=(), folders=folders
+        )
         return Member(id=MemberId.parse(name), worker=worker, is_disposable=True)
 
     async def launch(self, member: Member) -> None:
@@ -99,7 +103,7 @@ class AgentWorkers:
         worker = member.worker
         if not self.settings.agent_run:
             least = {"YURT_LEAST_JAVA": str(least_java(self._controller.version))}
-            worker = replace(worker, inputs=await self._files(), env=worker.env | least)
+            worker = replace(worker, env=worker.env | least).with_files(inputs=await self._files())
         secrets = {"JENKINS_SECRET": await self._controller.secret_of(worker.id)}
         with self._pools.reservations.reserve(worker, self.id_prefix, lasting=False) as granted:
             await self._members.launch(replace(member, worker=worker, secrets=secrets), granted)
@@ -118,7 +122,7 @@ class AgentWorkers:
         return self._fetched[1]
 
     async def log_of(self, name: str, secrets: Collection[str]) -> list[str]:
-        live = logs.lines_of(await self._members.fetch_log(name, -LOG_BYTES, secrets))
+        live = logs.lines_of(await self._members.logs.fetch(name, -LOG_BYTES, secrets))
         return logs.tail(self._log_file(name), LOG_BYTES)[0] or live
 
     async def remove(self, name: str) -> None:
@@ -126,4 +130,4 @@ class AgentWorkers:
         self._log_file(name).unlink(missing_ok=True)
 
     def _log_file(self, name: str) -> Path:
-        return self._members.log_file(self.id_prefix, MemberId.parse(name).index)
+        return self._members.logs.file(self.id_prefix, MemberId.parse(name).index)

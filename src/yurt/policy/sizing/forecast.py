@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct, field
 
 from yurt.base.units import MIB
+from yurt.policy.sizing.growth import next_size
 
 SAMPLES_KEPT = 64
 ERRORS_KEPT = 128
@@ -22,7 +23,7 @@ MAX_OVERSHOOT = 1.05
 LARGEST_DECAY = 0.995
 LONGEST_JUMP = 32
 MIN_MARGIN = 1.01
-NOVICE_MARGIN = 0.25  # Extra margin with one sample; it fades as samples arrive.
+NOVICE_MARGIN = 0.25  # Extra margin with one sample. The margin fades as samples arrive.
 
 
 class Sample(Struct, frozen=True, array_like=True):
@@ -40,7 +41,7 @@ def _recent_maximum(samples: Sequence[Sample], input_bytes: int | None) -> float
 
 
 def _line_through_inputs(samples: Sequence[Sample], input_bytes: int | None) -> float:
-    points = [(each.input_bytes, each.peak) for each in samples if each.input_bytes is not None]
+    points = [(past.input_bytes, past.peak) for past in samples if past.input_bytes is not None]
     if input_bytes is None or len(points) < 2:
         return _recent_maximum(samples, input_bytes)
     mean_input = sum(x for x, _ in points) / len(points)
@@ -59,9 +60,9 @@ def _nearest_inputs(samples: Sequence[Sample], input_bytes: int | None) -> float
     if input_bytes is None:
         return max(sample.peak for sample in samples[-3:])
     distances = (
-        (abs(each.input_bytes - input_bytes), -age, each.peak)
-        for age, each in enumerate(samples)
-        if each.input_bytes is not None
+        (abs(past.input_bytes - input_bytes), -age, past.peak)
+        for age, past in enumerate(samples)
+        if past.input_bytes is not None
     )
     nearest = heapq.nsmallest(3, distances)
     return max(peak for *_, peak in nearest) if nearest else _recent_maximum(samples, None)
@@ -75,7 +76,7 @@ _PREDICTORS: tuple[Callable[[Sequence[Sample], int | None], float], ...] = (
 )
 
 
-class Record(Struct, array_like=True):
+class TrackRecord(Struct, array_like=True):
     """How one predictor has done."""
 
     errors: list[float] = []  # Peak over prediction.
@@ -86,7 +87,7 @@ class Record(Struct, array_like=True):
 class Forecaster(Struct):
     samples: list[Sample] = []
     largest: float = 0  # The largest peak, fading with each run.
-    records: list[Record] = field(default_factory=lambda: [Record() for _ in _PREDICTORS])
+    records: list[TrackRecord] = field(default_factory=lambda: [TrackRecord() for _ in _PREDICTORS])
 
     def size_for(self, input_bytes: int | None) -> float | None:
         """The memory that the next run should get, or None with nothing to go by."""
@@ -98,7 +99,13 @@ class Forecaster(Struct):
         return self._padded(predict(self.samples, input_bytes), record)
 
     def learn(self, sample: Sample) -> None:
-        for record, predict in zip(self.records, _PREDICTORS, strict=True) if self.samples else ():
+        if self.samples:
+            self._score_predictors(sample)
+        self.samples = [*self.samples[1 - SAMPLES_KEPT :], sample]
+        self.largest = max(self.largest * LARGEST_DECAY, *(past.peak for past in self.samples))
+
+    def _score_predictors(self, sample: Sample) -> None:
+        for record, predict in zip(self.records, _PREDICTORS, strict=True):
             predicted = max(1.0, predict(self.samples, sample.input_bytes))
             cost = _cost(self._padded(predicted, record), sample.peak)
             record.cost = COST_DECAY * record.cost + cost
@@ -106,10 +113,8 @@ class Forecaster(Struct):
             if len(self.samples) > 1 or sample.input_bytes is None:
                 record.errors = [*record.errors[1 - ERRORS_KEPT :], sample.peak / predicted]
                 record.margin = _cheapest_margin(record.errors)
-        self.samples = [*self.samples[1 - SAMPLES_KEPT :], sample]
-        self.largest = max(self.largest * LARGEST_DECAY, *(each.peak for each in self.samples))
 
-    def _padded(self, predicted: float, record: Record) -> float:
+    def _padded(self, predicted: float, record: TrackRecord) -> float:
         # Errors from a job with two modes are huge, and must not multiply its larger mode.
         size = min(predicted * record.margin, max(predicted, self.largest) * MAX_OVERSHOOT)
         return size * (MIN_MARGIN + NOVICE_MARGIN / len(self.samples)) + MIN_HEADROOM
@@ -117,7 +122,7 @@ class Forecaster(Struct):
     def size_after(self, too_small: int) -> float:
         """The next size to try: what the job's largest runs took, or else double."""
         known = self.largest * MAX_OVERSHOOT + MIN_HEADROOM
-        return known if too_small * 1.1 < known < too_small * LONGEST_JUMP else 2 * too_small
+        return known if too_small * 1.1 < known < too_small * LONGEST_JUMP else next_size(too_small)
 
 
 def _cost(size: float, peak: int) -> float:

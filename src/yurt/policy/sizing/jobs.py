@@ -1,4 +1,4 @@
-"""How much memory a job starts with. Live runs and `sizes replay` both decide here."""
+"""How much memory a job starts with. Live runs and replays both decide here."""
 
 import copy
 
@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from yurt.base.units import GIB, MIB, format_size, whole_mib
 from yurt.model.states import Outcome
 from yurt.policy.sizing.forecast import MIN_HEADROOM, Forecaster, Sample
+from yurt.policy.sizing.growth import next_size
 from yurt.policy.sizing.values import Measurement, SizeKey
 
 AUTO_GUESS = 256 * MIB  # What an `auto` job is taken to ask for.
@@ -49,7 +50,7 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
     runs: int = 0
     cores: list[float] = []  # Used by the last few runs.
     too_small: int = 0  # The largest size that has failed since the last success.
-    is_unmeasured: bool = False  # The job gave up at that size by itself, so no peak shows why.
+    is_unmeasured: bool = False  # The job gave up at `too_small`, so no peak shows why.
     floor: int = 0  # A size that was reached by growing, and now falls slowly.
     runs_since_growth: int = 0
     failed: int = 0  # The largest size that has ever failed.
@@ -71,7 +72,7 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
     @property
     def outgrew_declared(self) -> bool:
         peaks = (sample.peak for sample in self.samples[-RECENT:])
-        sizes = (self.too_small * 2, self.floor, self.required, self.interim, *peaks)
+        sizes = (next_size(self.too_small), self.floor, self.required, self.interim, *peaks)
         return max(sizes) > (self.declared or 0)
 
     def of_run(self, *, has_vars: bool) -> "JobHistory":
@@ -113,7 +114,7 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
         peak_explains_growth = sample is not None and sample.peak > 0.9 * self.too_small
         if self.too_small and (self.declared or not peak_explains_growth):
             # A sibling that was already running may succeed below what another found too small.
-            reached = size if size >= self.too_small else 2 * self.too_small
+            reached = size if size >= self.too_small else next_size(self.too_small)
             self.floor, self.runs_since_growth = max(self.floor, reached), 0
         elif self.runs_since_growth >= RUNS_BEFORE_FALLING:
             self._lower_floor()
@@ -222,7 +223,7 @@ def _advised_for(history: JobHistory) -> int | None:
     unexplained_floor = history.floor if history.floor > max(2.3 * peak, history.required) else 0
     if not (need := max(peak, unexplained_floor, history.too_small) or history.required):
         return None
-    size = max(_with_margin(peak), unexplained_floor, 2 * history.too_small)
+    size = max(_with_margin(peak), unexplained_floor, next_size(history.too_small))
     if history.required <= history.failed:
         size = max(size, history.failed * ADVICE_MARGIN)
     return max(_rounded(size, need), history.required, *history.safe_limits)

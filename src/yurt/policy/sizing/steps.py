@@ -66,15 +66,15 @@ class Similar(Struct):
         alike[:] = [*alike[1 - SIMILAR_KEPT :], sample]
 
     def estimate(self, kind: str, input_bytes: int | None) -> Estimate | None:
-        """Their mean, since too low a guess costs only a young step, and too high a one a core."""
+        """The mean, since too low a guess costs only a young step, and too high a one a core."""
         if not (by_size := self.samples.get(kind)):
             return None
         own = magnitude(input_bytes)
-        nearest = min(by_size, key=lambda each: (abs(each - own), each))
+        nearest = min(by_size, key=lambda other: (abs(other - own), other))
         scale = min(max(2.0 ** (nearest and own and own - nearest), _LEAST_SCALE), _MOST_SCALE)
         alike = by_size[nearest]
-        peak = scale * sum([each.peak for each in alike]) / len(alike)
-        seconds = scale * sum([each.seconds for each in alike]) / len(alike)
+        peak = scale * sum([sample.peak for sample in alike]) / len(alike)
+        seconds = scale * sum([sample.seconds for sample in alike]) / len(alike)
         return Estimate(with_margin(peak), seconds)
 
 
@@ -87,13 +87,13 @@ def with_margin(peak: float) -> int:
 
 
 def first_estimate(capacity: Resources, input_bytes: int | None) -> Estimate:
-    """With nothing to go by: small enough for every core to start one."""
+    """A guess with nothing to go by: small enough for every core to start one."""
     memory = min(AUTO_GUESS, capacity.memory / (capacity.cpu + 1))
     return Estimate(whole_mib(memory), 1 + (input_bytes or 0) / MIB)
 
 
 def priority(estimate: Estimate, capacity: Resources) -> float:
-    """How long it takes up how much of the machine. The small and short can fill gaps later."""
+    """Rank by time and share of the machine, since small, short steps can fill gaps later."""
     return estimate.seconds * max(estimate.memory / capacity.memory, 1 / capacity.cpu)
 
 
@@ -131,15 +131,15 @@ def after_kill(
 
     `room` is what a step could reach now, and `most_room` the most that it has been in this build.
     """
-    if size := size_after_kill(killed.memory, killed.peak or 0, kills, room, largest):
+    if size := _size_after_kill(killed.memory, killed.peak or 0, kills, room, largest):
         return AfterKill(Rerun.ALONE if size == largest else Rerun.SIZED, size, tokens)
     if has_threads and tokens != 0:
-        return AfterKill(Rerun.ALONE, largest, fewer_tokens(tokens, capacity))
+        return AfterKill(Rerun.ALONE, largest, _fewer_tokens(tokens, capacity))
     rerun = Rerun.WHEN_FREED if is_worth_another_try(most_room, room) else Rerun.NEVER
     return AfterKill(rerun, largest, tokens)
 
 
-def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: int) -> int | None:
+def _size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: int) -> int | None:
     """The next reservation, or None if the step had all the `room` that there is.
 
     Reserving the whole capacity is how a step gets to run alone.
@@ -152,14 +152,14 @@ def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: i
     return capacity if size >= NEARLY_ALL * room else size
 
 
-def fewer_tokens(tokens: int | None, capacity: Resources) -> int:
-    """A quarter of its threads. It has one thread more than it has tokens."""
+def _fewer_tokens(tokens: int | None, capacity: Resources) -> int:
+    """Cut a step to a quarter of its threads, of which it has one more than it has tokens."""
     threads = int(capacity.cpu) if tokens is None else tokens + 1
     return max(0, threads // 4 - 1)
 
 
 def share_tokens(spare_cores: int, limits: Sequence[int | None]) -> list[int]:
-    """Evenly, and to none more than its limit. The first get what does not divide."""
+    """Share evenly, within each limit. The first steps get what does not divide."""
     shares = [0] * len(limits)
     while spare_cores > 0:
         takers = [n for n, limit in enumerate(limits) if limit is None or shares[n] < limit]
@@ -174,7 +174,7 @@ def is_tiny(memory: int, seconds: float) -> bool:
 
 
 def has_outgrown(memory: int, cpu_seconds: float) -> bool:
-    """For a step that was taken for tiny, and left unmanaged."""
+    """Whether a step that was taken for tiny, and left unmanaged, is tiny no more."""
     return memory > OUTGROWN_BYTES or cpu_seconds > OUTGROWN_SECONDS
 
 
@@ -183,5 +183,5 @@ def has_room_for_unmanaged(count: int, free_memory: int) -> bool:
 
 
 def is_worth_another_try(room: int, room_at_kill: int) -> bool:
-    """For a step that ran out of memory alone, while other programs held some."""
+    """Whether enough has been freed since a step ran out of memory alone."""
     return room >= room_at_kill / NEARLY_ALL + 16 * MIB

@@ -25,7 +25,7 @@ class SizeKey(Struct, frozen=True, kw_only=True):
     worker: WorkerSpec = WorkerSpec()
     input_bytes: int | None = None
     has_other_args: bool = False
-    reads_size: bool = False  # It goes by $YURT_MEMORY_MB, so even a reservation limits it.
+    reads_size: bool = False  # A job that goes by $YURT_MEMORY_MB is held to its reservation.
     is_service: bool = False
     services: dict[str, "SizeKey"] = {}
 

@@ -29,7 +29,7 @@ async def sizes(context: Context, query: Query) -> tuple[str, Values]:
     if project := query.get("project"):
         answer, name = await context.sizes(project), query.get("name", "").strip().lower()
         jobs = answer.value.jobs
-        jobs = [each for each in jobs if name in each.name.lower()] if name else jobs
+        jobs = [job for job in jobs if name in job.name.lower()] if name else jobs
         return "sizes.html", {"answer": answer, "page": page_of(jobs, window_of(query, ROWS))}
     names = context.store.search.projects(MOST_PROJECTS + 1, after=query.get("after", ""))
     return "projects.html", {
@@ -49,28 +49,28 @@ async def _of_job(context: Context, project: str, job: str) -> tuple[str, Values
         "job": job,
         "advice": advice,
         "attempts": attempts,
-        "chart": _chart([(run, each) for run, _, each in attempts], advice),
+        "chart": _chart([(run, attempt) for run, _, attempt in attempts], advice),
     }
 
 
 def _attempts(
     context: Context, project: str, name: str
 ) -> list[tuple[str, dict[str, str], AttemptResult]]:
-    """Each with its run, and the parameters of its log. A service is named JOB/SERVICE."""
+    """Each attempt with its run, and the parameters of its log. A service is named JOB/SERVICE."""
     search = context.store.search
     if own := search.attempts_of(project, name, MOST_ATTEMPTS):
-        return [(run, {"job": name}, each) for run, each in own]
+        return [(run, {"job": name}, attempt) for run, attempt in own]
     job, _, service = name.rpartition("/")
     return [
-        (run, {"job": job, "service": service}, each.services[service])
-        for run, each in search.attempts_of(project, job, MOST_ATTEMPTS)
-        if service in each.services
+        (run, {"job": job, "service": service}, attempt.services[service])
+        for run, attempt in search.attempts_of(project, job, MOST_ATTEMPTS)
+        if service in attempt.services
     ]
 
 
 def _chart(attempts: list[tuple[str, AttemptResult]], advice: Advice | None) -> Chart:
     levels = {"declared": advice.declared_bytes, "advised": advice.advised_bytes} if advice else {}
-    heights = [max(each.memory_bytes, each.peak_bytes or 0) for _, each in attempts]
+    heights = [max(attempt.memory_bytes, attempt.peak_bytes or 0) for _, attempt in attempts]
     slots = Scale(0, max(len(attempts), FEWEST_SLOTS), [])
     labelled = range(len(attempts))[:: -max(1, -(-len(attempts) // MOST_LABELS))]
     slots.ticks.extend(Tick(slots.at(x + 0.5), f"run {attempts[x][0]}") for x in reversed(labelled))

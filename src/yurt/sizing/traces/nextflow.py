@@ -16,14 +16,14 @@ _UNFINISHED = ("FAILED", "ABORTED", "NEW", "SUBMITTED", "RUNNING")
 _MULTILINE = {"script", "env"}
 
 
-class Task(Struct, frozen=True):
+class NextflowTask(Struct, frozen=True):
     process: str
     memory: int | None
     peak: int
     seconds: float | None
 
 
-def read_tasks(table: Table, notice: Callable[[str], None]) -> list[Task]:
+def read_tasks(table: Table, notice: Callable[[str], None]) -> list[NextflowTask]:
     """The tasks whose peak shows what they need, in the order in which they ended."""
     _check_fields(table)
     tasks = []
@@ -108,13 +108,13 @@ def _why_left_out(fields: dict[str, str]) -> str | None:
     return None
 
 
-def _task(fields: dict[str, str]) -> Task | None:
+def _task(fields: dict[str, str]) -> NextflowTask | None:
     # A task that ends before it is first sampled has a peak of 0.
     if not (peak := _quantity(fields, "peak_rss", parse_size, 1)):
         return None
     memory = _quantity(fields, "memory", parse_size, 1)
     time = "realtime" if "realtime" in fields else "duration"
-    return Task(
+    return NextflowTask(
         process=fields.get("process") or fields["name"].partition(" (")[0],
         memory=round(memory) if memory else None,
         peak=round(peak),

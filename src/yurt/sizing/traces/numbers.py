@@ -16,12 +16,12 @@ _FORMS = {
 
 
 def is_ambiguous(text: str) -> bool:
-    """Like 3.600, which is 3.6 or 3600."""
+    """Whether it is like 3.600, which is 3.6 or 3600."""
     return _AMBIGUOUS.fullmatch(text) is not None
 
 
 def parse_number(text: str, mark: str | None) -> float:
-    """Plain, with thousands separators, or like 1.5E+09. `mark` settles what is ambiguous."""
+    """Read 1500, 1,500 or 1.5E+03. `mark` settles what is ambiguous."""
     if not is_ambiguous(text):
         mark = _shown_mark(text) or "."
     elif mark is None:
@@ -48,7 +48,7 @@ def decimal_marks(
     marks = {}
     for name, cells in columns.items():
         # A column that writes 7200 does not group its thousands.
-        is_plain = name not in whole and any(len(each) > 3 and each.isdigit() for each in cells)
+        is_plain = name not in whole and any(len(cell) > 3 and cell.isdigit() for cell in cells)
         by_plain = _ambiguous_marks(cells) if is_plain else set()
         marks[name] = shown[name] or anywhere or by_whole or by_plain
     return marks

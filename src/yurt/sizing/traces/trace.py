@@ -2,26 +2,24 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
 
 from msgspec import Struct
 
+from yurt.base.errors import Say
 from yurt.base.faults import place
 from yurt.base.text import read_text
 from yurt.base.units import GIB
 from yurt.sizing.traces import nextflow
 from yurt.sizing.traces.numbers import decimal_marks, is_ambiguous, parse_number
 from yurt.sizing.traces.table import Table, find_table
-from yurt.sizing.traces.totals import Entry, find_totals, is_total_label
+from yurt.sizing.traces.totals import Figures, find_totals, is_total_label
 
 COLUMNS = ("job", "input_bytes", "requested_bytes", "peak_bytes", "seconds")
 _REQUIRED = ("job", "peak_bytes")
 _BYTES = COLUMNS[1:4]
 _UNKNOWN = {"", "-", "na", "n/a", "#n/a", "null"}
-
-Notice = Callable[[str], None]
 
 
 class TraceRow(Struct, frozen=True):
@@ -32,7 +30,7 @@ class TraceRow(Struct, frozen=True):
     seconds: float | None
 
 
-def read_trace(path: Path, notice: Notice = lambda _: None) -> list[TraceRow]:
+def read_trace(path: Path, notice: Say = lambda _: None) -> list[TraceRow]:
     """`notice` is told of what is left out or assumed."""
 
     def tell(message: str) -> None:
@@ -50,20 +48,20 @@ def read_trace(path: Path, notice: Notice = lambda _: None) -> list[TraceRow]:
     ]
 
 
-def _read_csv(table: Table, notice: Notice) -> list[TraceRow]:
+def _read_csv(table: Table, notice: Say) -> list[TraceRow]:
     lines, columns = _columns(table, notice)
     inputs, requests, peaks, seconds = _numbers(table, lines, columns, notice)
-    entries = [Entry(*each) for each in zip(columns["job"], peaks, seconds, strict=True)]
-    totals = find_totals(entries)
+    rows = [Figures(*cells) for cells in zip(columns["job"], peaks, seconds, strict=True)]
+    totals = find_totals(rows)
     trace = []
-    for index, (line, entry) in enumerate(zip(lines, entries, strict=True)):
+    for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
         if index in totals:
             notice(f"left out row {line}, which is a total of other rows")
-        elif not entry.job or entry.peak is None:
-            raise table.fault(line, f"{'peak_bytes' if entry.job else 'job'} is empty")
+        elif not row.job or row.peak is None:
+            raise table.fault(line, f"{'peak_bytes' if row.job else 'job'} is empty")
         else:
             given, requested = _whole(inputs[index]), _whole(requests[index])
-            trace.append(TraceRow(entry.job, given, requested, round(entry.peak), entry.seconds))
+            trace.append(TraceRow(row.job, given, requested, round(row.peak), row.seconds))
     if len(lines) > 1 and len(lines) - 1 not in totals:
         *others, last = columns["job"]
         if is_total_label(last) and last not in others:
@@ -72,8 +70,8 @@ def _read_csv(table: Table, notice: Notice) -> list[TraceRow]:
     return trace
 
 
-def _tell_lookalikes(trace: list[TraceRow], notice: Notice) -> None:
-    """They may be one job typed twice, or two jobs."""
+def _tell_lookalikes(trace: list[TraceRow], notice: Say) -> None:
+    """Names that look alike may be one job typed twice, or two jobs."""
     first: dict[str, str] = {}
     for job in dict.fromkeys(row.job for row in trace):
         plain = re.sub(r"\s|\.$", "", unicodedata.normalize("NFKC", job)).casefold()
@@ -83,7 +81,7 @@ def _tell_lookalikes(trace: list[TraceRow], notice: Notice) -> None:
             )
 
 
-def _columns(table: Table, notice: Notice) -> tuple[list[int], dict[str, list[str]]]:
+def _columns(table: Table, notice: Say) -> tuple[list[int], dict[str, list[str]]]:
     """Each row's line, and the cells of each of COLUMNS."""
     names = table.names
     if missing := [name for name in _REQUIRED if name not in names]:
@@ -103,7 +101,7 @@ def _columns(table: Table, notice: Notice) -> tuple[list[int], dict[str, list[st
     absent = [name for name in COLUMNS if name not in names]
     for index, name in enumerate(names):
         if name and name not in COLUMNS:
-            hint = "".join(f"; did you mean {each}?" for each in get_close_matches(name, absent, 1))
+            hint = "".join(f"; did you mean {like}?" for like in get_close_matches(name, absent, 1))
             notice(f"ignored the column '{table.header[index]}'{hint}")
         elif not name and any(cells[index] for _, cells in rows):
             notice(f"ignored column {index + 1}, which has no name")
@@ -115,7 +113,7 @@ def _columns(table: Table, notice: Notice) -> tuple[list[int], dict[str, list[st
 
 
 def _numbers(
-    table: Table, lines: list[int], columns: dict[str, list[str]], notice: Notice
+    table: Table, lines: list[int], columns: dict[str, list[str]], notice: Say
 ) -> list[list[float | None]]:
     """The values of each column after `job`."""
     numbers = []
