@@ -15,7 +15,6 @@ from yurt.policy.sizing import jobs as policy
 from yurt.policy.sizing.growth import capped
 from yurt.policy.sizing.jobs import JobHistory
 from yurt.policy.sizing.values import Hindsight, Measurement, SizeKey, Sizes
-from yurt.sizing.saved_sizes import read_saved
 from yurt.sizing.services import least_for_services, least_memory
 from yurt.sizing.workers import SMALLEST_RESERVATION
 from yurt.store.learned import Learned
@@ -51,6 +50,8 @@ class JobSizer:
 
     @classmethod
     def of(cls, store: Store, project: Project, say: Say, *, elastic: bool) -> Self:
+        from yurt.sizing.saved_sizes import read_saved  # Late: a plain `exec` has no use for it.
+
         saved, has_vars = read_saved(project.workspace, say), bool(project.overrides)
         return cls(store.learned(project.name), saved=saved, has_vars=has_vars, elastic=elastic)
 

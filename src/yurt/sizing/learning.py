@@ -11,7 +11,6 @@ from yurt.model.results import AttemptResult
 from yurt.model.specs import Job, WorkerSpec
 from yurt.model.states import Outcome
 from yurt.policy.sizing.values import Measurement, SizeKey
-from yurt.sizing.advice import advice_from as advice_from
 from yurt.sizing.job_sizer import JobSizer
 from yurt.store.blobs import Sizes
 from yurt.store.learned import Learned

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from yurt.base import units
 from yurt.base.errors import suggest
-from yurt.config.keys.worker_keys import parse_image
+from yurt.config.worker_values import parse_image
 from yurt.model.agents import Jenkins
 from yurt.model.constraints import Constraint, parse_constraint
 

@@ -6,9 +6,9 @@ from yurt.base.errors import InputError
 from yurt.base.units import GIB, SMALLEST_MEMORY, format_size
 from yurt.ci.jenkins.controller import job_of
 from yurt.ci.jenkins.label import Request, check_allowed, parse_label, without_id
-from yurt.config.keys.workers import conflicts
 from yurt.config.load import worker_with_vars
 from yurt.config.project import Project
+from yurt.config.worker_values import conflicts
 from yurt.model.specs import DEFAULT_GROWTH, Job, Memory, WorkerSpec
 from yurt.sizing.services import least_for_services
 

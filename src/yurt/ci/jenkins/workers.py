@@ -93,9 +93,8 @@ class AgentWorkers:
             role=Role.MEMBER,
         )
         folders = {f"YURT_JAVA_{key.upper()}": java for key, java in settings.java.items()}
-        worker = with_services(worker, record.services, {}, {}).with_files(
-            inputs=(), folders=folders
-        )
+        worker = with_services(worker, record.services, {}, {})
+        worker = worker.with_files(inputs=(), folders=folders)
         return Member(id=MemberId.parse(name), worker=worker, is_disposable=True)
 
     async def launch(self, member: Member) -> None:

@@ -12,8 +12,8 @@ from yurt.policy.sizing.forecast import Sample
 
 SIZE_VARIABLE = "YURT_MEMORY_MB"
 SHORTEST_FOR_CPU = 0.05  # Seconds. In less, starting a job outweighs what it does.
-_COMMAND_BREAK = re.compile(r"\n|;|&&|\|\|")
-_PRINTING = re.compile(r"\b(echo|printf|print|printenv)\b")
+_COMMAND_BREAK = r"\n|;|&&|\|\|"
+_PRINTING = r"\b(echo|printf|print|printenv)\b"
 
 
 class SizeKey(Struct, frozen=True, kw_only=True):
@@ -104,5 +104,5 @@ class Hindsight(Struct, frozen=True):
 def _reads_size(command: tuple[str, ...]) -> bool:
     """A script that only prints the variable does not go by it."""
     scripts = (word for word in command if SIZE_VARIABLE in word)
-    parts = (part for script in scripts for part in _COMMAND_BREAK.split(script))
-    return any(SIZE_VARIABLE in part and not _PRINTING.search(part) for part in parts)
+    parts = (part for script in scripts for part in re.split(_COMMAND_BREAK, script))
+    return any(SIZE_VARIABLE in part and not re.search(_PRINTING, part) for part in parts)
