@@ -202,11 +202,14 @@ class MachineAdmission(Admission):
         is_limit_due = self.governor.govern(running)
         if ledger.needs_transaction() or is_limit_due:
             return True
-        if len(self._queue) == 1 and (pending := self._account.pending):
-            may_be_piped = self._pipeline.has_pipes and bool(self._other_holders() - holders)
-            return may_be_piped or self.governor.free_resources().holds(pending.resources)
-        others_wait = any(account.pending for account in ledger.others.values())
-        return self.has_waiting and (has_changed or others_wait)
+        if not self._queue:
+            return False
+        others = list(ledger.others.values())
+        may_be_piped = self._pipeline.has_pipes and self._other_holders() - holders
+        if may_be_piped or self._packer.is_pending_due(others):
+            return True
+        is_unsettled = has_changed or any(account.pending for account in others)
+        return is_unsettled and self._packer.may_backfill(others)
 
     def why_waiting(self, name: str) -> Reason:
         piped = self._pipeline.holders_among(self._ledger.others)
@@ -230,16 +233,17 @@ class MachineAdmission(Admission):
 
     def _claim_of(self, name: str) -> Claim:
         claim, size = self._requests[name]
-        return replace(claim, resources=size() + claim.resources)
+        return replace(claim, resources=replace(size(), counts=claim.resources.counts))
 
     def _other_holders(self) -> set[str]:
         return {owner for owner, account in self._ledger.others.items() if account.grants}
 
     def _rivals(self) -> list[Account]:
         """The other accounts. Inside a job, that job's own processes take from the share too."""
-        others, first = list(self._ledger.others.values()), self._queue.first()
+        others = list(self._ledger.others.values())
+        first = self._machine.share and self._queue.first()
         # A build counts those processes with its tool.
-        if not (self._machine.share and first) or self._claim_of(first).step:
+        if not first or self._claim_of(first).step:
             return others
         size = self._machine.overhead()
         if not any(account.grants for account in self._ledger.accounts):

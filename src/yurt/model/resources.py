@@ -1,5 +1,7 @@
 """An amount of each resource: CPU, memory, and any number of named counts."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from yurt.base.units import format_size
@@ -16,6 +18,16 @@ class Resources(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     def of(cores: float, memory: int) -> "Resources":
         return Resources(round(cores * 1000), memory)
 
+    @staticmethod
+    def total(parts: Iterable["Resources"]) -> "Resources":
+        millicores = memory = 0
+        counts: dict[str, int] = {}
+        for part in parts:
+            millicores, memory = millicores + part.millicores, memory + part.memory
+            for name in part.counts:
+                counts[name] = counts.get(name, 0) + part.counts[name]
+        return Resources(millicores, memory, counts)
+
     @property
     def cpu(self) -> float:
         return self.millicores / 1000
@@ -25,11 +37,12 @@ class Resources(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
         return {CPU: self.millicores, MEMORY: self.memory, **self.counts}
 
     def __add__(self, other: "Resources") -> "Resources":
-        counts = self._counts_with(other, 1) if other.counts else self.counts
-        return Resources(self.millicores + other.millicores, self.memory + other.memory, counts)
+        return Resources.total((self, other))
 
     def __sub__(self, other: "Resources") -> "Resources":
-        counts = self._counts_with(other, -1) if other.counts else self.counts
+        counts = self.counts
+        if other.counts:
+            counts = counts | {name: counts.get(name, 0) - n for name, n in other.counts.items()}
         return Resources(self.millicores - other.millicores, self.memory - other.memory, counts)
 
     def __str__(self) -> str:
@@ -38,16 +51,10 @@ class Resources(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     def holds(self, other: "Resources") -> bool:
         if self.millicores < other.millicores or self.memory < other.memory:
             return False
-        return not (other.counts and self.counts_short_of(other))
+        return not (other.counts and self.lacks_counts(other))
 
-    def counts_short_of(self, need: "Resources") -> list[str]:
-        return [name for name, count in need.counts.items() if self.counts.get(name, 0) < count]
-
-    def _counts_with(self, other: "Resources", sign: int) -> dict[str, int]:
-        counts = dict(self.counts)
-        for name, count in other.counts.items():
-            counts[name] = counts.get(name, 0) + sign * count
-        return counts
+    def lacks_counts(self, need: "Resources") -> bool:
+        return any(self.counts.get(name, 0) < count for name, count in need.counts.items())
 
 
 def format_amount(dimension: str, amount: int) -> str:

@@ -1,6 +1,7 @@
 """Reads and writes the accounts of the yurt processes that share a capacity."""
 
 import logging
+import math
 import os
 import shutil
 import time
@@ -18,6 +19,8 @@ from yurt.store.store import Store
 
 HEARTBEAT_SECONDS = 0.9
 SILENT_SECONDS = 5.0  # An owner that has shown no sign of life for this long is suspended.
+# Only the oldest waiters bear on a decision. Looking at all would make a crowd's cost quadratic.
+FRONT_OF_LINE = 3
 _log = logging.getLogger(__name__)
 
 
@@ -30,23 +33,27 @@ class Ledger:
         self.others: dict[str, Account] = {}
         self.clock = clock
         self._store, self._share, self._owner = store, share, owner
+        self._stored: dict[str, Account] = {}
         self._decoded: dict[bytes, Account] = {}
         self._tmpfs = tmpfs.RemainingFiles()
 
-    def read(self, *, holders_only: bool = False) -> bool:
-        """Bring `others` up to date. True if anything has changed.
+    def read(self, most_waiters: int | None = None) -> bool:
+        """Bring `others` up to date. True if anything in it has changed.
 
-        `holders_only` spares a look at each process that only waits.
+        Of the processes that hold nothing, keep only the first `most_waiters` that are awake.
         """
         blobs = self._store.ledger.others(self._owner, self._share)
-        if not (blobs or self.others):
+        if not (blobs or self._stored):
             return False
         known, before = self._decoded, self.others
         self._decoded = {blob: known.get(blob) or formats.decode(blob) for blob in blobs.values()}
-        self.others = {owner: self._decoded[blob] for owner, blob in blobs.items()}
-        for owner, account in self.others.items():
-            if account.grants or not holders_only:
-                self.others[owner] = self._refreshed(owner, account)
+        self._stored = {owner: self._decoded[blob] for owner, blob in blobs.items()}
+        self.others, waiters = {}, 0
+        for owner, stored in sorted(self._stored.items(), key=lambda item: _place(item[1])):
+            if not stored.grants and waiters == most_waiters:
+                break
+            self.others[owner] = account = self._refreshed(owner, stored)
+            waiters += not (stored.grants or account.suspended)
         return self.others != before
 
     def finished(self) -> list[str]:
@@ -87,8 +94,8 @@ class OwnLedger(Ledger):
         super().__init__(store, share, clock, owner)
         self.mine = mine
         self.new_leftovers: list[Account] = []
-        self._stored = b""
-        self._stored_sizes: object = None
+        self._saved = b""
+        self._saved_sizes: object = None
         self._cleared: list[str] = []
         self._may_defer, self._has_news = True, False
         self._next_heartbeat = 0.0
@@ -106,55 +113,61 @@ class OwnLedger(Ledger):
             blob = formats.encode(self.new_leftovers.pop())
             self._store.ledger.put(f"tmpfs-{os.urandom(6).hex()}", self._share, blob)
         self._beat()
-        self.read()
+        self.read(FRONT_OF_LINE)
 
     def save(self) -> None:
         """Call inside a transaction. With no other yurt, a change of job names waits for `look`."""
         mine = self.mine
         grants = [(grant.claim, grant.used, grant.idle) for grant in mine.grants.values()]
         sizes = mine.pending and mine.pending.resources, bool(mine.waiting), grants
-        if sizes != self._stored_sizes:
-            self._stored_sizes, self._has_news = sizes, True
+        if sizes != self._saved_sizes:
+            self._saved_sizes, self._has_news = sizes, True
         elif self._may_defer and not self.others:
             return
         self._may_defer = True
-        if (blob := formats.encode(mine)) != self._stored:
+        if (blob := formats.encode(mine)) != self._saved:
             self._store.ledger.put(self._owner, self._share, blob)
-            self._stored = blob
+            self._saved = blob
 
     def announce(self) -> None:
         """Wake those for whom the last transaction has made room."""
-        if self._has_news:
-            self._wake_next(self.others | {self._owner: self.mine})
+        if self._has_news and self.others:
+            self._wake_next({self._owner: self.mine})
         self._has_news = False
 
     def look(self) -> bool:
         """Read between transactions, and end what dead holders left. True on any change."""
         self._beat()
-        has_changed = self.read(holders_only=True)
+        has_changed = self.read(FRONT_OF_LINE)
         self._cleared = cleared(self._store, self.finished(), patience=0)
         return has_changed
 
     def needs_transaction(self) -> bool:
-        self._may_defer = formats.encode(self.mine) == self._stored
+        self._may_defer = formats.encode(self.mine) == self._saved
         return bool(not self._may_defer or self._cleared or self.new_leftovers)
 
     def step_aside(self) -> None:
         """Show as suspended at once, by a heartbeat that is as old as can be."""
         owners.heartbeat(self._home(self._owner), 0.0)
         self._next_heartbeat = 0.0
-        self._wake_next(self.others)
+        self._wake_next({})
 
     def _beat(self) -> None:
         if (now := self.clock()) >= self._next_heartbeat:
             self._next_heartbeat = now + HEARTBEAT_SECONDS
             owners.heartbeat(self._home(self._owner), now)
 
-    def _wake_next(self, accounts: dict[str, Account]) -> None:
-        for owner in next_in_line(accounts):
+    def _wake_next(self, own: dict[str, Account]) -> None:
+        for owner in next_in_line(self._stored | self.others | own):
             if owner != self._owner:
                 _log.debug("waking %s", owner)
                 owners.wake(self._store.owners / owner)
+
+
+def _place(account: Account) -> tuple[bool, float, bool]:
+    """Holders first, and then the line of waiters."""
+    since = account.pending.since if account.pending else math.inf
+    return not account.grants, since, not account.waiting
 
 
 def cleared(store: Store, suspects: Collection[str], patience: float) -> list[str]:

@@ -4,7 +4,7 @@ A running pool member keeps the account that it started with. So add fields only
 with defaults; any other change needs a new format in `machine/ledger/formats.py`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -107,12 +107,12 @@ class Account(Struct, omit_defaults=True):
         return self.capacity - Resources(0, self.headroom) if self.headroom else self.capacity
 
 
-def grants_of(accounts: Iterable[Account]) -> Iterator[Grant]:
-    return (grant for account in accounts for grant in account.grants.values())
+def grants_of(accounts: Iterable[Account]) -> list[Grant]:
+    return [grant for account in accounts for grant in account.grants.values()]
 
 
 def held(grants: Iterable[Grant]) -> Resources:
-    return sum((grant.resources for grant in grants), Resources())
+    return Resources.total([grant.resources for grant in grants])
 
 
 def unmanaged(name: str, memory: int, since: float) -> dict[str, Grant]:

@@ -58,7 +58,7 @@ def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:
 
 def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | None:
     """The job that must go now, if it is this process's."""
-    grants = list(grants_of((mine, *others)))
+    grants = grants_of((mine, *others))
     free = capacity - sum(grant.memory_in_use for grant in grants)
     # Where no kernel limit stands behind the samples, a step must go before memory is full.
     sampled = (grant for grant in grants if grant.claim.step and not grant.claim.grouped)

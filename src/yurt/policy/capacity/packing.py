@@ -26,14 +26,13 @@ def always(name: str) -> bool:
 
 def free_for(mine: Account, others: Sequence[Account]) -> Resources:
     """What is not held, plus the CPU of workers that may be waiting for this very process."""
+    free = mine.usable - held(grants_of((mine, *others)))
     runs_nothing = bool(others) and all(grant.claim.lasting for grant in mine.grants.values())
-    stalled = sum(
-        grant.resources.millicores
-        for account in others
-        for grant in account.grants.values()
-        if account.suspended or (grant.idle and runs_nothing)
-    )
-    return mine.usable - held(grants_of((mine, *others))) + Resources(stalled)
+    for account in others:
+        for grant in account.grants.values():
+            if account.suspended or (grant.idle and runs_nothing):
+                free += Resources(grant.resources.millicores)
+    return free
 
 
 def reachable(capacity: Resources, accounts: Iterable[Account]) -> Resources:
@@ -111,18 +110,34 @@ class Packer:
             self.queue.note_overtaken(biggest)
         return started
 
+    def is_pending_due(self, others: Sequence[Account]) -> bool:
+        """Whether the pending claim may fit now, or can no longer be had in full."""
+        mine = self.account
+        if not mine.pending:
+            return False
+        need, most = mine.pending.resources, reachable(mine.usable, (mine, *others))
+        return free_for(mine, others).holds(need) or not most.holds(need)
+
+    def may_backfill(self, others: Sequence[Account]) -> bool:
+        """Whether a job other than the pending one could start, as far as a quick look tells."""
+        if not self.account.pending:
+            return bool(self.queue)
+        free = free_for(self.account, others)
+        return len(self.queue) > 1 and free.millicores >= self._fewest_millicores
+
     def _fill(self, room: "_Room", may_start: MayStart) -> list[str]:
         started, passed_over = [], 0
         closed: set[Lane] = set()
         for name in self.queue.in_order(closed):
             claim, need = room.cut_down(self.claim_of(name))
-            if room.is_excluded(claim):
-                closed.add(tuple(claim.resources.counts))
+            lane = tuple(claim.resources.counts)
+            if lane and room.is_excluded(claim):
+                closed.add(lane)
             elif not room.fits(claim, need):
                 room.reserve(need)
                 passed_over += 1
-                if room.free.counts_short_of(need):
-                    closed.add(tuple(claim.resources.counts))
+                if lane and room.free.lacks_counts(need):
+                    closed.add(lane)
                 is_full = self.account.pending and room.free.millicores < self._fewest_millicores
                 if is_full or passed_over == LOOKAHEAD:
                     break

@@ -4,11 +4,13 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterator
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from yurt.model.resources import Resources
 
 PATIENCE = 8  # How often jobs of higher priority may overtake one that is too big for the gaps.
+_NAME = attrgetter("name")
 
 #: The counted resources that a job asks for. When one runs out, its whole lane is skipped.
 Lane = tuple[str, ...]
@@ -55,17 +57,11 @@ class Queue:
 
     def in_order(self, closed: Container[Lane] = ()) -> Iterator[str]:
         """Lanes may be closed during the iteration, but no job may be added or removed."""
-
-        def while_open(places: list[_Place]) -> Iterator[_Place]:
-            for place in places:
-                if place.lane in closed:
-                    return
-                yield place
-
-        return (place.name for place in heapq.merge(*map(while_open, self._lanes.values())))
+        lanes = [_while_open(places, closed) for places in self._lanes.values()]
+        return map(_NAME, lanes[0] if len(lanes) == 1 else heapq.merge(*lanes))
 
     def first(self) -> str | None:
-        return min(lane[0] for lane in self._lanes.values()).name if self._lanes else None
+        return min(self._lanes.values())[0].name if self._lanes else None
 
     def biggest(self) -> str | None:
         """The job that needs the largest share of any resource."""
@@ -84,3 +80,10 @@ class Queue:
         self.remove(place.name)
         self._places[place.name] = place
         insort(self._lanes.setdefault(place.lane, []), place)
+
+
+def _while_open(places: list[_Place], closed: Container[Lane]) -> Iterator[_Place]:
+    for place in places:
+        if place.lane in closed:
+            return
+        yield place
