@@ -40,7 +40,7 @@ MOST_SUBMITTED = 200  # To an engine that does its own queueing.
 _RACING, _HOLDING, _FIRST_IN_LINE, _BEHIND_OTHERS = 0.025, 0.1, 0.5, 2.0
 _ONE_SLOT = Claim(Resources(counts={"slot": 1}))
 
-Size = Callable[[], Resources]
+SizeOf = Callable[[], Resources]
 
 
 def counts_of(spec: WorkerSpec, project: str) -> dict[str, int]:
@@ -81,7 +81,7 @@ class Admission:
     def poll_seconds(self) -> float:
         return _HOLDING if self._account.grants else _FIRST_IN_LINE
 
-    def request(self, name: str, priority: float, spec: WorkerSpec, size: Size) -> None:
+    def request(self, name: str, priority: float, spec: WorkerSpec, size: SizeOf) -> None:
         """Queue a job. `size` is asked late, since it may be learned while the job waits."""
         self._packer.push(name, priority)
 
@@ -137,7 +137,7 @@ class MachineAdmission(Admission):
         self._machine, self._project, self._holder = machine, project, holder
         self._ledger = OwnLedger(store, machine.share, self._clock, owner, self._account)
         self._pipeline = Pipeline(holder.pipes if isinstance(holder, RunHolder) else NO_PIPES)
-        self._requests: dict[str, tuple[Claim, Size]] = {}
+        self._requests: dict[str, tuple[Claim, SizeOf]] = {}
         self.governor = MemoryGovernor(machine, self._ledger)
 
     @classmethod
@@ -162,7 +162,7 @@ class MachineAdmission(Admission):
             return _BEHIND_OTHERS
         return super().poll_seconds
 
-    def request(self, name: str, priority: float, spec: WorkerSpec, size: Size) -> None:
+    def request(self, name: str, priority: float, spec: WorkerSpec, size: SizeOf) -> None:
         is_elastic = spec.memory is None
         claim = Claim(
             Resources(counts=counts_of(spec, self._project)),

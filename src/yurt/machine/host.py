@@ -18,8 +18,8 @@ _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm", "i6
 # leaves room for yurt itself, and a job meets its own limit first.
 _BELOW_HIGH = 64 * MIB
 
-#: Of the cgroups that this process has left. Its scope has them too, but only for the controllers
-#: that its manager was given.
+#: The limits of the cgroups that this process has left. Its scope copies them only for the
+#: controllers that its manager was given.
 left_behind: list[InheritedLimits] = []
 
 
@@ -28,7 +28,8 @@ def usable(mounted: dict[str, Hierarchy]) -> Resources:
     sizes: list[int | None] = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for limits in (inherited_limits(mounted), *left_behind):
         log.debug("this process is under %s", limits)
-        cores += [limits.cores] if limits.cores else []
+        if limits.cores:
+            cores.append(limits.cores)
         sizes.append(limits.memory)
         if high := limits.memory_high:
             sizes.append(high - min(_BELOW_HIGH, high // 4))

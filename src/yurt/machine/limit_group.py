@@ -14,22 +14,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from yurt.base.units import MIB
-from yurt.machine.cgroups import v2
+from yurt.machine.cgroups import inherited, v2
 from yurt.machine.cgroups.base import Cgroup, NoCgroups
 from yurt.machine.cgroups.find import memory_cgroup
-from yurt.machine.cgroups.inherited import (
-    GROUP_PREFIX,
-    inherited_limits,
-    is_limit_group,
-    pids_limits,
-)
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
+from yurt.machine.cgroups.peak import MemoryUse
 from yurt.machine.cleanup import CleanupProcess
+from yurt.machine.lifeline import WaitingShell
 
 log = logging.getLogger(__name__)
 
-_SLACK = 8 * MIB  # So that a worker that is alone meets its own limit before the shared one.
-_OUTER_MARGIN = 24 * MIB  # For what starts in an enclosing job between two looks at it.
+_SLACK = 8 * MIB  # Lets a worker that is alone meet its own limit before the shared one.
+_OUTER_MARGIN = 24 * MIB  # Room for what starts in an enclosing job between two looks at it.
 _SLICE_PAUSE = 0.1  # Between raising a slice's limit, since each is a call to systemd.
 _OWN_SCOPE = re.compile(r"(.*)/yurt-[0-9a-f]{12}\.scope")
 
@@ -42,11 +38,11 @@ class LimitGroup:
         self._root, self._cleanup, self._outer = root, cleanup, outer
         self._base, self._owner = os.path.split(root.folders[0])
         state = hashlib.blake2b(bytes(home.parent.parent.resolve()), digest_size=6).hexdigest()
-        self._name = GROUP_PREFIX + state
-        #: Those of the second scope, which has a TasksMax of its own.
+        self._name = inherited.GROUP_PREFIX + state
+        #: The limits of the second scope, which has a TasksMax of its own.
         self.pids_limits: dict[str, int] = {}
         self._own: Cgroup | None = None
-        self._anchor: tuple[int, int] | None = None
+        self._anchor: WaitingShell | None = None
         self._folder = f"{self._base}/{self._name}"
         if root.version == 2 and (scope := _OWN_SCOPE.fullmatch(self._base)) and not outer:
             self._folder = _slice_below(scope[1], self._name)
@@ -72,9 +68,7 @@ class LimitGroup:
 
     def close(self) -> None:
         if self._anchor:
-            pid, lifeline = self._anchor
-            os.close(lifeline)
-            os.waitpid(pid, 0)
+            self._anchor.dismiss()
 
     def _join_cgroup(self) -> Cgroup:
         self._cleanup.register(cgroups=[f"{self._folder}/{self._owner}"], shared=[self._folder])
@@ -89,24 +83,15 @@ class LimitGroup:
         from yurt.machine.systemd import manager as systemd
         from yurt.machine.systemd import scopes
 
-        reader, lifeline = os.pipe()
-        actions = [
-            (os.POSIX_SPAWN_DUP2, reader, 0),
-            (os.POSIX_SPAWN_CLOSE, 1),
-            (os.POSIX_SPAWN_CLOSE, 2),
-        ]
-        pid = os.posix_spawn(
-            "/bin/sh", ["sh", "-c", "read -r _"], {}, setsid=True, file_actions=actions
-        )
-        os.close(reader)
-        self._anchor, scope = (pid, lifeline), f"{self._owner}-auto.scope"
+        self._anchor = WaitingShell("read -r _")
+        pid, scope = self._anchor.pid, f"{self._owner}-auto.scope"
         self._cleanup.register(cgroups=[f"{self._folder}/{scope}/{self._owner}"])
         try:
-            limits = inherited_limits(mounted)
+            limits = inherited.inherited_limits(mounted)
             in_slice = os.path.basename(self._folder)
             scopes.start_scope(scope, "yurt auto jobs", pid, limits, in_slice=in_slice)
             v2.vacate(unified := hierarchies(pid)[UNIFIED], with_others=False, child=pid)
-            self.pids_limits = pids_limits({UNIFIED: unified})
+            self.pids_limits = inherited.pids_limits({UNIFIED: unified})
             return v2.CgroupV2.make_root(unified, self._owner)
         except (systemd.SystemdError, NoCgroups) as error:
             log.debug("no scope in the slice, so this process has a group of its own: %s", error)
@@ -123,16 +108,16 @@ def _slice_below(parent: str, name: str) -> str:
 
 
 def _id_of(folder: str) -> str:
-    """With its parent's inode, since in another container the same path is another cgroup."""
+    """The folder with its parent's inode: in another container the same path is another cgroup."""
     return f"{os.stat(os.path.dirname(folder)).st_ino}:{folder}"
 
 
 def set_limit_of(group: str, limit: int, leftovers: int, *, may_defer: bool) -> bool:
-    """False if it keeps the limit that it had."""
+    """Set a group's memory limit. False if the group is out of reach, or the kernel refuses."""
     folder = group.partition(":")[2]
     # v1 refuses a limit below present use; an eviction follows, and then this call again.
     with suppress(OSError):
-        if is_limit_group(folder) and _id_of(folder) == group:
+        if inherited.is_limit_group(folder) and _id_of(folder) == group:
             stranded = min(leftovers, _stranded(folder)) if leftovers else 0
             _set_limit(folder, limit + stranded, may_defer=may_defer)
             return True
@@ -164,8 +149,10 @@ def _set_limit(folder: str, memory: int, *, may_defer: bool) -> None:
 
 def _stranded(folder: str) -> int:
     """Shared memory that the group is still charged for workers that are gone."""
-    leaves = [each for each, children, _ in os.walk(folder) if not children and each != folder]
-    whole, *live = (memory_cgroup(each).usage() for each in (folder, *leaves))
+    leaves = [path for path, children, _ in os.walk(folder) if not children and path != folder]
     # A yurt's own part, when it has no worker, still counts those that it had.
-    live = [usage for each, usage in zip(leaves, live, strict=True) if memory_cgroup(each).pids()]
-    return max(0, (whole.shared if whole else 0) - sum(each.shared for each in live if each))
+    live = [cgroup for cgroup in map(memory_cgroup, leaves) if cgroup.pids()]
+    whole, *parts = (
+        (cgroup.usage() or MemoryUse()).shared for cgroup in (memory_cgroup(folder), *live)
+    )
+    return max(0, whole - sum(parts))

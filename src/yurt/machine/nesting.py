@@ -1,4 +1,4 @@
-"""The job that this yurt is in, if it is in one. It then hands out only that job's share."""
+"""The job that this yurt is in, if any. A nested yurt hands out only that job's share."""
 
 import math
 import os
@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from yurt.base.kernel_files import read, read_number
+from yurt.base.kernel_files import read_number
+from yurt.base.procfs import environment_of, parent_of
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy
 from yurt.model.starting import SHARE_VARIABLE
 
@@ -28,13 +29,13 @@ def enclosing_job(mounted: dict[str, Hierarchy]) -> Share | None:
     hierarchy = mounted.get("memory") or mounted.get(UNIFIED)
     if not (found := hierarchy and _WORKER.match(hierarchy.own)):
         return next(_told(), None)
-    if told := next((each for each in _told() if each.worker == found[1]), None):
+    if told := next((share for share in _told() if share.worker == found[1]), None):
         return Share(told.worker, told.cores, told.memory, found[0])
     return Share(found[1], _cores_by_weight(mounted, found[0]), None, found[0])
 
 
 def _told() -> Iterator[Share]:
-    """By this process's environment, and then by those that its ancestors started with."""
+    """The shares in this process's environment, and then in those of its ancestors."""
     for value in _values_of(SHARE_VARIABLE):
         match value.split():
             case [worker, cores, memory] if cores.isdigit() and memory.isdigit():
@@ -44,12 +45,10 @@ def _told() -> Iterator[Share]:
 def _values_of(name: str) -> Iterator[str]:
     yield os.environ.get(name, "")
     pid = os.getppid()
-    with suppress(OSError, IndexError):
+    with suppress(OSError):
         while pid > 1:
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                rest = (b"\0" + file.read()).partition(f"\0{name}=".encode())[2]
-            yield os.fsdecode(rest.partition(b"\0")[0])
-            pid = int(read(f"/proc/{pid}/stat").rpartition(")")[2].split()[1])
+            yield environment_of(pid).get(name, "")
+            pid = parent_of(pid)
 
 
 def _cores_by_weight(mounted: dict[str, Hierarchy], cgroup: str) -> int:

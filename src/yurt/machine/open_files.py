@@ -9,7 +9,7 @@ _FOR_A_WORKER = 5  # A log, both ends of its pipe, a pidfd and a subreaper's soc
 
 
 def open_files() -> Allowance:
-    """Up to the hard limit, since the engine raises the soft one."""
+    """What is left below the hard limit, since the engine raises the soft one."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     try:
         free = limit - len(os.listdir("/dev/fd"))

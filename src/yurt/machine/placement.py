@@ -14,7 +14,7 @@ _lock = threading.Lock()  # The whole process moves, whichever thread calls `yur
 
 
 def settle(home: Path) -> str | None:
-    """Call it before starting any process. Says what was found of systemd. Raises NoCgroups."""
+    """Call before any process starts. Says what was found of systemd. Raises NoCgroups."""
     with _lock:
         mounted, found = hierarchies(), None
         if _may_be_in_a_unit(mounted):
@@ -43,12 +43,12 @@ def place_member(pid: int, home: Path) -> None:
 
 
 def is_in_login_session() -> bool:
-    """As a normal user, whose manager stops at logout, and its scopes with it."""
+    """Whether a logout would stop this user's manager, and its scopes with it."""
     name = os.path.basename(own_cgroup(hierarchies()))
     return os.geteuid() != 0 and name.startswith("session-") and name.endswith(".scope")
 
 
 def _may_be_in_a_unit(mounted: dict[str, Hierarchy]) -> bool:
-    """Not inside a job, for which the outer yurt has dealt with systemd."""
+    """Inside a job the answer is no, since the outer yurt has dealt with systemd."""
     own = own_cgroup(mounted)
     return (".scope" in own or ".service" in own) and not is_in_a_job(mounted)

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from yurt.base.kernel_files import read, read_number
+from yurt.base.procfs import all_pids
 from yurt.policy.capacity.headroom import Allowance
 
 _PLENTY = 10_000  # With this many to spare, it is not worth counting a user's exactly.
 
 
 def free_processes(pids_limits: Mapping[str, int]) -> Allowance | None:
-    """Below the tightest of RLIMIT_NPROC and these cgroups' limits, if there is any limit."""
+    """What is left below the tightest of RLIMIT_NPROC and these cgroups' limits, if any."""
     found = [
         (limit - used, f"TasksMax or pids.max of {os.path.basename(folder)} is {limit}")
         for folder, limit in pids_limits.items()
@@ -30,14 +31,14 @@ def free_processes(pids_limits: Mapping[str, int]) -> Allowance | None:
 
 
 def _threads_counted_against(limit: int) -> int:
-    """This user's; or the whole machine's, which is one read, if even those leave plenty."""
+    """This user's threads. Count the machine's, in one read, if even they leave plenty."""
     everyones = read("/proc/loadavg").partition("/")[2].partition(" ")[0]
     if everyones.isdigit() and limit - int(everyones) >= _PLENTY:
         return int(everyones)
     uid, count = os.geteuid(), 0
     with suppress(OSError):
-        for name in filter(str.isdigit, os.listdir("/proc")):
+        for pid in all_pids():
             with suppress(OSError):
-                threads = os.stat(f"/proc/{name}/task")
+                threads = os.stat(f"/proc/{pid}/task")
                 count += threads.st_nlink - 2 if threads.st_uid == uid else 0
     return count

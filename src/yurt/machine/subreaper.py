@@ -2,8 +2,8 @@
 
 Run as a script, with only the standard library:
 `subreaper.py SOCKET_FD LOCK OWN_SESSION COMMAND...`.
-As a subreaper it becomes the parent of every daemon that the job leaves, so the job is exactly its
-descendants. It reports the command's end on the socket, and kills the job if the socket closes.
+A subreaper becomes the parent of every daemon that the job leaves, so the job is exactly its
+descendants. This one reports the command's end on the socket, and kills the job if that closes.
 """
 
 import contextlib

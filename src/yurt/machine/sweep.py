@@ -27,8 +27,9 @@ def pids_below(folder: str) -> list[int]:
     try:
         with open(f"{folder}/cgroup.procs", "rb", buffering=0) as file:
             pids = list(map(int, file.readall().split()))
-        for child in _children(folder) if has_children(folder) else ():
-            pids += pids_below(child)
+        if has_children(folder):
+            for child in _children(folder):
+                pids += pids_below(child)
     except OSError:
         return []
     # A process in another PID namespace is listed as 0, which `kill` takes for our own group.
@@ -100,13 +101,13 @@ def _locked(path: str, kind: int) -> Iterator[int]:
 def sweep(home: str, patience: float = 10.0) -> bool:
     """End everything in the manifest in `home`. False if something outlasted `patience`.
 
-    With no patience at all, it does not wait for another sweep either.
+    A patience of 0 also means not to wait for another sweep.
     """
     try:
         with _locked(home, fcntl.LOCK_EX if patience else fcntl.LOCK_EX | fcntl.LOCK_NB):
             return _sweep(home, patience)
     except (FileNotFoundError, BlockingIOError) as error:
-        return isinstance(error, FileNotFoundError)  # It has been swept.
+        return isinstance(error, FileNotFoundError)  # No manifest means that it is swept.
 
 
 def _sweep(home: str, patience: float) -> bool:
@@ -138,11 +139,11 @@ def _sweep(home: str, patience: float) -> bool:
 
 
 def _not_removed(folders: list[str]) -> list[str]:
-    return [each for each in folders if not remove_tree(each)]
+    return [folder for folder in folders if not remove_tree(folder)]
 
 
 def _has_subreapers(home: str) -> bool:
-    """Each ends its own job when yurt dies, and holds the lock until it has."""
+    """A subreaper ends its own job when yurt dies, and holds the lock until it has."""
     try:
         with _locked(f"{home}/{SUBREAPERS}", fcntl.LOCK_EX | fcntl.LOCK_NB):
             return False

@@ -6,13 +6,13 @@ import pwd
 import re
 from pathlib import Path
 
-from yurt.machine import host as machine
+from yurt.machine import host
 from yurt.machine.cgroups import v2
 from yurt.machine.cgroups.base import NoCgroups
 from yurt.machine.cgroups.find import is_v2, own_cgroup
 from yurt.machine.cgroups.inherited import inherited_limits
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy
-from yurt.machine.relay import Relay
+from yurt.machine.relay import UnitRelay
 from yurt.machine.systemd import leaving, scopes
 from yurt.machine.systemd import manager as systemd
 from yurt.machine.systemd.units import Delegation, Unit, unit_of
@@ -20,19 +20,19 @@ from yurt.model.starting import SHARE_VARIABLE
 
 log = logging.getLogger(__name__)
 
-_BOOTED = "/run/systemd/system"  # There if systemd runs, and this is no container of its machine.
+_BOOTED = "/run/systemd/system"  # Exists under systemd, but not in a container on its machine.
 _LINGERING = "/var/lib/systemd/linger"  # logind keeps a file there for each user who lingers.
 
-_relay: Relay | None = None  # Lasts as long as this process, as its scope does.
+_relay: UnitRelay | None = None  # Lasts as long as this process, as its scope does.
 
 
 def settle(mounted: dict[str, Hierarchy], home: Path) -> str | None:
-    """Says what was found and done. Raises NoCgroups."""
+    """Leave the unit if need be, and say what was found and done. Raises NoCgroups."""
     if not (unit := _own_unit(mounted)):
         return None
     found = _settle_in(unit, mounted, home)
     if _relay:
-        _relay.watch()
+        _relay.die_with_it()
     return found
 
 
@@ -92,14 +92,14 @@ def _settle_in(unit: Unit, mounted: dict[str, Hierarchy], home: Path) -> str:
 
 def _leave(mounted: dict[str, Hierarchy], home: Path, in_slice: str | None) -> None:
     global _relay
-    limits, relay = inherited_limits(mounted), Relay()
+    limits, relay = inherited_limits(mounted), UnitRelay()
     try:
         scopes.start_scope(_scope_name(home), "yurt", os.getpid(), limits, in_slice=in_slice)
     except BaseException:
         relay.dismiss()
         raise
     _relay = relay
-    machine.left_behind.append(limits)
+    host.left_behind.append(limits)
 
 
 def _scope_name(home: Path) -> str:
@@ -126,7 +126,7 @@ def _own_unit(mounted: dict[str, Hierarchy]) -> Unit | None:
 
 
 def _slice_for_scope(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
-    """None stands for the manager's default slice. Raises NoCgroups if yurt must stay."""
+    """The slice, or None for the manager's default. Raises NoCgroups if yurt must stay."""
     fix = f"give {unit.name} Delegate=yes, and start yurt alone in its cgroup"
     if SHARE_VARIABLE in os.environ:
         raise NoCgroups("a yurt inside a job stays where that job is", fix)

@@ -9,7 +9,7 @@ from typing import Self
 from msgspec import Struct
 
 from yurt.machine import sweep
-from yurt.machine.cgroups.peak import Usage
+from yurt.machine.cgroups.peak import MemoryUse
 from yurt.model.states import Outcome
 
 log = logging.getLogger(__name__)
@@ -42,12 +42,12 @@ class Cgroup(ABC):
     @property
     @abstractmethod
     def controllers(self) -> Collection[str]:
-        """Those that work in this cgroup."""
+        """The controllers that work in this cgroup."""
 
     @property
     @abstractmethod
     def join_files(self) -> list[str]:
-        """A single-threaded process joins by writing 0 to each."""
+        """The files to which a single-threaded process writes 0, to join."""
 
     @abstractmethod
     def branch(self, name: str) -> Self:
@@ -70,7 +70,7 @@ class Cgroup(ABC):
 
     @abstractmethod
     def _child(self, name: str, limits: CgroupLimits, without: Collection[str]) -> Self:
-        """Where a leaf would be."""
+        """A leaf that is yet to be made."""
 
     def _make(self) -> None:
         for folder in self.folders:
@@ -86,7 +86,7 @@ class Cgroup(ABC):
     def memory_limit(self) -> int | None: ...
 
     @abstractmethod
-    def usage(self) -> Usage | None: ...
+    def usage(self) -> MemoryUse | None: ...
 
     @abstractmethod
     def own_usage(self) -> int:
@@ -116,7 +116,7 @@ class Cgroup(ABC):
         sweep.kill_below(self.folders[0])
 
     def remove_if_empty(self) -> bool:
-        """False if it holds a process or another cgroup."""
+        """Remove the cgroup. False if it holds a process or another cgroup."""
         try:
             for folder in self.folders:
                 os.rmdir(folder)
@@ -126,7 +126,7 @@ class Cgroup(ABC):
         return True
 
     def remove(self) -> bool:
-        """False if something still lives in it."""
+        """Remove the cgroup and those below it. False if a process is left in any."""
         return all([sweep.remove_tree(folder) for folder in self.folders])  # noqa: C419
 
 

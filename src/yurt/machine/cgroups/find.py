@@ -14,15 +14,15 @@ def is_v2(mounted: dict[str, Hierarchy]) -> bool:
 
 
 def own_cgroup(mounted: dict[str, Hierarchy]) -> str:
-    """The folder of the one that governs this process's memory, or nothing."""
+    """The folder of the cgroup that governs this process's memory, or nothing."""
     if "memory" in mounted:
         return mounted["memory"].own
     return starting_folder(mounted[UNIFIED]) if UNIFIED in mounted else ""
 
 
 def is_in_a_job(mounted: dict[str, Hierarchy]) -> bool:
-    """In a cgroup that an outer yurt made, where every process is one that yurt started."""
-    own = own_cgroup(mounted)
+    """Whether an outer yurt made this cgroup, and so started every process in it."""
+    own = own_cgroup(mounted)  # The plain test spares most yurts the compiling of a pattern.
     return "/yurt-" in own and bool(re.search(r"/yurt-[0-9a-f]{12}/", own))
 
 
@@ -36,15 +36,15 @@ def make_root(mounted: dict[str, Hierarchy], name: str) -> Cgroup:
 
 
 def root_folders(mounted: dict[str, Hierarchy], name: str) -> list[str]:
-    """All that `make_root` may make."""
-    parents = [mounted[each].own for each in CONTROLLERS if each in mounted]
+    """The folders that `make_root` may make."""
+    parents = [mounted[key].own for key in CONTROLLERS if key in mounted]
     if is_v2(mounted):
         parents = [starting_folder(mounted[UNIFIED])]
     return [f"{parent}/{name}" for parent in dict.fromkeys(parents)]
 
 
 def memory_cgroup(folder: str) -> Cgroup:
-    """One that exists, as far as its memory goes."""
+    """An existing cgroup, of which only the memory controller is used."""
     is_v1 = os.path.exists(f"{folder}/memory.limit_in_bytes")
     return CgroupV1({"memory": folder}) if is_v1 else CgroupV2(folder)
 
@@ -58,9 +58,5 @@ def container_cgroup(pid: int, container_id: str) -> Cgroup | None:
     }
     if "memory" in folders:
         return CgroupV1({name: folders[name] for name in CONTROLLERS if name in folders})
-    if (
-        UNIFIED in folders
-        and "memory" in (cgroup := ContainerCgroupV2(folders[UNIFIED])).controllers
-    ):
-        return cgroup
-    return None
+    cgroup = ContainerCgroupV2(folders[UNIFIED]) if UNIFIED in folders else None
+    return cgroup if cgroup and "memory" in cgroup.controllers else None

@@ -15,7 +15,7 @@ _MEMORY_FILES = (("memory", "memory.limit_in_bytes"), (UNIFIED, "memory.max"))
 
 
 class InheritedLimits(Struct, frozen=True, kw_only=True):
-    """The tightest of each kind, or None."""
+    """The tightest limit of each kind, where there is any."""
 
     cores: float | None = None
     memory: int | None = None
@@ -30,11 +30,11 @@ def inherited_limits(mounted: dict[str, Hierarchy]) -> InheritedLimits:
 
     cores = [quota_above(mounted["cpu"].own)] if "cpu" in mounted else []
     for folder in _lineage(mounted, UNIFIED):
-        quota, _, period = read(f"{folder}/cpu.max").partition(" ")
-        if quota.isdigit():
-            cores.append(int(quota) / int(period))
+        allowed, _, period = read(f"{folder}/cpu.max").partition(" ")
+        if allowed.isdigit():
+            cores.append(int(allowed) / int(period))
     return InheritedLimits(
-        cores=min((each for each in cores if each < _UNLIMITED), default=None),
+        cores=min((quota for quota in cores if quota < _UNLIMITED), default=None),
         memory=tightest(*_MEMORY_FILES),
         memory_high=tightest((UNIFIED, "memory.high")),
         swap=tightest((UNIFIED, "memory.swap.max")),
@@ -51,7 +51,7 @@ def memory_limits(mounted: dict[str, Hierarchy]) -> dict[str, int]:
 
 
 def pids_limits(mounted: dict[str, Hierarchy]) -> dict[str, int]:
-    """By the folder of each cgroup that has one."""
+    """The limits on processes, by the folder of each cgroup that has one."""
     return _limits(mounted, ("pids", "pids.max"), (UNIFIED, "pids.max"))
 
 

@@ -32,9 +32,8 @@ def hierarchies(pid: int | str = "self") -> dict[str, Hierarchy]:
     found = {}
     for fields in mounts:
         top, point = _unescape(fields[3]), _unescape(fields[4])
-        for name in [UNIFIED] if fields[-3] == "cgroup2" else fields[-1].split(","):
-            if name not in paths:
-                continue
+        names = [UNIFIED] if fields[-3] == "cgroup2" else fields[-1].split(",")
+        for name in filter(paths.__contains__, names):
             # A container may be given only its own part of the hierarchy.
             below = os.path.relpath(paths[name], top)
             own = os.path.normpath(os.path.join(point, below))

@@ -1,4 +1,4 @@
-"""Existing cgroups that a job joins in place of yurt's own. They are only ever joined."""
+"""Existing cgroups that a job joins in place of yurt's own, and that yurt never changes."""
 
 import os
 
@@ -16,9 +16,8 @@ _LOST = {
 
 def requested(spec: WorkerSpec) -> dict[str, str]:
     """Paths by hierarchy."""
-    return (
-        {UNIFIED: spec.cgroup_v2_override} if spec.cgroup_v2_override else spec.cgroup_v1_override
-    )
+    path = spec.cgroup_v2_override
+    return {UNIFIED: path} if path else spec.cgroup_v1_override
 
 
 def check_paths(spec: WorkerSpec, mounted: dict[str, Hierarchy]) -> None:

@@ -5,7 +5,7 @@ import mmap
 from msgspec import Struct
 
 
-class Usage(Struct):
+class MemoryUse(Struct):
     """A job's memory at one moment, in bytes."""
 
     needed: int = 0  # Anonymous and shared memory, which only swap could take away.
@@ -14,11 +14,14 @@ class Usage(Struct):
     shared: int = 0  # The part of `needed` that is in a tmpfs or in shared memory.
     refaulted: int = 0  # So far: page cache that was dropped, and then read in again.
 
-    def raise_to(self, other: "Usage") -> None:
+    def raise_to(self, other: "MemoryUse") -> None:
         self.needed = max(self.needed, other.needed)
         self.reclaimable = max(self.reclaimable, other.reclaimable)
         self.mapped = max(self.mapped, other.mapped)
         self.refaulted = max(self.refaulted, other.refaulted)
+
+
+Usage = MemoryUse  # Until the local engine has the new name.
 
 
 def refaulted_bytes(stat: dict[str, int], prefix: str = "") -> int:
@@ -28,7 +31,7 @@ def refaulted_bytes(stat: dict[str, int], prefix: str = "") -> int:
 
 
 def needed_peak(
-    highest: Usage, *, kernel_peak: int | None, largest_process: int = 0, file_traffic: int = 0
+    highest: MemoryUse, *, kernel_peak: int | None, largest_process: int = 0, file_traffic: int = 0
 ) -> int | None:
     """The best of three lower bounds, since each is blind to something.
 

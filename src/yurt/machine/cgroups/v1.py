@@ -18,11 +18,11 @@ from yurt.machine.cgroups.base import (
     write,
 )
 from yurt.machine.cgroups.mounts import Hierarchy
-from yurt.machine.cgroups.peak import Usage, refaulted_bytes
+from yurt.machine.cgroups.peak import MemoryUse, refaulted_bytes
 from yurt.model.states import Outcome
 
 CONTROLLERS = ("memory", "cpu", "cpuacct", "pids")
-MOST_LEFT_BEHIND = MIB  # In a memory cgroup that is used again, and so in the next job's peak.
+MOST_LEFT_BEHIND = MIB  # The charge that a reused memory cgroup may add to the next job's peak.
 
 
 class CgroupV1(Cgroup):
@@ -34,10 +34,10 @@ class CgroupV1(Cgroup):
         self._memory = by_controller.get("memory")
         self._limit: int | None = None
         self._idle_cpu: list[str] = []  # Folders that its children have finished with.
-        self._borrowed_cpu: tuple[str, list[str]] | None = None  # And where to give it back.
+        self._borrowed_cpu: tuple[str, list[str]] | None = None  # The folder, and its idle list.
         self._idle_memory: list[str] = []
         self._parent: CgroupV1 | None = None
-        self._peak: int | None = None  # As it was last read.
+        self._peak: int | None = None  # The last value that was read.
         self._has_kills = False
 
     @classmethod
@@ -87,16 +87,13 @@ class CgroupV1(Cgroup):
 
     def _with_memory(self, folder: str) -> Self:
         # Only memory nests: CPU weights compare among siblings.
-        shared = {key: folder for key, each in self._by_controller.items() if each == self._memory}
+        shared = {key: folder for key, path in self._by_controller.items() if path == self._memory}
         return type(self)(self._by_controller | shared)
 
     def leaf(self, name: str, limits: CgroupLimits, without: Collection[str] = ()) -> Self:
         """A cpu cgroup with the default weight is used again, which speeds up short jobs."""
-        cpu, others = (
-            self._by_controller.get("cpu"),
-            (self._memory, self._by_controller.get("pids")),
-        )
-        if not cpu or cpu in others or without or limits.cpu != 1 or limits.cpu_max:
+        cpu, pids = self._by_controller.get("cpu"), self._by_controller.get("pids")
+        if not cpu or cpu in (self._memory, pids) or without or limits.cpu != 1 or limits.cpu_max:
             return super().leaf(name, limits, without)
         if not self._idle_cpu:
             make(f"{cpu}/{name}")
@@ -119,7 +116,7 @@ class CgroupV1(Cgroup):
         self.memory_limit()
 
     def _set_aside(self) -> bool:
-        """For the next job, if this one has left next to nothing in it."""
+        """Keep the memory cgroup for the next job, if this one has left next to nothing in it."""
         if not (self._parent and self._peak and self._peak <= MOST_LEFT_BEHIND):
             return False
         folder = self.folders[0]
@@ -149,7 +146,7 @@ class CgroupV1(Cgroup):
                 if folder not in left_out and (controller != "pids" or limits.pids)
             }
         )
-        # Not where controllers share a mount, since only the memory's settings are made anew.
+        # Reuse only a cgroup with no other controller, since only memory's settings are made anew.
         if limits.memory and list(child._by_controller) == ["memory"]:
             child._parent = self
         return child
@@ -160,21 +157,18 @@ class CgroupV1(Cgroup):
         if cpu := self._by_controller.get("cpu"):
             if limits.cpu and limits.cpu != 1:
                 write(f"{cpu}/cpu.shares", round(1024 * limits.cpu))
-            if limits.cpu_max:
-                self._limit_cpu(cpu, limits.cpu_max)
+            # v1 refuses a quota above an ancestor's, which then is the tighter limit anyway.
+            if limits.cpu_max and limits.cpu_max < quota_above(os.path.dirname(cpu)):
+                write(f"{cpu}/cpu.cfs_quota_us", round(limits.cpu_max * QUOTA_PERIOD))
         if limits.pids and (pids := self._by_controller.get("pids")):
             write(f"{pids}/pids.max", min(limits.pids, MOST_PIDS))
-
-    @staticmethod
-    def _limit_cpu(folder: str, cores: float) -> None:
-        # v1 refuses a quota above an ancestor's, which then is the tighter limit anyway.
-        if cores < quota_above(os.path.dirname(folder)):
-            write(f"{folder}/cpu.cfs_quota_us", round(cores * QUOTA_PERIOD))
 
     def limit_memory(self, size: int) -> None:
         # The limit on memory and swap together may never be the lower of the two.
         files = ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
-        for name in files if self._limit is None or size < self._limit else reversed(files):
+        if self._limit is not None and size >= self._limit:
+            files.reverse()
+        for name in files:
             try:
                 write(f"{self._memory}/{name}", size)
             except FileNotFoundError:
@@ -185,13 +179,13 @@ class CgroupV1(Cgroup):
         self._limit = read_number(f"{self._memory}/memory.limit_in_bytes")
         return self._limit
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> MemoryUse | None:
         stat = read_counters(f"{self._memory}/memory.stat") if self._memory else None
         if not stat:
             return None
         shared = stat.get("total_shmem", 0)
         kernel = read_number(f"{self._memory}/memory.kmem.max_usage_in_bytes") or 0
-        return Usage(
+        return MemoryUse(
             needed=stat["total_rss"] + shared + stat.get("total_swap", 0),
             reclaimable=stat["total_cache"] - shared + kernel,
             mapped=max(0, stat["total_mapped_file"] - shared),
@@ -221,7 +215,7 @@ class CgroupV1(Cgroup):
         return None
 
     def _was_stopped_within(self, folder: str) -> bool:
-        """By a limit that lies between that cgroup and this one."""
+        """Whether a limit was reached between that cgroup and this one."""
         while folder != self._memory and not _reached_limit(folder):
             folder = os.path.dirname(folder)
         return folder != self._memory

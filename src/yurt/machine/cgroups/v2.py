@@ -17,7 +17,7 @@ from yurt.machine.cgroups.base import (
     write,
 )
 from yurt.machine.cgroups.mounts import Hierarchy
-from yurt.machine.cgroups.peak import Usage, refaulted_bytes
+from yurt.machine.cgroups.peak import MemoryUse, refaulted_bytes
 from yurt.model.states import Outcome
 
 CONTROLLERS = ("memory", "cpu", "pids")
@@ -79,9 +79,8 @@ class CgroupV2(Cgroup):
         if limits.cpu and limits.cpu != 1:
             self._write_if_there("cpu.weight", max(1, min(round(100 * limits.cpu), 10_000)))
         if limits.cpu_max:
-            self._write_if_there(
-                "cpu.max", f"{round(limits.cpu_max * QUOTA_PERIOD)} {QUOTA_PERIOD}"
-            )
+            quota = round(limits.cpu_max * QUOTA_PERIOD)
+            self._write_if_there("cpu.max", f"{quota} {QUOTA_PERIOD}")
         if limits.pids:
             self._write_if_there("pids.max", min(limits.pids, MOST_PIDS))
 
@@ -96,10 +95,10 @@ class CgroupV2(Cgroup):
     def memory_limit(self) -> int | None:
         return read_number(f"{self._folder}/memory.max")
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> MemoryUse | None:
         if not (stat := read_counters(f"{self._folder}/memory.stat")):
             return None
-        return Usage(
+        return MemoryUse(
             needed=stat["anon"] + stat["shmem"],
             reclaimable=stat["file"] - stat["shmem"] + stat.get("slab_reclaimable", 0),
             mapped=max(0, stat["file_mapped"] - stat["shmem"]),
@@ -110,9 +109,9 @@ class CgroupV2(Cgroup):
     def own_usage(self) -> int:
         # What a process took before it moved to the leaf stays charged here, so go by the rest.
         with os.scandir(self._folder) as entries:
-            below = [each.path for each in entries if each.is_dir() and each.name != CALLERS]
+            below = [entry.path for entry in entries if entry.is_dir() and entry.name != CALLERS]
         whole, *parts = (
-            read_counters(f"{each}/memory.stat").get("anon", 0) for each in (self._folder, *below)
+            read_counters(f"{path}/memory.stat").get("anon", 0) for path in (self._folder, *below)
         )
         return max(0, whole - sum(parts))
 

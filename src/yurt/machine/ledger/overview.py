@@ -25,7 +25,7 @@ class Amount(Struct, kw_only=True, omit_defaults=True):
     counts: dict[str, int] = {}
 
 
-class Row(Amount, kw_only=True):
+class WorkerRow(Amount, kw_only=True):
     name: str
     kind: str
     run: str | None
@@ -34,13 +34,13 @@ class Row(Amount, kw_only=True):
     auto: bool
 
 
-class Holding(Row, kw_only=True):
+class HolderRow(WorkerRow, kw_only=True):
     used_bytes: int | None  # Measured only for `auto`.
     seconds: float
     state: str  # running, idle, suspended, or dead: its workers have yet to be cleared.
 
 
-class Waiting(Row, kw_only=True):
+class WaiterRow(WorkerRow, kw_only=True):
     seconds: float | None  # Known only if room is reserved for it.
     behind: int  # More jobs of the same run that are ready.
     reason: str
@@ -50,8 +50,8 @@ class Overview(Struct, kw_only=True):
     capacity: Amount
     held: Amount
     free: Amount
-    holders: list[Holding]
-    waiting: list[Waiting]
+    holders: list[HolderRow]
+    waiting: list[WaiterRow]
 
 
 def overview(store: Store, machine: Machine, *, is_given: bool) -> Overview:
@@ -112,9 +112,9 @@ def _row(name: str, claim: Claim, account: Account) -> dict[str, Any]:
     }
 
 
-def _holding(name: str, grant: Grant, account: Account, now: float, *, is_dead: bool) -> Holding:
+def _holding(name: str, grant: Grant, account: Account, now: float, *, is_dead: bool) -> HolderRow:
     states = {"dead": is_dead, "suspended": account.suspended, "idle": grant.idle}
-    return Holding(
+    return HolderRow(
         **_row(name, grant.claim, account),
         used_bytes=grant.used or None,
         seconds=round(now - grant.since, 1),
@@ -122,8 +122,8 @@ def _holding(name: str, grant: Grant, account: Account, now: float, *, is_dead: 
     )
 
 
-def _waiting(name: str, claim: Claim, account: Account, reason: Reason, now: float) -> Waiting:
-    return Waiting(
+def _waiting(name: str, claim: Claim, account: Account, reason: Reason, now: float) -> WaiterRow:
+    return WaiterRow(
         **_row(name, claim, account),
         seconds=round(now - account.pending.since, 1) if account.pending else None,
         behind=account.waiting - 1,

@@ -1,37 +1,18 @@
 """Finds commands that are joined by pipes, and so can only finish together."""
 
 import os
-import stat
 from collections.abc import Mapping
 from contextlib import suppress
 
-from msgspec import Struct
-
+from yurt.base import procfs
+from yurt.base.streams.descriptors import Descriptor as Descriptor
+from yurt.base.streams.descriptors import one_way_descriptors as one_way_descriptors
+from yurt.base.streams.descriptors import pipes_among
 from yurt.policy.capacity.accounts import Account, Pipes, RunHolder
 
 
-class Descriptor(Struct, frozen=True):
-    number: int
-    facts: os.stat_result
-    writes: bool
-
-
-def one_way_descriptors(pid: int | str = "self") -> list[Descriptor]:
-    """The descriptors that a child inherits, less a pipe with both ends open, like make's."""
-    found = []
-    for name in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(OSError), open(f"/proc/{pid}/fdinfo/{name}") as info:
-            flags = int(info.read().partition("flags:")[2].split()[0], 8)
-            mode = flags & os.O_ACCMODE
-            if not flags & os.O_CLOEXEC and mode != os.O_RDWR:
-                facts = os.stat(f"/proc/{pid}/fd/{name}")
-                found.append(Descriptor(int(name), facts, mode == os.O_WRONLY))
-    read, written = _pipes(found)
-    return [descriptor for descriptor in found if descriptor.facts.st_ino not in read & written]
-
-
 def own_pipes() -> Pipes:
-    return _pipes(one_way_descriptors())
+    return pipes_among(one_way_descriptors())
 
 
 class Pipeline:
@@ -66,10 +47,10 @@ class Pipeline:
 
     def _trace(self) -> None:
         links = set()
-        for pid in filter(str.isdigit, os.listdir("/proc")):
+        for pid in procfs.all_pids():
             with suppress(OSError):
-                if os.getsid(int(pid)) == os.getsid(0):
-                    sources, outputs = _pipes(one_way_descriptors(pid))
+                if os.getsid(pid) == os.getsid(0):
+                    sources, outputs = pipes_among(one_way_descriptors(pid))
                     links |= {(source, output) for source in sources for output in outputs}
         # Ignore a parent that has both our input and our output: it passes no data between them.
         links -= {(source, output) for source in self._read for output in self._written}
@@ -77,15 +58,7 @@ class Pipeline:
         self._downstream = _reached(self._written, links)
 
 
-def _reached(found: frozenset[int], links: set[tuple[int, int]]) -> frozenset[int]:
+def _reached(found: set[int], links: set[tuple[int, int]]) -> set[int]:
     while more := {to for source, to in links if source in found} - found:
-        found |= more
+        found = found | more
     return found
-
-
-def _pipes(descriptors: list[Descriptor]) -> Pipes:
-    pipes = [pipe for pipe in descriptors if stat.S_ISFIFO(pipe.facts.st_mode)]
-    return (
-        frozenset(pipe.facts.st_ino for pipe in pipes if not pipe.writes),
-        frozenset(pipe.facts.st_ino for pipe in pipes if pipe.writes),
-    )

@@ -130,7 +130,7 @@ class OwnLedger(Ledger):
             self._saved = blob
 
     def announce(self) -> None:
-        """Wake those for whom the last transaction has made room."""
+        """Wake the waiters for which the last transaction has made room."""
         if self._has_news and self.others:
             self._wake_next({self._owner: self.mine})
         self._has_news = False
@@ -171,14 +171,14 @@ def _place(account: Account) -> tuple[bool, float, bool]:
 
 
 def cleared(store: Store, suspects: Collection[str], patience: float) -> list[str]:
-    """End what these owners left running, if they are dead. Gives those of whom nothing is left."""
+    """End what these owners left running, if they are dead. Gives the owners that are gone."""
     homes = {name: f"{store.owners}/{name}" for name in suspects}
     dead = [name for name in suspects if not owners.is_alive(homes[name])]
     return [name for name in dead if sweep(homes[name], patience)]
 
 
 def forget(store: Store, names: Collection[str]) -> None:
-    """Free what they held. Call inside a transaction."""
+    """Free what these owners held. Call inside a transaction."""
     for name in names:
         _log.debug("freeing what %s held", name)
         store.ledger.delete(name)

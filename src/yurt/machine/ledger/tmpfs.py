@@ -1,4 +1,4 @@
-"""Files that a finished job left in a tmpfs. They are memory for as long as they exist."""
+"""Files that a finished job left in a tmpfs, which take memory for as long as they exist."""
 
 import asyncio
 import heapq

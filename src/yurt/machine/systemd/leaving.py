@@ -1,6 +1,6 @@
 """Whether yurt may leave its systemd unit for a scope, and in which slice that scope must be.
 
-It leaves only if its jobs lose nothing by that: no limit, and no time to live.
+A move is allowed only if the jobs keep every limit, and live as long as they would have.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from yurt.machine.cgroups.base import NoCgroups
 from yurt.machine.systemd.units import Unit, units_around
 
-Settings = Mapping[str, Any]  # A unit's properties, by their D-Bus names.
+UnitSettings = Mapping[str, Any]  # A unit's properties, by their D-Bus names.
 
 INFINITY = 2**64 - 1
 
@@ -36,9 +36,9 @@ _COPIED = ("MemoryMax", "MemoryHigh", "CPUQuotaPerSecUSec")
 
 
 def slice_for_scope(
-    unit: Unit, uid: int, settings_of: Callable[[Unit], Settings], *, lingers: bool
+    unit: Unit, uid: int, settings_of: Callable[[Unit], UnitSettings], *, lingers: bool
 ) -> str | None:
-    """None stands for the manager's default slice. Raises NoCgroups if yurt must stay."""
+    """The slice, or None for the manager's default. Raises NoCgroups if yurt must stay."""
     # Every scope of a user's manager lies inside these.
     kept = ("user.slice", f"user-{uid}.slice", f"user@{uid}.service") if uid else ()
     for left in units_around(unit.folder):
@@ -63,7 +63,7 @@ def slice_for_scope(
     return None
 
 
-def _bound_limits(settings: Settings) -> list[str]:
+def _bound_limits(settings: UnitSettings) -> list[str]:
     names = [name for name in _BOUND_TO_THE_UNIT if settings.get(name)]
     if settings.get("DevicePolicy", "auto") != "auto":
         names.insert(0, "DevicePolicy")

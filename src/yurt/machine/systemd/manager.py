@@ -1,6 +1,6 @@
 """Calls to a systemd manager.
 
-They go to the manager's own socket, as systemctl's do. That needs no bus daemon, and none of the
+Calls go to the manager's own socket, as systemctl's do. That needs no bus daemon, and none of the
 variables that cron, su and sudo leave unset or wrong. Only a normal user's questions to the
 system's manager go through the system bus, since that manager's socket is for root alone.
 """
@@ -33,7 +33,7 @@ _silent_until = 0.0
 class SystemdError(Exception):
     def __init__(self, reason: str, name: str = "") -> None:
         super().__init__(reason)
-        self.name = name  # D-Bus's, if the manager itself refused.
+        self.name = name  # The error's name in D-Bus, if the manager itself refused.
 
 
 def own_manager() -> int | None:
@@ -75,7 +75,7 @@ class Manager:
         channel.connect(path)
         peer = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
         if not struct.unpack("3i", peer)[0]:
-            # It would take our process id for that of some other process, and move that one.
+            # The manager would take our process id for some other process's, and move that one.
             raise SystemdError("systemd runs in another PID namespace")
         # BEGIN goes now, since systemd may overlook a call that it reads along with it.
         uid = str(os.geteuid()).encode().hex()
@@ -122,7 +122,7 @@ class Manager:
             raise SystemdError(f"systemd could not start {unit}")
 
     def set_properties(self, unit: str, properties: Properties) -> None:
-        """Until the next boot."""
+        """Change a unit's properties until the next boot."""
         self._call(_MANAGER, "SetUnitProperties", "sba(sv)", unit, True, list(properties.items()))
 
     def _call(self, address: Any, method: str, signature: str, *arguments: object) -> Any:

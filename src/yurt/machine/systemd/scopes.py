@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from yurt.machine.cgroups.inherited import InheritedLimits
 from yurt.machine.systemd import manager as systemd
-from yurt.machine.systemd.leaving import INFINITY, Settings
+from yurt.machine.systemd.leaving import INFINITY, UnitSettings
 from yurt.machine.systemd.units import Delegation, Unit, is_marked_delegated
 
 log = logging.getLogger(__name__)
 
 
 def delegation_of(unit: Unit) -> Delegation:
-    """Raises SystemdError if the manager does not answer, and the cgroup bears no mark either."""
+    """Ask the manager, or go by the cgroup's mark. Raises SystemdError if neither tells."""
     is_marked = is_marked_delegated(unit)
     if unit.manager != systemd.own_manager():
         return Delegation.YES if is_marked else Delegation.NO
@@ -31,8 +31,8 @@ def delegation_of(unit: Unit) -> Delegation:
         raise
 
 
-def settings_of(unit: Unit) -> Settings:
-    """Raises SystemdError."""
+def settings_of(unit: Unit) -> UnitSettings:
+    """The unit's properties. Raises SystemdError."""
     try:
         with systemd.connected(unit.manager) as manager:
             return manager.settings_of(unit.name)
@@ -51,7 +51,7 @@ def start_scope(
         "PIDs": ("au", [pid]),
         "Delegate": ("b", True),  # This also makes OOMPolicy "continue".
         "CollectMode": ("s", "inactive-or-failed"),
-        # Else the manager's default would add a limit.
+        # Always given, since the manager's default would add a limit.
         "TasksMax": ("t", limits.pids or INFINITY),
     }
     optional = {
@@ -66,12 +66,12 @@ def start_scope(
     cpus = os.sched_getaffinity(0)
     with systemd.connected(systemd.own_manager()) as manager:
         manager.start_transient(name, properties)
-    with suppress(OSError):  # A move between cpusets resets it.
+    with suppress(OSError):  # A move between cpusets resets the affinity.
         os.sched_setaffinity(pid, cpus)
     log.debug("process %d is now in %s", pid, name)
 
 
 def limit_slice(name: str, memory: int) -> None:
-    """Raises SystemdError."""
+    """Set the slice's memory limit. Raises SystemdError."""
     with systemd.connected(systemd.own_manager()) as manager:
         manager.set_properties(name, {"MemoryMax": ("t", memory)})

@@ -11,7 +11,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-# Their makers always ask for delegation: yurt, and the container runtimes.
+# The scopes of yurt and of the container runtimes, which always ask for delegation.
 _ALWAYS_DELEGATED = r"(yurt|docker|libpod|crio|cri-containerd)-[0-9a-f]{12,}\.scope"
 
 
@@ -43,7 +43,7 @@ def units_around(folder: str) -> Iterator[Unit]:
 
 
 def is_marked_delegated(unit: Unit) -> bool:
-    """Whether that shows without asking. A user's manager leaves no such mark."""
+    """Whether the cgroup itself shows delegation. A user's manager leaves no such mark."""
     if re.fullmatch(_ALWAYS_DELEGATED, unit.name):
         return True
     try:

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from yurt.model.resources import Resources
 
-Pipes = tuple[frozenset[int], frozenset[int]]  # The inodes of those read, and of those written.
-NO_PIPES: Pipes = frozenset(), frozenset()
+Pipes = tuple[set[int], set[int]]  # The inodes of those read, and of those written.
+NO_PIPES: Pipes = set(), set()
 
 
 class Claim(Struct, frozen=True, array_like=True, gc=False):

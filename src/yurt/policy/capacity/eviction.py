@@ -16,7 +16,7 @@ _OOM_SCORES = (1000, 700, 400, 100)
 class _Group(Struct):
     reserved: int = 0
     needed: int = 0  # Each worker's reservation, or its use if that is more.
-    limit: int = 0  # As its processes last set it.
+    limit: int = 0  # The limit that its processes last set.
 
 
 def group_limits(capacity: int, accounts: Sequence[Account]) -> dict[str, int]:
@@ -41,13 +41,14 @@ def group_limits(capacity: int, accounts: Sequence[Account]) -> dict[str, int]:
     spare = room - sum(group.needed for group in groups.values())
     limits = {}
     for name, group in groups.items():
-        theirs = sum(max(g.limit, g.needed) for g in groups.values() if g is not group)
+        others = (other for other in groups.values() if other is not group)
+        theirs = sum(max(other.limit, other.needed) for other in others)
         limits[name] = max(group.reserved, min(group.needed + spare // len(groups), room - theirs))
     return limits
 
 
 def oom_scores(mine: Account, others: Sequence[Account]) -> dict[str, int]:
-    """For this process's jobs: whom the kernel takes, if memory runs out between two samples."""
+    """Scores that tell the kernel which job to take, if memory runs out between two samples."""
     order = _victims_in_order((mine, *others))
     return {
         name: _OOM_SCORES[min(position, len(_OOM_SCORES) - 1)]

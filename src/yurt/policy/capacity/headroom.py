@@ -11,7 +11,7 @@ class Allowance(Struct, frozen=True, kw_only=True):
     """What is left below one limit, as it was measured."""
 
     what: str  # "processes" or "open files".
-    limit: str  # Its name and size, for people.
+    limit: str  # The limit's name and size, for people.
     free: int
     for_yurt: int  # Kept free for yurt's own threads or files.
     for_new: int  # Kept free for each worker whose use does not show yet.
@@ -23,7 +23,7 @@ class Allowance(Struct, frozen=True, kw_only=True):
 
 
 def has_room(allowance: Allowance, most_free: int, *, new: int, settled: int, wanted: int) -> bool:
-    """The last three count workers. `most_free` is the most since no job was running."""
+    """`new`, `settled` and `wanted` count workers. `most_free` dates from when no job ran."""
     usual = (most_free - allowance.free) // max(1, new + settled)
     kept = allowance.for_yurt + new * allowance.for_new + settled * allowance.for_settled
     return allowance.free - kept >= wanted * max(allowance.least, usual)
