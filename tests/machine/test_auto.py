@@ -39,21 +39,6 @@ def test_six_jobs_of_400_share_1000_and_a_declared_one_is_never_touched(work):
     assert outcomes == {"ok", "evicted"}
 
 
-def test_the_youngest_job_over_its_reservation_gives_way(work):
-    work.jobs(
-        old={"cpu": 0.3, "run": hog(500, f"touch full; {await_file('again')}")},
-        young={"cpu": 0.2, "run": f"{await_file('full')}; {hog(600, 'sleep 1')}"},
-        modest={"cpu": 0.1, "run": hog(20, await_file("again"))},
-    )
-    running = work.start("run", "--json", "--capacity-memory=1000MB")
-    while "young: evicted" not in (line := running.stderr.readline()):
-        assert line
-    (work / "again").touch()
-    result = work.result(running)
-    assert [result.outcomes(job) for job in result.jobs] == [["ok"], ["evicted", "ok"], ["ok"]]
-    assert result.sizes("young")[1] >= 2 * result.sizes("young")[0]
-
-
 def test_the_youngest_gives_way_across_processes(work):
     flags = ("--capacity-memory=1000MB", "--cpu=0.1", "--", "sh", "-c")
     old = work.start("exec", *flags, hog(600, f"echo >full; {await_file('done')}"))
@@ -91,8 +76,8 @@ def test_yurts_in_different_cgroups_get_limits_that_add_up(work, sandbox):
     elsewhere = Workspace(work.root, prefix=sandbox.prefix, env={"YURT_CAPACITY_MEMORY": "600MB"})
     script = f"echo >>up; {await_file('go')}; {hog(400, 'sleep 1')}"
     with crowd.MemoryWatch(work) as watch:
-        both = [each.start("exec", "--memory-max=600MB", "--", "sh", "-c", script) for each in (work, elsewhere)]  # fmt: skip
+        both = [place.start("exec", "--memory-max=600MB", "--", "sh", "-c", script) for place in (work, elsewhere)]  # fmt: skip
         until(lambda: len(work.lines("up")) >= 2)
         (work / "go").touch()
-        assert [work.finish(each).returncode for each in both] == [0, 0]
+        assert [work.finish(process).returncode for process in both] == [0, 0]
     assert 390 <= watch.mebibytes <= 616

@@ -31,18 +31,14 @@ def work(request, work):
     until(lambda: not os.path.exists(root), "the cgroups to go")
 
 
-def test_a_jobs_end_takes_its_daemons(work):
-    work.jobs(a={"run": DAEMON})
-    assert work.run().outcomes("a") == ["ok"]
+def test_a_jobs_end_takes_its_daemons_and_a_timeout_sends_term_and_then_kill(work):
+    script = f"mkdir b; cd b; trap 'echo term >got; exit 0' TERM\n{DAEMON}\nsleep 3000 & wait"
+    work.jobs(a={"run": DAEMON}, b={"run": script, "timeout": "20s" if IN_GUEST else "1s"})
+    result = work.run()
+    assert (result.outcomes("a"), result.outcomes("b")) == (["ok"], ["timeout"])
+    assert work.read("b/got") == "term\n"
     assert not is_alive(int(work.read("daemon")))
-
-
-def test_a_timeout_sends_term_and_then_kill(work):
-    script = f"trap 'echo term >got; exit 0' TERM\n{DAEMON}\nsleep 3000 & wait"
-    work.jobs(a={"run": script, "timeout": "20s" if IN_GUEST else "1s"})
-    assert work.run().outcomes("a") == ["timeout"]
-    assert work.read("got") == "term\n"
-    assert not is_alive(int(work.read("daemon")))
+    assert not is_alive(int(work.read("b/daemon")))
 
 
 @pytest.mark.parametrize("how", ["cancel", "ctrl-c"])

@@ -20,6 +20,8 @@ SETTING += ' 2>/dev/null || cat "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, cgroups):
     work = Workspace(tmp_path_factory.mktemp("limits"))
+    own = f"{memory_hierarchy().root}$(grep -E ':memory:|^0::/.*yurt' /proc/self/cgroup | cut -d: -f3)"
+    swap = f"cd {own}; cat memory.memsw.limit_in_bytes 2>/dev/null || cat memory.swap.max"
     work.jobs(
         grows={"memory": "100MB", "run": spike(300)},
         neighbour={"memory": "100MB", "run": hog(40, "sleep 1")},
@@ -49,6 +51,7 @@ def ran(tmp_path_factory, cgroups):
         forks={**FIXED, "pids_max": 5, "run": "for n in 1 2 3 4 5 6 7 8; do sleep 3000 & done"},
         throttled={**FIXED, "cpu_max": 0.2, "run": "timeout 2 sh -c 'while :; do :; done' || true"},
         weighed={**FIXED, "cpu": 0.5, "run": SETTING},
+        swap={**FIXED, "run": swap},
         where={**FIXED, "run": "cat /proc/self/cgroup"},
     )
     return work.run("--require-cgroups", "--grace=0.3s")
@@ -124,13 +127,8 @@ def test_the_cgroups_are_gone(ran):
     assert os.path.exists(memory_hierarchy().root + os.path.dirname(root))
 
 
-def test_swap_gives_no_way_round(work, cgroups):
-    folder = f"{memory_hierarchy().root}$(grep -E ':memory:|^0::/.*yurt' /proc/self/cgroup | cut -d: -f3)"
-    script = f"cd {folder}; cat memory.memsw.limit_in_bytes 2>/dev/null || cat memory.swap.max"
-    assert work.yurt("exec", "--memory=50MB", "--", "sh", "-c", script).stdout.strip() in (
-        str(50 * 2**20),
-        "0",
-    )
+def test_swap_gives_no_way_round(ran):
+    assert ran.log("swap").strip() in (str(50 * 2**20), "0")
 
 
 @pytest.mark.skipif(not IN_GUEST, reason="on cgroup v1 no process is ever in the way")
@@ -154,7 +152,7 @@ def test_a_cgroup_that_has_vanished_has_nothing_to_tell(tmp_path):
 
 
 def test_a_job_gets_nothing_from_the_short_one_before_it(work, cgroups):
-    """On cgroup v1 they have the same memory cgroup."""
+    """On cgroup v1 both jobs have the same memory cgroup."""
     if "memory" not in hierarchies():
         pytest.skip("on cgroup v2 each job has a new cgroup")
     own = f"{memory_hierarchy().own}/yurt-*/${{YURT_SHARE%% *}}"

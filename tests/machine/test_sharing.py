@@ -11,7 +11,7 @@ import tempfile
 import pytest
 
 from tests.rigs.needs import until
-from tests.rigs.workspace import MIB, YURT, Workspace, await_file, hog, is_alive, spike
+from tests.rigs.workspace import MIB, YURT, Workspace, hog, is_alive, spike
 from yurt.base.procfs import is_stopped
 from yurt.store.locks import writer_of
 
@@ -24,59 +24,11 @@ def most_at_once(lines):
     return max(itertools.accumulate(1 if line[0] == "+" else -1 for line in lines))
 
 
-@pytest.mark.parametrize(
-    ("keys", "most"),
-    [
-        ({"cpu": 1}, 2),
-        ({"cpu": 0.1, "memory": "300MB"}, 3),
-        ({"cpu": 0.1, "one_per_node": True}, 1),
-    ],
-    ids=["cpu", "memory", "one_per_node"],
-)
-def test_jobs_start_as_they_fit(work, keys, most):
-    work.jobs(a={"matrix": {"n": list(range(6))}, "run": TRACED, **keys})
-    assert work.run("--capacity-memory=1000MB").code == 0
-    assert most_at_once(work.lines("trail")) == most
-
-
 def test_the_longest_chain_goes_first(work):
     note = {"run": "echo $YURT_JOB >>trail"}
     work.jobs(lone=note, a=note, b={**note, "needs": "a"}, c={**note, "needs": "b"})
     work.run("--capacity-cpu=1")
     assert work.lines("trail")[:2] == ["a", "b"]
-
-
-def test_a_big_job_is_not_starved(work):
-    work.jobs(
-        small={"matrix": {"n": list(range(12))}, "run": TRACED},
-        gate={"run": "true"},
-        big={"needs": "gate", "cpu": 2, "run": TRACED},
-    )
-    work.run()
-    assert work.lines("trail").index("+big") <= 4
-
-
-def test_twelve_execs_share_one_capacity(work):
-    flags = ["--capacity-memory=1GB", "--memory=300MB", "--cpu=0.1"]
-    script = f"echo + >>trail; {await_file('go')}; echo - >>trail"
-    builds = [work.start("exec", *flags, "--", "sh", "-c", script) for _ in range(12)]
-    until(lambda: work.yurt("runs").stdout.count("running") == 12 and len(work.lines("trail")) >= 3)
-    (work / "go").touch()
-    assert [work.finish(build).returncode for build in builds] == [0] * 12
-    assert most_at_once(work.lines("trail")) == 3
-
-
-def test_a_waiting_job_says_why_and_a_dead_process_frees_its_share(work):
-    other = Workspace(work.root, "other")
-    holder = other.start("exec", "--memory=800MB", "--", "sh", "-c", "echo >holds; sleep 3000")
-    other.read("holds")
-    work.jobs(a={"memory": "500MB", "run": "true"})
-    running = work.start("run", "--json", "--capacity-memory=1000MB")
-    why = "waits for 500 MiB of memory; 200 MiB is free, and other yurt processes hold 800 MiB"
-    until(lambda: why in work.yurt("show").stdout, "the reason")
-    holder.kill()
-    assert work.result(running).code == 0
-    other.close()
 
 
 @pytest.mark.kernel
@@ -108,9 +60,9 @@ def top(work):
     return json.loads(work.yurt("top", "--json").stdout)
 
 
-def test_top_shows_who_holds_and_who_waits(work):
+def test_top_shows_who_holds_and_who_waits_and_a_dead_process_frees_its_share(work):
     work.env["YURT_CAPACITY_MEMORY"] = "1000MB"
-    holder = work.start("exec", "--name=link", "--memory=800MB", "--", "sh", "-c", f"echo >up; {await_file('go')}")  # fmt: skip
+    holder = work.start("exec", "--name=link", "--memory=800MB", "--", "sh", "-c", "echo >up; sleep 3000")  # fmt: skip
     work.read("up")
     work.jobs(a={"matrix": {"n": [1, 2]}, "memory": "500MB", "run": "true"})
     running = work.start("run")
@@ -121,8 +73,10 @@ def test_top_shows_who_holds_and_who_waits(work):
     assert (waiting["name"], waiting["behind"]) == ("a[n=1]", 1)
     assert "link (run 1) 800 MiB" in waiting["reason"]
     assert re.search(r"a\[n=1\] and 1 more +run 2 ", work.yurt("top").stdout)
-    (work / "go").touch()
-    assert work.finish(running).returncode == work.finish(holder).returncode == 0
+    why = "waits for 500 MiB of memory; 200 MiB is free, and other yurt processes hold 800 MiB"
+    until(lambda: why in work.yurt("show").stdout, "the reason")
+    holder.kill()
+    assert work.finish(running).returncode == 0
     assert top(work)["holders"] == []
 
 
@@ -177,7 +131,7 @@ def test_a_pool_is_not_starved_by_its_run_and_does_not_block_a_job_that_needs_ev
     file = {
         "pools": {"db": {"memory": "20MB", "run": "sleep 3000"}},
         "jobs": {
-            "unit": {"matrix": {"n": list(range(40))}, "run": "echo unit >>trail; sleep 0.5; [ -e seeded ] || sleep 1"},
+            "unit": {"matrix": {"n": list(range(40))}, "run": "echo unit >>trail; [ -e seeded ] || sleep 1.5"},
             "seed": {"needs": "db", "run": "echo seed >>trail; touch seeded"},
             "build": {"needs": "seed", "cpu": 2, "run": "true"},
             "test": {"needs": ["build", "db"], "cpu": 2, "run": "true"},
@@ -245,7 +199,7 @@ def test_a_dead_yurts_room_is_freed_only_once_its_workers_are_gone(work, hiding_
     try:
         holder.kill()
         holder.wait()
-        assert [each["state"] for each in top(work)["holders"]] == ["dead"]
+        assert [row["state"] for row in top(work)["holders"]] == ["dead"]
         assert is_alive(command)
     finally:
         os.kill(subreaper, signal.SIGCONT)

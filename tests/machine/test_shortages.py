@@ -38,7 +38,7 @@ def assert_all_run_once_after_a_wait(work, count, reason):
     work.jobs(a={"matrix": {"n": list(range(count))}, "cpu": 0.01, "memory": "16MB", "run": run})
     process = work.start("run", "--json")
     work.prefix = []
-    until(lambda: reason in {each["reason"] for each in work.show().jobs.values()}, reason)
+    until(lambda: reason in {job["reason"] for job in work.show().jobs.values()}, reason)
     (work / "go").touch()
     result = work.result(process)
     assert [result.outcomes(name) for name in result.jobs] == [["ok"]] * count, result

@@ -1,6 +1,5 @@
 """`yurt build` as a user in a terminal, on cgroup v2. One build has all the tools."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from tests.rigs.builds import CRATE, PROGRAM, write_tree
 from tests.rigs.units import PLACES
 from tests.rigs.workspace import await_file, hog
+from yurt.store.store import Store
 
 
 def test_every_tool_makes_steps_and_one_that_is_killed_runs_again(work):
@@ -33,15 +33,15 @@ def test_every_tool_makes_steps_and_one_that_is_killed_runs_again(work):
     write_tree(work, PROGRAM | CRATE | scripts)
     output = work.run_in(
         PLACES["terminal"],
-        "yurt build --require-cgroups --capacity-cpu=8 --capacity-memory=300MB -- sh -e build.sh\n"
-        "yurt show --json >shown",
+        "yurt build --require-cgroups --capacity-cpu=8 --capacity-memory=300MB -- sh -e build.sh",
     )
-    jobs = {job["name"]: job["attempts"] for job in json.loads(work.read("shown"))["jobs"]}
+    with Store(work.state, in_memory=True) as store:
+        jobs = {job.name: job.attempts for job in store.runs.result(1).jobs}
     assert {name.split(" debuginfo")[0] for name in jobs} == {
         *("part.c -g", "main.c", "part.c", "link out/app", "my-tool/src/main.rs"),
         *("sh old.sh", "sh young.sh"),
     }
-    assert [each["outcome"] for each in jobs["sh young.sh"]] == ["evicted", "ok"]
+    assert [attempt.outcome for attempt in jobs["sh young.sh"]] == ["evicted", "ok"]
     assert "only gcc" not in output
     assert output.count("once\n") == 1
-    assert all(attempts[-1]["cpu_seconds"] for attempts in jobs.values())  # Each had a cgroup.
+    assert all(attempts[-1].cpu_seconds for attempts in jobs.values())  # Each had a cgroup.

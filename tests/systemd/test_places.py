@@ -31,9 +31,9 @@ def test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing(work,
     )
     assert "best effort" not in output
     jobs = {job["name"]: job for job in json.loads(work.read("run.json"))["jobs"]}
-    assert [each["outcome"] for each in jobs["hog"]["attempts"]] == ["oom", "oom", "ok"]
+    assert [attempt["outcome"] for attempt in jobs["hog"]["attempts"]] == ["oom", "oom", "ok"]
     assert work.read("after") == work.read("before")
-    found = {each["topic"]: each for each in json.loads(work.read("doctor.json"))["findings"]}
+    found = {line["topic"]: line for line in json.loads(work.read("doctor.json"))["findings"]}
     assert all(found[topic]["ok"] for topic in ("cgroups", "cpu", "pids", "probe"))
     left, scope = os.path.basename(work.lines("before")[0]), found["cgroups"]["text"].split("/")[-1]
     assert found["systemd"]["text"] == f"{left} is not delegated, so yurt moved itself to {scope}"
@@ -76,21 +76,17 @@ def test_a_member_has_its_limit_and_outlives_the_unit_that_started_it(work, plac
     assert not is_alive(member)
 
 
-def test_a_delegated_scope_that_holds_the_shell_is_left_too(work):
-    place = [*PLACES["terminal"], "--property=Delegate=yes"]
-    # With none of the variables that a login sets, as under cron.
-    command = (
-        f"env -u XDG_RUNTIME_DIR -u DBUS_SESSION_BUS_ADDRESS yurt exec --memory 50MB -- {WHERE}"
-    )
-    before, job, after = work.run_in(place, f"{WHERE}; {command}; {WHERE}").splitlines()
-    assert before == after
-    assert "/app.slice/yurt-" in job
-
-
-def test_a_yurt_inside_a_job_stays_in_that_job(work):
+def test_a_delegated_scope_that_holds_the_shell_is_left_and_a_nested_yurt_stays_in_its_job(work):
     work.jobs(a={"memory": "20MB", "run": f"{WHERE} >inner; {spike(30)}"})
     script = f"{WHERE} >outer; yurt run --require-cgroups; true"
-    output = work.run_in(PLACES["terminal"], f"yurt exec --memory=300MB -- sh -c '{script}'")
+    # With none of the variables that a login sets, as under cron.
+    bare = "env -u XDG_RUNTIME_DIR -u DBUS_SESSION_BUS_ADDRESS"
+    output = work.run_in(
+        [*PLACES["terminal"], "--property=Delegate=yes"],
+        f"{WHERE} >before; {bare} yurt exec --memory=300MB -- sh -c '{script}'; {WHERE} >after",
+    )
+    assert work.read("before") == work.read("after")
+    assert "/app.slice/yurt-" in work.read("outer")
     assert "a: out of memory at 20 MiB" in output
     assert work.read("inner").startswith(work.read("outer").strip() + "/yurt-")
 

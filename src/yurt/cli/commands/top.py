@@ -27,10 +27,10 @@ def command(as_json: bool, **capacity: Any) -> None:
     if as_json:
         terminal.print_json(seen)
     else:
-        terminal.say("\n\n".join(terminal.columns(rows) for rows in _tables(seen) if rows[1:]))
+        terminal.say("\n\n".join(terminal.columns(rows) for rows in tables(seen) if rows[1:]))
 
 
-def _tables(seen: Overview) -> list[list[list[str]]]:
+def tables(seen: Overview) -> list[list[list[str]]]:
     counted = list(seen.capacity.counts)
     dimensions = ["CPU", "MEMORY", *map(str.upper, counted)]
 
