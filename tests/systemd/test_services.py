@@ -13,12 +13,12 @@ from tests.rigs.workspace import YURT, is_alive
 SERVICE = ["systemd-run", "--quiet", "--wait", "--pipe", "--collect"]
 TWICE = """
 import json, pathlib, yurt
-from yurt.cli.main import yurt as command
-from yurt.engines.base import EngineOptions
+from yurt.cli.group import yurt as command
+from yurt.model.starting import EngineOptions
 from yurt.engines.local.engine import LocalEngine
 
 def note():
-    capacity = LocalEngine(EngineOptions(), print).capacity
+    capacity = LocalEngine(EngineOptions(), print).machine.capacity
     cgroup = pathlib.Path("/sys/fs/cgroup" + open("/proc/self/cgroup").read().strip()[3:])
     limit = (cgroup.parent / "memory.max").read_text().strip()
     seen.append([str(cgroup), capacity.cpu, capacity.memory, limit])
@@ -73,7 +73,7 @@ def test_stopping_the_service_that_it_left_ends_its_jobs(work, start, properties
     ("properties", "stays"), [(["User=tester"], True), (["OOMPolicy=stop"], False)]
 )
 def test_a_delegated_service_is_used_unless_a_jobs_kill_would_stop_it(work, properties, stays):
-    flags = [f"--property={each}" for each in ("Delegate=yes", *properties)]
+    flags = [f"--property={setting}" for setting in ("Delegate=yes", *properties)]
     script = "exec yurt exec --require-cgroups --memory 50MB -- cat /proc/self/cgroup"
     output = work.run_in([*SERVICE, "--unit=given", *flags], script)
     assert output.startswith(f"0::/system.slice/{'given.service/' if stays else ''}yurt-")

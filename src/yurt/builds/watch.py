@@ -7,6 +7,7 @@ from typing import Any
 from yurt.base.thinning import Thinned
 from yurt.base.units import KIB, MIB
 from yurt.engines.base import Running
+from yurt.engines.parts import Processes
 from yurt.machine.governor import MemoryGovernor
 from yurt.machine.protocols import Machine
 from yurt.model.results import MemorySample
@@ -38,7 +39,7 @@ class BuildMonitor:
     def is_tool_idle(self) -> bool:
         return self._looked - self._tool_worked > TOOL_IDLE_SECONDS
 
-    def look(self, tool: Running, steps: Collection[Running], in_hand: int, now: float) -> None:
+    def look(self, tool: Processes, steps: Collection[Processes], in_hand: int, now: float) -> None:
         """`steps` are those that run, and `in_hand` counts those that wait too."""
         in_steps, in_tool = sum(step.usage() or 0 for step in steps), tool.usage() or 0
         self._count_tool(in_tool + _KERNEL_BYTES * len(tool.own_pids()), in_steps)
@@ -80,11 +81,13 @@ class Watch(BuildMonitor):
     """The old calls, until the build has moved to `BuildMonitor`."""
 
     def __init__(self, engine: Any, supervisor: Any, began: float) -> None:
-        super().__init__(getattr(engine, "machine", engine), supervisor.admission.governor, began)
+        super().__init__(engine.machine, supervisor.admission.governor, began)
         self._supervisor = supervisor
 
     def look(self, tool: Running, now: float) -> None:  # type: ignore[override]
         supervisor = self._supervisor
-        super().look(tool, supervisor.scheduler.running(), len(supervisor.steps), now)
+        assert tool.processes
+        steps = [step.processes for step in supervisor.scheduler.running()]
+        super().look(tool.processes, steps, len(supervisor.steps), now)
         supervisor.catcher.look(tool)
         supervisor.look_after_steps(now, is_tool_idle=self.is_tool_idle)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _SLACK = 8 * MIB  # Lets a worker that is alone meet its own limit before the shared one.
 _OUTER_MARGIN = 24 * MIB  # Room for what starts in an enclosing job between two looks at it.
 _SLICE_PAUSE = 0.1  # Between raising a slice's limit, since each is a call to systemd.
-_OWN_SCOPE = re.compile(r"(.*)/yurt-[0-9a-f]{12}\.scope")
+_OWN_SCOPE = r"(.*)/yurt-[0-9a-f]{12}\.scope"
 
 
 class LimitGroup:
@@ -44,7 +44,7 @@ class LimitGroup:
         self._own: Cgroup | None = None
         self._anchor: WaitingShell | None = None
         self._folder = f"{self._base}/{self._name}"
-        if root.version == 2 and (scope := _OWN_SCOPE.fullmatch(self._base)) and not outer:
+        if root.version == 2 and (scope := re.fullmatch(_OWN_SCOPE, self._base)) and not outer:
             self._folder = _slice_below(scope[1], self._name)
         self.id = _id_of(self._folder)
 

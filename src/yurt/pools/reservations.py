@@ -9,7 +9,7 @@ from yurt.engines.members import Reservation
 from yurt.machine.admission import MachineAdmission
 from yurt.machine.ledger.overview import first_waiters
 from yurt.machine.ledger.storage import Ledger, reap_dead_owners
-from yurt.machine.protocols import Machine
+from yurt.model.reasons.reason import Reason
 from yurt.model.worker import Worker
 from yurt.policy.capacity.accounts import AgentHolder, MemberHolder
 from yurt.store.owners import Owner
@@ -17,19 +17,20 @@ from yurt.store.store import Store
 
 
 class NoCapacity(Exception):
-    """The message says what the worker waits for."""
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.text)
+        self.reason = reason
 
 
 class Reservations:
     """Each worker gets an account of its own, which lasts as long as the worker does.
 
     A queue is one pool, or one project's agents. After a refusal its account is kept for the next
-    try, so that it keeps its priority. If it stops trying, it loses that within seconds.
+    try, so that it keeps its place in line. A queue that stops trying loses that within seconds.
     """
 
     def __init__(self, store: Store, engine: Engine) -> None:
-        self._store = store
-        self._machine: Machine | None = engine if engine.capacity else None  # type: ignore[assignment]
+        self._store, self._machine = store, engine.machine
         self._refused: dict[str, tuple[Owner, MachineAdmission]] = {}
 
     @contextmanager

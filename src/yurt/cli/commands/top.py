@@ -22,8 +22,9 @@ def command(as_json: bool, **capacity: Any) -> None:
       yurt top --json
     """
     with Store() as store:
-        machine = make_engine(EngineOptions(**capacity), terminal.notice)
-        seen = overview(store, machine, is_given=any(capacity.values()))  # type: ignore[arg-type]
+        machine = make_engine(EngineOptions(**capacity), terminal.notice).machine
+        assert machine  # The default engine is the local one.
+        seen = overview(store, machine, is_given=any(capacity.values()))
     if as_json:
         terminal.print_json(seen)
     else:

@@ -35,7 +35,8 @@ def hierarchies(pid: int | str = "self") -> dict[str, Hierarchy]:
         names = [UNIFIED] if fields[-3] == "cgroup2" else fields[-1].split(",")
         for name in filter(paths.__contains__, names):
             # A container may be given only its own part of the hierarchy.
-            below = os.path.relpath(paths[name], top)
+            path = os.path.normpath(paths[name])
+            below = path[1:] if top == "/" else os.path.relpath(path, top)
             own = os.path.normpath(os.path.join(point, below))
             if below.split("/")[0] != ".." and os.path.exists(f"{own}/cgroup.procs"):
                 found[name] = Hierarchy(point, own)
@@ -43,4 +44,6 @@ def hierarchies(pid: int | str = "self") -> dict[str, Hierarchy]:
 
 
 def _unescape(field: str) -> str:
+    if "\\" not in field:  # Spares nearly every yurt the compiling of a pattern.
+        return field
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

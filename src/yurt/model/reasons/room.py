@@ -43,12 +43,12 @@ def short_of(short: Shortfall) -> Reason:
         kind, text = Why.ROOM_NEVER_FREED, f"{text}, which no job will free"
         if short.is_held_by_pipeline:
             text += " while its pipeline waits"
-    text += f"; {format_amount(dimension, max(0, short.free))} is free"
-    if not short.holders:
-        return Reason(kind, text, subject=dimension)
-    if short.own is not None:
-        text += f", its own run holds {format_amount(dimension, short.own)}"
-    largest = sorted(short.holders, key=lambda holder: -holder[1])
-    named = first_few([f"{name} {format_quantity(dimension, size)}" for name, size in largest])
-    text += f", and other yurt processes hold {format_amount(dimension, short.elsewhere)}: {named}"
-    return Reason(kind, text, subject=dimension)
+    brief, text = text, f"{text}; {format_amount(dimension, max(0, short.free))} is free"
+    if short.holders:
+        if short.own is not None:
+            text += f", its own run holds {format_amount(dimension, short.own)}"
+        largest = sorted(short.holders, key=lambda holder: -holder[1])
+        named = first_few([f"{name} {format_quantity(dimension, size)}" for name, size in largest])
+        theirs = format_amount(dimension, short.elsewhere)
+        text += f", and other yurt processes hold {theirs}: {named}"
+    return Reason(kind, text, subject=dimension, brief=brief)
