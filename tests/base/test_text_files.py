@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from yurt.base.errors import InputError
+from yurt.base.tails import read_tail
 from yurt.base.text import read_text
 from yurt.cli.commands.policy import read_json
 from yurt.config.document import yaml_reader
@@ -85,3 +86,11 @@ def test_writing_sizes_keeps_the_byte_order(tmp_path, mark, encoding):
     (path := tmp_path / "yurt.yaml").write_bytes(mark + (text % "1GB").encode(encoding))
     write_sizes(load(path), {"a": 2 << 30})
     assert path.read_bytes() == mark + (text % "2GB").encode(encoding)
+
+
+def test_a_tail_is_bounded_and_knows_where_it_starts(tmp_path):
+    (file := tmp_path / "log").write_bytes(b"0123456789")
+    assert read_tail(file, 4) == (b"6789", 6)
+    assert read_tail(file, 40) == (b"0123456789", 0)
+    assert read_tail(file, 4, not_before=8) == (b"89", 8)
+    assert read_tail(tmp_path / "absent") == read_tail(None) == (b"", 0)

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from yurt.base import units
+from yurt.base.printing import first_few
 from yurt.config.locate import bare_remote
 from yurt.model.constraints import parse_constraint
 
@@ -93,3 +94,7 @@ def test_constraints(text, holds):
 )
 def test_a_remote_is_the_same_however_it_is_reached(url):
     assert bare_remote(url) == "example.org/team/shop"
+
+
+def test_a_long_list_names_its_first_few():
+    assert [first_few(names) for names in ("abc", "abcde")] == ["a, b, c", "a, b, c and 2 more"]

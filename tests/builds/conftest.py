@@ -1,5 +1,8 @@
 import pytest
 
+from tests.rigs.in_process import yurt_in_process
+from tests.rigs.workspace import Result
+
 
 @pytest.fixture
 def work(work):
@@ -7,6 +10,8 @@ def work(work):
     work.env["GOCACHE"] = str(work.root / "go-cache")
     for name in ("CC", "CFLAGS", "MAKEFLAGS", "RUSTC_WRAPPER", "CARGO_TARGET_DIR"):
         work.env.pop(name, None)
+    # Every build is followed by a `show`, and some tests poll with it.
+    work.show = lambda: Result(yurt_in_process(work, "show", "--json"))
     return work
 
 
@@ -20,5 +25,5 @@ def either_way(request, work):
 
 @pytest.fixture(params=[[], ["--no-intercept"]], ids=["intercepted", "shims"])
 def either_catcher(request):
-    """The flags for it."""
+    """The flags that choose each way of catching steps."""
     return request.param

@@ -7,8 +7,9 @@ from shlex import join
 import pytest
 
 from tests.rigs.builds import CRATE, PROGRAM, plainly, write_tree
+from tests.rigs.in_process import with_constant
 from tests.rigs.needs import need_programs, until
-from tests.rigs.workspace import await_file
+from tests.rigs.workspace import MIB, await_file
 
 pytestmark = pytest.mark.slow
 STEPS = {"main.c -g", "part.c -g", "link app"}
@@ -289,5 +290,6 @@ def test_what_a_step_leaves_running_is_named(work):
 
 
 def test_a_step_that_prints_for_ever_fails_before_the_disk_is_full(work):
-    done = work.shell("yurt build -- sh -c 'yurt-step yes | head -1'")
-    assert "cannot hold back the output of yes: it is over 1 GiB" in done.stdout
+    work.prefix = with_constant("yurt.builds.outputs", "HELD_BYTES", MIB)
+    built = work.build("sh", "-c", "yurt-step yes | head -1")
+    assert "cannot hold back the output of yes: it is over 1 GiB" in built.stderr

@@ -122,7 +122,13 @@ def test_what_works_passes(load, nomad):
 def test_what_cannot_work_is_an_obstacle(load, nomad, message):
     assert message in (found := obstacle(yaml.safe_load(f"{{{nomad}}}")))
     project = load(f"jobs:\n  a: {{run: x, nomad: {{{nomad}}}}}")
-    assert project.nomad_errors() == [f"yurt.yaml:2: {found}"]
+    assert errors_of(project) == [f"yurt.yaml:2: {found}"]
+
+
+def errors_of(project):
+    with pytest.raises(InputError) as raised:
+        project.check_whole()
+    return str(raised.value).splitlines()
 
 
 def test_each_is_said_once_at_the_line_that_sets_it(load):
@@ -148,14 +154,14 @@ pools:
   p: {run: x, nomad: {Type: system}}
 """
     )
-    assert [line.split(":")[1] for line in project.nomad_errors()] == ["7", "15", "18"]
+    assert [line.split(":")[1] for line in errors_of(project)] == ["7", "15", "18"]
 
 
 def test_a_worker_that_only_jenkins_uses_is_checked(load):
     project = load(
         "workers:\n  w: {nomad: {Stop: true}}\njenkins: {url: 'http://ci', user: u, workers: [w]}"
     )
-    assert len(project.nomad_errors()) == 1
+    assert len(errors_of(project)) == 1
 
 
 def test_only_the_keys_of_nomads_own_objects_are_respelt():

@@ -62,14 +62,16 @@ def both_ways(tmp_path, prefix, observe):
     return seen[0]
 
 
-@pytest.mark.parametrize("prefix", [PLAIN, RETRYING, HOLDING], ids=["once", "retrying", "holding"])
 @pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
-def test_streams_and_status(tmp_path, prefix, script):
-    def observe(work, words):
-        done = work.shell(script.replace("$X", words))
-        return done.returncode, done.stdout
-
-    assert both_ways(tmp_path, prefix, observe) != (0, "") or "env -i" in script
+def test_streams_and_status(tmp_path, script):
+    """The workspaces share a store, so that only the first yurt has to make one."""
+    seen = {}
+    for name, words in {"bare": "", "once": PLAIN, "retrying": RETRYING, "held": HOLDING}.items():
+        with closing(Workspace(tmp_path, name)) as work:
+            done = work.shell(script.replace("$X", words))
+        seen[name] = done.returncode, done.stdout
+    assert seen == dict.fromkeys(seen, seen["bare"])
+    assert seen["bare"] != (0, "") or "env -i" in script
 
 
 @pytest.mark.parametrize("prefix", [PLAIN, RETRYING])
