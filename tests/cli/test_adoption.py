@@ -1,11 +1,17 @@
 """Reports for CI systems, and completion."""
 
+import re
 import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
+from tests.rigs.stored import StoredRun
 from tests.rigs.workspace import YURT, hog
+from yurt.base.errors import InputError
+from yurt.cli import reports
+from yurt.model.reasons.reason import Why
+from yurt.model.states import Status
 from yurt.server.views import report
 from yurt.store.store import Store
 
@@ -42,21 +48,34 @@ def test_the_report_says_when_advice_is_above_memory_max(work):
     assert "Raise its <code>memory_max</code> of 30 MiB" in (work / "report.html").read_text()
 
 
-@pytest.mark.parametrize("path", ["/proc/report", "yurt.yaml/report", "x" * 300, "nowhere", "."])
-def test_a_path_that_cannot_be_written_is_refused_before_the_run(work, path):
+@pytest.mark.parametrize("path", ["/proc/report", "file/report", "x" * 300, "nowhere", "."])
+def test_a_path_that_cannot_be_written_is_refused(tmp_path, path):
+    (tmp_path / "file").touch()
+    (tmp_path / "nowhere").symlink_to("missing/report")
+    with pytest.raises(InputError, match=re.escape(f"cannot write {tmp_path / path}")):
+        reports.prepare(tmp_path / path)
+
+
+@pytest.mark.parametrize("path", ["yurt.yaml/report", "."])
+def test_a_bad_path_is_refused_before_the_run(work, path):
     work.jobs(a={"run": "touch ran"})
-    (work / "nowhere").symlink_to("missing/report")
     done = work.yurt("run", f"--report={path}")
     assert (done.returncode, path in done.stderr, (work / "ran").exists()) == (2, True, False)
 
 
-def test_a_report_that_is_short_of_room_keeps_every_job_and_every_failures_log(work, monkeypatch):
-    script = "seq 5000; echo end of $MATRIX_N; [ $MATRIX_N -lt 10 ]"
-    work.jobs(m={"matrix": {"n": list(range(20))}, "run": script})
-    work.run()
+def test_a_report_that_is_short_of_room_keeps_every_job_and_every_failures_log(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(report, "PAGE_BYTES", 70_000)
-    with Store(work.state) as store:
-        page = report.report_of(store, store.runs.result(1))
+    with Store(tmp_path) as store:
+        run = StoredRun(store)
+        for n in range(20):
+            run.add(name := f"m[n={n}]", family="m")
+            ending = (Status.SUCCEEDED,) if n < 10 else (Status.FAILED, Why.NOT_RETRIED)
+            lines = [*range(1, 5001), f"end of {n}", ""]
+            run.end(name, 0, 1, *ending, output="\n".join(map(str, lines)))
+        store.runs.finish(run.id, Status.FAILED, 1)
+        page = report.report_of(store, run.result())
     assert len(page.encode()) < 70_000
     assert [n for n in range(20) if f"m[n={n}]<td>" in page] == list(range(20))
     assert [n for n in range(20) if f"5000\nend of {n}\n" in page] == list(range(10, 20))

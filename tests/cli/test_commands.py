@@ -4,11 +4,18 @@ import pty
 import subprocess
 from contextlib import closing, suppress
 
+import click
 import pytest
 
 import yurt
 from tests.rigs.needs import until
+from tests.rigs.stored import StoredRun
 from tests.rigs.workspace import Workspace, await_file, hog, spike
+from yurt.cli.summary import summary
+from yurt.config.load import parse_project
+from yurt.model.reasons.reason import Why
+from yurt.model.states import Status
+from yurt.store.store import Store
 
 
 def test_a_newcomers_first_minute(work):
@@ -81,14 +88,18 @@ def test_the_summary_gives_each_cause_and_what_to_do(work, cgroups):
     assert "\x1b" not in done.stdout + done.stderr
 
 
-def test_the_summary_of_a_matrix_with_long_names(work):
-    work.jobs(
-        compile={"matrix": {"file": ["source/util/a-long-name.cc"]}, "run": "echo boom; exit 1"},
-        test={"needs": "compile", "matrix": {"n": [1, 2, 3]}, "run": "true"},
-    )
-    assert work.yurt("run").stdout.strip().splitlines()[:-2] == [
+def test_the_summary_of_a_matrix_with_long_names(tmp_path):
+    with Store(tmp_path) as store:
+        run = StoredRun(store)
+        run.add(name := "compile[file=source/util/a-long-name.cc]", family="compile")
+        run.end(name, 0, 1, Status.FAILED, Why.NOT_RETRIED, "boom\n")
+        for n in range(3):
+            run.add(f"test[n={n}]", "compile", family="test")
+            run.set(f"test[n={n}]", 1, Status.SKIPPED, Why.NEED_FAILED, name)
+        told = summary(run.result(), parse_project("jobs: {}", tmp_path / "yurt.yaml", {}))
+    assert click.unstyle(told).strip().splitlines()[:-2] == [
         "compile[file=source/util/a-long-name.cc]  failed, exit 1",
-        "    not retried",
+        "    words for not_retried",
         "    > boom",
         "    skipped because of it: test (3 jobs)",
     ]

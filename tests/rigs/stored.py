@@ -38,6 +38,7 @@ class StoredRun:
         folder = store.folder
         new = NewRun(kind=Kind.RUN, project="p", workspace=folder, engine=engine, file=folder / "f")
         self.id = self.runs.create(new, self.owner.id, 0)
+        self.runs.make_folder(self.id)
 
     def add(self, name, *needs, family=None):
         reason = waits.NEEDS if needs else waits.ROOM
@@ -58,8 +59,9 @@ class StoredRun:
         self.runs.put_attempt(self.ids[name], attempt(now, None, None, **waits))
         self.set(name, now, Status.RUNNING)
 
-    def end(self, name, started, now, status, verdict=None):
-        record = attempt(started, now - started)
+    def end(self, name, started, now, status, verdict=None, output=""):
+        record = replace(attempt(started, now - started), log=f"{self.ids[name]}.1.log")
+        (self.runs.folder_of(self.id) / record.log).write_text(output)
         if verdict:
             told = {"decision": f"words for {verdict}", "decision_kind": verdict}
             record = replace(record, outcome=Outcome.EXIT, exit_code=1, **told)

@@ -38,7 +38,14 @@ JOBS = {
     "api": {
         "cpu": 0.1,
         "run": hog(20),
-        "services": {"db": {"memory": "64MB", "run": f"echo 'db {MARKUP}'; exec sleep 300"}},
+        "services": {
+            "db": {
+                "memory": "64MB",
+                "run": f"echo 'db {MARKUP}'; touch printed; exec sleep 300",
+                # With no check it is ready at once, and may be ended before it has printed.
+                "ready": {"command": "test -e printed"},
+            }
+        },
     },
     "publish": SMALL | {"needs": [BROKEN, "test"], "run": "true"},
 }

@@ -8,7 +8,7 @@ import click
 
 from yurt.base import units
 from yurt.base.errors import InputError
-from yurt.config.keys.worker_keys import parse_image
+from yurt.config.worker_values import parse_image
 from yurt.model.engines import ENGINES
 from yurt.model.starting import EngineOptions
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sqlite3
 import time
 from collections import Counter
@@ -116,6 +115,11 @@ class PendingJob(Struct):
     needs: Sequence[str] = ()
     is_placeholder: bool = False  # For the jobs of a late matrix.
 
+    def columns(self) -> tuple[object, ...]:
+        identity = self.name, self.family, self.fingerprint, self.work, self.is_placeholder
+        needs = json.dumps(self.needs) if self.needs else None
+        return *identity, self.reason.kind.value, self.reason.text, needs
+
 
 class OpenAttempt(Struct):
     """An attempt that was stored as about to start, and never as ended."""
@@ -146,16 +150,16 @@ class Runs:
     def create(self, new: NewRun, owner: str, now: float, parent: int | None = None) -> int:
         place = (new.project, str(new.workspace), new.file and str(new.file), new.engine)
         asked = (json.dumps(new.vars), json.dumps(new.selection), json.dumps(new.args), new.only)
-        cursor = self._db.execute(
+        run = self._db.execute(
             "INSERT INTO runs (project, workspace, file, engine, vars, selection, args,"
             " only_named, status, owner, token, started, kind, cluster, parent)"
             " VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?, ?,"
             " (SELECT id FROM runs WHERE id = ? AND ended IS NULL))",
             (*place, *asked, owner, f"yurt-{owner}", now, new.kind.value, new.cluster, parent),
-        )
-        assert cursor.lastrowid is not None
-        self.pins.add(cursor.lastrowid)
-        return cursor.lastrowid
+        ).lastrowid
+        assert run is not None
+        self.pins.add(run)
+        return run
 
     def reopen(self, run: int, selection: list[str], engine: str, owner: str, now: float) -> None:
         self.pins.add(run)
@@ -186,14 +190,7 @@ class Runs:
             " needs = ?9, plan = iif(fingerprint = ?4, plan, NULL), reason_job = NULL,"
             " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL, ready = NULL,"
             " turn = NULL, last_wait = NULL, waiting_since = NULL",
-            (
-                (
-                    *(run, job.name, job.family, job.fingerprint, job.work, job.is_placeholder),
-                    *(job.reason.kind.value, job.reason.text),
-                    json.dumps(job.needs) if job.needs else None,
-                )
-                for job in jobs
-            ),
+            ((run, *job.columns()) for job in jobs),
         )
 
     def add_job(
@@ -300,6 +297,8 @@ class Runs:
 
     def delete_folder(self, run: int) -> int:
         """Return the bytes that were freed."""
+        import shutil  # Slow to import, and only `yurt gc` needs it.
+
         freed = 0
         for folder, _, files in os.walk(self.folder_of(run)):
             with suppress(OSError):  # Another gc is ahead of this one.

@@ -3,7 +3,6 @@ from typing import Any
 
 import click
 
-from yurt.base.errors import InputError
 from yurt.base.faults import place
 from yurt.base.units import counted
 from yurt.cli import options, terminal
@@ -36,8 +35,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
         project.jobs.values(), project.pools, sends_inputs=sends_inputs
     ):
         terminal.tell(f"warning: {warning}")
-    if errors := list(filter(None, [project.empty_glob_errors(), *project.nomad_errors()])):
-        raise InputError("\n".join(errors))
+    project.check_whole()
     for problem in asyncio.run(_unschedulable(project, chosen)):
         terminal.tell(f"warning: {problem}")
     pools = f", {counted(len(project.pools), 'pool')}" if project.pools else ""
