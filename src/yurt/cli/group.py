@@ -100,7 +100,7 @@ def run() -> int:
         status = -signal.SIGINT if is_ctrl_c else INTERRUPTED
     except BrokenPipeError:
         terminal.silence(sys.stdout)
-        status = 141  # As if by SIGPIPE.
+        status = 128 + signal.SIGPIPE
     except OSError as error:
         status = _report(describe(error), BROKEN)
     return status

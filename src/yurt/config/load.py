@@ -1,5 +1,6 @@
 """From a path to a Project, or to every fault in the file."""
 
+import logging
 import os
 from collections.abc import Collection, Iterable
 from collections.abc import Mapping as AnyMapping
@@ -39,8 +40,10 @@ from yurt.config.project import Project
 from yurt.model.agents import Jenkins
 from yurt.model.specs import Job, Pool, WorkerSpec
 
+_log = logging.getLogger(__name__)
 _VARS = map_of(unexpanded("pass it with --var"), value_name)
 _ALL_IS_FOR_JOBS = "'cpu: all' is only for jobs, not pools or Jenkins agents; give a number"
+_NO_JOBS = "expected 'jobs:' with a job below it; see 'yurt init'"
 _COMMAND_KEYS = ("run", "script")
 _MAPPING = ValueKind(lambda scope, node, label: as_mapping(node), {})
 _TOP_LEVEL = {
@@ -94,9 +97,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     faults = Faults(path)
     root = parse_document(text, faults)
     if not isinstance(root, Mapping):
-        faults.add(
-            root.line if root else 1, "expected 'jobs:' with a job below it; see 'yurt init'"
-        )
+        faults.add(root.line if root else 1, _NO_JOBS)
         raise faults.error()
     for key, node in root.keys.items():
         if key not in _TOP_LEVEL and not key.startswith("x-"):
@@ -168,6 +169,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
             message = f"default: unknown job '{name}'; {suggest(name, project.selectors)}"
             faults.add(root.values["default"].line, message)
     faults.raise_if_any()
+    _log.debug("%s has %d jobs, and these late matrices: %s", path, len(jobs), list(reader.late))
     return project
 
 

@@ -39,18 +39,18 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     vars: dict[str, str] = {}  # Every var, with the overrides applied.
     workers: dict[str, WorkerSpec] = {}
     jobs: dict[str, Job] = {}  # A late matrix has jobs here for the files that exist already.
-    matrix_keys: dict[str, tuple[str, ...]] = {}  # By family.
+    matrix_keys: dict[str, tuple[str, ...]] = {}  # Keyed by family.
     pools: dict[str, Pool] = {}
     jenkins: Jenkins | None = None
     default: tuple[str, ...] = ()
     text: str = ""  # The file's text, kept to be parsed again with other vars.
-    warnings: dict[str, list[Note]] = {}  # By family.
+    warnings: dict[str, list[Note]] = {}  # Keyed by family.
     optional_pool_inputs: dict[str, tuple[str, ...]] = {}  # Patterns that may match nothing.
     nomad_obstacles: frozenset[Note] = (
         frozenset()
     )  # No faults, since the local engine ignores them.
     empty_globs: dict[str, Note] = {}  # The families whose values are missing, and why.
-    stand_ins: dict[str, Job] = {}  # For each such family, a job with the keys that need no matrix.
+    stand_ins: dict[str, Job] = {}  # A job for each family in `empty_globs`, with no matrix.
     late: dict[str, LateMatrix] = {}
 
     @cached_property

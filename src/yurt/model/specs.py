@@ -60,7 +60,7 @@ class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What runs beside each attempt of a job."""
 
     command: tuple[str, ...]  # Empty for its image's own entry point.
-    args: tuple[str, ...] = ()  # For the image's entry point, in place of its own arguments.
+    args: tuple[str, ...] = ()  # Arguments for the image's entry point, in place of its own.
     worker: "WorkerSpec"
     ports: dict[str, int] = {}  # The numbers inside its image; 0 where yurt chooses.
     ready: Check | None = None

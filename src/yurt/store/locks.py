@@ -9,7 +9,7 @@ from pathlib import Path
 
 from yurt.base import procfs
 
-_WRITE_LOCK_BYTE = 120  # Of the -shm file, in SQLite's WAL format.
+_WRITE_LOCK_BYTE = 120  # The byte of the -shm file that SQLite's writer locks.
 _log = logging.getLogger(__name__)
 
 

@@ -71,7 +71,7 @@ class Interceptor(Catcher):
         self._socket, self._their_socket = socket.socketpair()
         self._listener = Listener(self._screen)
         self._engines_child = 0  # The tool, or the subreaper above it. The engine reaps that one.
-        self._requests: dict[int, Request] = {}  # By the process that is, or is becoming, a shell.
+        self._requests: dict[int, Request] = {}  # Keyed by the process that is becoming a shell.
         self._attempts: dict[int, Program] = {}  # What each shell's next child is to become.
         self._shells: set[int] = set()
         self._redirected: set[int] = set()  # Threads whose next call is of yurt's own making.
@@ -130,7 +130,7 @@ class Interceptor(Catcher):
 
     def exec_command(self, shell: Shell, asked: Program, program: Program) -> str:
         self._attempts[shell.pid] = program
-        name = os.path.basename(program.path).replace("\n", " ")  # For the shell's error message.
+        name = os.path.basename(program.path).replace("\n", " ")  # The shell's errors show it.
         return f"exec {quote(f'{_ATTEMPT}{shell.pid}/{name}')}"
 
     def look(self, tool: Running) -> None:

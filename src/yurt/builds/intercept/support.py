@@ -13,7 +13,7 @@ from yurt.builds.intercept.memory import Memory
 from yurt.builds.intercept.tracee import Tracee
 from yurt.model.starting import Finding
 
-_OLDEST_KERNEL = (5, 8)  # It can let a call go on, and tells when no process is left.
+_OLDEST_KERNEL = (5, 8)  # The first to let a call go on and to tell when no process is left.
 
 
 def obstacle() -> str | None:

@@ -33,7 +33,7 @@ class Unmanaged:
         self.count = 0
         self._is_tiny, self._free_memory = is_tiny, free_memory
         self._running: dict[int, _Process] = {}
-        self._pids: dict[int, int] = {}  # By pidfd.
+        self._pids: dict[int, int] = {}  # Keyed by pidfd.
         self._exits = select.poll()
         self._tree = ProcessTree()
         self._has_misjudged = False
@@ -91,8 +91,9 @@ class Unmanaged:
         return steps.has_room_for_unmanaged(count, self._free_memory())
 
     def _drop_ended(self) -> None:
-        for pidfd, _ in self._exits.poll(0) if self._running else ():
-            self._drop(self._pids[pidfd])
+        if self._running:
+            for pidfd, _ in self._exits.poll(0):
+                self._drop(self._pids[pidfd])
 
     def _drop(self, pid: int) -> _Process:
         running = self._running.pop(pid)

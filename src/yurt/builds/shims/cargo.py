@@ -10,7 +10,7 @@ _COMMANDS = {"build", "b", "check", "c", "clippy", "doc", "d", "test", "t", "ben
 
 
 def is_wrapper_free(command: Sequence[str]) -> bool:
-    """Only where cargo is the build tool can yurt know which configuration it will read."""
+    """Say yes only if cargo is the build tool: otherwise its configuration cannot be known."""
     if os.path.basename(command[0]) != "cargo" or not _COMMANDS.intersection(command[1:3]):
         return False
     if any(word.startswith(("--config", "-C")) for word in command):

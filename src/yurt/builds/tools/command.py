@@ -66,7 +66,7 @@ class Command(Struct, frozen=True, kw_only=True):
     output: str | None = None
     is_compiler: bool = True  # A compiler or linker never reads its output, and may crash.
     may_read_stdin: bool = False
-    talks: bool = False  # Its caller answers, on stdin, what it prints.
+    talks: bool = False  # The step's caller answers, on stdin, what it prints.
     #: Lines on stderr that its caller acts on while it runs.
     announcement: re.Pattern[bytes] | None = None
     #: Whether it can be cut short and begun again at any moment, with nothing held back.

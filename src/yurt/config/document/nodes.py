@@ -13,7 +13,7 @@ class Node(Struct, gc=False):
 
 class Scalar(Node):
     text: str
-    plain: bool  # Not quoted, and not a block.
+    plain: bool  # False for quoted text, and for a block.
     source: str = ""  # The text as typed, kept only if YAML joined its lines without a `>`.
 
 

@@ -33,8 +33,8 @@ class Gap(Struct, frozen=True):
     """Why an axis has no values, or not all of them."""
 
     line: int
-    message: str  # For a matrix that is read with the file.
-    late_message: str  # For a late matrix, which may be empty.
+    message: str  # The wording for a matrix that is read with the file.
+    late_message: str  # The wording for a late matrix, which may be empty.
     is_fault: bool = True  # False if there is merely nothing to do.
 
 

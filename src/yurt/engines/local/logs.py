@@ -45,7 +45,7 @@ class LogPump:
             terminals.fit(self.inlet)
 
     def _type(self, keys: int) -> None:
-        with suppress(BlockingIOError):  # As in any terminal whose program reads nothing.
+        with suppress(BlockingIOError):  # A full terminal drops keys, as any other would.
             os.write(self._pump.reader, os.read(keys, CHUNK))
 
     def close(self) -> None:
