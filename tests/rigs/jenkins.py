@@ -22,7 +22,7 @@ from xml.etree import ElementTree
 
 from aiohttp import web
 
-from tests.rigs.jenkins_agents import AGENT
+from tests.rigs.jenkins_agents import AGENT, GROOVY
 
 USER, TOKEN, PASSWORD = "yurt", "11apitoken0123456789", "password"
 POLL_SECONDS = 0.25  # Of a sh step that prints.
@@ -183,7 +183,7 @@ class Controller:
     def run_in_groovy(self, build):
         if not self.groovy:
             runner = Path(__file__).with_name("pipelines.groovy")
-            self.groovy = subprocess.Popen(["groovy", runner, self.url], stdin=subprocess.PIPE)
+            self.groovy = subprocess.Popen([*GROOVY, runner, self.url], stdin=subprocess.PIPE)
         self.driven[key := uuid.uuid4().hex] = build
         self.groovy.stdin.write(
             b"%b %b\n" % (key.encode(), base64.b64encode(build.job["source"].encode()))

@@ -7,6 +7,8 @@ from pathlib import Path
 from tests.rigs.needs import need, need_programs
 
 ARGS4J = Path("/usr/share/java/args4j.jar")
+#: A JVM that lives for seconds spends most of them in its optimising compiler.
+GROOVY = ("env", "JAVA_OPTS=-XX:TieredStopAtLevel=1 -XX:+UseSerialGC", "groovy")
 
 #: A `java` that hands the jar to sh.
 JAVA = """#!/bin/sh

@@ -7,6 +7,7 @@ import pytest
 
 import yurt
 from tests.ci.jenkins.conftest import REAL
+from tests.rigs.jenkins_agents import GROOVY
 from tests.rigs.needs import ROOT, need_programs
 from yurt.ci.jenkins.requests import job_for
 
@@ -28,7 +29,7 @@ def test_the_example(site):
     site.copy_example("jenkins")
     (site / "drive.groovy").write_text(PIPELINE)
     files = site / "drive.groovy", ROOT / "jenkins/vars/yurtNode.groovy", site / "Jenkinsfile"
-    lint, script, test, _ = subprocess.check_output(["groovy", *files], text=True).splitlines()
+    lint, script, test, _ = subprocess.check_output([*GROOVY, *files], text=True).splitlines()
     worker = job_for(yurt.load(site.path), test, "/job/a/").worker
     assert (worker.image, worker.declared, worker.cpu) == ("internal/js:14", 4 << 30, 2)
 

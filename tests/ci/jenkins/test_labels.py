@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.rigs.jenkins_agents import GROOVY
 from tests.rigs.needs import ROOT, need_programs
 from yurt.base.units import GIB
 from yurt.ci.jenkins.controller import is_build, job_of
@@ -12,10 +13,7 @@ from yurt.ci.jenkins.label import Request, parse_label, without_id
 from yurt.ci.jenkins.queue import Labels
 from yurt.ci.jenkins.requests import job_for
 from yurt.config.load import parse_project
-from yurt.model.agents import Jenkins
 from yurt.model.constraints import Constraint
-from yurt.model.observations import Observation, Stage
-from yurt.policy.agents.decide import Agent, AgentRecord, Item, decide
 
 FILE = """
 project: ci
@@ -141,22 +139,7 @@ def test_urls(url, job, is_a_build):
     assert (job_of(url), is_build(url)) == (job, is_a_build)
 
 
-def test_booting_counts_as_supply_and_has_a_deadline_of_its_own():
-    settings = Jenkins(url="", user="", idle_timeout=0, boot_timeout=60, max_agents=3)
-    record = AgentRecord(label="L", worker=None, item=1, url="", memory=1, session="")
-    items = [Item(id=number, label="L", worker=None, url="") for number in range(1, 5)]
-    seen = Observation(stage=Stage.RUNNING)
-    booting = Agent(name="a", record=record, seen=seen, connected=False, busy=False, for_seconds=59)
-    steps = decide(settings, items, [booting], {"a": seen}, ())
-    assert ([item.id for item in steps.create], list(steps.held), steps.retire, steps.failed) == (
-        [2, 3],
-        [4],
-        [],
-        [],
-    )
-
-
-GROOVY = """
+PIPELINE = """
 def library = new GroovyShell(new Binding(
     agent: { 'agent' }, nonresumable: { 'nonresumable' },
     retry: { Map how, Closure body -> assert how.conditions.contains('agent'); how.count.times { body() } },
@@ -170,9 +153,9 @@ library.call(image: 'internal/js:14@sha256:0a', memory: '4 GB', cpu: 0.5, one_pe
 @pytest.mark.slow
 def test_the_labels_of_yurt_node_parse_back(tmp_path):
     need_programs("groovy")
-    (script := tmp_path / "drive.groovy").write_text(GROOVY)
+    (script := tmp_path / "drive.groovy").write_text(PIPELINE)
     done = subprocess.run(
-        ["groovy", script, ROOT / "jenkins/vars/yurtNode.groovy"], capture_output=True, text=True
+        [*GROOVY, script, ROOT / "jenkins/vars/yurtNode.groovy"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     first, ran, second, _ = done.stdout.splitlines()

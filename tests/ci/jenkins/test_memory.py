@@ -54,6 +54,10 @@ def test_every_pipeline_is_retried_larger(site):
     assert all(re.search(said, build["description"]) for build in builds)
     failing = site.jenkins.outcome(site.jenkins.yurt_node("bad", request, "echo once; exit 137"))
     assert (failing["result"], failing["console"].splitlines().count("once")) == ("FAILURE", 1)
+    # A refusal is not retried either, and shows in the console.
+    refused = site.jenkins.outcome(site.jenkins.yurt_node("evil", "image: 'evil'", "true"))
+    assert (refused["result"], len(refused["description"].splitlines())) == ("FAILURE", 1)
+    assert "no worker for yurt,image=evil: the image 'evil' is not allowed" in refused["console"]
     site.await_nothing_left()
     assert REAL or site.jenkins.admin("errors").json == 0
 
@@ -69,7 +73,7 @@ def test_a_service_grows_and_its_build_does_not(site):
     site.configure(services=services, attempts=1)
     site.serve()
     script = "echo $YURT_MEMORY_MB $(busybox wget -qO- 127.0.0.1:$YURT_SERVICE_DB_PORT_WEB/size)"
-    good = site.jenkins.yurt_node("a", "worker: 'host', services: ['db']", f"{SEEN}; {script}")
+    good = site.jenkins.build("a", "yurt,worker=host,service=db", f"{SEEN}; {script}")
     bad = site.jenkins.build("b", "yurt,worker=host,service=broken", "true")
     assert "64 64" in site.outcome_once_seen(good)["console"].splitlines()
     said = "lost its service broken (exited with status 1; it said: no licence)"

@@ -12,16 +12,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 on_both = pytest.mark.parametrize("site", ["local", "nomad"], indirect=True)
 
 
-def test_a_refusal_fails_a_pipeline_once_and_in_its_console(site):
-    site.configure()
-    site.serve()
-    build = site.jenkins.outcome(site.jenkins.yurt_node("a", "image: 'evil'", "true"))
-    assert (build["result"], len(build["description"].splitlines())) == ("FAILURE", 1)
-    assert (
-        "yurt: no worker for yurt,image=evil: the image 'evil' is not allowed" in build["console"]
-    )
-
-
 def test_an_item_that_cannot_be_cancelled_is_refused_once_and_let_in_by_an_edit(site):
     site.jenkins.admin("deny", ["Job/Cancel"])
     site.configure(workers=[])
