@@ -210,7 +210,7 @@ class Provisioner:
         try:
             await self._workers.launch(self._member(agent.name, agent.record))
         except NoCapacity as refusal:
-            held[agent.record.item] = refusal.args[0]
+            held[agent.record.item] = refusal.reason
         except _START_ERRORS as error:
             await self._give_up(agent, str(error))
 
