@@ -12,7 +12,7 @@ import yaml
 from tests.rigs.manual import blocks, commands_in_help
 from tests.rigs.needs import ROOT
 from tests.rigs.pools import PoolWorkspace
-from yurt.cli.main import COMMANDS, yurt
+from yurt.cli.group import COMMANDS, yurt
 from yurt.config.load import json_schema, parse_project
 
 PAGES = [

@@ -14,8 +14,8 @@ from yurt.model.results import RunResult
 from yurt.model.starting import EngineOptions
 from yurt.runs.choosing import run_to_resume
 from yurt.runs.file.perform import Request, perform
+from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
-from yurt.scheduler.state import Observer
 from yurt.store.store import Store
 
 

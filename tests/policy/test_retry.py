@@ -100,7 +100,7 @@ def test_sizes_tried(keys, cause, sizes, reason):
     tried, decision = failing(worker(keys), [cause] * 20)
     assert [each.memory // MIB for each in tried] == sizes
     assert decision.action is Action.FAIL
-    assert reason in decision.reason
+    assert reason in decision.reason.text
 
 
 def test_the_first_matching_rule_decides_and_each_has_its_own_budget():
@@ -109,13 +109,16 @@ def test_the_first_matching_rule_decides_and_each_has_its_own_budget():
     )
     tried, decision = failing(spec, [75, 1, "oom", 75, 1])
     assert [each.memory // MIB for each in tried] == [100, 100, 100, 200, 200]
-    assert (decision.action, decision.reason) == (Action.PAUSE, "rule 3: all 2 tries are spent")
+    assert (decision.action, decision.reason.text) == (
+        Action.PAUSE,
+        "rule 3: all 2 tries are spent",
+    )
     assert len(failing(spec, [3, 3])[0]) == 1
 
 
 def test_a_rule_that_the_user_did_not_write_is_not_named():
     spec = msgspec.structs.replace(worker("memory: 100MB"), retry=(NEVER_RETRY,))
-    assert failing(spec, ["oom"])[1].reason == "not retried"
+    assert failing(spec, ["oom"])[1].reason.text == "not retried"
 
 
 def test_modifiers_add_up():
@@ -154,7 +157,7 @@ def with_modifier(modifier):
 def test_a_python_modifier_is_held_to_the_cap():
     tried, decision = with_modifier(lambda _, old: replace(old, memory=old.memory * 3))
     assert [each.memory // MIB for each in tried] == [100, 300, 400]
-    assert "cap" in decision.reason
+    assert "cap" in decision.reason.text
 
 
 @pytest.mark.parametrize(
@@ -171,7 +174,7 @@ def test_a_python_modifier_is_held_to_the_cap():
 def test_a_faulty_modifier_fails_its_job(modifier, message):
     tried, decision = with_modifier(modifier)
     assert (len(tried), decision.action) == (1, Action.FAIL)
-    assert f"modifier 'mine' {message}" in decision.reason
+    assert f"modifier 'mine' {message}" in decision.reason.text
 
 
 CAUSES = ["oom", "timeout", "lost", "evicted", "start_failed", 75, 50660]
@@ -225,4 +228,4 @@ def test_an_exit_that_may_be_for_want_of_memory(keys, output, options, size, rea
     settings = Settings(memory=100 * MIB, cpu=1)
     decision = decide(worker(keys), failure, settings, {}, LIMITS, **options)
     retried_with = decision.settings.memory // MIB if decision.action is Action.RETRY else None
-    assert (retried_with, reason in decision.reason) == (size, True)
+    assert (retried_with, reason in decision.reason.text) == (size, True)

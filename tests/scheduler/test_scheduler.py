@@ -8,7 +8,7 @@ import pytest
 
 from tests.rigs.simulation import Machine
 from tests.rigs.workspace import spike
-from yurt.scheduler import attempt
+from yurt.policy.jobs import retry
 from yurt.store.store import Store
 
 
@@ -69,8 +69,8 @@ def test_a_retry_is_decided_outside_the_stores_lock(machine, monkeypatch):
             decided.append(real(*arguments, **options))
         return decided[-1]
 
-    decided, real = [], attempt.retry.decide
-    monkeypatch.setattr(attempt.retry, "decide", decide)
+    decided, real = [], retry.decide
+    monkeypatch.setattr(retry, "decide", decide)
     machine.simulate(machine.yurt("{a: {run: exit 1}}"))
     assert len(decided) == 1
 

@@ -4,7 +4,6 @@ import random
 from contextlib import closing
 from datetime import datetime, timedelta
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
@@ -12,7 +11,7 @@ import yurt
 from tests.rigs.needs import need
 from tests.rigs.pools import PoolWorkspace
 from tests.rigs.workspace import await_file
-from yurt.cli.main import main
+from yurt.cli import group
 
 
 def test_a_full_disk_gets_a_message_and_loses_nothing(work, sandbox):
@@ -55,7 +54,6 @@ def test_a_store_that_is_damaged_anywhere_gets_a_message(work, monkeypatch, caps
     used = [place for place, byte in enumerate(whole) if byte]
     monkeypatch.chdir(work.path)
     monkeypatch.setenv("YURT_STATE_DIR", str(work.state))
-    monkeypatch.setattr("yurt.cli.main.gc", Mock())
     chance, noticed = random.Random(0), 0
     for _ in range(60):
         damaged = bytearray(whole)
@@ -65,8 +63,7 @@ def test_a_store_that_is_damaged_anywhere_gets_a_message(work, monkeypatch, caps
                 each.unlink()
             file.write_bytes(damaged)
             monkeypatch.setattr("sys.argv", ["yurt", *command.split()])
-            with pytest.raises(SystemExit):  # And no other exception.
-                main()
+            group.run()  # It may fail, but raises nothing.
             noticed += "it is damaged: restore yurt.db" in capsys.readouterr().err
     assert noticed > 30
 

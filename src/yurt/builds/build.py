@@ -7,9 +7,8 @@ import resource
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from yurt.base.errors import InputError, YurtError
+from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.printing import printable
 from yurt.builds.catcher import Catcher
 from yurt.builds.intercept import support
@@ -17,22 +16,24 @@ from yurt.builds.intercept.interceptor import Interceptor
 from yurt.builds.intercept.unmanaged import Unmanaged
 from yurt.builds.shims.shims import Shims
 from yurt.builds.supervisor import Supervisor
-from yurt.builds.watch import Watch
+from yurt.builds.watch import BuildMonitor
 from yurt.config.project import Project
 from yurt.engines.base import Engine, Running
 from yurt.engines.choose import connected
+from yurt.machine.protocols import Machine
+from yurt.model.engines import is_remote
 from yurt.model.resources import Resources
 from yurt.model.results import BuildResult, Kind, RunResult
 from yurt.model.specs import WorkerSpec
 from yurt.model.starting import EngineOptions, StartFailed
 from yurt.model.states import Outcome, Status
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending, Inherit, Role, Worker
 from yurt.runs import opening
 from yurt.runs.session import close_dead_like, owning
+from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
-from yurt.scheduler.state import Observer
 from yurt.sizing.saved_sizes import read_saved
-from yurt.sizing.step_learning import StepLearning
+from yurt.sizing.step_sizer import StepSizer
 from yurt.sizing.workers import Size, new_worker
 from yurt.store.database import explained
 from yurt.store.runs import LiveRun, NewRun
@@ -65,7 +66,7 @@ def perform(
     store: Store, build: Build, observer: Observer, signals: Signals
 ) -> tuple[RunResult, Ending]:
     """Also gives how the build tool ended."""
-    if build.options.capabilities.has_scheduler:
+    if is_remote(build.options.engine):
         raise InputError(
             f"a build's steps share this machine's files and pipes, so {build.options.engine} "
             "cannot run them; make the whole build a job of a yurt.yaml, with "
@@ -92,15 +93,15 @@ async def _perform(
             f"--step needs interception, and {obstacle}; put yurt-step before the program instead"
         )
     async with connected(build.options, say) as engine, owning(store, engine) as owner:
-        assert engine.capacity
+        machine = engine.machine
+        assert machine
         await close_dead_like(store, new, say)
         run = opening.open_new(store, new, [], owner)
-        learning = StepLearning(
-            store.sizes, run.project, read_saved(workspace, say), engine.capacity
-        )
+        saved = read_saved(workspace, say)
+        sizer = StepSizer(store.learned(run.project), saved, machine.capacity)
         with explained(store.folder):
             folder = store.owners / owner / "steps"
-            supervisor = Supervisor(store, engine, run, learning, observer, folder)
+            supervisor = Supervisor(store, engine, machine, run, sizer, observer, folder)
             catcher = (
                 _shims(store, build, supervisor) if obstacle else _interceptor(build, supervisor)
             )
@@ -109,17 +110,17 @@ async def _perform(
         if obstacle:
             caught = "gcc, rustc" if "RUSTC_WRAPPER" in env else "gcc"
             say(f"only {caught} and yurt-step make steps, and no other compiler, since {obstacle}")
-        tool = _Tool(engine, supervisor, _worker(run, command, env, engine.capacity))
+        tool = _Tool(engine, machine, supervisor, _worker(run, command, env, machine.capacity))
         with signals.passed_on(supervisor.scheduler, tool.started):
             try:
-                ending = await tool.run()
+                ending = await tool.run(say)
             finally:
                 catcher.close()
                 supervisor.channel.close()
             with explained(store.folder):
                 store.runs.put_build(run.id, tool.result(build.command, ending))
             is_cancelled = ending.outcome is not Outcome.OK and (
-                supervisor.scheduler.cancelled or signals.has_ending
+                supervisor.scheduler.is_cancelled or signals.has_ending
             )
             status = Status.SUCCEEDED if ending.outcome is Outcome.OK else Status.FAILED
             await supervisor.scheduler.store_end(Status.CANCELLED if is_cancelled else status)
@@ -129,7 +130,7 @@ async def _perform(
 
 
 def _interceptor(build: Build, supervisor: Supervisor) -> Catcher:
-    unmanaged = Unmanaged(supervisor.is_tiny, lambda: supervisor.admission.free_resources().memory)
+    unmanaged = Unmanaged(supervisor.is_tiny, lambda: supervisor.governor.free_resources().memory)
     workspace, crash = str(build.project.workspace), supervisor.scheduler.crash
     return Interceptor(supervisor.channel, unmanaged, workspace, build.globs, crash)
 
@@ -141,7 +142,7 @@ def _shims(store: Store, build: Build, supervisor: Supervisor) -> Catcher:
 def _worker(
     run: LiveRun, command: tuple[str, ...], env: dict[str, str], capacity: Resources
 ) -> Worker:
-    worker = new_worker(
+    return new_worker(
         WorkerSpec(),
         Size(memory=capacity.memory, limit=capacity.memory, cpu=capacity.cpu),
         id=run.worker_id(0, 1),
@@ -151,58 +152,70 @@ def _worker(
         command=command,
         env=env,
         workspace=run.workspace,
-        log=None,
+        io=Inherit(),
+        role=Role.BUILD_TOOL,
     )
-    return replace(worker, is_job=True, is_build_tool=True)
 
 
 class _Tool:
-    """It runs beside the scheduler, which would admit it as a job and might evict it."""
+    """The tool runs beside the scheduler, which would admit it as a job and might evict it."""
 
-    def __init__(self, engine: Engine, supervisor: Supervisor, worker: Worker) -> None:
-        self._engine, self._supervisor, self._worker = engine, supervisor, worker
+    def __init__(
+        self, engine: Engine, machine: Machine, supervisor: Supervisor, worker: Worker
+    ) -> None:
+        self._engine, self._machine = engine, machine
+        self._supervisor, self._worker = supervisor, worker
         self._loop = asyncio.get_running_loop()
-        self._watch = Watch(engine, supervisor, self._loop.time())
+        self._monitor = BuildMonitor(machine, supervisor.governor, self._loop.time())
         self._running: Running | None = None
 
     def started(self) -> list[Running]:
         return [self._running] if self._running else []
 
-    async def run(self) -> Ending:
-        scheduler = self._supervisor.scheduler
+    async def run(self, say: Say) -> Ending:
         try:
-            self._running = await self._engine.start(self._worker, scheduler.observer.notice)
+            self._running = await self._engine.start(self._worker, lambda reason: say(reason.text))
         except StartFailed as failure:
-            return Ending(outcome=failure.outcome, detail=str(failure))
+            return failure.ending
+        # The tool must be stopped before it sees a step fail, or make keeps a half-written target.
+        self._supervisor.on_stop = self._stop
         self._supervisor.catcher.tool_started()
-        self._watch.look(self._running, self._loop.time())
+        self._look(self._running)
         # Each waiting step takes a descriptor. Only now, so that the tool keeps its own limit.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         watching = asyncio.create_task(self._watch_until_end(self._running))
-        # The scheduler cancels this when it stops. The tool must hear of that before it sees a step
-        # fail, or make would keep the step's half-written target.
-        awaited = asyncio.shield(watching)
-        awaited.add_done_callback(lambda _: self._running and self._running.stop(Outcome.CANCELLED))
         try:
-            await scheduler.drive(lambda: scheduler.after(awaited, [], lambda _: None))
+            await self._supervisor.scheduler.run(until=watching)
             return await watching
         finally:
             watching.cancel()
+
+    def _stop(self) -> None:
+        if self._running:
+            self._running.stop(Outcome.CANCELLED)
 
     async def _watch_until_end(self, running: Running) -> Ending:
         ending = asyncio.create_task(running.wait())
         try:
             while not (await asyncio.wait([ending], timeout=LOOK_SECONDS))[0]:
-                self._watch.look(running, self._loop.time())
+                self._look(running)
         finally:
             ending.cancel()
             self._running = None
-            self._supervisor.give_up()
+            self._supervisor.abandon()
         return ending.result()
 
+    def _look(self, tool: Running) -> None:
+        supervisor, now = self._supervisor, self._loop.time()
+        assert tool.processes
+        steps = [step.processes for step in supervisor.scheduler.running() if step.processes]
+        self._monitor.look(tool.processes, steps, len(supervisor.steps), now)
+        supervisor.catcher.look(tool)
+        supervisor.look_after_steps(now, is_tool_idle=self._monitor.is_tool_idle)
+
     def result(self, command: tuple[str, ...], ending: Ending) -> BuildResult:
-        watch, supervisor = self._watch, self._supervisor
+        monitor, supervisor = self._monitor, self._supervisor
         catcher, cores = supervisor.catcher, os.cpu_count() or 1
         most, seconds = supervisor.most_at_once, ending.seconds or 0.0
         asked = _JOBS_FLAG.findall(" ".join(command))
@@ -210,19 +223,19 @@ class _Tool:
             is_bound = asked[-1] != "" and int(asked[-1]) <= 2 * most
         else:
             is_bound = most > 1 or os.path.basename(command[0]) in _SERIAL_BY_DEFAULT
-        is_wasteful = watch.spare_seconds[most] > max(1.0, WASTED_SHARE * seconds)
+        is_wasteful = monitor.spare_seconds[most] > max(1.0, WASTED_SHARE * seconds)
         return BuildResult(
             command=list(map(printable, command)),
             exit_code=ending.exit_code,
             capacity_bytes=self._worker.limit,
-            peak_bytes=max(watch.peak, supervisor.largest_peak, ending.peak_bytes or 0),
-            memory=watch.memory.samples,
+            peak_bytes=max(monitor.peak, supervisor.largest_peak, ending.peak_bytes or 0),
+            memory=monitor.memory.samples,
             uncaught=sorted(map(printable, catcher.uncaught)),
             unmanaged=catcher.unmanaged_count,
             remarks=list(map(printable, catcher.remarks())),
-            held_to_one_core=bool(self._engine.share) and self._worker.cpu <= 1 < min(most, cores),
+            held_to_one_core=bool(self._machine.share) and self._worker.cpu <= 1 < min(most, cores),
             most_at_once=most,
             higher_j_would_help=is_bound
             and is_wasteful
-            and len(supervisor.scheduler.states) > most + 1 > 1,
+            and len(supervisor.scheduler.jobs) > most + 1 > 1,
         )

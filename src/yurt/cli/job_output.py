@@ -94,11 +94,14 @@ def _heading(name: str) -> str:
 
 
 def _group(state: JobState, attempt: AttemptResult, *, is_folded: bool) -> tuple[str, str]:
-    title = _on_one_line(state.name) + (f", attempt {attempt.number}" * (attempt.number > 1))
+    title = _on_one_line(state.name) + (f", attempt {attempt.number}" if attempt.number > 1 else "")
     if os.environ.get("GITHUB_ACTIONS") == "true" and is_folded:
         return f"::group::{title.replace('%', '%25')}\n", "::endgroup::\n"
     if os.environ.get("GITLAB_CI") == "true":
-        section, options = f"yurt_{state.id}_{attempt.number}", "[collapsed=true]" * is_folded
+        section, options = (
+            f"yurt_{state.id}_{attempt.number}",
+            "[collapsed=true]" if is_folded else "",
+        )
         began, erase = int(attempt.started.timestamp()), "\x1b[0K"
         return (
             f"{erase}section_start:{began}:{section}{options}\r{erase}{title}\n",

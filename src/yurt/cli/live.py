@@ -12,10 +12,12 @@ from yurt.base.units import format_duration, format_size
 from yurt.cli import terminal
 from yurt.cli.job_output import JobOutput
 from yurt.cli.progress import Lines
+from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
 from yurt.model.states import Status
 from yurt.runs import wording
-from yurt.scheduler.state import JobState, Progress
+from yurt.scheduler.observer import Progress
+from yurt.scheduler.state import JobState
 
 MOST_WAITING = 3
 MOST_LISTED = 50  # In a larger run, a job that simply succeeds leaves no line behind.
@@ -60,9 +62,9 @@ class LiveView(Lines):
             self.make_way()
             self.output.began(state, attempt)
 
-    def held_up(self, state: JobState) -> None:
+    def held_up(self, state: JobState, reason: Reason) -> None:
         if self._is_printing():
-            super().held_up(state)
+            super().held_up(state, reason)
 
     def is_worth_a_line(self, state: JobState) -> bool:
         return state.status is not Status.SUCCEEDED or self._total <= MOST_LISTED
@@ -86,11 +88,12 @@ class LiveView(Lines):
 
 
 def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
-    assert state.record
+    assert state.attempt
     assert state.running
-    used, size = state.running.usage(), state.record.memory_bytes
-    colour = "red" if used and used > 0.9 * size and size == state.record.limit_bytes else "green"
-    again = f", attempt {state.record.number}" if state.record.number > 1 else ""
+    record = state.attempt.record
+    used, size = state.running.usage(), record.memory_bytes
+    colour = "red" if used and used > 0.9 * size and size == record.limit_bytes else "green"
+    again = f", attempt {record.number}" if record.number > 1 else ""
     return (
         Text(f"  {state.name}", no_wrap=True),
         ProgressBar(
@@ -101,7 +104,7 @@ def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
             finished_style="yellow",
         ),
         Text(
-            f"{'?' if used is None else format_size(used)} of {wording.size_of(state.record)}",
+            f"{'?' if used is None else format_size(used)} of {wording.size_of(record)}",
             no_wrap=True,
         ),
         Text(f"{format_duration(round(state.running.elapsed))}{again}", style="dim", no_wrap=True),

@@ -3,10 +3,12 @@
 from yurt.base.units import counted
 from yurt.cli import terminal
 from yurt.cli.job_output import JobOutput, Mode
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.states import Status
 from yurt.runs import wording
-from yurt.scheduler.state import JobState, Observer
+from yurt.scheduler.observer import Observer
+from yurt.scheduler.state import JobState
 from yurt.store.runs import LiveRun
 
 
@@ -15,7 +17,7 @@ class Lines(Observer):
         self.run: int | None = None
         self.output = output or JobOutput(Mode.NONE)
         self._done = self._total = 0
-        self._held_up: dict[str, str] = {}
+        self._held_up: dict[str, tuple[Why, str]] = {}
 
     def line(self, text: str) -> None:
         (self.output.printer.line if self.output.printer else terminal.tell)(text)
@@ -52,7 +54,9 @@ class Lines(Observer):
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
         self._done += state.status not in (Status.PENDING, Status.RUNNING)
-        ending = wording.ending(attempt) + ("; that is allowed" * state.is_allowed_failure)
+        ending = wording.ending(attempt)
+        if state.is_allowed_failure:
+            ending += "; that is allowed"
         line = self._line_about(state, self.tinted(ending, state.status))
         if self.output.has_something(state, attempt):
             self.make_way()
@@ -65,7 +69,7 @@ class Lines(Observer):
         self._done += 1
         # The summary tells of those that are skipped or cancelled.
         if state.status in (Status.SUCCEEDED, Status.FAILED) and self.is_worth_a_line(state):
-            self._about(state, self.tinted(state.reason or "ok", state.status))
+            self._about(state, self.tinted(str(state.reason or "ok"), state.status))
 
     def is_worth_a_line(self, state: JobState) -> bool:
         return True
@@ -74,12 +78,11 @@ class Lines(Observer):
         if attempt.left_behind:
             self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
 
-    def held_up(self, state: JobState) -> None:
-        # Once for each kind of reason, though its figures keep changing.
-        kind = (state.reason or "").partition(";")[0]
-        if self._held_up.get(state.name) != kind:
-            self._held_up[state.name] = kind
-            self._about(state, state.reason or "")
+    def held_up(self, state: JobState, reason: Reason) -> None:
+        # Once for each thing that it waits for, though the figures keep changing.
+        if self._held_up.get(state.name) != (reason.kind, reason.subject):
+            self._held_up[state.name] = reason.kind, reason.subject
+            self._about(state, reason.text)
 
     def _about(self, state: JobState, text: str) -> None:
         self.line(self._line_about(state, text))

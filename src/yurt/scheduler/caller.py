@@ -1,53 +1,57 @@
-"""How a source of jobs takes part in their attempts."""
+"""What a source of jobs gives the scheduler: a file's run, `yurt exec` or a build."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
 
 from yurt.model.results import AttemptResult
-from yurt.model.worker import Worker
+from yurt.model.worker import Ending, Worker
 from yurt.policy.jobs.retry import Decision
-from yurt.scheduler.state import JobState
+from yurt.scheduler.gates import Gate
+from yurt.scheduler.state import Attempt, JobState
+
+#: Says what follows a job's failed attempt, given the end of what that attempt wrote.
+Judge = Callable[[JobState, AttemptResult, str], Decision]
 
 
-class Caller:
-    """The asynchronous methods run outside any transaction. These do nothing."""
+class AttemptIO:
+    """Connects attempts to their files and streams. This one leaves them as they are.
 
-    #: Whether a success may be stored with the next transaction, if nothing waits for its room.
-    may_store_late = False
+    Each attempt gets `open`, `close`, and then `undo` or `commit`; or both, if `undo` fails. All
+    run outside any transaction, may take long, and are cancelled when the job is.
+    """
 
-    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
+    async def open(self, attempt: Attempt, worker: Worker) -> Worker:
         return worker
 
-    async def after_attempt(self, state: JobState, record: AttemptResult) -> None: ...
-
-    def judge(self, state: JobState, record: AttemptResult) -> Decision | None:
-        """What follows a failure, if that is not for the job's retry rules to say."""
-        return None
+    async def close(self, attempt: Attempt, ending: Ending) -> Ending:
+        """Gives the ending to store, which is a failure if, say, an output is missing."""
+        return ending
 
     def output_of(self, record: AttemptResult) -> str:
-        """The end of what a failed attempt wrote."""
+        """The end of what a failed attempt, or its failed service, wrote."""
         return ""
 
-    def retry_obstacle(self) -> str | None:
-        """Why another attempt could not start as the first one did."""
+    async def undo(self, attempt: Attempt) -> str | None:
+        """Get ready for a retry. Gives the reason if that cannot be done, and the job fails."""
         return None
 
-    async def before_retry(self, state: JobState) -> str | None:
-        """Undo the failed attempt. Gives the reason if it cannot, and the job then fails."""
-        return None
+    async def commit(self, attempt: Attempt) -> None:
+        """The attempt was the job's last."""
 
-    async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None: ...
-
-    def defers(self, state: JobState) -> bool:
-        """True if the job is not ready to run again, and the caller will submit it when it is."""
-        return False
-
-    def concluded(self, state: JobState) -> None:
-        """The job has its final status. Called inside the transaction, and may submit others."""
-
-    def spares(self, state: JobState) -> bool:
-        """True if the job is to run even though the scheduler is stopping."""
-        return False
-
-    def left_out(self, states: list[JobState]) -> None:
-        """They were pending, and will not start. Called inside a transaction."""
-
-    def pausing(self) -> None:
+    def pause(self) -> None:
         """The process is about to be suspended."""
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    judge: Judge
+    io: AttemptIO = AttemptIO()
+    gates: Sequence[Gate] = ()
+    #: Called in the transaction that stores a job's end. Jobs that it submits start in that one.
+    on_end: Callable[[JobState], None] = lambda _: None
+    #: Called when the run is stopped, before any job hears of it.
+    on_stop: Callable[[], None] = lambda: None
+    #: Whether each job starts new processes, and so waits while the machine is short of them.
+    is_throttled: bool = True
+    #: Whether a success may be stored with the next step, if nothing waits for its room.
+    may_store_late: bool = False

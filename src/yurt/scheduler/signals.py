@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from signal import SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGUSR1, SIGUSR2
 
 from yurt.base import watchdog
+from yurt.base.procfs import status_field
 from yurt.engines.base import Running
 from yurt.scheduler.scheduler import Scheduler
 
@@ -103,13 +104,15 @@ def _not_ignored(numbers: tuple[signal.Signals, ...]) -> set[signal.Signals]:
 
 
 def _pause(scheduler: Scheduler, commands: list[Running], number: int, to_group: bool) -> None:
-    if all([each.pause(to_group=to_group) for each in commands]):  # noqa: C419
+    local = [running.processes for running in commands if running.processes]
+    have_paused = [processes.pause(to_group=to_group) for processes in local]
+    if all(have_paused):
         scheduler.step_aside()
         handler = signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)  # Returns on SIGCONT.
         signal.signal(number, handler)
-    for each in commands:
-        each.resume()
+    for processes in local:
+        processes.resume()
 
 
 class _GroupWitness:
@@ -141,10 +144,7 @@ class _GroupWitness:
         return time.monotonic() - self._claimed_at.get(number, -math.inf) < _SAME_SIGNAL_SECONDS
 
     def _pending(self, pid: int) -> list[int]:
-        mask = 0
-        # Being out of descriptors must not lose a signal.
-        with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-            mask = int(status.read().partition(b"ShdPnd:")[2].split()[0], 16)
+        mask = status_field(pid, "ShdPnd", 16)
         return [number for number in self._numbers if mask >> number - 1 & 1]
 
     def close(self) -> set[int]:

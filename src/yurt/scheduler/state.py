@@ -1,124 +1,90 @@
-"""A job as the scheduler sees it during a run, and the hooks for showing that to people."""
+"""What the scheduler keeps of a job and of its attempt. Others only read it."""
 
 import asyncio
-from collections.abc import Collection
 
-from msgspec import Struct, msgpack
-from msgspec.structs import replace
+from msgspec import Struct
 
 from yurt.engines.base import Running
+from yurt.model.reasons import waits
+from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
 from yurt.model.specs import Job
 from yurt.model.states import Outcome, Status
-from yurt.policy.capacity.accounts import Claim
-from yurt.policy.jobs.retry import Limits, Settings
-from yurt.store.runs import LiveRun
-
-WAITS_FOR_ROOM = "waits for room"
+from yurt.policy.jobs.lifecycle import Concluded, Lifecycle, Retried
+from yurt.policy.jobs.retry import Action, Decision
+from yurt.scheduler.sizes import JobSizes
 
 
-class Plan(Struct):
-    """A job's next attempt, stored so that it survives a restart."""
-
-    settings: Settings
-    not_before: float  # Wall-clock time.
-    wait: float  # Bounds the rest of the wait, should the clock have been set back.
-    service_sizes: dict[str, int] = {}
-
-    @staticmethod
-    def decode(blob: bytes) -> "Plan":
-        return msgpack.decode(blob, type=Plan)
-
-
-class JobState(Struct, eq=False):
+class Attempt(Struct, eq=False):
     job: Job
-    id: int
-    limits: Limits
+    job_id: int
+    record: AttemptResult
+    is_recovered: bool = False  # A dead yurt started it.
+    is_stopped: bool = False
+    task: asyncio.Task[None] | None = None
+    running: Running | None = None  # While its command runs.
+    ended: Running | None = None  # The engine keeps its ending until that is acknowledged.
+    decision: Decision | None = None  # After a failure.
+
+    @property
+    def is_to_be_repeated(self) -> bool:
+        """An attempt that died with an earlier yurt has no decision, and is repeated too."""
+        return self.decision.action is Action.RETRY if self.decision else self.record.interrupted
+
+    def event(self, now: float) -> Retried | Concluded:
+        """What its ending means for the job."""
+        if self.record.interrupted and not self.decision:
+            return Retried(waits.ROOM)
+        if not (decision := self.decision):
+            is_ok = self.record.outcome is Outcome.OK
+            return Concluded(Status.SUCCEEDED if is_ok else Status.CANCELLED)
+        if decision.action is Action.RETRY:
+            return Retried(decision.reason, now + decision.wait if decision.wait else 0.0)
+        is_paused = decision.action is Action.PAUSE
+        return Concluded(Status.PAUSED if is_paused else Status.FAILED, decision.reason)
+
+    def stop(self, *, at_once: bool) -> None:
+        self.is_stopped = True
+        if self.running:
+            self.running.stop(Outcome.CANCELLED, at_once=at_once)
+        else:
+            # Later, so that the task has begun and can report its own end.
+            asyncio.get_running_loop().call_soon(self._interrupt)
+
+    def _interrupt(self) -> None:
+        if self.running:
+            self.running.stop(Outcome.CANCELLED)
+        elif self.task and not self.task.cancelling():
+            self.task.cancel()
+
+
+class JobState(Struct, eq=False, kw_only=True):
+    job: Job
+    id: int  # Of its row in the store.
+    life: Lifecycle
+    sizes: JobSizes
     attempts: int = 0
     priority: float = 0.0
-    status: Status = Status.PENDING
-    reason: str | None = None
-    input_bytes: int | None = None
-    peers: str | None = None  # Once the pools that it needs are ready.
-    settings: Settings | None = None  # Of the latest or the planned attempt.
-    service_sizes: dict[str, int] = {}  # Likewise.
-    claim: tuple[int, Claim] | None = None  # With the revision of the sizes that it rests on.
-    failures: dict[str, int] = {}
-    suspect_size: int = 0  # It failed at this size, perhaps for want of memory.
-    queued: float = 0.0  # When it last began to wait for room.
-    record: AttemptResult | None = None  # The attempt under way.
-    task: asyncio.Task[None] | None = None
-    running: Running | None = None
+    not_before: float = 0.0  # When a retry that a dead yurt planned is due.
+    failures: dict[str, int] = {}  # So far, for each retry rule.
+    attempt: Attempt | None = None
 
     @property
     def name(self) -> str:
         return self.job.name
 
     @property
-    def is_allowed_failure(self) -> bool:
-        return self.status is Status.FAILED and self.job.control.allow_failure
+    def status(self) -> Status:
+        return self.life.status
 
     @property
-    def own_limits(self) -> Limits:
-        """What is left for the job itself, beside its services."""
-        if not (services := self.job.worker.services):
-            return self.limits
-        return replace(
-            self.limits,
-            memory=self.limits.memory - sum(self.service_sizes.values()),
-            cpu=self.limits.cpu - sum(each.reserved_cpu for each in services.values()),
-        )
+    def reason(self) -> Reason | None:
+        return self.life.reason
 
-    def resume_with(self, settings: Settings) -> None:
-        """Take settings from before a restart, cut down to a capacity that may have shrunk."""
-        limits = self.own_limits
-        memory, cpu = min(settings.memory, limits.memory), min(settings.cpu, limits.cpu)
-        self.settings = Settings(memory=memory, cpu=cpu, timeout=settings.timeout, env=settings.env)
+    @property
+    def running(self) -> Running | None:
+        return self.attempt.running if self.attempt else None
 
-    def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
-        if self.running:
-            self.running.stop(outcome, at_once=at_once)
-        elif self.task and not self.task.cancelling():
-            # Later, so that the task has begun and can report its own end.
-            asyncio.get_running_loop().call_soon(self._cancel_start, outcome)
-
-    def _cancel_start(self, outcome: Outcome) -> None:
-        if self.running:
-            self.running.stop(outcome)
-        elif self.task and not self.task.cancelling():
-            self.task.cancel()
-
-
-class Progress(Struct, frozen=True):
-    done: int
-    total: int
-    active: Collection[JobState]
-    waiting: Collection[JobState]  # The first few that are ready but held up.
-
-
-class Observer:
-    """Hears of each step after it is stored. This one ignores them all."""
-
-    def notice(self, message: str) -> None: ...
-
-    def run_began(self, run: LiveRun, total: int, done: int) -> None: ...
-
-    def focus(self, job: str) -> None:
-        """The run is for this one job, which will run by itself."""
-
-    def jobs_added(self, count: int) -> None: ...
-
-    def ended_unrun(self, state: JobState) -> None:
-        """It has its final status, and no attempt gave it that."""
-
-    def attempt_began(self, state: JobState, attempt: AttemptResult) -> None: ...
-
-    def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None: ...
-
-    def held_up(self, state: JobState) -> None:
-        """Something outside this run keeps the job from starting; `state.reason` says what."""
-
-    def pausing(self) -> None:
-        """The process is about to stop, and leave the terminal to the shell."""
-
-    def progress(self, progress: Progress) -> None: ...
+    @property
+    def is_allowed_failure(self) -> bool:
+        return self.life.result is Status.FAILED and self.job.control.allow_failure

@@ -23,13 +23,14 @@ class UsageRecorder:
 
     def sample(self, now: float, active: Iterable[JobState], others: Resources) -> None:
         self._due = now + SAMPLE_SECONDS
-        is_remote = self._engine.capacity is None
+        is_remote = self._engine.machine is None
         uses: list[int | None] = []
         reserved, cpu = 0, 0.0
         for state in active:
-            running, record = state.running, state.record
-            if not record or (is_remote and not running):  # It has no node yet.
+            running = state.running
+            if not state.attempt or (is_remote and not running):  # It has no node yet.
                 continue
+            record = state.attempt.record
             is_measured = running and not (is_remote and running.elapsed < REMOTE_SECONDS)
             uses.append(used := running.usage() if running and is_measured else None)
             services = record.services.values()
@@ -44,10 +45,10 @@ class UsageRecorder:
         """None until there is enough to draw."""
         if len(self._series.samples) < 2:
             return None
-        capacity = self._engine.capacity
+        machine = self._engine.machine
         return UsageTrace(
             capacity_bytes=self._engine.total_memory(),
-            capacity_cpu=capacity.cpu if capacity else None,
+            capacity_cpu=machine.capacity.cpu if machine else None,
             samples=self._series.samples,
         )
 

@@ -1,111 +1,74 @@
-"""From a job to the worker for one of its attempts."""
+"""From a job and its sizes to the record and the worker of one attempt."""
 
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from yurt.engines.base import Engine
-from yurt.machine.ledger.admission import claim_for
-from yurt.model.resources import Resources
 from yurt.model.results import AttemptResult, Kind, Waits
 from yurt.model.specs import Job
-from yurt.model.worker import Worker
-from yurt.policy.capacity.accounts import Claim
-from yurt.policy.jobs.retry import Limits, Settings
-from yurt.scheduler.state import JobState
-from yurt.sizing.learning import Learning
-from yurt.sizing.services import service_sizes, with_services
-from yurt.sizing.workers import Size, learned_memory, memory_limit, new_worker
+from yurt.model.worker import Files, Inherit, Log, Role, Worker
+from yurt.policy.jobs.retry import Limits
+from yurt.scheduler.sizes import JobSizes
+from yurt.sizing.services import with_services
+from yurt.sizing.workers import Size, memory_limit, new_worker
 from yurt.store.runs import LiveRun
 
 
-def limits_for(engine: Engine, job: Job) -> Limits:
+def limits_for(engine: Engine, job: Job, taken: int = 0) -> Limits:
+    """`taken` is memory that the job can never have."""
     largest = engine.largest(job.worker)
-    return Limits(largest.memory, largest.cpu, engine.elastic)
+    return Limits(largest.memory - taken, largest.cpu, engine.elastic)
 
 
-def next_settings(state: JobState, learning: Learning) -> Settings:
-    """Those that are planned, or else learned. It also sizes the job's services."""
-    job = state.job
-    if job.worker.services:
-        planned = state.service_sizes if state.settings else None
-        state.service_sizes = service_sizes(job, state.limits.memory, learning, planned)
-        if state.settings:
-            state.resume_with(state.settings)
-    if state.settings:
-        return state.settings
-    memory = learned_memory(job, state.own_limits.memory, learning, state.input_bytes)
-    cpu = state.own_limits.cpu if job.worker.takes_all_cpu else job.worker.cpu
-    return Settings(memory=memory, cpu=cpu, timeout=job.timeout)
-
-
-def claim_of(state: JobState, run: LiveRun, engine: Engine, learning: Learning) -> Claim:
-    """For its next attempt. It is worked out again only when more has been learned."""
-    spec = state.job.worker
-    if not state.settings and state.claim and state.claim[0] == learning.revision:
-        return state.claim[1]
-    settings = next_settings(state, learning)
-    cpu = settings.cpu + sum(each.reserved_cpu for each in spec.services.values())
-    size = Resources.of(cpu, settings.memory + sum(state.service_sizes.values()))
-    claim = claim_for(engine, spec, run.project, size, step=run.kind is Kind.BUILD)
-    state.claim = learning.revision, claim
-    return claim
-
-
-def new_attempt(run: LiveRun, state: JobState, now: float) -> AttemptResult:
-    settings, limits = state.settings, state.own_limits
+def new_record(
+    sizes: JobSizes, number: int, log_name: str | None, now: float, queued_at: float
+) -> AttemptResult:
+    spec, settings, limits = sizes.job.worker, sizes.settings, sizes.own_limits
     assert settings
-    limit = memory_limit(
-        state.job.worker, settings.memory, settings.cpu, limits.memory, elastic=limits.elastic
-    )
+    limit = memory_limit(spec, settings.memory, settings.cpu, limits.memory, elastic=limits.elastic)
     record = AttemptResult(
-        number=state.attempts,
+        number=number,
         memory_bytes=settings.memory,
         limit_bytes=limit,
         cpu=settings.cpu,
         timeout=settings.timeout,
         started=datetime.fromtimestamp(now, UTC),
-        waits=Waits(room=round(now - state.queued, 3)),
-        log=f"{state.id}.{state.attempts}.log" if run.logs else None,
+        waits=Waits(room=round(now - queued_at, 3)),
+        log=log_name and f"{log_name}.log",
     )
-    for name, service in state.job.worker.services.items():
+    for name, service in spec.services.items():
         record.services[name] = AttemptResult(
-            number=record.number,
-            memory_bytes=state.service_sizes[name],
-            limit_bytes=state.service_sizes[name],
+            number=number,
+            memory_bytes=sizes.services[name],
+            limit_bytes=sizes.services[name],
             cpu=service.reserved_cpu,
             started=record.started,
-            log=record.log and f"{state.id}.{state.attempts}.{name}.log",
+            log=log_name and f"{log_name}.{name}.log",
         )
     return record
 
 
-def make_worker(run: LiveRun, state: JobState, record: AttemptResult) -> Worker:
-    job, settings = state.job, state.settings
+def make_worker(run: LiveRun, job_id: int, sizes: JobSizes, record: AttemptResult) -> Worker:
+    job, settings = sizes.job, sizes.settings
     assert settings
     identity = {"YURT_RUN": str(run.id), "YURT_JOB": job.name, "YURT_ATTEMPT": str(record.number)}
-    env = job.env | job.worker.env | settings.env | identity
     worker = new_worker(
         job.worker,
         Size(memory=settings.memory, limit=record.limit_bytes, cpu=settings.cpu),
-        id=run.worker_id(state.id, record.number),
+        id=run.worker_id(job_id, record.number),
         id_prefix=run.id_prefix,
         name=job.name,
         project=run.project,
         command=job.argv() if run.kind is Kind.RUN else job.command,
-        env=env,
+        env=job.env | job.worker.env | settings.env | identity,
         workspace=run.workspace,
-        log=record.log and f"{run.logs}/{record.log}",
+        io=Log(f"{run.logs}/{record.log}") if record.log else Inherit(),
+        role=Role.JOB,
     )
     if services := record.services.items():
-        sizes = {name: each.memory_bytes for name, each in services}
-        logs = {name: each.log and f"{run.logs}/{each.log}" for name, each in services}
-        worker = with_services(worker, sizes, job.env | identity, logs, job.path)
-    return replace(
-        worker,
-        inputs=job.inputs,
-        outputs=job.outputs,
-        timeout=settings.timeout,
-        peers=state.peers,
-        is_job=True,
-    )
+        memory = {name: service.memory_bytes for name, service in services}
+        logs = {name: service.log and f"{run.logs}/{service.log}" for name, service in services}
+        worker = with_services(worker, memory, job.env | identity, logs, job.path)
+    files = Files(inputs=job.inputs, outputs=job.outputs)
+    return replace(worker, files=files, timeout=settings.timeout)

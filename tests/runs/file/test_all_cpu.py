@@ -6,7 +6,6 @@ import pytest
 
 import yurt
 from tests.rigs.results import log
-from yurt.model.capabilities import CAPABILITIES
 from yurt.model.specs import WorkerSpec
 from yurt.sizing.fit import why_unschedulable
 
@@ -36,5 +35,5 @@ def test_it_is_refused_where_it_has_no_meaning(run, text):
 
 
 def test_it_is_refused_on_a_cluster():
-    nomad = SimpleNamespace(capabilities=CAPABILITIES["nomad"])
+    nomad = SimpleNamespace(machine=None)
     assert "give a number of cores" in why_unschedulable(nomad, WorkerSpec().with_cpu("all"))

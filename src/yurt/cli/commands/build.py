@@ -11,9 +11,11 @@ from yurt.builds.shims.shims import is_in_build
 from yurt.cli import build_summary, options, reports, terminal
 from yurt.cli.statuses import status_of_command
 from yurt.config.bare import bare_project
+from yurt.model.reasons.reason import Reason, Why
 from yurt.runs import wording
+from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
-from yurt.scheduler.state import JobState, Observer
+from yurt.scheduler.state import JobState
 from yurt.store.store import Store
 
 
@@ -94,7 +96,7 @@ class _Remarks(Observer):
     def notice(self, message: str) -> None:
         terminal.notice(message)
 
-    def held_up(self, state: JobState) -> None:
-        if "other yurt" in (state.reason or "") and not self._has_waited:
+    def held_up(self, state: JobState, reason: Reason) -> None:
+        if reason.kind is Why.ROOM_HELD_BY_OTHERS and not self._has_waited:
             self._has_waited = True
-            self.notice(f"{state.name} {state.reason}")
+            self.notice(f"{state.name} {reason}")

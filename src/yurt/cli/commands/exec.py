@@ -10,19 +10,18 @@ from yurt.base import units
 from yurt.base.errors import InputError, suggest
 from yurt.cli import options, terminal
 from yurt.cli.statuses import EXEC_FAILED, status_of_command
-from yurt.config.bare import bare_project
-from yurt.config.keys.worker_keys import parse_cpu_or_all, parse_memory_or_auto
-from yurt.config.keys.workers import conflicts
 from yurt.config.project import Project
+from yurt.config.worker_values import conflicts, parse_cpu_or_all, parse_memory_or_auto
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.specs import Job, Memory, WorkerSpec
 from yurt.model.states import Outcome, Status
-from yurt.policy.capacity.waiting import NEVER_FREED
 from yurt.policy.jobs.retry import NEVER_RETRY
 from yurt.runs import wording
 from yurt.runs.exec.command import Command, execute
+from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
-from yurt.scheduler.state import JobState, Observer
+from yurt.scheduler.state import JobState
 from yurt.store.store import Store
 
 
@@ -131,6 +130,8 @@ def _project(
     if not (required or wanted):
         return Project(name="", workspace=Path.cwd())
     if not required:
+        from yurt.config.bare import bare_project
+
         return bare_project(file)
     from yurt.config.load import load
 
@@ -147,16 +148,16 @@ class _Remarks(Observer):
     def notice(self, message: str) -> None:
         terminal.notice(message)
 
-    def held_up(self, state: JobState) -> None:
+    def held_up(self, state: JobState, reason: Reason) -> None:
         # Once, and again if it turns out that no job's end will help.
-        if (is_stuck := NEVER_FREED in (state.reason or "")) not in self._told:
+        if (is_stuck := reason.kind is Why.ROOM_NEVER_FREED) not in self._told:
             self._told.add(is_stuck)
-            self.notice(f"{state.name} {state.reason}")
+            self.notice(f"{state.name} {reason}")
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
         if attempt.left_behind:
             self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
-        is_plain = not self._retries or attempt.decision in (None, "not retried")
+        is_plain = not self._retries or attempt.decision_kind in (None, Why.NOT_RETRIED)
         if attempt.outcome is Outcome.EXIT and (attempt.exit_code is None or attempt.detail):
             is_plain = False
         if is_plain and attempt.outcome in (Outcome.OK, Outcome.EXIT, Outcome.CANCELLED):
@@ -166,4 +167,4 @@ class _Remarks(Observer):
             text += "; raise --memory, or give --memory-max to retry with more"
         elif attempt.outcome is Outcome.EVICTED and not self._retries:
             text += ", as memory ran out around it; give --memory-max to run it again"
-        self.notice(f"{state.name}: {text.replace('raise memory_max', 'raise --memory-max')}")
+        self.notice(f"{state.name}: {text}")

@@ -18,7 +18,7 @@ def locks(names: Sequence[str]) -> Reason:
 
 
 def lock_held(name: str, holder: str) -> Reason:
-    return Reason(Why.LOCK, f"waits for the lock {name}; {holder} holds it")
+    return Reason(Why.LOCK, f"waits for the lock {name}; {holder} holds it", subject=name)
 
 
 def pools(names: Sequence[str]) -> Reason:
@@ -27,3 +27,20 @@ def pools(names: Sequence[str]) -> Reason:
 
 def shortage(of: str) -> Reason:
     return Reason(Why.SHORTAGE, f"waits for {of}")
+
+
+# What held a job up, once it has passed. These are the `turn` of its result.
+
+
+def turn_after(job: str) -> Reason:
+    return Reason(Why.MAX_PARALLEL, "max_parallel", job=job)
+
+
+def turn_for_lock(name: str, *, job: str | None = None, outsider: str | None = None) -> Reason:
+    """The last holder was a `job` of the same run, or an `outsider`."""
+    held = f", which {outsider} held" if outsider else ""
+    return Reason(Why.LOCK, f"the lock {name}{held}", job=job)
+
+
+def turn_for_pools(names: Sequence[str]) -> Reason:
+    return Reason(Why.POOL, f"the pool {', '.join(names)}")

@@ -3,20 +3,18 @@
 import graphlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from msgspec import Struct
-
+from yurt.model.reasons import causes
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.specs import Job, When, is_in_order
 
 
-class Cause(Struct, frozen=True):
-    """Why a job did not succeed. Those that are skipped for it have the same."""
+class Released(NamedTuple):
+    """A job that waits no longer."""
 
-    text: str
-    is_failure: bool = True
-
-
-Verdict = tuple[Job, Cause | None]  # A job that may start, or why it is skipped.
+    job: Job
+    skipped_for: Reason | None  # Without one, it may start.
 
 
 class Graph:
@@ -31,35 +29,35 @@ class Graph:
         self._dependents: dict[str, list[Job]] = {}
         self._unmet: dict[str, int] = {}
         self._unfinished = Counter[str]()
-        self._causes: dict[str, Cause] = {}
+        self._causes: dict[str, Reason] = {}
         self._decided: set[str] = set()
         self._ended: set[str] = set()
 
-    def begin(self, done: Collection[str] = ()) -> list[Verdict]:
+    def begin(self, done: Collection[str] = ()) -> list[Released]:
         self._decided.update(done)
         self._ended.update(done)
         return self.add(self._jobs)
 
-    def add(self, jobs: Sequence[Job]) -> list[Verdict]:
+    def add(self, jobs: Sequence[Job]) -> list[Released]:
         self._unfinished.update(name for job in jobs for name in _names(job))
         for job in jobs:
             self._link(job, job.waits_for)
         return self._go_on([job for job in jobs if not self._unmet[job.name]])
 
-    def postpone(self, job: Job, needs: Sequence[str]) -> list[Verdict]:
+    def postpone(self, job: Job, needs: Sequence[str]) -> list[Released]:
         """A job that was free to start, and has not, needs these too."""
         self._decided.remove(job.name)
         self._link(job, needs)
         if cause := next(filter(None, map(self._causes.get, needs)), None):
-            return [(job, cause), *self.end(job, cause)]
+            return [Released(job, cause), *self.end(job, cause)]
         return self._go_on([] if self._unmet[job.name] else [job])
 
-    def end(self, job: Job, cause: Cause | None = None) -> list[Verdict]:
-        """With no cause, it counts as a success. Each job gets one verdict at most."""
+    def end(self, job: Job, cause: Reason | None = None) -> list[Released]:
+        """With no cause, it counts as a success. Each job is released once at most."""
         if job.name in self._ended:
             return []
-        verdicts: list[Verdict] = []
-        return self._go_on(self._mark_ended(job, cause, verdicts), verdicts)
+        released: list[Released] = []
+        return self._go_on(self._mark_ended(job, cause, released), released)
 
     def _link(self, job: Job, names: Sequence[str]) -> None:
         awaited = [name for name in names if self._unfinished[name]]
@@ -67,53 +65,59 @@ class Graph:
         for name in awaited:
             self._dependents.setdefault(name, []).append(job)
 
-    def _mark_ended(self, first: Job, cause: Cause | None, verdicts: list[Verdict]) -> list[Job]:
-        """It, and the jobs that are skipped for it. Gives those of them that wait for nothing."""
+    def _mark_ended(self, first: Job, cause: Reason | None, released: list[Released]) -> list[Job]:
+        """End a job, and skip those that need it. Gives the ones that wait for nothing more."""
         ended = [first]
         self._decided.add(first.name)
         for job in ended:
             self._ended.add(job.name)
-            for name in _names(job) if cause else ():
-                assert cause
-                if (known := self._causes.get(name)) and known.is_failure >= cause.is_failure:
+            if not cause:
+                continue
+            for name in _names(job):
+                known = self._causes.get(name)
+                if known and _is_failure(known) >= _is_failure(cause):
                     continue
                 self._causes[name] = cause
-                for each in self._dependents.get(name, ()):
-                    is_spared = each.control.outlasts_failure or name in each.control.after
-                    if not (is_spared or each.name in self._decided):
-                        self._decided.add(each.name)
-                        verdicts.append((each, cause))
-                        ended.append(each)
+                for dependent in self._dependents.get(name, ()):
+                    is_spared = (
+                        dependent.control.outlasts_failure or name in dependent.control.after
+                    )
+                    if not (is_spared or dependent.name in self._decided):
+                        self._decided.add(dependent.name)
+                        released.append(Released(dependent, cause))
+                        ended.append(dependent)
         return [job for job in ended if not self._unmet[job.name]]
 
-    def _go_on(self, free: list[Job], verdicts: list[Verdict] | None = None) -> list[Verdict]:
+    def _go_on(self, free: list[Job], released: list[Released] | None = None) -> list[Released]:
         """For jobs that have nothing left to wait for."""
-        verdicts = verdicts or []
+        released = released or []
         for job in free:
             if job.name in self._ended:
                 free += self._freed_by(job)
                 continue
             self._decided.add(job.name)
-            verdicts.append((job, cause := self._reason_to_skip(job)))
+            cause = self._reason_to_skip(job)
+            released.append(Released(job, cause))
             if cause:
-                free += self._mark_ended(job, cause, verdicts)
-        return verdicts
+                free += self._mark_ended(job, cause, released)
+        return released
 
     def _freed_by(self, job: Job) -> list[Job]:
         freed = []
         for name in _names(job):
             self._unfinished[name] -= 1
-            for each in () if self._unfinished[name] else self._dependents.pop(name, ()):
-                self._unmet[each.name] -= 1
-                if not self._unmet[each.name]:
-                    freed.append(each)
+            if self._unfinished[name]:
+                continue
+            for dependent in self._dependents.pop(name, ()):
+                self._unmet[dependent.name] -= 1
+                if not self._unmet[dependent.name]:
+                    freed.append(dependent)
         return freed
 
-    def _reason_to_skip(self, job: Job) -> Cause | None:
+    def _reason_to_skip(self, job: Job) -> Reason | None:
         if job.control.when is When.FAILURE:
-            causes = filter(None, map(self._causes.get, job.waits_for))
-            has_failure = any(cause.is_failure for cause in causes)
-            return None if has_failure else Cause(f"nothing before {job.name} failed", False)
+            has_failure = any(_is_failure(self._causes.get(name)) for name in job.waits_for)
+            return None if has_failure else causes.nothing_failed(job.name)
         if not self._causes or job.control.when is When.ALWAYS:
             return None
         return next(filter(None, map(self._causes.get, job.needs)), None)
@@ -147,8 +151,8 @@ def still_done(jobs: Sequence[Job], unchanged_successes: Iterable[str]) -> set[s
     """The jobs that a resumed run can skip: they succeeded, and nothing they need runs again."""
     done, stale = set(unchanged_successes), set[str]()
     for job in in_order(jobs):
-        causes = job.waits_for if job.control.outlasts_failure else job.needs
-        if job.name not in done or not stale.isdisjoint(causes):
+        awaited = job.waits_for if job.control.outlasts_failure else job.needs
+        if job.name not in done or not stale.isdisjoint(awaited):
             done.discard(job.name)
             stale.update(_names(job))
     return done
@@ -156,3 +160,7 @@ def still_done(jobs: Sequence[Job], unchanged_successes: Iterable[str]) -> set[s
 
 def _names(job: Job) -> tuple[str, ...]:
     return (job.name,) if job.family == job.name else (job.name, job.family)
+
+
+def _is_failure(cause: Reason | None) -> bool:
+    return cause is not None and cause.kind is not Why.NOTHING_FAILED

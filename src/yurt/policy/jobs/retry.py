@@ -10,11 +10,13 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace as replace_fields
 
-from yurt.base.units import SMALLEST_MEMORY, format_duration, format_size, whole_mib
+from yurt.base.units import SMALLEST_MEMORY, whole_mib
+from yurt.model.reasons import verdicts
+from yurt.model.reasons.reason import Reason
 from yurt.model.rules import Rule, Step, Wait
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
-from yurt.policy.sizing.growth import GROWTH
+from yurt.policy.sizing.growth import next_size
 
 DEFAULT_ATTEMPTS = 3
 DISRUPTED_ATTEMPTS = 4  # For `lost` and `evicted`, which are not the job's fault.
@@ -73,15 +75,14 @@ class Action(StrEnum):
 
 class Decision(Struct, frozen=True):
     action: Action
-    reason: str
+    reason: Reason
     settings: Settings
     failures: dict[str, int]  # So far, for each rule.
     wait: float = 0.0
     wanted_memory: bool = False  # The failure says that the size was too small.
     suspects_memory: bool = False  # It may have been; only a success with more will tell.
-    service_size: int | None = (
-        None  # The next of the failed service, whose size those two are about.
-    )
+    service_size: int | None = None  # The next size of a failed service; the flags are about it.
+    priority: float = 0.0  # Raises the job's own.
 
 
 class Limits(Struct, frozen=True, gc=False):
@@ -90,6 +91,16 @@ class Limits(Struct, frozen=True, gc=False):
     memory: int
     cpu: float
     elastic: bool = True  # Whether an `auto` job may exceed its reservation.
+
+
+class _Case(Struct, frozen=True):
+    worker: WorkerSpec
+    failure: Failure
+    settings: Settings
+    limits: Limits
+    chance: float
+    find_modifier: Callable[[str], Modifier] | None
+    cap_flag: str | None
 
 
 class _BadModifier(Exception):
@@ -107,18 +118,18 @@ def decide(
     find_modifier: Callable[[str], Modifier] | None = None,
     last_good: int | None = None,
     reads_size: bool = False,
+    cap_flag: str | None = None,
 ) -> Decision:
     """Apply the first rule that matches. `chance`, from 0 to 1, drives any jitter.
 
     `last_good` is a larger size that worked, if the present one is in doubt. `reads_size` says
     that the job goes by $YURT_MEMORY_MB, so that even a reservation matters to it.
     """
-    label, rule = _matching_rule(worker, failure)
-    decision = Decision(Action.FAIL, "not retried", settings, dict(failures))
+    number, rule = _matching_rule(worker, failure)
+    decision = Decision(Action.FAIL, verdicts.NOT_RETRIED, settings, dict(failures))
     if rule:
-        decision = _apply(
-            label, rule, worker, failure, settings, failures, limits, chance, find_modifier
-        )
+        case = _Case(worker, failure, settings, limits, chance, find_modifier, cap_flag)
+        decision = _apply(number, rule, case, failures)
     # A rule that sets the size, or forbids a retry, has the last word.
     if rule and (rule.attempts == 1 or rule.memory or rule.memory_per_cpu or rule.modifier):
         return decision
@@ -127,14 +138,13 @@ def decide(
     if may_retry and has_heap_error(failure):
         tried = settings.memory if worker.memory or reads_size or not limits.elastic else cap
         if tried < cap:
-            size = min(max(GROWTH * tried, last_good or 0), cap)
-            return _with_size(decision, settings, size, "its heap was full; {}")
+            size = next_size(tried, at_least=last_good or 0, cap=cap)
+            return _with_size(decision, settings, size, verdicts.after_full_heap)
         if rule is None:
-            limit = _at_the_cap(worker, cap, cap, limits)
-            reason = f"its heap was full; {limit}, or the runtime's own maximum, such as -Xmx"
-            return replace_fields(decision, reason=reason)
+            limit = _at_the_cap(worker, cap, cap, limits, cap_flag)
+            return replace_fields(decision, reason=verdicts.after_full_heap(limit))
     if (size := min(last_good or 0, cap)) > decision.settings.memory:
-        return _with_size(decision, settings, size, "{}, the last size that worked")
+        return _with_size(decision, settings, size, verdicts.at_last_good_size)
     return decision
 
 
@@ -146,45 +156,42 @@ def _is_in(output: str, pattern: str) -> bool:
     return bool(re.search(pattern, output, re.MULTILINE))
 
 
-def _with_size(decision: Decision, old: Settings, size: int, template: str) -> Decision:
+def _with_size(
+    decision: Decision, old: Settings, size: int, explain: Callable[[Reason], Reason]
+) -> Decision:
     settings = replace(decision.settings, memory=size)
     return replace_fields(
         decision,
         action=Action.RETRY,
-        reason=template.format(_describe(old, settings, decision.wait)),
+        reason=explain(_retrying(old, settings, decision.wait)),
         settings=settings,
         suspects_memory=not decision.wanted_memory,
     )
 
 
-def _apply(
-    label: str,
-    rule: Rule,
-    worker: WorkerSpec,
-    failure: Failure,
-    settings: Settings,
-    failures: Mapping[str, int],
-    limits: Limits,
-    chance: float,
-    find_modifier: Callable[[str], Modifier] | None,
-) -> Decision:
-    count = failures.get(label, 0) + 1
+def _apply(number: int | None, rule: Rule, case: _Case, failures: Mapping[str, int]) -> Decision:
+    worker, failure, settings, limits = case.worker, case.failure, case.settings, case.limits
+    counter = f"rule {number}" if number else failure.outcome.value
+    count = failures.get(counter, 0) + 1
     short = _means_more_memory(worker, rule, failure)
 
     def verdict(
-        action: Action, reason: str, changed: Settings = settings, wait: float = 0
+        action: Action, reason: Reason, changed: Settings = settings, wait: float = 0
     ) -> Decision:
-        prefix = "" if rule is _DEFAULT_RULE or rule is NEVER_RETRY else f"{label}: "
+        if number and rule is not NEVER_RETRY:
+            reason = verdicts.by_rule(number, reason)
         wanted = short or failure.outcome is Outcome.OOM or changed.memory > settings.memory
-        return Decision(action, prefix + reason, changed, {**failures, label: count}, wait, wanted)
+        return Decision(action, reason, changed, {**failures, counter: count}, wait, wanted)
 
     stop = Action.PAUSE if rule.pause else Action.FAIL
+    if rule is NEVER_RETRY:
+        return verdict(stop, verdicts.NOT_RETRIED)
     if rule.attempts is not None and count >= rule.attempts:
-        return verdict(stop, "not retried" if count == 1 else f"all {count} tries are spent")
+        return verdict(stop, verdicts.tries_spent(count))
     try:
-        changed = _modified(worker, rule, failure, settings, limits, find_modifier)
+        changed = _modified(rule, case)
     except _BadModifier as error:
-        return verdict(Action.FAIL, f"modifier '{rule.modifier}' {error}")
+        return verdict(Action.FAIL, verdicts.modifier_failed(rule.modifier or "", str(error)))
 
     cap = worker.memory_cap(changed.cpu, limits.memory)
     # An `auto` job has the cap for its limit all along.
@@ -194,16 +201,16 @@ def _apply(
     changed = replace(changed, memory=min(changed.memory, cap))
     grew = changed.memory > tried
     if wants_more and not grew and failure.outcome is not Outcome.EVICTED:
-        return verdict(stop, _at_the_cap(worker, tried, cap, limits))
+        return verdict(stop, _at_the_cap(worker, tried, cap, limits, case.cap_flag))
     # Growth ends by itself at the cap; anything else needs a count.
     budget = DISRUPTED_ATTEMPTS if rule is _DEFAULT_RULE else DEFAULT_ATTEMPTS
     if rule.attempts is None and not (short and grew):
         if count >= budget:
-            return verdict(stop, f"all {count} tries are spent")
+            return verdict(stop, verdicts.tries_spent(count))
     elif rule.attempts is None and failure.outcome is Outcome.EVICTED:
         count -= 1
-    wait = wait_after(rule.wait, count, chance) if rule.wait else 0.0
-    return verdict(Action.RETRY, _describe(settings, changed, wait), changed, wait)
+    wait = wait_after(rule.wait, count, case.chance) if rule.wait else 0.0
+    return verdict(Action.RETRY, _retrying(settings, changed, wait), changed, wait)
 
 
 def wait_after(wait: Wait, failures: int, chance: float) -> float:
@@ -218,7 +225,8 @@ def wait_after(wait: Wait, failures: int, chance: float) -> float:
     return float(min(wait.base * growth, longest) * (1 - wait.jitter * chance))
 
 
-def _matching_rule(worker: WorkerSpec, failure: Failure) -> tuple[str, Rule | None]:
+def _matching_rule(worker: WorkerSpec, failure: Failure) -> tuple[int | None, Rule | None]:
+    """With its number, if it is one of the job's own."""
     # The status of a job that was killed says nothing that its outcome does not.
     exit_code = failure.exit_code if failure.outcome is Outcome.EXIT else None
     codes = [code for code in (failure.app_code, exit_code) if code is not None]
@@ -226,9 +234,9 @@ def _matching_rule(worker: WorkerSpec, failure: Failure) -> tuple[str, Rule | No
         by_code = any(low <= code <= high for low, high in rule.codes for code in codes)
         applies = by_code or failure.outcome in rule.outcomes
         if applies and (rule.output is None or _is_in(failure.output, rule.output)):
-            return f"rule {number}", rule
+            return number, rule
     by_default = failure.outcome in (Outcome.OOM, Outcome.LOST, Outcome.EVICTED)
-    return failure.outcome.value, _DEFAULT_RULE if by_default else None
+    return None, _DEFAULT_RULE if by_default else None
 
 
 def _means_more_memory(worker: WorkerSpec, rule: Rule, failure: Failure) -> bool:
@@ -238,15 +246,9 @@ def _means_more_memory(worker: WorkerSpec, rule: Rule, failure: Failure) -> bool
     return outgrew_reservation or (failure.outcome is Outcome.OOM and not rule.modifies)
 
 
-def _modified(
-    worker: WorkerSpec,
-    rule: Rule,
-    failure: Failure,
-    old: Settings,
-    limits: Limits,
-    find_modifier: Callable[[str], Modifier] | None,
-) -> Settings:
+def _modified(rule: Rule, case: _Case) -> Settings:
     """The settings that the rule asks for, before the memory cap."""
+    worker, failure, old, limits = case.worker, case.failure, case.settings, case.limits
     cpu = _clamp_cpu(_stepped(rule.cpu, old.cpu), limits) if rule.cpu else old.cpu
     memory = float(old.memory)
     if rule.memory_per_cpu:
@@ -257,13 +259,13 @@ def _modified(
         memory = _stepped(rule.memory, memory)
     elif not rule.memory_per_cpu and _means_more_memory(worker, rule, failure):
         was_evicted = failure.outcome is Outcome.EVICTED
-        memory = max(GROWTH * memory, 1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
+        memory = next_size(memory, at_least=1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
     size = old.memory if memory == old.memory else max(whole_mib(round(memory)), SMALLEST_MEMORY)
     timeout = _stepped(rule.timeout, old.timeout) if rule.timeout and old.timeout else old.timeout
     new = Settings(memory=size, cpu=cpu, timeout=timeout, env=old.env | rule.env)
-    if rule.modifier and find_modifier:
+    if rule.modifier and case.find_modifier:
         try:
-            returned = find_modifier(rule.modifier)(
+            returned = case.find_modifier(rule.modifier)(
                 failure, replace(new, env=dict(new.env)), **rule.options
             )
         except (Exception, SystemExit) as error:
@@ -316,28 +318,23 @@ def _checked(returned: Any) -> Settings:
     return returned
 
 
-def _at_the_cap(worker: WorkerSpec, tried: int, cap: int, limits: Limits) -> str:
-    size = format_size(tried)
+def _at_the_cap(
+    worker: WorkerSpec, tried: int, cap: int, limits: Limits, flag: str | None
+) -> Reason:
     if tried < cap:
-        return f"no size above {size} is listed; add one"
+        return verdicts.no_larger_size_listed(tried)
     if cap >= limits.memory:
-        return f"{size} is all that there is; it needs a larger machine or capacity"
+        return verdicts.at_capacity(tried)
     source = worker.memory_max or worker.memory
     key = "memory_max_per_cpu" if source and source.per_cpu else "memory_max"
-    default = "" if worker.memory_max else " (4 times memory by default)"
-    return f"the cap of {size} has been tried; raise {key}{default}"
+    return verdicts.at_memory_max(tried, flag or key, is_default=not worker.memory_max)
 
 
-def _describe(old: Settings, new: Settings, wait: float) -> str:
-    changes = []
-    if new.memory != old.memory:
-        changes.append(format_size(new.memory))
-    if new.cpu != old.cpu:
-        changes.append(f"{new.cpu:g} CPU")
-    if new.timeout != old.timeout:
-        changes.append(
-            f"a timeout of {format_duration(new.timeout)}" if new.timeout else "no timeout"
-        )
-    changes += [f"${name} set" for name, value in new.env.items() if old.env.get(name) != value]
-    when = f" in {format_duration(wait)}" if wait else ""
-    return f"retrying{when}" + (f" with {', '.join(changes)}" if changes else "")
+def _retrying(old: Settings, new: Settings, wait: float) -> Reason:
+    return verdicts.retrying(
+        wait=wait,
+        memory=new.memory if new.memory != old.memory else None,
+        cpu=new.cpu if new.cpu != old.cpu else None,
+        timeout=(old.timeout, new.timeout),
+        variables=[name for name, value in new.env.items() if old.env.get(name) != value],
+    )

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,23 +12,29 @@ from yurt.base.errors import Say, YurtError
 from yurt.base.printing import printable
 from yurt.config.project import Project
 from yurt.engines.choose import connected
+from yurt.machine.admission import admission_for
 from yurt.machine.ledger.pipelines import own_pipes
 from yurt.model.results import AttemptResult, Kind, RunResult
 from yurt.model.specs import Job
 from yurt.model.starting import EngineOptions
 from yurt.model.states import Outcome, Status
-from yurt.model.worker import Worker
+from yurt.model.worker import Ending, Inherit, Worker
 from yurt.runs import opening
 from yurt.runs.session import close_dead_like, owning
-from yurt.scheduler.caller import Caller
+from yurt.scheduler.caller import AttemptIO, Caller
+from yurt.scheduler.judging import RetryRules
+from yurt.scheduler.observer import Observer
 from yurt.scheduler.scheduler import Scheduler
 from yurt.scheduler.signals import Signals
-from yurt.scheduler.state import JobState, Observer
+from yurt.scheduler.state import Attempt
 from yurt.sizing.fit import refuse_unschedulable
-from yurt.sizing.learning import Learning
+from yurt.sizing.job_sizer import JobSizer
 from yurt.store.database import explained
 from yurt.store.runs import NewRun
 from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.base.streams.attempts import Streams
 
 
 class Command(Struct, frozen=True, kw_only=True):
@@ -51,69 +58,72 @@ async def _execute(store: Store, command: Command, observer: Observer, signals: 
     # Before any helper process starts, which would look like another writer of the output.
     streams = None
     if command.retries or command.holds_output:
-        from yurt.runs.exec.streams import Holding, Streams
+        from yurt.base.streams.attempts import Holding, Streams
 
         with explained(store.folder):
             kinds = {None: Holding.RESULTS, True: Holding.EVERYTHING, False: Holding.NOTHING}
-            streams = Streams(store.folder, say, kinds[command.holds_output])
+            streams = Streams(job.name, job.command, store.folder, say, kinds[command.holds_output])
     async with connected(command.options, say) as engine:
         refuse_unschedulable(None, [job], engine)
         async with owning(store, engine) as owner:
             await close_dead_like(store, new, say)
-            run = opening.open_new(store, replace(new, cluster=engine.cluster_name), [], owner)
+            cluster = engine.connection.name if engine.connection else None
+            run = opening.open_new(store, replace(new, cluster=cluster), [], owner)
             if project:
-                learning = Learning.of(store, project, say, elastic=engine.elastic)
+                sizer = JobSizer.of(store, project, say, elastic=engine.elastic)
             else:
-                learning = Learning(None, "", elastic=engine.elastic)
+                sizer = JobSizer(elastic=engine.elastic)
             changes = store.runs.folder_of(run.id) / f"changes-{owner}"
-            caller = _InWorkspace(streams or Caller(), new.workspace, changes, say)
-            scheduler = Scheduler(store, engine, run, learning, observer, caller)
-            scheduler.admission.packer.account.pipes = own_pipes()
+            io = _CommandIO(streams, new.workspace, changes, say)
+            caller = Caller(judge=RetryRules(sizer, cap_flag="--memory-max"), io=io)
+            admission = admission_for(store, engine.machine, run, pipes=own_pipes())
+            scheduler = Scheduler(store, engine, run, sizer, admission, observer, caller)
             with signals.passed_on(scheduler, scheduler.running):
-                await scheduler.drive(lambda: scheduler.enter(job))
-                await engine.tidy()
+                scheduler.submit_new(job)
+                await scheduler.run()
                 await scheduler.store_end()
-    if scheduler.states[job.name].status is Status.SUCCEEDED:
-        if caller.fault:
-            raise YurtError(f"{job.name}: {caller.fault}")
+    if scheduler.status is Status.SUCCEEDED:
+        if io.fault:
+            raise YurtError(f"{job.name}: {io.fault}")
         if streams:
             streams.raise_if_cut_short()
     return run.id
 
 
-class _InWorkspace(Caller):
-    """If the engine ran the command on a copy, repeats the last attempt's changes here.
+class _CommandIO(AttemptIO):
+    """Without `streams`, the command has the caller's own, and is never retried."""
 
-    That comes before its held output, whose reader may go on to read the files.
-    """
-
-    def __init__(self, streams: Caller, workspace: Path, folder: Path, say: Say) -> None:
+    def __init__(self, streams: "Streams | None", workspace: Path, folder: Path, say: Say) -> None:
+        """An engine that runs it on a copy of the workspace puts the changes in `folder`."""
         self._streams, self._workspace, self._folder, self._say = streams, workspace, folder, say
         self._began_ns = time.time_ns()
         #: Why the workspace is not as the command would have left it.
         self.fault: str | None = None
 
-    async def before_attempt(self, state: JobState, worker: Worker) -> Worker:
-        return await self._streams.before_attempt(state, replace(worker, changes=self._folder))
+    async def open(self, attempt: Attempt, worker: Worker) -> Worker:
+        worker = worker.with_files(changes=self._folder)
+        return replace(worker, io=Inherit(*self._streams.open())) if self._streams else worker
 
-    async def after_attempt(self, state: JobState, record: AttemptResult) -> None:
-        await self._streams.after_attempt(state, record)
+    async def close(self, attempt: Attempt, ending: Ending) -> Ending:
+        if self._streams:
+            await self._streams.close()
+        return ending
 
     def output_of(self, record: AttemptResult) -> str:
-        return self._streams.output_of(record)
+        return self._streams.tail() if self._streams else ""
 
-    def retry_obstacle(self) -> str | None:
-        return self._streams.retry_obstacle()
+    async def undo(self, attempt: Attempt) -> str | None:
+        return self._streams.obstacle() or self._streams.undo() if self._streams else None
 
-    async def before_retry(self, state: JobState) -> str | None:
-        return await self._streams.before_retry(state)
-
-    async def after_last_attempt(self, state: JobState, record: AttemptResult) -> None:
+    async def commit(self, attempt: Attempt) -> None:
+        """Files come before held output, whose reader may go on to read them."""
+        name = attempt.job.name
         if self._folder.exists():
-            self.fault = self._merge(state.name)  # Not in a thread, so no signal can cut it short.
-            if self.fault and record.outcome is not Outcome.OK:
-                self._say(f"{state.name}: {self.fault}")
-        await self._streams.after_last_attempt(state, record)
+            self.fault = self._merge(name)  # Not in a thread, so no signal can cut it short.
+            if self.fault and attempt.record.outcome is not Outcome.OK:
+                self._say(f"{name}: {self.fault}")
+        if self._streams:
+            await self._streams.commit()
 
     def _merge(self, name: str) -> str | None:
         from yurt.files.transfer.changes import Incoming, Merge, one_at_a_time

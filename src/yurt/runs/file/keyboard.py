@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from yurt.scheduler.state import JobState
+from yurt.scheduler.state import Attempt
 
 LOOK_SECONDS = 0.1
 TWICE_SECONDS = 2.0
@@ -18,10 +18,10 @@ _INPUT_MODES, _LOCAL_MODES, _KEYS = 0, 3, 6
 class Keyboard:
     """For one attempt. Ctrl-C is the job's, as a debugger needs; Ctrl-Z stays yurt's."""
 
-    def __init__(self, state: JobState) -> None:
+    def __init__(self, attempt: Attempt) -> None:
         self.keys, self._inlet = os.pipe()
         os.set_blocking(self._inlet, False)
-        self._state, self._loop = state, asyncio.get_running_loop()
+        self._attempt, self._loop = attempt, asyncio.get_running_loop()
         self._usual: list[Any] | None = None  # The terminal's settings, while they are changed.
         self._interrupted_at: float | None = None
         self._has_cancelled = False
@@ -85,7 +85,7 @@ class Keyboard:
         is_second = typed.endswith(2 * ctrl_c) or (
             typed == ctrl_c and before and now - before < TWICE_SECONDS
         )
-        if self._interrupted_at and (is_second or not self._state.running):
+        if self._interrupted_at and (is_second or not self._attempt.running):
             self.interrupt_run()
 
 

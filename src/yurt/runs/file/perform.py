@@ -10,15 +10,20 @@ from yurt.config.names import named
 from yurt.config.project import Project
 from yurt.engines.base import Engine
 from yurt.engines.choose import connected
-from yurt.model.capabilities import capabilities_of
+from yurt.model.engines import is_remote
 from yurt.model.results import Kind, RunResult
 from yurt.model.starting import EngineOptions
 from yurt.runs import opening
-from yurt.runs.file.driver import Driver, Manner
+from yurt.runs.file.driver import Driver, RunOptions
 from yurt.runs.resume.remainder import AFTER_ITS_NEEDS, Remainder, remainder
-from yurt.runs.session import close_dead_runs, owning, refuse_other_cluster, stop_leftovers
+from yurt.runs.session import (
+    close_dead_runs,
+    owning,
+    refuse_other_cluster,
+    stop_leftovers,
+)
+from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
-from yurt.scheduler.state import Observer
 from yurt.sizing.fit import refuse_unschedulable
 from yurt.store.runs import NewRun
 from yurt.store.store import Store
@@ -39,7 +44,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def sends_inputs(self) -> bool:
-        return not capabilities_of(self.options.engine).is_single_node
+        return is_remote(self.options.engine)
 
     def selected(self) -> list[str]:
         if self.resume:
@@ -65,10 +70,11 @@ class Request(Struct, frozen=True, kw_only=True):
 
 def perform(store: Store, request: Request, observer: Observer, signals: Signals) -> RunResult:
     # Only the id comes out of the loop, since asyncio takes the repr of what it returns.
-    return store.runs.result(asyncio.run(_perform(store, request, observer, signals)))
+    return store.runs.result(asyncio.run(run_file(store, request, observer, signals)))
 
 
-async def _perform(store: Store, request: Request, observer: Observer, signals: Signals) -> int:
+async def run_file(store: Store, request: Request, observer: Observer, signals: Signals) -> int:
+    """Gives the run's id."""
     project, say = request.project, observer.notice
     if request.resume:
         opening.refuse_if_alive(request.resume)
@@ -97,17 +103,16 @@ async def _perform(store: Store, request: Request, observer: Observer, signals: 
                 opened = _begin(store, request, work, engine, owner)
             if main := _main_job(work, request.selected() or project.default):
                 observer.focus(main)
-            manner = Manner(
+            options = RunOptions(
                 fail_fast=request.fail_fast,
                 use_cache=request.use_cache,
                 typed_to=main if request.has_terminal else None,
             )
-            driver = Driver(opened, store, engine, observer, manner, pools)
+            driver = Driver(opened, store, engine, observer, options, pools)
             with signals.cancelling(driver.scheduler):
                 await driver.drive()
                 if pools:
                     await pools.give_back(opened.run.id_prefix)
-                await engine.tidy()
                 await driver.scheduler.store_end()
     return opened.run.id
 
@@ -135,7 +140,7 @@ def _begin(
         selection=request.selected(),
         args=None if request.args is None else list(request.args),
         only=request.only,
-        cluster=engine.cluster_name,
+        cluster=engine.connection.name if engine.connection else None,
     )
     run = opening.open_new(store, new, jobs, owner)
     return opening.Opened(project, jobs, run, store.runs.jobs(run.id))
@@ -155,7 +160,7 @@ async def _resume(
     else:
         await stop_leftovers(store, request.resume, say)
     with store.transaction():
-        store.runs.set_cluster(run, engine.cluster_name)
+        store.runs.set_cluster(run, engine.connection.name if engine.connection else None)
     return opened
 
 

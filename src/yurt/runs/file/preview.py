@@ -10,16 +10,13 @@ from yurt.files.inputs import Inputs, total_size
 from yurt.model.results import Kind
 from yurt.model.specs import Service
 from yurt.policy.jobs.graph import in_order
+from yurt.policy.sizing.values import SizeKey
 from yurt.runs.file.perform import Request
-from yurt.scheduler.state import JobState, Observer
-from yurt.scheduler.workers import (
-    limits_for,
-    make_worker,
-    new_attempt,
-    next_settings,
-)
+from yurt.scheduler.observer import Observer
+from yurt.scheduler.sizes import JobSizes
+from yurt.scheduler.workers import limits_for, make_worker, new_record
 from yurt.sizing.fit import refuse_unschedulable
-from yurt.sizing.learning import Learning
+from yurt.sizing.job_sizer import JobSizer
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 
@@ -37,13 +34,14 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
     inputs, found = Inputs(project.workspace), []
     async with connected(request.options, observer.notice) as engine:
         refuse_unschedulable(project.file, jobs, engine)
-        learning = Learning.of(store, project, observer.notice, elastic=engine.elastic)
+        sizer = JobSizer.of(store, project, observer.notice, elastic=engine.elastic)
         for job in jobs:
-            spec, limits = learning.worker_of(job), limits_for(engine, job)
             input_bytes = total_size(inputs.scan(job.inputs)) if job.inputs else None
-            state = JobState(job, 0, limits, attempts=1, input_bytes=input_bytes)
-            state.settings = settings = next_settings(state, learning)
-            worker = make_worker(run, state, new_attempt(run, state, time.time()))
+            sizes = JobSizes(job, SizeKey.of(job, input_bytes), limits_for(engine, job))
+            sizes.settings = settings = sizes.next_settings(sizer)
+            spec, now = sizer.worker_of(sizes.key), time.time()
+            worker = make_worker(run, 0, sizes, new_record(sizes, 1, None, now, now))
+            diagnostics = engine.diagnostics if job.command else None
             found.append(
                 {
                     "name": job.name,
@@ -61,7 +59,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "auto": spec.memory is None,
                     "declared_bytes": spec.declared,
                     "memory_bytes": settings.memory,
-                    "memory_max_bytes": spec.memory_cap(spec.cpu, state.own_limits.memory),
+                    "memory_max_bytes": spec.memory_cap(spec.cpu, sizes.own_limits.memory),
                     "cpu": settings.cpu,
                     "cpu_max": spec.cpu_max,
                     "pids_max": spec.pids_max,
@@ -74,10 +72,10 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "cgroup_v2_override": spec.cgroup_v2_override,
                     "retry_rules": len(spec.retry),
                     "services": {
-                        name: _service(each, state.service_sizes[name])
+                        name: _service(each, sizes.services[name])
                         for name, each in spec.services.items()
                     },
-                    "rendered": engine.preview(worker) if job.command else None,
+                    "rendered": diagnostics.preview(worker) if diagnostics else None,
                 }
             )
     return found

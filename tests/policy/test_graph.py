@@ -1,8 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from yurt.model.reasons import causes
 from yurt.model.specs import Job, WorkerSpec
-from yurt.policy.jobs.graph import Cause, Graph, still_done
+from yurt.policy.jobs.graph import Graph, still_done
 
 
 def job(name, *needs, family=None):
@@ -21,7 +22,7 @@ def test_a_job_runs_if_all_its_needs_succeeded_and_is_skipped_otherwise(drawn):
         assert (cause is None) == all(fates.get(need) for need in ready.needs)
         fates[ready.name] = not cause and succeeds[ready.name]
         if not cause:
-            verdicts += graph.end(ready, None if fates[ready.name] else Cause(""))
+            verdicts += graph.end(ready, None if fates[ready.name] else causes.need_failed(""))
     assert len(fates) == len(jobs)
 
 

@@ -1,0 +1,241 @@
+"""A job's life, as a state machine: events go in, and commands for the scheduler come out.
+
+    BLOCKED -> GATED -> BACKING_OFF -> QUEUED -> STARTING -> RUNNING -> ENDED
+                 ^                                              |
+                 +------------------- retry --------------------+
+
+A job passes its gates before each attempt. It backs off only if a retry has been given a delay.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct
+
+from yurt.model.reasons import waits
+from yurt.model.reasons.reason import Reason, Why
+from yurt.model.states import Status
+
+
+class Phase(Enum):
+    BLOCKED = auto()  # Known to the run, but not submitted: it waits for its needs.
+    GATED = auto()
+    BACKING_OFF = auto()
+    QUEUED = auto()  # It waits for room.
+    STARTING = auto()  # Its attempt is stored, and the engine has yet to begin the command.
+    RUNNING = auto()
+    ENDED = auto()
+
+
+# Events
+
+
+class Submitted(Struct, frozen=True):
+    not_before: float = 0.0
+    recovers: bool = False  # A dead yurt started its attempt, which needs no admission.
+
+
+class Waiting(Struct, frozen=True):
+    reason: Reason
+
+
+class GateOpened(Struct, frozen=True): ...
+
+
+class DelayPassed(Struct, frozen=True): ...
+
+
+class Admitted(Struct, frozen=True): ...
+
+
+class Began(Struct, frozen=True): ...
+
+
+class Retried(Struct, frozen=True):
+    """An attempt has ended, and another is to follow."""
+
+    reason: Reason
+    not_before: float = 0.0
+
+
+class Concluded(Struct, frozen=True):
+    """The job's result is known, from its last attempt, from a gate or from its needs."""
+
+    status: Status
+    reason: Reason | None = None
+
+
+class Stopped(Struct, frozen=True):
+    reason: Reason
+    at_once: bool = False
+
+
+Event = (
+    Submitted
+    | Waiting
+    | GateOpened
+    | DelayPassed
+    | Admitted
+    | Began
+    | Retried
+    | Concluded
+    | Stopped
+)
+
+
+class Command(Enum):
+    ENTER_GATE = auto()
+    SLEEP = auto()
+    CANCEL_WAIT = auto()  # At a gate, or asleep.
+    REQUEST_ROOM = auto()
+    WITHDRAW_REQUEST = auto()
+    START_ATTEMPT = auto()
+    RECOVER_ATTEMPT = auto()
+    STOP_ATTEMPT = auto()
+    CLOSE_ATTEMPT = auto()  # Store its ending, and release its room.
+    FINISH = auto()  # Leave the gates, and tell the caller.
+
+
+class IllegalTransition(Exception):
+    """A bug in yurt: an event came in a phase in which it cannot happen."""
+
+
+class Lifecycle(Struct, kw_only=True, gc=False):
+    """Only `handle` changes the fields. Commands take their arguments from them."""
+
+    gates: int
+    reason: Reason | None = None
+    phase: Phase = Phase.BLOCKED
+    gate: int = 0  # The index of the one that it has reached.
+    not_before: float = 0.0
+    queued_at: float = 0.0
+    recovers: bool = False
+    stop: Stopped | None = None
+    result: Status | None = None
+    ended_unrun: bool = False  # No attempt gave the result.
+
+    @property
+    def has_attempt(self) -> bool:
+        return self.phase is Phase.STARTING or self.phase is Phase.RUNNING
+
+    @property
+    def status(self) -> Status:
+        if self.result:
+            return self.result
+        waits_for_node = self.reason is not None and self.reason.kind is Why.NODE
+        return Status.RUNNING if self.has_attempt and not waits_for_node else Status.PENDING
+
+    def handle(self, event: Event, now: float) -> list[Command]:
+        transition = TRANSITIONS[self.phase].get(type(event))
+        if not transition:
+            raise IllegalTransition(f"{event} in {self}")
+        return transition(self, event, now)
+
+
+def _submit(job: Lifecycle, event: Submitted, now: float) -> list[Command]:
+    job.reason, job.not_before, job.recovers = waits.ROOM, event.not_before, event.recovers
+    return _reach_gate(job, 0, now)
+
+
+def _note_wait(job: Lifecycle, event: Waiting, now: float) -> list[Command]:
+    job.reason = event.reason
+    return []
+
+
+def _pass_gate(job: Lifecycle, event: GateOpened, now: float) -> list[Command]:
+    if not job.reason or job.reason.kind is not Why.RETRY:  # A verdict explains the delay.
+        job.reason = waits.ROOM
+    return _reach_gate(job, job.gate + 1, now)
+
+
+def _reach_gate(job: Lifecycle, index: int, now: float) -> list[Command]:
+    if index < job.gates:
+        job.phase, job.gate = Phase.GATED, index
+        return [Command.ENTER_GATE]
+    if job.recovers:
+        job.phase, job.reason, job.recovers = Phase.STARTING, None, False
+        return [Command.RECOVER_ATTEMPT]
+    if now < job.not_before:
+        job.phase = Phase.BACKING_OFF
+        return [Command.SLEEP]
+    return _queue(job, DelayPassed(), now)
+
+
+def _queue(job: Lifecycle, event: DelayPassed, now: float) -> list[Command]:
+    job.phase, job.queued_at = Phase.QUEUED, now
+    return [Command.REQUEST_ROOM]
+
+
+def _start(job: Lifecycle, event: Admitted, now: float) -> list[Command]:
+    job.phase, job.reason = Phase.STARTING, None
+    return [Command.START_ATTEMPT]
+
+
+def _run(job: Lifecycle, event: Began, now: float) -> list[Command]:
+    job.phase, job.reason = Phase.RUNNING, None
+    return []
+
+
+def _retry(job: Lifecycle, event: Retried, now: float) -> list[Command]:
+    if job.stop:
+        return _conclude(job, Concluded(Status.CANCELLED), now)
+    job.reason, job.not_before = event.reason, event.not_before
+    return [Command.CLOSE_ATTEMPT, *_reach_gate(job, 0, now)]
+
+
+def _conclude(job: Lifecycle, event: Concluded, now: float) -> list[Command]:
+    commands = [*_ON_LEAVING[job.phase], Command.FINISH]
+    job.ended_unrun = not job.has_attempt
+    job.phase, job.result, job.reason = Phase.ENDED, event.status, event.reason
+    if job.stop and event.status is Status.CANCELLED:
+        job.reason = job.stop.reason
+    return commands
+
+
+def _cancel(job: Lifecycle, event: Stopped, now: float) -> list[Command]:
+    return _conclude(job, Concluded(Status.CANCELLED, event.reason), now)
+
+
+def _stop_attempt(job: Lifecycle, event: Stopped, now: float) -> list[Command]:
+    """The attempt may still succeed or fail in its grace period, and that result stands."""
+    job.stop = event
+    return [Command.STOP_ATTEMPT]
+
+
+def _ignore(job: Lifecycle, event: Event, now: float) -> list[Command]:
+    return []
+
+
+_Transition = Callable[[Lifecycle, Any, float], list[Command]]
+_OF_AN_ATTEMPT: dict[type, _Transition] = {
+    Waiting: _note_wait,
+    Retried: _retry,
+    Concluded: _conclude,
+    Stopped: _stop_attempt,
+}
+TRANSITIONS: dict[Phase, dict[type, _Transition]] = {
+    Phase.BLOCKED: {Submitted: _submit, Concluded: _conclude, Stopped: _cancel},
+    Phase.GATED: {
+        Waiting: _note_wait,
+        GateOpened: _pass_gate,
+        Concluded: _conclude,
+        Stopped: _cancel,
+    },
+    Phase.BACKING_OFF: {DelayPassed: _queue, Stopped: _cancel},
+    Phase.QUEUED: {Waiting: _note_wait, Admitted: _start, Stopped: _cancel},
+    Phase.STARTING: {Began: _run, **_OF_AN_ATTEMPT},
+    Phase.RUNNING: _OF_AN_ATTEMPT,
+    # These events may have been on their way when the job was cancelled.
+    Phase.ENDED: dict.fromkeys(
+        (Submitted, Waiting, GateOpened, DelayPassed, Concluded, Stopped), _ignore
+    ),
+}
+_ON_LEAVING: dict[Phase, list[Command]] = {
+    Phase.BLOCKED: [],
+    Phase.GATED: [Command.CANCEL_WAIT],
+    Phase.BACKING_OFF: [Command.CANCEL_WAIT],
+    Phase.QUEUED: [Command.WITHDRAW_REQUEST],
+    Phase.STARTING: [Command.CLOSE_ATTEMPT],
+    Phase.RUNNING: [Command.CLOSE_ATTEMPT],
+}

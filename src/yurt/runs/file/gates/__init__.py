@@ -1,0 +1,1 @@
+"""What a file's job passes once its needs have succeeded. `Driver` lists them in order."""

@@ -1,0 +1,69 @@
+"""Reads a job's env files and inputs, and looks it up in the cache."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from yurt.model.reasons import causes, waits
+from yurt.model.specs import Job
+from yurt.model.states import Status
+from yurt.policy.jobs.lifecycle import Concluded
+from yurt.runs.file.files import JobFiles, Prepared
+from yurt.scheduler.gates import Answer, Gate, Hold, TellWait
+from yurt.store.runs import StoredJob
+
+
+class FilesAndCache(Gate):
+    """Jobs that come together are read together: they share scans, and start by priority."""
+
+    def __init__(
+        self,
+        files: JobFiles,
+        stored: Mapping[str, StoredJob],
+        set_input_size: Callable[[str, int | None], None],
+    ) -> None:
+        self.prepared: dict[str, Prepared] = {}
+        self._files, self._stored, self._set_input_size = files, stored, set_input_size
+        self._unread: list[tuple[Job, asyncio.Future[Answer]]] = []
+        self._reading: set[asyncio.Task[None]] = set()
+
+    def enter(self, job: Job, tell: TellWait) -> Hold | None:
+        if job.name in self.prepared or not self._files.must_prepare(job):
+            return None
+        if not self._unread:
+            self._reading.add(task := asyncio.create_task(self._read()))
+            task.add_done_callback(self._reading.discard)
+        answer = asyncio.get_running_loop().create_future()
+        self._unread.append((job, answer))
+        return Hold(waits.FILES, answer)
+
+    def leave(self, job: Job) -> None:
+        self.prepared.pop(job.name, None)
+
+    async def close(self) -> None:
+        """Stop reading for jobs that have been cancelled."""
+        for task in self._reading:
+            task.cancel()
+        await asyncio.gather(*self._reading, return_exceptions=True)
+
+    async def _read(self) -> None:
+        batch = {self._stored[job.name].id: (job, answer) for job, answer in self._unread}
+        self._unread = []
+        try:
+            found = await self._files.prepare({row: job for row, (job, _) in batch.items()})
+        except Exception as error:
+            waiting = (answer for _, answer in batch.values() if not answer.cancelled())
+            if first := next(waiting, None):
+                first.set_exception(error)  # It ends the run.
+            return
+        for row, (job, answer) in batch.items():
+            if not answer.cancelled():
+                answer.set_result(self._answer(job, found[row]))
+
+    def _answer(self, job: Job, prepared: Prepared) -> Answer:
+        self.prepared[job.name] = prepared
+        if prepared.problem:
+            return Concluded(Status.FAILED, causes.cannot_start(prepared.problem))
+        if prepared.cache_hit:
+            return Concluded(Status.SUCCEEDED, causes.CACHED)
+        self._set_input_size(job.name, prepared.input_bytes)
+        return None

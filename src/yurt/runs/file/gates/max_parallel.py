@@ -1,0 +1,41 @@
+"""A matrix's `max_parallel`."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Collection
+
+from yurt.model.reasons import waits
+from yurt.model.specs import Job
+from yurt.scheduler.gates import Answer, Gate, Hold, TellWait, Waited
+
+
+class MaxParallel(Gate):
+    """A job counts from when it is ready until its last attempt has ended."""
+
+    def __init__(self, running: Collection[str]) -> None:
+        """The jobs in `running` were left by a dead yurt, and pass even above the limit."""
+        self._running = running
+        self._passed: dict[str, set[str]] = defaultdict(set)
+        self._lines: dict[str, deque[tuple[str, asyncio.Future[Answer]]]] = defaultdict(deque)
+
+    def enter(self, job: Job, tell: TellWait) -> Hold | None:
+        if not (most := job.control.max_parallel):
+            return None
+        passed = self._passed[job.family]
+        if len(passed) < most or job.name in passed or job.name in self._running:
+            passed.add(job.name)
+            return None
+        answer = asyncio.get_running_loop().create_future()
+        self._lines[job.family].append((job.name, answer))
+        return Hold(waits.max_parallel(most), answer)
+
+    def leave(self, job: Job) -> None:
+        if not (most := job.control.max_parallel):
+            return
+        passed, line = self._passed[job.family], self._lines[job.family]
+        passed.discard(job.name)
+        while line and len(passed) < most:
+            name, answer = line.popleft()
+            if not answer.cancelled():
+                passed.add(name)
+                answer.set_result(Waited(waits.turn_after(job.name)))

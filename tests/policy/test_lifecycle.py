@@ -1,0 +1,112 @@
+"""A job's life under any order of events, with a stand-in for the scheduler."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from yurt.model.reasons import causes, verdicts, waits
+from yurt.model.reasons.reason import Reason, Why
+from yurt.model.states import Status
+from yurt.policy.jobs import lifecycle as life
+from yurt.policy.jobs.lifecycle import TRANSITIONS, Command, IllegalTransition, Lifecycle, Phase
+
+RETRY = Reason(Why.RETRY, "retrying")
+NODE = Reason(Why.NODE, "waits for a node")
+EVENTS = [
+    life.Submitted(),
+    life.Submitted(not_before=5),
+    life.Submitted(recovers=True),
+    life.Waiting(waits.FILES),
+    life.Waiting(NODE),
+    life.GateOpened(),
+    life.DelayPassed(),
+    life.Admitted(),
+    life.Began(),
+    life.Retried(RETRY),
+    life.Retried(RETRY, not_before=5),
+    life.Concluded(Status.SUCCEEDED),
+    life.Concluded(Status.FAILED, verdicts.NOT_RETRIED),
+    life.Stopped(causes.CANCELLED),
+]
+# What each command takes, and what gives it back: a command, or the event that answers it.
+TAKES = {
+    Command.ENTER_GATE: "wait",
+    Command.SLEEP: "wait",
+    Command.REQUEST_ROOM: "request",
+    Command.START_ATTEMPT: "attempt",
+    Command.RECOVER_ATTEMPT: "attempt",
+}
+FREES = {
+    Command.CANCEL_WAIT: "wait",
+    life.GateOpened: "wait",
+    life.DelayPassed: "wait",
+    Command.WITHDRAW_REQUEST: "request",
+    life.Admitted: "request",
+    Command.CLOSE_ATTEMPT: "attempt",
+}
+HOLDS = {
+    Phase.BLOCKED: [],
+    Phase.GATED: ["wait"],
+    Phase.BACKING_OFF: ["wait"],
+    Phase.QUEUED: ["request"],
+    Phase.STARTING: ["attempt"],
+    Phase.RUNNING: ["attempt"],
+    Phase.ENDED: [],
+}
+
+
+def after(*events, gates=0):
+    job = Lifecycle(gates=gates)
+    for event in events:
+        job.handle(event, 0)
+    return job
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 2), st.randoms(use_true_random=True))
+def test_a_job_holds_just_what_its_phase_says_and_ends_once(gates, random):
+    job, held, seen, is_stopped, passed = Lifecycle(gates=gates), Counter(), [], False, 0
+    for _ in range(30):
+        legal = [event for event in EVENTS if type(event) in TRANSITIONS[job.phase]]
+        weights = [1 if isinstance(it, life.Concluded | life.Stopped) else 6 for it in legal]
+        (event,) = random.choices(legal, weights)
+        result = job.result
+        commands = job.handle(event, 0)
+        if result:
+            assert (commands, job.result) == ([], result)
+            continue
+        is_stopped |= isinstance(event, life.Stopped)
+        passed += isinstance(event, life.GateOpened)
+        for step in (type(event), *commands):
+            held.subtract([FREES[step]] if step in FREES else [])
+            held.update([TAKES[step]] if step in TAKES else [])
+            assert all(0 <= count <= 1 for count in held.values())
+            if step in (Command.START_ATTEMPT, Command.RECOVER_ATTEMPT):
+                assert (passed, is_stopped) == (gates, False)
+                passed = 0
+        seen += commands
+        assert list(held.elements()) == HOLDS[job.phase]
+        assert seen.count(Command.FINISH) == (job.phase is Phase.ENDED) == bool(job.result)
+
+
+@pytest.mark.parametrize("event", [life.Admitted(), life.Began(), life.Retried(RETRY)])
+def test_an_event_out_of_its_phase_is_a_bug(event):
+    for job in after(), after(life.Stopped(causes.CANCELLED)), after(life.Submitted(), gates=1):
+        with pytest.raises(IllegalTransition):
+            job.handle(event, 0)
+
+
+def test_a_job_is_pending_while_it_waits_for_a_node():
+    job = after(life.Submitted(), life.Admitted(), life.Waiting(NODE))
+    assert job.status is Status.PENDING
+    job.handle(life.Began(), 0)
+    assert (job.status, job.reason) == (Status.RUNNING, None)
+
+
+def test_a_result_in_the_grace_period_stands_but_a_retry_does_not():
+    stopped = life.Submitted(), life.Admitted(), life.Stopped(causes.CANCELLED)
+    assert after(*stopped, life.Concluded(Status.SUCCEEDED)).status is Status.SUCCEEDED
+    job = after(*stopped, life.Retried(RETRY))
+    assert (job.status, job.reason) == (Status.CANCELLED, causes.CANCELLED)
