@@ -15,7 +15,7 @@ from yurt.machine.protocols import Governed, Machine
 from yurt.model.reasons import room
 from yurt.model.reasons.reason import Reason
 from yurt.model.resources import Resources
-from yurt.model.results import AttemptResult
+from yurt.model.results import AttemptResult, Kind
 from yurt.model.specs import WorkerSpec
 from yurt.policy.capacity.accounts import (
     NO_PIPES,
@@ -144,7 +144,7 @@ class MachineAdmission(Admission):
     def of_run(
         cls, store: Store, machine: Machine, run: LiveRun, pipes: Pipes = NO_PIPES
     ) -> "MachineAdmission":
-        holder = RunHolder(run.kind.value, run.id, os.getpid(), str(run.workspace), pipes)
+        holder = RunHolder(run.kind, run.id, os.getpid(), str(run.workspace), pipes)
         return cls(store, machine, run.owner, run.project, holder)
 
     @property
@@ -169,7 +169,7 @@ class MachineAdmission(Admission):
             elastic=is_elastic,
             lasting=isinstance(self._holder, MemberHolder),
             grouped=is_elastic and self._machine.limits_together(spec),
-            step=self._holder.kind == "build",
+            step=self._holder.kind is Kind.BUILD,
         )
         self._requests[name] = claim, size
         super().request(name, priority, spec, size)

@@ -84,6 +84,7 @@ class MemoryGovernor:
         """Leave a worker that waits for another no CPU, and only the memory that it uses."""
         grant = self._mine.grants[name]
         if grant.claim.resources.millicores:
+            _log.debug("%s waits for another worker, and gives up what it does not use", name)
             _resize(grant, millicores=0, memory=grant.used)
 
     # Measuring
@@ -115,8 +116,9 @@ class MemoryGovernor:
             used_then, then = self._cpu[running[name]] = before.get(running[name], (used, now))
             is_busy = used - used_then > _IDLE_CORES * IDLE_SECONDS
             if is_busy or now - then >= IDLE_SECONDS:
+                if grant.idle == is_busy:
+                    _log.debug("%s has become %s", name, "busy" if is_busy else "idle")
                 self._cpu[running[name]], grant.idle = (used, now), not is_busy
-                _log.debug("%s is %s", name, "busy" if is_busy else "idle")
                 if grant.idle and grant.claim.elastic:  # Give up the unused part of a guess.
                     _resize(grant, memory=min(grant.claim.resources.memory, grant.used + 8 * MIB))
 

@@ -121,6 +121,7 @@ class OwnLedger(Ledger):
         grants = [(grant.claim, grant.used, grant.idle) for grant in mine.grants.values()]
         sizes = mine.pending and mine.pending.resources, bool(mine.waiting), grants
         if sizes != self._saved_sizes:
+            _log.debug("holding %s; pending: %s", list(mine.grants), mine.pending)
             self._saved_sizes, self._has_news = sizes, True
         elif self._may_defer and not self.others:
             return

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from yurt.model.resources import Resources
+from yurt.model.results import Kind
 
 Pipes = tuple[set[int], set[int]]  # The inodes of those read, and of those written.
 NO_PIPES: Pipes = set(), set()
@@ -55,7 +56,7 @@ class PendingClaim(Struct, frozen=True, array_like=True, gc=False):
 
 
 class RunHolder(Struct, frozen=True, tag="run"):
-    kind: str  # The command: run, exec or build.
+    kind: Kind
     run: int
     pid: int
     workspace: str
