@@ -2,11 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection
-from typing import Any
 
 from yurt.base.thinning import Thinned
 from yurt.base.units import KIB, MIB
-from yurt.engines.base import Running
 from yurt.engines.parts import Processes
 from yurt.machine.governor import MemoryGovernor
 from yurt.machine.protocols import Machine
@@ -75,19 +73,3 @@ class BuildMonitor:
 
 def _total(sample: MemorySample) -> int:
     return sample.steps_bytes + sample.tool_bytes
-
-
-class Watch(BuildMonitor):
-    """The old calls, until the build has moved to `BuildMonitor`."""
-
-    def __init__(self, engine: Any, supervisor: Any, began: float) -> None:
-        super().__init__(engine.machine, supervisor.admission.governor, began)
-        self._supervisor = supervisor
-
-    def look(self, tool: Running, now: float) -> None:  # type: ignore[override]
-        supervisor = self._supervisor
-        assert tool.processes
-        steps = [step.processes for step in supervisor.scheduler.running()]
-        super().look(tool.processes, steps, len(supervisor.steps), now)
-        supervisor.catcher.look(tool)
-        supervisor.look_after_steps(now, is_tool_idle=self.is_tool_idle)

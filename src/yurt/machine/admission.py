@@ -20,10 +20,10 @@ from yurt.model.specs import WorkerSpec
 from yurt.policy.capacity.accounts import (
     NO_PIPES,
     Account,
-    AnyHolder,
     Claim,
     EnclosingJob,
     Grant,
+    Holder,
     MemberHolder,
     Pipes,
     RunHolder,
@@ -131,7 +131,7 @@ class MachineAdmission(Admission):
     """Shares one capacity with every other yurt process that uses the same store."""
 
     def __init__(
-        self, store: Store, machine: Machine, owner: str, project: str, holder: AnyHolder
+        self, store: Store, machine: Machine, owner: str, project: str, holder: Holder
     ) -> None:
         super().__init__(Account(holder=holder, capacity=machine.capacity))
         self._machine, self._project, self._holder = machine, project, holder

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from yurt.base import procfs
-from yurt.base.streams.descriptors import Descriptor as Descriptor
-from yurt.base.streams.descriptors import one_way_descriptors as one_way_descriptors
-from yurt.base.streams.descriptors import pipes_among
+from yurt.base.streams.descriptors import one_way_descriptors, pipes_among
 from yurt.policy.capacity.accounts import Account, Pipes, RunHolder
 
 

@@ -86,13 +86,12 @@ class EnclosingJob(Struct, frozen=True, tag="job"):
     kind = "job"
 
 
-Holder = RunHolder  # Until the scheduler has moved to `machine.admission`.
-AnyHolder = RunHolder | MemberHolder | AgentHolder | TmpfsHolder | EnclosingJob
+Holder = RunHolder | MemberHolder | AgentHolder | TmpfsHolder | EnclosingJob
 
 
 class Account(Struct, omit_defaults=True):
     grants: dict[str, Grant] = {}
-    holder: AnyHolder = MemberHolder()
+    holder: Holder = MemberHolder()
     capacity: Resources = Resources()  # As this process sees it.
     headroom: int = 0  # Kept free while several steps run, for their code in the page cache.
     pending: PendingClaim | None = None

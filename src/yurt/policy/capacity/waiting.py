@@ -16,8 +16,6 @@ from yurt.policy.capacity.accounts import (
 )
 from yurt.policy.capacity.packing import excluded_by, free_for, listed_part, reachable
 
-NEVER_FREED = "which no job will free"  # Until `exec` tests the reason's kind.
-
 
 def why_waiting(
     claim: Claim, mine: Account, others: Sequence[Account], piped: Sequence[Account] = ()
