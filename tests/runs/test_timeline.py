@@ -67,7 +67,7 @@ def test_the_critical_path_goes_through_the_need_that_ended_last():
 def test_a_wait_for_a_lock_is_put_down_to_what_its_holder_did():
     whole = run(
         job("holder", attempt(17, 2, room=17)),
-        job("next", attempt(19, 2), turn=Turn("the lock db", "holder")),
+        job("next", attempt(19, 2), turn=Turn("the lock db", "holder", Why.LOCK)),
         ended=21,
     )
     timeline = timeline_of(whole, 100)

@@ -33,7 +33,7 @@ SENTENCES = {
         "not retried": "not_retried",
         "not retried: it was sent SIGTERM": "retry_unsafe",
         "was ended for memory, and cannot run again: it read its input": "retry_unsafe",
-        "could not start: no such file": "cannot_start",
+        "could not start: no such file": "not_retried",
         "retrying with 400 MiB for db": "retry",
         "its heap was full; retrying with 1 GiB": "retry",
         "runs again alone": "retry",

@@ -88,15 +88,15 @@ class Turn(Struct, frozen=True, gc=False):
 
     cause: str
     """A phrase such as `the lock db`."""
-    after: str | None = None
+    after: str | None
     """The job of the same run whose turn it was before."""
-    kind: Why = Why.LOCK
+    kind: Why
 
 
 class LastWait(Struct, frozen=True, gc=False):
     reason: str
     until: datetime
-    kind: Why = Why.ROOM
+    kind: Why
 
 
 class JobResult(Struct, kw_only=True):

@@ -18,7 +18,6 @@ from yurt.model.states import Outcome, Status
 from yurt.store.database import moment, named_rows
 
 ATTEMPT = msgspec.json.Decoder(AttemptResult)
-INTERRUPTED = causes.INTERRUPTED.text
 #: Conditions on `jobs` for a job's own name and for its matrix's. Each has an index.
 BY_NAME, BY_MATRIX = "name = ?", "family = ? AND family != name"
 # The + keeps SQLite from the index by status.

@@ -23,7 +23,7 @@ _WAITS = {
 }
 _VERDICTS = {
     r"not retried: |was ended for memory, and cannot run again": Why.RETRY_UNSAFE,
-    r"could not start: ": Why.CANNOT_START,
+    r"could not start: ": Why.NOT_RETRIED,
     r"(its heap was full; )?(\w+( \d+)?: )?retrying|runs again": Why.RETRY,
     r"(rule \d+: )?modifier '": Why.MODIFIER_FAILED,
     r"rule \d+: not retried$|.*(tries are spent$|is listed; add one)": Why.TRIES_SPENT,

@@ -3,7 +3,6 @@
 import json
 import os
 import sqlite3
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from yurt.base.errors import InputError
 from yurt.model.reasons.reason import ROOM_WAITS, Reason
@@ -22,7 +21,6 @@ from yurt.model.results import (
     BuildResult,
     JobResult,
     Kind,
-    LastWait,
     RunResult,
     Turn,
     UsageTrace,
@@ -30,7 +28,6 @@ from yurt.model.results import (
 from yurt.model.states import Status
 from yurt.store.database import decoding, moment, named_rows
 from yurt.store.jobs import ATTEMPT, read_jobs
-from yurt.store.old_rows import reason_from
 from yurt.store.owners import is_alive
 from yurt.store.pins import Pins
 from yurt.store.run_query import RunQuery
@@ -58,10 +55,6 @@ _SET_JOB = f"""UPDATE jobs SET status = ?2, reason_kind = ?3, reason = ?4, reaso
         ELSE ?6
     END
     WHERE id = ?1"""
-
-
-def _typed(status: Status, reason: Reason | str) -> Reason:
-    return reason_from(status, reason) if isinstance(reason, str) else reason
 
 
 class NewRun(Struct, frozen=True, kw_only=True):
@@ -193,52 +186,29 @@ class Runs:
             ((run, *job.columns()) for job in jobs),
         )
 
-    def add_job(
-        self,
-        run: int,
-        name: str,
-        fingerprint: str,
-        reason: Reason | str,
-        now: float,
-        family: str | None = None,
-    ) -> int:
-        """Add a job that is ready at once, such as a build's step, and return its id."""
-        reason = _typed(Status.PENDING, reason)
+    def add_job(self, run: int, name: str, fingerprint: str, reason: Reason, now: float) -> int:
+        """Add a job that is in no matrix and is ready at once, such as a step. Return its id."""
         row = self._db.execute(
             "INSERT INTO jobs (run, name, family, fingerprint, reason_kind, reason, ready, status)"
             " VALUES (?, ?, ?, ?, ?, ?, ?, 'pending')",
-            (run, name, family or name, fingerprint, reason.kind.value, reason.text, now),
+            (run, name, name, fingerprint, reason.kind.value, reason.text, now),
         ).lastrowid
         assert row is not None
         return row
 
-    def set_ready(self, job: int, reason: Reason | str, now: float) -> None:
-        self.set_job(job, Status.PENDING, reason, now)
-
-    def set_last_wait(self, job: int, wait: LastWait) -> None:
-        """Do nothing, since `set_job` keeps it."""
-
-    def set_job(
-        self, job: int, status: Status, reason: Reason | str | None = None, now: float | None = None
-    ) -> None:
+    def set_job(self, job: int, status: Status, reason: Reason | None, now: float) -> None:
         """Store a change of status or wait, from which the times of the job's waits follow.
 
         A job is `ready` once it no longer waits for its needs, and a job that is cancelled while
         it waits for anything else keeps that as its `last_wait`.
         """
-        reason = _typed(status, reason) if reason else None
-        now = time.time() if now is None else now
         columns = (reason.kind.value, reason.text, reason.job) if reason else (None, None, None)
         self._db.execute(_SET_JOB, (job, status.value, *columns, now))
 
-    def set_turn(self, job: int, waited_for: Reason | Turn, *, unless_set: bool = False) -> None:
+    def set_turn(self, job: int, waited_for: Reason) -> None:
         """Store the lock, pool or `max_parallel` that held the job up, and the job before it."""
-        if isinstance(waited_for, Turn):
-            kind = reason_from("pending", waited_for.cause).kind
-            waited_for = Reason(kind, waited_for.cause, waited_for.after)
         turn = msgspec.json.encode(Turn(waited_for.text, waited_for.job, waited_for.kind)).decode()
-        query = "UPDATE jobs SET turn = ? WHERE id = ? AND (turn IS NULL OR NOT ?)"
-        self._db.execute(query, (turn, job, unless_set))
+        self._db.execute("UPDATE jobs SET turn = ? WHERE id = ?", (turn, job))
 
     def cancel_unfinished(self, run: int, reason: Reason) -> None:
         """Cancel the jobs of a dead run. They get no `last_wait`, since nobody saw it end."""
@@ -263,10 +233,6 @@ class Runs:
         self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
 
     def put_attempt(self, job: int, record: AttemptResult) -> None:
-        if record.decision and not record.decision_kind:
-            record = replace(record, decision_kind=reason_from("failed", record.decision).kind)
-        if record.detail == "its yurt process died":
-            record = replace(record, interrupted=True)
         fields = asdict(record).items()
         known = {name: value for name, value in fields if value is not None and value is not False}
         self._db.execute(
