@@ -4,22 +4,27 @@ A new engine needs `Engine.largest`, `Engine.start`, the abstract methods of `Ru
 model/engines.py. All else is optional.
 """
 
+from __future__ import annotations
+
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yurt.base.errors import Say
-from yurt.engines.members import Members
-from yurt.engines.parts import Connection, Diagnostics, FileCopies, Images, Pools, Processes
 from yurt.machine.open_files import open_files, raise_soft_limit
-from yurt.machine.protocols import Machine
 from yurt.model.resources import Resources
 from yurt.model.specs import Job, WorkerSpec
 from yurt.model.starting import EngineOptions, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 from yurt.policy.capacity.headroom import Allowance
+
+if TYPE_CHECKING:
+    from yurt.engines.members import Members
+    from yurt.engines.parts import Connection, Diagnostics, FileCopies, Images, Pools, Processes
+    from yurt.machine.protocols import Machine
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -224,7 +229,7 @@ class Engine(ABC):
 
 
 def signal_behind(status: int | None) -> int | None:
-    """For a command that ran under a shell, which reports signal N as 128 + N."""
+    """The signal that ended a command under a shell, which reports signal N as 128 + N."""
     return status - 128 if status and 128 < status <= 128 + 64 else None
 
 

@@ -46,7 +46,7 @@ def secrets_of(*specs: WorkerSpec) -> set[str]:
 
 
 def masker_for(spec: WorkerSpec) -> Masker | None:
-    return masker_of(secrets_of(spec))
+    return masker_of(secrets_of(spec)) if spec.pass_env or spec.masked or spec.env else None
 
 
 def masker_of(secrets: Iterable[str]) -> Masker | None:

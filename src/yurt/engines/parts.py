@@ -2,15 +2,13 @@
 
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from yurt.engines.members import Members
 from yurt.machine.protocols import Governed
 from yurt.model.specs import Job, MemberSpec, WorkerSpec
 from yurt.model.starting import Finding
 from yurt.model.worker import Worker
-
-if TYPE_CHECKING:
-    from yurt.engines.members import Members
 
 
 class Processes(Governed, Protocol):
@@ -74,7 +72,7 @@ class Pools(Protocol):
     def most_members(self, spec: WorkerSpec, *, one_per_node: bool) -> int:
         """How many could run at once, with nothing else running. `spec` must not be refused."""
 
-    def members(self, folder: Path) -> "Members":
+    def members(self, folder: Path) -> Members:
         """`folder` lasts, and holds what this machine keeps of the members."""
 
 

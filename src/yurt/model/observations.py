@@ -13,8 +13,8 @@ class Host(Struct, frozen=True):
     id: str
     name: str
     address: str
-    accepts: bool = True  # False if it keeps what it runs, but takes nothing new.
-    suits: bool = True  # It meets the pool's constraints.
+    accepts: bool = True  # A node that does not accept keeps what it runs.
+    suits: bool = True  # The node meets the pool's constraints.
     is_draining: bool = False
 
 
@@ -28,10 +28,10 @@ class Stage(StrEnum):
 class Observation(Struct, frozen=True, kw_only=True):
     stage: Stage
     node: str | None = None
-    ready: bool = False  # Its check passes, or it has none.
+    ready: bool = False  # The check passes, or there is none.
     busy: bool = False
-    is_warned: bool = False  # It has its $YURT_DRAIN_FILE.
-    lacks_room: bool = False  # It is not placed, since its node or nodes are full.
+    is_warned: bool = False  # The member has its $YURT_DRAIN_FILE.
+    lacks_room: bool = False  # Not placed, since every node that suits is full.
     unhealthy: str | None = None  # Why its liveness check fails.
     outcome: Outcome | None = None
     peak: int | None = None

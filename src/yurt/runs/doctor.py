@@ -15,7 +15,7 @@ from yurt.store.store import Store
 
 PROBE_LIMIT = 48 * MIB
 PROBE_SECONDS = 120
-# Doubles a string up to 64 MiB, and holds it long enough for sampling to notice.
+# The probe doubles a string up to 64 MiB, and holds it long enough for sampling to notice.
 _HOG = 'x=x; for i in $(seq 26); do x="$x$x"; done; sleep 2'
 
 

@@ -94,7 +94,7 @@ def refuse_unschedulable_pools(project: Project, engine: Engine, pools: Iterable
 
 
 def memory_of_pools(engine: Engine, pools: Iterable[Pool]) -> int:
-    """What their members take from any job that runs beside them."""
+    """The memory that the pools' members take from any job beside them."""
     if not engine.machine:
         return 0
     total = 0

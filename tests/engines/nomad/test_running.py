@@ -14,7 +14,7 @@ from yurt.engines.nomad.task import stdio
 from yurt.engines.nomad.task.task import Task
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
-from yurt.model.worker import Worker
+from yurt.model.worker import Log, Role, Worker
 from yurt.net.nomad import deadlines
 from yurt.net.nomad.api import NomadError, Unreachable
 
@@ -54,17 +54,24 @@ def ending_after(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "STOP_TIMEOUT", 0)
     size = {"memory": 1, "limit": 1, "cpu": 1}
     names = {"id": "a", "name": "a", "project": "p", "workspace": Path()}
-    worker = Worker(spec=WorkerSpec(), command=(), env={}, log=f"{tmp_path}/log", **size, **names)
+    worker = Worker(
+        spec=WorkerSpec(),
+        command=(),
+        env={},
+        io=Log(f"{tmp_path}/log"),
+        role=Role.JOB,
+        **size,
+        **names,
+    )
 
     async def follow(*looks, stopped_as=None, on_refresh=None):
         task, shipping = ScriptedTask(looks, on_refresh or {}), Shipping(tmp_path)
         job = running.NomadRunning(
             task,
             worker,
-            shipping,
             Services(task, worker, 0),
+            shipping=shipping,
             grace=0,
-            elapsed=0,
             waiting=print,
             warn=print,
             release=print,

@@ -29,15 +29,15 @@ class BuildProcesses:
         self.launchers: set[int] = set()
 
     def tool(self, worker: Worker, code_file: str, grace: float, cgroup: Cgroup | None) -> Process:
-        tool = (_Tool if cgroup else _SubreapedTool)(worker, code_file, grace, cgroup)
+        tool = (_ToolProcess if cgroup else _SubreapedToolProcess)(worker, code_file, grace, cgroup)
         tool.build = self
         return tool
 
     def start_step(self, worker: Worker, launcher: Launcher, cgroup: Cgroup | None) -> Process:
-        return _Step(worker, launcher, cgroup, self)
+        return _StepProcess(worker, launcher, cgroup, self)
 
 
-class _Tool(Process):
+class _ToolProcess(Process):
     build: BuildProcesses
     _next_sample = 0.0
 
@@ -54,7 +54,7 @@ class _Tool(Process):
         """The tool has no limit for a heap to be sized by."""
 
 
-class _SubreapedTool(_Tool, SubreapedProcess):
+class _SubreapedToolProcess(_ToolProcess, SubreapedProcess):
     def usage(self) -> int:
         """Count yurt and the subreaper too, as the capacity may be a limit that yurt cannot see."""
         own = procfs.status_field("self", "RssAnon") + procfs.status_field(self._pid, "RssAnon")
@@ -66,7 +66,7 @@ class _SubreapedTool(_Tool, SubreapedProcess):
         return self.build.tree.below(self._pid, without=frozenset(self.build.launchers))
 
 
-class _Step(Process):
+class _StepProcess(Process):
     def __init__(
         self, worker: Worker, launcher: Launcher, cgroup: Cgroup | None, build: BuildProcesses
     ) -> None:

@@ -11,9 +11,7 @@ from msgspec.structs import replace
 
 from yurt.base.errors import Say, YurtError
 from yurt.engines.base import Engine, Running
-from yurt.engines.local.diagnostics import LocalDiagnostics
 from yurt.engines.local.exits import Exits
-from yurt.engines.local.images import LocalImages
 from yurt.engines.local.machine import LocalMachine
 from yurt.engines.local.process import Process, SubreapedProcess
 from yurt.engines.local.supervise import Supervised
@@ -27,21 +25,20 @@ from yurt.policy.capacity.headroom import Allowance
 
 if TYPE_CHECKING:
     from yurt.engines.local.build_processes import BuildProcesses
+    from yurt.engines.local.diagnostics import LocalDiagnostics
+    from yurt.engines.local.images import LocalImages
     from yurt.engines.members import Members
 
 
 class LocalEngine(Engine):
     machine: LocalMachine
-    images: LocalImages
 
     def __init__(self, options: EngineOptions, say: Say) -> None:
         if sys.platform != "linux":
             raise YurtError("the local engine needs Linux")
         super().__init__(options, say)
         self.machine = LocalMachine(options, self.say_once)
-        self.images = LocalImages(self.machine, options, self.say_once)
         self.pools = _LocalPools(self.machine.capacity, options)
-        self.diagnostics = LocalDiagnostics(self.machine, self.images)
         # A shell drops variables whose names it could not spell, such as exported functions.
         carried, self._restoring = odd_variables.through_a_shell(os.environ)
         # Encode the environment once, for all the jobs.
@@ -49,6 +46,18 @@ class LocalEngine(Engine):
             name.encode(): os.fsencode(value) for name, value in carried.items()
         }
         self._exits: Exits | None = None
+
+    @cached_property
+    def images(self) -> "LocalImages":  # type: ignore[override]
+        from yurt.engines.local.images import LocalImages
+
+        return LocalImages(self.machine, self.options, self.say_once)
+
+    @cached_property
+    def diagnostics(self) -> "LocalDiagnostics":  # type: ignore[override]
+        from yurt.engines.local.diagnostics import LocalDiagnostics
+
+        return LocalDiagnostics(self.machine, self.images)
 
     def largest(self, spec: WorkerSpec) -> Resources:
         return self.machine.capacity

@@ -38,7 +38,7 @@ class Exits:
             self._callbacks.pop(descriptor)()
 
     def _wait_in_thread(self, pid: int, on_exit: Callable[[], None]) -> None:
-        with suppress(ChildProcessError):  # It has been reaped already.
+        with suppress(ChildProcessError):  # The child has been reaped already.
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(on_exit)

@@ -45,12 +45,13 @@ def _ports_on_ipv6_loopback() -> Iterator[int]:
 class Forwarder:
     def __init__(self, ports: Iterable[int]) -> None:
         self._ports = set(ports)
-        self._servers: dict[int, asyncio.Server | None] = {}  # None if the service has both.
+        # A port has no server of ours if the service listens on both addresses.
+        self._servers: dict[int, asyncio.Server | None] = {}
         self._connections: set[asyncio.Task[object] | None] = set()
         self._lock = asyncio.Lock()
 
     async def keep_up(self) -> None:
-        """Until it is cancelled, which ends all forwarding."""
+        """Keep forwarding until cancelled."""
         try:
             while self._ports:
                 await self.update()

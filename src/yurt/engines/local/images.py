@@ -1,16 +1,13 @@
 """Starts workers in images, with a runtime that is looked for only when one is needed."""
 
 import asyncio
-from typing import TYPE_CHECKING
 
 from yurt.base.errors import Say
+from yurt.engines.local.container import Container, NoShell
 from yurt.engines.local.machine import LocalMachine, controllers_of
-from yurt.engines.local.supervise import Supervised
+from yurt.engines.local.runtime import Runtime
 from yurt.model.starting import EngineOptions, StartFailed, Waiting
 from yurt.model.worker import Worker
-
-if TYPE_CHECKING:
-    from yurt.engines.local.runtime import Runtime
 
 
 class LocalImages:
@@ -19,16 +16,11 @@ class LocalImages:
         self._runtime: Runtime | None = None
         self._finding = asyncio.Lock()
 
-    @property
-    def _label(self) -> str:
-        return f"yurt.owner={self._machine.home.name}"
-
-    async def runtime(self) -> "Runtime":
-        from yurt.engines.local.runtime import Runtime
-
+    async def runtime(self) -> Runtime:
         async with self._finding:
             if self._runtime is None:
                 self._runtime = await Runtime.find(self._options.runtime)
+                self._label = f"yurt.owner={self._machine.home.name}"
                 self._machine.cleanup.register(runtime=self._runtime.program, label=self._label)
         return self._runtime
 
@@ -36,9 +28,7 @@ class LocalImages:
         runtime = await self.runtime()
         return (await runtime.image(name, lambda _: None)).id
 
-    async def start(self, worker: Worker, name: str, waiting: Waiting) -> Supervised:
-        from yurt.engines.local.container import Container, NoShell
-
+    async def start(self, worker: Worker, name: str, waiting: Waiting) -> Container:
         runtime, box = await self.runtime(), self._machine.home / worker.id
         for key, controller in controllers_of(worker.spec).items():
             if controller not in runtime.abilities.controllers:

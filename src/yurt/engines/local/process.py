@@ -33,8 +33,8 @@ _SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_", "IFS", "OPTIND", "PPID", "LIN
 def _signals_to_reset() -> list[int]:
     """The signals that Python ignores. Those that nobody ignores are listed to spare libc calls."""
     own = (signal.SIGPIPE, signal.SIGXFSZ)
-    numbers = signal.valid_signals()
-    return [int(n) for n in numbers if n in own or signal.getsignal(n) != signal.SIG_IGN]
+    numbers = (*range(1, 32), *range(signal.SIGRTMIN, signal.NSIG))  # libc keeps those between.
+    return [n for n in numbers if n in own or signal.getsignal(n) != signal.SIG_IGN]
 
 
 _our_peak = 0  # yurt's own high-water mark in KiB, as last read.

@@ -8,6 +8,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -15,14 +16,17 @@ from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import MIB, counted
 from yurt.engines.base import Running, read_app_code, signal_behind
-from yurt.engines.local.logs import LogPump
-from yurt.engines.masking import masker_for
 from yurt.machine import sampler
 from yurt.machine.cgroups.base import Cgroup, write
 from yurt.machine.cgroups.peak import Usage, needed_peak
 from yurt.machine.sweep import send
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Log, Terminal, Worker
+
+if TYPE_CHECKING:
+    from yurt.engines.local.logs import LogPump
+
+log = logging.getLogger(__name__)
 
 LINGER_SECONDS = 2  # For processes that a job leaves behind, to finish by themselves.
 BRIEF_SECONDS = 0.005  # A job that ends sooner has its output read once, at its end.
@@ -32,8 +36,8 @@ UNKILLABLE_SECONDS = 30  # A process stuck in the kernel must not hang the run.
 _SMALL_PEAK = 4 * MIB  # Not worth telling apart from cache.
 _SMALLEST_RUNTIME = 8 * MIB  # No JVM or Node runs in less.
 _PAUSE_SECONDS = 1.0  # For a command that handles SIGTSTP to put the terminal in order and stop.
+_OUTCOMES = {0: Outcome.OK, None: Outcome.LOST}
 _NODE = os.uname().nodename
-_log = logging.getLogger(__name__)
 
 
 class Exit(Struct, frozen=True):
@@ -106,20 +110,23 @@ class Supervised(Running):
 
     def open_log(self) -> int | None:
         """The descriptor for the job's output, unless it has the caller's own."""
-        if not self._log:
-            match self.worker.io:
-                case Log(path, rotates):
-                    self._log = LogPump(path, masker_for(self.worker.spec), rotates=rotates)
-                case Terminal(path, keys):
-                    self._log = LogPump(path, masker_for(self.worker.spec), keys)
+        if not self._log and isinstance(io := self.worker.io, Log | Terminal):
+            from yurt.engines.local.logs import LogPump
+            from yurt.engines.masking import masker_for
+
+            masker = masker_for(self.worker.spec)
+            if isinstance(io, Log):
+                self._log = LogPump(io.path, masker, rotates=io.rotates)
+            else:
+                self._log = LogPump(io.path, masker, io.keys)
         return self._log.inlet if self._log else None
 
     def close_log(self) -> str | None:
         """Return what went wrong with the log, if anything."""
-        log, self._log = self._log, None
-        if log:
-            log.close()
-        return log.problem if log else None
+        pump, self._log = self._log, None
+        if pump:
+            pump.close()
+        return pump.problem if pump else None
 
     def began(self) -> None:
         self._began = time.monotonic()
@@ -171,7 +178,7 @@ class Supervised(Running):
             self.poll()  # After yurt was held up, the timer fires before news of an earlier end.
             if self._exit.done():
                 return
-        _log.debug("%s: stopping it as %s, at once: %s", self.worker.id, outcome, at_once)
+        log.debug("%s: stopping it as %s, at once: %s", self.worker.id, outcome, at_once)
         if not self._exit.done() and self._verdict is None:
             self._verdict = self._memory_kill() or outcome
             if self._verdict is Outcome.TIMEOUT:
@@ -282,7 +289,7 @@ class Supervised(Running):
         cgroup = self.cgroup
         outcome = self._verdict or self._memory_kill()
         if not outcome:
-            outcome = {0: Outcome.OK, None: Outcome.LOST}.get(result.code, Outcome.EXIT)
+            outcome = _OUTCOMES.get(result.code, Outcome.EXIT)
         if outcome is Outcome.EXIT and cgroup and cgroup.refused_a_fork():
             self._detail = "it ran out of processes; raise TasksMax or pids.max"
             if most := self.worker.spec.pids_max:

@@ -1,9 +1,11 @@
 """Starts a run's attempts, each in a warm task or a fresh one, and removes the tasks."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -15,21 +17,23 @@ from yurt.engines.base import Running
 from yurt.engines.nomad import render
 from yurt.engines.nomad.cluster.known_faults import faults_of
 from yurt.engines.nomad.cluster.nodes import Placement
-from yurt.engines.nomad.delivery import Delivery, WornOut
+from yurt.engines.nomad.delivery import CannotReuse, Delivery
 from yurt.engines.nomad.exclusion import Exclusions, blocker_of
 from yurt.engines.nomad.files.shipping import Shipping
 from yurt.engines.nomad.recovery import held_attempt
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.services import Services
+from yurt.engines.nomad.task.job_query import JobQuery
 from yurt.engines.nomad.task.placing import await_start
 from yurt.engines.nomad.task.task import Task, job_ids
-from yurt.engines.nomad.task.watch import Watcher
-from yurt.engines.nomad.warm import Warm, WarmWorkers
+from yurt.engines.nomad.warm import WarmWorkers
 from yurt.model.reasons import startup
 from yurt.model.specs import WorkerSpec
 from yurt.model.starting import StartFailed, Waiting
 from yurt.model.worker import Ending, Worker
 from yurt.net.nomad.api import Api, Unreachable
+
+log = logging.getLogger(__name__)
 
 NODE_CHECK_SECONDS = 1.0
 MOST_SEARCHED_AT_ONCE = 10
@@ -46,8 +50,9 @@ class Attempts:
     ) -> None:
         self._api, self._placement_of, self._grace, self._warn = api, placement_of, grace, warn
         self.shipping = Shipping(home, warn)
+        self._running = partial(NomadRunning, shipping=self.shipping, grace=grace, warn=warn)
         self._delivery = Delivery(self.shipping)
-        self._watcher, self._exclusions = Watcher(api), Exclusions()
+        self._query, self._exclusions = JobQuery(api), Exclusions()
         self._warm = WarmWorkers(self._new_task, self._open, self._release, self._is_room_wanted)
         self._tasks: set[Task] = set()
         self._ids: set[str] = set()
@@ -73,7 +78,7 @@ class Attempts:
             await self.tidy()
         for task in self._tasks:
             task.close_session()
-        await self._watcher.close()
+        await self._query.close()
 
     async def start(self, worker: Worker, waiting: Waiting) -> Running:
         placement = self._placement_of(worker.spec)
@@ -91,8 +96,8 @@ class Attempts:
             return await self._begin(task, worker, waiting, lambda *_: self._release(task))
 
     async def _start_warm(self, worker: Worker, waiting: Waiting) -> Running | None:
-        """None if the task that it was given could not take it."""
-        warm = await self._warm.take(_kind_of(worker), worker, waiting)
+        """Start a worker in a reusable task. Return None if that task could not take it."""
+        warm = await self._warm.take(_reuse_key(worker), worker, waiting)
         taken = time.monotonic()
 
         def give_back(ending: Ending, is_clean: bool) -> None:
@@ -103,73 +108,51 @@ class Attempts:
 
         try:
             with _on_failure(lambda: self._warm.retire(warm)):
-                await self._check(warm)
+                await self._check(warm.task)
                 sized = replace(worker, limit=warm.sized.limit)
                 running = await self._begin(warm.task, sized, waiting, give_back)
-        except WornOut:
+        except CannotReuse as reason:
+            log.debug("%s cannot take %s: %s", warm.task.job_id, worker.id, reason)
             return None
         self._warm.began(warm)
         return running
 
-    async def _check(self, warm: Warm) -> None:
-        """A drain lets a batch task finish, so this one must not go on for ever."""
-        task = warm.task
-        if task.turn and task.changed.is_set():
-            await task.refresh()
-        if not task.turn:
+    async def _check(self, task: Task) -> None:
+        """Reuse no task on a node that drains, since a drain waits for batch tasks to finish."""
+        if not task.jobs_given:
             return
+        if task.changed.is_set():
+            await task.refresh()
         if not (allocation := task.allocation) or allocation["DesiredStatus"] != "run":
-            raise WornOut
-        if (
-            time.monotonic() - self._open_nodes.get(node := allocation["NodeID"], 0)
-            > NODE_CHECK_SECONDS
-        ):
+            raise CannotReuse("Nomad stops it")
+        node = allocation["NodeID"]
+        if time.monotonic() - self._open_nodes.get(node, 0) > NODE_CHECK_SECONDS:
             stubs = await self._api.get("/v1/nodes", prefix=node) or ()
-            if not any(each["SchedulingEligibility"] == "eligible" for each in stubs):
-                raise WornOut
+            if not any(stub["SchedulingEligibility"] == "eligible" for stub in stubs):
+                raise CannotReuse("its node takes no new work")
             self._open_nodes[node] = time.monotonic()
 
     async def _begin(
         self, task: Task, worker: Worker, waiting: Waiting, release: Callable[[Ending, bool], None]
     ) -> Running:
+        log.debug("%s goes to the Nomad job %s", worker.id, task.job_id)
         waiting(startup.PLACED)
         services = Services(task, worker, self._grace)
         # A task that has run other jobs has had room for this one only since the last of them.
-        placed_at = time.monotonic() if task.turn else task.placed_at
+        placed_at = time.monotonic() if task.jobs_given else task.placed_at
         await self._delivery.deliver(task, worker, waiting, services)
-        running = self._running(task, worker, waiting, release, services)
+        running = self._running(task, worker, services, waiting=waiting, release=release)
         running.placed_at = placed_at
         return running
-
-    def _running(
-        self,
-        task: Task,
-        worker: Worker,
-        waiting: Waiting,
-        release: Callable[[Ending, bool], None],
-        services: Services,
-        elapsed: float = 0.0,
-    ) -> Running:
-        return NomadRunning(
-            task,
-            worker,
-            self.shipping,
-            services,
-            grace=self._grace,
-            elapsed=elapsed,
-            waiting=waiting,
-            warn=self._warn,
-            release=release,
-        )
 
     # After the death of a yurt
 
     async def find(self, prefix: str, wanted: Collection[str]) -> set[str]:
-        """Gives the ids of the Nomad jobs that hold those attempts."""
-        turns, names = asyncio.Semaphore(MOST_SEARCHED_AT_ONCE), await job_ids(self._api, prefix)
+        """Return the ids of the Nomad jobs that hold those attempts."""
+        searches, names = asyncio.Semaphore(MOST_SEARCHED_AT_ONCE), await job_ids(self._api, prefix)
 
         async def search(task: Task) -> None:
-            async with turns:
+            async with searches:
                 held = await held_attempt(task, wanted)
             if held:
                 self._found[held[0]] = task, held[1]
@@ -180,11 +163,14 @@ class Attempts:
     async def recover(self, worker: Worker, waiting: Waiting) -> Running | None:
         if found := self._found.pop(worker.id, None):
             task, elapsed = found
+            log.debug("taking up %s in the Nomad job %s", worker.id, task.job_id)
             services = Services(task, worker, self._grace)
             services.take_up()
+            release = partial(self._release, task)
             return self._running(
-                task, worker, waiting, lambda *_: self._release(task), services, elapsed
+                task, worker, services, elapsed, waiting=waiting, release=lambda *_: release()
             )
+        # Delivery makes the log just before the command may begin, so with no log it never began.
         if worker.log and not Path(worker.log).exists():
             return await self.start(worker, waiting)
         return None
@@ -192,14 +178,14 @@ class Attempts:
     # Tasks
 
     def _new_task(self, worker: Worker) -> Task:
-        """Named after the attempt that it is opened for, though it may serve others."""
+        """Name a task after the attempt that it is opened for, though it may serve others."""
         names = (worker.id if number == 1 else f"{worker.id}-{number}" for number in count(1))
         name = next(name for name in names if name not in self._ids)
         return self._follow(name, worker.id_prefix or worker.id)
 
     def _follow(self, job_id: str, prefix: str) -> Task:
         self._ids.add(job_id)
-        self._tasks.add(task := Task(self._api, job_id, self._watcher.follow(job_id, prefix)))
+        self._tasks.add(task := Task(self._api, job_id, self._query.follow(job_id, prefix)))
         return task
 
     async def _open(self, task: Task, worker: Worker, waiting: Waiting) -> None:
@@ -218,7 +204,7 @@ class Attempts:
 
     def _release(self, task: Task) -> None:
         self._tasks.discard(task)
-        self._watcher.forget(task.job_id)
+        self._query.forget(task.job_id)
         self._exclusions.release(task)
         self._delivery.forget(task)
         purging = asyncio.create_task(task.purge(is_room_wanted=self._is_room_wanted()))
@@ -230,7 +216,7 @@ class Attempts:
             del self._purges[purging]
 
 
-def _kind_of(worker: Worker) -> Hashable:
+def _reuse_key(worker: Worker) -> Hashable:
     """All that goes into a task but an `auto` size, which need only suit."""
     spec = worker.spec
     fixed = (spec.image, spec.constraints, spec.nomad, spec.transfer, spec.pids_max, spec.cpu_max)
@@ -247,6 +233,6 @@ def _on_failure(release: Callable[[], None]) -> Iterator[None]:
         yield
     except Unreachable:
         raise
-    except (StartFailed, WornOut, YurtError, asyncio.CancelledError):
+    except (StartFailed, CannotReuse, YurtError, asyncio.CancelledError):
         release()
         raise

@@ -1,6 +1,7 @@
 """Gives a waiting task its job."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,21 +18,23 @@ from yurt.model.states import Outcome
 from yurt.model.worker import Worker
 from yurt.net.nomad.api import NomadError, Unreachable
 
+log = logging.getLogger(__name__)
+
 DELIVERY_TRIES = 40
-# Each takes a connection, and some must be left for everything else.
+# Each delivery takes a connection, and some must be left for everything else.
 MOST_AT_ONCE, MOST_OPEN_SESSIONS = 4, 10
 _SOMEONE_ELSE_SENDS, _MISSING = 75, 127
 _NOT_STARTED = "not started yet"
 
 
-class WornOut(Exception):
+class CannotReuse(Exception):
     """A task that has run other jobs cannot take this one, which has certainly not begun."""
 
 
 class Delivery:
     def __init__(self, shipping: Shipping) -> None:
         self._shipping, self._uploads = shipping, Uploads()
-        self._turns = asyncio.Semaphore(MOST_AT_ONCE)
+        self._slots = asyncio.Semaphore(MOST_AT_ONCE)
         self._listened_to: set[Task] = set()
 
     def forget(self, task: Task) -> None:
@@ -46,10 +49,10 @@ class Delivery:
         waiting: Waiting,
         services: Services,
         setup: Sequence[str] = (),
-    ) -> Shipment:
-        """Send the job and its files, and set it going. Raises StartFailed or WornOut."""
+    ) -> None:
+        """Send the job and its files, and set it going. Raises StartFailed or CannotReuse."""
         try:
-            return await self._deliver(task, worker, waiting, services, setup)
+            await self._deliver(task, worker, waiting, services, setup)
         except ServiceFailed:
             raise
         except StartFailed:
@@ -59,42 +62,36 @@ class Delivery:
 
     async def _deliver(
         self, task: Task, worker: Worker, waiting: Waiting, services: Services, setup: Sequence[str]
-    ) -> Shipment:
+    ) -> None:
         try:
             shipment = await self._shipping.for_job(worker, waiting)
         except OSError as error:
             raise StartFailed(f"cannot pack the workspace: {error}") from None
-        unwanted = task.next_turn(worker.id if worker.is_job else None)
+        unwanted = task.assign(worker.id if worker.is_job else None)
         code = launch.preparation(task, worker, shipment, [*setup, *services.exports()], unwanted)
-        if worker.services:  # They need the files too, and must not lose them to a second try.
+        if worker.services:  # Services need the files too, and must not lose them to a second try.
             code += '; [ -e "$home/prepared" ] || { prepare && : >"$home/prepared"; }'
             await self._insist(task, worker, shipment, waiting, code)
             await services.start(launch.folder_of(worker, shipment), waiting)
             code = "prepare() { :; }"
-        if (
-            worker.is_job and worker.log
-        ):  # From now on it may have begun, which `recover` must know.
+        if worker.is_job and worker.log:  # The log tells `recover` that the job may have begun.
             Path(worker.log).touch(0o600)
         await self._insist(task, worker, shipment, waiting, f"{code}; {launch.go(task, worker)}")
-        return shipment
 
     async def _insist(
         self, task: Task, worker: Worker, shipment: Shipment, waiting: Waiting, code: str
     ) -> None:
         may_have_begun, problem = False, ""
         for tries in range(DELIVERY_TRIES):
-            if (
-                task.turn > 1
-                and not may_have_begun
-                and (tries or evidence.is_over(task.allocation))
-            ):
-                raise WornOut(problem)
-            if evidence.is_over(task.allocation):
+            is_over = evidence.is_over(task.allocation)
+            if task.jobs_given > 1 and not may_have_begun and (tries or is_over):
+                raise CannotReuse(problem or "it has ended")
+            if is_over:
                 ending = evidence.ending_without_result(task.allocation, began=may_have_begun)
                 raise StartFailed(ending.detail or "", ending.outcome)
             try:
                 await self._stock(task, worker, shipment, waiting)
-                async with self._turns_for(task):
+                async with self._slots_for(task):
                     was_in_doubt, may_have_begun = may_have_begun, True
                     status, problem = await self._send(task, code, listen=worker.is_job)
             except UploadFailed as error:
@@ -107,6 +104,7 @@ class Delivery:
                 if status == 0:
                     return
                 may_have_begun = was_in_doubt and status == _SOMEONE_ELSE_SENDS
+            log.debug("%s: try %d at a delivery gave the status %d", worker.id, tries + 1, status)
             if tries >= 2 and status != _SOMEONE_ELSE_SENDS:
                 raise StartFailed(f"its files could not be unpacked: {problem[-300:] or status}")
             await task.pause(min(0.1 * 2**tries, 2))
@@ -119,8 +117,8 @@ class Delivery:
         self, task: Task, worker: Worker, shipment: Shipment, waiting: Waiting
     ) -> None:
         if task.has_gzip is None:
-            async with self._turns_for(task):
-                code = f"hello cat mkdir mv rm {'tar' * worker.spec.transfer}"
+            async with self._slots_for(task):
+                code = "hello cat mkdir mv rm" + (" tar" if worker.spec.transfer else "")
                 status, output = await self._send(task, code, listen=worker.is_job)
             if status == _MISSING:
                 raise StartFailed(f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}")
@@ -129,8 +127,8 @@ class Delivery:
             task.has_gzip = output == "gzip"
         await self._uploads.stock(task, shipment.packs, waiting)
 
-    def _turns_for(self, task: Task) -> asyncio.Semaphore:
-        return asyncio.Semaphore() if task in self._listened_to else self._turns
+    def _slots_for(self, task: Task) -> asyncio.Semaphore:
+        return asyncio.Semaphore() if task in self._listened_to else self._slots
 
     async def _send(self, task: Task, code: str, *, listen: bool) -> tuple[int, str]:
         if listen and len(self._listened_to) < MOST_OPEN_SESSIONS:

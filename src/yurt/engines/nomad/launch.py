@@ -23,12 +23,12 @@ _BOX = '"$NOMAD_ALLOC_DIR/data"'
 _HOME = 'export HOME="${HOME:-$TMPDIR}"'  # A client that runs as a service has none to pass on.
 _MOST_ARGUMENTS = 500
 
-# Its input is the new file, and its argument that file's digest, by which yurt knows who has it.
+# The input is the new file, and the argument its digest, by which yurt knows who has the file.
 REPLACE_PEERS = f'cd {_BOX} && cat >"new-$$" && mv "new-$$" peers && rm -f peers-* && : >"peers-$1"'
 
 
 def data_path(member: Member) -> str:
-    """Below Nomad's data folder, where it outlives allocations."""
+    """A member's data lies below Nomad's data folder, where it outlives allocations."""
     return f"yurt-data/{member.id.prefix}/{member.id.index}"
 
 
@@ -49,10 +49,10 @@ def member_setup(member: Member) -> list[str]:
 def preparation(
     task: Task, worker: Worker, shipment: Shipment, setup: Sequence[str], unwanted: Sequence[str]
 ) -> str:
-    """Defines `prepare`, for session.sh's `deliver`. `unwanted` is the last job's, in $home."""
+    """Define `prepare`, for session.sh's `deliver`. `unwanted` is the last job's, in $home."""
     box, folder, top, steps = task.box_path, folder_of(worker, shipment), _top(worker), []
     if worker.is_job:
-        paths = " ".join(f'"$home"/{each}' for each in unwanted)
+        paths = " ".join(f'"$home"/{path}' for path in unwanted)
         steps.append(f"clean {int(bool(worker.spec.image))} {paths}")
     if worker.is_job and task.driver == "raw_exec":
         steps.append("make_tmp")
@@ -73,18 +73,18 @@ def preparation(
         f'printf %s {quote(script_for(worker, setup, box, folder))} >"$NOMAD_SECRETS_DIR/launch"',
         f"printf %s {quote(_pack(worker, box, folder))} >{box}/pack",
     ]
-    # Not one long list, which a shell would walk by recursion.
+    # Write a line for each step, since a shell would walk one long list by recursion.
     return "prepare() {\n" + "".join(f"{step} || return\n" for step in steps) + "}"
 
 
 def go(task: Task, worker: Worker) -> str:
-    file = f'"$home"/go-{task.turn} {worker.id}' if worker.is_job else '"$data"/go member'
+    file = f'"$home"/go-{task.jobs_given} {worker.id}' if worker.is_job else '"$data"/go member'
     return f"deliver {file}"
 
 
 def _unpacking(shipment: Shipment, top: str, folder: str) -> Iterator[str]:
-    for pack in filter(None, [shipment.git]):
-        yield f'tar -xpf "$packs"/{pack.id} -C {top}'
+    if shipment.git:
+        yield f'tar -xpf "$packs"/{shipment.git.id} -C {top}'
     for pack in shipment.base:
         yield f'tar -xpf "$packs"/{pack.id} -C {folder}'
     for start in range(0, len(shipment.replaced), _MOST_ARGUMENTS):
@@ -144,7 +144,7 @@ def _in_terminal(worker: Worker) -> list[str]:
 def _pack(worker: Worker, box: str, folder: str) -> str:
     if not (worker.files.outputs and worker.spec.transfer):
         return ""
-    # As it is written first, in case a name only looks like a pattern.
+    # Try each path as it is written first, in case a name only looks like a pattern.
     words = " ".join(
         f"./{word}"
         for output in with_journals(worker.files.outputs)
@@ -164,8 +164,8 @@ def _pack(worker: Worker, box: str, folder: str) -> str:
 
 def _as_patterns(path: str) -> Iterator[str]:
     """A shell's * does not match a name that starts with a dot."""
-    parts = ((x, f".{x}") if x.startswith("*") else (x,) for x in path.split("/"))
-    return (_as_pattern("/".join(each)) for each in product(*parts))
+    parts = ((part, f".{part}") if part.startswith("*") else (part,) for part in path.split("/"))
+    return (_as_pattern("/".join(choice)) for choice in product(*parts))
 
 
 def _as_pattern(path: str) -> str:

@@ -5,15 +5,13 @@ from typing import Any
 
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, command_fails
 from yurt.engines.members import Load, Member
-from yurt.engines.nomad.task.task import Task
+from yurt.engines.nomad.task.task import Listing, Task
 from yurt.net.nomad.api import NomadError, Unreachable
 from yurt.net.nomad.stats import stats_of
 
-Files = dict[str, dict[str, Any]]
 
-
-async def troubles(task: Task, member: Member, files: Files) -> dict[str, str]:
-    """For each check that fails, why."""
+async def troubles(task: Task, member: Member, files: Listing) -> dict[str, str]:
+    """Why each failing check fails, by its name."""
     assert task.allocation
     found, results = {}, []
     if any(check.port for check in member.checks.values()):
@@ -22,13 +20,13 @@ async def troubles(task: Task, member: Member, files: Files) -> dict[str, str]:
     for name, check in member.checks.items():
         if check.port:
             # A check that the user added under `nomad` counts towards readiness.
-            own = [each for each in results if (each["Check"] == LIVE) == (name == LIVE)]
-            failing = [_said(each) for each in own if each["Status"] != "success"]
+            own = [result for result in results if (result["Check"] == LIVE) == (name == LIVE)]
+            failing = [_said(result) for result in own if result["Status"] != "success"]
             if failing or not own:
                 found[name] = f"its check on port {check.port} fails: {''.join(failing)}"
         elif name not in files:
             output = bytearray()
-            with suppress(Unreachable, KeyError):  # It may be rewritten meanwhile.
+            with suppress(Unreachable, KeyError):  # The file may be rewritten meanwhile.
                 end = files[file := f"{name}.out"]["Size"]
                 await task.copy(file, max(0, end - OUTPUT_BYTES), end, output.extend)
             found[name] = command_fails(name, bytes(output), member.worker.spec)
@@ -41,12 +39,12 @@ def _said(result: dict[str, Any]) -> str:
 
 
 async def load_of(task: Task) -> Load | str:
-    """By the wrapper's count, since Nomad's misses short processes."""
+    """Go by the wrapper's count, since Nomad's misses short processes."""
     if not task.allocation or task.allocation["ClientStatus"] != "running":
         return "it is not running"
     cores = memory = None
-    with suppress(Unreachable, NomadError, KeyError, ValueError):
-        text = await task.text("load", (await task.files())["load"]["Size"])
+    with suppress(Unreachable, NomadError, ValueError):
+        text = await task.text("load", await task.files())
         used, elapsed, memory = map(int, text.split()[:3])
         cores = max(0, used) / max(1, elapsed)
     if cores is not None and memory:

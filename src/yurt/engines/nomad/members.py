@@ -1,6 +1,7 @@
 """Pool members on Nomad: one job for each generation of each index, to be stopped alone."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
@@ -32,6 +33,8 @@ from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 from yurt.net.nomad import deadlines
 from yurt.net.nomad.api import Api, NomadError, Unreachable
+
+log = logging.getLogger(__name__)
 
 KEPT_LOG_BYTES = 1 << 20  # Of a generation that has ended.
 WIPE_SECONDS = 60
@@ -77,8 +80,10 @@ class NomadMembers(Members):
         seen = await asyncio.gather(
             *(self._observe_one(job, members.get(job["ID"])) for job in jobs)
         )
-        refused = {name: x for name, x in self._refused.items() if name.startswith(f"{id_prefix}-")}
-        return {job["ID"]: each for job, each in zip(jobs, seen, strict=True)} | refused
+        refused = {
+            name: found for name, found in self._refused.items() if name.startswith(f"{id_prefix}-")
+        }
+        return {job["ID"]: found for job, found in zip(jobs, seen, strict=True)} | refused
 
     async def _observe_one(self, job: dict[str, Any], member: Member | None) -> Observation:
         task, summary = self._task(job["ID"]), (job["JobSummary"]["ModifyIndex"], job["Stop"])
@@ -123,9 +128,7 @@ class NomadMembers(Members):
             return Observation(
                 stage=Stage.PLACING, node=node, note=f"its node does not answer: {error}"
             )
-        peers = next(
-            (name.removeprefix("peers-") for name in files if name.startswith("peers-")), None
-        )
+        digests = (name.removeprefix("peers-") for name in files if name.startswith("peers-"))
         return Observation(
             stage=Stage.RUNNING,
             node=node,
@@ -134,7 +137,7 @@ class NomadMembers(Members):
             is_warned="drain" in files,
             unhealthy=troubles.get(LIVE),
             note=troubles.get(READY),
-            peers=peers,
+            peers=next(digests, None),
         )
 
     async def _ending(self, task: Task, member: Member | None) -> Ending:
@@ -142,10 +145,7 @@ class NomadMembers(Members):
         if member and task.allocation["ClientStatus"] in ("complete", "failed"):
             with suppress(Unreachable, NomadError):
                 files = await task.files()
-                text = (
-                    await task.text("result", files["result"]["Size"]) if "result" in files else ""
-                )
-                if result := evidence.parse_result(text):
+                if result := evidence.parse_result(await task.text("result", files)):
                     ending = evidence.ending_from(result, member.worker, Outcome.CANCELLED)
                     if result.get("evicted") and result["stopped"]:
                         return evidence.stopped_ending(task.allocation, ending)
@@ -167,18 +167,18 @@ class NomadMembers(Members):
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
         if not member.worker.services:
-            # One that hangs must not hold up its pool. It is still waiting, so it is tried again.
+            # A launch that hangs must not hold up the pool. The next pass tries it again.
             with suppress(Unreachable, TimeoutError):
                 async with asyncio.timeout(self._patience_for(member.worker)):
                     await self._launch(member)
         elif not (launching := self._launching.get(member.worker.id)):
-            # They may take minutes to get ready, and the caller has other members to see to.
+            # Services may take minutes to get ready, and the caller has other members.
             self._launching[member.worker.id] = asyncio.create_task(self._launch(member))
         elif launching.done():
             self._launching.pop(member.worker.id).result()
 
     def _patience_for(self, worker: Worker) -> float:
-        """Longer each time, since many files or a slow link may really take that long."""
+        """Allow longer each time, since many files or a slow link may really take that long."""
         self._tries[worker.id] += 1
         return float(deadlines.ANSWER_SECONDS * 2 ** self._tries[worker.id])
 
@@ -194,12 +194,13 @@ class NomadMembers(Members):
                 await self._stop(worker.id)
 
     def _refuse(self, member: Member, error: Exception) -> None:
+        log.debug("%s cannot start: %s", member.worker.id, type(error).__name__)
         ending = Ending(outcome=Outcome.START_FAILED, detail=str(error))
         ending = error.ending if isinstance(error, ServiceFailed) else ending
         self._refused[member.worker.id] = ended(ending, None)
 
     def _delivery(self, member: Member) -> Delivery:
-        """With no archive, those launched together share one snapshot, and later ones get new."""
+        """With no archive, members launched together share a snapshot, and later ones do not."""
         made, delivery = self._deliveries.get(member.id.prefix, (0.0, None))
         if delivery is None or (not member.worker.files.archive and time.monotonic() - made > 1):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -213,7 +214,7 @@ class NomadMembers(Members):
                 yield peers[start : start + 65536].encode()
 
         async def send(worker_id: str) -> None:
-            with suppress(Unreachable):  # It stays outdated, so it is tried again.
+            with suppress(Unreachable):  # The member stays outdated, so it is tried again.
                 await self._task(worker_id).shell(
                     launch.REPLACE_PEERS, digest(peers), stdin=content(), is_quick=True
                 )
@@ -221,7 +222,7 @@ class NomadMembers(Members):
         await asyncio.gather(*map(send, outdated))
 
     async def warn(self, worker_id: str, *, is_due: bool) -> None:
-        with suppress(Unreachable):  # It is tried again.
+        with suppress(Unreachable):  # The next pass tries again.
             await self._task(worker_id).tell(': >"$box/drain"' if is_due else 'rm -f "$box/drain"')
 
     async def stop(self, worker_id: str) -> None:
@@ -246,7 +247,7 @@ class NomadMembers(Members):
         member_id = MemberId.parse(worker_id)
         if tail := await self.logs.fetch(worker_id, -KEPT_LOG_BYTES, secrets):
             rotation.append(self.logs.file(member_id.prefix, member_id.index), tail)
-        await registry.delete_secrets(self._api, worker_id)  # First: only the job tells of them.
+        await registry.delete_secrets(self._api, worker_id)  # Only the job leads to them.
         await purge(self._api, worker_id)
         if delivery := self._deliveries.get(member_id.prefix, (0.0, None))[1]:
             delivery.forget(self._task(worker_id))
@@ -255,9 +256,9 @@ class NomadMembers(Members):
         self._refused.pop(worker_id, None)
 
     async def wipe(self, id_prefix: str, homes: Sequence[Member]) -> list[str]:
-        """Starts one more member on each node, whose command deletes its own data."""
+        """Start one more member on each node, whose command deletes its own data."""
         up = {node.id for node in self._cluster.nodes if node.takes_work}
-        # Under a prefix of their own, since a server removes what is not in the roster.
+        # The cleaners have a prefix of their own, as a server removes what is not in the roster.
         prefix = f"{id_prefix}wipe"
         cleaners: dict[str, Member] = {}
         for home in homes:
@@ -268,23 +269,20 @@ class NomadMembers(Members):
                 spec=replace(home.worker.spec, git=False),
             ).with_files(inputs=(), archive=None)
             cleaners[worker.id] = replace(home, ports={}, checks={}, worker=worker)
-        await asyncio.gather(*(self.prepare(each) for each in cleaners.values() if each.node in up))
+        await asyncio.gather(*(self.prepare(m) for m in cleaners.values() if m.node in up))
         deadline = time.monotonic() + WIPE_SECONDS
         while time.monotonic() < deadline:
             seen = await self.observe(prefix, cleaners)
-            if all(each.stage is Stage.ENDED for each in seen.values()):
+            if all(found.stage is Stage.ENDED for found in seen.values()):
                 break
-            waiting = [
-                cleaners[name]
-                for name in cleaners.keys() & seen
-                if seen[name].stage is Stage.WAITING
-            ]
-            await asyncio.gather(asyncio.sleep(0.3), *(self.launch(each, None) for each in waiting))
+            waiting = (name for name in cleaners.keys() & seen if seen[name].stage is Stage.WAITING)
+            launches = (self.launch(cleaners[name], None) for name in waiting)
+            await asyncio.gather(asyncio.sleep(0.3), *launches)
         await purge_all(self._api, prefix)
-        wiped = {name for name, each in seen.items() if each.outcome is Outcome.OK}
+        wiped = {name for name, found in seen.items() if found.outcome is Outcome.OK}
         return [
-            f"{launch.data_path(each)} stays in Nomad's data folder on the node {each.node}"
-            for name, each in cleaners.items()
+            f"{launch.data_path(home)} stays in Nomad's data folder on the node {home.node}"
+            for name, home in cleaners.items()
             if name not in wiped
         ]
 

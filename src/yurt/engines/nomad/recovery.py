@@ -13,7 +13,7 @@ from yurt.net.nomad.api import NomadError, Unreachable
 
 
 async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float] | None:
-    """Its worker's id and the seconds since it began. The task will begin no other."""
+    """The id of the attempt in a task, and the seconds since it began. No other will begin."""
     await task.refresh()
     deadline = time.monotonic() + deadlines.WORK_SECONDS
     while allocation := task.allocation:
@@ -24,7 +24,7 @@ async def held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float]
                 return None
             began = datetime.fromisoformat((await task.files())["pack"]["ModTime"])
             return name, max(0.0, time.time() - began.timestamp())
-        except KeyError:  # Its folder was emptied.
+        except KeyError:  # The job's folder was emptied.
             return None
         except (Unreachable, NomadError) as error:
             if isinstance(error, NomadError) and error.status == 403:
@@ -62,6 +62,6 @@ async def _find_box(task: Task, wanted: Collection[str]) -> str | None:
             raise Unreachable(output)
         names = [output]
     for name in filter(wanted.__contains__, names):
-        task.next_turn(name)
+        task.assign(name)
         return name
     return None

@@ -62,12 +62,12 @@ def has_own_network(spec: WorkerSpec) -> bool:
 
 
 def may_reuse(worker: Worker, driver: str) -> bool:
-    """By default not in a container, whose files a job may change, nor beside other tasks."""
+    """By default reuse no container, whose files a job may change, nor a group of several tasks."""
     spec = worker.spec
     # These hide the cgroup, tie the task to one job, or serve just one command.
     if driver == "exec" or spec.has_override or spec.one_per_node or isinstance(worker.io, Inherit):
         return False
-    if spec.services:  # Each attempt gets fresh ones.
+    if spec.services:  # Each attempt gets fresh services.
         return False
     if spec.reuse is not None:
         return spec.reuse
@@ -110,7 +110,7 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
     ]
     group["Services"] = [service] if member.service else []
     if has_volume := member.worker.spec.image and not member.is_disposable:
-        # Relative to the task's own folder.
+        # The path is relative to the task's own folder.
         volume = f"../../../{data_path(member)}:{IMAGE_DATA_DIR}"
         group["Tasks"][0]["Config"].setdefault("volumes", []).append(volume)
     job = _with_folders(_with_overrides(job, member.worker.spec), member.worker)
@@ -139,7 +139,7 @@ def _with_folders(job: dict[str, Any], worker: Worker) -> dict[str, Any]:
     task = group["Tasks"][0]
     for variable, folder in worker.files.folders.items():
         name, place = variable.lower(), None
-        if folder.volume and task["Driver"] != "raw_exec":  # Which can mount nothing.
+        if folder.volume and task["Driver"] != "raw_exec":  # raw_exec can mount nothing.
             place, volume = f"/.{name}", {"Type": "host", "Source": folder.volume, "ReadOnly": True}
             group["Volumes"] = (group.get("Volumes") or {}) | {name: {"Name": name, **volume}}
             mount = {"Volume": name, "Destination": place, "ReadOnly": True}
@@ -186,8 +186,8 @@ def _job(
         "NodePool": node_pool(spec),
         "Meta": meta,
         "Constraints": [
-            {"LTarget": f"${{{each.attribute}}}", "Operand": each.operator, "RTarget": each.value}
-            for each in constraints
+            {"LTarget": f"${{{rule.attribute}}}", "Operand": rule.operator, "RTarget": rule.value}
+            for rule in constraints
         ],
         "TaskGroups": [group],
     }

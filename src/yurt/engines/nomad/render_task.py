@@ -13,7 +13,7 @@ SMALLEST_MEMORY_MB = 10
 KILL_MARGIN = 5  # Seconds beyond the grace period, for the wrapper to kill the job and report.
 SECOND = 10**9
 _WRAPPER_PROCESSES = 6
-_FEEDER_PROCESSES = 3  # They pass a command its input.
+_FEEDER_PROCESSES = 3  # The processes that pass a command its input.
 
 
 def wrapper_arguments(worker: Worker, grace: float, *role: str) -> list[str]:

@@ -1,13 +1,14 @@
 """A job that has begun on Nomad: its log, its stop, its result and its outputs."""
 
 import asyncio
+import logging
 import signal
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from yurt.base.errors import Say, YurtError
 from yurt.engines.base import ENDING_SIGNALS, Running
@@ -17,7 +18,7 @@ from yurt.engines.nomad.files.shipping import Shipping
 from yurt.engines.nomad.progress import Progress
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence, stdio
-from yurt.engines.nomad.task.task import Task
+from yurt.engines.nomad.task.task import Listing, Task
 from yurt.files.transfer.unpack import BadArchive
 from yurt.model.reasons import startup
 from yurt.model.starting import Waiting
@@ -26,6 +27,8 @@ from yurt.model.worker import Ending, Inherit, Terminal, Worker
 from yurt.net.nomad import deadlines
 from yurt.net.nomad.api import NomadError, Unreachable
 
+log = logging.getLogger(__name__)
+
 FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0
 STOP_TIMEOUT = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
@@ -33,7 +36,7 @@ RELEASE_SECONDS = 120.0  # For a task to end once its result has been read.
 LAST_LOOKS = 5  # At a task that has ended and cannot be read.
 PIECE_BYTES = 8 << 20  # Of output, held in memory until its reader has taken it.
 STOP = 'printf %s "$1" >"$box/stop"'
-_CANCEL = f': >"$box/pack"; {STOP}'  # Nobody wants to wait for its outputs.
+_CANCEL = f': >"$box/pack"; {STOP}'  # A cancelled job packs no outputs.
 _RELEASE = 'cd "$NOMAD_ALLOC_DIR/data" && : >released && read -r pid <pid && kill -USR1 "$pid"'
 _SIGNAL = 'echo "$1 $2" >"$box/signal"'
 _NO_GIT = b"fatal: not a git repository"
@@ -52,11 +55,11 @@ class NomadRunning(Running):
         self,
         task: Task,
         worker: Worker,
-        shipping: Shipping,
         services: Services,
+        elapsed: float = 0.0,
         *,
+        shipping: Shipping,
         grace: float,
-        elapsed: float,
         waiting: Waiting,
         warn: Say,
         release: Callable[[Ending, bool], None],
@@ -82,15 +85,15 @@ class NomadRunning(Running):
         self._is_watched = False
         self._feeder: stdio.Feeder | None = None
         self._output_fault: OSError | None = None
-        self._is_ending = asyncio.Event()  # yurt itself, and not just the job.
-        self._has_exited = False  # Its outputs may still have to be packed.
+        self._is_ending = asyncio.Event()  # Set when yurt itself is to end.
+        self._has_exited = False  # The job's outputs may still have to be packed.
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
     def usage(self) -> int | None:
-        self._is_watched = True  # It costs a request, so it is fetched only for someone who looks.
+        self._is_watched = True  # A sample costs a request, so fetch none until someone asks.
         return self._usage
 
     def acknowledge(self) -> None:
@@ -98,6 +101,7 @@ class NomadRunning(Running):
         self._release(self._ending, self._is_reusable and self._give_up_at is None)
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        log.debug("%s: stopping it as %s, at once: %s", self._worker.id, outcome, at_once)
         if self._give_up_at is None:
             self._stopped_as = outcome
         elif outcome is Outcome.TIMEOUT:
@@ -200,11 +204,11 @@ class NomadRunning(Running):
             return False
         if self._stopped_as is not Outcome.TIMEOUT or self._is_ending.is_set():
             return time.monotonic() > self._give_up_at
-        # It may have ended in time, so only a look that began late enough can tell against it.
+        # The job may have ended in time, so only a late enough look can tell against it.
         packing = deadlines.WORK_SECONDS if self._has_exited else 0
         return was_seen and looked_at > self._give_up_at + packing
 
-    async def _files(self) -> dict[str, dict[str, Any]]:
+    async def _files(self) -> Listing:
         try:
             files = await self._task.files()
         except NomadError as error:
@@ -220,11 +224,11 @@ class NomadRunning(Running):
         files = await self._files()
         self._has_exited, result = "status" in files, None
         if "result" in files:
-            result = evidence.parse_result(await self._task.text("result", files["result"]["Size"]))
+            result = evidence.parse_result(await self._task.text("result", files))
             # The listing gives each size at a slightly different moment.
             files = await self._files() if result and not is_settled else files
         elif self._is_watched and "seen" in files:
-            now = (await self._task.text("seen", files["seen"]["Size"])).partition(" ")[0]
+            now = (await self._task.text("seen", files)).partition(" ")[0]
             self._usage = int(now) or None if now.isdigit() else None
         if result:
             self._task.is_busy = False
@@ -261,7 +265,7 @@ class NomadRunning(Running):
         with self._log.open("ab") as file:
             file.write(data)
 
-    async def _conclude(self, result: dict[str, str], files: dict[str, dict[str, Any]]) -> Ending:
+    async def _conclude(self, result: dict[str, str], files: Listing) -> Ending:
         task, worker = self._task, self._worker
         ending = evidence.ending_from(result, worker, self._stopped_as)
         if result.get("can_swap") and task.allocation:
@@ -290,7 +294,7 @@ class NomadRunning(Running):
             elif ending.outcome is Outcome.OK and worker.files.outputs and worker.spec.transfer:
                 if result.get("evicted"):
                     return Ending(outcome=Outcome.EVICTED, detail="Nomad stopped it as it ended")
-                reason = await task.text("pack.err", files.get("pack.err", {}).get("Size", 0))
+                reason = await task.text("pack.err", files)
                 return _without_outputs(ending, " ".join(reason.split())[-300:])
             if not result.get("sees_cgroup"):
                 await self._ask_driver(ending)
@@ -328,7 +332,7 @@ class NomadRunning(Running):
         return ending
 
     async def _ask_driver(self, ending: Ending) -> None:
-        """For a task that cannot see its cgroup. The driver tells of a kill once it has ended."""
+        """End a task that cannot see its cgroup, since the driver only then tells of a kill."""
         task, deadline = self._task, time.monotonic() + RELEASE_SECONDS
         while not evidence.is_over(task.allocation) and time.monotonic() < deadline:
             with suppress(Unreachable):
@@ -344,7 +348,7 @@ class NomadRunning(Running):
             ending.detail = "its task did not end, so an out-of-memory kill cannot be ruled out"
 
     async def _tell(self, script: str, *arguments: str) -> bool:
-        """False if the task could not be reached."""
+        """Run a short script in the task. Return False if that could not be reached."""
         try:
             await self._task.api.patiently(partial(self._task.tell, script, *arguments))
         except YurtError:
@@ -353,7 +357,7 @@ class NomadRunning(Running):
 
 
 def _without_reader(ending: Ending, error: OSError) -> Ending:
-    """End it as the command would have, had it written to yurt's own stream."""
+    """End as the command would have, had it written to yurt's own stream."""
     ending.outcome = Outcome.EXIT
     if isinstance(error, BrokenPipeError):
         ending.exit_code, ending.signal = 128 + signal.SIGPIPE, int(signal.SIGPIPE)

@@ -14,7 +14,8 @@ from yurt.engines.services import LOOPBACK, LOOPBACK_6, own_variables
 from yurt.model.specs import Service
 from yurt.model.worker import NodeNetwork, Worker
 
-SHARED_CPU = 0.25  # Of its job's, for all that reserve none. To Nomad, a weight is a reservation.
+# The part of a job's CPU that goes to services that reserve none. To Nomad, a weight is reserved.
+SHARED_CPU = 0.25
 LOG_FILES, LOG_MEGABYTES = 2, 20
 
 
@@ -30,12 +31,12 @@ def port_labels(worker: Worker, service: str) -> dict[str, str]:
 def add_services(
     job: dict[str, Any], worker: Worker, placement: Placement, grace: float
 ) -> dict[str, Any]:
-    """Last, since the lists under `nomad` are merged by position."""
+    """Call this last, since the lists under `nomad` are merged by position."""
     if not worker.services:
         return job
     group = (job := copy.deepcopy(job))["TaskGroups"][0]
     own, specs = group["Tasks"][0]["Resources"], worker.spec.services
-    sharing = sum(not each.reserves_cpu for each in specs.values())
+    sharing = sum(not spec.reserves_cpu for spec in specs.values())
     share = math.floor(own["CPU"] * SHARED_CPU / max(1, sharing))
     own["CPU"] -= share * sharing
     for name, spec in specs.items():
@@ -58,7 +59,7 @@ def add_services(
         # Nomad's TCP check leaves each connection open, and would go on for as long as the job.
         if spec.ready and spec.ready.port and spec.ready.path:
             addresses = [""] if spec.has_own_network else [LOOPBACK, LOOPBACK_6]
-            checks = (_check(name, spec, labels[spec.ready.port], each) for each in addresses)
+            checks = (_check(name, spec, labels[spec.ready.port], host) for host in addresses)
             _list_in(group, "Services").extend(checks)
     return job
 
@@ -98,7 +99,7 @@ def _check(name: str, spec: Service, label: str, address: str) -> dict[str, Any]
 def entry_point_secrets(worker: Worker) -> dict[str, list[str]]:
     """By task, the names under `pass_env` that no script of yurt's can set."""
     return {
-        task_name(name): [x for x in service.spec.pass_env if x in os.environ.keys() - service.env]
+        task_name(name): [v for v in service.spec.pass_env if v in os.environ.keys() - service.env]
         for name, service in worker.services.items()
         if service.spec.pass_env and not service.command
     }

@@ -1,6 +1,7 @@
 """A job's services on Nomad: starting them, their readiness, their logs and their endings."""
 
 import asyncio
+import logging
 import os
 import shlex
 import time
@@ -9,7 +10,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,7 +21,7 @@ from yurt.engines.nomad.render_task import KILL_MARGIN, wrapper_arguments
 from yurt.engines.nomad.service_tasks import port_labels, task_name
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.scripts import script
-from yurt.engines.nomad.task.task import DATA, Task
+from yurt.engines.nomad.task.task import DATA, Listing, Task
 from yurt.engines.services import LOOPBACK, SAY_AFTER_SECONDS, ServiceFailed
 from yurt.model.reasons import startup
 from yurt.model.specs import Check
@@ -29,6 +29,8 @@ from yurt.model.starting import StartFailed, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, EngineLog, Worker
 from yurt.net.nomad.api import NomadError, Unreachable
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 START_TRIES, LOG_TRIES = 6, 10
@@ -97,13 +99,13 @@ class _Service:
         self._task, self.name, self.task_name = task, name, task_name(name)
         self.spec, self.worker = job.spec.services[name], job.services[name]
         self.labels, self._box = port_labels(job, name), f"{DATA}/{self.task_name}"
-        self.is_watched = False  # By the wrapper. An image may have no shell for it.
+        self.is_watched = False  # Whether the wrapper runs in it. An image may have no shell.
         self.tail = b""
         self._copied, self._masker = Counter[str](), masker_for(self.worker.spec)
 
     @property
     def addresses(self) -> dict[str, str]:
-        """As shell code."""
+        """The variables by which to reach the service, with shell code for values."""
         ports = {port: f"$NOMAD_HOST_PORT_{label}" for port, label in self.labels.items()}
         hosts = [f"$NOMAD_HOST_IP_{label}" for label in self.labels.values()]
         host = hosts[0] if hosts and self.spec.has_own_network else LOOPBACK
@@ -122,7 +124,7 @@ class _Service:
         return None
 
     async def start(self, folder: str, others: list[str], grace: float) -> None:
-        """Raises StartFailed, unless its task has ended, which is then its own failure."""
+        """Raises StartFailed, but not if the task has ended: the service's ending tells of that."""
         problem = ""
         for tries in range(START_TRIES):
             try:
@@ -157,6 +159,7 @@ class _Service:
             f'export YURT_READY_FILE={box}/ready YURT_DATA_DIR="$NOMAD_TASK_DIR/data"',
             'mkdir -m 700 "$YURT_DATA_DIR" || exit 125',
             *([] if self.worker.spec.image else [f"box={box}", _SHORTEN_DATA_DIR]),
+            f": >{box}/begun",
         ]
         worker = replace(
             self.worker, command=with_probes(self.worker.command, probes), io=EngineLog()
@@ -167,20 +170,22 @@ class _Service:
 
         return await shell(_LAUNCH, self.task_name, stdin=code())
 
-    async def _files(self) -> dict[str, dict[str, Any]]:
+    async def _files(self) -> Listing:
         with suppress(Unreachable, NomadError):
             return await self._task.files(self._box)
         return {}
 
-    async def _text(self, files: dict[str, dict[str, Any]], name: str) -> str:
-        with suppress(Unreachable, NomadError, KeyError):
-            return await self._task.text(name, files[name]["Size"], self._box)
+    async def _text(self, files: Listing, name: str) -> str:
+        with suppress(Unreachable, NomadError):
+            return await self._task.text(name, files, self._box)
         return ""
 
     async def trouble(self) -> str | None:
-        """Why it is not ready."""
+        """Why the service is not ready."""
         if not (check := self.spec.ready):
-            return None
+            # The wrapper takes a while to start a command, and a short job could end it before.
+            has_begun = not self.spec.command or "begun" in await self._files()
+            return None if has_begun else "its command has not begun"
         if not check.path:
             if "ready" in (files := await self._files()):
                 return None
@@ -190,23 +195,23 @@ class _Service:
         assert self._task.allocation
         url = f"/v1/client/allocation/{self._task.allocation['ID']}/checks"
         found = (await self._task.api.get(url) or {}).values()
-        own = [each for each in found if each["Check"].removesuffix("-ipv6") == self.name]
-        if any(each["Status"] == "success" for each in own):
+        own = [result for result in found if result["Check"].removesuffix("-ipv6") == self.name]
+        if any(result["Status"] == "success" for result in own):
             return None
-        status = max((each.get("StatusCode") or 0 for each in own), default=0)
+        status = max((result.get("StatusCode") or 0 for result in own), default=0)
         return f"port {check.port} " + (f"answers {status}" if status else "does not answer")
 
     async def ending(self) -> Ending | None:
-        """None while it runs, or while its wrapper is at work."""
+        """How the service ended, once it has and its wrapper has reported."""
         files = await self._files()
         failure = evidence.ending_of_sidecar(self._task.allocation, self.task_name)
         if result := evidence.parse_result(await self._text(files, "result")):
             was_stopped = bool(result["stopped"])
             ending = evidence.ending_from(result | {"evicted": ""}, self.worker, Outcome.OK)
-            if not (was_stopped and failure and not self.spec.command):
-                return (services.stopped_by_yurt if was_stopped else services.ended_by_itself)(
-                    ending
-                )
+            if not was_stopped:
+                return services.ended_by_itself(ending)
+            if self.spec.command or not failure:
+                return services.stopped_by_yurt(ending)
         if failure:
             failure.peak_bytes = await self._sampled_peak(files)
             return services.ended_by_itself(failure)
@@ -215,7 +220,7 @@ class _Service:
     async def ending_unseen(self) -> Ending:
         return Ending(outcome=Outcome.OK, peak_bytes=await self._sampled_peak(await self._files()))
 
-    async def _sampled_peak(self, files: dict[str, dict[str, Any]]) -> int | None:
+    async def _sampled_peak(self, files: Listing) -> int | None:
         words = (await self._text(files, "seen")).split()[1:2]
         return int(words[0]) or None if words and words[0].isdigit() else None
 
@@ -232,7 +237,9 @@ class _Service:
     async def copy_last_of_log(self, *, has_failed: bool) -> None:
         """Nomad's own collector, which an entry point needs, lags behind the task's end."""
         await self.copy_log()
-        for _ in range(LOG_TRIES if has_failed and not self.spec.command else 0):
+        if self.spec.command or not has_failed:
+            return
+        for _ in range(LOG_TRIES):
             before = self._copied.total()
             await asyncio.sleep(POLL_SECONDS)
             await self.copy_log()
@@ -255,17 +262,17 @@ class _Service:
 
 
 class Services:
-    """With none, it does nothing."""
+    """All of a worker's services, of which it may have none."""
 
     def __init__(self, task: Task, worker: Worker, grace: float) -> None:
         self._task, self._grace = task, grace
         self._services = [_Service(task, worker, name) for name in worker.services]
 
     def exports(self) -> list[str]:
-        return [line for each in self._services for line in _exports(each.addresses)]
+        return [line for service in self._services for line in _exports(service.addresses)]
 
     def take_up(self) -> None:
-        """They were started by a yurt that has died. Their logs are fetched afresh."""
+        """Adopt services that another yurt started. Their logs are fetched afresh."""
         for service in self._services:
             service.is_watched = True
             if service.worker.log:
@@ -275,6 +282,7 @@ class Services:
         """Return once all are ready. Raises StartFailed."""
         began = time.monotonic()
         for service in self._services:
+            log.debug("%s: starting the service %s", self._task.job_id, service.name)
             await service.start(folder, self.exports(), self._grace)
         for service in self._services:
             while trouble := await service.trouble():
@@ -301,7 +309,7 @@ class Services:
         return False
 
     async def failure(self) -> Ending | None:
-        """Before the job has begun, and only if one of them has failed. It ends them all."""
+        """End all services before the job has begun. Return the ending if one had failed."""
         ending = self._concluded(None, await self._end())
         return ending if ending.failed_service else None
 
@@ -321,17 +329,21 @@ class Services:
 
     async def _end(self) -> dict[str, Ending]:
         task, endings = self._task, dict[str, Ending]()
-        watched = [each for each in self._services if each.is_watched]
+        watched = [service for service in self._services if service.is_watched]
         if watched and not evidence.is_over(task.allocation):
-            # Nothing of a container outlives it, so it has nothing to tidy.
-            orders = (f"{x.task_name}:{'now' * bool(x.worker.spec.image)}" for x in watched)
+            # A container gets no grace: nothing of it outlives it, so it has nothing to tidy.
+            orders = (s.task_name + (":now" if s.worker.spec.image else ":") for s in watched)
             with suppress(Unreachable, NomadError):
                 await task.shell(_STOP, *orders, is_quick=True)
         deadline = time.monotonic() + self._grace + KILL_MARGIN
         for service in self._services:
             while not (ending := await service.ending()):
                 state = evidence.state_of(task.allocation, service.task_name).get("State")
-                if not service.is_watched or state != "running" or time.monotonic() > deadline:
+                # A short job may end before the servers have heard that its services run.
+                is_gone = state == "dead" or (
+                    state != "running" and evidence.is_over(task.allocation)
+                )
+                if not service.is_watched or is_gone or time.monotonic() > deadline:
                     ending = await service.ending_unseen()
                     break
                 await asyncio.sleep(POLL_SECONDS / 2)

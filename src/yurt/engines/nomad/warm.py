@@ -1,6 +1,7 @@
 """Keeps the tasks that serve one job after another, and hands them to jobs that wait."""
 
 import asyncio
+import logging
 import math
 import time
 from collections import deque
@@ -16,8 +17,10 @@ from yurt.model.starting import Waiting
 from yurt.model.worker import Worker
 from yurt.policy.jobs import reuse
 
+log = logging.getLogger(__name__)
+
 IDLE_SECONDS = 3.0
-LONGEST_SERVICE = 300.0  # Then its room goes back to Nomad, so that other runs get their turn.
+LONGEST_SERVICE = 300.0  # A task's room then goes back to Nomad, so that other runs get some.
 REVIEW_SECONDS = 0.25
 HANDOVER_SECONDS = 2.5  # By then Nomad has given a worker's room to another, if it is going to.
 
@@ -35,14 +38,14 @@ class Warm:
 
     task: Task
     sized: Worker
-    kind: "_Kind"
+    group: "_Group"
     opening: asyncio.Task[None] | None = None
     opened: float = field(default_factory=time.monotonic)
     since: float | None = None  # When it became idle, or its job began.
 
 
 @dataclass(eq=False)
-class _Kind:
+class _Group:
     """The jobs that could share a task, if its size suited them."""
 
     waiting: list[_Waiter] = field(default_factory=list)
@@ -63,16 +66,16 @@ class WarmWorkers:
     ) -> None:
         self._new_task, self._open_task, self._release = new_task, open_task, release
         self._is_room_wanted = is_room_wanted
-        self._kinds: dict[Hashable, _Kind] = {}
+        self._groups: dict[Hashable, _Group] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._withdrawn: set[asyncio.Task[None]] = set()
         self._has_lacked_room = False
         self._made_way = -math.inf  # When the largest worker last left for a job that lacked room.
 
     async def take(self, key: Hashable, worker: Worker, waiting: Waiting) -> Warm:
-        kind = self._kinds.setdefault(key, _Kind())
+        group = self._groups.setdefault(key, _Group())
         waiter = _Waiter(worker, waiting, asyncio.get_running_loop().create_future())
-        kind.waiting.append(waiter)
+        group.waiting.append(waiter)
         self._review_in(0)
         try:
             return await waiter.given
@@ -86,31 +89,31 @@ class WarmWorkers:
         warm.since = time.monotonic()
 
     def give_back(self, warm: Warm, seconds: float, overhead: float, *, is_clean: bool) -> None:
-        kind, now = warm.kind, time.monotonic()
-        kind.overhead = min(kind.overhead, overhead)
-        kind.recent.append(seconds)
+        group, now = warm.group, time.monotonic()
+        group.overhead = min(group.overhead, overhead)
+        group.recent.append(seconds)
         if not is_clean or now - warm.opened > LONGEST_SERVICE:
             self.retire(warm)
             return
-        kind.busy.remove(warm)
-        kind.idle.append(warm)
+        group.busy.remove(warm)
+        group.idle.append(warm)
         warm.since = now
         self._review_in(0)
 
     def retire(self, warm: Warm) -> None:
-        warm.kind.busy.remove(warm)
+        warm.group.busy.remove(warm)
         self._release(warm.task)
         self._review_in(0)
 
     async def close(self) -> None:
-        """Busy ones stay, for `--resume`."""
+        """Release all tasks but the busy ones, which stay for `--resume`."""
         if self._timer:
             self._timer.cancel()
-        for kind in self._kinds.values():
-            for warm in list(kind.opening):
+        for group in self._groups.values():
+            for warm in list(group.opening):
                 self._withdraw(warm)
-            while kind.idle:
-                self._release(kind.idle.pop().task)
+            while group.idle:
+                self._release(group.idle.pop().task)
         await asyncio.gather(*self._withdrawn, return_exceptions=True)
 
     def _review_in(self, seconds: float) -> None:
@@ -120,74 +123,83 @@ class WarmWorkers:
 
     def _review(self) -> None:
         now = time.monotonic()
-        for kind in self._kinds.values():
-            kind.waiting = [each for each in kind.waiting if not each.given.done()]
-            self._hand_out(kind)
+        for group in self._groups.values():
+            group.waiting = [waiter for waiter in group.waiting if not waiter.given.done()]
+            self._hand_out(group)
         self._free_idle(now)
         least = 0.0
         if now - self._made_way < HANDOVER_SECONDS:
-            waiting = [x.worker.memory for kind in self._kinds.values() for x in kind.waiting]
+            waiting = [w.worker.memory for group in self._groups.values() for w in group.waiting]
             least = reuse.least_to_offer(waiting, self._placed_sizes())
-        for kind in self._kinds.values():
-            self._resize(kind, now, least)
-            coming = sum(not warm.task.is_blocked for warm in kind.opening)
-            for waiter in kind.waiting[coming:]:
+        for group in self._groups.values():
+            self._resize(group, now, least)
+            coming = sum(not warm.task.is_blocked for warm in group.opening)
+            for waiter in group.waiting[coming:]:
                 waiter.waiting(startup.NODE)
-        if any(kind.waiting or kind.idle for kind in self._kinds.values()):
+        if any(group.waiting or group.idle for group in self._groups.values()):
             self._review_in(REVIEW_SECONDS)
 
     def _free_idle(self, now: float) -> None:
         is_room_wanted = self._is_room_wanted()
         self._has_lacked_room |= is_room_wanted
-        for kind in self._kinds.values():
-            for warm in list(kind.idle):
+        for group in self._groups.values():
+            for warm in list(group.idle):
                 if is_room_wanted or now - (warm.since or 0) > IDLE_SECONDS:
-                    kind.idle.remove(warm)
+                    log.debug("%s is idle; room is wanted: %s", warm.task.job_id, is_room_wanted)
+                    group.idle.remove(warm)
                     self._release(warm.task)
                     if is_room_wanted and warm.sized.memory >= max(self._placed_sizes(), default=0):
                         self._made_way = now
 
     def _placed_sizes(self) -> list[int]:
-        workers = (each for kind in self._kinds.values() for each in (*kind.opening, *kind.busy))
-        return [each.sized.memory for each in workers if each.task.allocation]
+        tasks = (warm for group in self._groups.values() for warm in (*group.opening, *group.busy))
+        return [warm.sized.memory for warm in tasks if warm.task.allocation]
 
-    def _hand_out(self, kind: _Kind) -> None:
-        fill = reuse.fill_to_go_on(kind.recent, is_room_short=self._has_lacked_room)
-        # The one that was used last is the likeliest to hold what a dependent needs.
-        for warm in sorted(kind.idle, key=lambda each: (each.task.turn > 0, each.since))[::-1]:
-            if waiter := _pop_waiter(kind, warm, fill if warm.task.turn else reuse.LEAST_FILL):
-                kind.idle.remove(warm)
-                kind.busy.append(warm)
+    def _hand_out(self, group: _Group) -> None:
+        fill = reuse.fill_to_go_on(group.recent, is_room_short=self._has_lacked_room)
+        # The task that was used last is the likeliest to hold what a dependent needs.
+        for warm in sorted(group.idle, key=lambda w: (w.task.jobs_given > 0, w.since))[::-1]:
+            if waiter := _pop_waiter(
+                group, warm, fill if warm.task.jobs_given else reuse.LEAST_FILL
+            ):
+                group.idle.remove(warm)
+                group.busy.append(warm)
                 warm.since = None
                 waiter.given.set_result(warm)
 
-    def _resize(self, kind: _Kind, now: float, least: float) -> None:
-        overhead = kind.overhead if kind.recent else 0.0
+    def _resize(self, group: _Group, now: float, least: float) -> None:
+        overhead = group.overhead if group.recent else 0.0
         seconds = reuse.seconds_for_each(
-            [each + overhead for each in kind.recent],
-            [now - each.since for each in kind.busy if each.since],
+            [taken + overhead for taken in group.recent],
+            [now - warm.since for warm in group.busy if warm.since],
         )
-        workers = [each.worker for each in kind.waiting if each.worker.memory >= least]
-        waiting = [each.memory for each in workers]
-        opening, busy = ([each.sized.memory for each in some] for some in (kind.opening, kind.busy))
+        workers = [waiter.worker for waiter in group.waiting if waiter.worker.memory >= least]
+        waiting = [worker.memory for worker in workers]
+        opening = [warm.sized.memory for warm in group.opening]
+        busy = [warm.sized.memory for warm in group.busy]
         changes = reuse.changes(
             waiting, opening, busy, seconds, is_room_short=self._has_lacked_room
         )
         for size, change in changes.items():
-            # One that has been placed is nearly paid for, and may yet serve a job.
-            unplaced = [x for x in kind.opening if x.sized.memory == size and not x.task.allocation]
+            if change:
+                log.debug("%+d tasks of %d bytes, for %d waiting jobs", change, size, len(waiting))
+            # A task that has been placed is nearly paid for, and may yet serve a job.
+            unplaced = [
+                w for w in group.opening if w.sized.memory == size and not w.task.allocation
+            ]
             for warm in unplaced[::-1][: max(0, -change)]:
                 self._withdraw(warm)
             for _ in range(change):
                 first = workers[reuse.next_job(size, waiting) or 0]
                 limit = size if first.limit == first.memory else first.limit
                 sized = replace(first, memory=size, limit=limit)
-                kind.opening.append(warm := Warm(self._new_task(sized), sized, kind))
+                warm = Warm(self._new_task(sized), sized, group)
+                group.opening.append(warm)
                 warm.opening = asyncio.create_task(self._open(warm))
 
     def _withdraw(self, warm: Warm) -> None:
         assert warm.opening
-        warm.kind.opening.remove(warm)
+        warm.group.opening.remove(warm)
         warm.task.is_blocked = False
         warm.opening.cancel()
         self._withdrawn.add(warm.opening)
@@ -195,12 +207,12 @@ class WarmWorkers:
         warm.opening.add_done_callback(lambda _: self._release(warm.task))
 
     async def _open(self, warm: Warm) -> None:
-        kind = warm.kind
+        group = warm.group
 
         def tell(reason: Reason) -> None:
-            waiters = [waiter for waiter in kind.waiting if not waiter.given.done()]
+            waiters = [waiter for waiter in group.waiting if not waiter.given.done()]
             # The task is nobody's until it is open, so the jobs have a node only if all will.
-            if len(waiters) > sum(bool(other.task.allocation) for other in kind.opening):
+            if len(waiters) > sum(bool(other.task.allocation) for other in group.opening):
                 if reason == startup.PLACED:
                     return
                 reason = replace(reason, kind=Why.NODE)
@@ -212,16 +224,16 @@ class WarmWorkers:
             await self._open_task(warm.task, warm.sized, tell)
         except Exception as error:
             self._release(warm.task)
-            if waiter := _pop_waiter(kind, warm):
+            if waiter := _pop_waiter(group, warm):
                 waiter.given.set_exception(error)
         else:
             warm.opened = warm.since = time.monotonic()
-            kind.idle.append(warm)
-        kind.opening.remove(warm)
+            group.idle.append(warm)
+        group.opening.remove(warm)
         self._review_in(0)
 
 
-def _pop_waiter(kind: _Kind, warm: Warm, fill: float = reuse.LEAST_FILL) -> _Waiter | None:
-    sizes = [0 if each.given.done() else each.worker.memory for each in kind.waiting]
+def _pop_waiter(group: _Group, warm: Warm, fill: float = reuse.LEAST_FILL) -> _Waiter | None:
+    sizes = [0 if waiter.given.done() else waiter.worker.memory for waiter in group.waiting]
     index = reuse.next_job(warm.sized.memory, sizes, fill)
-    return None if index is None else kind.waiting.pop(index)
+    return None if index is None else group.waiting.pop(index)

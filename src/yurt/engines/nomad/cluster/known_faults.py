@@ -62,7 +62,7 @@ def _release(node: Node) -> _Release | None:
 def _lacks_fix(release: _Release, fixed: _Release, *backports: _Release) -> bool:
     """A backport, which Nomad Enterprise gets, holds only for its own minor version."""
     return release < fixed and not any(
-        release[:2] == each[:2] and release >= each for each in backports
+        release[:2] == backport[:2] and release >= backport for backport in backports
     )
 
 

@@ -29,7 +29,7 @@ class Node(Struct, frozen=True, kw_only=True):
     mhz_per_core: int
     disk_mb: int = 0
     devices: tuple[DeviceGroup, ...] = ()  # Healthy or not, as with drivers: health comes back.
-    host_volumes: dict[str, bool] = {}  # Whether each may be written to.
+    host_volumes: dict[str, bool] = {}  # Whether each volume may be written to.
 
     @property
     def takes_work(self) -> bool:
@@ -70,9 +70,9 @@ class Node(Struct, frozen=True, kw_only=True):
             disk_mb=(total.get("Disk") or {}).get("DiskMB", 0),
             devices=tuple(
                 DeviceGroup(
-                    each["Vendor"], each["Type"], each["Name"], len(each["Instances"] or ())
+                    group["Vendor"], group["Type"], group["Name"], len(group["Instances"] or ())
                 )
-                for each in total.get("Devices") or ()
+                for group in total.get("Devices") or ()
             ),
             # A dynamic volume has an ID, and access modes that the node does not list.
             host_volumes={
@@ -102,7 +102,7 @@ class Placement(Struct, frozen=True):
 
 
 class Cluster(Struct):
-    """Shared by the engine and its members, so that both see the nodes as last fetched."""
+    """The nodes as last fetched, shared by the engine and its members."""
 
     nodes: list[Node]
     oversubscribes: bool
@@ -111,7 +111,7 @@ class Cluster(Struct):
     async def fetch(cls, api: Api) -> Self:
         try:
             config = await api.get("/v1/operator/scheduler/configuration") or {}
-        except NomadError:  # Reading it is optional.
+        except NomadError:  # The token need not allow reading the scheduler's settings.
             config = {}
         oversubscribes = config.get("SchedulerConfig", {}).get("MemoryOversubscriptionEnabled")
         cluster = cls([], bool(oversubscribes))
@@ -124,7 +124,7 @@ class Cluster(Struct):
             raise NomadError(404, "not found; is NOMAD_ADDR right?", "GET /v1/nodes")
         up = {stub["ID"]: stub["ModifyIndex"] for stub in stubs if stub["Status"] != "down"}
         same = {node.id: node for node in self.nodes if up.get(node.id) == node.version}
-        changed = await asyncio.gather(*(api.get(f"/v1/node/{each}") for each in up.keys() - same))
+        changed = await asyncio.gather(*(api.get(f"/v1/node/{key}") for key in up.keys() - same))
         nodes = [*same.values(), *(Node.parse(raw) for raw in changed if raw)]
         self.nodes = sorted(nodes, key=lambda node: node.name)
 
@@ -132,12 +132,13 @@ class Cluster(Struct):
         nodes, service_drivers = self.matching(spec), {}
         for name, service in spec.services.items():
             wanted = _drivers_for(replace(service.worker, transfer=spec.transfer))
-            found = (each for each in wanted if any(each in node.drivers for node in nodes))
+            found = (driver for driver in wanted if any(driver in node.drivers for node in nodes))
             if not (driver := next(found, None)):
                 raise NoNode(
                     f"no node has the {' or '.join(wanted)} driver, for its service {name}"
                 )
-            nodes, service_drivers[name] = [x for x in nodes if driver in x.drivers], driver
+            nodes = [node for node in nodes if driver in node.drivers]
+            service_drivers[name] = driver
         drivers = _drivers_for(spec)
         offers = [
             Placement(name, [node for node in nodes if name in node.drivers]) for name in drivers
@@ -184,12 +185,12 @@ class Cluster(Struct):
 
 
 def node_pool(spec: WorkerSpec) -> str:
-    names_one = any(each.attribute == "node.pool" for each in spec.constraints)
+    names_one = any(rule.attribute == "node.pool" for rule in spec.constraints)
     return str(canonical(spec.nomad).get("NodePool") or ("all" if names_one else "default"))
 
 
 def _drivers_for(spec: WorkerSpec) -> list[str]:
-    """The best first."""
+    """The drivers that could run a worker, with the best first."""
     match canonical(spec.nomad):
         case {"TaskGroups": [{"Tasks": [{"Driver": str(driver)}, *_]}, *_]} if driver:
             return [driver]

@@ -21,7 +21,7 @@ class DeviceGroup(Struct, frozen=True):
     count: int
 
     def is_called(self, name: str) -> bool:
-        """By TYPE, VENDOR/TYPE or VENDOR/TYPE/MODEL."""
+        """Match TYPE, VENDOR/TYPE or VENDOR/TYPE/MODEL."""
         parts = name.split("/", 2) if "/" in name else ["", name]
         own = self.vendor, self.type, self.model
         return all(part in ("", actual) for part, actual in zip(parts, own, strict=False))
@@ -66,7 +66,7 @@ def requirements_in(job: dict[str, Any]) -> Iterator[Requirement]:
                 yield _disk(size)
         yield from filter(None, (_vault(task.get("Vault"), group) for task in tasks))
     counts: dict[str, list[int]] = {}
-    for device in (each for task in tasks for each in _objects(task.get("Resources"), "Devices")):
+    for device in (raw for task in tasks for raw in _objects(task.get("Resources"), "Devices")):
         name, count = device.get("Name"), device.get("Count")
         if name and isinstance(name, str) and isinstance(count, int | None):
             counts.setdefault(name, []).append(1 if count is None else count)
@@ -124,7 +124,7 @@ def _vault(raw: Any, group: dict[str, Any]) -> Requirement | None:
     is_named = cluster and cluster != "default"
     attribute = f"attr.vault.{cluster}.version" if is_named else "attr.vault.version"
     # A group's own constraint on the attribute takes the place of the one that Nomad would add.
-    if any(each.get("LTarget") == f"${{{attribute}}}" for each in _objects(group, "Constraints")):
+    if any(rule.get("LTarget") == f"${{{attribute}}}" for rule in _objects(group, "Constraints")):
         return None
     # With none named, the namespace may choose any cluster.
     pattern = re.escape(attribute) if cluster else r"attr\.vault\.(.+\.)?version"

@@ -20,7 +20,7 @@ _PAGE = 4096  # The least that a node's page can be.
 
 
 def parse_result(text: str) -> dict[str, str] | None:
-    """None while the wrapper is still writing it."""
+    """The wrapper's result, once it has written all of it."""
     if not text.endswith("\nend\n"):
         return None
     return dict(line.partition("=")[::2] for line in text.splitlines())
@@ -31,9 +31,7 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         return int(text) if (text := result.get(name, "")).isdigit() else None
 
     if (status := number("status")) is None:
-        return Ending(
-            outcome=Outcome.EXIT, exit_code=137, detail="yurt's wrapper was killed with it"
-        )
+        return _killed_with_wrapper()
     outcome, detail, peak = Outcome.EXIT if status else Outcome.OK, None, number("peak")
     seconds = round(float(result["ended"]) - float(result["began"]), 2)
     if number("evicted") and number("stopped") is not None:
@@ -57,6 +55,7 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         highest = Usage(number("needed") or 0, number("reclaimable") or 0)
         peak = needed_peak(highest, kernel_peak=peak, file_traffic=number("traffic") or 0)
     times = re.findall(r"(\d+)m *([\d.]+)s", f"{result['user']} {result['system']}")
+    cpu_seconds = sum(60 * int(minutes) + float(rest) for minutes, rest in times)
     return Ending(
         outcome=outcome,
         exit_code=status,
@@ -67,9 +66,7 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         refault_bytes=(number("refaults") or 0) * _PAGE or None,
         heap_runtime=result.get("runtime") or None,
         left_behind=result.get("left", "").split("/")[:-1] or None,
-        cpu_seconds=sum(60 * int(minutes) + float(seconds) for minutes, seconds in times)
-        if times
-        else None,
+        cpu_seconds=cpu_seconds if times else None,
         seconds=seconds,
         detail=detail,
     )
@@ -84,17 +81,18 @@ def events(allocation: Allocation, task: str = TASK) -> list[dict[str, Any]]:
 
 
 def is_pending(allocation: Allocation) -> bool:
-    """Nomad calls it running as soon as a sidecar does."""
+    """Nomad calls an allocation running as soon as a sidecar runs, so ask the main task too."""
     is_starting = state_of(allocation, TASK).get("State") == "pending"
     return allocation["ClientStatus"] == "pending" or (is_starting and not is_over(allocation))
 
 
 def ending_of_sidecar(allocation: Allocation | None, task: str) -> Ending | None:
-    """If it has failed by itself, as Nomad tells it."""
+    """How a sidecar that has failed by itself ended, as Nomad tells it."""
     if not (allocation and state_of(allocation, task).get("Failed")):
         return None
     found = events(allocation, task)
-    if not (exits := [each.get("Details") or {} for each in found if each["Type"] == "Terminated"]):
+    exits = [event.get("Details") or {} for event in found if event["Type"] == "Terminated"]
+    if not exits:
         return Ending(outcome=Outcome.START_FAILED, detail=_failure_in(found))
     code = int(exits[-1].get("exit_code", 1))
     if exits[-1].get("oom_killed") == "true":
@@ -112,7 +110,7 @@ def driver_saw_oom(allocation: Allocation | None) -> bool:
 
 
 def ending_without_result(allocation: Allocation | None, *, began: bool) -> Ending:
-    """For a task that ended, or vanished, before the wrapper could report."""
+    """The ending of a task that ended, or vanished, before the wrapper could report."""
     if allocation is None:
         return Ending(outcome=Outcome.LOST, detail="its Nomad job was removed")
     if allocation["ClientStatus"] in ("lost", "unknown"):
@@ -130,9 +128,7 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
             return ending_without_folder()
         # The wrapper's status is the job's only if the job killed it; else the result is just gone.
         if code == 137:
-            return Ending(
-                outcome=Outcome.EXIT, exit_code=code, detail="yurt's wrapper was killed with it"
-            )
+            return _killed_with_wrapper()
         return Ending(
             outcome=Outcome.LOST, detail="its task ended before yurt could read the result"
         )
@@ -142,11 +138,13 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
             outcome=Outcome.START_FAILED, detail=f"on Nomad, a job needs {NEEDS} ({reason})"
         )
     # Nomad's executor can be killed for memory while it launches a small task.
-    is_transient = (reason.endswith("EOF") and not reason.startswith("Template")) or code in (
-        75,
-        137,
-    )
+    lost_executor = reason.endswith("EOF") and not reason.startswith("Template")
+    is_transient = lost_executor or code in (75, 137)
     return Ending(outcome=Outcome.LOST if is_transient else Outcome.START_FAILED, detail=reason)
+
+
+def _killed_with_wrapper() -> Ending:
+    return Ending(outcome=Outcome.EXIT, exit_code=137, detail="yurt's wrapper was killed with it")
 
 
 def ending_without_folder() -> Ending:
@@ -168,7 +166,7 @@ def tells_why_stopped(allocation: Allocation | None) -> bool:
 
 
 def stopped_ending(allocation: Allocation | None, ending: Ending) -> Ending:
-    """For a job that was ended because Nomad stopped its task."""
+    """Amend the ending of a job that was ended because Nomad stopped its task."""
     if allocation and (failure := _failure_of_another_task(allocation)):
         ending.outcome, ending.exit_code, ending.signal = Outcome.EXIT, None, None
         ending.detail = failure
@@ -186,11 +184,11 @@ def _failure_of_another_task(allocation: Allocation) -> str | None:
 
 def _failure_in(found: list[dict[str, Any]]) -> str | None:
     """Nomad's own words, from the event that says most."""
-    causes = [each for each in found if "Fail" in each["Type"] and "Sibling" not in each["Type"]]
-    causes = causes or [each for each in found if each["Type"] == "Terminated"]
-    causes = causes or [
-        each for each in found if each.get("FailsTask") or each["Type"] == "Killing"
-    ]
+    causes = (
+        [event for event in found if "Fail" in event["Type"] and "Sibling" not in event["Type"]]
+        or [event for event in found if event["Type"] == "Terminated"]
+        or [event for event in found if event.get("FailsTask") or event["Type"] == "Killing"]
+    )
     return " ".join(causes[-1]["DisplayMessage"].split()) if causes else None
 
 
@@ -207,12 +205,14 @@ def missing_for_template(allocation: Allocation) -> str | None:
 
 
 def lacks_room(evaluations: list[dict[str, Any]]) -> bool:
-    failures = (each.get("FailedTGAllocs") or {} for each in evaluations)
-    return any(metrics.get("NodesExhausted") for each in failures for metrics in each.values())
+    failures = (evaluation.get("FailedTGAllocs") or {} for evaluation in evaluations)
+    return any(
+        metrics.get("NodesExhausted") for by_group in failures for metrics in by_group.values()
+    )
 
 
 def why_unplaced(evaluations: list[dict[str, Any]]) -> Reason | None:
-    for evaluation in sorted(evaluations, key=lambda each: -each["ModifyIndex"]):
+    for evaluation in sorted(evaluations, key=lambda found: -found["ModifyIndex"]):
         for metrics in (evaluation.get("FailedTGAllocs") or {}).values():
             if short := list(metrics.get("DimensionExhausted") or ()):
                 return startup.node_with(short)

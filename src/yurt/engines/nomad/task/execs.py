@@ -25,7 +25,7 @@ async def run_script(
     is_quick: bool = False,
     on_output: Callable[[], None] = lambda: None,
 ) -> tuple[int, str]:
-    """Gives its status and the end of its output. Raises NomadError or Unreachable."""
+    """Return the script's status and the end of its output. Raises NomadError or Unreachable."""
     command = ["/bin/sh", "-c", f"{_HANDSHAKE}\n{script}", "yurt", *arguments]
     is_there, is_unsent = asyncio.Event(), stdin is not None
 

@@ -52,7 +52,9 @@ async def await_start(task: Task, waiting: Waiting, timeout: float | None) -> No
 
 async def _has_started_unreported(task: Task) -> bool:
     """A client takes up to a second to tell the servers, so this asks the client."""
-    for pause in EARLY_LOOKS if task.driver == "raw_exec" else ():
+    if task.driver != "raw_exec":
+        return False
+    for pause in EARLY_LOOKS:
         if task.changed.is_set() or evidence.is_over(task.allocation):
             break
         with suppress(NomadError, Unreachable):

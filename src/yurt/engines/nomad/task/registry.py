@@ -18,7 +18,7 @@ from yurt.net.nomad.api import Api, NomadError
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _INTERPOLATION = re.compile(r"(?<!\$)\$\{")
 _JOBS = "nomad/jobs/"
-#: In the first task, it holds a password that the file has written out.
+#: The first task's variable for a password that the file has written out.
 PASSWORD_VARIABLE = "YURT_REGISTRY_PASSWORD"
 
 
@@ -84,7 +84,7 @@ async def delete_secrets(api: Api, job_id: str) -> None:
 
 
 async def delete_all_secrets(api: Api, id_prefix: str, keep: Collection[str]) -> None:
-    """Those of one run or pool, also where yurt died before it had submitted the job."""
+    """Delete the secrets of a run or pool, also where yurt died before it submitted the job."""
     with suppress(NomadError):
         for variable in await api.get("/v1/vars", prefix=f"{_JOBS}{id_prefix}-") or ():
             if (job_id := variable["Path"].removeprefix(_JOBS)) not in keep:
@@ -92,12 +92,14 @@ async def delete_all_secrets(api: Api, id_prefix: str, keep: Collection[str]) ->
 
 
 def unset_variable(spec: WorkerSpec) -> str | None:
-    return next((x for x in _variables(spec) if x in spec.pass_env and x not in os.environ), None)
+    passed = (name for name in _variables(spec) if name in spec.pass_env)
+    return next((name for name in passed if name not in os.environ), None)
 
 
 def unpassed_variable(spec: WorkerSpec) -> str | None:
-    """One that the caller has, and so probably meant. A template may set others."""
-    return next((x for x in _variables(spec) if x not in spec.pass_env and x in os.environ), None)
+    """A login's variable that the caller has, and so probably meant. A template may set others."""
+    unpassed = (name for name in _variables(spec) if name not in spec.pass_env)
+    return next((name for name in unpassed if name in os.environ), None)
 
 
 def _variables(spec: WorkerSpec) -> Iterator[str]:

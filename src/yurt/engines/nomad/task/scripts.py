@@ -6,6 +6,6 @@ from importlib.resources import files
 
 @cache
 def script(name: str) -> str:
-    """Without its comments."""
+    """A script's text, without comments and indentation."""
     lines = (line.strip() for line in files(__package__).joinpath(name).read_text().splitlines())
     return "\n".join(line for line in lines if line and not line.startswith("#"))

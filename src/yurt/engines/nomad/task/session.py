@@ -31,12 +31,12 @@ class Session:
         self._exec.cancel()
 
     async def run(self, code: str, *, is_last: bool = False) -> tuple[int, str]:
-        """Gives its status and the end of its output. Raises NomadError or Unreachable."""
+        """Return the code's status and the end of its output. Raises NomadError or Unreachable."""
         self._reply = reply = asyncio.Future[tuple[int, str]]()
-        # In braces, so that the shell runs nothing of code that a broken connection cut short.
+        # Wrap the code in braces, so that the shell runs none of it if the connection breaks.
         whole = f"{{ {{ {code}\n}} </dev/null 2>&1; printf '\\n@done %s\\n' $?; }}\n"
         # Nomad leaves the shell running when its connection closes.
-        self._commands.put_nowait(os.fsencode(whole + "exit\n" * is_last))
+        self._commands.put_nowait(os.fsencode(f"{whole}exit\n" if is_last else whole))
         try:
             await asyncio.wait([reply, self._exec], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:

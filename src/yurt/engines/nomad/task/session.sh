@@ -85,17 +85,17 @@ create() {
     return "$1"
 }
 
-# Takes the next turn, so that a job which is still on its way never starts. Names the last that did.
+# Takes the next number, so that a job still on its way never starts. Names the last job that did.
 seal() {
     mkdir -p "$home" || return
-    turn=1 last=''
-    while [ -e "$home/go-$turn" ] || ! create "$home/go-$turn" -; do
-        [ -s "$home/go-$turn" ] || sleep 1
-        [ -e "$home/go-$turn" ] || return
+    number=1 last=''
+    while [ -e "$home/go-$number" ] || ! create "$home/go-$number" -; do
+        [ -s "$home/go-$number" ] || sleep 1
+        [ -e "$home/go-$number" ] || return
         # On a full disk the file stays empty, which keeps every job out just as well.
-        [ -s "$home/go-$turn" ] || break
-        ! read -r name <"$home/go-$turn" || [ "$name" = - ] || last=$name
-        turn=$((turn + 1))
+        [ -s "$home/go-$number" ] || break
+        ! read -r name <"$home/go-$number" || [ "$name" = - ] || last=$name
+        number=$((number + 1))
     done
     echo "$last"
 }

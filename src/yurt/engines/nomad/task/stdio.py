@@ -41,7 +41,7 @@ class Feeder:
         self._feeding = asyncio.create_task(self._feed(task, source, on_fault))
 
     async def confirm(self) -> None:
-        """Call it once the job has ended, to learn whether the connection lasted until then."""
+        """Learn, once the job has ended, whether the connection lasted until then."""
         self._has_news.clear()
         if not (self._feeding.done() or self._feeding.cancelling()):
             await self._has_news.wait()
@@ -92,7 +92,7 @@ async def _chunks_of(source: int, is_over: threading.Event) -> AsyncIterator[byt
 
 
 async def write_output(target: int, data: bytes, is_ending: asyncio.Event) -> None:
-    """Raises OSError. Once `is_ending` is set, that is also for a reader that has stalled."""
+    """Raises OSError, also for a reader that has stalled once `is_ending` is set."""
     left, written = memoryview(data), Future[None]()
 
     def write() -> None:
@@ -106,7 +106,7 @@ async def write_output(target: int, data: bytes, is_ending: asyncio.Event) -> No
         except OSError as error:
             written.set_exception(error)
 
-    # A daemon thread, so that a slow reader holds up no heartbeat, no signal and no exit.
+    # Use a daemon thread, so that a slow reader holds up no heartbeat, no signal and no exit.
     threading.Thread(target=write, daemon=True).start()
     writing = asyncio.wrap_future(written)
     while not writing.done():

@@ -1,8 +1,10 @@
 """One Nomad job with one task, as seen through the API."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterable, Callable, Collection
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from yurt.base.errors import YurtError
@@ -14,9 +16,13 @@ from yurt.engines.nomad.task.session import Session
 from yurt.model.starting import StartFailed
 from yurt.net.nomad.api import Api, NomadError, Unreachable
 
+log = logging.getLogger(__name__)
+
 DATA = "alloc/data"
 HOME = f"{DATA}/yurt"
 REPORT_SECONDS = 0.5
+
+Listing = dict[str, dict[str, Any]]  # A folder's entries by name, as Nomad describes them.
 
 
 class Task:
@@ -31,26 +37,28 @@ class Task:
         self.placed_at: float | None = None  # By the monotonic clock.
         self.has_gzip: bool | None = None
         self.packs: set[str] = set()
-        self.turn = 0  # The jobs that it has been given.
-        self.is_busy = False  # The latest may be running.
-        self.box = DATA  # The folder of the latest.
+        self.jobs_given = 0
+        self.is_busy = False  # The latest job may be running.
+        self.box = DATA  # The folder of the latest job.
         self.has_result = asyncio.Event()
         self._was_refused = False
-        self._may_have_secrets = True  # Unless this process has registered it without.
+        self._may_have_secrets = True  # False only if this process registered it with none.
         self._session: Session | None = None
 
-    def next_turn(self, name: str | None) -> list[str]:
-        """Begin with a job; or, with no name, a pool member. Gives what the last one left."""
-        last = self.box.removeprefix(f"{HOME}/")
-        unwanted = [] if self.box == DATA else [last] + [f"packs/{last}"] * (last not in self.packs)
-        self.turn, self.box = (self.turn + 1, f"{HOME}/{name}") if name else (1, DATA)
+    def assign(self, name: str | None) -> list[str]:
+        """Take a job, or with no name a pool member. Return the paths that the last job left."""
+        last, unwanted = self.box.removeprefix(f"{HOME}/"), []
+        if self.box != DATA:
+            unwanted = [last] if last in self.packs else [last, f"packs/{last}"]
+        self.jobs_given = self.jobs_given + 1 if name else 1
+        self.box = f"{HOME}/{name}" if name else DATA
         self.is_busy = True
         self.has_result.clear()
         return unwanted
 
     @property
     def box_path(self) -> str:
-        """As shell code."""
+        """The latest job's folder, as shell code."""
         return f'"$NOMAD_ALLOC_DIR"/{self.box.removeprefix("alloc/")}'
 
     @property
@@ -71,11 +79,12 @@ class Task:
             self.has_result.set()
 
     async def register(self, job: dict[str, Any], secrets: dict[str, str] | None = None) -> None:
-        """Does nothing if the job exists."""
+        """Submit the Nomad job, unless it exists."""
         self.driver = job["TaskGroups"][0]["Tasks"][0]["Driver"]
         self._may_have_secrets = bool(secrets)
         if secrets:
             await registry.store_secrets(self.api, self.job_id, secrets)
+        log.debug("submitting the Nomad job %s, for the driver %s", self.job_id, self.driver)
         body = {"Job": job, "EnforceIndex": True, "JobModifyIndex": 0}
         sending = asyncio.create_task(self.api.send("POST", "/v1/jobs", body))
         try:
@@ -99,9 +108,9 @@ class Task:
         self.changed.clear()
         allocations = await self.api.get(f"/v1/job/{self.job_id}/allocations") or []
         if self.allocation:
-            allocations = [each for each in allocations if each["ID"] == self.allocation["ID"]]
+            allocations = [found for found in allocations if found["ID"] == self.allocation["ID"]]
             self.exists = bool(allocations)
-        self.allocation = min(allocations, key=lambda each: each["CreateIndex"], default=None)
+        self.allocation = min(allocations, key=itemgetter("CreateIndex"), default=None)
 
     async def pause(self, seconds: float) -> None:
         """Wait that long, or until the Nomad job changes or the wrapper tells of a result."""
@@ -113,8 +122,8 @@ class Task:
             for wait in waits:
                 wait.cancel()
 
-    async def files(self, folder: str | None = None) -> dict[str, dict[str, Any]]:
-        """By default those of the latest job, by name."""
+    async def files(self, folder: str | None = None) -> Listing:
+        """List a folder by name; by default the latest job's."""
         url = f"/v1/client/fs/ls/{self._id}"
         listing = await self.api.send_once("GET", url, path=folder or self.box)
         return {entry["Name"]: entry for entry in listing}
@@ -153,8 +162,9 @@ class Task:
             write(pending)
             return
 
-    async def text(self, name: str, size: int, folder: str | None = None) -> str:
-        data = bytearray()
+    async def text(self, name: str, files: Listing, folder: str | None = None) -> str:
+        """The start of a file in that listing. A file that is not listed counts as empty."""
+        data, size = bytearray(), files[name]["Size"] if name in files else 0
         await self.copy(name, 0, min(size, 65536), data.extend, folder)
         return data.decode(errors="replace")
 
@@ -179,7 +189,7 @@ class Task:
         )
 
     async def tell(self, script: str, *arguments: str) -> None:
-        """For a script with little to do. It finds the latest job's folder in $box."""
+        """Run a short script, which finds the latest job's folder in $box."""
         await self.shell(f"box={self.box_path}; {script}", *arguments, is_quick=True)
 
     async def purge(self, *, is_room_wanted: bool = False) -> None:
@@ -210,6 +220,7 @@ async def deregister(api: Api, job_id: str, **query: str) -> None:
 
 
 async def purge(api: Api, job_id: str) -> None:
+    log.debug("purging the Nomad job %s", job_id)
     await deregister(api, job_id, purge="true")
 
 
@@ -220,6 +231,6 @@ async def job_ids(api: Api, id_prefix: str) -> list[str]:
 async def purge_all(api: Api, id_prefix: str, keep: Collection[str] = ()) -> int:
     """Remove the jobs of one run or pool, and count them."""
     await registry.delete_all_secrets(api, id_prefix, keep)
-    unwanted = [each for each in await job_ids(api, id_prefix) if each not in keep]
+    unwanted = [job_id for job_id in await job_ids(api, id_prefix) if job_id not in keep]
     await asyncio.gather(*(purge(api, job_id) for job_id in unwanted))
     return len(unwanted)

@@ -15,6 +15,7 @@
 #   result    how it ended                 pack    shell code that packs its outputs
 #   log-N     a member's output up to N    load    its CPU time, the time passed, and its memory
 #   timeout   in hundredths of seconds     none    it left no outputs
+#   begun     a service's command starts
 #
 # USR1 says that a file has appeared. Nomad stops the task with USR2, because a job's `kill 0` sends
 # TERM to this script too. ALRM says that a helper could not write to the folder. The task then ends
@@ -47,7 +48,7 @@ trap '[ ! -s "$data/yurt/tmp" ] || { read -r tmp <"$data/yurt/tmp" && rm -rf "$t
 if sleep 0.001; then short=0.1 long=0.4; else short=1 long=1; fi
 
 # A sleep that a signal cuts short. Nothing is left of it, to be taken for one of the job's.
-doze() {
+pause() {
     sleep "$1" &
     sleeper=$!
     [ -z "$woken" ] || wake
@@ -60,7 +61,7 @@ await() {
     until [ -s "$1" ]; do
         [ -z "$evicted" ] || exit 143
         [ ! -e "$data/released" ] && [ $((waited += 2)) -le "$hold" ] || return
-        doze 2
+        pause 2
     done
 }
 
@@ -142,7 +143,7 @@ end_job() {
     [ "$left" = 0 ] || { kill -TERM $pids; kill -CONT $pids; }
     while list_job && [ $((left -= 1)) -gt -100 ]; do
         [ "$left" -ge 0 ] && [ ! -s "$box/stop" ] || kill -KILL $pids
-        doze "$short"
+        pause "$short"
     done
 }
 
@@ -173,7 +174,7 @@ sample() {
     echo "$anon $needed $reclaimable $mapped " 1<>"$box/seen"
 }
 
-# Counts the children that its processes have waited for too. Both times are in hundredths of seconds.
+# Notes the job's CPU time, with that of children it has waited for, in hundredths of seconds.
 note_load() {
     list_job
     spent=0
@@ -194,11 +195,11 @@ read_peak() {
     done
 }
 
-# So that nothing which earlier jobs did to the cgroup's counters is taken for this one's.
+# Reset the cgroup's counters, so that no earlier job's use is taken for this one's.
 zero_counters() {
     needed=0 reclaimable=0 mapped=0 earlier_peak=''
-    if [ "$turn" -gt 1 ]; then
-        # In a container it is read-only, which BusyBox's `test -w` does not tell root.
+    if [ "$number" -gt 1 ]; then
+        # In a container the file is read-only, which BusyBox's `test -w` does not tell root.
         if { echo 0 >"$memory/memory.max_usage_in_bytes"; } 2>/dev/null; then
             for file in "$memory"/memory.*.max_usage_in_bytes; do echo 0 >"$file"; done
         else
@@ -218,7 +219,7 @@ name_job() {
     for pid in $pids; do read -r name <"/proc/$pid/comm" && names=$names$name/; done 2>/dev/null
 }
 
-# These size their heaps by the limit.
+# Finds a runtime that sizes its heap by the limit.
 find_runtime() {
     name_job
     case /$names in
@@ -242,7 +243,7 @@ supervise() {
     read -r began _ </proc/uptime
     (
         note_pid main
-        # So that the kernel takes the job, and leaves this script to tell of it.
+        # Have the kernel take the job, and leave this script to tell of it.
         echo 1000 >/proc/self/oom_score_adj
         exec 2>&3 3>&-
         . "$NOMAD_SECRETS_DIR/launch"
@@ -261,7 +262,7 @@ supervise() {
         echo "$status" >"$box/status" || cannot_write
 }
 
-# A pipe, because a job that opens /dev/stderr would truncate a file.
+# Output goes through a pipe, because a job that opens /dev/stderr would truncate a file.
 keep() {
     note_pid helpers
     exec cat >>"$box/$1"
@@ -308,11 +309,11 @@ follow_log() {
     kill -USR1 $$
 }
 
-watch() {
+monitor() {
     ticks=0 runtime='' stopped='' abandoned='' noted='' timed_out='' deadline=''
     [ ! -s "$box/timeout" ] || { read -r deadline <"$box/timeout" && read_clock && deadline=$((now + deadline)); }
     while :; do
-        if [ $((ticks += 1)) -lt 50 ]; then doze "$short"; else doze "$long"; fi
+        if [ $((ticks += 1)) -lt 50 ]; then pause "$short"; else pause "$long"; fi
         check_folder
         [ ! -e "$box/status" ] && [ ! -e "$box/logged" ] || return 0
         sample
@@ -337,7 +338,7 @@ conclude() {
     if [ "$role" = jobs ] && [ -z "$stopped" ]; then
         # What the command left running gets two seconds to finish.
         left=20
-        while list_job && [ $((left -= 1)) -ge 0 ]; do doze "$short"; done
+        while list_job && [ $((left -= 1)) -ge 0 ]; do pause "$short"; done
         name_job
     fi
     sample
@@ -345,14 +346,14 @@ conclude() {
     kills=$((kills - kills_before))
     [ -z "$limit_hits" ] || limit_hits=$((limit_hits - hits_before))
     end_job "$grace"
-    while check_folder && [ ! -e "$box/logged" ]; do doze "$short"; done
+    while check_folder && [ ! -e "$box/logged" ]; do pause "$short"; done
     check_folder
     [ ! -e "$box/status" ] || read -r status <"$box/status"
     [ ! -f "$box/code" ] || while read -r line || [ -n "$line" ]; do code=${line:-$code} line=; done <"$box/code"
     if [ -s "$box/pack" ] && [ -z "$evicted" ]; then
         (. "$box/pack") 2>"$box/pack.err" && packed=1 || rm -f "$box/outputs"
     fi
-    # Memory that it left in a tmpfs would count against the next job, and so would a feeder.
+    # Memory that the job left in a tmpfs would count against the next job, and so would a feeder.
     if [ -n "$memory" ] && [ -n "$status" ] && [ "$kills$stopped$evicted" = 0 ] && [ ! -e "$feeder" ] && ! list_job; then
         [ $((shared - shared_before)) -gt 262144 ] || reusable=1
     fi
@@ -380,7 +381,7 @@ serve() {
     true >"$box/helpers" 2>>"$box/log" || exit 74
     zero_counters
     start_job
-    watch
+    monitor
     conclude
     echo "@ended ${box##*/}" >&9
     exec 9>&-
@@ -390,7 +391,7 @@ serve() {
 witness() {
     read -r began _ </proc/uptime
     needed=0 reclaimable=0 mapped=0 refaults_before=0
-    while sample && [ "$kills" = 0 ] && [ ! -e "$box/stop" ]; do doze "$long"; done
+    while sample && [ "$kills" = 0 ] && [ ! -e "$box/stop" ]; do pause "$long"; done
     read_peak
     read -r ended _ </proc/uptime
     printf '%s\n' status=0 "began=$began" "ended=$ended" user= system= >"$box/evidence"
@@ -400,7 +401,7 @@ witness() {
 
 find_cgroup
 forbid_swap
-turn=1 status=75
+number=1 status=75
 if [ "$role" != jobs ]; then
     box=$data
     if [ "$role" = witness ]; then witness; else await "$data/go" && serve; fi
@@ -410,12 +411,12 @@ if [ "$role" != jobs ]; then
         await "$data/never"
     fi
 else
-    while await "$data/yurt/go-$turn"; do
-        read -r name <"$data/yurt/go-$turn"
+    while await "$data/yurt/go-$number"; do
+        read -r name <"$data/yurt/go-$number"
         box=$data/yurt/$name
-        # A dash is from a yurt that took over, and keeps out what a dead one had sent.
+        # `-` is a tombstone: a resuming yurt took this number, so that a late delivery cannot start.
         [ "$name" = - ] || serve
-        turn=$((turn + 1))
+        number=$((number + 1))
     done
 fi
 # The result has the job's own status, which must not be taken for this script's.

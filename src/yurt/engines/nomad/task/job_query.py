@@ -10,10 +10,10 @@ from contextlib import suppress
 from yurt.base.errors import YurtError
 from yurt.net.nomad.api import Api
 
-PAUSE = 0.1  # Between queries, so that a burst of changes costs one.
+PAUSE = 0.1  # Seconds between queries, so that a burst of changes costs one.
 
 
-class Watcher:
+class JobQuery:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._changed: dict[str, asyncio.Event] = {}
@@ -43,16 +43,14 @@ class Watcher:
                 )
                 now: dict[str, object] = {job["ID"]: _milestones(job) for job in jobs or ()}
                 for job_id, changed in self._changed.items():
-                    if now.get(job_id) != before.get(job_id) and (
-                        now.get(job_id) or before.get(job_id)
-                    ):
+                    if now.get(job_id, ()) != before.get(job_id, ()):
                         changed.set()
                 before = now
             await asyncio.sleep(PAUSE)
 
 
 def _milestones(job: dict[str, object]) -> tuple[object, ...]:
-    """Empty until it has an allocation."""
+    """The counts of a job's allocations by state. Empty until it has one, or is stopped."""
     summary = job.get("JobSummary")
     groups = summary["Summary"].values() if isinstance(summary, dict) else ()
     counts = tuple(
