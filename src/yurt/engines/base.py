@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from yurt.base.errors import Say
+from yurt.base.errors import InputError, Say
 from yurt.machine.open_files import open_files, raise_soft_limit
 from yurt.model.resources import Resources
 from yurt.model.specs import Job, WorkerSpec
@@ -211,7 +211,8 @@ class Engine(ABC):
         return await self.files.changed_input(workspace, job, made) if self.files else None
 
     def members(self, folder: Path) -> Members:
-        assert self.pools
+        if not self.pools:
+            raise InputError(f"the {self.options.engine} engine keeps no pools")
         return self.pools.members(folder)
 
     def overhead(self) -> int:

@@ -517,17 +517,25 @@ def test_what_a_dead_run_left_is_stopped(work, command):
     until(lambda: subprocess.run(["pgrep", "-fx", "sleep 3301"]).returncode, "the task to end")
 
 
-def test_cancel_removes_jobs_that_still_wait(work):
+def test_jobs_that_wait_for_a_node_are_pending_and_a_cancel_removes_them(work):
+    job = {"matrix": {"n": [1, 2, 3]}, "memory": "3GB", "run": traced("sleep 3000")}
     work.jobs(
-        a={
-            "matrix": {"n": [1, 2]},
-            "memory": "3GB",
-            "constraints": ["meta.number == 1"],
-            "run": "sleep 3000",
-        }
+        warm=job | {"constraints": ["meta.number == 1"]},
+        fresh=job | {"constraints": ["meta.number == 2"], "reuse": False},
     )
     running = work.start("run", "--json")
-    until(lambda: "waits for a node with free memory" in work.yurt("show").stdout)
+    until(lambda: len(work.lines("trail")) == 2, "a job on each node")
+    began = {line.split()[0] for line in work.lines("trail")}
+
+    def is_settled():
+        jobs = work.show().jobs
+        waiting = [jobs[name] for name in jobs.keys() - began]
+        return {jobs[name]["status"] for name in began} == {"running"} and all(
+            (job["status"], job["reason"]) == ("pending", "waits for a node with free memory")
+            for job in waiting
+        )
+
+    until(is_settled, "the others to be pending")
     work.yurt("cancel")
     assert set(work.result(running).statuses.values()) == {"cancelled"}
 

@@ -66,7 +66,7 @@ def test_a_task_that_nomad_never_finishes_starting_is_lost_and_so_tried_again(mo
     async def deliver():
         task = Task(SimpleNamespace(exec=refuse, get=allocations), "job", asyncio.Event())
         task.allocation = allocation
-        worker = SimpleNamespace(is_job=True, spec=SimpleNamespace(transfer=False))
+        worker = SimpleNamespace(id="a", is_job=True, spec=SimpleNamespace(transfer=False))
         await delivery.Delivery(None)._insist(task, worker, None, print, ":")
 
     monkeypatch.setattr(delivery, "DELIVERY_TRIES", 1)

@@ -18,7 +18,7 @@ from yurt.base.units import MIB, counted
 from yurt.engines.base import Running, read_app_code, signal_behind
 from yurt.machine import sampler
 from yurt.machine.cgroups.base import Cgroup, write
-from yurt.machine.cgroups.peak import Usage, needed_peak
+from yurt.machine.cgroups.peak import MemoryUse, needed_peak
 from yurt.machine.sweep import send
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Log, Terminal, Worker
@@ -81,7 +81,7 @@ class Supervised(Running):
         self._seconds = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._now: int | None = None
-        self._highest = Usage()
+        self._highest = MemoryUse()
         self._verdict: Outcome | None = None
         self._detail: str | None = None
         self._kill_at: float | None = None
@@ -242,7 +242,7 @@ class Supervised(Running):
         self._sampled = time.monotonic()
         usage = self.cgroup.usage() if self.cgroup else None
         if usage is None:
-            usage = Usage(sampler.memory_of(self.own_pids(), exact_above=self._highest.needed))
+            usage = MemoryUse(sampler.memory_of(self.own_pids(), exact_above=self._highest.needed))
         self._now = usage.needed
         self._highest.raise_to(usage)
         self._search_for_runtime(usage.needed)
@@ -296,7 +296,7 @@ class Supervised(Running):
                 self._detail = f"it reached pids_max ({most})"
         kernel_peak = cgroup.peak() if cgroup else None
         is_small = kernel_peak is not None and kernel_peak <= _SMALL_PEAK
-        last = (cgroup.usage() if cgroup and not is_small else None) or Usage()
+        last = (cgroup.usage() if cgroup and not is_small else None) or MemoryUse()
         if is_small or (kernel_peak is not None and outcome is Outcome.OOM):
             peak: int | None = kernel_peak or None
         else:

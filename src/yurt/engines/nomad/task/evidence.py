@@ -6,7 +6,7 @@ from typing import Any
 from yurt.base.units import MIB, counted
 from yurt.config.keys.nomad_keys import TASK
 from yurt.engines.base import read_app_code, signal_behind
-from yurt.machine.cgroups.peak import Usage, needed_peak
+from yurt.machine.cgroups.peak import MemoryUse, needed_peak
 from yurt.model.reasons import startup
 from yurt.model.reasons.reason import Reason
 from yurt.model.states import Outcome
@@ -52,7 +52,7 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
             touched = (number("faults") or 0) * _PAGE + (number("reclaimable") or 0)
             touched = max(touched, number("needed") or 0)
             peak = min(peak, touched) if seconds < SAMPLED_SECONDS else None
-        highest = Usage(number("needed") or 0, number("reclaimable") or 0)
+        highest = MemoryUse(number("needed") or 0, number("reclaimable") or 0)
         peak = needed_peak(highest, kernel_peak=peak, file_traffic=number("traffic") or 0)
     times = re.findall(r"(\d+)m *([\d.]+)s", f"{result['user']} {result['system']}")
     cpu_seconds = sum(60 * int(minutes) + float(rest) for minutes, rest in times)
