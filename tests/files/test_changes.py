@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from yurt.files.sending import named_folders, with_contents
+from yurt.files.manifest import walk
+from yurt.files.sending import named_folders
 from yurt.files.transfer.changes import LIST, Incoming, Merge
-from yurt.files.transfer.pack import stamps_of
 
 START = "mkdir -p a/b c; echo 1 >a/b/f; echo 2 >c/f; echo 3 >f; echo 4 >g; ln -s f link"
 DESCRIBE = "find . -printf '%p %y %m %n %l\n' | sort; find . -type f | sort | xargs -r cat"
@@ -28,7 +28,7 @@ def here(tmp_path):
 
 def run_elsewhere(here, script, *, unsent=":", meanwhile=":"):
     root, incoming = here.parent, Incoming(here.parent / "changes")
-    incoming.begin(stamps_of(here, with_contents(here, os.listdir(here))))
+    incoming.begin(walk(here, os.listdir(here)))
     sh(root, "cp -a here there")
     sh(here, unsent)
     began = time.time_ns()

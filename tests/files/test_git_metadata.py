@@ -9,7 +9,7 @@ from tests.rigs.needs import need_programs
 from yurt.files.git.metadata import gather
 from yurt.files.globs import Globber
 from yurt.files.sending import files_for
-from yurt.files.transfer.pack import Pack, PackFile, stamps_of
+from yurt.files.transfer.pack import Pack, PackFile
 
 pytestmark = pytest.mark.slow
 
@@ -71,11 +71,9 @@ def send(here, workspace):
     metadata = gather(workspace, here.parent / "scratch")
     assert stamps(here) == before
     assert all(os.path.dirname(name) in ("", *metadata.files) for name in metadata.files)
-    own = Pack(file := PackFile(here.parent), workspace, {})
+    own = Pack(file := PackFile.temporary(here.parent), workspace, {})
     own.sources = metadata.files
-    files = Pack(
-        file, workspace, stamps_of(workspace, files_for(workspace, None, Globber(workspace)))
-    )
+    files = Pack(file, workspace, files_for(workspace, None, Globber(workspace)))
     for pack, folder in ((own, there), (files, there / metadata.prefix)):
         folder.mkdir(exist_ok=True)
         pack.write()

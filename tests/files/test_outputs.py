@@ -6,8 +6,8 @@ import tarfile
 
 import pytest
 
+from yurt.files.manifest import states_of
 from yurt.files.transfer.merging import Conflict
-from yurt.files.transfer.pack import stamps_of
 from yurt.files.transfer.unpack import BadArchive, unpack
 
 
@@ -34,10 +34,10 @@ def bring(tmp_path):
     (workspace / "away").symlink_to(tmp_path)
 
     def bring(data, sent=(), meanwhile=lambda: None, others=()):
-        outputs, stamps = ("dist", "away/out", "top", "?x"), stamps_of(workspace, sent)
+        outputs, states = ("dist", "away/out", "top", "?x"), states_of(workspace, sent)
         meanwhile()
         unpack(
-            io.BytesIO(data), workspace, outputs, worker_id="", sent=stamps, made_by_others=others
+            io.BytesIO(data), workspace, outputs, worker_id="", sent=states, made_by_others=others
         )
 
     return bring

@@ -7,7 +7,6 @@ import subprocess
 import pytest
 
 from tests.rigs.needs import until
-from yurt.files.listing import listing
 from yurt.files.ownership import Patterns, Writer, writer_of
 from yurt.files.undo import copies
 from yurt.files.undo.outputs import Outputs, file_time
@@ -49,7 +48,7 @@ class Folder:
         died = file_time() - 1 if killed else None
         if killed:
             self.shell(edit)
-        changes = self.outputs.changes(listing(self.path, patterns), baseline, died)
+        changes = self.outputs.changes(self.outputs.scan(patterns), baseline, died)
         if not killed:
             self.shell(edit)
         return plan_undo(
@@ -99,23 +98,21 @@ def test_what_is_replaced_or_removed_is_saved(folder):
 
 
 def test_a_file_that_was_moved_in_cannot_be_put_back(folder):
-    assert "moved it there" in folder.attempt("mv source dist").obstacles[b"dist/source"]
+    assert "moved it there" in folder.attempt("mv source dist").obstacles["dist/source"]
 
 
 def test_a_file_beyond_the_bound_matters_only_if_it_is_changed(folder, monkeypatch):
     monkeypatch.setattr(copies, "COPIED_BYTES", 100)
-    monkeypatch.setattr(copies.Copies, "_reflink", lambda *_: False)
+    monkeypatch.setattr(copies.Copies, "_reflink", lambda *_: None)
     folder.shell("seq 100 >dist/large")
     folder.undo(folder.attempt("echo row >>dist/old"))
-    assert list(folder.attempt("echo row | tee -a dist/old dist/large").obstacles) == [
-        b"dist/large"
-    ]
+    assert list(folder.attempt("echo row | tee -a dist/old dist/large").obstacles) == ["dist/large"]
     assert max(file.stat().st_size for file in folder.outputs.copies.folder.iterdir()) <= 100
 
 
 def test_jobs_share_copies_and_unused_ones_are_bounded(folder, monkeypatch):
     def copy():
-        return folder.outputs.baseline(["source"]).copies
+        return folder.outputs.baseline(["source"]).copies["source"]
 
     store = folder.outputs.copies
     held = until(lambda: (first := copy()) == copy() and first, "a shared copy")
@@ -123,9 +120,9 @@ def test_jobs_share_copies_and_unused_ones_are_bounded(folder, monkeypatch):
     names = []
     for number in range(3):
         folder.shell(f"echo value{number} >source")
-        store.release(taken := copy())
-        names.append(taken[0].file)
-    present = [(store.folder / name).exists() for name in (held[0].file, *names)]
+        store.release([taken := copy()])
+        names.append(taken.file)
+    present = [(store.folder / name).exists() for name in (held.file, *names)]
     assert present == [True, False, False, True]
 
 
@@ -140,7 +137,7 @@ def test_a_later_edit_stays(folder, killed):
     ends = folder.outputs.ends_of(plan.leftovers)
     assert folder.outputs.extended(ends) == []
     folder.shell("echo row >>dist/old")
-    assert folder.outputs.extended(ends) == [b"dist/old"]
+    assert folder.outputs.extended(ends) == ["dist/old"]
 
 
 def test_an_edit_that_drops_what_the_attempt_wrote_is_a_fresh_start(folder):
@@ -152,8 +149,8 @@ def test_a_shared_folder_is_left_alone(folder):
     script = "echo a | tee dist/own dist/theirs dist/unknown dist/both"
     own, others = ["dist", "dist/own", "dist/both"], ["dist", "dist/theirs", "dist/both"]
     plan = folder.attempt(script, own, others)
-    assert (list(plan.steps), list(plan.obstacles)) == ([b"dist/own"], [b"dist/both"])
-    assert plan.leftovers.keys() == {b"dist/unknown", b"dist/both"}
+    assert (list(plan.steps), list(plan.obstacles)) == (["dist/own"], ["dist/both"])
+    assert plan.leftovers.keys() == {"dist/unknown", "dist/both"}
 
 
 @pytest.mark.parametrize(

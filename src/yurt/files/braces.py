@@ -27,7 +27,7 @@ def expand(pattern: str) -> list[str]:
 def _first_group(text: str) -> tuple[int, int, list[str]] | None:
     """The start, the end and the choices of the leftmost group that has any."""
     groups = []
-    unclosed: list[list[int]] = []  # For each: where it opens, and where its commas are.
+    unclosed: list[list[int]] = []  # Where each group opens, and where its commas are.
     for mark in re.finditer(r"[{,}]", text):
         if mark[0] == "{":
             unclosed.append([mark.start()])

@@ -5,7 +5,7 @@ import fnmatch
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -25,12 +25,12 @@ def alternatives(pattern: str) -> list[str]:
     """The pattern as written, and then those that its braces stand for."""
     if "{" not in pattern:
         return [pattern]
-    # What the file says has been checked. A matrix may still fill in a name that has braces.
+    # The patterns in yurt.yaml are valid, but a matrix may fill in a name that has braces.
     try:
-        expanded = [os.path.normpath(each) for each in braces.expand(pattern) if each]
+        expanded = [os.path.normpath(text) for text in braces.expand(pattern) if text]
     except ValueError:
         return [pattern]
-    return list(dict.fromkeys([pattern, *(each for each in expanded if not is_outside(each))]))
+    return list(dict.fromkeys([pattern, *(text for text in expanded if not is_outside(text))]))
 
 
 def is_outside(path: str) -> bool:
@@ -45,10 +45,30 @@ def is_within(path: str, tops: set[str]) -> bool:
     return bool(path) or "." in tops
 
 
+def parents_of(path: str) -> list[str]:
+    """The folders that lead to the path, the outermost first."""
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(1, len(parts))]
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """The folders that lead to any of the paths."""
+    folders = set(map(os.path.dirname, paths)) - {""}
+    return folders.union(*map(parents_of, folders))
+
+
+def is_in_tool_cache(path: str, exists: Callable[[str], bool]) -> bool:
+    """Python's caches have a known name. pytest, mypy, ruff and cargo put a tag in theirs."""
+    return any(
+        os.path.basename(folder) == "__pycache__" or exists(f"{folder}/CACHEDIR.TAG")
+        for folder in parents_of(path)
+    )
+
+
 class _Listing(Struct, gc=False):
     names: list[str] = []
     folders: list[str] = []
-    links: list[str] = []  # Only those to folders.
+    links: list[str] = []  # The links that lead to folders.
 
 
 class Globber:
@@ -67,20 +87,20 @@ class Globber:
         pattern = os.path.normpath(pattern)
         if not WILDCARD.search(pattern) and self._exists(pattern):
             return {pattern}
-        return {path for each in alternatives(pattern) for path in self._match(each)}
+        return {path for text in alternatives(pattern) for path in self._match(text)}
 
     def _match(self, pattern: str) -> Iterator[str]:
         *parts, last = re.sub(r"(?<![^/])(\*\*/)+(?=\*\*(/|$))", "", pattern).split("/")
         folders = [""]
         for part in parts:
-            found = (each for folder in folders for each in self._folders_in(folder, part))
+            found = (inner for folder in folders for inner in self._folders_in(folder, part))
             folders = list(dict.fromkeys(found))
         for folder in folders:
             if last == "**":
                 if folder and os.path.isdir(self._root + folder):
                     yield folder[:-1]
-                for each in self._tree(folder):
-                    yield from (each + name for name in self._list(each).names)
+                for inner in self._tree(folder):
+                    yield from (inner + name for name in self._list(inner).names)
             elif WILDCARD.search(last):
                 yield from (folder + name for name in _filter(self._list(folder).names, last))
             elif self._exists(folder + last):
@@ -101,7 +121,7 @@ class Globber:
         return self._trees[top]
 
     def _walk(self, top: str, *, once: bool) -> list[str]:
-        """Unless `once`, gives nothing on meeting a loop."""
+        """With `once`, list each real folder once. Without it, give nothing on meeting a loop."""
         found: list[str] = []
         seen: set[str] = set()
         # A folder, its real path, and the real folders that hold the links which led to it.
@@ -117,7 +137,7 @@ class Globber:
             pending.extendleft((f"{folder}{n}/", f"{real}{n}/", route) for n in listing.folders)
             for name in sorted(listing.links):
                 target = self._real(folder + name)
-                if not any(each.startswith(target) for each in (*route, real)):
+                if not any(holder.startswith(target) for holder in (*route, real)):
                     pending.append((f"{folder}{name}/", target, (*route, real)))
                 elif not once:
                     return []

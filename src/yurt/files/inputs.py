@@ -1,116 +1,134 @@
-"""A job's inputs at one moment, and what has changed since."""
+"""The files that a job may read, and what has happened to them since it became ready."""
 
-import hashlib
 import os
-import stat
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from yurt.files.contents import open_file
-from yurt.files.listing import listing
+from yurt.files.globs import is_in_tool_cache, matches
+from yurt.files.manifest import Difference, FileState, Manifest, diff, state_of, walk, walk_into
+from yurt.files.scanner import Scanner
 
 HASHED_BYTES = 256 * 2**20  # For one job, smallest files first. The rest go by size and times.
 
 
-class FileState(Struct, array_like=True, gc=False):
-    size: int
-    modified: int
-    changed: int
-    digest: bytes | None = None
+def input_files(workspace: Path, patterns: Iterable[str]) -> Manifest:
+    """The regular files, with no digests. A link to a file stands for that file."""
+    found = walk_into(workspace, matches(workspace, patterns))
+    found |= _followed(workspace, [path for path, state in found.items() if state.link])
+    return {path: state for path, state in found.items() if state.is_file}
 
 
-Manifest = dict[bytes, FileState]  # By path, which may be any bytes.
+def files_behind_links(workspace: Path, patterns: Iterable[str]) -> Manifest:
+    """What `input_files` leaves out, by real path: the folders that links below them lead to."""
+    root, tops = workspace.resolve(), matches(workspace, patterns)
+    found, latest = Manifest(), walk_into(root, tops)
+    while latest:
+        links = (root / path for path, state in latest.items() if state.link and path not in tops)
+        folders = (link.resolve() for link in links if os.path.isdir(link))
+        # A link to the workspace, or to a folder above it, would lead everywhere.
+        paths = {os.path.relpath(path, root) for path in folders if not root.is_relative_to(path)}
+        latest = walk(root, paths, without=found)
+        found |= latest
+    return found
 
 
 def total_size(manifest: Manifest) -> int:
-    return sum(each.size for each in manifest.values())
+    return sum(state.size for state in manifest.values())
+
+
+def with_digests(scanner: Scanner, files: Manifest) -> Manifest:
+    found, room = dict(files), HASHED_BYTES
+    for path, state in sorted(files.items(), key=lambda item: item[1].size):
+        if (room := room - state.size) < 0:
+            break
+        found[path] = replace(state, digest=_digest(scanner, path, state))
+    return found
+
+
+def changed_inputs(scanner: Scanner, before: Manifest, now: Manifest) -> dict[str, Difference]:
+    """A file that was only touched, or checked out again, has not changed."""
+
+    def has_same_content(path: str) -> bool:
+        old, new = before[path], now[path]
+        # Store format 3 kept only the first half of a digest.
+        is_comparable = bool(old.digest) and old.size == new.size
+        return is_comparable and _digest(scanner, path, new).startswith(old.digest)
+
+    return {
+        path: how
+        for path, how in diff(before, now, _is_untouched).items()
+        if how is not Difference.CHANGED or not has_same_content(path)
+    }
+
+
+def removed_inputs(workspace: Path, before: Manifest, began: int) -> list[str]:
+    """Looks only into the folders that have changed since the attempt began."""
+    folders = defaultdict[str, list[str]](list)
+    for path in before:
+        folders[path.rpartition("/")[0]].append(path)
+    return [
+        path
+        for folder, paths in folders.items()
+        if not 0 < time_of_change(workspace, folder) < began
+        for path in paths
+        if not os.path.lexists(workspace / path) and not _is_disposable(workspace, path)
+    ]
+
+
+def altered_inputs(scanner: Scanner, before: Manifest, began: int, ended: int) -> dict[str, int]:
+    """The inputs that got another content between two moments, each with its time of change."""
+    written = {
+        path: state
+        for path, state in _followed(scanner.workspace, before).items()
+        if began <= state.changed <= ended and not _is_disposable(scanner.workspace, path)
+    }
+    changed = changed_inputs(scanner, {path: before[path] for path in written}, written)
+    return {path: written[path].changed for path in changed}
+
+
+def time_of_change(workspace: Path, path: str) -> int:
+    """Gives 0 if nothing is there."""
+    with suppress(OSError):
+        return os.stat(os.path.join(workspace, path)).st_ctime_ns
+    return 0
+
+
+def _followed(workspace: Path, paths: Iterable[str]) -> Manifest:
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            if state := state_of(f"{workspace}/{path}", follow_link=True):
+                found[path] = state
+    return found
+
+
+def _is_untouched(old: FileState, new: FileState) -> bool:
+    """The stamp less the inode, which may differ once a file system has been mounted again."""
+    return (old.size, old.modified, old.changed) == (new.size, new.modified, new.changed)
+
+
+def _digest(scanner: Scanner, path: str, state: FileState) -> bytes:
+    with suppress(OSError):
+        return scanner.digest(path, state, trust_fresh=True)
+    return b""
+
+
+def _is_disposable(workspace: Path, path: str) -> bool:
+    """Even a program that only reads a folder rewrites git's files and the caches in it."""
+    if ".git" in path.split("/"):
+        return True
+    return is_in_tool_cache(path, lambda tag: os.path.exists(workspace / tag))
 
 
 class Inputs:
-    """Reads each file once for as long as it stays the same."""
+    """The call that preview.py makes, until it has moved."""
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
-        self._digests: dict[tuple[bytes, int, int], bytes | None] = {}
 
     def scan(self, patterns: Iterable[str]) -> Manifest:
-        """Without digests."""
-        manifest = {}
-        for path in sorted(listing(self._workspace, patterns)):
-            with suppress(OSError):
-                if stat.S_ISREG((facts := os.stat(self._workspace / path)).st_mode):
-                    state = FileState(facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
-                    manifest[os.fsencode(path)] = state
-        return manifest
-
-    def record(self, patterns: Iterable[str]) -> Manifest:
-        manifest, budget = self.scan(patterns), HASHED_BYTES
-        for path, state in sorted(manifest.items(), key=lambda item: item[1].size):
-            if (budget := budget - state.size) < 0:
-                break
-            state.digest = self._digest(path, state)
-        return manifest
-
-    def changes(self, patterns: Iterable[str], before: Manifest) -> dict[str, str]:
-        """How each path differs. A file that was only touched, or checked out again, does not."""
-        now = self.scan(patterns)
-        found = {path: "is gone" for path in before if path not in now}
-        for path, state in now.items():
-            if path not in before:
-                found[path] = "is new"
-            elif not self._is_same(path, before[path], state):
-                found[path] = "changed"
-        return {os.fsdecode(path): how for path, how in found.items()}
-
-    def changed_since(self, patterns: Iterable[str], moment: int) -> dict[str, str]:
-        """For want of a manifest. A file that was only touched counts too."""
-        now = self.scan(patterns)
-        return {os.fsdecode(path): "changed" for path in now if now[path].changed > moment}
-
-    def changed_behind_links(self, patterns: Collection[str], moment: int) -> dict[str, str]:
-        """In the folders that links among the inputs lead to, which no manifest covers."""
-        root = self._workspace.resolve()
-        seen = listing(self._workspace, patterns)
-        unvisited, found = set(seen), {}
-        while unvisited:
-            links = (root / path for path in unvisited if os.path.islink(root / path))
-            # A named link has been followed already, and one to a parent would lead everywhere.
-            targets = (
-                link.resolve()
-                for link in links
-                if os.path.isdir(link) and os.path.relpath(link, root) not in patterns
-            )
-            tops = [
-                os.path.relpath(each, root) for each in targets if not root.is_relative_to(each)
-            ]
-            unvisited = listing(root, tops) - seen
-            seen |= unvisited
-            for path in unvisited:
-                with suppress(OSError):
-                    if os.stat(root / path).st_ctime_ns > moment:
-                        found[path] = "changed"
-        return found
-
-    def is_as(self, path: bytes, old: FileState) -> bool:
-        with suppress(OSError):
-            facts = os.stat(self._workspace / os.fsdecode(path))
-            now = FileState(facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
-            return self._is_same(path, old, now)
-        return False
-
-    def _is_same(self, path: bytes, old: FileState, new: FileState) -> bool:
-        if old.size != new.size:
-            return False
-        if old.digest is None or old.changed == new.changed:
-            return (old.modified, old.changed) == (new.modified, new.changed)
-        return old.digest == self._digest(path, new)
-
-    def _digest(self, path: bytes, state: FileState) -> bytes | None:
-        if (key := (path, state.size, state.changed)) not in self._digests:
-            self._digests[key] = None
-            with suppress(OSError), open_file(self._workspace / os.fsdecode(path)) as file:
-                self._digests[key] = hashlib.file_digest(file, "sha256").digest()[:16]
-        return self._digests[key]
+        return input_files(self._workspace, patterns)

@@ -11,19 +11,19 @@ from yurt.files.globs import WILDCARD, alternatives
 class Writer(Enum):
     THIS_JOB = auto()
     OTHER_JOB = auto()
-    BOTH = auto()  # Each names this very path.
-    UNKNOWN = auto()  # It is in a folder, or matches a pattern, that both name.
+    BOTH = auto()  # Both jobs name this very path.
+    UNKNOWN = auto()  # The path is in a folder, or matches a pattern, that both name.
 
 
 class Patterns:
     """Matches by name alone, since the path may have been deleted."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self.names = {os.path.normpath(each) for text in patterns for each in alternatives(text)}
+        self.names = {os.path.normpath(name) for text in patterns for name in alternatives(text)}
         self._globs = [name.split("/") for name in self.names if WILDCARD.search(name)]
 
     def depth(self, path: str, *, globs: bool) -> int:
-        """Of the innermost match that is the path or holds it. -1 if there is none."""
+        """The depth of the innermost match that is the path or holds it, or -1 if there is none."""
         parts = path.split("/")
         for count in range(len(parts), -1, -1):
             if ("/".join(parts[:count]) or ".") in self.names:

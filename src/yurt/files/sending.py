@@ -6,17 +6,28 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from yurt.base.atomic import DRAFT_PREFIX
 from yurt.files.git.command import GitError, run_git, top_of_repository
 from yurt.files.globs import Globber
+from yurt.files.manifest import Manifest, states_of, walk
 
-STAGING_PREFIX = ".yurt-incoming-"
 _LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 
 
-def files_for(root: Path, pattern: str | None, globber: Globber) -> set[str]:
-    """What one of a job's `inputs` names. None is the whole workspace, less what git ignores."""
-    found = _workspace(root) if pattern is None else with_contents(root, globber.match(pattern))
-    return {path for path in found if path != "." and f"/{STAGING_PREFIX}" not in f"/{path}"}
+def files_for(root: Path, pattern: str | None, globber: Globber) -> Manifest:
+    """What one of a job's `inputs` names, or with no pattern all that git does not ignore."""
+    if pattern is None:
+        return sendable(states_of(root, _workspace(root)))
+    return sendable(walk(root, globber.match(pattern)))
+
+
+def sendable(files: Manifest) -> Manifest:
+    """The files less yurt's own drafts, and less the workspace's own folder."""
+    return {
+        path: state
+        for path, state in files.items()
+        if path != "." and f"/{DRAFT_PREFIX}" not in f"/{path}"
+    }
 
 
 def _workspace(root: Path) -> list[str]:
@@ -50,16 +61,16 @@ def _not_ignored(folder: Path, *, is_in_repository: bool = False) -> Iterator[st
     for path in listed:
         yield path
         if os.path.exists(folder / path / ".git") and not os.path.islink(folder / path):
-            yield from (f"{path}/{each}" for each in _not_ignored(folder / path))
+            yield from (f"{path}/{inner}" for inner in _not_ignored(folder / path))
 
 
 def _outside_git(folder: Path) -> Iterator[str]:
-    """The folders in it may still be repositories."""
+    """List a folder that is no repository, though those inside it may be."""
     _, folders, files = next(os.walk(folder), ("", [], []))
     yield from folders + files
     for name in folders:
         if not os.path.islink(folder / name):
-            yield from (f"{name}/{each}" for each in _not_ignored(folder / name))
+            yield from (f"{name}/{inner}" for inner in _not_ignored(folder / name))
 
 
 def _is_ignored(folder: Path) -> bool:
@@ -77,7 +88,7 @@ def _paths_in(listing: str) -> list[str]:
 
 
 def named_folders(root: Path, command: Iterable[str]) -> set[str]:
-    """Those on the paths in a command line. Git lists no folder that is empty or ignored.
+    """The folders that a command line names. Git lists no folder that is empty or ignored.
 
     Make and Snakemake create the folder of an output before they run its recipe.
     """
@@ -90,16 +101,3 @@ def named_folders(root: Path, command: Iterable[str]) -> set[str]:
         if folder.parts and {"..", ".git"}.isdisjoint(folder.parts)
         if os.path.isdir(root / folder) and (root / folder).resolve() == root.resolve() / folder
     }
-
-
-def with_contents(root: Path, paths: Iterable[str]) -> Iterator[str]:
-    for path in paths:
-        yield path
-        if not os.path.islink(root / path):
-            yield from _below(root, path)
-
-
-def _below(root: Path, top: str) -> Iterator[str]:
-    for folder, folders, files in os.walk(root / top):
-        relative = os.path.relpath(folder, root)
-        yield from (os.path.normpath(f"{relative}/{name}") for name in folders + files)

@@ -11,37 +11,49 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from yurt.files.contents import Hashes, Items, hash_of
+from yurt.base.atomic import drafting
+from yurt.files.manifest import FileState, Manifest
+from yurt.files.scanner import Memo, hash_of
 
-MOST_HASHES = 1_000_000  # For a workspace. Those of files that have gone are dropped only then.
+MOST_HASHES = 1_000_000  # A workspace's memo drops files that are gone only at this size.
 ABANDONED_SECONDS = 3600
 _SUM_BYTES = 32
 
 T = TypeVar("T")
 
 
-class Entry(Struct):
-    parts: dict[str, bytes]  # Of its key, each a hash. One that covers files is that of a blob.
-    made: Items
+_Item = tuple[int, bytes]  # A file as it is stored: its mode, and its link's text or its digest.
+
+
+class CacheEntry(Struct):
+    """The manifests hold only `FileState.content`."""
+
+    parts: dict[str, bytes]  # The key's digests. One that covers files names the manifest's blob.
+    made: Manifest
     #: Outputs that were there before the job, and that it left alone. They may be another
     #: state's, so they are never restored, and must be the same for a hit.
-    kept: Items
+    kept: Manifest
 
-    @property
-    def contents(self) -> set[bytes]:
-        return {digest for mode, digest in self.made.values() if stat.S_ISREG(mode)}
+
+Entry = CacheEntry
+
+
+class _StoredEntry(Struct):
+    parts: dict[str, bytes]
+    made: dict[bytes, _Item]
+    kept: dict[bytes, _Item]
 
 
 class Notes(Struct):
-    hashes: Hashes = {}
+    hashes: Memo = {}
     last_keys: dict[str, str] = {}  # By job.
 
 
@@ -50,34 +62,35 @@ class Cache:
         self._folder = f"{state}/cache"
         self._locks: int | None = None
 
-    def entry(self, key: str) -> Entry | None:
-        return self._read(f"{self._folder}/entries/{key}", Entry)
+    def entry(self, key: str) -> CacheEntry | None:
+        return _read_entry(self._entry_file(key))
 
     def keep_entry(self, key: str, run: Path) -> None:
-        """In a run's folder, where `--resume` finds it whatever becomes of the cache."""
-        entry, kept = f"{self._folder}/entries/{key}", f"{run}/{key}.entry"
+        """Link it into a run's folder, where `--resume` finds it whatever becomes of the cache."""
+        entry, kept = self._entry_file(key), f"{run}/{key}.entry"
         try:
             os.link(entry, kept)
         except OSError:
             with suppress(OSError):
                 shutil.copyfile(entry, kept)
 
-    def kept_entry(self, key: str, run: Path) -> Entry | None:
-        return self._read(f"{run}/{key}.entry", Entry)
+    def kept_entry(self, key: str, run: Path) -> CacheEntry | None:
+        return _read_entry(f"{run}/{key}.entry")
 
     def has_entry(self, key: str) -> bool:
-        return os.path.exists(f"{self._folder}/entries/{key}")
+        return os.path.exists(self._entry_file(key))
 
-    def put_entry(self, key: str, entry: Entry) -> None:
-        self._write(f"entries/{key}", entry)
+    def put_entry(self, key: str, entry: CacheEntry) -> None:
+        stored = _StoredEntry(entry.parts, _items(entry.made), _items(entry.kept))
+        self._write(self._entry_file(key), stored)
 
     def note_use(self, key: str) -> None:
         with suppress(OSError):
-            os.utime(f"{self._folder}/entries/{key}")
+            os.utime(self._entry_file(key))
 
     def remove_entry(self, key: str) -> None:
         with suppress(OSError):
-            os.unlink(f"{self._folder}/entries/{key}")
+            os.unlink(self._entry_file(key))
 
     def blob(self, digest: bytes) -> str:
         return f"{self._folder}/blobs/{digest.hex()}"
@@ -90,7 +103,7 @@ class Cache:
             os.unlink(self.blob(digest))
         return False
 
-    def put_file(self, file: bytes, digest: bytes) -> None:
+    def put_file(self, file: Path, digest: bytes) -> None:
         if not self.is_whole(digest):
             with self._drafting(self.blob(digest)) as draft:
                 shutil.copyfile(file, draft)
@@ -100,18 +113,18 @@ class Cache:
     def put_bytes(self, content: bytes) -> None:
         if not os.path.exists(blob := self.blob(hashlib.sha256(content).digest())):
             with self._drafting(blob) as draft:
-                Path(draft).write_bytes(content)
+                draft.write_bytes(content)
 
     def notes(self, workspace: Path) -> Notes:
-        return self._read(f"{self._folder}/{_notes_file(workspace)}", Notes) or Notes()
+        return _read(self._notes_file(workspace), Notes) or Notes()
 
     def add_notes(self, workspace: Path, new: Notes) -> None:
         old = self.notes(workspace)  # Another run may have added to them.
         hashes = old.hashes | new.hashes if len(old.hashes) < MOST_HASHES else new.hashes
-        self._write(_notes_file(workspace), Notes(hashes, old.last_keys | new.last_keys))
+        self._write(self._notes_file(workspace), Notes(hashes, old.last_keys | new.last_keys))
 
     def try_lock(self, name: str) -> bool:
-        """Against other processes. One byte of one file, since there may be very many names."""
+        """Keep other processes out. A lock is one byte of one file, since names are many."""
         if self._locks is None:
             os.makedirs(self._folder, exist_ok=True)
             self._locks = os.open(f"{self._folder}/locks", os.O_RDWR | os.O_CREAT, 0o600)
@@ -131,19 +144,17 @@ class Cache:
 
     def shrink(self, most_bytes: int, *, dry_run: bool = False) -> int:
         """Keep what was used last, as far as it fits. Gives the bytes freed."""
-        blobs = self._files_in("blobs")
-        records = self._files_in("entries") | self._files_in("workspaces")
+        blobs, entries = self._files_in("blobs"), self._files_in("entries")
+        records = entries | self._files_in("workspaces")
         kept, room = set[str](), most_bytes
-        for path in sorted(records, key=lambda each: -records[each].st_mtime_ns):
-            folder, name = path.split("/")[-2:]
+        for path in sorted(records, key=lambda path: -records[path].st_mtime_ns):
             used = {path: records[path].st_size}
-            if folder == "entries":
-                if not (entry := self.entry(name)):
+            if path in entries:
+                if not (entry := _read(path, _StoredEntry)):
                     continue
-                own = map(self.blob, entry.contents | set(entry.parts.values()))
-                used |= {
-                    each: blobs[each].st_size for each in own if each in blobs and each not in kept
-                }
+                digests = {digest for mode, digest in entry.made.values() if stat.S_ISREG(mode)}
+                own = set(map(self.blob, digests.union(entry.parts.values()))) - kept
+                used |= {blob: blobs[blob].st_size for blob in own if blob in blobs}
             if (size := sum(used.values())) <= room:
                 room -= size
                 kept.update(used)
@@ -151,9 +162,9 @@ class Cache:
         drafts = self._files_in("drafts").items()
         doomed = {path: facts for path, facts in (records | blobs).items() if path not in kept}
         doomed |= {path: facts for path, facts in drafts if facts.st_mtime < abandoned}
-        for path in () if dry_run else doomed:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+        if not dry_run:
+            for path in doomed:
+                Path(path).unlink(missing_ok=True)
         return sum(facts.st_size for facts in doomed.values())
 
     def _files_in(self, folder: str) -> dict[str, os.stat_result]:
@@ -164,37 +175,65 @@ class Cache:
                     found[file.path] = file.stat()
         return found
 
-    def _read(self, path: str, kind: type[T]) -> T | None:
-        with (
-            suppress(OSError, msgspec.DecodeError),
-            open(path, "rb", 0) as file,
-        ):
-            data = file.readall()
-            if hashlib.sha256(body := data[_SUM_BYTES:]).digest() == data[:_SUM_BYTES]:
-                return msgspec.msgpack.decode(body, type=kind)
-        return None
+    def _entry_file(self, key: str) -> str:
+        return f"{self._folder}/entries/{key}"
 
-    def _write(self, name: str, value: Struct) -> None:
+    def _notes_file(self, workspace: Path) -> str:
+        return f"{self._folder}/workspaces/{hashlib.sha256(bytes(workspace)).hexdigest()[:32]}"
+
+    def _write(self, path: str, value: Struct) -> None:
         body = msgspec.msgpack.encode(value)
-        with self._drafting(f"{self._folder}/{name}") as draft:
-            Path(draft).write_bytes(hashlib.sha256(body).digest() + body)
+        with self._drafting(path) as draft:
+            draft.write_bytes(hashlib.sha256(body).digest() + body)
 
-    @contextmanager
-    def _drafting(self, target: str) -> Iterator[str]:
-        draft = f"{self._folder}/drafts/{os.urandom(8).hex()}"
-        for path in (draft, target):
-            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        try:
-            yield draft
-            os.replace(draft, target)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(draft)
-            raise
+    def _drafting(self, target: str) -> AbstractContextManager[Path]:
+        for folder in (drafts := f"{self._folder}/drafts", os.path.dirname(target)):
+            os.makedirs(folder, 0o700, exist_ok=True)
+        return drafting(target, drafts)
 
 
-def _notes_file(workspace: Path) -> str:
-    return f"workspaces/{hashlib.sha256(bytes(workspace)).hexdigest()[:32]}"
+def encode_manifest(manifest: Manifest) -> bytes:
+    """Keys hash these bytes, so any change to the format empties every cache."""
+    return msgspec.msgpack.encode(sorted(_items(manifest).items()))
+
+
+def decode_manifest(blob: bytes) -> Manifest:
+    """Raises msgspec.DecodeError."""
+    return _manifest(msgspec.msgpack.decode(blob, type=list[tuple[bytes, _Item]]))
+
+
+def _items(manifest: Manifest) -> dict[bytes, _Item]:
+    items = {}
+    for path, state in manifest.items():
+        content = state.digest
+        if state.link:
+            is_followed = not stat.S_ISLNK(state.mode)
+            content = os.fsencode(state.link) + (b"\0" + content if is_followed else b"")
+        items[os.fsencode(path)] = state.mode, content
+    return items
+
+
+def _manifest(items: Iterable[tuple[bytes, _Item]]) -> Manifest:
+    return {
+        os.fsdecode(path): FileState(mode, link=os.fsdecode(content))
+        if stat.S_ISLNK(mode)
+        else FileState(mode, digest=content)
+        for path, (mode, content) in items
+    }
+
+
+def _read_entry(path: str) -> CacheEntry | None:
+    if not (entry := _read(path, _StoredEntry)):
+        return None
+    return CacheEntry(entry.parts, _manifest(entry.made.items()), _manifest(entry.kept.items()))
+
+
+def _read(path: str, kind: type[T]) -> T | None:
+    with suppress(OSError, msgspec.DecodeError), open(path, "rb", 0) as file:
+        data = file.readall()
+        if hashlib.sha256(body := data[_SUM_BYTES:]).digest() == data[:_SUM_BYTES]:
+            return msgspec.msgpack.decode(body, type=kind)
+    return None
 
 
 def _byte_of(name: str) -> int:

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.rigs.workspace import await_file, spike
-from yurt.runs.exec.replay import REPLAYED_BYTES
+from yurt.base.streams.replays import REPLAYED_BYTES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
 

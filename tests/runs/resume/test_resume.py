@@ -7,7 +7,7 @@ import pytest
 from tests.rigs.workspace import YURT
 from yurt.model.specs import Job, WorkerSpec
 from yurt.model.states import Status
-from yurt.runs.resume.remainder import does_the_same
+from yurt.runs.resume.plan import does_the_same
 from yurt.store.runs import StoredJob
 
 pytestmark = pytest.mark.slow

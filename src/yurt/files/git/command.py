@@ -18,7 +18,7 @@ _NO_SIDE_EFFECTS = (
 
 
 class GitError(OSError):
-    """Its text is git's reason."""
+    """The text is git's own reason."""
 
     def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(reason)
@@ -49,4 +49,4 @@ def run_git(folder: Path, *arguments: str, stdin: str = "") -> str:
 
 def top_of_repository(folder: Path) -> Path | None:
     """The nearest folder, at or above this one, that has a `.git`."""
-    return next((x for x in (folder, *folder.parents) if os.path.exists(x / ".git")), None)
+    return next((top for top in (folder, *folder.parents) if os.path.exists(top / ".git")), None)

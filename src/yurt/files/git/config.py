@@ -9,7 +9,7 @@ _CREDENTIALS = (
     r"credential\..*|http\.(.*\.)?(extraheader|cookiefile|(proxy)?ssl(key|cert))"
     r"|core\.(askpass|sshcommand)|.*\.[^.]*(pass|password|token|secret|apikey)"
 )
-# These name paths or programs of this machine, or a layout that the copy does not have.
+# Keys that name paths or programs of this machine, or a layout that the copy does not have.
 _LOCAL = (
     r"include(if)?\..*|hook\..*|index\.sparse|extensions\.(worktreeconfig|refstorage)"
     r"|core\.(bare|worktree|hookspath|fsmonitor|splitindex|untrackedcache)"
@@ -25,7 +25,7 @@ def portable_config(settings: Iterable[Setting]) -> str:
             continue
         section, _, rest = key.partition(".")
         subsection, dot, name = rest.rpartition(".")
-        if name == "proxy" and value:  # Its scheme may be left out.
+        if name == "proxy" and value:  # A proxy's scheme may be left out.
             value = re.sub(r"^(\w+://)?.*@", r"\1", value)
         header = f"{section} {_quoted(subsection)}" if dot else section
         lines += [f"[{header}]", f"\t{name}" if value is None else f"\t{name} = {_quoted(value)}"]
@@ -33,7 +33,7 @@ def portable_config(settings: Iterable[Setting]) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """With none in its URLs. Over HTTP a token may also stand as the user, or in the query."""
+    """Remove them from URLs. Over HTTP a token may also stand as the user, or in the query."""
 
     def bare(url: re.Match[str]) -> str:
         scheme, user, rest = url[1], url[2], url[3]

@@ -22,7 +22,7 @@ _OWN = (
     *("CHERRY_PICK_HEAD", "REVERT_HEAD", "BISECT_*", "rebase-*/*", "sequencer/*"),
 )
 _OBJECT = re.compile(r"[0-9a-f]{2}/[0-9a-f]{38,}|pack/[^.].*\.(pack|idx|rev|promisor|mtimes)")
-# Even from the user's own config, since they change what counts as modified, and a hash's length.
+# Keys taken even from the user's config: they decide what is modified, and a hash's length.
 _INHERITED = ("core.autocrlf", "core.eol", "core.abbrev")
 _GITLINK = "160000"
 
@@ -72,11 +72,11 @@ def _repository(top: Path, prefix: str, scratch: Path) -> Iterator[tuple[str, Pa
     for name in submodules:
         inner = top / name
         if (inner / ".git").exists() and not inner.is_symlink() and not _locate(inner)[1]:
-            yield from ((f"{name}/{path}", each) for path, each in _repository(inner, "", scratch))
+            yield from ((f"{name}/{path}", file) for path, file in _repository(inner, "", scratch))
 
 
 def _settings(top: Path) -> Iterator[Setting]:
-    """With included files read in, since they stay behind."""
+    """The settings include those of included files, since those files stay behind."""
     words = _git(top, "config", "--list", "--show-scope", "-z").split("\0")
     for scope, entry in zip(words[::2], words[1::2], strict=False):
         key, has_value, value = entry.partition("\n")
@@ -101,7 +101,7 @@ def _write_refs(top: Path, copy: Path) -> None:
 
 def _copy_state(own: Path, shared: Path, copy: Path) -> None:
     for folder, patterns in ((shared, _SHARED), (own, _OWN)):
-        for file in (each for pattern in patterns for each in folder.glob(pattern)):
+        for file in (path for pattern in patterns for path in folder.glob(pattern)):
             if file.is_file() and file.suffix != ".lock":
                 (target := copy / file.relative_to(folder)).parent.mkdir(exist_ok=True)
                 shutil.copy2(file, target)
@@ -121,7 +121,7 @@ def _alternates(top: Path) -> Iterator[Path]:
 
 
 def _objects(store: Path) -> Iterator[tuple[str, Path]]:
-    """Without the indexes that span a whole store, since several stores become one."""
+    """The objects, less the indexes that span a whole store, since several stores become one."""
     for file in store.glob("*/*"):
         if _OBJECT.fullmatch(name := f"{file.parent.name}/{file.name}"):
             yield file.parent.name, file.parent.resolve()

@@ -6,41 +6,43 @@ import stat
 import tarfile
 import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
-from yurt.files.contents import hash_of
-from yurt.files.globs import Globber
+from yurt.base.atomic import write_atomically
+from yurt.files.globs import Globber, is_within
+from yurt.files.manifest import states_of
+from yurt.files.scanner import Scanner
 from yurt.files.sending import files_for
-from yurt.files.transfer.pack import Pack, PackFile, stamps_of
+from yurt.files.transfer.pack import Pack, PackFile
 
 
 def paths_of(root: Path, inputs: Iterable[str] | None, *, without: Path) -> set[str]:
-    """Raises OSError, as do the others."""
-    globber, inside = Globber(root), os.path.relpath(without, root) + "/"
+    """Raises OSError, as does all in this module."""
+    globber, ignored = Globber(root), {os.path.relpath(without, root)} - {"."}
     patterns: Iterable[str | None] = [None] if inputs is None else inputs
     found = (path for pattern in patterns for path in files_for(root, pattern, globber))
-    return {path for path in found if not f"{path}/".startswith(inside)}
+    return {path for path in found if not is_within(path, ignored)}
 
 
 def digest_of(root: Path, paths: Iterable[str]) -> str:
-    """Of what git would keep of them, so that two checkouts of one commit agree."""
+    """Covers only what git keeps of a file, so that two checkouts of one commit agree.
+
+    A pool's revision holds this digest. Any change to it would restart running members.
+    """
     digest = hashlib.blake2b(digest_size=8)
-    for path in sorted(paths):
-        with suppress(FileNotFoundError, NotADirectoryError):
-            mode = (file := root / path).lstat().st_mode
-            if stat.S_ISLNK(mode):
-                digest.update(b"%b\0l%b\0" % (os.fsencode(path), os.fsencode(file.readlink())))
-            elif stat.S_ISREG(mode):
-                kind = b"x" if mode & stat.S_IXUSR else b"f"
-                digest.update(b"%b\0%b%b" % (os.fsencode(path), kind, hash_of(str(file))))
+    for path, state in sorted(Scanner(root).hashed(states_of(root, paths)).items()):
+        if state.link:
+            digest.update(os.fsencode(f"{path}\0l{state.link}\0"))
+        elif state.is_file:
+            kind = "x" if state.mode & stat.S_IXUSR else "f"
+            digest.update(os.fsencode(f"{path}\0{kind}") + state.digest)
     return digest.hexdigest()
 
 
 def write(archive: Path, root: Path, paths: Iterable[str], *, with_git: bool) -> str:
     """Gives the workspace's place in the archive, which with git is that in its repository."""
     archive.parent.mkdir(0o700, parents=True, exist_ok=True)
-    pack, prefix = Pack(PackFile(archive.parent), root, stamps_of(root, paths)), ""
+    pack, prefix = Pack(PackFile.temporary(archive.parent), root, states_of(root, paths)), ""
     with tempfile.TemporaryDirectory(dir=archive.parent) as copies:
         if with_git:
             from yurt.files.git.metadata import gather
@@ -56,16 +58,12 @@ def write(archive: Path, root: Path, paths: Iterable[str], *, with_git: bool) ->
 
 def save(archive: Path, pieces: Iterable[bytes]) -> None:
     archive.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=archive.parent, prefix=".", delete=False) as draft:
-        draft.writelines(pieces)
-        draft.flush()
-        os.fsync(draft.fileno())
-    os.replace(draft.name, archive)
+    write_atomically(archive, pieces, mode=0o600, fsync=True)
 
 
 def extract(archive: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     with tarfile.open(archive) as tar:
-        # It is yurt's own, and a link in it may lead anywhere, as it did in the workspace.
+        # yurt wrote the archive, and a link in it may lead anywhere, as it did in the workspace.
         tar.extraction_filter = lambda member, _: member
         tar.extractall(folder)

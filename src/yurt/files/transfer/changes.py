@@ -4,7 +4,6 @@ That machine lists its copy before and after the command, and packs the files th
 """
 
 import fcntl
-import filecmp
 import os
 import re
 import shutil
@@ -13,33 +12,29 @@ import tarfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
-from yurt.files.sending import STAGING_PREFIX
-from yurt.files.transfer.pack import Stamp, stamp_of
+from yurt.base.atomic import draft_in
+from yurt.files import codec
+from yurt.files.globs import is_in_tool_cache, parents_of
+from yurt.files.manifest import FileState, Manifest, diff, looks_same, state_of
+from yurt.files.scanner import have_same_content
+from yurt.files.transfer.merging import is_inside
 
 # No path holds two slashes in a row, so they end a record whatever else is in a name.
-_STAT = "stat -c '%f %i %Y %y %s %z|%n//'"
-_RECORD = re.compile(rb"(\w+) (\d+) (-?\d+) [^.]+\.(\d{9})([^|]*)\|(.*)", re.DOTALL)
+_STAT = "stat -c '%f %i %s %Y %y,%Z %z|%n//'"
+_TIME = rb"(-?\d+) [^.]+\.(\d{9})[^,|]*"  # The seconds, and a date that has the nanoseconds.
+_RECORD = re.compile(rb"(\w+) (\d+) (\d+) %b,%b\|(.*)" % (_TIME, _TIME), re.DOTALL)
 #: Lists the current folder: its path, the file $1 for the time of the listing, and every entry.
 LIST = f'export TZ=UTC0; echo "$PWD//" && : >"$1" && {_STAT} "$1" && find . -exec {_STAT} {{}} +'
 _SECOND = 10**9
 
 
-class Entry(NamedTuple):
-    mode: int
-    inode: int
-    mtime_ns: int
-    size_and_ctime: bytes
-
-
 class Listing(NamedTuple):
     root: str
-    time_ns: int  # By the other machine's clock.
-    entries: dict[str, Entry]  # Files, folders and links. A socket or a named pipe cannot travel.
+    time_ns: int  # When it was made, by the other machine's clock.
+    entries: Manifest  # Special files are left out, since they cannot travel.
 
 
 class Incoming:
@@ -51,15 +46,13 @@ class Incoming:
         self.archive, self._sent = self.folder / "files.tar", self.folder / "sent"
         self._whole = self.folder / "whole"
 
-    def begin(self, sent: Mapping[str, Stamp]) -> None:
+    def begin(self, sent: Mapping[str, FileState]) -> None:
         self.discard()
         self.folder.mkdir(0o700, parents=True)
-        stamps = {os.fsencode(path): stamp for path, stamp in sent.items()}
-        self._sent.write_bytes(msgspec.msgpack.encode(stamps))
+        self._sent.write_bytes(codec.encode(dict(sent)))
 
-    def sent(self) -> dict[str, Stamp]:
-        stamps = msgspec.msgpack.decode(self._sent.read_bytes(), type=dict[bytes, Stamp])
-        return {os.fsdecode(path): stamp for path, stamp in stamps.items()}
+    def sent(self) -> Manifest:
+        return codec.decode(self._sent.read_bytes(), Manifest)
 
     def wanted(self) -> list[str]:
         """The files and links that the archive must hold. Raises OSError."""
@@ -77,7 +70,7 @@ class Incoming:
         self._whole.touch()
 
     def open_archive(self) -> tarfile.TarFile:
-        """It is several archives in a row, if one command line could not hold all the names."""
+        """The file has several archives in a row, if the names needed several command lines."""
         return tarfile.open(self.archive, "r:", ignore_zeros=True)
 
     @property
@@ -94,22 +87,19 @@ def _read_listing(file: Path) -> Listing:
     for record in records[:-1]:
         if not (match := _RECORD.fullmatch(record)):
             raise OSError(f"'stat' gave a line that yurt cannot read: {record[:200]!r}")
-        mtime_ns = int(match[3]) * _SECOND + int(match[4])
-        entry = Entry(int(match[1], 16), int(match[2]), mtime_ns, match[5])
-        entries.append((os.path.normpath(os.fsdecode(match[6])), entry))
+        inode, size, modified, modified_ns, changed, changed_ns = map(int, match.groups()[1:-1])
+        times = modified * _SECOND + modified_ns, changed * _SECOND + changed_ns
+        state = FileState(int(match[1], 16), size, *times, inode)
+        entries.append((os.path.normpath(os.fsdecode(match[8])), state))
     if len(entries) < 2 or records[-1]:
         raise OSError("the list of its files is cut short")
-    kinds = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
-    portable = {path: entry for path, entry in entries[1:] if stat.S_IFMT(entry.mode) in kinds}
-    return Listing(os.fsdecode(root), entries[0][1].mtime_ns, portable)
+    portable = {path: state for path, state in entries[1:] if not state.is_special}
+    return Listing(os.fsdecode(root), entries[0][1].modified, portable)
 
 
 def _written(before: Listing, after: Listing) -> list[str]:
-    return sorted(
-        path
-        for path, entry in after.entries.items()
-        if not stat.S_ISDIR(entry.mode) and entry != before.entries.get(path)
-    )
+    now = after.entries
+    return [path for path in diff(before.entries, now) if path in now and not now[path].is_folder]
 
 
 @contextmanager
@@ -132,7 +122,7 @@ class Merge:
         self._after = _read_listing(self._incoming.after)
         self._sent = self._incoming.sent()
         self._clock_offset = time.time_ns() - self._after.time_ns
-        self._placed: dict[int, Path] = {}  # By their inodes over there, for hard links.
+        self._placed: dict[int, Path] = {}  # Files by their remote inodes, for hard links.
         #: Why each path was left as it is. The command's versions are in `unapplied_folder`.
         self.unapplied: dict[str, str] = {}
         #: Files that the command never saw, and wrote afresh. The old are in `replaced_folder`.
@@ -147,7 +137,7 @@ class Merge:
         folders = sorted(
             path
             for path, entry in after.items()
-            if stat.S_ISDIR(entry.mode) and (path not in before or before[path].mode != entry.mode)
+            if entry.is_folder and (path not in before or before[path].mode != entry.mode)
         )
         written, gone, folders = map(self._outside_git, (written, gone, folders))
         # A file that became a folder, or the reverse, goes first. Other deletions wait until the
@@ -155,9 +145,9 @@ class Merge:
         retyped = {
             path
             for path in (*written, *folders)
-            if path in before and stat.S_ISDIR(before[path].mode) != stat.S_ISDIR(after[path].mode)
+            if path in before and before[path].is_folder != after[path].is_folder
         }
-        in_the_way = retyped.union(x for x in gone if not retyped.isdisjoint(_parents(x)))
+        in_the_way = retyped.union(path for path in gone if retyped.intersection(parents_of(path)))
         for path in sorted(in_the_way, reverse=True):
             self._delete(path)
         folders = [path for path in folders if self._make_folder(path)]
@@ -168,11 +158,11 @@ class Merge:
         for path in gone:
             if path not in in_the_way:
                 self._delete(path)
-        for path in reversed(folders):  # Last, since a folder may forbid writing.
+        for path in reversed(folders):  # Modes come last, since one may forbid writing.
             (self._root / path).chmod(stat.S_IMODE(after[path].mode))
 
     def _outside_git(self, paths: list[str]) -> list[str]:
-        """A repository here is not the node's edited copy, which even `git status` writes to."""
+        """Leave a repository here alone. Even `git status` writes to the node's copy of it."""
         kept = []
         for path in paths:
             above, git, inside = f"/{path}/".partition("/.git/")
@@ -182,34 +172,30 @@ class Merge:
                 self.unapplied[path] = "is git's metadata, which does not come back"
         return kept
 
+    def _is_unapplied(self, path: str) -> bool:
+        return not self.unapplied.keys().isdisjoint([*parents_of(path), path])
+
     def _is_reachable(self, path: str) -> bool:
-        parent = os.path.dirname(path) or "."
-        if path in self.unapplied or not self.unapplied.keys().isdisjoint(_parents(path)):
-            return False
-        if not Path(os.path.realpath(self._root / parent)).is_relative_to(self._root):
+        if not self._is_unapplied(path) and path != "." and not is_inside(self._root, path):
             self.unapplied[path] = "lies behind a link that leads out of the workspace"
-        return path not in self.unapplied
+        return not self._is_unapplied(path)
 
     def _has_changed_here(self, path: str) -> bool:
-        target = self._root / path
-        if path in self._sent and not stat.S_ISDIR(self._sent[path][0]):
-            return stamp_of(target) != self._sent[path]
-        return os.path.lexists(target) and target.lstat().st_ctime_ns >= self._began_ns
+        here, sent = state_of(self._root / path), self._sent.get(path)
+        if sent and not sent.is_folder:
+            return not looks_same(here, sent)
+        return bool(here and here.changed >= self._began_ns)
 
     def _is_cache(self, path: str) -> bool:
         """Commands that run side by side fill the same caches, and either's version will do."""
-        return any(
-            os.path.basename(folder) == "__pycache__"
-            or f"{folder}/CACHEDIR.TAG" in self._after.entries
-            for folder in _parents(path)
-        )
+        return is_in_tool_cache(path, self._after.entries.__contains__)
 
     def _delete(self, path: str) -> None:
         target = self._root / path
         if not (os.path.lexists(target) and self._is_reachable(path)):
             return
-        if stat.S_ISDIR(self._before.entries[path].mode):
-            with suppress(OSError):  # It holds files that the command never saw.
+        if self._before.entries[path].is_folder:
+            with suppress(OSError):  # A folder with files that the command never saw stays.
                 target.rmdir()
         elif not self._has_changed_here(path):
             target.unlink()
@@ -217,7 +203,7 @@ class Merge:
             self.unapplied[path] = "changed here while the command deleted it"
 
     def _make_folder(self, path: str) -> bool:
-        """Whether it is to get the mode that it has over there."""
+        """Gives whether the folder is to get the mode that it has over there."""
         target = self._root / path
         if not self._is_reachable(path):
             return False
@@ -231,7 +217,7 @@ class Merge:
 
     def _write(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         if self._is_reachable(path):
-            draft = (self._root / path).with_name(STAGING_PREFIX + os.urandom(6).hex())
+            draft = draft_in((self._root / path).parent)
             try:
                 self._extract(path, tar, member, draft)
                 self._put_in_place(path, draft)
@@ -240,17 +226,17 @@ class Merge:
             finally:
                 with suppress(OSError):
                     draft.unlink()
-        if path in self.unapplied or not self.unapplied.keys().isdisjoint(_parents(path)):
+        if self._is_unapplied(path):
             self._extract(path, tar, member, self.unapplied_folder / path, may_link=False)
 
     def _put_in_place(self, path: str, draft: Path) -> None:
         target = self._root / path
         if self._has_changed_here(path):
-            if not (self._is_cache(path) or _are_alike(draft, target)):
+            if not (self._is_cache(path) or have_same_content(draft, target)):
                 self.unapplied[path] = "changed here while the command changed it too"
             return
         is_unseen = path not in self._sent and os.path.lexists(target)
-        if is_unseen and not (self._is_cache(path) or _are_alike(draft, target)):
+        if is_unseen and not (self._is_cache(path) or have_same_content(draft, target)):
             (copy := self.replaced_folder / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(target, copy, follow_symlinks=False)
             self.replaced.append(path)
@@ -283,18 +269,8 @@ class Merge:
 
     def _mtime_here(self, path: str) -> int:
         """What the command wrote is dated by this machine's clock, as make expects."""
-        mtime_ns, before = self._after.entries[path].mtime_ns, self._before.entries.get(path)
-        if before and before.mtime_ns == mtime_ns and path in self._sent:
-            return self._sent[path][2]
+        mtime_ns, before = self._after.entries[path].modified, self._before.entries.get(path)
+        if before and before.modified == mtime_ns and path in self._sent:
+            return self._sent[path].modified
         is_fresh = self._before.time_ns <= mtime_ns <= self._after.time_ns
         return mtime_ns + self._clock_offset if is_fresh else mtime_ns
-
-
-def _parents(path: str) -> list[str]:
-    return [str(parent) for parent in PurePosixPath(path).parents]
-
-
-def _are_alike(one: Path, other: Path) -> bool:
-    if one.is_symlink() or other.is_symlink():
-        return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
-    return other.exists() and filecmp.cmp(one, other, shallow=False)

@@ -8,46 +8,30 @@ import tarfile
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from yurt.files.globs import folders_of
+from yurt.files.manifest import Manifest, appearances
+
 COMPRESSION = 3  # Nearly the size of gzip's default, in under half the time.
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
-#: Enough of a file's status to tell that it has changed.
-Stamp = tuple[int, int, int]
-
-
-def stamp_of(path: Path) -> Stamp | None:
-    with suppress(FileNotFoundError, NotADirectoryError):  # git lists files that have been deleted.
-        facts = path.lstat()
-        is_folder = stat.S_ISDIR(facts.st_mode)
-        return (
-            (facts.st_mode, 0, 0)
-            if is_folder
-            else (facts.st_mode, facts.st_size, facts.st_mtime_ns)
-        )
-    return None
-
-
-def stamps_of(root: Path, paths: Iterable[str]) -> dict[str, Stamp]:
-    return {path: stamp for path in paths if (stamp := stamp_of(root / path))}
-
 
 class PackFile:
-    """Holds the compressed packs, one after another. It has no name, so it is never left behind."""
+    """Holds compressed packs, one after another."""
 
-    def __init__(self, folder: Path, existing: str | None = None) -> None:
-        """Or else it is a file of that name, to read from."""
-        self._file: IO[bytes]
-        if existing:
-            self._file = (folder / existing).open("rb")
-        else:
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
         self.lock = threading.Lock()
         self._is_abandoned = False
+
+    @classmethod
+    def temporary(cls, folder: Path) -> "PackFile":
+        """The file has no name, so it is never left behind."""
+        return cls(tempfile.TemporaryFile(dir=folder))
 
     def abandon(self) -> None:
         """Cut short the thread that is writing."""
@@ -58,7 +42,7 @@ class PackFile:
         start = self._file.seek(0, os.SEEK_END)
         with gzip.GzipFile("", "wb", COMPRESSION, self._file) as packed:
             with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as tar:
-                for name in sorted(sources, key=lambda each: each.split("/")):
+                for name in sorted(sources, key=lambda path: path.split("/")):
                     if self._is_abandoned:
                         raise InterruptedError("the run has ended")
                     with suppress(FileNotFoundError):
@@ -73,17 +57,17 @@ class PackFile:
 
 
 class Pack:
-    """Its files are read by `write`, which need never be called if they are on the node already."""
+    """Only `write` reads the files, and is never called for a pack that the node has already."""
 
     def __init__(
-        self, file: PackFile, root: Path, files: dict[str, Stamp], name: str | None = None
+        self, file: PackFile, root: Path, files: Manifest, name: str | None = None
     ) -> None:
-        self.id, self.files = name or secrets.token_hex(8), files
+        self.id, self.files = name or secrets.token_hex(8), appearances(files)
         self._file, self._place, self._size = file, range(0), 0
         self.sources = {path: root / path for path in files}
-        #: Links that lead to its files, and that must be real folders over there.
+        #: Links that lead to the files, and that must be real folders over there.
         self.followed_links: set[str] = set()
-        for path in _parents_of(files):
+        for path in folders_of(files):
             self.sources[path] = root / path
             if os.path.islink(root / path):
                 self.sources[path] = (root / path).resolve()
@@ -91,8 +75,8 @@ class Pack:
 
     @classmethod
     def from_archive(cls, archive: Path) -> "Pack":
-        """One that was written earlier, and is named as its file is. Raises OSError."""
-        pack = cls(PackFile(archive.parent, archive.name), archive.parent, {}, archive.name)
+        """A pack that was written earlier. Its id is the file's name. Raises OSError."""
+        pack = cls(PackFile(archive.open("rb")), archive.parent, {}, archive.name)
         pack._place = range(archive.stat().st_size)
         with gzip.open(archive) as content:
             pack._size = content.seek(0, os.SEEK_END)
@@ -119,19 +103,11 @@ class Pack:
         yield inflater.flush()
 
 
-def _parents_of(paths: Iterable[str]) -> set[str]:
-    found: set[str] = set()
-    for path in paths:
-        while (path := os.path.dirname(path)) and path not in found:
-            found.add(path)
-    return found
-
-
 def _add(tar: tarfile.TarFile, source: Path, name: str) -> None:
     if not stat.S_ISREG(source.lstat().st_mode):
         tar.add(source, name, recursive=False, filter=_portable)
         return
-    # Its size comes from the open file, since another yurt may put a new one in its place.
+    # The size comes from the open file, since another yurt may put a new one in its place.
     with source.open("rb") as file:
         if member := _portable(tar.gettarinfo(arcname=name, fileobj=file)):
             tar.addfile(member, file if member.isreg() else None)

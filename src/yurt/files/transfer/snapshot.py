@@ -1,6 +1,5 @@
 """The workspace as it was when a run began, packed once for all its jobs."""
 
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -8,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from yurt.files.globs import Globber, is_within, matches
+from yurt.files.manifest import Manifest, diff, states_of
 from yurt.files.sending import files_for
-from yurt.files.transfer.pack import Pack, PackFile, stamps_of
+from yurt.files.transfer.pack import Pack, PackFile
 
-#: A job's `inputs`. None is the whole workspace.
+#: A job's `inputs`. A job that lists none gets the whole workspace.
 Inputs = tuple[str, ...] | None
 
 
@@ -23,34 +23,34 @@ class Snapshot:
     def __init__(self, root: Path, file: PackFile, scratch: Path) -> None:
         self._root, self._file, self._scratch = root, file, scratch
         self._packs: dict[str | None, list[Pack] | OSError] = {}
-        self._changed_at: dict[str | None, dict[str, int]] = {}
+        self._manifests: dict[str | None, Manifest] = {}
         self._git: tuple[Pack, str] | None = None
 
     def take(self, all_inputs: Iterable[Inputs], *, with_git: bool = False) -> None:
         """What cannot be read is an error only for the jobs that ask for it."""
-        new = {each for inputs in all_inputs for each in _patterns(inputs)} - self._packs.keys()
-        if with_git:  # First, since a commit changes it and leaves the files as they are.
+        if with_git:  # Git goes first, since a commit changes it and leaves the files as they are.
             with suppress(OSError):
                 self.git()
+        wanted = {pattern for inputs in all_inputs for pattern in _patterns(inputs)}
         globber, named_by = Globber(self._root), defaultdict[str, list[str | None]](list)
-        for pattern in new:
+        for pattern in wanted - self._packs.keys():
             try:
-                paths = files_for(self._root, pattern, globber)
+                self._manifests[pattern] = files_for(self._root, pattern, globber)
             except OSError as error:
                 self._packs[pattern] = error
                 continue
-            self._packs[pattern], self._changed_at[pattern] = [], self._change_times(paths)
-            for path in paths:
+            self._packs[pattern] = []
+            for path in self._manifests[pattern]:
                 named_by[path].append(pattern)
-        groups = defaultdict[tuple[str | None, ...], list[str]](list)
+        groups = defaultdict[tuple[str | None, ...], Manifest](dict)
         for path, patterns in named_by.items():
-            groups[tuple(patterns)].append(path)
-        for key, group in groups.items():
-            self._add(key, group)
+            groups[tuple(patterns)][path] = self._manifests[patterns[0]][path]
+        for key, files in groups.items():
+            self._add(key, files)
 
-    def _add(self, patterns: tuple[str | None, ...], paths: list[str]) -> None:
+    def _add(self, patterns: tuple[str | None, ...], files: Manifest) -> None:
         try:
-            (pack := Pack(self._file, self._root, stamps_of(self._root, paths))).write()
+            (pack := Pack(self._file, self._root, files)).write()
         except OSError as error:
             self._packs |= dict.fromkeys(patterns, error)
             return
@@ -86,27 +86,28 @@ class Snapshot:
         self.take([inputs])
         globber, tops = Globber(self._root), matches(self._root, ignored)
         for pattern in _patterns(inputs):
-            before = self._changed_at.get(pattern, {})
-            now = self._change_times(files_for(self._root, pattern, globber))
-            for path, _ in sorted(before.items() ^ now.items()):
+            now = files_for(self._root, pattern, globber)
+            for path in _changed_files(self._manifests.get(pattern, {}), now):
                 if not is_within(path, tops):
                     return path
         return None
 
     def changed_while_taken(self) -> str | None:
-        """To be asked right after `take`."""
-        for before in self._changed_at.values():
-            for path, _ in sorted(before.items() - self._change_times(before).items()):
-                return path
+        """Ask this right after `take`."""
+        for before in self._manifests.values():
+            with suppress(OSError):
+                for path in _changed_files(before, states_of(self._root, before)):
+                    return path
         return None
 
-    def _change_times(self, paths: Iterable[str]) -> dict[str, int]:
-        found = {}
-        for path in paths:
-            with suppress(OSError):
-                if not os.path.isdir(full := f"{self._root}/{path}"):
-                    found[path] = os.lstat(full).st_ctime_ns
-        return found
+
+def _changed_files(before: Manifest, now: Manifest) -> list[str]:
+    """Folders are left out, since one changes whenever a job's output is put into it."""
+    old, new = (
+        {path: state for path, state in files.items() if not state.is_folder}
+        for files in (before, now)
+    )
+    return list(diff(old, new))
 
 
 def _patterns(inputs: Inputs) -> Iterable[str | None]:

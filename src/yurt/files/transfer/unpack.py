@@ -7,18 +7,18 @@ and changes modes, so outputs would differ from a local job's. Python 3.11.2 als
 import os
 import shutil
 import tarfile
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from yurt.base.atomic import DRAFT_PREFIX
 from yurt.base.printing import printable
-from yurt.files.globs import alternatives, is_within
+from yurt.files.globs import alternatives, is_within, parents_of
+from yurt.files.manifest import Manifest
 from yurt.files.ownership import Patterns
-from yurt.files.sending import STAGING_PREFIX
-from yurt.files.transfer.merging import apply_merge, is_folder, plan_merge
-from yurt.files.transfer.pack import Stamp
+from yurt.files.transfer.merging import apply_merge, is_folder, is_inside, plan_merge
 
 
 class BadArchive(Exception):
@@ -26,7 +26,7 @@ class BadArchive(Exception):
 
 
 class Unpacked(NamedTuple):
-    paths: set[str]  # Of what the workspace now has from the archive.
+    paths: set[str]  # What the workspace now has from the archive.
     changed: list[str]  # The files that the job wrote or deleted.
     is_exact: bool  # The archive held nothing else.
 
@@ -37,7 +37,7 @@ def unpack(
     outputs: Collection[str],
     *,
     worker_id: str,
-    sent: Mapping[str, Stamp],
+    sent: Manifest,
     made_by_others: Container[str] = (),
 ) -> Unpacked:
     """Write and delete here what the job wrote and deleted. Raises BadArchive or OSError.
@@ -45,21 +45,20 @@ def unpack(
     `sent` holds the outputs that the job was given, and `made_by_others` those that other jobs have
     brought back since.
     """
-    staging = workspace / f"{STAGING_PREFIX}{worker_id}"
-    _remove(staging)  # From a yurt that was killed at this step.
+    staging = workspace / f"{DRAFT_PREFIX}{worker_id}"
+    _remove(staging)  # A yurt that was killed at this step leaves it behind.
     staging.mkdir(0o700)
     try:
         new = staging / "new"
-        patterns = tuple(each for output in outputs for each in alternatives(output))
+        patterns = tuple(text for output in outputs for text in alternatives(output))
         tops, folders, others = _extract(archive, patterns, new)
         for top in tops:
-            parent = (workspace / top).parent.resolve()
-            if not parent.is_relative_to(workspace.resolve()):
+            if not is_inside(workspace, top):
                 raise BadArchive(
                     f"{printable(top)} lies behind a link that leads out of the workspace"
                 )
         # The node's shell may match less with ? and [ ] than yurt does, so absence proves nothing.
-        plain = Patterns(each for each in patterns if "?" not in each and "[" not in each)
+        plain = Patterns(text for text in patterns if "?" not in text and "[" not in text)
         merge = plan_merge(workspace, new, tops, sent, made_by_others)
         merge.deleted = [
             path
@@ -67,19 +66,19 @@ def unpack(
             if is_within(path, tops) or plain.depth(path, globs=True) >= 0
         ]
         apply_merge(workspace, new, merge)
-        # Last, since a folder may forbid writing.
+        # Modes come last, since a folder may forbid writing.
         for path, mode in sorted(folders.items(), reverse=True):
             (workspace / path).chmod(mode)
         paths = others.difference(merge.outdated) | folders.keys()
         # A named pipe is listed in the archive, but is not unpacked.
-        is_exact = not merge.outdated and all(os.path.lexists(workspace / x) for x in others)
+        is_exact = not merge.outdated and all(os.path.lexists(workspace / path) for path in others)
         return Unpacked(paths, merge.taken + merge.deleted, is_exact)
     finally:
         _remove(staging)
 
 
 def names_in(archive: IO[bytes]) -> set[str]:
-    """As far as it can be read."""
+    """The files in the archive, as far as it can be read."""
     names = set[str]()
     archive.seek(0)
     with suppress(tarfile.TarError, EOFError), tarfile.open(fileobj=archive, mode="r:") as tar:
@@ -100,7 +99,7 @@ def _extract(
             for member in tar:
                 path = os.path.normpath(member.name)
                 tops[_output_holding(path, outputs)] = None
-                if any(str(parent) in others for parent in Path(path).parents):
+                if not others.isdisjoint(parents_of(path)):
                     raise BadArchive(f"'{printable(path)}' would be written through a link")
                 if path in others or path in folders:  # Two outputs may overlap.
                     continue
@@ -146,6 +145,6 @@ def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
 
 def _remove(folder: Path) -> None:
     for parent, folders, _ in os.walk(folder):
-        for each in filter(is_folder, (Path(parent, name) for name in folders)):
-            each.chmod(0o700)
+        for inner in filter(is_folder, (Path(parent, name) for name in folders)):
+            inner.chmod(0o700)
     shutil.rmtree(folder, ignore_errors=True)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.files.contents import open_file, tick_of
+from yurt.files.manifest import Manifest, Stamp
+from yurt.files.scanner import has_settled, open_file
 
 COPIED_BYTES = 256 * 2**20  # For one attempt, smallest files first. Reflinks do not count.
 REFLINK_FROM_BYTES = 2**20
@@ -26,15 +27,7 @@ class Copy(Struct, array_like=True, frozen=True, gc=False):
     offset: int
 
 
-class Version(Struct, frozen=True, gc=False):
-    """Identifies one content of one file."""
-
-    size: int
-    inode: int
-    changed: int
-
-
-def chunks(path: bytes | Path, start: int, size: int) -> Iterator[bytes]:
+def chunks(path: Path, start: int, size: int) -> Iterator[bytes]:
     """Raises OSError if the file is too short."""
     with open_file(path) as file:
         file.seek(start)
@@ -46,19 +39,19 @@ def chunks(path: bytes | Path, start: int, size: int) -> Iterator[bytes]:
 
 
 class Copies:
-    """Those of one run. Jobs that share a folder share the copies of its files."""
+    """The copies of one run. Jobs that share a folder share the copies of its files."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock = threading.Lock()
-        self._known: dict[tuple[bytes, Version], Copy] = {}
-        self._sizes: dict[str, int] = {}  # Of each file in the folder.
+        self._known: dict[tuple[str, Stamp], Copy] = {}
+        self._sizes: dict[str, int] = {}  # The size of each file in the folder.
         self._users = Counter[str]()
         self._unused: dict[str, None] = {}  # The oldest first.
         self._unused_bytes = 0
         self._may_reflink = True
 
-    def take(self, files: Mapping[bytes, Version], now: int) -> dict[bytes, Copy]:
+    def take(self, root: Path, files: Manifest, now: int) -> dict[str, Copy]:
         """Leaves out what does not fit or cannot be read. Call `release` with the result.
 
         A file that changed just before `now` could change again and keep its times, so its copy is
@@ -67,13 +60,13 @@ class Copies:
         if not files:
             return {}
         with self._lock:
-            found: dict[bytes, Copy] = {}
+            found: dict[str, Copy] = {}
             with suppress(OSError):  # A full disk leaves the files without copies.
                 self.folder.mkdir(exist_ok=True)
-                found = self._take(files)
+                found = self._take(root, files)
             for path, copy in found.items():
-                if files[path].changed + tick_of(files[path].changed) <= now:
-                    self._known[path, files[path]] = copy
+                if has_settled(files[path], now):
+                    self._known[path, files[path].stamp] = copy
             for name in {copy.file for copy in found.values()}:
                 self._users[name] += 1
                 if name in self._unused:
@@ -81,8 +74,14 @@ class Copies:
                     self._unused_bytes -= self._sizes[name]
             return found
 
+    def has(self, copy: Copy | None) -> bool:
+        return bool(copy and (self.folder / copy.file).exists())
+
+    def read(self, copy: Copy, size: int) -> Iterator[bytes]:
+        return chunks(self.folder / copy.file, copy.offset, size)
+
     def release(self, copies: Collection[Copy]) -> None:
-        """The latest stay, for the next job and for a success that `--resume` must repeat."""
+        """Keep the latest, for the next job and for a success that `--resume` must repeat."""
         if not copies:
             return
         with self._lock:
@@ -96,22 +95,22 @@ class Copies:
                 self._unused_bytes -= self._sizes.pop(name)
                 (self.folder / name).unlink(missing_ok=True)
 
-    def _take(self, files: Mapping[bytes, Version]) -> dict[bytes, Copy]:
+    def _take(self, root: Path, files: Manifest) -> dict[str, Copy]:
         found, small = {}, {}
         room = min(COPIED_BYTES, shutil.disk_usage(self.folder).free // 4)
-        for path, version in sorted(files.items(), key=lambda item: item[1].size):
-            room -= version.size
-            if (known := self._known.get((path, version))) and known.file in self._sizes:
+        for path, state in sorted(files.items(), key=lambda item: item[1].size):
+            room -= state.size
+            may_reflink = self._may_reflink and (state.size >= REFLINK_FROM_BYTES or room < 0)
+            if (known := self._known.get((path, state.stamp))) and known.file in self._sizes:
                 found[path] = known
-            elif (version.size >= REFLINK_FROM_BYTES or room < 0) and self._reflink(path, found):
-                room += version.size
+            elif may_reflink and (clone := self._reflink(root / path)):
+                found[path] = clone
+                room += state.size
             elif room >= 0:
-                small[path] = version.size
-        return found | self._join(small) if small else found
+                small[path] = state.size
+        return found | self._join(root, small) if small else found
 
-    def _reflink(self, path: bytes, found: dict[bytes, Copy]) -> bool:
-        if not self._may_reflink:
-            return False
+    def _reflink(self, path: Path) -> Copy | None:
         target = self.folder / os.urandom(8).hex()
         with suppress(OSError), open_file(path) as source, target.open("xb") as clone:
             try:
@@ -121,17 +120,17 @@ class Copies:
                 target.unlink()
                 raise
             self._sizes[target.name] = os.fstat(clone.fileno()).st_size
-            found[path] = Copy(target.name, 0)
-        return path in found
+            return Copy(target.name, 0)
+        return None
 
-    def _join(self, sizes: Mapping[bytes, int]) -> dict[bytes, Copy]:
+    def _join(self, root: Path, sizes: Mapping[str, int]) -> dict[str, Copy]:
         found, target = {}, self.folder / os.urandom(8).hex()
         try:
             with target.open("xb") as joined:
                 for path, size in sizes.items():
                     copy = Copy(target.name, joined.tell())
                     with suppress(OSError):
-                        joined.writelines(chunks(path, 0, size))
+                        joined.writelines(chunks(root / path, 0, size))
                         found[path] = copy
                 self._sizes[target.name] = joined.tell()
         except OSError:

@@ -4,8 +4,9 @@ The methods read and write files, so the driver calls them in a thread.
 """
 
 import os
+import shutil
 import stat
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,13 +15,13 @@ from msgspec import Struct
 from yurt.base.faults import describe
 from yurt.base.printing import printable
 from yurt.config.project import Project
-from yurt.files.contents import Items, Scanner, Snapshot
-from yurt.files.globs import Globber, is_within, matches
-from yurt.files.listing import listing
-from yurt.files.undo.restore import restore
+from yurt.files.globs import Globber, is_within, matches, parents_of
+from yurt.files.manifest import FileState, Manifest, contents, diff
+from yurt.files.restore import restore
+from yurt.files.scanner import Scanner
 from yurt.model.specs import Job
-from yurt.runs.cache.keys import INPUTS, Key, Keys, shown, what_changed
-from yurt.store.cache import Cache, Entry, Notes
+from yurt.runs.cache.keys import INPUTS, Key, Keys, what_changed
+from yurt.store.cache import Cache, CacheEntry, Notes
 
 _DAMAGED = "its entry is damaged"
 _NO_INPUTS = "no file matches its inputs"
@@ -29,7 +30,7 @@ _NO_INPUTS = "no file matches its inputs"
 class Lookup(Struct):
     key: Key | None  # None if nothing can be stored.
     miss: str | None = None  # The reason.
-    outputs_before: Snapshot | None = None
+    outputs_before: Manifest | None = None
 
 
 class RunCache:
@@ -38,8 +39,8 @@ class RunCache:
         self._run = run
         self._cache, self._workspace, self._may_hit = Cache(state), project.workspace, may_hit
         self._notes, self._new_keys = self._cache.notes(project.workspace), dict[str, str]()
-        self._scanner = Scanner(project.workspace, self._notes.hashes, ignored=state)
-        self.keys = Keys(project, self._scanner)
+        self.scanner = Scanner(project.workspace, self._notes.hashes)
+        self.keys = Keys(project, self.scanner, state)
         self.use(project)
 
     def use(self, project: Project) -> None:
@@ -47,14 +48,13 @@ class RunCache:
         self._outputs_below: dict[str, list[tuple[str, str]]] = {}
         for job in project.jobs.values():
             for pattern in job.outputs:
-                folder = pattern
-                while folder := folder.rpartition("/")[0]:
+                for folder in parents_of(pattern):
                     self._outputs_below.setdefault(folder, []).append((job.name, pattern))
 
     def close(self) -> None:
-        if self._scanner.new_hashes or self._new_keys:
+        if self.scanner.learned or self._new_keys:
             with suppress(OSError):
-                new = Notes(dict(self._scanner.new_hashes), dict(self._new_keys))
+                new = Notes(dict(self.scanner.learned), dict(self._new_keys))
                 self._cache.add_notes(self._workspace, new)
         self._cache.close()
 
@@ -90,7 +90,7 @@ class RunCache:
 
     def _gap_in(self, key: Key, job: Job) -> str | None:
         """With a mistyped input, the key would stay the same while the files change."""
-        if job.inputs and not key.files[INPUTS].snapshot.items:
+        if job.inputs and not key.scans[INPUTS].manifest:
             return _NO_INPUTS
         for pattern in job.inputs or ():
             is_expected = pattern not in job.optional and pattern not in job.outputs
@@ -109,7 +109,7 @@ class RunCache:
             return (
                 last and what_changed(self._cache, last.parts, key)
             ) or "nothing is stored for it"
-        present = self._outputs(job, globber).items
+        present = contents(self.keys.scan(globber, job.outputs))
         if present != entry.made | entry.kept and (miss := self._restore(job, entry, present)):
             return miss
         self._cache.note_use(key.text)
@@ -117,34 +117,40 @@ class RunCache:
         self._note_key(job, key)
         return None
 
-    def _restore(self, job: Job, entry: Entry, present: Items) -> str | None:
-        for path, item in entry.kept.items():
-            if present.get(path) != item:
-                return f"its output {shown(path)} differs, and the job had not written it"
+    def _restore(self, job: Job, entry: CacheEntry, present: Manifest) -> str | None:
+        for path, state in entry.kept.items():
+            if present.get(path) != state:
+                return f"its output {printable(path)} differs, and the job had not written it"
         others, wanted = self._of_other_jobs(job), entry.made | entry.kept
-        unwanted = [
-            path
-            for path, (mode, _) in present.items()
+        unwanted = {
+            path: state
+            for path, state in present.items()
             if (
-                stat.S_IFMT(mode) != stat.S_IFMT(wanted[path][0])
+                stat.S_IFMT(state.mode) != stat.S_IFMT(wanted[path].mode)
                 if path in wanted
-                else not others(path)
+                else not is_within(path, others)
             )
-        ]
+        }
         # Only what the job itself made last time is removed, and that is in the cache.
         last = self._last_entry(job) if unwanted else None
-        for path in unwanted:
-            if not last or last.made.get(path) != present[path]:
-                return f"{shown(path)} is among its outputs, but is not in its entry"
-        missing = {path: item for path, item in entry.made.items() if present.get(path) != item}
+        for path, state in unwanted.items():
+            if not last or last.made.get(path) != state:
+                return f"{printable(path)} is among its outputs, but is not in its entry"
+        missing = {path: state for path, state in entry.made.items() if present.get(path) != state}
         if not (missing or unwanted):
             return None
-        if not all(map(self._cache.is_whole, Entry({}, missing, {}).contents)):
+        if not all(
+            map(self._cache.is_whole, {state.digest for state in missing.values() if state.is_file})
+        ):
             return _DAMAGED
         if not self.try_lock(job):
             return "another run is making its outputs"
+
+        def fill(path: str, draft: Path) -> None:
+            shutil.copyfile(self._cache.blob(missing[path].digest), draft)
+
         try:
-            restore(self._workspace, present, entry.made, unwanted, self._cache.blob)
+            restore(self._workspace, unwanted, missing, fill)
         finally:
             self.unlock(job)
             self.keys.forget_scans()
@@ -153,7 +159,7 @@ class RunCache:
     def note_outputs(self, job: Job, lookup: Lookup) -> None:
         """Just before its first attempt, to tell afterwards what it wrote."""
         with suppress(OSError):
-            lookup.outputs_before = self._outputs(job, Globber(self._workspace))
+            lookup.outputs_before = self.keys.scan(Globber(self._workspace), job.outputs)
 
     # After it
 
@@ -168,58 +174,63 @@ class RunCache:
             return "its outputs could not be read before it ran" if key else lookup.miss
         globber = Globber(self._workspace)
         try:
-            if missing := [each for each in job.outputs if not globber.match(each)]:
-                return f"it did not make its output {shown(os.fsencode(missing[0]))}"
-            outputs = self._outputs(job, globber)
+            if missing := [output for output in job.outputs if not globber.match(output)]:
+                return f"it did not make its output {printable(missing[0])}"
+            outputs = self.keys.scan(globber, job.outputs)
             entry = self._entry_for(job, key, lookup.outputs_before, outputs)
-            if doubt := self._doubt(job, entry, neighbours) or self._edit(job, key, outputs.items):
+            if doubt := self._doubt(entry, neighbours) or self._edit(job, key, outputs):
                 return doubt
-            for path, (mode, digest) in entry.made.items():
-                if stat.S_ISREG(mode):
-                    self._cache.put_file(os.fsencode(f"{self._workspace}/") + path, digest)
-            for files in key.files.values():
-                self._cache.put_bytes(files.manifest)
+            for path, state in entry.made.items():
+                if state.is_file:
+                    self._cache.put_file(self._workspace / path, state.digest)
+            for scan in key.scans.values():
+                self._cache.put_bytes(scan.encoded)
             self._cache.put_entry(key.text, entry)
         except OSError as error:
             return describe(error)
         self._note_key(job, key)
         return None
 
-    def _entry_for(self, job: Job, key: Key, before: Snapshot, now: Snapshot) -> Entry:
-        same = self._cache.entry(key.text) or Entry({}, {}, {})  # As under --no-cache.
-        entry, others, written = Entry(key.parts, {}, {}), self._of_other_jobs(job), set[bytes]()
-        for path, item in sorted(now.items.items(), reverse=True):  # A folder after its contents.
-            is_untouched = before.items.get(path) == item != same.made.get(path) and (
-                before.stamps.get(path) == now.stamps.get(path) and path not in written
-            )
-            if not is_untouched:
-                entry.made[path] = item
+    def _entry_for(self, job: Job, key: Key, before: Manifest, now: Manifest) -> CacheEntry:
+        # Under --no-cache the key may have an entry, and what that has made is the job's own.
+        earlier = self._cache.entry(key.text) or CacheEntry({}, {}, {})
+        entry, others, written = CacheEntry(key.parts, {}, {}), self._of_other_jobs(job), set[str]()
+        for path, state in sorted(now.items(), reverse=True):  # A folder comes after its contents.
+            is_untouched = path in before and _is_untouched(before[path], state)
+            if not is_untouched or path in written or earlier.made.get(path) == state.content:
+                entry.made[path] = state.content
                 written.add(os.path.dirname(path))
-            elif not others(path):
-                entry.kept[path] = item
+            elif not is_within(path, others):
+                entry.kept[path] = state.content
         return entry
 
-    def _doubt(self, job: Job, entry: Entry, neighbours: Collection[str]) -> str | None:
-        shared = set(map(os.fsencode, listing(self._workspace, neighbours)))
-        for path, (mode, _) in entry.made.items():
-            if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)):
-                return f"its output {shown(path)} is not a file, a folder or a link"
-            if path in shared and not stat.S_ISDIR(mode):
-                return f"another job may have made {shown(path)}; give each its own outputs"
-        for path, (mode, _) in entry.kept.items():
-            if stat.S_ISLNK(mode) and os.path.dirname(path) not in entry.made | entry.kept:
-                return f"its output {shown(path)} is a link that it did not make"
+    def _doubt(self, entry: CacheEntry, neighbours: Collection[str]) -> str | None:
+        shared, stored = matches(self._workspace, neighbours), entry.made | entry.kept
+        for path, state in entry.made.items():
+            if state.is_special:
+                return f"its output {printable(path)} is not a file, a folder or a link"
+            if not state.is_folder and is_within(path, shared):
+                return f"another job may have made {printable(path)}; give each its own outputs"
+        for path, state in entry.kept.items():
+            if state.link and os.path.dirname(path) not in stored:
+                return f"its output {printable(path)} is a link that it did not make"
         return None
 
-    def _edit(self, job: Job, key: Key, outputs: Items) -> str | None:
+    def _edit(self, job: Job, key: Key, outputs: Manifest) -> str | None:
         """An edit that was undone counts too, since the job may have read it."""
-        for name, files in self.keys.files_of(job, afresh=True).items():
-            old, new = key.files[name].snapshot, files.snapshot
-            for path in () if old == new else sorted(old.items | new.items):
-                is_rewritten = old.stamps.get(path) != new.stamps.get(path) and path not in outputs
-                if is_rewritten or old.items.get(path) != new.items.get(path):
-                    fix = "; if it writes that itself, leave it out of 'inputs'" * (name == INPUTS)
-                    return f"{shown(path)} changed while it ran{fix}"
+        for part, scan in self.keys.scans_of(job, afresh=True).items():
+            before, now = key.scans[part].manifest, scan.manifest
+            for path in diff(before, now, _is_untouched):
+                is_same = (
+                    path in before and path in now and before[path].content == now[path].content
+                )
+                if not (is_same and path in outputs):
+                    fix = (
+                        "; if it writes that itself, leave it out of 'inputs'"
+                        if part == INPUTS
+                        else ""
+                    )
+                    return f"{printable(path)} changed while it ran{fix}"
         return None
 
     # For --resume
@@ -229,30 +240,29 @@ class RunCache:
         if not (entry := self._cache.kept_entry(key, self._run)):
             return "its cache entry is gone"
         try:
-            inputs = self.keys.files_of(job)[INPUTS]
+            inputs = self.keys.scans_of(job)[INPUTS]
         except OSError as error:
             return f"cannot read {describe(error)}"
         now = Key(key, entry.parts | {INPUTS: inputs.digest}, {INPUTS: inputs})
-        gone = (
-            path for path in entry.made if not os.path.lexists(self._workspace / os.fsdecode(path))
-        )
+        gone = (path for path in entry.made if not os.path.lexists(self._workspace / path))
         return what_changed(self._cache, entry.parts, now) or next(
-            (f"its output {shown(path)} is gone" for path in gone), None
+            (f"its output {printable(path)} is gone" for path in gone), None
         )
 
-    def _outputs(self, job: Job, globber: Globber) -> Snapshot:
-        return self._scanner.snapshot(globber, job.outputs, follow_links=False)
+    def _of_other_jobs(self, job: Job) -> set[str]:
+        """The paths in the job's output folders that other jobs name as their own outputs."""
+        below = (pair for output in job.outputs for pair in self._outputs_below.get(output, ()))
+        return matches(self._workspace, [pattern for name, pattern in below if name != job.name])
 
-    def _of_other_jobs(self, job: Job) -> Callable[[bytes], bool]:
-        """Tells the paths in its output folders that other jobs name as their own outputs."""
-        below = (pair for each in job.outputs for pair in self._outputs_below.get(each, ()))
-        tops = matches(self._workspace, [pattern for name, pattern in below if name != job.name])
-        return lambda path: is_within(os.fsdecode(path), tops)
-
-    def _last_entry(self, job: Job) -> Entry | None:
+    def _last_entry(self, job: Job) -> CacheEntry | None:
         key = self._notes.last_keys.get(job.name)
         return self._cache.entry(key) if key else None
 
     def _note_key(self, job: Job, key: Key) -> None:
         if self._notes.last_keys.get(job.name) != key.text:
             self._notes.last_keys[job.name] = self._new_keys[job.name] = key.text
+
+
+def _is_untouched(old: FileState, new: FileState) -> bool:
+    """A folder's stamp is left out, since it changes with every file that is put into it."""
+    return old.content == new.content and (new.is_folder or old.stamp == new.stamp)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from glob import escape
 from pathlib import Path
@@ -14,38 +14,39 @@ from msgspec import Struct
 
 from yurt.base.printing import printable
 from yurt.config.project import Project
-from yurt.files.contents import Items, Scanner, Snapshot
 from yurt.files.globs import Globber
+from yurt.files.manifest import Manifest, diff, walk
+from yurt.files.scanner import Scanner
 from yurt.model.specs import Job
-from yurt.store.cache import Cache
+from yurt.store.cache import Cache, decode_manifest, encode_manifest
 
 REUSE_SECONDS = 2.0
 INPUTS, NEEDS = "inputs", "needs"
 _NOUNS = {INPUTS: "its input", NEEDS: "the needed output"}
 
 
-class Files(Struct):
-    snapshot: Snapshot
-    manifest: bytes
+class Scan(Struct):
+    manifest: Manifest
+    encoded: bytes
     digest: bytes
 
 
 class Key(Struct):
     text: str
     parts: dict[str, bytes]
-    files: dict[str, Files]
+    scans: dict[str, Scan]
 
 
 class Keys:
     """Jobs that take the same files share one scan of them, until `forget_scans`."""
 
-    def __init__(self, project: Project, scanner: Scanner) -> None:
-        self._scanner = scanner
+    def __init__(self, project: Project, scanner: Scanner, state: Path) -> None:
+        self._scanner, self._state = scanner, os.path.relpath(state, project.workspace)
         self.use(project)
 
     def use(self, project: Project) -> None:
         self._project = project
-        self._values: dict[tuple[str, str], frozenset[bytes]] = {}
+        self._values: dict[tuple[str, str], frozenset[str]] = {}
         self._outputs = {
             output: _for_any_value(output, job)
             for job in project.jobs.values()
@@ -54,10 +55,10 @@ class Keys:
         self.forget_scans()
 
     def forget_scans(self) -> None:
-        self._scans: dict[object, Files] = {}
+        self._scans: dict[object, Scan] = {}
         self._has_match: dict[str, bool] = {}
-        self._strays: dict[tuple[str, ...], list[str]] = {}
-        self.globber, self._began = Globber(self._project.workspace), time.monotonic()
+        self._stale: dict[tuple[str, ...], list[str]] = {}
+        self._globber, self._began = Globber(self._project.workspace), time.monotonic()
 
     def forget_old_scans(self) -> None:
         if time.monotonic() - self._began > REUSE_SECONDS:
@@ -66,14 +67,14 @@ class Keys:
     def has_match(self, pattern: str) -> bool:
         known = self._has_match
         if pattern not in known:
-            known[pattern] = bool(self.globber.match(pattern))
+            known[pattern] = bool(self._globber.match(pattern))
         return known[pattern]
 
     def key_of(self, job: Job, file_env: Mapping[str, str], images: list[str | None]) -> Key:
         """Raises OSError if a file cannot be read."""
-        spec, files = job.worker, self.files_of(job)
+        spec, scans = job.worker, self.scans_of(job)
         values: dict[str, object] = {
-            # What it makes may hold the workspace's path, or its own name.
+            # A job's outputs may hold the workspace's path, or the job's name.
             "its name": (str(self._project.workspace), job.name),
             "its command": job.command,
             "its arguments": job.args or (),
@@ -82,52 +83,67 @@ class Keys:
             "its constraints": spec.constraints and [*map(str, spec.constraints)],
             "its list of outputs": sorted(job.outputs),
         }
-        if job.needs and (strays := self._strays_before(job)):
-            values["what lies beside the outputs of a matrix that it needs"] = strays
+        if job.needs and (stale := self._stale_outputs(job)):
+            values["what lies beside the outputs of a matrix that it needs"] = stale
         for (name, service), image in zip(spec.services.items(), images[1:], strict=True):
-            passed = [os.environ.get(each) for each in service.worker.pass_env]
+            passed = [os.environ.get(variable) for variable in service.worker.pass_env]
             values[f"its service {name}"] = msgspec.to_builtins(service.work()), image, passed
         values |= {f"pass_env {name}": os.environ.get(name) for name in spec.pass_env}
         values |= {f"env {name}": value for name, value in {**file_env, **spec.env}.items()}
         values |= {f"${name}": value for name, value in job.env.items()}
         parts = {name: _digest(ascii(value).encode()) for name, value in values.items()}
-        parts |= {name: each.digest for name, each in files.items()}
+        parts |= {name: scan.digest for name, scan in scans.items()}
         text = _digest(msgspec.msgpack.encode(parts, order="sorted")).hex()
-        return Key(text, parts, files)
+        return Key(text, parts, scans)
 
-    def files_of(self, job: Job, *, afresh: bool = False) -> dict[str, Files]:
-        scans, globber = self._scans, self.globber
+    def scans_of(self, job: Job, *, afresh: bool = False) -> dict[str, Scan]:
+        scans, globber = self._scans, self._globber
         if afresh or globber.errors:
             scans, globber = {}, Globber(self._project.workspace)
         needed = self._project.outputs_before(job) if job.needs else ()
         wanted = {
-            INPUTS: (job.inputs or (), frozenset[bytes]()),
-            NEEDS: (needed, self._handed_out(job) if needed else frozenset[bytes]()),
+            INPUTS: (job.inputs or (), frozenset[str]()),
+            NEEDS: (needed, self._handed_out(job) if needed else frozenset[str]()),
         }
-        for each in wanted.values():
-            if each not in scans:
-                found = self._scanner.snapshot(globber, each[0], follow_links=True, without=each[1])
-                manifest = msgspec.msgpack.encode(sorted(found.items.items()))
-                scans[each] = Files(found, manifest, _digest(manifest))
-        return {name: scans[each] for name, each in wanted.items()}
+        for patterns, without in wanted.values():
+            if (patterns, without) not in scans:
+                manifest = self.scan(globber, patterns, follow_links=True, without=without)
+                encoded = encode_manifest(manifest)
+                scans[patterns, without] = Scan(manifest, encoded, _digest(encoded))
+        return {part: scans[files] for part, files in wanted.items()}
 
-    def _strays_before(self, job: Job) -> list[str]:
-        """What jobs that have left a needed matrix may have made. A merge would read it too."""
-        if job.needs not in self._strays:
-            patterns = {self._outputs.get(each) for each in self._project.outputs_before(job)}
-            found = (path for each in filter(None, patterns) for path in self.globber.match(each))
-            self._strays[job.needs] = sorted(set(found) - self._outputs.keys())
-        return self._strays[job.needs]
+    def scan(
+        self,
+        globber: Globber,
+        patterns: Iterable[str],
+        *,
+        follow_links: bool = False,
+        without: frozenset[str] = frozenset(),
+    ) -> Manifest:
+        """What the patterns match, with digests. Raises OSError for all that cannot be read."""
+        tops = set[str]().union(*map(globber.match, patterns))
+        for unreadable, reason in globber.errors.items():
+            raise OSError(0, reason, unreadable)
+        root, without = self._project.workspace, without | {self._state}
+        return self._scanner.hashed(
+            walk(root, tops, follow_links=follow_links, without=without, strict=True)
+        )
 
-    def _handed_out(self, job: Job) -> frozenset[bytes]:
+    def _stale_outputs(self, job: Job) -> list[str]:
+        """The outputs of matrix jobs that are gone. A job that globs their folder reads them."""
+        if job.needs not in self._stale:
+            patterns = {self._outputs.get(path) for path in self._project.outputs_before(job)}
+            found = (path for text in filter(None, patterns) for path in self._globber.match(text))
+            self._stale[job.needs] = sorted(set(found) - self._outputs.keys())
+        return self._stale[job.needs]
+
+    def _handed_out(self, job: Job) -> frozenset[str]:
         """The files that a matrix has one job for, if this job lists its own as an input."""
         for variable, value in job.env.items():
             if variable.startswith("MATRIX_") and value in (job.inputs or ()):
                 if (key := (job.family, variable)) not in self._values:
                     family = self._project.members[job.family]
-                    self._values[key] = frozenset(
-                        os.fsencode(each.env[variable]) for each in family
-                    )
+                    self._values[key] = frozenset(member.env[variable] for member in family)
                 return self._values[key]
         return frozenset()
 
@@ -143,28 +159,21 @@ def _for_any_value(output: str, job: Job) -> str | None:
 def what_changed(cache: Cache, before: dict[str, bytes], key: Key) -> str:
     changed = (name for name in key.parts | before if key.parts.get(name) != before.get(name))
     return ", ".join(
-        _which_file(cache, name, before[name], key.files[name].snapshot.items)
+        _which_file(cache, name, before[name], key.scans[name])
         if name in _NOUNS
         else f"{name} changed"
         for name in changed
     )
 
 
-def _which_file(cache: Cache, part: str, digest: bytes, now: Items) -> str:
+def _which_file(cache: Cache, part: str, digest: bytes, now: Scan) -> str:
     with suppress(OSError, msgspec.DecodeError):
-        manifest = Path(cache.blob(digest)).read_bytes()
-        before = dict(msgspec.msgpack.decode(manifest, type=list[tuple[bytes, tuple[int, bytes]]]))
-        if paths := sorted(path for path in before | now if before.get(path) != now.get(path)):
-            how = (
-                "is new" if paths[0] not in before else "changed" if paths[0] in now else "is gone"
-            )
-            more = f" (and {len(paths) - 1} more)" if paths[1:] else ""
-            return f"{_NOUNS[part]} {shown(paths[0])} {how}{more}"
+        before = decode_manifest(Path(cache.blob(digest)).read_bytes())
+        changes = diff(before, decode_manifest(now.encoded))
+        for path, how in changes.items():
+            more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
+            return f"{_NOUNS[part]} {printable(path)} {how}{more}"
     return f"{_NOUNS[part]}s changed"
-
-
-def shown(path: bytes) -> str:
-    return printable(os.fsdecode(path))
 
 
 def _digest(data: bytes) -> bytes:

@@ -13,6 +13,7 @@ from yurt.base.errors import InputError, Say
 from yurt.base.printing import printable
 from yurt.config.project import Project
 from yurt.engines.base import Engine
+from yurt.files.scanner import Scanner
 from yurt.model.odd_variables import odd_names, under_plain_names
 from yurt.model.specs import Job
 from yurt.model.starting import StartFailed
@@ -46,9 +47,6 @@ class JobFiles:
     ) -> None:
         self._opened, self._project, self._engine, self._say = opened, opened.project, engine, say
         self._is_remote = not engine.capabilities.is_single_node
-        self._attempts = Attempts(
-            opened.run, set(opened.recoverable), store, say, is_remote=self._is_remote
-        )
         self._loop = asyncio.get_running_loop()
         self._recovered = set(opened.recoverable)
         self._secrets = RunSecrets(opened.project, opened.jobs)
@@ -61,11 +59,13 @@ class JobFiles:
             self._cache = caching.RunCache(
                 store.folder, opened.project, store.runs.folder_of(opened.run.id), may_hit=use_cache
             )
+        scanner = self._cache.scanner if self._cache else Scanner(opened.project.workspace)
+        self._attempts = Attempts(opened.run, store, scanner, say, is_remote=self._is_remote)
 
     async def start(self) -> None:
         """Undo the attempts that a resumed run repeats, and begin to pack a remote workspace."""
-        await self._attempts.undo_earlier_attempts(
-            self._opened.stored, self._project.jobs, self._opened.done
+        await self._attempts.undo_earlier(
+            self._opened.stored, self._project.jobs, self._opened.done, self._recovered
         )
         left = (job for job in self._opened.jobs if job.name not in self._opened.done)
         self._engine.take_snapshot(self._project.workspace, left)
@@ -137,7 +137,7 @@ class JobFiles:
 
     async def check_success(self, job_id: int) -> Fault | None:
         """Check the outputs of an attempt that exited with 0."""
-        return await self._attempts.fault_of_success(job_id)
+        return await self._attempts.check_success(job_id)
 
     async def undo(self, job_id: int, job: Job, number: int, outcome: Outcome | None) -> str | None:
         """Put back what a failed attempt did, for a retry. Gives why that cannot be done."""
@@ -251,10 +251,14 @@ class RunFiles:
 
     def __init__(self, opened: Opened, store: Store, say: Say, *, is_remote: bool) -> None:
         self._attempts = Attempts(
-            opened.run, set(opened.recoverable), store, say, is_remote=is_remote
+            opened.run, store, Scanner(opened.run.workspace), say, is_remote=is_remote
         )
         self.undo_earlier_attempts = partial(
-            self._attempts.undo_earlier_attempts, opened.stored, opened.project.jobs, opened.done
+            self._attempts.undo_earlier,
+            opened.stored,
+            opened.project.jobs,
+            opened.done,
+            set(opened.recoverable),
         )
         self.close = self._attempts.close
         self.outdated: dict[Any, str] = {}
@@ -274,7 +278,7 @@ class RunFiles:
     def restoring(self, states: Iterable[Any]) -> AbstractContextManager[None]:
         return self._attempts.restoring({state.id: state.job for state in states})
 
-    def neighbours_of(self, state: Any) -> list[str]:
+    def neighbours_of(self, state: Any) -> set[str]:
         return self._attempts.neighbours_of(state.id)
 
     async def begin(self, state: Any) -> None:
@@ -283,11 +287,11 @@ class RunFiles:
         await self._attempts.begin(state.id, state.job)
 
     async def fault_of_success(self, state: Any) -> str | None:
-        fault = await self._attempts.fault_of_success(state.id)
+        fault = await self._attempts.check_success(state.id)
         return fault.text if fault else None
 
     def has_added_to_leftovers(self, state: Any) -> bool:
-        return self._attempts.has_added_to_leftovers(state.id)
+        return bool((attempt := self._attempts._attempts.get(state.id)) and attempt.has_added)
 
     async def undo(self, state: Any, outcome: Outcome | None) -> str | None:
         return await self._attempts.undo(state.id, state.attempts, outcome)

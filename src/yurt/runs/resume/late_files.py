@@ -1,8 +1,6 @@
 """Keeps a late matrix from taking the files of an earlier run for those of this one."""
 
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +8,7 @@ from yurt.base.errors import InputError
 from yurt.config.names import named
 from yurt.config.project import Project
 from yurt.files.globs import matches
-from yurt.files.listing import listing
+from yurt.files.manifest import walk_into
 from yurt.model.specs import Job
 from yurt.runs.resume.records import Records
 from yurt.runs.resume.undoing import some
@@ -21,9 +19,9 @@ from yurt.store.store import Store
 def match_current(
     project: Project, family: str, store: Store, run: int, stored: Mapping[str, StoredJob]
 ) -> tuple[list[Job], str]:
-    """As `LateMatrix.match`. Raises InputError if a needed job wrote only some of the files.
+    """Match the late matrix. Raises InputError if a needed job wrote only some of the files.
 
-    One that wrote none of them may rightly have found nothing to do.
+    A job that wrote none of them may rightly have found nothing to do.
     """
     matrix, workspace = project.late[family], project.workspace
     jobs, reason = matrix.match()
@@ -31,8 +29,16 @@ def match_current(
     if not (paths := matches(workspace, matrix.globs) & values):
         return jobs, reason
     records = Records(store.runs.folder_of(run))
-    among = cache(lambda outputs: paths & listing(workspace, outputs))
-    changed = cache(lambda path: _last_change(workspace, path))
+
+    @cache
+    def among(outputs: tuple[str, ...]) -> set[str]:
+        return paths & walk_into(workspace, matches(workspace, outputs)).keys()
+
+    @cache
+    def changed(path: str) -> int:
+        """The last change of the file, or of anything in the folder."""
+        return max((state.changed for state in walk_into(workspace, {path}).values()), default=0)
+
     current, suspects = set[str](), dict[str, set[str]]()
     for job in _needed(project, matrix.placeholder):
         if job.name not in stored or not (own := among(job.outputs)):
@@ -58,7 +64,7 @@ def match_current(
 
 
 def _needed(project: Project, job: Job) -> Iterator[Job]:
-    """However indirectly."""
+    """The jobs that this one needs, however indirectly."""
     unvisited, seen = list(job.needs), set(job.needs)
     while unvisited:
         for member in named(project.members, unvisited.pop()):
@@ -67,18 +73,9 @@ def _needed(project: Project, job: Job) -> Iterator[Job]:
             seen.update(member.needs)
 
 
-def _last_change(workspace: Path, path: str) -> int:
-    """Of the file, or of anything in the folder."""
-    latest = 0
-    for each in listing(workspace, [path]):
-        with suppress(OSError):
-            latest = max(latest, os.lstat(workspace / each).st_ctime_ns)
-    return latest
-
-
 def _kept_by_entry(state: Path, key: str) -> set[str]:
     """The outputs that were there already when the job ran, and that it did not write."""
     from yurt.store.cache import Cache
 
     entry = Cache(state).entry(key)
-    return set(map(os.fsdecode, entry.kept)) if entry else set()
+    return set(entry.kept) if entry else set()

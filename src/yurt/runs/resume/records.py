@@ -4,38 +4,50 @@
 """
 
 import hashlib
+import os
+import stat
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from yurt.files.inputs import Manifest
+from yurt.files import codec
+from yurt.files.manifest import FileState, Manifest
 from yurt.files.undo.outputs import Baseline, Change
 from yurt.store.database import explained
 
 BEAT_SECONDS = 0.25
 _AFTER_LAST_BEAT_NS = 10**9
 
+_StoredManifest = dict[bytes, tuple[int, int, int, bytes | None]]  # Size, two times and digest.
+
 
 class Record(Struct, omit_defaults=True):
-    """Of a job's latest attempt."""
+    """The files of a job's latest attempt."""
 
-    inputs: str | None = None  # The file that holds their manifest, which many jobs may share.
+    inputs: str | None = None  # The file that holds the manifest, which many jobs may share.
     outputs: list[bytes] = []  # What a success left.
-    outdated: bytes | None = None  # An input of which it was sent an earlier version.
-    patterns: list[bytes] = []  # Its declared outputs.
-    baseline: Baseline | None = None  # Until it has ended.
-    is_remote: bool = False  # It writes to a copy of the workspace, on another machine.
+    outdated: str | None = None  # An input of which the job was sent an earlier version.
+    patterns: list[str] = []  # The declared outputs.
+    baseline: Baseline | None = None  # Dropped once the attempt has ended.
+    is_remote: bool = False  # The attempt writes to a copy of the workspace, on another machine.
     began: int = 0
     succeeded: bool = False
-    changes: dict[bytes, Change] = {}  # To its outputs.
-    neighbours: dict[int, list[bytes]] = {}  # The outputs of the jobs that ran beside it, by id.
-    other_runs: list[bytes] = []  # Likewise, of other runs in the workspace.
+    changes: dict[str, Change] = {}  # What the attempt did to its outputs.
+    neighbours: dict[int, list[str]] = {}  # The outputs of the jobs that ran beside it, by id.
+    other_runs: list[str] = []  # The outputs of such jobs in other runs.
     #: Outputs that may hold what an earlier attempt wrote, if they contain this text.
-    leftovers: dict[bytes, bytes] = {}
+    leftovers: dict[str, bytes] = {}
     #: Inputs that were changed while it ran, each with its time of change. 0 means removed.
-    consumed: dict[bytes, int] = {}
+    consumed: dict[str, int] = {}
+
+    def written_beside(self, without: Container[int] = ()) -> set[str]:
+        """The declared outputs of all jobs that ran at the same time, less the jobs `without`."""
+        neighbours = self.neighbours.copy()  # The loop adds to them while a thread reads.
+        groups = (outputs for job, outputs in neighbours.items() if job not in without)
+        return set(self.other_runs).union(*groups)
 
 
 class Records:
@@ -62,15 +74,13 @@ class Records:
         """The file time at which its latest attempt ended, or 0."""
         return _time_of(self.folder / f"{job}.files")
 
-    def outputs_written(self, start: int, end: int) -> list[bytes]:
-        """The declared outputs of the attempts that ran at some point between two file times."""
+    def attempts_between(self, start: int, end: int) -> list[Record]:
+        """The attempts that ran at some point between two file times."""
         if self.death() < start:
             return []
         ended = (path for path in self.folder.glob("*.files") if _time_of(path) >= start)
         records = (self._read(path.name) for path in (*self.folder.glob("*.begun"), *ended))
-        return [
-            each for record in records if record and record.began <= end for each in record.patterns
-        ]
+        return [record for record in records if record and record.began <= end]
 
     def death(self) -> int:
         """The file time by which the jobs of a killed yurt had stopped writing, or 0."""
@@ -80,11 +90,21 @@ class Records:
 
     def manifest(self, name: str) -> Manifest | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            return msgspec.msgpack.decode((self.folder / name).read_bytes(), type=Manifest)
+            stored = msgspec.msgpack.decode((self.folder / name).read_bytes(), type=_StoredManifest)
+            return {
+                os.fsdecode(path): FileState(
+                    stat.S_IFREG, size, modified, changed, digest=digest or b""
+                )
+                for path, (size, modified, changed, digest) in stored.items()
+            }
         return None
 
     def put_manifest(self, manifest: Manifest) -> str:
-        encoded = msgspec.msgpack.encode(manifest)
+        stored: _StoredManifest = {
+            os.fsencode(path): (state.size, state.modified, state.changed, state.digest)
+            for path, state in manifest.items()
+        }
+        encoded = msgspec.msgpack.encode(stored)
         path = self.folder / f"{hashlib.sha256(encoded).hexdigest()[:24]}.inputs"
         with explained(self.folder):
             if not path.exists() or path.stat().st_size != len(encoded):
@@ -93,12 +113,18 @@ class Records:
 
     def _read(self, name: str) -> Record | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):  # A power cut may lose a file.
-            return msgspec.msgpack.decode((self.folder / name).read_bytes(), type=Record)
+            return codec.decode((self.folder / name).read_bytes(), Record)
         return None
 
     def _write(self, name: str, record: Record) -> None:
         with explained(self.folder):
-            (self.folder / name).write_bytes(msgspec.msgpack.encode(record))
+            (self.folder / name).write_bytes(codec.encode(record))
+
+
+def outputs_written(runs: Iterable[Records], start: int, end: int) -> list[str]:
+    """The declared outputs of the attempts that these runs had between two file times."""
+    records = (record for run in runs for record in run.attempts_between(start, end))
+    return sorted({pattern for record in records for pattern in record.patterns})
 
 
 def _time_of(path: Path) -> int:

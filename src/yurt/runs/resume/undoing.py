@@ -1,52 +1,65 @@
 """Undoes what attempts did to their outputs: before a retry, and before a run is resumed."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping
 
 from yurt.base.errors import Say
-from yurt.base.printing import printable
+from yurt.base.printing import first_few, printable
 from yurt.files.globs import matches
+from yurt.files.inputs import altered_inputs, removed_inputs, time_of_change
 from yurt.files.ownership import Patterns
-from yurt.files.undo.consumed import altered, removed, still_consumed
+from yurt.files.scanner import Scanner
 from yurt.files.undo.journals import journals_of, with_journals
 from yurt.files.undo.outputs import Outputs
-from yurt.files.undo.undo import plan_undo, undo
+from yurt.files.undo.undo import UndoPlan, plan_undo, undo
 from yurt.model.specs import Job
-from yurt.runs.resume.records import Record, Records
+from yurt.runs.resume.records import Record, Records, outputs_written
 from yurt.store.runs import StoredJob
 
-MOST_NAMED = 3
 KEEP_HINT = "set 'keep_outputs: true' if the job can start from what it left"
+
+_log = logging.getLogger(__name__)
+
+
+class CannotUndo(Exception):
+    """The text says why the job must not run again."""
 
 
 class Undoer:
-    def __init__(self, outputs: Outputs, records: Records, say: Say) -> None:
-        self._outputs, self._records, self._say = outputs, records, say
+    def __init__(self, outputs: Outputs, scanner: Scanner, records: Records, say: Say) -> None:
+        self._outputs, self._scanner, self._records, self._say = outputs, scanner, records, say
+        self._workspace = outputs.workspace
 
-    def note_consumed(self, record: Record, until: int) -> None:
-        """Which of its inputs the attempt removed or changed. `until` is when it had ended."""
+    def note_consumed(self, record: Record, ended: int) -> None:
+        """Note the inputs that the attempt removed or changed."""
         if record.is_remote or not record.inputs:
             return
-        workspace, manifest = self._outputs.workspace, self._records.manifest(record.inputs) or {}
-        found = dict.fromkeys(removed(workspace, manifest, record.began), 0)
-        if not record.succeeded:  # This reads every input's status, which a success is spared.
-            found |= altered(workspace, manifest, record.began, until)
+        before = self._records.manifest(record.inputs) or {}
+        found = dict.fromkeys(removed_inputs(self._workspace, before, record.began), 0)
+        if not record.succeeded:  # A success is spared reading the status of every input.
+            found |= altered_inputs(self._scanner, before, record.began, ended)
         if found:
-            groups = [record.patterns, record.other_runs, *record.neighbours.copy().values()]
-            outputs = Patterns([*with_journals(_names(groups)), *self._outputs.ignored])
+            declared = with_journals([*record.patterns, *record.written_beside()])
+            outputs = Patterns([*declared, *self._outputs.ignored])
             record.consumed = {
                 path: changed
                 for path, changed in found.items()
-                if outputs.depth(os.fsdecode(path), globs=True) < 0
+                if outputs.depth(path, globs=True) < 0
             }
 
     def consumed_inputs(self, record: Record) -> str | None:
-        """Why a second attempt cannot start as the first did, unless they have been replaced."""
-        if not (paths := still_consumed(self._outputs.workspace, record.consumed)):
+        """Why a second attempt cannot start as the first did, until somebody restores an input."""
+        consumed = {
+            path: changed
+            for path, changed in record.consumed.items()
+            if time_of_change(self._workspace, path) == changed
+        }
+        if not consumed:
             return None
-        how = "changed" if any(record.consumed[path] for path in paths) else "disappeared"
-        return f"its input {some(paths)} {how} while it ran; restore that, or {KEEP_HINT}"
+        how = "changed" if any(consumed.values()) else "disappeared"
+        return f"its input {some(consumed)} {how} while it ran; restore that, or {KEEP_HINT}"
 
     def undo(
         self,
@@ -57,154 +70,136 @@ class Undoer:
         *,
         is_required: bool,
         also_undone: Container[int] = (),
-        half_undone: Container[bytes] = (),
-    ) -> tuple[Collection[bytes], str | None]:
-        """Gives the paths that were put back, and why the job must not run again.
+        half_undone: Container[str] = (),
+    ) -> Collection[str]:
+        """Gives the paths that were put back, and stores the record. Raises CannotUndo.
 
-        If `is_required`, an output that cannot be put back is such a reason, and none is touched.
-        The record is brought up to date and stored.
+        If `is_required`, either all outputs are put back, or none is touched.
         """
-        neighbours = record.neighbours.copy()  # The loop adds to them while this thread runs.
-        beside = (each for other, each in neighbours.items() if other not in also_undone)
-        mine, theirs = _names([record.patterns]), _names([record.other_runs, *beside])
+        mine, theirs = set(record.patterns), record.written_beside(without=also_undone)
         own = Patterns(mine | (set(journals_of(mine)) - theirs))
         others = Patterns(theirs | (set(journals_of(theirs)) - mine))
         plan = plan_undo(self._outputs, record.changes, record.began, own, others, half_undone)
+        _log.debug(
+            "%s: %d paths can be put back, %d stay", name, len(plan.steps), len(plan.leftovers)
+        )
         if is_required and plan.obstacles:
             path, reason = min(plan.obstacles.items())
-            return (), f"{some([path])} cannot be put back, since {reason}; {KEEP_HINT}"
+            raise CannotUndo(f"{printable(path)} cannot be put back, since {reason}; {KEEP_HINT}")
         saved = self._records.folder / f"{job_id}.{attempt}.outputs"
         try:
             undo(self._outputs, plan.steps, saved)
         except OSError as error:
-            path = os.fsencode(error.filename or "an output").removeprefix(self._outputs.root)
-            return (), f"{some([path])} cannot be put back: {error.strerror or error}"
+            path = os.fsdecode(error.filename or "an output").removeprefix(f"{self._workspace}/")
+            raise CannotUndo(
+                f"{printable(path)} cannot be put back: {error.strerror or error}"
+            ) from None
         record.leftovers = record.leftovers | plan.leftovers
         record.changes, record.neighbours = {}, {}
         self._records.put_ended(job_id, record)
-        done = defaultdict[str, list[bytes]](list)
-        for path, step in plan.steps.items():
-            if not all(entry.is_folder for entry in (step.before, step.after) if entry):
-                done["put back" if step.before else "removed"].append(path)
-        if done:
-            what = " and ".join(f"{verb} {some(paths)}" for verb, paths in sorted(done.items()))
+        if what := _summary(plan):
             where = f"; copies are in {saved}" if saved.exists() else ""
             self._say(f"{name}: {what} for the retry{where}")
         if plan.edited:
             self._say(f"{name}: kept {some(plan.edited)}, changed since its last attempt")
-        return plan.steps, None
+        return plan.steps
 
-    def undo_run(
+    def end_killed(
         self,
         stored: Mapping[str, StoredJob],
         jobs: Mapping[str, Job],
         again: Collection[str],
         recovered: Collection[str],
         other_runs: Collection[Records],
-    ) -> tuple[dict[str, Record], dict[str, str]]:
-        """For the jobs named in `again`. Gives their records, and why some must not run."""
-        begun = {
-            name: record
-            for name in (*again, *recovered)
-            if (record := self._records.begun(stored[name].id))
-        }
-        self._end_killed(stored, jobs, begun, recovered, other_runs)
-        records = {
-            name: record
-            for name in again
-            if not (name in jobs and jobs[name].keep_outputs)
-            and (record := self._records.ended(stored[name].id))
-        }
-        for name in again:
-            if name in jobs and not (name in records and records[name].began):
-                self._say_if_unrecorded(jobs[name])
-        # What such a job wrote may be all that is left of its inputs.
-        obstacles = {
-            name: obstacle
-            for name, record in records.items()
-            if record.changes and (obstacle := self.consumed_inputs(record))
-        }
-        undone = {stored[name].id for name in records if name not in obstacles}
-        undone_by = dict[bytes, int]()
-        # The latest first, since it began from what the earlier ones had left.
-        for name, record in sorted(records.items(), key=lambda item: -item[1].began):
-            if not record.changes or name in obstacles:
-                continue
-            paths, obstacle = self.undo(
-                name,
-                stored[name].id,
-                stored[name].attempts,
-                record,
-                is_required=not record.succeeded,
-                also_undone=undone,
-                half_undone={
-                    path
-                    for path, change in record.changes.items()
-                    if undone_by.get(path) in record.neighbours and not change.is_later
-                },
-            )
-            undone_by |= dict.fromkeys(paths, stored[name].id)
-            if obstacle:
-                obstacles[name] = obstacle
-                undone.remove(stored[name].id)
-        return records, obstacles
-
-    def _say_if_unrecorded(self, job: Job) -> None:
-        if not job.keep_outputs and (present := matches(self._outputs.workspace, job.outputs)):
-            self._say(
-                f"{job.name}: cannot put back {some(present)}, since its last attempt made no "
-                "copies; it starts from what that attempt left, so check the result if it appends"
-            )
-
-    def _end_killed(
-        self,
-        stored: Mapping[str, StoredJob],
-        jobs: Mapping[str, Job],
-        begun: Mapping[str, Record],
-        recovered: Collection[str],
-        other_runs: Collection[Records],
     ) -> None:
-        """Complete the records of the attempts whose yurt died."""
-        if not begun:
+        """Complete the records of the attempts whose yurt died. Recovered ones stay open."""
+        found = {name: self._records.begun(stored[name].id) for name in (*again, *recovered)}
+        if not (begun := {name: record for name, record in found.items() if record}):
             return
+        for other, job in stored.items():
+            # Nothing says when a cache hit restored its outputs.
+            was_busy = other in begun or job.cache_hit
+            ended = self._records.last_written(job.id)
+            if beside := [name for name in begun if was_busy or ended >= begun[name].began]:
+                known = begun.get(other) or self._records.ended(job.id) or Record()
+                declared = list(jobs[other].outputs) if other in jobs else []
+                for name in set(beside) - {other}:
+                    begun[name].neighbours[job.id] = known.patterns or declared
         died = self._records.death()
-        others = {
-            job.id: (self._records.last_written(job.id), name) for name, job in stored.items()
-        }
-        for name, record in begun.items():
-            for other, (ended, other_name) in others.items():
-                # Nothing says when a cache hit restored its outputs.
-                was_busy = other_name in begun or stored[other_name].cache_hit
-                if other_name != name and (was_busy or ended >= record.began):
-                    known = begun.get(other_name) or self._records.ended(other) or Record()
-                    declared = jobs[other_name].outputs if other_name in jobs else ()
-                    record.neighbours[other] = known.patterns or [*map(os.fsencode, declared)]
         for name, record in begun.items():
             if name in recovered:
                 self._records.put_begun(stored[name].id, record)
                 continue
             if baseline := record.baseline:
-                present = self._outputs.listing(_names([record.patterns]))
+                now = self._outputs.scan(record.patterns) | self._outputs.journals(record.patterns)
                 # A remote attempt changes nothing here until its outputs are brought back.
-                last_write = 0 if record.is_remote else died
-                record.changes = self._outputs.changes(present, baseline, last_write)
-                record.other_runs = written_by(other_runs, record.began, died)
+                record.changes = self._outputs.changes(
+                    now, baseline, 0 if record.is_remote else died
+                )
+                record.other_runs = outputs_written(other_runs, record.began, died)
                 if name in jobs and jobs[name].inputs:
                     self.note_consumed(record, died)
             record.baseline = None
             self._records.put_ended(stored[name].id, record)
 
+    def undo_run(
+        self, stored: Mapping[str, StoredJob], jobs: Mapping[str, Job], again: Collection[str]
+    ) -> tuple[dict[str, Record], dict[str, str]]:
+        """Undo the jobs named in `again`. Gives their records, and why some must not run."""
+        records, obstacles = {}, {}
+        for name in again:
+            if name in jobs and jobs[name].keep_outputs:
+                continue
+            if record := self._records.ended(stored[name].id):
+                records[name] = record
+                # What the job wrote may be all that is left of its inputs.
+                if record.changes and (obstacle := self.consumed_inputs(record)):
+                    obstacles[name] = obstacle
+            if name in jobs and not (record and record.began):
+                self._warn_of_no_copies(jobs[name])
+        undone = {stored[name].id for name in records if name not in obstacles}
+        undone_by = dict[str, int]()
+        # The latest attempt goes first, since it began from what the earlier ones had left.
+        for name, record in sorted(records.items(), key=lambda item: -item[1].began):
+            if not record.changes or name in obstacles:
+                continue
+            job = stored[name]
+            half_undone = {
+                path
+                for path, change in record.changes.items()
+                if undone_by.get(path) in record.neighbours and not change.is_later
+            }
+            try:
+                paths = self.undo(
+                    name,
+                    job.id,
+                    job.attempts,
+                    record,
+                    is_required=not record.succeeded,
+                    also_undone=undone,
+                    half_undone=half_undone,
+                )
+                undone_by |= dict.fromkeys(paths, job.id)
+            except CannotUndo as error:
+                obstacles[name] = str(error)
+                undone.remove(job.id)
+        return records, obstacles
 
-def written_by(runs: Iterable[Records], start: int, end: int) -> list[bytes]:
-    return sorted({pattern for run in runs for pattern in run.outputs_written(start, end)})
+    def _warn_of_no_copies(self, job: Job) -> None:
+        if present := matches(self._workspace, job.outputs):
+            self._say(
+                f"{job.name}: cannot put back {some(present)}, since its last attempt made no "
+                "copies; it starts from what that attempt left, so check the result if it appends"
+            )
 
 
-def _names(groups: Iterable[list[bytes]]) -> set[str]:
-    return {os.fsdecode(pattern) for group in groups for pattern in group}
+def _summary(plan: UndoPlan) -> str:
+    done = defaultdict[str, list[str]](list)
+    for path, step in plan.steps.items():
+        if not step.is_of_folder:
+            done["put back" if step.before else "removed"].append(path)
+    return " and ".join(f"{verb} {some(paths)}" for verb, paths in sorted(done.items()))
 
 
-def some(paths: Collection[bytes] | Collection[str]) -> str:
-    """The first few, for a message."""
-    names = sorted(os.fsdecode(path) for path in paths)
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return printable(", ".join(names[:MOST_NAMED])) + more
+def some(paths: Iterable[str]) -> str:
+    return printable(first_few(sorted(paths)))

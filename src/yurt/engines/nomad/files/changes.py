@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from yurt.base.errors import Say
+from yurt.base.procfs import status_field
 from yurt.engines.nomad.files.uploads import Progress
 from yurt.engines.nomad.task.task import Task
 from yurt.files.transfer.changes import LIST, Incoming
@@ -30,19 +31,18 @@ def list_before(box: str, folder: str) -> str:
 
 def own_umask() -> str:
     """Shell code that gives new files the modes which they would get here."""
-    status = Path("/proc/self/status").read_bytes()
-    return f"umask {status.partition(b'Umask:')[2].split()[0].decode()}"
+    return f"umask {status_field('self', 'Umask', 8):04o}"
 
 
 async def fetch(task: Task, folder: Path, waiting: Say) -> None:
     """Safe to repeat. Raises OSError, NomadError or Unreachable."""
     incoming, box = Incoming(folder), task.box.removeprefix("alloc/")
     status, output = await task.shell(_LIST_AFTER, box)
-    if status:  # What it could not list would be taken for deleted.
+    if status:  # A file that could not be listed would be taken for deleted.
         raise OSError(" ".join(output.split())[-300:] or f"listing them ended with {status}")
     await _download(task, {"before": incoming.before, "after": incoming.after}, waiting)
     if wanted := await asyncio.to_thread(incoming.wanted):
-        # Its status is no guide, since tar also fails if a service writes to a file meanwhile.
+        # Ignore the status, since tar also fails if a service writes to a file meanwhile.
         await task.shell(_PACK, box, stdin=_names(wanted))
         await _download(task, {"changed": incoming.archive}, waiting)
     else:

@@ -10,16 +10,17 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
-import msgspec
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from yurt.base.errors import Say
 from yurt.base.printing import printable
+from yurt.files import codec
 from yurt.files.globs import is_within, matches
+from yurt.files.manifest import Manifest, states_of
 from yurt.files.sending import named_folders
 from yurt.files.transfer.changes import Incoming
 from yurt.files.transfer.output_packs import OutputPacks
-from yurt.files.transfer.pack import Pack, PackFile, Stamp, stamps_of
+from yurt.files.transfer.pack import Pack, PackFile
 from yurt.files.transfer.snapshot import Snapshot
 from yurt.files.transfer.unpack import names_in, unpack
 from yurt.files.undo.journals import with_journals
@@ -36,7 +37,7 @@ class Shipment(Struct, frozen=True):
     base: list[Pack] = []
     replaced: list[str] = []
     overlay: list[Pack] = []
-    git: Pack | None = None  # Or a member's archive. It is unpacked at the repository's top.
+    git: Pack | None = None  # Git's metadata or a member's archive, for the repository's top.
     prefix: str = ""  # The workspace's place in its repository, if git's metadata goes too.
 
     @property
@@ -49,7 +50,7 @@ class Shipping:
 
     def __init__(self, scratch: Path, warn: Say = lambda _: None) -> None:
         self._warn = warn
-        self._scratch, self._file = scratch, PackFile(scratch)
+        self._scratch, self._file = scratch, PackFile.temporary(scratch)
         self._lock = asyncio.Lock()
         self._snapshots: dict[Path, Snapshot] = {}
         self._archive = lru_cache(maxsize=2)(Pack.from_archive)
@@ -113,7 +114,9 @@ class Shipping:
         own = matches(root, with_journals(worker.outputs)) - {"."}
         own = {path for path in own if not os.path.islink(root / path)}
         tops = own | matches(root, with_journals(worker.needed_outputs))
-        inputs = worker.inputs and tuple(x for x in worker.inputs if not is_within(x, tops))
+        inputs = worker.inputs and tuple(
+            path for path in worker.inputs if not is_within(path, tops)
+        )
         packs = snapshot.packs_for(inputs)
         base = [pack for pack in packs if not pack.followed_links]
         overlay = [pack for pack in packs if pack.followed_links]
@@ -126,7 +129,7 @@ class Shipping:
         if worker.changes:
             Incoming(worker.changes).begin(ChainMap(*(pack.files for pack in packs)))
             if folders := named_folders(root, worker.command) - present.keys():
-                overlay.append(Pack(self._file, root, stamps_of(root, folders)))
+                overlay.append(Pack(self._file, root, states_of(root, folders)))
         return Shipment(base, sorted(filter(present.__contains__, replaced)), overlay, git, prefix)
 
     async def bring_back(
@@ -163,20 +166,19 @@ class Shipping:
 
 
 def _note_sent(worker: Worker, packs: Iterable[Pack], outputs: set[str]) -> None:
-    """In a file beside its log, since a resumed run may be the one that brings the outputs back."""
+    """Write them beside the log, since a resumed run may bring the outputs back."""
     if outputs and worker.log:
-        stamps = {
-            os.fsencode(path): stamp
+        sent = {
+            path: state
             for pack in packs
-            for path, stamp in pack.files.items()
+            for path, state in pack.files.items()
             if is_within(path, outputs)
         }
-        Path(worker.log).with_suffix(".sent").write_bytes(msgspec.msgpack.encode(stamps))
+        Path(worker.log).with_suffix(".sent").write_bytes(codec.encode(sent))
 
 
-def _sent_to(worker: Worker) -> dict[str, Stamp]:
-    with suppress(FileNotFoundError, msgspec.DecodeError):  # A power cut may lose the file.
-        encoded = Path(worker.log).with_suffix(".sent").read_bytes() if worker.log else b""
-        stamps = msgspec.msgpack.decode(encoded, type=dict[bytes, Stamp])
-        return {os.fsdecode(path): stamp for path, stamp in stamps.items()}
+def _sent_to(worker: Worker) -> Manifest:
+    with suppress(FileNotFoundError, DecodeError):  # A power cut may lose the file.
+        if worker.log:
+            return codec.decode(Path(worker.log).with_suffix(".sent").read_bytes(), Manifest)
     return {}

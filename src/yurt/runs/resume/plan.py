@@ -1,0 +1,171 @@
+"""How much of an earlier run stands, for `--resume`."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from yurt.base.errors import InputError
+from yurt.config.names import named
+from yurt.config.project import Project
+from yurt.model.capabilities import capabilities_of
+from yurt.model.results import RunResult
+from yurt.model.scripts import shell_in
+from yurt.model.specs import Job
+from yurt.model.states import Status
+from yurt.policy.jobs.graph import still_done
+from yurt.runs.resume.inputs import FileChanges
+from yurt.runs.resume.late_files import match_current
+from yurt.runs.resume.records import Records
+from yurt.store.runs import StoredJob
+from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.runs.cache.caching import RunCache
+
+MOST_EXPLAINED = 10
+AFTER_ITS_NEEDS = "a job that it needs runs again"
+
+_log = logging.getLogger(__name__)
+
+
+class RunPlan(Struct):
+    """The jobs of a run, and which of them are done already."""
+
+    project: Project  # Each late matrix whose needs stand is matched in it.
+    jobs: list[Job]
+    done: set[str] = set()
+    repeated: dict[str, str] = {}  # The successes that do not stand, each with the reason.
+    #: The jobs that went on while yurt was down, but whose inputs have changed, with the reason.
+    outdated: dict[str, str] = {}
+    followers: set[str] = set()  # The successes that are repeated only because a need is.
+
+    def reason_to_repeat(self, name: str) -> str | None:
+        return self.repeated.get(name) or self.outdated.get(name)
+
+    def explanations(self) -> Iterator[str]:
+        causes = [
+            item
+            for item in (self.repeated | self.outdated).items()
+            if item[0] not in self.followers
+        ]
+        for name, reason in causes[:MOST_EXPLAINED]:
+            yield f"{name} runs again, with the jobs that need it: {reason}"
+        if len(causes) > MOST_EXPLAINED:
+            yield f"and so do {len(causes) - MOST_EXPLAINED} more; --dry-run gives each reason"
+
+
+def plan_resume(
+    store: Store, run: int, project: Project, selection: Sequence[str], *, only: bool
+) -> RunPlan:
+    before = store.runs.jobs(run)
+    while True:
+        jobs = project.select(selection, only=only, defer=True)
+        plan = _plan(store, run, project, jobs, before)
+        undone = {
+            name for job in jobs if job.name not in plan.done for name in (job.name, job.family)
+        }
+        for job in jobs:
+            if (family := job.stands_for) and undone.isdisjoint(job.waits_for):
+                with suppress(InputError):  # The run will meet the same error, and report it.
+                    found, _ = match_current(project, family, store, run, before)
+                    matched = project.with_matched(family, found)
+                    if named(matched.members, job.family) or job.family == family:
+                        project = matched
+        if project is plan.project:
+            return plan
+
+
+def _plan(
+    store: Store, run: int, project: Project, jobs: list[Job], before: dict[str, StoredJob]
+) -> RunPlan:
+    @cache
+    def run_cache() -> "RunCache":
+        from yurt.runs.cache import caching
+
+        return caching.RunCache(store.folder, project, records.folder)
+
+    def changed_files(job: Job, stored: StoredJob) -> str | None:
+        if stored.cache_hit and (reason := run_cache().reason_to_repeat(job, stored.cache_hit)):
+            return reason
+        if not (job.env_files if stored.cache_hit else job.inputs or job.env_files or job.outputs):
+            return None
+        return changes.reason_to_repeat(job, records.ended(stored.id), stored.ready)
+
+    records, header = Records(store.runs.folder_of(run)), store.runs.header(run)
+    goes_on = not header.ended and capabilities_of(header.engine).jobs_outlive_yurt
+    changes = FileChanges(project, records, store.folder, _stopped(header, records))
+    succeeded, allowed, reasons, outdated = [], [], {}, {}
+    shrunk = {before[name].family: name for name in left_a_matrix(project, before)}
+    for job in jobs:
+        if not (stored := before.get(job.name)) or job.stands_for:
+            continue
+        if stored.status is Status.FAILED and job.control.allow_failure:
+            if does_the_same(job, stored):
+                allowed.append(job)
+        elif stored.status is Status.RUNNING and goes_on:
+            if reason := changes.reason_to_repeat(job, records.begun(stored.id), stored.ready):
+                outdated[job.name] = reason
+        elif stored.status is Status.SUCCEEDED:
+            succeeded.append(job.name)
+            if not does_the_same(job, stored):
+                reasons[job.name] = "its definition changed"
+            elif lost := next((shrunk[need] for need in job.needs if need in shrunk), None):
+                reasons[job.name] = f"{lost}, which it needed, has left the matrix"
+            elif reason := changed_files(job, stored):
+                reasons[job.name] = reason
+    # An allowed failure is tried again, unless that would repeat a success.
+    unchanged = {name for name in succeeded if name not in reasons}
+    needed = {need for job in jobs if job.name in unchanged and job.command for need in job.needs}
+    unchanged |= {job.name for job in allowed if job.name in needed or job.family in needed}
+    done = still_done(jobs, unchanged)
+    repeated = {name: reasons.get(name, AFTER_ITS_NEEDS) for name in succeeded if name not in done}
+    _log.debug("run %d: %d jobs stand; these do not: %s", run, len(done), reasons | outdated)
+    return RunPlan(project, jobs, done, repeated, outdated, repeated.keys() - reasons.keys())
+
+
+def _stopped(run: RunResult, records: Records) -> int | None:
+    """The file time after which no job of the run wrote, if that is known."""
+    if run.killed and not capabilities_of(run.engine).jobs_outlive_yurt:
+        return records.death() or None
+    return int(run.ended.timestamp() * 10**9) if run.ended else None
+
+
+def left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
+    """The successes that the file no longer has, of a matrix that it still has."""
+    return {
+        name
+        for name in before.keys() - project.jobs.keys()
+        if before[name].status is Status.SUCCEEDED and before[name].family in project.members
+    }
+
+
+def does_the_same(job: Job, stored: StoredJob) -> bool:
+    return any(
+        stored.work == version.work_fingerprint() or stored.fingerprint == version.fingerprint()
+        for version in chain([job], _without_errexit(job))
+    )
+
+
+def _without_errexit(job: Job) -> Iterator[Job]:
+    """A shell's -e changes when a script fails, and not what it is meant to do."""
+
+    def lenient(command: tuple[str, ...]) -> tuple[str, ...]:
+        shell = command[:-2]
+        if command[-2:-1] != ("-c",) or not shell_in(shell):
+            return command
+        return (*(word for word in shell if word != "-e"), *command[-2:])
+
+    services = {
+        name: replace(service, command=lenient(service.command))
+        for name, service in job.worker.services.items()
+    }
+    for worker in (job.worker, replace(job.worker, services=services)):
+        for command in (job.command, lenient(job.command)):
+            if (worker, command) != (job.worker, job.command):
+                yield replace(job, command=command, worker=worker)
