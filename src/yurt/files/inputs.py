@@ -122,13 +122,3 @@ def _is_disposable(workspace: Path, path: str) -> bool:
     if ".git" in path.split("/"):
         return True
     return is_in_tool_cache(path, lambda tag: os.path.exists(workspace / tag))
-
-
-class Inputs:
-    """The call that preview.py makes, until it has moved."""
-
-    def __init__(self, workspace: Path) -> None:
-        self._workspace = workspace
-
-    def scan(self, patterns: Iterable[str]) -> Manifest:
-        return input_files(self._workspace, patterns)

@@ -22,7 +22,7 @@ from yurt.store.store import Store
 
 if TYPE_CHECKING:  # `yurt exec` opens a run too, and has no use for these.
     from yurt.config.project import Project
-    from yurt.runs.resume.remainder import Remainder
+    from yurt.runs.resume.plan import RunPlan
 
 _log = logging.getLogger(__name__)
 
@@ -78,9 +78,9 @@ def refuse_if_alive(previous: RunResult) -> None:
 
 
 def open_again(
-    store: Store, run: int, selection: list[str], left: "Remainder", engine: str, owner: str
+    store: Store, run: int, selection: list[str], left: "RunPlan", engine: str, owner: str
 ) -> Opened:
-    from yurt.runs.resume.remainder import does_the_same, left_a_matrix
+    from yurt.runs.resume.plan import does_the_same, left_a_matrix
 
     project, jobs, done = left.project, left.jobs, left.done
     rows = [_pending(job) for job in jobs if job.name not in done]

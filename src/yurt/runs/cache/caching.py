@@ -1,8 +1,10 @@
 """Looks jobs up in the cache, and stores what they make. In any doubt, the job runs.
 
-The methods read and write files, so the driver calls them in a thread.
+The methods read and write files, so all but the quick ones are called in a thread.
 """
 
+import asyncio
+import logging
 import os
 import shutil
 import stat
@@ -23,14 +25,20 @@ from yurt.model.specs import Job
 from yurt.runs.cache.keys import INPUTS, Key, Keys, what_changed
 from yurt.store.cache import Cache, CacheEntry, Notes
 
+LOCK_POLL_SECONDS = 0.1
 _DAMAGED = "its entry is damaged"
-_NO_INPUTS = "no file matches its inputs"
+
+_log = logging.getLogger(__name__)
 
 
 class Lookup(Struct):
-    key: Key | None  # None if nothing can be stored.
-    miss: str | None = None  # The reason.
+    key: Key | None  # A job with no key can be neither taken from the cache nor stored.
+    miss: str | None = None  # Why the job must run.
     outputs_before: Manifest | None = None
+
+    @property
+    def hit(self) -> str | None:
+        return self.key.text if self.key and not self.miss else None
 
 
 class RunCache:
@@ -40,11 +48,12 @@ class RunCache:
         self._cache, self._workspace, self._may_hit = Cache(state), project.workspace, may_hit
         self._notes, self._new_keys = self._cache.notes(project.workspace), dict[str, str]()
         self.scanner = Scanner(project.workspace, self._notes.hashes)
-        self.keys = Keys(project, self.scanner, state)
+        self._keys = Keys(project, self.scanner, state)
+        self._misses: dict[str, Lookup] = {}  # By job, until it has ended.
         self.use(project)
 
     def use(self, project: Project) -> None:
-        self.keys.use(project)
+        self._keys.use(project)
         self._outputs_below: dict[str, list[tuple[str, str]]] = {}
         for job in project.jobs.values():
             for pattern in job.outputs:
@@ -58,48 +67,50 @@ class RunCache:
                 self._cache.add_notes(self._workspace, new)
         self._cache.close()
 
-    def try_lock(self, job: Job) -> bool:
-        """So that no other run writes its outputs, which would then be stored under this key."""
-        return self._cache.try_lock(f"{self._workspace} {job.name}")
-
-    def unlock(self, job: Job) -> None:
-        self._cache.unlock(f"{self._workspace} {job.name}")
-
     # Before a job runs
 
     def look_up(
-        self, jobs: Mapping[str, tuple[Job, dict[str, str], list[str | None]]]
+        self,
+        jobs: Collection[Job],
+        envs: Mapping[str, Mapping[str, str]],
+        images: Mapping[str, str | None],
     ) -> dict[str, Lookup]:
-        """Each comes with the values of its env files, and its images' ids. Restores the hits."""
-        self.keys.forget_old_scans()
+        """Restores the hits. `envs` has the values of each job's env files, `images` their ids."""
+        if any(job.control.lock for job in jobs):  # The lock's last holder may have changed files.
+            self._keys.forget_scans()
+        self._keys.forget_old_scans()
         found, globber = {}, Globber(self._workspace)
-        for name, facts in jobs.items():
+        for job in jobs:
             try:
-                key = self.keys.key_of(*facts)
-                gap = self._gap_in(key, facts[0])
-                found[name] = Lookup(None, gap) if gap else Lookup(key)
+                key = self._keys.key_of(job, envs.get(job.name, {}), images)
+                gap = self._gap_in(key, job)
+                found[job.name] = Lookup(None, gap) if gap else Lookup(key)
             except OSError as error:
-                found[name] = Lookup(None, f"cannot read {describe(error)}")
-        for name, lookup in found.items():
+                found[job.name] = Lookup(None, f"cannot read {describe(error)}")
+        for job in jobs:
+            lookup = found[job.name]
             try:
                 if lookup.key:
-                    lookup.miss = self._take(jobs[name][0], lookup.key, globber)
+                    lookup.miss = self._take(job, lookup.key, globber)
             except OSError as error:
                 lookup.miss, globber = f"cannot restore {describe(error)}", Globber(self._workspace)
+            _log.debug("%s: in the cache: %s", job.name, lookup.miss or "a hit")
+            if lookup.miss:
+                self._misses[job.name] = lookup
         return found
 
     def _gap_in(self, key: Key, job: Job) -> str | None:
         """With a mistyped input, the key would stay the same while the files change."""
         if job.inputs and not key.scans[INPUTS].manifest:
-            return _NO_INPUTS
+            return "no file matches its inputs"
         for pattern in job.inputs or ():
             is_expected = pattern not in job.optional and pattern not in job.outputs
-            if is_expected and not self.keys.has_match(pattern):
+            if is_expected and not self._keys.has_match(pattern):
                 return f"no file matches its input {printable(pattern)}"
         return None
 
     def _take(self, job: Job, key: Key, globber: Globber) -> str | None:
-        """Gives why it is a miss."""
+        """Restore the job's outputs from its entry, or give the reason for a miss."""
         if not self._may_hit:
             return "--no-cache was given"
         if not (entry := self._cache.entry(key.text)):
@@ -109,7 +120,7 @@ class RunCache:
             return (
                 last and what_changed(self._cache, last.parts, key)
             ) or "nothing is stored for it"
-        present = contents(self.keys.scan(globber, job.outputs))
+        present = contents(self._keys.scan(globber, job.outputs))
         if present != entry.made | entry.kept and (miss := self._restore(job, entry, present)):
             return miss
         self._cache.note_use(key.text)
@@ -143,7 +154,7 @@ class RunCache:
             map(self._cache.is_whole, {state.digest for state in missing.values() if state.is_file})
         ):
             return _DAMAGED
-        if not self.try_lock(job):
+        if not self._try_lock(job):
             return "another run is making its outputs"
 
         def fill(path: str, draft: Path) -> None:
@@ -152,31 +163,58 @@ class RunCache:
         try:
             restore(self._workspace, unwanted, missing, fill)
         finally:
-            self.unlock(job)
-            self.keys.forget_scans()
+            self._unlock(job)
+            self._keys.forget_scans()
         return None
 
-    def note_outputs(self, job: Job, lookup: Lookup) -> None:
-        """Just before its first attempt, to tell afterwards what it wrote."""
-        with suppress(OSError):
-            lookup.outputs_before = self.keys.scan(Globber(self._workspace), job.outputs)
+    # Around the attempts of a job that missed
 
-    # After it
+    async def before_attempt(self, job: Job) -> None:
+        """Take the job's lock, and note its outputs, to tell afterwards what it wrote."""
+        lookup = self._misses.get(job.name)
+        if not (lookup and lookup.key):
+            return
+        while not self._try_lock(job):
+            await asyncio.sleep(LOCK_POLL_SECONDS)
+        if lookup.outputs_before is None:
+            with suppress(OSError):
+                globber = Globber(self._workspace)
+                lookup.outputs_before = await asyncio.to_thread(
+                    self._keys.scan, globber, job.outputs
+                )
 
-    def discard(self, lookup: Lookup) -> None:
-        """It failed, so an entry for this key, as under --no-cache, cannot be trusted."""
-        if lookup.key:
+    def before_retry(self, job: Job) -> None:
+        """Let go of the lock, since the job may have to wait for room that its rival holds."""
+        if lookup := self._misses.get(job.name):
+            self._unlock(job)
+            lookup.outputs_before = None
+
+    def has_missed(self, job: Job) -> bool:
+        return job.name in self._misses
+
+    def finish(self, job: Job, not_stored: str | None, *, has_failed: bool) -> str | None:
+        """Call this for every job that has run, cached or not. Gives the whole story of a miss."""
+        self._keys.forget_scans()
+        if not (lookup := self._misses.pop(job.name, None)):
+            return None
+        # Under --no-cache the key may have an entry, which a failure calls into doubt.
+        if lookup.key and has_failed:
             self._cache.remove_entry(lookup.key.text)
+        self._unlock(job)
+        return (
+            f"{lookup.miss}; not stored: {not_stored}" if lookup.key and not_stored else lookup.miss
+        )
 
-    def store(self, job: Job, lookup: Lookup, neighbours: Collection[str]) -> str | None:
+    def store(self, job: Job, neighbours: Collection[str]) -> str | None:
         """Gives why it is not stored. `neighbours` are the outputs of jobs that ran beside it."""
+        lookup = self._misses[job.name]
         if not (key := lookup.key) or lookup.outputs_before is None:
             return "its outputs could not be read before it ran" if key else lookup.miss
         globber = Globber(self._workspace)
         try:
             if missing := [output for output in job.outputs if not globber.match(output)]:
                 return f"it did not make its output {printable(missing[0])}"
-            outputs = self.keys.scan(globber, job.outputs)
+            outputs = self._keys.scan(globber, job.outputs)
             entry = self._entry_for(job, key, lookup.outputs_before, outputs)
             if doubt := self._doubt(entry, neighbours) or self._edit(job, key, outputs):
                 return doubt
@@ -188,6 +226,7 @@ class RunCache:
             self._cache.put_entry(key.text, entry)
         except OSError as error:
             return describe(error)
+        _log.debug("%s: stored %d paths in the cache", job.name, len(entry.made))
         self._note_key(job, key)
         return None
 
@@ -218,7 +257,7 @@ class RunCache:
 
     def _edit(self, job: Job, key: Key, outputs: Manifest) -> str | None:
         """An edit that was undone counts too, since the job may have read it."""
-        for part, scan in self.keys.scans_of(job, afresh=True).items():
+        for part, scan in self._keys.scans_of(job, afresh=True).items():
             before, now = key.scans[part].manifest, scan.manifest
             for path in diff(before, now, _is_untouched):
                 is_same = (
@@ -236,11 +275,11 @@ class RunCache:
     # For --resume
 
     def reason_to_repeat(self, job: Job, key: str) -> str | None:
-        """For a job that was a hit."""
+        """Why a hit no longer stands."""
         if not (entry := self._cache.kept_entry(key, self._run)):
             return "its cache entry is gone"
         try:
-            inputs = self.keys.scans_of(job)[INPUTS]
+            inputs = self._keys.scans_of(job)[INPUTS]
         except OSError as error:
             return f"cannot read {describe(error)}"
         now = Key(key, entry.parts | {INPUTS: inputs.digest}, {INPUTS: inputs})
@@ -248,6 +287,13 @@ class RunCache:
         return what_changed(self._cache, entry.parts, now) or next(
             (f"its output {printable(path)} is gone" for path in gone), None
         )
+
+    def _try_lock(self, job: Job) -> bool:
+        """Keep other runs from writing the job's outputs, which would be stored under this key."""
+        return self._cache.try_lock(f"{self._workspace} {job.name}")
+
+    def _unlock(self, job: Job) -> None:
+        self._cache.unlock(f"{self._workspace} {job.name}")
 
     def _of_other_jobs(self, job: Job) -> set[str]:
         """The paths in the job's output folders that other jobs name as their own outputs."""

@@ -70,22 +70,25 @@ class Keys:
             known[pattern] = bool(self._globber.match(pattern))
         return known[pattern]
 
-    def key_of(self, job: Job, file_env: Mapping[str, str], images: list[str | None]) -> Key:
-        """Raises OSError if a file cannot be read."""
+    def key_of(
+        self, job: Job, file_env: Mapping[str, str], images: Mapping[str, str | None]
+    ) -> Key:
+        """`images` has the id of each image. Raises OSError if a file cannot be read."""
         spec, scans = job.worker, self.scans_of(job)
         values: dict[str, object] = {
             # A job's outputs may hold the workspace's path, or the job's name.
             "its name": (str(self._project.workspace), job.name),
             "its command": job.command,
             "its arguments": job.args or (),
-            "its image": (spec.image, images[0]),
+            "its image": (spec.image, images.get(spec.image or "")),
             "its dir or path": (job.dir, job.path),
             "its constraints": spec.constraints and [*map(str, spec.constraints)],
             "its list of outputs": sorted(job.outputs),
         }
         if job.needs and (stale := self._stale_outputs(job)):
             values["what lies beside the outputs of a matrix that it needs"] = stale
-        for (name, service), image in zip(spec.services.items(), images[1:], strict=True):
+        for name, service in spec.services.items():
+            image = images.get(service.worker.image or "")
             passed = [os.environ.get(variable) for variable in service.worker.pass_env]
             values[f"its service {name}"] = msgspec.to_builtins(service.work()), image, passed
         values |= {f"pass_env {name}": os.environ.get(name) for name in spec.pass_env}

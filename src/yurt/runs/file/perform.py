@@ -15,7 +15,7 @@ from yurt.model.results import Kind, RunResult
 from yurt.model.starting import EngineOptions
 from yurt.runs import opening
 from yurt.runs.file.driver import Driver, RunOptions
-from yurt.runs.resume.remainder import AFTER_ITS_NEEDS, Remainder, remainder
+from yurt.runs.resume.plan import RunPlan, plan_resume
 from yurt.runs.session import (
     close_dead_runs,
     owning,
@@ -27,8 +27,6 @@ from yurt.scheduler.signals import Signals
 from yurt.sizing.fit import refuse_unschedulable
 from yurt.store.runs import NewRun
 from yurt.store.store import Store
-
-MOST_EXPLAINED = 10
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -51,7 +49,7 @@ class Request(Struct, frozen=True, kw_only=True):
             return opening.resumed_selection(self.resume, self.project, self.selection)
         return list(self.selection)
 
-    def work(self, store: Store) -> Remainder:
+    def work(self, store: Store) -> RunPlan:
         """The jobs of the run, and which of them are done already."""
         project, names, args = self.project, self.selection, self.args
         if previous := self.resume:
@@ -63,9 +61,9 @@ class Request(Struct, frozen=True, kw_only=True):
         if args is not None and project.takes_args(names[0]):
             project = project.with_args(names[0], args)
         if not previous:
-            return Remainder(project, project.select(names, only=self.only, defer=True))
+            return RunPlan(project, project.select(names, only=self.only, defer=True))
         only = self.only or previous.only
-        return remainder(store, int(previous.run), project, self.selected(), only=only)
+        return plan_resume(store, int(previous.run), project, self.selected(), only=only)
 
 
 def perform(store: Store, request: Request, observer: Observer, signals: Signals) -> RunResult:
@@ -117,7 +115,7 @@ async def run_file(store: Store, request: Request, observer: Observer, signals: 
     return opened.run.id
 
 
-def _main_job(work: Remainder, names: Sequence[str]) -> str | None:
+def _main_job(work: RunPlan, names: Sequence[str]) -> str | None:
     """The only job with a command; or else the only one named, which follows all the others."""
     left = [job for job in work.jobs if job.command and job.name not in work.done]
     if len(left) > 1 and len(names) == 1:
@@ -127,7 +125,7 @@ def _main_job(work: Remainder, names: Sequence[str]) -> str | None:
 
 
 def _begin(
-    store: Store, request: Request, work: Remainder, engine: Engine, owner: str
+    store: Store, request: Request, work: RunPlan, engine: Engine, owner: str
 ) -> opening.Opened:
     project, jobs = work.project, work.jobs
     new = NewRun(
@@ -147,13 +145,14 @@ def _begin(
 
 
 async def _resume(
-    store: Store, request: Request, left: Remainder, engine: Engine, owner: str, say: Say
+    store: Store, request: Request, left: RunPlan, engine: Engine, owner: str, say: Say
 ) -> opening.Opened:
     assert request.resume
     run, name = int(request.resume.run), request.options.engine
     if request.resume.engine == name:
         await refuse_other_cluster(store, engine, request.resume)
-    explain_repeats(left, say)
+    for line in left.explanations():
+        say(line)
     opened = opening.open_again(store, run, request.selected(), left, name, owner)
     if request.resume.engine == name:
         await engine.discard(opened.run.id_prefix, keep=opened.recoverable_workers())
@@ -162,12 +161,3 @@ async def _resume(
     with store.transaction():
         store.runs.set_cluster(run, engine.connection.name if engine.connection else None)
     return opened
-
-
-def explain_repeats(left: Remainder, say: Say) -> None:
-    causes = [each for each in left.repeated.items() if each[1] != AFTER_ITS_NEEDS]
-    causes += left.outdated.items()
-    for name, reason in causes[:MOST_EXPLAINED]:
-        say(f"{name} runs again, with the jobs that need it: {reason}")
-    if len(causes) > MOST_EXPLAINED:
-        say(f"and so do {len(causes) - MOST_EXPLAINED} more; --dry-run gives each reason")

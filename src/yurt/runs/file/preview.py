@@ -6,12 +6,12 @@ from typing import Any
 from msgspec.structs import asdict
 
 from yurt.engines.choose import connected
-from yurt.files.inputs import Inputs, total_size
 from yurt.model.results import Kind
 from yurt.model.specs import Service
 from yurt.policy.jobs.graph import in_order
 from yurt.policy.sizing.values import SizeKey
 from yurt.runs.file.perform import Request
+from yurt.runs.resume.inputs import input_bytes
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.sizes import JobSizes
 from yurt.scheduler.workers import limits_for, make_worker, new_record
@@ -31,13 +31,13 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
         jobs = [job for job in jobs if job.name not in left.done]
         observer.notice(f"run {request.resume.run}: {len(left.done)} done, {len(jobs)} left")
     run = LiveRun(0, Kind.RUN, "", "yurt-preview", project.name, project.workspace, 0.0, None)
-    inputs, found = Inputs(project.workspace), []
+    found = []
     async with connected(request.options, observer.notice) as engine:
         refuse_unschedulable(project.file, jobs, engine)
         sizer = JobSizer.of(store, project, observer.notice, elastic=engine.elastic)
         for job in jobs:
-            input_bytes = total_size(inputs.scan(job.inputs)) if job.inputs else None
-            sizes = JobSizes(job, SizeKey.of(job, input_bytes), limits_for(engine, job))
+            key = SizeKey.of(job, input_bytes(project.workspace, job))
+            sizes = JobSizes(job, key, limits_for(engine, job))
             sizes.settings = settings = sizes.next_settings(sizer)
             spec, now = sizer.worker_of(sizes.key), time.time()
             worker = make_worker(run, 0, sizes, new_record(sizes, 1, None, now, now))
@@ -46,8 +46,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                 {
                     "name": job.name,
                     "needs": job.needs,
-                    "runs_again_because": left.repeated.get(job.name)
-                    or left.outdated.get(job.name),
+                    "runs_again_because": left.reason_to_repeat(job.name),
                     "late": bool(job.stands_for),
                     "command": job.command,
                     "args": job.args or (),

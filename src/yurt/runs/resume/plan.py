@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from yurt.base.errors import InputError
 from yurt.config.names import named
 from yurt.config.project import Project
-from yurt.model.capabilities import capabilities_of
+from yurt.model.engines import is_remote
 from yurt.model.results import RunResult
 from yurt.model.scripts import shell_in
 from yurt.model.specs import Job
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from yurt.runs.cache.caching import RunCache
 
 MOST_EXPLAINED = 10
-AFTER_ITS_NEEDS = "a job that it needs runs again"
 
 _log = logging.getLogger(__name__)
 
@@ -40,20 +39,18 @@ class RunPlan(Struct):
     project: Project  # Each late matrix whose needs stand is matched in it.
     jobs: list[Job]
     done: set[str] = set()
-    repeated: dict[str, str] = {}  # The successes that do not stand, each with the reason.
+    repeated: dict[str, str] = {}  # The successes that no longer stand, each with the reason.
+    dependents: set[str] = set()  # The successes that run again only because a need does.
     #: The jobs that went on while yurt was down, but whose inputs have changed, with the reason.
     outdated: dict[str, str] = {}
-    followers: set[str] = set()  # The successes that are repeated only because a need is.
 
     def reason_to_repeat(self, name: str) -> str | None:
+        if name in self.dependents:
+            return "a job that it needs runs again"
         return self.repeated.get(name) or self.outdated.get(name)
 
     def explanations(self) -> Iterator[str]:
-        causes = [
-            item
-            for item in (self.repeated | self.outdated).items()
-            if item[0] not in self.followers
-        ]
+        causes = [*self.repeated.items(), *self.outdated.items()]
         for name, reason in causes[:MOST_EXPLAINED]:
             yield f"{name} runs again, with the jobs that need it: {reason}"
         if len(causes) > MOST_EXPLAINED:
@@ -98,7 +95,9 @@ def _plan(
         return changes.reason_to_repeat(job, records.ended(stored.id), stored.ready)
 
     records, header = Records(store.runs.folder_of(run)), store.runs.header(run)
-    goes_on = not header.ended and capabilities_of(header.engine).jobs_outlive_yurt
+    going_on = set[str]()
+    if is_remote(header.engine) and not header.ended:
+        going_on = {attempt.job for attempt in store.runs.open_attempts(run)}
     changes = FileChanges(project, records, store.folder, _stopped(header, records))
     succeeded, allowed, reasons, outdated = [], [], {}, {}
     shrunk = {before[name].family: name for name in left_a_matrix(project, before)}
@@ -108,7 +107,7 @@ def _plan(
         if stored.status is Status.FAILED and job.control.allow_failure:
             if does_the_same(job, stored):
                 allowed.append(job)
-        elif stored.status is Status.RUNNING and goes_on:
+        elif job.name in going_on:
             if reason := changes.reason_to_repeat(job, records.begun(stored.id), stored.ready):
                 outdated[job.name] = reason
         elif stored.status is Status.SUCCEEDED:
@@ -124,14 +123,13 @@ def _plan(
     needed = {need for job in jobs if job.name in unchanged and job.command for need in job.needs}
     unchanged |= {job.name for job in allowed if job.name in needed or job.family in needed}
     done = still_done(jobs, unchanged)
-    repeated = {name: reasons.get(name, AFTER_ITS_NEEDS) for name in succeeded if name not in done}
     _log.debug("run %d: %d jobs stand; these do not: %s", run, len(done), reasons | outdated)
-    return RunPlan(project, jobs, done, repeated, outdated, repeated.keys() - reasons.keys())
+    return RunPlan(project, jobs, done, reasons, set(succeeded) - done - reasons.keys(), outdated)
 
 
 def _stopped(run: RunResult, records: Records) -> int | None:
     """The file time after which no job of the run wrote, if that is known."""
-    if run.killed and not capabilities_of(run.engine).jobs_outlive_yurt:
+    if run.killed and not is_remote(run.engine):
         return records.death() or None
     return int(run.ended.timestamp() * 10**9) if run.ended else None
 

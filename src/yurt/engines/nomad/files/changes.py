@@ -6,11 +6,12 @@ import tarfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from yurt.base.errors import Say
 from yurt.base.procfs import status_field
-from yurt.engines.nomad.files.uploads import Progress
+from yurt.engines.nomad.progress import Progress
 from yurt.engines.nomad.task.task import Task
 from yurt.files.transfer.changes import LIST, Incoming
+from yurt.model.reasons import startup
+from yurt.model.starting import Waiting
 from yurt.net.nomad.api import CHUNK
 
 _HAS_PROGRAMS = (
@@ -34,7 +35,7 @@ def own_umask() -> str:
     return f"umask {status_field('self', 'Umask', 8):04o}"
 
 
-async def fetch(task: Task, folder: Path, waiting: Say) -> None:
+async def fetch(task: Task, folder: Path, waiting: Waiting) -> None:
     """Safe to repeat. Raises OSError, NomadError or Unreachable."""
     incoming, box = Incoming(folder), task.box.removeprefix("alloc/")
     status, output = await task.shell(_LIST_AFTER, box)
@@ -56,7 +57,7 @@ async def _names(paths: list[str]) -> AsyncIterator[bytes]:
         yield names[start : start + CHUNK]
 
 
-async def _download(task: Task, targets: dict[str, Path], waiting: Say) -> None:
+async def _download(task: Task, targets: dict[str, Path], waiting: Waiting) -> None:
     files = await task.files()
     for name, target in targets.items():
         if name not in files:
@@ -64,7 +65,7 @@ async def _download(task: Task, targets: dict[str, Path], waiting: Say) -> None:
         await _download_one(task, name, files[name]["Size"], target, waiting)
 
 
-async def _download_one(task: Task, name: str, size: int, target: Path, waiting: Say) -> None:
-    progress = Progress("brings back its files", size, waiting)
+async def _download_one(task: Task, name: str, size: int, target: Path, waiting: Waiting) -> None:
+    progress = Progress(startup.fetching_files, size, waiting)
     with target.open("wb") as file:
         await task.copy(name, 0, size, lambda data: progress.add(file.write(data)))

@@ -1,6 +1,7 @@
 """Decides which files a job gets, and puts its outputs into the workspace."""
 
 import asyncio
+import logging
 import os
 import tempfile
 from collections import ChainMap
@@ -24,11 +25,15 @@ from yurt.files.transfer.pack import Pack, PackFile
 from yurt.files.transfer.snapshot import Snapshot
 from yurt.files.transfer.unpack import names_in, unpack
 from yurt.files.undo.journals import with_journals
+from yurt.model.reasons import startup
 from yurt.model.specs import Job
+from yurt.model.starting import Waiting
 from yurt.model.worker import Worker
 
 SAY_AFTER_SECONDS = 2.0
 _EMPTY_ARCHIVE = bytes(1024)
+
+_log = logging.getLogger(__name__)
 
 
 class Shipment(Struct, frozen=True):
@@ -83,16 +88,16 @@ class Shipping:
         async with self._lock:
             return await asyncio.to_thread(self._snapshot(workspace).changed, job.inputs, made)
 
-    async def for_job(self, worker: Worker, waiting: Say) -> Shipment:
+    async def for_job(self, worker: Worker, waiting: Waiting) -> Shipment:
         """Raises OSError."""
         if not worker.spec.transfer:
             return Shipment()
-        if worker.archive:
+        if archive := worker.files.archive:
             async with self._lock:
-                pack = await asyncio.to_thread(self._archive, worker.archive)
-            return Shipment(git=pack, prefix=worker.archive_prefix)
+                pack = await asyncio.to_thread(self._archive, archive.path)
+            return Shipment(git=pack, prefix=archive.prefix)
         loop = asyncio.get_running_loop()
-        notice = loop.call_later(SAY_AFTER_SECONDS, waiting, "waits for its files to be packed")
+        notice = loop.call_later(SAY_AFTER_SECONDS, waiting, startup.PACKING)
         try:
             async with self._lock:
                 if found := await asyncio.to_thread(self._meddled_with, worker):
@@ -105,31 +110,34 @@ class Shipping:
             notice.cancel()
 
     def _meddled_with(self, worker: Worker) -> tuple[str, str] | None:
-        root, needed = worker.workspace, worker.needed_outputs
+        root, needed = worker.workspace, worker.files.needed_outputs
         return self._outputs.meddled_with(root, matches(root, needed).union(needed))
 
     def _for_job(self, worker: Worker) -> Shipment:
         root, snapshot = worker.workspace, self._snapshot(worker.workspace)
         # An output that is a link would lead nowhere on the node, or to a file that stays there.
-        own = matches(root, with_journals(worker.outputs)) - {"."}
+        own = matches(root, with_journals(worker.files.outputs)) - {"."}
         own = {path for path in own if not os.path.islink(root / path)}
-        tops = own | matches(root, with_journals(worker.needed_outputs))
-        inputs = worker.inputs and tuple(
-            path for path in worker.inputs if not is_within(path, tops)
+        tops = own | matches(root, with_journals(worker.files.needed_outputs))
+        inputs = worker.files.inputs and tuple(
+            path for path in worker.files.inputs if not is_within(path, tops)
         )
         packs = snapshot.packs_for(inputs)
         base = [pack for pack in packs if not pack.followed_links]
         overlay = [pack for pack in packs if pack.followed_links]
-        made = self._outputs.packs_for(root, tops, worker.name, with_failed=worker.follows_failure)
+        made = self._outputs.packs_for(
+            root, tops, worker.name, with_failed=worker.files.follows_failure
+        )
         _note_sent(worker, made, own)
         overlay += made
         replaced = tops.union(*(pack.followed_links for pack in overlay))
         present = ChainMap(*(pack.sources for pack in base))
         git, prefix = snapshot.git() if worker.spec.git else (None, "")
-        if worker.changes:
-            Incoming(worker.changes).begin(ChainMap(*(pack.files for pack in packs)))
+        if worker.files.changes:
+            Incoming(worker.files.changes).begin(ChainMap(*(pack.files for pack in packs)))
             if folders := named_folders(root, worker.command) - present.keys():
                 overlay.append(Pack(self._file, root, states_of(root, folders)))
+        _log.debug("%s: gets %d packs, and %d on top of them", worker.name, len(base), len(overlay))
         return Shipment(base, sorted(filter(present.__contains__, replaced)), overlay, git, prefix)
 
     async def bring_back(
@@ -149,11 +157,12 @@ class Shipping:
         unpacked = unpack(
             archive,
             root,
-            with_journals(worker.outputs),
+            with_journals(worker.files.outputs),
             worker_id=worker.id,
             sent=sent,
             made_by_others=self._outputs.made_since(sent),
         )
+        _log.debug("%s: its outputs change %d paths here", worker.name, len(unpacked.changed))
         if not succeeded:
             self._outputs.add_failed(root, unpacked, worker.name)
             return None
