@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.rigs.in_process import yurt_in_process
 from tests.rigs.stored import StoredRun
 from tests.rigs.workspace import YURT, hog
 from yurt.base.errors import InputError
@@ -38,7 +39,7 @@ def test_junit_and_the_report(work):
     assert "light-dark(" in page
     assert not any(word in page for word in ("src=", "<b>"))
     assert page.count("href=") == page.count('href="#')
-    work.yurt("show", "--report=again.html")
+    yurt_in_process(work, "show", "--report=again.html")
     assert (work / "again.html").read_text() == page
 
 
@@ -59,7 +60,7 @@ def test_a_path_that_cannot_be_written_is_refused(tmp_path, path):
 @pytest.mark.parametrize("path", ["yurt.yaml/report", "."])
 def test_a_bad_path_is_refused_before_the_run(work, path):
     work.jobs(a={"run": "touch ran"})
-    done = work.yurt("run", f"--report={path}")
+    done = yurt_in_process(work, "run", f"--report={path}")
     assert (done.returncode, path in done.stderr, (work / "ran").exists()) == (2, True, False)
 
 

@@ -3,11 +3,13 @@ import os
 import pty
 import subprocess
 from contextlib import closing, suppress
+from functools import partial
 
 import click
 import pytest
 
 import yurt
+from tests.rigs.in_process import yurt_in_process
 from tests.rigs.needs import until
 from tests.rigs.stored import StoredRun
 from tests.rigs.workspace import Workspace, await_file, hog, spike
@@ -19,16 +21,17 @@ from yurt.store.store import Store
 
 
 def test_a_newcomers_first_minute(work):
-    assert "yurt init" in work.yurt("run").stderr
-    assert work.yurt("init").returncode == 0
-    assert work.yurt("init").returncode == 2
-    assert work.yurt("check").stdout == "yurt.yaml is valid: 3 jobs\n"
-    assert "200 MiB, at most 800 MiB" in work.yurt("run", "--dry-run").stdout
-    assert work.yurt("runs").stdout == "no runs yet\n"
+    ask = partial(yurt_in_process, work)
+    assert "yurt init" in ask("run").stderr
+    assert [ask("init").returncode for _ in range(2)] == [0, 2]
+    assert ask("check").stdout == "yurt.yaml is valid: 3 jobs\n"
+    assert "200 MiB, at most 800 MiB" in ask("run", "--dry-run").stdout
+    assert ask("runs").stdout == "no runs yet\n"
     assert work.yurt("run").returncode == 0
-    assert work.yurt("logs", "test[suite=unit]").stdout == "testing unit in 200 MB\n"
-    assert "3 of 3 succeeded" in work.yurt("runs").stdout
-    assert json.loads(work.yurt("schema").stdout)["title"] == "yurt.yaml"
+    assert ask("logs", "test[suite=unit]").stdout == "testing unit in 200 MB\n"
+    assert "such as 'test[suite=integration]'" in ask("logs", "test").stderr
+    assert "3 of 3 succeeded" in ask("runs").stdout
+    assert json.loads(ask("schema").stdout)["title"] == "yurt.yaml"
 
 
 def test_what_a_job_sees(work):
@@ -157,7 +160,7 @@ def test_a_job_that_can_never_fit_starts_nothing(work, keys, message):
     assert result.code == 2
     assert message in result.json["error"]
     assert not (work / "ran").exists()
-    checked = work.yurt("check")
+    checked = yurt_in_process(work, "check")
     assert (checked.returncode, checked.stderr[:8]) == (0, "warning:")
     assert work.run("fine").code == 0
 
@@ -205,8 +208,8 @@ def test_resume_is_refused_while_the_run_lives_and_logs_follow_it(work):
     numbers = "".join(f"{number}\n" for number in range(1, 50001))
     assert following.stdout.read() == f"{numbers}try 2\n{numbers}"
     assert work.finish(running).returncode == 0
-    assert work.yurt("logs", "a", "--attempt", 1).stdout == f"try 1\n{numbers}"
-    assert work.yurt("logs", "a", "--attempt", 3).returncode == 2
+    assert yurt_in_process(work, "logs", "a", "--attempt", 1).stdout == f"try 1\n{numbers}"
+    assert yurt_in_process(work, "logs", "a", "--attempt", 3).returncode == 2
 
 
 def test_a_closed_pipe_does_not_stop_a_run(work):
@@ -232,7 +235,7 @@ def test_gc_keeps_sizes_and_the_run_that_can_be_resumed(work, cgroups):
     work.jobs(a={"run": "echo hello"}, b={"run": "false"})
     for _ in range(3):
         work.run()
-    assert work.yurt("gc").stdout.startswith("removed 0 runs")
+    assert yurt_in_process(work, "gc").stdout.startswith("removed 0 runs")
     assert work.yurt("gc", "--keep=0").stdout.startswith("removed 2 runs")
     assert [path.name for path in (work.state / "runs").iterdir()] == ["3"]
     assert json.loads(work.yurt("sizes", "--json").stdout)["jobs"][0]["runs"] == 3
@@ -302,7 +305,7 @@ def test_only_a_named_exec_is_learned(work, cgroups):
 )
 def test_a_mistake_gets_a_message(work, arguments):
     work.jobs(a={"run": "true"})
-    done = work.yurt(*arguments)
+    done = yurt_in_process(work, *arguments)
     assert (done.returncode, done.stderr[:6]) == (2, "yurt: ")
 
 

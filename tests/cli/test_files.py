@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.rigs.in_process import yurt_in_process
 from tests.rigs.workspace import Workspace
 
 pytestmark = pytest.mark.slow
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.slow
 def test_init_does_not_hide_a_file(work):
     (work / "yurt.yml").write_text("jobs: {a: {run: x}}")
     for flags in ((), ("-f", "./yurt.yaml")):
-        done = work.yurt("init", *flags)
+        done = yurt_in_process(work, "init", *flags)
         assert (done.returncode, "yurt.yml already exists" in done.stderr) == (2, True)
     assert not (work / "yurt.yaml").exists()
     assert "takes the place of ../yurt.yml" in work.shell("mkdir sub; cd sub; yurt init").stdout
@@ -21,10 +22,10 @@ def test_init_does_not_hide_a_file(work):
 
 def test_check_warns_and_reports_an_empty_glob(work):
     work.write("jobs: {a: {run: x, inputs: absent}}")
-    done = work.yurt("check")
+    done = yurt_in_process(work, "check")
     assert (done.returncode, done.stderr[:28]) == (0, "warning: yurt.yaml:1: inputs")
     work.write("jobs: {cc: {run: x, matrix: {f: {glob: '*.c'}}}, lint: {run: 'true'}}")
-    done = work.yurt("check")
+    done = yurt_in_process(work, "check")
     assert (done.returncode, "no file matches *.c" in done.stderr) == (2, True)
     assert work.run("lint").statuses == {"lint": "succeeded"}
 

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.rigs.http import request
+from tests.rigs.in_process import yurt_in_process
 from tests.rigs.needs import need_programs
 
 
@@ -22,7 +23,7 @@ from tests.rigs.needs import need_programs
     ],
 )
 def test_what_cannot_be_honoured_is_refused_with_what_to_do(work, flags, advice):
-    done = work.yurt("serve", *flags)
+    done = yurt_in_process(work, "serve", *flags)
     assert (done.returncode, advice in done.stderr) == (2, True)
 
 

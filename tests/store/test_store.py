@@ -8,6 +8,7 @@ from contextlib import closing, nullcontext
 import pytest
 
 import yurt
+from tests.rigs.in_process import yurt_in_process
 from tests.rigs.needs import ROOT
 from yurt.model.results import UsageTrace, Waits
 from yurt.pools import rosters
@@ -50,7 +51,7 @@ def test_a_newer_store_is_refused_untouched(work):
 def test_a_damaged_store_gets_a_way_out(work):
     work.state.mkdir()
     (work.state / database.FILE_NAME).write_text("not a database" * 100)
-    done = work.yurt("runs")
+    done = yurt_in_process(work, "runs")
     assert done.returncode == 3
     assert "move it aside" in done.stderr
 
@@ -75,9 +76,9 @@ def test_what_a_release_stored_opens_whole(work, fixture):
         else:
             assert now == then
 
-    shown = work.yurt("show", "1", "--json").stdout.replace(f"{work.state}/", "")
+    shown = yurt_in_process(work, "show", "1", "--json").stdout.replace(f"{work.state}/", "")
     assert_within(json.loads((fixture / "run.json").read_text()), json.loads(shown))
-    assert work.yurt("logs", "fails", "--run=1").stdout == "broken\n"
+    assert yurt_in_process(work, "logs", "fails", "--run=1").stdout == "broken\n"
     assert work.run("--dry-run").jobs["grows"]["memory_bytes"] > 30 * 2**20
     (roster,) = (work.state / "pools/rosters").iterdir()
     assert [slot.generation for slot in rosters.decode(roster.read_bytes()).slots] == [1, 1]

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from msgspec import to_builtins
@@ -182,5 +181,5 @@ def test_rewording_what_is_stored_changes_no_phase_status_or_summary(store):
 
 
 def test_every_kind_is_documented():
-    page = Path(ROOT, "docs/commands.md").read_text()
+    page = (ROOT / "docs/commands.md").read_text()
     assert [kind for kind in Why if not re.search(rf"^\| [^|]*`{kind}`", page, re.MULTILINE)] == []
