@@ -1,5 +1,6 @@
 """Ending as a shell expects: a shell stops its script only if the program died of the Ctrl-C."""
 
+import atexit
 import os
 import resource
 import signal
@@ -22,9 +23,15 @@ def is_in_foreground() -> bool:
 
 
 def leave(status: int) -> NoReturn:
-    """A negative status is a signal to die of."""
+    """End the process. A negative status is a signal to die of."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # yurt's core would replace the job's.
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-    sys.exit(128 - status if status < 0 else status)  # PID 1 does not die of its own signals.
+        status = 128 - status  # PID 1 does not die of its own signals.
+    # Skip the interpreter's teardown, which only frees memory and takes a twentieth of a short run.
+    atexit._run_exitfuncs()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)

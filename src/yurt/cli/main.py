@@ -19,9 +19,7 @@ def main() -> None:
     from yurt.cli import exiting, group
 
     watchdog.end_process_on_term()
-    status = group.run()
-    gc.freeze()  # Spares the last collection, of objects that are about to vanish anyway.
-    exiting.leave(status)
+    exiting.leave(group.run())
 
 
 def _reserve_closed_streams() -> None:
@@ -42,9 +40,3 @@ def _undo_locale_coercion() -> None:
         del os.environ["LC_CTYPE"]
         if "LC_CTYPE" in given:
             os.environ["LC_CTYPE"] = given["LC_CTYPE"]
-
-
-def __getattr__(name: str) -> object:
-    from yurt.cli import group
-
-    return getattr(group, name)

@@ -221,14 +221,6 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         if notes := [*self.empty_globs.values(), *self.nomad_obstacles]:
             raise self._error(notes)
 
-    def empty_glob_errors(self) -> str:
-        """A line for each family whose values are missing."""
-        return "\n".join(self._located(self.empty_globs.values()))
-
-    def nomad_errors(self) -> list[str]:
-        """A line for each setting under `nomad` that cannot work."""
-        return self._located(self.nomad_obstacles)
-
     def warnings_for(
         self, jobs: Iterable[Job], pools: Iterable[str] = (), *, sends_inputs: bool = False
     ) -> list[str]:

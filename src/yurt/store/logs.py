@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from yurt.base.tails import TAIL_BYTES as TAIL_BYTES
-from yurt.base.tails import read_tail
+from yurt.base.tails import TAIL_BYTES, read_tail
 
 _ESCAPES = (
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?)"

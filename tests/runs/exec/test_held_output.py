@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.rigs.in_process import with_constant
 from tests.rigs.workspace import await_file
 from yurt.base.streams import captures
 
@@ -69,6 +70,7 @@ def test_a_conversation_on_one_socket_is_not_held(work):
 
 @pytest.mark.slow
 def test_a_terminal_is_told_that_output_is_held(work):
+    work.prefix = with_constant("yurt.base.streams.attempts", "SAY_HELD_AFTER_SECONDS", 0.05)
     screen, terminal = os.openpty()
     script = f"echo row; {await_file('seen')}"
     running = work.start(*EXEC.split()[1:], "sh", "-c", script, stderr=terminal)

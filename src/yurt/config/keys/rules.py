@@ -22,7 +22,6 @@ from yurt.config.document.kinds import (
 )
 from yurt.config.document.nodes import Node, Scalar, Sequence
 from yurt.config.keys.words import ENVIRONMENT
-from yurt.config.modifiers import installed_modifiers as installed_modifiers
 from yurt.config.modifiers import parse_modifier
 from yurt.model.rules import Curve, Rule, Step, Wait
 from yurt.model.states import Outcome

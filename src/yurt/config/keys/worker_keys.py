@@ -26,9 +26,7 @@ from yurt.config.document.kinds import (
 from yurt.config.document.nodes import Mapping, Node, Sequence
 from yurt.config.keys.rules import RULES
 from yurt.config.keys.words import ENVIRONMENT, literal_in
-from yurt.config.worker_values import parse_cpu_or_all as parse_cpu_or_all
-from yurt.config.worker_values import parse_image as parse_image
-from yurt.config.worker_values import parse_memory_or_auto as parse_memory_or_auto
+from yurt.config.worker_values import parse_cpu_or_all, parse_image, parse_memory_or_auto
 from yurt.model.constraints import parse_constraint
 from yurt.model.specs import Memory
 

@@ -7,8 +7,7 @@ from yurt.config.document.kinds import NAME, Scope, as_mapping, record
 from yurt.config.document.nodes import Mapping
 from yurt.config.keys.services import SERVICES, read_service
 from yurt.config.keys.worker_keys import OWN_KEYS, PER_CPU_KEYS, Layer
-from yurt.config.worker_values import ALL, AUTO
-from yurt.config.worker_values import conflicts as conflicts
+from yurt.config.worker_values import ALL, AUTO, conflicts
 from yurt.model.specs import Service, Site, WorkerSpec
 
 WORKER_KEYS = {**OWN_KEYS, "services": SERVICES}
