@@ -82,14 +82,17 @@ class Machine(Observer):
             yield self.engine()
 
         with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
-            loop, began = runner.get_loop(), time.time()
+            loop, began, errors = runner.get_loop(), time.time(), []
+            loop.set_exception_handler(lambda _, error: errors.append(error))
             clocks = SimpleNamespace(
                 CLOCK_BOOTTIME=None,
                 clock_gettime=lambda _: loop.time(),
                 time=lambda: began + loop.time() - 1,
             )
             with patch.object(clock, "time", clocks), patch.object(perform, "connected", connected):
-                return runner.run(together())
+                results = runner.run(together())
+        assert not errors
+        return results
 
     def engine(self):
         return MemoryEngine(self.options, on_start=self._started)
@@ -149,7 +152,7 @@ class Machine(Observer):
 
     def after_a_kill(self, folder):
         """This machine as it would be if all its yurts were killed now, in another state folder."""
-        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns("yurt.db*", "bell"))
+        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns("yurt.db*", "wake"))
         with (
             closing(sqlite3.connect(self.folder / "yurt.db")) as source,
             closing(sqlite3.connect(folder / "yurt.db")) as copy,
