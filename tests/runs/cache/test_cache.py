@@ -9,8 +9,10 @@ import stat
 import pytest
 
 import yurt
+from tests.rigs.in_process import yurt_in_process
 from tests.rigs.results import ran, tries
 from tests.rigs.workspace import await_file
+from yurt.files import scanner
 
 COPY = {"inputs": ["in"], "outputs": ["out"], "cache": True, "run": "rm -rf out; cp -a in out"}
 
@@ -67,6 +69,14 @@ def test_an_edit_that_keeps_size_and_time_is_noticed_and_going_back_hits(run, wo
     assert (miss(run()), tree(work / "out")) == (None, tree(work / "in"))
 
 
+def test_a_miss_hashes_a_settled_input_once(run, work, monkeypatch):
+    reads, hash_of = [], scanner.hash_of
+    monkeypatch.setattr(scanner, "has_settled", lambda *_: True)
+    monkeypatch.setattr(scanner, "hash_of", lambda file: reads.append(file) or hash_of(file))
+    assert miss(run(file(a=COPY))) == "nothing is stored for it"
+    assert reads.count(str(work / "in/x")) == 1
+
+
 def test_what_lies_behind_a_link_is_an_input(run, work):
     (work.root / "elsewhere").mkdir()
     (work / "in/link").symlink_to(work.root / "elsewhere")
@@ -89,9 +99,8 @@ def test_each_part_of_the_key_is_named_and_the_size_is_none(run, work, monkeypat
     (work / ".env").write_text("A=2")
     assert miss(run()) == "env A changed"
     assert miss(run(file(top, a=job | {"run": job["run"] + ";"}))) == "its command changed"
-    assert not any(
-        b"hunter2" in each.read_bytes() for each in work.state.rglob("*") if each.is_file()
-    )
+    stored = (path.read_bytes() for path in work.state.rglob("*") if path.is_file())
+    assert not any(b"hunter2" in content for content in stored)
 
 
 def test_a_needs_outputs_count_by_content(run, work):
@@ -167,9 +176,9 @@ def test_gc_keeps_what_was_used_last_and_show_says_why_it_ran(run, work):
         return miss(run(file(a=COPY)))
 
     assert [bool(build(letter)) for letter in "abca"] == [True, True, True, False]
-    assert "removed 3 MiB from the cache" in work.yurt("gc", "--cache-size=7MB").stdout
+    assert "removed 3 MiB from the cache" in yurt_in_process(work, "gc", "--cache-size=7MB").stdout
     assert [bool(build(letter)) for letter in "cab"] == [False, False, True]
-    assert "cache miss: its input in/x changed" in work.yurt("show").stdout
+    assert "cache miss: its input in/x changed" in yurt_in_process(work, "show").stdout
 
 
 def test_two_runs_do_not_write_one_output_at_once(work):
@@ -261,4 +270,4 @@ def test_a_merge_that_read_the_result_of_a_part_that_has_gone_runs_again_after_a
 def test_a_job_whose_inputs_all_match_nothing_is_never_a_hit(run, work):
     text = file(a={"dir": "in", "inputs": ["x"], "cache": True, "run": "true"})
     assert [miss(run(text)) for _ in "12"] == ["no file matches its inputs"] * 2
-    assert "so write in/x" in work.yurt("check").stderr
+    assert "so write in/x" in yurt_in_process(work, "check").stderr

@@ -5,9 +5,8 @@ import os
 import pytest
 
 from tests.rigs.needs import until
+from tests.rigs.results import statuses, tries
 from tests.rigs.workspace import await_file
-
-pytestmark = pytest.mark.slow
 
 APPEND = "echo row >>out/table; rm out/stale; echo half >out/new"
 TWICE = [{"when": "exit", "attempts": 2}]
@@ -19,8 +18,9 @@ def table(work):
     return work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["failure", "cancel", "kill"])
-def test_the_attempt_is_undone_and_a_later_edit_is_not(table, ending):
+def test_the_attempt_is_undone_and_a_later_edit_is_not(run, table, ending):
     wait = "false" if ending == "failure" else "sleep 3000"
     script = f"[ ! -e out/new ]; {APPEND}; echo >began; [ -e fixed ] || {wait}"
     table.jobs(a={"outputs": ["out"], "run": script})
@@ -32,33 +32,37 @@ def test_the_attempt_is_undone_and_a_later_edit_is_not(table, ending):
     if ending == "kill":
         until((table.state / "runs/1/swept").exists, "the cleanup")
     table.shell("touch fixed; sleep 0.02; echo mine | tee out/notes out/added")
-    result = table.run("--resume")
-    assert (result.code, table.lines("out/table")) == (0, ["header", "row"]), result
+    assert (run(resume=True).ok, table.lines("out/table")) == (True, ["header", "row"])
     assert table.lines("out/notes") == table.lines("out/added") == ["mine"]
     assert not (table.state / "runs/1/copies").exists()
 
 
-def test_an_edit_on_top_of_the_attempts_rows_is_neither_lost_nor_doubled(table):
+def test_an_edit_on_top_of_the_attempts_rows_is_neither_lost_nor_doubled(run, table):
     table.jobs(a={"outputs": ["out"], "run": "echo row >>out/table; test -e fixed"})
-    table.shell("yurt run; echo mine >>out/table; touch fixed")
-    result = table.run("--resume")
-    assert (result.code, table.lines("out/table")) == (1, ["header", "row", "mine"])
-    assert "added to what an earlier attempt wrote in out/table" in result.last("a")["detail"]
+    run()
+    table.shell("echo mine >>out/table; touch fixed")
+    result = run(resume=True)
+    assert (result.ok, table.lines("out/table")) == (False, ["header", "row", "mine"])
+    assert (
+        "added to what an earlier attempt wrote in out/table" in result.job("a").attempts[-1].detail
+    )
 
 
-def test_successes_that_are_repeated_are_undone_in_turn(table):
+def test_successes_that_are_repeated_are_undone_in_turn(run, table):
     adds = {"outputs": ["out"], "run": "echo $YURT_JOB $(cat in) >>out/table"}
     table.jobs(
         a={"inputs": ["in"], **adds},
         b={"needs": "a", **adds},
         c={"needs": "b", "run": "grep new in"},
     )
-    table.shell("echo old >in; yurt run; echo new >in")
-    assert table.run("--resume").code == 0
+    (table / "in").write_text("old")
+    run()
+    (table / "in").write_text("new")
+    assert run(resume=True).ok
     assert table.lines("out/table") == ["header", "a new", "b new"]
 
 
-def test_what_cannot_be_put_back_stops_a_retry_and_a_resume_until_that_is_meant(table):
+def test_what_cannot_be_put_back_stops_a_retry_and_a_resume_until_that_is_meant(run, table):
     job = {
         "outputs": ["out"],
         "retry": TWICE,
@@ -66,25 +70,26 @@ def test_what_cannot_be_put_back_stops_a_retry_and_a_resume_until_that_is_meant(
     }
     table.jobs(a=job)
     (table / "only").write_text("copy\n")
-    for flags, words in (([], "not retried"), (["--resume"], "not resumed")):
-        result = table.run(*flags)
-        assert (result.code, result.outcomes("a")) == (1, ["exit"])
-        assert result.jobs["a"]["reason"].startswith(f"{words}: out/only cannot be put back")
+    for resume, words in ((False, "not retried"), (True, "not resumed")):
+        result = run(resume=resume)
+        assert (result.ok, tries(result)) == (False, {"a": 1})
+        assert result.job("a").reason.startswith(f"{words}: out/only cannot be put back")
     table.jobs(a=job | {"keep_outputs": True})
-    assert (table.run("--resume").code, table.read("out/only")) == (0, "copy\n")
+    assert (run(resume=True).ok, table.read("out/only")) == (True, "copy\n")
 
 
-def test_rows_are_not_doubled_in_a_folder_that_jobs_share(table):
+def test_rows_are_not_doubled_in_a_folder_that_jobs_share(run, table):
     script = f"echo row >>out/mine; {await_file('out/theirs')}; [ $YURT_ATTEMPT = 2 ]"
     table.jobs(
         a={"outputs": ["out"], "retry": TWICE, "run": script},
         b={"outputs": ["out"], "run": f"{await_file('out/mine')}; echo b >out/theirs"},
     )
-    result = table.run()
-    assert (result.statuses, table.read("out/theirs")) == ({"a": "failed", "b": "succeeded"}, "b\n")
+    assert statuses(run()) == {"a": "failed", "b": "succeeded"}
+    assert table.read("out/theirs") == "b\n"
 
 
-def test_a_kill_undoes_the_jobs_that_shared_a_folder_but_not_one_that_had_ended(table):
+@pytest.mark.slow
+def test_a_kill_undoes_the_jobs_that_shared_a_folder_but_not_one_that_had_ended(run, table):
     def adds(name):
         script = f"echo {name} >>{name}/table; echo >began-$MATRIX_N; [ -e fixed ] || sleep 3000"
         return {"matrix": {"n": [1, 2]}, "cpu": 0.1, "outputs": [name], "run": script}
@@ -99,24 +104,25 @@ def test_a_kill_undoes_the_jobs_that_shared_a_folder_but_not_one_that_had_ended(
     running.kill()
     table.finish(running)
     (table / "fixed").touch()
-    result = table.run("--resume")
-    assert (result.code, result.outcomes("b"), table.read("out/b")) == (0, ["ok"], "b\n")
+    result = run(resume=True)
+    assert (result.ok, tries(result)["b"], table.read("out/b")) == (True, 1, "b\n")
     assert table.lines("out/table") == ["header", "out", "out"]
 
 
-def test_named_pipes_among_inputs_and_outputs_are_never_opened(work):
+def test_named_pipes_among_inputs_and_outputs_are_never_opened(run, work):
     work.shell("mkdir in out; mkfifo in/pipe out/pipe pipe; touch in/file")
     keys = {"inputs": ["in", "pipe"], "cache": True}
     work.jobs(
         a={"outputs": ["out"], "retry": TWICE, "run": "rm out/pipe; mkfifo out/new; [ $YURT_ATTEMPT = 2 ]", **keys},
         b={"needs": "a", "run": "test -e fixed", **keys},
     )  # fmt: skip
-    assert work.run().outcomes("a") == ["exit", "ok"]
+    assert [attempt.outcome for attempt in run().job("a").attempts] == ["exit", "ok"]
     (work / "fixed").touch()
-    result = work.run("--resume")
-    assert (result.code, len(result.outcomes("a")), os.listdir(work / "out")) == (0, 2, ["new"])
+    result = run(resume=True)
+    assert (result.ok, tries(result)["a"], os.listdir(work / "out")) == (True, 2, ["new"])
 
 
+@pytest.mark.slow
 def test_a_file_of_another_run_in_the_same_folder_stays(table):
     script = f"echo >began; {await_file('go')}; [ $YURT_ATTEMPT = 2 ]"
     table.jobs(

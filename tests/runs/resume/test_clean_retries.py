@@ -1,10 +1,8 @@
 """A retry starts as the first attempt did."""
 
-import re
-
 import pytest
 
-from tests.rigs.workspace import await_file, spike
+from tests.rigs.workspace import spike
 from yurt.base.streams.replays import REPLAYED_BYTES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
@@ -59,31 +57,3 @@ def test_a_retry_does_not_see_what_the_killed_attempt_made(work):
         "dist/renamed:before",
     ]
     assert "put back dist/grows, dist/old, dist/renamed and removed new/renamed" in result.stderr
-
-
-def test_a_removed_output_may_have_been_the_only_copy(work):
-    (work / "in").write_text("only a\n")
-    script = f"mkdir out; [ ! -e in ] || {{ sed -i s/a/b/ in; mv in out; }}; {FIRST_DIES}"
-    work.jobs(a={"memory": "30MB", "outputs": ["out"], "run": script})
-    copies = re.search("removed out/in for the retry; copies are in (.*)", work.run().stderr)[1]
-    assert (work / copies / "out/in").read_text() == "only b\n"
-
-
-def test_checkpoints_and_the_last_attempts_files_stay(work):
-    script = "echo $YURT_ATTEMPT >>$YURT_JOB; exit 1"
-    retry = [{"when": "exit", "attempts": 2}]
-    work.jobs(
-        kept={"keep_outputs": True, "outputs": ["kept"], "run": script, "retry": retry},
-        reset={"outputs": ["reset"], "run": script, "retry": retry},
-    )
-    work.run()
-    assert (work.lines("kept"), work.lines("reset")) == (["1", "2"], ["2"])
-
-
-def test_what_a_neighbour_made_in_a_shared_folder_stays(work):
-    work.jobs(
-        dies={"memory": "30MB", "outputs": ["dist"], "run": f"touch began; {await_file('dist/theirs')}; {FIRST_DIES}"},
-        other={"outputs": ["dist"], "run": f"{await_file('began')}; mkdir dist; echo >dist/theirs"},
-    )  # fmt: skip
-    result = work.run()
-    assert (result.code, work.read("dist/theirs")) == (0, "\n")

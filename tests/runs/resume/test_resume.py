@@ -4,13 +4,13 @@ import os
 
 import pytest
 
-from tests.rigs.workspace import YURT
+from tests.rigs.in_process import yurt_in_process
+from tests.rigs.results import tries
+from tests.rigs.workspace import YURT, Result
 from yurt.model.specs import Job, WorkerSpec
 from yurt.model.states import Status
 from yurt.runs.resume.plan import does_the_same
 from yurt.store.runs import StoredJob
-
-pytestmark = pytest.mark.slow
 
 
 def pipeline(work, **keys):
@@ -23,15 +23,21 @@ def pipeline(work, **keys):
 
 
 @pytest.fixture
-def failed(work):
+def failed(run, work):
     (work / "src").mkdir()
     (work / "src/a").write_text("old")
     (work / "src/b").write_text("old")
     pipeline(work)
-    assert work.run().code == 1
+    assert not run().ok
     (work.root / "trail").write_text("")
     (work.root / "fixed").touch()
     return work
+
+
+def why_again(work):
+    """Each job that is left to do, with the reason if it had succeeded."""
+    jobs = Result(yurt_in_process(work, "run", "--json", "--resume", "--dry-run")).jobs
+    return {name: job["runs_again_because"] for name, job in jobs.items()}
 
 
 def repeated(work):
@@ -48,28 +54,24 @@ def repeated(work):
         ("sed -i 's/cp src/cp -p src/' yurt.yaml", "its definition changed"),
     ],
 )
-def test_a_change_repeats_the_job_and_its_dependents(failed, change, reason):
+def test_a_change_repeats_the_job_and_its_dependents(run, failed, caplog, change, reason):
     failed.shell(change)
-    preview = failed.run("--resume", "--dry-run").jobs
-    assert [job["runs_again_because"] for job in preview.values()] == [
-        reason,
-        "a job that it needs runs again",
-        None,
-    ]
+    assert list(why_again(failed).values()) == [reason, "a job that it needs runs again", None]
     assert repeated(failed) == []
-    result = failed.run("--resume")
-    assert (result.code, repeated(failed)) == (0, ["prepare", "upload"])
-    assert f"prepare runs again, with the jobs that need it: {reason}" in result.stderr
+    assert (run(resume=True).ok, repeated(failed)) == (True, ["prepare", "upload"])
+    assert [line for line in caplog.messages if "runs again" in line] == [
+        f"prepare runs again, with the jobs that need it: {reason}"
+    ]
 
 
-def test_a_touch_a_size_a_timeout_and_a_rule_repeat_nothing(failed):
+def test_a_touch_a_size_a_timeout_and_a_rule_repeat_nothing(run, failed):
     os.utime(failed / "src/a", (1, 1))
     pipeline(failed, memory="1GB", cpu=0.5, timeout="1h", retry=[{"when": "exit"}])
-    assert list(failed.run("--resume", "--dry-run").jobs) == ["last"]
-    assert (failed.run("--resume").code, repeated(failed)) == (0, [])
+    assert list(why_again(failed)) == ["last"]
+    assert (run(resume=True).ok, repeated(failed)) == (True, [])
 
 
-def test_outputs_and_the_file_itself_are_no_change_to_the_whole_workspace(work):
+def test_outputs_and_the_file_itself_are_no_change_to_the_whole_workspace(run, work):
     def write(memory):
         work.jobs(
             a={"inputs": ["."], "outputs": ["made"], "memory": memory, "run": "echo >>made"},
@@ -77,23 +79,27 @@ def test_outputs_and_the_file_itself_are_no_change_to_the_whole_workspace(work):
         )
 
     write("50MB")
-    work.run()
+    run()
     write("60MB")
-    assert len(work.run("--resume").outcomes("a")) == 1
+    assert tries(run(resume=True)) == {"a": 1, "b": 2}
 
 
-def test_a_matrix_that_has_lost_a_job_repeats_what_needs_it_once(work):
+def test_a_matrix_that_has_lost_a_job_repeats_what_needs_it_once(run, work, caplog):
     work.jobs(
         each={"matrix": {"f": {"glob": "*.c"}}, "run": "true"},
         link={"needs": "each", "run": "true"},
         last={"needs": "link", "run": "false"},
     )
-    work.shell("touch a.c b.c; yurt run; rm b.c")
-    assert "each[f=b.c], which it needed, has left" in work.run("--resume").stderr
+    work.shell("touch a.c b.c")
+    run()
+    (work / "b.c").unlink()
+    run(resume=True)
+    assert "each[f=b.c], which it needed, has left" in caplog.text
     result = work.run("--resume")
     assert (len(result.outcomes("link")), "ok on attempt" in result.stderr) == (2, False)
 
 
+@pytest.mark.slow
 def test_an_earlier_run_is_taken_up_and_is_then_the_latest(failed):
     failed.run("upload")
     failed.yurt("exec", "--", "true")
@@ -104,9 +110,10 @@ def test_an_earlier_run_is_taken_up_and_is_then_the_latest(failed):
         (["--resume", "--run=3"], "cannot be resumed"),
         (["--resume", "--run=9"], "no run '9'"),
     ):
-        assert message in failed.run(*flags).json["error"]
+        assert message in yurt_in_process(failed, "run", *flags).stderr
 
 
+@pytest.mark.slow
 def test_an_exec_inside_a_job_does_not_hide_the_run(work):
     work.jobs(build={"run": f"{YURT} exec -- echo inner; exit 1"})
     work.run()
@@ -114,6 +121,7 @@ def test_an_exec_inside_a_job_does_not_hide_the_run(work):
     assert work.show("2").json["kind"] == "exec"
 
 
+@pytest.mark.slow
 def test_each_command_finds_the_run_that_has_what_it_wants(work):
     work.jobs(a={"run": "echo of a"}, slow={"run": "echo >began; sleep 3000"}, b={"run": "true"})
     (work / "other.yaml").write_text("jobs: {a: {run: echo of the other file; false}}")
@@ -130,7 +138,7 @@ def test_each_command_finds_the_run_that_has_what_it_wants(work):
     assert work.finish(running).returncode == 130
 
 
-def test_edits_are_seen_behind_links_outside_the_workspace_and_among_later_outputs(work):
+def test_edits_are_seen_behind_links_outside_the_workspace_and_among_later_outputs(run, work):
     work.shell("mkdir src lib text; ln -s ../lib src/lib; touch lib/a text/a ../vars")
     work.jobs(
         linked={"inputs": ["src"], "run": "true"},
@@ -138,11 +146,10 @@ def test_edits_are_seen_behind_links_outside_the_workspace_and_among_later_outpu
         early={"inputs": ["text"], "run": "true"},
         late={"needs": "early", "outputs": ["text"], "run": "echo >text/made; false"},
     )
-    work.run()
-    assert list(work.run("--resume", "--dry-run").jobs) == ["late"]
+    run()
+    assert list(why_again(work)) == ["late"]
     work.shell("echo A=1 | tee lib/a text/a ../vars")
-    jobs = work.run("--resume", "--dry-run").jobs
-    assert {name: job["runs_again_because"] for name, job in jobs.items()} == {
+    assert why_again(work) == {
         "linked": "its input lib/a changed",
         "outside": "its env file ../vars changed",
         "early": "its input text/a changed",

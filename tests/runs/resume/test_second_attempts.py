@@ -1,6 +1,7 @@
-"""Putting outputs back never corrupts a database, or takes away all that is left of an input."""
+"""Putting outputs back never corrupts a database, or takes away what nothing can make again."""
 
 import os
+import re
 import sqlite3
 import sys
 from contextlib import closing
@@ -8,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.rigs.results import tries
+from tests.rigs.workspace import await_file
 
 TWICE = [{"when": "exit", "attempts": 2}]
 LOAD = """
@@ -106,3 +108,39 @@ def test_a_resume_says_once_that_an_attempt_made_no_copies(run, work, caplog):
     (work.state / "runs/1/1.files").unlink()
     assert (run(resume=True).ok, run(resume=True).ok) == (False, True)
     assert caplog.text.count("a: cannot put back rows") == 1
+
+
+def test_a_removed_output_may_have_been_the_only_copy(run, work, caplog):
+    (work / "in").write_text("only a\n")
+    script = "mkdir out; [ ! -e in ] || { sed -i s/a/b/ in; mv in out; false; }"
+    work.jobs(a={"outputs": ["out"], "retry": TWICE, "run": script})
+    run()
+    copies = re.search("removed out/in for the retry; copies are in (.*)", caplog.text)[1]
+    assert (work / copies / "out/in").read_text() == "only b\n"
+
+
+def test_checkpoints_and_the_last_attempts_files_stay(run, work):
+    fails = {"run": "echo $YURT_ATTEMPT >>$YURT_JOB; exit 1", "retry": TWICE}
+    work.jobs(
+        kept=fails | {"keep_outputs": True, "outputs": ["kept"]},
+        reset=fails | {"outputs": ["reset"]},
+    )
+    run()
+    assert (work.lines("kept"), work.lines("reset")) == (["1", "2"], ["2"])
+
+
+def test_what_a_neighbour_made_in_a_shared_folder_stays(run, work):
+    fails_once = f"touch began; {await_file('dist/theirs')}; [ $YURT_ATTEMPT = 2 ]"
+    writes = f"{await_file('began')}; mkdir dist; echo >dist/theirs"
+    work.jobs(
+        a={"outputs": ["dist"], "retry": TWICE, "run": fails_once},
+        b={"outputs": ["dist"], "run": writes},
+    )
+    assert (run().ok, work.read("dist/theirs")) == (True, "\n")
+
+
+def test_an_output_whose_name_is_not_utf8_is_put_back_on_a_resume(run, work):
+    (work / "out").mkdir()
+    (odd := work / os.fsdecode(b"out/\xff")).write_text("old\n")
+    work.jobs(a={"outputs": ["out"], "run": "echo row | tee -a out/*; [ $YURT_ATTEMPT = 2 ]"})
+    assert (run().ok, run(resume=True).ok, odd.read_text()) == (False, True, "old\nrow\n")
