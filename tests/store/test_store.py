@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -12,8 +13,8 @@ from tests.rigs.in_process import yurt_in_process
 from tests.rigs.needs import ROOT
 from yurt.model.results import UsageTrace, Waits
 from yurt.pools import rosters
-from yurt.store import database
-from yurt.store.cache import Cache, Entry
+from yurt.store import database, locks
+from yurt.store.cache import Cache, CacheEntry
 from yurt.store.schema import MIGRATIONS
 from yurt.store.store import Store
 
@@ -103,7 +104,7 @@ def test_format_4_converts_what_earlier_formats_left_out(tmp_path):
             INSERT INTO scalings VALUES ('event', 5, '{}', NULL);
         """)
     (run := tmp_path / "runs/1").mkdir(parents=True)
-    (cache := Cache(tmp_path)).put_entry("key", entry := Entry({"inputs": b"1"}, {}, {}))
+    (cache := Cache(tmp_path)).put_entry("key", entry := CacheEntry({"inputs": b"1"}, {}, {}))
     with Store(tmp_path) as store:
         cache.shrink(0)
         assert cache.kept_entry("key", run) == entry
@@ -114,6 +115,23 @@ def test_format_4_converts_what_earlier_formats_left_out(tmp_path):
     first = result.job("grows").attempts[0]
     assert first.waits == Waits()
     assert abs((result.job("grows").ready - first.started).total_seconds()) < 0.002
+
+
+def test_the_writer_is_looked_for_only_once_commits_have_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "_commits_seen", {})
+    monkeypatch.setattr(locks, "writer_of", lambda _: os.getpid())
+    with closing(database.connect(tmp_path)) as db, closing(database.connect(tmp_path)) as rival:
+        db.execute("PRAGMA busy_timeout = 0")
+        names_writer = []
+        for has_committed in (True, True, False):
+            if has_committed:
+                rival.execute("INSERT INTO usage (trace) VALUES ('')")
+                rival.commit()
+                database.transaction(rival)
+            with pytest.raises(database.Locked) as locked:
+                database.transaction(db, patience=0)
+            names_writer.append(str(os.getpid()) in str(locked.value))
+    assert names_writer == [False, False, True]
 
 
 HOLDER = """

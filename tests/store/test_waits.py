@@ -71,6 +71,13 @@ def test_a_wait_for_a_lock_stays_on_the_timeline_of_a_job_that_now_waits_for_roo
     assert phases(run.result(), "a", 20) == expected
 
 
+def test_a_job_that_is_stored_as_ready_just_after_its_start_still_waited_for_its_needs(store):
+    run = StoredRun(store)
+    run.add("a", "first")
+    run.end("a", 3, 3.25, Status.RUNNING)
+    assert phases(run.result(), "a") == [("needs", 0, 3), ("run", 3, 3.25)]
+
+
 def test_a_back_off_is_not_drawn_as_a_wait_for_room(store):
     run = StoredRun(store)
     run.add("a")

@@ -119,9 +119,9 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
     is_needs_due = bool(job.needs and job.ready)
     for attempt in job.attempts:
         started, waits = attempt.started.timestamp(), attempt.waits or Waits()
-        if is_needs_due and started >= ready:  # An earlier attempt is from before a resume.
+        if is_needs_due and started >= start:  # An earlier attempt is from before a resume.
             is_needs_due = False
-            yield Span(Phase.NEEDS, start, ready)
+            yield Span(Phase.NEEDS, start, min(ready, started))
         yield Span(before_room, at, started - waits.room)
         if is_starting and attempt is job.attempts[-1]:
             # An attempt's own `waits` are known only once its command has begun.

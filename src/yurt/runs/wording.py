@@ -77,9 +77,9 @@ def earlier_causes(attempts: list[AttemptResult]) -> str:
     return "; ".join(parts)
 
 
-def remark(job: JobResult, attempt: AttemptResult) -> str:
+def remark(attempt: AttemptResult, job: JobResult | None = None) -> str:
     """The words beside an attempt or a service, in a table that has its size, peak and time."""
-    if attempt.outcome is None and job.reason_kind in (Why.NODE, Why.STARTUP):
+    if job and attempt.outcome is None and job.reason_kind in (Why.NODE, Why.STARTUP):
         return "not started" if job.reason_kind is Why.NODE else "starting"
     left = f"; {leftovers(attempt.left_behind)}" if attempt.left_behind else ""
     return ("ok" if attempt.outcome is Outcome.OK else ending(attempt)) + left

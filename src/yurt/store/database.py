@@ -20,6 +20,8 @@ _PATH_QUERY = "SELECT file FROM pragma_database_list"
 _OUTSIDE_CAUSES = tuple(
     f"SQLITE_{name}" for name in ("CANTOPEN", "FULL", "IOERR", "NOMEM", "PERM", "READONLY")
 )
+# By a connection's id: SQLite's count of others' commits, when it last found the store locked.
+_commits_seen: dict[int, int] = {}
 
 _log = logging.getLogger(__name__)
 
@@ -135,21 +137,25 @@ def transaction(db: sqlite3.Connection, *, patience: float = BUSY_SECONDS) -> sq
     Raises Locked once nothing has moved for `patience` seconds. On an overloaded machine, one
     process among many may have to wait for longer than that while others write.
     """
-    if _begin(db):
-        return db
-    from yurt.store import locks
+    before, give_up = None, 0.0
+    while not _begin(db):
+        commits, writer, work = db.execute("PRAGMA data_version").fetchone()[0], None, None
+        # Finding the writer is costly in a crowd, and needless while commits go on.
+        if commits == _commits_seen.pop(id(db), None):
+            from yurt.store import locks
 
-    path, before, give_up = Path(db.execute(_PATH_QUERY).fetchone()[0]), None, 0.0
-    while True:
-        with locks.continued(writer := locks.writer_of(path), path.parent):
-            if _begin(db):
-                return db
-        commits = db.execute("PRAGMA data_version").fetchone()[0]
-        progress = commits, locks.work_done(writer, path.parent)
-        if progress != before:
-            before, give_up = progress, time.monotonic() + patience
+            path = Path(db.execute(_PATH_QUERY).fetchone()[0])
+            writer = locks.writer_of(path)
+            with locks.continued(writer, path.parent):
+                if _begin(db):
+                    break
+            work = locks.work_done(writer, path.parent)
+        _commits_seen[id(db)] = commits
+        if (commits, work) != before:
+            before, give_up = (commits, work), time.monotonic() + patience
         if time.monotonic() >= give_up:
             raise Locked(writer)
+    return db
 
 
 def _begin(db: sqlite3.Connection) -> bool:

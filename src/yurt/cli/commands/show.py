@@ -60,5 +60,5 @@ def _cells(job: JobResult, attempt: AttemptResult, number: str, prefix: str = ""
         wording.size_of(attempt),
         "?" if attempt.peak_bytes is None else format_size(attempt.peak_bytes),
         "?" if attempt.seconds is None else format_duration(attempt.seconds),
-        prefix + wording.remark(job, attempt),
+        prefix + wording.remark(attempt, job),
     ]
