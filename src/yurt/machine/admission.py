@@ -182,7 +182,7 @@ class MachineAdmission(Admission):
         self._ledger.begin()
         rivals, now = self._rivals(), self._clock()
         started = self._packer.admit(rivals, now, may_start)
-        if self._queue and not started and self._pipeline.holders_among(self._ledger.others):
+        if self._queue and not started and self._pipeline.holders_among(rivals):
             started = self._packer.admit(rivals, now, may_start, is_awaited=True)
         for name in started:
             del self._requests[name]
@@ -197,23 +197,24 @@ class MachineAdmission(Admission):
         self._ledger.announce()
 
     def poll(self, running: Mapping[str, Governed]) -> bool:
-        ledger, holders = self._ledger, self._other_holders()
-        has_changed = ledger.look()
+        has_changed = self._ledger.look()
         is_limit_due = self.governor.govern(running)
-        if ledger.needs_transaction() or is_limit_due:
+        if self._ledger.needs_transaction() or is_limit_due:
             return True
         if not self._queue:
             return False
-        others = list(ledger.others.values())
-        may_be_piped = self._pipeline.has_pipes and self._other_holders() - holders
-        if may_be_piped or self._packer.is_pending_due(others):
+        others = list(self._ledger.others.values())
+        has_traced = self._pipeline.trace_new(others)
+        is_awaited = (has_changed or has_traced) and self._pipeline.holders_among(others)
+        if is_awaited or self._packer.is_pending_due(others):
             return True
         is_unsettled = has_changed or any(account.pending for account in others)
         return is_unsettled and self._packer.may_backfill(others)
 
     def why_waiting(self, name: str) -> Reason:
-        piped = self._pipeline.holders_among(self._ledger.others)
-        return why_waiting(self._claim_of(name), self._account, self._rivals(), piped)
+        rivals = self._rivals()
+        piped = self._pipeline.holders_among(rivals)
+        return why_waiting(self._claim_of(name), self._account, rivals, piped)
 
     def held_by_others(self) -> Resources:
         return held(grants_of(self._ledger.others.values()))
@@ -234,9 +235,6 @@ class MachineAdmission(Admission):
     def _claim_of(self, name: str) -> Claim:
         claim, size = self._requests[name]
         return replace(claim, resources=replace(size(), counts=claim.resources.counts))
-
-    def _other_holders(self) -> set[str]:
-        return {owner for owner, account in self._ledger.others.items() if account.grants}
 
     def _rivals(self) -> list[Account]:
         """The other accounts. Inside a job, that job's own processes take from the share too."""
