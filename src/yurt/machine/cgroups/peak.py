@@ -21,9 +21,6 @@ class MemoryUse(Struct):
         self.refaulted = max(self.refaulted, other.refaulted)
 
 
-Usage = MemoryUse  # Until the local engine has the new name.
-
-
 def refaulted_bytes(stat: dict[str, int], prefix: str = "") -> int:
     """From a cgroup's memory.stat. Linux 5.9 split the counter into files and anonymous memory."""
     name = f"{prefix}workingset_refault"
