@@ -37,7 +37,7 @@ POLICIES = {
 async def evaluate(store: Store) -> tuple[float, int]:
     """Seconds, and the most connections that were open at once."""
     api, prometheus = Api(), Prometheus(None)
-    journal = Journal(store.history, "", print, lambda _: None)
+    journal = Journal(store.history, "", lambda _: False, print, lambda _: None)
     scaler = Scaler(api, prometheus, journal, ScalerOptions(), "here", "here", lambda _: None)
     await scaler.leadership.step()
     group = {

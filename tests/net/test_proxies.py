@@ -13,12 +13,12 @@ from aiohttp import web
 
 from yurt.base.errors import YurtError
 from yurt.ci.jenkins.controller import Controller
-from yurt.cli.client import Client
 from yurt.model.agents import Jenkins
+from yurt.net.consul import Catalog
 from yurt.net.nomad.api import Api
 from yurt.net.prometheus import Prometheus
 from yurt.net.proxies import route_to
-from yurt.pools.consul import _synchronise
+from yurt.scaling.groups.sherpa_client import SherpaClient
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ async def mocks(monkeypatch):
 
 
 async def server(url):
-    await asyncio.to_thread(Client(url, ssl.create_default_context(), "secret").ask, "GET", "/v1/x")
+    await asyncio.to_thread(SherpaClient(url, ssl.create_default_context(), "secret").policies)
 
 
 async def nomad(url, call=lambda api: api.get("/v1/jobs")):
@@ -140,7 +140,8 @@ async def jenkins(url):
 
 
 async def consul(url):
-    await _synchronise(url, "t", {})
+    async with aclosing(Catalog(url)) as catalog:
+        await catalog.replace_nodes("yurt-pool:t", {})
 
 
 @pytest.mark.parametrize("client", [server, nomad, websocket, prometheus, jenkins, consul])

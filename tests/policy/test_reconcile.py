@@ -14,7 +14,8 @@ from yurt.model.scaling import ScalingPolicy
 from yurt.model.specs import Check, Liveness, MemberSpec, Memory, Pool, WorkerSpec
 from yurt.model.states import Outcome
 from yurt.policy.pools.membership import assign_indices
-from yurt.policy.pools.reconcile import Snapshot, reconcile
+from yurt.policy.pools.pool_state import PoolFacts
+from yurt.policy.pools.reconcile import reconcile
 from yurt.policy.pools.roster import Phase, Roster, Slot
 from yurt.pools.status import status_of
 
@@ -47,7 +48,7 @@ class Cluster:
     def reconciling(self):
         read = copy.deepcopy(self.roster)
         yield
-        snapshot = Snapshot(
+        facts = PoolFacts(
             hosts=dict(self.hosts),
             observations=dict(self.workers),
             now=self.now,
@@ -55,18 +56,18 @@ class Cluster:
             new_port=self.ports.__next__,
         )
         yield
-        steps = reconcile(roster := copy.deepcopy(read), snapshot)
+        actions = reconcile(roster := copy.deepcopy(read), facts)
         if self.roster != read:
             return
         self.roster = copy.deepcopy(roster)
         for action, slot in [
             (name, slot)
             for name in ("warn", "stop", "prepare", "launch")
-            for slot in getattr(steps, name)
+            for slot in getattr(actions, name)
         ]:
             yield
             getattr(self, action)(roster.worker_id(slot), slot, roster)
-        for worker in steps.remove:
+        for worker in actions.remove:
             yield
             assert worker not in self.workers or self.workers[worker].stage is not Stage.RUNNING
             self.workers.pop(worker, None)

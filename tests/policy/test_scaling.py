@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from yurt.model.reasons import members as reasons
+from yurt.model.reasons.members import PoolWhy
 from yurt.model.scaling import Demand, QueryCheck, Reading, ScalingPolicy, Usage
 from yurt.net.nomad.stats import stats_of
 from yurt.net.prometheus import _reading
@@ -104,7 +106,7 @@ def judge(policy, count=5, cpu=None, memory=None, q=None, now=1000, **facts):
         pytest.param({**BANDS, "enabled": False}, {"count": 1, "cpu": 99}, 1, id="disabled"),
         pytest.param(BANDS, {"cpu": 99, "last_scaled": 900}, 5, id="cooling"),
         pytest.param(BANDS, {"cpu": 99, "last_scaled": 800}, 6, id="cooled"),
-        pytest.param(BANDS, {"cpu": 99, "blocked": "deploying"}, 5, id="deploying"),
+        pytest.param(BANDS, {"cpu": 99, "blocked": reasons.DEPLOYING}, 5, id="deploying"),
         pytest.param({"cpu": Usage(target=50)}, {"cpu": 90}, 9, id="a target in one step"),
         pytest.param({"cpu": Usage(target=50)}, {"cpu": 54}, 5, id="near its target"),
         pytest.param(
@@ -129,13 +131,15 @@ def judge(policy, count=5, cpu=None, memory=None, q=None, now=1000, **facts):
 def test_decisions(settings, facts, desired):
     decision = judge(ScalingPolicy(**settings), **facts)
     assert decision.desired == desired
-    assert decision.reason
+    assert decision.reason.text
 
 
 def test_a_hold_says_what_it_measured_and_why():
-    assert judge(ScalingPolicy(**BANDS), cpu=50, memory=10).reason == "cpu 50.0% is not below 20%"
     assert (
-        judge(ScalingPolicy(**BANDS), cpu=99, memory=50, last_scaled=900).reason
+        judge(ScalingPolicy(**BANDS), cpu=50, memory=10).reason.text == "cpu 50.0% is not below 20%"
+    )
+    assert (
+        judge(ScalingPolicy(**BANDS), cpu=99, memory=50, last_scaled=900).reason.text
         == "cooling down for 1 min 20 s; then 6, since cpu 99.0% is above 80%"
     )
 
@@ -154,9 +158,11 @@ def test_scaling_in_waits_out_the_stabilisation_window():
 
 def test_a_block_is_named_rather_than_the_window_that_it_outlasts():
     policy = ScalingPolicy(demand=Demand(query="q", per_member=1), stabilization=30)
-    assert judge(policy, q=2).reason.endswith("it keeps 5 until fewer have been enough for 30 s")
-    held = judge(policy, q=2, blocked="its size was set by hand")
-    assert (held.desired, held.hold, held.delay) == (5, "its size was set by hand", None)
+    assert judge(policy, q=2).reason.text.endswith(
+        "it keeps 5 until fewer have been enough for 30 s"
+    )
+    held = judge(policy, q=2, blocked=reasons.set_by_hand("p"))
+    assert (held.desired, held.reason.kind, held.delay) == (5, PoolWhy.BY_HAND, None)
 
 
 VALUES = st.none() | st.floats(0, 1e30)
@@ -248,7 +254,7 @@ def test_a_whole_job_gets_the_defaults_too():
         "ScaleOutCount": 1,
         "ScaleInCount": 1,
     }
-    assert judge(policy, cpu=99).reason == "it has no checks"
+    assert judge(policy, cpu=99).reason.text == "it has no checks"
 
 
 @pytest.mark.parametrize(
@@ -297,17 +303,17 @@ def test_meta_needs_sherpa_enabled():
 def test_pending_members_are_not_added_to_and_go_once_the_others_are_enough(cpu, desired):
     policy = ScalingPolicy(min=1, cpu=BANDS["cpu"])
     decision = judge(policy, cpu=cpu, pending=3, why_pending="no room")
-    assert (decision.desired, bool(decision.hold)) == (desired, desired == 5)
+    assert (decision.desired, decision.is_held) == (desired, desired == 5)
 
 
 def test_a_halted_update_holds_all_but_the_dropping_of_pending_members():
     policy, facts = (
         ScalingPolicy(min=1, cpu=BANDS["cpu"]),
-        {"blocked": "halted", "may_drop_pending": True},
+        {"blocked": reasons.update_halted("p-0"), "may_drop_pending": True},
     )
     assert judge(policy, cpu=5, pending=2, **facts).desired == 3
     assert (held := judge(policy, cpu=5, **facts)).desired == 5
-    assert held.hold == "halted"
+    assert (held.is_held, held.reason.kind) == (True, PoolWhy.UPDATE_HALTED)
 
 
 @pytest.mark.parametrize(("build", "warns"), [("1.8.1:abc", True), ("1.8.2", False)])
@@ -316,5 +322,6 @@ def test_a_server_that_cannot_scale_safely_draws_a_warning(build, warns):
         return {"Members": [{"Name": "s1", "Tags": {"build": build}}]}
 
     said, api = [], SimpleNamespace(address="", get=get)
-    asyncio.run(Scaler(api, None, None, ScalerOptions(), "", "", said.append).warn_of_old_servers())
+    scaler = Scaler(api, None, SimpleNamespace(), ScalerOptions(), "", "", said.append)
+    asyncio.run(scaler.warn_of_old_servers())
     assert any("upgrade it to 1.8.2" in line for line in said) == warns

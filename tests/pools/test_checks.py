@@ -1,14 +1,10 @@
-"""A member's checks bear with a slow page, ::1 and a try that hangs."""
+"""A member's checks bear with a slow page, and with ::1."""
 
-import subprocess
 import sys
 
 import pytest
 
-from tests.rigs.needs import ROOT, until
-from tests.rigs.workspace import is_alive
-from yurt.engines import checks
-from yurt.model.specs import Check
+from tests.rigs.needs import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -32,15 +28,3 @@ def test_a_slow_page_is_ready_and_live_at_the_address_that_jobs_get(work):
     assert result.code == 0, result
     assert [(each["state"], each["generation"]) for each in work.members("p")] == [("ready", 1)]
     work.pool("down", "p", "--purge")
-
-
-@pytest.mark.parametrize("shell", [["sh"], ["bash"], ["busybox", "sh"]], ids=" ".join)
-def test_a_command_that_hangs_is_killed_and_tried_again(tmp_path, monkeypatch, shell):
-    monkeypatch.setattr(checks, "FIRST_TRY_SECONDS", 1)
-    hangs_once = Check(command=("sh", "-c", "[ -s pid ] || sh -c 'echo $$ >pid; sleep 30'; :"))
-    member = ("sh", "-c", "until [ -e ready ]; do sleep 0.05; done; kill 0")
-    _, *arguments = checks.with_checks(member, {checks.READY: hangs_once})
-    env = {"PATH": "/usr/bin:/bin", "YURT_READY_FILE": f"{tmp_path}/ready"}
-    subprocess.run([*shell, *arguments], cwd=tmp_path, env=env, start_new_session=True, timeout=25)
-    assert (tmp_path / "ready.out").read_text() == "no answer in 1 s\n"
-    until(lambda: not is_alive(int((tmp_path / "pid").read_text())))

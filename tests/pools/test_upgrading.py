@@ -13,6 +13,7 @@ from tests.rigs.pools import holders
 from tests.rigs.workspace import is_alive
 from yurt.base.errors import YurtError
 from yurt.config.load import load
+from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.policy.pools.roster import FORMAT
 from yurt.pools import definitions, migrations, rosters
 
@@ -57,8 +58,20 @@ def test_the_roster_of_each_store_format(number):
     assert roster.id_prefix == stored["token"]
     assert roster.vars == ({} if number == 3 else {"VAR_TAG": "14"})
     for before, after in zip(stored["slots"], roster.slots, strict=True):
-        assert {key: getattr(after, key) for key in before} == before
+        kept = {key: getattr(after, key) for key in before}
+        assert {key: getattr(value, "text", value) for key, value in kept.items()} == before
         assert after.has_data
+
+
+@pytest.mark.parametrize("its_format", [0, 1])
+def test_a_reason_that_was_stored_as_words_keeps_them(its_format):
+    stored = json.loads((STORED / "spread.json").read_bytes())
+    for step in migrations.STEPS[:its_format]:
+        step(stored, None)
+    stored["slots"][0] |= {"failure": "vanished", "last_restart": "the pool was updated"}
+    slot = rosters.decode(json.dumps(stored | {"format": its_format}).encode()).slots[0]
+    assert slot.failure == PoolReason(PoolWhy.UNKNOWN, "vanished")
+    assert (slot.last_restart.text, slot.fault) == ("the pool was updated", None)
 
 
 def test_a_newer_or_damaged_roster_is_refused():

@@ -1,10 +1,10 @@
 """The autoscaler, against real Nomad and Prometheus."""
 
+import asyncio
 import json
 import signal
-import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 
 import pytest
 
@@ -13,6 +13,8 @@ from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.scaling import POLICY, Bench
 from tests.rigs.workspace import YURT
+from yurt.net.nomad.api import Api
+from yurt.scaling.groups.jobs import ChangedMeanwhile, NomadJobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -96,31 +98,16 @@ def test_each_group_is_judged_on_its_own_and_a_deployment_is_left_alone(work):
 
 def test_a_deploy_between_looking_and_scaling_is_not_overwritten(work):
     work.submit("shop", web=[1])
-    script = """
-import asyncio, sys
-from yurt.autoscale.groups import ChangedMeanwhile, Groups
-from yurt.nomad.api import Api
-async def main():
-    groups = Groups(api := Api())
-    job = await groups.job("shop")
-    print(flush=True); sys.stdin.readline()
-    try:
-        await groups.scale(job, "web", 2, "")
-    except ChangedMeanwhile:
-        print("refused")
-    await api.close()
-asyncio.run(main())
-"""
-    with subprocess.Popen(
-        [*work.prefix, sys.executable, "-c", script],
-        env=work.env,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as scaler:
-        scaler.stdout.readline()
-        work.submit("shop", web=[3])
-        assert scaler.communicate("\n")[0] == "refused\n"
+
+    async def call(method, *arguments):
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback((api := Api(env=work.cluster.env)).close)
+            return await method(NomadJobs(api), *arguments)
+
+    job = work.cluster.sandbox.call(asyncio.run, call(NomadJobs.job, "shop"))
+    work.submit("shop", web=[3])
+    with pytest.raises(ChangedMeanwhile):
+        work.cluster.sandbox.call(asyncio.run, call(NomadJobs.scale, job, "web", 2, ""))
     assert work.counts("shop") == [3]
 
 

@@ -4,8 +4,9 @@ import pytest
 
 from yurt.model.scaling import Reading
 from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import Sample, usage_queries
+from yurt.policy.scaling.signals import Sample
 from yurt.scaling.groups.scaling_blocks import policy_from_block
+from yurt.scaling.groups.strategies import Strategies, usage_query
 
 
 def check(kind, source="prometheus", query="q", **config):
@@ -19,11 +20,10 @@ def read(policy=None, **checks):
 
 def counts(policy, count, *values, **facts):
     """What each of several evaluations in a row decides."""
-    found, streaks = [], {}
+    found, strategies = [], Strategies()
     for value in values:
-        situation = Situation(count=count, queries={"q": Reading(value)}, streaks=streaks, **facts)
-        found.append((decision := decide(policy, situation, 1000)).desired)
-        streaks = decision.streaks
+        votes = list(strategies.votes(policy.strategies, {"q": Reading(value)}, (), count))
+        found.append(decide(policy, Situation(count=count, votes=votes, **facts), 1000).desired)
     return found
 
 
@@ -91,4 +91,4 @@ def test_other_keys_are_named():
 def test_queries_of_usage():
     samples = [Sample(100, 200, 10, 100, cores=0.25), Sample(300, 200, 30, 100, cores=0.75)]
     wanted = {"avg_cpu": 50, "max_cpu-allocated": 150, "sum_memory": 40, "min_memory-allocated": 10}
-    assert {name: each.value for name, each in usage_queries(samples, wanted).items()} == wanted
+    assert {query: usage_query(query, samples).value for query in wanted} == wanted

@@ -1,4 +1,4 @@
-"""Steps that a server repeats, where a failure in one must not stop the others."""
+"""Routines that a server repeats, where a failure in one must not stop the others."""
 
 import asyncio
 import time
@@ -8,15 +8,15 @@ from yurt.base.errors import Say, YurtError
 
 RETRY_SECONDS = 2.0
 
-Step = Callable[[], Awaitable[float]]  # Gives the seconds until it is due again.
+Routine = Callable[[], Awaitable[float]]  # A call gives the seconds until the next is due.
 
 
-async def run_forever(step: Step, say: Say) -> None:
-    """A step that fails is tried again. The same failure is reported only once in a row."""
+async def run_forever(routine: Routine, say: Say) -> None:
+    """A routine that fails is tried again. The same failure is reported only once in a row."""
     last = None
     while True:
         try:
-            delay, last = await step(), None
+            delay, last = await routine(), None
         except Exception as error:
             if (text := describe_failure(error)) != last:
                 say(last := text)
@@ -24,13 +24,13 @@ async def run_forever(step: Step, say: Say) -> None:
         await asyncio.sleep(delay)
 
 
-def every(seconds: float, action: Callable[[], Awaitable[None]]) -> Step:
-    async def step() -> float:
+def every(seconds: float, action: Callable[[], Awaitable[None]]) -> Routine:
+    async def routine() -> float:
         began = time.monotonic()
         await action()
         return max(0.1, seconds - (time.monotonic() - began))
 
-    return step
+    return routine
 
 
 async def finish_all(actions: Iterable[Awaitable[None]]) -> None:

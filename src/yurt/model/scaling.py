@@ -1,6 +1,5 @@
 """Scaling policies."""
 
-import re
 from typing import Literal
 
 from msgspec import Struct
@@ -29,7 +28,7 @@ class Usage(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class QueryCheck(Struct, frozen=True, kw_only=True):
     query: str
-    above: bool  # Fires above `value`, or else below it.
+    above: bool  # The check fires above `value`, or else below it.
     value: float
     direction: Literal["in", "out"]
     enabled: bool = True
@@ -47,7 +46,7 @@ class Strategy(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     query: str = ""
     is_usage: bool = False  # The query is of its allocations, such as avg_cpu, not for Prometheus.
-    problem: str | None = None  # It is not understood, so its signal is always unknown.
+    problem: str | None = None  # Why the check is not understood, and so is always unknown.
     group: str = ""
     target: float | None = None
     tolerance: float = 0.01
@@ -61,7 +60,7 @@ class Strategy(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class ScalingPolicy(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Its defaults are Sherpa's."""
+    """The defaults are Sherpa's."""
 
     enabled: bool = True
     min: int = 2
@@ -75,11 +74,12 @@ class ScalingPolicy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     demand: Demand | None = None
     stabilization: float | None = None
     strategies: dict[str, Strategy] = {}
-    cooldown_out: float | None = None  # Before a scale-out, if that differs.
+    cooldown_out: float | None = None  # The cooldown before a scale-out, if that differs.
 
     @property
     def needs_usage(self) -> bool:
-        return bool(self.cpu or self.memory) or any(x.is_usage for x in self.strategies.values())
+        asks = (strategy.is_usage for strategy in self.strategies.values())
+        return bool(self.cpu or self.memory) or any(asks)
 
     @property
     def window(self) -> float:
@@ -91,15 +91,13 @@ class ScalingPolicy(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def queries(self) -> set[str]:
         found = {check.query for check in self.checks.values() if check.enabled}
-        found |= {x.query for x in self.strategies.values() if not (x.is_usage or x.problem)}
+        understood = (strategy for strategy in self.strategies.values() if not strategy.problem)
+        found |= {strategy.query for strategy in understood if not strategy.is_usage}
         return found | {self.demand.query} if self.demand else found
 
     @property
     def can_wake(self) -> bool:
         """Whether anything could bring it back from zero."""
         return bool(self.demand) or any(
-            each.enabled and each.direction == "out" for each in self.checks.values()
+            check.enabled and check.direction == "out" for check in self.checks.values()
         )
-
-
-USAGE_QUERY = re.compile(r"(avg|sum|min|max)_(cpu|memory)(-allocated)?")

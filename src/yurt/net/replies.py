@@ -1,7 +1,25 @@
-"""The forms in which the server's routes answer."""
+"""What the server's own routes share with Sherpa's: forms of reply, and declared parameters."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
+
+H = TypeVar("H", bound=Handler)
+
+PARAMETERS: dict[Handler, tuple[str, ...]] = {}
+
+
+def takes(*names: str) -> Callable[[H], H]:
+    """Declare a handler's query parameters. A handler without this takes none."""
+
+    def declare(handler: H) -> H:
+        PARAMETERS[handler] = names
+        return handler
+
+    return declare
 
 
 def json_response(value: object, status: int = 200) -> web.Response:

@@ -1,6 +1,7 @@
 """Keeps the pools that a run's jobs need up, for as long as they need them."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -17,9 +18,11 @@ from yurt.pools.status import PoolStatus
 from yurt.sizing.fit import memory_of_pools, refuse_unschedulable_pools
 from yurt.store.store import Store
 
+_log = logging.getLogger(__name__)
+
 
 class Borrowed(Struct, frozen=True, kw_only=True):
-    peers: str | None = None  # For $YURT_PEERS_FILE, if the pools are ready.
+    peers: str | None = None  # The text of $YURT_PEERS_FILE, if the pools are ready.
     problem: str | None = None  # Otherwise each missing member, and why.
 
 
@@ -33,7 +36,7 @@ class PoolBorrower:
         self._returning: asyncio.Task[None] | None = None
 
     def check(self, jobs: Sequence[Job]) -> None:
-        """Raises InputError if a job could never run together with its pools."""
+        """Raise InputError if a job could never run together with its pools."""
         pools = operations.with_needs(self._project, {name for job in jobs for name in job.pools})
         refuse_unschedulable_pools(self._project, self._engine, pools)
         for job in jobs:
@@ -50,7 +53,7 @@ class PoolBorrower:
         return memory_of_pools(self._engine, operations.with_needs(self._project, job.pools))
 
     async def borrow(self, names: Sequence[str], borrower: str) -> Borrowed:
-        """Returns once the pools are ready, or one of them has timed out."""
+        """Return once the pools are ready, or one of them has timed out."""
         for name in names:
             if name not in self._starting:
                 self._starting[name] = asyncio.create_task(self._start(name, borrower))
@@ -87,7 +90,7 @@ class PoolBorrower:
         )
 
     async def _join(self, pool: Pool, borrower: str) -> bool:
-        """Whether only runs keep it up. Raises YurtError if it is not this run's pool."""
+        """Give whether only runs keep the pool up. Raises YurtError if its definition differs."""
         controller, ours, is_borrowed = self._controller, pool, False
         running = await controller.roster(pool.name)
         if not (running and running.mode == "up"):
@@ -104,6 +107,7 @@ class PoolBorrower:
                 roster.borrowers = sorted({*roster.borrowers, borrower})
 
         await controller.edit(pool.name, join)
+        _log.debug("%s: %s", pool.name, "borrowed" if is_borrowed else "used as it is, being up")
         if ours.member.files and (joined := await controller.roster(pool.name)):
             unused = {ours.member.files.digest} - joined.archives
             await controller.deployments.drop(self._project, pool.name, unused)
@@ -120,7 +124,8 @@ class PoolBorrower:
         elif not keys and theirs.files and theirs.files != ours.member.files:
             # The first run may well have written to a workspace that the two share.
             is_shared = roster.workspace == str(self._project.workspace)
-            keys = ["files"] * (theirs.inputs is not None or not is_shared)
+            if theirs.inputs is not None or not is_shared:
+                keys = ["files"]
         if not keys:
             return
         state = "is up" if is_up else "is in use by another run"
@@ -153,7 +158,7 @@ class PoolBorrower:
 
     async def _leave(self, names: list[str], borrower: str) -> None:
         def leave(roster: Roster) -> None:
-            roster.borrowers = [each for each in roster.borrowers if each != borrower]
+            roster.borrowers = [other for other in roster.borrowers if other != borrower]
 
         for name in names:
             roster = await self._controller.roster(name)

@@ -2,13 +2,12 @@
 
 import time
 from contextlib import aclosing
-from typing import Any
 
 from yurt.base.errors import Say, YurtError
 from yurt.policy.pools.roster import Roster
 from yurt.pools.status import PoolStatus
 
-RESYNC_SECONDS = 30  # In case Consul has forgotten.
+RESYNC_SECONDS = 30  # Announce again this often, in case Consul has forgotten.
 _META = "yurt-pool"
 
 
@@ -18,7 +17,7 @@ class Consul:
     def __init__(self, say: Say) -> None:
         self._say = say
         self._announced: dict[str, tuple[object, float]] = {}
-        self.problem: str | None = None  # Of the latest try.
+        self.problem: str | None = None  # Why the latest try failed.
 
     async def announce(self, roster: Roster, status: PoolStatus) -> None:
         if not roster.consul:
@@ -40,18 +39,14 @@ class Consul:
         before, at = self._announced.get(roster.id_prefix, (None, 0.0))
         if wanted == before and time.monotonic() - at < RESYNC_SECONDS:
             return
+        from yurt.net.consul import Catalog  # Slow to import.
+
         try:
-            await _synchronise(roster.consul, roster.id_prefix, wanted)
+            async with aclosing(Catalog(roster.consul)) as catalog:
+                await catalog.replace_nodes(f"{_META}:{roster.id_prefix}", wanted)
         except YurtError as error:
             if (problem := f"cannot update Consul at {roster.consul}: {error}") != self.problem:
                 self._say(problem)
             self.problem = problem
         else:
             self._announced[roster.id_prefix], self.problem = (wanted, time.monotonic()), None
-
-
-async def _synchronise(address: str, id_prefix: str, wanted: dict[str, dict[str, Any]]) -> None:
-    from yurt.net.consul import Catalog  # Slow to import.
-
-    async with aclosing(Catalog(address)) as catalog:
-        await catalog.replace_nodes(f"{_META}:{id_prefix}", wanted)

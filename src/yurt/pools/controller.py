@@ -1,6 +1,7 @@
 """Reconciles pools: reads the roster, observes the members, decides, stores, and only then acts."""
 
 import asyncio
+import logging
 import os
 import time
 from abc import ABC, abstractmethod
@@ -8,16 +9,21 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from yurt.base.errors import InputError, Say
 from yurt.config.project import Project
 from yurt.engines.base import Engine
-from yurt.engines.checks import LIVE, READY, with_checks
+from yurt.engines.checks import LIVE, READY
+from yurt.engines.choose import members_of
 from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.members import Member, digest
 from yurt.model.observations import Observation, Stage
+from yurt.model.reasons import members as reasons
+from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.specs import Pool, WorkerSpec
-from yurt.policy.pools.pool_state import Snapshot, Steps
+from yurt.model.worker import Archive, EngineLog, NodeNetwork, Role
+from yurt.policy.pools.pool_state import Actions, PoolFacts
 from yurt.policy.pools.reconcile import memory_of, reconcile
 from yurt.policy.pools.roster import Phase, Roster, Slot
 from yurt.pools import ports, rosters
@@ -30,17 +36,18 @@ from yurt.sizing.workers import Size, memory_limit, new_worker
 from yurt.store.store import Store
 
 _UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has been seen.
+_log = logging.getLogger(__name__)
 
 
 class PoolHooks(ABC):
     """Called while reconciling a pool whose members are also Jenkins nodes."""
 
-    #: For a member whose definition has none.
+    #: The command of a member whose definition has none.
     command: tuple[str, ...]
 
     @abstractmethod
     async def busy(self, roster: Roster) -> Collection[str]:
-        """The names of the members that have a build. It is called before the other hooks."""
+        """The names of the members that have a build. Called before the other hooks."""
 
     @abstractmethod
     async def admit(self, roster: Roster, name: str) -> dict[str, str]:
@@ -61,110 +68,103 @@ class PoolController:
     def __init__(self, store: Store, engine: Engine, project: Project, say: Say) -> None:
         self.project = project
         self.engine = engine
-        self.members = engine.members(store.folder / "pools")
+        self.members = members_of(engine, store.folder / "pools")
         self.deployments = Deployments(self.members, say)
         self.hooks: PoolHooks | None = None
         self.reservations = Reservations(store, engine)
+        place = engine.connection.name if engine.connection else engine.options.engine
         #: Keeps the history of its pools apart from that of others with the same names.
-        self.scope = f"{engine.cluster_name or engine.options.engine} {project.name}"
-        self.last_seen: dict[str, Roster] = {}  # By `status` or `reconcile`.
+        self.scope = f"{place} {project.name}"
+        self.last_seen: dict[str, Roster] = {}  # The roster that `status` or `reconcile` last read.
         self._say = say
         self.consul = Consul(say)
         self._largest: dict[str, int] = {}
+        self._logged: dict[str, str] = {}
 
     async def roster(self, name: str) -> Roster | None:
-        blob, _ = await self.members.load(self._key(name))
-        return self._decode(name, blob) if blob else None
+        return (await self._load(name))[0]
 
     async def edit(self, name: str, change: Callable[[Roster], None]) -> None:
         """Change a roster, making one from the file if there is none."""
-        key = self._key(name)
-        async with self.members.exclusive(key):
+        async with self.members.rosters.exclusive(self._key(name)):
             while True:
-                blob, version = await self.members.load(key)
-                roster = (
-                    self._decode(name, blob) if blob else self._new_roster(self.project.pools[name])
-                )
+                stored, blob, version = await self._load(name)
+                roster = stored or self._new_roster(self.project.pools[name])
                 archives = roster.archives
                 change(roster)
-                new = msgspec.json.encode(roster)
-                if new == blob or await self.members.save(key, new, version):
+                if await self._commit(roster, blob, version):
                     break
+        facts = (roster.mode, roster.size, roster.pool.member.revision(), roster.borrowers)
+        _log.debug("%s: now has the mode %r, size %d, revision %s and borrowers %s", name, *facts)
         await self.deployments.drop(self.project, name, archives - roster.archives)
 
     def adopt(self, roster: Roster, pool: Pool) -> None:
-        """`pool` is from `Deployments.with_files`."""
+        """Give the roster a definition that `Deployments.with_files` has completed."""
         roster.adopt(pool)
         roster.workspace = str(self.project.workspace)
 
     async def status(self, name: str) -> PoolStatus:
-        """Changes nothing."""
+        """Observe a pool, and change nothing."""
         if (roster := await self.roster(name)) is None:
             return PoolStatus(name=name)
         self.last_seen[name] = roster
         hosts = {host.id: host for host in await self.members.hosts(roster.pool.member.worker)}
         observations = await self.members.observe(roster.id_prefix, self._members_of(roster))
-        reasons = {}
-        if any(slot.wanted and slot.phase is Phase.VACANT for slot in roster.slots):
-            others = await ports.neighbours_of(self.members, roster)
-            reasons = _port_waits(roster, await ports.port_holders(self.members, roster, others))
+        waits = {}
+        if any(slot.phase is Phase.VACANT for slot in roster.wanted):
+            others = await ports.neighbours_of(self.members.rosters, roster)
+            waits = _port_waits(roster, await ports.port_holders(self.members, roster, others))
         unstarted = {
             roster.name_of(slot): slot.index
             for slot in roster.slots
             if (seen := observations.get(roster.worker_id(slot))) and seen.stage is Stage.WAITING
         }
         if unstarted and (why := self.reservations.why_refused(roster.workspace, unstarted)):
-            reasons |= dict.fromkeys(unstarted.values(), why)
-        return status_of(roster, observations, reasons, time.time(), hosts, self._obstacle(roster))
+            waits |= dict.fromkeys(unstarted.values(), PoolReason(PoolWhy.ROOM, why))
+        return status_of(roster, observations, waits, time.time(), hosts, self._obstacle(roster))
 
     async def reconcile(self, name: str, *, restarts: bool) -> PoolStatus:
         """Take one step towards what the roster asks for. Processes may do this concurrently."""
-        key = self._key(name)
-        async with self.members.exclusive(key):
+        async with self.members.rosters.exclusive(self._key(name)):
             while True:
-                blob, version = await self.members.load(key)
-                if blob is None:
+                roster, blob, version = await self._load(name)
+                if roster is None:
                     return PoolStatus(name=name)
-                roster = self._decode(name, blob)
-                needed = [
-                    await self.status(other) for other in roster.pool.needs if roster.is_active
-                ]
-                snapshot = await self._observe(roster, restarts, all(each.ready for each in needed))
-                steps = reconcile(roster, snapshot)
-                if steps.launch:
-                    roster.passed = sorted({*roster.passed, *filter(_can_mask, roster.pass_env)})
-                if await self._commit(key, blob, msgspec.json.encode(roster), version, steps):
+                needs = roster.pool.needs if roster.is_active else ()
+                needed = [await self.status(other) for other in needs]
+                unready = [other.name for other in needed if not other.ready]
+                facts = await self._observe(roster, restarts=restarts, may_launch=not unready)
+                actions = reconcile(roster, facts)
+                if actions.launch:
+                    names = {name for spec in roster.worker_specs for name in spec.pass_env}
+                    roster.passed = sorted({*roster.passed, *filter(_can_mask, names)})
+                if await self._commit(roster, blob, version, will_act=actions.has_any):
                     break
             self.last_seen[name] = roster
-            # A server does not wait until it needs them, by when their holders may be gone.
-            if steps.launch or (restarts and roster.is_active):
-                await self.deployments.fetch(self.project, roster, [*snapshot.observations])
-            if obstacle := self._obstacle(roster):
-                steps.launch = [
-                    x for x in steps.launch if roster.spec_of(x) is not roster.pool.member
+            # A server fetches archives before it needs them, by when their holders may be gone.
+            if actions.launch or (restarts and roster.is_active):
+                await self.deployments.fetch(self.project, roster, [*facts.observations])
+            if obstacle := self._obstacle(roster):  # Earlier revisions may still start.
+                actions.launch = [
+                    slot for slot in actions.launch if slot.revision in roster.retired
                 ]
-            wait_reasons = _port_waits(roster, snapshot.port_holders) | await self._act(
-                roster, steps, snapshot, "".join(each.peers for each in needed)
-            )
-        for other in needed:
-            if not other.ready:
-                wait_reasons |= {
-                    slot.index: f"waits for the pool {other.name}" for slot in roster.slots
-                }
-        status = status_of(
-            roster, snapshot.observations, wait_reasons, time.time(), snapshot.hosts, obstacle
-        )
+            waits = _port_waits(roster, facts.port_holders)
+            waits |= await self._act(roster, actions, facts, "".join(pool.peers for pool in needed))
+        if unready:
+            waits = {slot.index: reasons.needed_pool(unready[-1]) for slot in roster.slots}
+        status = status_of(roster, facts.observations, waits, time.time(), facts.hosts, obstacle)
+        self._log_changes(status)
         await self.consul.announce(roster, status)
         return status
 
     async def purge(self, name: str) -> list[str]:
-        """Delete the data of a pool that is down. Gives a line for what has to stay."""
+        """Delete the data of a pool that is down. Give a line for what has to stay."""
         if (roster := await self.roster(name)) is None:
             return []
         homes = []
         for slot in roster.slots:
             for number, node in enumerate(slot.homes, 1):
-                home = msgspec.structs.replace(slot, node=node, generation=slot.generation + number)
+                home = replace(slot, node=node, generation=slot.generation + number)
                 homes.append(self.member(roster, home))
         left = await self.members.wipe(roster.id_prefix, homes)
 
@@ -173,13 +173,13 @@ class PoolController:
             if stored.id_prefix == roster.id_prefix and not stored.is_active:
                 stored.id_prefix, stored.slots, stored.retired = _new_id_prefix(), [], {}
                 stored.passed = []
-                member = msgspec.structs.replace(stored.pool.member, files=None)
-                stored.pool = msgspec.structs.replace(stored.pool, member=member)
+                member = replace(stored.pool.member, files=None)
+                stored.pool = replace(stored.pool, member=member)
 
         await self.edit(name, reset)
         return left
 
-    async def _observe(self, roster: Roster, restarts: bool, may_launch: bool) -> Snapshot:
+    async def _observe(self, roster: Roster, *, restarts: bool, may_launch: bool) -> PoolFacts:
         spec = roster.pool.member.worker
         hosts = {host.id: host for host in await self.members.hosts(spec)}
         if any(host.accepts for host in hosts.values()):
@@ -188,12 +188,11 @@ class PoolController:
         if hooks := self._hooks_of(roster):
             busy = await hooks.busy(roster)
             for slot in roster.slots:
-                if roster.name_of(slot) in busy and (
-                    seen := observations.get(roster.worker_id(slot))
-                ):
-                    observations[roster.worker_id(slot)] = msgspec.structs.replace(seen, busy=True)
-        others = await ports.neighbours_of(self.members, roster)
-        return Snapshot(
+                worker = roster.worker_id(slot)
+                if roster.name_of(slot) in busy and worker in observations:
+                    observations[worker] = replace(observations[worker], busy=True)
+        others = await ports.neighbours_of(self.members.rosters, roster)
+        return PoolFacts(
             hosts=hosts,
             observations=observations,
             now=time.time(),
@@ -205,68 +204,88 @@ class PoolController:
         )
 
     def _obstacle(self, roster: Roster) -> str | None:
-        wanted = [slot for slot in roster.slots if slot.wanted]
+        wanted = roster.wanted
         if not roster.is_active or (wanted and all(slot.is_running for slot in wanted)):
             return None
         return why_no_member_can_start(self.engine, roster.pool.member)
 
-    async def _commit(self, key: str, old: bytes, new: bytes, version: int, steps: Steps) -> bool:
+    async def _load(self, name: str) -> tuple[Roster | None, bytes | None, int]:
+        """A pool's roster, with the bytes and the version that are stored."""
+        blob, version = await self.members.rosters.load(self._key(name))
+        return rosters.decode(blob, self.project.pools.get(name)) if blob else None, blob, version
+
+    async def _commit(
+        self, roster: Roster, old: bytes | None, version: int, *, will_act: bool = False
+    ) -> bool:
         """Compare and swap: False if another process has changed the roster since it was read."""
+        key, new = self._key(roster.pool.name), msgspec.json.encode(roster)
         if new != old:
-            return await self.members.save(key, new, version)
-        acts = steps.prepare or steps.launch or steps.warn or steps.stop or steps.remove
-        return not acts or (await self.members.load(key))[1] == version
+            is_current = await self.members.rosters.save(key, new, version)
+        else:
+            is_current = not will_act or (await self.members.rosters.load(key))[1] == version
+        if not is_current:
+            _log.debug("%s: another process has changed its roster; reading it again", key)
+        return is_current
 
     async def _act(
-        self, roster: Roster, steps: Steps, snapshot: Snapshot, needed_peers: str
-    ) -> dict[int, str]:
-        for line in steps.messages:
+        self, roster: Roster, actions: Actions, facts: PoolFacts, needed_peers: str
+    ) -> dict[int, PoolReason]:
+        """Carry out the actions, and give the waits of the members that could not be launched."""
+        for line in actions.messages:
             self._say(line)
         members, peers = self.members, roster.peers() + needed_peers
-        wait_reasons: dict[int, str] = {}
         if hooks := self._hooks_of(roster):
             await hooks.tidy(roster)
-            steps.stop = [
-                slot for slot in steps.stop if await hooks.may_stop(roster, roster.name_of(slot))
+            actions.stop = [
+                slot for slot in actions.stop if await hooks.may_stop(roster, roster.name_of(slot))
             ]
+        waits: dict[int, PoolReason] = {}
 
         async def launch(slot: Slot) -> None:
             member = self.member(roster, slot, peers)
-            if member.worker.archive and not member.worker.archive.exists():
-                wait_reasons[slot.index] = (
-                    "its deployed files are not to be had from here; deploy them again with: "
-                    f"yurt pool up {roster.pool.name} --redeploy"
-                )
+            worker = member.worker
+            if worker.files.archive and not worker.files.archive.path.exists():
+                waits[slot.index] = reasons.files_missing(roster.pool.name)
                 return
             if hooks:
-                secrets = await hooks.admit(roster, member.worker.name)
-                member = msgspec.structs.replace(member, secrets=secrets)
+                member = replace(member, secrets=await hooks.admit(roster, worker.name))
             try:
-                with self.reservations.reserve(
-                    member.worker, roster.id_prefix, lasting=True
-                ) as granted:
+                with self.reservations.reserve(worker, roster.id_prefix, lasting=True) as granted:
                     await members.launch(member, granted)
-            except NoCapacity as reason:
-                wait_reasons[slot.index] = str(reason)
+            except NoCapacity as refusal:
+                waits[slot.index] = PoolReason(PoolWhy.ROOM, str(refusal))
 
+        if actions.has_any:
+            _log.debug("%s: %s", roster.pool.name, actions)
         masked = secrets_of(*roster.worker_specs)
-        await asyncio.gather(*(members.remove(each, masked) for each in steps.remove))
+        await asyncio.gather(*(members.remove(worker, masked) for worker in actions.remove))
         await asyncio.gather(
             *(
-                members.warn(roster.worker_id(x), is_due=x.warned_at is not None)
-                for x in steps.warn
+                members.warn(roster.worker_id(slot), is_due=slot.warned_at is not None)
+                for slot in actions.warn
             ),
-            *(members.stop(roster.worker_id(slot)) for slot in steps.stop),
-            *(members.prepare(self.member(roster, slot)) for slot in steps.prepare),
-            *map(launch, steps.launch),
+            *(members.stop(roster.worker_id(slot)) for slot in actions.stop),
+            *(members.prepare(self.member(roster, slot)) for slot in actions.prepare),
+            *map(launch, actions.launch),
         )
-        if not wait_reasons:
+        if not waits:
             self.reservations.withdraw(roster.id_prefix)
-        if roster.is_active and (
-            outdated := _with_other_peers(roster, snapshot.observations, digest(peers))
-        ):
+        outdated = _with_other_peers(roster, facts.observations, digest(peers))
+        if roster.is_active and outdated:
+            _log.debug("%s: publishing its peers file to %s", roster.pool.name, outdated)
             await members.publish(roster.id_prefix, peers, outdated)
-        return wait_reasons
+        return waits
+
+    def _log_changes(self, status: PoolStatus) -> None:
+        if not _log.isEnabledFor(logging.DEBUG):
+            return
+        for member in status.members:
+            line = f"generation {member.generation} is {member.state}"
+            if member.reason:
+                line += f" ({member.reason_kind}): {member.reason}"
+            if self._logged.get(member.name) != line:
+                self._logged[member.name] = line
+                _log.debug("%s: %s", member.name, line)
 
     def member(self, roster: Roster, slot: Slot, peers: str = "") -> Member:
         spec, name = roster.spec_of(slot), roster.name_of(slot)
@@ -284,7 +303,6 @@ class PoolController:
             identity |= self.project.jenkins.agent_variables(name)
         named = {READY: spec.ready, LIVE: spec.live and spec.live.check}
         checks = {kind: check for kind, check in named.items() if check}
-        command = spec.argv() or (self.hooks.command if self.hooks else ())
         worker = new_worker(
             spec.worker,
             Size(memory=memory, limit=limit, cpu=cpu),
@@ -292,17 +310,18 @@ class PoolController:
             id_prefix=roster.id_prefix,
             name=name,
             project=self.project.name,
-            command=with_checks(command, checks),
+            command=spec.argv() or (self.hooks.command if self.hooks else ()),
             env=spec.env | spec.worker.env | identity,
             workspace=Path(roster.workspace),
-            log=str(self.members.folder),  # The engine knows where a member's log belongs.
+            io=EngineLog(),
+            role=Role.MEMBER,
         )
         if files := spec.files:
             path = self.deployments.path_of(self.project, roster.pool.name, files.digest)
-            worker = msgspec.structs.replace(worker, archive=path, archive_prefix=files.prefix)
+            worker = worker.with_files(archive=Archive(path, files.prefix))
         return Member(
             id=roster.member_id(slot),
-            worker=msgspec.structs.replace(worker, peers=peers, rotates_log=True),
+            worker=replace(worker, network=NodeNetwork(peers)),
             node=slot.node,
             ports=slot.ports,
             checks=checks,
@@ -311,14 +330,12 @@ class PoolController:
 
     def why_unmasked(self, roster: Roster) -> str | None:
         """Why this process cannot keep secrets out of the members' logs, if it cannot."""
-        if self.engine.capabilities.is_single_node:  # Each supervisor masks what it writes.
+        if self.engine.machine:  # Each supervisor masks what it writes.
             return None
         missing = ", ".join(f"${name}" for name in roster.passed if not _can_mask(name))
-        return (
-            f"its members were given {missing}, which yurt can mask only where it is set"
-            if missing
-            else None
-        )
+        if not missing:
+            return None
+        return f"its members were given {missing}, which yurt can mask only where it is set"
 
     def _hooks_of(self, roster: Roster) -> PoolHooks | None:
         if roster.pool.member.jenkins_label and roster.is_active and not self.hooks:
@@ -326,7 +343,7 @@ class PoolController:
         return self.hooks if roster.pool.member.jenkins_label else None
 
     def _largest_for(self, roster: Roster) -> int:
-        if self.engine.capabilities.is_single_node:
+        if self.engine.machine:
             return self.engine.largest(roster.pool.member.worker).memory
         return self._largest.get(roster.id_prefix, _UNBOUNDED)
 
@@ -336,9 +353,6 @@ class PoolController:
 
     def _new_roster(self, pool: Pool) -> Roster:
         return Roster(id_prefix=_new_id_prefix(), pool=pool, workspace=str(self.project.workspace))
-
-    def _decode(self, name: str, blob: bytes) -> Roster:
-        return rosters.decode(blob, self.project.pools.get(name))
 
     def _key(self, name: str) -> str:
         return rosters.key_of(self.project.name, name)
@@ -352,21 +366,17 @@ def _new_id_prefix() -> str:
     return f"yurt-pool-{os.urandom(5).hex()}"
 
 
-def _port_waits(roster: Roster, holders: Mapping[str, str]) -> dict[int, str]:
-    if not holders:
-        return {}
-    reason = f"no node has its port free; it is taken by {', '.join(sorted(holders.values())[:3])}"
-    return {slot.index: reason for slot in roster.slots if slot.phase is Phase.VACANT}
+def _port_waits(roster: Roster, holders: Mapping[str, str]) -> dict[int, PoolReason]:
+    vacant = (slot.index for slot in roster.slots if slot.phase is Phase.VACANT)
+    return dict.fromkeys(vacant, reasons.port_taken(holders.values())) if holders else {}
 
 
 def _with_other_peers(
     roster: Roster, observations: Mapping[str, Observation], current: str
 ) -> list[str]:
-    active = (roster.worker_id(slot) for slot in roster.slots if slot.phase is Phase.ACTIVE)
+    active = {roster.worker_id(slot) for slot in roster.slots if slot.phase is Phase.ACTIVE}
     return [
-        each
-        for each in active
-        if (seen := observations.get(each))
-        and seen.stage is Stage.RUNNING
-        and seen.peers != current
+        worker
+        for worker, seen in observations.items()
+        if worker in active and seen.stage is Stage.RUNNING and seen.peers != current
     ]

@@ -2,15 +2,15 @@
 
 import msgspec
 
-from yurt.config.keys.commands import variable_for
 from yurt.config.load import with_vars
+from yurt.config.names import variable_for
 from yurt.config.project import Project
 from yurt.model.specs import MemberSpec, Pool
 from yurt.policy.pools.roster import Roster
 
 
 def held_vars(project: Project, roster: Roster) -> dict[str, str]:
-    """Those given to `pool up`, where the project would have other values."""
+    """The vars given to `pool up`, where the project would have other values."""
     if not roster.is_active:
         return {}
     return {
@@ -27,7 +27,7 @@ def as_deployed(project: Project, roster: Roster, *, own_vars_win: bool) -> Pool
 
 
 def differences(one: MemberSpec, other: MemberSpec) -> list[str]:
-    """By the file's keys, and for a var by its variable."""
+    """The file's keys in which two definitions differ. A var is named by its variable."""
     first, second = _keys(one), _keys(other)
     return sorted(key for key in first.keys() | second.keys() if first.get(key) != second.get(key))
 

@@ -1,6 +1,7 @@
 """Gives each revision of a pool its files, so that a restart runs what was deployed."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ from yurt.policy.pools.roster import Roster
 from yurt.pools.rosters import key_of
 
 SEARCH_SECONDS = 10.0  # Between two searches for an archive that was not found.
+_log = logging.getLogger(__name__)
 
 
 class Deployments:
@@ -30,7 +32,7 @@ class Deployments:
     async def with_files(
         self, project: Project, pool: Pool, running: Roster | None, *, share: bool
     ) -> Pool:
-        """Those of a running revision with the same definition, or else the folder's."""
+        """The pool with the files of a running revision that is defined alike, or the folder's."""
         if not self._members.runs_on_a_copy(pool.member):
             return pool
         in_use = running if running and running.is_active else None
@@ -42,14 +44,15 @@ class Deployments:
                 files = await asyncio.to_thread(self._pack, project, pool.name, pool.member)
             except OSError as error:
                 raise YurtError(f"cannot pack the files of {pool.name}: {error}") from None
-        path = files and self.path_of(project, pool.name, files.digest)
-        if (
-            share
-            and path
-            and path.exists()
-            and (problem := await self._members.share_archive(path))
-        ):
-            self._say(f"{pool.name}: {problem}")
+        if files:
+            _log.debug("%s: has the deployed files %s", pool.name, files.digest)
+            path = self.path_of(project, pool.name, files.digest)
+            if (
+                share
+                and path.exists()
+                and (problem := await self._members.rosters.share_archive(path))
+            ):
+                self._say(f"{pool.name}: {problem}")
         return replace(pool, member=replace(pool.member, files=files))
 
     async def has_other_files(self, project: Project, spec: MemberSpec) -> bool:
@@ -67,14 +70,15 @@ class Deployments:
 
     async def fetch(self, project: Project, roster: Roster, holders: Sequence[str]) -> None:
         """Bring the archives that members have to this machine, as far as that can be done."""
-        for spec in (roster.pool.member, *roster.retired.values()):
+        for spec in roster.specs:
             if not spec.files:
                 continue
             path = self.path_of(project, roster.pool.name, spec.files.digest)
             if path.exists() or time.monotonic() < self._searched.get(path, 0.0):
                 continue
             self._searched[path] = time.monotonic() + SEARCH_SECONDS
-            await self._members.fetch_archive(path, holders)
+            _log.debug("%s: fetching the deployed files %s", roster.pool.name, path.name)
+            await self._members.rosters.fetch_archive(path, holders)
             if not path.exists() and await self._has_same_files(project, spec):
                 await asyncio.to_thread(self._pack, project, roster.pool.name, spec)
             for old in path.parent.glob("[!.]*"):
@@ -84,7 +88,7 @@ class Deployments:
 
     async def drop(self, project: Project, name: str, digests: Iterable[str]) -> None:
         for digest in digests:
-            await self._members.drop_archive(self.path_of(project, name, digest))
+            await self._members.rosters.drop_archive(self.path_of(project, name, digest))
 
     def _scan(self, project: Project, spec: MemberSpec) -> tuple[set[str], str]:
         root = project.workspace

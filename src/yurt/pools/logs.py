@@ -54,19 +54,18 @@ def _masked(pieces: Iterator[bytes], roster: Roster) -> Iterator[bytes]:
 async def output_of(
     controller: PoolController, roster: Roster, index: int, *, tail: int | None, follow: bool
 ) -> AsyncIterator[bytes]:
-    members, positions = controller.members, dict[str, int]()
-    kept = _KeptLog(members.log_file(roster.id_prefix, index))
+    logs, positions = controller.members.logs, dict[str, int]()
+    kept = _KeptLog(logs.file(roster.id_prefix, index))
 
     async def news(now: Roster, most: int | None = None) -> AsyncIterator[bytes]:
         # Once a generation has been followed live, its stored end would only repeat it.
         if not positions:
             for data in _masked(kept.news(), now):
                 yield data
-        span = await members.log_span(worker := now.worker_id(now.slots[index]))
+        worker, secrets = now.worker_id(now.slots[index]), secrets_of(*now.worker_specs)
+        span = await logs.span(worker)
         position = max(positions.get(worker, 0), span.start, span.stop - (most or span.stop))
-        while position < span.stop and (
-            data := await members.fetch_log(worker, position, secrets_of(*now.worker_specs))
-        ):
+        while position < span.stop and (data := await logs.fetch(worker, position, secrets)):
             positions[worker] = position = position + len(data)
             yield data
 

@@ -4,14 +4,14 @@ Rosters are in files and in Nomad variables, so the store's own format number do
 """
 
 import hashlib
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from yurt.config.keys.commands import variable_for
+from yurt.config.names import variable_for
+from yurt.model.reasons.members import PoolWhy
 from yurt.model.specs import Pool
-from yurt.policy.pools.roster import Roster
+from yurt.policy.pools.roster import FORMAT, Roster
 
 Document = dict[str, Any]
 
@@ -20,13 +20,13 @@ _AGENT_SCRIPT = "69752a18100f31b0f687192e2f67ac8bcde50d376f4880f71ebe3d8c4a24d0d
 
 
 def _to_format_1(stored: Document, defined: Pool | None) -> None:
-    """From the rosters without a number, which went with the store's formats 1 to 3."""
+    """Convert the rosters without a number, which went with the store's formats 1 to 3."""
     pool = stored["pool"]
     stored["id_prefix"] = stored.pop("token")
     has_hold = pool.pop("waits_for_node", False) or pool.get("per_node")
     pool["hold"] = pool.get("hold", 600.0) if has_hold else 0.0
     if "vars" in stored:
-        stored["vars"] = {variable_for("vars", name): x for name, x in stored["vars"].items()}
+        stored["vars"] = {variable_for("vars", name): text for name, text in stored["vars"].items()}
     else:
         # Formats 1 and 2 did not record which vars were given, or which members had run.
         stored["vars"] = pool["member"].get("env", {})
@@ -45,14 +45,21 @@ def _without_errexit(command: tuple[str, ...]) -> list[str]:
     return [*(word for word in command[:-2] if word not in ("-e", "+e")), *command[-2:]]
 
 
-STEPS: tuple[Callable[[Document, Pool | None], None], ...] = (_to_format_1,)
+def _to_format_2(stored: Document, defined: Pool | None) -> None:
+    """Give a kind to each reason, of which only the words were stored."""
+    keys = ("fault", "failure", "earlier_failure", "last_failure", "stopped_for", "last_restart")
+    for slot in stored.get("slots", ()):
+        slot |= {key: {"kind": PoolWhy.UNKNOWN, "text": slot[key]} for key in keys if slot.get(key)}
+
+
+STEPS = (_to_format_1, _to_format_2)
 
 
 def migrated(stored: Document, its_format: int, defined: Pool | None) -> Roster:
     """`defined` is the pool as the file has it now, if that is known."""
     for step in STEPS[its_format:]:
         step(stored, defined)
-    roster = msgspec.convert(stored, Roster)
+    roster = msgspec.convert(stored | {"format": FORMAT}, Roster)
     _rename_revisions(roster)
     return roster
 

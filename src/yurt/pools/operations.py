@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from yurt.base.errors import InputError, suggest
-from yurt.config.keys.jobs import variables
+from yurt.config.names import variables
 from yurt.config.project import Project
 from yurt.model.specs import Pool
 from yurt.policy.pools.roster import Roster, Slot
@@ -35,7 +35,7 @@ def with_needs(project: Project, names: Iterable[str]) -> list[Pool]:
 
 
 def require_known(project: Project, name: str) -> None:
-    """For a pool that has no roster."""
+    """Raise InputError unless the file defines this pool, which has no roster."""
     if not project.file:
         raise InputError(
             f"the project '{project.name}' has no pool {name}; for another project's, "
@@ -52,16 +52,13 @@ async def reconcile_until(
     *,
     restarts: bool = False,
 ) -> PoolStatus:
-    """Gives the last status, whether or not `done` held in time."""
+    """Give the last status, whether or not `done` held in time."""
     deadline = time.monotonic() + timeout
-    needed = (
-        [pool.name for pool in with_needs(controller.project, [name])[:-1]]
-        if name in controller.project.pools
-        else []
-    )
+    project = controller.project
+    needed = with_needs(project, [name])[:-1] if name in project.pools else []
     while True:
         for other in needed:
-            await controller.reconcile(other, restarts=restarts)
+            await controller.reconcile(other.name, restarts=restarts)
         status = await controller.reconcile(name, restarts=restarts)
         if done(status) or time.monotonic() >= deadline:
             return status
@@ -69,10 +66,10 @@ async def reconcile_until(
 
 
 def is_settled(status: PoolStatus) -> bool:
-    """Every member has been launched, or is draining, and no update is under way."""
+    """Whether every member has been launched or is draining, and no update is under way."""
     moving = any(
-        each.state == "pending" or (each.state == "stopping" and not each.busy)
-        for each in status.members
+        member.state == "pending" or (member.state == "stopping" and not member.busy)
+        for member in status.members
     )
     return bool(status.halted) or not (moving or status.updating)
 
@@ -94,7 +91,7 @@ async def up(
             is_redeploy = redeploy and pool.name == name
             controller.adopt(roster, pool)
             roster.count, roster.vars = None, variables("vars", project.overrides)
-            if is_redeploy and not pool.member.files:  # They run in the folder itself.
+            if is_redeploy and not pool.member.files:  # The members run in the folder itself.
                 _ask_to_restart(roster.slots)
         roster.mode, roster.consul = "up", consul or roster.consul
         for slot in roster.slots:
@@ -114,7 +111,7 @@ async def up(
 async def restart(
     controller: PoolController, name: str, index: int | None, timeout: float | None
 ) -> PoolStatus:
-    """One member or all, in turn as in an update, with the files that were deployed."""
+    """Restart one member, or all in order as in an update, with the files that were deployed."""
     if not (running := await controller.roster(name)):
         require_known(controller.project, name)
     if not (running and running.is_active):
@@ -124,7 +121,7 @@ async def restart(
         raise InputError(f"the update of {name} is halted, since {halted}; put that right first")
 
     def mark(roster: Roster) -> None:
-        chosen = [slot for slot in roster.slots if slot.wanted and index in (None, slot.index)]
+        chosen = [slot for slot in roster.wanted if index in (None, slot.index)]
         if index is not None and not chosen:
             raise InputError(f"{name} has no member {index}; see: yurt pool status {name}")
         _ask_to_restart(chosen)

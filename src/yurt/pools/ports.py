@@ -4,45 +4,46 @@ import zlib
 from collections.abc import Iterator
 
 from yurt.base.errors import YurtError
+from yurt.engines import ports
 from yurt.engines.members import Members
+from yurt.engines.pool_storage import RosterStore
+from yurt.engines.ports import POOL_PORTS
 from yurt.model.observations import Stage
 from yurt.policy.pools.roster import Roster
 from yurt.pools.rosters import all_rosters
 
-PORTS = range(10_000, 20_000)  # Below Nomad's dynamic ports and the kernel's ephemeral ones.
 
-
-async def neighbours_of(members: Members, roster: Roster) -> list[Roster]:
+async def neighbours_of(store: RosterStore, roster: Roster) -> list[Roster]:
     """The other rosters, unless this one has no port to choose or to claim."""
-    pool = roster.pool
+    pool, wanted = roster.pool, roster.wanted
     if not (pool.member.ports and roster.is_active):
         return []
-    wanted = [slot for slot in roster.slots if slot.wanted]
     has_all = sum(slot.ports.keys() >= pool.member.ports.keys() for slot in wanted) >= roster.size
     is_placing = pool.member.fixed_ports and not all(slot.is_running for slot in wanted)
     if has_all and not (pool.per_node or is_placing):
         return []
-    return [each async for each in all_rosters(members) if each.id_prefix != roster.id_prefix]
+    return [other async for other in all_rosters(store) if other.id_prefix != roster.id_prefix]
 
 
 def free_ports(members: Members, roster: Roster, others: list[Roster]) -> Iterator[int]:
-    slots = (slot for each in (roster, *others) for slot in each.slots)
+    slots = (slot for pool in (roster, *others) for slot in pool.slots)
     taken = {port for slot in slots for port in slot.ports.values()}
-    # Each pool starts somewhere else, so that two that come up at once seldom collide.
-    start = zlib.crc32(roster.id_prefix.encode()) % len(PORTS)
-    for port in (*PORTS[start:], *PORTS[:start]):
-        if port not in taken and members.port_is_free(port):
-            yield port
-    raise YurtError(f"no port from {PORTS[0]} to {PORTS[-1]} is left for {roster.pool.name}")
+    start = zlib.crc32(roster.id_prefix.encode())
+    yield from ports.free_ports(
+        POOL_PORTS, start, lambda port: port not in taken and members.port_is_free(port)
+    )
+    raise YurtError(
+        f"no port from {POOL_PORTS[0]} to {POOL_PORTS[-1]} is left for {roster.pool.name}"
+    )
 
 
 async def port_holders(members: Members, roster: Roster, others: list[Roster]) -> dict[str, str]:
     """By node, the member of another pool that has one of this pool's fixed ports there."""
     fixed, holders = roster.pool.member.fixed_ports, {}
-    for other in others if fixed else ():
+    for other in others:
         if not (rivals := [slot for slot in other.slots if fixed & {*slot.ports.values()}]):
             continue
-        # Its roster alone may be out of date.
+        # The other pool's roster alone may be out of date.
         observations = await members.observe(other.id_prefix, {})
         for slot in rivals:
             seen = observations.get(other.worker_id(slot))

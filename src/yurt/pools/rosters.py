@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from yurt.base.errors import YurtError
-from yurt.engines.members import Members
+from yurt.engines.pool_storage import RosterStore
 from yurt.model.specs import Pool
 from yurt.policy.pools.roster import FORMAT, Roster
 from yurt.pools.migrations import migrated
@@ -18,7 +18,7 @@ class _Header(msgspec.Struct):
 
 
 def decode(blob: bytes, defined: Pool | None = None) -> Roster:
-    """One of an earlier format is migrated, and is stored so when the pool is next reconciled."""
+    """Decode a roster of any format. The next pass over the pool stores it in the present one."""
     try:
         its_format = msgspec.json.decode(blob, type=_Header).format
         if its_format > FORMAT:
@@ -34,14 +34,14 @@ def key_of(project: str, pool: str) -> str:
     return f"{pool}-{hashlib.blake2b(project.encode(), digest_size=6).hexdigest()}"
 
 
-async def names_in(members: Members, project: str) -> list[str]:
+async def names_in(store: RosterStore, project: str) -> list[str]:
     suffix = key_of(project, "")
-    return sorted(key.removesuffix(suffix) for key in await members.keys() if key.endswith(suffix))
+    return sorted(key.removesuffix(suffix) for key in await store.keys() if key.endswith(suffix))
 
 
-async def all_rosters(members: Members) -> AsyncIterator[Roster]:
-    """Of every project. One that cannot be read is its own pool's trouble."""
-    for key in await members.keys():
-        if blob := (await members.load(key))[0]:
+async def all_rosters(store: RosterStore) -> AsyncIterator[Roster]:
+    """The rosters of every project, less those that cannot be read."""
+    for key in await store.keys():
+        if blob := (await store.load(key))[0]:
             with suppress(YurtError):
                 yield decode(blob)

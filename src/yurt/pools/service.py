@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from functools import partial
+from math import inf
 
 from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.loops import describe_failure, run_forever
@@ -11,6 +12,8 @@ from yurt.base.text import read_bytes
 from yurt.base.units import format_duration
 from yurt.config.load import load
 from yurt.config.locate import MAX_FILE_BYTES
+from yurt.model.reasons import members as reasons
+from yurt.model.reasons.members import PoolWhy
 from yurt.model.specs import Pool
 from yurt.policy.pools.roster import Roster
 from yurt.pools import definitions, rosters
@@ -23,10 +26,6 @@ BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
 ADOPT_SECONDS = 10.0  # Between tries at a definition that cannot be used yet.
 STALE_SECONDS = 20.0  # With no good pass for this long, a pool's status is not to be trusted.
 MOST_NAMED = 5
-_SILENCE = (
-    f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
-    "its nodes or their server may not be answering"
-)
 
 
 class PoolService:
@@ -47,16 +46,25 @@ class PoolService:
         self._history, self._consul, self._say, self._dry_run = history, consul, say, dry_run
         self._resized_at: dict[str, float] = {}
         self._adopt_at: dict[str, float] = {}
-        self._passed: dict[str, float] = {}  # On a clock that is never set.
+        self._passed: dict[str, float] = {}  # `last_good_pass`, on a clock that is never set.
         self._said: dict[tuple[str, str], str | None] = {}
         self._content = self._read_file()
+        self._past_pools = history.subjects(controller.scope)
+
+    def is_pool(self, name: str) -> bool:
+        """Whether the file has a pool of that name, or had one of which something is known."""
+        return any(
+            name in names
+            for names in (self.controller.project.pools, self._passed, self._past_pools)
+        )
 
     def is_stale(self, name: str) -> bool:
         return time.monotonic() - self._passed.get(name, 0.0) > STALE_SECONDS
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._name_unlisted())
+            if self.controller.project.file:
+                group.create_task(self._name_unlisted())
             while True:
                 # A task for each, so that one pool's trouble holds up no other.
                 for name in self.controller.project.pools.keys() - self._passed.keys():
@@ -66,14 +74,12 @@ class PoolService:
                 await asyncio.sleep(IDLE_SECONDS)
                 self._follow_file()
                 for name in self._passed:
-                    self._say_once(name, "stale", _SILENCE if self.is_stale(name) else None)
+                    self._say_once(name, "stale", _silence() if self.is_stale(name) else None)
 
     async def _name_unlisted(self) -> None:
         controller, project = self.controller, self.controller.project
-        with suppress(YurtError):  # It is only a hint, and the token may not be meant for pools.
-            for name in (
-                await rosters.names_in(controller.members, project.name) if project.file else ()
-            ):
+        with suppress(YurtError):  # The token may not be meant for pools, and this is only a hint.
+            for name in await rosters.names_in(controller.members.rosters, project.name):
                 if name not in project.pools and (await controller.status(name)).members:
                     self._say_of(
                         name,
@@ -127,7 +133,8 @@ class PoolService:
             self._say(
                 f"the update of {name} is halted, and the other members run on: {status.halted}"
             )
-            self._note(name, EventKind.FAILED, f"its update is halted: {status.halted}")
+            halt = reasons.update_halted(status.halted)
+            self._note(name, EventKind.FAILED, halt.text, halt.kind)
         elif status.ready and not (before and before.ready):
             self._say(f"{name} is ready")
         has_changed = before is None or _states(status) != _states(before)
@@ -135,7 +142,7 @@ class PoolService:
         return BUSY_SECONDS if is_moving and not self._dry_run else IDLE_SECONDS
 
     async def _try_to_adopt(self, name: str) -> None:
-        """If that fails, what runs is still looked after."""
+        """Adopt the file's definition. If that fails, what runs is still looked after."""
         project, problem = self.controller.project, None
         try:
             await self._adopt(name)
@@ -144,7 +151,7 @@ class PoolService:
         self._say_once(name, "definition", problem)
         self._note_refusal(name, problem)
         if self.controller.project is project:
-            self._adopt_at[name] = time.monotonic() + (ADOPT_SECONDS if problem else float("inf"))
+            self._adopt_at[name] = time.monotonic() + (ADOPT_SECONDS if problem else inf)
 
     async def _adopt(self, name: str) -> None:
         controller, project = self.controller, self.controller.project
@@ -161,7 +168,7 @@ class PoolService:
         kept = f"it keeps the --var {', '.join(held)} that it has, until the next 'yurt pool up'"
         self._say_once(name, "vars", kept if held else None)
         changes = definitions.differences(roster.pool.member, pool.member) if roster else []
-        is_running = roster and roster.is_active and any(x.is_running for x in roster.slots)
+        is_running = roster and roster.is_active and any(slot.is_running for slot in roster.slots)
         if self._dry_run:
             would = f"update it, for its {', '.join(changes)}" if is_running else "start it"
             news = f"this is a dry run; otherwise it would {would}"
@@ -173,13 +180,8 @@ class PoolService:
             if reason := why_unschedulable(controller.engine, pool.member.worker, pool):
                 raise InputError(f"it could never start: {reason}")
         pool = await controller.deployments.with_files(project, pool, roster, share=True)
-        if (
-            is_running
-            and roster
-            and roster.archives
-            and (files := pool.member.files)
-            and files.digest not in roster.archives
-        ):
+        deployed, files = roster.archives if roster and is_running else None, pool.member.files
+        if deployed and files and files.digest not in deployed:
             self._say_of(
                 name, f"deploying the files in {project.workspace}, which have changed too"
             )
@@ -195,16 +197,16 @@ class PoolService:
         self._say(f"{name}: {text}")
 
     def _say_once(self, name: str, topic: str, text: str | None) -> bool:
-        """True if it is news."""
+        """Say the text unless it was the last on its topic, and give whether it was said."""
         before, self._said[name, topic] = self._said.get((name, topic)), text
         if not text or text == before:
             return False
         self._say_of(name, text)
         return True
 
-    def _note(self, name: str, kind: EventKind, text: str, at: float | None = None) -> None:
+    def _note(self, name: str, kind: EventKind, text: str, why: PoolWhy | None = None) -> None:
         self._history.add_event(
-            self.controller.scope, PoolEvent(name, at or time.time(), kind, text)
+            self.controller.scope, PoolEvent(name, time.time(), kind, text, why)
         )
 
     def _note_refusal(self, name: str, text: str | None) -> None:
@@ -215,29 +217,39 @@ class PoolService:
                 self._note(name, EventKind.REFUSED_EDIT, text)
 
     def _note_changes(self, before: PoolStatus, status: PoolStatus) -> None:
-        earlier = {each.index: each.restarts for each in before.members}
-        again = [x for x in status.members if x.restarts > earlier.get(x.index, x.restarts)]
+        earlier = {member.index: member.restarts for member in before.members}
+        again = [now for now in status.members if now.restarts > earlier.get(now.index, inf)]
         if again:
-            lines = [f"{each.name}: {each.last_failure}" for each in again[:MOST_NAMED]]
-            lines += [f"and {len(again) - MOST_NAMED} more"] if again[MOST_NAMED:] else []
-            self._note(status.name, EventKind.RESTARTED, "\n".join(lines))
+            lines = [f"{member.name}: {member.last_failure}" for member in again[:MOST_NAMED]]
+            if len(again) > MOST_NAMED:
+                lines.append(f"and {len(again) - MOST_NAMED} more")
+            why = again[0].last_failure_kind
+            self._note(status.name, EventKind.RESTARTED, "\n".join(lines), why)
         if before.up and not status.up:
-            self._note(status.name, EventKind.DOWN, "the pool was taken down")
+            self._note(status.name, EventKind.DOWN, "the pool was taken down", PoolWhy.POOL_DOWN)
 
     def _note_resizes(self, name: str) -> None:
         roster = self.controller.last_seen.get(name)
         if roster and roster.resizes and roster.resizes[-1].time != self._resized_at.get(name):
             self._resized_at[name] = roster.resizes[-1].time
-            for each in roster.resizes:
-                text = f"{each.before} → {each.after}: set with 'yurt pool scale'"
-                self._note(name, EventKind.BY_HAND, text, each.time)
+            for resize in roster.resizes:
+                text = f"{resize.before} → {resize.after}: set with 'yurt pool scale'"
+                event = PoolEvent(name, resize.time, EventKind.BY_HAND, text, PoolWhy.BY_HAND)
+                self._history.add_event(self.controller.scope, event)
+
+
+def _silence() -> str:
+    return (
+        f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
+        "its nodes or their server may not be answering"
+    )
 
 
 def _let_go(roster: Roster) -> None:
-    """It has left the file. Its data stays."""
+    """Stop keeping up a pool that has left the file. Its data stays."""
     if roster.mode == "up":
         roster.mode = ""
 
 
 def _states(status: PoolStatus) -> list[tuple[int, str, int]]:
-    return [(each.index, each.state, each.generation) for each in status.members]
+    return [(member.index, member.state, member.generation) for member in status.members]

@@ -31,17 +31,12 @@ async def index_system_jobs(api: Api, say: Say) -> None:
 
 async def _index(api: Api, job: dict[str, Any], nodes: dict[str, Any], say: Say) -> None:
     # A variable's path may have no dot.
-    variables, path = (
-        Variables(api),
-        "nomad/jobs/" + re.sub(r"[^\w/~-]", "~", job["ID"], flags=re.A),
-    )
+    path = "nomad/jobs/" + re.sub(r"[^\w/~-]", "~", job["ID"], flags=re.A)
+    variables = Variables(api)
     items, version = await variables.get(path)
     allocations = await api.get(job_path(job["ID"]) + "/allocations") or []
-    live = {
-        each["NodeID"]
-        for each in allocations
-        if each["ClientStatus"] in ("pending", "running", "unknown")
-    }
+    alive = ("pending", "running", "unknown")
+    live = {alloc["NodeID"] for alloc in allocations if alloc["ClientStatus"] in alive}
     state = json.loads(items.get(_STATE, '{"indices": {}, "left": {}}'))
     try:
         hold = units.parse_duration(job["Meta"][HOLD]) if HOLD in job["Meta"] else DEFAULT_HOLD

@@ -1,21 +1,25 @@
 """Decisions and events, for people and for metrics."""
 
+import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec import Struct
 
 from yurt.base.errors import Say
+from yurt.model.reasons import members as reasons
+from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.scaling import ScalingPolicy
-from yurt.policy.scaling.decide import Decision
+from yurt.policy.scaling.decide import ScalingDecision
 from yurt.policy.scaling.signals import Vote
-from yurt.scaling.groups.records import Scaling
+from yurt.scaling.scalings import Scaling
 from yurt.store.history import EventKind, History, PoolEvent
 
 HOUR, DAY = 3600, 24 * 3600
-DRY_RUN = "this is a dry run"
+_log = logging.getLogger(__name__)
 
 
 class Point(Struct, frozen=True, gc=False):
@@ -23,7 +27,7 @@ class Point(Struct, frozen=True, gc=False):
     count: int
     values: tuple[tuple[str, float], ...]
     follows: bool = False
-    """The server was watching ever since the point before."""
+    """The server has run ever since the point before."""
 
 
 _POINT = msgspec.msgpack.Decoder(Point)
@@ -37,49 +41,125 @@ class GroupStatus(Struct, kw_only=True):
     count: int
     desired: int
     reason: str
+    reason_kind: PoolWhy
     votes: list[Vote]
 
 
 class Journal:
-    def __init__(self, history: History, pool_scope: str, say: Say, detail: Say) -> None:
-        self.latest: dict[str, Decision] = {}
-        self.policies: dict[str, ScalingPolicy] = {}  # By which those were made.
-        self.totals = Counter[tuple[str, str, str]]()  # By group, direction and status.
-        self.holds: dict[str, str] = {}  # Those that have lasted, and been logged.
-        self._history, self._pool_scope, self._say, self._detail = history, pool_scope, say, detail
+    """A `name` is a pool's, or JOB:GROUP."""
+
+    def __init__(
+        self, history: History, scope: str, is_pool: Callable[[str], bool], say: Say, detail: Say
+    ) -> None:
+        self.latest: dict[str, ScalingDecision] = {}
+        self.policies: dict[str, ScalingPolicy] = {}  # The policies behind the latest decisions.
+        self.totals = Counter[tuple[str, str, str]]()  # Scalings by name, direction and status.
+        self.holds: dict[str, object] = {}  # The cause of each hold that has been announced.
+        self.shared: Mapping[str, Scaling] = {}  # Each group's latest scaling, by any server.
+        self._history, self._scope, self._is_pool = history, scope, is_pool
+        self._say, self._detail = say, detail
         self._points: dict[str, Point] = {}
         self._due: dict[str, float] = {}  # When the next decision would be overdue.
 
     def decided(
-        self, group: str, decision: Decision, policy: ScalingPolicy, interval: float
+        self, name: str, decision: ScalingDecision, policy: ScalingPolicy, interval: float
     ) -> None:
         """`interval` is the time between decisions."""
-
-        def unknown(each: Decision | None) -> set[str]:
-            return {vote.says for vote in each.votes if vote.value is None} if each else set()
-
-        before = self.latest.get(group)
-        for problem in unknown(decision) - unknown(before):
-            self._say(f"{group}: {problem}")
-            self._note(group, decision, EventKind.NO_DATA, problem)
-        self._detail(f"{group}: {decision.count} -> {decision.desired}: {decision.reason}")
-        if decision.hold and before and before.hold:  # For two decisions in a row.
-            self._note_hold(group, decision)
-        elif decision.desired == decision.count and not decision.hold:
-            self.holds.pop(group, None)
+        before = self.latest.get(name)
+        for problem in decision.unknowns - (before.unknowns if before else set()):
+            self._say(f"{name}: {problem}")
+            event = PoolEvent(name, decision.time, EventKind.NO_DATA, problem, PoolWhy.SIGNALS)
+            self._history.add_event(self._scope_of(name), event)
+        line = f"{name}: {decision.count} -> {decision.desired}: {decision.reason}"
+        self._detail(line)
+        _log.debug("%s (%s)", line, decision.reason.kind)
+        if decision.is_held and before and before.is_held:  # A hold counts from its second time.
+            self._note_hold(name, decision, decision.count)
+        elif decision.desired == decision.count and not decision.is_held:
+            self.holds.pop(name, None)
         if decision.delay and decision.delay != (before and before.delay):
-            self._note(group, decision, EventKind.HELD, _stays(decision))
-        self.latest[group], self.policies[group] = decision, policy
-        self._add_point(group, decision, interval)
+            self._note_stay(name, decision)
+        self.latest[name], self.policies[name] = decision, policy
+        self._add_point(name, decision, interval)
 
-    def _add_point(self, group: str, decision: Decision, interval: float) -> None:
-        values = {vote.signal: vote.value for vote in decision.votes if vote.value is not None}
-        last = self._points.get(group)
-        follows = self.is_watching(group, decision.time)
-        self._due[group] = decision.time + 2 * interval + 5
-        self._points[group] = point = Point(
-            decision.time, decision.count, tuple(values.items()), follows
+    def held(self, name: str, obstacle: PoolReason) -> None:
+        """Record that the latest decision was not carried out."""
+        wish = self.latest[name]
+        reason = reasons.blocked(obstacle, wish.desired, wish.reason)
+        _log.debug("%s: %s (%s)", name, reason, reason.kind)
+        self.latest[name] = msgspec.structs.replace(wish, desired=wish.count, reason=reason)
+        self._note_hold(name, self.latest[name], wish.desired)
+
+    def scaled(self, scaling: Scaling) -> None:
+        name, event, record = scaling.group, scaling.event, msgspec.json.encode(scaling).decode()
+        self._history.add_scaling(self._scope_of(name), event.id, scaling.time, record)
+        self.totals[name, event.details.direction, event.status] += 1
+        if event.status == "Completed":
+            self.holds.pop(name, None)
+        verb = "scaled" if event.status == "Completed" else "failed to scale"
+        self._say(f"{name}: {verb} from {scaling.before} to {scaling.after}: {scaling.reason}")
+
+    def forget(self, name: str) -> None:
+        """Drop a pool or group that is no longer judged. What is stored stays."""
+        for table in (self.latest, self.policies, self.holds, self._points, self._due):
+            table.pop(name, None)
+
+    def is_current(self, name: str, now: float) -> bool:
+        """Whether the latest decision is a recent one."""
+        return name in self._points and self._points[name].time <= now <= self._due[name]
+
+    def status(self, name: str) -> GroupStatus | None:
+        if not (latest := self.latest.get(name)):
+            return None
+        return GroupStatus(
+            name=name,
+            time=latest.time,
+            count=latest.count,
+            desired=latest.desired,
+            reason=latest.reason.text,
+            reason_kind=latest.reason.kind,
+            votes=latest.votes,
         )
+
+    def statuses(self) -> list[GroupStatus]:
+        return list(filter(None, map(self.status, sorted(self.latest))))
+
+    def points(self, name: str, seconds: float) -> list[Point]:
+        """The points of the last so many seconds, the oldest first."""
+        self._history.flush()
+        records = self._history.readings(self._scope_of(name), name, time.time() - seconds)
+        return list(map(_POINT.decode, records))
+
+    def scalings(self, name: str | None = None) -> list[Scaling]:
+        """This machine's of the last day, and each group's latest; the newest first."""
+        return self._scalings(name, time.time() - DAY, math.inf, -1)
+
+    def group_scalings(self) -> list[Scaling]:
+        return [scaling for scaling in self.scalings() if not self._is_pool(scaling.group)]
+
+    def events(self, name: str | None, most: int, before: float = math.inf) -> list[PoolEvent]:
+        """The events and scalings of one pool or group, or of all; the newest first."""
+        self._history.flush()
+        scope = self._scope_of(name) if name else self._scope
+        events = [
+            *map(_as_event, self._scalings(name, 0, before, most)),
+            *self._history.events(scope, name, before, most),
+        ]
+        earlier = (event for event in events if event.time < before)
+        return sorted(earlier, key=lambda event: -event.time)[:most]
+
+    def _scalings(self, name: str | None, since: float, before: float, most: int) -> list[Scaling]:
+        records = self._history.scalings(self._scope, name, since, before, most)
+        own = (msgspec.json.decode(record, type=Scaling) for record in records)
+        shared = (scaling for scaling in self.shared.values() if name in (None, scaling.group))
+        by_id = {scaling.event.id: scaling for scaling in (*shared, *own)}
+        return sorted(by_id.values(), key=lambda scaling: -scaling.event.time)
+
+    def _add_point(self, name: str, decision: ScalingDecision, interval: float) -> None:
+        values = {vote.signal: vote.value for vote in decision.votes if vote.value is not None}
+        last, follows = self._points.get(name), self.is_current(name, decision.time)
+        point = Point(decision.time, decision.count, tuple(values.items()), follows)
+        self._points[name], self._due[name] = point, decision.time + 2 * interval + 5
         # All are kept for an hour. One a minute is kept for a day, and so is each that is news.
         is_like_the_last = (
             last
@@ -89,86 +169,30 @@ class Journal:
         )
         expires = point.time + (HOUR if is_like_the_last else DAY)
         record = msgspec.msgpack.encode(point)
-        self._history.add_reading(self._scope_of(group), group, point.time, expires, record)
+        self._history.add_reading(self._scope_of(name), name, point.time, expires, record)
 
-    def is_watching(self, group: str, now: float) -> bool:
-        """Whether its latest decision is a recent one."""
-        return group in self._points and self._points[group].time <= now <= self._due[group]
+    def _note_hold(self, name: str, decision: ScalingDecision, count: int) -> None:
+        """Announce a hold once. A new maximum, or a dry run's new `count`, is another hold."""
+        kind = decision.reason.kind
+        cause = (kind, count) if kind in (PoolWhy.MAXIMUM, PoolWhy.DRY_RUN) else kind
+        if self.holds.get(name) != cause:
+            self.holds[name] = cause
+            self._say(f"{name}: {self._note_stay(name, decision)}")
 
-    def held(self, group: str, why: str) -> None:
-        """The latest decision was not carried out."""
-        decision = self.latest[group]
-        reason = f"{why}; otherwise {decision.desired}, since {decision.reason}"
-        hold = f"{why} (would be {decision.desired})" if why == DRY_RUN else why
-        self.latest[group] = msgspec.structs.replace(
-            decision, desired=decision.count, reason=reason, hold=hold
-        )
-        kind = EventKind.DRY_RUN if why == DRY_RUN else EventKind.HELD
-        self._note_hold(group, self.latest[group], kind)
+    def _note_stay(self, name: str, decision: ScalingDecision) -> str:
+        why, text = decision.reason.kind, f"stays at {decision.count}: {decision.reason}"
+        kind = EventKind.DRY_RUN if why is PoolWhy.DRY_RUN else EventKind.HELD
+        event = PoolEvent(name, decision.time, kind, text, why)
+        self._history.add_event(self._scope_of(name), event)
+        return text
 
-    def _note_hold(self, group: str, decision: Decision, kind: EventKind = EventKind.HELD) -> None:
-        # What follows a colon is a detail, which may change while the cause stays.
-        if self.holds.get(group) != (cause := (decision.hold or "").partition(": ")[0]):
-            self.holds[group] = cause
-            self._say(f"{group}: {_stays(decision)}")
-            self._note(group, decision, kind, _stays(decision))
-
-    def _note(self, group: str, decision: Decision, kind: EventKind, text: str) -> None:
-        self._history.add_event(self._scope_of(group), PoolEvent(group, decision.time, kind, text))
-
-    def scaled(self, scaling: Scaling) -> None:
-        event, record = scaling.event, msgspec.json.encode(scaling).decode()
-        self._history.add_scaling(self._scope_of(scaling.group), event.id, event.time / 1e9, record)
-        self.totals[scaling.group, event.details.direction, event.status] += 1
-        if event.status == "Completed":
-            self.holds.pop(scaling.group, None)
-        verb = "scaled" if event.status == "Completed" else "failed to scale"
-        self._say(
-            f"{scaling.group}: {verb} from {scaling.before} to {scaling.after}: {scaling.reason}"
-        )
-
-    def forget(self, group: str) -> None:
-        """It is no longer judged. What is stored stays."""
-        for each in (self.latest, self.policies, self.holds, self._points, self._due):
-            each.pop(group, None)
-
-    def _scope_of(self, group: str) -> str:
-        return "" if ":" in group else self._pool_scope
-
-    def scalings(
-        self, group: str | None, since: float, before: float = math.inf, most: int = -1
-    ) -> list[Scaling]:
-        """The newest first."""
-        texts = self._history.scalings(self._pool_scope, group, since, before, most)
-        return [msgspec.json.decode(text, type=Scaling) for text in texts]
-
-    def events(self, group: str | None, before: float, most: int) -> list[PoolEvent]:
-        """All but the scalings, the newest first."""
-        self._history.flush()
-        scope = self._scope_of(group) if group else self._pool_scope
-        return self._history.events(scope, group, before, most)
-
-    def points(self, group: str, seconds: float) -> list[Point]:
-        """The latest, the oldest first."""
-        self._history.flush()
-        records = self._history.readings(self._scope_of(group), group, time.time() - seconds)
-        return list(map(_POINT.decode, records))
-
-    def statuses(self) -> list[GroupStatus]:
-        return list(filter(None, map(self.status, sorted(self.latest))))
-
-    def status(self, group: str) -> GroupStatus | None:
-        if not (latest := self.latest.get(group)):
-            return None
-        return GroupStatus(
-            name=group,
-            time=latest.time,
-            count=latest.count,
-            desired=latest.desired,
-            reason=latest.reason,
-            votes=latest.votes,
-        )
+    def _scope_of(self, name: str) -> str:
+        return self._scope if self._is_pool(name) else ""
 
 
-def _stays(decision: Decision) -> str:
-    return f"stays at {decision.count}: {decision.reason}"
+def _as_event(scaling: Scaling) -> PoolEvent:
+    kind = EventKind.BY_HAND if scaling.event.source == "API" else EventKind.SCALED
+    if scaling.event.status == "Failed":
+        kind = EventKind.FAILED
+    text = f"{scaling.before} → {scaling.after}: {scaling.reason}"
+    return PoolEvent(scaling.group, scaling.time, kind, text, scaling.reason_kind)

@@ -2,97 +2,95 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
-from yurt.model.scaling import Reading
+from yurt.base.loops import finish_all
+from yurt.model.reasons import members as reasons
+from yurt.model.scaling import Reading, ScalingPolicy
 from yurt.net.nomad.stats import PAGE_CACHE
 from yurt.net.prometheus import Prometheus
 from yurt.policy.pools.pool_state import lacks_room
 from yurt.policy.pools.roster import Roster, Slot
-from yurt.policy.scaling import decide as scaling
-from yurt.policy.scaling.decide import Situation
+from yurt.policy.scaling.decide import Situation, decide
 from yurt.policy.scaling.signals import Sample, usage_of
 from yurt.pools.controller import PoolController
-from yurt.scaling.groups.records import decided_scaling
-from yurt.scaling.journal import DRY_RUN, Journal
+from yurt.scaling.journal import Journal
+from yurt.scaling.scalings import decided_scaling
 
 JENKINS_QUERY = "jenkins"  # Stands for the builds that a pool of agents has, or that wait for it.
 
 
-async def scale_pool(
-    controller: PoolController,
-    name: str,
-    prometheus: Prometheus,
-    journal: Journal,
-    interval: float,
-    *,
-    dry_run: bool,
-) -> None:
-    roster = await controller.roster(name)
-    # A dry run is for trying a policy, which it does not put into the roster.
-    pool = controller.project.pools.get(name) if dry_run else roster and roster.pool
-    if not (roster and roster.is_active and pool and (policy := pool.scale)):
-        journal.forget(name)
-        return
-    status = await controller.status(name)
-    states = {each.index: each for each in status.members}
-    wanted = [slot for slot in roster.slots if slot.wanted]
-    running = [slot for slot in wanted if slot.is_running]
-    waiting = {index for index, each in states.items() if each.state == "pending"}
-    pending = [slot for slot in wanted if slot.index in waiting and lacks_room(slot, time.time())]
-    cpu, memory = usage_of(
-        await _samples(controller, roster, running) if policy.needs_usage else ()
-    )
-    blocked = status.halted and f"its update is halted: {status.halted}"
-    if roster.count is not None:
-        blocked = f"its size was set by hand, until 'yurt pool up {name}'"
-    previous = journal.latest.get(name)
-    queries = await prometheus.read(policy.queries - {JENKINS_QUERY})
-    if JENKINS_QUERY in policy.queries and controller.hooks:
-        queries[JENKINS_QUERY] = Reading(await controller.hooks.demand(roster))
-    situation = Situation(
-        count=roster.size,
-        cpu=cpu,
-        memory=memory,
-        queries=queries,
-        last_scaled=roster.scaled_at,
-        blocked=blocked,
-        may_drop_pending=roster.count is None,
-        pending=len(pending),
-        why_pending=states[pending[0].index].reason if pending else None,
-        # A pool that may go to zero is not meant to be ready at all times.
-        bounds=(min(pool.quorum or 0, policy.max), policy.max, "its quorum")
-        if policy.min
-        else None,
-        wishes=previous.wishes if previous else (),
-    )
-    decision = scaling.decide(policy, situation, time.time())
-    journal.decided(name, decision, policy, interval)
-    if decision.desired == decision.count:
-        return
-    is_applied = False
+@dataclass(frozen=True)
+class PoolScaler:
+    controller: PoolController
+    prometheus: Prometheus
+    journal: Journal
+    interval: float
+    dry_run: bool
 
-    def resize(stored: Roster) -> None:
-        nonlocal is_applied
-        # Another server may have got there first.
-        if is_applied := (stored.size, stored.scaled_at) == (roster.size, roster.scaled_at):
-            stored.scaled, stored.scaled_at = decision.desired, decision.time
+    async def evaluate(self) -> None:
+        pools = self.controller.project.pools
+        scaled = (name for name in pools if pools[name].scale or name in self.journal.latest)
+        await finish_all(map(self._scale, scaled))
 
-    if not dry_run:
-        await controller.edit(name, resize)
-    if is_applied:
-        journal.scaled(decided_scaling(name, decision))
-    else:
-        journal.held(name, DRY_RUN if dry_run else "it has changed meanwhile")
+    async def _scale(self, name: str) -> None:
+        roster = await self.controller.roster(name)
+        # A dry run is for trying a policy, which it does not put into the roster.
+        pool = self.controller.project.pools.get(name) if self.dry_run else roster and roster.pool
+        if not (roster and roster.is_active and pool and pool.scale):
+            self.journal.forget(name)
+            return
+        situation = await self._situation(roster, pool.scale, pool.quorum or 0)
+        decision = decide(pool.scale, situation, time.time())
+        self.journal.decided(name, decision, pool.scale, self.interval)
+        if decision.desired == decision.count:
+            return
+        is_applied = False
 
+        def resize(stored: Roster) -> None:
+            nonlocal is_applied
+            # Another server may have got there first.
+            if is_applied := (stored.size, stored.scaled_at) == (roster.size, roster.scaled_at):
+                stored.scaled, stored.scaled_at = decision.desired, decision.time
 
-async def _samples(
-    controller: PoolController, roster: Roster, slots: list[Slot]
-) -> list[Sample | str]:
-    async def sample(slot: Slot) -> Sample | str:
-        worker = controller.member(roster, slot).worker
-        if isinstance(load := await controller.members.load_of(worker.id), str):
+        if not self.dry_run:
+            await self.controller.edit(name, resize)
+        if is_applied:
+            self.journal.scaled(decided_scaling(name, decision))
+        else:
+            self.journal.held(name, reasons.DRY_RUN if self.dry_run else reasons.CHANGED_MEANWHILE)
+
+    async def _situation(self, roster: Roster, policy: ScalingPolicy, quorum: int) -> Situation:
+        name = roster.pool.name
+        status, now = await self.controller.status(name), time.time()
+        waits = {seen.index: seen.reason for seen in status.members if seen.state == "pending"}
+        pending = [slot for slot in roster.wanted if slot.index in waits and lacks_room(slot, now)]
+        running = [slot for slot in roster.wanted if slot.is_running] if policy.needs_usage else []
+        samples = await asyncio.gather(*(self._sample(roster, slot) for slot in running))
+        cpu, memory = usage_of(samples)
+        blocked = reasons.update_halted(status.halted) if status.halted else None
+        previous = self.journal.latest.get(name)
+        queries = await self.prometheus.read(policy.queries - {JENKINS_QUERY})
+        if JENKINS_QUERY in policy.queries and self.controller.hooks:
+            queries[JENKINS_QUERY] = Reading(await self.controller.hooks.demand(roster))
+        return Situation(
+            count=roster.size,
+            cpu=cpu,
+            memory=memory,
+            queries=queries,
+            last_scaled=roster.scaled_at,
+            blocked=blocked if roster.count is None else reasons.set_by_hand(name),
+            may_drop_pending=roster.count is None,
+            pending=len(pending),
+            why_pending=waits[pending[0].index] if pending else None,
+            # A pool that may go to zero is not meant to be ready at all times.
+            bounds=(min(quorum, policy.max), policy.max, "its quorum") if policy.min else None,
+            wishes=previous.wishes if previous else (),
+        )
+
+    async def _sample(self, roster: Roster, slot: Slot) -> Sample | str:
+        worker = self.controller.member(roster, slot).worker
+        if isinstance(load := await self.controller.members.load_of(worker.id), str):
             return f"{worker.name}: {load}"
         memory = PAGE_CACHE if load.memory is None else load.memory
         return Sample(load.cores, worker.cpu, memory, worker.memory)
-
-    return await asyncio.gather(*map(sample, slots))

@@ -16,13 +16,13 @@ from msgspec.structs import asdict
 from yurt.base.errors import InputError
 from yurt.model.results import AttemptResult, JobResult, RunResult
 from yurt.model.states import Status
+from yurt.net.replies import json_response, takes
 from yurt.pools.status import PoolStatus
 from yurt.runs.timeline import Timeline
-from yurt.scaling.groups.records import Scaling
 from yurt.scaling.journal import HOUR, GroupStatus, Point
+from yurt.scaling.scalings import Scaling
 from yurt.server import logs, parameters
-from yurt.server.context import CONTEXT, Context, json_response
-from yurt.server.known_parameters import takes
+from yurt.server.context import CONTEXT, Context
 from yurt.server.parameters import FILTERS, PAGING, BadParameter, Query, filter_of, window_of
 from yurt.sizing.advice import Advice
 from yurt.store.history import PoolEvent
@@ -170,7 +170,7 @@ async def advice(context: Context, query: Query) -> Page[Advice]:
 @route("/api/pools")
 async def pools(context: Context, query: Query) -> list[PoolStatus]:
     """The pools that this server keeps running."""
-    return context.pool_statuses()
+    return [status for _, status in sorted(context.pools.statuses.items())]
 
 
 @route("/api/scaling")
@@ -184,7 +184,7 @@ async def history(context: Context, query: Query) -> GroupHistory:
     """A group's counts and measurements, by default of the last hour; and its scalings."""
     name, since = query.get("group", ""), parameters.moment(query, "since")
     points = context.journal.points(name, time.time() - since.timestamp() if since else HOUR)
-    history = GroupHistory(context.journal.status(name), points, context.scalings(name))
+    history = GroupHistory(context.journal.status(name), points, context.journal.scalings(name))
     if not (history.latest or history.points or history.events):
         raise InputError("no such group has been judged or scaled")
     return history
@@ -194,7 +194,7 @@ async def history(context: Context, query: Query) -> GroupHistory:
 async def events(context: Context, query: Query) -> list[PoolEvent]:
     """Scalings, holds, dry-run decisions and edits of the file, the newest first."""
     until, most = parameters.moment(query, "until"), window_of(query, ROWS).limit
-    return context.events(
+    return context.journal.events(
         query.get("group") or None, most, until.timestamp() if until else math.inf
     )
 

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
+from yurt.net.replies import plain
 from yurt.server.socket_owner import peer_uid
 
 MAX_BODY_BYTES = 1 << 20
@@ -30,13 +31,6 @@ def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
-
-
-def plain(status: int, text: str, why: str = "") -> web.Response:
-    """An error as Go writes it. Clients compare the text, so anything more goes in a header."""
-    reason = " ".join(why.split()).encode("ascii", "replace").decode()
-    headers = {"X-Yurt-Reason": reason} if why else {}
-    return web.Response(status=status, text=f"{text}\n", headers=headers)
 
 
 def guard(

@@ -1,28 +1,10 @@
 """Refuses a query parameter that its route of the API would not read."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from yurt.base.errors import suggest
-from yurt.server.context import json_response
-from yurt.server.guard import plain
-
-H = TypeVar("H", bound=Handler)
-
-_NAMES: dict[Handler, tuple[str, ...]] = {}
-
-
-def takes(*names: str) -> Callable[[H], H]:
-    """Declare a handler's query parameters. A handler without this takes none."""
-
-    def declare(handler: H) -> H:
-        _NAMES[handler] = names
-        return handler
-
-    return declare
+from yurt.net.replies import PARAMETERS, json_response, plain
 
 
 @web.middleware
@@ -37,7 +19,7 @@ async def refuse_others(request: web.Request, handler: Handler) -> web.StreamRes
 
 
 def _problem_with(request: web.Request) -> str | None:
-    known = _NAMES.get(request.match_info.handler, ())
+    known = PARAMETERS.get(request.match_info.handler, ())
     for name in request.query:
         if name not in known:
             fix = suggest(name, known) if known else "this route takes none"

@@ -15,25 +15,30 @@ from aiohttp import web
 from yurt.base import watchdog
 from yurt.base.clock import SteadyClock
 from yurt.base.errors import InputError, Say, YurtError
-from yurt.base.loops import Step, every, finish_all, run_forever
+from yurt.base.loops import every, run_forever
 from yurt.base.text import refuse_special_files
 from yurt.ci.jenkins.connect import connected_to_jenkins
 from yurt.ci.jenkins.provisioner import Provisioner
 from yurt.config.project import Project
 from yurt.engines.choose import connected
+from yurt.model.engines import NOMAD
 from yurt.model.starting import EngineOptions
 from yurt.net.nomad.api import Api
 from yurt.net.prometheus import Prometheus
 from yurt.pools.controller import PoolController
 from yurt.pools.service import PoolService
 from yurt.pools.system_jobs import index_system_jobs
+from yurt.scaling.groups import sherpa_routes
 from yurt.scaling.groups.scaler import Scaler, ScalerOptions
+from yurt.scaling.groups.sherpa_routes import SHERPA, SherpaContext
 from yurt.scaling.journal import Journal
-from yurt.scaling.pools import scale_pool
-from yurt.server import api, metrics, pages, sherpa
+from yurt.scaling.pools import PoolScaler
+from yurt.server import api
 from yurt.server.context import CONTEXT, Context
 from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
 from yurt.server.known_parameters import refuse_others
+from yurt.server.metrics import Metrics
+from yurt.server.pages import frame, logs, pools, runs, sizes
 from yurt.sizing.fit import never_whole, unschedulable_pools
 from yurt.store.database import explained
 from yurt.store.store import Store
@@ -51,7 +56,7 @@ class ServerOptions:
     token: str | None = None
     anonymous: bool = False
     host_names: tuple[str, ...] = ()
-    certificate: tuple[str, str] | None = None  # With its key.
+    certificate: tuple[str, str] | None = None  # The files of the certificate and its key.
     dashboard: bool = True
     consul: str | None = None
 
@@ -59,7 +64,7 @@ class ServerOptions:
 async def serve(
     store: Store, project: Project, options: ServerOptions, say: Say, detail: Say
 ) -> None:
-    """Until INT or TERM."""
+    """Serve until INT or TERM."""
     if not (is_loopback(options.host) or options.token or options.anonymous):
         raise InputError(
             f"on {options.host} the server cannot tell who is calling; "
@@ -70,9 +75,8 @@ async def serve(
         listener = stack.enter_context(_listen(options.host, options.port))
         engine = await stack.enter_async_context(connected(options.engine, say))
         controller = PoolController(store, engine, project, say)
-        pools = PoolService(
-            controller, store.history, options.consul, say, dry_run=options.scaler.dry_run
-        )
+        dry_run = options.scaler.dry_run
+        service = PoolService(controller, store.history, options.consul, say, dry_run=dry_run)
         stack.callback(store.history.flush)
         for pool in project.pools.values():
             with suppress(InputError):  # The pool's own status says so.
@@ -85,25 +89,32 @@ async def serve(
         address = options.advertise or url
         if not options.advertise and options.host in ("0.0.0.0", "::"):
             address = _url(bool(tls), socket.getfqdn(), options.port)
-        context = Context(
-            store=store,
-            pools=pools,
-            journal=Journal(store.history, controller.scope, say, detail),
-            options=options.scaler,
-            address=address,
-        )
+        journal = Journal(store.history, controller.scope, service.is_pool, say, detail)
+        context = Context(store=store, pools=service, journal=journal, options=options.scaler)
         interval = options.scaler.interval or POOL_SECONDS
-        steps = [
-            every(interval, partial(_scale_pools, context, prometheus, interval)),
+        routines = [
+            every(
+                interval, PoolScaler(controller, prometheus, journal, interval, dry_run).evaluate
+            ),
             every(HISTORY_SECONDS, partial(_store_history, store)),
-            every(CLOCK_SECONDS, partial(_watch_clock, SteadyClock(), say)),
+            every(CLOCK_SECONDS, partial(_check_clock, SteadyClock(), say)),
         ]
-        if engine.capabilities.has_nomad_api:
-            steps += await _nomad_steps(stack, context, prometheus, url, say)
+        if options.engine.engine == NOMAD:
+            # This client does not wait out an outage, since a late decision is out of date.
+            stack.push_async_callback((nomad := Api(say)).close)
+            # This server holds the port, so an earlier leader in the same place must be gone.
+            place = f"{socket.gethostname()} {url}"
+            context.scaler = Scaler(nomad, prometheus, journal, options.scaler, address, place, say)
+            stack.push_async_callback(context.scaler.stop)
+            routines += await context.scaler.start()
+            if not dry_run:
+                routines.append(every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, nomad, say)))
         jenkins = await stack.enter_async_context(connected_to_jenkins(controller))
-        if jenkins and not options.scaler.dry_run:
-            steps.append(partial(_provision, context, Provisioner(store, controller, jenkins, say)))
-        runner = web.AppRunner(_application(context, options), access_log=None, shutdown_timeout=2)
+        if jenkins and not dry_run:
+            provisioner = Provisioner(store, controller, jenkins, say)
+            routines.append(partial(_provision, context, provisioner))
+        app = _application(context, options, address)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener, ssl_context=tls).start()
@@ -111,50 +122,14 @@ async def serve(
         stack.enter_context(watchdog.handling(ending, lambda _: stop.set()))
         say(f"listening on {url}")
         async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(each)
-                for each in (pools.run(), *(run_forever(step, say) for step in steps))
-            ]
+            tasks = [group.create_task(run_forever(routine, say)) for routine in routines]
+            tasks.append(group.create_task(service.run()))
             await stop.wait()
             for task in tasks:
                 task.cancel()
 
 
-async def _nomad_steps(
-    stack: AsyncExitStack, context: Context, prometheus: Prometheus, url: str, say: Say
-) -> list[Step]:
-    # A client of its own, which does not wait out an outage: a late decision is out of date.
-    api, options = Api(say), context.options
-    stack.push_async_callback(api.close)
-    # This server holds the port, so an earlier leader with the same host and port must be gone.
-    place = f"{socket.gethostname()} {url}"
-    context.scaler = scaler = Scaler(
-        api, prometheus, context.journal, options, context.address, place, say
-    )
-
-    async def resign() -> None:
-        with suppress(YurtError, TimeoutError):
-            await asyncio.wait_for(scaler.leadership.resign(), 3)
-
-    stack.push_async_callback(resign)
-    steps: list[Step] = [scaler.leadership.step]
-    if options.source == "meta":
-        steps.append(scaler.meta.step)
-    if options.reads_blocks:
-        steps.append(scaler.blocks.step)
-    for step in steps:  # So that the first request already finds a leader and its policies.
-        with suppress(YurtError):
-            await step()
-    with suppress(YurtError):
-        await scaler.warn_of_old_servers()
-    if options.autoscale:
-        steps.append(every(options.group_interval, scaler.evaluate))
-    if not options.dry_run:
-        steps.append(every(SYSTEM_JOB_SECONDS, partial(index_system_jobs, api, say)))
-    return steps
-
-
-async def _watch_clock(clock: SteadyClock, say: Say) -> None:
+async def _check_clock(clock: SteadyClock, say: Say) -> None:
     if jump := clock.jump():
         say(f"{jump}; a cooldown, hold or drain that is under way may end early or start again")
 
@@ -168,37 +143,28 @@ async def _provision(context: Context, provisioner: Provisioner) -> float:
     return await provisioner.step() if context.is_leader else 1.0
 
 
-async def _scale_pools(context: Context, prometheus: Prometheus, interval: float) -> None:
-    controller, dry_run = context.pools.controller, context.options.dry_run
-    names = [
-        name
-        for name, pool in controller.project.pools.items()
-        if pool.scale or name in context.journal.latest
-    ]
-    await finish_all(
-        scale_pool(controller, name, prometheus, context.journal, interval, dry_run=dry_run)
-        for name in names
-    )
-
-
-def _application(context: Context, options: ServerOptions) -> web.Application:
-    names = {
-        *options.host_names,
-        options.host,
-        socket.gethostname(),
-        urlsplit(context.address).hostname or "",
-    }
+def _application(context: Context, options: ServerOptions, address: str) -> web.Application:
+    names = {*options.host_names, options.host, socket.gethostname(), urlsplit(address).hostname}
     checks = guard(
         options.token,
-        {name.lower() for name in names},
+        {name.lower() for name in names if name},
         on_loopback=is_loopback(options.host),
         anonymous=options.anonymous,
     )
     app = web.Application(middlewares=[checks, refuse_others], client_max_size=MAX_BODY_BYTES)
     app[CONTEXT] = context
-    app.add_routes([*sherpa.routes, *api.routes, web.get("/metrics", metrics.exposition)])
+    metrics = Metrics(context)
+    app[SHERPA] = SherpaContext(
+        scaler=context.scaler,
+        options=options.scaler,
+        address=address,
+        metrics=metrics.collect,
+        exposition=metrics.exposition,
+    )
+    app.add_routes([*sherpa_routes.routes, *api.routes, web.get("/metrics", metrics.exposition)])
     if options.dashboard:
-        app.add_routes(pages.routes)
+        for section in (frame, runs, logs, sizes, pools):
+            app.add_routes(section.routes)
     return app
 
 
@@ -207,10 +173,9 @@ def _url(secure: bool, host: str, port: int) -> str:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise YurtError(f"cannot listen on {host}:{port}: {reason}") from None

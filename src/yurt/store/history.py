@@ -10,7 +10,9 @@ from contextlib import suppress
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from yurt.model.reasons.members import PoolWhy
 from yurt.store.database import Locked, decoding, transaction
 
 EVENTS_KEPT_SECONDS = 7 * 24 * 3600
@@ -36,6 +38,7 @@ class PoolEvent(Struct, frozen=True):
     time: float
     kind: EventKind
     text: str
+    reason_kind: PoolWhy | None = None
 
 
 class History:
@@ -52,7 +55,7 @@ class History:
     def scalings(
         self, scope: str, group: str | None, since: float, before: float, most: int
     ) -> list[str]:
-        """Those of the scope's pools and of Nomad groups, the newest first."""
+        """The scalings of the scope's pools and of Nomad groups, the newest first."""
         rows = self._db.execute(
             "SELECT record FROM scalings WHERE scope IN (?1, '') AND time >= ?3 AND time < ?4"
             " AND (?2 IS NULL OR json_extract(record, '$.group') = ?2) ORDER BY time DESC LIMIT ?5",
@@ -61,8 +64,8 @@ class History:
         return [record for (record,) in rows]
 
     def add_event(self, scope: str, event: PoolEvent) -> None:
-        """It may be added twice."""
-        self._events.append((scope, event.subject, event.time, event.kind.value, event.text))
+        """Keep an event for the next flush. Adding it twice stores it once."""
+        self._events.append((scope, *astuple(event)))
 
     def add_reading(
         self, scope: str, subject: str, at: float, expires: float, record: bytes
@@ -75,11 +78,8 @@ class History:
             return
         now = time.time()
         with suppress(Locked), transaction(self._db, patience=0):
-            self._db.executemany(
-                "INSERT OR IGNORE INTO events (scope, subject, time, kind, text)"
-                " VALUES (?, ?, ?, ?, ?)",
-                self._events,
-            )
+            insert = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)"
+            self._db.executemany(insert, self._events)
             self._db.executemany("REPLACE INTO readings VALUES (?, ?, ?, ?, ?)", self._readings)
             self._db.execute("DELETE FROM readings WHERE expires < ?", (now,))
             self._db.execute("DELETE FROM events WHERE time < ?", (now - EVENTS_KEPT_SECONDS,))
@@ -88,19 +88,31 @@ class History:
 
     @decoding()
     def events(self, scope: str, subject: str | None, before: float, most: int) -> list[PoolEvent]:
-        """The newest first. With no subject, those of the scope's pools and of Nomad groups."""
+        """One subject's events, or those of the scope and of Nomad groups; the newest first."""
         where = "+scope IN (?1, '')" if subject is None else "scope = ?1 AND subject IN (?2, '')"
         rows = self._db.execute(
-            f"SELECT subject, time, kind, text FROM events WHERE {where} AND time < ?3"
-            " ORDER BY time DESC LIMIT ?4",
+            f"SELECT subject, time, kind, text, reason_kind FROM events WHERE {where}"
+            " AND time < ?3 ORDER BY time DESC LIMIT ?4",
             (scope, subject, before, most),
         )
-        return [PoolEvent(name, at, EventKind(kind), text) for name, at, kind, text in rows]
+        return [
+            PoolEvent(name, at, EventKind(kind), text, why and PoolWhy(why))
+            for name, at, kind, text, why in rows
+        ]
 
     def readings(self, scope: str, subject: str, since: float) -> list[bytes]:
-        """The oldest first."""
+        """One subject's readings, the oldest first."""
         query = (
             "SELECT record FROM readings WHERE scope = ? AND subject = ? AND time >= ?"
             " ORDER BY time"
         )
         return [record for (record,) in self._db.execute(query, (scope, subject, since))]
+
+    def subjects(self, scope: str) -> set[str]:
+        """The pools of which anything is stored."""
+        query = (
+            "SELECT subject FROM events WHERE scope = ?1 UNION"
+            " SELECT DISTINCT subject FROM readings WHERE scope = ?1 UNION"
+            " SELECT json_extract(record, '$.group') FROM scalings WHERE scope = ?1"
+        )
+        return {name for (name,) in self._db.execute(query, (scope,))}

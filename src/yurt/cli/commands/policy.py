@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 from yurt.base.errors import InputError
-from yurt.base.faults import place
+from yurt.base.faults import fault_at
 from yurt.base.text import decode, read_text
 from yurt.base.units import MIB, counted, format_size
 from yurt.cli import options, terminal
-from yurt.cli.client import Client, path_of, with_client
+from yurt.cli.client import with_client
 from yurt.model.scaling import ScalingPolicy, Usage
+from yurt.scaling.groups.sherpa_client import SherpaClient
 from yurt.scaling.groups.sherpa_policies import parse_job_policy, policy_json
 from yurt.store.logs import harmless
 
@@ -41,21 +42,18 @@ def command() -> None:
 def init() -> None:
     """Print a group's policy to start from."""
     usage = Usage(out_above=75, in_below=30)
-    terminal.print_json(
-        policy_json(
-            ScalingPolicy(
-                min=4, max=16, cooldown=120, step_out=2, step_in=2, cpu=usage, memory=usage
-            )
-        )
+    policy = ScalingPolicy(
+        min=4, max=16, cooldown=120, step_out=2, step_in=2, cpu=usage, memory=usage
     )
+    terminal.print_json(policy_json(policy))
 
 
 @command.command("list")
 @options.as_json
 @with_client
-def list_all(client: Client, as_json: bool) -> None:
+def list_all(client: SherpaClient, as_json: bool) -> None:
     """List every policy."""
-    policies = client.ask("GET", path_of("policies"))
+    policies = client.policies()
     if as_json:
         terminal.print_json(policies)
         return
@@ -72,9 +70,9 @@ def list_all(client: Client, as_json: bool) -> None:
 @click.argument("job")
 @group_option
 @with_client
-def read(client: Client, job: str, group: str | None) -> None:
+def read(client: SherpaClient, job: str, group: str | None) -> None:
     """Print a job's policy, as 'write' takes it."""
-    terminal.print_json(client.ask("GET", path_of("policy", job, group)))
+    terminal.print_json(client.policy("GET", job, group))
 
 
 @command.command()
@@ -82,18 +80,15 @@ def read(client: Client, job: str, group: str | None) -> None:
 @click.argument("file")
 @group_option
 @with_client
-def write(client: Client, job: str, file: str, group: str | None) -> None:
+def write(client: SherpaClient, job: str, file: str, group: str | None) -> None:
     """Set a job's policy from a JSON file, or from stdin with -."""
     body = read_json(file)
-    if (
-        group is None
-        and isinstance(body, dict)
-        and not all(isinstance(each, dict) for each in body.values())
-    ):
+    values = body.values() if isinstance(body, dict) else ()
+    if group is None and not all(isinstance(value, dict) for value in values):
         raise InputError(
             f"{file} looks like one group's policy; name the group with --policy-group-name"
         )
-    client.ask("POST", path_of("policy", job, group), body)
+    client.policy("POST", job, group, body)
     terminal.say(f"wrote the policy of {job}" + (f":{group}" if group else ""))
 
 
@@ -101,24 +96,22 @@ def write(client: Client, job: str, file: str, group: str | None) -> None:
 @click.argument("job")
 @group_option
 @with_client
-def delete(client: Client, job: str, group: str | None) -> None:
+def delete(client: SherpaClient, job: str, group: str | None) -> None:
     """Delete a job's policy."""
-    client.ask("DELETE", path_of("policy", job, group))
+    client.policy("DELETE", job, group)
     terminal.say(f"deleted the policy of {job}" + (f":{group}" if group else ""))
 
 
 @command.command("import")
 @click.argument("source")
 @with_client
-def import_all(client: Client, source: str) -> None:
+def import_all(client: SherpaClient, source: str) -> None:
     """Take over policies from a running Sherpa's URL, or a file of its /v1/policies.
 
     Nothing is written unless all are valid.
     """
     if source.startswith(("http://", "https://")):
-        policies = Client(source.removesuffix("/v1/policies"), client.tls).ask(
-            "GET", path_of("policies")
-        )
+        policies = SherpaClient(source.removesuffix("/v1/policies"), client.tls).policies()
     else:
         policies = read_json(source)
     if not isinstance(policies, dict):
@@ -129,7 +122,7 @@ def import_all(client: Client, source: str) -> None:
         except ValueError as error:
             raise InputError(f"nothing was imported: {job}: {error}") from None
     for job, groups in policies.items():
-        client.ask("POST", path_of("policy", job), groups)
+        client.policy("POST", job, None, groups)
     count = sum(map(len, policies.values()))
     terminal.say(f"imported {counted(count, 'group')} of {counted(len(policies), 'job')}")
 
@@ -145,8 +138,7 @@ def read_json(file: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
-        message = f"not valid JSON: {_explain(error)}"
-        raise InputError(f"{place(file, error.lineno)}: {message}") from None
+        raise fault_at(file, error.lineno, f"not valid JSON: {_explain(error)}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid JSON: {error}") from None
 

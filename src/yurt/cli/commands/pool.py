@@ -17,16 +17,18 @@ from yurt.config.bare import bare_project
 from yurt.config.load import load
 from yurt.config.project import Project
 from yurt.engines.choose import connected
+from yurt.policy.pools.roster import Roster
 from yurt.pools import definitions, operations, rosters
 from yurt.pools.controller import PoolController
 from yurt.pools.logs import output_of
-from yurt.pools.status import PoolStatus
+from yurt.pools.status import MemberStatus, PoolStatus
 from yurt.sizing.fit import never_whole
 from yurt.store.store import Store
 
 Action = Callable[..., Awaitable[int]]
 
 _TINTS = {"ready": "succeeded", "failed": "failed", "starting": "running"}
+name_argument = click.argument("name", shell_complete=options.completing("pools"))
 timeout_option = click.option(
     "--timeout", type=options.DURATION, help="How long to wait. Default: the pool's timeout."
 )
@@ -53,7 +55,7 @@ def command() -> None:
 def with_controller(
     *, needs_file: bool = True, changes_members: bool = True
 ) -> Callable[[Action], Callable[..., int]]:
-    """Adds the flags that every pool command has, and gives the action a PoolController."""
+    """Add the flags that every pool command has, and give the action a PoolController."""
 
     def decorate(action: Action) -> Callable[..., int]:
         @options.file
@@ -92,7 +94,7 @@ def _project(file: str | None, overrides: dict[str, str], *, is_needed: bool) ->
 
 
 @command.command()
-@click.argument("name", shell_complete=options.completing("pools"))
+@name_argument
 @timeout_option
 @options.consul
 @click.option("--redeploy", is_flag=True, help="Roll out the folder's files as they are now.")
@@ -118,7 +120,7 @@ async def up(
 
 
 @command.command()
-@click.argument("name", shell_complete=options.completing("pools"))
+@name_argument
 @click.argument("index", type=click.IntRange(0), required=False)
 @timeout_option
 @with_controller(needs_file=False)
@@ -131,7 +133,7 @@ async def restart(
 
 
 @command.command()
-@click.argument("name", shell_complete=options.completing("pools"))
+@name_argument
 @click.argument("count", type=options.Parsed("count", parse_member_count))
 @timeout_option
 @with_controller()
@@ -139,16 +141,15 @@ async def scale(controller: PoolController, name: str, count: int, timeout: floa
     """Set the number of members by hand.
 
     That number overrides the file and the autoscaler until the next 'yurt pool up'."""
-    pool = replace(
-        operations.with_needs(controller.project, [name])[-1], count=count, scale=None, quorum=None
-    )
+    defined = operations.with_needs(controller.project, [name])[-1]
+    pool = replace(defined, count=count, scale=None, quorum=None)
     for warning in never_whole(controller.project, controller.engine, [pool]):
         terminal.tell(f"warning: {warning}")
     return _report(await operations.scale(controller, name, count, timeout))
 
 
 @command.command()
-@click.argument("name", shell_complete=options.completing("pools"))
+@name_argument
 @click.option("--purge", is_flag=True, help="Delete its members' data too.")
 @with_controller(needs_file=False)
 async def down(controller: PoolController, name: str, purge: bool) -> int:
@@ -160,9 +161,8 @@ async def down(controller: PoolController, name: str, purge: bool) -> int:
     left = await controller.purge(name) if purge else []
     for line in left:
         terminal.notice(line)
-    terminal.say(
-        f"{name} is down" + ("" if left else f"; its data is {'deleted' if purge else 'kept'}")
-    )
+    fate = "" if left else f"; its data is {'deleted' if purge else 'kept'}"
+    terminal.say(f"{name} is down{fate}")
     return FAILED if left else 0
 
 
@@ -175,11 +175,13 @@ async def status(controller: PoolController, name: str | None, as_json: bool) ->
     if name and not await controller.roster(name):
         operations.require_known(controller.project, name)
     listed = [name] if name else list(controller.project.pools)
-    stored = [] if name else await rosters.names_in(controller.members, controller.project.name)
+    stored = (
+        [] if name else await rosters.names_in(controller.members.rosters, controller.project.name)
+    )
     found = [
         await _compared(controller, now)
-        for each in dict.fromkeys(listed + stored)
-        if (now := await controller.status(each)).up or now.members or each in listed
+        for pool in dict.fromkeys(listed + stored)
+        if (now := await controller.status(pool)).up or now.members or pool in listed
     ]
     if as_json:
         terminal.print_json(found[0] if name else found)
@@ -189,7 +191,7 @@ async def status(controller: PoolController, name: str | None, as_json: bool) ->
 
 
 @command.command()
-@click.argument("name", shell_complete=options.completing("pools"))
+@name_argument
 @timeout_option
 @click.option(
     "--quorum",
@@ -205,19 +207,18 @@ async def wait(
     timeout = pool.timeout if timeout is None else timeout
 
     def is_enough(now: PoolStatus) -> bool:
-        return sum(each.state == "ready" for each in now.members) >= quorum if quorum else now.ready
+        return now.ready_count >= quorum if quorum else now.ready
 
     if is_enough(last := await operations.reconcile_until(controller, name, is_enough, timeout)):
         terminal.say(f"{name} is ready")
         return 0
-    terminal.notice(
-        "\n  ".join([f"{name} was not ready in {format_duration(timeout)}", *last.missing()])
-    )
+    verdict = f"{name} was not ready in {format_duration(timeout)}"
+    terminal.notice("\n  ".join([verdict, *last.missing()]))
     return FAILED
 
 
 @command.command()
-@click.argument("name", shell_complete=options.completing("pools"))
+@name_argument
 @click.argument("index", type=click.IntRange(0), required=False)
 @click.option("--follow", is_flag=True, help="Keep printing, until interrupted.")
 @click.option("--tail", metavar="N", type=click.IntRange(0), help="Only the last N lines.")
@@ -251,69 +252,64 @@ async def _member(
 ) -> tuple[str, int | None]:
     pool, _, number = name.rpartition("-")
     is_pool = name in controller.project.pools or await controller.roster(name)
-    return (
-        (pool, int(number))
-        if index is None and number.isdecimal() and not is_pool
-        else (name, index)
-    )
+    if index is None and number.isdecimal() and not is_pool:
+        return pool, int(number)
+    return name, index
 
 
 async def _compared(controller: PoolController, status: PoolStatus) -> PoolStatus:
-    """With how the caller's folder differs from what runs."""
-    project, name = controller.project, status.name
-    if not (project.file and (roster := await controller.roster(name)) and roster.is_active):
-        return status
+    """The status, with how the caller's folder differs from what runs."""
+    roster = await controller.roster(status.name) if controller.project.file else None
+    if roster and roster.is_active:
+        status.differs = await _difference(controller, roster)
+    return status
+
+
+async def _difference(controller: PoolController, roster: Roster) -> str | None:
+    project, name, running = controller.project, roster.pool.name, roster.pool.member
     if name not in project.pools:
-        status.differs = f"it is not in the file; stop it with: yurt pool down {name}"
-        return status
+        return f"it is not in the file; stop it with: yurt pool down {name}"
     with suppress(InputError):
         ours = definitions.as_deployed(project, roster, own_vars_win=True)
-        if keys := definitions.differences(roster.pool.member, ours.member):
-            status.differs = (
-                f"the file differs in {', '.join(keys)}; apply it with: yurt pool up {name}"
-            )
-    if not status.differs and await controller.deployments.has_other_files(
-        project, roster.pool.member
-    ):
-        status.differs = (
-            "the folder differs from what was deployed; "
-            f"roll it out with: yurt pool up {name} --redeploy"
-        )
-    return status
+        if keys := definitions.differences(running, ours.member):
+            return f"the file differs in {', '.join(keys)}; apply it with: yurt pool up {name}"
+    if await controller.deployments.has_other_files(project, running):
+        remedy = f"roll it out with: yurt pool up {name} --redeploy"
+        return f"the folder differs from what was deployed; {remedy}"
+    return None
 
 
 def _report(status: PoolStatus) -> int:
     terminal.say(_table(status))
-    has_failed = any(each.state == "failed" for each in status.members)
+    has_failed = any(member.state == "failed" for member in status.members)
     return FAILED if status.halted or has_failed or not operations.is_settled(status) else 0
 
 
 def _table(status: PoolStatus) -> str:
-    rows = [["MEMBER", "STATE", "NODE", "GENERATION", "PORTS", "NOTES"]]
-    for each in status.members:
-        notes = [
-            each.reason,
-            "busy" if each.busy else "",
-            each.data_left_on and f"its data was left behind on {each.data_left_on}",
-            "" if each.current else "not updated yet",
-        ]
-        rows.append(
-            [
-                each.name,
-                terminal.tinted(each.state, _TINTS.get(each.state, "")),
-                each.node or "-",
-                str(each.generation),
-                " ".join(f"{port}={number}" for port, number in each.ports.items()) or "-",
-                "; ".join(filter(None, notes)),
-            ]
-        )
-    ready = sum(each.state == "ready" for each in status.members)
-    verdict = (
-        f"{status.name}: {ready} of {len(status.members)} ready"
-        if status.up
-        else f"{status.name} is down"
-    )
-    halted = f"; the update is halted, since {status.halted}" if status.halted else ""
-    table = terminal.columns(rows) if status.members else None
-    problem = None if status.members else status.problem
-    return "\n".join(filter(None, (table, verdict + halted, problem, status.differs)))
+    verdict = f"{status.name} is down"
+    if status.up:
+        verdict = f"{status.name}: {status.ready_count} of {len(status.members)} ready"
+    if status.halted:
+        verdict += f"; the update is halted, since {status.halted}"
+    lines = [verdict, status.problem]
+    if status.members:
+        heads = ["MEMBER", "STATE", "NODE", "GENERATION", "PORTS", "NOTES"]
+        lines = [terminal.columns([heads, *map(_row, status.members)]), verdict]
+    return "\n".join(filter(None, (*lines, status.differs)))
+
+
+def _row(member: MemberStatus) -> list[str]:
+    notes = [
+        member.reason,
+        "busy" if member.busy else "",
+        member.data_left_on and f"its data was left behind on {member.data_left_on}",
+        "" if member.current else "not updated yet",
+    ]
+    return [
+        member.name,
+        terminal.tinted(member.state, _TINTS.get(member.state, "")),
+        member.node or "-",
+        str(member.generation),
+        " ".join(f"{port}={number}" for port, number in member.ports.items()) or "-",
+        "; ".join(filter(None, notes)),
+    ]

@@ -3,7 +3,8 @@ from datetime import datetime
 import click
 
 from yurt.cli import options, terminal
-from yurt.cli.client import Client, path_of, with_client
+from yurt.cli.client import with_client
+from yurt.scaling.groups.sherpa_client import SherpaClient
 from yurt.store.logs import harmless
 
 
@@ -42,11 +43,9 @@ def _add(direction: str, summary: str) -> None:
     )
     @with_client
     def scale(
-        client: Client, job: str, group: str, count: int, meta: dict[str, str] | None
+        client: SherpaClient, job: str, group: str, count: int, meta: dict[str, str] | None
     ) -> None:
-        reply = client.ask(
-            "POST", f"{path_of('scale', direction, job, group)}?count={count}", {"Meta": meta}
-        )
+        reply = client.scale(direction, job, group, count, meta)
         terminal.say(terminal.columns([["ID", reply["ID"]], ["EvalID", reply["EvaluationID"]]]))
 
 
@@ -56,32 +55,27 @@ _add("out", "Raise a group's count.")
 
 @command.command()
 @click.argument("event", required=False, metavar="[ID]")
-@click.option("--latest", is_flag=True, help="Only each group's latest.")
+@click.option("--latest", is_flag=True, help="Only scaling group's latest.")
 @options.as_json
 @with_client
-def status(client: Client, event: str | None, latest: bool, as_json: bool) -> None:
+def status(client: SherpaClient, event: str | None, latest: bool, as_json: bool) -> None:
     """List scaling events, or show one."""
-    found = client.ask(
-        "GET", path_of("scale", "status", event) + ("?latest=true" if latest else "")
-    )
+    found = client.events(event, latest=latest)
     if as_json:
         terminal.print_json(found)
         return
     events = [pair for groups in ([found] if event else found.values()) for pair in groups.items()]
     rows = [
         [
-            each["ID"],
+            scaling["ID"],
             harmless(group),
-            f"{each['Details']['Direction']} by {each['Details']['Count']}",
-            each["Status"],
-            each["Source"],
-            f"{datetime.fromtimestamp(each['Time'] / 1e9):%Y-%m-%d %H:%M:%S}",
-            harmless(" ".join(map("=".join, (each["Meta"] or {}).items()))),
+            f"{scaling['Details']['Direction']} by {scaling['Details']['Count']}",
+            scaling["Status"],
+            scaling["Source"],
+            f"{datetime.fromtimestamp(scaling['Time'] / 1e9):%Y-%m-%d %H:%M:%S}",
+            harmless(" ".join(map("=".join, (scaling["Meta"] or {}).items()))),
         ]
-        for group, each in sorted(events, key=lambda pair: -pair[1]["Time"])
+        for group, scaling in sorted(events, key=lambda pair: -pair[1]["Time"])
     ]
-    terminal.say(
-        terminal.columns([["ID", "Job:Group", "Change", "Status", "Source", "Time", "Meta"], *rows])
-        if rows
-        else "no events"
-    )
+    heads = ["ID", "Job:Group", "Change", "Status", "Source", "Time", "Meta"]
+    terminal.say(terminal.columns([heads, *rows]) if rows else "no events")

@@ -2,19 +2,19 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 from yurt.base.errors import InputError, Say
 from yurt.cli import options, terminal
-from yurt.cli.client import token_option
+from yurt.cli.client import sherpa_option, token_option
 from yurt.config.load import load
 from yurt.config.locate import nearest_file
 from yurt.config.project import Project
+from yurt.model.engines import NOMAD
 from yurt.net.addresses import base_url
 from yurt.scaling.groups.scaler import ScalerOptions
 from yurt.server.serve import ServerOptions, serve
@@ -36,23 +36,6 @@ def _parse_listen(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[Any], Any]:
-    """One of Sherpa's flags, with its variable. A switch may stand alone, or be given =false."""
-    variable = "SHERPA_" + name.upper().replace("-", "_")
-    switch: dict[str, Any] = (
-        {"is_flag": False, "flag_value": "true", "metavar": "[=BOOL]"} if kind is bool else {}
-    )
-    return click.option(
-        f"--{name}",
-        type=kind,
-        envvar=variable,
-        help=help,
-        hidden=help is None,
-        default=None,
-        **switch,
-    )
-
-
 @click.command("serve")
 @click.option(
     "--listen",
@@ -72,45 +55,49 @@ def _sherpa(name: str, kind: Any = str, help: str | None = None) -> Callable[[An
 @options.var
 @options.consul
 @options.engine_flags
-@_sherpa("autoscaler-enabled", bool, "Scale Nomad's job groups by their policies.")
-@_sherpa(
+@sherpa_option("autoscaler-enabled", bool, "Scale Nomad's job groups by their policies.")
+@sherpa_option(
     "autoscaler-evaluation-interval",
     click.FloatRange(0.1, 86400),
     "Seconds. Default: 60; for pools, or with scaling blocks, 10.",
 )
-@_sherpa("autoscaler-num-threads", click.IntRange(1))
-@_sherpa("policy-engine-api-enabled", bool)
-@_sherpa(
+@sherpa_option("autoscaler-num-threads", click.IntRange(1))
+@sherpa_option("policy-engine-api-enabled", bool)
+@sherpa_option(
     "policy-engine-nomad-meta-enabled", bool, "Take policies from group meta, not from the API."
 )
-@_sherpa(
+@sherpa_option(
     "policy-engine-nomad-scaling-enabled", bool, "Take policies from groups' scaling blocks too."
 )
-@_sherpa(
+@sherpa_option(
     "policy-engine-strict-checking-enabled",
     bool,
     "Refuse a request to scale that the group's policy does not allow. Default: true.",
 )
-@_sherpa(
+@sherpa_option(
     "metric-provider-prometheus-addr", str, "The Prometheus that answers the queries of policies."
 )
-@_sherpa("bind-addr")
-@_sherpa("bind-port", click.IntRange(0, 65535))
-@_sherpa("tls-cert-path", str, "Serve HTTPS with this certificate.")
-@_sherpa("tls-cert-key-path", str, "The certificate's key.")
-@_sherpa("cluster-name", str, "Servers with one name share a leader and policies.")
-@_sherpa("cluster-advertise-addr", str, "Where standbys send requests while this server leads.")
-@_sherpa("log-level", click.Choice(_LEVELS, case_sensitive=False), "debug gives every decision.")
-@_sherpa("log-format", click.Choice(["auto", "human", "zerolog"], case_sensitive=False))
-@_sherpa("log-use-color", bool)
-@_sherpa("log-enable-dev", bool)
-@_sherpa("ui", bool)
-@_sherpa("telemetry-prometheus", bool)
-@_sherpa("telemetry-statsd-address")
-@_sherpa("telemetry-statsite-address")
-@_sherpa("storage-consul-enabled", bool)
-@_sherpa("storage-consul-path")
-@_sherpa("debug-enabled", bool)
+@sherpa_option("bind-addr")
+@sherpa_option("bind-port", click.IntRange(0, 65535))
+@sherpa_option("tls-cert-path", str, "Serve HTTPS with this certificate.")
+@sherpa_option("tls-cert-key-path", str, "The certificate's key.")
+@sherpa_option("cluster-name", str, "Servers with one name share a leader and policies.")
+@sherpa_option(
+    "cluster-advertise-addr", str, "Where standbys send requests while this server leads."
+)
+@sherpa_option(
+    "log-level", click.Choice(_LEVELS, case_sensitive=False), "debug gives every decision."
+)
+@sherpa_option("log-format", click.Choice(["auto", "human", "zerolog"], case_sensitive=False))
+@sherpa_option("log-use-color", bool)
+@sherpa_option("log-enable-dev", bool)
+@sherpa_option("ui", bool)
+@sherpa_option("telemetry-prometheus", bool)
+@sherpa_option("telemetry-statsd-address")
+@sherpa_option("telemetry-statsite-address")
+@sherpa_option("storage-consul-enabled", bool)
+@sherpa_option("storage-consul-path")
+@sherpa_option("debug-enabled", bool)
 def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> None:
     """Keep pools running, scale them, and serve the dashboard.
 
@@ -130,7 +117,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: A
     )
     reads_jobs = chosen.scaler.source == "meta" or chosen.scaler.reads_blocks
     wants_nomad = reads_jobs or (flags["autoscaler_enabled"] and not project.pools)
-    if wants_nomad and not chosen.engine.capabilities.has_nomad_api:
+    if wants_nomad and chosen.engine.engine != NOMAD:
         raise InputError("to scale Nomad's job groups, add --engine nomad")
     say, detail = (_logger(level, flags) for level in ("info", "debug"))
     with Store() as store:
@@ -168,14 +155,11 @@ def _scaler_options(flags: dict[str, Any]) -> ScalerOptions:
         raise InputError(
             "policies come from the API or from meta, not both; enable one policy engine"
         )
-    source: Literal["api", "meta", "none"] = (
-        "meta" if by_meta else "none" if by_api is False else "api"
-    )
     return ScalerOptions(
         autoscale=bool(flags["autoscaler_enabled"]),
         dry_run=flags["dry_run"],
         interval=flags["autoscaler_evaluation_interval"],
-        source=source,
+        source="meta" if by_meta else "none" if by_api is False else "api",
         reads_blocks=bool(flags["policy_engine_nomad_scaling_enabled"]),
         strict=flags["policy_engine_strict_checking_enabled"] is not False,
         threads=flags["autoscaler_num_threads"] or 3,

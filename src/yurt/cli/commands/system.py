@@ -4,7 +4,8 @@ from typing import Any
 import click
 
 from yurt.cli import options, terminal
-from yurt.cli.client import Client, path_of, with_client
+from yurt.cli.client import with_client
+from yurt.scaling.groups.sherpa_client import SherpaClient
 from yurt.store.logs import harmless
 
 
@@ -23,8 +24,8 @@ def _add(name: str, summary: str) -> None:
     @command.command(name, help=summary)
     @options.as_json
     @with_client
-    def show(client: Client, as_json: bool) -> None:
-        found = client.ask("GET", path_of("system", name))
+    def show(client: SherpaClient, as_json: bool) -> None:
+        found = client.system(name)
         if as_json:
             terminal.print_json(found)
             return
@@ -45,9 +46,9 @@ def _fields(found: dict[str, object]) -> list[list[str]]:
 def _metrics(found: dict[str, Any]) -> list[list[str]]:
     rows = [["Name", "Type", "Value", "Labels"]]
     for kind, key in (("Gauge", "Value"), ("Counter", "Sum"), ("Sample", "Mean")):
-        for each in found.get(f"{kind}s") or ():
-            labels = " ".join(map("=".join, (each.get("Labels") or {}).items()))
-            rows.append([each["Name"], kind, f"{each[key]:.12g}", labels])
+        for metric in found.get(f"{kind}s") or ():
+            labels = " ".join(map("=".join, (metric.get("Labels") or {}).items()))
+            rows.append([metric["Name"], kind, f"{metric[key]:.12g}", labels])
     return rows
 
 

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 
 HEARTBEAT_SECONDS = 5.0  # No open connection is idle for longer, so that proxies keep it.
 SILENCE_SECONDS = 20.0  # A connection that brings nothing for this long is taken for dead.
-ANSWER_SECONDS = 30.0  # For a command in a task that has little to do.
-WORK_SECONDS = 600.0  # For one that may have much to do, such as unpacking a workspace.
-PARTING_SECONDS = 10.0  # For an outage, once yurt has been told to end.
+ANSWER_SECONDS = 30.0  # The limit for a command in a task that has little to do.
+WORK_SECONDS = 600.0  # The limit for one with much to do, such as unpacking a workspace.
+PARTING_SECONDS = 10.0  # The limit for an outage, once yurt has been told to end.
 _TICKS = 20
 
 

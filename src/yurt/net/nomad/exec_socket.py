@@ -31,7 +31,7 @@ class ExecSocket:
     async def run(
         self, stdin: AsyncIterable[bytes] | None, received: Callable[[bytes], None]
     ) -> tuple[int, str]:
-        """Gives the command's status and the end of its output."""
+        """Give the command's status and the end of its output."""
         feeding, beating = asyncio.create_task(self._feed(stdin)), asyncio.create_task(self._beat())
         collecting = asyncio.create_task(self._collect(received))
         try:

@@ -19,18 +19,17 @@ PAGE_CACHE = "Nomad counts the page cache in it; upgrade its clients to 1.10.1"
 class Stats(Struct, frozen=True):
     mhz: float
     cores: float
-    memory: int | None  # None if it cannot be told from the page cache.
-    idle_pids: frozenset[str] = frozenset()  # Which a process's first sample always is.
+    memory: int | None  # Unknown if it cannot be told from the page cache.
+    idle_pids: frozenset[str] = frozenset()  # Every process is idle in its first sample.
 
 
 async def stats_of(api: Api, allocation: dict[str, Any]) -> Stats | str:
-    """Or why that is not known."""
+    """An allocation's statistics, or why they are not known."""
     try:
         reply = await _ask(api, f"/v1/client/allocation/{allocation['ID']}/stats")
     except (YurtError, TimeoutError) as error:
-        return (
-            f"no statistics for the allocation {allocation['ID'][:8]} ({str(error) or 'timed out'})"
-        )
+        cause = str(error) or "timed out"
+        return f"no statistics for the allocation {allocation['ID'][:8]} ({cause})"
     # Before 1.11.2, Nomad's own total keeps the last sample of a task that has finished.
     states = allocation.get("TaskStates") or {}
     tasks = [
@@ -39,12 +38,12 @@ async def stats_of(api: Api, allocation: dict[str, Any]) -> Stats | str:
         if states.get(name, {}).get("State") != "dead"
     ]
     cpus, memories = ([_part(task, key) for task in tasks] for key in ("CpuStats", "MemoryStats"))
-    if not any(each.get("RSS") or each.get("Usage") for each in memories):
+    if not any(memory.get("RSS") or memory.get("Usage") for memory in memories):
         return _ALL_ZERO
-    sizes = [_without_cache(each) for each in memories]
+    sizes = list(map(_without_cache, memories))
     return Stats(
-        mhz=sum(each.get("TotalTicks", 0) for each in cpus),
-        cores=sum(each.get("Percent", 0) for each in cpus) / 100,
+        mhz=sum(cpu.get("TotalTicks", 0) for cpu in cpus),
+        cores=sum(cpu.get("Percent", 0) for cpu in cpus) / 100,
         memory=None if None in sizes else sum(filter(None, sizes)),
         idle_pids=frozenset(
             pid
@@ -56,12 +55,12 @@ async def stats_of(api: Api, allocation: dict[str, Any]) -> Stats | str:
 
 
 async def busy_cores(api: Api, node: str) -> float | None:
-    """Of a whole node."""
+    """How many of a node's cores are busy."""
     try:
         reply = await _ask(api, "/v1/client/stats", node_id=node)
     except (YurtError, TimeoutError):
         return None
-    return float(sum(100 - each["Idle"] for each in reply.get("CPU") or ())) / 100
+    return float(sum(100 - core["Idle"] for core in reply.get("CPU") or ())) / 100
 
 
 async def _ask(api: Api, path: str, **query: str) -> Any:

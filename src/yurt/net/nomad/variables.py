@@ -37,7 +37,7 @@ class Variables:
         return True
 
     async def paths(self, prefix: str) -> list[str]:
-        return [each["Path"] for each in await self._api.get("/v1/vars", prefix=prefix) or ()]
+        return [found["Path"] for found in await self._api.get("/v1/vars", prefix=prefix) or ()]
 
     # Blobs: compressed, and if that is not enough, in parts that the variable names.
 
@@ -64,7 +64,7 @@ class Variables:
         if old or new:
             # A write that was sent twice is refused although it was made, so look.
             current = (await self.get(path))[0].get("parts")
-            for unused in {old, new} - {current}:
+            for unused in filter(None, {old, new} - {current}):
                 await self.delete_parts(unused)
         return is_written
 
@@ -87,10 +87,10 @@ class Variables:
             return None
         others = (self.get(f"{prefix}-{number}") for number in range(1, int(first["of"])))
         parts = [first, *(items for items, _ in await asyncio.gather(*others))]
-        return b"".join(base64.b64decode(each["data"]) for each in parts) if all(parts) else None
+        return b"".join(base64.b64decode(part["data"]) for part in parts) if all(parts) else None
 
-    async def delete_parts(self, prefix: str | None) -> None:
+    async def delete_parts(self, prefix: str) -> None:
         """A token that may not destroy variables leaves them, which costs only room."""
         with suppress(NomadError):
-            for path in sorted(await self.paths(f"{prefix}-")) if prefix else ():
+            for path in sorted(await self.paths(f"{prefix}-")):
                 await self._api.send("DELETE", f"/v1/var/{path}")

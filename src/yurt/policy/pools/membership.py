@@ -10,7 +10,7 @@ from yurt.policy.pools.roster import Phase, Roster, Slot
 def choose_members(
     roster: Roster, hosts: Mapping[str, Host], busy: Collection[int], now: float
 ) -> None:
-    """Sets `wanted` on each slot, adding slots as needed. Nobody is ever renumbered."""
+    """Set `wanted` on each slot, adding slots as needed. Nobody is ever renumbered."""
     if not roster.is_active:
         for slot in roster.slots:
             _unwant(slot, now)
@@ -21,7 +21,7 @@ def choose_members(
 
 
 def _keep_count(roster: Roster, busy: Collection[int], now: float) -> None:
-    wanted = [slot for slot in roster.slots if slot.wanted]
+    wanted = roster.wanted
     is_autoscaled = roster.pool.scale and roster.count is None
 
     def worth(slot: Slot) -> tuple[bool, bool, bool, bool, int]:
@@ -62,12 +62,13 @@ def _follow_nodes(roster: Roster, hosts: Mapping[str, Host], now: float) -> None
 def assign_node(slot: Slot, host: Host | None) -> None:
     if slot.has_data and slot.node != (host and host.id):
         slot.has_data, slot.moved_from = False, slot.node_name
-    if host and host.name == slot.moved_from:
+    if host is None:
+        slot.node = slot.node_name = slot.address = None
+        return
+    slot.node, slot.node_name, slot.address = host.id, host.name, host.address
+    if host.name == slot.moved_from:
         slot.moved_from = None
-    slot.node, slot.node_name, slot.address = (
-        (host.id, host.name, host.address) if host else (None,) * 3
-    )
-    if host and host.id not in slot.homes:
+    if host.id not in slot.homes:
         slot.homes = [*slot.homes, host.id]
 
 
@@ -81,7 +82,7 @@ def _all_slots(roster: Roster) -> Iterator[Slot]:
 
 def _want(slot: Slot) -> None:
     if not slot.wanted and slot.phase is not Phase.ACTIVE:
-        slot.proven = False  # So that it comes back with the latest revision.
+        slot.proven = False  # A member that comes back gets the latest revision.
     slot.wanted, slot.unwanted_since = True, None
 
 
@@ -99,7 +100,7 @@ def assign_indices(
     now: float,
     hold: float,
 ) -> tuple[dict[str, int], dict[str, float]]:
-    """The same rule for a plain system job: each node's index, and when absent nodes left."""
+    """Each node's index in a plain system job, and when the absent nodes left."""
     left = {node: min(left.get(node, now), now) for node in indices if node not in present}
     left = {node: since for node, since in left.items() if now - since < hold}
     kept = {node: index for node, index in indices.items() if node in present or node in left}

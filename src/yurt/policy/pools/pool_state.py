@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from yurt.model.observations import Host, Observation, Stage
+from yurt.model.reasons.members import PoolReason, PoolWhy
+from yurt.model.states import Outcome
 from yurt.policy.pools.roster import Phase, Roster, Slot
 
 MIN_READY_SECONDS = 1.0  # A member with no check is ready once it has lived this long.
@@ -11,7 +13,9 @@ PLACING_SECONDS = 5.0  # A member that is pending for longer has found no room.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Snapshot:
+class PoolFacts:
+    """What has been seen of a pool's nodes and members."""
+
     hosts: Mapping[str, Host]
     observations: Mapping[str, Observation]  # Made after the roster was read.
     now: float
@@ -24,8 +28,8 @@ class Snapshot:
 
 
 @dataclass
-class Steps:
-    """To be taken once the changed roster is stored."""
+class Actions:
+    """What to do once the changed roster is stored."""
 
     prepare: list[Slot] = field(default_factory=list)
     launch: list[Slot] = field(default_factory=list)
@@ -34,30 +38,45 @@ class Steps:
     remove: list[str] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self.prepare or self.launch or self.warn or self.stop or self.remove)
+
+    def __str__(self) -> str:
+        verbs = {
+            "prepare": self.prepare,
+            "launch": self.launch,
+            "warn": self.warn,
+            "stop": self.stop,
+        }
+        acts = [f"{verb} {slot.index}" for verb, slots in verbs.items() for slot in slots]
+        return ", ".join(acts + [f"remove {worker}" for worker in self.remove])
+
 
 class Pass:
-    """Shared by the parts of the policy."""
+    """One pass over a pool, shared by the parts of the policy."""
 
-    def __init__(self, roster: Roster, snapshot: Snapshot) -> None:
-        self.roster, self.snapshot, self.now = roster, snapshot, snapshot.now
+    def __init__(self, roster: Roster, facts: PoolFacts) -> None:
+        self.roster, self.facts, self.now = roster, facts, facts.now
         self.target = roster.pool.member.revision()
-        self.steps = Steps()
+        self.actions = Actions()
 
     def seen(self, slot: Slot) -> Observation | None:
-        return self.snapshot.observations.get(self.roster.worker_id(slot))
+        return self.facts.observations.get(self.roster.worker_id(slot))
 
     def is_ready(self, slot: Slot) -> bool:
-        return is_ready(self.roster, slot, self.snapshot.observations, self.now)
+        return is_ready(self.roster, slot, self.facts.observations, self.now)
 
     def is_well(self, slot: Slot) -> bool:
-        """Ready, and live too."""
-        return self.is_ready(slot) and not ((seen := self.seen(slot)) and seen.unhealthy)
+        """Whether the member is both ready and live."""
+        seen = self.seen(slot)
+        return self.is_ready(slot) and not (seen and seen.unhealthy)
 
     def is_busy(self, slot: Slot) -> bool:
         return bool((seen := self.seen(slot)) and seen.busy)
 
-    def report(self, slot: Slot, text: str) -> None:
-        self.steps.messages.append(f"{self.roster.name_of(slot)}: {text}")
+    def report(self, slot: Slot, text: PoolReason | str) -> None:
+        self.actions.messages.append(f"{self.roster.name_of(slot)}: {text}")
 
 
 def is_ready(
@@ -72,6 +91,16 @@ def is_ready(
 
 
 def lacks_room(slot: Slot, now: float) -> bool:
-    """For a pending member. A canary is never counted, since an update waits for it."""
+    """Whether a pending member has found no room. A canary never counts: an update awaits it."""
     is_late = slot.phase is Phase.VACANT or now - slot.since > PLACING_SECONDS
     return is_late and not (slot.is_running or slot.is_canary)
+
+
+def why_ended(seen: Observation) -> PoolReason:
+    kinds = {
+        Outcome.OOM: PoolWhy.OUT_OF_MEMORY,
+        Outcome.LOST: PoolWhy.LOST,
+        Outcome.START_FAILED: PoolWhy.CANNOT_START,
+    }
+    outcome = seen.outcome or Outcome.EXIT
+    return PoolReason(kinds.get(outcome, PoolWhy.ENDED), seen.note or str(outcome))

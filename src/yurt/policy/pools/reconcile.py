@@ -5,15 +5,17 @@ launched only by a process that has seen it waiting and has then found the roste
 however many processes race, an index never has two live holders.
 """
 
-from yurt.base.units import format_duration, format_size
+from yurt.base.units import format_duration
 from yurt.model.observations import Observation, Stage
+from yurt.model.reasons import members as reasons
+from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.states import Outcome
 from yurt.policy.pools.membership import assign_node, choose_members
 from yurt.policy.pools.placement import find_node, is_misplaced
 from yurt.policy.pools.planned_stops import plan_stops, put_on_trial, why_leaving
-from yurt.policy.pools.pool_state import PLACING_SECONDS, Pass, Snapshot, Steps
+from yurt.policy.pools.pool_state import PLACING_SECONDS, Actions, Pass, PoolFacts, why_ended
 from yurt.policy.pools.roster import Phase, Roster, Slot
-from yurt.policy.sizing.growth import capped, doubled
+from yurt.policy.sizing.growth import capped, next_size
 from yurt.policy.sizing.jobs import AUTO_GUESS
 
 STABLE_SECONDS = 60.0  # After this, a crash is no longer one of a series.
@@ -21,9 +23,9 @@ LONGEST_BACKOFF = 300.0
 STRAGGLER_SECONDS = 20.0  # How long a quorum waits for the rest to be placed.
 
 
-def reconcile(roster: Roster, snapshot: Snapshot) -> Steps:
-    """Changes `roster` in place."""
-    return _Reconciler(roster, snapshot).run()
+def reconcile(roster: Roster, facts: PoolFacts) -> Actions:
+    """Change `roster` in place, and give what is to be done."""
+    return _Reconciler(roster, facts).run()
 
 
 def memory_of(roster: Roster, slot: Slot, largest: int) -> int:
@@ -32,37 +34,37 @@ def memory_of(roster: Roster, slot: Slot, largest: int) -> int:
 
 
 class _Reconciler(Pass):
-    def run(self) -> Steps:
-        roster, steps = self.roster, self.steps
+    def run(self) -> Actions:
+        roster, actions = self.roster, self.actions
         for slot in roster.slots:
             self.record_observation(slot)
         busy = {slot.index for slot in roster.slots if self.is_busy(slot)}
-        choose_members(roster, self.snapshot.hosts, busy, self.now)
+        choose_members(roster, self.facts.hosts, busy, self.now)
         for slot in roster.slots:
             if slot.phase is Phase.ACTIVE and self.must_stop_at_once(slot):
                 slot.phase = Phase.STOPPING
                 if slot.launched:
-                    is_up = roster.is_active
-                    slot.stopped_for = "its node was gone" if is_up else "the pool was down"
+                    slot.stopped_for = reasons.NODE_GONE if roster.is_active else reasons.POOL_DOWN
         plan_stops(self)
-        # Those with data first, so that no other takes their node.
+        # Place members with data first, so that no other takes their node.
         for slot in sorted(roster.slots, key=lambda slot: not slot.has_data):
-            may_return = slot.failure is None or (self.snapshot.restarts and self.is_due(slot))
+            may_return = slot.failure is None or (self.facts.restarts and self.is_due(slot))
             if slot.phase is Phase.VACANT and slot.wanted and may_return and find_node(self, slot):
                 self.start_generation(slot)
         current = {
             roster.worker_id(slot): slot for slot in roster.slots if slot.phase is not Phase.VACANT
         }
-        steps.remove = [worker for worker in self.snapshot.observations if worker not in current]
-        may_launch = self.snapshot.may_launch and self.are_enough_placed()
+        actions.remove = [worker for worker in self.facts.observations if worker not in current]
+        may_launch = self.facts.may_launch and self.are_enough_placed()
         for slot in current.values():
             if (seen := self.seen(slot)) is None:
-                steps.prepare += [slot] if slot.phase is Phase.ACTIVE else []
+                if slot.phase is Phase.ACTIVE:
+                    actions.prepare.append(slot)
             elif slot.phase is Phase.STOPPING:
-                steps.stop.append(slot)
+                actions.stop.append(slot)
             elif seen.stage is Stage.WAITING and slot.address and may_launch:
-                steps.launch.append(slot)
-        return steps
+                actions.launch.append(slot)
+        return actions
 
     def record_observation(self, slot: Slot) -> None:
         # A time in the future is from a clock that has since been set back.
@@ -79,7 +81,7 @@ class _Reconciler(Pass):
             self.record_life(slot, seen)
 
     def record_life(self, slot: Slot, seen: Observation) -> None:
-        if host := self.snapshot.hosts.get(seen.node or ""):
+        if host := self.facts.hosts.get(seen.node or ""):
             assign_node(slot, host)
         if seen.stage is not Stage.RUNNING:
             return
@@ -96,69 +98,65 @@ class _Reconciler(Pass):
         slot.unhealthy_since = (slot.unhealthy_since or self.now) if is_unhealthy else None
 
     def record_end(self, slot: Slot, seen: Observation | None) -> None:
-        host = self.snapshot.hosts.get(slot.node or "")
+        host = self.facts.hosts.get(slot.node or "")
         if slot.fault and slot.wanted:
-            self.record_failure(slot, Observation(stage=Stage.ENDED, note=slot.fault))
+            self.record_failure(slot, slot.fault)
         elif slot.phase is Phase.STOPPING:
             slot.phase = Phase.VACANT
             self.report(slot, "stopped")
         elif seen and seen.outcome is Outcome.EVICTED and host and not host.accepts:
             slot.phase = Phase.VACANT
-            slot.stopped_for = f"stopped by Nomad, at the deadline of the drain of {host.name}"
+            slot.stopped_for = reasons.drain_deadline(host.name)
             self.report(slot, slot.stopped_for)
         elif seen and seen.outcome is Outcome.OK and slot.warned_at:
             slot.phase = Phase.VACANT
             self.report(slot, "stopped by itself, after its warning")
-            if not why_leaving(slot, self.snapshot.hosts, self.target):
+            if not why_leaving(slot, self.facts.hosts, self.target):
                 put_on_trial(self, slot)
         elif seen or slot.launched:
-            vanished = Observation(stage=Stage.ENDED, outcome=Outcome.LOST, note="vanished")
-            self.record_failure(slot, seen or vanished)
+            self.record_failure(slot, why_ended(seen) if seen else reasons.VANISHED)
 
-    def record_failure(self, slot: Slot, seen: Observation) -> None:
+    def record_failure(self, slot: Slot, failure: PoolReason) -> None:
         has_worked = slot.launched and not slot.awaits_ready
         was_stable = has_worked and self.now - slot.since > STABLE_SECONDS
         slot.failures = 1 if was_stable else slot.failures + 1
-        slot.phase, slot.failure = Phase.VACANT, seen.note or str(seen.outcome)
-        wait = (
-            0.0 if slot.failures == 1 else min(2.0 ** min(slot.failures - 2, 16), LONGEST_BACKOFF)
-        )
-        if seen.outcome is Outcome.OOM:
-            spec, largest = self.roster.spec_of(slot).worker, self.snapshot.largest_memory
+        wait = min(2.0 ** min(slot.failures - 2, 16), LONGEST_BACKOFF) if slot.failures > 1 else 0.0
+        if failure.kind is PoolWhy.OUT_OF_MEMORY:
+            spec, largest = self.roster.spec_of(slot).worker, self.facts.largest_memory
             size = memory_of(self.roster, slot, largest)
-            if (grown := doubled(spec, size, largest)) > size:
+            grown = next_size(size, cap=spec.memory_cap(spec.cpu, largest))
+            if grown > size:
                 slot.memory, wait = grown, 0.0
-                slot.failure += f"; next with {format_size(grown)}"
-            else:
-                slot.failure += "; raise memory_max"
-        slot.not_before, slot.stopped_for = self.now + wait, slot.failure
-        self.report(slot, slot.failure + (f"; waiting {format_duration(wait)}" if wait else ""))
+            failure = reasons.with_next_size(failure, grown if grown > size else None)
+        slot.phase, slot.not_before = Phase.VACANT, self.now + wait
+        slot.failure = slot.stopped_for = failure
+        self.report(slot, f"{failure}; waiting {format_duration(wait)}" if wait else failure)
 
     def is_due(self, slot: Slot) -> bool:
         # The second case is a clock that has been set back.
         return self.now >= slot.not_before or slot.not_before - self.now > LONGEST_BACKOFF
 
     def must_stop_at_once(self, slot: Slot) -> bool:
-        if not self.roster.is_active or (slot.node and slot.node not in self.snapshot.hosts):
+        if not self.roster.is_active or (slot.node and slot.node not in self.facts.hosts):
             return True
         if not slot.launched:
             slot.must_move = is_misplaced(self, slot)
             return slot.must_move
-        if self.snapshot.restarts and (fault := self.why_hung(slot)):
+        if self.facts.restarts and (fault := self.why_hung(slot)):
             slot.fault = fault
             return True
         return False
 
-    def why_hung(self, slot: Slot) -> str | None:
+    def why_hung(self, slot: Slot) -> PoolReason | None:
         seen, live = self.seen(slot), self.roster.spec_of(slot).live
         if not (seen and seen.stage is Stage.RUNNING):
             return None
         if live and slot.unhealthy_since and self.now - slot.unhealthy_since >= live.grace:
-            return f"was not live for {format_duration(live.grace)}: {seen.unhealthy}"
-        # Longer each time, in case it is only slow.
+            return reasons.not_live(live.grace, seen.unhealthy)
+        # Wait longer after each failure, in case the member is only slow.
         patience = self.roster.pool.timeout * 2 ** min(slot.failures, 4)
         if slot.awaits_ready and not seen.busy and self.now - slot.since > patience:
-            return f"was not ready in {format_duration(patience)}: {seen.note}"
+            return reasons.not_ready(patience, seen.note)
         return None
 
     def start_generation(self, slot: Slot) -> None:
@@ -168,22 +166,19 @@ class _Reconciler(Pass):
             before = self.roster.spec_of(slot)
             if before.worker.memory != self.roster.pool.member.worker.memory:
                 slot.memory = None
-            slot.revision, slot.proven = self.target, False
+            slot.revision = self.target
             slot.ports = {
                 name: number for name, number in slot.ports.items() if not before.ports.get(name)
             }
         slot.ports = {
-            name: fixed or slot.ports.get(name) or self.snapshot.new_port()
+            name: fixed or slot.ports.get(name) or self.facts.new_port()
             for name, fixed in self.roster.spec_of(slot).ports.items()
         }
         if slot.failure:
             slot.restarts, slot.last_failure = slot.restarts + 1, slot.failure
         if slot.stopped_for:
-            slot.last_restart, slot.restarted_at, slot.stopped_for = (
-                slot.stopped_for,
-                self.now,
-                None,
-            )
+            slot.last_restart, slot.restarted_at = slot.stopped_for, self.now
+            slot.stopped_for = None
         if slot.has_data:
             slot.moved_from = None
         slot.generation, slot.earlier_failure = slot.generation + 1, slot.failure
@@ -193,11 +188,9 @@ class _Reconciler(Pass):
 
     def are_enough_placed(self) -> bool:
         """The first members begin together, each knowing where all the others are."""
-        wanted = [slot for slot in self.roster.slots if slot.wanted]
+        wanted = self.roster.wanted
         placed = [slot for slot in wanted if slot.address and slot.generation]
-        if len(placed) == len(wanted) or any(
-            slot.launched and slot.phase is Phase.ACTIVE for slot in wanted
-        ):
+        if len(placed) == len(wanted) or any(slot.is_running for slot in wanted):
             return True
         pool = self.roster.pool
         # The autoscaler may have asked for more than there is room for.

@@ -5,9 +5,10 @@ from enum import StrEnum
 from msgspec import Struct
 
 from yurt.model.ids import MemberId
+from yurt.model.reasons.members import PoolReason
 from yurt.model.specs import MemberSpec, Pool, WorkerSpec
 
-FORMAT = 1  # The number of steps in pools/migrations.py.
+FORMAT = 2  # The number of steps in pools/migrations.py.
 RESIZES_KEPT = 20
 
 
@@ -29,32 +30,32 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
     node_name: str | None = None
     address: str | None = None
     homes: list[str] = []  # Nodes that may have its data.
-    has_data: bool = False  # It has run on its present node.
+    has_data: bool = False  # The member has run on its present node.
     moved_from: str | None = None  # The name of the node on which it last left its data.
-    node_left_at: float | None = None  # While it waits for that node.
+    node_left_at: float | None = None  # Set while it waits for the node that has its data.
     must_move: bool = False  # Its node has no room for it, or its port is taken there.
     ports: dict[str, int] = {}
-    memory: int | None = None  # Once it has had to grow.
+    memory: int | None = None  # Set once it has had to grow.
     since: float = 0.0  # When this generation was decided on, or launched.
     launched: bool = False
     awaits_ready: bool = False  # This generation has never been ready.
     unhealthy_since: float | None = None
-    proven: bool = False  # Has been ready with this revision.
-    on_trial: bool = False  # Was replaced by an update, and has not been ready since.
-    is_canary: bool = False  # It is on trial in place of a member that worked.
+    proven: bool = False  # The member has been ready with this revision.
+    on_trial: bool = False  # An update has replaced it, and it has not been ready since.
+    is_canary: bool = False  # The member is on trial in place of one that worked.
     restart: bool = False  # Asked for by `pool restart`.
     unwanted_since: float | None = None
-    warned_at: float | None = None  # Of a planned stop. Its `drain` counts from then.
+    warned_at: float | None = None  # The warning of a planned stop, from which `drain` counts.
     is_held: bool = False  # Its planned stop would break the quorum.
-    fault: str | None = None  # For which yurt is stopping it.
-    failures: int = 0  # In a row.
-    failure: str | None = None  # How the latest generation ended, until the next begins.
-    earlier_failure: str | None = None  # The previous `failure`, until the member is ready.
+    fault: PoolReason | None = None  # The trouble for which yurt is stopping it.
+    failures: int = 0  # Failures in a row.
+    failure: PoolReason | None = None  # How the latest generation ended, until the next begins.
+    earlier_failure: PoolReason | None = None  # The previous `failure`, until the member is ready.
     not_before: float = 0.0
-    restarts: int = 0  # After a failure, over all time.
-    last_failure: str | None = None
-    stopped_for: str | None = None  # Why the latest generation that ran has ended, or is to.
-    last_restart: str | None = None  # The same, of the one before the present.
+    restarts: int = 0  # Restarts after a failure, over all time.
+    last_failure: PoolReason | None = None
+    stopped_for: PoolReason | None = None  # Why the latest generation that ran ended, or will end.
+    last_restart: PoolReason | None = None  # Why the generation before the present one ended.
     restarted_at: float | None = None
 
     @property
@@ -80,11 +81,11 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
     borrowers: list[str] = []  # Runs that need it now.
     count: int | None = None  # Set by `pool scale`, and overrides the file's.
     resizes: list[Resize] = []  # The last few by hand, for a server that was not looking.
-    vars: dict[str, str] = {}  # Given to `pool up`, under the names of their variables.
+    vars: dict[str, str] = {}  # The vars given to `pool up`, by their variables' names.
     scaled: int | None = None  # The autoscaler's choice.
     scaled_at: float | None = None
     consul: str | None = None
-    passed: list[str] = []  # Of `pass_env`, the names whose values its members' logs may hold.
+    passed: list[str] = []  # The names in `pass_env` whose values its members' logs may hold.
     retired: dict[str, MemberSpec] = {}  # Earlier revisions that members still have.
     slots: list[Slot] = []
 
@@ -100,26 +101,31 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
         return self.scaled if self.pool.scale and self.scaled is not None else self.pool.count
 
     @property
-    def worker_specs(self) -> list[WorkerSpec]:
-        """Of every revision that a member may have."""
-        return [spec.worker for spec in (self.pool.member, *self.retired.values())]
+    def specs(self) -> list[MemberSpec]:
+        """Every revision that a member may have."""
+        return [self.pool.member, *self.retired.values()]
 
     @property
-    def pass_env(self) -> set[str]:
-        return {name for spec in self.worker_specs for name in spec.pass_env}
+    def worker_specs(self) -> list[WorkerSpec]:
+        return [spec.worker for spec in self.specs]
+
+    @property
+    def wanted(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.wanted]
 
     @property
     def archives(self) -> set[str]:
-        """The digests of the deployed files of every revision that it keeps."""
-        specs = (self.pool.member, *self.retired.values())
-        return {spec.files.digest for spec in specs if spec.files}
+        """The digests of the deployed files of every revision that is kept."""
+        return {spec.files.digest for spec in self.specs if spec.files}
 
     def deployed(self, spec: MemberSpec) -> MemberSpec | None:
         """The revision in use that has this definition."""
         revisions = {slot.revision for slot in self.slots if slot.is_in_use}
-        in_use = (each for revision, each in self.retired.items() if revision in revisions)
-        wanted = spec.definition()
-        return next((x for x in (self.pool.member, *in_use) if x.definition() == wanted), None)
+        in_use = [
+            self.pool.member,
+            *(self.retired[key] for key in self.retired if key in revisions),
+        ]
+        return next((known for known in in_use if known.definition() == spec.definition()), None)
 
     def member_id(self, slot: Slot) -> MemberId:
         return MemberId(self.id_prefix, slot.index, slot.generation)
@@ -152,6 +158,6 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
                 + [f"{name}={number}" for name, number in slot.ports.items()]
             )
             + "\n"
-            for slot in self.slots
-            if slot.wanted and slot.address
+            for slot in self.wanted
+            if slot.address
         )

@@ -4,19 +4,19 @@ Each signal votes for a count, or abstains. The highest vote wins, so any signal
 and scaling in needs all of them. A signal with no data votes to stay.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from yurt.base.units import format_duration
+from yurt.model.reasons import members as reasons
+from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.scaling import Reading, ScalingPolicy, Usage
 from yurt.policy.scaling.signals import Vote, no_data, whole_members
-from yurt.policy.scaling.strategies import strategy_votes, streaks_of
 
 TOLERANCE = 0.1  # Usage within this fraction of its target changes nothing.
+_DELAYS = (PoolWhy.COOLDOWN, PoolWhy.STABILIZATION)
+_SATISFIED = (PoolWhy.SIGNALS, PoolWhy.MINIMUM, PoolWhy.ABSENT)
 
 
 class Situation(Struct, frozen=True, kw_only=True):
@@ -24,93 +24,93 @@ class Situation(Struct, frozen=True, kw_only=True):
     cpu: Reading = Reading()
     memory: Reading = Reading()
     queries: Mapping[str, Reading] = {}
+    votes: Sequence[Vote] = ()  # The votes of checks that the caller has evaluated.
     last_scaled: float | None = None
-    blocked: str | None = None  # Why nothing may change now, such as a deployment.
-    may_drop_pending: bool = False  # Even while it is blocked.
+    blocked: PoolReason | None = None  # Why nothing may change now, such as a deployment.
+    may_drop_pending: bool = False  # Pending members may go even while it is blocked.
     pending: int = 0  # Members that have found no room. They are not measured.
     why_pending: str | None = None
-    bounds: tuple[int, int, str] | None = None  # Stricter than any policy, and whose they are.
-    # From the previous decision:
-    wishes: Sequence[tuple[float, int]] = ()
-    streaks: Mapping[str, int] = {}
+    bounds: tuple[int, int, str] | None = None  # Bounds that outrank any policy, and their owner.
+    wishes: Sequence[tuple[float, int]] = ()  # The wishes of the previous decision.
 
 
-class Decision(Struct, frozen=True, kw_only=True):
+class ScalingDecision(Struct, frozen=True, kw_only=True):
     time: float
     count: int
     desired: int
-    reason: str
+    reason: PoolReason
     votes: list[Vote] = []
     wishes: list[tuple[float, int]] = []  # Recent desired counts, for the stabilization window.
-    streaks: dict[str, int] = {}
-    hold: str | None = None  # What keeps it from the count that it needs, other than time.
-    delay: Literal["cooldown", "stabilization"] | None = None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether anything but time keeps the count from what is needed."""
+        return self.desired == self.count and self.reason.kind not in _DELAYS + _SATISFIED
+
+    @property
+    def delay(self) -> PoolWhy | None:
+        kind = self.reason.kind
+        return kind if self.desired == self.count and kind in _DELAYS else None
+
+    @property
+    def unknowns(self) -> set[str]:
+        return {vote.says for vote in self.votes if vote.value is None}
 
 
-def decide(policy: ScalingPolicy, situation: Situation, now: float) -> Decision:
-    count, votes = situation.count, list(_votes(policy, situation))
-    streaks = streaks_of(policy.strategies, situation.queries, situation.streaks)
-    votes += strategy_votes(policy.strategies, situation.queries, streaks, count)
-    policy, whose = _bounded(policy, situation)
+def decide(policy: ScalingPolicy, situation: Situation, now: float) -> ScalingDecision:
+    count, votes = situation.count, [*_votes(policy, situation), *situation.votes]
+    policy, owner = _bounded(policy, situation)
     counts = [vote.count for vote in votes if vote.count is not None]
     wish = max(counts, default=count)
-    deciding = [vote for vote in votes if vote.count == wish or not counts]
-    reason = "; ".join(vote.says for vote in deciding) or "it has no checks"
+    reason = reasons.signals(vote.says for vote in votes if vote.count == wish or not counts)
     desired = min(max(wish, policy.min), policy.max)
     # With no history yet, the window starts at the present count, which delays a scale-in.
-    earlier = [
-        (at, each)
-        for at, each in situation.wishes or [(now, count)]
-        if 0 <= now - at < policy.window
+    wishes = [
+        (at, earlier)
+        for at, earlier in situation.wishes or [(now, count)]
+        if 0 <= now - at < policy.window and earlier > desired
     ]
-    wishes = [*((at, each) for at, each in earlier if each > desired), (now, desired)]
+    wishes.append((now, desired))
 
-    def verdict(target: int, why: str, hold: str | None = None) -> Decision:
-        decision = Decision(time=now, count=count, desired=target, reason=why, hold=hold)
-        return replace(decision, votes=votes, wishes=wishes, streaks=streaks)
+    def verdict(target: int, why: PoolReason) -> ScalingDecision:
+        return ScalingDecision(
+            time=now, count=count, desired=target, reason=why, votes=votes, wishes=wishes
+        )
 
     if not policy.enabled:
-        return verdict(count, "its policy is disabled", "its policy is disabled")
+        return verdict(count, reasons.DISABLED)
     if policy.min > policy.max:
-        fault = f"its minimum ({policy.min}) is above its maximum ({policy.max}); fix the policy"
-        return verdict(count, fault, fault)
+        return verdict(count, reasons.bad_bounds(policy.min, policy.max))
     if not policy.min <= count <= policy.max:
-        reason = f"{count} is outside {policy.min} to {policy.max}{whose}; {reason}"
+        reason = reasons.outside(count, policy.min, policy.max, owner, reason)
     elif desired != wish:
-        reason += f"; the {'maximum' if wish > desired else 'minimum'} is {desired}{whose}"
+        reason = reasons.bounded(wish, desired, owner, reason)
     # A block is the better reason, since it outlasts the window.
     is_blocked = situation.blocked and not (situation.may_drop_pending and situation.pending)
     steady = desired if is_blocked else min(wishes[0][1], count, policy.max)
-    if is_steadied := steady > desired:
-        window = format_duration(policy.window)
-        reason += f"; but it keeps {steady} until fewer have been enough for {window}"
-        desired = steady
+    if steady > desired:
+        desired, reason = steady, reasons.stabilizing(steady, policy.window, reason)
     if desired == count:
         if situation.pending:
-            hold = f"some members are pending: {situation.why_pending}"
-            return verdict(count, f"{reason}; {hold}", hold)
-        if is_steadied:
-            return replace(verdict(count, reason), delay="stabilization")
-        return verdict(count, reason, f"its maximum is {count}{whose}" if wish > count else None)
+            reason = reasons.members_pending(situation.why_pending, reason)
+        return verdict(count, reason)
     if situation.blocked:
         if is_blocked or desired > count:
-            why = f"{situation.blocked}; otherwise {desired}, since {reason}"
-            return verdict(count, why, situation.blocked)
+            return verdict(count, reasons.blocked(situation.blocked, desired, reason))
         desired = max(desired, count - situation.pending)
     if left := cooldown_left(policy, situation.last_scaled, now, out=desired > count):
-        why = f"cooling down for {format_duration(math.ceil(left))}; then {desired}, since {reason}"
-        return replace(verdict(count, why), delay="cooldown")
+        return verdict(count, reasons.cooling_down(left, desired, reason))
     return verdict(desired, reason)
 
 
-def _bounded(policy: ScalingPolicy, situation: Situation) -> tuple[ScalingPolicy, str]:
-    """With words to follow a bound, if it is not the policy's own."""
+def _bounded(policy: ScalingPolicy, situation: Situation) -> tuple[ScalingPolicy, str | None]:
+    """The policy within the situation's bounds, and their owner if they have changed it."""
     if not situation.bounds or policy.min > policy.max:
-        return policy, ""
-    low, high, whose = situation.bounds
-    least, most = (min(max(each, low), high) for each in (policy.min, policy.max))
+        return policy, None
+    low, high, owner = situation.bounds
+    least, most = (min(max(bound, low), high) for bound in (policy.min, policy.max))
     is_same = (least, most) == (policy.min, policy.max)
-    return replace(policy, min=least, max=most), "" if is_same else f", by {whose}"
+    return replace(policy, min=least, max=most), None if is_same else owner
 
 
 def cooldown_left(
@@ -135,26 +135,23 @@ def _votes(policy: ScalingPolicy, situation: Situation) -> Iterator[Vote]:
         if not check.enabled:
             continue
         reading = situation.queries.get(check.query, Reading())
-        side = "above" if check.above else "below"
         if (value := reading.value) is None:
             yield no_data(name, reading, count)
-        elif value > check.value if check.above else value < check.value:
-            stepped = (
-                count + policy.step_out if check.direction == "out" else count - policy.step_in
-            )
-            yield Vote(
-                name, value, check.value, stepped, f"{name} {value:g} is {side} {check.value:g}"
-            )
+            continue
+        fires = value > check.value if check.above else value < check.value
+        if check.direction == "out":
+            wish = count + policy.step_out if fires else None
         else:
-            says = f"{name} {value:g} is not {side} {check.value:g}"
-            yield Vote(name, value, check.value, count if check.direction == "in" else None, says)
+            wish = count - policy.step_in if fires else count
+        says = reasons.compared(name, value, check.value, "", above=check.above)
+        yield Vote(name, value, check.value, wish, says)
     if demand := policy.demand:
         reading = situation.queries.get(demand.query, Reading())
         if reading.value is None:
             yield no_data("demand", reading, count)
         else:
             needed = whole_members(reading.value / demand.per_member)
-            says = f"demand {reading.value:g} needs {needed} at {demand.per_member:g} each"
+            says = reasons.for_demand(reading.value, demand.per_member, needed)
             yield Vote("demand", reading.value, demand.per_member, needed, says)
 
 
@@ -167,35 +164,25 @@ def _usage_votes(
         yield no_data(name, reading, count)
     if (value := reading.value) is None:
         return
-    at = f"{name} {value:.1f}%"
+
+    def vote(bound: float, wish: int | None, *, above: bool) -> Vote:
+        says = reasons.compared(name, value, bound, "%", above=above)
+        return Vote(name, value, bound, wish, says)
+
     if usage.out_above and value > usage.out_above:
-        yield Vote(
-            name,
-            value,
-            usage.out_above,
-            count if situation.pending else count + policy.step_out,
-            f"{at} is above {usage.out_above:g}%",
-        )
-    elif usage.in_below and value < usage.in_below:
-        yield Vote(
-            name,
-            value,
-            usage.in_below,
-            running - policy.step_in,
-            f"{at} is below {usage.in_below:g}%",
-        )
+        step = 0 if situation.pending else policy.step_out
+        yield vote(usage.out_above, count + step, above=True)
     elif usage.in_below:
-        yield Vote(name, value, usage.in_below, running, f"{at} is not below {usage.in_below:g}%")
+        step = policy.step_in if value < usage.in_below else 0
+        yield vote(usage.in_below, running - step, above=False)
     elif usage.out_above:
-        yield Vote(name, value, usage.out_above, None, f"{at} is not above {usage.out_above:g}%")
+        yield vote(usage.out_above, None, above=True)
     if usage.target:
         ratio = value / usage.target
-        needed = (
-            running
-            if abs(ratio - 1) <= TOLERANCE
-            else max(1, whole_members((reading.members or count) * ratio))
-        )
+        needed = max(1, whole_members((reading.members or count) * ratio))
+        if abs(ratio - 1) <= TOLERANCE:
+            needed = running
         # Even an idle member uses something, which alone must not keep the last one.
         leaves_it_to_demand = policy.demand and needed == 1 and ratio < 1
-        says = f"{at} needs {needed} for a target of {usage.target:g}%"
+        says = reasons.for_target(name, value, usage.target, "%", needed)
         yield Vote(name, value, usage.target, None if leaves_it_to_demand else needed, says)

@@ -7,17 +7,17 @@ from typing import Any
 from yurt.base.errors import Say
 from yurt.model.scaling import ScalingPolicy
 from yurt.net.nomad.api import Api
-from yurt.scaling.groups.jobs import Groups
+from yurt.scaling.groups.jobs import NomadJobs, key_of
 
-Reader = Callable[[dict[str, Any]], tuple[ScalingPolicy | None, list[str]]]
+Reader = Callable[[Any], tuple[ScalingPolicy | None, list[str]]]
 
 
 class JobPolicies:
-    def __init__(self, api: Api, groups: Groups, read: Reader, say: Say) -> None:
-        """`read` is given a group."""
-        self._read_group = read
+    def __init__(self, api: Api, jobs: NomadJobs, read: Reader, field: str, say: Say) -> None:
+        """`read` is given that field of each group."""
+        self._read_field, self._field = read, field
         self.values: dict[str, dict[str, ScalingPolicy]] = {}
-        self._api, self._groups, self._say = api, groups, say
+        self._api, self._jobs, self._say = api, jobs, say
         self._index = 0
         self._versions: dict[str, int] = {}
         self._problems: set[str] = set()
@@ -39,12 +39,12 @@ class JobPolicies:
         return 0.1
 
     async def _read(self, name: str) -> None:
-        if (job := await self._groups.job(name)) is None:
+        if (job := await self._jobs.job(name)) is None:
             return
         policies = {}
         for group, definition in job.groups.items():
-            policy, problems = self._read_group(definition)
-            for problem in {f"{name}:{group}: {each}" for each in problems} - self._problems:
+            policy, problems = self._read_field(definition.get(self._field))
+            for problem in {f"{key_of(name, group)}: {text}" for text in problems} - self._problems:
                 self._problems.add(problem)
                 self._say(problem)
             if policy:

@@ -25,7 +25,11 @@ class Deploying(Exception):
 
 
 class ChangedMeanwhile(Exception):
-    pass
+    """The job has changed since it was read."""
+
+
+def key_of(job: str, group: str) -> str:
+    return f"{job}:{group}"
 
 
 class JobView(Struct):
@@ -35,12 +39,12 @@ class JobView(Struct):
     groups: dict[str, dict[str, Any]]
 
     def bounds(self, group: str) -> tuple[int, int, str] | None:
-        """Nomad refuses a count outside these."""
+        """The bounds outside which Nomad refuses a count, and their owner."""
         block = self.groups[group].get("Scaling")
         return (block.get("Min") or 0, block["Max"], "the job's scaling block") if block else None
 
 
-class Groups:
+class NomadJobs:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._at_once = asyncio.Semaphore(AT_ONCE)
@@ -54,33 +58,31 @@ class Groups:
 
     async def deploying(self, name: str) -> set[str]:
         deployment = await self._get(name, "/deployment")
-        return (
-            set(deployment["TaskGroups"] or ())
-            if deployment and deployment["Status"] == "running"
-            else set()
-        )
+        is_running = deployment and deployment["Status"] == "running"
+        return set(deployment["TaskGroups"] or ()) if is_running else set()
 
     async def samples(self, job: JobView, groups: set[str]) -> dict[str, list[Sample | str]]:
-        allocations = [
-            each
-            for each in (await self._get(job.id, "/allocations") or () if groups else ())
-            if each["TaskGroup"] in groups
-            and each["DesiredStatus"] == "run"
-            and each["ClientStatus"] in ("running", "pending")
-        ]
+        listed = await self._get(job.id, "/allocations") if groups else None
+        allocations = {
+            allocation["ID"]: allocation
+            for allocation in listed or ()
+            if allocation["TaskGroup"] in groups
+            and allocation["DesiredStatus"] == "run"
+            and allocation["ClientStatus"] in ("running", "pending")
+        }
         before = self._first_seen.pop(job.id, {})
-        if pids := {each["ID"]: before.get(each["ID"], {}) for each in allocations}:
+        if pids := {key: before.get(key, {}) for key in allocations}:
             self._first_seen[job.id] = pids
         measured = await asyncio.gather(
-            *(self._sample(x, job.groups[x["TaskGroup"]], pids[x["ID"]]) for x in allocations)
+            *(self._sample(job, allocations[key], pids[key]) for key in allocations)
         )
         found: dict[str, list[Sample | str]] = {group: [] for group in groups}
-        for allocation, sample in zip(allocations, measured, strict=True):
+        for allocation, sample in zip(allocations.values(), measured, strict=True):
             found[allocation["TaskGroup"]].append(sample)
         return found
 
     async def _sample(
-        self, allocation: dict[str, Any], group: dict[str, Any], first_seen: dict[str, float]
+        self, job: JobView, allocation: dict[str, Any], first_seen: dict[str, float]
     ) -> Sample | str:
         if allocation["ClientStatus"] == "pending":
             return "an allocation has yet to start"
@@ -88,17 +90,18 @@ class Groups:
             stats = await stats_of(self._api, allocation)
         if isinstance(stats, str):
             return stats
+        tasks = job.groups[allocation["TaskGroup"]]["Tasks"]
         # A task that ran once before the others, or runs after them, has no share in the load.
         lasting = [
             task["Resources"]
-            for task in group["Tasks"]
+            for task in tasks
             if (task.get("Lifecycle") or {"Sidecar": True})["Sidecar"]
         ]
         mhz, cores, megabytes = (
-            sum(each.get(key) or 0 for each in lasting) for key in ("CPU", "Cores", "MemoryMB")
+            sum(asked.get(key) or 0 for asked in lasting) for key in ("CPU", "Cores", "MemoryMB")
         )
         used, reserved = (stats.cores, cores) if cores else (stats.mhz, mhz)
-        is_raw = any(task.get("Driver") == "raw_exec" for task in group["Tasks"])
+        is_raw = any(task.get("Driver") == "raw_exec" for task in tasks)
         is_doubtful = is_raw and await self._may_hide_work(allocation, stats, first_seen)
         memory = PAGE_CACHE if stats.memory is None else stats.memory
         doubt = _SHORT_PROCESSES if is_doubtful else None
@@ -119,7 +122,7 @@ class Groups:
         return busy is None or busy - stats.cores > UNEXPLAINED_CORES
 
     async def scale(self, job: JobView, group: str, count: int, message: str) -> str:
-        """Gives the evaluation's id. Never overwrites a version of the job that was not seen."""
+        """Give the evaluation's id. Never overwrite a version of the job that was not seen."""
         body = {
             "Target": {"Group": group},
             "Count": count,
@@ -127,9 +130,8 @@ class Groups:
             "JobModifyIndex": job.version,
         }
         try:
-            return str(
-                (await self._api.send_once("POST", f"{job_path(job.id)}/scale", body))["EvalID"]
-            )
+            reply = await self._api.send_once("POST", f"{job_path(job.id)}/scale", body)
+            return str(reply["EvalID"])
         except NomadError as error:
             if "active deployment" in error.text:
                 raise Deploying from None

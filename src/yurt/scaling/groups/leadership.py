@@ -1,10 +1,11 @@
 """Which of several servers acts.
 
 The leader keeps rewriting one Nomad variable, each time only if nobody else has. A standby takes
-over once it has watched the variable stay the same for long enough. No two clocks are compared.
+over once it has seen the variable stay the same for long enough. No two clocks are compared.
 """
 
 import asyncio
+import logging
 import os
 from collections.abc import Awaitable, Callable
 
@@ -13,8 +14,9 @@ from yurt.base.errors import Say, YurtError
 from yurt.net.nomad.variables import Variables
 
 RENEW_SECONDS = 2.0
-VALID_SECONDS = 8.0  # How long a leader trusts a renewal,
-TAKE_OVER_SECONDS = 12.0  # which is less than a standby waits.
+VALID_SECONDS = 8.0  # How long a leader trusts a renewal.
+TAKE_OVER_SECONDS = 12.0  # How long a standby waits, which must be longer.
+_log = logging.getLogger(__name__)
 
 
 class NotLeader(YurtError):
@@ -43,7 +45,7 @@ class Leadership:
         self._is_first_look = True
         self._has_loaded = False
         self._valid_until = 0.0
-        self._watched = (-1, 0.0)
+        self._unchanged_since = (-1, 0.0)
 
     @property
     def is_leader(self) -> bool:
@@ -57,7 +59,7 @@ class Leadership:
         return RENEW_SECONDS
 
     async def confirm(self) -> None:
-        """Raises NotLeader unless Nomad agrees, just now, that this server leads."""
+        """Raise NotLeader unless Nomad agrees, just now, that this server leads."""
         is_fresh = self._valid_until - uptime() > VALID_SECONDS - 1
         if not (self._has_loaded and (is_fresh or await self._campaign()) and self.is_leader):
             raise NotLeader
@@ -67,17 +69,17 @@ class Leadership:
         if items.get("process") == self._record["process"]:
             await self._variables.put(self._path, {}, version)
 
-    async def _watch(self, asked: float) -> tuple[dict[str, str], int, bool]:
+    async def _read(self, asked: float) -> tuple[dict[str, str], int, bool]:
         """The leader's record, its version, and whether the lead is free."""
         items, version = await self._variables.get(self._path)
-        if version != self._watched[0]:
-            self._watched = version, uptime()
-        return items, version, not items or asked - self._watched[1] > TAKE_OVER_SECONDS
+        if version != self._unchanged_since[0]:
+            self._unchanged_since = version, uptime()
+        return items, version, not items or asked - self._unchanged_since[1] > TAKE_OVER_SECONDS
 
     async def _campaign(self) -> bool:
         async with self._writing:
             asked = uptime()
-            items, version, is_free = await self._watch(asked)
+            items, version, is_free = await self._read(asked)
             is_ours = items.get("process") == self._record["process"]
             if not is_ours:
                 if self._has_loaded:
@@ -87,18 +89,18 @@ class Leadership:
             self._is_first_look = False
             self.leader_address = items.get("address")
             record = self._record | {"renewal": os.urandom(4).hex()}
-            if (is_ours or is_free or is_old_self) and await self._variables.put(
-                self._path, record, version
-            ):
+            may_lead = is_ours or is_free or is_old_self
+            leads = may_lead and await self._variables.put(self._path, record, version)
+            if leads:
                 self._valid_until, self.leader_address = asked + VALID_SECONDS, record["address"]
-                return True
-            return False
+            _log.debug("the leader is %s", "this server" if leads else self.leader_address)
+            return leads
 
 
-class Bystander(Leadership):
-    """For a dry run, which must not take the lead from servers that act.
+class DryRunLeadership(Leadership):
+    """A dry run must not take the lead from servers that act.
 
-    It writes nothing, and answers requests only while there is no leader to send them to.
+    This one writes nothing, and answers requests only while there is no leader to send them to.
     """
 
     _ELECTED = "there is no leader, so this dry run answers requests until there is one"
@@ -108,7 +110,7 @@ class Bystander(Leadership):
 
     async def _campaign(self) -> bool:
         asked = uptime()
-        items, _, is_free = await self._watch(asked)
+        items, _, is_free = await self._read(asked)
         if not is_free:
             self._has_loaded, self.leader_address = False, items.get("address")
             return False

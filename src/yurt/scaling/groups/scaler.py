@@ -1,46 +1,42 @@
 """Scales plain Nomad groups, by their policies or on request."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from msgspec.structs import replace
 
 from yurt.base.errors import Say, YurtError
-from yurt.base.loops import describe_failure
+from yurt.base.loops import Routine, describe_failure, every
+from yurt.model.reasons import members as reasons
+from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.scaling import ScalingPolicy
 from yurt.model.versions import parse_version
 from yurt.net.nomad.api import Api, NomadError
 from yurt.net.nomad.variables import Variables
 from yurt.net.prometheus import Prometheus
-from yurt.policy.scaling import decide as scaling
-from yurt.policy.scaling.decide import Decision, Situation
-from yurt.policy.scaling.signals import usage_of, usage_queries
+from yurt.policy.scaling.decide import ScalingDecision, Situation, cooldown_left, decide
+from yurt.policy.scaling.signals import usage_of
 from yurt.scaling.groups.job_policies import JobPolicies
-from yurt.scaling.groups.jobs import ChangedMeanwhile, Deploying, Groups, JobView
-from yurt.scaling.groups.leadership import Bystander, Leadership, NotLeader
-from yurt.scaling.groups.records import (
-    Event,
-    Scaling,
-    Shared,
-    decided_scaling,
-    new_scaling,
-    shared_events,
-    shared_policies,
-)
+from yurt.scaling.groups.jobs import ChangedMeanwhile, Deploying, JobView, NomadJobs, key_of
+from yurt.scaling.groups.leadership import DryRunLeadership, Leadership, NotLeader
+from yurt.scaling.groups.records import SharedRecords
 from yurt.scaling.groups.scaling_blocks import policy_from_block
 from yurt.scaling.groups.sherpa_policies import policy_from_meta
-from yurt.scaling.journal import DRY_RUN, Journal
+from yurt.scaling.groups.strategies import Strategies
+from yurt.scaling.journal import Journal
+from yurt.scaling.scalings import Scaling, SherpaEvent, decided_scaling, new_scaling
 
 JOBS_AT_ONCE = 64
 GROUP_SECONDS = 60.0
 BLOCK_SECONDS = 10.0  # The Nomad Autoscaler's default, which thresholds count in.
 _DEPLOYING = "scale forbidden, job group currently deploying"
-_BLOCK_IS_DISABLED = (
-    ": its scaling block is disabled, but its policy here is enabled, and is followed"
-)
+_BLOCK_IS_OFF = "its scaling block is disabled, but its policy here is enabled, and is followed"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +45,7 @@ class ScalerOptions:
     dry_run: bool = False
     interval: float | None = None
     source: Literal["api", "meta", "none"] = "api"
-    reads_blocks: bool = False  # For groups that have no policy from the source.
+    reads_blocks: bool = False  # Blocks serve the groups that have no policy from the source.
     strict: bool = True
     threads: int = 3  # Jobs being changed at once.
     cluster: str = "default"
@@ -61,7 +57,7 @@ class ScalerOptions:
 
 
 class Refusal(Exception):
-    """Of a request to scale, with Sherpa's status and its exact words."""
+    """The refusal of a request, with Sherpa's status and its exact words."""
 
     def __init__(self, status: int, text: str, why: str = "") -> None:
         self.status, self.text, self.why = status, text, why
@@ -79,31 +75,55 @@ class Scaler:
         say: Say,
     ) -> None:
         self.options, self.journal, self.address = options, journal, api.address
-        self._prometheus, self._say = prometheus, say
-        self._groups = Groups(api)
+        self._api, self._prometheus, self._say = api, prometheus, say
+        self._jobs = NomadJobs(api)
         variables, root = Variables(api), f"yurt/autoscale/{options.cluster}"
-        self.stored: Shared = shared_policies(variables, root)
-        self.latest: Shared = shared_events(variables, root)
-        self._api = api
-        self.meta = JobPolicies(api, self._groups, lambda x: policy_from_meta(x.get("Meta")), say)
-        self.blocks = JobPolicies(
-            api, self._groups, lambda x: policy_from_block(x.get("Scaling")), say
-        )
-        self.leadership = (Bystander if options.dry_run else Leadership)(
+        self.stored = SharedRecords(variables, f"{root}/policies/", dict[str, ScalingPolicy])
+        self.latest = SharedRecords(variables, f"{root}/events/", Scaling)
+        journal.shared = self.latest.values
+        self._meta = JobPolicies(api, self._jobs, policy_from_meta, "Meta", say)
+        self._blocks = JobPolicies(api, self._jobs, policy_from_block, "Scaling", say)
+        self.leadership = (DryRunLeadership if options.dry_run else Leadership)(
             variables, f"{root}/leader", address, place, self._take_over, say
         )
         self._job_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._changing = asyncio.Semaphore(options.threads)
         self._evaluating = asyncio.Semaphore(JOBS_AT_ONCE)
-        self._judged: set[str] = set()
+        self._judged = defaultdict[str, Strategies](Strategies)
         self._warnings: dict[str, str | None] = {}
 
     @property
     def policies(self) -> dict[str, dict[str, ScalingPolicy]]:
-        sources = {"api": self.stored.values, "meta": self.meta.values}
+        sources = {"api": self.stored.values, "meta": self._meta.values}
         own = sources.get(self.options.source, {})
-        blocks = self.blocks.values
+        blocks = self._blocks.values
         return own | {job: blocks[job] | own.get(job, {}) for job in blocks} if blocks else own
+
+    def policy_of(self, key: str) -> ScalingPolicy | None:
+        by_key = {
+            key_of(job, group): policy
+            for job, groups in self.policies.items()
+            for group, policy in groups.items()
+        }
+        return by_key.get(key)
+
+    async def start(self) -> list[Routine]:
+        """Find a leader and its policies for the first request, and give what is to be repeated."""
+        routines: list[Routine] = [self.leadership.step]
+        if self.options.source == "meta":
+            routines.append(self._meta.step)
+        if self.options.reads_blocks:
+            routines.append(self._blocks.step)
+        for first in (*routines, self.warn_of_old_servers):
+            with suppress(YurtError):
+                await first()
+        if self.options.autoscale:
+            routines.append(every(self.options.group_interval, self.evaluate))
+        return routines
+
+    async def stop(self) -> None:
+        with suppress(YurtError, TimeoutError):
+            await asyncio.wait_for(self.leadership.resign(), 3)
 
     async def warn_of_old_servers(self) -> None:
         members = (await self._api.get("/v1/agent/members") or {}).get("Members") or ()
@@ -117,11 +137,11 @@ class Scaler:
 
     def _warn_once(self, subject: str, text: str | None) -> None:
         if text and text != self._warnings.get(subject):
-            self._say(f"{subject}{text}")
+            self._say(text)
         self._warnings[subject] = text
 
     async def _take_over(self) -> None:
-        self._forget(self._judged)
+        self._judge_only(set())
         await asyncio.gather(self.stored.load(), self.latest.load())
 
     async def write_policies(
@@ -142,28 +162,25 @@ class Scaler:
             await asyncio.gather(self.stored.load(), self.latest.load())
         judges = self.leadership.is_leader or self.options.dry_run
         policies = dict(self.policies) if judges else {}
-        names = {f"{job}:{group}" for job, groups in policies.items() for group in groups}
-        self._forget(self._judged - names)
-        self._judged = names
-        await asyncio.gather(
-            *(self._evaluate_safely(job, groups) for job, groups in policies.items())
-        )
+        self._judge_only({key_of(job, group) for job in policies for group in policies[job]})
+        await asyncio.gather(*map(self._evaluate_safely, policies, policies.values()))
 
-    def _forget(self, names: set[str]) -> None:
-        for name in names:
-            self.journal.forget(name)
+    def _judge_only(self, keys: set[str]) -> None:
+        for key in self._judged.keys() - keys:
+            self.journal.forget(key)
+            del self._judged[key]
 
     async def _evaluate_safely(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
         try:
             async with self._evaluating:
                 await self._evaluate(name, policies)
         except Exception as error:  # One job's trouble must never stop the rest.
-            self._warn_once(name, f" could not be judged: {describe_failure(error)}")
+            self._warn_once(name, f"{name} could not be judged: {describe_failure(error)}")
         else:
             self._warnings.pop(name, None)
 
     async def _evaluate(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
-        job, deploying = await asyncio.gather(self._groups.job(name), self._groups.deploying(name))
+        job, deploying = await asyncio.gather(self._jobs.job(name), self._jobs.deploying(name))
         interval = self.options.group_interval
         present = {
             group: policy
@@ -171,30 +188,24 @@ class Scaler:
             if job and not job.is_stopped and group in job.groups
         }
         for group in policies.keys() - present.keys():
-            absent = Decision(
-                time=time.time(), count=0, desired=0, reason="no such group is running"
-            )
-            self.journal.decided(f"{name}:{group}", absent, policies[group], interval)
+            absent = ScalingDecision(time=time.time(), count=0, desired=0, reason=reasons.ABSENT)
+            self._judged[key_of(name, group)] = Strategies()
+            self.journal.decided(key_of(name, group), absent, policies[group], interval)
         if job is None:
             return
         enabled = {group: policy for group, policy in present.items() if policy.enabled}
+        with_usage = {group for group, policy in enabled.items() if policy.needs_usage}
+        queries = {query for policy in enabled.values() for query in policy.queries}
         samples, readings = await asyncio.gather(
-            self._groups.samples(
-                job, {group for group, policy in enabled.items() if policy.needs_usage}
-            ),
-            self._prometheus.read(
-                {query for policy in enabled.values() for query in policy.queries}
-            ),
+            self._jobs.samples(job, with_usage), self._prometheus.read(queries)
         )
         for group, policy in present.items():
-            key = f"{name}:{group}"
-            count, previous = job.groups[group]["Count"], self.journal.latest.get(key)
-            is_off = (
-                policy.enabled and (job.groups[group].get("Scaling") or {}).get("Enabled") is False
-            )
-            self._warn_once(key, _BLOCK_IS_DISABLED if is_off else None)
-            cpu, memory = usage_of(measured := samples.get(group, ()))
-            asked = (each.query for each in policy.strategies.values() if each.is_usage)
+            key, definition = key_of(name, group), job.groups[group]
+            count, previous = definition["Count"], self.journal.latest.get(key)
+            is_off = policy.enabled and (definition.get("Scaling") or {}).get("Enabled") is False
+            self._warn_once(key, f"{key}: {_BLOCK_IS_OFF}" if is_off else None)
+            measured = samples.get(group, ())
+            cpu, memory = usage_of(measured)
             situation = Situation(
                 count=count,
                 pending=max(0, count - len(measured)) if measured else 0,
@@ -202,50 +213,48 @@ class Scaler:
                 bounds=job.bounds(group),
                 cpu=cpu,
                 memory=memory,
-                queries=readings | usage_queries(measured, asked),
+                queries=readings,
+                votes=list(self._judged[key].votes(policy.strategies, readings, measured, count)),
                 last_scaled=self._last_scaled(key),
-                blocked="it is being deployed" if group in deploying else None,
+                blocked=reasons.DEPLOYING if group in deploying else None,
                 wishes=previous.wishes if previous else (),
-                streaks=previous.streaks if previous else {},
             )
-            decision = scaling.decide(policy, situation, time.time())
+            decision = decide(policy, situation, time.time())
             self.journal.decided(key, decision, policy, interval)
-            if decision.desired != decision.count and (
-                obstacle := await self._carry_out(name, group, policy, decision)
-            ):
+            if decision.desired == count:
+                continue
+            if obstacle := await self._carry_out(name, group, policy, decision):
                 self.journal.held(key, obstacle)
 
     async def _carry_out(
-        self, name: str, group: str, policy: ScalingPolicy, decision: Decision
-    ) -> str | None:
-        """Gives what stood in the way, if anything."""
+        self, name: str, group: str, policy: ScalingPolicy, decision: ScalingDecision
+    ) -> PoolReason | None:
+        """Scale, and give what stood in the way, if anything."""
         if self.options.dry_run:
-            return DRY_RUN
-        key = f"{name}:{group}"
+            return reasons.DRY_RUN
+        key = key_of(name, group)
         async with self._job_locks[name], self._changing:
-            job = await self._groups.job(name)
+            job = await self._jobs.job(name)
             count = job and job.groups.get(group, {}).get("Count")
             is_same = count == decision.count and self.policies.get(name, {}).get(group) == policy
             is_out = decision.desired > decision.count
-            is_due = not scaling.cooldown_left(
-                policy, self._last_scaled(key), time.time(), out=is_out
-            )
-            if not job or job.is_stopped or not (is_same and is_due):
-                return "it has changed meanwhile"
+            is_cooling = cooldown_left(policy, self._last_scaled(key), time.time(), out=is_out)
+            if not job or job.is_stopped or is_cooling or not is_same:
+                return reasons.CHANGED_MEANWHILE
             try:
                 await self._apply(job, group, decided_scaling(key, decision))
             except Deploying:
-                return "Nomad waits for the job's deployment to end"
+                return reasons.JOB_DEPLOYING
             except ChangedMeanwhile:
-                return "it has changed meanwhile"
+                return reasons.CHANGED_MEANWHILE
             except YurtError as error:
-                return str(error)
+                return PoolReason(PoolWhy.SCALING_FAILED, str(error))
         return None
 
     def _last_scaled(self, key: str) -> float | None:
-        return float(last.event.time / 1e9) if (last := self.latest.values.get(key)) else None
+        return last.time if (last := self.latest.values.get(key)) else None
 
-    async def _apply(self, job: JobView, group: str, intent: Scaling) -> Event:
+    async def _apply(self, job: JobView, group: str, intent: Scaling) -> SherpaEvent:
         """The event is stored first, so that a leader who follows never scales a second time."""
         before = self.latest.values.get(intent.group)
         failed = replace(intent, event=replace(intent.event, status="Failed"))
@@ -254,16 +263,13 @@ class Scaler:
         if not self.leadership.is_leader:
             raise NotLeader
         try:
-            evaluation = await self._groups.scale(
-                job, group, intent.after, f"yurt: {intent.reason}"
-            )
+            evaluation = await self._jobs.scale(job, group, intent.after, f"yurt: {intent.reason}")
         except (Deploying, ChangedMeanwhile):
             await self.latest.put(intent.group, before)
             raise
         except YurtError as error:
-            self.journal.scaled(
-                replace(failed, reason=error.text if isinstance(error, NomadError) else str(error))
-            )
+            text = error.text if isinstance(error, NomadError) else str(error)
+            self.journal.scaled(replace(failed, reason=text, reason_kind=PoolWhy.SCALING_FAILED))
             raise
         done = replace(intent, event=replace(intent.event, eval_id=evaluation))
         self.journal.scaled(done)
@@ -274,8 +280,8 @@ class Scaler:
 
     async def scale(
         self, name: str, group: str, direction: str, step: int | None, meta: dict[str, str]
-    ) -> Event:
-        """Raises Refusal, for the first of Sherpa's reasons that applies."""
+    ) -> SherpaEvent:
+        """Raise Refusal for the first of Sherpa's reasons that applies."""
         async with self._job_locks[name]:
             for _ in range(3):
                 try:
@@ -283,27 +289,26 @@ class Scaler:
                 except Deploying:
                     raise Refusal(403, _DEPLOYING, "another group of the job is") from None
                 except ChangedMeanwhile:
-                    continue
+                    _log.debug("%s has changed since it was read; trying again", name)
         raise Refusal(409, "job is being changed by another client")
 
     async def _scale(
         self, name: str, group: str, direction: str, step: int | None, meta: dict[str, str]
-    ) -> Event:
-        key, strict = f"{name}:{group}", self.options.strict
+    ) -> SherpaEvent:
+        key, strict = key_of(name, group), self.options.strict
         policy = self.policies.get(name, {}).get(group)
-        if group in await self._groups.deploying(name):
+        if group in await self._jobs.deploying(name):
             raise Refusal(403, _DEPLOYING)
         if strict and not policy:
             raise Refusal(403, f"scale {direction} forbidden, no scaling policy found")
-        if policy and (left := scaling.cooldown_left(policy, self._last_scaled(key), time.time())):
-            raise Refusal(
-                409, "job group is currently in scaling cooldown", f"for {left:.0f} s more"
-            )
+        if policy and (left := cooldown_left(policy, self._last_scaled(key), time.time())):
+            why = f"for {left:.0f} s more"
+            raise Refusal(409, "job group is currently in scaling cooldown", why)
         if not step:
             if not policy:
                 raise Refusal(400, "no policy configured, specify a count to continue")
             step = policy.step_out if direction == "out" else policy.step_in
-        if (job := await self._groups.job(name)) is None:
+        if (job := await self._jobs.job(name)) is None:
             raise Refusal(404, "job not found")
         if strict and policy and not policy.enabled:
             raise Refusal(409, "job group scaling policy is currently disabled")
@@ -320,5 +325,5 @@ class Scaler:
             why += ", and {2} allows {0} to {1}".format(*block)
         if bound:
             raise Refusal(409, f"scaling action will break job group {bound} threshold", why)
-        intent = new_scaling(key, count, after, "asked for through the API", meta, by_hand=True)
+        intent = new_scaling(key, count, after, reasons.BY_REQUEST, meta)
         return await self._apply(job, group, intent)

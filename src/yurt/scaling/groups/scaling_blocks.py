@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from yurt.base import units
-from yurt.model.scaling import USAGE_QUERY, ScalingPolicy, Strategy
+from yurt.model.scaling import ScalingPolicy, Strategy
+from yurt.scaling.groups.strategies import USAGE_QUERY
 
 DEFAULT_COOLDOWN = 300.0
 _ACTIONS = ("delta", "percentage", "value")
@@ -21,7 +22,7 @@ def policy_from_block(block: dict[str, Any] | None) -> tuple[ScalingPolicy | Non
     """A group's policy if it has one, and a line for all that is not understood."""
     if not (block and (keys := _flat(block.get("Policy")))):
         return None, []
-    targets = [each for each in _flat(keys.pop("target", None)) if each != "nomad-target"]
+    targets = [name for name in _flat(keys.pop("target", None)) if name != "nomad-target"]
     if targets or "schedule" in keys:
         what = f"the target {targets[0]}" if targets else "schedule"
         return None, [f"its scaling policy is ignored, since {what} is not understood"]
@@ -46,12 +47,12 @@ def policy_from_block(block: dict[str, Any] | None) -> tuple[ScalingPolicy | Non
         cooldown_out=durations.get("cooldown_on_scale_up"),
         strategies=strategies,
     )
-    problems += [f"check {name}: {x.problem}" for name, x in strategies.items() if x.problem]
+    problems += [f"check {name}: {odd.problem}" for name, odd in strategies.items() if odd.problem]
     return policy, [*problems, *map(_ignored, keys)]
 
 
 def _strategy(keys: dict[str, Any]) -> tuple[Strategy, list[str]]:
-    """With the keys that are ignored. Raises ValueError."""
+    """A check, and those of its keys that are ignored. Raises ValueError."""
     source, query = keys.pop("source", None) or "nomad-apm", str(keys.pop("query", ""))
     kinds = _flat(keys.pop("strategy", None))
     if len(kinds) != 1:

@@ -1,7 +1,6 @@
 """Scaling policies as Sherpa writes them: in JSON, and in a group's meta."""
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,16 +18,14 @@ _COUNTS = {
     "ScaleInCount": "step_in",
 }
 _USAGES = {
-    **{
-        f"ScaleOut{name}PercentageThreshold": (name.lower(), "out_above")
-        for name in ("CPU", "Memory")
-    },
-    **{
-        f"ScaleIn{name}PercentageThreshold": (name.lower(), "in_below")
-        for name in ("CPU", "Memory")
-    },
-    **{f"Target{name}Percentage": (name.lower(), "target") for name in ("CPU", "Memory")},
+    "ScaleOutCPUPercentageThreshold": ("cpu", "out_above"),
+    "ScaleOutMemoryPercentageThreshold": ("memory", "out_above"),
+    "ScaleInCPUPercentageThreshold": ("cpu", "in_below"),
+    "ScaleInMemoryPercentageThreshold": ("memory", "in_below"),
+    "TargetCPUPercentage": ("cpu", "target"),
+    "TargetMemoryPercentage": ("memory", "target"),
 }
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _META_NUMBERS = {
     "sherpa_cooldown": "Cooldown",
     "sherpa_min_count": "MinCount",
@@ -52,7 +49,7 @@ class _Fields:
     def __init__(self, value: Any, what: str) -> None:
         if not isinstance(value, dict):
             raise ValueError(f"{what} must be a JSON object")
-        self._values = {key.lower(): each for key, each in value.items() if each is not None}
+        self._values = {key.lower(): field for key, field in value.items() if field is not None}
         self._written = list(value)
         self._known: dict[str, str] = {}
 
@@ -69,15 +66,8 @@ class _Fields:
             return value
         fits = type(value) is kind or (kind is float and type(value) is int)
         if not fits or (kind in (int, float) and not abs(value) < 2**63):
-            expected = {
-                bool: "true or false",
-                int: "a whole number",
-                float: "a number",
-                str: "text",
-            }
-            raise ValueError(
-                f"{key} must be {expected.get(kind, 'an object')}, not {json.dumps(value)[:60]}"
-            )
+            expected = _TYPE_NAMES.get(kind, "an object")
+            raise ValueError(f"{key} must be {expected}, not {json.dumps(value)[:60]}")
         return value
 
     def amount(self, key: str, kind: type) -> Any:
@@ -92,7 +82,7 @@ class _Fields:
 
 
 def parse_policy(value: Any, *, in_meta: bool = False) -> ScalingPolicy:
-    """Raises ValueError. In meta, 0 is a count, and a stray field cannot be sent back."""
+    """Raises ValueError. In meta, 0 is a count, and an unknown field is let through."""
     fields = _Fields(value, "a group's policy")
     counts = {name: fields.amount(key, int) for key, name in _COUNTS.items()}
     enabled = fields.get("Enabled", bool, False)
@@ -109,8 +99,8 @@ def parse_policy(value: Any, *, in_meta: bool = False) -> ScalingPolicy:
         cpu=Usage(**usages["cpu"]),
         memory=Usage(**usages["memory"]),
         checks={
-            name: _parse_check(name, each, in_meta)
-            for name, each in fields.get("ExternalChecks", dict, {}).items()
+            name: _parse_check(name, check, in_meta)
+            for name, check in fields.get("ExternalChecks", dict, {}).items()
         },
         demand=Demand(query=query, per_member=per_member) if query else None,
         stabilization=fields.amount("StabilizationWindow", float),
@@ -129,15 +119,14 @@ def _parse_check(name: str, value: Any, in_meta: bool) -> QueryCheck:
     try:
         fields = _Fields(value, "it")
         fields.choice("Provider", "prometheus")
+        operator = fields.choice("ComparisonOperator", "greater-than", "less-than")
+        action = fields.choice("Action", "scale-in", "scale-out")
         check = QueryCheck(
             enabled=fields.get("Enabled", bool, False),
             query=fields.get("Query", str, ""),
-            above=fields.choice("ComparisonOperator", "greater-than", "less-than")
-            == "greater-than",
+            above=operator == "greater-than",
             value=fields.get("ComparisonValue", float, 0),
-            direction="out"
-            if fields.choice("Action", "scale-in", "scale-out") == "scale-out"
-            else "in",
+            direction="out" if action == "scale-out" else "in",
         )
         if not in_meta:
             fields.refuse_unread()
@@ -150,9 +139,9 @@ def parse_job_policy(value: Any) -> dict[str, ScalingPolicy]:
     if not isinstance(value, dict):
         raise ValueError("a job's policy must be a JSON object, with a key for each group")
     policies = {}
-    for group, each in value.items():
+    for group, written in value.items():
         try:
-            policies[group] = parse_policy(each)
+            policies[group] = parse_policy(written)
         except ValueError as error:
             raise ValueError(f"{group}: {error}") from None
     return policies
@@ -188,46 +177,37 @@ def _unwrapped(checks: Any) -> Any:
     match checks:
         case dict() if [key.lower() for key in checks] == ["externalchecks"]:
             (inner,) = checks.values()
-            if isinstance(inner, dict) and all(isinstance(each, dict) for each in inner.values()):
+            if isinstance(inner, dict) and all(isinstance(part, dict) for part in inner.values()):
                 return inner
     return checks
 
 
 def policy_json(policy: ScalingPolicy) -> dict[str, Any]:
-    extras = {
-        key: getattr(getattr(policy, resource), name) for key, (resource, name) in _USAGES.items()
+    checks = {
+        name: {
+            "Enabled": check.enabled,
+            "Provider": "prometheus",
+            "Query": check.query,
+            "ComparisonOperator": "greater-than" if check.above else "less-than",
+            "ComparisonValue": _as_go_writes(check.value),
+            "Action": f"scale-{check.direction}",
+        }
+        for name, check in policy.checks.items()
     }
-    extras |= {
+    fields = {
+        "Enabled": policy.enabled,
+        **{key: getattr(policy, name) for key, name in _COUNTS.items()},
+        **{key: getattr(getattr(policy, usage), name) for key, (usage, name) in _USAGES.items()},
         "ScaleToZero": policy.min == 0 or None,
         "DemandQuery": policy.demand and policy.demand.query,
         "DemandPerMember": policy.demand and policy.demand.per_member,
         "StabilizationWindow": policy.stabilization,
         "Strategies": msgspec.to_builtins(policy.strategies) or None,
-        "ExternalChecks": {
-            name: {
-                "Enabled": check.enabled,
-                "Provider": "prometheus",
-                "Query": check.query,
-                "ComparisonOperator": "greater-than" if check.above else "less-than",
-                "ComparisonValue": _as_go_writes(check.value),
-                "Action": f"scale-{check.direction}",
-            }
-            for name, check in policy.checks.items()
-        }
-        or None,
+        "ExternalChecks": checks or None,
     }
-    always = {"Enabled": policy.enabled} | {
-        key: getattr(policy, name) for key, name in _COUNTS.items()
-    }
-    return {
-        key: _as_go_writes(value) for key, value in (always | extras).items() if value is not None
-    }
+    return {key: _as_go_writes(value) for key, value in fields.items() if value is not None}
 
 
 def _as_go_writes(value: Any) -> Any:
     """Sherpa's command line reads 75 as a threshold, and fails on 75.0."""
-    return (
-        int(value)
-        if isinstance(value, float) and math.isfinite(value) and value.is_integer()
-        else value
-    )
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -10,10 +10,10 @@ from aiohttp import web
 from yurt.base.errors import InputError
 from yurt.model.results import Kind
 from yurt.model.states import Outcome, Status
+from yurt.net.replies import plain
 from yurt.policy.pools.roster import Roster
 from yurt.server import logs
 from yurt.server.context import CONTEXT, Context
-from yurt.server.guard import plain
 from yurt.server.logs import ChosenLog, JoinedLog
 from yurt.server.pages.frame import Handler, Values, page
 from yurt.server.parameters import Query, number

@@ -2,42 +2,47 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Literal, NamedTuple
 
 from yurt.model.scaling import ScalingPolicy
 from yurt.scaling.journal import Point
 from yurt.server.views.charts import Chart, Mark, Scale, clock_scale, number_scale
 from yurt.store.history import PoolEvent
 
-Threshold = tuple[str, float]
+
+class Level(NamedTuple):
+    """A line across a chart. Its kind gives its colour."""
+
+    kind: Literal["limit", "target", "floor"]
+    text: str
+    value: float | None
 
 
-def thresholds_of(policy: ScalingPolicy) -> dict[str, list[Threshold]]:
+def thresholds_of(policy: ScalingPolicy) -> dict[str, list[Level]]:
     """For each signal, what happens at which value."""
-    found: dict[str, list[tuple[str, float | None]]] = {}
+    found: dict[str, list[Level]] = {}
     for name, usage in (("cpu", policy.cpu), ("memory", policy.memory)):
         if usage:
             found[name] = [
-                ("out above", usage.out_above or None),
-                ("in below", usage.in_below or None),
-                ("target", usage.target or None),
+                Level("limit", "out above", usage.out_above or None),
+                Level("floor", "in below", usage.in_below or None),
+                Level("target", "target", usage.target or None),
             ]
     for name, check in policy.checks.items():
         if check.enabled:
+            text = f"{check.direction} {'above' if check.above else 'below'}"
             found[name] = [
-                (f"{check.direction} {'above' if check.above else 'below'}", check.value)
+                Level("limit" if check.direction == "out" else "floor", text, check.value)
             ]
-    for name, each in policy.strategies.items():
+    for name, strategy in policy.strategies.items():
         found[name] = [
-            ("target", each.target),
-            ("acts from", each.lower_bound),
-            ("acts below", each.upper_bound),
+            Level("target", "target", strategy.target),
+            Level("floor", "acts from", strategy.lower_bound),
+            Level("floor", "acts below", strategy.upper_bound),
         ]
     if policy.demand:
-        found["demand"] = [("one member for each", policy.demand.per_member)]
-    return {
-        name: [(text, value) for text, value in levels if value is not None]
-        for name, levels in found.items()
-    }
+        found["demand"] = [Level("floor", "one member for each", policy.demand.per_member)]
+    return {name: [level for level in found[name] if level.value is not None] for name in found}
 
 
 def unit_of(signal: str) -> str:
@@ -50,53 +55,39 @@ def charts_of(
     events: Sequence[PoolEvent],
     now: float,
     *,
-    is_watched: bool,
+    is_current: bool,
 ) -> list[Chart]:
-    """Unless it `is_watched`, the time since the last point is a gap."""
+    """Unless the last point `is_current`, the time since then is a gap."""
+    if not points:
+        return []
     axis = clock_scale(points[0].time, max(now, points[-1].time))
-    bounds = [("minimum", policy.min), ("maximum", policy.max)] if policy else []
-    counts: list[float | None] = [each.count for each in points]
-    charts = [_chart("Members", axis, points, counts, bounds, is_watched=is_watched, is_count=True)]
-    thresholds = thresholds_of(policy) if policy else {}
-    readings = [dict(each.values) for each in points]
-    for signal in dict.fromkeys([*thresholds, *(name for each in readings for name in each)]):
-        values, levels = [each.get(signal) for each in readings], thresholds.get(signal, [])
-        charts.append(_chart(signal, axis, points, values, levels, is_watched=is_watched))
-    charts[0].marks += [
-        Mark(each.kind, each.text[:200], axis.at(each.time))
-        for each in events
-        if each.time >= axis.low
-    ]
+
+    def chart(
+        title: str, values: Sequence[float | None], levels: list[Level], *, is_count: bool = False
+    ) -> Chart:
+        drawn = (*values, *(level.value for level in levels))
+        known, unit = [value for value in drawn if value is not None], unit_of(title)
+        made = Chart(title, axis, number_scale(known, unit, whole=is_count))
+        series = list(_with_breaks(points, values))
+        made.add_line("used", "count" if is_count else "measured", series, steps=is_count)
+        for kind, text, value in levels:
+            made.add_level(kind, f"{text} {value:g}{unit}", value or 0)
+        series.append((axis.high, series[-1][1] if is_current else None))
+        made.marks += _gaps(axis, series)
+        return made
+
+    bounds, thresholds = [], {}
+    if policy:
+        bounds = [Level("floor", "minimum", policy.min), Level("limit", "maximum", policy.max)]
+        thresholds = thresholds_of(policy)
+    charts = [chart("Members", [point.count for point in points], bounds, is_count=True)]
+    readings = [dict(point.values) for point in points]
+    for signal in dict.fromkeys([*thresholds, *(name for read in readings for name in read)]):
+        values = [read.get(signal) for read in readings]
+        charts.append(chart(signal, values, thresholds.get(signal, [])))
+    shown = (event for event in events if event.time >= axis.low)
+    charts[0].marks += [Mark(event.kind, event.text[:200], axis.at(event.time)) for event in shown]
     return charts
-
-
-def _chart(
-    title: str,
-    axis: Scale,
-    points: Sequence[Point],
-    values: Sequence[float | None],
-    levels: Sequence[tuple[str, float]],
-    *,
-    is_watched: bool,
-    is_count: bool = False,
-) -> Chart:
-    known = [each for each in (*values, *(value for _, value in levels)) if each is not None]
-    unit = unit_of(title)
-    chart = Chart(title, axis, number_scale(known, unit, whole=is_count))
-    series = list(_with_breaks(points, values))
-    chart.add_line("used", "count" if is_count else "measured", series, steps=is_count)
-    for text, value in levels:
-        kind = (
-            "limit"
-            if text.startswith(("out", "max"))
-            else "target"
-            if text == "target"
-            else "floor"
-        )
-        chart.add_level(kind, f"{text} {value:g}{unit}", value)
-    series.append((axis.high, series[-1][1] if is_watched else None))
-    chart.marks += _gaps(axis, series)
-    return chart
 
 
 def _with_breaks(

@@ -38,8 +38,8 @@ def link(path: str, query: Mapping[str, object] | None = None, /, **changes: obj
 
 
 def _pool_link(name: str) -> str:
-    """A Nomad group's name may hold anything."""
-    return link("/ui/scaling", group=name) if ":" in name else f"/ui/pools/{quote(name)}"
+    """A Nomad group's name may hold anything, and only a plain one can stand in a path."""
+    return f"/ui/pools/{name}" if quote(name, safe="") == name else link("/ui/scaling", group=name)
 
 
 _TEMPLATES = jinja2.Environment(

@@ -1,36 +1,51 @@
 """Sherpa's routes, in its shapes and with its words."""
 
 import json
+import logging
 import re
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import wraps
 from typing import Any
 
 from aiohttp import web
+from prometheus_client import Metric
 
 from yurt.base.errors import YurtError, suggest
 from yurt.base.units import FALSE_WORDS, TRUE_WORDS
 from yurt.model.scaling import ScalingPolicy
+from yurt.net.replies import json_response, plain, takes
 from yurt.scaling.groups.leadership import NotLeader
-from yurt.scaling.groups.records import Scaling
-from yurt.scaling.groups.scaler import Refusal, Scaler
+from yurt.scaling.groups.scaler import Refusal, Scaler, ScalerOptions
 from yurt.scaling.groups.sherpa_policies import parse_job_policy, parse_policy, policy_json
-from yurt.server import metrics
-from yurt.server.context import CONTEXT, json_response
-from yurt.server.guard import plain
-from yurt.server.known_parameters import takes
-
-routes = web.RouteTableDef()
-_ENGINES = {"api": "Sherpa API", "meta": "Nomad Job Group Meta", "none": "Disabled"}
+from yurt.scaling.scalings import Scaling
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SherpaContext:
+    """What a server that mounts the routes must put under `SHERPA`."""
+
+    scaler: Scaler | None  # Only a server on Nomad has one.
+    options: ScalerOptions
+    address: str
+    metrics: Callable[[], Iterable[Metric]]
+    exposition: Handler  # The route that gives the metrics to Prometheus.
+
+
+SHERPA = web.AppKey("sherpa", SherpaContext)
+routes = web.RouteTableDef()
+_ENGINES = {"api": "Sherpa API", "meta": "Nomad Job Group Meta", "none": "Disabled"}
+_log = logging.getLogger(__name__)
 
 
 def on_the_leader(handler: Callable[[web.Request, Scaler], Awaitable[web.Response]]) -> Handler:
     @wraps(handler)
     async def handle(request: web.Request) -> web.Response:
-        context = request.app[CONTEXT]
+        context = request.app[SHERPA]
         if (scaler := context.scaler) is None:
             return plain(
                 501, "policies are for Nomad's job groups; start the server with --engine nomad"
@@ -40,6 +55,7 @@ def on_the_leader(handler: Callable[[web.Request, Scaler], Awaitable[web.Respons
                 raise NotLeader
             return await handler(request, scaler)
         except Refusal as refusal:
+            _log.debug("refusing %s: %s %s", request.path, refusal.text, refusal.why)
             return plain(refusal.status, refusal.text, refusal.why)
         except NotLeader:
             if (leader := scaler.leadership.leader_address) in (None, context.address):
@@ -135,9 +151,8 @@ async def scale(request: web.Request, scaler: Scaler) -> web.Response:
     return json_response({"ID": event.id, "EvaluationID": event.eval_id}, 201)
 
 
-def _events_json(scalings: list[Scaling]) -> dict[str, Any]:
-    # Only Nomad's groups have a colon in their name.
-    return {each.event.id: {each.group: each.event} for each in scalings if ":" in each.group}
+def _events_json(scalings: Iterable[Scaling]) -> dict[str, Any]:
+    return {scaling.event.id: {scaling.group: scaling.event} for scaling in scalings}
 
 
 @routes.get("/v1/scale/status")
@@ -147,8 +162,8 @@ async def list_events(request: web.Request, scaler: Scaler) -> web.Response:
     if (latest := request.query.get("latest") or "false") not in TRUE_WORDS + FALSE_WORDS:
         return plain(400, f"latest cannot be '{latest:.100}'; it must be true or false")
     if latest in TRUE_WORDS:
-        return json_response(_events_json(list(scaler.latest.values.values())))
-    return json_response(_events_json(request.app[CONTEXT].scalings()))
+        return json_response(_events_json(scaler.latest.values.values()))
+    return json_response(_events_json(scaler.journal.group_scalings()))
 
 
 @routes.get("/v1/scale/status/{id}")
@@ -158,7 +173,7 @@ async def read_event(request: web.Request, scaler: Scaler) -> web.Response:
         wanted = str(uuid.UUID(request.match_info["id"]))
     except ValueError:
         return plain(500, f"uuid: incorrect UUID length: {request.match_info['id']}")
-    if found := _events_json(request.app[CONTEXT].scalings()).get(wanted):
+    if found := _events_json(scaler.journal.group_scalings()).get(wanted):
         return json_response(found)
     raise web.HTTPNotFound
 
@@ -170,12 +185,14 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/v1/system/info")
 async def info(request: web.Request) -> web.Response:
-    context = request.app[CONTEXT]
+    context = request.app[SHERPA]
+    engine = _ENGINES[context.options.source if context.scaler else "none"]
+    if context.options.reads_blocks:
+        engine += ", and Nomad Scaling Blocks"
     return json_response(
         {
             "NomadAddress": context.scaler.address if context.scaler else "",
-            "PolicyEngine": _ENGINES[context.options.source if context.scaler else "none"]
-            + ", and Nomad Scaling Blocks" * context.options.reads_blocks,
+            "PolicyEngine": engine,
             "StorageBackend": "Nomad Variables" if context.scaler else "In Memory",
             "InternalAutoScalingEngine": context.options.autoscale,
             "StrictPolicyChecking": context.options.strict,
@@ -185,14 +202,13 @@ async def info(request: web.Request) -> web.Response:
 
 @routes.get("/v1/system/leader")
 async def leader(request: web.Request) -> web.Response:
-    context = request.app[CONTEXT]
-    address = (
-        (context.scaler.leadership.leader_address or "") if context.scaler else context.address
-    )
+    context = request.app[SHERPA]
+    leadership = context.scaler.leadership if context.scaler else None
+    address = (leadership.leader_address or "") if leadership else context.address
     return json_response(
         {
-            "IsSelf": context.is_leader,
-            "HAEnabled": context.scaler is not None,
+            "IsSelf": leadership is None or leadership.is_leader,
+            "HAEnabled": leadership is not None,
             "LeaderAddress": address.partition("://")[2],
             "LeaderClusterAddress": address,
         }
@@ -205,5 +221,19 @@ async def system_metrics(request: web.Request) -> web.Response:
     if (wanted := request.query.get("format") or "json") not in ("json", "prometheus"):
         return plain(400, f"format cannot be '{wanted:.100}'; it must be json or prometheus")
     if wanted == "prometheus":
-        return await metrics.exposition(request)
-    return json_response(metrics.as_sherpas(request.app[CONTEXT]))
+        return await request.app[SHERPA].exposition(request)
+    return json_response(_as_go_metrics(request.app[SHERPA].metrics()))
+
+
+def _as_go_metrics(families: Iterable[Metric]) -> dict[str, object]:
+    gauges, counters = [], []
+    per_event = {"Rate": 0, "Min": 1, "Max": 1, "Mean": 1, "Stddev": 0}
+    for family in families:
+        for name, labels, value, *_ in family.samples:
+            entry = {"Name": name, "Labels": labels}
+            if family.type == "counter":
+                counters.append(entry | {"Count": int(value), "Sum": value} | per_event)
+            else:
+                gauges.append(entry | {"Value": value})
+    now = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S +0000 UTC")
+    return {"Timestamp": now, "Gauges": gauges, "Points": [], "Counters": counters, "Samples": []}
