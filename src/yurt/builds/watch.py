@@ -15,8 +15,8 @@ from yurt.sizing.workers import SMALLEST_RESERVATION
 TOOL = "the build tool"
 TOOL_IDLE_SECONDS = 10.0
 MOST_SAMPLES = 600
-_KERNEL_BYTES = 96 * KIB  # For each process: its stack, page tables and the like.
-_SLACK = 8 * MIB  # By which the kernel's limit on steps lies above the one that yurt keeps.
+_KERNEL_BYTES = 96 * KIB  # One process's stack, page tables and the like.
+_SLACK = 8 * MIB  # The gap between yurt's limit on steps and the kernel's, which lies above.
 _NOTICEABLE = 2 * MIB
 
 
@@ -24,7 +24,7 @@ class BuildMonitor:
     def __init__(self, machine: Machine, governor: MemoryGovernor, began: float) -> None:
         self.memory = Thinned(MOST_SAMPLES, _total)
         self.peak = 0
-        #: For each number of steps in hand, the seconds in which one more could have run.
+        #: The seconds in which one more step could have run, by the number of steps in hand.
         self.spare_seconds: dict[int, float] = defaultdict(float)
         self._machine, self._governor = machine, governor
         self._capacity = self._smallest_step = machine.capacity.memory

@@ -82,7 +82,7 @@ class Admission:
         return _HOLDING if self._account.grants else _FIRST_IN_LINE
 
     def request(self, name: str, priority: float, spec: WorkerSpec, size: SizeOf) -> None:
-        """Queue a job. `size` is asked late, since it may be learned while the job waits."""
+        """Queue a job. `size` gives CPU and memory, and is asked late, since sizes are learned."""
         self._packer.push(name, priority)
 
     def withdraw(self, name: str) -> None:

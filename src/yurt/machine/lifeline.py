@@ -23,7 +23,7 @@ class WaitingShell:
             *((os.POSIX_SPAWN_CLOSE, number) for number in closed),
         ]
         command = ["sh", "-c", script, *arguments]
-        # In a session of its own, so that the terminal's signals pass it by.
+        # A session of its own keeps the terminal's signals from the shell.
         self.pid = os.posix_spawn("/bin/sh", command, env or {}, setsid=True, file_actions=actions)
         os.close(theirs)
 

@@ -59,8 +59,11 @@ class LimitGroup:
 
     def within_outer(self, limit: int) -> int:
         """Inside a job, the group must fill before the job does, or the whole job is killed."""
-        outer = memory_cgroup(self._outer) if self._outer else None
-        if not (outer and (most := outer.memory_limit()) and (all_of_it := outer.usage())):
+        if not self._outer:
+            return limit
+        outer = memory_cgroup(self._outer)
+        most, all_of_it = outer.memory_limit(), outer.usage()
+        if not (most and all_of_it):
             return limit
         ours = memory_cgroup(self._folder).usage()
         left = most - (all_of_it.needed - (ours.needed if ours else 0))

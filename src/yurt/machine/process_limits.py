@@ -9,7 +9,7 @@ from yurt.base.kernel_files import read, read_number
 from yurt.base.procfs import all_pids
 from yurt.policy.capacity.headroom import Allowance
 
-_PLENTY = 10_000  # With this many to spare, it is not worth counting a user's exactly.
+_PLENTY = 10_000  # Spare threads above which an exact count is not worth its cost.
 
 
 def free_processes(pids_limits: Mapping[str, int]) -> Allowance | None:

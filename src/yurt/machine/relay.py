@@ -47,7 +47,7 @@ class UnitRelay(WaitingShell):
 
 def hold_session_open() -> int:
     """Keep a process in this cgroup until every copy of the descriptor is closed."""
-    # In the background, so that it is nobody's child to wait for.
+    # Read in the background, so that nobody has a child to wait for.
     shell = WaitingShell("cd /; exec 3<&0; read -r _ <&3 &", "relay", closed=_inherited())
     os.waitpid(shell.pid, 0)
     return shell.lifeline

@@ -34,7 +34,7 @@ def descendants(ancestor: int) -> list[int]:
 def _kill_all_when_closed(channel: int) -> None:
     with contextlib.suppress(OSError):
         os.read(channel, 1)
-    while True:  # Until the main thread has no child left, and exits.
+    while True:  # The main thread exits once it has no child left.
         for pid in descendants(os.getpid()):
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)

@@ -130,7 +130,7 @@ def _slice_for_scope(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
     fix = f"give {unit.name} Delegate=yes, and start yurt alone in its cgroup"
     if SHARE_VARIABLE in os.environ:
         raise NoCgroups("a yurt inside a job stays where that job is", fix)
-    if own_cgroup(mounted) != unit.folder:  # As in a batch system's job.
+    if own_cgroup(mounted) != unit.folder:  # A batch system puts its jobs below its unit.
         raise NoCgroups("yurt stays in the cgroup below it in which it was put", fix)
     uid = os.geteuid()
     try:

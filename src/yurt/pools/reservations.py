@@ -39,7 +39,7 @@ class Reservations:
         if not self._machine:
             yield None
             return
-        # This also ends whatever is left of a generation whose supervisor was killed.
+        # Reaping also ends whatever is left of a generation whose supervisor was killed.
         reap_dead_owners(self._store)
         if queue not in self._refused:
             owner = Owner(self._store.owners)

@@ -12,7 +12,7 @@ class MemoryUse(Struct):
     reclaimable: int = 0  # Page cache and the kernel's own caches.
     mapped: int = 0  # The part of the page cache that counts towards a process's RSS.
     shared: int = 0  # The part of `needed` that is in a tmpfs or in shared memory.
-    refaulted: int = 0  # So far: page cache that was dropped, and then read in again.
+    refaulted: int = 0  # Page cache that has been dropped, and then read in again.
 
     def raise_to(self, other: "MemoryUse") -> None:
         self.needed = max(self.needed, other.needed)
@@ -22,7 +22,7 @@ class MemoryUse(Struct):
 
 
 def refaulted_bytes(stat: dict[str, int], prefix: str = "") -> int:
-    """From a cgroup's memory.stat. Linux 5.9 split the counter into files and anonymous memory."""
+    """Read memory.stat's counter, which Linux 5.9 split into files and anonymous memory."""
     name = f"{prefix}workingset_refault"
     return mmap.PAGESIZE * stat.get(f"{name}_file", stat.get(name, 0))
 

@@ -49,7 +49,7 @@ def start_scope(
     properties: systemd.Properties = {
         "Description": ("s", description),
         "PIDs": ("au", [pid]),
-        "Delegate": ("b", True),  # This also makes OOMPolicy "continue".
+        "Delegate": ("b", True),  # Delegation also makes OOMPolicy "continue".
         "CollectMode": ("s", "inactive-or-failed"),
         # Always given, since the manager's default would add a limit.
         "TasksMax": ("t", limits.pids or INFINITY),

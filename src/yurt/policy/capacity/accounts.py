@@ -21,7 +21,7 @@ class Claim(Struct, frozen=True, array_like=True, gc=False):
     resources: Resources
     elastic: bool = False  # May use more memory than it claims, while there is room.
     lasting: bool = False  # Nobody can wait for its end: a pool member, a build tool, a tmpfs.
-    grouped: bool = False  # Its memory counts against its account's `limit_group`.
+    grouped: bool = False  # Memory counts against the account's `limit_group`.
     step: bool = False  # A build's step, which may be evicted even within its reservation.
 
 
@@ -31,7 +31,7 @@ class Grant(Struct, array_like=True, gc=False):
     claim: Claim
     since: float
     used: int = 0  # The memory of an elastic worker.
-    expected: int = 0  # Its memory in a moment, if it goes on growing as it does.
+    expected: int = 0  # The memory in a moment, at the present rate of growth.
     idle: bool = False  # Next to no CPU was used for a long time, while others waited.
     backfilled: bool = False  # Admitted past its own account's pending claim.
 
@@ -44,7 +44,7 @@ class Grant(Struct, array_like=True, gc=False):
 
     @property
     def memory_in_use(self) -> int:
-        """Until an `auto` worker needs the rest of its reservation, others may grow into it."""
+        """The memory that others cannot grow into: of an `auto` worker, only what it uses."""
         return self.used if self.claim.elastic else self.claim.resources.memory
 
 
@@ -92,7 +92,7 @@ Holder = RunHolder | MemberHolder | AgentHolder | TmpfsHolder | EnclosingJob
 class Account(Struct, omit_defaults=True):
     grants: dict[str, Grant] = {}
     holder: Holder = MemberHolder()
-    capacity: Resources = Resources()  # As this process sees it.
+    capacity: Resources = Resources()  # Each process may have been given another.
     headroom: int = 0  # Kept free while several steps run, for their code in the page cache.
     pending: PendingClaim | None = None
     first_waiting: tuple[str, Claim] | None = None

@@ -4,7 +4,7 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterator
 from itertools import count
-from operator import attrgetter
+from operator import attrgetter, neg
 from typing import NamedTuple
 
 from yurt.model.resources import Resources
@@ -21,7 +21,7 @@ class _Place(NamedTuple):
 
     is_patient: bool
     negated_priority: float
-    negated_size: list[int]
+    negated_size: tuple[int, ...]
     arrival: int
     name: str
     lane: Lane
@@ -43,7 +43,7 @@ class Queue:
 
     def add(self, name: str, priority: float, size: Resources, capacity: Resources) -> None:
         amounts, whole, arrival = size.amounts(), capacity.amounts(), next(self._arrivals)
-        negated_size = [-amount for amount in amounts.values()]
+        negated_size = tuple(map(neg, amounts.values()))
         self._put(_Place(True, -priority, negated_size, arrival, name, tuple(size.counts)))
         shares = [amount / whole[key] for key, amount in amounts.items() if whole.get(key)]
         heapq.heappush(self._by_share, (-max(shares, default=0), arrival, name))
