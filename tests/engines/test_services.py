@@ -1,5 +1,6 @@
 """Services beside a job, on every engine: as plain processes, and from images."""
 
+import fcntl
 import json
 import os
 import signal
@@ -17,7 +18,7 @@ from tests.rigs import containers, postgres
 from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
-from tests.rigs.workspace import MIB, Workspace, await_file, hog, spike
+from tests.rigs.workspace import MIB, Workspace, hog, spike
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -177,14 +178,16 @@ def test_a_service_that_runs_out_of_memory_grows_and_its_job_does_not(setting, w
 @on("podman-plain", "docker-entry_point", "nomad-plain")
 def test_twenty_at_once_each_have_their_own(setting, work):
     script = f"""
-        echo >>"$HERE/began"; {await_file('"$HERE/go"')}
+        echo >>"$HERE/began"; flock -s "$HERE/gate" true
         [ "$(busybox wget -qO- {URL}/a)" = "$MATRIX_N" ]
     """
     web = setting.web(f'echo "$MATRIX_N" >"$YURT_DATA_DIR/a"; {SERVE}')
     work.jobs(a=setting.job(script, web) | {"matrix": {"n": list(range(20))}, "pass_env": ["HERE"]})
-    running = work.start("run", "--json", "--output=none")
-    until(lambda: len(work.lines("began")) == 20, "twenty jobs", patience=200)
-    (work / "go").touch()
+    # The jobs wait on a lock, since twenty that poll would starve those that have yet to start.
+    with open(work / "gate", "w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        running = work.start("run", "--json", "--output=none")
+        until(lambda: len(work.lines("began")) == 20, "twenty jobs", patience=200)
     result = work.result(running)
     assert [result.outcomes(name) for name in result.jobs] == [["ok"]] * 20
 

@@ -262,13 +262,16 @@ def test_files_go_once_to_a_node_and_outputs_only_where_they_are_not(cluster, wo
 
 def test_short_jobs_share_workers_and_long_ones_get_their_own(work):
     meet = 'echo >>"$HERE/trail"; until [ "$(wc -l <"$HERE/trail")" = 7 ]; do sleep 0.1; done'
+    short = {"memory": "30MB", "run": "echo $NOMAD_ALLOC_ID"}
     work.jobs(
-        short={"matrix": {"n": list(range(30))}, "memory": "30MB", "run": "echo $NOMAD_ALLOC_ID"},
+        short={"matrix": {"n": list(range(30))}, **short},
         long={"needs": "short", "matrix": {"n": list(range(7))}, "memory": "30MB", "run": meet},
+        fresh={"matrix": {"n": [0, 1]}, "max_parallel": 1, "reuse": False, **short},
     )
     result = work.run()
     assert result.code == 0
     assert len({result.log(f"short[n={number}]") for number in range(30)}) < 15
+    assert result.log("fresh[n=0]") != result.log("fresh[n=1]")
 
 
 def test_an_idle_worker_makes_way_and_a_dead_one_costs_no_attempt(cluster, work):
@@ -480,6 +483,38 @@ def test_resume_takes_up_what_runs_and_what_ended_meanwhile(work):
     result = work.result(resumed)
     assert sorted(work.lines("trail")) == ["ends 1", "first 1", "last 1", "runs_on 1"]
     assert (result.log("runs_on"), result.log("last")) == ("before\nafter\n", "made\n")
+
+
+def test_resumed_results_follow_the_inputs_and_rows_are_not_doubled(work):
+    def job(name, before=":", **keys):
+        script = f"echo >{work.path}/began-{name}; {before}; cat {name}.in >>{name}.out"
+        files = {"inputs": [f"{name}.in"], "outputs": [f"{name}.out"]}
+        return {"cpu": 0.1, "memory": "50MB", "run": script, **files, **keys}
+
+    stop = await_file(f"{work.path}/go")
+    work.jobs(
+        edited=job("edited", stop),
+        same=job("same", stop),
+        gate=job("gate", await_file(f"{work.path}/open")),
+        packed=job("packed", needs="gate"),
+        fails=job("fails", needs="packed", inputs=["fails.in", "fails.out"])
+        | {"run": f"echo row >>fails.out; test -e {work.path}/go"},
+        last={"when": "always", "needs": "fails", "inputs": [], "cpu": 0.1, "run": f"echo >{work.path}/began-last"},
+    )  # fmt: skip
+    work.shell("echo old | tee edited.in same.in gate.in packed.in fails.in fails.out")
+    running = work.start("run")
+    for name in ("edited", "same", "gate"):
+        work.read(f"began-{name}")
+    work.shell("echo new >packed.in; touch open")
+    work.read("began-last")
+    running.kill()
+    work.finish(running)
+    work.shell("echo new >edited.in; touch go")
+    result = work.run("--resume")
+    assert result.code == 0, result
+    assert (result.outcomes("edited"), result.outcomes("same")) == (["lost", "ok"], ["ok"])
+    made = [work.read(f"{name}.out") for name in ("edited", "same", "packed", "fails")]
+    assert made == ["new\n", "old\n", "new\n", "old\nrow\n"]
 
 
 def test_the_tasks_and_members_of_release_0_1_are_taken_up(work, tmp_path):
