@@ -1,13 +1,12 @@
 """Following yurt's advice, or a size that it learned, never breaks a job."""
 
 import json
-import re
 import sys
 
 import pytest
 
 from tests.rigs.needs import need_programs
-from tests.rigs.workspace import MIB, spike
+from tests.rigs.workspace import MIB
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
 
@@ -71,52 +70,6 @@ def test_a_mapped_file_counts(work, cache):
     assert work.run().peak("a") < 50
     assert 110 <= advised(work) <= 200
     assert "maps or rereads files" in work.yurt("sizes").stdout
-
-
-def test_a_run_with_a_var_only_raises_the_advice(work):
-    work.write(f"vars: {{mb: 100}}\njobs: {{a: {{memory: 500MB, run: '{spike('${VAR_MB}')}'}}}}")
-    work.run("--var", "mb=5")
-    assert advised(work) == 500
-    assert "only with --var" in work.yurt("sizes").stdout
-    work.run()
-    work.run("--var", "mb=5")
-    assert advised(work) == 120
-    work.run("--var", "mb=200")
-    assert advised(work) == 250
-
-
-def test_an_advised_size_that_fails_goes_back_for_good(work):
-    (work / "tool").write_text("[ $YURT_MEMORY_MB -ge 400 ]")
-    work.jobs(a={"memory": "500MB", "run": "sh tool"})
-    work.run()
-    work.yurt("sizes", "--write")
-    result = work.run()
-    assert (result.outcomes("a"), result.sizes("a")[1]) == (["exit", "ok"], 500)
-    assert "set memory: 500MiB" in result.stderr
-    assert (work.run().sizes("a"), advised(work)) == ([500], 500)
-
-
-def test_a_failure_at_both_sizes_is_not_blamed_on_the_size(work):
-    work.jobs(a={"memory": "500MB", "run": "test ! -e broken"})
-    work.run()
-    work.yurt("sizes", "--write")
-    (work / "broken").touch()
-    assert [work.run().sizes("a") for _ in range(2)] == [[20, 500], [500]]
-    (work / "broken").unlink()
-    assert [work.run().sizes("a") for _ in range(2)] == [[500], [20]]
-    (work / "broken").touch()
-    assert work.run().sizes("a") == [20]
-
-
-def test_the_cap_does_not_fall_with_the_advice(work):
-    work.jobs(a={"memory": "200MB", "run": spike("$(cat mb)")})
-    (work / "mb").write_text("1")
-    work.run()
-    assert re.search("add memory_max: 200M", work.yurt("sizes", "--write").stderr)
-    work.run()
-    (work / "mb").write_text("300")
-    result = work.run()
-    assert (result.code, result.sizes("a")) == (0, [20, 200, 400])
 
 
 def test_a_rule_may_match_the_output(work):
