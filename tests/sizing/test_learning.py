@@ -14,7 +14,9 @@ from yurt.base.errors import InputError
 from yurt.cli.commands import sizes as sizes_command
 from yurt.config.load import load
 from yurt.model.states import Status
+from yurt.policy.sizing.values import SizeKey
 from yurt.sizing.advice import advice_from
+from yurt.sizing.job_sizer import JobSizer
 
 
 class Shop(Machine):
@@ -113,6 +115,19 @@ def test_the_size_follows_the_inputs(shop):
         data.write_bytes(bytes(size))
         (tried,) = shop.tried()
     assert 70 < tried < 150
+
+
+def test_services_leave_the_job_its_declared_size(shop):
+    services = {"db": {"run": "x", "memory": "100MB"}, "cache": {"run": "x"}}
+    shop.jobs(a={"memory": "200MB", "run": "x", "services": services})
+    key = SizeKey.of(load(shop.file).jobs["a"])
+
+    def first(largest, planned=None):
+        sizes = JobSizer().first(key, largest * MIB, planned)
+        return [size // MIB for size in (sizes.memory, *sizes.services.values())]
+
+    assert (first(4000), first(400)) == ([200, 100, 256], [200, 100, 100])
+    assert first(400, {"db": 400 * MIB}) == [200, 168, 32]
 
 
 # Rules

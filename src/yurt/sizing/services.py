@@ -1,8 +1,6 @@
 """Makes the workers of a job's services."""
 
 from collections.abc import Mapping
-from importlib import import_module
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,10 +16,6 @@ def least_memory(spec: WorkerSpec) -> int:
 
 def least_for_services(spec: WorkerSpec) -> int:
     return sum(least_memory(service.worker) for service in spec.services.values())
-
-
-def service_sizes(*arguments: Any) -> dict[str, int]:
-    return dict(import_module("yurt.sizing.learning").service_sizes(*arguments))
 
 
 def with_services(

@@ -7,7 +7,7 @@ from yurt.policy.sizing.values import Hindsight, Measurement, SizeKey, Sizes
 
 
 class Sizer(Protocol):
-    """`record`, `after_shortage` and `catch_up` may write: call them inside a transaction."""
+    """A job's `record` and `after_shortage`, and any `catch_up`, need a transaction."""
 
     #: Rises whenever `first` may have a new answer for something that has yet to run.
     revision: int

@@ -1,9 +1,7 @@
 """Makes workers of a given size: for jobs, pool members and Jenkins agents alike."""
 
 import math
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 
@@ -21,10 +19,6 @@ class Size(Struct, frozen=True, kw_only=True):
     limit: int
     cpu: float
     overhead: int = 0  # Added to both, for a process beside the command, such as an agent's JVM.
-
-
-def learned_memory(*arguments: Any) -> int:
-    return int(import_module("yurt.sizing.learning").learned_memory(*arguments))
 
 
 def memory_limit(spec: WorkerSpec, memory: int, cpu: float, largest: int, *, elastic: bool) -> int:

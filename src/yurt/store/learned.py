@@ -131,6 +131,7 @@ def split_sizes(db: sqlite3.Connection, state: Path) -> None:
     for project, name, blob in db.execute("SELECT project, job, history FROM sizes").fetchall():
         with suppress(DecodeError):  # One damaged row must not keep the store shut.
             db.executemany(_PUT, [(project, *row) for row in _rows_from(name, blob)])
+    db.execute("DROP TABLE sizes")
 
 
 def _rows_from(name: str, blob: bytes) -> Iterator[tuple[_Subject, str, int, str | None, bytes]]:

@@ -121,8 +121,7 @@ class Search:
         """The projects that have a run or a learned size, by name."""
         query = (
             "SELECT min(project) FROM (SELECT min(project) AS project FROM runs WHERE project > ?1"
-            " UNION ALL SELECT min(project) FROM learned WHERE project > ?1"
-            " UNION ALL SELECT min(project) FROM sizes WHERE project > ?1)"
+            " UNION ALL SELECT min(project) FROM learned WHERE project > ?1)"
         )
         names: list[str] = []
         while len(names) < most and (after := self._db.execute(query, (after,)).fetchone()[0]):
@@ -131,7 +130,7 @@ class Search:
 
     def has_project(self, project: str) -> bool:
         query = (
-            "SELECT 1 FROM runs WHERE project = ?1 UNION ALL SELECT 1 FROM sizes WHERE project = ?1"
+            "SELECT 1 FROM runs WHERE project = ?1"
             " UNION ALL SELECT 1 FROM learned WHERE project = ?1"
         )
         return bool(self._db.execute(f"{query} LIMIT 1", (project,)).fetchone())

@@ -13,7 +13,6 @@ from yurt.base.errors import InputError
 from yurt.base.printing import printable
 from yurt.store import database
 from yurt.store.accounts import Accounts
-from yurt.store.blobs import Sizes
 from yurt.store.runs import Runs
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ class Store:
         self.owners = self.folder / "owners"
         self._db = (database.copy_of if in_memory else database.connect)(self.folder)
         self.runs = Runs(self._db, self.folder)
-        self.sizes = Sizes(self._db)
         self.ledger = Accounts(self._db)
 
     # The other tables are imported late, since many commands need none of them.

@@ -131,15 +131,15 @@ def after_kill(
 
     `room` is what a step could reach now, and `most_room` the most that it has been in this build.
     """
-    if size := size_after_kill(killed.memory, killed.peak or 0, kills, room, largest):
+    if size := _size_after_kill(killed.memory, killed.peak or 0, kills, room, largest):
         return AfterKill(Rerun.ALONE if size == largest else Rerun.SIZED, size, tokens)
     if has_threads and tokens != 0:
-        return AfterKill(Rerun.ALONE, largest, fewer_tokens(tokens, capacity))
+        return AfterKill(Rerun.ALONE, largest, _fewer_tokens(tokens, capacity))
     rerun = Rerun.WHEN_FREED if is_worth_another_try(most_room, room) else Rerun.NEVER
     return AfterKill(rerun, largest, tokens)
 
 
-def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: int) -> int | None:
+def _size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: int) -> int | None:
     """The next reservation, or None if the step had all the `room` that there is.
 
     Reserving the whole capacity is how a step gets to run alone.
@@ -152,7 +152,7 @@ def size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: i
     return capacity if size >= NEARLY_ALL * room else size
 
 
-def fewer_tokens(tokens: int | None, capacity: Resources) -> int:
+def _fewer_tokens(tokens: int | None, capacity: Resources) -> int:
     """Cut a step to a quarter of its threads, of which it has one more than it has tokens."""
     threads = int(capacity.cpu) if tokens is None else tokens + 1
     return max(0, threads // 4 - 1)

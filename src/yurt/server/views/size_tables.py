@@ -13,7 +13,7 @@ CLOSE_ENOUGH = 0.8  # Of the declared size. Advice above that would save too lit
 
 
 class Fit(StrEnum):
-    """In the order of the table."""
+    """How a declared size suits its job, in the order of the table."""
 
     TOO_SMALL = "too small"
     TIGHT = "tight"
@@ -21,6 +21,10 @@ class Fit(StrEnum):
     FITS = "fits"
     AUTO = "auto"
     UNKNOWN = "no data"
+
+    @property
+    def needs_change(self) -> bool:
+        return self in (Fit.TOO_SMALL, Fit.TIGHT, Fit.TOO_LARGE)
 
 
 MISFITS = (Fit.TOO_SMALL, Fit.TIGHT, Fit.TOO_LARGE)
@@ -32,7 +36,7 @@ class SizeTable(Struct, kw_only=True):
     problem: str | None  # Why the file was not read.
     jobs: list[Advice]
     by_name: dict[str, Advice]
-    misfits: int
+    to_change: int
     saved_gib_hours: float
 
 
@@ -73,6 +77,6 @@ def table_of(project: str, file: str | None, problem: str | None, jobs: list[Adv
         problem=problem,
         jobs=sorted(jobs, key=urgency),
         by_name={job.name: job for job in jobs},
-        misfits=sum(fit_of(job) in MISFITS for job in jobs),
+        to_change=sum(fit_of(job).needs_change for job in jobs),
         saved_gib_hours=sum(job.saved_gib_hours for job in jobs),
     )
