@@ -8,6 +8,8 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
+from tests.rigs.manual import blocks
+from tests.rigs.needs import ROOT
 from tests.rigs.simulation import Machine
 from tests.rigs.workspace import MIB, spike
 from yurt.base.errors import InputError
@@ -184,6 +186,20 @@ def test_a_paused_job_waits_for_a_person_and_gets_a_fresh_budget(shop):
     statuses = [result.status, *(job.status for job in result.jobs)]
     assert statuses == [Status.PAUSED, Status.PAUSED, Status.PENDING]
     assert [job.status for job in shop.result(resume=1).jobs] == [Status.SUCCEEDED] * 2
+
+
+@pytest.mark.parametrize("text", blocks(ROOT / "docs/wmcore.md", "yaml"), ids=lambda _: "")
+def test_the_wmcore_examples_do_what_their_page_says(shop, text):
+    """Each job there ends in a comment with the sizes, or the waits, that it goes through."""
+    shop.file.write_text(text)
+    result = shop.result()
+    claims = re.findall(r"^  ([\w-]+):.*# (sizes|waits): (.*); (\w+)$", text, re.MULTILINE)
+    assert {name for name, *_ in claims} == {job.name for job in result.jobs}
+    for name, kind, values, status in claims:
+        job = result.job(name)
+        waits = [re.search("retrying(?: in (.*))?", one.decision) for one in job.attempts[:-1]]
+        seen = map(str, sizes_of(job)) if kind == "sizes" else (wait[1] or "none" for wait in waits)
+        assert (", ".join(seen), job.status) == (values, status)
 
 
 # Advice

@@ -1,6 +1,5 @@
 """Rules and learned sizes, with real processes."""
 
-import re
 import subprocess
 
 import pytest
@@ -46,23 +45,3 @@ def test_a_modifier_from_an_entry_point(work):
     result = work.run()
     assert result.outcomes("a") == ["exit", "exit", "ok"]
     assert "modifier 'broken' raised ModuleNotFoundError" in result.jobs["b"]["reason"]
-
-
-def test_the_wmcore_examples_do_what_their_page_says(work):
-    """Each job there ends in a comment with the sizes, or the waits, that it goes through."""
-    for text in blocks(ROOT / "docs/wmcore.md", "yaml"):
-        work.write(text)
-        result = work.run()
-        claims = re.findall(r"^  ([\w-]+):.*# (sizes|waits): (.*); (\w+)$", text, re.MULTILINE)
-        assert {job for job, *_ in claims} == set(result.jobs)
-        for job, kind, values, status in claims:
-            waits = [
-                re.search(r"retrying(?: in (.*))?", each)
-                for each in result.each(job, "decision")[:-1]
-            ]
-            seen = (
-                map(str, result.sizes(job))
-                if kind == "sizes"
-                else (wait[1] or "none" for wait in waits)
-            )
-            assert (", ".join(seen), result.statuses[job]) == (values, status)
