@@ -7,11 +7,10 @@ from msgspec import Struct
 
 from yurt.base.units import MIB
 from yurt.model.specs import WorkerSpec
-from yurt.model.worker import Inherit, Io, Role, Worker
+from yurt.model.worker import Io, Role, Worker
 from yurt.policy.sizing.values import SIZE_VARIABLE
 
 SMALLEST_RESERVATION = 32 * MIB
-_INHERIT = Inherit()
 
 
 class Size(Struct, frozen=True, kw_only=True):
@@ -37,9 +36,8 @@ def new_worker(
     command: tuple[str, ...],
     env: dict[str, str],
     workspace: Path,
-    io: Io = _INHERIT,
-    role: Role = Role.MEMBER,
-    log: str | None = None,
+    io: Io,
+    role: Role,
 ) -> Worker:
     """Add the variables that tell the command its size, which leave out the overhead."""
     return Worker(
@@ -56,5 +54,4 @@ def new_worker(
         cpu=size.cpu,
         io=io,
         role=role,
-        log=log,
     )

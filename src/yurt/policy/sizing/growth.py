@@ -18,8 +18,3 @@ def next_size(
     """The size after running out at `tried`. At the cap, it is no larger than `tried`."""
     size = math.ceil(max(factor * tried, at_least))
     return size if cap is None else min(size, cap)
-
-
-def doubled(spec: WorkerSpec, size: int, largest: int) -> int:
-    """No more than `size` if that is at the cap already."""
-    return capped(spec, GROWTH * size, largest)
