@@ -6,7 +6,7 @@ import re
 
 import click
 
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|PASSWD|AUTH$|_KEY$|CREDENTIAL")
+_SECRET_NAME = "TOKEN|SECRET|PASSWORD|PASSWD|AUTH$|_KEY$|CREDENTIAL"
 _logger = logging.getLogger("yurt")
 
 
@@ -16,7 +16,7 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
         for name, value in os.environ.items():
-            if len(value) >= 6 and _SECRET_NAME.search(name.upper()):
+            if len(value) >= 6 and re.search(_SECRET_NAME, name.upper()):
                 text = text.replace(value, "***")
         return text
 

@@ -15,7 +15,7 @@ SHEBANG = re.compile(r"#!(?=[\w./]|[ \t]+\S*/)(.*)")
 _SHELL = r"(sh|[bd]?ash|[mol]?ksh|zsh|yash|posh|t?csh)[-.0-9]*"
 _OPTIONS = r"( [-+][a-zA-Z]*[oO] \w+| [-+]\S*)*"
 _ERREXIT = r"(?<!\S)([-+][a-zA-Z]*e[a-zA-Z]*|(--)?err_?exit)(?!\S)"
-_COMMAND_OPTION = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
+_COMMAND_OPTION = r"-[a-zA-Z]*c[a-zA-Z]*"
 # A shell expands nothing in these, except within the double quotes that the group keeps.
 _QUOTED_OR_COMMENT = r"""(?s)\\.|'[^']*'|("(?:\\.|[^"\\])*")|(?<!\S)#[^\n]*"""
 _READS_EVERY_ARGUMENT = r"\$\{?(?:[@*]|argv\b)|\b(?:shift|getopts|for\s+\w+[\s;]+do)\b"
@@ -54,7 +54,7 @@ def _with_args(command: tuple[str, ...], args: Sequence[str]) -> tuple[str, ...]
 def shell_script_at(words: Sequence[str]) -> int | None:
     """The index of the script, in a command such as `env bash -ec SCRIPT NAME`."""
     for index, word in enumerate(words[:-1]):
-        if _COMMAND_OPTION.fullmatch(word) and shell_in(words[:index]):
+        if re.fullmatch(_COMMAND_OPTION, word) and shell_in(words[:index]):
             return index + 1
     return None
 

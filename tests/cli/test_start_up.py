@@ -1,0 +1,42 @@
+"""Imports are most of the time of a short command, so each command loads only what it uses."""
+
+import sys
+
+import pytest
+
+from tests.rigs.in_process import yurt_in_process
+
+LIBRARIES = [
+    *("aiohttp", "jinja2", "prometheus_client", "rich", "typing_extensions"),
+    *("ctypes", "difflib", "importlib.metadata", "tarfile"),
+]
+NO_LOCAL_COMMAND_NEEDS = [
+    *LIBRARIES,
+    *("yurt.ci", "yurt.net", "yurt.pools", "yurt.scaling", "yurt.server", "yurt.builds"),
+    *("yurt.engines.nomad", "yurt.engines.members", "yurt.engines.local.container"),
+    *("yurt.engines.local.services", "yurt.policy.pools", "yurt.sizing.traces"),
+]
+ONLY_A_FILE_NEEDS = [
+    *("yaml", "tempfile", "yurt.config.load", "yurt.config.keys", "yurt.config.document"),
+    *("yurt.files", "yurt.runs.file", "yurt.runs.resume", "yurt.runs.cache", "yurt.sizing.advice"),
+]
+ONLY_A_RETRY_NEEDS = ["yurt.base.streams.attempts", "yurt.base.streams.captures"]
+
+
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [
+        ("exec -- true", NO_LOCAL_COMMAND_NEEDS + ONLY_A_FILE_NEEDS + ONLY_A_RETRY_NEEDS),
+        ("run", NO_LOCAL_COMMAND_NEEDS),
+    ],
+    ids=["exec", "run"],
+)
+def test_a_plain_command_imports_nothing_that_it_can_do_without(work, command, unwanted):
+    work.jobs(a={"run": "true"})
+    yurt_in_process(work, "runs")  # Making the store loads its migrations.
+    work.prefix = [sys.executable, "-v"]
+    done = work.yurt(*command.split())
+    lines = done.stderr.splitlines()
+    imported = {line.split("'")[1] for line in lines if line.startswith("import '")}
+    assert (done.returncode, "yurt.engines.local.engine" in imported) == (0, True)
+    assert imported.intersection(unwanted) == set()
