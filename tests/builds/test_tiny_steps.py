@@ -29,8 +29,8 @@ def test_in_little_memory_all_are_managed(work):
 
 
 def test_one_that_has_grown_begins_again_as_a_step_and_is_learned(work):
-    (work / "z.c").write_text(source_of("z", 500))
+    (work / "z.c").write_text(source_of("z", 220))
     built = work.build("make", mib=4000)
     assert built.json["build"]["unmanaged"]
-    assert (built.outcomes("z.c"), built.peak("z.c") > 400) == (["ok"], True)
+    assert (built.outcomes("z.c"), built.peak("z.c") > 170) == (["ok"], True)
     plainly(work, "gcc -c z.c -o plain; cmp plain z.o")

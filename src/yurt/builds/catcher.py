@@ -3,12 +3,12 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
 from yurt.builds.channel import Shell
 from yurt.builds.tools.command import Command, Program
-from yurt.engines.base import Running
 
 
 class Request(Struct, frozen=True):
@@ -16,6 +16,11 @@ class Request(Struct, frozen=True):
 
     program: Program
     command: Command | None
+
+
+class BuildTool(Protocol):
+    def own_pids(self) -> list[int]:
+        """The build's processes that are in no step."""
 
 
 class Catcher(ABC):
@@ -53,7 +58,7 @@ class Catcher(ABC):
         """Shell code that becomes `program`, which is a variant of the one asked for."""
 
     @abstractmethod
-    def look(self, tool: Running) -> None:
+    def look(self, tool: BuildTool) -> None:
         """Check on the build's processes, from time to time."""
 
     def close(self) -> None:

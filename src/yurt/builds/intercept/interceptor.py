@@ -20,7 +20,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from yurt.base import procfs
-from yurt.builds.catcher import Catcher, Request
+from yurt.builds.catcher import BuildTool, Catcher, Request
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.intercept import processes, seccomp
 from yurt.builds.intercept.listener import Call, Listener
@@ -32,7 +32,6 @@ from yurt.builds.intercept.unmanaged import Unmanaged
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
 from yurt.builds.tools.table import read_command
-from yurt.engines.base import Running
 
 # No file can have these paths, so a call that names one is a message to the listener.
 _ATTEMPT = "/dev/null/yurt/step/"
@@ -133,7 +132,7 @@ class Interceptor(Catcher):
         name = os.path.basename(program.path).replace("\n", " ")  # The shell's errors show it.
         return f"exec {quote(f'{_ATTEMPT}{shell.pid}/{name}')}"
 
-    def look(self, tool: Running) -> None:
+    def look(self, tool: BuildTool) -> None:
         self._reap_orphans()
         self._forget_ended_shells()
         for pid in self._unmanaged.outgrown():

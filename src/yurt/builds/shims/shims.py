@@ -14,13 +14,12 @@ from shlex import join, quote
 from yurt.base import procfs
 from yurt.base.atomic import write_atomically
 from yurt.base.errors import YurtError
-from yurt.builds.catcher import Catcher, Request
+from yurt.builds.catcher import BuildTool, Catcher, Request
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.shims import cargo
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
 from yurt.builds.tools.table import STEP_COMMAND, read_command, tool_at
-from yurt.engines.base import Running
 from yurt.model.odd_variables import through_a_shell
 
 BUILD_VARIABLE = "YURT_BUILD"
@@ -78,7 +77,7 @@ class Shims(Catcher):
             script += f'set -- {join(restoring)} "$@"\n'
         return (self._files.sourcing(f"script-{shell.pid}", script) if script else "") + 'exec "$@"'
 
-    def look(self, tool: Running) -> None:
+    def look(self, tool: BuildTool) -> None:
         for pid in tool.own_pids()[-_MOST_READ:]:
             # The process may have become a step since it was listed.
             if (program := _compiler_in(pid)) and pid in tool.own_pids():

@@ -19,7 +19,7 @@ from yurt.config.document.kinds import (
 from yurt.config.document.nodes import Mapping, Node, Sequence
 from yurt.config.keys.script_faults import bashism_in, check_line_breaks
 from yurt.config.keys.words import ARGUMENTS, WORD_SCHEMA, check_one_command
-from yurt.config.names import variable_for as variable_for
+from yurt.config.names import variable_for
 from yurt.model.scripts import DEFAULT_SHELL, SHEBANG, interpreter_in, with_errexit
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.

@@ -27,7 +27,6 @@ from yurt.config.keys.words import ARGUMENTS
 from yurt.config.keys.worker_keys import Layer
 from yurt.config.keys.workers import WORKER_KEYS, named_layers
 from yurt.config.names import variable_for
-from yurt.config.names import variables as variables
 from yurt.model.specs import EnvFile, When
 
 
