@@ -61,10 +61,11 @@ def look(page, name):
 
 
 def tab_to(page, target):
+    element = target.element_handle()  # A locator would search the page again at each key.
     for _ in range(200):
         page.keyboard.press("Tab")
-        if target.evaluate("each => each === document.activeElement"):
-            assert target.evaluate("each => getComputedStyle(each).outlineStyle") != "none"
+        if element.evaluate("each => each === document.activeElement"):
+            assert element.evaluate("each => getComputedStyle(each).outlineStyle") != "none"
             return
     raise AssertionError(f"the keyboard does not reach {target}")
 

@@ -1,5 +1,6 @@
 """The run that a person means, where they name none."""
 
+import logging
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,6 +11,8 @@ from yurt.model.results import RunResult
 from yurt.runs.opening import enclosing_run
 from yurt.store.run_query import RunQuery
 from yurt.store.store import Store
+
+_log = logging.getLogger(__name__)
 
 
 def workspaces_of(file: str | Path | None) -> list[Path]:
@@ -32,6 +35,7 @@ def latest_run(store: Store, file: str | Path | None, *preferences: RunQuery) ->
         tries.append(replace(wanted, file=own if file else None, nested=True))
         for query in tries:
             if found := store.runs.latest(workspaces, query):
+                _log.debug("run %s is the latest for %s", found.run, query)
                 return found
     return None
 

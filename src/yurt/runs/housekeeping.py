@@ -1,6 +1,7 @@
 """Cancelling runs, and removing old ones."""
 
 import asyncio
+import logging
 import os
 from datetime import UTC, datetime, timedelta
 
@@ -17,6 +18,8 @@ from yurt.store import owners
 from yurt.store.cache import Cache
 from yurt.store.database import explained
 from yurt.store.store import Store
+
+_log = logging.getLogger(__name__)
 
 
 async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> None:
@@ -81,15 +84,16 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
         may_have_jobs = run.ended is None and is_remote(run.engine)
         is_needed = resumable or may_have_jobs or run.status is Status.RUNNING
         if rank > keep and (run.ended or run.started) <= cutoff and not is_needed:
+            _log.debug("run %s is old, and not needed", run.run)
             found.append(run)
     return [run for run in found if not store.runs.pins.has(int(run.run))]
 
 
 def _delete_rows(store: Store, runs: list[int]) -> None:
     reap_dead_owners(store)
-    # In batches, so that a run beside it never waits long for the store.
+    # Delete in batches, so that a run under way never waits long for the store.
     for start in range(0, len(runs), 200):
         with store.transaction():
             for run in runs[start : start + 200]:
-                if not store.runs.pins.has(run):  # It may have been resumed meanwhile.
+                if not store.runs.pins.has(run):  # The run may have been resumed meanwhile.
                     store.runs.delete(run)

@@ -8,7 +8,7 @@ import sqlite3
 
 from yurt.model.reasons.reason import Reason, Why
 
-# For each table, the first pattern that matches from the start of a sentence gives its kind.
+# A table's first pattern that matches from the start of a sentence gives its kind.
 _WAITS = {
     r"waits for its needs$": Why.NEEDS,
     r"waits its turn; max_parallel|max_parallel$": Why.MAX_PARALLEL,

@@ -32,10 +32,11 @@ from yurt.store.owners import is_alive
 from yurt.store.pins import Pins
 from yurt.store.run_query import RunQuery
 
-# With this, SQLite counts in the index by status, and reads no rows.
+# A condition that is always true, by which SQLite counts in the index by status and reads no rows.
 _ANY_STATUS = f"status IN ({', '.join(repr(status.value) for status in Status)})"
 _BUILD_FILE = "build.json"
 _ROOM_WAITS = ", ".join(sorted(f"'{kind}'" for kind in ROOM_WAITS))
+# The parameters are the job, its status, the reason's kind, text and job, and the time.
 # On the right of each `=`, a column has its value from before the update.
 _SET_JOB = f"""UPDATE jobs SET status = ?2, reason_kind = ?3, reason = ?4, reason_job = ?5,
     ready = iif(
@@ -104,9 +105,9 @@ class PendingJob(Struct):
     family: str
     fingerprint: str
     work: str
-    reason: Reason  # Its first wait.
+    reason: Reason  # The job's first wait.
     needs: Sequence[str] = ()
-    is_placeholder: bool = False  # For the jobs of a late matrix.
+    is_placeholder: bool = False  # True if it stands for the jobs of a late matrix.
 
     def columns(self) -> tuple[object, ...]:
         identity = self.name, self.family, self.fingerprint, self.work, self.is_placeholder
@@ -405,7 +406,7 @@ class Runs:
         result = self.header(run)
         result.jobs = list(self.jobs_where(result, "run = ?", (int(run),)).values())
         if result.kind is Kind.BUILD and result.ended:
-            with suppress(FileNotFoundError):  # Its yurt died.
+            with suppress(FileNotFoundError):  # The build's yurt died.
                 text = (self.folder_of(int(run)) / _BUILD_FILE).read_bytes()
                 result.build = msgspec.json.decode(text, type=BuildResult)
         return result

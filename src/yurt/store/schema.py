@@ -99,7 +99,7 @@ MIGRATIONS: Migrations = (
         "ALTER TABLE jobs ADD COLUMN turn TEXT",  # JSON: a Turn
         "ALTER TABLE jobs ADD COLUMN last_wait TEXT",  # JSON: a LastWait
         "ALTER TABLE runs ADD COLUMN counts TEXT",  # JSON: its jobs by status, once it has ended.
-        "ALTER TABLE runs ADD COLUMN killed INTEGER",  # Its yurt process died.
+        "ALTER TABLE runs ADD COLUMN killed INTEGER",  # Whether its yurt process died.
         "CREATE INDEX runs_by_status ON runs (status, id)",
         "CREATE INDEX runs_by_project_and_status ON runs (project, status, id)",
         "CREATE INDEX runs_by_start ON runs (started)",
@@ -138,7 +138,7 @@ MIGRATIONS: Migrations = (
         f"""UPDATE attempts
             SET record = json_set(record, '$.outcome', 'lost', '$.detail', 'its yurt process died')
             WHERE {_WITHOUT_WAITS} AND json_extract(record, '$.outcome') IS NULL""",
-        # Their jobs count as ready from when they started, so that no wait is made up.
+        # Count their jobs as ready from when they started, so that no wait is made up.
         f"""UPDATE jobs SET ready = (
                 SELECT (julianday(json_extract(record, '$.started')) - 2440587.5) * 86400
                 FROM attempts WHERE job = jobs.id AND number = 1 AND {_WITHOUT_WAITS}
@@ -148,7 +148,7 @@ MIGRATIONS: Migrations = (
         "UPDATE scalings SET scope = '' WHERE scope IS NULL",
         _keep_entries_of_hits,
         "ALTER TABLE jobs ADD COLUMN family TEXT NOT NULL DEFAULT ''",
-        "ALTER TABLE jobs ADD COLUMN placeholder INTEGER NOT NULL DEFAULT 0",  # Of a late matrix.
+        "ALTER TABLE jobs ADD COLUMN placeholder INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE jobs ADD COLUMN reason_kind TEXT",
         "ALTER TABLE jobs ADD COLUMN reason_job TEXT",
         "ALTER TABLE jobs ADD COLUMN waiting_since REAL",

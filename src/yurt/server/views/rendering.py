@@ -59,7 +59,6 @@ _TEMPLATES.globals |= {
     "spell_key": parameters.spell,
     "fit_of": size_tables.fit_of,
     "colour_rules": terminal.colour_rules,
-    "MISFITS": size_tables.MISFITS,
     "PHASES": waterfall.PHASES,
     "STATUSES": list(Status),
 }

@@ -27,9 +27,6 @@ class Fit(StrEnum):
         return self in (Fit.TOO_SMALL, Fit.TIGHT, Fit.TOO_LARGE)
 
 
-MISFITS = (Fit.TOO_SMALL, Fit.TIGHT, Fit.TOO_LARGE)
-
-
 class SizeTable(Struct, kw_only=True):
     project: str
     file: str | None

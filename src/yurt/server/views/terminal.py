@@ -150,7 +150,7 @@ def _restyled(style: Style, arguments: bytes) -> tuple[Style, str]:
 @cache
 def colour_rules() -> str:
     """A class for each colour, since the pages' security policy allows no style attribute."""
-    colours = [*_BASIC.split(), *(Color.from_ansi(x).get_truecolor().hex for x in range(16, 256))]
+    colours = [*_BASIC.split(), *(Color.from_ansi(n).get_truecolor().hex for n in range(16, 256))]
     rules = (
         f"pre .f{number}{{color:{colour}}}pre .b{number}{{background:{colour}}}"
         for number, colour in enumerate(colours)

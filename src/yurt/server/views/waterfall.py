@@ -61,7 +61,7 @@ def waterfall_of(store: Store, run: RunResult) -> Waterfall:
     """Lay out a run that was read with its jobs."""
     timeline = timeline_of(run, time.time())
     trace = store.runs.usage(int(run.run))
-    if trace and run.killed and not run.ended:  # Its last sample is its last sign of life.
+    if trace and run.killed and not run.ended:  # The last sample is the last sign of life.
         timeline.end = max(timeline.end, trace.samples[-1].time)
     axis = duration_scale(timeline.end - timeline.start)
     charts = []
