@@ -13,7 +13,8 @@ from yurt.policy.sizing.jobs import FirstRuns, JobHistory, advised_size, safe_li
 from yurt.policy.sizing.values import Measurement, SizeKey
 from yurt.sizing.rewrite import write_sizes
 from yurt.sizing.traces.replay import replay
-from yurt.sizing.traces.trace import TraceRow, read_trace
+from yurt.sizing.traces.table import TraceRow
+from yurt.sizing.traces.trace import read_trace
 
 
 def live(history, peaks):

@@ -4,7 +4,8 @@ import pytest
 
 import yurt
 from yurt.base.units import GIB, MIB
-from yurt.sizing.traces.trace import TraceRow, read_trace
+from yurt.sizing.traces.table import TraceRow
+from yurt.sizing.traces.trace import read_trace
 
 
 @pytest.fixture

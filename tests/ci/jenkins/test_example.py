@@ -9,7 +9,7 @@ import yurt
 from tests.ci.jenkins.conftest import REAL
 from tests.rigs.jenkins_agents import GROOVY
 from tests.rigs.needs import ROOT, need_programs
-from yurt.ci.jenkins.requests import job_for
+from yurt.ci.jenkins.requests import key_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(REAL, reason="it has a user of its own")]
 
@@ -30,7 +30,7 @@ def test_the_example(site):
     (site / "drive.groovy").write_text(PIPELINE)
     files = site / "drive.groovy", ROOT / "jenkins/vars/yurtNode.groovy", site / "Jenkinsfile"
     lint, script, test, _ = subprocess.check_output([*GROOVY, *files], text=True).splitlines()
-    worker = job_for(yurt.load(site.path), test, "/job/a/").worker
+    worker = key_for(yurt.load(site.path), test, "/job/a/").worker
     assert (worker.image, worker.declared, worker.cpu) == ("internal/js:14", 4 << 30, 2)
 
     site.env["PATH"] = f"{site.path}:{os.environ['PATH']}"  # For the stand-in's `java`.

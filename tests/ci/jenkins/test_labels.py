@@ -11,7 +11,7 @@ from yurt.base.units import GIB
 from yurt.ci.jenkins.controller import is_build, job_of
 from yurt.ci.jenkins.label import Request, parse_label, without_id
 from yurt.ci.jenkins.queue import Labels
-from yurt.ci.jenkins.requests import job_for
+from yurt.ci.jenkins.requests import key_for
 from yurt.config.load import parse_project
 from yurt.model.constraints import Constraint
 
@@ -29,7 +29,7 @@ PROJECT = parse_project(FILE, Path("yurt.yaml"), {})
 
 
 def test_a_label_starts_from_a_worker_and_can_only_add_constraints():
-    job = job_for(
+    job = key_for(
         PROJECT,
         "yurt,worker=cpp,var.tag=15,memory=15GB,constraint=meta.zone%20==%20x,one_per_node=true,id=7",
         "job/a/job/7/12/",
@@ -43,7 +43,7 @@ def test_a_label_starts_from_a_worker_and_can_only_add_constraints():
     assert job.worker.one_per_node
     assert (
         job.name
-        == job_for(PROJECT, job.name.split()[1] + ",id=8", "http://ci/jenkins/job/a/job/7/").name
+        == key_for(PROJECT, job.name.split()[1] + ",id=8", "http://ci/jenkins/job/a/job/7/").name
     )
 
 
@@ -75,7 +75,7 @@ def test_a_label_starts_from_a_worker_and_can_only_add_constraints():
 )
 def test_what_a_label_may_not_ask(label, reason):
     with pytest.raises(ValueError, match=reason):
-        job_for(PROJECT, label, "job/a/1/")
+        key_for(PROJECT, label, "job/a/1/")
 
 
 @given(
@@ -88,7 +88,7 @@ def test_what_a_label_may_not_ask(label, reason):
 )
 def test_any_label_is_refused_or_stays_within_the_limits(parts):
     try:
-        worker = job_for(PROJECT, ",".join(["yurt", *map("=".join, parts)]), "job/a/1/").worker
+        worker = key_for(PROJECT, ",".join(["yurt", *map("=".join, parts)]), "job/a/1/").worker
     except ValueError:
         return
     assert worker.image.startswith(("cpp:1", "internal/"))

@@ -25,7 +25,7 @@ from yurt.ci.jenkins.label import is_ours, parse_label
 from yurt.ci.jenkins.notices import Notices
 from yurt.ci.jenkins.queue import Labels
 from yurt.ci.jenkins.refusals import Refusals
-from yurt.ci.jenkins.requests import job_for, name_for
+from yurt.ci.jenkins.requests import key_for, name_for
 from yurt.ci.jenkins.sizes import BuildSizes
 from yurt.ci.jenkins.workers import AgentWorkers
 from yurt.engines.masking import secrets_of
@@ -33,7 +33,7 @@ from yurt.engines.members import Member
 from yurt.model.agents import Jenkins
 from yurt.model.observations import Observation
 from yurt.model.reasons.reason import Reason
-from yurt.model.specs import Job, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.policy.agents.decide import Agent, AgentActions, AgentRecord, Item, decide
 from yurt.policy.agents.errors import Diagnosis, diagnose
 from yurt.policy.sizing.values import SizeKey
@@ -50,7 +50,7 @@ _log = logging.getLogger(__name__)
 class _Notes(Struct):
     """What is remembered of an agent from step to step. Losing it does no harm."""
 
-    job: Job | None = None
+    key: SizeKey | None = None
     state: object = None
     since: float = 0.0  # When `state` last changed.
     was_connected: bool = False
@@ -166,17 +166,17 @@ class Provisioner:
 
     def _member(self, name: str, record: AgentRecord) -> Member:
         notes = self._notes.setdefault(name, _Notes())
-        notes.job = notes.job or job_for(self._pools.project, record.label, record.url)
-        return self._workers.member(name, notes.job, record)
+        notes.key = notes.key or key_for(self._pools.project, record.label, record.url)
+        return self._workers.member(name, notes.key.worker, record)
 
     # Starting
 
     async def _create(self, item: Item) -> None:
         try:
-            if isinstance(job := self._job_or_refusal(item), str):
-                await self._refusals.refuse(item, job)
+            if isinstance(key := self._key_or_refusal(item), str):
+                await self._refusals.refuse(item, key)
                 return
-            sizes = self._sizes.first(SizeKey.of(job), self._workers.largest(job))
+            sizes = self._sizes.first(key, self._workers.largest(key.worker))
             record = AgentRecord(
                 label=item.label,
                 worker=item.worker,
@@ -193,12 +193,12 @@ class Provisioner:
         except (YurtError, OSError) as error:
             await self._refusals.note_failure(item, str(error))
 
-    def _job_or_refusal(self, item: Item) -> Job | str:
+    def _key_or_refusal(self, item: Item) -> SizeKey | str:
         try:
-            job = job_for(self._pools.project, item.label, item.url)
+            key = key_for(self._pools.project, item.label, item.url)
         except ValueError as error:
             return str(error)
-        return self._workers.refusal(job) or job
+        return self._workers.refusal(key.worker) or key
 
     async def _prepare(self, agent: Agent) -> None:
         try:
@@ -231,7 +231,7 @@ class Provisioner:
         _log.debug("%s: has the build %s", agent.name, agent.url)
         session = self._controller.session_id
         record = replace(agent.record, used=True, url=agent.url, session=session)
-        self._notes[agent.name].job = None  # The build may be another than it was made for.
+        self._notes[agent.name].key = None  # The build may be another than it was made for.
         await self._controller.configure_node(
             agent.name, label="", description=_description(record)
         )
@@ -250,9 +250,9 @@ class Provisioner:
     async def _finish(self, agent: Agent) -> None:
         _log.debug("%s: finished", agent.name)
         await self._controller.delete_node(agent.name)
-        if agent.seen and agent.record.used and (job := self._notes[agent.name].job):
+        if agent.seen and agent.record.used and (key := self._notes[agent.name].key):
             allowance = self._settings.agent_memory
-            self._sizes.record(SizeKey.of(job), agent.record, agent.seen, allowance)
+            self._sizes.record(key, agent.record, agent.seen, allowance)
 
     async def _handle_failure(self, agent: Agent, note: str) -> None:
         """Count a failure to start against the item. Tell any other to the build's owner."""
@@ -274,11 +274,11 @@ class Provisioner:
 
     def _learn_shortage(self, agent: Agent) -> tuple[str, bool]:
         """Give what to say, and whether the next agent gets more."""
-        job = job_for(self._pools.project, agent.record.label, agent.url)
-        key, service = SizeKey.of(job), agent.seen and agent.seen.failed_service
+        key = key_for(self._pools.project, agent.record.label, agent.url)
+        service = agent.seen and agent.seen.failed_service
         tried = agent.record.services[service] if service else agent.record.memory
         self._sizes.after_shortage(key.services[service] if service else key, tried)
-        sizes = self._sizes.first(key, self._workers.largest(job))
+        sizes = self._sizes.first(key, self._workers.largest(key.worker))
         if service:
             size = sizes.services[service]
             cause = f"lost its service {service}, out of memory at {format_size(tried)}"
@@ -290,8 +290,8 @@ class Provisioner:
         return f"{cause}; raise memory or memory_max", False
 
     async def _log_of(self, agent: Agent) -> list[str]:
-        job = self._notes[agent.name].job
-        return await self._workers.log_of(agent.name, secrets_of(job.worker) if job else ())
+        key = self._notes[agent.name].key
+        return await self._workers.log_of(agent.name, secrets_of(key.worker) if key else ())
 
 
 def _description(record: AgentRecord) -> str:

@@ -1,4 +1,4 @@
-"""Turns what a label requests into a job, within the administrator's limits."""
+"""Turns what a label requests into a worker, within the administrator's limits."""
 
 from msgspec.structs import replace
 
@@ -10,6 +10,7 @@ from yurt.config.load import worker_with_vars
 from yurt.config.project import Project
 from yurt.config.worker_values import conflicts
 from yurt.model.specs import DEFAULT_GROWTH, Job, Memory, WorkerSpec
+from yurt.policy.sizing.values import SizeKey
 from yurt.sizing.services import least_for_services
 
 DEFAULT_MEMORY = GIB
@@ -20,13 +21,14 @@ def name_for(label: str, url: str) -> str:
     return f"{job_of(url)} {without_id(label)}"
 
 
-def job_for(project: Project, label: str, url: str) -> Job:
-    """The job's sizes leave out the agent's allowance. Raises ValueError to refuse."""
+def key_for(project: Project, label: str, url: str) -> SizeKey:
+    """The worker's sizes leave out the agent's allowance. Raises ValueError to refuse."""
     assert project.jenkins
     request = parse_label(label)
     check_allowed(request, project.jenkins)
     name = name_for(label, url)
-    return Job(name=name, family=name, command=(), worker=_worker(project, request, name))
+    worker = _worker(project, request, name)
+    return SizeKey.of(Job(name=name, family=name, command=(), worker=worker))
 
 
 def _worker(project: Project, request: Request, name: str) -> WorkerSpec:

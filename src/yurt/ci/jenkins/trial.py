@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from yurt.base.errors import YurtError
 from yurt.base.units import MIB, format_duration
 from yurt.ci.jenkins.controller import Controller
-from yurt.ci.jenkins.requests import job_for
+from yurt.ci.jenkins.requests import key_for
 from yurt.ci.jenkins.workers import AgentWorkers
 from yurt.engines.masking import secrets_of
 from yurt.engines.members import Member
 from yurt.model.agents import Jenkins
 from yurt.model.observations import Stage
-from yurt.model.specs import Job, Memory
+from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.starting import Finding
 from yurt.policy.agents.decide import AgentRecord
 from yurt.policy.agents.errors import diagnose
@@ -51,20 +51,20 @@ class Trial:
                 await self._clean_up()
         return Finding("agent", not problem, f"one for {label} {problem or 'has connected'}")
 
-    def _job(self, label: str) -> Job:
+    def _spec(self, label: str) -> WorkerSpec:
         """Whatever image the administrator names is allowed."""
         project = self._pools.project
         allowed = replace(self._workers.settings, images=("*",))
-        job = job_for(replace(project, jenkins=allowed), label, "")
-        return replace(job, worker=replace(job.worker, memory=Memory(MEMORY), services={}))
+        spec = key_for(replace(project, jenkins=allowed), label, "").worker
+        return replace(spec, memory=Memory(MEMORY), services={})
 
     async def _problem_with(self, label: str) -> str | None:
-        if reason := self._workers.refusal(job := self._job(label)):
+        if reason := self._workers.refusal(spec := self._spec(label)):
             return f"is refused: {reason}"
         name = self._workers.new_name()
         record = AgentRecord(label=label, worker=None, item=0, url="", memory=MEMORY, session="")
         await self._controller.create_node(name, "", "Made by 'yurt doctor'.")
-        await self._members.prepare(member := self._workers.member(name, job, record))
+        await self._members.prepare(member := self._workers.member(name, spec, record))
         return await self._await_connection(name, member)
 
     async def _await_connection(self, name: str, member: Member) -> str | None:

@@ -17,7 +17,7 @@ from yurt.engines.members import Member
 from yurt.model.agents import Jenkins
 from yurt.model.ids import MemberId
 from yurt.model.scripts import argv_of
-from yurt.model.specs import Job, Memory
+from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.worker import EngineLog, Role
 from yurt.policy.agents.decide import AgentRecord
 from yurt.policy.agents.errors import least_java
@@ -50,29 +50,29 @@ class AgentWorkers:
         """An agent's secret follows from its name, so a name is never used again."""
         return str(MemberId(self.id_prefix, randbelow(10**15), 1))
 
-    def refusal(self, job: Job) -> str | None:
+    def refusal(self, spec: WorkerSpec) -> str | None:
         engine = self._pools.engine
-        total = Memory((job.worker.declared or 0) + self.settings.agent_memory)
+        total = Memory((spec.declared or 0) + self.settings.agent_memory)
         for library, runtime in self.settings.java.items():
             if engine.machine and not os.path.isdir(runtime.path or ""):
                 return f"java.{library} needs a 'path' that is a folder on this machine"
             is_on_node = not (runtime.url or runtime.volume or engine.machine)
-            if is_on_node and job.worker.image:
+            if is_on_node and spec.image:
                 return f"java.{library} needs a 'volume' or a 'url', to reach an image on Nomad"
         try:
-            reason = why_unschedulable(engine, replace(job.worker, memory=total))
+            reason = why_unschedulable(engine, replace(spec, memory=total))
         except InputError as error:
             reason = str(error)
         return reason and f"no machine can ever take it: {reason}"
 
-    def largest(self, job: Job) -> int:
+    def largest(self, spec: WorkerSpec) -> int:
         """The most memory for a build and its services together."""
-        most = self._pools.engine.largest(job.worker).memory - self.settings.agent_memory
+        most = self._pools.engine.largest(spec).memory - self.settings.agent_memory
         return min(most, self.settings.memory_max)
 
-    def member(self, name: str, job: Job, record: AgentRecord) -> Member:
+    def member(self, name: str, spec: WorkerSpec, record: AgentRecord) -> Member:
         """Raises ValueError if the file has changed too much since the record was made."""
-        settings, spec = self.settings, job.worker
+        settings = self.settings
         if spec.services.keys() != record.services.keys():
             raise ValueError("its services have changed in the file")
         size = Size(

@@ -4,7 +4,7 @@ import math
 
 from yurt.model.specs import WorkerSpec
 
-GROWTH = 2  # For jobs too, unless a retry rule says otherwise.
+GROWTH = 2  # Unless a job's retry rule says otherwise.
 
 
 def capped(spec: WorkerSpec, size: int, largest: int) -> int:

@@ -54,7 +54,7 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
     floor: int = 0  # A size that was reached by growing, and now falls slowly.
     runs_since_growth: int = 0
     failed: int = 0  # The largest size that has ever failed.
-    required: int = 0  # A size that mended an unmeasured failure. It never falls.
+    required: int = 0  # A size that mended an unmeasured failure, and so never falls.
     interim: int = 0  # A size that was tried on suspicion, and is kept until a run succeeds.
     safe_limits: list[int] = []  # Of recent runs that needed more than their peaks.
     worked: list[int] = []  # Limits that worked: the latest last, and each below the one before.

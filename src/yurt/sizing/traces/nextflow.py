@@ -4,11 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from msgspec import Struct
-
+from yurt.base.errors import Say
 from yurt.base.units import counted, parse_duration, parse_size
 from yurt.sizing.traces.numbers import parse_number
-from yurt.sizing.traces.table import Row, Table
+from yurt.sizing.traces.table import Row, Table, TraceRow
 
 FIELDS = ("task_id", "hash", "process", "name", "status", "exit", "memory", "peak_rss", "realtime")
 _SUCCEEDED = ("COMPLETED", "CACHED")
@@ -16,14 +15,7 @@ _UNFINISHED = ("FAILED", "ABORTED", "NEW", "SUBMITTED", "RUNNING")
 _MULTILINE = {"script", "env"}
 
 
-class NextflowTask(Struct, frozen=True):
-    process: str
-    memory: int | None
-    peak: int
-    seconds: float | None
-
-
-def read_tasks(table: Table, notice: Callable[[str], None]) -> list[NextflowTask]:
+def read_tasks(table: Table, notice: Say) -> list[TraceRow]:
     """The tasks whose peak shows what they need, in the order in which they ended."""
     _check_fields(table)
     tasks = []
@@ -108,16 +100,17 @@ def _why_left_out(fields: dict[str, str]) -> str | None:
     return None
 
 
-def _task(fields: dict[str, str]) -> NextflowTask | None:
+def _task(fields: dict[str, str]) -> TraceRow | None:
     # A task that ends before it is first sampled has a peak of 0.
     if not (peak := _quantity(fields, "peak_rss", parse_size, 1)):
         return None
     memory = _quantity(fields, "memory", parse_size, 1)
     time = "realtime" if "realtime" in fields else "duration"
-    return NextflowTask(
-        process=fields.get("process") or fields["name"].partition(" (")[0],
-        memory=round(memory) if memory else None,
-        peak=round(peak),
+    return TraceRow(
+        job=fields.get("process") or fields["name"].partition(" (")[0],
+        input_bytes=None,  # rchar is known only once the task has run.
+        requested_bytes=round(memory) if memory else None,
+        peak_bytes=round(peak),
         seconds=_quantity(fields, time, parse_duration, 1000),
     )
 

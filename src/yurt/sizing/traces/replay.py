@@ -8,7 +8,7 @@ from msgspec import Struct
 from yurt.base.units import GIB
 from yurt.policy.sizing.forecast import Sample
 from yurt.policy.sizing.jobs import FirstRuns, JobHistory, starting_size
-from yurt.sizing.traces.trace import TraceRow
+from yurt.sizing.traces.table import TraceRow
 
 DEFAULT_REQUEST = 4 * GIB  # For a row that has none.
 

@@ -1,4 +1,4 @@
-"""Delimited text as spreadsheets save it."""
+"""Delimited text as spreadsheets save it, and the task that a row of a trace stands for."""
 
 import csv
 import io
@@ -16,6 +16,14 @@ Row = tuple[int, list[str]]
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 100
+
+
+class TraceRow(Struct, frozen=True):
+    job: str
+    input_bytes: int | None
+    requested_bytes: int | None
+    peak_bytes: int
+    seconds: float | None
 
 
 class Table(Struct, frozen=True):

@@ -5,29 +5,19 @@ import unicodedata
 from difflib import get_close_matches
 from pathlib import Path
 
-from msgspec import Struct
-
 from yurt.base.errors import Say
 from yurt.base.faults import place
 from yurt.base.text import read_text
 from yurt.base.units import GIB
 from yurt.sizing.traces import nextflow
 from yurt.sizing.traces.numbers import decimal_marks, is_ambiguous, parse_number
-from yurt.sizing.traces.table import Table, find_table
+from yurt.sizing.traces.table import Table, TraceRow, find_table
 from yurt.sizing.traces.totals import Figures, find_totals, is_total_label
 
 COLUMNS = ("job", "input_bytes", "requested_bytes", "peak_bytes", "seconds")
 _REQUIRED = ("job", "peak_bytes")
 _BYTES = COLUMNS[1:4]
 _UNKNOWN = {"", "-", "na", "n/a", "#n/a", "null"}
-
-
-class TraceRow(Struct, frozen=True):
-    job: str
-    input_bytes: int | None
-    requested_bytes: int | None
-    peak_bytes: int
-    seconds: float | None
 
 
 def read_trace(path: Path, notice: Say = lambda _: None) -> list[TraceRow]:
@@ -41,11 +31,7 @@ def read_trace(path: Path, notice: Say = lambda _: None) -> list[TraceRow]:
     names = {*table.names}
     if "peak_bytes" in names or not ("peak_rss" in names or {"task_id", "name"} <= names):
         return _read_csv(table, tell)
-    # No input size: rchar is known only once the task has run.
-    return [
-        TraceRow(task.process, None, task.memory, task.peak, task.seconds)
-        for task in nextflow.read_tasks(table, tell)
-    ]
+    return nextflow.read_tasks(table, tell)
 
 
 def _read_csv(table: Table, notice: Say) -> list[TraceRow]:
