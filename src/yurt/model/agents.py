@@ -10,7 +10,7 @@ class Jenkins(Struct, frozen=True, kw_only=True):
     user: str
     token_env: str = "JENKINS_API_TOKEN"
     images: tuple[str, ...] = ()
-    workers: dict[str, int | None] = {}  # With the most agents at once.
+    workers: dict[str, int | None] = {}  # The most agents at once of each allowed worker.
     vars: dict[str, tuple[str, ...]] = {}
     constraints: tuple[str, ...] = ()
     memory_max: int = 16 << 30
@@ -23,7 +23,7 @@ class Jenkins(Struct, frozen=True, kw_only=True):
     idle_timeout: float = 30
     attempts: int = 3
     services: dict[str, Service] = {}
-    java: dict[str, ReadOnlyFolder] = {}  # By C library.
+    java: dict[str, ReadOnlyFolder] = {}  # A runtime for each C library.
     agent_url: str | None = None
     ca_file: str | None = None
 

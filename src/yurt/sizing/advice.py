@@ -28,8 +28,8 @@ class Advice(Struct, kw_only=True):
     used_cpu: float | None = None
     advised_cpu: float | None = None
     saved_gib_hours: float = 0.0  # Over the recent runs, had the advised size been declared.
-    memory_max_bytes: int | None = None  # If the file sets one.
-    step: bool = False  # Of a build. Its advised size is what it will reserve.
+    memory_max_bytes: int | None = None  # The cap, if the file sets one.
+    step: bool = False  # A build's step, whose advised size is what it will reserve.
 
 
 def advise(project: Project, learned: Learned) -> list[Advice]:
@@ -43,7 +43,7 @@ def advise(project: Project, learned: Learned) -> list[Advice]:
 
 
 def advise_unlisted(learned: Learned, listed: Container[str] = ()) -> list[Advice]:
-    """For what is in no file: the steps of builds, and whatever `yurt exec --name` has run."""
+    """Advise what is in no file: the steps of builds, and whatever `yurt exec --name` has run."""
     jobs = [_for_job(name, past) for name, past in learned.jobs().items() if name not in listed]
     steps = [_for_step(name, past) for name, past in learned.steps().items()]
     return sorted(jobs + steps, key=lambda advice: advice.name)

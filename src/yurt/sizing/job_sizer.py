@@ -45,7 +45,7 @@ class JobSizer:
         # The rest save reading the store again and again for jobs that wait.
         self._first_runs = self._learned.first_runs()
         self._families: dict[tuple[str | None, int | None], JobHistory] = {}
-        self._own_sizes: dict[str, tuple[int | None, int]] = {}  # With the size of the inputs.
+        self._own_sizes: dict[str, tuple[int | None, int]] = {}  # Input bytes, and the size.
         self._unseen: set[str] = set()
 
     @classmethod

@@ -32,7 +32,7 @@ class Edit(Struct, frozen=True):
 
 class Rewrite(Struct):
     changes: list[Edit] = []
-    left_alone: list[str] = []  # Each with the reason.
+    left_alone: list[str] = []  # A line for each size that was not changed, with the reason.
 
 
 def write_sizes(project: Project, advised: dict[str, int]) -> Rewrite:

@@ -41,7 +41,7 @@ class Learned:
 
     @classmethod
     def in_memory(cls) -> Self:
-        """For commands with no name, which have nothing in common."""
+        """A table for commands with no name, which have nothing in common."""
         db = sqlite3.connect(":memory:")
         db.execute(_TABLE)
         return cls(db, "")
@@ -147,5 +147,5 @@ def _rows_from(name: str, blob: bytes) -> Iterator[tuple[_Subject, str, int, str
     elif family := re.fullmatch(r"(.+)\[\*(\d*)\]", name):
         yield _Subject.FAMILY, family[1], int(family[2] or 0), None, blob
     else:
-        in_matrix = re.fullmatch(r"([^[]+)\[.*\](/[^]]+)?", name)  # With a service, or none.
+        in_matrix = re.fullmatch(r"([^[]+)\[.*\](/[^]]+)?", name)  # JOB[...] or JOB[...]/SERVICE
         yield _Subject.JOB, name, 0, in_matrix.expand(r"\1\2") if in_matrix else None, blob

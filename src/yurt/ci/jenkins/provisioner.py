@@ -68,8 +68,8 @@ class Provisioner:
         self._labels = Labels(say)
         self._sizes = BuildSizes(store, pools.project.name)
         self._refusals = Refusals(controller, self._notices, say)
-        self._notes: dict[str, _Notes] = {}  # By node.
-        self._items: dict[int, Item] = {}  # Of the present step.
+        self._notes: dict[str, _Notes] = {}  # Keyed by node.
+        self._items: dict[int, Item] = {}  # The queue, as this step saw it.
         if self._settings.agent_memory < SMALL_ALLOWANCE and not self._settings.agent_run:
             say(f"agent_memory is small: the agent's JVM may need {format_size(SMALL_ALLOWANCE)}")
 

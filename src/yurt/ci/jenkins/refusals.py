@@ -19,7 +19,7 @@ class Refusals:
     def __init__(self, controller: Controller, notices: Notices, say: Say) -> None:
         self._controller, self._notices, self._say = controller, notices, say
         self._settings: Jenkins | None = None
-        self._failures: dict[int, tuple[int, float]] = {}  # By item: how many, and when to go on.
+        self._failures: dict[int, tuple[int, float]] = {}  # An item's count, and its next try.
         self._uncancelled: set[int] = set()
 
     def review(self, settings: Jenkins, items: Sequence[Item]) -> dict[Item, Reason]:

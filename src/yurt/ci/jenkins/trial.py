@@ -24,7 +24,7 @@ from yurt.pools.reservations import NoCapacity
 
 POLL_SECONDS = 0.3
 CLEAN_UP_SECONDS = 60
-MEMORY = 32 * MIB  # On top of the agent's own, since it gets no build.
+MEMORY = 32 * MIB  # A token size for the build, since a trial agent gets none.
 
 
 def label_to_try(settings: Jenkins, image: str | None) -> str | None:

@@ -136,7 +136,7 @@ def _reasons(advice: list[Advice]) -> list[str]:
 
 
 def _lowered_caps(before: Project, after: Project) -> list[str]:
-    """For jobs that could no longer grow to their old size where nothing has been learned."""
+    """Warn of jobs that could no longer grow to their old size where nothing has been learned."""
     by_size: dict[int, list[str]] = {}
     for name, job in before.jobs.items():
         old, new = job.worker.declared, after.jobs.get(name, job).worker

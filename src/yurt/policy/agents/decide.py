@@ -22,7 +22,7 @@ class Item(Struct, frozen=True, kw_only=True):
     label: str
     worker: str | None
     sized_as: str = ""  # The name under which its size is kept.
-    url: str  # Of its build, or of its job if it has no build yet.
+    url: str  # The build, or its job if there is no build yet.
 
 
 class AgentRecord(Struct, frozen=True, kw_only=True):
@@ -33,24 +33,24 @@ class AgentRecord(Struct, frozen=True, kw_only=True):
     item: int
     url: str
     memory: int
-    session: str  # Of the controller; it changes with a restart.
+    session: str  # The controller's session, which changes with a restart.
     used: bool = False
-    services: dict[str, int] = {}  # Their sizes.
+    services: dict[str, int] = {}  # The size of each service.
 
 
 class Agent(Struct, frozen=True, kw_only=True):
     name: str
     record: AgentRecord
-    seen: Observation | None  # Of its worker, if there is one.
+    seen: Observation | None  # The state of its worker, if there is one.
     connected: bool
     busy: bool
-    url: str = ""  # Of the build that it has, or else of the one that it was made for.
+    url: str = ""  # The build that it has, or else of the one that it was made for.
     closed: bool = False  # Marked offline, so that it takes no build.
     closed_for: str | None = None  # Jenkins' reason, unless it was yurt that closed it.
     sized_as: str = ""
-    for_seconds: float  # Since `connected` or `busy` last changed.
+    for_seconds: float  # The time since `connected` or `busy` last changed.
     was_connected: bool = False
-    is_awaited: bool = False  # By a pipeline that is resuming.
+    is_awaited: bool = False  # A pipeline is resuming on it.
 
     @property
     def ran_out(self) -> bool:
@@ -66,14 +66,14 @@ class Agent(Struct, frozen=True, kw_only=True):
 
 class AgentActions(Struct):
     create: list[Item] = []
-    held: dict[int, Reason] = {}  # By item: why it gets no agent yet.
+    held: dict[int, Reason] = {}  # Why each item gets no agent yet.
     prepare: list[Agent] = []
     launch: list[Agent] = []
-    mark_used: list[Agent] = []  # Each has its build, and is to take no other.
-    retire: list[Agent] = []  # If still idle.
+    mark_used: list[Agent] = []  # Agents that have their build, and are to take no other.
+    retire: list[Agent] = []  # Agents to close, if they are still idle.
     failed: list[tuple[Agent, str]] = []
     booting: list[Agent] = []  # A log may say that its agent never will connect.
-    finished: list[Agent] = []  # Retired, with a worker that has ended.
+    finished: list[Agent] = []  # Retired agents whose worker has ended.
     stop: list[str] = []  # Workers that are retired, or whose node is gone.
     remove: list[str] = []
 

@@ -56,10 +56,10 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
     failed: int = 0  # The largest size that has ever failed.
     required: int = 0  # A size that mended an unmeasured failure, and so never falls.
     interim: int = 0  # A size that was tried on suspicion, and is kept until a run succeeds.
-    safe_limits: list[int] = []  # Of recent runs that needed more than their peaks.
+    safe_limits: list[int] = []  # What recent runs needed, where that was above their peaks.
     worked: list[int] = []  # Limits that worked: the latest last, and each below the one before.
     former: int = 0  # The largest declared size that advice has replaced.
-    with_vars: "JobHistory | None" = None  # Of runs with --var, which may do far less or far more.
+    with_vars: "JobHistory | None" = None  # Runs with --var, which may do far less or far more.
 
     @property
     def samples(self) -> list[Sample]:

@@ -20,13 +20,13 @@ SAMPLES_KEPT = 3
 SIMILAR_KEPT = 8
 MARGIN = 1.01
 GROWTH = 1.4
-KILLS_AT_ONE_SIZE = 2  # Of a step that was within its reservation, and gave way to another.
+KILLS_AT_ONE_SIZE = 2  # How often a step may give way to another before it gets more.
 NEARLY_ALL = 0.9
-PLENTY = 4  # With so many times its size, a step may have all the idle cores again.
+PLENTY = 4  # A capacity of so many times its size gives a step all the idle cores again.
 TINY_BYTES, TINY_SECONDS = 32 * MIB, 0.1
-TINY_STEPS_MANAGED = 6  # In each build, before the others may go unmanaged.
+TINY_STEPS_MANAGED = 6  # How many a build measures before the rest may go unmanaged.
 OUTGROWN_BYTES, OUTGROWN_SECONDS = 128 * MIB, 2.0
-UNMANAGED_ROOM = 256 * MIB  # For each, since it is looked at only ten times a second.
+UNMANAGED_ROOM = 256 * MIB  # Room for each, since they are looked at only ten times a second.
 _LEAST_SCALE, _MOST_SCALE = 1 / 8, 4
 
 
@@ -41,7 +41,7 @@ class StepHistory(Struct, kw_only=True, omit_defaults=True):
     samples: list[Sample] = []
     runs: int = 0
     too_small: int = 0  # The highest peak at which it was killed since its last success.
-    tokens: int | None = None  # Of a jobserver of its own, with which it last succeeded.
+    tokens: int | None = None  # The tokens of the step's own jobserver at its last success.
 
     def learn_success(self, sample: Sample) -> None:
         self.samples = [*self.samples[1 - SAMPLES_KEPT :], sample]

@@ -54,7 +54,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
     cpu_seconds: float | None = None
     mapped: int | None = None
     refaulted: int | None = None
-    has_heap: bool = False  # Its runtime sizes a heap by the limit.
+    has_heap: bool = False  # A runtime, such as Java, sized its heap by the limit.
     services: dict[str, "Measurement"] = {}
 
     @classmethod
@@ -97,7 +97,7 @@ class Sizes(Struct, frozen=True):
 class Hindsight(Struct, frozen=True):
     """What earlier runs add to the decision after a failure."""
 
-    worker: WorkerSpec  # With the default cap that it had before advice lowered its size.
+    worker: WorkerSpec  # The job's worker, with its default cap from before advice lowered it.
     last_good: int | None = None  # A size to go back to, if a lowered limit may be the cause.
 
 

@@ -9,7 +9,7 @@ from yurt.config.load import load
 from yurt.sizing.advice import Advice, advise, advise_unlisted
 from yurt.store.store import Store
 
-CLOSE_ENOUGH = 0.8  # Of the declared size. Advice above that would save too little to stand out.
+CLOSE_ENOUGH = 0.8  # Advice above this share of the declared size would save too little.
 
 
 class Fit(StrEnum):

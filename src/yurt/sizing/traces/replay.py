@@ -10,7 +10,7 @@ from yurt.policy.sizing.forecast import Sample
 from yurt.policy.sizing.jobs import FirstRuns, JobHistory, starting_size
 from yurt.sizing.traces.table import TraceRow
 
-DEFAULT_REQUEST = 4 * GIB  # For a row that has none.
+DEFAULT_REQUEST = 4 * GIB  # Stands in where a row has no request.
 
 
 class Score(Struct, kw_only=True):
