@@ -12,7 +12,7 @@ from yurt.model.scaling import Demand, QueryCheck, Reading, ScalingPolicy, Usage
 from yurt.net.nomad.stats import stats_of
 from yurt.net.prometheus import _reading
 from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import Sample, usage_of
+from yurt.policy.scaling.signals import MemberUse, usage_of
 from yurt.scaling.groups.scaler import Scaler, ScalerOptions
 from yurt.scaling.groups.sherpa_policies import (
     parse_job_policy,
@@ -134,6 +134,26 @@ def test_decisions(settings, facts, desired):
     assert decision.reason.text
 
 
+@pytest.mark.parametrize(
+    ("settings", "facts", "kind", "is_held"),
+    [
+        ({}, {"cpu": 99}, PoolWhy.SIGNALS, False),
+        ({"max": 5}, {"cpu": 99}, PoolWhy.MAXIMUM, True),
+        ({"max": 4}, {"cpu": 99}, PoolWhy.MAXIMUM, False),
+        ({"min": 5}, {"cpu": 1}, PoolWhy.MINIMUM, False),
+        ({"min": 20}, {}, PoolWhy.BAD_POLICY, True),
+        ({"enabled": False}, {}, PoolWhy.DISABLED, True),
+        ({"stabilization": 9}, {"cpu": 1}, PoolWhy.STABILIZATION, False),
+        ({}, {"cpu": 99, "last_scaled": 999}, PoolWhy.COOLDOWN, False),
+        ({}, {"cpu": 99, "pending": 1}, PoolWhy.PENDING, True),
+        ({}, {"cpu": 99, "blocked": reasons.DEPLOYING}, PoolWhy.DEPLOYING, True),
+    ],
+)
+def test_the_kind_of_each_reason(settings, facts, kind, is_held):
+    decision = judge(ScalingPolicy(cpu=BANDS["cpu"], **settings), **facts)
+    assert (decision.reason.kind, decision.is_held) == (kind, is_held)
+
+
 def test_a_hold_says_what_it_measured_and_why():
     assert (
         judge(ScalingPolicy(**BANDS), cpu=50, memory=10).reason.text == "cpu 50.0% is not below 20%"
@@ -183,7 +203,9 @@ def test_counts_stay_in_bounds_and_missing_data_never_scales_in(count, cpu, memo
 
 
 def test_usage_is_over_the_whole_group():
-    cpu, memory = usage_of([Sample(300, 100, 10, 100), Sample(0, 100, 30, 100), "one is silent"])
+    cpu, memory = usage_of(
+        [MemberUse(300, 100, 10, 100), MemberUse(0, 100, 30, 100), "one is silent"]
+    )
     assert (cpu, memory.value) == (Reading(150, "one is silent", 2), 20)
 
 

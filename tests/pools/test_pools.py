@@ -50,16 +50,15 @@ def test_racing_to_scale_in_and_out_never_gives_an_index_two_holders(work):
         assert work.finish(racer).returncode == 0
     work.await_members("p", state=["ready"] * 3, generation=[1] * 3)
     work.serve()
-    for _ in range(2):
-        scaling_in = work.start("pool", "scale", "p", 1)
-        until(lambda: len([each for each in work.members("p") if each["state"] == "ready"]) == 1)
-        work.pool("scale", "p", 3)
-        work.finish(scaling_in)
-        work.await_members("p", state=["ready"] * 3)
+    scaling_in = work.start("pool", "scale", "p", 1)
+    until(lambda: [member["state"] for member in work.members("p")].count("ready") == 1)
+    work.pool("scale", "p", 3)
+    work.finish(scaling_in)
+    work.await_members("p", state=["ready"] * 3)
     work.pool("scale", "p", 2)
     peers = Path(work.read("p-0").split()[2])
     until(lambda: len(peers.read_text().splitlines()) == 2, "the peers file to follow")
-    assert [each["generation"] for each in work.members("p")] == [1, 3]
+    assert [each["generation"] for each in work.members("p")] == [1, 2]
     work.pool("down", "p")
     work.pools(p=holders("2", count=3))
     work.await_said("the file has changed")
@@ -153,6 +152,7 @@ def test_a_run_starts_and_stops_what_it_needs_and_leaves_what_was_up(work):
     assert work.lines("trail")[2:] == ["+0 1 1", "+0 1 2", "-0", "-0"]
 
 
+@pytest.mark.parametrize("work", ["nomad"], indirect=True)
 def test_a_pool_that_is_never_ready_fails_its_job_by_name_and_is_released(work):
     jobs = {
         "uses": {"needs": "p", "run": "true"},

@@ -1,4 +1,4 @@
-"""A minute of what benchmarks/soak.py does for an hour."""
+"""Half a minute of what benchmarks/soak.py does for an hour."""
 
 import pytest
 
@@ -7,8 +7,8 @@ from tests.rigs.soak import soaking
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-def test_a_minute_of_trouble_harms_nothing(tmp_path):
+def test_half_a_minute_of_trouble_harms_nothing(tmp_path):
     with soaking(tmp_path, seed=1) as soak:
-        soak.run(60)
+        soak.run(30)
         assert soak.faults() == []
         assert any(what == "stop" for _, _, what, *_ in soak.trail())

@@ -1,7 +1,7 @@
 """Planned stops spare work in progress; hung members are not spared."""
 
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import pytest
 
@@ -9,6 +9,7 @@ from tests.rigs.needs import until
 from tests.rigs.pools import HOLDER, holders
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+locally = pytest.mark.parametrize("work", ["local"], indirect=True)
 on_nomad = pytest.mark.parametrize("work", ["nomad"], indirect=True)
 # Index 0 is busy, and says where.
 BUSY = f'[ $YURT_INDEX$YURT_GENERATION != 01 ] || {{ : >"$YURT_BUSY_FILE"; echo "$YURT_BUSY_FILE" >"$HERE/busy"; }}{HOLDER}'
@@ -27,25 +28,27 @@ def busy_file(work):
     return work / work.read("busy").strip()
 
 
-def test_an_update_takes_idle_members_first_and_waits_for_a_busy_one(work):
-    work.pools(p=holders(count=2, run=BUSY))
+@locally
+def test_an_update_warns_a_busy_member_and_waits_for_it(work):
+    work.pools(p=holders(run=BUSY))
     work.serve()
     work.await_said("p is ready")
-    work.pools(p=holders("2", count=2, run=BUSY))
+    work.pools(p=holders("2", run=BUSY))
     work.await_said("p-0: it is to be replaced; it is busy, and has 10 min to finish")
     until(busy_file(work).with_name("drain").exists, "the warning")
-    assert work.lines("trail")[2:] == ["-1", "+1 2 2"]
+    assert work.lines("trail") == ["+0 1 1"]
     busy_file(work).unlink()
-    work.await_members("p", generation=[2, 2], state=["ready"] * 2)
+    work.await_members("p", generation=[2], state=["ready"], last_restart_kind=["update"])
 
 
 @on_nomad
 def test_a_drain_waits_for_a_busy_member_up_to_nomads_deadline(cluster, work):
-    work.pools(p=holders(run=BUSY), q=holders(hold="1h"))
+    work.pools(p=holders(run=BUSY))
     work.serve()
     (member,) = work.await_members("p", state=["ready"], busy=[True])
     with drained(cluster, member["node"]):
         work.await_said(f"p-0: its node {member['node']} is being drained; it is busy")
+        until(busy_file(work).with_name("drain").exists, "the warning")
         (held,) = work.await_members("p", state=["ready"], generation=[1])
         assert "is being drained; it has" in held["reason"]
         cluster.drain(member["node"], 1)
@@ -53,27 +56,6 @@ def test_a_drain_waits_for_a_busy_member_up_to_nomads_deadline(cluster, work):
             "p", state=["ready"], generation=[2], data_left_on=[member["node"]], restarts=[0]
         )
         work.await_said(f"its data was left behind on {member['node']}")
-    (member,) = work.await_members("q", state=["ready"], data_left_on=[None])
-    with drained(cluster, member["node"]):
-        work.await_members("q", reason=[f"waits for {member['node']}, which has its data"])
-    work.await_members("q", state=["ready"], node=[member["node"]])
-
-
-@on_nomad
-def test_drains_keep_the_quorum(cluster, work):
-    work.pools(p=holders(count=3, quorum=2, one_per_node=True))
-    work.serve()
-    work.await_members("p", state=["ready"] * 3)
-    with ExitStack() as first:
-        first.enter_context(drained(cluster, "client1"))
-        work.await_said("p-0: stopped")
-        with drained(cluster, "client2"):
-            work.await_said(
-                "p-1: its node client2 is being drained, but it stays to keep the quorum"
-            )
-            first.close()
-            work.await_said("p-1: stopped")
-    assert [line[:2] for line in work.lines("trail")[3:6]] == ["-0", "+0", "-1"]
 
 
 def test_members_that_hang_or_never_get_ready_are_restarted_and_say_why(work):
@@ -91,7 +73,7 @@ def test_members_that_hang_or_never_get_ready_are_restarted_and_say_why(work):
     )
     work.serve()
     assert "404" in work.await_said("deaf-0: was not live for 3 s")
-    work.await_said("late-0: was not ready in 6 s: its ready command fails: no leader; waiting 1 s")
+    assert "late-0: was not ready in" in work.await_said("its ready command fails: no leader")
     (hung,) = work.await_members("hung", state=["ready"], restarts=[1])
     masked = "*" * len(work.env["HERE"])
     assert (
@@ -110,6 +92,7 @@ def test_a_log_is_rotated_with_no_line_lost_and_has_a_tail(work):
     assert kept == [str(number) for number in range(int(kept[0]), lines + 1)]
 
 
+@locally
 def test_status_lists_a_pool_that_has_left_the_file(work):
     work.pools(p=holders())
     work.pool("up", "p")

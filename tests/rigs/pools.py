@@ -3,8 +3,9 @@
 import json
 import shutil
 import subprocess
+import sys
 
-from tests.rigs.needs import PATIENCE, until
+from tests.rigs.needs import PATIENCE, ROOT, until
 from tests.rigs.workspace import Workspace
 
 # Holds a lock on its index, is slow to die, and says so if it ever meets another holder.
@@ -67,13 +68,17 @@ class PoolWorkspace(Workspace):
             raise AssertionError(f"wanted {wanted}, and still have {members}") from None
         return members
 
-    def serve(self, *args, listen="127.0.0.1:0"):
-        """Gives the server, with its address as `url`."""
-        self.log = self.root / f"serve-{len(self._started)}.log"
+    def serve(self, *args, listen="127.0.0.1:0", settings=None):
+        """Give the server, with its address as `url`. `settings` are for with_settings.py."""
+        self.log, prefix = self.root / f"serve-{len(self._started)}.log", self.prefix
+        if settings:
+            launcher = ROOT / "tests/rigs/with_settings.py"
+            self.prefix = [*prefix, sys.executable, "-P", launcher, json.dumps(settings)]
         with self.log.open("w") as log:
             server = self.start(
                 "serve", f"--listen={listen}", *args, stdout=subprocess.DEVNULL, stderr=log
             )
+        self.prefix = prefix
         server.url = self.await_said("listening on ").split()[-1]
         return server
 

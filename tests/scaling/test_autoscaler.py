@@ -21,11 +21,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 AUTOSCALE = ("--autoscaler-enabled", "--autoscaler-evaluation-interval=0.5")
 
 
-@pytest.fixture
-def work(bench):
-    return bench
-
-
 def test_real_load_scales_only_the_middle_group_out_and_idleness_scales_it_in(work):
     meta = {
         "sherpa_enabled": "true",
@@ -121,7 +116,7 @@ def test_prometheus_drives_checks_and_pools_and_scrapes_the_server(work, tmp_pat
     backlog(30)
     sandbox = work.cluster.sandbox
     config = {
-        "global": {"scrape_interval": "1s"},
+        "global": {"scrape_interval": "250ms"},
         "scrape_configs": [
             {
                 "job_name": "load",
@@ -207,11 +202,13 @@ def test_prometheus_drives_checks_and_pools_and_scrapes_the_server(work, tmp_pat
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_standby_takes_over_with_every_policy_and_scales_nothing_twice(work, fate):
     work.submit("shop", web=[1])
-    first = work.serve(*AUTOSCALE)
+    seconds = {"RENEW": 0.5, "VALID": 5, "TAKE_OVER": 6}
+    settings = {f"scaling.groups.leadership.{name}_SECONDS": seconds[name] for name in seconds}
+    first = work.serve(*AUTOSCALE, settings=settings)
     work.ask("POST", "/v1/policy/shop/web", POLICY | {"Cooldown": 600, "MinCount": 2})
     until(lambda: work.counts("shop") == [2])
     work.env["YURT_STATE_DIR"] += "-second"
-    second = work.serve(*AUTOSCALE)
+    second = work.serve(*AUTOSCALE, settings=settings)
     redirect = work.ask("POST", "/v1/scale/out/shop/web?count=2")
     assert (redirect.status, redirect.headers["Location"]) == (
         307,

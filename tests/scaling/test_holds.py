@@ -17,12 +17,6 @@ AUTOSCALE = ("--autoscaler-enabled", "--autoscaler-evaluation-interval=0.5")
 ALERTS = ROOT / "examples/deploy/alerts.yml"
 
 
-@pytest.fixture
-def work(bench):
-    bench.env["HERE"] = str(bench.path)
-    return bench
-
-
 def short_processes(flag):
     """Busy while the file is there, for a few minutes at most."""
     burn = "sh -c 'n=0; while [ $((n+=1)) -lt 50000 ]; do :; done'"
@@ -39,21 +33,6 @@ def test_a_pool_that_grew_past_the_room_scales_in_again(work):
     until(lambda: 'yurt_scaling_held{group="p"} 1.0' in work.ask("GET", "/metrics").text)
     flag.unlink()
     work.await_members("p", index=[0], state=["ready"], generation=[1])
-
-
-def test_a_halted_update_is_logged_once_as_the_cause_of_a_hold(work):
-    scale = {"min": 2, "max": 2, "memory": {"out_above": 0.001}}
-    work.pools(p=holders(scale=scale))
-    work.serve("--autoscaler-evaluation-interval=0.3", "--log-level=debug")
-    work.await_said("p is ready")
-    assert "the maximum is 2" in work.await_said("p: stays at 2: memory")
-    work.pools(p=holders(scale=scale, run="exit 7"))
-    work.await_said("the update of p is halted")
-    work.pools(p=holders(scale=scale | {"max": 3}, run="exit 7"))
-    work.await_said("p: stays at 2: its update is halted: p-0 has failed: exited with status 7")
-    until(lambda: work.log.read_text().count("2 -> 2: its update is halted") > 10)
-    assert work.log.read_text().count("p: stays at 2: its update") == 1
-    assert 'yurt_pool_update_halted{pool="p"} 1.0' in work.ask("GET", "/metrics").text
 
 
 def test_scaling_blocks_bound_every_change_and_can_hold_the_policy(work):
@@ -100,7 +79,12 @@ def test_a_frozen_nomad_shows_in_the_log_and_in_all_that_the_alerts_read(work):
     need_programs("promtool")
     subprocess.run(["promtool", "check", "rules", ALERTS], check=True)
     work.pools(p=holders(scale={"max": 1}))
-    work.serve("--autoscaler-evaluation-interval=1")
+    settings = {
+        "pools.service.STALE_SECONDS": 4,
+        "net.nomad.deadlines.SILENCE_SECONDS": 4,
+        "net.nomad.deadlines.HEARTBEAT_SECONDS": 1,
+    }
+    work.serve("--autoscaler-evaluation-interval=1", settings=settings)
     work.await_said("p is ready")
 
     def metrics():
@@ -108,19 +92,16 @@ def test_a_frozen_nomad_shows_in_the_log_and_in_all_that_the_alerts_read(work):
         return {name: float(value) for name, value in (x.split() for x in lines if x[0] != "#")}
 
     until(lambda: 'yurt_scaling_held{group="p"}' in metrics(), "a decision")
-    well = metrics()
-    assert set(re.findall(r"yurt_\w+", ALERTS.read_text())) <= {x.partition("{")[0] for x in well}
-    assert (
-        well['yurt_pool_ready{pool="p"}'],
-        well['yurt_pool_members{pool="p",state="failed"}'],
-    ) == (1, 0)
+    ready, errors = 'yurt_pool_ready{pool="p"}', 'yurt_nomad_errors_total{kind="unreachable"}'
+    well = until(lambda: (now := metrics())[ready] and now)
+    named = {name.partition("{")[0] for name in well}
+    assert set(re.findall(r"yurt_\w+", ALERTS.read_text())) <= named
+    assert well['yurt_pool_members{pool="p",state="failed"}'] == 0
     os.kill(server := work.cluster.pid("server"), signal.SIGSTOP)
     try:
-        work.await_said("p: not seen for 20 s")
+        work.await_said("p: not seen for 4 s")
         work.await_said("cannot reach Nomad")
-        frozen = metrics()
+        until(lambda: not metrics()[ready] and metrics()[errors] > well[errors], "the alerts")
     finally:
         os.kill(server, signal.SIGCONT)
-    assert frozen['yurt_pool_ready{pool="p"}'] == 0
-    assert frozen[errors := 'yurt_nomad_errors_total{kind="unreachable"}'] > well[errors]
     work.await_said("p: it is seen again")

@@ -4,7 +4,7 @@ import pytest
 
 from yurt.model.scaling import Reading
 from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import Sample
+from yurt.policy.scaling.signals import MemberUse
 from yurt.scaling.groups.scaling_blocks import policy_from_block
 from yurt.scaling.groups.strategies import Strategies, usage_query
 
@@ -89,6 +89,6 @@ def test_other_keys_are_named():
 
 
 def test_queries_of_usage():
-    samples = [Sample(100, 200, 10, 100, cores=0.25), Sample(300, 200, 30, 100, cores=0.75)]
+    samples = [MemberUse(100, 200, 10, 100, cores=0.25), MemberUse(300, 200, 30, 100, cores=0.75)]
     wanted = {"avg_cpu": 50, "max_cpu-allocated": 150, "sum_memory": 40, "min_memory-allocated": 10}
     assert {query: usage_query(query, samples).value for query in wanted} == wanted

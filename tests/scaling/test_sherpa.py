@@ -13,11 +13,6 @@ from tests.rigs.scaling import POLICY
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 
-@pytest.fixture
-def work(bench):
-    return bench
-
-
 def test_policy_routes(work):
     work.serve("--ui=false")
     assert work.ask("GET", "/v1/policies").text == "{}"

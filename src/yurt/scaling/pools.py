@@ -12,7 +12,7 @@ from yurt.net.prometheus import Prometheus
 from yurt.policy.pools.pool_state import lacks_room
 from yurt.policy.pools.roster import Roster, Slot
 from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import Sample, usage_of
+from yurt.policy.scaling.signals import MemberUse, usage_of
 from yurt.pools.controller import PoolController
 from yurt.scaling.journal import Journal
 from yurt.scaling.scalings import decided_scaling
@@ -88,9 +88,9 @@ class PoolScaler:
             wishes=previous.wishes if previous else (),
         )
 
-    async def _sample(self, roster: Roster, slot: Slot) -> Sample | str:
+    async def _sample(self, roster: Roster, slot: Slot) -> MemberUse | str:
         worker = self.controller.member(roster, slot).worker
         if isinstance(load := await self.controller.members.load_of(worker.id), str):
             return f"{worker.name}: {load}"
         memory = PAGE_CACHE if load.memory is None else load.memory
-        return Sample(load.cores, worker.cpu, memory, worker.memory)
+        return MemberUse(load.cores, worker.cpu, memory, worker.memory)

@@ -17,7 +17,7 @@ class Vote(Struct, frozen=True):
     says: str
 
 
-class Sample(Struct, frozen=True):
+class MemberUse(Struct, frozen=True):
     """What one member uses and reserves. The units cancel."""
 
     cpu: float
@@ -36,12 +36,12 @@ def whole_members(exact: float) -> int:
     return math.ceil(round(min(max(exact, 0), 1e9), 6))
 
 
-def usage_of(samples: Sequence[Sample | str]) -> tuple[Reading, Reading]:
+def usage_of(samples: Sequence[MemberUse | str]) -> tuple[Reading, Reading]:
     """A group's CPU and memory. A string says why a member could not be measured."""
     return _percentage(samples, "cpu"), _percentage(samples, "memory")
 
 
-def _percentage(samples: Sequence[Sample | str], resource: str) -> Reading:
+def _percentage(samples: Sequence[MemberUse | str], resource: str) -> Reading:
     known, problem = measured(samples, resource)
     if not known:
         return Reading(problem=problem)
@@ -50,7 +50,7 @@ def _percentage(samples: Sequence[Sample | str], resource: str) -> Reading:
 
 
 def measured(
-    samples: Sequence[Sample | str], resource: str
+    samples: Sequence[MemberUse | str], resource: str
 ) -> tuple[list[tuple[float, float, float]], str | None]:
     """Each member's use, reservation, and use in percent of a core or in bytes; and any problem."""
     known, problems = [], []

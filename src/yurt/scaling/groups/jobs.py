@@ -9,7 +9,7 @@ from msgspec import Struct
 from yurt.base.units import MIB
 from yurt.net.nomad.api import Api, NomadError, job_path
 from yurt.net.nomad.stats import PAGE_CACHE, Stats, busy_cores, stats_of
-from yurt.policy.scaling.signals import Sample
+from yurt.policy.scaling.signals import MemberUse
 
 AT_ONCE = 32  # Leaves connections for the leader's renewals and for the API.
 SAMPLED_SECONDS = 10.0  # raw_exec samples every 5 s, and knows a process's CPU the second time.
@@ -61,7 +61,7 @@ class NomadJobs:
         is_running = deployment and deployment["Status"] == "running"
         return set(deployment["TaskGroups"] or ()) if is_running else set()
 
-    async def samples(self, job: JobView, groups: set[str]) -> dict[str, list[Sample | str]]:
+    async def samples(self, job: JobView, groups: set[str]) -> dict[str, list[MemberUse | str]]:
         listed = await self._get(job.id, "/allocations") if groups else None
         allocations = {
             allocation["ID"]: allocation
@@ -76,14 +76,14 @@ class NomadJobs:
         measured = await asyncio.gather(
             *(self._sample(job, allocations[key], pids[key]) for key in allocations)
         )
-        found: dict[str, list[Sample | str]] = {group: [] for group in groups}
+        found: dict[str, list[MemberUse | str]] = {group: [] for group in groups}
         for allocation, sample in zip(allocations.values(), measured, strict=True):
             found[allocation["TaskGroup"]].append(sample)
         return found
 
     async def _sample(
         self, job: JobView, allocation: dict[str, Any], first_seen: dict[str, float]
-    ) -> Sample | str:
+    ) -> MemberUse | str:
         if allocation["ClientStatus"] == "pending":
             return "an allocation has yet to start"
         async with self._at_once:
@@ -105,7 +105,7 @@ class NomadJobs:
         is_doubtful = is_raw and await self._may_hide_work(allocation, stats, first_seen)
         memory = PAGE_CACHE if stats.memory is None else stats.memory
         doubt = _SHORT_PROCESSES if is_doubtful else None
-        return Sample(used, reserved, memory, megabytes * MIB, stats.cores, doubt)
+        return MemberUse(used, reserved, memory, megabytes * MIB, stats.cores, doubt)
 
     async def _may_hide_work(
         self, allocation: dict[str, Any], stats: Stats, first_seen: dict[str, float]

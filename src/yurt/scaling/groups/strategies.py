@@ -7,7 +7,7 @@ from statistics import fmean
 
 from yurt.model.reasons import members as reasons
 from yurt.model.scaling import Reading, Strategy
-from yurt.policy.scaling.signals import Sample, Vote, measured, no_data, whole_members
+from yurt.policy.scaling.signals import MemberUse, Vote, measured, no_data, whole_members
 
 USAGE_QUERY = re.compile(r"(avg|sum|min|max)_(cpu|memory)(-allocated)?")
 
@@ -22,7 +22,7 @@ class Strategies:
         self,
         checks: Mapping[str, Strategy],
         queries: Mapping[str, Reading],
-        samples: Sequence[Sample | str],
+        samples: Sequence[MemberUse | str],
         count: int,
     ) -> Iterator[Vote]:
         readings = {name: _reading(check, queries, samples) for name, check in checks.items()}
@@ -50,7 +50,7 @@ class Strategies:
             yield Vote(name, value, bound, wish, says)
 
 
-def usage_query(query: str, samples: Sequence[Sample | str]) -> Reading:
+def usage_query(query: str, samples: Sequence[MemberUse | str]) -> Reading:
     """The answer to a query such as avg_cpu or max_memory-allocated."""
     match = USAGE_QUERY.fullmatch(query)
     assert match  # A check with any other query has a problem, and is never asked.
@@ -64,7 +64,7 @@ def usage_query(query: str, samples: Sequence[Sample | str]) -> Reading:
 
 
 def _reading(
-    check: Strategy, queries: Mapping[str, Reading], samples: Sequence[Sample | str]
+    check: Strategy, queries: Mapping[str, Reading], samples: Sequence[MemberUse | str]
 ) -> Reading:
     if check.problem:
         return Reading(problem=check.problem)

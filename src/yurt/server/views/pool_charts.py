@@ -10,7 +10,7 @@ from yurt.server.views.charts import Chart, Mark, Scale, clock_scale, number_sca
 from yurt.store.history import PoolEvent
 
 
-class Level(NamedTuple):
+class Threshold(NamedTuple):
     """A line across a chart. Its kind gives its colour."""
 
     kind: Literal["limit", "target", "floor"]
@@ -18,30 +18,30 @@ class Level(NamedTuple):
     value: float | None
 
 
-def thresholds_of(policy: ScalingPolicy) -> dict[str, list[Level]]:
+def thresholds_of(policy: ScalingPolicy) -> dict[str, list[Threshold]]:
     """For each signal, what happens at which value."""
-    found: dict[str, list[Level]] = {}
+    found: dict[str, list[Threshold]] = {}
     for name, usage in (("cpu", policy.cpu), ("memory", policy.memory)):
         if usage:
             found[name] = [
-                Level("limit", "out above", usage.out_above or None),
-                Level("floor", "in below", usage.in_below or None),
-                Level("target", "target", usage.target or None),
+                Threshold("limit", "out above", usage.out_above or None),
+                Threshold("floor", "in below", usage.in_below or None),
+                Threshold("target", "target", usage.target or None),
             ]
     for name, check in policy.checks.items():
         if check.enabled:
             text = f"{check.direction} {'above' if check.above else 'below'}"
             found[name] = [
-                Level("limit" if check.direction == "out" else "floor", text, check.value)
+                Threshold("limit" if check.direction == "out" else "floor", text, check.value)
             ]
     for name, strategy in policy.strategies.items():
         found[name] = [
-            Level("target", "target", strategy.target),
-            Level("floor", "acts from", strategy.lower_bound),
-            Level("floor", "acts below", strategy.upper_bound),
+            Threshold("target", "target", strategy.target),
+            Threshold("floor", "acts from", strategy.lower_bound),
+            Threshold("floor", "acts below", strategy.upper_bound),
         ]
     if policy.demand:
-        found["demand"] = [Level("floor", "one member for each", policy.demand.per_member)]
+        found["demand"] = [Threshold("floor", "one member for each", policy.demand.per_member)]
     return {name: [level for level in found[name] if level.value is not None] for name in found}
 
 
@@ -63,7 +63,11 @@ def charts_of(
     axis = clock_scale(points[0].time, max(now, points[-1].time))
 
     def chart(
-        title: str, values: Sequence[float | None], levels: list[Level], *, is_count: bool = False
+        title: str,
+        values: Sequence[float | None],
+        levels: list[Threshold],
+        *,
+        is_count: bool = False,
     ) -> Chart:
         drawn = (*values, *(level.value for level in levels))
         known, unit = [value for value in drawn if value is not None], unit_of(title)
@@ -78,7 +82,10 @@ def charts_of(
 
     bounds, thresholds = [], {}
     if policy:
-        bounds = [Level("floor", "minimum", policy.min), Level("limit", "maximum", policy.max)]
+        bounds = [
+            Threshold("floor", "minimum", policy.min),
+            Threshold("limit", "maximum", policy.max),
+        ]
         thresholds = thresholds_of(policy)
     charts = [chart("Members", [point.count for point in points], bounds, is_count=True)]
     readings = [dict(point.values) for point in points]
