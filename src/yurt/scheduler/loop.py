@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from yurt.base.clock import SteadyClock
 from yurt.base.errors import Say
 from yurt.store.database import Locked
 from yurt.store.store import Store
@@ -16,8 +17,12 @@ Action = Callable[[], object]
 
 
 class StepLoop:
-    def __init__(self, store: Store, say: Say, *, may_give_up: Callable[[], bool]) -> None:
+    def __init__(
+        self, store: Store, clock: SteadyClock, say: Say, *, may_give_up: Callable[[], bool]
+    ) -> None:
         """`may_give_up` says whether to stop waiting for a store that stays locked."""
+        self.clock = clock
+        self.now = clock.now()  # When the latest step began. All that it stores has this time.
         self._store, self._say, self._may_give_up = store, say, may_give_up
         self._awake = asyncio.Event()
         self._actions = deque[Action]()
@@ -54,6 +59,7 @@ class StepLoop:
 
     async def step_now(self, last: Action) -> None:
         with await self._transaction():
+            self.now = self.clock.now()
             while self._actions:
                 self._actions.popleft()()
             self._awake.clear()
@@ -64,13 +70,12 @@ class StepLoop:
 
     async def _transaction(self) -> AbstractContextManager[object]:
         """While another process keeps the lock, timeouts and signals must still be attended to."""
-        clock = asyncio.get_running_loop().time
-        began, has_said = clock(), False
+        began, has_said = self.clock.now(), False
         while True:
             try:
                 return self._store.transaction(patience=0)
             except Locked as locked:
-                if clock() - began > NOTICE_SECONDS and not has_said:
+                if self.clock.now() - began > NOTICE_SECONDS and not has_said:
                     has_said = True
                     self._say(f"waiting for the store: {locked}")
                 if has_said and self._may_give_up():

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from yurt.base.clock import SteadyClock
 from yurt.base.errors import Say
 from yurt.engines.base import Engine
 from yurt.scheduler.loop import StepLoop
@@ -29,11 +28,11 @@ class Monitor:
         run: LiveRun,
         steps: StepLoop,
         room: WaitingRoom,
-        clock: SteadyClock,
         say: Say,
         cancel: Callable[[], None],
     ) -> None:
         self._store, self._run, self._steps, self._room = store, run, steps, room
+        clock = steps.clock
         self._clock, self._say, self._cancel = clock, say, cancel
         self._loop = asyncio.get_running_loop()
         self._usage = UsageRecorder(engine, clock.now())
@@ -68,7 +67,10 @@ class Monitor:
         """Another process has freed room, or asks for the run to be cancelled."""
         os.read(bell, 4096)
         self._steps.wake()
-        self._tick_in(0)
+        try:
+            self._heed_requests_to_cancel()
+        except Exception as error:
+            self._steps.crash(error)
 
     def _tick_in(self, seconds: float) -> None:
         if self._timer:
@@ -90,10 +92,13 @@ class Monitor:
             seconds = min(seconds, EXPLAIN_EVERY)
         self._tick_in(seconds)
 
-    def _look_around(self) -> None:
+    def _heed_requests_to_cancel(self) -> None:
         if self._store.runs.requests_to_cancel(self._run.id) > self._requests_to_cancel:
             self._requests_to_cancel += 1
             self._cancel()
+
+    def _look_around(self) -> None:
+        self._heed_requests_to_cancel()
         if jump := self._clock.jump():
             self._say(f"{jump}; timeouts, waits and durations are not affected")
         now = self._clock.now()

@@ -54,16 +54,13 @@ class WaitingRoom:
         self.admission.release(state.name)
         self._throttle.release(state.name)
 
-    def admit(self) -> list[str]:
+    def admit(self) -> list[JobState]:
         """Call inside a transaction. Sizes are learned first, since they decide what fits."""
         if self._clock() - self._learned_at >= LEARN_EVERY and self._sizer.is_behind:
             self._learned_at = self._clock()
             self._sizer.catch_up()
         self._throttle.begin()
-        admitted = self.admission.admit(self._may_start)
-        for name in admitted:
-            del self._queued[name]
-        return admitted
+        return [self._queued.pop(name) for name in self.admission.admit(self._may_start)]
 
     def poll(self) -> bool:
         """Look at the other processes and at the running jobs. True if `admit` is due."""

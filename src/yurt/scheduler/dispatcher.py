@@ -1,0 +1,190 @@
+"""Feeds events to each job's `Lifecycle`, and carries out the commands that come back."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from yurt.engines.base import Engine
+from yurt.machine.admission import Admission
+from yurt.model.reasons import startup
+from yurt.model.reasons.reason import Reason
+from yurt.model.results import AttemptResult
+from yurt.model.states import Outcome
+from yurt.policy.jobs import lifecycle as life
+from yurt.policy.jobs.lifecycle import Command
+from yurt.scheduler.attempts import AttemptRunner
+from yurt.scheduler.caller import Caller
+from yurt.scheduler.gates import Answer, Hold, Waited
+from yurt.scheduler.journal import Journal
+from yurt.scheduler.loop import StepLoop
+from yurt.scheduler.observer import Observer
+from yurt.scheduler.state import Attempt, JobState
+from yurt.scheduler.waiting_room import WaitingRoom
+from yurt.scheduler.workers import make_worker
+from yurt.sizing.sizer import Sizer
+from yurt.store.runs import LiveRun, Runs
+
+SLOW_START_SECONDS = 0.5  # One that took longer shows on the timeline of a run that is under way.
+
+_log = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        runs: Runs,
+        engine: Engine,
+        run: LiveRun,
+        sizer: Sizer,
+        admission: Admission,
+        observer: Observer,
+        caller: Caller,
+        loop: StepLoop,
+    ) -> None:
+        self.jobs: dict[str, JobState] = {}
+        self.ended = 0
+        self.active: dict[str, JobState] = {}  # The jobs that have an attempt under way.
+        self.waits: dict[JobState, asyncio.Future[Answer] | asyncio.TimerHandle] = {}
+        self.recovered: dict[JobState, AttemptResult] = {}
+        self.journal = Journal(runs, run, sizer, admission)
+        self.runner = AttemptRunner(
+            engine, admission, caller, self.active.values(), observer.notice
+        )
+        self.room = WaitingRoom(
+            engine, admission, sizer, self.active, self._tell_wait, is_throttled=caller.is_throttled
+        )
+        self._runs, self._run, self._observer, self._caller = runs, run, observer, caller
+        self._loop = loop
+        self._commands: dict[Command, Callable[[JobState], None]] = {
+            Command.ENTER_GATE: self._enter_gate,
+            Command.SLEEP: self._sleep,
+            Command.CANCEL_WAIT: self._cancel_wait,
+            Command.REQUEST_ROOM: self.room.request,
+            Command.WITHDRAW_REQUEST: self.room.withdraw,
+            Command.START_ATTEMPT: self._start_attempt,
+            Command.RECOVER_ATTEMPT: self._recover_attempt,
+            Command.STOP_ATTEMPT: self._stop_attempt,
+            Command.CLOSE_ATTEMPT: self._close_attempt,
+            Command.FINISH: self._finish,
+        }
+
+    # Events
+
+    def post(self, state: JobState, event: life.Event, *, wakes: bool = True) -> None:
+        self._loop.post(partial(self.handle, state, event), wakes=wakes)
+
+    def handle(self, state: JobState, event: life.Event) -> None:
+        before = state.status, state.reason
+        commands = state.life.handle(event, self._loop.now)
+        _log.debug("%s: %s -> %s", state.name, event, state.life.phase.name.lower())
+        if (state.status, state.reason) != before:
+            self.journal.note_change(state)
+        for command in commands:
+            self._commands[command](state)
+
+    def _tell_wait(self, state: JobState, reason: Reason, is_news: bool = True) -> None:
+        self.post(state, life.Waiting(reason))
+        if is_news:
+            self._observer.held_up(state, reason)
+
+    def admit(self) -> None:
+        """The last action of each step."""
+        for state in self.room.admit():
+            self.handle(state, life.Admitted())
+        self.journal.store_changes(self._loop.now)
+
+    # Commands
+
+    def _enter_gate(self, state: JobState) -> None:
+        answer = self._caller.gates[state.life.gate].enter(
+            state.job, partial(self._tell_wait, state)
+        )
+        if not isinstance(answer, Hold):
+            self._take_answer(state, answer)
+            return
+
+        def take_answer() -> None:
+            if self.waits.pop(state, None):
+                self._take_answer(state, future.result())
+
+        self.handle(state, life.Waiting(answer.reason))
+        self.waits[state] = future = asyncio.ensure_future(answer.answer)
+        future.add_done_callback(lambda _: self._loop.post(take_answer))
+
+    def _take_answer(self, state: JobState, answer: Answer) -> None:
+        if isinstance(answer, Waited):
+            self._runs.set_turn(state.id, answer.cause)
+        self.post(state, answer if isinstance(answer, life.Concluded) else life.GateOpened())
+
+    def _sleep(self, state: JobState) -> None:
+        def wake() -> None:
+            del self.waits[state]
+            self.post(state, life.DelayPassed())
+
+        delay = state.life.not_before - self._loop.now
+        self.waits[state] = asyncio.get_running_loop().call_later(delay, wake)
+
+    def _cancel_wait(self, state: JobState) -> None:
+        if wait := self.waits.pop(state, None):
+            wait.cancel()
+
+    def _start_attempt(self, state: JobState) -> None:
+        self._launch(state, self.journal.open_attempt(state, self._loop.now))
+
+    def _recover_attempt(self, state: JobState) -> None:
+        state.sizes.take_over(record := self.recovered.pop(state))
+        self._launch(state, Attempt(state.job, state.id, record, is_recovered=True))
+
+    def _launch(self, state: JobState, attempt: Attempt) -> None:
+        """The task begins only after this step, and never if the step cannot be stored."""
+        state.attempt, self.active[state.name] = attempt, state
+        attempt.task = asyncio.create_task(self._run_attempt(state, attempt))
+        self._loop.after_commit(partial(self._observer.attempt_began, state, attempt.record))
+
+    def _stop_attempt(self, state: JobState) -> None:
+        assert state.attempt
+        assert state.life.stop
+        state.attempt.stop(at_once=state.life.stop.at_once)
+
+    def _close_attempt(self, state: JobState) -> None:
+        attempt, state.attempt = state.attempt, None
+        assert attempt
+        del self.active[state.name]
+        self.room.release(state)
+        self.journal.close_attempt(state, attempt, self._loop.now)
+        self._loop.after_commit(partial(self._observer.attempt_ended, state, attempt.record))
+        if attempt.ended:
+            self._loop.after_commit(attempt.ended.acknowledge)
+
+    def _finish(self, state: JobState) -> None:
+        self.ended += 1
+        self.journal.close_job(state)
+        self._caller.on_end(state)
+        for gate in self._caller.gates:
+            self._loop.after_commit(partial(gate.leave, state.job))
+        if state.life.ended_unrun and state.name in self.jobs:
+            self._loop.after_commit(partial(self._observer.ended_unrun, state))
+
+    # Between the steps
+
+    async def _run_attempt(self, state: JobState, attempt: Attempt) -> None:
+        record = attempt.record
+
+        def waiting(reason: Reason) -> None:
+            self._tell_wait(state, reason, reason not in startup.ROUTINE)
+
+        def began() -> None:
+            self.post(state, life.Began(), wakes=False)
+            if record.waits and record.waits.placement + record.waits.startup > SLOW_START_SECONDS:
+                self._loop.post(partial(self._runs.put_attempt, state.id, record))
+
+        try:
+            worker = make_worker(self._run, state.id, state.sizes, record)
+            await self.runner.run(state, worker, waiting, began)
+        except Exception as error:
+            self._loop.crash(error)
+            return
+        may_wait = self._caller.may_store_late and record.outcome is Outcome.OK
+        is_urgent = not may_wait or attempt.is_stopped or self.room.admission.is_contended
+        self.post(state, attempt.event(self._loop.clock.now()), wakes=is_urgent)
