@@ -32,6 +32,7 @@ from yurt.model.scripts import SHEBANG, most_arguments
 from yurt.model.specs import NO_CONTROL, Control, Job, When, WorkerSpec
 
 _MATRIX = ValueKind(read_matrix, {})
+_TAKEN_AS_READ = {"timeout", "inputs", "outputs", "keep_outputs", "args", "dir", "description"}
 _ARGS_UNUSED = (
     'args: the script would not get them all; write "$@" where they belong, '
     """or a line ': "$@"' if it gets them in another way"""
@@ -105,9 +106,7 @@ class JobReader:
             return None
         check_distinct(scope, "matrix", node)
         if (count := matrix.most_jobs - len(matrix.include)) > MAX_JOBS:
-            scope.faults.add(
-                node.line, f"matrix: {count:,} jobs are over the limit of {MAX_JOBS:,}"
-            )
+            scope.report(node, f"matrix: {count:,} jobs are over the limit of {MAX_JOBS:,}")
             return None
         return matrix
 
@@ -159,7 +158,7 @@ class JobReader:
                 yield job
             if not (has_jobs or family in self.late):
                 message = f"matrix: 'exclude' leaves out every combination{NEVER_RUNS}"
-                self._scope.faults.add(node.values["matrix"].line, message)
+                self._scope.report(node.values["matrix"], message)
         if not has_jobs:
             # With a faulty matrix, its placeholders are not reported on top of that.
             yield self._job(self._scope.within(None), family, node, line)
@@ -189,7 +188,7 @@ class JobReader:
             values["shell"] = shared["shell"]
         command = read_command(scope, node, values)
         if "args" in values and most_arguments(command) < max(1, len(values["args"])):
-            scope.faults.add(node.values["args"].line, _ARGS_UNUSED)
+            scope.report(node.values["args"], _ARGS_UNUSED)
         try:
             # Equal workers become one object, which saves memory and questions to the engine.
             worker = self._specs.setdefault(msgspec.msgpack.encode(worker), worker)
@@ -204,20 +203,14 @@ class JobReader:
             env=self._env,
             needs=tuple(need for need in needs if need not in self._pools),
             pools=tuple(filter(self._pools.__contains__, needs)),
-            timeout=values.get("timeout"),
-            inputs=values.get("inputs"),
-            outputs=values.get("outputs", ()),
             optional=optional_in(scope, node, "inputs", "outputs"),
-            keep_outputs=values.get("keep_outputs", False),
-            args=values.get("args"),
-            dir=values.get("dir"),
             path=values.get("path", ()) + shared.get("path", ()),
             env_files=shared.get("env_file", ()) + values.get("env_file", ()),
             control=_control(scope, node, values),
-            description=values.get("description"),
             line=line,
             memory_site=sites.get("memory"),
             memory_max_site=sites.get("memory_max"),
+            **{key: value for key, value in values.items() if key in _TAKEN_AS_READ},
         )
 
     def _base(self, scope: Scope, node: Mapping, values: dict[str, Any]) -> list[Layer]:
@@ -244,7 +237,7 @@ def _check_gathering(scope: Scope, family: str, node: Mapping) -> None:
     has_needs = needs and not is_empty(needs) and getattr(needs, "items", True)
     is_explained = not node.values.keys().isdisjoint(foreign_keys.RUN_KEYS)
     if not (is_explained or (has_needs and node.values.keys() <= GATHERING_KEYS)):
-        scope.faults.add(node.line, f"job {family}: 'run' is missing; add it")
+        scope.report(node, f"job {family}: 'run' is missing; add it")
 
 
 def _control(scope: Scope, node: Mapping, values: dict[str, Any]) -> Control:
@@ -256,8 +249,8 @@ def _control(scope: Scope, node: Mapping, values: dict[str, Any]) -> Control:
     control = Control(**keys)
     if control.cache and "inputs" not in node.values:
         message = "cache: it needs 'inputs', to tell when to run again; list all that the job reads"
-        scope.faults.add(node.values["cache"].line, message)
+        scope.report(node.values["cache"], message)
     if control.when is When.FAILURE and node.values.keys().isdisjoint(("needs", "after")):
         message = "when: name the jobs whose failure it follows, under 'needs' or 'after'"
-        scope.faults.add(node.values["when"].line, message)
+        scope.report(node.values["when"], message)
     return control

@@ -242,7 +242,7 @@ def _read_pools(
     for name, key in entries.keys.items():
         scope.read(scalar(dns_label), key, "pools")
         if name in jobs.values:
-            scope.faults.add(key.line, f"'{name}' names both a job and a pool; rename one")
+            scope.report(key, f"'{name}' names both a job and a pool; rename one")
         if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):
             pools[name], found = read_pool(scope, workers, name, node, key.line, jenkins)
             obstacles.update(found)

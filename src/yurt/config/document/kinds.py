@@ -60,12 +60,15 @@ class Scope(Struct):
             raise ValueError(f"unknown {noun} '{name}'; {suggest(name, values)}")
         return values[name]
 
+    def report(self, node: Node, message: str) -> None:
+        self.faults.add(node.line, message)
+
     def read(self, kind: "ValueKind", node: Node, label: str) -> Any:
         """The value, or None after a fault."""
         try:
             return kind.read(self, node, label)
         except ValueError as error:
-            self.faults.add(node.line, f"{label}: {error}" if label else str(error))
+            self.report(node, f"{label}: {error}" if label else str(error))
         except Unknowable:
             pass
         return None
@@ -154,12 +157,12 @@ def record(
         for name, child in mapping.values.items():
             if name not in keys:
                 message = f"unknown key '{name}'; {(hints or {}).get(name) or suggest(name, keys)}"
-                scope.faults.add(mapping.keys[name].line, message)
+                scope.report(mapping.keys[name], message)
             elif (value := scope.read(keys[name], child, name)) is not None:
                 values[name] = value
         for name in required:
             if name not in mapping.values:
-                scope.faults.add(node.line, f"{label}: '{name}' is missing; add it")
+                scope.report(node, f"{label}: '{name}' is missing; add it")
         return values
 
     schema = {

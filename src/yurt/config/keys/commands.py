@@ -42,7 +42,7 @@ def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
         fix = f'read "${variable_for(source, name)}" instead' if known else "use a variable"
         if name.startswith("services."):
             fix = 'read "$YURT_SERVICE_<NAME>_PORT_<PORT>" instead'
-        scope.faults.add(node.line, f"run: {match[0]} is not filled in inside a script; {fix}")
+        scope.report(node, f"run: {match[0]} is not filled in inside a script; {fix}")
     if len(script.encode()) > MAX_ARGUMENT_BYTES:
         raise ValueError("the script is over 128 KiB; put it in a file and run that")
     if "#" in script:
@@ -86,14 +86,14 @@ def read_command(scope: Scope, node: Mapping, values: dict[str, Any]) -> tuple[s
     if isinstance(command, str):
         if (shell := values.get("shell")) and _overrides_shebang(shell, command):
             problem = f"'{shlex.join(shell)}' would run the script, and not its #! line"
-            scope.faults.add(node.values["shell"].line, f"shell: {problem}; remove one of them")
+            scope.report(node.values["shell"], f"shell: {problem}; remove one of them")
         if "shell" not in node.values and not shell and (bashism := bashism_in(command)):
             fix = "add 'shell: bash', or 'shell: sh' if you mean it"
-            scope.faults.add(node.values.get("run", node).line, f"run: {bashism}; {fix}")
+            scope.report(node.values.get("run", node), f"run: {bashism}; {fix}")
         return (*(shell or DEFAULT_SHELL), "-c", command)
     if "shell" in values and command:
         message = "shell: a list under 'run' runs with no shell; remove 'shell', or write a script"
-        scope.faults.add(node.values["shell"].line, message)
+        scope.report(node.values["shell"], message)
     if "dir" in values and command and isinstance(listed := node.values["run"], Sequence):
         check_one_command(scope, listed, "run", scope.workspace / values["dir"])
     return tuple(command)

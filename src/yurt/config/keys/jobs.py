@@ -36,7 +36,7 @@ def check_distinct(scope: Scope, source: str, mapping: Node) -> None:
     for name, key in as_mapping(mapping).keys.items():
         variable = variable_for(source, name)
         if (other := taken.setdefault(variable, name)) != name:
-            scope.faults.add(key.line, f"'{other}' and '{name}' are both ${variable}; rename one")
+            scope.report(key, f"'{other}' and '{name}' are both ${variable}; rename one")
 
 
 def _read_env_file(scope: Scope, node: Node, label: str) -> EnvFile | None:

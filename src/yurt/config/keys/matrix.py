@@ -72,7 +72,7 @@ def read_matrix(scope: Scope, node: Node, label: str) -> Matrix | None:
     mapping, faults_before = as_mapping(node), len(scope.faults)
     for key, value in mapping.values.items():
         if problem := _misshapen(key, value):
-            scope.faults.add(mapping.keys[key].line, f"{label}.{key}: {problem}")
+            scope.report(mapping.keys[key], f"{label}.{key}: {problem}")
             return None
     lists = {
         key: listed.items

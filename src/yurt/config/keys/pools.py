@@ -84,13 +84,9 @@ def read_pool(
     count = values["scale"].min if "scale" in values else values.get("count", 1)
     sizes = [key for key in ("count", "per_node", "scale") if values.get(key, False) is not False]
     if len(sizes) > 1:
-        scope.faults.add(
-            node.values[sizes[1]].line, f"{' and '.join(sizes)} are both set; keep one"
-        )
+        scope.report(node.values[sizes[1]], f"{' and '.join(sizes)} are both set; keep one")
     if sizes in ([], ["count"]) and values.get("quorum", 0) > count:
-        scope.faults.add(
-            node.values["quorum"].line, f"quorum: there are only {count} members; lower it"
-        )
+        scope.report(node.values["quorum"], f"quorum: there are only {count} members; lower it")
     ready = live = None
     if "ready" in values:
         ready = read_check(scope, node.values["ready"], values["ready"], ports)
@@ -99,16 +95,14 @@ def read_pool(
         live = Liveness(check=check, grace=values["live"].get("grace", 30.0)) if check else None
     command, env = read_command(scope, node, values), variables("vars", scope.vars)
     if "jenkins_label" in values and not jenkins:
-        scope.faults.add(
-            node.values["jenkins_label"].line, "jenkins_label needs a 'jenkins' section"
-        )
+        scope.report(node.values["jenkins_label"], "jenkins_label needs a 'jenkins' section")
     elif "jenkins_label" in values and jenkins:
         # yurt's own script stays out of the revision, so that a new one restarts no agent.
         if jenkins.agent_run and not command:
             command = (*_IN_DATA_DIR, *jenkins.agent_run)
         worker = _with_allowance(worker, jenkins.agent_memory)
     elif "run" not in node.values:
-        scope.faults.add(node.line, f"pool {name}: 'run' is missing; add it")
+        scope.report(node, f"pool {name}: 'run' is missing; add it")
     member = MemberSpec(
         command=command,
         jenkins_label=values.get("jenkins_label"),

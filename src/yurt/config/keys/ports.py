@@ -68,14 +68,14 @@ def read_check(
 ) -> Check | None:
     written = as_mapping(node).values
     if len(kinds := [kind for kind in ("tcp", "http", "command") if kind in written]) != 1:
-        scope.faults.add(node.line, f"{key}: give exactly one of tcp, http and command")
+        scope.report(node, f"{key}: give exactly one of tcp, http and command")
     elif "path" in written and kinds != ["http"]:
-        scope.faults.add(node.line, f"{key}: 'path' is only for http; remove it")
+        scope.report(node, f"{key}: 'path' is only for http; remove it")
     elif command := values.get("command"):
         is_list = isinstance(written["command"], Sequence)
         if not is_list and (problem := bashism_in(command)):
             fix = "write [bash, -c, SCRIPT], or [sh, -c, SCRIPT] if you mean it"
-            scope.faults.add(written["command"].line, f"{key}: {problem}; {fix}")
+            scope.report(written["command"], f"{key}: {problem}; {fix}")
         return Check(command=command if is_list else (*DEFAULT_SHELL, "-c", command))
     elif target := values.get(kinds[0]):
         port, _, path = target.partition("/")
@@ -84,5 +84,5 @@ def read_check(
         if port in ports:
             path = "/" + values.get("path", path).removeprefix("/")
             return Check(port=port, path=path if kinds == ["http"] else None)
-        scope.faults.add(node.line, f"{key}: '{port}' is not under 'ports'; {suggest(port, ports)}")
+        scope.report(node, f"{key}: '{port}' is not under 'ports'; {suggest(port, ports)}")
     return None

@@ -62,14 +62,14 @@ def read_service(
     nodes = {key: layer.node for layer in layers for key in layer.node.values}
     owner, ports = layers[-1].owner, values.get("ports", {})
     if "run" not in nodes and "image" not in nodes:
-        scope.faults.add(layers[-1].node.line, f"{owner}: give it 'run', 'image' or both")
+        scope.report(layers[-1].node, f"{owner}: give it 'run', 'image' or both")
     elif "run" in nodes and "args" in nodes:
         message = f"{owner}: 'args' is for an image's own entry point; put them in 'run'"
-        scope.faults.add(nodes["args"].values["args"].line, message)
+        scope.report(nodes["args"].values["args"], message)
     elif any(ports.values()) and "image" not in nodes:
         name = next(name for name, number in ports.items() if number)
-        scope.faults.add(
-            nodes["ports"].values["ports"].line,
+        scope.report(
+            nodes["ports"].values["ports"],
             f"{owner}: with no image, a fixed port would clash with other jobs'; "
             f"write 'ports: [{name}]', and listen on $YURT_PORT_{name.upper()}",
         )

@@ -112,7 +112,7 @@ def check_one_command(scope: Scope, node: Sequence, label: str, folder: Path) ->
         word = next((word for word in before_options if _is_command(word, program, folder)), None)
     if word:
         problem = f"a list is one command and its arguments, so '{word}' would not run by itself"
-        scope.faults.add(node.line, f"{label}: {_refusal(problem, _WRITE_A_SCRIPT)}")
+        scope.report(node, f"{label}: {_refusal(problem, _WRITE_A_SCRIPT)}")
 
 
 def _is_command(word: str, program: str, folder: Path) -> bool:

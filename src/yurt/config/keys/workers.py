@@ -27,7 +27,7 @@ def named_layers(scope: Scope, workers: Mapping, name: str, line: int) -> list[L
             first = loop.index(min(loop))  # One message, wherever the cycle is entered.
             loop = loop[first:] + loop[: first + 1]
             message = f"workers extend each other in a cycle: {' -> '.join(loop)}; remove one link"
-            scope.faults.add(workers.keys[loop[0]].line, message)
+            scope.report(workers.keys[loop[0]], message)
             break
         chain.append(name)
         node = workers.values[name]
@@ -51,7 +51,7 @@ def combine(
                 continue
             node, field = layer.node.values[key], PER_CPU_KEYS.get(key, key)
             if field != key and field in layer.values:
-                scope.faults.add(node.line, f"{field} and {key} are both set; keep one")
+                scope.report(node, f"{field} and {key} are both set; keep one")
             if key == "one_per_node":
                 value = (merged.get(key) or layer.owner) if value else None
             merged[field] = _inherit(key, merged[field], value) if field in merged else value
