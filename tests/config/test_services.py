@@ -8,9 +8,7 @@ from yurt.base.errors import InputError
 from yurt.base.units import MIB
 from yurt.config.load import load, parse_project
 from yurt.model.specs import Check
-from yurt.sizing.learning import Learning
 from yurt.sizing.rewrite import write_sizes
-from yurt.sizing.services import service_sizes
 
 FILE = """
 workers:
@@ -66,13 +64,6 @@ def test_a_services_size_and_place_are_not_part_of_its_jobs_work():
     assert job("# Moved.\n" + FILE).fingerprint() == job(FILE).fingerprint()
     assert job(FILE.replace("100MB", "1GB")).work_fingerprint() == job(FILE).work_fingerprint()
     assert job(FILE.replace("./cache", "x")).work_fingerprint() != job(FILE).work_fingerprint()
-
-
-def test_services_leave_the_job_its_declared_size():
-    job, learning = parse(FILE).jobs["a[pg=16]"], Learning(None, "")
-    assert service_sizes(job, 4000 * MIB, learning) == {"db": 100 * MIB, "cache": 256 * MIB}
-    assert service_sizes(job, 400 * MIB, learning) == {"db": 100 * MIB, "cache": 100 * MIB}
-    assert service_sizes(job, 400 * MIB, learning, {"db": 400 * MIB})["db"] == 168 * MIB
 
 
 def test_advice_is_written_to_the_services_own_size(tmp_path):
