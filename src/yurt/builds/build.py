@@ -211,7 +211,7 @@ class _Tool:
         assert tool.processes
         steps = [step.processes for step in supervisor.scheduler.running() if step.processes]
         self._monitor.look(tool.processes, steps, len(supervisor.steps), now)
-        supervisor.catcher.look(tool)
+        supervisor.catcher.look(tool.processes)
         supervisor.look_after_steps(now, is_tool_idle=self._monitor.is_tool_idle)
 
     def result(self, command: tuple[str, ...], ending: Ending) -> BuildResult:
