@@ -2,33 +2,24 @@
 
 import os
 import re
-import stat
 from contextlib import suppress
 
-from msgspec import Struct
+from yurt.files.manifest import FileState, state_of
 
 
-class FileFacts(Struct, frozen=True):
-    is_regular: bool
-    inode: int
-    modified: int
-    size: int
+def output_state(path: str | None) -> FileState | None:
+    """What is at the path, if there is one and it can be read. A link is not followed."""
+    with suppress(OSError):
+        return state_of(path or "")
+    return None
 
 
-def facts_of(path: str | None) -> FileFacts | None:
-    """The facts of a file, or None if there is none. A link is not followed."""
-    try:
-        facts = os.lstat(path or "")
-    except OSError:
-        return None
-    return FileFacts(stat.S_ISREG(facts.st_mode), facts.st_ino, facts.st_mtime_ns, facts.st_size)
-
-
-def remove_output(path: str, before: FileFacts | None, *, is_only_written: bool) -> None:
+def remove_output(path: str, before: FileState | None, *, is_only_written: bool) -> None:
     """Remove only a regular file that the step made: one that it changed may be its input too."""
-    now = facts_of(path)
-    is_its_own = not before or (is_only_written and before.is_regular and now != before)
-    if now and now.is_regular and is_its_own:
+    now = output_state(path)
+    if not (now and now.is_file):
+        return
+    if not before or (is_only_written and before.is_file and now.stamp != before.stamp):
         with suppress(OSError):
             os.unlink(path)
 

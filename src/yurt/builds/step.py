@@ -47,8 +47,8 @@ class Step:
         self.tokens: int | None = None
         self.jobserver: Jobserver | None = None
         self._program, self._catcher = program, catcher
-        self._output_before = leftovers.facts_of(command.output)
-        writes_elsewhere = bool(self._output_before and not self._output_before.is_regular)
+        self._output_before = leftovers.output_state(command.output)
+        writes_elsewhere = bool(self._output_before and not self._output_before.is_file)
         self._output = HeldOutput(
             files,
             shell,
@@ -63,7 +63,7 @@ class Step:
         shell.on_end = self._end
 
     def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
-        self._ended, self._output_before = ended, leftovers.facts_of(self.command.output)
+        self._ended, self._output_before = ended, leftovers.output_state(self.command.output)
         try:
             setup = self.input.open()
         except (FileNotFoundError, ProcessLookupError):
