@@ -68,8 +68,16 @@ def state_of(path: str | Path, *, follow_link: bool = False) -> FileState | None
     if link and follow_link:
         with suppress(OSError):
             facts = os.stat(path)
-    times, owner = (facts.st_mtime_ns, facts.st_ctime_ns), (facts.st_uid, facts.st_gid)
-    return FileState(facts.st_mode, facts.st_size, *times, facts.st_ino, *owner, link)
+    return FileState(
+        facts.st_mode,
+        facts.st_size,
+        facts.st_mtime_ns,
+        facts.st_ctime_ns,
+        facts.st_ino,
+        facts.st_uid,
+        facts.st_gid,
+        link,
+    )
 
 
 def states_of(root: Path, paths: Iterable[str]) -> Manifest:
@@ -91,14 +99,15 @@ def walk(
     entered through only one link, so that a loop ends.
     """
     found, linked_folders, paths = Manifest(), set[str](), sorted(tops)
+    base = f"{root}/"
     for path in paths:  # The list grows, so the walk is breadth first.
         if path in found or path in without:
             continue
         try:
-            if not (state := state_of(place := f"{root}/{path}", follow_link=follow_links)):
+            if not (state := state_of(place := base + path, follow_link=follow_links)):
                 continue
             found[path] = state
-            if not state.is_folder:
+            if not stat.S_ISDIR(state.mode):
                 continue
             if state.link:
                 if (real := os.path.realpath(place)) in linked_folders:
