@@ -43,9 +43,6 @@ class CacheEntry(Struct):
     kept: Manifest
 
 
-Entry = CacheEntry
-
-
 class _StoredEntry(Struct):
     parts: dict[str, bytes]
     made: dict[bytes, _Item]

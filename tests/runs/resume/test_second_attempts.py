@@ -10,6 +10,7 @@ import pytest
 
 from tests.rigs.results import tries
 from tests.rigs.workspace import await_file
+from yurt.runs.resume import attempts
 
 TWICE = [{"when": "exit", "attempts": 2}]
 LOAD = """
@@ -71,7 +72,16 @@ def test_a_job_that_used_up_an_input_waits_until_that_is_restored(run, work, arc
     assert (run(resume=True).ok, work.read("out/a")) == (True, "again\n")
 
 
-def test_nor_is_such_a_success_undone(run, work, archiver):
+def test_a_change_counts_though_its_time_is_ahead_of_the_coarse_clock(
+    run, work, archiver, monkeypatch
+):
+    began = attempts.file_time()
+    monkeypatch.setattr(attempts, "file_time", lambda: began)
+    work.jobs(a=archiver | {"retry": TWICE, "run": f"{ARCHIVE.format(': >')}; false"})
+    assert "its input inbox/a changed while it ran" in run().job("a").reason
+
+
+def test_a_success_that_used_up_an_input_is_not_undone(run, work, archiver):
     work.jobs(a=archiver | {"run": ARCHIVE.format("rm")}, b={"needs": "a", "run": "test -e fixed"})
     run()
     (work / "fixed").touch()
