@@ -78,6 +78,23 @@ def test_only_what_the_job_was_sent_can_be_deleted(tmp_path, bring, sent, files)
     assert sorted(os.listdir(tmp_path / "work/dist")) == files
 
 
+def test_a_folder_and_a_file_may_take_each_others_place(tmp_path, bring):
+    work = tmp_path / "work"
+    (work / "top").symlink_to("dist")
+    bring(archive(("top/old", b"new"), ("dist", b"file")), ["dist", "dist/old", "top"])
+    assert ((work / "top/old").read_text(), (work / "dist").read_text()) == ("new", "file")
+
+
+def test_nothing_is_deleted_through_a_link_that_a_folder_replaces(tmp_path, bring):
+    def move():
+        (tmp_path / "work/dist").rename(tmp_path / "work/moved")
+        (tmp_path / "work/dist").symlink_to("moved")
+
+    bring(GOOD, ["dist/old"], move)
+    assert os.listdir(tmp_path / "work/moved") == ["old"]
+    assert sorted(os.listdir(tmp_path / "work/dist")) == ["a", "b"]
+
+
 def test_what_could_not_travel_is_not_taken_for_deleted(tmp_path, bring):
     os.mkfifo(pipe := tmp_path / "work/dist/pipe")
     (hidden := tmp_path / "work/.x").touch()

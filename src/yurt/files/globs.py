@@ -5,7 +5,7 @@ import fnmatch
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -38,7 +38,7 @@ def is_outside(path: str) -> bool:
     return path == ".." or path.startswith(("/", "../"))
 
 
-def is_within(path: str, tops: set[str]) -> bool:
+def is_within(path: str, tops: Container[str]) -> bool:
     """Whether the path is one of `tops`, or lies below one."""
     while path and path not in tops:
         path = path.rpartition("/")[0]

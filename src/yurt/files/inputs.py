@@ -12,7 +12,7 @@ from yurt.files.globs import is_in_tool_cache, matches
 from yurt.files.manifest import Difference, FileState, Manifest, diff, state_of, walk, walk_into
 from yurt.files.scanner import Scanner
 
-HASHED_BYTES = 256 * 2**20  # For one job, smallest files first. The rest go by size and times.
+HASHED_BYTES = 256 * 2**20  # A job's smallest files come first. The rest go by size and times.
 
 
 def input_files(workspace: Path, patterns: Iterable[str]) -> Manifest:

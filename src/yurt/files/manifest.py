@@ -68,16 +68,8 @@ def state_of(path: str | Path, *, follow_link: bool = False) -> FileState | None
     if link and follow_link:
         with suppress(OSError):
             facts = os.stat(path)
-    return FileState(
-        facts.st_mode,
-        facts.st_size,
-        facts.st_mtime_ns,
-        facts.st_ctime_ns,
-        facts.st_ino,
-        facts.st_uid,
-        facts.st_gid,
-        link,
-    )
+    times, owner = (facts.st_mtime_ns, facts.st_ctime_ns), (facts.st_uid, facts.st_gid)
+    return FileState(facts.st_mode, facts.st_size, *times, facts.st_ino, *owner, link)
 
 
 def states_of(root: Path, paths: Iterable[str]) -> Manifest:
@@ -104,7 +96,8 @@ def walk(
         if path in found or path in without:
             continue
         try:
-            if not (state := state_of(place := base + path, follow_link=follow_links)):
+            place = base + path
+            if not (state := state_of(place, follow_link=follow_links)):
                 continue
             found[path] = state
             if not stat.S_ISDIR(state.mode):
@@ -122,7 +115,7 @@ def walk(
 
 
 def walk_into(root: Path, tops: set[str], *, without: Container[str] = ()) -> Manifest:
-    """As `walk`, with the contents of each top that is a link to a folder. Jobs write there."""
+    """Walk also into each top that is a link to a folder, since a job that names it does."""
     found = walk(root, tops, without=without)
     for top in [top for top in tops if top in found and found[top].link]:
         with suppress(OSError):
@@ -158,7 +151,3 @@ def looks_same(one: FileState | None, other: FileState | None) -> bool:
 
 def appearances(manifest: Mapping[str, FileState]) -> Manifest:
     return {path: state.appearance for path, state in manifest.items()}
-
-
-def contents(manifest: Manifest) -> Manifest:
-    return {path: state.content for path, state in manifest.items()}

@@ -51,7 +51,7 @@ def _workspace(root: Path) -> list[str]:
 def _not_ignored(folder: Path, *, is_in_repository: bool = False) -> Iterator[str]:
     if is_in_repository or os.path.exists(folder / ".git"):
         listed = _paths_in(run_git(folder, *_LIST))
-    elif os.path.exists(folder / ".gitignore"):  # As in an exported copy of a repository.
+    elif os.path.exists(folder / ".gitignore"):  # An exported copy of a repository has one.
         with tempfile.TemporaryDirectory() as empty:
             run_git(Path(empty), "init", "--bare", "--template=")
             listed = _paths_in(run_git(folder, f"--git-dir={empty}", "--work-tree=.", *_LIST))

@@ -10,8 +10,9 @@ import shutil
 import stat
 import tarfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,16 +44,13 @@ class Incoming:
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "incoming"
         self.before, self.after = self.folder / "before", self.folder / "after"
-        self.archive, self._sent = self.folder / "files.tar", self.folder / "sent"
+        self.archive, self.sent = self.folder / "files.tar", self.folder / "sent"
         self._whole = self.folder / "whole"
 
     def begin(self, sent: Mapping[str, FileState]) -> None:
         self.discard()
         self.folder.mkdir(0o700, parents=True)
-        self._sent.write_bytes(codec.encode(dict(sent)))
-
-    def sent(self) -> Manifest:
-        return codec.decode(self._sent.read_bytes(), Manifest)
+        self.sent.write_bytes(codec.encode(dict(sent)))
 
     def wanted(self) -> list[str]:
         """The files and links that the archive must hold. Raises OSError."""
@@ -120,7 +118,7 @@ class Merge:
         self._root, self._began_ns, self._incoming = workspace.resolve(), began_ns, Incoming(folder)
         self._before = _read_listing(self._incoming.before)
         self._after = _read_listing(self._incoming.after)
-        self._sent = self._incoming.sent()
+        self._sent = codec.decode(self._incoming.sent.read_bytes(), Manifest)
         self._clock_offset = time.time_ns() - self._after.time_ns
         self._placed: dict[int, Path] = {}  # Files by their remote inodes, for hard links.
         #: Why each path was left as it is. The command's versions are in `unapplied_folder`.
@@ -154,7 +152,7 @@ class Merge:
         with self._incoming.open_archive() as tar:
             members = {os.path.normpath(member.name): member for member in tar}
             for path in written:
-                self._write(path, tar, members[path])
+                self._write(path, partial(self._extract, path, tar, members[path]))
         for path in gone:
             if path not in in_the_way:
                 self._delete(path)
@@ -215,11 +213,15 @@ class Merge:
             self.unapplied[path] = f"cannot be made ({error.strerror})"
         return path not in self.unapplied
 
-    def _write(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+    def _write(self, path: str, extract: Callable[[Path], None]) -> None:
         if self._is_reachable(path):
             draft = draft_in((self._root / path).parent)
             try:
-                self._extract(path, tar, member, draft)
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                if other_name := self._placed.get(self._after.entries[path].inode):
+                    os.link(other_name, draft, follow_symlinks=False)
+                else:
+                    extract(draft)
                 self._put_in_place(path, draft)
             except OSError as error:
                 self.unapplied[path] = f"cannot be written ({error.strerror})"
@@ -227,7 +229,8 @@ class Merge:
                 with suppress(OSError):
                     draft.unlink()
         if self._is_unapplied(path):
-            self._extract(path, tar, member, self.unapplied_folder / path, may_link=False)
+            (kept := self.unapplied_folder / path).parent.mkdir(parents=True, exist_ok=True)
+            extract(kept)
 
     def _put_in_place(self, path: str, draft: Path) -> None:
         target = self._root / path
@@ -243,27 +246,15 @@ class Merge:
         draft.replace(target)
         self._placed[self._after.entries[path].inode] = target
 
-    def _extract(
-        self,
-        path: str,
-        tar: tarfile.TarFile,
-        member: tarfile.TarInfo,
-        to: Path,
-        *,
-        may_link: bool = True,
-    ) -> None:
-        entry = self._after.entries[path]
-        to.parent.mkdir(parents=True, exist_ok=True)
-        if may_link and entry.inode in self._placed:
-            os.link(self._placed[entry.inode], to, follow_symlinks=False)
-        elif member.issym():
+    def _extract(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo, to: Path) -> None:
+        if member.issym():
             link = member.linkname
             if f"{link}/".startswith(f"{self._after.root}/"):
                 link = f"{self._root}{link.removeprefix(self._after.root)}"
             to.symlink_to(link)
         elif content := tar.extractfile(member):
             with to.open("xb") as file:
-                os.fchmod(file.fileno(), entry.mode & 0o777)
+                os.fchmod(file.fileno(), self._after.entries[path].mode & 0o777)
                 shutil.copyfileobj(content, file)
             os.utime(to, ns=(mtime_ns := self._mtime_here(path), mtime_ns))
 

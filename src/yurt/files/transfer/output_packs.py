@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from yurt.files.globs import is_within
+from yurt.files.globs import is_within, matches
 from yurt.files.manifest import (
     FileState,
     Manifest,
@@ -22,7 +22,7 @@ from yurt.files.transfer.unpack import Unpacked
 
 
 class Output(NamedTuple):
-    state: FileState  # As it was brought back.
+    state: FileState  # The file's appearance when it was brought back.
     job: str
 
 
@@ -61,9 +61,9 @@ class OutputPacks:
         """The files that jobs have brought back since these were sent."""
         return {path for path, output in self._made.items() if sent.get(path) != output.state}
 
-    def meddled_with(self, root: Path, tops: set[str]) -> tuple[str, str] | None:
+    def meddled_with(self, root: Path, outputs: Collection[str]) -> tuple[str, str] | None:
         """An output that is no longer as its job brought it back, and that job."""
-        if not tops:
+        if not (tops := matches(root, outputs).union(outputs)):
             return None
         for path, output in self._made.items():
             if is_within(path, tops) and not looks_same(state_of(root / path), output.state):

@@ -15,14 +15,15 @@ from yurt.files.transfer.pack import Pack, PackFile
 Inputs = tuple[str, ...] | None
 
 
-class Snapshot:
+class PackedWorkspace:
     """Files that the same patterns name share a pack. So each is packed once, and a job's files
     are exactly those of some packs.
     """
 
     def __init__(self, root: Path, file: PackFile, scratch: Path) -> None:
         self._root, self._file, self._scratch = root, file, scratch
-        self._packs: dict[str | None, list[Pack] | OSError] = {}
+        self._packs: dict[str | None, list[Pack]] = {}
+        self._errors: dict[str | None, OSError] = {}
         self._manifests: dict[str | None, Manifest] = {}
         self._git: tuple[Pack, str] | None = None
 
@@ -34,40 +35,32 @@ class Snapshot:
         wanted = {pattern for inputs in all_inputs for pattern in _patterns(inputs)}
         globber, named_by = Globber(self._root), defaultdict[str, list[str | None]](list)
         for pattern in wanted - self._packs.keys():
+            self._packs[pattern], self._manifests[pattern] = [], {}
             try:
                 self._manifests[pattern] = files_for(self._root, pattern, globber)
             except OSError as error:
-                self._packs[pattern] = error
-                continue
-            self._packs[pattern] = []
+                self._errors[pattern] = error
             for path in self._manifests[pattern]:
                 named_by[path].append(pattern)
         groups = defaultdict[tuple[str | None, ...], Manifest](dict)
         for path, patterns in named_by.items():
             groups[tuple(patterns)][path] = self._manifests[patterns[0]][path]
         for key, files in groups.items():
-            self._add(key, files)
-
-    def _add(self, patterns: tuple[str | None, ...], files: Manifest) -> None:
-        try:
-            (pack := Pack(self._file, self._root, files)).write()
-        except OSError as error:
-            self._packs |= dict.fromkeys(patterns, error)
-            return
-        for pattern in patterns:
-            if isinstance(packs := self._packs[pattern], list):
-                packs.append(pack)
+            try:
+                (pack := Pack(self._file, self._root, files)).write()
+            except OSError as error:
+                self._errors |= dict.fromkeys(key, error)
+                continue
+            for pattern in key:
+                self._packs[pattern].append(pack)
 
     def packs_for(self, inputs: Inputs) -> list[Pack]:
         """A pattern that was not known at the start is read now. Raises OSError."""
         self.take([inputs])
-        found: dict[Pack, None] = {}
-        for pattern in _patterns(inputs):
-            if isinstance(packs := self._packs[pattern], OSError):
-                del self._packs[pattern]  # A retry may find it mended.
-                raise packs
-            found |= dict.fromkeys(packs)
-        return list(found)
+        for pattern in self._errors.keys() & _patterns(inputs):
+            del self._packs[pattern]  # A retry may find it mended.
+            raise self._errors.pop(pattern)
+        return list({pack: None for pattern in _patterns(inputs) for pack in self._packs[pattern]})
 
     def git(self) -> tuple[Pack, str]:
         """Git's metadata, and the workspace's path in its repository. Raises OSError."""
@@ -82,12 +75,12 @@ class Snapshot:
         return self._git
 
     def changed(self, inputs: Inputs, ignored: Collection[str]) -> str | None:
-        """One of the inputs that is no longer as it was packed, other than those `ignored`."""
+        """An input that is no longer as it was packed, other than those `ignored`."""
         self.take([inputs])
         globber, tops = Globber(self._root), matches(self._root, ignored)
         for pattern in _patterns(inputs):
             now = files_for(self._root, pattern, globber)
-            for path in _changed_files(self._manifests.get(pattern, {}), now):
+            for path in _changed_files(self._manifests[pattern], now):
                 if not is_within(path, tops):
                     return path
         return None
@@ -101,13 +94,13 @@ class Snapshot:
         return None
 
 
-def _changed_files(before: Manifest, now: Manifest) -> list[str]:
+def _changed_files(before: Manifest, now: Manifest) -> Iterable[str]:
     """Folders are left out, since one changes whenever a job's output is put into it."""
-    old, new = (
-        {path: state for path, state in files.items() if not state.is_folder}
-        for files in (before, now)
-    )
-    return list(diff(old, new))
+
+    def files(manifest: Manifest) -> Manifest:
+        return {path: state for path, state in manifest.items() if not state.is_folder}
+
+    return diff(files(before), files(now))
 
 
 def _patterns(inputs: Inputs) -> Iterable[str | None]:

@@ -6,6 +6,7 @@ and changes modes, so outputs would differ from a local job's. Python 3.11.2 als
 
 import os
 import shutil
+import stat
 import tarfile
 from collections.abc import Collection, Container
 from contextlib import suppress
@@ -16,9 +17,10 @@ from typing import IO, NamedTuple
 from yurt.base.atomic import DRAFT_PREFIX
 from yurt.base.printing import printable
 from yurt.files.globs import alternatives, is_within, parents_of
-from yurt.files.manifest import Manifest
+from yurt.files.manifest import FileState, Manifest, walk
 from yurt.files.ownership import Patterns
-from yurt.files.transfer.merging import apply_merge, is_folder, is_inside, plan_merge
+from yurt.files.restore import restore
+from yurt.files.transfer.merging import is_inside, plan_merge
 
 
 class BadArchive(Exception):
@@ -45,36 +47,32 @@ def unpack(
     `sent` holds the outputs that the job was given, and `made_by_others` those that other jobs have
     brought back since.
     """
-    staging = workspace / f"{DRAFT_PREFIX}{worker_id}"
-    _remove(staging)  # A yurt that was killed at this step leaves it behind.
-    staging.mkdir(0o700)
+    new = workspace / f"{DRAFT_PREFIX}{worker_id}"
+    shutil.rmtree(new, ignore_errors=True)  # A yurt that was killed at this step leaves it behind.
+    new.mkdir(0o700)
     try:
-        new = staging / "new"
         patterns = tuple(text for output in outputs for text in alternatives(output))
         tops, folders, others = _extract(archive, patterns, new)
-        for top in tops:
-            if not is_inside(workspace, top):
-                raise BadArchive(
-                    f"{printable(top)} lies behind a link that leads out of the workspace"
-                )
+        if escaping := [top for top in tops if not is_inside(workspace, top)]:
+            path = printable(escaping[0])
+            raise BadArchive(f"{path} lies behind a link that leads out of the workspace")
+        contested = {top for top in tops if top in made_by_others}
+        merge = plan_merge(workspace, new, walk(new, tops, strict=True), sent, contested)
         # The node's shell may match less with ? and [ ] than yurt does, so absence proves nothing.
         plain = Patterns(text for text in patterns if "?" not in text and "[" not in text)
-        merge = plan_merge(workspace, new, tops, sent, made_by_others)
-        merge.deleted = [
-            path
-            for path in merge.deleted
+        deleted = {
+            path: state
+            for path, state in merge.deleted.items()
             if is_within(path, tops) or plain.depth(path, globs=True) >= 0
-        ]
-        apply_merge(workspace, new, merge)
-        # Modes come last, since a folder may forbid writing.
-        for path, mode in sorted(folders.items(), reverse=True):
-            (workspace / path).chmod(mode)
-        paths = others.difference(merge.outdated) | folders.keys()
+        }
+        unwanted, wanted = deleted | merge.in_the_way, merge.folders | folders | merge.taken
+        restore(workspace, unwanted, wanted, lambda path, draft: os.replace(new / path, draft))
         # A named pipe is listed in the archive, but is not unpacked.
         is_exact = not merge.outdated and all(os.path.lexists(workspace / path) for path in others)
-        return Unpacked(paths, merge.taken + merge.deleted, is_exact)
+        paths = others.difference(merge.outdated) | folders.keys()
+        return Unpacked(paths, [*merge.taken, *deleted], is_exact)
     finally:
-        _remove(staging)
+        shutil.rmtree(new, ignore_errors=True)
 
 
 def names_in(archive: IO[bytes]) -> set[str]:
@@ -88,17 +86,17 @@ def names_in(archive: IO[bytes]) -> set[str]:
 
 def _extract(
     archive: IO[bytes], outputs: tuple[str, ...], into: Path
-) -> tuple[set[str], dict[str, int], set[str]]:
-    """Gives the outputs that were found, the mode of each folder, and all other paths."""
-    tops: dict[str, None] = {}
-    folders: dict[str, int] = {}
+) -> tuple[set[str], Manifest, set[str]]:
+    """Gives the outputs that were found, the folders, and all other paths."""
+    tops: set[str] = set()
+    folders: Manifest = {}  # Their modes are set only in the workspace, so that all can be moved.
     files: set[str] = set()
     others: set[str] = set()  # Links, and anything else that is no folder.
     try:
         with tarfile.open(fileobj=archive, mode="r:") as tar:
             for member in tar:
                 path = os.path.normpath(member.name)
-                tops[_output_holding(path, outputs)] = None
+                tops.add(_output_holding(path, outputs))
                 if not others.isdisjoint(parents_of(path)):
                     raise BadArchive(f"'{printable(path)}' would be written through a link")
                 if path in others or path in folders:  # Two outputs may overlap.
@@ -106,7 +104,7 @@ def _extract(
                 (target := into / path).parent.mkdir(parents=True, exist_ok=True)
                 if member.isdir():
                     target.mkdir(exist_ok=True)
-                    folders[path] = member.mode & 0o777
+                    folders[path] = FileState(stat.S_IFDIR | member.mode & 0o777)
                     continue
                 others.add(path)
                 if member.issym():
@@ -141,10 +139,3 @@ def _output_holding(path: str, outputs: tuple[str, ...]) -> str:
             if len(parts) >= len(pattern) and all(a == b or fnmatchcase(a, b) for a, b in pairs):
                 return "/".join(parts[: len(pattern)])
     raise BadArchive(f"'{printable(path)}' is outside the job's outputs")
-
-
-def _remove(folder: Path) -> None:
-    for parent, folders, _ in os.walk(folder):
-        for inner in filter(is_folder, (Path(parent, name) for name in folders)):
-            inner.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)

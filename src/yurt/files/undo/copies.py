@@ -14,7 +14,7 @@ from msgspec import Struct
 from yurt.files.manifest import Manifest, Stamp
 from yurt.files.scanner import has_settled, open_file
 
-COPIED_BYTES = 256 * 2**20  # For one attempt, smallest files first. Reflinks do not count.
+COPIED_BYTES = 256 * 2**20  # An attempt's smallest files come first. Reflinks do not count.
 REFLINK_FROM_BYTES = 2**20
 _FICLONE = 0x40049409
 _CHUNK = 2**20

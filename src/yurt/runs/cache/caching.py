@@ -18,7 +18,7 @@ from yurt.base.faults import describe
 from yurt.base.printing import printable
 from yurt.config.project import Project
 from yurt.files.globs import Globber, is_within, matches, parents_of
-from yurt.files.manifest import FileState, Manifest, contents, diff
+from yurt.files.manifest import FileState, Manifest, diff
 from yurt.files.restore import restore
 from yurt.files.scanner import Scanner
 from yurt.model.specs import Job
@@ -105,7 +105,7 @@ class RunCache:
             return "no file matches its inputs"
         for pattern in job.inputs or ():
             is_expected = pattern not in job.optional and pattern not in job.outputs
-            if is_expected and not self._keys.has_match(pattern):
+            if is_expected and not self._keys.match(pattern):
                 return f"no file matches its input {printable(pattern)}"
         return None
 
@@ -117,10 +117,11 @@ class RunCache:
             if self._cache.has_entry(key.text):
                 return _DAMAGED
             last = self._last_entry(job)
-            return (
-                last and what_changed(self._cache, last.parts, key)
-            ) or "nothing is stored for it"
-        present = contents(self._keys.scan(globber, job.outputs))
+            changes = what_changed(self._cache, last.parts, key) if last else ""
+            return changes or "nothing is stored for it"
+        present = {
+            path: state.content for path, state in self._keys.outputs_of(job, globber).items()
+        }
         if present != entry.made | entry.kept and (miss := self._restore(job, entry, present)):
             return miss
         self._cache.note_use(key.text)
@@ -150,9 +151,8 @@ class RunCache:
         missing = {path: state for path, state in entry.made.items() if present.get(path) != state}
         if not (missing or unwanted):
             return None
-        if not all(
-            map(self._cache.is_whole, {state.digest for state in missing.values() if state.is_file})
-        ):
+        digests = {state.digest for state in missing.values() if state.is_file}
+        if not all(map(self._cache.is_whole, digests)):
             return _DAMAGED
         if not self._try_lock(job):
             return "another run is making its outputs"
@@ -178,10 +178,7 @@ class RunCache:
             await asyncio.sleep(LOCK_POLL_SECONDS)
         if lookup.outputs_before is None:
             with suppress(OSError):
-                globber = Globber(self._workspace)
-                lookup.outputs_before = await asyncio.to_thread(
-                    self._keys.scan, globber, job.outputs
-                )
+                lookup.outputs_before = await asyncio.to_thread(self._keys.outputs_of, job)
 
     def before_retry(self, job: Job) -> None:
         """Let go of the lock, since the job may have to wait for room that its rival holds."""
@@ -201,9 +198,9 @@ class RunCache:
         if lookup.key and has_failed:
             self._cache.remove_entry(lookup.key.text)
         self._unlock(job)
-        return (
-            f"{lookup.miss}; not stored: {not_stored}" if lookup.key and not_stored else lookup.miss
-        )
+        if lookup.key and not_stored:
+            return f"{lookup.miss}; not stored: {not_stored}"
+        return lookup.miss
 
     def store(self, job: Job, neighbours: Collection[str]) -> str | None:
         """Gives why it is not stored. `neighbours` are the outputs of jobs that ran beside it."""
@@ -214,7 +211,7 @@ class RunCache:
         try:
             if missing := [output for output in job.outputs if not globber.match(output)]:
                 return f"it did not make its output {printable(missing[0])}"
-            outputs = self._keys.scan(globber, job.outputs)
+            outputs = self._keys.outputs_of(job, globber)
             entry = self._entry_for(job, key, lookup.outputs_before, outputs)
             if doubt := self._doubt(entry, neighbours) or self._edit(job, key, outputs):
                 return doubt
@@ -259,20 +256,14 @@ class RunCache:
         """An edit that was undone counts too, since the job may have read it."""
         for part, scan in self._keys.scans_of(job, afresh=True).items():
             before, now = key.scans[part].manifest, scan.manifest
+            edited = diff(before, now, lambda old, new: old.content == new.content)
             for path in diff(before, now, _is_untouched):
-                is_same = (
-                    path in before and path in now and before[path].content == now[path].content
-                )
-                if not (is_same and path in outputs):
-                    fix = (
-                        "; if it writes that itself, leave it out of 'inputs'"
-                        if part == INPUTS
-                        else ""
-                    )
-                    return f"{printable(path)} changed while it ran{fix}"
+                if path in edited or path not in outputs:
+                    fix = "; if it writes that itself, leave it out of 'inputs'"
+                    return f"{printable(path)} changed while it ran{fix if part == INPUTS else ''}"
         return None
 
-    # For --resume
+    # Resuming
 
     def reason_to_repeat(self, job: Job, key: str) -> str | None:
         """Why a hit no longer stands."""
@@ -284,9 +275,8 @@ class RunCache:
             return f"cannot read {describe(error)}"
         now = Key(key, entry.parts | {INPUTS: inputs.digest}, {INPUTS: inputs})
         gone = (path for path in entry.made if not os.path.lexists(self._workspace / path))
-        return what_changed(self._cache, entry.parts, now) or next(
-            (f"its output {printable(path)} is gone" for path in gone), None
-        )
+        lost = (f"its output {printable(path)} is gone" for path in gone)
+        return what_changed(self._cache, entry.parts, now) or next(lost, None)
 
     def _try_lock(self, job: Job) -> bool:
         """Keep other runs from writing the job's outputs, which would be stored under this key."""

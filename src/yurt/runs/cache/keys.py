@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from glob import escape
 from pathlib import Path
 
@@ -56,19 +57,13 @@ class Keys:
 
     def forget_scans(self) -> None:
         self._scans: dict[object, Scan] = {}
-        self._has_match: dict[str, bool] = {}
         self._stale: dict[tuple[str, ...], list[str]] = {}
         self._globber, self._began = Globber(self._project.workspace), time.monotonic()
+        self.match = cache(self._globber.match)
 
     def forget_old_scans(self) -> None:
         if time.monotonic() - self._began > REUSE_SECONDS:
             self.forget_scans()
-
-    def has_match(self, pattern: str) -> bool:
-        known = self._has_match
-        if pattern not in known:
-            known[pattern] = bool(self._globber.match(pattern))
-        return known[pattern]
 
     def key_of(
         self, job: Job, file_env: Mapping[str, str], images: Mapping[str, str | None]
@@ -110,33 +105,31 @@ class Keys:
         }
         for patterns, without in wanted.values():
             if (patterns, without) not in scans:
-                manifest = self.scan(globber, patterns, follow_links=True, without=without)
+                manifest = self._scan(globber, patterns, without, follow_links=True)
                 encoded = encode_manifest(manifest)
                 scans[patterns, without] = Scan(manifest, encoded, _digest(encoded))
         return {part: scans[files] for part, files in wanted.items()}
 
-    def scan(
-        self,
-        globber: Globber,
-        patterns: Iterable[str],
-        *,
-        follow_links: bool = False,
-        without: frozenset[str] = frozenset(),
+    def outputs_of(self, job: Job, globber: Globber | None = None) -> Manifest:
+        globber = globber or Globber(self._project.workspace)
+        return self._scan(globber, job.outputs, frozenset(), follow_links=False)
+
+    def _scan(
+        self, globber: Globber, patterns: Iterable[str], without: frozenset[str], follow_links: bool
     ) -> Manifest:
         """What the patterns match, with digests. Raises OSError for all that cannot be read."""
         tops = set[str]().union(*map(globber.match, patterns))
         for unreadable, reason in globber.errors.items():
             raise OSError(0, reason, unreadable)
         root, without = self._project.workspace, without | {self._state}
-        return self._scanner.hashed(
-            walk(root, tops, follow_links=follow_links, without=without, strict=True)
-        )
+        found = walk(root, tops, follow_links=follow_links, without=without, strict=True)
+        return self._scanner.hashed(found)
 
     def _stale_outputs(self, job: Job) -> list[str]:
         """The outputs of matrix jobs that are gone. A job that globs their folder reads them."""
         if job.needs not in self._stale:
             patterns = {self._outputs.get(path) for path in self._project.outputs_before(job)}
-            found = (path for text in filter(None, patterns) for path in self._globber.match(text))
+            found = (path for text in filter(None, patterns) for path in self.match(text))
             self._stale[job.needs] = sorted(set(found) - self._outputs.keys())
         return self._stale[job.needs]
 
@@ -159,19 +152,19 @@ def _for_any_value(output: str, job: Job) -> str | None:
     return "*".join(map(escape, fixed)) if len(fixed) > 1 and any(fixed) else None
 
 
-def what_changed(cache: Cache, before: dict[str, bytes], key: Key) -> str:
+def what_changed(store: Cache, before: dict[str, bytes], key: Key) -> str:
     changed = (name for name in key.parts | before if key.parts.get(name) != before.get(name))
     return ", ".join(
-        _which_file(cache, name, before[name], key.scans[name])
+        _which_file(store, name, before[name], key.scans[name])
         if name in _NOUNS
         else f"{name} changed"
         for name in changed
     )
 
 
-def _which_file(cache: Cache, part: str, digest: bytes, now: Scan) -> str:
+def _which_file(store: Cache, part: str, digest: bytes, now: Scan) -> str:
     with suppress(OSError, msgspec.DecodeError):
-        before = decode_manifest(Path(cache.blob(digest)).read_bytes())
+        before = decode_manifest(Path(store.blob(digest)).read_bytes())
         changes = diff(before, decode_manifest(now.encoded))
         for path, how in changes.items():
             more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""

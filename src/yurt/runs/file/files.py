@@ -16,11 +16,11 @@ from yurt.files.scanner import Scanner
 from yurt.model.odd_variables import odd_names, under_plain_names
 from yurt.model.specs import Job
 from yurt.model.starting import StartFailed
-from yurt.model.states import Outcome
+from yurt.model.states import Outcome, Status
 from yurt.model.worker import Worker
 from yurt.runs.file.secrets import RunSecrets
 from yurt.runs.opening import Opened
-from yurt.runs.resume.attempts import Attempts, Fault
+from yurt.runs.resume.attempts import AttemptRecorder, Fault
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
@@ -54,13 +54,20 @@ class JobFiles:
             folder = store.runs.folder_of(opened.run.id)
             self._cache = caching.RunCache(store.folder, self._project, folder, may_hit=use_cache)
         scanner = self._cache.scanner if self._cache else Scanner(self._project.workspace)
-        is_remote = engine.files is not None
-        self._attempts = Attempts(opened.run, store, scanner, say, is_remote=is_remote)
+        say_later, is_remote = self._from_thread(say), engine.files is not None
+        self._attempts = AttemptRecorder(opened.run, store, scanner, say_later, is_remote=is_remote)
 
     async def start(self) -> None:
         """Undo the attempts that a resumed run repeats, and begin to pack a remote workspace."""
         opened, project = self._opened, self._project
-        await self._attempts.undo_earlier(opened.stored, project.jobs, opened.done, self._recovered)
+        again = [
+            name
+            for name, job in opened.stored.items()
+            if job.attempts and job.status is not Status.SUCCEEDED
+            if name not in opened.done and name not in self._recovered
+        ]
+        if again or self._recovered:
+            await self._attempts.undo_earlier(opened.stored, project.jobs, again, self._recovered)
         if self._engine.files:
             left = (job for job in opened.jobs if job.name not in opened.done)
             self._engine.files.take_snapshot(project.workspace, left)
@@ -97,7 +104,8 @@ class JobFiles:
         if self._cache:
             await self._cache.before_attempt(job)
         if job.inputs or job.outputs or job.env_files:
-            await self._attempts.begin(job_id, job)
+            await self._attempts.begin(job_id, job, is_recovered=job.name in self._recovered)
+        self._recovered.discard(job.name)
         if needed := self._made_before(job):
             follows_failure = job.control.outlasts_failure
             return worker.with_files(needed_outputs=needed, follows_failure=follows_failure)
@@ -165,8 +173,8 @@ class JobFiles:
             if job.env_files or not found[job_id].cache_hit
         }
         sizes = self._attempts.read_inputs(for_resume)
-        for job_id in for_resume:
-            found[job_id].input_bytes = sizes.get(job_id)
+        for job_id, job in for_resume.items():
+            found[job_id].input_bytes = sizes[job_id] if job.inputs else None
             if found[job_id].cache_hit:
                 self._attempts.record_hit(job_id)
         return secrets
@@ -176,9 +184,7 @@ class JobFiles:
             return set()
         from yurt.config.env_files import EnvFileReader
 
-        def say_once(text: str) -> None:
-            self._loop.call_soon_threadsafe(self._engine.say_once, text)
-
+        say_once = self._from_thread(self._engine.say_once)
         reader, secrets = EnvFileReader(self._project.workspace, say_once), set[str]()
         for job_id, job in readers.items():
             try:
@@ -204,6 +210,12 @@ class JobFiles:
             self._say(f"{job.name} is not cached: {problem}")
         return miss
 
+    def _from_thread(self, say: Say) -> Say:
+        def say_on_the_loop(text: str) -> None:
+            self._loop.call_soon_threadsafe(say, text)
+
+        return say_on_the_loop
+
     def _made_before(self, job: Job) -> tuple[str, ...]:
         if job.control.after:
             job = replace(job, needs=job.waits_for)
@@ -217,8 +229,7 @@ class JobFiles:
             if job.inputs:
                 if (key := (job.inputs, job.waits_for, job.worker.transfer)) not in known:
                     known[key] = await self._changed_since_packing(job)
-                if path := known[key]:
-                    self._attempts.outdated[job_id] = path
+                self._attempts.note_outdated(job_id, known[key])
 
     async def _unseen_change(self, job: Job) -> str | None:
         path = await self._changed_since_packing(job)

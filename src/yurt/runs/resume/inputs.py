@@ -88,7 +88,7 @@ class FileChanges:
             changes, unrecorded = {}, unrecorded | now
         else:
             changes = changed_inputs(self._scanner, before, now)
-        # For a file that is in no manifest, only its time can tell, so a touch counts too.
+        # A file that is in no manifest has only its time to go by, so a touch counts too.
         for path, state in unrecorded.items():
             if state.changed > since:
                 changes[path] = Difference.CHANGED

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from pathlib import Path
 
 from yurt.base.errors import InputError
 from yurt.config.names import named
@@ -12,6 +11,7 @@ from yurt.files.manifest import walk_into
 from yurt.model.specs import Job
 from yurt.runs.resume.records import Records
 from yurt.runs.resume.undoing import some
+from yurt.store.cache import Cache
 from yurt.store.runs import StoredJob
 from yurt.store.store import Store
 
@@ -46,7 +46,8 @@ def match_current(
         if job.keep_outputs:
             written = own
         elif key := stored[job.name].cache_hit:
-            written = own - _kept_by_entry(store.folder, key)
+            entry = Cache(store.folder).entry(key)
+            written = own - entry.kept.keys() if entry else own
         elif record := records.ended(stored[job.name].id):
             written = {path for path in own if changed(path) >= record.began}
         else:
@@ -71,11 +72,3 @@ def _needed(project: Project, job: Job) -> Iterator[Job]:
             yield member
             unvisited += (need for need in member.needs if need not in seen)
             seen.update(member.needs)
-
-
-def _kept_by_entry(state: Path, key: str) -> set[str]:
-    """The outputs that were there already when the job ran, and that it did not write."""
-    from yurt.store.cache import Cache
-
-    entry = Cache(state).entry(key)
-    return set(entry.kept) if entry else set()

@@ -20,6 +20,8 @@ from yurt.store.runs import StoredJob
 
 KEEP_HINT = "set 'keep_outputs: true' if the job can start from what it left"
 
+Stored = Mapping[str, StoredJob]
+
 _log = logging.getLogger(__name__)
 
 
@@ -106,7 +108,7 @@ class Undoer:
 
     def end_killed(
         self,
-        stored: Mapping[str, StoredJob],
+        stored: Stored,
         jobs: Mapping[str, Job],
         again: Collection[str],
         recovered: Collection[str],
@@ -143,7 +145,7 @@ class Undoer:
             self._records.put_ended(stored[name].id, record)
 
     def undo_run(
-        self, stored: Mapping[str, StoredJob], jobs: Mapping[str, Job], again: Collection[str]
+        self, stored: Stored, jobs: Mapping[str, Job], again: Collection[str]
     ) -> tuple[dict[str, Record], dict[str, str]]:
         """Undo the jobs named in `again`. Gives their records, and why some must not run."""
         records, obstacles = {}, {}

@@ -7,7 +7,7 @@ import tempfile
 from collections import ChainMap
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -22,7 +22,7 @@ from yurt.files.sending import named_folders
 from yurt.files.transfer.changes import Incoming
 from yurt.files.transfer.output_packs import OutputPacks
 from yurt.files.transfer.pack import Pack, PackFile
-from yurt.files.transfer.snapshot import Snapshot
+from yurt.files.transfer.snapshot import PackedWorkspace
 from yurt.files.transfer.unpack import names_in, unpack
 from yurt.files.undo.journals import with_journals
 from yurt.model.reasons import startup
@@ -57,7 +57,7 @@ class Shipping:
         self._warn = warn
         self._scratch, self._file = scratch, PackFile.temporary(scratch)
         self._lock = asyncio.Lock()
-        self._snapshots: dict[Path, Snapshot] = {}
+        self._snapshot = cache(lambda root: PackedWorkspace(root, self._file, scratch))
         self._archive = lru_cache(maxsize=2)(Pack.from_archive)
         self._outputs = OutputPacks(self._file)
         self._taking: asyncio.Task[None] | None = None
@@ -100,7 +100,9 @@ class Shipping:
         notice = loop.call_later(SAY_AFTER_SECONDS, waiting, startup.PACKING)
         try:
             async with self._lock:
-                if found := await asyncio.to_thread(self._meddled_with, worker):
+                if found := await asyncio.to_thread(
+                    self._outputs.meddled_with, worker.workspace, worker.files.needed_outputs
+                ):
                     self._warn(
                         f"{printable(found[0])} has changed since {found[1]} made it; "
                         "the jobs that need it get it as it is now"
@@ -108,10 +110,6 @@ class Shipping:
                 return await asyncio.to_thread(self._for_job, worker)
         finally:
             notice.cancel()
-
-    def _meddled_with(self, worker: Worker) -> tuple[str, str] | None:
-        root, needed = worker.workspace, worker.files.needed_outputs
-        return self._outputs.meddled_with(root, matches(root, needed).union(needed))
 
     def _for_job(self, worker: Worker) -> Shipment:
         root, snapshot = worker.workspace, self._snapshot(worker.workspace)
@@ -167,11 +165,6 @@ class Shipping:
             self._outputs.add_failed(root, unpacked, worker.name)
             return None
         return self._outputs.add(root, unpacked, worker.id, worker.name)
-
-    def _snapshot(self, workspace: Path) -> Snapshot:
-        if workspace not in self._snapshots:
-            self._snapshots[workspace] = Snapshot(workspace, self._file, self._scratch)
-        return self._snapshots[workspace]
 
 
 def _note_sent(worker: Worker, packs: Iterable[Pack], outputs: set[str]) -> None:
