@@ -8,21 +8,20 @@ from __future__ import annotations
 
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from yurt.base.errors import InputError, Say
+from yurt.base.errors import Say
 from yurt.machine.open_files import open_files, raise_soft_limit
 from yurt.model.resources import Resources
-from yurt.model.specs import Job, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.starting import EngineOptions, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 from yurt.policy.capacity.headroom import Allowance
 
 if TYPE_CHECKING:
-    from yurt.engines.members import Members
     from yurt.engines.parts import Connection, Diagnostics, FileCopies, Images, Pools, Processes
     from yurt.machine.protocols import Machine
 
@@ -69,26 +68,6 @@ class Running(ABC):
         """Drop what was kept of the ending, which is now stored."""
         return
 
-    # Former methods, until their last user has gone.
-
-    def pause(self, *, to_group: bool) -> bool:
-        return True
-
-    def resume(self) -> None:
-        return
-
-    def held_by_services(self) -> int:
-        return 0
-
-    def own_pids(self) -> list[int]:
-        return []
-
-    def cpu_seconds(self) -> float | None:
-        return None
-
-    def set_oom_score(self, score: int) -> None:
-        return
-
 
 class Engine(ABC):
     #: This machine's capacity, which yurt shares out. An engine without one queues workers itself.
@@ -102,7 +81,6 @@ class Engine(ABC):
 
     def __init__(self, options: EngineOptions, say: Say) -> None:
         self.options = options
-        self.capabilities = options.capabilities
         self._say = say
         self._said: set[str] = set()
 
@@ -163,70 +141,6 @@ class Engine(ABC):
         if message not in self._said:
             self._said.add(message)
             self._say(message)
-
-    # Former methods, until their last user has gone.
-
-    @property
-    def capacity(self) -> Resources | None:
-        return self.machine.capacity if self.machine else None
-
-    @property
-    def share(self) -> str:
-        return self.machine.share if self.machine else ""
-
-    @property
-    def limit_group(self) -> str | None:
-        return self.machine.limit_group if self.machine else None
-
-    @property
-    def elastic_limit(self) -> int | None:
-        return self.machine.elastic_limit if self.machine else None
-
-    @property
-    def cluster_name(self) -> str | None:
-        return self.connection.name if self.connection else None
-
-    def lose_patience(self) -> None:
-        if self.connection:
-            self.connection.lose_patience()
-
-    async def tidy(self) -> None:
-        if self.connection:
-            await self.connection.tidy()
-
-    async def has_workers(self, prefix: str) -> bool:
-        return bool(self.connection and await self.connection.has_workers(prefix))
-
-    def preview(self, worker: Worker) -> object:
-        return self.diagnostics.preview(worker) if self.diagnostics else None
-
-    async def image_id(self, name: str) -> str | None:
-        return await self.images.id_of(name) if self.images else None
-
-    def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
-        if self.files:
-            self.files.take_snapshot(workspace, jobs)
-
-    async def changed_input(self, workspace: Path, job: Job, made: Collection[str]) -> str | None:
-        return await self.files.changed_input(workspace, job, made) if self.files else None
-
-    def members(self, folder: Path) -> Members:
-        if not self.pools:
-            raise InputError(f"the {self.options.engine} engine keeps no pools")
-        return self.pools.members(folder)
-
-    def overhead(self) -> int:
-        return self.machine.overhead() if self.machine else 0
-
-    def available_memory(self) -> int | None:
-        return self.machine.available_memory() if self.machine else None
-
-    def limits_together(self, spec: WorkerSpec) -> bool:
-        return bool(self.machine and self.machine.limits_together(spec))
-
-    def limit_groups(self, limits: Mapping[str, int], leftovers: int, *, may_defer: bool) -> None:
-        if self.machine:
-            self.machine.limit_groups(limits, leftovers, may_defer=may_defer)
 
 
 def signal_behind(status: int | None) -> int | None:

@@ -117,10 +117,6 @@ def with_probes(command: tuple[str, ...], probes: list[Probe]) -> tuple[str, ...
     return ("/bin/sh", "-c", f'{script}exec "$@"', "sh", *command) if script else command
 
 
-def with_checks(command: tuple[str, ...], checks: dict[str, Check]) -> tuple[str, ...]:
-    return command
-
-
 def command_fails(name: str, output: bytes, spec: WorkerSpec, where: str = "") -> str:
     """A complaint with the last line that the command wrote. It is stored, so it is masked."""
     if masker := masker_for(spec):

@@ -8,19 +8,17 @@ from typing import TYPE_CHECKING
 
 from yurt.base.errors import InputError, Say, suggest
 from yurt.engines.base import Engine
-from yurt.model import engines
+from yurt.model.engines import ENGINES
 from yurt.model.starting import EngineOptions
 
 if TYPE_CHECKING:
     from yurt.engines.members import Members
 
-ENGINES = tuple(engines.ENGINES)
-
 
 def make_engine(options: EngineOptions, say: Say) -> Engine:
-    if options.engine not in engines.ENGINES:
+    if options.engine not in ENGINES:
         raise InputError(f"unknown engine '{options.engine}'; {suggest(options.engine, ENGINES)}")
-    module, _, name = engines.ENGINES[options.engine].class_path.partition(":")
+    module, _, name = ENGINES[options.engine].class_path.partition(":")
     kind: type[Engine] = getattr(import_module(module), name)
     return kind(options, say)
 

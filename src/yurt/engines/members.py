@@ -54,11 +54,6 @@ class Members(ABC):
         self.folder, self.rosters, self.logs = folder, rosters, logs
         #: Tells apart places whose members cannot see each other.
         self.scope = scope
-        # Former names, until their last user has gone.
-        self.load, self.save, self.keys = rosters.load, rosters.save, rosters.keys
-        self.exclusive, self.share_archive = rosters.exclusive, rosters.share_archive
-        self.fetch_archive, self.drop_archive = rosters.fetch_archive, rosters.drop_archive
-        self.log_file, self.log_span, self.fetch_log = logs.file, logs.span, logs.fetch
 
     @abstractmethod
     def runs_on_a_copy(self, spec: MemberSpec) -> bool:

@@ -1,19 +1,18 @@
 """How an engine is set up, and how it tells of a worker that did not start."""
 
 from collections.abc import Callable
-from typing import Any
 
 from msgspec import Struct
 
-from yurt.model.capabilities import Capabilities, capabilities_of
 from yurt.model.engines import LOCAL
+from yurt.model.reasons.reason import Reason
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending
 
 SHARE_VARIABLE = "YURT_SHARE"  # "WORKER CORES BYTES", for a yurt inside a job.
 
-#: Hears the Reason why a worker is held up.
-Waiting = Callable[[Any], None]
+#: Hears what holds a worker up.
+Waiting = Callable[[Reason], None]
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
@@ -21,12 +20,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     capacity_cpu: float | None = None
     capacity_memory: int | None = None
     require_cgroups: bool = False
-    runtime: str | None = None  # podman or docker; None takes whichever works.
+    runtime: str | None = None  # podman or docker; by default whichever works.
     grace: float = 5.0  # Seconds between TERM and KILL.
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return capabilities_of(self.engine)
 
 
 class Finding(Struct, frozen=True):

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 
 from yurt.model.resources import Resources
 from yurt.model.specs import ReadOnlyFolder, WorkerSpec
 from yurt.model.states import Outcome
-
-_FORMER = ("inputs", "outputs", "changes", "needed_outputs", "follows_failure", "folders")
 
 
 class Launcher(Protocol):
@@ -107,7 +105,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     id_prefix: str = ""  # Shared by the workers of one run or pool, to list them together.
     name: str
     project: str
-    role: Role | BuildStep = Role.MEMBER
+    role: Role | BuildStep
     spec: WorkerSpec
     command: tuple[str, ...]  # Empty for a service that runs its image's entry point.
     env: dict[str, str]
@@ -122,57 +120,20 @@ class Worker(Struct, frozen=True, kw_only=True):
     services: dict[str, "Worker"] = {}
     entry_point_args: tuple[str, ...] = ()
 
-    # Former fields, kept in step with those above until their last user has gone.
-    log: str | None = None
-    streams: tuple[int, int, int] = (0, 1, 2)
-    descriptors: dict[int, int] = {}
-    keys: int | None = None
-    inputs: tuple[str, ...] | None = None
-    archive: Path | None = None
-    archive_prefix: str = ""
-    rotates_log: bool = False
-    outputs: tuple[str, ...] = ()
-    changes: Path | None = None
-    needed_outputs: tuple[str, ...] = ()
-    follows_failure: bool = False
-    peers: str | None = None
-    is_job: bool = False
-    is_build_tool: bool = False
-    launcher: Launcher | None = None
-    folders: dict[str, ReadOnlyFolder] = {}
-
-    def __post_init__(self) -> None:
-        io, role, files, network = self.io, self.role, self.files, self.network
-        if io == Inherit():
-            io = Log(self.log) if self.log else Inherit(self.streams, self.descriptors)
-        if self.keys is not None and isinstance(io, Log):
-            io = Terminal(io.path, self.keys)
-        if self.launcher:
-            role = BuildStep(self.launcher)
-        elif self.is_build_tool:
-            role = Role.BUILD_TOOL
-        elif self.is_job and role is Role.MEMBER:
-            role = Role.JOB
-        if self.archive:
-            files = replace(files, archive=Archive(self.archive, self.archive_prefix))
-        elif files.archive:
-            force_setattr(self, "archive", files.archive.path)
-            force_setattr(self, "archive_prefix", files.archive.prefix)
-        for name in _FORMER:
-            if (value := getattr(self, name)) != getattr(Files(), name):
-                files = replace(files, **{name: value})
-            force_setattr(self, name, getattr(files, name))
-        if network is None and self.peers is not None:
-            network = NodeNetwork(self.peers)
-        force_setattr(self, "peers", network.peers if isinstance(network, NodeNetwork) else None)
-        force_setattr(self, "log", io.path if isinstance(io, Log | Terminal) else None)
-        force_setattr(self, "is_job", role not in (Role.MEMBER, Role.SERVICE))
-        for name, new in (("io", io), ("role", role), ("files", files), ("network", network)):
-            force_setattr(self, name, new)
-
     def with_files(self, **changes: object) -> "Worker":
-        former = {x: getattr(Files(), x) for x in changes if x in (*_FORMER, "archive")}
-        return replace(self, files=replace(self.files, **changes), **former)
+        return replace(self, files=replace(self.files, **changes))
+
+    @property
+    def is_job(self) -> bool:
+        return self.role not in (Role.MEMBER, Role.SERVICE)
+
+    @property
+    def log(self) -> str | None:
+        return self.io.path if isinstance(self.io, Log | Terminal) else None
+
+    @property
+    def peers(self) -> str | None:
+        return self.network.peers if isinstance(self.network, NodeNetwork) else None
 
     @property
     def has_input(self) -> bool:

@@ -85,7 +85,7 @@ class Delivery:
         for tries in range(DELIVERY_TRIES):
             is_over = evidence.is_over(task.allocation)
             if task.jobs_given > 1 and not may_have_begun and (tries or is_over):
-                raise CannotReuse(problem or "it has ended")
+                raise CannotReuse("it has ended" if is_over else "a delivery to it failed")
             if is_over:
                 ending = evidence.ending_without_result(task.allocation, began=may_have_begun)
                 raise StartFailed(ending.detail or "", ending.outcome)

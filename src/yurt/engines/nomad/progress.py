@@ -14,10 +14,8 @@ def sparingly(waiting: Waiting) -> Waiting:
     """Pass on a routine reason only if it changes whether the job is thought to have a node."""
     last = startup.PLACED
 
-    def report(reason: Reason | str) -> None:
+    def report(reason: Reason) -> None:
         nonlocal last
-        if isinstance(reason, str):
-            reason = Reason(startup.PLACED.kind, reason, subject=reason.partition(";")[0])
         if reason.kind is not last.kind or reason not in startup.ROUTINE:
             waiting(last := reason)
 
