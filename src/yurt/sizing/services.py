@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from yurt.model.scripts import argv_of, placed
-from yurt.model.specs import Job, Memory, WorkerSpec
+from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.worker import EngineLog, Log, Role, Worker
-from yurt.policy.sizing.values import SizeKey
-from yurt.sizing.sizer import Sizer
 from yurt.sizing.workers import SMALLEST_RESERVATION, Size, new_worker
 
 
@@ -18,10 +16,6 @@ def least_memory(spec: WorkerSpec) -> int:
 
 def least_for_services(spec: WorkerSpec) -> int:
     return sum(least_memory(service.worker) for service in spec.services.values())
-
-
-def service_sizes(job: Job, largest: int, sizer: Sizer, planned: None = None) -> dict[str, int]:
-    return sizer.first(SizeKey.of(job), largest, planned).services
 
 
 def with_services(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from yurt.ci.jenkins import scripts
 from yurt.ci.jenkins.controller import Controller, JenkinsError, JenkinsNode
 from yurt.ci.jenkins.queue import Labels
-from yurt.policy.pools.roster import Phase, Roster
+from yurt.policy.pools.roster import Roster
 from yurt.pools.controller import PoolController, PoolHooks
 
 
@@ -53,11 +53,7 @@ class StaticAgents(PoolHooks):
         return not (node and node.connected) or await self._controller.close_if_idle(name)
 
     async def tidy(self, roster: Roster) -> None:
-        kept = {
-            roster.name_of(slot)
-            for slot in roster.slots
-            if slot.wanted or slot.phase is not Phase.VACANT
-        }
+        kept = {roster.name_of(slot) for slot in roster.slots if slot.is_in_use}
         for name in self._ours(roster).keys() - kept:
             await self._controller.delete_node(name)
 
