@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.rigs import containers
@@ -14,6 +15,7 @@ from tests.rigs.workspace import YURT
 
 pytestmark = pytest.mark.slow
 UID = 65534
+LIBRARIES = Path(msgspec.__file__).parents[1]  # An environment may borrow them from another.
 SCRIPT = f"""
     grep ^Seccomp: /proc/self/status
     {YURT} build --capacity-memory=500MB -- make -s CC=clang && ./app
@@ -25,7 +27,7 @@ def run_arguments(work):
     need_programs("clang", "make")
     write_tree(work, PROGRAM)
     work.path.chmod(0o777)
-    shared = {"/usr", "/etc/alternatives", sys.base_prefix, sys.prefix, str(ROOT)}
+    shared = {"/usr", "/etc/alternatives", sys.base_prefix, sys.prefix, str(LIBRARIES), str(ROOT)}
     mounts = [f"{path}:{path}:ro" for path in sorted(shared)] + [f"{work.path}:/tree"]
     mounts += [f"/usr/{name}:/{name}:ro" for name in ("bin", "lib", "lib64") if Path("/usr", name).exists()]  # fmt: skip
     settings = ["--rm", "--network=none", "-w/tree", "-ePATH=/usr/bin", "-eYURT_STATE_DIR=/tree/state"]  # fmt: skip
@@ -55,7 +57,7 @@ def test_rootless_podman(work, sandbox):
     archive = containers.root_filesystems(home)[IMAGE]
     arguments = run_arguments(work)
     # The user must reach these, though a folder above them may be closed to others.
-    open_up(sandbox, [work.root, Path(sys.base_prefix), ROOT])
+    open_up(sandbox, [work.root, Path(sys.base_prefix), LIBRARIES, ROOT])
     sandbox.run("chown", "-R", f"{UID}:{UID}", work.root)
     user = ["setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups", "env", "-i", "-C", home]  # fmt: skip
     user += [f"HOME={home}", "PATH=/usr/bin", "XDG_RUNTIME_DIR=/run/user"]
