@@ -5,7 +5,7 @@ import fnmatch
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -43,6 +43,10 @@ def is_within(path: str, tops: Container[str]) -> bool:
     while path and path not in tops:
         path = path.rpartition("/")[0]
     return bool(path) or "." in tops
+
+
+def outside_of(paths: Iterable[str], tops: Collection[str]) -> set[str]:
+    return {path for path in paths if not is_within(path, tops)} if tops else set(paths)
 
 
 def parents_of(path: str) -> list[str]:

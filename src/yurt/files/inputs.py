@@ -2,22 +2,24 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from yurt.files.globs import is_in_tool_cache, matches
+from yurt.files.globs import is_in_tool_cache, matches, outside_of
 from yurt.files.manifest import Difference, FileState, Manifest, diff, state_of, walk, walk_into
 from yurt.files.scanner import Scanner
 
 HASHED_BYTES = 256 * 2**20  # A job's smallest files come first. The rest go by size and times.
 
 
-def input_files(workspace: Path, patterns: Iterable[str]) -> Manifest:
+def input_files(
+    workspace: Path, patterns: Iterable[str], ignored: Collection[str] = ()
+) -> Manifest:
     """The regular files, with no digests. A link to a file stands for that file."""
-    found = walk_into(workspace, matches(workspace, patterns))
+    found = walk_into(workspace, outside_of(matches(workspace, patterns), ignored), without=ignored)
     found |= _followed(workspace, [path for path, state in found.items() if state.link])
     return {path: state for path, state in found.items() if state.is_file}
 

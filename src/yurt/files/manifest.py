@@ -124,6 +124,16 @@ def walk_into(root: Path, tops: set[str], *, without: Container[str] = ()) -> Ma
     return found
 
 
+def state_paths(workspace: Path, state_folder: Path) -> frozenset[str]:
+    """The paths of yurt's state folder, if the workspace holds it. No file there may be read.
+
+    Closing any descriptor of the database drops the locks that SQLite holds on it.
+    """
+    pairs = (workspace, state_folder), (workspace.resolve(), state_folder.resolve())
+    paths = (os.path.relpath(folder, root) for root, folder in pairs)
+    return frozenset(path for path in paths if path.partition("/")[0] not in (".", ".."))
+
+
 class Difference(StrEnum):
     NEW = "is new"
     CHANGED = "changed"

@@ -3,25 +3,31 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from yurt.base.atomic import DRAFT_PREFIX
 from yurt.files.git.command import GitError, run_git, top_of_repository
-from yurt.files.globs import Globber
+from yurt.files.globs import Globber, outside_of
 from yurt.files.manifest import Manifest, states_of, walk
 
 _LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 
 
-def files_for(root: Path, pattern: str | None, globber: Globber) -> Manifest:
+def files_for(
+    root: Path, pattern: str | None, globber: Globber, ignored: Collection[str] = ()
+) -> Manifest:
     """What one of a job's `inputs` names, or with no pattern all that git does not ignore."""
-    if pattern is None:
-        return sendable(states_of(root, _workspace(root)))
-    return sendable(walk(root, globber.match(pattern)))
+    if pattern is not None:
+        return files_under(root, globber.match(pattern), ignored)
+    return _sendable(states_of(root, outside_of(_workspace(root), ignored)))
 
 
-def sendable(files: Manifest) -> Manifest:
+def files_under(root: Path, tops: Iterable[str], ignored: Collection[str]) -> Manifest:
+    return _sendable(walk(root, outside_of(tops, ignored), without=ignored))
+
+
+def _sendable(files: Manifest) -> Manifest:
     """The files less yurt's own drafts, and less the workspace's own folder."""
     return {
         path: state

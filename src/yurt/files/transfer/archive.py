@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from yurt.base.atomic import write_atomically
-from yurt.files.globs import Globber, is_within
-from yurt.files.manifest import states_of
+from yurt.files.globs import Globber
+from yurt.files.manifest import state_paths, states_of
 from yurt.files.scanner import Scanner
 from yurt.files.sending import files_for
 from yurt.files.transfer.pack import Pack, PackFile
@@ -18,10 +18,9 @@ from yurt.files.transfer.pack import Pack, PackFile
 
 def paths_of(root: Path, inputs: Iterable[str] | None, *, without: Path) -> set[str]:
     """Raises OSError, as does all in this module."""
-    globber, ignored = Globber(root), {os.path.relpath(without, root)} - {"."}
+    globber, ignored = Globber(root), state_paths(root, without)
     patterns: Iterable[str | None] = [None] if inputs is None else inputs
-    found = (path for pattern in patterns for path in files_for(root, pattern, globber))
-    return {path for path in found if not is_within(path, ignored)}
+    return {path for pattern in patterns for path in files_for(root, pattern, globber, ignored)}
 
 
 def digest_of(root: Path, paths: Iterable[str]) -> str:

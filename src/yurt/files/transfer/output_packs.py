@@ -14,9 +14,7 @@ from yurt.files.manifest import (
     looks_same,
     state_of,
     states_of,
-    walk,
 )
-from yurt.files.sending import sendable
 from yurt.files.transfer.pack import Pack, PackFile
 from yurt.files.transfer.unpack import Unpacked
 
@@ -70,11 +68,9 @@ class OutputPacks:
                 return path, output.job
         return None
 
-    def packs_for(
-        self, root: Path, tops: Collection[str], job: str, *, with_failed: bool
-    ) -> list[Pack]:
-        """All at and below `tops` now. Unless `with_failed`, as if no other job had failed."""
-        wanted, earlier = appearances(sendable(walk(root, tops))), list[Pack]()
+    def packs_for(self, root: Path, files: Manifest, job: str, *, with_failed: bool) -> list[Pack]:
+        """The packs for these files. Unless `with_failed`, as if no other job had failed."""
+        wanted, earlier = appearances(files), list[Pack]()
         if not with_failed:
             for path, output in self._failed.items():
                 if output.job != job and wanted.get(path) == output.state:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from yurt.files.globs import Globber, is_within, matches
-from yurt.files.manifest import Manifest, diff, states_of
+from yurt.files.manifest import Manifest, diff, state_paths, states_of
 from yurt.files.sending import files_for
 from yurt.files.transfer.pack import Pack, PackFile
 
@@ -20,7 +20,8 @@ class PackedWorkspace:
     are exactly those of some packs.
     """
 
-    def __init__(self, root: Path, file: PackFile, scratch: Path) -> None:
+    def __init__(self, root: Path, file: PackFile, scratch: Path, state: Path) -> None:
+        self.ignored = state_paths(root, state)
         self._root, self._file, self._scratch = root, file, scratch
         self._packs: dict[str | None, list[Pack]] = {}
         self._errors: dict[str | None, OSError] = {}
@@ -37,7 +38,7 @@ class PackedWorkspace:
         for pattern in wanted - self._packs.keys():
             self._packs[pattern], self._manifests[pattern] = [], {}
             try:
-                self._manifests[pattern] = files_for(self._root, pattern, globber)
+                self._manifests[pattern] = files_for(self._root, pattern, globber, self.ignored)
             except OSError as error:
                 self._errors[pattern] = error
             for path in self._manifests[pattern]:
@@ -74,12 +75,12 @@ class PackedWorkspace:
             self._git = pack, found.prefix
         return self._git
 
-    def changed(self, inputs: Inputs, ignored: Collection[str]) -> str | None:
-        """An input that is no longer as it was packed, other than those `ignored`."""
+    def changed(self, inputs: Inputs, made: Collection[str]) -> str | None:
+        """An input that is no longer as it was packed, other than the outputs in `made`."""
         self.take([inputs])
-        globber, tops = Globber(self._root), matches(self._root, ignored)
+        globber, tops = Globber(self._root), matches(self._root, made)
         for pattern in _patterns(inputs):
-            now = files_for(self._root, pattern, globber)
+            now = files_for(self._root, pattern, globber, self.ignored)
             for path in _changed_files(self._manifests[pattern], now):
                 if not is_within(path, tops):
                     return path

@@ -9,8 +9,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.files.globs import folders_of, is_within, matches, parents_of
-from yurt.files.manifest import FileState, Manifest, looks_same, state_of, states_of, walk_into
+from yurt.files.globs import folders_of, matches, outside_of, parents_of
+from yurt.files.manifest import (
+    FileState,
+    Manifest,
+    looks_same,
+    state_of,
+    state_paths,
+    states_of,
+    walk_into,
+)
 from yurt.files.scanner import has_settled, open_file
 from yurt.files.undo.copies import Copies, Copy, chunks
 from yurt.files.undo.journals import journals_of
@@ -51,7 +59,7 @@ class Outputs:
 
     def __init__(self, workspace: Path, copies: Copies, ignored: Path) -> None:
         self.workspace, self.copies = workspace, copies
-        self.ignored = {os.path.relpath(ignored, workspace)}
+        self.ignored = {os.path.relpath(ignored, workspace), *state_paths(workspace, ignored)}
 
     def linked_files(self, patterns: Iterable[str]) -> list[str]:
         """The files that outputs are links to. A job writes to those through the links."""
@@ -63,9 +71,7 @@ class Outputs:
         ]
 
     def scan(self, patterns: Iterable[str]) -> Manifest:
-        tops = {
-            top for top in matches(self.workspace, patterns) if not is_within(top, self.ignored)
-        }
+        tops = outside_of(matches(self.workspace, patterns), self.ignored)
         return walk_into(self.workspace, tops, without=self.ignored)
 
     def journals(self, patterns: Iterable[str]) -> Manifest:

@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from yurt.base.printing import printable
 from yurt.config.project import Project
-from yurt.files.globs import Globber
-from yurt.files.manifest import Manifest, diff, walk
+from yurt.files.globs import Globber, outside_of
+from yurt.files.manifest import Manifest, diff, state_paths, walk
 from yurt.files.scanner import Scanner
 from yurt.model.specs import Job
 from yurt.store.cache import Cache, decode_manifest, encode_manifest
@@ -42,7 +42,7 @@ class Keys:
     """Jobs that take the same files share one scan of them, until `forget_scans`."""
 
     def __init__(self, project: Project, scanner: Scanner, state: Path) -> None:
-        self._scanner, self._state = scanner, os.path.relpath(state, project.workspace)
+        self._scanner, self._state = scanner, state_paths(project.workspace, state)
         self.use(project)
 
     def use(self, project: Project) -> None:
@@ -118,10 +118,10 @@ class Keys:
         self, globber: Globber, patterns: Iterable[str], without: frozenset[str], follow_links: bool
     ) -> Manifest:
         """What the patterns match, with digests. Raises OSError for all that cannot be read."""
-        tops = set[str]().union(*map(globber.match, patterns))
+        tops = outside_of(set[str]().union(*map(globber.match, patterns)), self._state)
         for unreadable, reason in globber.errors.items():
             raise OSError(0, reason, unreadable)
-        root, without = self._project.workspace, without | {self._state}
+        root, without = self._project.workspace, without | self._state
         found = walk(root, tops, follow_links=follow_links, without=without, strict=True)
         return self._scanner.hashed(found)
 

@@ -18,7 +18,7 @@ from yurt.base.errors import Say
 from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
 from yurt.files.globs import is_within, matches
 from yurt.files.inputs import input_files, total_size, with_digests
-from yurt.files.manifest import Manifest
+from yurt.files.manifest import Manifest, state_paths
 from yurt.files.scanner import Scanner
 from yurt.files.undo.copies import Copies, Copy
 from yurt.files.undo.outputs import Ends, Outputs, file_time
@@ -98,10 +98,11 @@ class AttemptRecorder:
 
     def read_inputs(self, jobs: Mapping[int, Job]) -> dict[int, int]:
         """Store a manifest for each job. Gives the total sizes. Call this in a thread."""
+        ignored = state_paths(self._workspace, self._store.folder)
 
         @cache
         def scan(patterns: tuple[str, ...]) -> tuple[str, int]:
-            files = with_digests(self._scanner, input_files(self._workspace, patterns))
+            files = with_digests(self._scanner, input_files(self._workspace, patterns, ignored))
             return self._records.put_manifest(files), total_size(files)
 
         sizes = {}

@@ -13,7 +13,7 @@ from yurt.files.inputs import (
     time_of_change,
     total_size,
 )
-from yurt.files.manifest import Difference
+from yurt.files.manifest import Difference, state_paths
 from yurt.files.scanner import Scanner
 from yurt.model.specs import Job
 from yurt.runs.resume.records import Record, Records
@@ -39,9 +39,9 @@ class FileChanges:
         self._known: dict[tuple[str | int, tuple[str, ...]], dict[str, Difference]] = {}
         self._outputs: dict[str, set[str]] = {}  # What each pattern matches.
         # Every run or commit changes these. What the file says of a job is compared apart.
-        untracked = (state_folder, project.workspace / ".git", project.file)
+        untracked = (project.workspace / ".git", project.file)
         self._untracked = {os.path.relpath(path, self._workspace) for path in untracked if path}
-        self._untracked.discard(".")
+        self._untracked |= state_paths(self._workspace, state_folder)
 
     def reason_to_repeat(self, job: Job, record: Record | None, ready: float) -> str | None:
         """`ready` is when the job could first have read its inputs."""
@@ -82,7 +82,7 @@ class FileChanges:
         self, patterns: tuple[str, ...], manifest: str | None, since: int
     ) -> dict[str, Difference]:
         before = self._records.manifest(manifest) if manifest else None
-        now = input_files(self._workspace, patterns)
+        now = input_files(self._workspace, patterns, self._untracked)
         unrecorded = files_behind_links(self._workspace, patterns)
         if before is None:
             changes, unrecorded = {}, unrecorded | now

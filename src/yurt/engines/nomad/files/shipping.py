@@ -18,7 +18,7 @@ from yurt.base.printing import printable
 from yurt.files import codec
 from yurt.files.globs import is_within, matches
 from yurt.files.manifest import Manifest, states_of
-from yurt.files.sending import named_folders
+from yurt.files.sending import files_under, named_folders
 from yurt.files.transfer.changes import Incoming
 from yurt.files.transfer.output_packs import OutputPacks
 from yurt.files.transfer.pack import Pack, PackFile
@@ -29,6 +29,7 @@ from yurt.model.reasons import startup
 from yurt.model.specs import Job
 from yurt.model.starting import Waiting
 from yurt.model.worker import Worker
+from yurt.store.database import FILE_NAME
 
 SAY_AFTER_SECONDS = 2.0
 _EMPTY_ARCHIVE = bytes(1024)
@@ -54,10 +55,14 @@ class Shipping:
     """One thread at a time reads or changes the workspace."""
 
     def __init__(self, scratch: Path, warn: Say = lambda _: None) -> None:
+        """`scratch` is in the state folder, which is never sent."""
         self._warn = warn
         self._scratch, self._file = scratch, PackFile.temporary(scratch)
         self._lock = asyncio.Lock()
-        self._snapshot = cache(lambda root: PackedWorkspace(root, self._file, scratch))
+        state = next(
+            (folder for folder in scratch.parents if (folder / FILE_NAME).exists()), scratch
+        )
+        self._snapshot = cache(lambda root: PackedWorkspace(root, self._file, scratch, state))
         self._archive = lru_cache(maxsize=2)(Pack.from_archive)
         self._outputs = OutputPacks(self._file)
         self._taking: asyncio.Task[None] | None = None
@@ -123,9 +128,8 @@ class Shipping:
         packs = snapshot.packs_for(inputs)
         base = [pack for pack in packs if not pack.followed_links]
         overlay = [pack for pack in packs if pack.followed_links]
-        made = self._outputs.packs_for(
-            root, tops, worker.name, with_failed=worker.files.follows_failure
-        )
+        files, with_failed = files_under(root, tops, snapshot.ignored), worker.files.follows_failure
+        made = self._outputs.packs_for(root, files, worker.name, with_failed=with_failed)
         _note_sent(worker, made, own)
         overlay += made
         replaced = tops.union(*(pack.followed_links for pack in overlay))
