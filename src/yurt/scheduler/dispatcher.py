@@ -77,7 +77,7 @@ class Dispatcher:
     def handle(self, state: JobState, event: life.Event) -> None:
         before = state.status, state.reason
         commands = state.life.handle(event, self._loop.now)
-        _log.debug("%s: %s -> %s", state.name, event, state.life.phase.name.lower())
+        _log.debug("%s: %s, in %s after %s", state.name, state.status, state.life.phase, event)
         if (state.status, state.reason) != before:
             self.journal.note_change(state)
         for command in commands:
