@@ -14,6 +14,7 @@ class Why(StrEnum):
     LOCK = auto()
     FILES = auto()
     POOL = auto()
+    GATE = auto()  # One that has no kind of its own.
     ROOM = auto()
     ROOM_HELD_BY_OTHERS = auto()
     ROOM_NEVER_FREED = auto()
