@@ -19,9 +19,9 @@ from yurt.scheduler.gates import Answer, Hold, Waited
 from yurt.scheduler.journal import Journal
 from yurt.scheduler.loop import StepLoop
 from yurt.scheduler.observer import Observer
+from yurt.scheduler.sizes import make_worker
 from yurt.scheduler.state import Attempt, JobState
 from yurt.scheduler.waiting_room import WaitingRoom
-from yurt.scheduler.workers import make_worker
 from yurt.sizing.sizer import Sizer
 from yurt.store.runs import LiveRun, Runs
 

@@ -9,9 +9,8 @@ from yurt.machine.admission import Admission
 from yurt.model.states import Outcome, Status
 from yurt.policy.jobs.retry import Action, Decision
 from yurt.policy.sizing.values import Measurement
-from yurt.scheduler.sizes import PlannedRetry
+from yurt.scheduler.sizes import PlannedRetry, new_record
 from yurt.scheduler.state import Attempt, JobState
-from yurt.scheduler.workers import new_record
 from yurt.sizing.sizer import Sizer
 from yurt.sizing.workers import SMALLEST_RESERVATION
 from yurt.store.runs import LiveRun, Runs

@@ -27,9 +27,8 @@ from yurt.scheduler.dispatcher import Dispatcher
 from yurt.scheduler.loop import StepLoop
 from yurt.scheduler.monitor import Monitor
 from yurt.scheduler.observer import Observer, Progress
-from yurt.scheduler.sizes import JobSizes, PlannedRetry
+from yurt.scheduler.sizes import JobSizes, PlannedRetry, limits_for
 from yurt.scheduler.state import JobState
-from yurt.scheduler.workers import limits_for
 from yurt.sizing.sizer import Sizer
 from yurt.store.runs import LiveRun, StoredJob
 from yurt.store.store import Store

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
 from yurt.config.project import Project
 from yurt.engines.base import Engine
 from yurt.machine.admission import admission_for
@@ -35,12 +33,6 @@ if TYPE_CHECKING:
     from yurt.pools.borrowing import PoolBorrower
 
 
-class RunOptions(Struct, frozen=True, kw_only=True):
-    fail_fast: bool = False
-    use_cache: bool = True
-    typed_to: str | None = None  # The job that gets a terminal, and yurt's keyboard.
-
-
 class Driver:
     def __init__(
         self,
@@ -48,16 +40,19 @@ class Driver:
         store: Store,
         engine: Engine,
         observer: Observer,
-        options: RunOptions,
-        borrower: "PoolBorrower | None" = None,
+        borrower: "PoolBorrower | None",
+        *,
+        fail_fast: bool,
+        use_cache: bool,
+        typed_to: str | None,
     ) -> None:
         run, say, running = opened.run, observer.notice, opened.recoverable
         self._opened, self._store, self._engine = opened, store, engine
-        self._observer, self._options, self._borrower = observer, options, borrower
+        self._observer, self._fail_fast, self._borrower = observer, fail_fast, borrower
         self._graph = Graph(opened.jobs)
         self._sizer = JobSizer.of(store, opened.project, say, elastic=engine.elastic)
         self._rules = RetryRules(self._sizer)
-        self._files = JobFiles(opened, store, engine, say, use_cache=options.use_cache)
+        self._files = JobFiles(opened, store, engine, say, use_cache=use_cache)
 
         self._late = LateMatrices(opened.project, store, run.id, self._accept_matched, say)
         self._reader = FilesAndCache(self._files, opened.stored, self._set_input_size)
@@ -67,7 +62,7 @@ class Driver:
         gates = [self._late, MaxParallel(running), locks, self._reader, self._pools, Gathering()]
 
         self._io = FileJobIO(
-            self._files, self._reader.prepared, locks, self._pools.peers, run.logs, options.typed_to
+            self._files, self._reader.prepared, locks, self._pools.peers, run.logs, typed_to
         )
         caller = Caller(
             judge=self._judge, io=self._io, gates=gates, on_end=self._ended, on_stop=self._stopped
@@ -119,7 +114,7 @@ class Driver:
         elif status is Status.FAILED:
             # The jobs that need it are skipped before the others are cancelled.
             self._follow(self._graph.end(job, causes.need_failed(job.name)))
-            if self._options.fail_fast and not self.scheduler.is_stopping:
+            if self._fail_fast and not self.scheduler.is_stopping:
                 self.scheduler.stop(causes.fail_fast(job.name))
 
     def _stopped(self) -> None:

@@ -14,14 +14,9 @@ from yurt.model.engines import is_remote
 from yurt.model.results import Kind, RunResult
 from yurt.model.starting import EngineOptions
 from yurt.runs import opening
-from yurt.runs.file.driver import Driver, RunOptions
+from yurt.runs.file.driver import Driver
 from yurt.runs.resume.plan import RunPlan, plan_resume
-from yurt.runs.session import (
-    close_dead_runs,
-    owning,
-    refuse_other_cluster,
-    stop_leftovers,
-)
+from yurt.runs.session import close_dead_runs, owning, refuse_other_cluster, stop_leftovers
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
 from yurt.sizing.fit import refuse_unschedulable
@@ -101,12 +96,16 @@ async def run_file(store: Store, request: Request, observer: Observer, signals: 
                 opened = _begin(store, request, work, engine, owner)
             if main := _main_job(work, request.selected() or project.default):
                 observer.focus(main)
-            options = RunOptions(
+            driver = Driver(
+                opened,
+                store,
+                engine,
+                observer,
+                pools,
                 fail_fast=request.fail_fast,
                 use_cache=request.use_cache,
                 typed_to=main if request.has_terminal else None,
             )
-            driver = Driver(opened, store, engine, observer, options, pools)
             with signals.cancelling(driver.scheduler):
                 await driver.drive()
                 if pools:

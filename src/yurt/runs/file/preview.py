@@ -13,8 +13,7 @@ from yurt.policy.sizing.values import SizeKey
 from yurt.runs.file.perform import Request
 from yurt.runs.resume.inputs import input_bytes
 from yurt.scheduler.observer import Observer
-from yurt.scheduler.sizes import JobSizes
-from yurt.scheduler.workers import limits_for, make_worker, new_record
+from yurt.scheduler.sizes import JobSizes, limits_for, make_worker, new_record
 from yurt.sizing.fit import refuse_unschedulable
 from yurt.sizing.job_sizer import JobSizer
 from yurt.store.runs import LiveRun
