@@ -79,3 +79,8 @@ def test_a_job_that_another_yurt_purges_at_the_same_moment_counts_as_purged(tmp_
 
     with nullcontext() if is_gone else pytest.raises(api.NomadError, match="DeleteJob"):
         asyncio.run(purge_it())
+
+
+@pytest.mark.parametrize("login", ["me:hunter2", ":hunter2"])
+def test_the_address_is_shown_without_its_password(login):
+    assert api._without_login(f"http://{login}@127.0.0.1:1") == "http://127.0.0.1:1"

@@ -308,5 +308,5 @@ def _without_login(address: str) -> str:
         return address
     with suppress(ValueError):
         if (url := URL(address)).scheme in ("http", "https") and url.host:
-            return str(url.with_user(None)) if url.user else address
+            return str(url.with_user(None)) if url.user or url.password else address
     raise YurtError(f"NOMAD_ADDR is '{address}'; write it like http://127.0.0.1:4646")
