@@ -133,8 +133,6 @@ class Engine(ABC):
 
     def total_memory(self) -> int | None:
         """The memory of all the machines that workers run on."""
-        if self.connection:
-            return self.connection.total_memory()
         return self.machine.capacity.memory if self.machine else None
 
     def say_once(self, message: str) -> None:

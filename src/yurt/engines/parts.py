@@ -35,9 +35,6 @@ class Connection(Protocol):
 
     async def disconnect(self) -> None: ...
 
-    def total_memory(self) -> int:
-        """The memory of all nodes that take work."""
-
     def lose_patience(self) -> None:
         """Wait out no outage from now on, since yurt has been told to end."""
 
@@ -67,7 +64,7 @@ class Pools(Protocol):
     """Detached workers: the members of pools, and CI agents."""
 
     def refusal(self, member: MemberSpec) -> str | None:
-        """Why such a worker could be a job, but not a member."""
+        """Why a worker that could be a job cannot be a member, if so."""
 
     def most_members(self, spec: WorkerSpec, *, one_per_node: bool) -> int:
         """How many could run at once, with nothing else running. `spec` must not be refused."""

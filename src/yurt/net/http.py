@@ -1,19 +1,22 @@
 """The HTTP client under every peer's own: connections, the proxy, TLS, and failures in words."""
 
+import asyncio
+import http.client
 import logging
 import os
+import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from msgspec import Struct
 from yarl import URL
 
 from yurt.base.errors import YurtError
-from yurt.net.proxies import route_to
-from yurt.net.tunnel import TunnelConnector
+from yurt.net.proxies import Route, route_to
 
 _log = logging.getLogger(__name__)
 
@@ -85,7 +88,7 @@ class HttpClient:
         self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
         self._tunnels = None
         if is_tunnelled:
-            tunnel = TunnelConnector(self.route, limit)
+            tunnel = _TunnelConnector(self.route, limit)
             self._tunnels = aiohttp.ClientSession(connector=tunnel, timeout=timeout)
 
     async def aclose(self) -> None:
@@ -164,3 +167,28 @@ def _in_words(error: BaseException) -> str:
             return os.strerror(code)
         case cause:
             return str(cause) or "timed out"
+
+
+class _TunnelConnector(aiohttp.BaseConnector):
+    """Uses CONNECT for a WebSocket without TLS, since many proxies cannot upgrade a connection."""
+
+    def __init__(self, route: Route, limit: int) -> None:
+        super().__init__(limit=limit)
+        self._route = route
+
+    async def _create_connection(
+        self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout
+    ) -> ResponseHandler:
+        loop = asyncio.get_running_loop()
+        try:
+            tunnel = await asyncio.to_thread(self._open, req.url, timeout.sock_connect)
+        except (OSError, http.client.HTTPException) as error:
+            raise aiohttp.ClientConnectionError(str(error)) from None
+        return (await loop.create_connection(lambda: ResponseHandler(loop), sock=tunnel))[1]
+
+    def _open(self, url: URL, seconds: float | None) -> socket.socket:
+        connection = http.client.HTTPConnection(self._route.address, timeout=seconds)
+        connection.set_tunnel(url.raw_host or "", url.port, self._route.headers)
+        connection.connect()
+        tunnel: socket.socket = connection.sock
+        return tunnel

@@ -595,8 +595,7 @@ def test_a_server_restart_loses_and_repeats_nothing(cluster, work):
 def test_an_outage_that_outlasts_yurts_patience_loses_and_repeats_nothing(cluster, work):
     work.jobs(a={"run": traced(f"{GO}; echo done")}, b={"needs": "a", "run": traced()})
     impatient = (
-        "import yurt.engines.nomad.connection as c, yurt.cli.main as m\n"
-        "c.OUTAGE_SECONDS = 1; m.main()"
+        "import yurt.engines.nomad.engine as c, yurt.cli.main as m\nc.OUTAGE_SECONDS = 1; m.main()"
     )
     command = [*work.prefix, sys.executable, "-c", impatient, "run"]
     running = subprocess.Popen(

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 
 from yurt.engines.nomad import delivery
-from yurt.engines.nomad.task.execs import run_script
 from yurt.engines.nomad.task.task import Task
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
@@ -40,7 +39,9 @@ def append(driver, file):
             yield chunk
 
     script = 'echo run >>"$1"; cat >>"$1"; echo done; exit 3'
-    return asyncio.run(run_script(driver, "", "", script, [str(file)], chunks()))
+    task = Task(driver, "job", asyncio.Event())
+    task.allocation = {"ID": "a"}
+    return asyncio.run(task.shell(script, str(file), stdin=chunks()))
 
 
 def test_a_script_runs_once_with_all_its_input(tmp_path):

@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from tests.rigs.fake_nomad import NODE
-from yurt.engines.nomad.cluster.known_faults import faults_of, scaling_faults_of
-from yurt.engines.nomad.cluster.nodes import Cluster, Node, NoNode
+from yurt.engines.nomad.cluster.nodes import Node, faults_of, scaling_faults_of
+from yurt.engines.nomad.cluster.placement import Cluster, NoNode
 from yurt.model.constraints import parse_constraint
 from yurt.model.specs import WorkerSpec
 

@@ -6,7 +6,8 @@ from tests.model.test_constraints import VERDICTS
 from tests.rigs.needs import until
 from tests.rigs.nomad import Cluster as RealCluster
 from yurt.config.keys.workers import merge_json
-from yurt.engines.nomad.cluster.nodes import Cluster, Node, NoNode
+from yurt.engines.nomad.cluster.nodes import Node
+from yurt.engines.nomad.cluster.placement import Cluster, NoNode
 from yurt.model.constraints import parse_constraint
 from yurt.model.specs import WorkerSpec
 

@@ -14,10 +14,8 @@ from yurt.model.worker import Ending, Launcher, Worker
 
 # After TERM, for a compiler to remove its temporary files, and a make to return its tokens.
 _STEP_GRACE = 0.2
-_FIRST_VICTIM, _LATER_VICTIM = (
-    1000,
-    300,
-)  # Above the build tool's score, in case an outer limit is hit.
+# Both are above the build tool's OOM score, in case an outer limit is hit.
+_FIRST_VICTIM, _LATER_VICTIM = 1000, 300
 _MOST_SAMPLING = 0.05  # The share of a core that measuring a tool's many processes may take.
 
 

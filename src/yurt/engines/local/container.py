@@ -16,8 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from yurt.base.errors import Say
 from yurt.base.kernel_files import read, read_counters
 from yurt.base.units import MIB
+from yurt.engines.local.machine import LocalMachine, controllers_of
 from yurt.engines.local.runtime import ANSWER_SECONDS, Image, Runtime, reason_in
 from yurt.engines.local.supervise import Exit, Supervised
 from yurt.engines.masking import secrets_of
@@ -25,7 +27,7 @@ from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK
 from yurt.machine import subreaper, sweep
 from yurt.machine.cgroups.find import container_cgroup
 from yurt.model.secret_values import SHORTEST_SECRET
-from yurt.model.starting import StartFailed
+from yurt.model.starting import EngineOptions, StartFailed, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Inherit, OwnNetwork, Terminal, Worker
 
@@ -149,12 +151,8 @@ class Container(Supervised):
         secret = self._secret_env()
         arguments += [f"--env={key}" if key in secret else f"--env={key}={env[key]}" for key in env]
         if not worker.command:  # The caller could not remove the files of the image's own user.
-            return [
-                *arguments,
-                f"--volume={IMAGE_DATA_DIR}",
-                self._image.id,
-                *worker.entry_point_args,
-            ]
+            arguments.append(f"--volume={IMAGE_DATA_DIR}")
+            return [*arguments, self._image.id, *worker.entry_point_args]
         # In a rootless runtime, root inside is the caller outside.
         user = "0:0" if abilities.rootless else f"{os.getuid()}:{os.getgid()}"
         arguments += [f"--user={user}", f"--workdir={worker.workspace}", _mount(self._box, BOX)]
@@ -251,9 +249,8 @@ class Container(Supervised):
         for word in os.read(self._pipes[0], 4096).split():
             if word.isdigit():
                 io = read_counters(f"/proc/{self._first_pid}/io")
-                self.exited(
-                    Exit(int(word), 0, io.get("read_bytes:", 0) + io.get("write_bytes:", 0))
-                )
+                traffic = io.get("read_bytes:", 0) + io.get("write_bytes:", 0)
+                self.exited(Exit(int(word), file_traffic=traffic))
             elif not self._began_inside.done():
                 self._began_inside.set_result(None)
 
@@ -305,3 +302,48 @@ def _mount(source: Path, target: Path | str) -> str:
     if ":" in f"{source}{target}":
         return f"--mount=type=bind,source={source},target={target}"
     return f"--volume={source}:{target}"
+
+
+class LocalImages:
+    """Starts containers, with a runtime that is looked for only when one is needed."""
+
+    def __init__(self, machine: LocalMachine, options: EngineOptions, warn: Say) -> None:
+        self._machine, self._options, self._warn = machine, options, warn
+        self._runtime: Runtime | None = None
+        self._finding = asyncio.Lock()
+
+    async def runtime(self) -> Runtime:
+        async with self._finding:
+            if self._runtime is None:
+                self._runtime = await Runtime.find(self._options.runtime)
+                self._label = f"yurt.owner={self._machine.home.name}"
+                self._machine.cleanup.register(runtime=self._runtime.program, label=self._label)
+        return self._runtime
+
+    async def id_of(self, name: str) -> str:
+        runtime = await self.runtime()
+        return (await runtime.image(name, lambda _: None)).id
+
+    async def start(self, worker: Worker, name: str, waiting: Waiting) -> Container:
+        runtime, box = await self.runtime(), self._machine.home / worker.id
+        for key, controller in controllers_of(worker.spec).items():
+            if controller not in runtime.abilities.controllers:
+                self._warn(f"{key} is not enforced in images: {runtime.name} has no cgroup for it")
+        image = await runtime.image(name, waiting)
+        while True:
+            if not image.has_shell and worker.command[:1] == ("/bin/sh",):
+                raise StartFailed(
+                    f"{name} has no /bin/sh for a script; write 'run' as a list, "
+                    "with no 'dir' or 'path'"
+                )
+            container = Container(worker, box, self._options.grace, runtime, image)
+            try:
+                await container.start(self._label)
+                break
+            except NoShell:
+                image.has_shell = False
+        if worker.command and not image.has_shell:
+            self._warn(f"{name} has no /bin/sh, so its peaks are only sampled")
+        elif container.sampler_enforces:
+            self._warn(f"{runtime.name} gives no cgroup that yurt can read; memory is best effort")
+        return container

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from yurt.base.kernel_files import read
-from yurt.engines.local.images import LocalImages
+from yurt.engines.local.container import LocalImages
 from yurt.engines.local.machine import LocalMachine
 from yurt.model.starting import Finding, StartFailed
 from yurt.model.worker import Worker

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from yurt.base.errors import Say, YurtError
 from yurt.engines.base import Engine, Running
-from yurt.engines.local.exits import Exits
 from yurt.engines.local.machine import LocalMachine
-from yurt.engines.local.process import Process, SubreapedProcess
+from yurt.engines.local.process import Exits, Process, SubreapedProcess
 from yurt.engines.local.supervise import Supervised
 from yurt.machine.open_files import open_files
 from yurt.model import odd_variables
@@ -25,8 +24,8 @@ from yurt.policy.capacity.headroom import Allowance
 
 if TYPE_CHECKING:
     from yurt.engines.local.build_processes import BuildProcesses
+    from yurt.engines.local.container import LocalImages
     from yurt.engines.local.diagnostics import LocalDiagnostics
-    from yurt.engines.local.images import LocalImages
     from yurt.engines.members import Members
 
 
@@ -49,7 +48,7 @@ class LocalEngine(Engine):
 
     @cached_property
     def images(self) -> "LocalImages":  # type: ignore[override]
-        from yurt.engines.local.images import LocalImages
+        from yurt.engines.local.container import LocalImages
 
         return LocalImages(self.machine, self.options, self.say_once)
 

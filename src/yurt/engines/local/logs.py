@@ -18,7 +18,7 @@ class LogPump:
     def __init__(
         self, log: str, masker: Masker | None, keys: int | None = None, *, rotates: bool = False
     ) -> None:
-        """With `keys`, the job gets a terminal, in which what comes from there is typed."""
+        """With `keys`, the job gets a terminal, and what that descriptor gives is typed in it."""
         self._rotates = rotates
         self.problem: str | None = None
         self._path, self._masker, self._keys = log, masker, keys

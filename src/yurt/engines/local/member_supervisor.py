@@ -40,8 +40,8 @@ async def supervise(order: Order) -> Ending:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     stop = asyncio.create_task(_told_to_stop(order.folder / "stop", terminated))
     try:
-        await engine.open(order.home)
-        engine.machine.elastic_limit = order.elastic_limit
+        await engine.open(order.reservation.home)
+        engine.machine.elastic_limit = order.reservation.elastic_limit
         starting = asyncio.create_task(
             engine.start(order.worker, lambda reason: _report(order, READINESS, reason.text))
         )
@@ -116,11 +116,11 @@ async def _keep_measuring(order: Order, running: Running) -> None:
 
 async def _keep_accounting(order: Order, engine: LocalEngine, running: Running) -> None:
     """An `auto` member may outgrow its reservation, and the other yurts must know."""
-    told = None
+    home, told = order.reservation.home, None
     while order.worker.elastic:
         if told is None or abs((running.usage() or 0) - told) > max(2 * MIB, told // 50):
             with suppress(OSError):
-                write_usage(order.home, told := running.usage() or 0, engine.machine.limit_group)
+                write_usage(home, told := running.usage() or 0, engine.machine.limit_group)
         await asyncio.sleep(SAMPLE_SECONDS)
 
 

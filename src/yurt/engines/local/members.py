@@ -57,9 +57,8 @@ class Order(msgspec.Struct):
     checks: dict[str, Check]
     ports: dict[str, int]
     folder: Path
-    home: Path
+    reservation: Reservation
     locks: list[int]
-    elastic_limit: int | None
 
 
 class _RosterFiles(RosterStore):
@@ -101,9 +100,7 @@ class LocalMembers(Members):
         return [Host(_HERE, os.uname().nodename, LOOPBACK)]
 
     async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
-        self._supervisors = [
-            supervisor for supervisor in self._supervisors if supervisor.poll() is None
-        ]
+        self._supervisors = [child for child in self._supervisors if child.poll() is None]
         peers = read(f"{self.folder}/{id_prefix}/peers.digest")
         with (
             suppress(FileNotFoundError),
@@ -141,14 +138,7 @@ class LocalMembers(Members):
                 locks.append(relay.hold_session_open())
                 stack.callback(os.close, locks[-1])
             order = Order(
-                worker,
-                self._options,
-                member.checks,
-                member.ports,
-                folder,
-                reservation.home,
-                locks,
-                reservation.elastic_limit,
+                worker, self._options, member.checks, member.ports, folder, reservation, locks
             )
             (folder / "order").write_bytes(msgspec.msgpack.encode(order, enc_hook=str))
             supervisor = subprocess.Popen(
@@ -243,12 +233,9 @@ def _observe_one(folder: str, member: Member | None, peers: str) -> Observation:
     is_over = _try_lock(lock, fcntl.LOCK_SH)
     os.close(lock)
     if is_over:
-        text = read(f"{folder}/ending")
-        ending = (
-            msgspec.json.decode(text, type=Ending)
-            if text
-            else Ending(outcome=Outcome.LOST, detail="its supervisor died")
-        )
+        ending = Ending(outcome=Outcome.LOST, detail="its supervisor died")
+        if text := read(f"{folder}/ending"):
+            ending = msgspec.json.decode(text, type=Ending)
         return ended(ending, member.worker.limit if member else None)
     lack = _why_unready(folder) or _command_trouble(folder, member, READY)
     # Look for the warning first, so that an idle member is known to be idle since it was warned.
@@ -276,8 +263,8 @@ def _why_unready(folder: str) -> str | None:
 
 def _command_trouble(folder: str, member: Member | None, name: str) -> str | None:
     file = f"{folder}/signals/{name}"
-    has_command = member and name in member.checks and member.checks[name].command
-    if not (member and has_command) or os.path.exists(file):
+    check = member.checks.get(name) if member else None
+    if not (member and check and check.command) or os.path.exists(file):
         return None
     return command_fails(name, read_tail(f"{file}.out", OUTPUT_BYTES).data, member.worker.spec)
 

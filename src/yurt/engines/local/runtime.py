@@ -7,8 +7,8 @@ import os
 import shlex
 import shutil
 from collections import deque
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 from msgspec import Struct
@@ -98,13 +98,11 @@ class Runtime:
         seconds: float = ANSWER_SECONDS,
         env: dict[str, str] | None = None,
     ) -> str:
-        process = await self._spawn(arguments, asyncio.subprocess.PIPE, holding, env)
-        try:
-            output, errors = await asyncio.wait_for(process.communicate(), seconds)
-        except TimeoutError:
-            raise StartFailed(f"'{self.name} {arguments[0]}' did not answer") from None
-        finally:
-            await _end(process)
+        async with self._calling(arguments, asyncio.subprocess.PIPE, holding, env) as process:
+            try:
+                output, errors = await asyncio.wait_for(process.communicate(), seconds)
+            except TimeoutError:
+                raise StartFailed(f"'{self.name} {arguments[0]}' did not answer") from None
         log.debug("%s %s exited with %s", self.name, arguments[0], process.returncode)
         if process.returncode:
             raise StartFailed(reason_in((errors or output).decode(errors="replace")))
@@ -129,28 +127,26 @@ class Runtime:
 
     async def _pull(self, name: str, waiting: Waiting) -> None:
         waiting(startup.pulling(name))
-        process = await self._spawn(("pull", name), stderr=asyncio.subprocess.STDOUT)
-        assert process.stdout
         lines = deque[str](maxlen=5)
-        try:
+        async with self._calling(("pull", name), stderr=asyncio.subprocess.STDOUT) as process:
+            assert process.stdout
             async for line in process.stdout:
                 lines.append(line.decode(errors="replace").strip())
                 waiting(startup.pulling(name, lines[-1][:80]))
             await process.wait()
-        finally:
-            await _end(process)
         if process.returncode:
             raise StartFailed(f"cannot pull {name}: " + reason_in("\n".join(lines)))
 
-    async def _spawn(
+    @asynccontextmanager
+    async def _calling(
         self,
         arguments: tuple[str, ...],
         stderr: int,
         holding: Sequence[int] = (),
         env: dict[str, str] | None = None,
-    ) -> asyncio.subprocess.Process:
+    ) -> AsyncIterator[asyncio.subprocess.Process]:
         log.debug("calling %s %s", self.name, without_secrets(arguments))
-        return await asyncio.create_subprocess_exec(
+        process = await asyncio.create_subprocess_exec(
             self.program,
             *arguments,
             stdin=asyncio.subprocess.DEVNULL,
@@ -160,13 +156,13 @@ class Runtime:
             env=os.environ | env if env else None,
             start_new_session=True,
         )
-
-
-async def _end(process: asyncio.subprocess.Process) -> None:
-    if process.returncode is None:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
+        try:
+            yield process
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
 
 
 def without_secrets(arguments: Sequence[str]) -> str:

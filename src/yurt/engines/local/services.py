@@ -69,9 +69,9 @@ class _Service:
     async def start(self, start: Start, addresses: dict[str, str], waiting: Waiting) -> None:
         worker, spec = self.worker, self.spec
         env = services.own_variables(self._inner) | ({} if spec.has_own_network else addresses)
-        env |= {"YURT_DATA_DIR": str(self.data) if spec.command else IMAGE_DATA_DIR}
+        env["YURT_DATA_DIR"] = str(self.data) if spec.command else IMAGE_DATA_DIR
         if spec.command:
-            env |= {"YURT_READY_FILE": str(self.folder / "ready")}
+            env["YURT_READY_FILE"] = str(self.folder / "ready")
         published = {port: self._inner[name] for name, port in self.ports.items()}
         network = OwnNetwork(published) if spec.has_own_network else NodeNetwork()
         command = worker.command
@@ -126,11 +126,8 @@ class _Service:
         port, pids = self._inner[check.port], self.running.own_pids() if self.running else []
         if self.spec.has_own_network and pids and not ports.is_open_to_others(pids[0], port):
             return services.not_listening(self.spec, check.port)
-        found = await ports.trouble_with(
-            self.ports[check.port],
-            check.path,
-            is_proxied=self.spec.has_own_network and not pids,
-        )
+        is_proxied = self.spec.has_own_network and not pids
+        found = await ports.trouble_with(self.ports[check.port], check.path, is_proxied=is_proxied)
         return found and f"port {check.port} ({port}) {found}"
 
     def stop(self, *, at_once: bool) -> None:
@@ -152,9 +149,8 @@ class WithServices(Running):
             addresses = await self._start_services(start, waiting)
             if unready := await self._await_ready(waiting):
                 raise ServiceFailed(await self._conclude(None, unready))
-            self._job = await start(
-                replace(self._worker, env=self._worker.env | addresses), waiting
-            )
+            job = replace(self._worker, env=self._worker.env | addresses)
+            self._job = await start(job, waiting)
         except ServiceFailed:
             raise
         except BaseException:

@@ -221,8 +221,8 @@ class Supervised(Running):
         self._began += paused
         self._kill_at = self._kill_at and self._kill_at + paused
         # The shell's `fg` has woken those that are in yurt's own group.
-        woken = {pid for pid in self.pids() if procfs.group_of(pid) == os.getpgrp()}
-        asleep = [pid for pid in self.pids() if pid not in woken or procfs.is_stopped(pid)]
+        own, pids = os.getpgrp(), self.pids()
+        asleep = [pid for pid in pids if procfs.group_of(pid) != own or procfs.is_stopped(pid)]
         send(asleep, signal.SIGCONT)
 
     def _terminate(self, pids: list[int]) -> None:
@@ -270,11 +270,11 @@ class Supervised(Running):
             self._timer.cancel()
         ending = self._judge(result)
         if not self.clear_if_vacant():
+            if self._log:
+                self._log.follow()
             if self.worker.is_job and ending.outcome in (Outcome.OK, Outcome.EXIT) and self.pids():
                 left = await self._linger()
-                ending = self._judge(
-                    result
-                )  # Lingering processes may have run out of memory since.
+                ending = self._judge(result)  # What lingered may have run out of memory since.
                 ending.left_behind = left or None
             await self._end_stragglers(at_once=ending.outcome in (Outcome.OOM, Outcome.EVICTED))
         if os.access(self._code_file, os.F_OK):
@@ -287,9 +287,7 @@ class Supervised(Running):
 
     def _judge(self, result: Exit) -> Ending:
         cgroup = self.cgroup
-        outcome = self._verdict or self._memory_kill()
-        if not outcome:
-            outcome = _OUTCOMES.get(result.code, Outcome.EXIT)
+        outcome = self._verdict or self._memory_kill() or _OUTCOMES.get(result.code, Outcome.EXIT)
         if outcome is Outcome.EXIT and cgroup and cgroup.refused_a_fork():
             self._detail = "it ran out of processes; raise TasksMax or pids.max"
             if most := self.worker.spec.pids_max:
@@ -327,8 +325,6 @@ class Supervised(Running):
 
     async def _linger(self) -> list[str]:
         """Wait for what the command left running, such as `>(gzip)`. Name those that go on."""
-        if self._log:
-            self._log.follow()
         pause, give_up = 0.001, self.elapsed + LINGER_SECONDS
         while (pids := self.pids()) and self.elapsed < give_up and self._kill_at is None:
             await asyncio.sleep(pause)
@@ -336,8 +332,6 @@ class Supervised(Running):
         return procfs.names(pids)
 
     async def _end_stragglers(self, *, at_once: bool) -> None:
-        if self._log:
-            self._log.follow()
         pause, give_up = 0.001, time.monotonic() + self._grace + UNKILLABLE_SECONDS
         while (pids := self.pids()) and time.monotonic() < give_up:
             if at_once or (self._kill_at is not None and time.monotonic() >= self._kill_at):

@@ -1,10 +1,12 @@
-"""Starts a run's attempts, each in a warm task or a fresh one, and removes the tasks."""
+"""Starts a run's attempts in warm or fresh tasks, finds those of a dead yurt, and removes tasks."""
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -15,23 +17,23 @@ from msgspec.structs import replace
 from yurt.base.errors import Say, YurtError
 from yurt.engines.base import Running
 from yurt.engines.nomad import render
-from yurt.engines.nomad.cluster.known_faults import faults_of
-from yurt.engines.nomad.cluster.nodes import Placement
-from yurt.engines.nomad.delivery import CannotReuse, Delivery
+from yurt.engines.nomad.cluster.nodes import faults_of
+from yurt.engines.nomad.cluster.placement import Placement
+from yurt.engines.nomad.delivery import CannotReuse, Delivery, forbidden
 from yurt.engines.nomad.exclusion import Exclusions, blocker_of
 from yurt.engines.nomad.files.shipping import Shipping
-from yurt.engines.nomad.recovery import held_attempt
 from yurt.engines.nomad.running import NomadRunning
 from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.task.job_query import JobQuery
-from yurt.engines.nomad.task.placing import await_start
-from yurt.engines.nomad.task.task import Task, job_ids
+from yurt.engines.nomad.task import evidence
+from yurt.engines.nomad.task.placing import JobQuery, await_start
+from yurt.engines.nomad.task.task import DATA, HOME, Task, job_ids
 from yurt.engines.nomad.warm import WarmWorkers
 from yurt.model.reasons import startup
 from yurt.model.specs import WorkerSpec
 from yurt.model.starting import StartFailed, Waiting
 from yurt.model.worker import Ending, Worker
-from yurt.net.nomad.api import Api, Unreachable
+from yurt.net.nomad import deadlines
+from yurt.net.nomad.api import Api, NomadError, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -102,9 +104,8 @@ class Attempts:
 
         def give_back(ending: Ending, is_clean: bool) -> None:
             seconds = ending.seconds or 0.0
-            self._warm.give_back(
-                warm, seconds, time.monotonic() - taken - seconds, is_clean=is_clean
-            )
+            overhead = time.monotonic() - taken - seconds
+            self._warm.give_back(warm, seconds, overhead, is_clean=is_clean)
 
         try:
             with _on_failure(lambda: self._warm.retire(warm)):
@@ -153,7 +154,7 @@ class Attempts:
 
         async def search(task: Task) -> None:
             async with searches:
-                held = await held_attempt(task, wanted)
+                held = await _held_attempt(task, wanted)
             if held:
                 self._found[held[0]] = task, held[1]
 
@@ -236,3 +237,57 @@ def _on_failure(release: Callable[[], None]) -> Iterator[None]:
     except (StartFailed, CannotReuse, YurtError, asyncio.CancelledError):
         release()
         raise
+
+
+async def _held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float] | None:
+    """The id of the attempt in a task, and the seconds since it began. No other will begin."""
+    await task.refresh()
+    deadline = time.monotonic() + deadlines.WORK_SECONDS
+    while allocation := task.allocation:
+        try:
+            if allocation["ClientStatus"] == "pending" and not await _was_reached(task):
+                return None
+            if not (name := await _find_box(task, wanted)):
+                return None
+            began = datetime.fromisoformat((await task.files())["pack"]["ModTime"])
+            return name, max(0.0, time.time() - began.timestamp())
+        except KeyError:  # The job's folder was emptied.
+            return None
+        except (Unreachable, NomadError) as error:
+            if isinstance(error, NomadError) and error.status == 403:
+                raise forbidden(task, has_image=False) from None
+            if isinstance(error, NomadError) and error.is_missing_file:
+                return None
+            if evidence.is_over(allocation):
+                break
+            if time.monotonic() > deadline:
+                raise
+        finally:
+            task.close_session()
+        await task.pause(1)
+        await task.refresh()
+    return None
+
+
+async def _was_reached(task: Task) -> bool:
+    """A task can be given a job before the servers know that it runs."""
+    try:
+        return "shells" in await task.files(DATA)
+    except NomadError as error:
+        # A server that has just started also answers 404, for a node that has yet to reconnect.
+        if re.search("no such file|unknown alloc", error.text, re.IGNORECASE):
+            return False
+        raise
+
+
+async def _find_box(task: Task, wanted: Collection[str]) -> str | None:
+    if evidence.is_over(task.allocation):
+        names = list(await task.files(HOME))
+    else:
+        status, output = await task.session().run("seal", is_last=True)
+        if status:
+            raise Unreachable(output)
+        names = [output]
+    if name := next((name for name in names if name in wanted), None):
+        task.assign(name)
+    return name

@@ -1,35 +1,68 @@
-"""The Nomad engine."""
+"""The Nomad engine, and its optional parts: the connection, pools and diagnostics."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from yurt.base.errors import InputError, Say
+from yurt.base.units import counted, format_size
 from yurt.config.keys.nomad_keys import obstacle
 from yurt.engines.base import Engine, Running
 from yurt.engines.members import Members, fitting
 from yurt.engines.nomad import render
 from yurt.engines.nomad.attempts import Attempts
-from yurt.engines.nomad.cluster.nodes import NoNode, Placement
-from yurt.engines.nomad.connection import NomadConnection
-from yurt.engines.nomad.diagnostics import NomadDiagnostics
+from yurt.engines.nomad.cluster.nodes import faults_of, scaling_faults_of
+from yurt.engines.nomad.cluster.placement import Cluster, NoNode, Placement
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.progress import sparingly
 from yurt.engines.nomad.task import registry
-from yurt.engines.nomad.task.task import purge_all
+from yurt.engines.nomad.task.task import job_ids, purge_all
 from yurt.model.resources import Resources
 from yurt.model.specs import MemberSpec, WorkerSpec
-from yurt.model.starting import EngineOptions, Waiting
+from yurt.model.starting import EngineOptions, Finding, Waiting
 from yurt.model.worker import Worker
+from yurt.net.nomad.api import OUTAGE_SECONDS, Api
+
+
+class _Connection:
+    def __init__(self, say: Say) -> None:
+        self._say = say
+        self._is_connected = False
+        #: The workers of this process, once its engine is open.
+        self.attempts: Attempts | None = None
+
+    @property
+    def name(self) -> str:
+        return self.api.settings
+
+    async def connect(self) -> None:
+        self.api, self._is_connected = Api(self._say), True
+        self.api.patience = 2
+        self.cluster = await Cluster.fetch(self.api)
+        self.api.patience = OUTAGE_SECONDS
+
+    async def disconnect(self) -> None:
+        if self._is_connected:
+            await self.api.close()
+
+    def lose_patience(self) -> None:
+        self.api.lose_patience()
+
+    async def tidy(self) -> None:
+        if self.attempts:
+            await self.attempts.tidy()
+
+    async def has_workers(self, prefix: str) -> bool:
+        return bool(await job_ids(self.api, prefix))
 
 
 class NomadEngine(Engine):
-    connection: NomadConnection
+    connection: _Connection
 
     def __init__(self, options: EngineOptions, say: Say) -> None:
         super().__init__(options, say)
-        self.connection = NomadConnection(say)
-        self.pools = _NomadPools(self.connection, options.grace)
-        self.diagnostics = NomadDiagnostics(self.connection, options.grace)
+        self.connection = _Connection(say)
+        self.pools = _Pools(self.connection, options.grace)
+        self.diagnostics = _Diagnostics(self.connection, options.grace)
         self._placements: dict[int, tuple[WorkerSpec, Placement]] = {}
 
     @property
@@ -38,6 +71,9 @@ class NomadEngine(Engine):
 
     def largest(self, spec: WorkerSpec) -> Resources:
         return self._placement(spec).largest
+
+    def total_memory(self) -> int:
+        return sum(node.memory for node in self.connection.cluster.nodes if node.takes_work)
 
     def _placement(self, spec: WorkerSpec) -> Placement:
         # A run caches placements, so that a job's limits stay the same. A server, whose engine is
@@ -89,8 +125,8 @@ class NomadEngine(Engine):
             await self.connection.attempts.close()
 
 
-class _NomadPools:
-    def __init__(self, connection: NomadConnection, grace: float) -> None:
+class _Pools:
+    def __init__(self, connection: _Connection, grace: float) -> None:
         self._connection, self._grace = connection, grace
 
     def refusal(self, member: MemberSpec) -> str | None:
@@ -111,3 +147,40 @@ class _NomadPools:
 
     def members(self, folder: Path) -> Members:
         return NomadMembers(folder, self._connection.api, self._connection.cluster, self._grace)
+
+
+class _Diagnostics:
+    def __init__(self, connection: _Connection, grace: float) -> None:
+        self._connection, self._grace = connection, grace
+
+    def preview(self, worker: Worker) -> object:
+        job = render.render(worker, self._connection.cluster.place(worker.spec), self._grace)
+        return {"Job": render.secrets_apart(job, worker)[0]}
+
+    async def examine(self) -> list[Finding]:
+        api, nodes = self._connection.api, self._connection.cluster.nodes
+        findings = [Finding("nomad", True, f"{api.address}, namespace {api.namespace}")]
+        if not nodes:
+            return [*findings, Finding("nodes", False, "none is up", "start a Nomad client")]
+        largest = format_size(max(node.memory for node in nodes))
+        text = f"{counted(len(nodes), 'node')}, the largest with {largest}"
+        findings.append(Finding("nodes", True, text))
+        for topic, drivers in (("commands", ("raw_exec", "exec")), ("images", ("docker",))):
+            counts = {name: sum(name in node.drivers for node in nodes) for name in drivers}
+            text = ", ".join(
+                f"{name} on {counted(count, 'node')}" for name, count in counts.items() if count
+            )
+            fix = None if text else f"enable the {' or '.join(drivers)} driver on a client"
+            findings.append(Finding(topic, bool(text), text or "no node can run them", fix))
+        for node in nodes:
+            faults = [fault for driver in sorted(node.drivers) for fault in faults_of(node, driver)]
+            for fault in dict.fromkeys(faults + scaling_faults_of(node)):
+                findings.append(Finding("node", False, fault))
+        if self._connection.cluster.oversubscribes:
+            findings.append(Finding("auto", True, "jobs may exceed their reservation"))
+        else:
+            fix = "nomad operator scheduler set-config -memory-oversubscription=true"
+            findings.append(
+                Finding("auto", False, "a reservation is a hard limit, doubled when it is hit", fix)
+            )
+        return findings

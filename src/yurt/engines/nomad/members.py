@@ -12,10 +12,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.engines import rotation
-from yurt.engines.checks import LIVE, READY
+from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
-from yurt.engines.nomad import launch, member_health, render
-from yurt.engines.nomad.cluster.nodes import Cluster, NoNode
+from yurt.engines.nomad import launch, render
+from yurt.engines.nomad.cluster.placement import Cluster, NoNode
 from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
 from yurt.engines.nomad.files.shipping import Shipping
@@ -23,16 +23,17 @@ from yurt.engines.nomad.pool_storage import NodeLogs, RosterVariables
 from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence, registry
-from yurt.engines.nomad.task.task import Task, deregister, purge, purge_all
+from yurt.engines.nomad.task.task import Listing, Task, deregister, purge, purge_all
 from yurt.engines.services import ServiceFailed
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
 from yurt.model.specs import MemberSpec, WorkerSpec
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending
 from yurt.net.nomad import deadlines
 from yurt.net.nomad.api import Api, NomadError, Unreachable
+from yurt.net.nomad.stats import stats_of
 
 log = logging.getLogger(__name__)
 
@@ -96,10 +97,8 @@ class NomadMembers(Members):
             if job["Stop"] or not task.exists:
                 return ended(Ending(outcome=Outcome.LOST, detail="its Nomad job was stopped"), None)
             evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations") or []
-            reason, lacks_room = (
-                evidence.why_unplaced(evaluations),
-                evidence.lacks_room(evaluations),
-            )
+            reason = evidence.why_unplaced(evaluations)
+            lacks_room = evidence.lacks_room(evaluations)
             note = reason.text if reason else None
             return Observation(stage=Stage.PLACING, note=note, lacks_room=lacks_room)
         if evidence.is_over(allocation):
@@ -123,11 +122,10 @@ class NomadMembers(Members):
             is_ending = "status" in files
             troubles = {READY: "ending"} if is_ending else {}
             if member and not is_ending:
-                troubles = await member_health.troubles(task, member, files)
+                troubles = await _troubles(task, member, files)
         except (Unreachable, NomadError) as error:
-            return Observation(
-                stage=Stage.PLACING, node=node, note=f"its node does not answer: {error}"
-            )
+            note = f"its node does not answer: {error}"
+            return Observation(stage=Stage.PLACING, node=node, note=note)
         digests = (name.removeprefix("peers-") for name in files if name.startswith("peers-"))
         return Observation(
             stage=Stage.RUNNING,
@@ -155,7 +153,21 @@ class NomadMembers(Members):
         return evidence.ending_without_result(task.allocation, began=has_run)
 
     async def load_of(self, worker_id: str) -> Load | str:
-        return await member_health.load_of(self._task(worker_id))
+        """Go by the wrapper's count, since Nomad's misses short processes."""
+        task = self._task(worker_id)
+        if not task.allocation or task.allocation["ClientStatus"] != "running":
+            return "it is not running"
+        cores = memory = None
+        with suppress(Unreachable, NomadError, ValueError):
+            text = await task.text("load", await task.files())
+            used, elapsed, memory = map(int, text.split()[:3])
+            cores = max(0, used) / max(1, elapsed)
+        if cores is not None and memory:
+            return Load(cores, memory)
+        # Only Nomad can measure a member whose wrapper cannot see its own cgroup.
+        if isinstance(stats := await stats_of(task.api, task.allocation), str):
+            return stats
+        return Load(stats.cores if cores is None else cores, stats.memory)
 
     async def prepare(self, member: Member) -> None:
         try:
@@ -166,21 +178,19 @@ class NomadMembers(Members):
             self._refuse(member, error)
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
+        worker_id = member.worker.id
         if not member.worker.services:
-            # A launch that hangs must not hold up the pool. The next pass tries it again.
+            # A launch that hangs must not hold up the pool. The next pass tries it again and allows
+            # longer, since many files or a slow link may really take that long.
+            self._tries[worker_id] += 1
             with suppress(Unreachable, TimeoutError):
-                async with asyncio.timeout(self._patience_for(member.worker)):
+                async with asyncio.timeout(deadlines.ANSWER_SECONDS * 2 ** self._tries[worker_id]):
                     await self._launch(member)
-        elif not (launching := self._launching.get(member.worker.id)):
+        elif not (launching := self._launching.get(worker_id)):
             # Services may take minutes to get ready, and the caller has other members.
-            self._launching[member.worker.id] = asyncio.create_task(self._launch(member))
+            self._launching[worker_id] = asyncio.create_task(self._launch(member))
         elif launching.done():
-            self._launching.pop(member.worker.id).result()
-
-    def _patience_for(self, worker: Worker) -> float:
-        """Allow longer each time, since many files or a slow link may really take that long."""
-        self._tries[worker.id] += 1
-        return float(deadlines.ANSWER_SECONDS * 2 ** self._tries[worker.id])
+            self._launching.pop(worker_id).result()
 
     async def _launch(self, member: Member) -> None:
         task = self._task(member.worker.id)
@@ -290,3 +300,31 @@ class NomadMembers(Members):
         if job_id not in self._tasks:
             self._tasks[job_id] = Task(self._api, job_id, asyncio.Event()), None
         return self._tasks[job_id][0]
+
+
+async def _troubles(task: Task, member: Member, files: Listing) -> dict[str, str]:
+    """Why each failing check fails, by its name."""
+    assert task.allocation
+    found, results = {}, []
+    if any(check.port for check in member.checks.values()):
+        path = f"/v1/client/allocation/{task.allocation['ID']}/checks"
+        results = list((await task.api.send_once("GET", path) or {}).values())
+    for name, check in member.checks.items():
+        if check.port:
+            # A check that the user added under `nomad` counts towards readiness.
+            own = [result for result in results if (result["Check"] == LIVE) == (name == LIVE)]
+            failing = [_said(result) for result in own if result["Status"] != "success"]
+            if failing or not own:
+                found[name] = f"its check on port {check.port} fails: {''.join(failing)}"
+        elif name not in files:
+            output = bytearray()
+            with suppress(Unreachable, KeyError):  # The file may be rewritten meanwhile.
+                end = files[file := f"{name}.out"]["Size"]
+                await task.copy(file, max(0, end - OUTPUT_BYTES), end, output.extend)
+            found[name] = command_fails(name, bytes(output), member.worker.spec)
+    return found
+
+
+def _said(result: dict[str, Any]) -> str:
+    status = f"it answers {code}: " if (code := result.get("StatusCode")) else ""
+    return status + "".join(filter(str.isprintable, " ".join(result["Output"].split())))[:200]

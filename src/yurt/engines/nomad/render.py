@@ -9,16 +9,11 @@ from yurt.config.keys.nomad_keys import TASK
 from yurt.config.keys.workers import merge_json
 from yurt.engines.checks import ANSWER_SECONDS
 from yurt.engines.members import Member
-from yurt.engines.nomad.cluster.nodes import Placement, node_pool
+from yurt.engines.nomad.cluster.placement import Placement, node_pool
 from yurt.engines.nomad.exclusion import META_KEY
 from yurt.engines.nomad.launch import data_path
-from yurt.engines.nomad.render_task import SECOND, render_task
-from yurt.engines.nomad.service_tasks import add_services, entry_point_secrets
-from yurt.engines.nomad.task.registry import (
-    has_written_password,
-    unpassed_variable,
-    without_secrets,
-)
+from yurt.engines.nomad.render_tasks import SECOND, add_services, entry_point_secrets, render_task
+from yurt.engines.nomad.task import registry
 from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.model.constraints import Constraint
 from yurt.model.specs import WorkerSpec
@@ -44,9 +39,9 @@ def lost_guarantees(spec: WorkerSpec, driver: str) -> list[str]:
     match canonical(spec.nomad):
         case {"TaskGroups": [{"Tasks": [{"Resources": {"MemoryMB": _}}, *_]}, *_]}:
             found.append("MemoryMB under 'nomad' replaces every size that yurt sets; use 'memory'")
-    if name := unpassed_variable(spec):
+    if name := registry.unpassed_variable(spec):
         found.append(f"a registry's login has ${{{name}}}, which is not under pass_env")
-    if has_written_password(spec):
+    if registry.has_written_password(spec):
         found.append(
             "a registry's password is kept in the file, or with the run if it came by --var; "
             "write it as ${NAME}, and list NAME under pass_env"
@@ -83,7 +78,7 @@ def render(
 
 def secrets_apart(job: dict[str, Any], worker: Worker) -> tuple[dict[str, Any], dict[str, str]]:
     """The job as it is submitted, and the secrets that Nomad is to keep for it."""
-    return without_secrets(job, worker.spec, entry_point_secrets(worker))
+    return registry.without_secrets(job, worker.spec, entry_point_secrets(worker))
 
 
 def render_member(member: Member, placement: Placement, grace: float) -> dict[str, Any]:
@@ -135,7 +130,8 @@ def _data_opener(task: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_folders(job: dict[str, Any], worker: Worker) -> dict[str, Any]:
-    group = (job := copy.deepcopy(job) if worker.files.folders else job)["TaskGroups"][0]
+    job = copy.deepcopy(job) if worker.files.folders else job
+    group = job["TaskGroups"][0]
     task = group["Tasks"][0]
     for variable, folder in worker.files.folders.items():
         name, place = variable.lower(), None

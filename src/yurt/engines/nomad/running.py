@@ -73,10 +73,8 @@ class NomadRunning(Running):
         self._grace, self._release = grace, release
         self._began = time.monotonic() - elapsed
         self._log = Path(worker.log) if worker.log else None
-        self._copied = {
-            "log": self._log.stat().st_size if self._log and self._log.exists() else 0,
-            "err": 0,
-        }
+        logged = self._log.stat().st_size if self._log and self._log.exists() else 0
+        self._copied = {"log": logged, "err": 0}
         self._masker = masker_for(worker.spec) if self._log else None
         self._stopped_as = Outcome.CANCELLED
         self._give_up_at: float | None = None
@@ -247,8 +245,9 @@ class NomadRunning(Running):
 
     async def _write(self, name: str, data: bytes) -> None:
         spec = self._worker.spec
-        if _NO_GIT in data and spec.transfer and spec.git is None:
-            self._lacks_git = self._lacks_git or _is_in_checkout(self._worker.workspace)
+        if _NO_GIT in data and spec.transfer and spec.git is None and not self._lacks_git:
+            folders = self._worker.workspace, *self._worker.workspace.parents
+            self._lacks_git = any((folder / ".git").exists() for folder in folders)
         self._copied[name] += len(data)
         if not isinstance(io := self._worker.io, Inherit):
             self._append_to_log(self._masker.feed(data) if self._masker else data)
@@ -290,7 +289,9 @@ class NomadRunning(Running):
                 ending = _without_outputs(ending, str(error))
         with self._shipping.temporary_file() as archive:
             if result["packed"]:
-                await self._fetch_outputs(archive, files.get("outputs", {}).get("Size", 0))
+                size = files.get("outputs", {}).get("Size", 0)
+                progress = Progress(startup.fetching_outputs, size, self._waiting)
+                await task.copy("outputs", 0, size, lambda data: progress.add(archive.write(data)))
             elif ending.outcome is Outcome.OK and worker.files.outputs and worker.spec.transfer:
                 if result.get("evicted"):
                     return Ending(outcome=Outcome.EVICTED, detail="Nomad stopped it as it ended")
@@ -314,10 +315,6 @@ class NomadRunning(Running):
         while not evidence.tells_why_stopped(self._task.allocation) and time.monotonic() < deadline:
             await self._task.pause(FIRST_POLL * 2)
             await self._task.refresh()
-
-    async def _fetch_outputs(self, archive: IO[bytes], size: int) -> None:
-        progress = Progress(startup.fetching_outputs, size, self._waiting)
-        await self._task.copy("outputs", 0, size, lambda data: progress.add(archive.write(data)))
 
     async def _bring_back(
         self, ending: Ending, archive: IO[bytes], files: Collection[str]
@@ -365,10 +362,6 @@ def _without_reader(ending: Ending, error: OSError) -> Ending:
         ending.exit_code = ending.exit_code or 1
         ending.detail = f"its output could not be written: {error.strerror or error}"
     return ending
-
-
-def _is_in_checkout(workspace: Path) -> bool:
-    return any((folder / ".git").exists() for folder in (workspace, *workspace.parents))
 
 
 def _without_outputs(ending: Ending, reason: str) -> Ending:

@@ -17,8 +17,7 @@ from yurt.engines import services
 from yurt.engines.checks import last_line, probing_script, service_probe, with_probes
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad import launch
-from yurt.engines.nomad.render_task import KILL_MARGIN, wrapper_arguments
-from yurt.engines.nomad.service_tasks import port_labels, task_name
+from yurt.engines.nomad.render_tasks import KILL_MARGIN, port_labels, task_name, wrapper_arguments
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.scripts import script
 from yurt.engines.nomad.task.task import DATA, Listing, Task
@@ -262,7 +261,7 @@ class _Service:
 
 
 class Services:
-    """All of a worker's services, of which it may have none."""
+    """A worker's services. With none, every method does nothing."""
 
     def __init__(self, task: Task, worker: Worker, grace: float) -> None:
         self._task, self._grace = task, grace
@@ -340,9 +339,8 @@ class Services:
             while not (ending := await service.ending()):
                 state = evidence.state_of(task.allocation, service.task_name).get("State")
                 # A short job may end before the servers have heard that its services run.
-                is_gone = state == "dead" or (
-                    state != "running" and evidence.is_over(task.allocation)
-                )
+                has_ended = state != "running" and evidence.is_over(task.allocation)
+                is_gone = state == "dead" or has_ended
                 if not service.is_watched or is_gone or time.monotonic() > deadline:
                     ending = await service.ending_unseen()
                     break

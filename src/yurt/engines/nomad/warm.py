@@ -159,9 +159,8 @@ class WarmWorkers:
         fill = reuse.fill_to_go_on(group.recent, is_room_short=self._has_lacked_room)
         # The task that was used last is the likeliest to hold what a dependent needs.
         for warm in sorted(group.idle, key=lambda w: (w.task.jobs_given > 0, w.since))[::-1]:
-            if waiter := _pop_waiter(
-                group, warm, fill if warm.task.jobs_given else reuse.LEAST_FILL
-            ):
+            least_fill = fill if warm.task.jobs_given else reuse.LEAST_FILL
+            if waiter := _pop_waiter(group, warm, least_fill):
                 group.idle.remove(warm)
                 group.busy.append(warm)
                 warm.since = None

@@ -1,17 +1,29 @@
-"""The cluster's nodes, and which of them could ever take a worker."""
+"""A node, and the faults of Nomad that its version and attributes give away."""
 
-import asyncio
 from typing import Any, Self
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from yurt.base.units import MIB, format_size
-from yurt.config.keys.nomad_fields import canonical
-from yurt.engines.nomad.cluster.requirements import DeviceGroup, Requirement, requirements_in
-from yurt.model.resources import Resources
-from yurt.model.specs import WorkerSpec
-from yurt.net.nomad.api import Api, NomadError
+from yurt.base.units import MIB
+from yurt.model.versions import parse_version
+
+_Release = tuple[int, ...]
+_CGROUPS = "attr.os.cgroups.version"  # Since 1.7, and only where the agent may use them.
+
+
+class DeviceGroup(Struct, frozen=True):
+    """A node's devices of one model."""
+
+    vendor: str
+    type: str
+    model: str
+    count: int
+
+    def is_called(self, name: str) -> bool:
+        """Match TYPE, VENDOR/TYPE or VENDOR/TYPE/MODEL."""
+        parts = name.split("/", 2) if "/" in name else ["", name]
+        own = self.vendor, self.type, self.model
+        return all(part in ("", actual) for part, actual in zip(parts, own, strict=False))
 
 
 class Node(Struct, frozen=True, kw_only=True):
@@ -82,118 +94,65 @@ class Node(Struct, frozen=True, kw_only=True):
         )
 
 
-class NoNode(Exception):
-    """No node could ever take the worker. The message says why."""
+def faults_of(node: Node, driver: str) -> list[str]:
+    """Warnings for jobs that use `driver` on the node."""
+    if not (release := _release(node)):
+        return []
+    found = []
+    if release < (1, 8):
+        found.append("yurt needs 1.8 or later, so jobs may fail there; upgrade it")
+    if driver == "docker" and release == (1, 9, 0):
+        found.append("exec into a container hangs, so jobs in an image hang; upgrade to 1.9.1")
+    # Docker sets its own limits, and the exec driver does not start without cgroups.
+    if driver == "raw_exec" and release < (1, 7):
+        found.append("raw_exec sets no memory limit, so no job there is 'oom'; upgrade it")
+    elif driver == "raw_exec" and _CGROUPS not in node.attributes:
+        found.append(
+            "its agent has no cgroups, so a job there has no memory limit; run the agent as root"
+        )
+        if _lacks_fix(release, (1, 10, 4), (1, 9, 12)):
+            found.append(
+                "exec into raw_exec crashes under an agent that is not root, so jobs cannot start "
+                "there; upgrade to 1.10.4"
+            )
+    return _naming(node, found)
 
 
-class Placement(Struct, frozen=True):
-    driver: str
-    nodes: list[Node]
-    service_drivers: dict[str, str] = {}
-
-    @property
-    def mhz_per_core(self) -> int:
-        return min(node.mhz_per_core for node in self.nodes)
-
-    @property
-    def largest(self) -> Resources:
-        cores = max(node.mhz for node in self.nodes) * 1000 // self.mhz_per_core / 1000
-        return Resources.of(cores, max(node.memory for node in self.nodes))
-
-
-class Cluster(Struct):
-    """The nodes as last fetched, shared by the engine and its members."""
-
-    nodes: list[Node]
-    oversubscribes: bool
-
-    @classmethod
-    async def fetch(cls, api: Api) -> Self:
-        try:
-            config = await api.get("/v1/operator/scheduler/configuration") or {}
-        except NomadError:  # The token need not allow reading the scheduler's settings.
-            config = {}
-        oversubscribes = config.get("SchedulerConfig", {}).get("MemoryOversubscriptionEnabled")
-        cluster = cls([], bool(oversubscribes))
-        await cluster.refresh(api)
-        return cluster
-
-    async def refresh(self, api: Api) -> None:
-        """Fetch the nodes that have changed. A run's jobs keep the placements they began with."""
-        if (stubs := await api.get("/v1/nodes")) is None:
-            raise NomadError(404, "not found; is NOMAD_ADDR right?", "GET /v1/nodes")
-        up = {stub["ID"]: stub["ModifyIndex"] for stub in stubs if stub["Status"] != "down"}
-        same = {node.id: node for node in self.nodes if up.get(node.id) == node.version}
-        changed = await asyncio.gather(*(api.get(f"/v1/node/{key}") for key in up.keys() - same))
-        nodes = [*same.values(), *(Node.parse(raw) for raw in changed if raw)]
-        self.nodes = sorted(nodes, key=lambda node: node.name)
-
-    def place(self, spec: WorkerSpec) -> Placement:
-        nodes, service_drivers = self.matching(spec), {}
-        for name, service in spec.services.items():
-            wanted = _drivers_for(replace(service.worker, transfer=spec.transfer))
-            found = (driver for driver in wanted if any(driver in node.drivers for node in nodes))
-            if not (driver := next(found, None)):
-                raise NoNode(
-                    f"no node has the {' or '.join(wanted)} driver, for its service {name}"
-                )
-            nodes = [node for node in nodes if driver in node.drivers]
-            service_drivers[name] = driver
-        drivers = _drivers_for(spec)
-        offers = [
-            Placement(name, [node for node in nodes if name in node.drivers]) for name in drivers
-        ]
-        if not (offers := [offer for offer in offers if offer.nodes]):
-            is_narrowed = spec.constraints or len(nodes) < len(self._linux_nodes(spec))
-            which = "node that meets its constraints" if is_narrowed else "node"
-            raise NoNode(f"no {which} has the {' or '.join(drivers)} driver")
-        problems = []
-        for offer in offers:
-            large_enough = [node for node in offer.nodes if node.memory >= (spec.declared or 0)]
-            if not large_enough:
-                sizes = format_size(spec.declared or 0), format_size(offer.largest.memory)
-                problems.append(
-                    "it asks for {} of memory, and the largest node has {}".format(*sizes)
-                )
-            elif spec.cpu > (cores := Placement(offer.driver, large_enough).largest.cpu):
-                problems.append(f"it asks for {spec.cpu:g} CPU, and the largest node has {cores:g}")
-            else:
-                return Placement(offer.driver, large_enough, service_drivers)
-        raise NoNode(problems[0])
-
-    def matching(self, spec: WorkerSpec) -> list[Node]:
-        nodes = candidates = self._linux_nodes(spec)
-        own = map(Requirement.of, spec.constraints)
-        for requirement in (*own, *requirements_in(canonical(spec.nomad))):
-            if not (left := list(filter(requirement.is_met_by, nodes))):
-                advice = next(filter(None, (requirement.advice(n.attributes) for n in nodes)), "")
-                is_met_elsewhere = any(map(requirement.is_met_by, candidates))
-                which = "node that meets its other requirements" if is_met_elsewhere else "node"
-                raise NoNode(f"no {which} {requirement.wording}{advice}")
-            nodes = left
-        return nodes
-
-    def _linux_nodes(self, spec: WorkerSpec) -> list[Node]:
-        pool = node_pool(spec)
-        nodes = [node for node in self.nodes if pool in ("all", node.attributes["node.pool"])]
-        if not nodes:
-            raise NoNode(f"the node pool '{pool}' has no node that is up")
-        nodes = [node for node in nodes if node.attributes.get("attr.kernel.name") == "linux"]
-        if not nodes:
-            raise NoNode(f"the node pool '{pool}' has no Linux node that is up")
-        return nodes
+def scaling_faults_of(node: Node) -> list[str]:
+    """Warnings that bear only on scaling, and on the statistics that it reads."""
+    if not (release := _release(node)):
+        return []
+    found = []
+    if release < (1, 8, 2):
+        found.append(
+            "a server of that age lets scaling overwrite a change made at the same moment; "
+            "upgrade the servers to 1.8.2"
+        )
+    has_docker_on_v2 = "docker" in node.drivers and node.attributes.get(_CGROUPS) == "2"
+    if has_docker_on_v2 and _lacks_fix(release, (1, 10, 1), (1, 9, 9), (1, 8, 13)):
+        found.append(
+            "on cgroup v2 a container's memory includes the page cache, so it cannot be "
+            "scaled on; upgrade to 1.10.1"
+        )
+    lacks_cgroups = release >= (1, 7) and _CGROUPS not in node.attributes
+    has_bare_raw_exec = lacks_cgroups and "raw_exec" in node.drivers
+    if has_bare_raw_exec and _lacks_fix(release, (1, 9, 7), (1, 8, 11), (1, 7, 19)):
+        found.append("with no cgroups, raw_exec finds no processes to measure; upgrade to 1.9.7")
+    return _naming(node, found)
 
 
-def node_pool(spec: WorkerSpec) -> str:
-    names_one = any(rule.attribute == "node.pool" for rule in spec.constraints)
-    return str(canonical(spec.nomad).get("NodePool") or ("all" if names_one else "default"))
+def _release(node: Node) -> _Release | None:
+    version = parse_version(node.attributes.get("attr.nomad.version", ""))
+    return version.numbers if version else None
 
 
-def _drivers_for(spec: WorkerSpec) -> list[str]:
-    """The drivers that could run a worker, with the best first."""
-    match canonical(spec.nomad):
-        case {"TaskGroups": [{"Tasks": [{"Driver": str(driver)}, *_]}, *_]} if driver:
-            return [driver]
-    if spec.image:
-        return ["docker"]
-    return ["raw_exec"] if spec.has_override or not spec.transfer else ["raw_exec", "exec"]
+def _lacks_fix(release: _Release, fixed: _Release, *backports: _Release) -> bool:
+    """A backport, which Nomad Enterprise gets, holds only for its own minor version."""
+    return release < fixed and not any(
+        release[:2] == backport[:2] and release >= backport for backport in backports
+    )
+
+
+def _naming(node: Node, faults: list[str]) -> list[str]:
+    version = node.attributes["attr.nomad.version"]
+    return [f"the node {node.name} runs Nomad {version}: {fault}" for fault in faults]

@@ -76,7 +76,7 @@ def state_of(allocation: Allocation | None, task: str) -> dict[str, Any]:
     return ((allocation or {}).get("TaskStates") or {}).get(task) or {}
 
 
-def events(allocation: Allocation, task: str = TASK) -> list[dict[str, Any]]:
+def events(allocation: Allocation | None, task: str = TASK) -> list[dict[str, Any]]:
     return state_of(allocation, task).get("Events") or []
 
 
@@ -88,7 +88,7 @@ def is_pending(allocation: Allocation) -> bool:
 
 def ending_of_sidecar(allocation: Allocation | None, task: str) -> Ending | None:
     """How a sidecar that has failed by itself ended, as Nomad tells it."""
-    if not (allocation and state_of(allocation, task).get("Failed")):
+    if not state_of(allocation, task).get("Failed"):
         return None
     found = events(allocation, task)
     exits = [event.get("Details") or {} for event in found if event["Type"] == "Terminated"]
@@ -105,8 +105,7 @@ def is_over(allocation: Allocation | None) -> bool:
 
 
 def driver_saw_oom(allocation: Allocation | None) -> bool:
-    found = events(allocation) if allocation else []
-    return any((event.get("Details") or {}).get("oom_killed") == "true" for event in found)
+    return any((e.get("Details") or {}).get("oom_killed") == "true" for e in events(allocation))
 
 
 def ending_without_result(allocation: Allocation | None, *, began: bool) -> Ending:
@@ -178,7 +177,7 @@ def stopped_ending(allocation: Allocation | None, ending: Ending) -> Ending:
 def _failure_of_another_task(allocation: Allocation) -> str | None:
     for name, state in (allocation.get("TaskStates") or {}).items():
         if name != TASK and state.get("Failed"):
-            return f"the task {name} beside it failed: {_failure_in(state.get('Events') or [])}"
+            return f"the task {name} beside it failed: {_failure_in(events(allocation, name))}"
     return None
 
 

@@ -1,20 +1,76 @@
-"""Waits for Nomad to start a task, and says what holds it up."""
+"""Watches Nomad jobs for changes, and waits for a task to start, saying what holds it up."""
 
+import asyncio
 import time
 from contextlib import suppress
+from typing import Any
 
+from yurt.base.errors import YurtError
 from yurt.base.units import format_duration
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.task import DATA, Task
 from yurt.model.reasons import startup
 from yurt.model.reasons.reason import Reason
 from yurt.model.starting import StartFailed, Waiting
-from yurt.net.nomad.api import NomadError, Unreachable
+from yurt.net.nomad.api import Api, NomadError, Unreachable
 
 FIRST_LOOK = 0.3  # Seconds until yurt asks whether the task lacks room.
 FIRST_POLL, LONGEST_POLL = 2.0, 15.0  # On top of the blocking query.
 EARLY_LOOKS = (0.05, 0.1, 0.15, 0.2, 0.3)
 TEMPLATE_SECONDS = 300.0
+QUERY_PAUSE = 0.1  # Seconds between queries, so that a burst of changes costs one.
+
+
+class JobQuery:
+    """One blocking query for all of a run's jobs.
+
+    Unlike the event stream it gives the present state, so a reconnection misses nothing.
+    """
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._changed: dict[str, asyncio.Event] = {}
+        self._queries: dict[str, asyncio.Task[None]] = {}
+
+    def follow(self, job_id: str, prefix: str) -> asyncio.Event:
+        """Jobs whose ids start with the same `prefix` share a query."""
+        if prefix not in self._queries:
+            self._queries[prefix] = asyncio.create_task(self._query(prefix))
+        return self._changed.setdefault(job_id, asyncio.Event())
+
+    def forget(self, job_id: str) -> None:
+        self._changed.pop(job_id, None)
+
+    async def close(self) -> None:
+        for query in self._queries.values():
+            query.cancel()
+        await asyncio.gather(*self._queries.values(), return_exceptions=True)
+
+    async def _query(self, prefix: str) -> None:
+        index, before = 0, dict[str, object]()
+        while True:
+            # Each worker also polls its own job, and reports any error.
+            with suppress(YurtError):
+                jobs, index = await self._api.get_indexed(
+                    "/v1/jobs", prefix=prefix, index=str(index)
+                )
+                now: dict[str, object] = {job["ID"]: _milestones(job) for job in jobs or ()}
+                for job_id, changed in self._changed.items():
+                    if now.get(job_id, ()) != before.get(job_id, ()):
+                        changed.set()
+                before = now
+            await asyncio.sleep(QUERY_PAUSE)
+
+
+def _milestones(job: dict[str, Any]) -> tuple[object, ...]:
+    """The counts of a job's allocations by state. Empty until it has one, or is stopped."""
+    groups = job["JobSummary"]["Summary"].values() if job.get("JobSummary") else ()
+    counts = tuple(
+        group.get(name, 0)
+        for group in groups
+        for name in ("Starting", "Running", "Complete", "Failed", "Lost", "Unknown")
+    )
+    return (job["Stop"], *counts) if job["Stop"] or any(counts) else ()
 
 
 async def await_start(task: Task, waiting: Waiting, timeout: float | None) -> None:

@@ -107,11 +107,8 @@ def _variables(spec: WorkerSpec) -> Iterator[str]:
 
 
 def has_written_password(spec: WorkerSpec) -> bool:
-    return any(map(_is_written_out, _logins(spec.nomad)))
-
-
-def _is_written_out(login: dict[str, Any]) -> bool:
-    return bool(password := login.get("password")) and not _VARIABLE.fullmatch(str(password))
+    passwords = (login.get("password") for login in _logins(spec.nomad))
+    return any(password and not _VARIABLE.fullmatch(str(password)) for password in passwords)
 
 
 def _logins(value: object, key: str = "") -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, Callable, Collection
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -11,7 +11,6 @@ from yurt.base.errors import YurtError
 from yurt.config.keys.nomad_keys import TASK
 from yurt.engines.nomad.task import registry
 from yurt.engines.nomad.task.evidence import Allocation
-from yurt.engines.nomad.task.execs import run_script
 from yurt.engines.nomad.task.session import Session
 from yurt.model.starting import StartFailed
 from yurt.net.nomad.api import Api, NomadError, Unreachable
@@ -21,6 +20,8 @@ log = logging.getLogger(__name__)
 DATA = "alloc/data"
 HOME = f"{DATA}/yurt"
 REPORT_SECONDS = 0.5
+EXEC_TRIES = 5
+_HANDSHAKE = "echo; read -r _ || exit"
 
 Listing = dict[str, dict[str, Any]]  # A folder's entries by name, as Nomad describes them.
 
@@ -33,7 +34,7 @@ class Task:
         self.allocation: Allocation | None = None
         self.exists = True
         self.driver = ""
-        self.is_blocked = False  # No node has room for it.
+        self.is_blocked = False  # No node has room for the task.
         self.placed_at: float | None = None  # By the monotonic clock.
         self.has_gzip: bool | None = None
         self.packs: set[str] = set()
@@ -78,7 +79,7 @@ class Task:
         if self.box == f"{HOME}/{name}":
             self.has_result.set()
 
-    async def register(self, job: dict[str, Any], secrets: dict[str, str] | None = None) -> None:
+    async def register(self, job: dict[str, Any], secrets: dict[str, str]) -> None:
         """Submit the Nomad job, unless it exists."""
         self.driver = job["TaskGroups"][0]["Tasks"][0]["Driver"]
         self._may_have_secrets = bool(secrets)
@@ -177,16 +178,38 @@ class Task:
         is_quick: bool = False,
         on_output: Callable[[], None] = lambda: None,
     ) -> tuple[int, str]:
-        return await run_script(
-            self.api,
-            self._id,
-            task,
-            script,
-            arguments,
-            stdin,
-            is_quick=is_quick,
-            on_output=on_output,
-        )
+        """Return a script's status and the end of its output. Raises NomadError or Unreachable.
+
+        Nomad's docker driver may look at an exec before Docker has started it. It then reports
+        status 0, and closes the input of a command that is yet to run. So a script first says that
+        it is there, and does nothing until yurt has answered.
+        """
+        command = ["/bin/sh", "-c", f"{_HANDSHAKE}\n{script}", "yurt", *arguments]
+        allocation = self._id  # A refresh may find it gone between two tries.
+        is_there, is_unsent = asyncio.Event(), stdin is not None
+
+        def received(_: bytes) -> None:
+            is_there.set()
+            on_output()
+
+        async def answer() -> AsyncIterator[bytes]:
+            nonlocal is_unsent
+            await is_there.wait()
+            yield b"\n"
+            if stdin:
+                async for chunk in stdin:
+                    yield chunk
+            is_unsent = False
+
+        for _ in range(EXEC_TRIES):
+            status, output = await self.api.exec(
+                allocation, task, command, answer(), received, is_quick=is_quick
+            )
+            if status or (is_there.is_set() and not is_unsent):
+                return status, output
+            if is_there.is_set():
+                break  # Some of the input is spent.
+        raise Unreachable("Nomad ended an exec before its command had its input")
 
     async def tell(self, script: str, *arguments: str) -> None:
         """Run a short script, which finds the latest job's folder in $box."""
