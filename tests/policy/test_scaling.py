@@ -11,8 +11,7 @@ from yurt.model.reasons.members import PoolWhy
 from yurt.model.scaling import Demand, QueryCheck, Reading, ScalingPolicy, Usage
 from yurt.net.nomad.stats import stats_of
 from yurt.net.prometheus import _reading
-from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import MemberUse, usage_of
+from yurt.policy.scaling.decide import MemberUse, Situation, decide, usage_of
 from yurt.scaling.groups.scaler import Scaler, ScalerOptions
 from yurt.scaling.groups.sherpa_policies import (
     parse_job_policy,

@@ -15,7 +15,7 @@ from yurt.base.errors import YurtError
 from yurt.config.load import load
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.policy.pools.roster import FORMAT
-from yurt.pools import definitions, migrations, rosters
+from yurt.pools import definitions, rosters
 
 STORED = Path(__file__).with_name("stored")
 LAST_RELEASE, BEFORE_DEPLOYED_FILES = "bbc1224", "ad5715d"
@@ -66,7 +66,7 @@ def test_the_roster_of_each_store_format(number):
 @pytest.mark.parametrize("its_format", [0, 1])
 def test_a_reason_that_was_stored_as_words_keeps_them(its_format):
     stored = json.loads((STORED / "spread.json").read_bytes())
-    for step in migrations.STEPS[:its_format]:
+    for step in rosters.STEPS[:its_format]:
         step(stored, None)
     stored["slots"][0] |= {"failure": "vanished", "last_restart": "the pool was updated"}
     slot = rosters.decode(json.dumps(stored | {"format": its_format}).encode()).slots[0]
@@ -75,7 +75,7 @@ def test_a_reason_that_was_stored_as_words_keeps_them(its_format):
 
 
 def test_a_newer_or_damaged_roster_is_refused():
-    assert len(migrations.STEPS) == FORMAT
+    assert len(rosters.STEPS) == FORMAT
     with pytest.raises(YurtError, match="newer yurt"):
         rosters.decode(json.dumps({"format": FORMAT + 1}).encode())
     for blob in (b"{", b"{}"):

@@ -3,10 +3,8 @@
 import pytest
 
 from yurt.model.scaling import Reading
-from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import MemberUse
-from yurt.scaling.groups.scaling_blocks import policy_from_block
-from yurt.scaling.groups.strategies import Strategies, usage_query
+from yurt.policy.scaling.decide import MemberUse, Situation, decide
+from yurt.scaling.groups.scaling_blocks import Strategies, policy_from_block, usage_query
 
 
 def check(kind, source="prometheus", query="q", **config):

@@ -13,8 +13,7 @@ from yurt.base.errors import Say
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.scaling import ScalingPolicy
-from yurt.policy.scaling.decide import ScalingDecision
-from yurt.policy.scaling.signals import Vote
+from yurt.policy.scaling.decide import ScalingDecision, Vote
 from yurt.scaling.scalings import Scaling
 from yurt.store.history import EventKind, History, PoolEvent
 

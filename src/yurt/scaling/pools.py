@@ -11,8 +11,7 @@ from yurt.net.nomad.stats import PAGE_CACHE
 from yurt.net.prometheus import Prometheus
 from yurt.policy.pools.pool_state import lacks_room
 from yurt.policy.pools.roster import Roster, Slot
-from yurt.policy.scaling.decide import Situation, decide
-from yurt.policy.scaling.signals import MemberUse, usage_of
+from yurt.policy.scaling.decide import MemberUse, Situation, decide, usage_of
 from yurt.pools.controller import PoolController
 from yurt.scaling.journal import Journal
 from yurt.scaling.scalings import decided_scaling

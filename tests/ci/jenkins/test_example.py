@@ -9,7 +9,7 @@ import yurt
 from tests.ci.jenkins.conftest import REAL
 from tests.rigs.jenkins_agents import GROOVY
 from tests.rigs.needs import ROOT, need_programs
-from yurt.ci.jenkins.requests import key_for
+from yurt.ci.jenkins.label import key_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(REAL, reason="it has a user of its own")]
 

@@ -9,9 +9,8 @@ from tests.rigs.jenkins_agents import GROOVY
 from tests.rigs.needs import ROOT, need_programs
 from yurt.base.units import GIB
 from yurt.ci.jenkins.controller import is_build, job_of
-from yurt.ci.jenkins.label import Request, parse_label, without_id
+from yurt.ci.jenkins.label import Request, key_for, parse_label, without_id
 from yurt.ci.jenkins.queue import Labels
-from yurt.ci.jenkins.requests import key_for
 from yurt.config.load import parse_project
 from yurt.model.constraints import Constraint
 

@@ -21,11 +21,9 @@ from yurt.base.errors import Say, YurtError
 from yurt.base.loops import finish_all
 from yurt.base.units import MIB, format_size
 from yurt.ci.jenkins.controller import Controller, JenkinsNode, is_build
-from yurt.ci.jenkins.label import is_ours, parse_label
-from yurt.ci.jenkins.notices import Notices
+from yurt.ci.jenkins.label import is_ours, key_for, name_for, parse_label
+from yurt.ci.jenkins.notices import Notices, Refusals
 from yurt.ci.jenkins.queue import Labels
-from yurt.ci.jenkins.refusals import Refusals
-from yurt.ci.jenkins.requests import key_for, name_for
 from yurt.ci.jenkins.sizes import BuildSizes
 from yurt.ci.jenkins.workers import AgentWorkers
 from yurt.engines.masking import secrets_of

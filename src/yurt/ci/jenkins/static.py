@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 
-from yurt.ci.jenkins import scripts
 from yurt.ci.jenkins.controller import Controller, JenkinsError, JenkinsNode
 from yurt.ci.jenkins.queue import Labels
+from yurt.ci.jenkins.workers import PERMANENT, certificates
 from yurt.policy.pools.roster import Roster
 from yurt.pools.controller import PoolController, PoolHooks
 
 
 class StaticAgents(PoolHooks):
-    command = scripts.PERMANENT
+    command = PERMANENT
 
     def __init__(self, controller: Controller, pools: PoolController) -> None:
         self._controller, self._pools = controller, pools
@@ -44,7 +44,7 @@ class StaticAgents(PoolHooks):
         variables = {"JENKINS_SECRET": await self._controller.secret_of(name)}
         settings = self._pools.project.jenkins
         if settings and not roster.pool.member.command:
-            for number, certificate in enumerate(scripts.certificates(settings)):
+            for number, certificate in enumerate(certificates(settings)):
                 variables[f"YURT_CA_{number}"] = certificate.decode()
         return variables
 

@@ -3,7 +3,9 @@
 import asyncio
 import hashlib
 import os
+import re
 from collections.abc import Collection
+from importlib.resources import files
 from pathlib import Path
 from secrets import randbelow
 
@@ -11,12 +13,12 @@ from msgspec.structs import replace
 
 from yurt.base.atomic import write_atomically
 from yurt.base.errors import InputError, YurtError
-from yurt.ci.jenkins import scripts
+from yurt.base.text import refuse_special_files
 from yurt.ci.jenkins.controller import Controller
 from yurt.engines.members import Member
 from yurt.model.agents import Jenkins
 from yurt.model.ids import MemberId
-from yurt.model.scripts import argv_of
+from yurt.model.scripts import DEFAULT_SHELL, argv_of
 from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.worker import EngineLog, Role
 from yurt.policy.agents.decide import AgentRecord
@@ -28,6 +30,13 @@ from yurt.sizing.workers import Size, new_worker
 from yurt.store import logs
 
 LOG_BYTES = 32 * 1024
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
+_FETCH, _START = (
+    files(__package__).joinpath(name).read_text() for name in ("fetch_agent.sh", "start_agent.sh")
+)
+
+SINGLE_USE = (*DEFAULT_SHELL, "-c", _START)
+PERMANENT = (*DEFAULT_SHELL, "-c", _FETCH + _START)
 
 
 class AgentWorkers:
@@ -86,7 +95,7 @@ class AgentWorkers:
             id_prefix=self.id_prefix,
             name=name,
             project=self._pools.project.name,
-            command=argv_of(settings.agent_run) or scripts.SINGLE_USE,
+            command=argv_of(settings.agent_run) or SINGLE_USE,
             env=spec.env | settings.agent_variables(name),
             workspace=self._folder,
             io=EngineLog(),
@@ -109,7 +118,7 @@ class AgentWorkers:
 
     async def _files(self) -> tuple[str, ...]:
         """Fetch the jar again after a restart of Jenkins, which may have been an upgrade."""
-        authorities = scripts.certificates(self.settings)
+        authorities = certificates(self.settings)
         async with self._fetching:
             if self._fetched[0] != (key := (self._controller.session_id, authorities)):
                 contents = {f"ca-{n}.pem": pem + b"\n" for n, pem in enumerate(authorities)}
@@ -130,3 +139,9 @@ class AgentWorkers:
 
     def _log_file(self, name: str) -> Path:
         return self._members.logs.file(self.id_prefix, MemberId.parse(name).index)
+
+
+def certificates(settings: Jenkins) -> list[bytes]:
+    """Split the file, since the agent reads only one from each `-cert`."""
+    refuse_special_files(settings.ca_file, may_be_pipe=False)
+    return _CERTIFICATE.findall(Path(settings.ca_file).read_bytes()) if settings.ca_file else []

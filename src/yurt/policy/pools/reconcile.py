@@ -10,8 +10,7 @@ from yurt.model.observations import Observation, Stage
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.states import Outcome
-from yurt.policy.pools.membership import assign_node, choose_members
-from yurt.policy.pools.placement import find_node, is_misplaced
+from yurt.policy.pools.membership import assign_node, choose_members, find_node, is_misplaced
 from yurt.policy.pools.planned_stops import plan_stops, put_on_trial, why_leaving
 from yurt.policy.pools.pool_state import PLACING_SECONDS, Actions, Pass, PoolFacts, why_ended
 from yurt.policy.pools.roster import Phase, Roster, Slot

@@ -8,7 +8,7 @@ from yurt.model.ids import MemberId
 from yurt.model.reasons.members import PoolReason
 from yurt.model.specs import MemberSpec, Pool, WorkerSpec
 
-FORMAT = 2  # The number of steps in pools/migrations.py.
+FORMAT = 2  # The number of steps in pools/rosters.py.
 RESIZES_KEPT = 20
 
 

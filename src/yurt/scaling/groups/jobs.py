@@ -1,15 +1,18 @@
-"""Plain Nomad jobs, as far as scaling their groups goes."""
+"""Plain Nomad jobs, as far as scaling goes: their groups' policies, usage and counts."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
+from yurt.base.errors import Say
 from yurt.base.units import MIB
+from yurt.model.scaling import ScalingPolicy
 from yurt.net.nomad.api import Api, NomadError, job_path
 from yurt.net.nomad.stats import PAGE_CACHE, Stats, busy_cores, stats_of
-from yurt.policy.scaling.signals import MemberUse
+from yurt.policy.scaling.decide import MemberUse
 
 AT_ONCE = 32  # Leaves connections for the leader's renewals and for the API.
 SAMPLED_SECONDS = 10.0  # raw_exec samples every 5 s, and knows a process's CPU the second time.
@@ -18,6 +21,7 @@ _SHORT_PROCESSES = (
     "raw_exec does not count short processes, and its node is busier than that shows; "
     "use the exec or docker driver, or a query"
 )
+Reader = Callable[[Any], tuple[ScalingPolicy | None, list[str]]]
 
 
 class Deploying(Exception):
@@ -142,3 +146,55 @@ class NomadJobs:
     async def _get(self, job: str, part: str) -> Any:
         async with self._at_once:
             return await self._api.get(job_path(job) + part)
+
+
+class JobPolicies:
+    """The policies that `read` finds in one field of each group: its meta, or its scaling block."""
+
+    def __init__(self, api: Api, jobs: NomadJobs, read: Reader, field: str, say: Say) -> None:
+        self._read_field, self._field = read, field
+        self.values: dict[str, dict[str, ScalingPolicy]] = {}
+        self._api, self._jobs, self._say = api, jobs, say
+        self._index = 0
+        self._versions: dict[str, int] = {}
+        self._problems: set[str] = set()
+
+    async def step(self) -> float:
+        """Wait for a change to any job, and follow it."""
+        stubs, index = await self._api.get_indexed("/v1/jobs", index=str(self._index), wait="30s")
+        alive = {stub["ID"]: stub for stub in stubs if _is_alive(stub)}
+        for name in self._versions.keys() - alive.keys():
+            del self._versions[name]
+            self.values.pop(name, None)
+        changed = [
+            name
+            for name, stub in alive.items()
+            if stub["Status"] != "pending" and self._versions.get(name) != stub["JobModifyIndex"]
+        ]
+        await asyncio.gather(*map(self._read, changed))
+        self._index = index
+        return 0.1
+
+    async def _read(self, name: str) -> None:
+        if (job := await self._jobs.job(name)) is None:
+            return
+        policies = {}
+        for group, definition in job.groups.items():
+            policy, problems = self._read_field(definition.get(self._field))
+            for problem in {f"{key_of(name, group)}: {text}" for text in problems} - self._problems:
+                self._problems.add(problem)
+                self._say(problem)
+            if policy:
+                policies[group] = policy
+        self._versions[name] = job.version
+        if policies:
+            self.values[name] = policies
+        else:
+            self.values.pop(name, None)
+
+
+def _is_alive(stub: dict[str, Any]) -> bool:
+    if stub["Stop"] or (stub["Type"] == "batch" and stub["ID"].startswith("yurt-")):
+        return False
+    # A service that has been scaled to zero is called dead, and must still be woken.
+    return bool(stub["Status"] != "dead" or stub["Type"] == "service")

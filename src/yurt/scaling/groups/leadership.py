@@ -1,13 +1,17 @@
-"""Which of several servers acts.
+"""Which of several servers acts, and the records that it hands on to the next leader.
 
 The leader keeps rewriting one Nomad variable, each time only if nobody else has. A standby takes
 over once it has seen the variable stay the same for long enough. No two clocks are compared.
 """
 
 import asyncio
+import hashlib
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+import msgspec
 
 from yurt.base.clock import uptime
 from yurt.base.errors import Say, YurtError
@@ -17,6 +21,7 @@ RENEW_SECONDS = 2.0
 VALID_SECONDS = 8.0  # How long a leader trusts a renewal.
 TAKE_OVER_SECONDS = 12.0  # How long a standby waits, which must be longer.
 _log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class NotLeader(YurtError):
@@ -116,3 +121,38 @@ class DryRunLeadership(Leadership):
             return False
         self._valid_until, self.leader_address = asked + VALID_SECONDS, self._record["address"]
         return True
+
+
+class SharedRecords(Generic[T]):
+    """The leader's copy of policies, or of latest events. A write fails if another came first."""
+
+    def __init__(self, variables: Variables, prefix: str, kind: type[T]) -> None:
+        self.values: dict[str, T] = {}
+        self._variables, self._prefix = variables, prefix
+        self._decoder = msgspec.json.Decoder(kind)
+        self._versions: dict[str, int] = {}
+
+    async def load(self) -> None:
+        paths = await self._variables.paths(self._prefix)
+        self.values.clear()
+        self._versions.clear()
+        await asyncio.gather(*map(self._fetch, paths))
+
+    async def _fetch(self, path: str) -> bool:
+        items, self._versions[path] = await self._variables.get(path)
+        if items:
+            self.values[items["key"]] = self._decoder.decode(items["json"])
+        return bool(items)
+
+    async def put(self, key: str, value: T | None) -> None:
+        """Write a record, or delete it if the value is empty."""
+        path = self._prefix + hashlib.blake2b(key.encode(), digest_size=12).hexdigest()
+        items = {"key": key, "json": msgspec.json.encode(value).decode()} if value else {}
+        try:
+            is_written = await self._variables.put(path, items, self._versions.get(path, 0))
+        finally:
+            # Read back even after a failure, which may have come after the write.
+            if not await self._fetch(path):
+                self.values.pop(key, None)
+        if not is_written:
+            raise NotLeader

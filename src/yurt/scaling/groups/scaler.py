@@ -19,15 +19,18 @@ from yurt.model.versions import parse_version
 from yurt.net.nomad.api import Api, NomadError
 from yurt.net.nomad.variables import Variables
 from yurt.net.prometheus import Prometheus
-from yurt.policy.scaling.decide import ScalingDecision, Situation, cooldown_left, decide
-from yurt.policy.scaling.signals import usage_of
-from yurt.scaling.groups.job_policies import JobPolicies
-from yurt.scaling.groups.jobs import ChangedMeanwhile, Deploying, JobView, NomadJobs, key_of
-from yurt.scaling.groups.leadership import DryRunLeadership, Leadership, NotLeader
-from yurt.scaling.groups.records import SharedRecords
-from yurt.scaling.groups.scaling_blocks import policy_from_block
+from yurt.policy.scaling.decide import ScalingDecision, Situation, cooldown_left, decide, usage_of
+from yurt.scaling.groups.jobs import (
+    ChangedMeanwhile,
+    Deploying,
+    JobPolicies,
+    JobView,
+    NomadJobs,
+    key_of,
+)
+from yurt.scaling.groups.leadership import DryRunLeadership, Leadership, NotLeader, SharedRecords
+from yurt.scaling.groups.scaling_blocks import Strategies, policy_from_block
 from yurt.scaling.groups.sherpa_policies import policy_from_meta
-from yurt.scaling.groups.strategies import Strategies
 from yurt.scaling.journal import Journal
 from yurt.scaling.scalings import Scaling, SherpaEvent, decided_scaling, new_scaling
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 
 from yurt.base.errors import Say
 from yurt.base.units import counted, parse_duration, parse_size
-from yurt.sizing.traces.numbers import parse_number
-from yurt.sizing.traces.table import Row, Table, TraceRow
+from yurt.sizing.traces.table import Row, Table, TraceRow, parse_number
 
 FIELDS = ("task_id", "hash", "process", "name", "status", "exit", "memory", "peak_rss", "realtime")
 _SUCCEEDED = ("COMPLETED", "CACHED")
