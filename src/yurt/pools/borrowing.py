@@ -84,10 +84,9 @@ class PoolBorrower:
         if is_usable(status):
             return Borrowed(peers=status.peers)
         await self._leave([name], borrower)
+        verdict = f"the pool {name} was not ready in {format_duration(timeout)}"
         missing = "; ".join(status.missing()[:10])
-        return Borrowed(
-            problem=f"the pool {name} was not ready in {format_duration(timeout)}: {missing}"
-        )
+        return Borrowed(problem=f"{verdict}: {missing}")
 
     async def _join(self, pool: Pool, borrower: str) -> bool:
         """Give whether only runs keep the pool up. Raises YurtError if its definition differs."""
@@ -128,12 +127,11 @@ class PoolBorrower:
                 keys = ["files"]
         if not keys:
             return
-        state = "is up" if is_up else "is in use by another run"
-        remedy = (
-            f"update it with 'yurt pool up {name}'"
-            if is_up
-            else f"wait for that run (or, if it was killed, 'yurt pool down {name}')"
-        )
+        if is_up:
+            state, remedy = "is up", f"update it with 'yurt pool up {name}'"
+        else:
+            state = "is in use by another run"
+            remedy = f"wait for that run (or, if it was killed, 'yurt pool down {name}')"
         raise YurtError(
             f"the pool {name} {state}, from {roster.workspace}, and differs from this run's in "
             f"{', '.join(keys)}; {remedy}, or give the job its own {name} under 'services'"

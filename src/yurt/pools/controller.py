@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from yurt.engines.checks import LIVE, READY
 from yurt.engines.choose import members_of
 from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.members import Member, digest
-from yurt.model.observations import Observation, Stage
+from yurt.model.observations import Stage
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.specs import Pool, WorkerSpec
@@ -39,27 +39,21 @@ _UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has b
 _log = logging.getLogger(__name__)
 
 
-class PoolHooks(ABC):
+class PoolHooks(Protocol):
     """Called while reconciling a pool whose members are also Jenkins nodes."""
 
-    #: The command of a member whose definition has none.
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # For a member whose definition has none.
 
-    @abstractmethod
     async def busy(self, roster: Roster) -> Collection[str]:
         """The names of the members that have a build. Called before the other hooks."""
 
-    @abstractmethod
     async def admit(self, roster: Roster, name: str) -> dict[str, str]:
         """Make ready for a member's launch, and give the variables that are not stored."""
 
-    @abstractmethod
     async def may_stop(self, roster: Roster, name: str) -> bool: ...
 
-    @abstractmethod
     async def tidy(self, roster: Roster) -> None: ...
 
-    @abstractmethod
     async def demand(self, roster: Roster) -> float:
         """The builds that its members have, or that wait for one."""
 
@@ -270,8 +264,7 @@ class PoolController:
         )
         if not waits:
             self.reservations.withdraw(roster.id_prefix)
-        outdated = _with_other_peers(roster, facts.observations, digest(peers))
-        if roster.is_active and outdated:
+        if roster.is_active and (outdated := _with_other_peers(roster, facts, digest(peers))):
             _log.debug("%s: publishing its peers file to %s", roster.pool.name, outdated)
             await members.publish(roster.id_prefix, peers, outdated)
         return waits
@@ -330,10 +323,8 @@ class PoolController:
 
     def why_unmasked(self, roster: Roster) -> str | None:
         """Why this process cannot keep secrets out of the members' logs, if it cannot."""
-        if self.engine.machine:  # Each supervisor masks what it writes.
-            return None
         missing = ", ".join(f"${name}" for name in roster.passed if not _can_mask(name))
-        if not missing:
+        if self.engine.machine or not missing:  # On a machine, each supervisor masks its log.
             return None
         return f"its members were given {missing}, which yurt can mask only where it is set"
 
@@ -371,12 +362,10 @@ def _port_waits(roster: Roster, holders: Mapping[str, str]) -> dict[int, PoolRea
     return dict.fromkeys(vacant, reasons.port_taken(holders.values())) if holders else {}
 
 
-def _with_other_peers(
-    roster: Roster, observations: Mapping[str, Observation], current: str
-) -> list[str]:
+def _with_other_peers(roster: Roster, facts: PoolFacts, current: str) -> list[str]:
     active = {roster.worker_id(slot) for slot in roster.slots if slot.phase is Phase.ACTIVE}
     return [
         worker
-        for worker, seen in observations.items()
+        for worker, seen in facts.observations.items()
         if worker in active and seen.stage is Stage.RUNNING and seen.peers != current
     ]

@@ -37,7 +37,10 @@ class Deployments:
             return pool
         in_use = running if running and running.is_active else None
         known = in_use.deployed(pool.member) if in_use else None
-        files = known.files if known else _files_to_keep(project, in_use)
+        files = known.files if known else None
+        # A server's folder may have nothing else, while the files come from a checkout elsewhere.
+        if in_use and not known and _holds_only_its_file(project):
+            files = in_use.pool.member.files
         if not (known or files):
             project.check_deployable(pool)
             try:
@@ -47,11 +50,8 @@ class Deployments:
         if files:
             _log.debug("%s: has the deployed files %s", pool.name, files.digest)
             path = self.path_of(project, pool.name, files.digest)
-            if (
-                share
-                and path.exists()
-                and (problem := await self._members.rosters.share_archive(path))
-            ):
+            can_share = share and path.exists()
+            if can_share and (problem := await self._members.rosters.share_archive(path)):
                 self._say(f"{pool.name}: {problem}")
         return replace(pool, member=replace(pool.member, files=files))
 
@@ -103,11 +103,6 @@ class Deployments:
         path = self.path_of(project, name, digest)
         prefix = archive.write(path, project.workspace, paths, with_git=bool(spec.worker.git))
         return DeployedFiles(digest=digest, prefix=prefix)
-
-
-def _files_to_keep(project: Project, running: Roster | None) -> DeployedFiles | None:
-    # A server's folder may have nothing else, while the files come from a checkout elsewhere.
-    return running.pool.member.files if running and _holds_only_its_file(project) else None
 
 
 def _holds_only_its_file(project: Project) -> bool:

@@ -88,10 +88,10 @@ async def up(
 
     def mark_up(pool: Pool | None, roster: Roster) -> None:
         if pool:
-            is_redeploy = redeploy and pool.name == name
             controller.adopt(roster, pool)
             roster.count, roster.vars = None, variables("vars", project.overrides)
-            if is_redeploy and not pool.member.files:  # The members run in the folder itself.
+            # With no deployed files, the members run in the folder itself.
+            if redeploy and pool.name == name and not pool.member.files:
                 _ask_to_restart(roster.slots)
         roster.mode, roster.consul = "up", consul or roster.consul
         for slot in roster.slots:
@@ -151,12 +151,13 @@ async def _settle(controller: PoolController, pool: Pool, timeout: float | None)
 async def scale(
     controller: PoolController, name: str, count: int, timeout: float | None
 ) -> PoolStatus:
-    pool = with_needs(controller.project, [name])[-1]
+    project = controller.project
+    pool = with_needs(project, [name])[-1]
     if pool.per_node:
         raise InputError(
             f"{name} has one member for each node; change its constraints, or give it a count"
         )
-    refuse_unschedulable_pools(controller.project, controller.engine, [replace(pool, count=count)])
+    refuse_unschedulable_pools(project, controller.engine, [replace(pool, count=count)])
 
     def resize(roster: Roster) -> None:
         if roster.mode == "down":
@@ -168,9 +169,7 @@ async def scale(
 
     running, deployed = await controller.roster(name), None
     if not (running and (running.is_active or running.mode)):
-        deployed = await controller.deployments.with_files(
-            controller.project, pool, None, share=True
-        )
+        deployed = await controller.deployments.with_files(project, pool, None, share=True)
     await controller.edit(name, resize)
     return await reconcile_until(controller, name, is_settled, timeout or pool.timeout)
 

@@ -14,7 +14,6 @@ from yurt.config.load import load
 from yurt.config.locate import MAX_FILE_BYTES
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolWhy
-from yurt.model.specs import Pool
 from yurt.policy.pools.roster import Roster
 from yurt.pools import definitions, rosters
 from yurt.pools.controller import PoolController
@@ -26,6 +25,10 @@ BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
 ADOPT_SECONDS = 10.0  # Between tries at a definition that cannot be used yet.
 STALE_SECONDS = 20.0  # With no good pass for this long, a pool's status is not to be trusted.
 MOST_NAMED = 5
+_SILENCE = (
+    f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
+    "its nodes or their server may not be answering"
+)
 
 
 class PoolService:
@@ -53,10 +56,8 @@ class PoolService:
 
     def is_pool(self, name: str) -> bool:
         """Whether the file has a pool of that name, or had one of which something is known."""
-        return any(
-            name in names
-            for names in (self.controller.project.pools, self._passed, self._past_pools)
-        )
+        is_past = name in self._passed or name in self._past_pools
+        return is_past or name in self.controller.project.pools
 
     def is_stale(self, name: str) -> bool:
         return time.monotonic() - self._passed.get(name, 0.0) > STALE_SECONDS
@@ -74,7 +75,7 @@ class PoolService:
                 await asyncio.sleep(IDLE_SECONDS)
                 self._follow_file()
                 for name in self._passed:
-                    self._say_once(name, "stale", _silence() if self.is_stale(name) else None)
+                    self._say_once(name, "stale", _SILENCE if self.is_stale(name) else None)
 
     async def _name_unlisted(self) -> None:
         controller, project = self.controller, self.controller.project
@@ -185,13 +186,14 @@ class PoolService:
             self._say_of(
                 name, f"deploying the files in {project.workspace}, which have changed too"
             )
-        await controller.edit(name, partial(self._bring_up, pool))
 
-    def _bring_up(self, pool: Pool, roster: Roster) -> None:
-        self.controller.adopt(roster, pool)
-        if not roster.is_active:
-            roster.vars = {}
-        roster.mode, roster.consul = roster.mode or "up", self._consul or roster.consul
+        def bring_up(stored: Roster) -> None:
+            controller.adopt(stored, pool)
+            if not stored.is_active:
+                stored.vars = {}
+            stored.mode, stored.consul = stored.mode or "up", self._consul or stored.consul
+
+        await controller.edit(name, bring_up)
 
     def _say_of(self, name: str, text: str) -> None:
         self._say(f"{name}: {text}")
@@ -205,9 +207,8 @@ class PoolService:
         return True
 
     def _note(self, name: str, kind: EventKind, text: str, why: PoolWhy | None = None) -> None:
-        self._history.add_event(
-            self.controller.scope, PoolEvent(name, time.time(), kind, text, why)
-        )
+        event = PoolEvent(name, time.time(), kind, text, why)
+        self._history.add_event(self.controller.scope, event)
 
     def _note_refusal(self, name: str, text: str | None) -> None:
         before = self.refusals.pop(name, None)
@@ -236,13 +237,6 @@ class PoolService:
                 text = f"{resize.before} → {resize.after}: set with 'yurt pool scale'"
                 event = PoolEvent(name, resize.time, EventKind.BY_HAND, text, PoolWhy.BY_HAND)
                 self._history.add_event(self.controller.scope, event)
-
-
-def _silence() -> str:
-    return (
-        f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
-        "its nodes or their server may not be answering"
-    )
 
 
 def _let_go(roster: Roster) -> None:

@@ -25,8 +25,7 @@ class Point(Struct, frozen=True, gc=False):
     time: float
     count: int
     values: tuple[tuple[str, float], ...]
-    follows: bool = False
-    """The server has run ever since the point before."""
+    follows: bool = False  # The server has run ever since the point before.
 
 
 _POINT = msgspec.msgpack.Decoder(Point)

@@ -16,7 +16,7 @@ from yurt.base.units import format_size, parse_size, spell_size
 from yurt.config.load import parse_project
 from yurt.config.locate import MAX_FILE_BYTES
 from yurt.config.project import Project
-from yurt.model.specs import Job, Site, WorkerSpec
+from yurt.model.specs import Job, Site
 
 # An anchor or a tag, then the size, perhaps in quotes.
 _SIZE_AS_WRITTEN = re.compile(r"""((?:[&!]\S+\s+)*["']?)([0-9.]+ *[A-Za-z]+)(["']?)""")
@@ -66,23 +66,19 @@ def _edit(
     text: str, site: Site, jobs: list[Job], advised: dict[str, int]
 ) -> tuple[str, Edit | None]:
     written = _SIZE_AS_WRITTEN.fullmatch(text[site.start : site.end])
-    wanted = max(
-        _as_declared(job, advised.get(job.name) or job.worker.declared or 0) for job in jobs
-    )
+    sizes = (_as_declared(job, advised.get(job.name) or job.worker.declared or 0) for job in jobs)
+    new = spell_size(max(sizes))
     if not written:
-        raise ValueError(f"the size is not written out here; {spell_size(wanted)} is advised")
+        raise ValueError(f"the size is not written out here; {new} is advised")
     caps = [
         _as_declared(job, cap.total(job.worker.cpu))
         for job in jobs
         if (cap := job.worker.memory_max)
     ]
-    if caps and parse_size(spell_size(wanted)) > min(caps):
-        raise ValueError(
-            f"{spell_size(wanted)} is advised, above memory_max ({format_size(min(caps))})"
-        )
-    if parse_size(spell_size(wanted)) == parse_size(written[2]):
+    if caps and parse_size(new) > min(caps):
+        raise ValueError(f"{new} is advised, above memory_max ({format_size(min(caps))})")
+    if parse_size(new) == parse_size(written[2]):
         return text, None
-    new = spell_size(wanted)
     if "i" not in written[2].lower():
         new = new.replace("iB", "B")
     edited = text[: site.start] + written[1] + new + written[3] + text[site.end :]
@@ -110,18 +106,14 @@ def _check_only_these_change(project: Project, before: str, after: str, jobs: li
     sharing = {job.name for job in jobs}
     others = new.with_services()
     for name, job in old.with_services().items():
-        other = others.get(name)
-        is_same = other and _what_runs(job) == _what_runs(other)
-        if not (other and is_same) or (name not in sharing and _own(job) != _own(other)):
+        if not (name in others and _runs_alike(job, others[name], may_resize=name in sharing)):
             raise ValueError(f"an alias also uses this value for something else in {name}")
 
 
-def _own(job: Job) -> WorkerSpec:
-    return replace(job.worker, services={})
-
-
-def _what_runs(job: Job) -> object:
-    return job.command, job.env, job.worker.env
+def _runs_alike(old: Job, new: Job, *, may_resize: bool) -> bool:
+    if (old.command, old.env, old.worker.env) != (new.command, new.env, new.worker.env):
+        return False
+    return may_resize or replace(old.worker, services={}) == replace(new.worker, services={})
 
 
 def _saved_like(saved: bytes, old: str, new: str) -> bytes:

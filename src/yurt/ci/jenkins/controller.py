@@ -59,11 +59,10 @@ def _trusting(ca_file: str) -> ssl.SSLContext:
     try:
         refuse_special_files(ca_file, may_be_pipe=False)
         context.load_verify_locations(ca_file)
+    except ssl.SSLError:
+        raise InputError(f"cannot use the ca_file {ca_file}: it holds no PEM certificate") from None
     except OSError as error:
-        reason = (
-            "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        )
-        raise InputError(f"cannot use the ca_file {ca_file}: {reason}") from None
+        raise InputError(f"cannot use the ca_file {ca_file}: {error.strerror}") from None
     return context
 
 

@@ -20,7 +20,7 @@ from yurt.engines.masking import secrets_of
 from yurt.engines.members import Member
 from yurt.model.agents import Jenkins
 from yurt.model.observations import Stage
-from yurt.model.specs import Memory, WorkerSpec
+from yurt.model.specs import Memory
 from yurt.model.starting import EngineOptions, Finding
 from yurt.policy.agents.decide import AgentRecord
 from yurt.policy.agents.errors import diagnose
@@ -101,6 +101,8 @@ def label_to_try(settings: Jenkins, image: str | None) -> str | None:
 
 
 class Trial:
+    """Launches one agent as the server would, and sees whether it connects."""
+
     def __init__(self, pools: PoolController, controller: Controller) -> None:
         self._pools, self._members, self._controller = pools, pools.members, controller
         self._workers = AgentWorkers(pools, controller, "try")
@@ -115,15 +117,11 @@ class Trial:
                 await self._clean_up()
         return Finding("agent", not problem, f"one for {label} {problem or 'has connected'}")
 
-    def _spec(self, label: str) -> WorkerSpec:
-        """Whatever image the administrator names is allowed."""
-        project = self._pools.project
-        allowed = replace(self._workers.settings, images=("*",))
-        spec = key_for(replace(project, jenkins=allowed), label, "").worker
-        return replace(spec, memory=Memory(MEMORY), services={})
-
     async def _problem_with(self, label: str) -> str | None:
-        if reason := self._workers.refusal(spec := self._spec(label)):
+        any_image = replace(self._workers.settings, images=("*",))  # The administrator names it.
+        asked = key_for(replace(self._pools.project, jenkins=any_image), label, "").worker
+        spec = replace(asked, memory=Memory(MEMORY), services={})
+        if reason := self._workers.refusal(spec):
             return f"is refused: {reason}"
         name = self._workers.new_name()
         record = AgentRecord(label=label, worker=None, item=0, url="", memory=MEMORY, session="")

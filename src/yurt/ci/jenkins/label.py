@@ -36,7 +36,6 @@ _PARSERS: dict[str, Any] = {
     "one_per_node": units.parse_flag,
     "id": str,
 }
-_OTHER_KEYS = ("constraint", "service", "var.NAME")
 DEFAULT_MEMORY = GIB
 
 
@@ -58,15 +57,12 @@ def is_ours(label: str) -> bool:
 
 def without_id(label: str) -> str:
     """The label as it is for every build that asks for the same."""
-    return _separator(label).join(part for part in _parts(label) if not part.startswith("id="))
+    separator = _separator(label)
+    return separator.join(part for part in label.split(separator) if not part.startswith("id="))
 
 
 def _separator(label: str) -> str:
     return "+" if label.startswith(f"{PREFIX}+") else ","
-
-
-def _parts(label: str) -> list[str]:
-    return label.split(_separator(label))
 
 
 def parse_label(label: str) -> Request:
@@ -77,7 +73,8 @@ def parse_label(label: str) -> Request:
         )
     values: dict[str, Any] = {}
     constraints, services, variables = [], [], {}
-    for key, equals, written in (part.partition("=") for part in _parts(label)[1:]):
+    for part in label.split(_separator(label))[1:]:
+        key, equals, written = part.partition("=")
         text = unquote(written)
         if not equals or not text.isprintable():
             raise ValueError(f"'{key}' needs = and a value that can be printed")
@@ -92,9 +89,8 @@ def parse_label(label: str) -> Request:
         elif key in _PARSERS:
             values[key] = _PARSERS[key](text)
         else:
-            raise ValueError(
-                f"a label cannot set '{key}'; {suggest(key, [*_PARSERS, *_OTHER_KEYS])}"
-            )
+            hint = suggest(key, [*_PARSERS, "constraint", "service", "var.NAME"])
+            raise ValueError(f"a label cannot set '{key}'; {hint}")
     values.pop("id", None)
     named = {key.removeprefix("var."): text for key, text in variables.items()}
     return Request(constraints=tuple(constraints), vars=named, services=tuple(services), **values)
@@ -105,9 +101,8 @@ def check_allowed(request: Request, jenkins: Jenkins) -> None:
 
     def require(what: str, value: str, patterns: tuple[str, ...]) -> None:
         if not any(fnmatchcase(value, pattern) for pattern in patterns):
-            raise ValueError(
-                f"{what} '{value}' is not allowed; allowed: {', '.join(patterns) or 'none'}"
-            )
+            listed = ", ".join(patterns) or "none"
+            raise ValueError(f"{what} '{value}' is not allowed; allowed: {listed}")
 
     if request.worker is not None and request.worker not in jenkins.workers:
         hint = suggest(request.worker, jenkins.workers)
@@ -133,9 +128,7 @@ def name_for(label: str, url: str) -> str:
 
 def key_for(project: Project, label: str, url: str) -> SizeKey:
     """The worker's sizes leave out the agent's allowance. Raises ValueError to refuse."""
-    assert project.jenkins
     request = parse_label(label)
-    check_allowed(request, project.jenkins)
     name = name_for(label, url)
     worker = _worker(project, request, name)
     return SizeKey.of(Job(name=name, family=name, command=(), worker=worker))
@@ -144,6 +137,7 @@ def key_for(project: Project, label: str, url: str) -> SizeKey:
 def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
     jenkins = project.jenkins
     assert jenkins
+    check_allowed(request, jenkins)
     spec = WorkerSpec()
     if base := request.worker or jenkins.default_worker:
         try:
@@ -172,15 +166,12 @@ def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
     cpu = spec.cpu + sum(service.reserved_cpu for service in spec.services.values())
     if cpu > jenkins.cpu_max:
         raise ValueError(f"{cpu:g} CPU is more than the {jenkins.cpu_max:g} allowed")
-    cap = request.memory_max or (
-        ceiling if spec.memory_max else min(DEFAULT_GROWTH * memory, ceiling)
-    )
-    exclusion_key = spec.one_per_node or (name if request.one_per_node else None)
+    default_cap = ceiling if spec.memory_max else min(DEFAULT_GROWTH * memory, ceiling)
     spec = replace(
         spec,
         memory=Memory(memory),
-        memory_max=Memory(cap),
-        one_per_node=exclusion_key,
+        memory_max=Memory(request.memory_max or default_cap),
+        one_per_node=spec.one_per_node or (name if request.one_per_node else None),
         transfer=True,
         retry=(),
     )

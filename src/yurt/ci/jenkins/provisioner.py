@@ -24,7 +24,6 @@ from yurt.ci.jenkins.controller import Controller, JenkinsNode, is_build
 from yurt.ci.jenkins.label import is_ours, key_for, name_for, parse_label
 from yurt.ci.jenkins.notices import Notices, Refusals
 from yurt.ci.jenkins.queue import Labels
-from yurt.ci.jenkins.sizes import BuildSizes
 from yurt.ci.jenkins.workers import AgentWorkers
 from yurt.engines.masking import secrets_of
 from yurt.engines.members import Member
@@ -32,11 +31,13 @@ from yurt.model.agents import Jenkins
 from yurt.model.observations import Observation
 from yurt.model.reasons.reason import Reason
 from yurt.model.specs import WorkerSpec
+from yurt.model.states import Outcome
 from yurt.policy.agents.decide import Agent, AgentActions, AgentRecord, Item, decide
 from yurt.policy.agents.errors import Diagnosis, diagnose
-from yurt.policy.sizing.values import SizeKey
+from yurt.policy.sizing.values import Measurement, SizeKey
 from yurt.pools.controller import PoolController
 from yurt.pools.reservations import NoCapacity
+from yurt.sizing.job_sizer import JobSizer
 from yurt.store.store import Store
 
 POLL_SECONDS = 0.5
@@ -58,13 +59,12 @@ class Provisioner:
     def __init__(
         self, store: Store, pools: PoolController, controller: Controller, say: Say
     ) -> None:
-        self._pools, self._members = pools, pools.members
+        self._store, self._pools, self._members = store, pools, pools.members
         self._controller, self._say = controller, say
         self._workers = AgentWorkers(pools, controller, "ci")
         self._id_prefix = self._workers.id_prefix
         self._notices = Notices(controller, f"{self._id_prefix}-placeholder", say)
         self._labels = Labels(say)
-        self._sizes = BuildSizes(store, pools.project.name)
         self._refusals = Refusals(controller, self._notices, say)
         self._notes: dict[str, _Notes] = {}  # Keyed by node.
         self._items: dict[int, Item] = {}  # The queue, as this step saw it.
@@ -174,7 +174,7 @@ class Provisioner:
             if isinstance(key := self._key_or_refusal(item), str):
                 await self._refusals.refuse(item, key)
                 return
-            sizes = self._sizes.first(key, self._workers.largest(key.worker))
+            sizes = self._sizer().first(key, self._workers.largest(key.worker))
             record = AgentRecord(
                 label=item.label,
                 worker=item.worker,
@@ -230,9 +230,8 @@ class Provisioner:
         session = self._controller.session_id
         record = replace(agent.record, used=True, url=agent.url, session=session)
         self._notes[agent.name].key = None  # The build may be another than it was made for.
-        await self._controller.configure_node(
-            agent.name, label="", description=_description(record)
-        )
+        description = _description(record)
+        await self._controller.configure_node(agent.name, label="", description=description)
 
     async def _retire(self, agent: Agent) -> None:
         """Keep the node until its worker has ended, which may yet be for lack of memory."""
@@ -249,8 +248,7 @@ class Provisioner:
         _log.debug("%s: finished", agent.name)
         await self._controller.delete_node(agent.name)
         if agent.seen and agent.record.used and (key := self._notes[agent.name].key):
-            allowance = self._settings.agent_memory
-            self._sizes.record(key, agent.record, agent.seen, allowance)
+            self._learn_success(key, agent.record, agent.seen)
 
     async def _handle_failure(self, agent: Agent, note: str) -> None:
         """Count a failure to start against the item. Tell any other to the build's owner."""
@@ -270,13 +268,35 @@ class Provisioner:
             await self._notices.tell(agent.url, f"the worker {note}")
         await self._controller.delete_node(agent.name)
 
+    async def _log_of(self, agent: Agent) -> list[str]:
+        key = self._notes[agent.name].key
+        return await self._workers.log_of(agent.name, secrets_of(key.worker) if key else ())
+
+    # Learning. These sizes leave out the agent's own allowance.
+
+    def _sizer(self) -> JobSizer:
+        """A new one each time, since `yurt sizes --forget` may come in between."""
+        return JobSizer(self._store.learned(self._pools.project.name))
+
+    def _learn_success(self, key: SizeKey, record: AgentRecord, seen: Observation) -> None:
+        peak = seen.peak and max(MIB, seen.peak - self._settings.agent_memory)
+        with self._store.transaction():
+            sizer = self._sizer()
+            sizer.record(key, _success(record.memory, peak))
+            for name in key.services.keys() & record.services.keys():
+                success = _success(record.services[name], seen.service_peaks.get(name))
+                sizer.record(key.services[name], success)
+            sizer.catch_up()
+
     def _learn_shortage(self, agent: Agent) -> tuple[str, bool]:
         """Give what to say, and whether the next agent gets more."""
         key = key_for(self._pools.project, agent.record.label, agent.url)
         service = agent.seen and agent.seen.failed_service
         tried = agent.record.services[service] if service else agent.record.memory
-        self._sizes.after_shortage(key.services[service] if service else key, tried)
-        sizes = self._sizes.first(key, self._workers.largest(key.worker))
+        failure = Measurement(outcome=Outcome.OOM, memory=tried, limit=tried)
+        with self._store.transaction():
+            self._sizer().after_shortage(key.services[service] if service else key, failure)
+        sizes = self._sizer().first(key, self._workers.largest(key.worker))
         if service:
             size = sizes.services[service]
             cause = f"lost its service {service}, out of memory at {format_size(tried)}"
@@ -287,9 +307,9 @@ class Provisioner:
             return f"{cause}; the next gets {format_size(size)}", True
         return f"{cause}; raise memory or memory_max", False
 
-    async def _log_of(self, agent: Agent) -> list[str]:
-        key = self._notes[agent.name].key
-        return await self._workers.log_of(agent.name, secrets_of(key.worker) if key else ())
+
+def _success(size: int, peak: int | None) -> Measurement:
+    return Measurement(outcome=Outcome.OK, memory=size, limit=size, peak=peak)
 
 
 def _description(record: AgentRecord) -> str:

@@ -18,9 +18,8 @@ class StaticAgents(PoolHooks):
         self._nodes: dict[str, JenkinsNode] = {}
 
     def _mark(self, roster: Roster) -> str:
-        return (
-            f"A member of the pool {roster.pool.name} of {self._pools.project.name}, made by yurt."
-        )
+        project = self._pools.project.name
+        return f"A member of the pool {roster.pool.name} of {project}, made by yurt."
 
     def _ours(self, roster: Roster) -> dict[str, JenkinsNode]:
         mark = self._mark(roster)

@@ -12,36 +12,27 @@ class Diagnosis(Struct, frozen=True):
 
 
 _JAVA = "name a runtime under 'java'"
-_ERRORS = [
-    (r"(?<=^yurt: )no usable Java.*", _JAVA, True),
-    (r"UnsupportedClassVersionError.*", f"its Java is too old; {_JAVA}", True),
-    (r'"-\w+" is not a valid option', "its agent.jar is too old", True),
-    (r"PKIX path.*", "Java does not trust Jenkins' certificate; set 'ca_file'", True),
-    (r"No (subject alternative|name matching).*", "check the host in 'agent_url'", True),
-    (
-        r"\S+ is not ready: [34]\d\d",
-        "an agent needs /login with no password; set 'agent_url'",
-        True,
+_UNREACHABLE = r"(UnknownHost|Connect|NoRouteToHost)Exception.*"  # The only one that may pass.
+_ADVICE = {
+    r"(?<=^yurt: )no usable Java.*": _JAVA,
+    r"UnsupportedClassVersionError.*": f"its Java is too old; {_JAVA}",
+    r'"-\w+" is not a valid option': "its agent.jar is too old",
+    r"PKIX path.*": "Java does not trust Jenkins' certificate; set 'ca_file'",
+    r"No (subject alternative|name matching).*": "check the host in 'agent_url'",
+    r"\S+ is not ready: [34]\d\d": "an agent needs /login with no password; set 'agent_url'",
+    r"(Handshake error|Response code was not 101).*": (
+        "the WebSocket at /wsagents/ is blocked; let it through the proxy, or set 'agent_url'"
     ),
-    (
-        r"(Handshake error|Response code was not 101).*",
-        "the WebSocket at /wsagents/ is blocked; let it through the proxy, or set 'agent_url'",
-        True,
-    ),
-    (
-        r"(UnknownHost|Connect|NoRouteToHost)Exception.*",
-        "Jenkins cannot be reached from there; set 'agent_url'",
-        False,
-    ),
-]
+    _UNREACHABLE: "Jenkins cannot be reached from there; set 'agent_url'",
+}
 
 
 def diagnose(lines: Sequence[str]) -> Diagnosis | None:
     """Go by the first error, since a stack trace or a page of usage follows it."""
     for line in lines:
-        for pattern, advice, is_lasting in _ERRORS:
+        for pattern, advice in _ADVICE.items():
             if found := re.search(pattern, line):
-                return Diagnosis(f"{found[0][:200].rstrip('.')}; {advice}", is_lasting)
+                return Diagnosis(f"{found[0][:200].rstrip('.')}; {advice}", pattern != _UNREACHABLE)
     return None
 
 

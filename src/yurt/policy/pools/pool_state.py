@@ -43,13 +43,8 @@ class Actions:
         return bool(self.prepare or self.launch or self.warn or self.stop or self.remove)
 
     def __str__(self) -> str:
-        verbs = {
-            "prepare": self.prepare,
-            "launch": self.launch,
-            "warn": self.warn,
-            "stop": self.stop,
-        }
-        acts = [f"{verb} {slot.index}" for verb, slots in verbs.items() for slot in slots]
+        verbs = ("prepare", "launch", "warn", "stop")
+        acts = [f"{verb} {slot.index}" for verb in verbs for slot in getattr(self, verb)]
         return ", ".join(acts + [f"remove {worker}" for worker in self.remove])
 
 
@@ -85,9 +80,8 @@ def is_ready(
     seen = observations.get(roster.worker_id(slot))
     if slot.phase is not Phase.ACTIVE or not (seen and seen.stage is Stage.RUNNING and seen.ready):
         return False
-    return bool(roster.spec_of(slot).ready) or (
-        slot.launched and abs(now - slot.since) >= MIN_READY_SECONDS
-    )
+    has_lasted = slot.launched and abs(now - slot.since) >= MIN_READY_SECONDS
+    return bool(roster.spec_of(slot).ready) or has_lasted
 
 
 def lacks_room(slot: Slot, now: float) -> bool:

@@ -194,7 +194,5 @@ class _Reconciler(Pass):
         pool = self.roster.pool
         # The autoscaler may have asked for more than there is room for.
         quorum, patience = (1, PLACING_SECONDS) if pool.scale else (len(wanted), STRAGGLER_SECONDS)
-        return (
-            len(placed) >= (pool.quorum or quorum)
-            and self.now - min(slot.since for slot in placed) > patience
-        )
+        has_quorum = len(placed) >= (pool.quorum or quorum)
+        return has_quorum and self.now - min(slot.since for slot in placed) > patience

@@ -121,10 +121,7 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
     def deployed(self, spec: MemberSpec) -> MemberSpec | None:
         """The revision in use that has this definition."""
         revisions = {slot.revision for slot in self.slots if slot.is_in_use}
-        in_use = [
-            self.pool.member,
-            *(self.retired[key] for key in self.retired if key in revisions),
-        ]
+        in_use = [self.pool.member] + [old for key, old in self.retired.items() if key in revisions]
         return next((known for known in in_use if known.definition() == spec.definition()), None)
 
     def member_id(self, slot: Slot) -> MemberId:
@@ -152,12 +149,10 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
 
     def peers(self) -> str:
         """A line for each member whose address is known."""
-        return "".join(
-            " ".join(
-                [self.pool.name, str(slot.index), self.name_of(slot), slot.address]
-                + [f"{name}={number}" for name, number in slot.ports.items()]
-            )
-            + "\n"
-            for slot in self.wanted
-            if slot.address
-        )
+        lines = []
+        for slot in self.wanted:
+            if slot.address:
+                ports = "".join(f" {name}={number}" for name, number in slot.ports.items())
+                place = f"{self.name_of(slot)} {slot.address}{ports}"
+                lines.append(f"{self.pool.name} {slot.index} {place}\n")
+        return "".join(lines)

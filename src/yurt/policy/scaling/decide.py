@@ -184,12 +184,10 @@ def cooldown_left(
 
 def _votes(policy: ScalingPolicy, situation: Situation) -> Iterator[Vote]:
     count = situation.count
-    for name, usage, reading in (
-        ("cpu", policy.cpu, situation.cpu),
-        ("memory", policy.memory, situation.memory),
-    ):
-        if usage and count:
-            yield from _usage_votes(policy, name, usage, reading, situation)
+    if policy.cpu and count:
+        yield from _usage_votes(policy, "cpu", policy.cpu, situation.cpu, situation)
+    if policy.memory and count:
+        yield from _usage_votes(policy, "memory", policy.memory, situation.memory, situation)
     for name, check in policy.checks.items():
         if not check.enabled:
             continue

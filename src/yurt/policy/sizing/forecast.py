@@ -7,7 +7,7 @@ so a decision costs the same after any number of runs.
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct, field
 
@@ -68,12 +68,7 @@ def _nearest_inputs(samples: Sequence[Sample], input_bytes: int | None) -> float
     return max(peak for *_, peak in nearest) if nearest else _recent_maximum(samples, None)
 
 
-_PREDICTORS: tuple[Callable[[Sequence[Sample], int | None], float], ...] = (
-    _recent_maximum,
-    _line_through_inputs,
-    _nearest_inputs,
-    _typical,
-)
+_PREDICTORS = (_recent_maximum, _line_through_inputs, _nearest_inputs, _typical)
 
 
 class TrackRecord(Struct, array_like=True):
@@ -93,9 +88,8 @@ class Forecaster(Struct):
         """The memory that the next run should get, or None with nothing to go by."""
         if not self.samples:
             return None
-        record, predict = min(
-            zip(self.records, _PREDICTORS, strict=True), key=lambda pair: pair[0].cost
-        )
+        rivals = zip(self.records, _PREDICTORS, strict=True)
+        record, predict = min(rivals, key=lambda rival: rival[0].cost)
         return self._padded(predict(self.samples, input_bytes), record)
 
     def learn(self, sample: Sample) -> None:

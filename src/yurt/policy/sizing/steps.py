@@ -134,7 +134,9 @@ def after_kill(
     if size := _size_after_kill(killed.memory, killed.peak or 0, kills, room, largest):
         return AfterKill(Rerun.ALONE if size == largest else Rerun.SIZED, size, tokens)
     if has_threads and tokens != 0:
-        return AfterKill(Rerun.ALONE, largest, _fewer_tokens(tokens, capacity))
+        # Cut it to a quarter of its threads, of which it has one more than it has tokens.
+        threads = int(capacity.cpu) if tokens is None else tokens + 1
+        return AfterKill(Rerun.ALONE, largest, max(0, threads // 4 - 1))
     rerun = Rerun.WHEN_FREED if is_worth_another_try(most_room, room) else Rerun.NEVER
     return AfterKill(rerun, largest, tokens)
 
@@ -150,12 +152,6 @@ def _size_after_kill(reserved: int, peak: int, kills: int, room: int, capacity: 
         return reserved
     size = whole_mib(next_size(max(peak, reserved), factor=GROWTH))
     return capacity if size >= NEARLY_ALL * room else size
-
-
-def _fewer_tokens(tokens: int | None, capacity: Resources) -> int:
-    """Cut a step to a quarter of its threads, of which it has one more than it has tokens."""
-    threads = int(capacity.cpu) if tokens is None else tokens + 1
-    return max(0, threads // 4 - 1)
 
 
 def share_tokens(spare_cores: int, limits: Sequence[int | None]) -> list[int]:

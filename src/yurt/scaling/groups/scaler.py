@@ -103,12 +103,11 @@ class Scaler:
         return own | {job: blocks[job] | own.get(job, {}) for job in blocks} if blocks else own
 
     def policy_of(self, key: str) -> ScalingPolicy | None:
-        by_key = {
-            key_of(job, group): policy
-            for job, groups in self.policies.items()
-            for group, policy in groups.items()
-        }
-        return by_key.get(key)
+        for job, groups in self.policies.items():
+            for group, policy in groups.items():
+                if key_of(job, group) == key:
+                    return policy
+        return None
 
     async def start(self) -> list[Routine]:
         """Find a leader and its policies for the first request, and give what is to be repeated."""
@@ -153,9 +152,8 @@ class Scaler:
         async with self._job_locks[job]:
             await self.leadership.confirm()
             merged = (self.stored.values.get(job, {}) if merge else {}) | changes
-            await self.stored.put(
-                job, {group: policy for group, policy in merged.items() if policy}
-            )
+            kept = {group: policy for group, policy in merged.items() if policy}
+            await self.stored.put(job, kept)
 
     # By policy
 

@@ -74,9 +74,8 @@ def _job_json(policies: dict[str, ScalingPolicy]) -> dict[str, Any]:
 @routes.get("/v1/policies")
 @on_the_leader
 async def list_policies(request: web.Request, scaler: Scaler) -> web.Response:
-    return json_response(
-        {job: _job_json(groups) for job, groups in sorted(scaler.policies.items())}
-    )
+    jobs = sorted(scaler.policies.items())
+    return json_response({job: _job_json(groups) for job, groups in jobs})
 
 
 @routes.get("/v1/policy/{job}")
@@ -112,10 +111,8 @@ async def write_policy(request: web.Request, scaler: Scaler) -> web.Response:
 @on_the_leader
 async def delete_policy(request: web.Request, scaler: Scaler) -> web.Response:
     _require_api_engine(scaler)
-    group = request.match_info.get("group")
-    await scaler.write_policies(
-        request.match_info["job"], {group: None} if group else {}, merge=bool(group)
-    )
+    job, group = request.match_info["job"], request.match_info.get("group")
+    await scaler.write_policies(job, {group: None} if group else {}, merge=bool(group))
     return web.Response(status=204)
 
 

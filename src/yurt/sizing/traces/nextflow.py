@@ -16,7 +16,11 @@ _MULTILINE = {"script", "env"}
 
 def read_tasks(table: Table, notice: Say) -> list[TraceRow]:
     """The tasks whose peak shows what they need, in the order in which they ended."""
-    _check_fields(table)
+    table.refuse_twice(FIELDS)
+    for choices in (("name", "process"), ("peak_rss",)):
+        if not any(name in table.names for name in choices):
+            problem = f"the column '{choices[0]}' is missing; add it to trace.fields"
+            raise table.fault(table.line, problem)
     tasks = []
     left_out: Counter[str] = Counter()
     seen = set()
@@ -50,15 +54,6 @@ def read_tasks(table: Table, notice: Say) -> list[TraceRow]:
     if not {"status", "exit"} & {*table.names}:
         notice("there is no status or exit, so failed tasks count as if they had completed")
     return tasks
-
-
-def _check_fields(table: Table) -> None:
-    table.refuse_twice(FIELDS)
-    for choices in (("name", "process"), ("peak_rss",)):
-        if not any(name in table.names for name in choices):
-            raise table.fault(
-                table.line, f"the column '{choices[0]}' is missing; add it to trace.fields"
-            )
 
 
 def _rows(table: Table) -> Iterator[Row]:

@@ -96,16 +96,15 @@ def _columns(table: Table, notice: Say) -> tuple[list[int], dict[str, list[str]]
             )
         cells += [""] * (len(names) - len(cells))
     absent = [name for name in COLUMNS if name not in names]
-    for index, name in enumerate(names):
-        if name and name not in COLUMNS:
-            hint = "".join(f"; did you mean {like}?" for like in get_close_matches(name, absent, 1))
-            notice(f"ignored the column '{table.header[index]}'{hint}")
-        elif not name and any(cells[index] for _, cells in rows):
-            notice(f"ignored column {index + 1}, which has no name")
     columns = {name: [""] * len(rows) for name in absent}
     for index, name in enumerate(names):
         if name in COLUMNS:
             columns[name] = [cells[index] for _, cells in rows]
+        elif name:
+            hint = "".join(f"; did you mean {like}?" for like in get_close_matches(name, absent, 1))
+            notice(f"ignored the column '{table.header[index]}'{hint}")
+        elif any(cells[index] for _, cells in rows):
+            notice(f"ignored column {index + 1}, which has no name")
     return [line for line, _ in rows], columns
 
 
