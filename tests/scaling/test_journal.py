@@ -8,7 +8,7 @@ import msgspec
 from tests.rigs.simulated_pools import simulate
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolWhy
-from yurt.scaling.scalings import Scaling, new_scaling
+from yurt.scaling.journal import Scaling, new_scaling
 from yurt.server.metrics import Metrics
 
 WANTS_MORE = {"min": 2, "max": 2, "memory": {"out_above": 0.001}}

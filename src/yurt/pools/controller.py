@@ -22,7 +22,7 @@ from yurt.model.observations import Stage
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.specs import Pool, WorkerSpec
-from yurt.model.worker import Archive, EngineLog, NodeNetwork, Role
+from yurt.model.worker import Archive, EngineLog, NodeNetwork, Role, Worker
 from yurt.policy.pools.pool_state import Actions, PoolFacts
 from yurt.policy.pools.reconcile import memory_of, reconcile
 from yurt.policy.pools.roster import Phase, Roster, Slot
@@ -32,7 +32,7 @@ from yurt.pools.deployments import Deployments
 from yurt.pools.reservations import NoCapacity, Reservations
 from yurt.pools.status import PoolStatus, status_of
 from yurt.sizing.fit import why_no_member_can_start
-from yurt.sizing.workers import Size, memory_limit, new_worker
+from yurt.sizing.workers import memory_limit, size_variables
 from yurt.store.store import Store
 
 _UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has been seen.
@@ -284,7 +284,6 @@ class PoolController:
         spec, name = roster.spec_of(slot), roster.name_of(slot)
         largest = self._largest_for(roster)
         memory, cpu = memory_of(roster, slot, largest), spec.worker.cpu
-        limit = memory_limit(spec.worker, memory, cpu, largest, elastic=self.engine.elastic)
         identity = {
             "YURT_POOL": roster.pool.name,
             "YURT_INDEX": str(slot.index),
@@ -296,15 +295,17 @@ class PoolController:
             identity |= self.project.jenkins.agent_variables(name)
         named = {READY: spec.ready, LIVE: spec.live and spec.live.check}
         checks = {kind: check for kind, check in named.items() if check}
-        worker = new_worker(
-            spec.worker,
-            Size(memory=memory, limit=limit, cpu=cpu),
+        worker = Worker(
+            spec=spec.worker,
+            memory=memory,
+            limit=memory_limit(spec.worker, memory, cpu, largest, elastic=self.engine.elastic),
+            cpu=cpu,
             id=roster.worker_id(slot),
             id_prefix=roster.id_prefix,
             name=name,
             project=self.project.name,
             command=spec.argv() or (self.hooks.command if self.hooks else ()),
-            env=spec.env | spec.worker.env | identity,
+            env=spec.env | spec.worker.env | identity | size_variables(memory, cpu),
             workspace=Path(roster.workspace),
             io=EngineLog(),
             role=Role.MEMBER,

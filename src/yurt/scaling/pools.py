@@ -13,8 +13,7 @@ from yurt.policy.pools.pool_state import lacks_room
 from yurt.policy.pools.roster import Roster, Slot
 from yurt.policy.scaling.decide import MemberUse, Situation, decide, usage_of
 from yurt.pools.controller import PoolController
-from yurt.scaling.journal import Journal
-from yurt.scaling.scalings import decided_scaling
+from yurt.scaling.journal import Journal, decided_scaling
 
 JENKINS_QUERY = "jenkins"  # Stands for the builds that a pool of agents has, or that wait for it.
 

@@ -10,7 +10,7 @@ from yurt.engines.base import Engine
 from yurt.model.resources import Resources
 from yurt.model.specs import Job, MemberSpec, Pool, WorkerSpec
 from yurt.policy.sizing.jobs import AUTO_GUESS
-from yurt.sizing.services import least_for_services, least_memory
+from yurt.sizing.workers import least_for_services, least_memory
 
 _LEAST_CPU = 0.01
 

@@ -15,8 +15,7 @@ from yurt.policy.sizing import jobs as policy
 from yurt.policy.sizing.growth import capped
 from yurt.policy.sizing.jobs import JobHistory
 from yurt.policy.sizing.values import Hindsight, Measurement, SizeKey, Sizes
-from yurt.sizing.services import least_for_services, least_memory
-from yurt.sizing.workers import SMALLEST_RESERVATION
+from yurt.sizing.workers import SMALLEST_RESERVATION, least_for_services, least_memory
 from yurt.store.learned import Learned
 from yurt.store.store import Store
 

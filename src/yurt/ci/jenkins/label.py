@@ -23,7 +23,7 @@ from yurt.model.agents import Jenkins
 from yurt.model.constraints import Constraint, parse_constraint
 from yurt.model.specs import DEFAULT_GROWTH, Job, Memory, WorkerSpec
 from yurt.policy.sizing.values import SizeKey
-from yurt.sizing.services import least_for_services
+from yurt.sizing.workers import least_for_services
 
 PREFIX = "yurt"
 LONGEST = 2000

@@ -20,13 +20,12 @@ from yurt.model.agents import Jenkins
 from yurt.model.ids import MemberId
 from yurt.model.scripts import DEFAULT_SHELL, argv_of
 from yurt.model.specs import Memory, WorkerSpec
-from yurt.model.worker import EngineLog, Role
+from yurt.model.worker import EngineLog, Role, Worker
 from yurt.policy.agents.decide import AgentRecord
 from yurt.policy.agents.errors import least_java
 from yurt.pools.controller import PoolController
 from yurt.sizing.fit import why_unschedulable
-from yurt.sizing.services import with_services
-from yurt.sizing.workers import Size, new_worker
+from yurt.sizing.workers import size_variables, with_services
 from yurt.store import logs
 
 LOG_BYTES = 32 * 1024
@@ -84,19 +83,18 @@ class AgentWorkers:
         settings = self.settings
         if spec.services.keys() != record.services.keys():
             raise ValueError("its services have changed in the file")
-        size = Size(
-            memory=record.memory, limit=record.memory, cpu=spec.cpu, overhead=settings.agent_memory
-        )
-        total = Memory(size.limit + size.overhead)
-        worker = new_worker(
-            replace(spec, memory=total, memory_max=total),
-            size,
+        total = record.memory + settings.agent_memory  # The build is told only its own share.
+        worker = Worker(
+            spec=replace(spec, memory=Memory(total), memory_max=Memory(total)),
+            memory=total,
+            limit=total,
+            cpu=spec.cpu,
             id=name,
             id_prefix=self.id_prefix,
             name=name,
             project=self._pools.project.name,
             command=argv_of(settings.agent_run) or SINGLE_USE,
-            env=spec.env | settings.agent_variables(name),
+            env=spec.env | settings.agent_variables(name) | size_variables(record.memory, spec.cpu),
             workspace=self._folder,
             io=EngineLog(),
             role=Role.MEMBER,

@@ -31,8 +31,7 @@ from yurt.scaling.groups.jobs import (
 from yurt.scaling.groups.leadership import DryRunLeadership, Leadership, NotLeader, SharedRecords
 from yurt.scaling.groups.scaling_blocks import Strategies, policy_from_block
 from yurt.scaling.groups.sherpa_policies import policy_from_meta
-from yurt.scaling.journal import Journal
-from yurt.scaling.scalings import Scaling, SherpaEvent, decided_scaling, new_scaling
+from yurt.scaling.journal import Journal, Scaling, SherpaEvent, decided_scaling, new_scaling
 
 JOBS_AT_ONCE = 64
 GROUP_SECONDS = 60.0

@@ -20,7 +20,7 @@ from yurt.net.replies import json_response, plain, takes
 from yurt.scaling.groups.leadership import NotLeader
 from yurt.scaling.groups.scaler import Refusal, Scaler, ScalerOptions
 from yurt.scaling.groups.sherpa_policies import parse_job_policy, parse_policy, policy_json
-from yurt.scaling.scalings import Scaling
+from yurt.scaling.journal import Scaling
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
