@@ -81,6 +81,8 @@ SIDECAR = "{Name: db, Driver: raw_exec, Lifecycle: {Hook: prestart, Sidecar: tru
             "Name: job, Config: {any_key: {x: 1}, entrypoint: [tini, --, /bin/sh]}, Env: {a_b: c}"
         ),
         group(f"Count: 1, Networks: [{{DynamicPorts: [{{Label: db}}]}}], Tasks: [{{}}, {SIDECAR}]"),
+        task("Kind: connect-proxy:web"),
+        group("Services: [{Name: web, Kind: api-gateway}]"),
         group("RestartPolicy: {Attempts: 0, Delay: 1}, ReschedulePolicy: {Unlimited: false}"),
         group("RestartPolicy: {Attempts: 2}, Tasks: [{RestartPolicy: {Attempts: 0}}]"),
     ],

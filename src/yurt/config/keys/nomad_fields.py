@@ -28,7 +28,7 @@ _OBJECTS = {
         Name Driver User Lifecycle:lifecycle Config {_PLACEMENT} Env Meta Services:service
         Resources:resources RestartPolicy/restart:restart KillTimeout KillSignal ShutdownDelay
         LogConfig/logs:logs Artifacts:artifact Vault:vault Consul:consul Templates:template
-        DispatchPayload VolumeMounts:mount CSIPluginConfig/csi_plugin Leader ValueKind
+        DispatchPayload VolumeMounts:mount CSIPluginConfig/csi_plugin Leader Kind
         ScalingPolicies/scaling Identity:identity Identities:identity Actions Schedule
         Secrets:secret""",
     "resources": """
@@ -54,7 +54,7 @@ _OBJECTS = {
     "dns": "Servers Searches Options",
     "port": "Label Value/static To HostNetwork IgnoreCollision",
     "service": """
-        Name Provider Cluster ValueKind Tags CanaryTags EnableTagOverride PortLabel/port Address
+        Name Provider Cluster Kind Tags CanaryTags EnableTagOverride PortLabel/port Address
         AddressMode TaggedAddresses Checks:check CheckRestart Connect Meta CanaryMeta
         TaskName/task OnUpdate Identity:identity Weights""",
     "check": """
