@@ -12,7 +12,7 @@ from yurt.base.text import read_text
 from yurt.cli.commands.policy import read_json
 from yurt.config.document import yaml_reader
 from yurt.config.env_files import EnvFileReader
-from yurt.config.keys import axes
+from yurt.config.keys import matrix
 from yurt.config.load import load, parse_project
 from yurt.sizing.rewrite import write_sizes
 from yurt.sizing.saved_sizes import read_saved
@@ -68,7 +68,7 @@ def test_a_large_file_is_not_opened(tmp_path, monkeypatch):
 
 
 def test_reading_stops_at_the_line_that_passes_the_limit_of_jobs(tmp_path, monkeypatch):
-    monkeypatch.setattr(axes, "MAX_JOBS", 3)
+    monkeypatch.setattr(matrix, "MAX_JOBS", 3)
     monkeypatch.setattr(yaml_reader, "MAX_JOBS", 3)
     (tmp_path / "values").write_text("a\na\n\nb\nc\nd\ne\n")
     with pytest.raises(InputError, match="values:6: more values than the limit"):

@@ -12,7 +12,6 @@ from yurt.base.faults import Note
 from yurt.config.document.kinds import Scope, ValueKind
 from yurt.config.document.nodes import MAX_JOBS, Mapping, is_empty, mentions
 from yurt.config.keys import foreign_keys
-from yurt.config.keys.axes import NEVER_RUNS
 from yurt.config.keys.commands import read_command
 from yurt.config.keys.jobs import (
     CONTROL_KEYS,
@@ -21,11 +20,10 @@ from yurt.config.keys.jobs import (
     base_layers,
     check_distinct,
 )
-from yurt.config.keys.matrix import Matrix, read_matrix
+from yurt.config.keys.matrix import NEVER_RUNS, Matrix, read_matrix
 from yurt.config.keys.nomad_keys import located_obstacles
 from yurt.config.keys.patterns import optional_in
-from yurt.config.keys.worker_keys import Layer
-from yurt.config.keys.workers import combine
+from yurt.config.keys.workers import Layer, combine
 from yurt.config.names import variable_for, variables
 from yurt.config.project import LateMatrix
 from yurt.model.scripts import SHEBANG, most_arguments

@@ -6,8 +6,7 @@ from fnmatch import fnmatchcase
 
 from yurt.config.document.kinds import TEXT, Scope, ValueKind, list_of
 from yurt.config.document.nodes import Mapping, Node, Sequence, mentions
-from yurt.config.keys.axes import Axis
-from yurt.config.keys.matrix import Matrix
+from yurt.config.keys.matrix import Axis, Matrix
 from yurt.config.keys.patterns import OUTPUTS
 from yurt.files.globs import WILDCARD, alternatives
 

@@ -31,8 +31,7 @@ from yurt.config.keys.nomad_keys import located_obstacles, unknown_keys
 from yurt.config.keys.patterns import optional_in
 from yurt.config.keys.pools import POOL, dns_label, read_pool
 from yurt.config.keys.words import unexpanded
-from yurt.config.keys.worker_keys import Layer
-from yurt.config.keys.workers import NAMED_WORKER, combine, named_layers
+from yurt.config.keys.workers import NAMED_WORKER, Layer, combine, named_layers
 from yurt.config.locate import MAX_FILE_BYTES, default_project_name, find_file
 from yurt.config.names import family_among, job_name
 from yurt.config.needs import check_needs, report_cycles

@@ -1,9 +1,9 @@
-"""The keys that say what a job, a pool or a service runs."""
+"""The keys that say what is run, and the scripts that would not do what their authors meant."""
 
 import os
 import re
 import shlex
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from yurt.config.document.kinds import (
@@ -16,13 +16,20 @@ from yurt.config.document.kinds import (
     list_of,
     not_blank,
 )
-from yurt.config.document.nodes import Mapping, Node, Sequence
-from yurt.config.keys.script_faults import bashism_in, check_line_breaks
+from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence
 from yurt.config.keys.words import ARGUMENTS, WORD_SCHEMA, check_one_command
 from yurt.config.names import variable_for
 from yurt.model.scripts import DEFAULT_SHELL, SHEBANG, interpreter_in, with_errexit
 
 MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument.
+_ANCHOR_OR_TAG = r"\A(?:[&!]\S*\s+|#.*\s+)*"
+_NOT_CODE = r"""(?sx)
+    \\. | '[^']*' | "(?:\\.|\$\([^()]*\)|[^"\\])*+" | (?<![^\s;])\#[^\n]*
+    | <<-?[ \t]*['"\\]?([^\s'";|&<>()]+) .*? (?:\n\t*\1(?=\n)|\Z)
+"""
+_BASHISM = r"""(?mx)
+    (?:^|[;&|({!]|\b(?:if|elif|while|until|then|else|do))[ \t]*(\[\[)\s | (?<![&<>])(&>)
+"""
 
 
 def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
@@ -35,7 +42,7 @@ def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
     if isinstance(node, Mapping):
         raise ValueError("expected a script or a list; quote a script that contains ': '")
     script = not_blank(as_scalar(node).text)
-    check_line_breaks(as_scalar(node))
+    _check_line_breaks(as_scalar(node))
     for match in PLACEHOLDER.finditer(script):
         source, _, name = match[1].strip().partition(".")
         known = source in ("vars", "matrix")
@@ -104,3 +111,29 @@ def _overrides_shebang(shell: tuple[str, ...], script: str) -> bool:
         return False
     named = {os.path.basename(word) for word in interpreter_in(line[1])} - {"env"}
     return not named <= {os.path.basename(word) for word in shell}
+
+
+def _check_line_breaks(node: Scalar) -> None:
+    """Refuses lines that YAML has joined unasked, unless they plainly continue one command."""
+    if not node.source:
+        return
+    source = re.sub(_ANCHOR_OR_TAG, "", node.source)
+    has_escapes = source.startswith('"')
+    lines = (source if node.plain else source[1:-1]).strip().splitlines()
+    for line, following in pairwise(map(str.strip, lines)):
+        if not (line and following) or (has_escapes and line.endswith(("\\", "\\n"))):
+            continue
+        continues = line.endswith(("&&", "|", ";")) or following.startswith(("-", "&&", "|"))
+        if line.endswith("\\") or not continues:  # A backslash would escape the joining space.
+            raise ValueError(
+                "YAML joins these lines into one command; write 'run: |' to keep them apart, "
+                "or 'run: >' if you mean to join them"
+            )
+
+
+def bashism_in(script: str) -> str | None:
+    """dash takes `[[` for a missing program, and `&>` for `&` and then `>`, and goes on."""
+    if ("[[" not in script and "&>" not in script) or SHEBANG.match(script):
+        return None
+    found = re.search(_BASHISM, re.sub(_NOT_CODE, "_", script))
+    return found and f"'{found[1] or found[2]}' is bash's, and /bin/sh may do something else"

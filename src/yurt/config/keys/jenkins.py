@@ -22,8 +22,7 @@ from yurt.config.document.kinds import (
 )
 from yurt.config.document.nodes import Mapping, Node
 from yurt.config.keys.commands import COMMAND_KEYS
-from yurt.config.keys.services import SERVICES
-from yurt.config.keys.workers import combine_services
+from yurt.config.keys.workers import SERVICES, combine_services
 from yurt.model.agents import Jenkins
 from yurt.model.scripts import DEFAULT_SHELL
 from yurt.model.specs import ReadOnlyFolder

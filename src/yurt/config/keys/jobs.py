@@ -24,8 +24,7 @@ from yurt.config.keys.commands import COMMAND_KEYS
 from yurt.config.keys.matrix import MATRIX_SCHEMA
 from yurt.config.keys.patterns import FOLDER, OUTPUTS, PATTERNS
 from yurt.config.keys.words import ARGUMENTS
-from yurt.config.keys.worker_keys import Layer
-from yurt.config.keys.workers import WORKER_KEYS, named_layers
+from yurt.config.keys.workers import WORKER_KEYS, Layer, named_layers
 from yurt.config.names import variable_for
 from yurt.model.specs import EnvFile, When
 

@@ -8,7 +8,7 @@ from yurt.base.printing import printable
 from yurt.config.document.nodes import Mapping, Node, Sequence
 from yurt.config.keys.nomad_fields import Field, canonical, fields_of
 from yurt.config.keys.words import literal_in
-from yurt.config.keys.worker_keys import Layer
+from yurt.config.keys.workers import Layer
 from yurt.model.scripts import shell_in
 
 TASK = "job"  # The name of yurt's own task, which is the first.

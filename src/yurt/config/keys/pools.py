@@ -1,9 +1,11 @@
-"""The keys of a pool."""
+"""The keys of a pool, and of its scaling policy."""
 
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
+from yurt.base import units
 from yurt.base.faults import Note
 from yurt.config.document.kinds import (
     COUNT,
@@ -13,26 +15,101 @@ from yurt.config.document.kinds import (
     NAME,
     TIMEOUT,
     Scope,
+    ValueKind,
+    as_mapping,
     list_of,
+    map_of,
+    one_of,
     record,
     scalar,
 )
-from yurt.config.document.nodes import Mapping
+from yurt.config.document.nodes import Mapping, Node
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
 from yurt.config.keys.jobs import base_layers
 from yurt.config.keys.nomad_keys import located_obstacles
 from yurt.config.keys.patterns import PATTERNS
 from yurt.config.keys.ports import LIVE, PORTS, READY, read_check
-from yurt.config.keys.scaling import SCALE
-from yurt.config.keys.worker_keys import Layer
-from yurt.config.keys.workers import WORKER_KEYS, combine
+from yurt.config.keys.workers import WORKER_KEYS, Layer, combine
 from yurt.config.names import variables
 from yurt.model.agents import Jenkins
+from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
 from yurt.model.specs import Liveness, MemberSpec, Memory, Pool, WorkerSpec
 
 MEMBER_CPU = 0.1
 PER_NODE_HOLD = 600.0
 _IN_DATA_DIR = ("/bin/sh", "-c", 'cd "$YURT_DATA_DIR" && exec "$@"', "sh")
+
+
+def _number(text: str) -> float:
+    if not units.is_number(bare := text.removesuffix("%").strip().removeprefix("-")):
+        raise ValueError(f"'{text}' is not a number")
+    return -float(bare) if text.startswith("-") else float(bare)
+
+
+def _positive(text: str) -> float:
+    if (number := _number(text)) <= 0:
+        raise ValueError(f"'{text}' is not above 0")
+    return number
+
+
+_POSITIVE = scalar(_positive)
+_USAGE = record(dict.fromkeys(Usage.__struct_fields__, _POSITIVE))
+_QUERY_CHECK = record(
+    {
+        "query": NAME,
+        "above": scalar(_number),
+        "below": scalar(_number),
+        "action": one_of("in", "out"),
+    },
+    required=("query",),
+)
+_DEMAND = record({"query": NAME, "per_member": _POSITIVE}, required=("query",))
+
+
+def _read_query_check(scope: Scope, node: Node, label: str) -> QueryCheck:
+    values = _QUERY_CHECK.read(scope, node, label)
+    if (above := "above" in as_mapping(node).values) == ("below" in as_mapping(node).values):
+        raise ValueError("give exactly one of above and below")
+    return QueryCheck(
+        query=values.get("query", ""),
+        above=above,
+        value=values.get("above" if above else "below", 0.0),
+        direction=values.get("action", "out" if above else "in"),
+    )
+
+
+_SCALE = record(
+    {
+        "min": MEMBER_COUNT,
+        "max": MEMBER_COUNT,
+        "cooldown": DURATION,
+        "step_out": COUNT,
+        "step_in": COUNT,
+        "cpu": _USAGE,
+        "memory": _USAGE,
+        "checks": map_of(ValueKind(_read_query_check, _QUERY_CHECK.schema)),
+        "demand": _DEMAND,
+        "stabilization": DURATION,
+    },
+    required=("max",),
+)
+
+
+def _read_scale(scope: Scope, node: Node, label: str) -> ScalingPolicy:
+    faults_before = len(scope.faults)
+    values: dict[str, Any] = {"min": 1, "cooldown": 60.0} | _SCALE.read(scope, node, label)
+    values |= {name: Usage(**values[name]) for name in ("cpu", "memory") if name in values}
+    if "demand" in values:
+        values["demand"] = Demand(**{"query": "", "per_member": 1.0} | values["demand"])
+    policy = ScalingPolicy(**values)
+    if len(scope.faults) == faults_before:
+        if policy.min > policy.max:
+            raise ValueError(f"min ({policy.min}) is above max ({policy.max})")
+        if policy.min == 0 and (policy.cpu or policy.memory) and not policy.can_wake:
+            raise ValueError(
+                "with no members there is no CPU or memory to measure; add 'demand', or raise min"
+            )
+    return policy
 
 
 def dns_label(text: str) -> str:
@@ -46,7 +123,9 @@ POOL = record(
         **COMMAND_KEYS,
         "count": MEMBER_COUNT.described("How many members. Default: 1."),
         "per_node": FLAG.described("One on every node that meets the constraints."),
-        "scale": SCALE,
+        "scale": ValueKind(_read_scale, _SCALE.schema).described(
+            "In place of count: follow the load."
+        ),
         "ports": PORTS,
         "ready": READY.described("How to tell that a member is ready."),
         "live": LIVE.described("How to tell that a member has not hung."),

@@ -17,8 +17,7 @@ from yurt.config.document.kinds import (
     scalar,
 )
 from yurt.config.document.nodes import Mapping, Node, Sequence
-from yurt.config.keys.commands import COMMAND_KEYS
-from yurt.config.keys.script_faults import bashism_in
+from yurt.config.keys.commands import COMMAND_KEYS, bashism_in
 from yurt.model.scripts import DEFAULT_SHELL
 from yurt.model.specs import Check
 

@@ -1,16 +1,206 @@
-"""How named workers and a job's own keys combine."""
+"""The keys of a worker and its services, and how named workers and a job's own keys combine."""
 
+import json
+import re
 from typing import Any
 
-from yurt.base.errors import suggest
-from yurt.config.document.kinds import NAME, Scope, as_mapping, record
-from yurt.config.document.nodes import Mapping
-from yurt.config.keys.services import SERVICES, read_service
-from yurt.config.keys.worker_keys import OWN_KEYS, PER_CPU_KEYS, Layer
-from yurt.config.worker_values import ALL, AUTO, conflicts
-from yurt.model.specs import Service, Site, WorkerSpec
+from msgspec import Struct
 
-WORKER_KEYS = {**OWN_KEYS, "services": SERVICES}
+from yurt.base import units
+from yurt.base.errors import suggest
+from yurt.config.document.kinds import (
+    CORES,
+    COUNT,
+    FLAG,
+    NAME,
+    TEXT,
+    TIMEOUT,
+    Scope,
+    ValueKind,
+    as_mapping,
+    as_scalar,
+    list_of,
+    map_of,
+    not_blank,
+    record,
+    scalar,
+    variable_name,
+)
+from yurt.config.document.nodes import Mapping, Node, Sequence
+from yurt.config.keys import foreign_keys
+from yurt.config.keys.commands import COMMAND_KEYS, read_command
+from yurt.config.keys.ports import PORTS, READY, read_check
+from yurt.config.keys.rules import RULES
+from yurt.config.keys.words import ARGUMENTS, ENVIRONMENT, literal_in
+from yurt.config.worker_values import (
+    ALL,
+    AUTO,
+    conflicts,
+    parse_cpu_or_all,
+    parse_image,
+    parse_memory_or_auto,
+)
+from yurt.model.constraints import parse_constraint
+from yurt.model.specs import Check, Memory, Service, Site, WorkerSpec
+
+_V1_CONTROLLERS = (
+    *("blkio", "cpu", "cpuacct", "cpuset", "devices", "freezer", "hugetlb", "memory", "misc"),
+    *("net_cls", "net_prio", "perf_event", "pids", "rdma"),
+)
+_PER_CPU_KEYS = {"memory_per_cpu": "memory", "memory_max_per_cpu": "memory_max"}
+
+
+def _parse_cgroup_path(text: str) -> str:
+    if ".." in not_blank(text).split("/"):
+        raise ValueError(f"'{text}' leaves the cgroup hierarchy; write the path without '..'")
+    return text
+
+
+def _parse_controller(text: str) -> str:
+    if text not in _V1_CONTROLLERS:
+        raise ValueError(f"unknown controller '{text}'; {suggest(text, _V1_CONTROLLERS)}")
+    return text
+
+
+_STRINGS = map_of(TEXT)
+
+
+def _read_json(scope: Scope, node: Node, label: str) -> Any:
+    node = literal_in(node) or node
+    if isinstance(node, Mapping):
+        return {
+            key: (_STRINGS.read if _holds_strings(key, value) else _read_json)(scope, value, label)
+            for key, value in node.values.items()
+        }
+    if isinstance(node, Sequence):
+        return [_read_json(scope, item, label) for item in node.items]
+    value = as_scalar(node)
+    text = scope.fill(value.text)
+    is_literal = re.fullmatch(r"true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]*[1-9])?", text)
+    return json.loads(text) if value.plain and is_literal else text
+
+
+def _holds_strings(key: str, value: Node) -> bool:
+    """Under Vault and Identity, Env is a flag."""
+    return key == "Meta" or (key == "Env" and isinstance(value, Mapping | Sequence))
+
+
+_SIZE = {"type": "string"}
+_TOTAL = scalar(lambda text: Memory(units.parse_memory(text)), _SIZE)
+_PER_CPU = scalar(lambda text: Memory(units.parse_memory(text), per_cpu=True), _SIZE)
+_CGROUP = scalar(_parse_cgroup_path)
+
+_OWN_KEYS = {
+    "memory": scalar(parse_memory_or_auto, _SIZE).described(
+        "A hard limit such as 2GB, or auto (the default) for a learned reservation."
+    ),
+    "memory_per_cpu": _PER_CPU.described("In place of memory: this times cpu."),
+    "memory_max": _TOTAL.described("Never more than this. Default: 4 times memory."),
+    "memory_max_per_cpu": _PER_CPU.described("In place of memory_max: this times cpu."),
+    "cpu": scalar(parse_cpu_or_all).described(
+        "Cores reserved, and the weight under contention; or all. Default: 1."
+    ),
+    "cpu_max": CORES.described("A hard quota, in cores."),
+    "pids_max": COUNT.described("Most processes and threads."),
+    "image": scalar(parse_image).described("An OCI image to run in."),
+    "env": ENVIRONMENT.described("Environment variables."),
+    "pass_env": list_of(scalar(variable_name)).described("Variables to take from the caller."),
+    "constraints": list_of(scalar(parse_constraint)).described(
+        "LEFT OP RIGHT over Nomad's node attributes."
+    ),
+    "one_per_node": FLAG.described("No two such workers share a node."),
+    "cgroup_v1_override": map_of(_CGROUP, _parse_controller).described(
+        "Existing cgroups to join, by controller."
+    ),
+    "cgroup_v2_override": _CGROUP.described("An existing cgroup to join."),
+    "nomad": ValueKind(
+        lambda scope, node, label: _read_json(scope, as_mapping(node), label), {"type": "object"}
+    ).described("Merged last into the Nomad job (API JSON)."),
+    "transfer": FLAG.described("False on a cluster whose nodes share the workspace's path."),
+    "git": FLAG.described("On Nomad, send git's metadata with the workspace."),
+    "reuse": FLAG.described("Whether a Nomad allocation may serve one job after another."),
+    "retry": RULES.described("Rules for failures; the first that matches decides."),
+}
+
+
+class Layer(Struct, frozen=True):
+    """The keys that one named worker, a job or a service sets."""
+
+    owner: str  # "worker big", "job build"
+    node: Mapping
+    values: dict[str, Any]
+
+
+_SERVICE_WORKER_KEYS = (
+    *("image", "env", "pass_env", "memory", "memory_max", "cpu", "cpu_max", "pids_max"),
+    *_PER_CPU_KEYS,
+)
+_SERVICE = record(
+    {
+        "run": COMMAND_KEYS["run"].described("Default: its image's own entry point."),
+        "args": ARGUMENTS.described("For its image's own entry point."),
+        "shell": COMMAND_KEYS["shell"],
+        "ports": PORTS.described("Names; in an image, each may have its number in there."),
+        "ready": READY.described("How to tell that it is ready. Default: its first port is open."),
+        "timeout": TIMEOUT.described("To become ready. Default: 2m."),
+        **{key: _OWN_KEYS[key] for key in _SERVICE_WORKER_KEYS},
+    },
+    hints=foreign_keys.IN_SERVICE,
+)
+
+
+def _service_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", text):
+        raise ValueError(
+            f"'{text}' cannot name a service; use up to 40 small letters, digits and _"
+        )
+    return text
+
+
+def _read_service(scope: Scope, node: Node, label: str) -> list[Layer]:
+    """One layer, in a list: a job may add another to its worker's service of the same name."""
+    owner = f"service {label.rpartition('.')[2]}"
+    return [Layer(owner, as_mapping(node), _SERVICE.read(scope, node, owner))]
+
+
+SERVICES = map_of(ValueKind(_read_service, _SERVICE.schema), _service_name).described(
+    "Started afresh beside each attempt, such as a database."
+)
+
+
+def _service_of(
+    scope: Scope, layers: list[Layer], worker: WorkerSpec, sites: dict[str, Site]
+) -> Service:
+    values = {key: value for layer in layers for key, value in layer.values.items()}
+    nodes = {key: layer.node for layer in layers for key in layer.node.values}
+    owner, ports = layers[-1].owner, values.get("ports", {})
+    if "run" not in nodes and "image" not in nodes:
+        scope.report(layers[-1].node, f"{owner}: give it 'run', 'image' or both")
+    elif "run" in nodes and "args" in nodes:
+        message = f"{owner}: 'args' is for an image's own entry point; put them in 'run'"
+        scope.report(nodes["args"].values["args"], message)
+    elif any(ports.values()) and "image" not in nodes:
+        name = next(name for name, number in ports.items() if number)
+        scope.report(
+            nodes["ports"].values["ports"],
+            f"{owner}: with no image, a fixed port would clash with other jobs'; "
+            f"write 'ports: [{name}]', and listen on $YURT_PORT_{name.upper()}",
+        )
+    ready = Check(port=next(iter(ports))) if ports else None
+    if "ready" in values:
+        ready = read_check(scope, nodes["ready"].values["ready"], values["ready"], ports)
+    return Service(
+        command=read_command(scope, nodes.get("shell", layers[-1].node), values),
+        worker=worker,
+        ports=ports,
+        ready=ready,
+        reserves_cpu="cpu" in values,
+        memory_site=sites.get("memory"),
+        **{key: values[key] for key in ("timeout", "args") if key in values},
+    )
+
+
+WORKER_KEYS = {**_OWN_KEYS, "services": SERVICES}
 NAMED_WORKER = record({"extends": NAME.described("The worker to start from."), **WORKER_KEYS})
 
 
@@ -49,7 +239,7 @@ def combine(
         for key, value in layer.values.items():
             if key not in WORKER_KEYS:
                 continue
-            node, field = layer.node.values[key], PER_CPU_KEYS.get(key, key)
+            node, field = layer.node.values[key], _PER_CPU_KEYS.get(key, key)
             if field != key and field in layer.values:
                 scope.report(node, f"{field} and {key} are both set; keep one")
             if key == "one_per_node":
@@ -75,7 +265,7 @@ def combine_services(scope: Scope, found: dict[str, list[Layer]]) -> dict[str, S
         if worker.takes_all_cpu:
             message = "cpu: 'all' would leave none for the service's job; give a number"
             scope.faults.add(sites["cpu"].line, message)
-        services[name] = read_service(scope, layers, worker, sites)
+        services[name] = _service_of(scope, layers, worker, sites)
     return services
 
 
