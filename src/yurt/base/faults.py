@@ -25,12 +25,14 @@ class Faults:
         if len(self._found) >= MOST_REPORTED:
             raise faults_at(self.file, self._found, f"\nstopped after {MOST_REPORTED} faults")
 
-    def error(self) -> InputError:
+    def fatal(self, line: int, message: str) -> InputError:
+        """The error for a fault after which no more can be read, with those before it."""
+        self.add(line, message)
         return faults_at(self.file, self._found)
 
     def raise_if_any(self) -> None:
         if self._found:
-            raise self.error()
+            raise faults_at(self.file, self._found)
 
 
 def fault_at(file: Path | str, line: int | None, message: str) -> InputError:

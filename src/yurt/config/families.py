@@ -13,17 +13,11 @@ from yurt.config.document.kinds import Scope, ValueKind
 from yurt.config.document.nodes import MAX_JOBS, Mapping, is_empty, mentions
 from yurt.config.keys import foreign_keys
 from yurt.config.keys.commands import read_command
-from yurt.config.keys.jobs import (
-    CONTROL_KEYS,
-    GATHERING_KEYS,
-    JOB,
-    base_layers,
-    check_distinct,
-)
+from yurt.config.keys.jobs import CONTROL_KEYS, GATHERING_KEYS, JOB, check_distinct
 from yurt.config.keys.matrix import NEVER_RUNS, Matrix, read_matrix
 from yurt.config.keys.nomad_keys import located_obstacles
 from yurt.config.keys.patterns import optional_in
-from yurt.config.keys.workers import Layer, combine
+from yurt.config.keys.workers import Layer, base_layers, combine
 from yurt.config.names import variable_for, variables
 from yurt.config.project import LateMatrix
 from yurt.model.scripts import SHEBANG, most_arguments
@@ -93,8 +87,8 @@ class JobReader:
             if _has_matrix(node):
                 matrices[family] = matrix = self._matrix(node)
             if (total := total + (matrix.most_jobs if matrix else 1)) > MAX_JOBS:
-                faults.add(key.line, f"the file has more jobs than the limit of {MAX_JOBS:,}")
-                raise faults.error()
+                problem = f"the file has more jobs than the limit of {MAX_JOBS:,}"
+                raise faults.fatal(key.line, problem)
         return nodes, matrices
 
     def _matrix(self, job: Mapping) -> Matrix | None:
@@ -117,12 +111,10 @@ class JobReader:
         for family in filter(lateness.is_late, matrices):
             node, line = nodes[family], entries.keys[family].line
             job = self._job(self._scope.within(None), family, node, line)
-            needs = (*job.needs, *lateness.needed_families(family))
+            needs = tuple(dict.fromkeys((*job.needs, *lateness.needed_families(family))))
             after = (*job.control.after, *lateness.needed_families(family, "after"))
             control = replace(job.control, after=tuple(set(after) - set(needs)))
-            job = replace(
-                job, needs=tuple(dict.fromkeys(needs)), control=control, stands_for=family
-            )
+            job = replace(job, needs=needs, control=control, stands_for=family)
             match = partial(self._match, family, node, line)
             axes = matrices[family].axes.values()
             globs = tuple(pattern for axis in axes if axis.is_glob for pattern in axis.patterns)
@@ -169,9 +161,8 @@ class JobReader:
             if template is None or varies:
                 scope = self._scope.within(dict(zip(keys, values, strict=True)))
                 template = self._job(scope, family, node, line)
-            yield replace(
-                template, name=name, env=self._env | dict(zip(names, values, strict=True))
-            )
+            env = self._env | dict(zip(names, values, strict=True))
+            yield replace(template, name=name, env=env)
 
     def _job(self, scope: Scope, family: str, node: Mapping, line: int) -> Job:
         values, shared = JOB.read(scope, node, f"job {family}"), self._shared.values

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from yurt.config.document.kinds import TEXT, Scope, ValueKind, list_of
-from yurt.config.document.nodes import Mapping, Node, Sequence, mentions
+from yurt.config.document.nodes import Mapping, Node, Sequence, items_in, mentions
 from yurt.config.keys.matrix import Axis, Matrix
 from yurt.config.keys.patterns import OUTPUTS
 from yurt.files.globs import WILDCARD, alternatives
@@ -41,7 +41,7 @@ class Lateness:
     def needed_families(self, family: str, key: str = "needs") -> list[str]:
         """The families of needs that use `${{ matrix.* }}`, whose jobs are not known yet."""
         node = self._nodes[family].values.get(key)
-        items = node.items if isinstance(node, Sequence) else [node] if node else []
+        items = items_in(node) if node else []
         varying = Sequence(0, 0, 0, [item for item in items if mentions(item, "matrix.")])
         found = (self._family_of(need) for need in self._read(family, _NEEDS, varying))
         return [need for need in dict.fromkeys(found) if need in self._nodes and need != family]
@@ -49,7 +49,7 @@ class Lateness:
     def _outputs_before(self, family: str) -> Iterator[str]:
         # Skip needs that use `${{ matrix.* }}`: they cannot be resolved before this is expanded.
         node = self._nodes[family].values.get("needs")
-        unvisited = list(self._scope.afresh(None).read(_NEEDS, node, "") or ()) if node else []
+        unvisited = list(self._scope.afresh().read(_NEEDS, node, "") or ()) if node else []
         seen = {family}
         while unvisited:
             if (need := self._family_of(unvisited.pop())) in self._nodes and need not in seen:

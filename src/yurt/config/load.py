@@ -18,7 +18,6 @@ from yurt.config.document.kinds import (
     list_of,
     map_of,
     record,
-    scalar,
     value_name,
 )
 from yurt.config.document.nodes import Mapping, Node
@@ -29,7 +28,7 @@ from yurt.config.keys.jenkins import JENKINS
 from yurt.config.keys.jobs import JOB, SHARED_KEYS, check_distinct
 from yurt.config.keys.nomad_keys import located_obstacles, unknown_keys
 from yurt.config.keys.patterns import optional_in
-from yurt.config.keys.pools import POOL, dns_label, read_pool
+from yurt.config.keys.pools import DNS_LABEL, POOL, read_pool
 from yurt.config.keys.words import unexpanded
 from yurt.config.keys.workers import NAMED_WORKER, Layer, combine, named_layers
 from yurt.config.locate import MAX_FILE_BYTES, default_project_name, find_file
@@ -96,8 +95,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
     faults = Faults(path)
     root = parse_document(text, faults)
     if not isinstance(root, Mapping):
-        faults.add(root.line if root else 1, _NO_JOBS)
-        raise faults.error()
+        raise faults.fatal(root.line if root else 1, _NO_JOBS)
     for key, node in root.keys.items():
         if key not in _TOP_LEVEL and not key.startswith("x-"):
             faults.add(node.line, f"unknown key '{key}'; {_hint(key, root.values[key])}")
@@ -239,7 +237,7 @@ def _read_pools(
 ) -> dict[str, Pool]:
     pools = {}
     for name, key in entries.keys.items():
-        scope.read(scalar(dns_label), key, "pools")
+        scope.read(DNS_LABEL, key, "pools")
         if name in jobs.values:
             scope.report(key, f"'{name}' names both a job and a pool; rename one")
         if node := scope.read(_MAPPING, entries.values[name], f"pool {name}"):

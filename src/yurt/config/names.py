@@ -50,8 +50,9 @@ def named(members: dict[str, list[Job]], name: str) -> list[Job]:
     if name in members:
         return members[name]
     wanted = [(variable_for("matrix", key), value) for key, value in pairs_in(name).items()]
+    family = members.get(name.partition("[")[0], []) if wanted else []
     return [
         job
-        for job in (members.get(name.partition("[")[0], ()) if wanted else ())
+        for job in family
         if all(key in job.env and printable(job.env[key]) == value for key, value in wanted)
     ]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from yurt.base.errors import suggest
 from yurt.base.faults import Faults
 from yurt.config.document.kinds import as_mapping
-from yurt.config.document.nodes import Mapping, Node
+from yurt.config.document.nodes import Mapping
 from yurt.config.names import family_among, job_name, members_by_name, named, pairs_in
 from yurt.config.project import LateMatrix
 from yurt.model.specs import Job, is_in_order
@@ -28,7 +28,7 @@ def check_needs(
     members = members_by_name(jobs.values())
 
     def line_of(name: str, key: str = "needs") -> int:
-        entry: Node = entries.values[members[name][0].family]
+        entry = entries.values[members[name][0].family]
         values = as_mapping(entry).values
         return values.get(key, values.get("after", entry)).line
 
@@ -44,9 +44,8 @@ def check_needs(
                 found += [member.name for member in in_slice]
             else:
                 known = [*(pools.values if key == "needs" else ()), *members]
-                faults.add(
-                    line_of(job.name, key), f"{key}: unknown job '{name}'; {suggest(name, known)}"
-                )
+                problem = f"{key}: unknown job '{name}'; {suggest(name, known)}"
+                faults.add(line_of(job.name, key), problem)
         return tuple(dict.fromkeys(found))
 
     def checked(job: Job) -> Job:

@@ -46,9 +46,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     text: str = ""  # The file's text, kept to be parsed again with other vars.
     warnings: dict[str, list[Note]] = {}  # Keyed by family.
     optional_pool_inputs: dict[str, tuple[str, ...]] = {}  # Patterns that may match nothing.
-    nomad_obstacles: frozenset[Note] = (
-        frozenset()
-    )  # No faults, since the local engine ignores them.
+    nomad_obstacles: frozenset[Note] = frozenset()  # Not faults: the local engine ignores them.
     empty_globs: dict[str, Note] = {}  # The families whose values are missing, and why.
     stand_ins: dict[str, Job] = {}  # A job for each family in `empty_globs`, with no matrix.
     late: dict[str, LateMatrix] = {}
@@ -128,9 +126,8 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         while unvisited:
             name = unvisited.pop()
             members, placeholders = named(self.members, name), self._placeholders(name)
-            if defer and any(
-                not self.late[job.stands_for or ""].is_matched for job in placeholders
-            ):
+            matrices = (self.late[job.stands_for or ""] for job in placeholders)
+            if defer and not all(matrix.is_matched for matrix in matrices):
                 members = placeholders
             if not (members or placeholders):
                 note = self.empty_globs[family_among(self.empty_globs, name) or name]

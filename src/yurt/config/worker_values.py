@@ -28,10 +28,9 @@ def conflicts(worker: WorkerSpec) -> list[tuple[str, str]]:
     found = []
     declared = worker.declared
     if declared and worker.memory_max and (cap := worker.memory_max.total(worker.cpu)) < declared:
-        sizes = (
-            f"memory_max ({units.format_size(cap)}) is below memory ({units.format_size(declared)})"
-        )
-        found.append(("memory_max", f"{sizes}; raise it, or lower memory"))
+        most, size = units.format_size(cap), units.format_size(declared)
+        problem = f"memory_max ({most}) is below memory ({size}); raise it, or lower memory"
+        found.append(("memory_max", problem))
     for key, memory in (("memory", worker.memory), ("memory_max", worker.memory_max)):
         if memory and memory.per_cpu and worker.takes_all_cpu:
             found.append((key, f"{key}_per_cpu needs a number under cpu, not 'all'; give {key}"))

@@ -28,9 +28,8 @@ class Jenkins(Struct, frozen=True, kw_only=True):
     ca_file: str | None = None
 
     def agent_variables(self, name: str) -> dict[str, str]:
-        megabytes = str(self.agent_memory >> 20)
         return {
             "JENKINS_URL": self.agent_url or self.url,
             "JENKINS_AGENT_NAME": name,
-            "YURT_AGENT_MEMORY_MB": megabytes,
+            "YURT_AGENT_MEMORY_MB": str(self.agent_memory >> 20),
         }

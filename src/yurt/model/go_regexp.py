@@ -24,7 +24,7 @@ _RESPELT = {r"\z": r"\Z", "(?<": "(?P<", "{,": r"\{,"}
 
 
 def compile_go(pattern: str) -> re.Pattern[str] | None:
-    """None for one that Python cannot express, such as \\pL, and for one that is malformed."""
+    """Gives None for a malformed pattern, and for one that Python cannot express, as \\pL."""
     try:
         return re.compile(re.sub(_TOKEN, _respell, pattern), re.ASCII)
     except (KeyError, ValueError, re.error, OverflowError, RecursionError):

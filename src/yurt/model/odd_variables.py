@@ -36,7 +36,8 @@ def exec_with(names: Sequence[str], program: str) -> str:
     carriers = {name: _CARRIER.format(index) for index, name in enumerate(names)}
     in_the_open = [*(f"-u {carrier}" for carrier in carriers.values()), "--"]
     in_the_open += [f'{shlex.quote(name)}="${carrier}"' for name, carrier in carriers.items()]
-    start = "yurt_exec nice -n 0" if "=" in program else "yurt_exec"  # Or it is one more variable.
+    # `env` would take a program with = in its name for one more variable.
+    start = "yurt_exec nice -n 0" if "=" in program else "yurt_exec"
     function = (
         f"yurt_exec() {{ if env -S env >/dev/null 2>/dev/null; then exec env -S "
         f'{shlex.quote(_renaming(carriers))} "$@"; fi; exec env {" ".join(in_the_open)} "$@"; }}; '
@@ -76,7 +77,7 @@ def _renaming(carriers: Mapping[str, str]) -> str:
 
 @cache
 def _env_can_rename() -> bool:
-    """BusyBox's cannot."""
+    """Whether `env` has -S, which BusyBox's lacks."""
     silence = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
     child = os.posix_spawn(_ENV, ["env", "-S", "/bin/sh -c :"], {}, file_actions=silence)
     return os.waitpid(child, 0)[1] == 0

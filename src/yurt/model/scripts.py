@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 
 from yurt.model.odd_variables import exec_with
 
@@ -46,9 +47,9 @@ def argv_of(
 
 def _with_args(command: tuple[str, ...], args: Sequence[str]) -> tuple[str, ...]:
     # A shell takes the first word after its script for $0.
-    is_last = bool(args) and shell_script_at(command) == len(command) - 1
-    shell = shell_in(command[:-1]) if is_last else []
-    return (*command, *shell[:1], *args)
+    if args and shell_script_at(command) == len(command) - 1:
+        return (*command, *shell_in(command[:-1])[:1], *args)
+    return (*command, *args)
 
 
 def shell_script_at(words: Sequence[str]) -> int | None:
@@ -97,12 +98,10 @@ def interpreter_in(line: str) -> list[str]:
     split = re.match(r"\s*\S+\s+(?:-S|--split-string=?)(.*)", line)
     if not (split and os.path.basename(program) == "env"):
         return [program, *rest]
-    try:
-        # BusyBox's env has no -S, so it is left to env only for variables and escapes.
-        if not re.search(r"\$\{|\\", split[1]):
+    # BusyBox's env has no -S, so the splitting is left to env only for variables and escapes.
+    if not re.search(r"\$\{|\\", split[1]):
+        with suppress(ValueError):
             return [program, *shlex.split(split[1])]
-    except ValueError:
-        pass
     return [program, f"-S {split[1].strip()}"]
 
 

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 SHORTEST_SECRET = 6  # Masking `1` or `true` would ruin a log, and hide nothing.
 
-# Of a name in capitals, with _ between its words.
+# Matches a name in capitals, with _ between its words.
 _SECRET_NAME = (
     r"PASS(WORD|WD|PHRASE)|SECRET|TOKEN(?!I[SZ])|CREDENTIAL|(API|ACCESS|PRIVATE)KEY"
     r"|(^|_)(KEYS?|SALT|DSN|WEBHOOK)\d*(_|$)|_PWD$"
@@ -29,7 +29,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def passwords_in(value: str) -> set[str]:
-    """Those of URLs, and the parameters with secret names, as in a connection string."""
+    """The passwords in URLs, and the parameters with secret names, as in a connection string."""
     found = set(_secret_parameters(value)) if "=" in value else set()
     if "://" not in value:
         return found

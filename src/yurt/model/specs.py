@@ -104,7 +104,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     transfer: bool = True
     retry: tuple[Rule, ...] = ()
     reuse: bool | None = None  # Unset: reuse under raw_exec only, and not with `TaskGroups`.
-    git: bool | None = None  # False also says that the job does without it.
+    git: bool | None = None  # False also says that the job does without git's metadata.
     services: dict[str, Service] = {}
     masked: tuple[str, ...] = ()  # The secrets of the run. Only an attempt's worker has them.
 
@@ -144,13 +144,8 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return largest
 
 
-_SIZE_AND_RETRY_DEFAULTS = {
-    key: getattr(WorkerSpec(), key)
-    for key in (
-        *("memory", "memory_max", "cpu", "takes_all_cpu", "cpu_max", "pids_max"),
-        *("retry", "reuse"),
-    )
-}
+_SIZES = ("memory", "memory_max", "cpu", "takes_all_cpu", "cpu_max", "pids_max")
+_SIZE_AND_RETRY_DEFAULTS = {key: getattr(WorkerSpec(), key) for key in (*_SIZES, "retry", "reuse")}
 
 
 class When(StrEnum):

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
-    """Of a run or a job."""
+    """How a run or a job stands."""
 
     PENDING = "pending"
     RUNNING = "running"

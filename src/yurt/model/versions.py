@@ -45,7 +45,7 @@ def parse_version(text: str) -> Version | None:
 
 
 def parse_range(text: str, operator: str) -> Range | None:
-    """None if Nomad would reject it. `operator` is `version` or `semver`."""
+    """The clauses, or None if Nomad would reject them. `operator` is `version` or `semver`."""
     clauses = []
     for clause in text.split(","):
         match = _CLAUSE.fullmatch(clause.strip())
@@ -112,7 +112,7 @@ def _compare(left: Version, right: Version) -> int:
 
 
 def _is_later(left: str, right: str) -> bool:
-    """Of two different parts of a prerelease. A missing one is below a number, but above a word."""
+    """Compare two unequal prerelease parts. A missing one is below a number, but above a word."""
     ours, theirs = parse_int64(left), parse_int64(right)
     if ours is not None and theirs is not None:
         return ours > theirs

@@ -10,7 +10,7 @@ from msgspec import Struct
 from yurt.base import units
 from yurt.base.errors import suggest
 from yurt.base.faults import Faults
-from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, is_empty
+from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, is_empty, items_in
 
 PLACEHOLDER = re.compile(r"\$\{\{([^{}]*)\}\}")
 MAX_FILLED = 1 << 20
@@ -122,7 +122,7 @@ def list_of(item: ValueKind) -> ValueKind:
     """Reads a tuple. One item may stand without the brackets."""
 
     def read(scope: Scope, node: Node, label: str) -> tuple[Any, ...]:
-        nodes = node.items if isinstance(node, Sequence) else [] if is_empty(node) else [node]
+        nodes = [] if is_empty(node) else items_in(node)
         values = (scope.read(item, child, label) for child in nodes)
         return tuple(value for value in values if value is not None)
 
@@ -145,6 +145,18 @@ def map_of(value: ValueKind, parse_key: Callable[[str], str] = not_blank) -> Val
         return values
 
     return ValueKind(read, {"type": ["object", "null"], "additionalProperties": value.schema})
+
+
+def names_or_map(value: ValueKind, default: Any, parse_name: Callable[[str], str]) -> ValueKind:
+    """Reads a dict, which may be written as a list of names that all have the default value."""
+    names, mapping = list_of(scalar(parse_name)), map_of(value, parse_name)
+
+    def read(scope: Scope, node: Node, label: str) -> Any:
+        if isinstance(node, Mapping):
+            return mapping.read(scope, node, label)
+        return dict.fromkeys(names.read(scope, node, label), default)
+
+    return ValueKind(read, {"anyOf": [names.schema, mapping.schema]})
 
 
 def record(
@@ -173,20 +185,24 @@ def record(
     return ValueKind(read, {**schema, "required": list(required)} if required else schema)
 
 
-def value_name(text: str) -> str:
-    """The name of a var or a matrix key."""
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]*", text):
-        raise ValueError(
-            f"'{text}' cannot be part of a variable's name; use letters, digits, _ and -"
-        )
-    return text
+def matching(pattern: str, problem: str) -> Callable[[str], str]:
+    """A parser for text of one form. `problem` follows the text in a refusal."""
+
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"'{text}' {problem}")
+        return text
+
+    return parse
 
 
-def variable_name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
-        raise ValueError(f"'{text}' is not a variable's name; use letters, digits and _")
-    return text
-
+# The name of a var or a matrix key.
+value_name = matching(
+    r"[A-Za-z_][A-Za-z0-9_-]*", "cannot be part of a variable's name; use letters, digits, _ and -"
+)
+variable_name = matching(
+    r"[A-Za-z_][A-Za-z0-9_]*", "is not a variable's name; use letters, digits and _"
+)
 
 TEXT = scalar(str)
 NAME = scalar(not_blank)

@@ -30,6 +30,11 @@ def is_empty(node: Node) -> bool:
     return isinstance(node, Scalar) and node.plain and node.text in ("", "~", "null")
 
 
+def items_in(node: Node) -> list[Node]:
+    """The items of a list, where a single one may stand without the brackets."""
+    return node.items if isinstance(node, Sequence) else [node]
+
+
 def mentions(node: Node, word: str) -> bool:
     """Whether any value at or below `node` contains `word`."""
     if isinstance(node, Sequence):

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from yurt.base.faults import Faults
-from yurt.config.document.nodes import MAX_JOBS, Mapping, Node, Scalar, Sequence, is_empty
+from yurt.base.faults import Faults, Note
+from yurt.config.document.nodes import MAX_JOBS, Mapping, Node, Scalar, Sequence, is_empty, items_in
 
 MAX_DEPTH = 50
 MAX_ALIASED_VALUES = 2_000_000  # The size of the file bounds those that are written out.
@@ -22,12 +22,11 @@ def parse_document(text: str, faults: Faults) -> Node | None:
     try:
         builder.take(iter(_Loader(text).get_event, None))
     except yaml.MarkedYAMLError as error:
-        _explain_syntax(error, text, faults)
-        raise faults.error() from None
+        raise faults.fatal(*_explain_syntax(error, text)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(0, text.find(chr(int(error.character))))) + 1
-        faults.add(line, f"the control character U+{error.character:04X} is not allowed; remove it")
-        raise faults.error() from None
+        problem = f"the control character U+{error.character:04X} is not allowed; remove it"
+        raise faults.fatal(line, problem) from None
     return builder.root
 
 
@@ -49,7 +48,7 @@ class _Builder:
         self.root: Node | None = None
         self._text, self._faults = text, faults
         self._open: list[_Unfinished] = []
-        self._anchors: dict[str, tuple[Node, int, int]] = {}  # node, its values, its depth
+        self._anchors: dict[str, tuple[Node, int, int]] = {}  # Each with its values and depth.
         self._values = self._aliased = 0
 
     def take(self, events: Iterable[Any]) -> None:
@@ -86,35 +85,31 @@ class _Builder:
 
     def _repeat(self, anchor: str, line: int) -> None:
         if anchor not in self._anchors:
-            raise self._fatal(line, f"no anchor &{anchor} is complete before this alias")
+            raise self._faults.fatal(line, f"no anchor &{anchor} is complete before this alias")
         target, values, depth = self._anchors[anchor]
         self._values, self._aliased = self._values + values, self._aliased + values
         if self._aliased > MAX_ALIASED_VALUES:
-            raise self._fatal(
-                line, f"more than {MAX_ALIASED_VALUES:,} values once aliases are expanded"
-            )
+            problem = f"more than {MAX_ALIASED_VALUES:,} values once aliases are expanded"
+            raise self._faults.fatal(line, problem)
         self._check_depth(line, depth)
         self._attach(target, None, values, depth)
 
     def _check_depth(self, line: int, depth: int) -> None:
         if len(self._open) + depth > MAX_DEPTH:
-            raise self._fatal(line, f"nested deeper than the limit of {MAX_DEPTH} levels")
+            raise self._faults.fatal(line, f"nested deeper than the limit of {MAX_DEPTH} levels")
 
     def _check_length(self, line: int, entries: int) -> None:
         """Each entry of `jobs` or of a matrix makes a job, and no other list needs more."""
         if entries > MAX_JOBS:
-            raise self._fatal(line, f"more jobs or entries than the limit of {MAX_JOBS:,}")
-
-    def _fatal(self, line: int, message: str) -> Exception:
-        self._faults.add(line, message)
-        return self._faults.error()
+            raise self._faults.fatal(line, f"more jobs or entries than the limit of {MAX_JOBS:,}")
 
     def _attach(self, node: Node, anchor: str | None, values: int, depth: int) -> None:
         if anchor:
             self._anchors[anchor] = node, values, depth
         if not self._open:
             if self.root is not None and not is_empty(node):
-                raise self._fatal(node.line, "a second YAML document; remove the '---' before it")
+                problem = "a second YAML document; remove the '---' before it"
+                raise self._faults.fatal(node.line, problem)
             self.root = self.root if is_empty(node) else node
             return
         parent = self._open[-1]
@@ -134,12 +129,10 @@ class _Builder:
         if not isinstance(key, Scalar):
             self._faults.add(key.line, "a key must be text; quote a value that starts with {")
         elif key.plain and key.text == "<<":
-            merges += value.items if isinstance(value, Sequence) else [value]
+            merges += items_in(value)
         elif first := mapping.keys.get(key.text):
-            self._faults.add(
-                key.line,
-                f"duplicate key '{key.text}', first on line {first.line}; rename or remove one",
-            )
+            problem = f"duplicate key '{key.text}', first on line {first.line}"
+            self._faults.add(key.line, f"{problem}; rename or remove one")
         else:
             mapping.keys[key.text] = key
             mapping.values[key.text] = value
@@ -154,14 +147,13 @@ class _Builder:
                 mapping.keys.setdefault(name, source.keys[name])
 
 
-def _explain_syntax(error: yaml.MarkedYAMLError, text: str, faults: Faults) -> None:
+def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> Note:
     lines = text.splitlines() or [""]
     mark = error.problem_mark or error.context_mark
     number = min(mark.line + 1 if mark else 1, len(lines))
     source, problem = lines[number - 1], error.problem or "cannot be read"
     if "\t" in source[: len(source) - len(source.lstrip())]:
-        faults.add(number, "a tab in the indentation; YAML allows only spaces")
-        return
+        return number, "a tab in the indentation; YAML allows only spaces"
     if source.startswith("```"):
         problem = "``` belongs to Markdown; remove the line"
     elif "\u00a0" in "".join(lines[max(0, number - 2) : number]):
@@ -172,4 +164,4 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str, faults: Faults) -> N
         problem += "; check the indentation, or quote a value that contains ': '"
     elif error.context and error.context_mark:
         problem += f" {error.context} that starts on line {error.context_mark.line + 1}"
-    faults.add(number, f"not valid YAML: {problem}")
+    return number, f"not valid YAML: {problem}"

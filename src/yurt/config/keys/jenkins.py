@@ -2,7 +2,6 @@
 
 import os
 import re
-from typing import Any
 
 from yurt.base import units
 from yurt.config.document.kinds import (
@@ -15,6 +14,8 @@ from yurt.config.document.kinds import (
     ValueKind,
     list_of,
     map_of,
+    names_or_map,
+    not_blank,
     record,
     scalar,
     value_name,
@@ -35,16 +36,6 @@ def _url(text: str) -> str:
     return text.rstrip("/")
 
 
-_MEMORY = scalar(units.parse_memory)
-_CAPS = map_of(COUNT)
-
-
-def _read_workers(scope: Scope, node: Node, label: str) -> Any:
-    if isinstance(node, Mapping):
-        return _CAPS.read(scope, node, label)
-    return dict.fromkeys(list_of(NAME).read(scope, node, label))
-
-
 def _sha256(text: str) -> str:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
         raise ValueError("expected the 64 digits that sha256sum prints")
@@ -63,6 +54,7 @@ def _read_runtime(scope: Scope, node: Node, label: str) -> ReadOnlyFolder:
     return ReadOnlyFolder(**_SOURCES.read(scope, node, label))
 
 
+_MEMORY = scalar(units.parse_memory)
 _PATH = ValueKind(_read_path, NAME.schema)
 _SOURCES = record({"path": _PATH, "volume": NAME, "url": NAME, "sha256": scalar(_sha256)})
 _RUNTIME = ValueKind(_read_runtime, {"anyOf": [NAME.schema, _SOURCES.schema]})
@@ -74,9 +66,9 @@ _KEYS = record(
             "Holds the API token. Default: JENKINS_API_TOKEN."
         ),
         "images": list_of(NAME).described("Patterns of the images that a label may name."),
-        "workers": ValueKind(
-            _read_workers, {"anyOf": [_CAPS.schema, list_of(NAME).schema]}
-        ).described("Workers that a label may name, perhaps each with the most agents at once."),
+        "workers": names_or_map(COUNT, None, not_blank).described(
+            "Workers that a label may name, perhaps each with the most agents at once."
+        ),
         "vars": map_of(list_of(NAME), value_name).described(
             "Patterns of the values that a label may give."
         ),

@@ -24,7 +24,7 @@ from yurt.config.keys.commands import COMMAND_KEYS
 from yurt.config.keys.matrix import MATRIX_SCHEMA
 from yurt.config.keys.patterns import FOLDER, OUTPUTS, PATTERNS
 from yurt.config.keys.words import ARGUMENTS
-from yurt.config.keys.workers import WORKER_KEYS, Layer, named_layers
+from yurt.config.keys.workers import WORKER_KEYS
 from yurt.config.names import variable_for
 from yurt.model.specs import EnvFile, When
 
@@ -100,12 +100,3 @@ JOB = record(
     hints=foreign_keys.IN_JOB,
 )
 JOB.schema["anyOf"] = [{"required": ["run"]}, {"required": ["needs"]}]
-
-
-def base_layers(
-    scope: Scope, workers: Mapping, node: Mapping, values: dict[str, Any]
-) -> list[Layer]:
-    """The layers of the named worker that a job or a pool starts from."""
-    if "worker" not in values:
-        return []
-    return named_layers(scope, workers, values["worker"], node.values["worker"].line)

@@ -99,23 +99,18 @@ def fields_of(kind: str) -> dict[str, Field]:
     return fields
 
 
-def canonical(nomad: dict[str, Any]) -> dict[str, Any]:
+def canonical(value: Any, kind: str = "job") -> Any:
     """A copy with each known key in the case that the API documents, so that it can be found."""
-    respelt: dict[str, Any] = _canonical(nomad, "job")
-    return respelt
-
-
-def _canonical(value: Any, kind: str) -> Any:
     if kind and isinstance(value, list):
-        return [_canonical(item, kind) for item in value]
+        return [canonical(item, kind) for item in value]
     if not (kind and isinstance(value, dict)):
         return value
     respelt: dict[str, Any] = {}
     for key, inner in value.items():
         field = fields_of(kind).get(key.lower()) or Field(key, "", "", is_map=False)
         if field.is_map and isinstance(inner, dict):
-            inner = {name: _canonical(each, field.holds) for name, each in inner.items()}
+            inner = {name: canonical(item, field.holds) for name, item in inner.items()}
         else:
-            inner = _canonical(inner, field.holds)
+            inner = canonical(inner, field.holds)
         respelt[field.name] = merge_json(respelt.get(field.name), inner)
     return respelt

@@ -16,7 +16,7 @@ from yurt.config.document.kinds import (
     record,
     scalar,
 )
-from yurt.config.document.nodes import Mapping, Node, Sequence
+from yurt.config.document.nodes import Mapping, Node, items_in
 from yurt.files import braces
 from yurt.files.globs import is_outside
 
@@ -71,7 +71,7 @@ def optional_in(scope: Scope, mapping: Mapping, *keys: str) -> tuple[str, ...]:
     """The patterns under these keys that may match nothing."""
     found: tuple[str, ...] = ()
     for node in filter(None, map(mapping.values.get, keys)):
-        for item in node.items if isinstance(node, Sequence) else [node]:
+        for item in items_in(node):
             flag = item.values.get("required") if isinstance(item, Mapping) else None
             if flag and scope.read(_REQUIRED, flag, "required") is False:
                 found += scope.read(PATTERNS, item, "") or ()

@@ -1,6 +1,5 @@
 """The keys of a pool, and of its scaling policy."""
 
-import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,17 +18,17 @@ from yurt.config.document.kinds import (
     as_mapping,
     list_of,
     map_of,
+    matching,
     one_of,
     record,
     scalar,
 )
 from yurt.config.document.nodes import Mapping, Node
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
-from yurt.config.keys.jobs import base_layers
 from yurt.config.keys.nomad_keys import located_obstacles
 from yurt.config.keys.patterns import PATTERNS
 from yurt.config.keys.ports import LIVE, PORTS, READY, read_check
-from yurt.config.keys.workers import WORKER_KEYS, Layer, combine
+from yurt.config.keys.workers import WORKER_KEYS, Layer, base_layers, combine
 from yurt.config.names import variables
 from yurt.model.agents import Jenkins
 from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
@@ -112,20 +111,19 @@ def _read_scale(scope: Scope, node: Node, label: str) -> ScalingPolicy:
     return policy
 
 
-def dns_label(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_-]{0,48}[A-Za-z0-9])?", text):
-        raise ValueError(f"'{text}' becomes part of host names; use up to 50 letters, digits and -")
-    return text
-
-
+_POLICY = ValueKind(_read_scale, _SCALE.schema)
+DNS_LABEL = scalar(
+    matching(
+        r"[A-Za-z0-9]([A-Za-z0-9_-]{0,48}[A-Za-z0-9])?",
+        "becomes part of host names; use up to 50 letters, digits and -",
+    )
+)
 POOL = record(
     {
         **COMMAND_KEYS,
         "count": MEMBER_COUNT.described("How many members. Default: 1."),
         "per_node": FLAG.described("One on every node that meets the constraints."),
-        "scale": ValueKind(_read_scale, _SCALE.schema).described(
-            "In place of count: follow the load."
-        ),
+        "scale": _POLICY.described("In place of count: follow the load."),
         "ports": PORTS,
         "ready": READY.described("How to tell that a member is ready."),
         "live": LIVE.described("How to tell that a member has not hung."),
@@ -136,12 +134,8 @@ POOL = record(
             "How long an index waits for its node. Default: 10m if per_node."
         ),
         "drain": DURATION.described("How long a busy member may finish. Default: 10m."),
-        "service": scalar(dns_label).described(
-            "Its name in Nomad and Consul. Default: the pool's."
-        ),
-        "jenkins_label": scalar(dns_label).described(
-            "Makes each member a Jenkins agent with this label."
-        ),
+        "service": DNS_LABEL.described("Its name in Nomad and Consul. Default: the pool's."),
+        "jenkins_label": DNS_LABEL.described("Makes each member a Jenkins agent with this label."),
         "needs": list_of(NAME).described("Pools that must be ready first."),
         **{key: kind for key, kind in WORKER_KEYS.items() if key not in ("retry", "services")},
     },
@@ -193,12 +187,9 @@ def read_pool(
         inputs=values.get("inputs"),
         service=values.get("service", name.replace("_", "-")),
     )
-    optional = {
-        key: values[key]
-        for key in ("quorum", "timeout", "drain", "needs", "scale")
-        if key in values
-    }
-    optional["hold"] = values.get("hold", PER_NODE_HOLD if per_node else 0.0)
+    given = values.keys() & {"quorum", "timeout", "hold", "drain", "needs", "scale"}
+    optional = {key: values[key] for key in given}
+    optional.setdefault("hold", PER_NODE_HOLD if per_node else 0.0)
     pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
     return pool, list(located_obstacles(layers, worker.nomad))
 

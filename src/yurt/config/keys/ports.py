@@ -9,14 +9,12 @@ from yurt.config.document.kinds import (
     DURATION,
     NAME,
     Scope,
-    ValueKind,
     as_mapping,
-    list_of,
-    map_of,
+    names_or_map,
     record,
     scalar,
 )
-from yurt.config.document.nodes import Mapping, Node, Sequence
+from yurt.config.document.nodes import Node, Sequence
 from yurt.config.keys.commands import COMMAND_KEYS, bashism_in
 from yurt.model.scripts import DEFAULT_SHELL
 from yurt.model.specs import Check
@@ -40,17 +38,7 @@ def _port_number(text: str) -> int:
     return number
 
 
-_PORT_NAMES = list_of(scalar(_port_name))
-_PORT_NUMBERS = map_of(scalar(_port_number), _port_name)
-
-
-def _read_ports(scope: Scope, node: Node, label: str) -> Any:
-    if isinstance(node, Mapping):
-        return _PORT_NUMBERS.read(scope, node, label)
-    return dict.fromkeys(_PORT_NAMES.read(scope, node, label), 0)
-
-
-PORTS = ValueKind(_read_ports, {"anyOf": [_PORT_NAMES.schema, _PORT_NUMBERS.schema]})
+PORTS = names_or_map(scalar(_port_number), 0, _port_name)
 _CHECK_KEYS = {
     "tcp": NAME.described("A port that accepts connections."),
     "http": NAME.described("A port, or PORT/PATH, that answers GET without an error."),
@@ -66,9 +54,9 @@ def read_check(
     scope: Scope, node: Node, values: dict[str, Any], ports: dict[str, int], key: str = "ready"
 ) -> Check | None:
     written = as_mapping(node).values
-    if len(kinds := [kind for kind in ("tcp", "http", "command") if kind in written]) != 1:
+    if len(ways := [way for way in ("tcp", "http", "command") if way in written]) != 1:
         scope.report(node, f"{key}: give exactly one of tcp, http and command")
-    elif "path" in written and kinds != ["http"]:
+    elif "path" in written and ways != ["http"]:
         scope.report(node, f"{key}: 'path' is only for http; remove it")
     elif command := values.get("command"):
         is_list = isinstance(written["command"], Sequence)
@@ -76,12 +64,12 @@ def read_check(
             fix = "write [bash, -c, SCRIPT], or [sh, -c, SCRIPT] if you mean it"
             scope.report(written["command"], f"{key}: {problem}; {fix}")
         return Check(command=command if is_list else (*DEFAULT_SHELL, "-c", command))
-    elif target := values.get(kinds[0]):
+    elif target := values.get(ways[0]):
         port, _, path = target.partition("/")
         if not port and len(ports) == 1:
             (port,) = ports
         if port in ports:
             path = "/" + values.get("path", path).removeprefix("/")
-            return Check(port=port, path=path if kinds == ["http"] else None)
+            return Check(port=port, path=path if ways == ["http"] else None)
         scope.report(node, f"{key}: '{port}' is not under 'ports'; {suggest(port, ports)}")
     return None

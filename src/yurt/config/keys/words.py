@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from yurt.base.faults import Note
 from yurt.base.printing import printable
@@ -23,7 +24,7 @@ from yurt.config.document.kinds import (
     map_of,
     variable_name,
 )
-from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence
+from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, items_in
 from yurt.model.scripts import shell_script_at
 
 _EXPANSION = re.compile(r"\$(?:\{[^}]*\}?|\([^)]*\)?|[A-Za-z_]\w*)|^~(?=/)", re.ASCII)
@@ -55,15 +56,14 @@ def _refusal(problem: str, fix: str) -> str:
     return f"{printable(problem)}; {fix}, or write {{literal: '...'}} if you mean it as it is"
 
 
-def _read_word(scope: Scope, node: Node, label: str) -> str:
-    word: str = TEXT.read(scope, literal_in(node) or node, label)
-    return word
+def _read_word(scope: Scope, node: Node, label: str) -> Any:
+    return TEXT.read(scope, literal_in(node) or node, label)
 
 
 def unexpanded(fix: str) -> ValueKind:
     """A value in which `$NAME`, `$(command)` and `~/` are refused."""
 
-    def read(scope: Scope, node: Node, label: str) -> str:
+    def read(scope: Scope, node: Node, label: str) -> Any:
         value = _read_word(scope, node, label)
         if found := _EXPANSION.search(_written(node)):
             advice = "list the folders to add under 'path'" if label == "env.PATH" else fix
@@ -79,7 +79,7 @@ _WORDS = list_of(ValueKind(_read_word, WORD_SCHEMA))
 
 def _read_arguments(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
     words: tuple[str, ...] = _WORDS.read(scope, node, label)
-    for line, problem in _shell_syntax(node.items if isinstance(node, Sequence) else [node]):
+    for line, problem in _shell_syntax(items_in(node)):
         scope.faults.add(line, f"{label}: {problem}")
     return words
 

@@ -21,6 +21,7 @@ from yurt.config.document.kinds import (
     as_scalar,
     list_of,
     map_of,
+    matching,
     not_blank,
     record,
     scalar,
@@ -149,28 +150,25 @@ _SERVICE = record(
 )
 
 
-def _service_name(text: str) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", text):
-        raise ValueError(
-            f"'{text}' cannot name a service; use up to 40 small letters, digits and _"
-        )
-    return text
-
-
 def _read_service(scope: Scope, node: Node, label: str) -> list[Layer]:
     """One layer, in a list: a job may add another to its worker's service of the same name."""
     owner = f"service {label.rpartition('.')[2]}"
     return [Layer(owner, as_mapping(node), _SERVICE.read(scope, node, owner))]
 
 
+_service_name = matching(
+    r"[a-z][a-z0-9_]{0,39}", "cannot name a service; use up to 40 small letters, digits and _"
+)
 SERVICES = map_of(ValueKind(_read_service, _SERVICE.schema), _service_name).described(
     "Started afresh beside each attempt, such as a database."
 )
 
 
-def _service_of(
-    scope: Scope, layers: list[Layer], worker: WorkerSpec, sites: dict[str, Site]
-) -> Service:
+def _service_of(scope: Scope, layers: list[Layer]) -> Service:
+    worker, sites = combine(scope, layers)
+    if worker.takes_all_cpu:
+        message = "cpu: 'all' would leave none for the service's job; give a number"
+        scope.faults.add(sites["cpu"].line, message)
     values = {key: value for layer in layers for key, value in layer.values.items()}
     nodes = {key: layer.node for layer in layers for key in layer.node.values}
     owner, ports = layers[-1].owner, values.get("ports", {})
@@ -229,6 +227,15 @@ def named_layers(scope: Scope, workers: Mapping, name: str, line: int) -> list[L
     return layers[::-1]
 
 
+def base_layers(
+    scope: Scope, workers: Mapping, node: Mapping, values: dict[str, Any]
+) -> list[Layer]:
+    """The layers of the named worker that a job or a pool starts from."""
+    if "worker" not in values:
+        return []
+    return named_layers(scope, workers, values["worker"], node.values["worker"].line)
+
+
 def combine(
     scope: Scope, layers: list[Layer], **defaults: Any
 ) -> tuple[WorkerSpec, dict[str, Site]]:
@@ -259,14 +266,7 @@ def combine(
 
 
 def combine_services(scope: Scope, found: dict[str, list[Layer]]) -> dict[str, Service]:
-    services = {}
-    for name, layers in found.items():
-        worker, sites = combine(scope, layers)
-        if worker.takes_all_cpu:
-            message = "cpu: 'all' would leave none for the service's job; give a number"
-            scope.faults.add(sites["cpu"].line, message)
-        services[name] = _service_of(scope, layers, worker, sites)
-    return services
+    return {name: _service_of(scope, layers) for name, layers in found.items()}
 
 
 def _inherit(key: str, base: Any, own: Any) -> Any:
