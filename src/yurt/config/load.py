@@ -10,17 +10,8 @@ from typing import Any
 from yurt.base.errors import InputError, suggest
 from yurt.base.faults import Faults, Note, place
 from yurt.base.text import read_text
-from yurt.config.document.kinds import (
-    NAME,
-    Scope,
-    ValueKind,
-    as_mapping,
-    list_of,
-    map_of,
-    record,
-    value_name,
-)
-from yurt.config.document.nodes import Mapping, Node
+from yurt.config.document.kinds import NAME, Scope, ValueKind, list_of, map_of, record, value_name
+from yurt.config.document.nodes import Mapping, Node, as_mapping
 from yurt.config.document.yaml_reader import parse_document
 from yurt.config.families import JobReader
 from yurt.config.keys import foreign_keys

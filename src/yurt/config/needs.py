@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from yurt.base.errors import suggest
 from yurt.base.faults import Faults
-from yurt.config.document.kinds import as_mapping
-from yurt.config.document.nodes import Mapping
+from yurt.config.document.nodes import Mapping, as_mapping
 from yurt.config.names import family_among, job_name, members_by_name, named, pairs_in
 from yurt.config.project import LateMatrix
 from yurt.model.specs import Job, is_in_order

@@ -10,7 +10,7 @@ from msgspec import Struct
 from yurt.base import units
 from yurt.base.errors import suggest
 from yurt.base.faults import Faults
-from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, is_empty, items_in
+from yurt.config.document.nodes import Mapping, Node, as_mapping, as_scalar, is_empty, items_in
 
 PLACEHOLDER = re.compile(r"\$\{\{([^{}]*)\}\}")
 MAX_FILLED = 1 << 20
@@ -80,23 +80,6 @@ class ValueKind(Struct, frozen=True):
 
     def described(self, description: str) -> "ValueKind":
         return ValueKind(self.read, {"description": description, **self.schema})
-
-
-def as_scalar(node: Node) -> Scalar:
-    if not isinstance(node, Scalar):
-        found = "a list" if isinstance(node, Sequence) else "a mapping"
-        raise ValueError(f"expected one value, not {found}")
-    if "\0" in node.text:
-        raise ValueError("a value cannot contain a NUL character")
-    return node
-
-
-def as_mapping(node: Node) -> Mapping:
-    if is_empty(node):
-        return Mapping(node.line, node.start, node.end)
-    if not isinstance(node, Mapping):
-        raise ValueError("expected a mapping, with lines like 'key: value'")
-    return node
 
 
 def not_blank(text: str) -> str:

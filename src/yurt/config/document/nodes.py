@@ -30,6 +30,23 @@ def is_empty(node: Node) -> bool:
     return isinstance(node, Scalar) and node.plain and node.text in ("", "~", "null")
 
 
+def as_scalar(node: Node) -> Scalar:
+    if not isinstance(node, Scalar):
+        found = "a list" if isinstance(node, Sequence) else "a mapping"
+        raise ValueError(f"expected one value, not {found}")
+    if "\0" in node.text:
+        raise ValueError("a value cannot contain a NUL character")
+    return node
+
+
+def as_mapping(node: Node) -> Mapping:
+    if is_empty(node):
+        return Mapping(node.line, node.start, node.end)
+    if not isinstance(node, Mapping):
+        raise ValueError("expected a mapping, with lines like 'key: value'")
+    return node
+
+
 def items_in(node: Node) -> list[Node]:
     """The items of a list, where a single one may stand without the brackets."""
     return node.items if isinstance(node, Sequence) else [node]

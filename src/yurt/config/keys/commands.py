@@ -6,17 +6,9 @@ import shlex
 from itertools import pairwise, takewhile
 from typing import Any
 
-from yurt.config.document.kinds import (
-    ANY_SCALAR,
-    NAME,
-    PLACEHOLDER,
-    Scope,
-    ValueKind,
-    as_scalar,
-    list_of,
-    not_blank,
-)
-from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of
+from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, as_scalar
 from yurt.config.keys.words import ARGUMENTS, WORD_SCHEMA, check_one_command
 from yurt.config.names import variable_for
 from yurt.model.scripts import DEFAULT_SHELL, SHEBANG, interpreter_in, with_errexit
@@ -41,9 +33,9 @@ def _read_run(scope: Scope, node: Node, label: str) -> str | tuple[str, ...]:
         return words
     if isinstance(node, Mapping):
         raise ValueError("expected a script or a list; quote a script that contains ': '")
-    script = not_blank(as_scalar(node).text)
+    script = kinds.not_blank(as_scalar(node).text)
     _check_line_breaks(as_scalar(node))
-    for match in PLACEHOLDER.finditer(script):
+    for match in kinds.PLACEHOLDER.finditer(script):
         source, _, name = match[1].strip().partition(".")
         known = source in ("vars", "matrix")
         fix = f'read "${variable_for(source, name)}" instead' if known else "use a variable"
@@ -73,18 +65,18 @@ def _check_comments(script: str) -> None:
 
 
 def _read_shell(scope: Scope, node: Node, label: str) -> tuple[str, ...]:
-    words = list_of(NAME).read(scope, node, label)
+    words = list_of(kinds.NAME).read(scope, node, label)
     return with_errexit(words if isinstance(node, Sequence) else shlex.split(" ".join(words)))
 
 
-_RUN = {"anyOf": [ANY_SCALAR, {"type": "array", "items": WORD_SCHEMA}]}
-_WORDS = {"anyOf": [ANY_SCALAR, {"type": "array", "items": ANY_SCALAR}]}
+_RUN = {"anyOf": [kinds.ANY_SCALAR, {"type": "array", "items": WORD_SCHEMA}]}
+_WORDS = {"anyOf": [kinds.ANY_SCALAR, {"type": "array", "items": kinds.ANY_SCALAR}]}
 COMMAND_KEYS = {
     "run": ValueKind(_read_run, _RUN).described("A script, or a list to run with no shell."),
     "shell": ValueKind(_read_shell, _WORDS).described(
         "Runs the script. Default: its #! line, or /bin/sh -e."
     ),
-    "worker": NAME.described("A named worker to start from."),
+    "worker": kinds.NAME.described("A named worker to start from."),
 }
 
 

@@ -4,23 +4,8 @@ import os
 import re
 
 from yurt.base import units
-from yurt.config.document.kinds import (
-    CORES,
-    COUNT,
-    DURATION,
-    NAME,
-    TIMEOUT,
-    Scope,
-    ValueKind,
-    list_of,
-    map_of,
-    names_or_map,
-    not_blank,
-    record,
-    scalar,
-    value_name,
-    variable_name,
-)
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of, record, scalar
 from yurt.config.document.nodes import Mapping, Node
 from yurt.config.keys.commands import COMMAND_KEYS
 from yurt.config.keys.workers import SERVICES, combine_services
@@ -43,7 +28,7 @@ def _sha256(text: str) -> str:
 
 
 def _read_path(scope: Scope, node: Node, label: str) -> str:
-    return str(scope.workspace / os.path.expanduser(NAME.read(scope, node, label)))
+    return str(scope.workspace / os.path.expanduser(kinds.NAME.read(scope, node, label)))
 
 
 def _read_runtime(scope: Scope, node: Node, label: str) -> ReadOnlyFolder:
@@ -55,24 +40,28 @@ def _read_runtime(scope: Scope, node: Node, label: str) -> ReadOnlyFolder:
 
 
 _MEMORY = scalar(units.parse_memory)
-_PATH = ValueKind(_read_path, NAME.schema)
-_SOURCES = record({"path": _PATH, "volume": NAME, "url": NAME, "sha256": scalar(_sha256)})
-_RUNTIME = ValueKind(_read_runtime, {"anyOf": [NAME.schema, _SOURCES.schema]})
+_PATH = ValueKind(_read_path, kinds.NAME.schema)
+_SOURCES = record(
+    {"path": _PATH, "volume": kinds.NAME, "url": kinds.NAME, "sha256": scalar(_sha256)}
+)
+_RUNTIME = ValueKind(_read_runtime, {"anyOf": [kinds.NAME.schema, _SOURCES.schema]})
 _KEYS = record(
     {
         "url": scalar(_url),
-        "user": NAME,
-        "token_env": scalar(variable_name).described(
+        "user": kinds.NAME,
+        "token_env": scalar(kinds.variable_name).described(
             "Holds the API token. Default: JENKINS_API_TOKEN."
         ),
-        "images": list_of(NAME).described("Patterns of the images that a label may name."),
-        "workers": names_or_map(COUNT, None, not_blank).described(
+        "images": list_of(kinds.NAME).described("Patterns of the images that a label may name."),
+        "workers": kinds.names_or_map(kinds.COUNT, None, kinds.not_blank).described(
             "Workers that a label may name, perhaps each with the most agents at once."
         ),
-        "vars": map_of(list_of(NAME), value_name).described(
+        "vars": map_of(list_of(kinds.NAME), kinds.value_name).described(
             "Patterns of the values that a label may give."
         ),
-        "constraints": list_of(NAME).described("Patterns of the constraints that a label may add."),
+        "constraints": list_of(kinds.NAME).described(
+            "Patterns of the constraints that a label may add."
+        ),
         "services": SERVICES.described("Those that a label may name."),
         "java": record({"glibc": _RUNTIME, "musl": _RUNTIME}).described(
             "Runtimes for the agent, so that images need none."
@@ -80,14 +69,16 @@ _KEYS = record(
         "agent_url": scalar(_url).described("Where agents find Jenkins. Default: url."),
         "ca_file": _PATH.described("Certificates to trust, for yurt and its agents."),
         "memory_max": _MEMORY.described("The largest size. Default: 16GB."),
-        "cpu_max": CORES.described("The most cores. Default: 4."),
-        "max_agents": COUNT.described("At once. Default: 50."),
-        "default_worker": NAME.described("For a label that names none."),
+        "cpu_max": kinds.CORES.described("The most cores. Default: 4."),
+        "max_agents": kinds.COUNT.described("At once. Default: 50."),
+        "default_worker": kinds.NAME.described("For a label that names none."),
         "agent_memory": _MEMORY.described("For the agent's JVM, on top. Default: 256MB."),
         "agent_run": COMMAND_KEYS["run"].described("Starts the agent, in place of yurt's script."),
-        "boot_timeout": TIMEOUT.described("For an agent to connect. Default: 5m."),
-        "idle_timeout": DURATION.described("For one that nothing wants. Default: 30s."),
-        "attempts": COUNT.described("Agents that may fail to start for one build. Default: 3."),
+        "boot_timeout": kinds.TIMEOUT.described("For an agent to connect. Default: 5m."),
+        "idle_timeout": kinds.DURATION.described("For one that nothing wants. Default: 30s."),
+        "attempts": kinds.COUNT.described(
+            "Agents that may fail to start for one build. Default: 3."
+        ),
     },
     required=("url", "user"),
 )

@@ -19,18 +19,9 @@ from yurt.base.errors import InputError, suggest
 from yurt.base.faults import Note, place
 from yurt.base.printing import printable
 from yurt.base.text import read_text
-from yurt.config.document.kinds import (
-    FLAG,
-    TEXT,
-    Scope,
-    ValueKind,
-    as_mapping,
-    list_of,
-    map_of,
-    record,
-    value_name,
-)
-from yurt.config.document.nodes import MAX_JOBS, Mapping, Node, Sequence
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of, record
+from yurt.config.document.nodes import MAX_JOBS, Mapping, Node, Sequence, as_mapping
 from yurt.config.keys.patterns import ADD_REQUIRED_FALSE, FOLDER, PATTERNS, optional_in
 from yurt.files.globs import WILDCARD, Globber, is_within
 
@@ -65,7 +56,7 @@ class Axis(Struct, frozen=True):
         return tuple(map(printable, self.values))
 
 
-_LATE = FLAG.described("Read it only once the job's needs have succeeded.")
+_LATE = kinds.FLAG.described("Read it only once the job's needs have succeeded.")
 _LINES = record({"lines": FOLDER.described("A file with a value on each line."), "late": _LATE})
 _FILES = record(
     {
@@ -152,7 +143,7 @@ def _read_lines(scope: Scope, node: Mapping, label: str) -> Axis | None:
 def _read_axis(scope: Scope, node: Node, label: str) -> Axis | None:
     if isinstance(node, Mapping):
         return (_read_lines if "lines" in node.values else _read_files)(scope, node, label)
-    values: tuple[str, ...] = list_of(TEXT).read(scope, node, label)
+    values: tuple[str, ...] = list_of(kinds.TEXT).read(scope, node, label)
     if not values:
         raise ValueError("there are no values, so the job would never run")
     if len(set(values)) < len(values):
@@ -160,9 +151,9 @@ def _read_axis(scope: Scope, node: Node, label: str) -> Axis | None:
     return Axis(values)
 
 
-_AXIS = ValueKind(_read_axis, {"anyOf": [list_of(TEXT).schema, _FILES.schema, _LINES.schema]})
-_AXES = map_of(_AXIS, value_name)
-_COMBINATION = map_of(TEXT, value_name)
+_AXIS = ValueKind(_read_axis, {"anyOf": [list_of(kinds.TEXT).schema, _FILES.schema, _LINES.schema]})
+_AXES = map_of(_AXIS, kinds.value_name)
+_COMBINATION = map_of(kinds.TEXT, kinds.value_name)
 _ADJUSTMENTS = {
     "include": "Whole combinations to add.",
     "exclude": "Combinations to leave out. One with only some keys stands for all that have them.",

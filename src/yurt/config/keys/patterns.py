@@ -4,19 +4,9 @@ import posixpath
 from functools import partial
 from typing import Any
 
-from yurt.config.document.kinds import (
-    ANY_SCALAR,
-    FLAG,
-    PLACEHOLDER,
-    Scope,
-    ValueKind,
-    as_scalar,
-    list_of,
-    not_blank,
-    record,
-    scalar,
-)
-from yurt.config.document.nodes import Mapping, Node, items_in
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of, record, scalar
+from yurt.config.document.nodes import Mapping, Node, as_scalar, items_in
 from yurt.files import braces
 from yurt.files.globs import is_outside
 
@@ -28,7 +18,7 @@ def _read(is_output: bool, scope: Scope, node: Node, label: str) -> str:
     text = scope.fill(written)
     # A matrix fills in names of files, which may be blank, or hold ** or any braces.
     if "{" in text or "**" in text or text.isspace():
-        own = PLACEHOLDER.sub(lambda found: "x" if "matrix." in found[1] else found[0], written)
+        own = kinds.PLACEHOLDER.sub(lambda use: "x" if "matrix." in use[1] else use[0], written)
         for alternative in braces.expand(scope.fill(own)):
             _checked(alternative, is_output)
         if not is_outside(path := posixpath.normpath(text)) and path != ".":
@@ -37,7 +27,7 @@ def _read(is_output: bool, scope: Scope, node: Node, label: str) -> str:
 
 
 def _checked(text: str, is_output: bool) -> str:
-    path = posixpath.normpath(not_blank(text))
+    path = posixpath.normpath(kinds.not_blank(text))
     if is_outside(path):
         raise ValueError(f"'{text}' is outside the workspace; give a path below the file's folder")
     if is_output and (path == "." or "**" in path):
@@ -47,12 +37,12 @@ def _checked(text: str, is_output: bool) -> str:
 
 FOLDER = scalar(partial(_checked, is_output=False))
 ADD_REQUIRED_FALSE = "or write it as {path: ..., required: false}"
-_REQUIRED = FLAG.described("False if it may match nothing.")
+_REQUIRED = kinds.FLAG.described("False if it may match nothing.")
 
 
 def _patterns(*, is_output: bool) -> ValueKind:
     """Reads a list, each item of which is a pattern or `{path: PATTERN, required: false}`."""
-    short = ValueKind(partial(_read, is_output), ANY_SCALAR)
+    short = ValueKind(partial(_read, is_output), kinds.ANY_SCALAR)
     long = record({"path": short, "required": _REQUIRED}, required=("path",))
 
     def read(scope: Scope, node: Node, label: str) -> Any:

@@ -6,24 +6,9 @@ from msgspec.structs import replace
 
 from yurt.base import units
 from yurt.base.faults import Note
-from yurt.config.document.kinds import (
-    COUNT,
-    DURATION,
-    FLAG,
-    MEMBER_COUNT,
-    NAME,
-    TIMEOUT,
-    Scope,
-    ValueKind,
-    as_mapping,
-    list_of,
-    map_of,
-    matching,
-    one_of,
-    record,
-    scalar,
-)
-from yurt.config.document.nodes import Mapping, Node
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of, record, scalar
+from yurt.config.document.nodes import Mapping, Node, as_mapping
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
 from yurt.config.keys.nomad_keys import located_obstacles
 from yurt.config.keys.patterns import PATTERNS
@@ -55,19 +40,19 @@ _POSITIVE = scalar(_positive)
 _USAGE = record(dict.fromkeys(Usage.__struct_fields__, _POSITIVE))
 _QUERY_CHECK = record(
     {
-        "query": NAME,
+        "query": kinds.NAME,
         "above": scalar(_number),
         "below": scalar(_number),
-        "action": one_of("in", "out"),
+        "action": kinds.one_of("in", "out"),
     },
     required=("query",),
 )
-_DEMAND = record({"query": NAME, "per_member": _POSITIVE}, required=("query",))
+_DEMAND = record({"query": kinds.NAME, "per_member": _POSITIVE}, required=("query",))
 
 
 def _read_query_check(scope: Scope, node: Node, label: str) -> QueryCheck:
-    values = _QUERY_CHECK.read(scope, node, label)
-    if (above := "above" in as_mapping(node).values) == ("below" in as_mapping(node).values):
+    values, written = _QUERY_CHECK.read(scope, node, label), as_mapping(node).values
+    if (above := "above" in written) == ("below" in written):
         raise ValueError("give exactly one of above and below")
     return QueryCheck(
         query=values.get("query", ""),
@@ -79,16 +64,16 @@ def _read_query_check(scope: Scope, node: Node, label: str) -> QueryCheck:
 
 _SCALE = record(
     {
-        "min": MEMBER_COUNT,
-        "max": MEMBER_COUNT,
-        "cooldown": DURATION,
-        "step_out": COUNT,
-        "step_in": COUNT,
+        "min": kinds.MEMBER_COUNT,
+        "max": kinds.MEMBER_COUNT,
+        "cooldown": kinds.DURATION,
+        "step_out": kinds.COUNT,
+        "step_in": kinds.COUNT,
         "cpu": _USAGE,
         "memory": _USAGE,
         "checks": map_of(ValueKind(_read_query_check, _QUERY_CHECK.schema)),
         "demand": _DEMAND,
-        "stabilization": DURATION,
+        "stabilization": kinds.DURATION,
     },
     required=("max",),
 )
@@ -113,7 +98,7 @@ def _read_scale(scope: Scope, node: Node, label: str) -> ScalingPolicy:
 
 _POLICY = ValueKind(_read_scale, _SCALE.schema)
 DNS_LABEL = scalar(
-    matching(
+    kinds.matching(
         r"[A-Za-z0-9]([A-Za-z0-9_-]{0,48}[A-Za-z0-9])?",
         "becomes part of host names; use up to 50 letters, digits and -",
     )
@@ -121,22 +106,22 @@ DNS_LABEL = scalar(
 POOL = record(
     {
         **COMMAND_KEYS,
-        "count": MEMBER_COUNT.described("How many members. Default: 1."),
-        "per_node": FLAG.described("One on every node that meets the constraints."),
+        "count": kinds.MEMBER_COUNT.described("How many members. Default: 1."),
+        "per_node": kinds.FLAG.described("One on every node that meets the constraints."),
         "scale": _POLICY.described("In place of count: follow the load."),
         "ports": PORTS,
         "ready": READY.described("How to tell that a member is ready."),
         "live": LIVE.described("How to tell that a member has not hung."),
         "inputs": PATTERNS.described("Paths or globs to deploy. Default: the workspace."),
-        "quorum": COUNT.described("How many must be ready. Default: all."),
-        "timeout": TIMEOUT.described("To become ready. Default: 5m."),
-        "hold": DURATION.described(
+        "quorum": kinds.COUNT.described("How many must be ready. Default: all."),
+        "timeout": kinds.TIMEOUT.described("To become ready. Default: 5m."),
+        "hold": kinds.DURATION.described(
             "How long an index waits for its node. Default: 10m if per_node."
         ),
-        "drain": DURATION.described("How long a busy member may finish. Default: 10m."),
+        "drain": kinds.DURATION.described("How long a busy member may finish. Default: 10m."),
         "service": DNS_LABEL.described("Its name in Nomad and Consul. Default: the pool's."),
         "jenkins_label": DNS_LABEL.described("Makes each member a Jenkins agent with this label."),
-        "needs": list_of(NAME).described("Pools that must be ready first."),
+        "needs": list_of(kinds.NAME).described("Pools that must be ready first."),
         **{key: kind for key, kind in WORKER_KEYS.items() if key not in ("retry", "services")},
     },
 )

@@ -5,16 +5,8 @@ from typing import Any
 
 from yurt.base import units
 from yurt.base.errors import suggest
-from yurt.config.document.kinds import (
-    DURATION,
-    NAME,
-    Scope,
-    as_mapping,
-    names_or_map,
-    record,
-    scalar,
-)
-from yurt.config.document.nodes import Node, Sequence
+from yurt.config.document.kinds import DURATION, NAME, Scope, names_or_map, record, scalar
+from yurt.config.document.nodes import Node, Sequence, as_mapping
 from yurt.config.keys.commands import COMMAND_KEYS, bashism_in
 from yurt.model.scripts import DEFAULT_SHELL
 from yurt.model.specs import Check

@@ -6,21 +6,9 @@ from typing import Any, get_args
 
 from yurt.base import units
 from yurt.base.errors import suggest
-from yurt.config.document.kinds import (
-    COUNT,
-    DURATION,
-    TEXT,
-    Scope,
-    ValueKind,
-    as_mapping,
-    list_of,
-    map_of,
-    not_blank,
-    one_of,
-    record,
-    scalar,
-)
-from yurt.config.document.nodes import Node, Scalar, Sequence
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of, record, scalar
+from yurt.config.document.nodes import Node, Scalar, Sequence, as_mapping
 from yurt.config.keys.words import ENVIRONMENT
 from yurt.config.modifiers import parse_modifier
 from yurt.model.rules import Curve, Rule, Step, Wait
@@ -56,7 +44,7 @@ def _parse_jitter(text: str) -> float:
 
 def _parse_pattern(text: str) -> str:
     try:
-        return re.compile(not_blank(text)).pattern
+        return re.compile(kinds.not_blank(text)).pattern
     except (re.error, OverflowError) as error:
         raise ValueError(f"'{text}' is not a regular expression: {error}") from None
 
@@ -87,9 +75,9 @@ def _step(parse: Callable[[str], float], *, rising: bool) -> ValueKind:
 
 _CURVE = record(
     {
-        "curve": one_of(*get_args(Curve)),
-        "base": DURATION,
-        "max": DURATION,
+        "curve": kinds.one_of(*get_args(Curve)),
+        "base": kinds.DURATION,
+        "max": kinds.DURATION,
         "jitter": scalar(_parse_jitter),
     },
     required=("base",),
@@ -98,7 +86,7 @@ _CURVE = record(
 
 def _read_wait(scope: Scope, node: Node, label: str) -> Wait:
     if isinstance(node, Scalar):
-        return Wait(base=DURATION.read(scope, node, label))
+        return Wait(base=kinds.DURATION.read(scope, node, label))
     return Wait(**_CURVE.read(scope, node, label))
 
 
@@ -106,16 +94,16 @@ _RULE = record(
     {
         "when": list_of(scalar(_parse_cause)).described("Outcomes, codes and ranges of codes."),
         "output": scalar(_parse_pattern).described("A regular expression for the end of the log."),
-        "attempts": COUNT.described("Tries in all; 1 means never retry."),
-        "wait": ValueKind(_read_wait, {"anyOf": [DURATION.schema, _CURVE.schema]}),
-        "then": one_of("fail", "pause").described("What to do when the tries are spent."),
+        "attempts": kinds.COUNT.described("Tries in all; 1 means never retry."),
+        "wait": ValueKind(_read_wait, {"anyOf": [kinds.DURATION.schema, _CURVE.schema]}),
+        "then": kinds.one_of("fail", "pause").described("What to do when the tries are spent."),
         "memory": _step(units.parse_size, rising=True),
         "memory_per_cpu": _step(units.parse_size, rising=True),
         "timeout": _step(units.parse_timeout, rising=False),
         "cpu": _step(units.parse_cpu, rising=False),
         "env": ENVIRONMENT,
         "modifier": scalar(parse_modifier).described("An installed Python modifier."),
-        "with": map_of(TEXT).described("Keyword arguments for the modifier."),
+        "with": map_of(kinds.TEXT).described("Keyword arguments for the modifier."),
     }
 )
 

@@ -14,16 +14,8 @@ from typing import Any
 
 from yurt.base.faults import Note
 from yurt.base.printing import printable
-from yurt.config.document.kinds import (
-    ANY_SCALAR,
-    PLACEHOLDER,
-    TEXT,
-    Scope,
-    ValueKind,
-    list_of,
-    map_of,
-    variable_name,
-)
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of
 from yurt.config.document.nodes import Mapping, Node, Scalar, Sequence, items_in
 from yurt.model.scripts import shell_script_at
 
@@ -34,11 +26,11 @@ _CODE_BLOCK = re.compile(r"(?<!\$)\{\s*\$?\w++[\s(\[=+][^{}]*\}")
 _OPERATORS = frozenset({"&&", "||", "|", ";", "<", ">", ">>", "2>"})
 _LITERAL_SCHEMA = {
     "type": "object",
-    "properties": {"literal": ANY_SCALAR},
+    "properties": {"literal": kinds.ANY_SCALAR},
     "required": ["literal"],
     "additionalProperties": False,
 }
-WORD_SCHEMA = {"anyOf": [ANY_SCALAR, _LITERAL_SCHEMA]}
+WORD_SCHEMA = {"anyOf": [kinds.ANY_SCALAR, _LITERAL_SCHEMA]}
 _WRITE_A_SCRIPT = "write a script with 'run: |'"
 
 
@@ -49,7 +41,7 @@ def literal_in(node: Node) -> Node | None:
 
 def _written(node: Node) -> str:
     """The text to judge. What a placeholder or a literal stands for is meant as it is."""
-    return PLACEHOLDER.sub("_", node.text) if isinstance(node, Scalar) else "_"
+    return kinds.PLACEHOLDER.sub("_", node.text) if isinstance(node, Scalar) else "_"
 
 
 def _refusal(problem: str, fix: str) -> str:
@@ -57,7 +49,7 @@ def _refusal(problem: str, fix: str) -> str:
 
 
 def _read_word(scope: Scope, node: Node, label: str) -> Any:
-    return TEXT.read(scope, literal_in(node) or node, label)
+    return kinds.TEXT.read(scope, literal_in(node) or node, label)
 
 
 def unexpanded(fix: str) -> ValueKind:
@@ -73,7 +65,7 @@ def unexpanded(fix: str) -> ValueKind:
     return ValueKind(read, {"anyOf": [*WORD_SCHEMA["anyOf"], {"type": "null"}]})
 
 
-ENVIRONMENT = map_of(unexpanded("'export' it in the script"), variable_name)
+ENVIRONMENT = map_of(unexpanded("'export' it in the script"), kinds.variable_name)
 _WORDS = list_of(ValueKind(_read_word, WORD_SCHEMA))
 
 

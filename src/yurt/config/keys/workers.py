@@ -8,26 +8,9 @@ from msgspec import Struct
 
 from yurt.base import units
 from yurt.base.errors import suggest
-from yurt.config.document.kinds import (
-    CORES,
-    COUNT,
-    FLAG,
-    NAME,
-    TEXT,
-    TIMEOUT,
-    Scope,
-    ValueKind,
-    as_mapping,
-    as_scalar,
-    list_of,
-    map_of,
-    matching,
-    not_blank,
-    record,
-    scalar,
-    variable_name,
-)
-from yurt.config.document.nodes import Mapping, Node, Sequence
+from yurt.config.document import kinds
+from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of, record, scalar
+from yurt.config.document.nodes import Mapping, Node, Sequence, as_mapping, as_scalar
 from yurt.config.keys import foreign_keys
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
 from yurt.config.keys.ports import PORTS, READY, read_check
@@ -52,7 +35,7 @@ _PER_CPU_KEYS = {"memory_per_cpu": "memory", "memory_max_per_cpu": "memory_max"}
 
 
 def _parse_cgroup_path(text: str) -> str:
-    if ".." in not_blank(text).split("/"):
+    if ".." in kinds.not_blank(text).split("/"):
         raise ValueError(f"'{text}' leaves the cgroup hierarchy; write the path without '..'")
     return text
 
@@ -63,7 +46,7 @@ def _parse_controller(text: str) -> str:
     return text
 
 
-_STRINGS = map_of(TEXT)
+_STRINGS = map_of(kinds.TEXT)
 
 
 def _read_json(scope: Scope, node: Node, label: str) -> Any:
@@ -101,15 +84,17 @@ _OWN_KEYS = {
     "cpu": scalar(parse_cpu_or_all).described(
         "Cores reserved, and the weight under contention; or all. Default: 1."
     ),
-    "cpu_max": CORES.described("A hard quota, in cores."),
-    "pids_max": COUNT.described("Most processes and threads."),
+    "cpu_max": kinds.CORES.described("A hard quota, in cores."),
+    "pids_max": kinds.COUNT.described("Most processes and threads."),
     "image": scalar(parse_image).described("An OCI image to run in."),
     "env": ENVIRONMENT.described("Environment variables."),
-    "pass_env": list_of(scalar(variable_name)).described("Variables to take from the caller."),
+    "pass_env": list_of(scalar(kinds.variable_name)).described(
+        "Variables to take from the caller."
+    ),
     "constraints": list_of(scalar(parse_constraint)).described(
         "LEFT OP RIGHT over Nomad's node attributes."
     ),
-    "one_per_node": FLAG.described("No two such workers share a node."),
+    "one_per_node": kinds.FLAG.described("No two such workers share a node."),
     "cgroup_v1_override": map_of(_CGROUP, _parse_controller).described(
         "Existing cgroups to join, by controller."
     ),
@@ -117,9 +102,9 @@ _OWN_KEYS = {
     "nomad": ValueKind(
         lambda scope, node, label: _read_json(scope, as_mapping(node), label), {"type": "object"}
     ).described("Merged last into the Nomad job (API JSON)."),
-    "transfer": FLAG.described("False on a cluster whose nodes share the workspace's path."),
-    "git": FLAG.described("On Nomad, send git's metadata with the workspace."),
-    "reuse": FLAG.described("Whether a Nomad allocation may serve one job after another."),
+    "transfer": kinds.FLAG.described("False on a cluster whose nodes share the workspace's path."),
+    "git": kinds.FLAG.described("On Nomad, send git's metadata with the workspace."),
+    "reuse": kinds.FLAG.described("Whether a Nomad allocation may serve one job after another."),
     "retry": RULES.described("Rules for failures; the first that matches decides."),
 }
 
@@ -143,7 +128,7 @@ _SERVICE = record(
         "shell": COMMAND_KEYS["shell"],
         "ports": PORTS.described("Names; in an image, each may have its number in there."),
         "ready": READY.described("How to tell that it is ready. Default: its first port is open."),
-        "timeout": TIMEOUT.described("To become ready. Default: 2m."),
+        "timeout": kinds.TIMEOUT.described("To become ready. Default: 2m."),
         **{key: _OWN_KEYS[key] for key in _SERVICE_WORKER_KEYS},
     },
     hints=foreign_keys.IN_SERVICE,
@@ -156,7 +141,7 @@ def _read_service(scope: Scope, node: Node, label: str) -> list[Layer]:
     return [Layer(owner, as_mapping(node), _SERVICE.read(scope, node, owner))]
 
 
-_service_name = matching(
+_service_name = kinds.matching(
     r"[a-z][a-z0-9_]{0,39}", "cannot name a service; use up to 40 small letters, digits and _"
 )
 SERVICES = map_of(ValueKind(_read_service, _SERVICE.schema), _service_name).described(
@@ -199,7 +184,7 @@ def _service_of(scope: Scope, layers: list[Layer]) -> Service:
 
 
 WORKER_KEYS = {**_OWN_KEYS, "services": SERVICES}
-NAMED_WORKER = record({"extends": NAME.described("The worker to start from."), **WORKER_KEYS})
+NAMED_WORKER = record({"extends": kinds.NAME.described("The worker to start from."), **WORKER_KEYS})
 
 
 def named_layers(scope: Scope, workers: Mapping, name: str, line: int) -> list[Layer]:
