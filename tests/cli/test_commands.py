@@ -319,3 +319,7 @@ def test_the_python_api(work):
     assert yurt.run(project, resume=True, state_dir=work.state).ok
     assert all(getattr(yurt, name) for name in yurt.__all__)
     assert subprocess.run(["pgrep", "-f", str(work.state)]).returncode == 1
+
+
+def test_the_help_of_scale_status_says_what_latest_lists(work):
+    assert "Only each group's latest." in yurt_in_process(work, "scale", "status", "-h").stdout

@@ -55,7 +55,7 @@ _add("out", "Raise a group's count.")
 
 @command.command()
 @click.argument("event", required=False, metavar="[ID]")
-@click.option("--latest", is_flag=True, help="Only scaling group's latest.")
+@click.option("--latest", is_flag=True, help="Only each group's latest.")
 @options.as_json
 @with_client
 def status(client: SherpaClient, event: str | None, latest: bool, as_json: bool) -> None:
