@@ -11,7 +11,7 @@ import click
 from yurt.base.errors import InputError
 from yurt.base.text import refuse_special_files
 from yurt.cli import terminal
-from yurt.cli.statuses import FAILED
+from yurt.cli.exiting import FAILED
 from yurt.scaling.groups.sherpa_client import Refused, SherpaClient
 
 

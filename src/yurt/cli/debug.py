@@ -34,10 +34,6 @@ def turn_on() -> None:
         _logger.setLevel(logging.DEBUG)
 
 
-def is_asked_for() -> bool:
-    return os.environ.get("YURT_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
-
-
 def add_flag(command: click.Command) -> None:
     """Give --debug to the command and all below it, so that the flag may stand anywhere."""
     if not any(param.name == "debug" for param in command.params):

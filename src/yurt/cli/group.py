@@ -1,5 +1,6 @@
 """Finds the command, and turns its errors into a message and an exit status."""
 
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -11,7 +12,7 @@ import click
 from yurt.base.errors import InputError, YurtError, suggest
 from yurt.base.faults import describe
 from yurt.cli import debug, exiting, terminal
-from yurt.cli.statuses import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
+from yurt.cli.exiting import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
 
 COMMANDS = (
     "run",
@@ -79,7 +80,7 @@ def yurt(engine: str | None) -> None:
 def run() -> int:
     """Run the command line. Return the exit status, or the negative of a signal to die of."""
     debug.add_flag(yurt)
-    if debug.is_asked_for():
+    if os.environ.get("YURT_DEBUG", "").lower() not in ("", "0", "false", "no", "off"):
         debug.turn_on()
     try:
         status: int = yurt.main(prog_name="yurt", standalone_mode=False) or 0

@@ -10,8 +10,7 @@ from rich.text import Text
 
 from yurt.base.units import format_duration, format_size
 from yurt.cli import terminal
-from yurt.cli.job_output import JobOutput
-from yurt.cli.progress import Lines
+from yurt.cli.progress import Lines, Mode
 from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
 from yurt.model.states import Status
@@ -24,8 +23,8 @@ MOST_LISTED = 50  # In a larger run, a job that simply succeeds leaves no line b
 
 
 class LiveView(Lines):
-    def __init__(self, output: JobOutput) -> None:
-        super().__init__(output)
+    def __init__(self, mode: Mode) -> None:
+        super().__init__(mode)
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(
             console=self._console,
@@ -93,6 +92,7 @@ def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
     record = state.attempt.record
     used, size = state.running.usage(), record.memory_bytes
     colour = "red" if used and used > 0.9 * size and size == record.limit_bytes else "green"
+    usage = "?" if used is None else format_size(used)
     again = f", attempt {record.number}" if record.number > 1 else ""
     return (
         Text(f"  {state.name}", no_wrap=True),
@@ -103,9 +103,6 @@ def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
             complete_style=colour,
             finished_style="yellow",
         ),
-        Text(
-            f"{'?' if used is None else format_size(used)} of {wording.size_of(record)}",
-            no_wrap=True,
-        ),
+        Text(f"{usage} of {wording.size_of(record)}", no_wrap=True),
         Text(f"{format_duration(round(state.running.elapsed))}{again}", style="dim", no_wrap=True),
     )

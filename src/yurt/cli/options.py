@@ -49,6 +49,7 @@ var = click.option(
     "overrides",
     type=Parsed("K=V", _parse_var),
     multiple=True,
+    callback=lambda _context, _option, pairs: dict(pairs),
     help="Override one of the file's vars.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")

@@ -1,21 +1,40 @@
-"""A run's progress as plain lines, for a pipe or a CI log."""
+"""A run's progress as plain lines, for a pipe or a CI log, with the output of its jobs."""
 
-from yurt.base.units import counted
+import os
+import time
+import zlib
+from enum import StrEnum
+
+import click
+
+from yurt.base.units import MIB, counted
 from yurt.cli import terminal
-from yurt.cli.job_output import JobOutput, Mode
+from yurt.cli.printer import Followed, Printer
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
-from yurt.model.states import Status
+from yurt.model.states import Outcome, Status
 from yurt.runs import wording
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.state import JobState
+from yurt.store import logs
 from yurt.store.runs import LiveRun
+
+MOST_FAILURES = 30
+MOST_OF_A_FAILURE = MIB
+_COLOURS = ("cyan", "yellow", "green", "magenta", "blue")
+
+
+class Mode(StrEnum):
+    AUTO = "auto"
+    STREAM = "stream"
+    GROUPED = "grouped"
+    NONE = "none"
 
 
 class Lines(Observer):
-    def __init__(self, output: JobOutput | None = None) -> None:
+    def __init__(self, mode: Mode = Mode.NONE) -> None:
         self.run: int | None = None
-        self.output = output or JobOutput(Mode.NONE)
+        self.output = JobOutput(mode)
         self._done = self._total = 0
         self._held_up: dict[str, tuple[Why, str]] = {}
 
@@ -23,13 +42,14 @@ class Lines(Observer):
         (self.output.printer.line if self.output.printer else terminal.tell)(text)
 
     def make_way(self) -> None:
-        """A job's output is about to be printed."""
+        """Leave the terminal free, since a job's output is about to be printed."""
 
     def tinted(self, text: str, status: Status) -> str:
         return text
 
     def close(self) -> None:
-        self.output.close()
+        if self.output.printer:
+            self.output.printer.close()
 
     def notice(self, message: str) -> None:
         self.line(f"yurt: {message}")
@@ -43,9 +63,8 @@ class Lines(Observer):
     def run_began(self, run: LiveRun, total: int, done: int) -> None:
         self.run, self._done, self._total = run.id, done, total
         self.output.folder = run.logs or ""
-        self.line(
-            f"run {run.id}: {counted(total, 'job')}" + (f", {done} already done" if done else "")
-        )
+        already = f", {done} already done" if done else ""
+        self.line(f"run {run.id}: {counted(total, 'job')}{already}")
 
     def attempt_began(self, state: JobState, attempt: AttemptResult) -> None:
         again = f"attempt {attempt.number} " if attempt.number > 1 else ""
@@ -63,7 +82,8 @@ class Lines(Observer):
             self.output.ended(state, attempt, line)
         elif self.is_worth_a_line(state):
             self.line(line)
-        self._name_leftovers(state, attempt)
+        if attempt.left_behind:
+            self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
 
     def ended_unrun(self, state: JobState) -> None:
         self._done += 1
@@ -74,12 +94,8 @@ class Lines(Observer):
     def is_worth_a_line(self, state: JobState) -> bool:
         return True
 
-    def _name_leftovers(self, state: JobState, attempt: AttemptResult) -> None:
-        if attempt.left_behind:
-            self.notice(f"{state.name}: {wording.leftovers(attempt.left_behind)}")
-
     def held_up(self, state: JobState, reason: Reason) -> None:
-        # Once for each thing that it waits for, though the figures keep changing.
+        # Speak once for each thing that the job waits for, though the figures keep changing.
         if self._held_up.get(state.name) != (reason.kind, reason.subject):
             self._held_up[state.name] = reason.kind, reason.subject
             self._about(state, reason.text)
@@ -89,3 +105,82 @@ class Lines(Observer):
 
     def _line_about(self, state: JobState, text: str) -> str:
         return f"[{self._done}/{self._total}] {state.name}: {text}"
+
+
+class JobOutput:
+    """Which of the jobs' output a run shows, and in what form: `--output`."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.folder = ""  # The folder of the run's logs.
+        self.main_job: str | None = None
+        self.shown: set[str] = set()  # The failed jobs whose output, or its like, has been printed.
+        self.printer: Printer | None = None
+        self._mode = mode
+        self._followed: dict[JobState, Followed] = {}
+        self._first_with: dict[bytes, str] = {}  # The first job that failed with each output.
+
+    def streams(self, state: JobState) -> bool:
+        return self._mode is Mode.STREAM or (
+            self._mode is Mode.AUTO and state.name == self.main_job
+        )
+
+    def began(self, state: JobState, attempt: AttemptResult) -> None:
+        if self.streams(state):
+            colour = _COLOURS[zlib.crc32(state.name.encode()) % len(_COLOURS)]
+            prefix = click.style(f"{state.name} | ", fg=colour) if self._mode is Mode.STREAM else ""
+            self._followed[state] = self._started().follow(f"{self.folder}/{attempt.log}", prefix)
+
+    def has_something(self, state: JobState, attempt: AttemptResult) -> bool:
+        """Whether this attempt's output is to be shown, by `ended`."""
+        if self._mode is Mode.AUTO and _has_failed(state, attempt):
+            return self.streams(state) or len(self._first_with) < MOST_FAILURES
+        return self.streams(state) or self._mode is Mode.GROUPED
+
+    def ended(self, state: JobState, attempt: AttemptResult, line: str) -> None:
+        """Print the attempt's output, or the rest of it, and then the line about its end."""
+        printer, path = self._started(), f"{self.folder}/{attempt.log}"
+        if has_failed := _has_failed(state, attempt):
+            self.shown.add(state.name)
+        if log := self._followed.pop(state, None):
+            printer.finish(log, line)
+            return
+        if identity := logs.identity(path):
+            first = self._first_with.setdefault(identity, state.name) if has_failed else state.name
+            if first != state.name:
+                line += f"; the same output as {first}"
+            elif self._mode is Mode.AUTO:
+                printer.whole(path, _heading(state.name), "", MOST_OF_A_FAILURE)
+            else:
+                printer.whole(path, *_group(state, attempt, is_folded=not has_failed))
+        printer.line(line)
+
+    def _started(self) -> Printer:
+        self.printer = self.printer or Printer()
+        return self.printer
+
+
+def _has_failed(state: JobState, attempt: AttemptResult) -> bool:
+    return state.status in (Status.FAILED, Status.PAUSED) and attempt.outcome is not Outcome.OK
+
+
+def _heading(name: str) -> str:
+    return f"--- {_on_one_line(name)} ---\n"
+
+
+def _group(state: JobState, attempt: AttemptResult, *, is_folded: bool) -> tuple[str, str]:
+    title = _on_one_line(state.name) + (f", attempt {attempt.number}" if attempt.number > 1 else "")
+    if os.environ.get("GITHUB_ACTIONS") == "true" and is_folded:
+        return f"::group::{title.replace('%', '%25')}\n", "::endgroup::\n"
+    if os.environ.get("GITLAB_CI") == "true":
+        section = f"yurt_{state.id}_{attempt.number}"
+        options = "[collapsed=true]" if is_folded else ""
+        began, erase = int(attempt.started.timestamp()), "\x1b[0K"
+        return (
+            f"{erase}section_start:{began}:{section}{options}\r{erase}{title}\n",
+            f"{erase}section_end:{int(time.time())}:{section}\r{erase}\n",
+        )
+    return _heading(title), ""
+
+
+def _on_one_line(name: str) -> str:
+    return logs.harmless(name).replace("\n", " ")

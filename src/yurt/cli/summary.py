@@ -123,22 +123,21 @@ def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str
     if job.worker.memory and job.worker.memory.per_cpu:
         key, size = "memory_per_cpu", round(size / job.worker.cpu)
     where = place(project.file or "", job.memory_site.line if job.memory_site else job.line)
-    return (
-        f"set {key}: {spell_size(size)} ({where}), or run: yurt sizes --write{_file_flag(project)}"
-    )
+    command = f"yurt sizes --write{_file_flag(project)}"
+    return f"set {key}: {spell_size(size)} ({where}), or run: {command}"
 
 
 def _failed(
     alike: list[JobResult], project: Project, skipped: _ByCause, *, is_shown: bool
 ) -> tuple[str, list[str]]:
     result, *others = alike
-    victims = [f"the same for: {_by_family(others)}"] if others else []
+    effects = [f"the same for: {_by_family(others)}"] if others else []
     if dependents := [dependent for job in alike for dependent in skipped[job.name]]:
-        victims.append(f"skipped because of it: {_by_family(dependents)}")
+        effects.append(f"skipped because of it: {_by_family(dependents)}")
     if result.allowed_failure:
-        victims.append("it is allowed to fail")
+        effects.append("it is allowed to fail")
     if not result.attempts or result.attempts[-1].decision_kind is not result.reason_kind:
-        return "not started", [*(result.reason or "").split("; "), *victims]
+        return "not started", [*(result.reason or "").split("; "), *effects]
     *earlier, last = result.attempts
     headline = wording.cause(last)
     if (last.outcome is Outcome.EXIT and not last.failed_service) or result.status is Status.PAUSED:
@@ -160,10 +159,9 @@ def _failed(
     tail = [line[:300] for line in lines[-TAIL_LINES:]]
     notes += [f"> {line}" for line in tail]
     if not is_whole or tail != lines:
-        notes.append(
-            f"whole log: yurt logs {shlex.quote(result.name)}{service}{_file_flag(project)}"
-        )
-    return headline, notes + victims
+        command = f"yurt logs {shlex.quote(result.name)}{service}{_file_flag(project)}"
+        notes.append(f"whole log: {command}")
+    return headline, notes + effects
 
 
 def _by_family(jobs: list[JobResult]) -> str:

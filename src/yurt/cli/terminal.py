@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -11,7 +10,6 @@ import click
 import msgspec
 
 from yurt.base.errors import YurtError
-from yurt.store.logs import harmless
 
 _COLOURS = {"succeeded": "green", "failed": "red", "paused": "yellow", "running": "cyan"}
 
@@ -97,8 +95,3 @@ def _width(cell: str) -> int:
     from rich.cells import cell_len  # Slow to import, and seldom needed.
 
     return cell_len(text)
-
-
-def log(message: str) -> None:
-    """Print a server's line, with the time."""
-    tell(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {harmless(message)}")

@@ -5,13 +5,17 @@ from typing import Any
 
 import click
 
+from yurt.base.printing import first_few
+from yurt.base.units import counted, format_duration, format_size
 from yurt.builds.build import Build, perform
 from yurt.builds.intercept.interceptor import join_outer_build
 from yurt.builds.shims.shims import is_in_build
-from yurt.cli import build_summary, options, reports, terminal
-from yurt.cli.statuses import status_of_command
+from yurt.cli import options, reports, terminal
+from yurt.cli.exiting import status_of_command
 from yurt.config.bare import bare_project
 from yurt.model.reasons.reason import Reason, Why
+from yurt.model.results import JobResult, RunResult
+from yurt.model.states import Outcome, Status
 from yurt.runs import wording
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
@@ -75,10 +79,8 @@ def command(
     reports.write(result, None, report)
     if ending.left_behind:
         terminal.notice(f"{argv[0]}: {wording.leftovers(ending.left_behind)}")
-    for line in [
-        *([] if quiet else build_summary.summary(result)),
-        *build_summary.warnings(result),
-    ]:
+    summary = [] if quiet else _summary(result)
+    for line in summary + _warnings(result):
         terminal.notice(line)
     return status_of_command(ending.outcome, ending.exit_code, ending.signal, signals.received)
 
@@ -100,3 +102,46 @@ class _Remarks(Observer):
         if reason.kind is Why.ROOM_HELD_BY_OTHERS and not self._has_waited:
             self._has_waited = True
             self.notice(f"{state.name} {reason}")
+
+
+def _summary(result: RunResult) -> list[str]:
+    """What the steps did, and what the user could do better."""
+    if not (build := result.build) or not result.jobs:
+        return []
+    again = [job.name for job in result.jobs if len(job.attempts) > 1]
+    took = format_duration(result.seconds)
+    count = len(result.jobs) + build.unmanaged
+    lines = [f"{counted(count, 'step')} in {took}, {len(again) or 'none'} run again"]
+    if again:
+        lines[0] += f": {first_few(again)}"
+    if interrupted := sum(job.status is Status.CANCELLED for job in result.jobs):
+        lines[0] += f"; {interrupted} interrupted"
+    memory = f"peak {format_size(build.peak_bytes)} of {format_size(build.capacity_bytes)}"
+    if (largest := max(result.jobs, key=lambda job: job.peak_bytes)).peak_bytes:
+        memory += f"; largest step {format_size(largest.peak_bytes)}: {largest.name}"
+    lines.append(memory)
+    if build.held_to_one_core:
+        lines.append("steps ran one at a time, since this job has one core; give it 'cpu: all'")
+    if build.higher_j_would_help:
+        lines.append(
+            "a higher -j would have helped: a core and memory stood free, with no more than "
+            f"{counted(build.most_at_once, 'step')} to choose from"
+        )
+    return lines
+
+
+def _warnings(result: RunResult) -> list[str]:
+    """What is said even with --quiet. A build tool may have hidden a step's own message."""
+    killed = [job for job in result.jobs if _failed_for_memory(job)]
+    lines = [f"{job.name} {job.reason}" for job in killed]
+    if any(job.reason_kind is Why.CAPACITY for job in killed):
+        lines.append("if the machine has more memory, raise --capacity-memory; else split the step")
+    for job in result.jobs:
+        if job.attempts and (left := job.attempts[-1].left_behind):
+            lines.append(f"{job.name}: {wording.leftovers(left)}")
+    return lines + (result.build.remarks if result.build else [])
+
+
+def _failed_for_memory(job: JobResult) -> bool:
+    outcome = job.attempts[-1].outcome if job.attempts else None
+    return job.status is Status.FAILED and outcome in (Outcome.OOM, Outcome.EVICTED)

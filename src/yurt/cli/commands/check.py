@@ -18,7 +18,7 @@ from yurt.sizing.fit import never_whole, unschedulable, unschedulable_pools
 @options.file
 @options.var
 @options.engine_flags
-def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: Any) -> None:
+def command(file: str | None, overrides: dict[str, str], **engine: Any) -> None:
     """Report every fault in a file.
 
     A job that could never start here draws only a warning, since it may be meant for elsewhere.
@@ -28,12 +28,10 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **engine: 
       yurt check
       yurt check --var tag=15 --capacity-memory 8GB
     """
-    project = load(file, vars=dict(overrides))
+    project = load(file, vars=overrides)
     chosen = options.engine_options(**engine)
-    sends_inputs = is_remote(chosen.engine)
-    for warning in project.warnings_for(
-        project.jobs.values(), project.pools, sends_inputs=sends_inputs
-    ):
+    jobs, sends_inputs = project.jobs.values(), is_remote(chosen.engine)
+    for warning in project.warnings_for(jobs, project.pools, sends_inputs=sends_inputs):
         terminal.tell(f"warning: {warning}")
     project.check_whole()
     for problem in asyncio.run(_unschedulable(project, chosen)):

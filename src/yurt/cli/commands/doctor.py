@@ -6,7 +6,7 @@ import click
 from yurt.base.errors import InputError
 from yurt.builds.intercept import support
 from yurt.cli import options, terminal
-from yurt.cli.statuses import BROKEN
+from yurt.cli.exiting import BROKEN
 from yurt.config.load import load
 from yurt.config.project import Project
 from yurt.model.engines import is_remote

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from yurt.base import units
 from yurt.base.errors import InputError, suggest
 from yurt.cli import options, terminal
-from yurt.cli.statuses import EXEC_FAILED, status_of_command
+from yurt.cli.exiting import EXEC_FAILED, status_of_command
 from yurt.config.project import Project
 from yurt.config.worker_values import conflicts, parse_cpu_or_all, parse_memory_or_auto
 from yurt.model.reasons.reason import Reason, Why
@@ -67,7 +67,7 @@ def command(
     timeout: float | None,
     worker: str | None,
     file: str | None,
-    overrides: tuple[tuple[str, str], ...],
+    overrides: dict[str, str],
     **engine: Any,
 ) -> int:
     """Run one command in one worker.
@@ -84,7 +84,16 @@ def command(
       yurt exec --memory 2GB -- make -j4
       yurt exec --name link --memory 4GB --memory-max 16GB -- ninja app
     """
-    project = _project(file, dict(overrides), required=bool(worker or file), wanted=bool(name))
+    if worker or file:
+        from yurt.config.load import load
+
+        project = load(file, vars=overrides)
+    elif name:  # Only the project's name is needed, so the file may be faulty or missing.
+        from yurt.config.bare import bare_project
+
+        project = bare_project(file)
+    else:
+        project = Project(name="", workspace=Path.cwd())
     if worker and worker not in project.workers:
         raise InputError(f"unknown worker '{worker}'; {suggest(worker, project.workers)}")
     spec = project.workers[worker] if worker else WorkerSpec()
@@ -93,18 +102,17 @@ def command(
     if cpu:
         spec = spec.with_cpu(cpu)
     spec = replace(spec, image=image or spec.image)
-    spec = (
-        replace(spec, memory_max=Memory(memory_max))
-        if memory_max
-        else replace(spec, retry=(NEVER_RETRY,))
-    )
+    if memory_max:
+        spec = replace(spec, memory_max=Memory(memory_max))
+    else:
+        spec = replace(spec, retry=(NEVER_RETRY,))
     for _, problem in conflicts(spec):
         raise InputError(problem)
     label = name or os.path.basename(argv[0]).encode(errors="replace").decode()
     job = Job(name=label, family=label, command=argv, worker=spec, timeout=timeout)
     request = Command(
         job=job,
-        project=replace(project, overrides=dict(overrides)) if name else None,
+        project=replace(project, overrides=overrides) if name else None,
         options=options.engine_options(**engine),
         retries=bool(memory_max),
         holds_output=hold_output,
@@ -123,21 +131,6 @@ def command(
     return status_of_command(last.outcome, last.exit_code, last.signal, signals.received)
 
 
-def _project(
-    file: str | None, overrides: dict[str, str], *, required: bool, wanted: bool
-) -> Project:
-    """The nearest file's project. A command that only needs its name can do without the file."""
-    if not (required or wanted):
-        return Project(name="", workspace=Path.cwd())
-    if not required:
-        from yurt.config.bare import bare_project
-
-        return bare_project(file)
-    from yurt.config.load import load
-
-    return load(file, vars=overrides)
-
-
 class _Remarks(Observer):
     """Speaks only of what the command cannot say itself."""
 
@@ -149,7 +142,7 @@ class _Remarks(Observer):
         terminal.notice(message)
 
     def held_up(self, state: JobState, reason: Reason) -> None:
-        # Once, and again if it turns out that no job's end will help.
+        # Speak once, and again if it turns out that no job's end will help.
         if (is_stuck := reason.kind is Why.ROOM_NEVER_FREED) not in self._told:
             self._told.add(is_stuck)
             self.notice(f"{state.name} {reason}")

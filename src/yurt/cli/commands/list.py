@@ -14,7 +14,7 @@ from yurt.store.logs import harmless
 @options.file
 @options.var
 @options.as_json
-def command(file: str | None, overrides: tuple[tuple[str, str], ...], as_json: bool) -> None:
+def command(file: str | None, overrides: dict[str, str], as_json: bool) -> None:
     """List the file's jobs, with a line for each matrix.
 
     \b
@@ -22,7 +22,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], as_json: b
       yurt list
       yurt list --json
     """
-    project = load(file, vars=dict(overrides))
+    project = load(file, vars=overrides)
     families = [_facts(project, job) for job in project.families]
     if as_json:
         terminal.print_json({"jobs": families})

@@ -12,7 +12,7 @@ from yurt.base.errors import InputError
 from yurt.base.units import format_duration, parse_member_count
 from yurt.ci.jenkins.connect import connected_to_jenkins
 from yurt.cli import options, terminal
-from yurt.cli.statuses import FAILED
+from yurt.cli.exiting import FAILED
 from yurt.config.bare import bare_project
 from yurt.config.load import load
 from yurt.config.project import Project
@@ -62,8 +62,8 @@ def with_controller(
         @options.var
         @options.engine_flags
         @wraps(action)
-        def run(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> int:
-            project = _project(file, dict(overrides), is_needed=needs_file or not flags["name"])
+        def run(file: str | None, overrides: dict[str, str], **flags: Any) -> int:
+            project = _project(file, overrides, is_needed=needs_file or not flags["name"])
             chosen = options.engine_options(**{key: flags.pop(key) for key in options.ENGINE_FLAGS})
             pool = project.pools.get(flags["name"] or "")
             needs_jenkins = changes_members and pool and pool.member.jenkins_label
@@ -83,7 +83,7 @@ def with_controller(
 
 
 def _project(file: str | None, overrides: dict[str, str], *, is_needed: bool) -> Project:
-    """What runs can be looked at and stopped even while the file has faults."""
+    """A pool that runs can be looked at and stopped, even while the file has faults."""
     try:
         return load(file, vars=overrides)
     except InputError as faults:
@@ -172,12 +172,11 @@ async def down(controller: PoolController, name: str, purge: bool) -> int:
 @with_controller(needs_file=False, changes_members=False)
 async def status(controller: PoolController, name: str | None, as_json: bool) -> int:
     """Show the members of a pool, or of every pool."""
+    project = controller.project
     if name and not await controller.roster(name):
-        operations.require_known(controller.project, name)
-    listed = [name] if name else list(controller.project.pools)
-    stored = (
-        [] if name else await rosters.names_in(controller.members.rosters, controller.project.name)
-    )
+        operations.require_known(project, name)
+    listed = [name] if name else list(project.pools)
+    stored = [] if name else await rosters.names_in(controller.members.rosters, project.name)
     found = [
         await _compared(controller, now)
         for pool in dict.fromkeys(listed + stored)

@@ -11,11 +11,10 @@ import click
 
 from yurt.api import reload_for
 from yurt.base.errors import InputError, YurtError
+from yurt.base.units import format_duration, format_size
 from yurt.cli import debug, exiting, options, reports, terminal
-from yurt.cli.dry_run import print_preview
-from yurt.cli.job_output import JobOutput, Mode
-from yurt.cli.progress import Lines
-from yurt.cli.statuses import FAILED, INTERRUPTED
+from yurt.cli.exiting import FAILED, INTERRUPTED
+from yurt.cli.progress import Lines, Mode
 from yurt.cli.summary import summary
 from yurt.config.load import load
 from yurt.config.names import job_name
@@ -66,7 +65,7 @@ class _Command(click.Command):
 @click.option("--no-cache", is_flag=True, help="Run cached jobs too, and store them afresh.")
 @click.option(
     "--output",
-    type=click.Choice([each.value for each in Mode]),
+    type=click.Choice([mode.value for mode in Mode]),
     default="auto",
     envvar="YURT_OUTPUT",
     help="How jobs' output is shown, on stderr. Default: auto.",
@@ -79,7 +78,7 @@ def command(
     jobs: tuple[str, ...],
     flagged_jobs: tuple[str, ...],
     file: str | None,
-    overrides: tuple[tuple[str, str], ...],
+    overrides: dict[str, str],
     resume: bool,
     run: str | None,
     fail_fast: bool,
@@ -107,13 +106,13 @@ def command(
     """
     if run and not resume:
         raise InputError("--run names the run to continue, so it needs --resume")
-    project = None if resume else load(file, vars=dict(overrides))
+    project = None if resume else load(file, vars=overrides)
     view, signals = _view(Mode(output)), Signals()
     with _offering_resume(view, file), Store() as store:
         previous = None
         if project is None:
             previous = run_to_resume(store, run, file)
-            project = reload_for(previous, dict(overrides))
+            project = reload_for(previous, overrides)
         names, args = _split(project, jobs, flagged_jobs)
         request = Request(
             project=project,
@@ -127,7 +126,7 @@ def command(
             fail_fast=fail_fast,
         )
         if dry_run:
-            print_preview(asyncio.run(preview(store, request, Lines())), as_json)
+            _print_preview(asyncio.run(preview(store, request, Lines())), as_json)
             return 0
         reports.prepare(junit, report)
         with closing(view):
@@ -148,7 +147,7 @@ def _split(
     """The jobs that are named, and the arguments, which are the words after --."""
     count = click.get_current_context().meta.get(_AFTER_DASHES)
     end = len(words) - (count or 0)
-    names = [job_name(project.members, each) for each in (*words[:end], *flagged)]
+    names = [job_name(project.members, word) for word in (*words[:end], *flagged)]
     if count:
         if len(names) != 1:
             raise InputError("the words after -- are arguments; name just one job before it")
@@ -172,7 +171,60 @@ def _offering_resume(view: Lines, file: str | None) -> Iterator[None]:
 
 def _view(mode: Mode) -> Lines:
     if debug.is_on() or not terminal.is_terminal(sys.stderr) or mode is Mode.STREAM:
-        return Lines(JobOutput(mode))
+        return Lines(mode)
     from yurt.cli.live import LiveView
 
-    return LiveView(JobOutput(mode))
+    return LiveView(mode)
+
+
+def _print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        terminal.print_json({"jobs": jobs})
+        return
+    for job in jobs:
+        memory = format_size(job["memory_bytes"])
+        if job["auto"]:
+            memory = f"auto, reserving {memory}"
+        elif job["memory_bytes"] != job["declared_bytes"]:
+            memory += f" (learned; {format_size(job['declared_bytes'])} is declared)"
+        facts = {
+            "again": job["runs_again_because"],
+            "memory": f"{memory}, at most {format_size(job['memory_max_bytes'])}",
+            "cpu": f"{job['cpu']:g}" + (f", at most {job['cpu_max']:g}" if job["cpu_max"] else ""),
+            "timeout": job["timeout"] and format_duration(job["timeout"]),
+            "env": shlex.join(f"{name}={value}" for name, value in job["env"].items()),
+            "cgroup_v1_override": ", ".join(map("=".join, job["cgroup_v1_override"].items())),
+            **{key: job[key] for key in ("image", "pids_max", "cgroup_v2_override", "retry_rules")},
+            **{key: ", ".join(job[key]) for key in ("needs", "after", "pass_env", "constraints")},
+            **{key: ", ".join(job[key]) for key in ("env_file", "path", "lock")},
+            **{key: job[key] for key in ("dir", "max_parallel")},
+            "when": job["when"] != "success" and job["when"],
+            "args": shlex.join(job["args"]),
+            **{key: job[key] and "true" for key in ("one_per_node", "allow_failure", "cache")},
+            **{f"service {name}": _service(spec) for name, spec in job["services"].items()},
+            "run": shlex.join(job["command"]).replace("\n", "\n      "),
+        }
+        if job["late"]:
+            after = f"after {', '.join(job['needs'])}" if job["needs"] else "when the run starts"
+            facts = {"jobs": f"not known yet: its matrix is matched {after}", **facts}
+        if not job["command"]:
+            facts = {"needs": facts["needs"], "after": facts["after"], "run": "nothing of its own"}
+        terminal.say(job["name"])
+        terminal.say(
+            terminal.columns([["", key, str(value)] for key, value in facts.items() if value])
+        )
+        if job["rendered"]:
+            terminal.print_json(job["rendered"])
+
+
+def _service(service: dict[str, Any]) -> str:
+    ports = (name + (f" ({port})" if port else "") for name, port in service["ports"].items())
+    facts = [
+        format_size(service["memory_bytes"]),
+        service["cpu"] and f"{service['cpu']:g} CPU",
+        service["image"],
+        service["ports"] and f"ports {', '.join(ports)}",
+        shlex.join(service["command"]).replace("\n", "\n      ") or "its own entry point",
+        service["args"] and f"args {shlex.join(service['args'])}",
+    ]
+    return "; ".join(filter(None, facts))

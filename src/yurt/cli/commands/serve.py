@@ -18,6 +18,7 @@ from yurt.model.engines import NOMAD
 from yurt.net.addresses import base_url
 from yurt.scaling.groups.scaler import ScalerOptions
 from yurt.server.serve import ServerOptions, serve
+from yurt.store.logs import harmless
 from yurt.store.store import Store
 
 _LEVELS = ("debug", "info", "warn", "error", "fatal")
@@ -98,7 +99,7 @@ def _parse_listen(text: str) -> tuple[str, int]:
 @sherpa_option("storage-consul-enabled", bool)
 @sherpa_option("storage-consul-path")
 @sherpa_option("debug-enabled", bool)
-def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: Any) -> None:
+def command(file: str | None, overrides: dict[str, str], **flags: Any) -> None:
     """Keep pools running, scale them, and serve the dashboard.
 
     Follows edits to the file, and needs none. Stopping it stops no member. With no token, it
@@ -112,9 +113,7 @@ def command(file: str | None, overrides: tuple[tuple[str, str], ...], **flags: A
     chosen = _server_options(flags)
     os.environ.pop("YURT_TOKEN", None)  # Members and agents without an image would inherit it.
     has_file = file or nearest_file()
-    project = (
-        load(file, vars=dict(overrides)) if has_file else Project(name="", workspace=Path.cwd())
-    )
+    project = load(file, vars=overrides) if has_file else Project(name="", workspace=Path.cwd())
     reads_jobs = chosen.scaler.source == "meta" or chosen.scaler.reads_blocks
     wants_nomad = reads_jobs or (flags["autoscaler_enabled"] and not project.pools)
     if wants_nomad and chosen.engine.engine != NOMAD:
@@ -172,8 +171,8 @@ def _logger(level: str, flags: dict[str, Any]) -> Say:
     # The server's few lines are all worth a warning, so only `debug` changes how many there are.
     if level == "debug" and flags["log_level"] != "debug":
         return lambda _: None
-    if flags["log_format"] != "zerolog":
-        return terminal.log
-    return lambda message: terminal.tell(
-        json.dumps({"level": level, "time": datetime.now(UTC).isoformat(), "message": message})
-    )
+    if flags["log_format"] == "zerolog":
+        return lambda message: terminal.tell(
+            json.dumps({"level": level, "time": datetime.now(UTC).isoformat(), "message": message})
+        )
+    return lambda message: terminal.tell(f"{datetime.now():%Y-%m-%d %H:%M:%S} {harmless(message)}")

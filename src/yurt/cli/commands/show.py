@@ -45,10 +45,8 @@ def command(
             lines.append(["", "", "", "", f"cache miss: {job.cache_miss}"])
         if (reason := wording.further_reason(job)) is not None:
             lines.append(["-", "", "", "", reason])
-        status = terminal.tinted(job.status, job.status) + (
-            ", allowed" if job.allowed_failure else ""
-        )
-        rows.append([job.name, status, *lines[0]])
+        allowed = ", allowed" if job.allowed_failure else ""
+        rows.append([job.name, terminal.tinted(job.status, job.status) + allowed, *lines[0]])
         rows += [["", "", *line] for line in lines[1:]]
     terminal.say(terminal.columns(rows))
     terminal.say(totals(result))

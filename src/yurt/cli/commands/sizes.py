@@ -36,7 +36,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 def command(
     context: click.Context,
     file: str | None,
-    overrides: tuple[tuple[str, str], ...],
+    overrides: dict[str, str],
     as_json: bool,
     write: bool,
     save: bool,
@@ -53,10 +53,8 @@ def command(
     """
     if context.invoked_subcommand:
         return
-    if file or write or nearest_file():
-        project = load(file, vars=dict(overrides))
-    else:
-        project = bare_project(None)
+    has_file = file or write or nearest_file()
+    project = load(file, vars=overrides) if has_file else bare_project(None)
     say = terminal.tell if as_json else terminal.say
     with Store() as store:
         learned = store.learned(project.name)
@@ -73,7 +71,7 @@ def command(
         if write:
             for line in _write(project, advice):
                 say(line)
-            written = load(file, vars=dict(overrides))
+            written = load(file, vars=overrides)
             with store.transaction():
                 carry_over(learned, project, written)
             for line in [*_reasons(advice), *_lowered_caps(project, written)]:
@@ -113,18 +111,13 @@ def _save(
 
 
 def _write(project: Project, advice: list[Advice]) -> list[str]:
-    rewrite = write_sizes(
-        project, {job.name: job.advised_bytes for job in advice if job.advised_bytes}
-    )
-    lines = []
+    advised = {job.name: job.advised_bytes for job in advice if job.advised_bytes}
+    rewrite, lines = write_sizes(project, advised), []
     for change in rewrite.changes:
-        jobs = _listed(change.jobs)
-        lines.append(
-            f"{place(project.file or '', change.line)}: {change.old} -> {change.new} ({jobs})"
-        )
-    return [*lines, *rewrite.left_alone] or [
-        "nothing to change; only declared sizes of jobs that have run are written"
-    ]
+        where = place(project.file or "", change.line)
+        lines.append(f"{where}: {change.old} -> {change.new} ({_listed(change.jobs)})")
+    lines += rewrite.left_alone
+    return lines or ["nothing to change; only declared sizes of jobs that have run are written"]
 
 
 def _reasons(advice: list[Advice]) -> list[str]:
