@@ -221,14 +221,8 @@ async def openapi(request: web.Request) -> web.Response:
             "400": {"description": "A parameter is unknown or wrong."},
             "404": {"description": "There is no such thing."},
         }
-        paths[path] = {
-            "get": {
-                "operationId": answer.__name__,
-                "summary": answer.__doc__,
-                "parameters": described,
-                "responses": responses,
-            }
-        }
+        operation = {"operationId": answer.__name__, "summary": answer.__doc__}
+        paths[path] = {"get": {**operation, "parameters": described, "responses": responses}}
     info = {"title": "yurt", "version": version("yurt")}
     return json_response(
         {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}

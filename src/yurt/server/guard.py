@@ -5,19 +5,19 @@ import base64
 import hmac
 import ipaddress
 import os
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
-from aiohttp.typedefs import Middleware
+from aiohttp.typedefs import Handler, Middleware
 
-from yurt.net.replies import plain
+from yurt.base.errors import suggest
+from yurt.net.replies import PARAMETERS, json_response, plain
 from yurt.server.socket_owner import peer_uid
 
 MAX_BODY_BYTES = 1 << 20
-_OPEN_PATHS = ("/v1/system/health",)
 _PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -25,6 +25,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+# The user behind each connection, looked up once, since that reads every socket.
+_uids = WeakKeyDictionary[asyncio.BaseTransport, int]()
 
 
 def is_loopback(host: str) -> bool:
@@ -41,21 +43,18 @@ def guard(
     A server with a token asks everyone for it. If it spared its own user and root, a proxy that
     runs as one of those would let the whole network in.
     """
-    callers = _Callers()
 
     @web.middleware
-    async def check(
-        request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-    ) -> web.StreamResponse:
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         is_browser = request.headers.get("User-Agent", "").startswith("Mozilla")
-        is_open = request.path in _OPEN_PATHS
+        is_open = request.path == "/v1/system/health"
         response: web.StreamResponse
         if _is_from_another_origin(request):
             response = plain(403, "requests from other origins are refused")
         elif not token and (on_loopback or is_browser) and not _is_known_host(request.host, names):
             # A page could point its own name at this server, and so pass for the same origin.
             response = plain(403, "this host name is not known; add it with --allow-host")
-        elif not (token or anonymous or is_open) and (why := await callers.why_refused(request)):
+        elif not (token or anonymous or is_open) and (why := await _why_refused(request)):
             response = plain(
                 403,
                 f"this server answers only its own user and root, and {why}; "
@@ -75,30 +74,22 @@ def guard(
     return check
 
 
-class _Callers:
-    """The user behind each connection, looked up once, since that reads every socket."""
+async def _why_refused(request: web.Request) -> str | None:
+    # The kernel knows only who runs the proxy.
+    if any(name in request.headers for name in _PROXY_HEADERS):
+        return "this request came through a proxy"
+    if request.transport is None or (uid := await _uid_of(request.transport)) is None:
+        return "it cannot tell from /proc/net who you are"
+    return None if uid in (0, os.geteuid()) else f"you are user {uid}"
 
-    def __init__(self) -> None:
-        self._uids = WeakKeyDictionary[asyncio.BaseTransport, int]()
 
-    async def why_refused(self, request: web.Request) -> str | None:
-        # The kernel knows only who runs the proxy.
-        if any(name in request.headers for name in _PROXY_HEADERS):
-            return "this request came through a proxy"
-        if (uid := await self._uid_of(request.transport)) is None:
-            return "it cannot tell from /proc/net who you are"
-        return None if uid in (0, os.geteuid()) else f"you are user {uid}"
-
-    async def _uid_of(self, connection: asyncio.BaseTransport | None) -> int | None:
-        if connection is None:
-            return None
-        if connection not in self._uids:
-            peer, own = map(connection.get_extra_info, ("peername", "sockname"))
-            uid = await asyncio.to_thread(peer_uid, peer[:2], own[:2]) if peer and own else None
-            if uid is None:
-                return None
-            self._uids[connection] = uid
-        return self._uids[connection]
+async def _uid_of(connection: asyncio.BaseTransport) -> int | None:
+    if connection not in _uids:
+        peer, own = map(connection.get_extra_info, ("peername", "sockname"))
+        uid = await asyncio.to_thread(peer_uid, peer[:2], own[:2]) if peer and own else None
+        if uid is not None:
+            _uids[connection] = uid
+    return _uids.get(connection)
 
 
 def _is_from_another_origin(request: web.Request) -> bool:
@@ -126,3 +117,26 @@ def _offered(request: web.Request) -> bytes:
             return base64.b64decode(value).partition(b":")[2]
         return value.encode()
     return b""
+
+
+@web.middleware
+async def check_parameters(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Refuse a query parameter that its route of the API would not read."""
+    is_api = request.path.startswith(("/api/", "/v1/", "/metrics"))
+    is_routed = request.match_info.http_exception is None
+    if not (is_api and is_routed and (problem := _problem_with(request))):
+        return await handler(request)
+    if request.path.startswith("/api/"):
+        return json_response({"error": problem}, 400)
+    return plain(400, problem)
+
+
+def _problem_with(request: web.Request) -> str | None:
+    known = PARAMETERS.get(request.match_info.handler, ())
+    for name in request.query:
+        if name not in known:
+            fix = suggest(name, known) if known else "this route takes none"
+            return f"unknown parameter '{name:.100}'; {fix}"
+        if len(request.query.getall(name)) > 1:
+            return f"the parameter '{name}' is given more than once; keep one"
+    return None

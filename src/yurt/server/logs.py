@@ -4,9 +4,10 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct
 
 from yurt.base.errors import InputError, YurtError
 from yurt.base.units import MIB
@@ -22,14 +23,12 @@ from yurt.store.store import Store
 NODE_SECONDS = 3.0
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True):
     size: int
     read: Callable[[int, int], Awaitable[bytes]]  # Takes an offset and the most bytes to read.
 
 
-@dataclass(frozen=True)
-class JoinedLog:
+class JoinedLog(Struct, frozen=True):
     parts: list[Part]
     identity: str  # Offsets hold for as long as this stays the same.
     problem: str | None = None  # Why some of it is missing.
@@ -50,8 +49,7 @@ class JoinedLog:
             start, end = start - part.size, end - part.size
 
 
-@dataclass(frozen=True)
-class ChosenLog:
+class ChosenLog(Struct, frozen=True):
     """What a request for a job's log names."""
 
     run: RunResult
@@ -61,9 +59,8 @@ class ChosenLog:
 
     def log(self) -> JoinedLog:
         path = self.source and self.source.log
-        return JoinedLog(
-            [_file(Path(path))] if path else [], str(self.attempt and self.attempt.number)
-        )
+        parts = [_file(Path(path))] if path else []
+        return JoinedLog(parts, str(self.attempt and self.attempt.number))
 
 
 def choose(store: Store, query: Query) -> ChosenLog:

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from aiohttp import web
-from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, generate_latest
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -41,10 +41,8 @@ class Metrics(Collector):
         self._context = context
 
     async def exposition(self, request: web.Request) -> web.Response:
-        registry = CollectorRegistry()
-        registry.register(self)
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=generate_latest(registry), headers=headers)
+        return web.Response(body=generate_latest(self), headers=headers)
 
     def collect(self) -> Iterator[Metric]:
         context = self._context
@@ -52,9 +50,8 @@ class Metrics(Collector):
         yield _family("leader", "1 if this server acts on Nomad's groups.", [], leads)
         yield _by("status", "runs", "Stored runs.", context.store.runs.counts())
         if context.scaler:
-            yield _by(
-                "kind", "nomad_errors", "Requests to Nomad that failed.", Api.errors, counts=True
-            )
+            meaning = "Requests to Nomad that failed."
+            yield _by("kind", "nomad_errors", meaning, Api.errors, counts=True)
         yield from _of_pools(context.pools)
         yield from _of_scaling(context.journal)
         yield from PROCESS_COLLECTOR.collect()

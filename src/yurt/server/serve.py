@@ -6,11 +6,11 @@ import signal
 import socket
 import ssl
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from msgspec import Struct
 
 from yurt.base import watchdog
 from yurt.base.clock import SteadyClock
@@ -35,8 +35,7 @@ from yurt.scaling.journal import Journal
 from yurt.scaling.pools import PoolScaler
 from yurt.server import api
 from yurt.server.context import CONTEXT, Context
-from yurt.server.guard import MAX_BODY_BYTES, guard, is_loopback
-from yurt.server.known_parameters import refuse_others
+from yurt.server.guard import MAX_BODY_BYTES, check_parameters, guard, is_loopback
 from yurt.server.metrics import Metrics
 from yurt.server.pages import frame, logs, pools, runs, sizes
 from yurt.sizing.fit import never_whole, unschedulable_pools
@@ -46,8 +45,7 @@ from yurt.store.store import Store
 POOL_SECONDS, SYSTEM_JOB_SECONDS, CLOCK_SECONDS, HISTORY_SECONDS = 10.0, 2.0, 2.0, 1.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerOptions:
+class ServerOptions(Struct, frozen=True, kw_only=True):
     host: str
     port: int
     engine: EngineOptions
@@ -92,10 +90,9 @@ async def serve(
         journal = Journal(store.history, controller.scope, service.is_pool, say, detail)
         context = Context(store=store, pools=service, journal=journal, options=options.scaler)
         interval = options.scaler.interval or POOL_SECONDS
+        pool_scaler = PoolScaler(controller, prometheus, journal, interval, dry_run)
         routines = [
-            every(
-                interval, PoolScaler(controller, prometheus, journal, interval, dry_run).evaluate
-            ),
+            every(interval, pool_scaler.evaluate),
             every(HISTORY_SECONDS, partial(_store_history, store)),
             every(CLOCK_SECONDS, partial(_check_clock, SteadyClock(), say)),
         ]
@@ -151,7 +148,7 @@ def _application(context: Context, options: ServerOptions, address: str) -> web.
         on_loopback=is_loopback(options.host),
         anonymous=options.anonymous,
     )
-    app = web.Application(middlewares=[checks, refuse_others], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[checks, check_parameters], client_max_size=MAX_BODY_BYTES)
     app[CONTEXT] = context
     metrics = Metrics(context)
     app[SHERPA] = SherpaContext(
@@ -189,7 +186,6 @@ def _tls(certificate: tuple[str, str] | None) -> ssl.SSLContext | None:
         refuse_special_files(*certificate)
         context.load_cert_chain(*certificate)
     except OSError as error:
-        raise InputError(
-            f"cannot use {' and '.join(certificate)} for TLS: {error.strerror}"
-        ) from None
+        files = " and ".join(certificate)
+        raise InputError(f"cannot use {files} for TLS: {error.strerror}") from None
     return context

@@ -43,11 +43,8 @@ async def member_log(context: Context, query: Query) -> tuple[str, Values]:
     why_empty = "It has printed nothing." if has_run else "It has not started yet."
     why_empty = "There is nothing to show." if log.problem else why_empty
     values = await _shown(log, query, why_empty, is_live=member is not None)
-    return "member.html", values | {
-        "pool": query["pool"],
-        "name": roster.name_of(roster.slots[index]),
-        "member": member,
-    }
+    name = roster.name_of(roster.slots[index])
+    return "member.html", values | {"pool": query["pool"], "name": name, "member": member}
 
 
 def _member(context: Context, query: Query) -> tuple[Roster, int]:

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 from aiohttp import web
 
@@ -12,11 +14,12 @@ from yurt.model.reasons import members as reasons
 from yurt.model.scaling import ScalingPolicy
 from yurt.policy.scaling.decide import ScalingDecision
 from yurt.pools.status import PoolStatus
-from yurt.scaling.journal import DAY, HOUR
+from yurt.scaling.journal import DAY, HOUR, Point
 from yurt.server.context import Context
 from yurt.server.pages.frame import Values, page
 from yurt.server.parameters import BadParameter, Query, moment, page_of, window_of
-from yurt.server.views import pool_charts
+from yurt.server.views.charts import Chart, Mark, Scale, clock_scale, number_scale
+from yurt.store.history import PoolEvent
 
 ROWS = 50
 EVENT_ROWS = 20
@@ -65,10 +68,8 @@ def _summary(context: Context, name: str) -> Summary:
 async def pools(context: Context, query: Query) -> tuple[str, Values]:
     name = query.get("name", "").strip().lower()
     found = [row for row in pool_summaries(context) if name in row.name.lower()]
-    return "pools.html", {
-        "page": page_of(found, window_of(query, ROWS)),
-        **_events(context, None, query),
-    }
+    shown = page_of(found, window_of(query, ROWS))
+    return "pools.html", {"page": shown, **_events(context, None, query)}
 
 
 @routes.get("/ui/pools/{group}")
@@ -79,10 +80,8 @@ async def pool(context: Context, query: Query) -> tuple[str, Values]:
     if period not in PERIODS:
         raise BadParameter("period", period, f"choose from {', '.join(PERIODS)}")
     summary, points = _summary(context, name), context.journal.points(name, PERIODS[period])
-    events, policy = (
-        context.journal.events(name, MOST_MARKS) if name else [],
-        _policy(context, name),
-    )
+    events = context.journal.events(name, MOST_MARKS) if name else []
+    policy = _policy(context, name)
     is_pool = bool(name) and context.pools.is_pool(name)
     if not (is_pool or policy or points or events or summary.decision):
         raise InputError(f"this server knows no pool or group '{name}'")
@@ -93,12 +92,12 @@ async def pool(context: Context, query: Query) -> tuple[str, Values]:
         "is_pool": is_pool,
         "roster": roster,
         "policy": policy,
-        "thresholds": pool_charts.thresholds_of(policy) if policy else {},
-        "unit_of": pool_charts.unit_of,
+        "thresholds": _thresholds_of(policy) if policy else {},
+        "unit_of": _unit_of,
         "is_current": is_current,
         "period": period,
         "periods": PERIODS,
-        "charts": pool_charts.charts_of(points, policy, events, now, is_current=is_current),
+        "charts": _charts_of(points, policy, events, now, is_current=is_current),
         "page": page_of(summary.status.members if summary.status else [], window_of(query, ROWS)),
         **_events(context, name, query),
     }
@@ -120,3 +119,109 @@ def _events(context: Context, name: str | None, query: Query) -> Values:
     between = sum(event.time for event in events[-2:]) / 2 if events[EVENT_ROWS:] else None
     older = between and datetime.fromtimestamp(between, UTC).isoformat()
     return {"events": events[:EVENT_ROWS], "older": older}
+
+
+class Threshold(NamedTuple):
+    """A line across a chart. Its kind gives its colour."""
+
+    kind: Literal["limit", "target", "floor"]
+    text: str
+    value: float | None
+
+
+def _thresholds_of(policy: ScalingPolicy) -> dict[str, list[Threshold]]:
+    """For each signal, what happens at which value."""
+    found: dict[str, list[Threshold]] = {}
+    for name, usage in (("cpu", policy.cpu), ("memory", policy.memory)):
+        if usage:
+            found[name] = [
+                Threshold("limit", "out above", usage.out_above or None),
+                Threshold("floor", "in below", usage.in_below or None),
+                Threshold("target", "target", usage.target or None),
+            ]
+    for name, check in policy.checks.items():
+        if check.enabled:
+            text = f"{check.direction} {'above' if check.above else 'below'}"
+            is_out = check.direction == "out"
+            found[name] = [Threshold("limit" if is_out else "floor", text, check.value)]
+    for name, strategy in policy.strategies.items():
+        found[name] = [
+            Threshold("target", "target", strategy.target),
+            Threshold("floor", "acts from", strategy.lower_bound),
+            Threshold("floor", "acts below", strategy.upper_bound),
+        ]
+    if policy.demand:
+        found["demand"] = [Threshold("floor", "one member for each", policy.demand.per_member)]
+    return {name: [level for level in found[name] if level.value is not None] for name in found}
+
+
+def _unit_of(signal: str) -> str:
+    return "%" if signal in ("cpu", "memory") else ""
+
+
+def _charts_of(
+    points: Sequence[Point],
+    policy: ScalingPolicy | None,
+    events: Sequence[PoolEvent],
+    now: float,
+    *,
+    is_current: bool,
+) -> list[Chart]:
+    """Chart the count and each signal. The time since the last point is a gap, unless current."""
+    if not points:
+        return []
+    axis = clock_scale(points[0].time, max(now, points[-1].time))
+
+    def chart(
+        title: str, values: Sequence[float | None], levels: list[Threshold], is_count: bool = False
+    ) -> Chart:
+        drawn = (*values, *(level.value for level in levels))
+        known, unit = [value for value in drawn if value is not None], _unit_of(title)
+        made = Chart(title, axis, number_scale(known, unit, whole=is_count))
+        series = list(_with_breaks(points, values))
+        made.add_line("used", "count" if is_count else "measured", series, steps=is_count)
+        for kind, text, value in levels:
+            made.add_level(kind, f"{text} {value:g}{unit}", value or 0)
+        series.append((axis.high, series[-1][1] if is_current else None))
+        made.marks += _gaps(axis, series)
+        return made
+
+    bounds, thresholds = [], {}
+    if policy:
+        bounds = [
+            Threshold("floor", "minimum", policy.min),
+            Threshold("limit", "maximum", policy.max),
+        ]
+        thresholds = _thresholds_of(policy)
+    charts = [chart("Members", [point.count for point in points], bounds, is_count=True)]
+    readings = [dict(point.values) for point in points]
+    for signal in dict.fromkeys([*thresholds, *(name for read in readings for name in read)]):
+        values = [read.get(signal) for read in readings]
+        charts.append(chart(signal, values, thresholds.get(signal, [])))
+    shown = (event for event in events if event.time >= axis.low)
+    charts[0].marks += [Mark(event.kind, event.text[:200], axis.at(event.time)) for event in shown]
+    return charts
+
+
+def _with_breaks(
+    points: Sequence[Point], values: Sequence[float | None]
+) -> Iterator[tuple[float, float | None]]:
+    for index, (point, value) in enumerate(zip(points, values, strict=True)):
+        if index and not point.follows:
+            yield point.time, None
+        yield point.time, value
+
+
+def _gaps(axis: Scale, series: Sequence[tuple[float, float | None]]) -> list[Mark]:
+    periods: list[list[float]] = []
+    for (start, before), (end, after) in pairwise(series):
+        if before is not None and after is not None:
+            continue
+        if periods and periods[-1][1] == start:
+            periods[-1][1] = end
+        else:
+            periods.append([start, end])
+    places = ((axis.at(start), axis.at(end)) for start, end in periods)
+    return [
+        Mark("gap", "not measured", at, round(end - at, 2)) for at, end in places if end - at >= 0.1
+    ]

@@ -90,13 +90,12 @@ def _failed(store: Store, run: RunResult, counts: Counter[Status], most: int) ->
 
 
 def _last_lines(job: JobResult) -> Excerpt | None:
-    if not job.attempts:
-        return None
-    return end_of_log(job.attempts[-1].culprit.log, _FAILURE_HTML, _FAILURE_ROW)
+    path = job.attempts[-1].culprit.log if job.attempts else None
+    return end_of_log(path, _FAILURE_HTML, _FAILURE_ROW)
 
 
 def _subject(store: Store, run: RunResult) -> str:
-    """What was asked for."""
+    """The command or the jobs that the run was asked for."""
     if run.kind is Kind.EXEC:
         return "".join(store.runs.job_names(int(run.run)))
     return " ".join((run.args or ()) if run.kind is Kind.BUILD else run.selection)

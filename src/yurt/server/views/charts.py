@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from yurt.base.units import MIB, format_duration, format_size
 
+Points = Iterable[tuple[float, float | None]]
 MOST_TICKS = 6
 _MINUTES = (1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720, 1440)
 _SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, *(60 * m for m in _MINUTES))
@@ -18,8 +20,7 @@ class Tick(NamedTuple):
     time: float | None = None  # A moment, to show in the reader's zone.
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(Struct, frozen=True):
     low: float
     high: float
     ticks: list[Tick]
@@ -51,23 +52,15 @@ class Mark(NamedTuple):
     width: float = 0.0
 
 
-@dataclass
-class Chart:
+class Chart(Struct):
     title: str
     x: Scale
     y: Scale
-    lines: list[Line] = field(default_factory=list)
-    levels: list[Level] = field(default_factory=list)
-    marks: list[Mark] = field(default_factory=list)
+    lines: list[Line] = []
+    levels: list[Level] = []
+    marks: list[Mark] = []
 
-    def add_line(
-        self,
-        kind: str,
-        name: str,
-        points: Iterable[tuple[float, float | None]],
-        *,
-        steps: bool = False,
-    ) -> None:
+    def add_line(self, kind: str, name: str, points: Points, *, steps: bool = False) -> None:
         """A value of None is a gap. The line ends at its last point."""
         path, last = [], None
         for time, value in points:

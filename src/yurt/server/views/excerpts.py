@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from markupsafe import Markup
+from msgspec import Struct
 
 from yurt.base.tails import read_tail
 from yurt.base.units import KIB
@@ -18,8 +18,7 @@ _BREAK = re.compile(rb"\n|\r(?!\n)")
 _INSIDE_A_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
 
 
-@dataclass(frozen=True)
-class Excerpt:
+class Excerpt(Struct, frozen=True):
     rows: list[tuple[int, Markup]]  # Each with its offset in the log.
     start: int
     end: int

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from yurt.base.units import format_size
 from yurt.model.results import JobResult, RunResult, UsageSample, UsageTrace
@@ -33,8 +34,7 @@ class Bar(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True)
-class Waterfall:
+class Waterfall(Struct, frozen=True):
     timeline: Timeline
     critical: frozenset[str]
     axis: Scale
