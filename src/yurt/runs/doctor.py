@@ -59,6 +59,5 @@ async def _probe(engine: Engine, store: Store, owner: str, image: str | None) ->
     what = f"a job that outgrew {format_size(PROBE_LIMIT)}"
     if ending.outcome is Outcome.OOM:
         return Finding("probe", True, f"{what} was stopped, and reported as out of memory")
-    return Finding(
-        "probe", False, f"{what} ended as '{ending.outcome}' ({ending.detail or ending.exit_code})"
-    )
+    detail = ending.detail or ending.exit_code
+    return Finding("probe", False, f"{what} ended as '{ending.outcome}' ({detail})")

@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import StrEnum
 
 from msgspec import Struct
@@ -168,41 +168,21 @@ def _end_of(attempt: AttemptResult) -> float:
 
 
 def _critical_path(run: RunResult, ends: dict[str, float]) -> list[JobResult]:
-    if not ends:
-        return []
     # A job that runs comes after one that still waits, and the later in the file wins a tie.
     jobs = sorted(
         (job for job in run.jobs if job.name in ends),
         key=lambda job: (ends[job.name], job.status is Status.RUNNING),
     )
-    before = _step_before(jobs, ends) if run.kind is Kind.BUILD else _last_awaited(jobs)
+    times = [ends[job.name] for job in jobs]
+    ranks = {name: rank for rank, job in enumerate(jobs) for name in (job.name, job.family)}
     path: dict[str, JobResult] = {}
-    job: JobResult | None = jobs[-1]
-    while job and job.name not in path:
+    rank = len(jobs) - 1
+    while rank >= 0 and (job := jobs[rank]).name not in path:
         path[job.name] = job
-        job = before(job)
+        if run.kind is Kind.BUILD:
+            # Only the build tool knows a step's needs. The step that ended just before stands in.
+            rank = bisect_right(times, _ready(job, 0.0)) - 1
+        else:
+            awaited = [*job.needs, job.turn.after] if job.turn and job.turn.after else job.needs
+            rank = max((ranks[name] for name in awaited if name in ranks), default=-1)
     return list(reversed(path.values()))
-
-
-def _last_awaited(by_end: list[JobResult]) -> Callable[[JobResult], JobResult | None]:
-    ranks = {name: rank for rank, job in enumerate(by_end) for name in (job.name, job.family)}
-
-    def before(job: JobResult) -> JobResult | None:
-        awaited = [*job.needs, job.turn.after] if job.turn and job.turn.after else job.needs
-        found = [ranks[name] for name in awaited if name in ranks]
-        return by_end[max(found)] if found else None
-
-    return before
-
-
-def _step_before(
-    by_end: list[JobResult], ends: dict[str, float]
-) -> Callable[[JobResult], JobResult | None]:
-    """Only the build tool knows a step's needs. The step that ended just before stands in."""
-    times = [ends[job.name] for job in by_end]
-
-    def before(job: JobResult) -> JobResult | None:
-        count = bisect_right(times, _ready(job, 0.0))
-        return by_end[count - 1] if count else None
-
-    return before

@@ -28,10 +28,9 @@ _log = logging.getLogger(__name__)
 
 def default_state_dir() -> Path:
     if chosen := os.environ.get("YURT_STATE_DIR"):
-        return Path(chosen).absolute()
-    return (
-        Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "yurt"
-    )
+        return Path(chosen)
+    states = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(states, "yurt")
 
 
 def connect(folder: Path, migrations: Migrations = MIGRATIONS) -> sqlite3.Connection:
@@ -49,7 +48,7 @@ def connect(folder: Path, migrations: Migrations = MIGRATIONS) -> sqlite3.Connec
         # the machine does.
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA wal_autocheckpoint = 2000")
-        # Once it has read, only writes can be kept waiting, and `transaction` sees to those.
+        # After the first read, only writes can be kept waiting, and `transaction` retries those.
         _version(db, path, len(migrations))
         db.execute(f"PRAGMA busy_timeout = {_TRY_MILLISECONDS}")
     return db

@@ -22,7 +22,9 @@ def holder_of(file: Path, byte: int = 0) -> int | None:
     # Avoid fcntl: closing a second descriptor of the file would drop this process's own locks.
     with suppress(OSError), open("/proc/locks") as locks:
         inode = file.stat().st_ino
-        for *_, mode, pid, where, first, last in filter(_is_held, map(str.split, locks)):
+        # A process that waits for a lock has an arrow in its line, as a ninth field.
+        held = (fields for fields in map(str.split, locks) if len(fields) == 8)
+        for *_, mode, pid, where, first, last in held:
             covers = int(first) <= byte and (last == "EOF" or byte <= int(last))
             if mode == "WRITE" and where.endswith(f":{inode}") and covers:
                 return int(pid) if int(pid) > 0 else None
@@ -46,10 +48,6 @@ def continued(pid: int | None, state_folder: Path) -> Iterator[None]:
     finally:
         with suppress(OSError):
             os.kill(pid, signal.SIGSTOP)
-
-
-def _is_held(fields: list[str]) -> bool:
-    return len(fields) == 8  # A process that waits for a lock has an arrow in its line.
 
 
 def work_done(pid: int | None, state_folder: Path) -> int | None:

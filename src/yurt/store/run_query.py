@@ -14,7 +14,7 @@ class RunQuery(Struct, frozen=True, kw_only=True):
     job: str | None = None  # A job or a matrix that the run must have.
     unfinished: bool = False
     nested: bool = False  # Whether a run counts that a job of this workspace started.
-    within: int | None = None  # The asker is a job of this run, so what its jobs started counts.
+    within: int | None = None  # The run that the caller is a job of, whose nested runs count.
 
     def as_sql(self, workspaces: Sequence[Path]) -> tuple[str, tuple[object, ...]]:
         """A condition on the table `runs`, and its values."""

@@ -19,7 +19,6 @@ from yurt.model.reasons.reason import ROOM_WAITS, Reason
 from yurt.model.results import (
     AttemptResult,
     BuildResult,
-    JobResult,
     Kind,
     RunResult,
     Turn,
@@ -404,18 +403,13 @@ class Runs:
     @decoding()
     def result(self, run: int | str) -> RunResult:
         result = self.header(run)
-        result.jobs = list(self.jobs_where(result, "run = ?", (int(run),)).values())
+        folder = self.folder_of(int(run))
+        result.jobs = list(read_jobs(self._db, folder, result, "run = ?", (int(run),)).values())
         if result.kind is Kind.BUILD and result.ended:
             with suppress(FileNotFoundError):  # The build's yurt died.
-                text = (self.folder_of(int(run)) / _BUILD_FILE).read_bytes()
+                text = (folder / _BUILD_FILE).read_bytes()
                 result.build = msgspec.json.decode(text, type=BuildResult)
         return result
-
-    @decoding()
-    def jobs_where(
-        self, run: RunResult, where: str, values: Sequence[object]
-    ) -> dict[int, JobResult]:
-        return read_jobs(self._db, self.folder_of(int(run.run)), run, where, values)
 
     @decoding()
     def usage(self, run: int) -> UsageTrace | None:

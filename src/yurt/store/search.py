@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from yurt.model.results import AttemptResult, JobResult, RunResult
 from yurt.model.states import Status
 from yurt.store.database import decoding
-from yurt.store.jobs import read_attempt
+from yurt.store.jobs import read_attempt, read_jobs
 from yurt.store.runs import Runs
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Search:
         where, values = _among("name", names)
         query = f"SELECT id FROM jobs WHERE run = ? AND {where}"
         ids = [job for (job,) in self._db.execute(query, (int(run.run), *values))]
-        found = {job.name: job for job in self._runs.jobs_where(run, *_among("id", ids)).values()}
+        found = {job.name: job for job in self._jobs_by_id(run, ids).values()}
         return [found[name] for name in names if name in found]
 
     @decoding()
@@ -142,7 +142,7 @@ class Search:
     def _by_status(
         self, status: Status | None, column: str, run_column: str, *, dead_are: Status
     ) -> list[Condition]:
-        """Alternatives, each of which an index can answer in order."""
+        """Conditions for a status, of which any may hold. An index can answer each in order."""
         if not status:
             return [("1", [])]
         cases: list[Condition] = [(f"{column} = ?", [status.value])]
@@ -166,7 +166,7 @@ class Search:
         *,
         is_descending: bool,
     ) -> Page[Key]:
-        """An order that begins with the run's start is there for the sake of that index."""
+        """A page of keys. An order may begin with `started`, for its index. Keys leave that out."""
         key: tuple[float, ...] | None = window.key
         is_by_time = order[0] == "started"
         if is_by_time and key:
@@ -197,11 +197,14 @@ class Search:
     def _headers(self, ids: list[int]) -> dict[int, RunResult]:
         return {int(run.run): run for run in self._runs.headers(*_among("id", ids))}
 
+    def _jobs_by_id(self, run: RunResult, ids: list[int]) -> dict[int, JobResult]:
+        return read_jobs(self._db, self._runs.folder_of(int(run.run)), run, *_among("id", ids))
+
     def _jobs_at(self, keys: list[Key]) -> Iterator[tuple[RunResult, JobResult]]:
         by_id = self._headers([run for run, _ in keys])
         for run, group in groupby(keys, lambda key: key[0]):
             ids = [job for _, job in group]
-            jobs = self._runs.jobs_where(by_id[run], *_among("id", ids)) if run in by_id else {}
+            jobs = self._jobs_by_id(by_id[run], ids) if run in by_id else {}
             yield from ((by_id[run], jobs[job]) for job in ids if job in jobs)
 
 
@@ -216,7 +219,7 @@ def _of_run(wanted: Filter) -> list[Condition]:
 def _beyond(
     order: tuple[str, ...], key: tuple[float, ...] | None, comparison: str
 ) -> list[Condition]:
-    """Alternatives, since SQLite cannot seek to a row value that ends in a row's id."""
+    """Conditions for the rows past a key. SQLite cannot seek to a row value that ends in an id."""
     if not key:
         return [("1", [])]
     terms = [f"{column} = ?" for column in order]

@@ -4,7 +4,6 @@ import sqlite3
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 import msgspec
@@ -13,6 +12,7 @@ from yurt.base.errors import InputError
 from yurt.base.printing import printable
 from yurt.store import database
 from yurt.store.accounts import Accounts
+from yurt.store.database import BUSY_SECONDS
 from yurt.store.runs import Runs
 
 if TYPE_CHECKING:
@@ -51,20 +51,13 @@ class Store:
 
         return History(self._db)
 
-    def transaction(
-        self, *, patience: float = database.BUSY_SECONDS
-    ) -> AbstractContextManager[object]:
+    def transaction(self, *, patience: float = BUSY_SECONDS) -> AbstractContextManager[object]:
         return database.transaction(self._db, patience=patience)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._db.close()
         self.runs.pins.close()
         if isinstance(error, UnicodeEncodeError):
