@@ -290,6 +290,6 @@ def test_what_a_step_leaves_running_is_named(work):
 
 
 def test_a_step_that_prints_for_ever_fails_before_the_disk_is_full(work):
-    work.prefix = with_constant("yurt.builds.outputs", "HELD_BYTES", MIB)
+    work.prefix = with_constant("yurt.builds.streams", "HELD_BYTES", MIB)
     built = work.build("sh", "-c", "yurt-step yes | head -1")
     assert "cannot hold back the output of yes: it is over 1 GiB" in built.stderr

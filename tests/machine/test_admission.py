@@ -12,7 +12,7 @@ from tests.rigs.workspace import MIB, spike
 from yurt.cli.commands.top import tables
 from yurt.machine import admission
 from yurt.machine.admission import MOST_SUBMITTED, MachineAdmission, admission_for
-from yurt.machine.ledger import formats
+from yurt.machine.ledger import storage
 from yurt.machine.ledger.overview import overview
 from yurt.machine.ledger.storage import FRONT_OF_LINE, SILENT_SECONDS
 from yurt.model.reasons.reason import Why
@@ -159,11 +159,11 @@ async def test_the_members_of_the_last_release_are_counted(host):
 def test_each_kind_of_old_account_is_read(stored, holder):
     claim = [[100, 64], None, False, True]
     stored |= {"holds": {"a": [claim, 7.5, 0]}, "want": [[1, 2], 3.0, 4.0]}
-    account = formats.decode(msgspec.msgpack.encode(stored | {"first_waiting": ["b", claim]}))
+    account = storage.decode(msgspec.msgpack.encode(stored | {"first_waiting": ["b", claim]}))
     assert account.grants["a"].claim == Claim(Resources(100, 64), lasting=True)
     assert account.first_waiting == ("b", account.grants["a"].claim)
     assert (account.holder, account.pending.since) == (holder, 3)
-    assert formats.decode(formats.encode(account)) == account
+    assert storage.decode(storage.encode(account)) == account
 
 
 @simulated

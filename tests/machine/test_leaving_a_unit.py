@@ -7,8 +7,7 @@ from yurt.machine import host as machine
 from yurt.machine.cgroups.base import NoCgroups
 from yurt.machine.cgroups.inherited import is_limit_group, memory_limits
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy
-from yurt.machine.systemd.leaving import INFINITY, slice_for_scope
-from yurt.machine.systemd.units import unit_of
+from yurt.machine.systemd.units import INFINITY, slice_for_scope, unit_of
 
 SERVICE = "ci.slice/ci-fast.slice/a.service"
 SESSION = "user.slice/user-7.slice/session-2.scope"

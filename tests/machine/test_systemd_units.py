@@ -14,7 +14,6 @@ from yurt.machine.cgroups.base import NoCgroups
 from yurt.machine.cgroups.inherited import InheritedLimits, inherited_limits
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy
 from yurt.machine.systemd import manager as systemd
-from yurt.machine.systemd import scopes
 from yurt.machine.systemd.units import Delegation, Unit, is_marked_delegated, unit_of
 
 TERMINAL = "user.slice/user-7.slice/user@7.service/app.slice/vte.scope"
@@ -63,8 +62,8 @@ def settle(tmp_path, monkeypatch):
         mounted = {UNIFIED: Hierarchy(str(tmp_path), str(own))}
         monkeypatch.setattr(placement, "hierarchies", lambda: mounted)
         monkeypatch.setattr(under_systemd, "_leave", lambda *_: steps.append("leaves"))
-        monkeypatch.setattr(scopes, "delegation_of", lambda _: delegation)
-        monkeypatch.setattr(scopes, "settings_of", lambda _: {})
+        monkeypatch.setattr(systemd, "delegation_of", lambda _: delegation)
+        monkeypatch.setattr(systemd, "settings_of", lambda _: {})
         monkeypatch.setattr(under_systemd, "_lingers", lambda _: True)
         monkeypatch.setattr(
             placement.v2,
@@ -149,7 +148,7 @@ def test_a_manager_that_hangs_is_waited_for_once(manager, monkeypatch, tmp_path)
     monkeypatch.setattr(systemd, "ANSWER_SECONDS", 0.05)
     for _ in range(2):
         with pytest.raises(systemd.SystemdError, match="did not answer"):
-            scopes.delegation_of(own_unit(tmp_path))
+            systemd.delegation_of(own_unit(tmp_path))
     manager.setblocking(False)
     manager.accept()[0].close()
     with pytest.raises(BlockingIOError):
@@ -166,12 +165,12 @@ def test_a_unit_that_the_manager_does_not_know_is_not_systemds(manager, tmp_path
             peer.sendall(new_error(call, "org.freedesktop.systemd1.NoSuchUnit").serialise(serial=1))
 
     threading.Thread(target=refuse, daemon=True).start()
-    assert scopes.delegation_of(own_unit(tmp_path)) is Delegation.UNKNOWN_UNIT
+    assert systemd.delegation_of(own_unit(tmp_path)) is Delegation.UNKNOWN_UNIT
 
 
 def test_a_container_that_sees_the_hosts_path_needs_no_manager(monkeypatch, tmp_path):
     monkeypatch.setattr(systemd, "socket_path", lambda _: "/absent")
     unit = Unit(f"docker-{'ab' * 32}.scope", str(tmp_path), None)
-    assert scopes.delegation_of(unit) is Delegation.YES
+    assert systemd.delegation_of(unit) is Delegation.YES
     with pytest.raises(systemd.SystemdError, match="no systemd manager listens at /absent"):
-        scopes.delegation_of(own_unit(tmp_path))
+        systemd.delegation_of(own_unit(tmp_path))

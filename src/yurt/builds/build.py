@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import resource
 from pathlib import Path
 
 from msgspec import Struct
@@ -20,6 +19,7 @@ from yurt.builds.watch import BuildMonitor
 from yurt.config.project import Project
 from yurt.engines.base import Engine, Running
 from yurt.engines.choose import connected
+from yurt.machine.open_files import raise_soft_limit
 from yurt.machine.protocols import Machine
 from yurt.model.engines import is_remote
 from yurt.model.resources import Resources
@@ -40,7 +40,7 @@ from yurt.store.runs import LiveRun, NewRun
 from yurt.store.store import Store
 
 LOOK_SECONDS = 0.1
-WASTED_SHARE = 0.2  # Of the build's time, with a core to spare, before a higher -j is advised.
+WASTED_SHARE = 0.2  # Advise a higher -j if a core was spare for this part of the build's time.
 _SERIAL_BY_DEFAULT = ("make", "gmake", "cmake")
 _JOBS_FLAG = re.compile(r"(?:^| )(?:-j|--jobs[= ]|--parallel )\s*([0-9]*)")
 
@@ -50,12 +50,12 @@ class Build(Struct, frozen=True, kw_only=True):
     project: Project
     options: EngineOptions
     name: str | None = None
-    globs: tuple[str, ...] = ()  # Of other programs that are steps.
+    globs: tuple[str, ...] = ()  # The patterns of --step, which make other programs steps.
     intercepts: bool = True
 
     @property
     def project_name(self) -> str:
-        """Under which sizes are learned. A name joins checkouts that have no git remote."""
+        """The key of its learned sizes. A name joins checkouts that have no git remote."""
         if not self.name:
             return self.project.name
         is_only_a_path = self.project.name == str(self.project.workspace)
@@ -65,7 +65,7 @@ class Build(Struct, frozen=True, kw_only=True):
 def perform(
     store: Store, build: Build, observer: Observer, signals: Signals
 ) -> tuple[RunResult, Ending]:
-    """Also gives how the build tool ended."""
+    """Run the build. Return its result, and how the build tool ended."""
     if is_remote(build.options.engine):
         raise InputError(
             f"a build's steps share this machine's files and pipes, so {build.options.engine} "
@@ -102,10 +102,7 @@ async def _perform(
         with explained(store.folder):
             folder = store.owners / owner / "steps"
             supervisor = Supervisor(store, engine, machine, run, sizer, observer, folder)
-            catcher = (
-                _shims(store, build, supervisor) if obstacle else _interceptor(build, supervisor)
-            )
-            supervisor.catcher = catcher
+            catcher = supervisor.catcher = _catcher(store, build, supervisor, obstacle)
             command, env = catcher.tool_command(build.command)
         if obstacle:
             caught = "gcc, rustc" if "RUSTC_WRAPPER" in env else "gcc"
@@ -129,14 +126,12 @@ async def _perform(
     return run.id, ending
 
 
-def _interceptor(build: Build, supervisor: Supervisor) -> Catcher:
+def _catcher(store: Store, build: Build, supervisor: Supervisor, obstacle: str | None) -> Catcher:
+    workspace = str(build.project.workspace)
+    if obstacle:
+        return Shims(supervisor.channel, store.folder, workspace)
     unmanaged = Unmanaged(supervisor.is_tiny, lambda: supervisor.governor.free_resources().memory)
-    workspace, crash = str(build.project.workspace), supervisor.scheduler.crash
-    return Interceptor(supervisor.channel, unmanaged, workspace, build.globs, crash)
-
-
-def _shims(store: Store, build: Build, supervisor: Supervisor) -> Catcher:
-    return Shims(supervisor.channel, store.folder, str(build.project.workspace))
+    return Interceptor(supervisor.channel, unmanaged, workspace, build.globs)
 
 
 def _worker(
@@ -181,9 +176,8 @@ class _Tool:
         self._supervisor.on_stop = self._stop
         self._supervisor.catcher.tool_started()
         self._look(self._running)
-        # Each waiting step takes a descriptor. Only now, so that the tool keeps its own limit.
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        # Each waiting step takes a descriptor. Raise the limit only now, so the tool keeps its own.
+        raise_soft_limit()
         watching = asyncio.create_task(self._watch_until_end(self._running))
         try:
             await self._supervisor.scheduler.run(until=watching)

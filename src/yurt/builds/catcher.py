@@ -3,12 +3,12 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from msgspec import Struct
 
 from yurt.builds.channel import Shell
 from yurt.builds.tools.command import Command, Program
+from yurt.engines.parts import Processes
 
 
 class Request(Struct, frozen=True):
@@ -18,22 +18,14 @@ class Request(Struct, frozen=True):
     command: Command | None
 
 
-class BuildTool(Protocol):
-    def own_pids(self) -> list[int]:
-        """The build's processes that are in no step."""
-
-
 class Catcher(ABC):
     """Leads each step of a build to step.sh, and that shell to the step's program."""
 
     def __init__(self) -> None:
         #: Compilers that ran outside any step, and why.
         self.uncaught: dict[str, str] = {}
-
-    @property
-    def unmanaged_count(self) -> int:
-        """How many steps were so small that they were left to run as they were."""
-        return 0
+        #: How many steps were so small that they were left to run as they were.
+        self.unmanaged_count = 0
 
     def remarks(self) -> list[str]:
         """What the user must be told at the end."""
@@ -58,7 +50,7 @@ class Catcher(ABC):
         """Shell code that becomes `program`, which is a variant of the one asked for."""
 
     @abstractmethod
-    def look(self, tool: BuildTool) -> None:
+    def look(self, tool: Processes) -> None:
         """Check on the build's processes, from time to time."""
 
     def close(self) -> None:

@@ -93,7 +93,7 @@ class Channel:
         settings = "".join(f"yurt_{name}={quote(value)}\n" for name, value in values.items())
         #: Shell code that defines the function `yurt_step`.
         self.script = settings + Path(__file__).with_name("step.sh").read_text()
-        self._on_new, self._on_error = on_new, on_error
+        self._on_new, self.on_error = on_new, on_error
         self._shells: dict[int, Shell] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._requests, self._read)
@@ -115,7 +115,7 @@ class Channel:
             except (FileNotFoundError, ProcessLookupError):
                 _log.debug("the step that sent '%s' has been killed", line)
             except Exception as error:
-                self._on_error(error)
+                self.on_error(error)
 
     def _take(self, pid: str, news: str, *words: str) -> None:
         if news == "new":

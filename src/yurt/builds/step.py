@@ -1,21 +1,22 @@
 """One step, from its request to the last reply: the engine's `Launcher` for each attempt."""
 
+import os
 import re
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from shlex import join, quote
 
 from msgspec.structs import replace
 
 from yurt.base.streams.descriptors import is_named_pipe
-from yurt.builds import leftovers
 from yurt.builds.catcher import Catcher
 from yurt.builds.channel import ScratchFiles, Shell
-from yurt.builds.inputs import StepInput, other_positions
 from yurt.builds.jobserver import Jobserver, has_jobserver
-from yurt.builds.outputs import HeldOutput
+from yurt.builds.streams import HeldOutput, StepInput, other_positions
 from yurt.builds.tools.command import Command, Program
+from yurt.files.manifest import FileState, state_of
 
 _KILLED = 128 + signal.SIGKILL
 # A shell reports death by a signal as a status. Any program but a compiler may exit with that too.
@@ -43,13 +44,13 @@ class Step:
         self._takes_tokens = command.takes_tokens and has_jobserver(program.env)
         #: Whether yurt can hold the step to fewer threads.
         self.has_threads = self._takes_tokens or bool(command.with_threads)
-        #: The threads that it may have besides its first, if it has been held to a number.
+        #: The threads that the step may have besides its first, if it is held to a number.
         self.tokens: int | None = None
         self.jobserver: Jobserver | None = None
         self._program, self._catcher = program, catcher
-        self._output_before = leftovers.output_state(command.output)
+        self._output_before = _output_state(command.output)
         writes_elsewhere = bool(self._output_before and not self._output_before.is_file)
-        self._output = HeldOutput(
+        self.output = HeldOutput(
             files,
             shell,
             may_reopen=writes_elsewhere or not command.is_compiler,
@@ -57,13 +58,13 @@ class Step:
             announcement=command.announcement,
         )
         if command.talks:
-            self.let_output_through()
+            self.output.let_through()
         self._ended: Callable[[int | None, bool], None] | None = None
         self._began: float | None = None  # The start of an attempt that has not been undone.
         shell.on_end = self._end
 
     def launch(self, join_files: list[str], ended: Callable[[int | None, bool], None]) -> None:
-        self._ended, self._output_before = ended, leftovers.output_state(self.command.output)
+        self._ended, self._output_before = ended, _output_state(self.command.output)
         try:
             setup = self.input.open()
         except (FileNotFoundError, ProcessLookupError):
@@ -77,15 +78,12 @@ class Step:
             program = replace(program, env=self.jobserver.in_place_of_the_builds(program.env))
             setup += self.jobserver.opening
         become = self._catcher.exec_command(self.shell, self._program, program)
-        child = f"yurt_join {join(join_files)}; {setup}{become} {self._output.open()}"
+        child = f"yurt_join {join(join_files)}; {setup}{become} {self.output.open()}"
         # Silence the shell's own stderr, where sh would announce each kill.
         self._began = time.time()
         if not self.shell.reply(f"{{ ({child}); yurt_status=$?; }} 2>/dev/null"):
             self._began = None
             self._end(None)
-
-    def let_output_through(self) -> None:
-        self._output.let_through()
 
     def check_alive(self) -> None:
         """A build tool may kill a step's shell, and then nothing would report the end."""
@@ -98,11 +96,11 @@ class Step:
     def _end(self, status: int | None) -> None:
         if ended := self._ended:
             self._ended = None
-            ended(status, bool(status) and (status == _KILLED or b"Killed" in self._output.tail()))
+            ended(status, bool(status) and (status == _KILLED or b"Killed" in self.output.tail()))
 
     def close_attempt(self) -> None:
         self.input.close()
-        self._output.close()
+        self.output.close()
         if self.jobserver:
             self.jobserver.close()
             self.jobserver = None
@@ -117,7 +115,7 @@ class Step:
             return f"it has used descriptor {moved[0]}; redirect that inside the step"
         if is_named_pipe(self.command.output):
             return f"the reader of {self.command.output} has had part of its output"
-        if self._output.is_live:
+        if self.output.is_live:
             return self.input.obstacle or "its stdout is a socket, which yurt cannot hold back"
         return self.input.obstacle
 
@@ -125,36 +123,66 @@ class Step:
         """Remove what a killed attempt has left of its output file."""
         path, is_compiler = self.command.output, self.command.is_compiler
         if path and self._began is not None:
-            leftovers.remove_output(path, self._output_before, is_only_written=is_compiler)
+            _remove_output(path, self._output_before, is_only_written=is_compiler)
             if is_compiler:
-                leftovers.remove_drafts(path, self._began)
+                remove_drafts(path, self._began)
         self._began = None
 
     def finish(self, status: int) -> None:
         """Let the step end as its command did."""
-        self._output.check_whole()
-        if problem := self._output.problem:
-            self._output.discard()
+        self.output.check_whole()
+        if problem := self.output.problem:
+            self.output.discard()
             self.fail(f"cannot hold back the output of {self.command.name}: {problem}", 125)
             return
         signals = _ENDING_A_COMPILER if self.command.is_compiler else _CRASHES
         die = f"yurt_die {status - 128}; " if status - 128 in signals else ""
-        self._dismiss(f"{self._output.pass_on()}{die}exit {status}")
+        self._dismiss(f"{self.output.pass_on()}{die}exit {status}")
 
     def fail(self, message: str, status: int) -> None:
         """End the step with a message. Drop its stdout, since half could pass for the whole."""
         self.undo()
-        said = self._output.pass_on(only_stderr=True)
+        said = self.output.pass_on(only_stderr=True)
         self._dismiss(f"{said}printf '%s\\n' {quote(f'yurt: {message}')} >&2; exit {status}")
 
     def cancel(self) -> str:
         """End the step, and return the end of its stderr, which its dying shell cannot print."""
         self.undo()
-        said = self._output.tail()
-        self._output.discard()
+        said = self.output.tail()
+        self.output.discard()
         self._dismiss(f"yurt_die {signal.SIGTERM:d}; exit {128 + signal.SIGTERM}")
         return said.decode(errors="replace").rstrip()
 
     def _dismiss(self, line: str) -> None:
         self.input.release()
         self.shell.reply(line)
+
+
+def _output_state(path: str | None) -> FileState | None:
+    """What is at the path, if there is one and it can be read. A link is not followed."""
+    with suppress(OSError):
+        return state_of(path or "")
+    return None
+
+
+def _remove_output(path: str, before: FileState | None, *, is_only_written: bool) -> None:
+    """Remove only a regular file that the step made: one that it changed may be its input too."""
+    now = _output_state(path)
+    if not (now and now.is_file):
+        return
+    if not before or (is_only_written and before.is_file and now.stamp != before.stamp):
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def remove_drafts(output: str, since: float) -> None:
+    """Remove the files that clang and lld write first and then rename, which SIGKILL leaves."""
+    folder, name = os.path.split(output)
+    stem, suffix = map(re.escape, os.path.splitext(name))
+    draft = re.compile(rf"{stem}-[0-9a-f]{{8}}{suffix}\.tmp|{stem}{suffix}\.tmp[0-9a-f]{{7}}")
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            is_draft = draft.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
+            # The kernel stamps files by a clock that lags by up to a tick.
+            if is_draft and entry.stat().st_mtime >= since - 0.01:
+                os.unlink(entry.path)

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.base.errors import YurtError
 from yurt.builds.catcher import Catcher
 from yurt.builds.channel import Channel, Shell
-from yurt.builds.crowded_out import CrowdedOut
 from yurt.builds.step import Step
 from yurt.builds.tools.command import Command
 from yurt.engines.base import Engine
@@ -25,11 +25,13 @@ from yurt.model.results import AttemptResult
 from yurt.model.specs import Job, WorkerSpec
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import BuildStep, Ending, Worker
+from yurt.policy.jobs.lifecycle import Concluded
 from yurt.policy.jobs.retry import Action, Decision, Settings
 from yurt.policy.sizing import steps
 from yurt.policy.sizing.steps import Rerun
 from yurt.policy.sizing.values import Measurement, SizeKey
 from yurt.scheduler.caller import AttemptIO, Caller
+from yurt.scheduler.gates import Answer, Gate, Hold, TellWait
 from yurt.scheduler.judging import give_up
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.scheduler import Scheduler
@@ -38,13 +40,13 @@ from yurt.sizing.step_sizer import StepSizer
 from yurt.store.runs import LiveRun
 from yurt.store.store import Store
 
-PIPE_IDLE_SECONDS = 1.0  # After which a step that reads a pipe is taken to wait for another step.
-MOST_MEASURED = 200  # Inputs of one step.
+PIPE_IDLE_SECONDS = 1.0  # A step that reads a pipe, and is idle this long, waits for another.
+MOST_MEASURED = 200  # How many of a step's inputs count towards their size.
 _AUTO = WorkerSpec()
 
 
 class Supervisor(AttemptIO):
-    catcher: Catcher  # It is set before any step comes, and needs the channel.
+    catcher: Catcher  # Set later, since it needs the channel, but before any step comes.
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class Supervisor(AttemptIO):
         observer: Observer,
         folder: Path,
     ) -> None:
-        self.steps: dict[str, Step] = {}  # Those that wait or run.
+        self.steps: dict[str, Step] = {}  # The steps that wait or run.
         self.most_at_once = self.largest_peak = 0
         #: Called when the build is stopped, before any step is.
         self.on_stop: Callable[[], None] = lambda: None
@@ -65,7 +67,7 @@ class Supervisor(AttemptIO):
         self._sizer, self._say, self._tiny_steps = sizer, observer.notice, 0
         self._times_named = Counter[str]()
         self._most_room = 0
-        self._crowded_out = CrowdedOut()
+        self._crowded_out = _CrowdedOut()
         self._cpu: dict[str, tuple[float | None, float]] = {}
         caller = Caller(
             judge=self._judge,
@@ -80,7 +82,7 @@ class Supervisor(AttemptIO):
         self.channel = Channel(folder, self._take, self.scheduler.crash)
 
     def is_tiny(self, command: Command) -> bool:
-        """Whether managing it would cost a fair part of its time, and its memory is of no note."""
+        """Whether managing the step would cost much of its time, and it needs little memory."""
         if self._tiny_steps < steps.TINY_STEPS_MANAGED or self.scheduler.is_stopping:
             return False
         return self._sizer.is_tiny(_size_key(command))
@@ -140,7 +142,8 @@ class Supervisor(AttemptIO):
             largest=state.sizes.limits.memory,
             capacity=self._capacity,
         )
-        step.tokens, never_fits = after.tokens, self._never_fits(peak, room)
+        step.tokens, capacity = after.tokens, self._capacity.memory
+        never_fits = verdicts.step_never_fits(peak, capacity, max(0, capacity - max(room, peak)))
         if after.rerun is Rerun.NEVER:
             return give_up(state, never_fits)
         if step.obstacle:
@@ -154,10 +157,6 @@ class Supervisor(AttemptIO):
             reason = verdicts.on_threads(step.tokens + 1, reason)
         settings = Settings(memory=after.memory, cpu=record.cpu)
         return Decision(Action.RETRY, reason, settings, {}, priority=self._sizer.priority(key))
-
-    def _never_fits(self, peak: int, room: int) -> Reason:
-        capacity = self._capacity.memory
-        return verdicts.step_never_fits(peak, capacity, max(0, capacity - max(room, peak)))
 
     async def undo(self, attempt: Attempt) -> None:
         self.steps[attempt.job.name].undo()
@@ -207,7 +206,7 @@ class Supervisor(AttemptIO):
         """A step may be waiting for another, or for its caller's answer to what it has printed."""
         patience = PIPE_IDLE_SECONDS if step.input.is_open_ended else IDLE_SECONDS
         if self._idle_seconds(state, now) > patience:
-            step.let_output_through()
+            step.output.let_through()
             if self._admission.has_waiting:
                 self.governor.shrink(state.name)
 
@@ -236,3 +235,34 @@ def _size_key(command: Command) -> SizeKey:
     return SizeKey(
         name=name, aliases=tuple(aliases), family=command.kind, input_bytes=total or None
     )
+
+
+class _Crowded(Struct):
+    room: int  # The memory that there was when it ran out.
+    verdict: Reason  # Why it fails, if no more room comes.
+    answer: asyncio.Future[Answer]
+
+
+class _CrowdedOut(Gate):
+    """Holds the retry of a step that ran out of memory alone, until other programs free some."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, _Crowded] = {}
+
+    def add(self, name: str, room: int, verdict: Reason) -> None:
+        self._steps[name] = _Crowded(room, verdict, asyncio.get_running_loop().create_future())
+
+    def enter(self, job: Job, tell: TellWait) -> Hold | None:
+        step = self._steps.get(job.name)
+        return Hold(verdicts.STEP_AWAITS_MEMORY, step.answer) if step else None
+
+    def leave(self, job: Job) -> None:
+        self._steps.pop(job.name, None)
+
+    def review(self, room: int, *, is_hopeless: bool) -> None:
+        """`is_hopeless` says that nothing runs which could still free memory."""
+        for name, step in list(self._steps.items()):
+            if steps.is_worth_another_try(room, step.room):
+                self._steps.pop(name).answer.set_result(None)
+            elif is_hopeless:
+                self._steps.pop(name).answer.set_result(Concluded(Status.FAILED, step.verdict))

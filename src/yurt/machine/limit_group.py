@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _SLACK = 8 * MIB  # Lets a worker that is alone meet its own limit before the shared one.
 _OUTER_MARGIN = 24 * MIB  # Room for what starts in an enclosing job between two looks at it.
-_SLICE_PAUSE = 0.1  # Between raising a slice's limit, since each is a call to systemd.
+_SLICE_PAUSE = 0.1  # Seconds between raises of a slice's limit, since each is a call to systemd.
 _OWN_SCOPE = r"(.*)/yurt-[0-9a-f]{12}\.scope"
 
 
@@ -84,7 +84,6 @@ class LimitGroup:
     def _join_slice(self, mounted: dict[str, Hierarchy]) -> Cgroup | None:
         """A scope lasts only while it holds a process, so an idle shell keeps it between jobs."""
         from yurt.machine.systemd import manager as systemd
-        from yurt.machine.systemd import scopes
 
         self._anchor = WaitingShell("read -r _")
         pid, scope = self._anchor.pid, f"{self._owner}-auto.scope"
@@ -92,7 +91,7 @@ class LimitGroup:
         try:
             limits = inherited.inherited_limits(mounted)
             in_slice = os.path.basename(self._folder)
-            scopes.start_scope(scope, "yurt auto jobs", pid, limits, in_slice=in_slice)
+            systemd.start_scope(scope, "yurt auto jobs", pid, limits, in_slice=in_slice)
             v2.vacate(unified := hierarchies(pid)[UNIFIED], with_others=False, child=pid)
             self.pids_limits = inherited.pids_limits({UNIFIED: unified})
             return v2.CgroupV2.make_root(unified, self._owner)
@@ -138,14 +137,13 @@ def _set_limit(folder: str, memory: int, *, may_defer: bool) -> None:
         cgroup.limit_memory(size)
         return
     from yurt.machine.systemd import manager as systemd
-    from yurt.machine.systemd import scopes
 
     if before and size > before:
         if may_defer and time.monotonic() - _raised_at.get(folder, 0) < _SLICE_PAUSE:
             return
         _raised_at[folder] = time.monotonic()
     try:
-        scopes.limit_slice(os.path.basename(folder), size)
+        systemd.limit_slice(os.path.basename(folder), size)
     except systemd.SystemdError as error:
         log.debug("the slice keeps its limit, and sampling must do: %s", error)
 

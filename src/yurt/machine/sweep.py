@@ -81,11 +81,9 @@ def _children(folder: str) -> list[str]:
         return [entry.path for entry in entries if entry.is_dir()]
 
 
-@contextlib.contextmanager
-def postponed(home: str) -> Iterator[int]:
+def postponed(home: str) -> contextlib.AbstractContextManager[int]:
     """A descriptor that keeps a sweep waiting for as long as any process has it open."""
-    with _locked(home, fcntl.LOCK_SH) as descriptor:
-        yield descriptor
+    return _locked(home, fcntl.LOCK_SH)
 
 
 @contextlib.contextmanager
@@ -113,8 +111,8 @@ def sweep(home: str, patience: float = 10.0) -> bool:
 def _sweep(home: str, patience: float) -> bool:
     with open(f"{home}/{MANIFEST}") as manifest:
         leftovers = json.load(manifest)
-    deadline = time.monotonic() + patience
-    while (folders := _not_removed(leftovers["cgroups"])) or _has_subreapers(home):
+    cgroups, deadline = leftovers["cgroups"], time.monotonic() + patience
+    while (folders := [path for path in cgroups if not remove_tree(path)]) or _has_subreapers(home):
         for folder in folders:
             kill_below(folder)
         if time.monotonic() > deadline:
@@ -136,10 +134,6 @@ def _sweep(home: str, patience: float) -> bool:
         shutil.rmtree(folder, ignore_errors=True)
     os.unlink(f"{home}/{MANIFEST}")
     return True
-
-
-def _not_removed(folders: list[str]) -> list[str]:
-    return [folder for folder in folders if not remove_tree(folder)]
 
 
 def _has_subreapers(home: str) -> bool:

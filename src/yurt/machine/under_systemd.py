@@ -13,9 +13,8 @@ from yurt.machine.cgroups.find import is_v2, own_cgroup
 from yurt.machine.cgroups.inherited import inherited_limits
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy
 from yurt.machine.relay import UnitRelay
-from yurt.machine.systemd import leaving, scopes
 from yurt.machine.systemd import manager as systemd
-from yurt.machine.systemd.units import Delegation, Unit, unit_of
+from yurt.machine.systemd.units import Delegation, Unit, slice_for_scope, unit_of
 from yurt.model.starting import SHARE_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -42,10 +41,10 @@ def place_member(mounted: dict[str, Hierarchy], pid: int, home: Path) -> bool:
         return True
     delegation = Delegation.NO
     try:
-        delegation = scopes.delegation_of(unit)
+        delegation = systemd.delegation_of(unit)
         if delegation is not Delegation.UNKNOWN_UNIT:
             in_slice, limits = _slice_for_scope(unit, mounted), inherited_limits(mounted)
-            scopes.start_scope(
+            systemd.start_scope(
                 _scope_name(home), "yurt pool member", pid, limits, in_slice=in_slice
             )
             return False
@@ -64,7 +63,7 @@ def _settle_in(unit: Unit, mounted: dict[str, Hierarchy], home: Path) -> str:
             "ProtectControlGroups",
         )
     try:
-        delegation = scopes.delegation_of(unit)
+        delegation = systemd.delegation_of(unit)
     except systemd.SystemdError as error:
         raise NoCgroups(f"cannot tell if {unit.name} is delegated: {error}", _fix(unit)) from None
     is_shared = is_v2(mounted) and bool(v2.others_in_the_way(mounted[UNIFIED]))
@@ -94,7 +93,7 @@ def _leave(mounted: dict[str, Hierarchy], home: Path, in_slice: str | None) -> N
     global _relay
     limits, relay = inherited_limits(mounted), UnitRelay()
     try:
-        scopes.start_scope(_scope_name(home), "yurt", os.getpid(), limits, in_slice=in_slice)
+        systemd.start_scope(_scope_name(home), "yurt", os.getpid(), limits, in_slice=in_slice)
     except BaseException:
         relay.dismiss()
         raise
@@ -134,7 +133,7 @@ def _slice_for_scope(unit: Unit, mounted: dict[str, Hierarchy]) -> str | None:
         raise NoCgroups("yurt stays in the cgroup below it in which it was put", fix)
     uid = os.geteuid()
     try:
-        return leaving.slice_for_scope(unit, uid, scopes.settings_of, lingers=_lingers(uid))
+        return slice_for_scope(unit, uid, systemd.settings_of, lingers=_lingers(uid))
     except systemd.SystemdError as error:
         raise NoCgroups(f"yurt cannot tell which limits it has: {error}", _fix(unit)) from None
 

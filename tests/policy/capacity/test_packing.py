@@ -15,8 +15,7 @@ from yurt.policy.capacity.accounts import (
     held,
     unmanaged,
 )
-from yurt.policy.capacity.packing import LOOKAHEAD, Packer, next_in_line
-from yurt.policy.capacity.queue import PATIENCE
+from yurt.policy.capacity.packing import LOOKAHEAD, PATIENCE, Packer, next_in_line
 from yurt.policy.capacity.waiting import why_waiting
 
 CAPACITY = Resources(4000, 100 * MIB, {"licence": 3})

@@ -81,7 +81,7 @@ class Streams:
         return capture_for(number, self._scratch, is_live=is_live)
 
     def _add_other_output(self, descriptor: Descriptor) -> None:
-        """Hold it only if the command line names it, as `>(...)` does: then it is for results.
+        """Hold the output only if the command line names it, as `>(...)` does for results.
 
         Another pipe may carry a signal that cannot wait, and a file may be a lock.
         """

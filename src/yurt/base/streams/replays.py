@@ -21,7 +21,7 @@ _SPLICE_F_NONBLOCK = 2
 class Replay:
     """Hands the command the caller's descriptor as it is, which suits a terminal or /dev/null."""
 
-    #: Why another attempt could not have all of it.
+    #: Why another attempt could not have the whole input.
     obstacle: str | None = None
 
     def __init__(self, source: int) -> None:

@@ -20,18 +20,18 @@ from shlex import quote
 from msgspec.structs import replace
 
 from yurt.base import procfs
-from yurt.builds.catcher import BuildTool, Catcher, Request
+from yurt.builds.catcher import Catcher, Request
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.intercept import processes, seccomp
 from yurt.builds.intercept.listener import Call, Listener
-from yurt.builds.intercept.memory import Environment, Memory, string_at
 from yurt.builds.intercept.programs import Candidate, Programs
 from yurt.builds.intercept.support import executable
-from yurt.builds.intercept.tracee import Tracee
+from yurt.builds.intercept.tracee import Environment, Memory, Tracee, string_at
 from yurt.builds.intercept.unmanaged import Unmanaged
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
 from yurt.builds.tools.table import read_command
+from yurt.engines.parts import Processes
 
 # No file can have these paths, so a call that names one is a message to the listener.
 _ATTEMPT = "/dev/null/yurt/step/"
@@ -55,16 +55,11 @@ def join_outer_build(globs: Sequence[str]) -> bool:
 
 class Interceptor(Catcher):
     def __init__(
-        self,
-        channel: Channel,
-        unmanaged: Unmanaged,
-        workspace: str,
-        globs: Sequence[str],
-        on_error: Callable[[Exception], None],
+        self, channel: Channel, unmanaged: Unmanaged, workspace: str, globs: Sequence[str]
     ) -> None:
         super().__init__()
         self._programs = Programs(globs)
-        self._unmanaged, self._workspace, self._on_error = unmanaged, workspace, on_error
+        self._unmanaged, self._workspace, self._on_error = unmanaged, workspace, channel.on_error
         self._loop = asyncio.get_running_loop()
         self._script = executable(f"#!/bin/sh\n{channel.script}{_AS_STEP}")
         self._socket, self._their_socket = socket.socketpair()
@@ -75,10 +70,6 @@ class Interceptor(Catcher):
         self._shells: set[int] = set()
         self._redirected: set[int] = set()  # Threads whose next call is of yurt's own making.
         self._is_closed = self._lacks_privileges = False
-
-    @property
-    def unmanaged_count(self) -> int:
-        return self._unmanaged.count
 
     def remarks(self) -> list[str]:
         remarks = super().remarks()
@@ -132,7 +123,7 @@ class Interceptor(Catcher):
         name = os.path.basename(program.path).replace("\n", " ")  # The shell's errors show it.
         return f"exec {quote(f'{_ATTEMPT}{shell.pid}/{name}')}"
 
-    def look(self, tool: BuildTool) -> None:
+    def look(self, tool: Processes) -> None:
         self._reap_orphans()
         self._forget_ended_shells()
         for pid in self._unmanaged.outgrown():
@@ -147,6 +138,7 @@ class Interceptor(Catcher):
         with Tracee(pid) as tracee:
             tracee.await_stop()
             request = self._unmanaged.cut_short(pid)
+            self.unmanaged_count -= 1
             tracee.become(Program(self._script, request.program.argv, {}))
             self._expect(pid, pid, request)
 
@@ -239,6 +231,7 @@ class Interceptor(Catcher):
                 return False
             if self._unmanaged.takes(identity.pid, request):
                 _log.debug("%s is tiny, so it runs unmanaged", command.name)
+                self.unmanaged_count += 1
                 return False
             if obstacle := processes.out_of_reach(identity):
                 self.uncaught[candidate.real_path] = obstacle

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from yurt.base import procfs
 from yurt.builds.intercept import seccomp
-from yurt.builds.intercept.memory import Memory
+from yurt.builds.intercept.tracee import Memory
 
 _THREADS = 2
 _SHELLS = ("dash", "busybox")

@@ -5,12 +5,11 @@ import os
 import re
 import signal
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from yurt.base.procfs import path_to
 from yurt.builds.intercept import seccomp
-from yurt.builds.intercept.memory import Memory
-from yurt.builds.intercept.tracee import Tracee
+from yurt.builds.intercept.tracee import Memory, Tracee
 from yurt.model.starting import Finding
 
 _OLDEST_KERNEL = (5, 8)  # The first to let a call go on and to tell when no process is left.
@@ -44,22 +43,14 @@ def executable(script: str) -> str:
 
 
 def _seccomp_obstacle() -> str | None:
-    failures: list[OSError] = []
-
-    def install() -> None:
-        try:
-            os.close(seccomp.install())
-        except OSError as error:
-            failures.append(error)
-
-    thread = threading.Thread(target=install)  # The filter ends with its thread.
-    thread.start()
-    thread.join()
-    if not failures:
-        return None
-    if failures[0].errno == errno.EBUSY:
-        return "another seccomp listener is in place"
-    return f"seccomp is refused: {failures[0].strerror}"
+    try:
+        with ThreadPoolExecutor(1) as thread:  # The filter ends with its thread.
+            os.close(thread.submit(seccomp.install).result())
+    except OSError as error:
+        if error.errno == errno.EBUSY:
+            return "another seccomp listener is in place"
+        return f"seccomp is refused: {error.strerror}"
+    return None
 
 
 def _ptrace_obstacle() -> str | None:

@@ -16,7 +16,7 @@ from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.process_tree import ProcessTree
 from yurt.builds.catcher import Request
-from yurt.builds.leftovers import remove_drafts
+from yurt.builds.step import remove_drafts
 from yurt.builds.tools.command import Command
 from yurt.machine import sampler, subreaper, sweep
 from yurt.policy.sizing import steps
@@ -30,7 +30,6 @@ class _Process(Struct, frozen=True):
 
 class Unmanaged:
     def __init__(self, is_tiny: Callable[[Command], bool], free_memory: Callable[[], int]) -> None:
-        self.count = 0
         self._is_tiny, self._free_memory = is_tiny, free_memory
         self._running: dict[int, _Process] = {}
         self._pids: dict[int, int] = {}  # Keyed by pidfd.
@@ -54,7 +53,6 @@ class Unmanaged:
         # Leave the environment unread. If the step has to begin again, /proc has it.
         request = replace(request, program=replace(program, env={}))
         self._running[pid], self._pids[pidfd] = _Process(request, pidfd, time.time()), pid
-        self.count += 1
         return True
 
     def outgrown(self) -> list[int]:
@@ -79,7 +77,6 @@ class Unmanaged:
         if procfs.arguments_of(pid) != list(running.request.program.argv):
             raise ProcessLookupError
         env = procfs.environment_of(pid)
-        self.count -= 1
         while children := subreaper.descendants(pid):
             sweep.send(children, signal.SIGKILL)
         request = running.request

@@ -14,12 +14,12 @@ from shlex import join, quote
 from yurt.base import procfs
 from yurt.base.atomic import write_atomically
 from yurt.base.errors import YurtError
-from yurt.builds.catcher import BuildTool, Catcher, Request
+from yurt.builds.catcher import Catcher, Request
 from yurt.builds.channel import Channel, Shell
-from yurt.builds.shims import cargo
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
 from yurt.builds.tools.table import STEP_COMMAND, read_command, tool_at
+from yurt.engines.parts import Processes
 from yurt.model.odd_variables import through_a_shell
 
 BUILD_VARIABLE = "YURT_BUILD"
@@ -28,6 +28,8 @@ _HIDDEN = "yurt-shims"  # hide.sh knows the folder by this name.
 _GCC_PROGRAMS = ("cc1", "cc1plus", "cc1obj", "cc1objplus", "f951", "collect2")
 _HEADING = "#!/bin/sh\n# Written by `yurt build`. Outside a build, it runs the real program.\n"
 _MOST_READ = 10  # How many processes one look examines.
+# Subcommands that read the configuration of the current folder alone.
+_CARGO_VERBS = {"build", "b", "check", "c", "clippy", "doc", "d", "test", "t", "bench", "rustc"}
 
 
 def is_in_build() -> bool:
@@ -55,7 +57,7 @@ class Shims(Catcher):
         gcc = self._install(_HIDDEN, dict.fromkeys(_GCC_PROGRAMS, script))
         paths = filter(None, [f"{gcc}/", os.environ.get("COMPILER_PATH")])
         env = {BUILD_VARIABLE: str(self._files.folder), "COMPILER_PATH": ":".join(paths)}
-        if cargo.is_wrapper_free(command):
+        if _may_wrap_rustc(command):
             env["RUSTC_WRAPPER"] = str(self._wrapper)
         return tuple(command), env
 
@@ -77,7 +79,7 @@ class Shims(Catcher):
             script += f'set -- {join(restoring)} "$@"\n'
         return (self._files.sourcing(f"script-{shell.pid}", script) if script else "") + 'exec "$@"'
 
-    def look(self, tool: BuildTool) -> None:
+    def look(self, tool: Processes) -> None:
         for pid in tool.own_pids()[-_MOST_READ:]:
             # The process may have become a step since it was listed.
             if (program := _compiler_in(pid)) and pid in tool.own_pids():
@@ -107,3 +109,25 @@ def _compiler_in(pid: int) -> str | None:
             if read_command(argv, Paths(procfs.folder_of(pid), "/"), {}, tool.read):
                 return program
     return None
+
+
+def _may_wrap_rustc(command: Sequence[str]) -> bool:
+    """Whether cargo has no wrapper of the user's, which is known only if it is the build tool."""
+    if os.path.basename(command[0]) != "cargo" or not _CARGO_VERBS.intersection(command[1:3]):
+        return False
+    if any(word.startswith(("--config", "-C")) for word in command):
+        return False
+    if "RUSTC_WRAPPER" in os.environ or "CARGO_BUILD_RUSTC_WRAPPER" in os.environ:
+        return False
+    here = Path.cwd()
+    folders = [f"{folder}/.cargo" for folder in (here, *here.parents)]
+    folders.append(os.environ.get("CARGO_HOME") or os.path.expanduser("~/.cargo"))
+    for file in (f"{folder}/{name}" for folder in folders for name in ("config", "config.toml")):
+        # A file that cannot be read is for cargo to report.
+        with suppress(OSError, ValueError, TypeError), open(file, "rb") as opened:
+            import tomllib
+
+            settings = tomllib.load(opened)
+            if "include" in settings or "rustc-wrapper" in settings.get("build", {}):
+                return False
+    return True

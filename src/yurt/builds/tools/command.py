@@ -69,9 +69,9 @@ class Command(Struct, frozen=True, kw_only=True):
     talks: bool = False  # The step's caller answers, on stdin, what it prints.
     #: Lines on stderr that its caller acts on while it runs.
     announcement: re.Pattern[bytes] | None = None
-    #: Whether it can be cut short and begun again at any moment, with nothing held back.
+    #: Whether the step can be cut short and begun again at any moment, with nothing held back.
     may_go_unmanaged: bool = False
-    takes_tokens: bool = False  # Whether it does more at once if a jobserver lets it.
+    takes_tokens: bool = False  # Whether the step does more at once if a jobserver lets it.
     #: Changes the program to use at most that many threads, where no jobserver would hold it.
     with_threads: Callable[[Program, int], Program] | None = None
 

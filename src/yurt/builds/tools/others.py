@@ -1,16 +1,54 @@
-"""nvcc's parts, Go's, javac, tsc, and any program that the user makes a step."""
+"""rustc, nvcc's parts, Go's, javac, tsc, and any program that the user makes a step."""
 
 import os
 import re
 from contextlib import suppress
 
-from yurt.builds.tools.command import Command, Invocation, step_name
+from yurt.builds.tools.command import STDIN, Command, Invocation, step_name
 
+_RUSTC_ASKS = ("-V", "-vV", "-Vv", "--version", "-h", "--help", "--explain")
+_PRINTED_WHILE_COMPILING = ("native-static-libs", "link-args")
+_RUSTC_VARIANT = re.compile(r"(-C)?(opt-level=[^0]|debuginfo=[^0].*|lto(=.*)?)|--test")
+# On reading this, cargo starts the crates that need only the metadata of this one.
+_METADATA_IS_READY = re.compile(rb'\{("\$message_type":"artifact",)?"artifact":.*"metadata"\}')
 _ASKS = frozenset({"--version", "-version", "--help", "-help", "-V", "-V=full"})
 _CUDA_INPUTS = (".ii", ".ptx", ".cubin", ".o")
 _CUDA_TARGET = re.compile(r"(?:-arch=|--arch=)?((?:compute|sm)_\d+\w?)")
 _TSC_DOES_NOT_BUILD = _ASKS | {"-v", "-h", "--init", "--showConfig", "-w", "--watch", "--lsp"}
 _MOST_INPUTS = 20
+
+
+def rustc(call: Invocation) -> Command | None:
+    """Read rustc, or clippy, which has rustc inside."""
+    args, paths = call.args, call.paths
+    if not args or _is_rustc_probe(call):
+        return None
+    source, crate = next((w for w in args if w.endswith(".rs")), None), call.after("--crate-name")
+    name = paths.shown(source) if source else crate or "stdin"
+    package, root = call.env.get("CARGO_PKG_NAME"), call.env.get("CARGO_MANIFEST_DIR")
+    if source and package and root:
+        name = f"{package}/{os.path.relpath(paths.whole(source), root)}"
+    variant = [word.removeprefix("-C") for word in filter(_RUSTC_VARIANT.fullmatch, args)]
+    if any(word.startswith("--emit=") and "link" not in word for word in args):
+        variant.append("check")
+    is_script = (crate or "").startswith("build_script_")
+    announces = any(word.startswith("--json=") and "artifacts" in word for word in args)
+    return Command(
+        name=step_name(name, *variant),
+        kind=" ".join(["build script" if is_script else "crate", *variant]),
+        output=call.output("-o"),
+        may_read_stdin=any(word in STDIN for word in args),
+        announcement=_METADATA_IS_READY if announces else None,
+        takes_tokens=True,
+    )
+
+
+def _is_rustc_probe(call: Invocation) -> bool:
+    for word, following in zip(call.args, [*call.args[1:], ""], strict=True):
+        flag, _, value = word.partition("=")
+        if flag == "--print" and not (value or following).startswith(_PRINTED_WHILE_COMPILING):
+            return True
+    return any(word in _RUSTC_ASKS for word in call.args)
 
 
 def cuda_part(call: Invocation) -> Command | None:

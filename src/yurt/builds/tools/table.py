@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from yurt.builds.tools import c_family, others
 from yurt.builds.tools.command import Command, Invocation
 from yurt.builds.tools.paths import TEMPORARY, Paths
-from yurt.builds.tools.rustc import rustc
 
 Reader = Callable[[Invocation], Command | None]  # Returns None for a probe.
 
@@ -30,7 +29,7 @@ TOOLS = (
     Tool(r"cc1(plus|obj|objplus)?|f951", c_family.gcc_compiler),
     Tool(rf"{_TARGET}clang(\+\+)?{_VERSION}", c_family.clang),
     Tool(rf"collect2|{_TARGET}ld(\.(bfd|gold|lld|mold))?|lld{_VERSION}|mold", c_family.linker),
-    Tool(r"rustc|clippy-driver", rustc),
+    Tool(r"rustc|clippy-driver", others.rustc),
     Tool(r"cicc|ptxas|cudafe\+\+|nvlink", others.cuda_part),
     Tool(r"pkg/tool/\w+/compile", others.go_compiler),
     Tool(r"pkg/tool/\w+/link", others.go_linker),
@@ -64,7 +63,7 @@ def read_command(
         while len(argv) > 1 and os.path.basename(argv[0]) in WRAPPERS:
             argv = argv[1:]
         tool = tool_at(argv[0], TOOLS + _DRIVERS)
-        read = tool.read if tool else rustc if "--crate-name" in argv else others.any_program
+        read = tool.read if tool else others.rustc if "--crate-name" in argv else others.any_program
     call = Invocation(os.path.basename(argv[0]), argv[1:], paths, env)
     command = read(call)
     if command and TEMPORARY in command.name:

@@ -15,7 +15,6 @@ from yurt.model.states import Outcome
 log = logging.getLogger(__name__)
 
 QUOTA_PERIOD = 100_000  # Microseconds.
-MOST_PIDS = 4 * 1024 * 1024  # The kernel refuses a higher pids.max.
 
 
 class NoCgroups(Exception):
@@ -31,6 +30,10 @@ class CgroupLimits(Struct, frozen=True, kw_only=True):
     cpu: float | None = None
     cpu_max: float | None = None
     pids: int | None = None
+
+    @property
+    def pids_max(self) -> int:
+        return min(self.pids or 0, 4 * 1024 * 1024)  # The kernel refuses more.
 
 
 class Cgroup(ABC):

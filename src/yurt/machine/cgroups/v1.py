@@ -8,15 +8,7 @@ from typing import Self
 from yurt.base.kernel_files import read, read_counters, read_number
 from yurt.base.units import MIB
 from yurt.machine import sweep
-from yurt.machine.cgroups.base import (
-    MOST_PIDS,
-    QUOTA_PERIOD,
-    Cgroup,
-    CgroupLimits,
-    NoCgroups,
-    make,
-    write,
-)
+from yurt.machine.cgroups.base import QUOTA_PERIOD, Cgroup, CgroupLimits, NoCgroups, make, write
 from yurt.machine.cgroups.mounts import Hierarchy
 from yurt.machine.cgroups.peak import MemoryUse, refaulted_bytes
 from yurt.model.states import Outcome
@@ -33,7 +25,7 @@ class CgroupV1(Cgroup):
         self._by_controller = by_controller
         self._memory = by_controller.get("memory")
         self._limit: int | None = None
-        self._idle_cpu: list[str] = []  # Folders that its children have finished with.
+        self._idle_cpu: list[str] = []  # Folders of the cpu hierarchy, left by ended children.
         self._borrowed_cpu: tuple[str, list[str]] | None = None  # The folder, and its idle list.
         self._idle_memory: list[str] = []
         self._parent: CgroupV1 | None = None
@@ -45,10 +37,10 @@ class CgroupV1(Cgroup):
         """A new cgroup below this process's own, in each hierarchy that allows it."""
         made: dict[str, str] = {}
         for controller in filter(mounted.__contains__, CONTROLLERS):
-            # CPU time also comes with the exit status, so it is not worth a hierarchy of its own.
-            if controller == "cpuacct" and f"{mounted[controller].own}/{name}" not in made.values():
-                continue
             folder = f"{mounted[controller].own}/{name}"
+            # CPU time also comes with the exit status, so it is not worth a hierarchy of its own.
+            if controller == "cpuacct" and folder not in made.values():
+                continue
             try:
                 with suppress(FileExistsError):  # Controllers may share a mount.
                     make(folder)
@@ -161,7 +153,7 @@ class CgroupV1(Cgroup):
             if limits.cpu_max and limits.cpu_max < quota_above(os.path.dirname(cpu)):
                 write(f"{cpu}/cpu.cfs_quota_us", round(limits.cpu_max * QUOTA_PERIOD))
         if limits.pids and (pids := self._by_controller.get("pids")):
-            write(f"{pids}/pids.max", min(limits.pids, MOST_PIDS))
+            write(f"{pids}/pids.max", limits.pids_max)
 
     def limit_memory(self, size: int) -> None:
         # The limit on memory and swap together may never be the lower of the two.

@@ -7,25 +7,13 @@ from contextlib import suppress
 from typing import Self
 
 from yurt.base.kernel_files import read, read_counters, read_number
-from yurt.machine.cgroups.base import (
-    MOST_PIDS,
-    QUOTA_PERIOD,
-    Cgroup,
-    CgroupLimits,
-    NoCgroups,
-    make,
-    write,
-)
+from yurt.machine.cgroups.base import QUOTA_PERIOD, Cgroup, CgroupLimits, NoCgroups, make, write
 from yurt.machine.cgroups.mounts import Hierarchy
 from yurt.machine.cgroups.peak import MemoryUse, refaulted_bytes
 from yurt.model.states import Outcome
 
 CONTROLLERS = ("memory", "cpu", "pids")
 CALLERS = "yurt-callers"  # The leaf that yurt itself is in, beside the cgroups that it makes.
-_WRITABLE = (
-    "run as root, or from a cgroup that this user owns; in a container, mount /sys/fs/cgroup "
-    "writable"
-)
 
 
 class CgroupV2(Cgroup):
@@ -82,7 +70,7 @@ class CgroupV2(Cgroup):
             quota = round(limits.cpu_max * QUOTA_PERIOD)
             self._write_if_there("cpu.max", f"{quota} {QUOTA_PERIOD}")
         if limits.pids:
-            self._write_if_there("pids.max", min(limits.pids, MOST_PIDS))
+            self._write_if_there("pids.max", limits.pids_max)
 
     def _write_if_there(self, name: str, value: object) -> None:
         with suppress(FileNotFoundError):
@@ -199,4 +187,8 @@ def _processes(folder: str) -> list[int]:
 
 
 def _cannot_make(folder: str, error: OSError) -> NoCgroups:
-    return NoCgroups(f"cannot make a cgroup in {folder}: {error.strerror}", _WRITABLE)
+    return NoCgroups(
+        f"cannot make a cgroup in {folder}: {error.strerror}",
+        "run as root, or from a cgroup that this user owns; in a container, mount /sys/fs/cgroup "
+        "writable",
+    )

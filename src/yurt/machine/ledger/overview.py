@@ -42,7 +42,7 @@ class HolderRow(WorkerRow, kw_only=True):
 
 class WaiterRow(WorkerRow, kw_only=True):
     seconds: float | None  # Known only if room is reserved for it.
-    behind: int  # More jobs of the same run that are ready.
+    behind: int  # How many more jobs of the same run are ready.
     reason: str
 
 

@@ -6,10 +6,12 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Collection
+from typing import Any, Literal
 
+import msgspec
 from msgspec.structs import replace
 
-from yurt.machine.ledger import formats, tmpfs
+from yurt.machine.ledger import tmpfs
 from yurt.machine.ledger.usage_file import read_usage
 from yurt.machine.sweep import sweep
 from yurt.policy.capacity.accounts import Account, RunHolder, TmpfsHolder
@@ -22,6 +24,8 @@ SILENT_SECONDS = 5.0  # An owner that has shown no sign of life for this long is
 # Only the oldest waiters bear on a decision. Looking at all would make a crowd's cost quadratic.
 FRONT_OF_LINE = 3
 _log = logging.getLogger(__name__)
+_DECODER = msgspec.msgpack.Decoder(tuple[Literal[2], Account] | dict[str, Any])
+_ENCODER = msgspec.msgpack.Encoder()
 
 
 class Ledger:
@@ -46,7 +50,7 @@ class Ledger:
         if not (blobs or self._stored):
             return False
         known, before = self._decoded, self.others
-        self._decoded = {blob: known.get(blob) or formats.decode(blob) for blob in blobs.values()}
+        self._decoded = {blob: known.get(blob) or decode(blob) for blob in blobs.values()}
         self._stored = {owner: self._decoded[blob] for owner, blob in blobs.items()}
         self.others, waiters = {}, 0
         for owner, stored in sorted(self._stored.items(), key=lambda item: _place(item[1])):
@@ -86,7 +90,7 @@ class Ledger:
 
 
 class OwnLedger(Ledger):
-    """The ledger as one of its owners sees it. Changes to `mine` are found, and need no notice."""
+    """The ledger as one of its owners sees it. Change `mine` freely: `save` finds out."""
 
     def __init__(
         self, store: Store, share: str, clock: Callable[[], float], owner: str, mine: Account
@@ -110,7 +114,7 @@ class OwnLedger(Ledger):
             forget(self._store, self._cleared)
             self._cleared, self._has_news = [], True
         while self.new_leftovers:
-            blob = formats.encode(self.new_leftovers.pop())
+            blob = encode(self.new_leftovers.pop())
             self._store.ledger.put(f"tmpfs-{os.urandom(6).hex()}", self._share, blob)
         self._beat()
         self.read(FRONT_OF_LINE)
@@ -126,7 +130,7 @@ class OwnLedger(Ledger):
         elif self._may_defer and not self.others:
             return
         self._may_defer = True
-        if (blob := formats.encode(mine)) != self._saved:
+        if (blob := encode(mine)) != self._saved:
             self._store.ledger.put(self._owner, self._share, blob)
             self._saved = blob
 
@@ -144,7 +148,7 @@ class OwnLedger(Ledger):
         return has_changed
 
     def needs_transaction(self) -> bool:
-        self._may_defer = formats.encode(self.mine) == self._saved
+        self._may_defer = encode(self.mine) == self._saved
         return bool(not self._may_defer or self._cleared or self.new_leftovers)
 
     def step_aside(self) -> None:
@@ -191,3 +195,30 @@ def reap_dead_owners(store: Store, patience: float = 2) -> None:
     if names := cleared(store, [home.name for home in owners.dead_owners(store.owners)], patience):
         with store.transaction():
             forget(store, names)
+
+
+def encode(account: Account) -> bytes:
+    return _ENCODER.encode((2, account))
+
+
+def decode(blob: bytes) -> Account:
+    stored = _DECODER.decode(blob)
+    return _from_format_1(stored) if isinstance(stored, dict) else stored[1]
+
+
+def _from_format_1(old: dict[str, Any]) -> Account:
+    """An account of the first format lasts as long as the member that stored it."""
+    holder = old.get("holder", {})
+    kind = holder.get("kind", "member")
+    holder |= {key: old[key] for key in ("pipes", "files") if key in old}
+    holder["type"] = "run" if kind in ("exec", "build") else kind
+    grants = {name: [_claim(claim), *rest] for name, (claim, *rest) in old.get("holds", {}).items()}
+    new = old | {"holder": holder, "grants": grants, "pending": old.get("want")}
+    if first := old.get("first_waiting"):
+        new["first_waiting"] = first[0], _claim(first[1])
+    return msgspec.convert(new, Account)
+
+
+def _claim(old: list[Any]) -> list[Any]:
+    resources, exclusion_key, *flags = old
+    return [[*resources, {exclusion_key: 1} if exclusion_key else {}], *flags]

@@ -15,10 +15,9 @@ from yurt.base.printing import printable
 from yurt.base.units import MIB, format_size
 from yurt.model.results import AttemptResult
 from yurt.policy.capacity.accounts import Account, TmpfsHolder, unmanaged
-from yurt.policy.capacity.waiting import describe
 
 SMALLEST_LEFTOVER = 16 * MIB
-_MOST_SEARCHED = 50_000  # Entries, in each tmpfs.
+_MOST_SEARCHED = 50_000  # How many entries of each tmpfs are looked at.
 _MOST_WATCHED = 20  # The largest files stand for all.
 _MANY_LEFTOVERS = 10  # Beyond this, each is looked at only once a second.
 
@@ -33,7 +32,7 @@ class Leftovers(Struct, frozen=True):
 
 def leftovers_among(accounts: Iterable[Account], capacity: int) -> Leftovers | None:
     found = [
-        (grant.resources.memory, describe(name, account))
+        (grant.resources.memory, account.describe(name))
         for account in accounts
         if isinstance(account.holder, TmpfsHolder)
         for name, grant in account.grants.items()

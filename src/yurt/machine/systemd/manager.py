@@ -1,4 +1,4 @@
-"""Calls to a systemd manager.
+"""Calls to a systemd manager: questions about a unit, and requests for a delegated scope.
 
 Calls go to the manager's own socket, as systemctl's do. That needs no bus daemon, and none of the
 variables that cron, su and sudo leave unset or wrong. Only a normal user's questions to the
@@ -11,10 +11,13 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from jeepney import DBusAddress, HeaderFields, MessageType, Parser, new_method_call
+
+from yurt.machine.cgroups.inherited import InheritedLimits
+from yurt.machine.systemd.units import INFINITY, Delegation, Unit, UnitSettings, is_marked_delegated
 
 log = logging.getLogger(__name__)
 
@@ -156,3 +159,68 @@ class Manager:
         if not (data := self._channel.recv(65536)):
             raise SystemdError("systemd closed the connection")
         return data
+
+
+def delegation_of(unit: Unit) -> Delegation:
+    """Ask the manager, or go by the cgroup's mark. Raises SystemdError if neither tells."""
+    is_marked = is_marked_delegated(unit)
+    if unit.manager != own_manager():
+        return Delegation.YES if is_marked else Delegation.NO
+    try:
+        with connected(unit.manager) as manager:
+            if not manager.property_of(unit.name, "Delegate"):
+                return Delegation.NO
+            goes_on = manager.property_of(unit.name, "OOMPolicy") in ("continue", None)
+            return Delegation.YES if goes_on else Delegation.STOPS_ON_OOM
+    except SystemdError as error:
+        if error.name.endswith(".NoSuchUnit"):
+            return Delegation.UNKNOWN_UNIT
+        if is_marked:
+            return Delegation.YES
+        raise
+
+
+def settings_of(unit: Unit) -> UnitSettings:
+    """The unit's properties. Raises SystemdError."""
+    try:
+        with connected(unit.manager) as manager:
+            return manager.settings_of(unit.name)
+    except SystemdError as error:
+        if error.name.endswith(".NoSuchUnit"):  # A container may see its host's units in the path.
+            return {}
+        raise
+
+
+def start_scope(
+    name: str, description: str, pid: int, limits: InheritedLimits, *, in_slice: str | None
+) -> None:
+    """Move one process into a new scope, under the limits that it had. Raises SystemdError."""
+    properties: Properties = {
+        "Description": ("s", description),
+        "PIDs": ("au", [pid]),
+        "Delegate": ("b", True),  # Delegation also makes OOMPolicy "continue".
+        "CollectMode": ("s", "inactive-or-failed"),
+        # Always given, since the manager's default would add a limit.
+        "TasksMax": ("t", limits.pids or INFINITY),
+    }
+    optional = {
+        "MemoryMax": limits.memory,
+        "MemoryHigh": limits.memory_high,
+        "MemorySwapMax": limits.swap,
+        "CPUQuotaPerSecUSec": None if limits.cores is None else round(limits.cores * 1e6),
+    }
+    properties |= {key: ("t", value) for key, value in optional.items() if value is not None}
+    if in_slice:
+        properties["Slice"] = ("s", in_slice)
+    cpus = os.sched_getaffinity(0)
+    with connected(own_manager()) as manager:
+        manager.start_transient(name, properties)
+    with suppress(OSError):  # A move between cpusets resets the affinity.
+        os.sched_setaffinity(pid, cpus)
+    log.debug("process %d is now in %s", pid, name)
+
+
+def limit_slice(name: str, memory: int) -> None:
+    """Set the slice's memory limit. Raises SystemdError."""
+    with connected(own_manager()) as manager:
+        manager.set_properties(name, {"MemoryMax": ("t", memory)})

@@ -1,7 +1,7 @@
 """The entries of the ledger, in which each yurt process says what it holds and waits for.
 
 A running pool member keeps the account that it started with. So add fields only at the end, and
-with defaults; any other change needs a new format in `machine/ledger/formats.py`.
+with defaults; any other change needs a new format in `machine/ledger/storage.py`.
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from msgspec import Struct
 from yurt.model.resources import Resources
 from yurt.model.results import Kind
 
-Pipes = tuple[set[int], set[int]]  # The inodes of those read, and of those written.
+Pipes = tuple[set[int], set[int]]  # The inodes of the pipes that are read, and that are written.
 NO_PIPES: Pipes = set(), set()
 
 
@@ -105,6 +105,15 @@ class Account(Struct, omit_defaults=True):
     def usable(self) -> Resources:
         """The capacity that may be handed out."""
         return self.capacity - Resources(0, self.headroom) if self.headroom else self.capacity
+
+    def describe(self, name: str) -> str:
+        """A grant's name, with its holder."""
+        if isinstance(self.holder, TmpfsHolder):
+            return f"{name} in a tmpfs"
+        if isinstance(self.holder, EnclosingJob):
+            return name
+        whose = f"run {self.holder.run}" if isinstance(self.holder, RunHolder) else self.holder.kind
+        return f"{name} ({whose}, suspended)" if self.suspended else f"{name} ({whose})"
 
 
 def grants_of(accounts: Iterable[Account]) -> list[Grant]:

@@ -5,15 +5,7 @@ from collections.abc import Sequence
 from yurt.model.reasons import room
 from yurt.model.reasons.reason import Reason
 from yurt.model.resources import CPU, MEMORY, Resources
-from yurt.policy.capacity.accounts import (
-    Account,
-    Claim,
-    EnclosingJob,
-    RunHolder,
-    TmpfsHolder,
-    grants_of,
-    held,
-)
+from yurt.policy.capacity.accounts import Account, Claim, grants_of, held
 from yurt.policy.capacity.packing import excluded_by, free_for, listed_part, reachable
 
 
@@ -37,7 +29,7 @@ def why_waiting(
     is_out_of_reach = need[dimension] > most - part(held(grants_of(piped)))
     # Give what was claimed: a figure that moved with each sample would be stored again and again.
     holders = [
-        (describe(name, account), part(grant.claim.resources))
+        (account.describe(name), part(grant.claim.resources))
         for account in others
         for name, grant in account.grants.items()
         if dimension in grant.claim.resources.amounts()
@@ -53,17 +45,3 @@ def why_waiting(
         is_held_by_pipeline=need[dimension] <= most,
     )
     return room.short_of(shortfall)
-
-
-def describe(name: str, account: Account) -> str:
-    """A grant's name, with its holder."""
-    match account.holder:
-        case TmpfsHolder():
-            return f"{name} in a tmpfs"
-        case EnclosingJob():
-            return name
-        case RunHolder(run=run):
-            whose = f"run {run}"
-        case holder:
-            whose = holder.kind
-    return f"{name} ({whose}, suspended)" if account.suspended else f"{name} ({whose})"

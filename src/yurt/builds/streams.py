@@ -1,26 +1,113 @@
-"""Holds back what a step prints until its last attempt, so that it appears once."""
+"""Gives each attempt of a step its whole stdin, and holds back what it prints until the last."""
 
 import asyncio
 import os
 import re
+import select
 import stat
 from contextlib import suppress
 from io import FileIO
+from pathlib import Path
 
-from yurt.base.procfs import path_to
+from yurt.base import procfs
 from yurt.base.streams.captures import HELD_BYTES
 from yurt.base.streams.pump import CHUNK, Pump
+from yurt.base.streams.replays import Replay, replay_for
 from yurt.base.streams.spool import Spool
 from yurt.base.tails import read_tail
 from yurt.base.units import format_size
 from yurt.builds.channel import ScratchFiles, Shell
 
+_STDIN = 9  # Where step.sh has its stdin while it waits for a reply.
+_SHELLS_OWN = {0, 1, 2, 7, 8, _STDIN}
 _TAIL_BYTES = 4096
 _TOO_LARGE = (
     f"it is over {format_size(HELD_BYTES)}; redirect it inside the step, as in "
     "yurt-step sh -c 'COMMAND >FILE'"
 )
 _DIFFERS = "its caller had read part of it before it was killed, and it then printed something else"
+
+
+class StepInput:
+    """A file is rewound, and a pipe is replayed. A terminal or /dev/null needs neither."""
+
+    def __init__(self, pid: int, scratch: Path, *, is_read: bool) -> None:
+        self._pid, self._scratch = pid, scratch
+        self._start: int | None = None  # A file's position at the first attempt.
+        self._source: int | None = None  # yurt's own descriptor of a pipe or socket.
+        self._replay: Replay | None = None
+        self._is_socket = False
+        if not is_read:
+            return
+        path = f"/proc/{pid}/fd/{_STDIN}"
+        facts = os.stat(path)
+        self._is_socket = stat.S_ISSOCK(facts.st_mode)
+        if stat.S_ISREG(facts.st_mode):
+            self._start = self._position()
+        elif stat.S_ISFIFO(facts.st_mode):
+            self._source = _open_unless_ended(path)
+        elif self._is_socket and os.path.samestat(facts, os.fstat(0)):
+            self._source = os.dup(0)  # A socket cannot be opened, but this one is yurt's own.
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether the caller may still write input, perhaps in answer to what the step prints."""
+        return self._is_socket or self._source is not None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why another attempt could not have the whole input."""
+        if self._is_socket and self._source is None:
+            return "its stdin is a socket, which yurt cannot replay; give it </dev/null or a file"
+        return self._replay.obstacle if self._replay else None
+
+    def open(self) -> str:
+        """The shell commands that set up the stdin of the next attempt."""
+        if self._source is not None:
+            # Made late, so that a step holds no more descriptors while it waits for room.
+            self._replay = self._replay or replay_for(self._source, self._scratch)
+            return f"exec <{procfs.path_to(self._replay.open())}; "
+        if self._start is not None and self._position() != self._start:
+            # sh cannot seek, but it can open the file again and skip what came before.
+            return f'exec </proc/self/fd/0; "$yurt_head" -c {self._start} >/dev/null; '
+        return ""
+
+    def close(self) -> None:
+        """End the attempt."""
+        if self._replay:
+            self._replay.close()
+
+    def release(self) -> None:
+        """Let go of the input, after the last attempt."""
+        if self._replay:
+            self._replay.release()
+        if self._source is not None:
+            os.close(self._source)
+
+    def _position(self) -> int:
+        return procfs.descriptor_info(self._pid, _STDIN).position
+
+
+def _open_unless_ended(pipe: str) -> int | None:
+    """Pass over a pipe that is empty and has no writer, as make gives to most of its jobs."""
+    source, poller = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), select.poll()
+    poller.register(source, select.POLLIN)
+    if poller.poll(0) != [(source, select.POLLHUP)]:
+        return source
+    os.close(source)
+    return None
+
+
+def other_positions(pid: int) -> dict[int, int]:
+    """The positions in files that a waiting shell passes on besides its streams, as by `3>FILE`."""
+    positions = {}
+    with suppress(OSError):
+        for number in set(procfs.descriptors_of(pid)) - _SHELLS_OWN:
+            with suppress(OSError):
+                info = procfs.descriptor_info(pid, number)
+                if os.path.isfile(f"/proc/{pid}/fd/{number}") and not info.flags & os.O_CLOEXEC:
+                    positions[number] = info.position
+    return positions
 
 
 class HeldOutput:
@@ -63,8 +150,8 @@ class HeldOutput:
         return f"{targets} >&2" if self._stdout == 2 else targets
 
     def let_through(self) -> None:
-        """Stop holding back its stdout, since its caller may be waiting for that to answer."""
-        if (stream := self._streams.get(self._stdout)) and stream.is_connected:
+        """Stop holding back stdout, since the step's caller may need it in order to answer."""
+        if stream := self._streams.get(self._stdout):
             stream.let_through()
 
     def close(self) -> None:
@@ -117,10 +204,6 @@ class _Stream:
         self._sent = 0
 
     @property
-    def is_connected(self) -> bool:
-        return self._caller is not None
-
-    @property
     def has_fallen_short(self) -> bool:
         return self._spool is not None and self._spool.size < self._sent
 
@@ -141,12 +224,12 @@ class _Stream:
         self._is_used, self._line = True, b""
         if self._spool:
             self._spool.size = 0
-        if not (self._is_terminal or self._is_piped or self.is_connected):
+        if not (self._is_terminal or self._is_piped or self._caller is not None):
             return f'"$yurt_folder/{self._name}"'
         # A compiler uses colours only on a terminal.
         self._pump = pump = Pump(self._take, is_terminal=self._is_terminal)
         pump.start()
-        return os.ttyname(pump.writer) if self._is_terminal else path_to(pump.writer)
+        return os.ttyname(pump.writer) if self._is_terminal else procfs.path_to(pump.writer)
 
     def close(self) -> None:
         """End the attempt."""
@@ -195,7 +278,7 @@ class _Stream:
         return held
 
     def let_through(self) -> None:
-        if not self._is_let_through:
+        if self._caller is not None and not self._is_let_through:
             self._is_let_through = True
             self._send()
 
