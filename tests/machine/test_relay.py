@@ -6,7 +6,7 @@ import signal
 
 from tests.rigs.needs import PATIENCE, until
 from yurt.base.procfs import status_field
-from yurt.machine.relay import UnitRelay
+from yurt.machine.lifeline import UnitRelay
 
 
 def test_a_signal_that_stops_the_unit_is_passed_on():

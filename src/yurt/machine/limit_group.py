@@ -19,8 +19,7 @@ from yurt.machine.cgroups.base import Cgroup, NoCgroups
 from yurt.machine.cgroups.find import memory_cgroup
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy, hierarchies
 from yurt.machine.cgroups.peak import MemoryUse
-from yurt.machine.cleanup import CleanupProcess
-from yurt.machine.lifeline import WaitingShell
+from yurt.machine.lifeline import CleanupProcess, WaitingShell
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from yurt.machine.cgroups.base import NoCgroups
 from yurt.machine.cgroups.find import is_v2, own_cgroup
 from yurt.machine.cgroups.inherited import inherited_limits
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy
-from yurt.machine.relay import UnitRelay
+from yurt.machine.lifeline import UnitRelay
 from yurt.machine.systemd import manager as systemd
 from yurt.machine.systemd.units import Delegation, Unit, slice_for_scope, unit_of
 from yurt.model.starting import SHARE_VARIABLE
