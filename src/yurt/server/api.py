@@ -19,8 +19,7 @@ from yurt.model.states import Status
 from yurt.net.replies import json_response, takes
 from yurt.pools.status import PoolStatus
 from yurt.runs.timeline import Timeline
-from yurt.scaling.journal import HOUR, GroupStatus, Point
-from yurt.scaling.scalings import Scaling
+from yurt.scaling.journal import HOUR, GroupStatus, Point, Scaling
 from yurt.server import logs, parameters
 from yurt.server.context import CONTEXT, Context
 from yurt.server.parameters import FILTERS, PAGING, BadParameter, Query, filter_of, window_of
