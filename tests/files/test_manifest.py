@@ -8,10 +8,10 @@ import msgspec
 import pytest
 
 from yurt.files import codec, scanner
-from yurt.files.inputs import changed_inputs, input_files
 from yurt.files.manifest import Manifest, diff, looks_same, state_of, walk, walk_into
 from yurt.files.scanner import Scanner
 from yurt.files.transfer import archive
+from yurt.runs.resume.inputs import changed_inputs, input_files
 from yurt.runs.resume.records import Records
 from yurt.store.cache import encode_manifest
 

@@ -7,8 +7,7 @@ import tarfile
 import pytest
 
 from yurt.files.manifest import states_of
-from yurt.files.transfer.merging import Conflict
-from yurt.files.transfer.unpack import BadArchive, unpack
+from yurt.files.transfer.unpack import BadArchive, Conflict, unpack
 
 
 def archive(*members):

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from tests.rigs.needs import until
-from yurt.files.ownership import Patterns, Writer, writer_of
+from yurt.files.globs import Patterns
 from yurt.files.undo import copies
 from yurt.files.undo.outputs import Outputs, file_time
-from yurt.files.undo.undo import plan_undo, undo
+from yurt.files.undo.undo import Writer, plan_undo, undo, writer_of
 
 SETUP = """
 mkdir -p dist/sub elsewhere; echo secret >elsewhere/old; echo source >source

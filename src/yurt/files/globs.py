@@ -38,6 +38,11 @@ def is_outside(path: str) -> bool:
     return path == ".." or path.startswith(("/", "../"))
 
 
+def is_inside(workspace: Path, path: str) -> bool:
+    """Whether no link on the way to the path leads out of the workspace."""
+    return Path(os.path.realpath((workspace / path).parent)).is_relative_to(workspace.resolve())
+
+
 def is_within(path: str, tops: Container[str]) -> bool:
     """Whether the path is one of `tops`, or lies below one."""
     while path and path not in tops:
@@ -67,6 +72,35 @@ def is_in_tool_cache(path: str, exists: Callable[[str], bool]) -> bool:
         os.path.basename(folder) == "__pycache__" or exists(f"{folder}/CACHEDIR.TAG")
         for folder in parents_of(path)
     )
+
+
+class Patterns:
+    """Matches by name alone, since the path may have been deleted."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.names = {os.path.normpath(name) for text in patterns for name in alternatives(text)}
+        self._globs = [name.split("/") for name in self.names if WILDCARD.search(name)]
+
+    def depth(self, path: str, *, globs: bool) -> int:
+        """The depth of the innermost match that is the path or holds it, or -1 if there is none."""
+        parts = path.split("/")
+        for count in range(len(parts), -1, -1):
+            if ("/".join(parts[:count]) or ".") in self.names:
+                return count
+            if globs and any(_parts_match(parts[:count], glob) for glob in self._globs):
+                return count
+        return -1
+
+    def lead_into(self, folder: str) -> bool:
+        return any(name.startswith(f"{folder}/") for name in self.names)
+
+
+def _parts_match(parts: list[str], glob: list[str]) -> bool:
+    if glob and glob[0] == "**":
+        return any(_parts_match(parts[start:], glob[1:]) for start in range(len(parts) + 1))
+    if not (parts and glob):
+        return not (parts or glob)
+    return fnmatch.fnmatchcase(parts[0], glob[0]) and _parts_match(parts[1:], glob[1:])
 
 
 class _Listing(Struct, gc=False):

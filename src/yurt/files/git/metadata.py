@@ -13,7 +13,6 @@ from pathlib import Path, PurePosixPath
 from msgspec import Struct
 
 from yurt.files.git.command import GitError, run_git, top_of_repository
-from yurt.files.git.config import Setting, portable_config, without_credentials
 
 _SHARED = ("shallow", "info/exclude", "info/attributes", "info/grafts")
 # A worktree's own: its index, and the state of a merge, rebase or bisection that is under way.
@@ -24,6 +23,16 @@ _OWN = (
 _OBJECT = re.compile(r"[0-9a-f]{2}/[0-9a-f]{38,}|pack/[^.].*\.(pack|idx|rev|promisor|mtimes)")
 # Keys taken even from the user's config: they decide what is modified, and a hash's length.
 _INHERITED = ("core.autocrlf", "core.eol", "core.abbrev")
+_CREDENTIALS = (
+    r"credential\..*|http\.(.*\.)?(extraheader|cookiefile|(proxy)?ssl(key|cert))"
+    r"|core\.(askpass|sshcommand)|.*\.[^.]*(pass|password|token|secret|apikey)"
+)
+# Keys that name paths or programs of this machine, or a layout that the copy does not have.
+_LOCAL = (
+    r"include(if)?\..*|hook\..*|index\.sparse|extensions\.(worktreeconfig|refstorage)"
+    r"|core\.(bare|worktree|hookspath|fsmonitor|splitindex|untrackedcache)"
+)
+_URL = r"(?i)\b([a-z][a-z0-9+.-]*://)([^\s/]*@|[^\s/:@]*:(?![0-9]*/)\S*@)?([^\s?]*)(\?\S*)?"
 _GITLINK = "160000"
 
 
@@ -59,7 +68,7 @@ def _repository(top: Path, prefix: str, scratch: Path) -> Iterator[tuple[str, Pa
     copy = Path(tempfile.mkdtemp(prefix="git-", dir=scratch)) / ".git"
     for folder in ("objects/info", "objects/pack", "refs/heads", "refs/tags"):
         (copy / folder).mkdir(parents=True)
-    _write(copy / "config", portable_config(_settings(top)))
+    _write(copy / "config", _portable_config(top))
     _write_refs(top, copy)
     _copy_state(own, shared, copy)
     stores = [shared / "objects", *_alternates(top)]
@@ -75,13 +84,39 @@ def _repository(top: Path, prefix: str, scratch: Path) -> Iterator[tuple[str, Pa
             yield from ((f"{name}/{path}", file) for path, file in _repository(inner, "", scratch))
 
 
-def _settings(top: Path) -> Iterator[Setting]:
-    """The settings include those of included files, since those files stay behind."""
-    words = _git(top, "config", "--list", "--show-scope", "-z").split("\0")
+def _portable_config(top: Path) -> str:
+    """The settings that may leave this machine. Included files stay behind, so theirs are added."""
+    lines, words = [], _git(top, "config", "--list", "--show-scope", "-z").split("\0")
     for scope, entry in zip(words[::2], words[1::2], strict=False):
         key, has_value, value = entry.partition("\n")
-        if scope in ("local", "worktree") or key in _INHERITED:
-            yield key, value if has_value else None
+        if scope not in ("local", "worktree") and key not in _INHERITED:
+            continue
+        if re.fullmatch(f"{_CREDENTIALS}|{_LOCAL}", key):
+            continue
+        section, _, rest = key.partition(".")
+        subsection, dot, name = rest.rpartition(".")
+        if name == "proxy" and value:  # A proxy's scheme may be left out.
+            value = re.sub(r"^(\w+://)?.*@", r"\1", value)
+        header = f"{section} {_quoted(subsection)}" if dot else section
+        lines += [f"[{header}]", f"\t{name} = {_quoted(value)}" if has_value else f"\t{name}"]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _without_credentials(text: str) -> str:
+    """Remove them from URLs. Over HTTP a token may also stand as the user, or in the query."""
+
+    def bare(url: re.Match[str]) -> str:
+        scheme, user, rest = url[1], url[2], url[3]
+        if user and "ssh" in scheme.lower():
+            return f"{scheme}{user[:-1].partition(':')[0]}@{rest}"
+        return scheme + rest
+
+    return re.sub(_URL, bare, text)
+
+
+def _quoted(text: str) -> str:
+    escaped = re.sub(r'["\\]', r"\\\g<0>", _without_credentials(text)).replace("\n", r"\n")
+    return f'"{escaped}"'
 
 
 def _write_refs(top: Path, copy: Path) -> None:
@@ -108,7 +143,7 @@ def _copy_state(own: Path, shared: Path, copy: Path) -> None:
     # HEAD's log tells `git status` where it was detached. It has the arguments of each `git pull`.
     for folder, name in ((own, "logs/HEAD"), (own, "FETCH_HEAD"), (shared, "logs/refs/stash")):
         if (folder / name).is_file():
-            _write(copy / name, without_credentials(os.fsdecode((folder / name).read_bytes())))
+            _write(copy / name, _without_credentials(os.fsdecode((folder / name).read_bytes())))
 
 
 def _alternates(top: Path) -> Iterator[Path]:

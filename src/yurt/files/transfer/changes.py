@@ -18,10 +18,9 @@ from typing import NamedTuple
 
 from yurt.base.atomic import draft_in
 from yurt.files import codec
-from yurt.files.globs import is_in_tool_cache, parents_of
+from yurt.files.globs import is_in_tool_cache, is_inside, parents_of
 from yurt.files.manifest import FileState, Manifest, diff, looks_same, state_of
 from yurt.files.scanner import have_same_content
-from yurt.files.transfer.merging import is_inside
 
 # No path holds two slashes in a row, so they end a record whatever else is in a name.
 _STAT = "stat -c '%f %i %s %Y %y,%Z %z|%n//'"

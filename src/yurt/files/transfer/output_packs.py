@@ -7,14 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from yurt.files.globs import is_within, matches
-from yurt.files.manifest import (
-    FileState,
-    Manifest,
-    appearances,
-    looks_same,
-    state_of,
-    states_of,
-)
+from yurt.files.manifest import FileState, Manifest, appearances, looks_same, state_of, states_of
 from yurt.files.transfer.pack import Pack, PackFile
 from yurt.files.transfer.unpack import Unpacked
 

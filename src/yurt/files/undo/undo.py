@@ -6,14 +6,14 @@ import stat
 import struct
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
+from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.files.globs import parents_of
+from yurt.files.globs import Patterns, parents_of
 from yurt.files.manifest import FileState, looks_same
-from yurt.files.ownership import Patterns, Writer, writer_of
 from yurt.files.restore import restore, writable_folders
 from yurt.files.undo.copies import COPIED_BYTES
 from yurt.files.undo.journals import database_of, holds_data
@@ -21,6 +21,25 @@ from yurt.files.undo.outputs import Change, Outputs
 
 SAVED_BYTES = 256 * 2**20
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
+
+
+class Writer(Enum):
+    """Whose a path is, when jobs that ran at the same time have outputs that overlap."""
+
+    THIS_JOB = auto()
+    OTHER_JOB = auto()
+    BOTH = auto()  # Both jobs name this very path.
+    UNKNOWN = auto()  # The path is in a folder, or matches a pattern, that both name.
+
+
+def writer_of(path: str, own: Patterns, others: Patterns) -> Writer:
+    """A job that names a path inside another job's folder has it to itself."""
+    theirs = others.depth(path, globs=True)
+    if theirs < 0 or own.depth(path, globs=False) > theirs:
+        return Writer.THIS_JOB
+    if others.depth(path, globs=False) > own.depth(path, globs=True):
+        return Writer.OTHER_JOB
+    return Writer.BOTH if path in own.names and path in others.names else Writer.UNKNOWN
 
 
 class UndoPlan(Struct):

@@ -44,16 +44,15 @@ class Lookup(Struct):
 class RunCache:
     def __init__(self, state: Path, project: Project, run: Path, *, may_hit: bool = True) -> None:
         """`run` is the run's folder."""
-        self._run = run
+        self._state, self._run = state, run
         self._cache, self._workspace, self._may_hit = Cache(state), project.workspace, may_hit
         self._notes, self._new_keys = self._cache.notes(project.workspace), dict[str, str]()
         self.scanner = Scanner(project.workspace, self._notes.hashes)
-        self._keys = Keys(project, self.scanner, state)
         self._misses: dict[str, Lookup] = {}  # By job, until it has ended.
         self.use(project)
 
     def use(self, project: Project) -> None:
-        self._keys.use(project)
+        self._keys = Keys(project, self.scanner, self._state)
         self._outputs_below: dict[str, list[tuple[str, str]]] = {}
         for job in project.jobs.values():
             for pattern in job.outputs:

@@ -43,9 +43,6 @@ class Keys:
 
     def __init__(self, project: Project, scanner: Scanner, state: Path) -> None:
         self._scanner, self._state = scanner, state_paths(project.workspace, state)
-        self.use(project)
-
-    def use(self, project: Project) -> None:
         self._project = project
         self._values: dict[tuple[str, str], frozenset[str]] = {}
         self._outputs = {

@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from yurt.base.errors import Say
 from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
 from yurt.files.globs import is_within, matches
-from yurt.files.inputs import input_files, total_size, with_digests
 from yurt.files.manifest import Manifest, state_paths
 from yurt.files.scanner import Scanner
 from yurt.files.undo.copies import Copies, Copy
@@ -25,7 +24,7 @@ from yurt.files.undo.outputs import Ends, Outputs, file_time
 from yurt.machine.sweep import SWEPT
 from yurt.model.specs import Job
 from yurt.model.states import Outcome
-from yurt.runs.resume.inputs import input_patterns
+from yurt.runs.resume.inputs import input_files, input_patterns, total_size, with_digests
 from yurt.runs.resume.records import BEAT_SECONDS, Record, Records, outputs_written
 from yurt.runs.resume.undoing import KEEP_HINT, CannotUndo, Stored, Undoer, some
 from yurt.store.runs import LiveRun

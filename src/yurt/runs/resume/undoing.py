@@ -7,14 +7,13 @@ from collections.abc import Collection, Container, Iterable, Mapping
 
 from yurt.base.errors import Say
 from yurt.base.printing import first_few, printable
-from yurt.files.globs import matches
-from yurt.files.inputs import altered_inputs, removed_inputs, time_of_change
-from yurt.files.ownership import Patterns
+from yurt.files.globs import Patterns, matches
 from yurt.files.scanner import Scanner
 from yurt.files.undo.journals import journals_of, with_journals
 from yurt.files.undo.outputs import Outputs
 from yurt.files.undo.undo import UndoPlan, plan_undo, undo
 from yurt.model.specs import Job
+from yurt.runs.resume.inputs import altered_inputs, removed_inputs, time_of_change
 from yurt.runs.resume.records import Record, Records, outputs_written
 from yurt.store.runs import StoredJob
 

@@ -21,8 +21,7 @@ from yurt.files.manifest import Manifest, states_of
 from yurt.files.sending import files_under, named_folders
 from yurt.files.transfer.changes import Incoming
 from yurt.files.transfer.output_packs import OutputPacks
-from yurt.files.transfer.pack import Pack, PackFile
-from yurt.files.transfer.snapshot import PackedWorkspace
+from yurt.files.transfer.pack import Pack, PackedWorkspace, PackFile
 from yurt.files.transfer.unpack import names_in, unpack
 from yurt.files.undo.journals import with_journals
 from yurt.model.reasons import startup
