@@ -11,7 +11,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -28,8 +28,6 @@ ABANDONED_SECONDS = 3600
 _SUM_BYTES = 32
 
 T = TypeVar("T")
-
-
 _Item = tuple[int, bytes]  # A file as it is stored: its mode, and its link's text or its digest.
 
 
@@ -78,7 +76,7 @@ class Cache:
         return os.path.exists(self._entry_file(key))
 
     def put_entry(self, key: str, entry: CacheEntry) -> None:
-        stored = _StoredEntry(entry.parts, _items(entry.made), _items(entry.kept))
+        stored = _StoredEntry(entry.parts, dict(_items(entry.made)), dict(_items(entry.kept)))
         self._write(self._entry_file(key), stored)
 
     def note_use(self, key: str) -> None:
@@ -191,7 +189,7 @@ class Cache:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """Keys hash these bytes, so any change to the format empties every cache."""
-    return msgspec.msgpack.encode(sorted(_items(manifest).items()))
+    return msgspec.msgpack.encode(sorted(_items(manifest)))
 
 
 def decode_manifest(blob: bytes) -> Manifest:
@@ -199,15 +197,13 @@ def decode_manifest(blob: bytes) -> Manifest:
     return _manifest(msgspec.msgpack.decode(blob, type=list[tuple[bytes, _Item]]))
 
 
-def _items(manifest: Manifest) -> dict[bytes, _Item]:
-    items = {}
+def _items(manifest: Manifest) -> Iterator[tuple[bytes, _Item]]:
     for path, state in manifest.items():
         content = state.digest
         if state.link:
             is_followed = not stat.S_ISLNK(state.mode)
             content = os.fsencode(state.link) + (b"\0" + content if is_followed else b"")
-        items[os.fsencode(path)] = state.mode, content
-    return items
+        yield os.fsencode(path), (state.mode, content)
 
 
 def _manifest(items: Iterable[tuple[bytes, _Item]]) -> Manifest:
