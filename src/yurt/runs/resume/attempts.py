@@ -19,8 +19,7 @@ from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
 from yurt.files.globs import is_within, matches
 from yurt.files.manifest import Manifest, state_paths
 from yurt.files.scanner import Scanner
-from yurt.files.undo.copies import Copies, Copy
-from yurt.files.undo.outputs import Ends, Outputs, file_time
+from yurt.files.undo.outputs import Copy, Ends, Outputs, file_time
 from yurt.machine.sweep import SWEPT
 from yurt.model.specs import Job
 from yurt.model.states import Outcome
@@ -63,7 +62,7 @@ class AttemptRecorder:
         assert run.logs
         self._run, self._store, self._scanner, self._is_remote = run, store, scanner, is_remote
         self._workspace, self._records = run.workspace, Records(Path(run.logs))
-        self._outputs = Outputs(self._workspace, Copies(self._records.copies), store.folder)
+        self._outputs = Outputs(self._workspace, self._records.copies, store.folder)
         self._undoer = Undoer(self._outputs, scanner, self._records, say)
         self._attempts: dict[int, _Attempt] = {}
         self._next = defaultdict[int, Record](Record)  # What each job's next attempt starts from.
