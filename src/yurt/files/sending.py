@@ -56,15 +56,15 @@ def _workspace(root: Path) -> list[str]:
 
 def _not_ignored(folder: Path, *, is_in_repository: bool = False) -> Iterator[str]:
     if is_in_repository or os.path.exists(folder / ".git"):
-        listed = _paths_in(run_git(folder, *_LIST))
+        listed = run_git(folder, *_LIST)
     elif os.path.exists(folder / ".gitignore"):  # An exported copy of a repository has one.
         with tempfile.TemporaryDirectory() as empty:
             run_git(Path(empty), "init", "--bare", "--template=")
-            listed = _paths_in(run_git(folder, f"--git-dir={empty}", "--work-tree=.", *_LIST))
+            listed = run_git(folder, f"--git-dir={empty}", "--work-tree=.", *_LIST)
     else:
         yield from _outside_git(folder)
         return
-    for path in listed:
+    for path in (name.rstrip("/") for name in listed.split("\0") if name not in ("", "./")):
         yield path
         if os.path.exists(folder / path / ".git") and not os.path.islink(folder / path):
             yield from (f"{path}/{inner}" for inner in _not_ignored(folder / path))
@@ -87,10 +87,6 @@ def _is_ignored(folder: Path) -> bool:
             return False
         raise
     return True
-
-
-def _paths_in(listing: str) -> list[str]:
-    return [path.rstrip("/") for path in listing.split("\0") if path not in ("", "./")]
 
 
 def named_folders(root: Path, command: Iterable[str]) -> set[str]:

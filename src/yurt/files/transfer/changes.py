@@ -10,9 +10,8 @@ import shutil
 import stat
 import tarfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -151,7 +150,7 @@ class Merge:
         with self._incoming.open_archive() as tar:
             members = {os.path.normpath(member.name): member for member in tar}
             for path in written:
-                self._write(path, partial(self._extract, path, tar, members[path]))
+                self._write(path, tar, members[path])
         for path in gone:
             if path not in in_the_way:
                 self._delete(path)
@@ -212,7 +211,7 @@ class Merge:
             self.unapplied[path] = f"cannot be made ({error.strerror})"
         return path not in self.unapplied
 
-    def _write(self, path: str, extract: Callable[[Path], None]) -> None:
+    def _write(self, path: str, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         if self._is_reachable(path):
             draft = draft_in((self._root / path).parent)
             try:
@@ -220,7 +219,7 @@ class Merge:
                 if other_name := self._placed.get(self._after.entries[path].inode):
                     os.link(other_name, draft, follow_symlinks=False)
                 else:
-                    extract(draft)
+                    self._extract(path, tar, member, draft)
                 self._put_in_place(path, draft)
             except OSError as error:
                 self.unapplied[path] = f"cannot be written ({error.strerror})"
@@ -229,7 +228,7 @@ class Merge:
                     draft.unlink()
         if self._is_unapplied(path):
             (kept := self.unapplied_folder / path).parent.mkdir(parents=True, exist_ok=True)
-            extract(kept)
+            self._extract(path, tar, member, kept)
 
     def _put_in_place(self, path: str, draft: Path) -> None:
         target = self._root / path

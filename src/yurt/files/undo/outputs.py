@@ -162,9 +162,9 @@ class Outputs:
         old, new = change.before, change.after
         if not looks_same(old, new):
             return False
-        if not (old and new and change.copy) or (
-            old.stamp == new.stamp and has_settled(old, began)
-        ):
+        if not (old and new and change.copy):
+            return True
+        if old.stamp == new.stamp and has_settled(old, began):
             return True
         # A write may keep a file's size and time.
         copied = self.copies.read(change.copy, old.size)

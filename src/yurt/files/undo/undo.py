@@ -61,7 +61,7 @@ def plan_undo(
 
     `half_undone` are the paths that have just been put back for a job that ran at the same time.
     """
-    plan = UndoPlan()
+    plan, root = UndoPlan(), outputs.workspace
     inodes = {change.before.inode for change in changes.values() if change.before}
     links = {path for path, change in changes.items() if change.after and change.after.link}
     for path, change in sorted(changes.items()):
@@ -89,9 +89,7 @@ def plan_undo(
             plan.obstacles[path] = (
                 f"yurt has no copy of it, and copies at most {COPIED_BYTES >> 20} MiB for a job"
             )
-        elif (
-            now and now.inode not in inodes and _was_moved_in(outputs.workspace / path, now, began)
-        ):
+        elif now and now.inode not in inodes and _was_moved_in(root / path, now, began):
             plan.obstacles[path] = "the attempt moved it there, and it may be the only copy"
         else:
             plan.steps[path] = step

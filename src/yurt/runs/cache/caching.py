@@ -118,9 +118,8 @@ class RunCache:
             last = self._last_entry(job)
             changes = what_changed(self._cache, last.parts, key) if last else ""
             return changes or "nothing is stored for it"
-        present = {
-            path: state.content for path, state in self._keys.outputs_of(job, globber).items()
-        }
+        outputs = self._keys.outputs_of(job, globber)
+        present = {path: state.content for path, state in outputs.items()}
         if present != entry.made | entry.kept and (miss := self._restore(job, entry, present)):
             return miss
         self._cache.note_use(key.text)

@@ -127,9 +127,7 @@ class JobFiles:
     ) -> str | None:
         """Record the job's last attempt, and cache a success. Gives its final `cache_miss`."""
         self._envs.pop(job.name, None)
-        miss = (
-            await self._finish_in_cache(self._cache, job_id, job, outcome) if self._cache else None
-        )
+        miss = await self._finish_in_cache(job_id, job, outcome)
         await self._attempts.finish(job_id, number, outcome)
         return miss
 
@@ -195,9 +193,9 @@ class JobFiles:
                 found[job_id].problem = f"env_file: {error}"
         return secrets
 
-    async def _finish_in_cache(
-        self, cache: "RunCache", job_id: int, job: Job, outcome: Outcome | None
-    ) -> str | None:
+    async def _finish_in_cache(self, job_id: int, job: Job, outcome: Outcome | None) -> str | None:
+        if not (cache := self._cache):
+            return None
         problem = None
         try:
             if outcome is Outcome.OK and cache.has_missed(job):

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -146,12 +145,12 @@ def left_a_matrix(project: Project, before: dict[str, StoredJob]) -> set[str]:
 def does_the_same(job: Job, stored: StoredJob) -> bool:
     return any(
         stored.work == version.work_fingerprint() or stored.fingerprint == version.fingerprint()
-        for version in chain([job], _without_errexit(job))
+        for version in _same_work(job)
     )
 
 
-def _without_errexit(job: Job) -> Iterator[Job]:
-    """A shell's -e changes when a script fails, and not what it is meant to do."""
+def _same_work(job: Job) -> Iterator[Job]:
+    """The job, and the job without a shell's -e, which changes only when a script fails."""
 
     def lenient(command: tuple[str, ...]) -> tuple[str, ...]:
         shell = command[:-2]
@@ -159,6 +158,7 @@ def _without_errexit(job: Job) -> Iterator[Job]:
             return command
         return (*(word for word in shell if word != "-e"), *command[-2:])
 
+    yield job
     services = {
         name: replace(service, command=lenient(service.command))
         for name, service in job.worker.services.items()

@@ -92,10 +92,8 @@ class Records:
         with suppress(FileNotFoundError, msgspec.DecodeError):
             stored = msgspec.msgpack.decode((self.folder / name).read_bytes(), type=_StoredManifest)
             return {
-                os.fsdecode(path): FileState(
-                    stat.S_IFREG, size, modified, changed, digest=digest or b""
-                )
-                for path, (size, modified, changed, digest) in stored.items()
+                os.fsdecode(path): FileState(stat.S_IFREG, size, mtime, ctime, digest=digest or b"")
+                for path, (size, mtime, ctime, digest) in stored.items()
             }
         return None
 

@@ -92,9 +92,8 @@ class Undoer:
             undo(self._outputs, plan.steps, saved)
         except OSError as error:
             path = os.fsdecode(error.filename or "an output").removeprefix(f"{self._workspace}/")
-            raise CannotUndo(
-                f"{printable(path)} cannot be put back: {error.strerror or error}"
-            ) from None
+            reason = error.strerror or error
+            raise CannotUndo(f"{printable(path)} cannot be put back: {reason}") from None
         record.leftovers = record.leftovers | plan.leftovers
         record.changes, record.neighbours = {}, {}
         self._records.put_ended(job_id, record)
@@ -134,9 +133,8 @@ class Undoer:
             if baseline := record.baseline:
                 now = self._outputs.scan(record.patterns) | self._outputs.journals(record.patterns)
                 # A remote attempt changes nothing here until its outputs are brought back.
-                record.changes = self._outputs.changes(
-                    now, baseline, 0 if record.is_remote else died
-                )
+                last_write = 0 if record.is_remote else died
+                record.changes = self._outputs.changes(now, baseline, last_write)
                 record.other_runs = outputs_written(other_runs, record.began, died)
                 if name in jobs and jobs[name].inputs:
                     self.note_consumed(record, died)

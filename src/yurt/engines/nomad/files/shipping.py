@@ -58,9 +58,7 @@ class Shipping:
         self._warn = warn
         self._scratch, self._file = scratch, PackFile.temporary(scratch)
         self._lock = asyncio.Lock()
-        state = next(
-            (folder for folder in scratch.parents if (folder / FILE_NAME).exists()), scratch
-        )
+        state = next((path for path in scratch.parents if (path / FILE_NAME).exists()), scratch)
         self._snapshot = cache(lambda root: PackedWorkspace(root, self._file, scratch, state))
         self._archive = lru_cache(maxsize=2)(Pack.from_archive)
         self._outputs = OutputPacks(self._file)
