@@ -57,10 +57,6 @@ class FileState(Struct, array_like=True, frozen=True, gc=False, omit_defaults=Tr
 
 Manifest = dict[str, FileState]  # By path in the workspace.
 
-_fields_of = operator.attrgetter(  # In FileState's order.
-    "st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino", "st_uid", "st_gid"
-)
-
 
 def state_of(path: str | Path, *, follow_link: bool = False) -> FileState | None:
     """Gives None if nothing is there. Raises OSError if that cannot be told."""
@@ -72,7 +68,16 @@ def state_of(path: str | Path, *, follow_link: bool = False) -> FileState | None
     if link and follow_link:
         with suppress(OSError):
             facts = os.stat(path)
-    return FileState(*_fields_of(facts), link)
+    return FileState(
+        facts.st_mode,
+        facts.st_size,
+        facts.st_mtime_ns,
+        facts.st_ctime_ns,
+        facts.st_ino,
+        facts.st_uid,
+        facts.st_gid,
+        link,
+    )
 
 
 def states_of(root: Path, paths: Iterable[str]) -> Manifest:

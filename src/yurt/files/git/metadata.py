@@ -103,7 +103,7 @@ def _portable_config(top: Path) -> str:
 
 
 def _without_credentials(text: str) -> str:
-    """Remove them from URLs. Over HTTP a token may also stand as the user, or in the query."""
+    """Strip each URL. Over HTTP a token may also stand as the user, or in the query."""
 
     def bare(url: re.Match[str]) -> str:
         scheme, user, rest = url[1], url[2], url[3]

@@ -1,4 +1,4 @@
-"""A pack is a tar archive of some of the files that jobs need on another machine."""
+"""Packs a workspace. A pack is a tar archive of some files that jobs need on another machine."""
 
 import gzip
 import os

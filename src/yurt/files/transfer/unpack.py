@@ -31,7 +31,7 @@ class BadArchive(Exception):
 
 
 class Conflict(OSError):
-    """Nothing in the workspace was changed."""
+    """A file was changed both here and by the job. Nothing in the workspace was touched."""
 
 
 class _MergePlan(Struct):

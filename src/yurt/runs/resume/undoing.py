@@ -92,7 +92,7 @@ class Undoer:
             undo(self._outputs, plan.steps, saved)
         except OSError as error:
             path = os.fsdecode(error.filename or "an output").removeprefix(f"{self._workspace}/")
-            reason = error.strerror or error
+            reason = error.strerror or str(error)
             raise CannotUndo(f"{printable(path)} cannot be put back: {reason}") from None
         record.leftovers = record.leftovers | plan.leftovers
         record.changes, record.neighbours = {}, {}
