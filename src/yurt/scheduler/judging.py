@@ -10,8 +10,8 @@ from yurt.policy.jobs import retry
 from yurt.policy.jobs.retry import Action, Decision
 from yurt.policy.sizing.values import Measurement
 from yurt.scheduler.state import JobState
-from yurt.sizing.services import least_memory
 from yurt.sizing.sizer import Sizer
+from yurt.sizing.workers import least_memory
 
 
 class RetryRules:

@@ -12,9 +12,8 @@ from yurt.model.specs import Job
 from yurt.model.worker import Files, Inherit, Log, Role, Worker
 from yurt.policy.jobs.retry import Limits, Settings
 from yurt.policy.sizing.values import SizeKey
-from yurt.sizing.services import with_services
 from yurt.sizing.sizer import Sizer
-from yurt.sizing.workers import Size, memory_limit, new_worker
+from yurt.sizing.workers import memory_limit, size_variables, with_services
 from yurt.store.runs import LiveRun
 
 
@@ -123,22 +122,26 @@ def make_worker(run: LiveRun, job_id: int, sizes: JobSizes, record: AttemptResul
     job, settings = sizes.job, sizes.settings
     assert settings
     identity = {"YURT_RUN": str(run.id), "YURT_JOB": job.name, "YURT_ATTEMPT": str(record.number)}
-    worker = new_worker(
-        job.worker,
-        Size(memory=settings.memory, limit=record.limit_bytes, cpu=settings.cpu),
+    env = job.env | job.worker.env | settings.env | identity
+    worker = Worker(
+        spec=job.worker,
+        memory=settings.memory,
+        limit=record.limit_bytes,
+        cpu=settings.cpu,
         id=run.worker_id(job_id, record.number),
         id_prefix=run.id_prefix,
         name=job.name,
         project=run.project,
         command=job.argv() if run.kind is Kind.RUN else job.command,
-        env=job.env | job.worker.env | settings.env | identity,
+        env=env | size_variables(settings.memory, settings.cpu),
         workspace=run.workspace,
         io=Log(f"{run.logs}/{record.log}") if record.log else Inherit(),
         role=Role.JOB,
+        files=Files(inputs=job.inputs, outputs=job.outputs),
+        timeout=settings.timeout,
     )
     if services := record.services.items():
         memory = {name: service.memory_bytes for name, service in services}
         logs = {name: service.log and f"{run.logs}/{service.log}" for name, service in services}
         worker = with_services(worker, memory, job.env | identity, logs, job.path)
-    files = Files(inputs=job.inputs, outputs=job.outputs)
-    return replace(worker, files=files, timeout=settings.timeout)
+    return worker
