@@ -15,7 +15,12 @@ from yurt.model.worker import Files, Role, Worker
 @pytest.mark.usefixtures("run")
 def test_it_is_neither_hashed_nor_copied(work, monkeypatch, inputs):
     opened, file_io = [], scanner.FileIO
-    monkeypatch.setattr(scanner, "FileIO", lambda path, **how: opened.append(str(path)) or file_io(path, **how))  # fmt: skip
+
+    def noting(path, **how):
+        opened.append(str(path))
+        return file_io(path, **how)
+
+    monkeypatch.setattr(scanner, "FileIO", noting)
     work.jobs(
         cached={"inputs": [inputs], "cache": True, "run": "true"},
         fails={"needs": "cached", "inputs": [inputs], "outputs": ["*"], "run": "false"},

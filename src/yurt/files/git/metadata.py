@@ -8,11 +8,12 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from msgspec import Struct
 
 from yurt.files.git.command import GitError, run_git, top_of_repository
+from yurt.files.globs import folders_of
 
 _SHARED = ("shallow", "info/exclude", "info/attributes", "info/grafts")
 # A worktree's own: its index, and the state of a merge, rebase or bisection that is under way.
@@ -48,9 +49,7 @@ def gather(workspace: Path, scratch: Path) -> GitMetadata:
     top, prefix = _locate(workspace)
     scratch.mkdir(parents=True, exist_ok=True)
     files = dict(_repository(top, prefix, scratch.absolute()))
-    for path in (prefix, *files):
-        for folder in map(str, PurePosixPath(path).parents[:-1]):
-            files.setdefault(folder, top / folder)
+    files |= {folder: top / folder for folder in folders_of([prefix, *files]) - files.keys()}
     if prefix:
         files[prefix] = top / prefix
     return GitMetadata(prefix, dict(sorted(files.items(), key=lambda item: item[0].split("/"))))

@@ -70,8 +70,6 @@ def file_time() -> int:
 
 
 class Outputs:
-    """Reads the outputs in one workspace."""
-
     def __init__(self, workspace: Path, copies_folder: Path, ignored: Path) -> None:
         self.workspace, self.copies = workspace, Copies(copies_folder)
         self.ignored = {os.path.relpath(ignored, workspace), *state_paths(workspace, ignored)}

@@ -53,7 +53,7 @@ class RunCache:
 
     def use(self, project: Project) -> None:
         self._keys = Keys(project, self.scanner, self._state)
-        self._outputs_below: dict[str, list[tuple[str, str]]] = {}
+        self._outputs_below: dict[str, list[tuple[str, str]]] = {}  # Jobs and outputs, by folder.
         for job in project.jobs.values():
             for pattern in job.outputs:
                 for folder in parents_of(pattern):

@@ -112,7 +112,7 @@ class JobFiles:
         return worker
 
     async def check_success(self, job_id: int) -> Fault | None:
-        """Check the outputs of an attempt that exited with 0."""
+        """Call this for an attempt that exited with 0."""
         return await self._attempts.check_success(job_id)
 
     async def undo(self, job_id: int, job: Job, number: int, outcome: Outcome | None) -> str | None:
