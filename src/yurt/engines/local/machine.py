@@ -13,7 +13,7 @@ from yurt.machine.cgroups.base import Cgroup, CgroupLimits, NoCgroups
 from yurt.machine.cgroups.find import make_root, memory_cgroup, root_folders
 from yurt.machine.cgroups.inherited import memory_limits, pids_limits
 from yurt.machine.cgroups.mounts import hierarchies
-from yurt.machine.cleanup import CleanupProcess
+from yurt.machine.lifeline import CleanupProcess
 from yurt.machine.limit_group import LimitGroup, set_limit_of
 from yurt.machine.nesting import enclosing_job
 from yurt.machine.process_limits import free_processes

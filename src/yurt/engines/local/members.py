@@ -32,7 +32,7 @@ from yurt.engines.members import Load, Member, Members, Reservation, digest, end
 from yurt.engines.pool_storage import MemberLogs, RosterStore
 from yurt.engines.services import LOOPBACK
 from yurt.files.transfer import archive
-from yurt.machine import placement, relay
+from yurt.machine import lifeline, placement
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
 from yurt.model.specs import Check, MemberSpec, WorkerSpec
@@ -135,7 +135,7 @@ class LocalMembers(Members):
             fcntl.flock(alive, fcntl.LOCK_EX)
             locks = [alive.fileno(), reservation.lock]
             if placement.is_in_login_session():
-                locks.append(relay.hold_session_open())
+                locks.append(lifeline.hold_session_open())
                 stack.callback(os.close, locks[-1])
             order = Order(
                 worker, self._options, member.checks, member.ports, folder, reservation, locks
