@@ -34,7 +34,7 @@ from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
 from yurt.sizing.saved_sizes import read_saved
 from yurt.sizing.step_sizer import StepSizer
-from yurt.sizing.workers import Size, new_worker
+from yurt.sizing.workers import size_variables
 from yurt.store.database import explained
 from yurt.store.runs import LiveRun, NewRun
 from yurt.store.store import Store
@@ -137,15 +137,17 @@ def _catcher(store: Store, build: Build, supervisor: Supervisor, obstacle: str |
 def _worker(
     run: LiveRun, command: tuple[str, ...], env: dict[str, str], capacity: Resources
 ) -> Worker:
-    return new_worker(
-        WorkerSpec(),
-        Size(memory=capacity.memory, limit=capacity.memory, cpu=capacity.cpu),
+    return Worker(
+        spec=WorkerSpec(),
+        memory=capacity.memory,
+        limit=capacity.memory,
+        cpu=capacity.cpu,
         id=run.worker_id(0, 1),
         id_prefix=run.id_prefix,
         name="build",
         project=run.project,
         command=command,
-        env=env,
+        env=env | size_variables(capacity.memory, capacity.cpu),
         workspace=run.workspace,
         io=Inherit(),
         role=Role.BUILD_TOOL,
