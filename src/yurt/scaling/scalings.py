@@ -1,3 +1,0 @@
-from yurt.scaling.journal import Scaling
-
-__all__ = ["Scaling"]

@@ -1,3 +1,0 @@
-from yurt.sizing.workers import least_memory, with_services
-
-__all__ = ["least_memory", "with_services"]
