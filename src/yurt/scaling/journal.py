@@ -60,7 +60,7 @@ def new_scaling(
     event = SherpaEvent(
         id=str(uuid.uuid4()),
         source="API" if why.kind is PoolWhy.BY_HAND else "InternalAutoscaler",
-        time=time.time_ns(),
+        time=round(time.time() * 1e9),
         status="Completed",
         details=Details(abs(after - before), "out" if after > before else "in"),
         meta=meta,
