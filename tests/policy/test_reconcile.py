@@ -16,7 +16,7 @@ from yurt.model.states import Outcome
 from yurt.policy.pools.membership import assign_indices
 from yurt.policy.pools.pool_state import PoolFacts
 from yurt.policy.pools.reconcile import reconcile
-from yurt.policy.pools.roster import Phase, Roster, Slot
+from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 from yurt.pools.status import status_of
 
 
@@ -248,7 +248,7 @@ def test_scaling_in_takes_idle_members_first_and_drains_a_busy_one_with_a_deadli
     cluster.roster.count = 0
     assert cluster.settle().members[0].busy
     assert cluster.settle(seconds=5).members == []
-    assert {slot.phase for slot in cluster.roster.slots} == {Phase.VACANT}
+    assert {slot.phase for slot in cluster.roster.slots} == {SlotPhase.VACANT}
     cluster.roster.count = 1
     assert cluster.settle().members[0].last_restart == "the pool was scaled in, and now out again"
 
@@ -334,7 +334,7 @@ def test_a_member_with_no_data_leaves_a_full_node_that_yurt_chose():
         Slot(
             index=0,
             wanted=True,
-            phase=Phase.ACTIVE,
+            phase=SlotPhase.ACTIVE,
             generation=1,
             revision=member.revision(),
             node="a",

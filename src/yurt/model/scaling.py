@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-DEFAULT_STABILIZATION = 300.0  # For a policy with a target.
+DEFAULT_STABILIZATION = 300.0  # The window of a policy with a target.
 
 
 class Reading(Struct, frozen=True):

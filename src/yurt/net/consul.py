@@ -13,7 +13,7 @@ from yurt.net.tls import flag, tls_context
 
 
 class Catalog:
-    """Make one for each use, since an agent may renew the token's file."""
+    """A short-lived client, since an agent may renew the token's file."""
 
     def __init__(self, address: str) -> None:
         env = os.environ

@@ -105,7 +105,7 @@ class HttpClient:
     async def stream(
         self, method: str, path: str, *, headers: Mapping[str, str] = {}, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """As `request`, but the block reads the body."""
+        """Make a request whose body the block reads. Raises NoReply."""
         options |= {"headers": {**self._headers, **headers}, **self._options}
         with self._translating(method, path):
             async with self._session.request(method, self._url(path), **options) as reply:

@@ -25,7 +25,7 @@ from yurt.model.specs import Pool, WorkerSpec
 from yurt.model.worker import Archive, EngineLog, NodeNetwork, Role, Worker
 from yurt.policy.pools.pool_state import Actions, PoolFacts
 from yurt.policy.pools.reconcile import memory_of, reconcile
-from yurt.policy.pools.roster import Phase, Roster, Slot
+from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 from yurt.pools import ports, rosters
 from yurt.pools.consul import Consul
 from yurt.pools.deployments import Deployments
@@ -105,7 +105,7 @@ class PoolController:
         hosts = {host.id: host for host in await self.members.hosts(roster.pool.member.worker)}
         observations = await self.members.observe(roster.id_prefix, self._members_of(roster))
         waits = {}
-        if any(slot.phase is Phase.VACANT for slot in roster.wanted):
+        if any(slot.phase is SlotPhase.VACANT for slot in roster.wanted):
             others = await ports.neighbours_of(self.members.rosters, roster)
             waits = _port_waits(roster, await ports.port_holders(self.members, roster, others))
         unstarted = {
@@ -340,7 +340,7 @@ class PoolController:
         return self._largest.get(roster.id_prefix, _UNBOUNDED)
 
     def _members_of(self, roster: Roster) -> dict[str, Member]:
-        live = (slot for slot in roster.slots if slot.phase is not Phase.VACANT)
+        live = (slot for slot in roster.slots if slot.phase is not SlotPhase.VACANT)
         return {roster.worker_id(slot): self.member(roster, slot) for slot in live}
 
     def _new_roster(self, pool: Pool) -> Roster:
@@ -359,12 +359,12 @@ def _new_id_prefix() -> str:
 
 
 def _port_waits(roster: Roster, holders: Mapping[str, str]) -> dict[int, PoolReason]:
-    vacant = (slot.index for slot in roster.slots if slot.phase is Phase.VACANT)
+    vacant = (slot.index for slot in roster.slots if slot.phase is SlotPhase.VACANT)
     return dict.fromkeys(vacant, reasons.port_taken(holders.values())) if holders else {}
 
 
 def _with_other_peers(roster: Roster, facts: PoolFacts, current: str) -> list[str]:
-    active = {roster.worker_id(slot) for slot in roster.slots if slot.phase is Phase.ACTIVE}
+    active = {roster.worker_id(slot) for slot in roster.slots if slot.phase is SlotPhase.ACTIVE}
     return [
         worker
         for worker, seen in facts.observations.items()

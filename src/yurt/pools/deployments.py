@@ -17,7 +17,7 @@ from yurt.model.specs import DeployedFiles, MemberSpec, Pool
 from yurt.policy.pools.roster import Roster
 from yurt.pools.rosters import key_of
 
-SEARCH_SECONDS = 10.0  # Between two searches for an archive that was not found.
+SEARCH_SECONDS = 10.0  # The pause between searches for an archive that was not found.
 _log = logging.getLogger(__name__)
 
 

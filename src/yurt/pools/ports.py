@@ -38,7 +38,7 @@ def free_ports(members: Members, roster: Roster, others: list[Roster]) -> Iterat
 
 
 async def port_holders(members: Members, roster: Roster, others: list[Roster]) -> dict[str, str]:
-    """By node, the member of another pool that has one of this pool's fixed ports there."""
+    """The members of other pools that have one of this pool's fixed ports, by node."""
     fixed, holders = roster.pool.member.fixed_ports, {}
     for other in others:
         if not (rivals := [slot for slot in other.slots if fixed & {*slot.ports.values()}]):
@@ -49,7 +49,7 @@ async def port_holders(members: Members, roster: Roster, others: list[Roster]) -
             seen = observations.get(other.worker_id(slot))
             if not (seen and seen.node) or seen.stage is Stage.ENDED:
                 continue
-            # Of two that both wait to be launched, one must give way.
+            # The lower prefix wins if both members wait to be launched.
             if seen.stage is Stage.RUNNING or other.id_prefix < roster.id_prefix:
                 holders[seen.node] = other.name_of(slot)
     return holders

@@ -22,7 +22,7 @@ from yurt.sizing.fit import why_unschedulable
 from yurt.store.history import EventKind, History, PoolEvent
 
 BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
-ADOPT_SECONDS = 10.0  # Between tries at a definition that cannot be used yet.
+ADOPT_SECONDS = 10.0  # The pause between tries at a definition that cannot be used yet.
 STALE_SECONDS = 20.0  # With no good pass for this long, a pool's status is not to be trusted.
 MOST_NAMED = 5
 _SILENCE = (
@@ -177,7 +177,9 @@ class PoolService:
                 self._note(name, EventKind.DRY_RUN, news)
             return
         if is_running and changes:
-            await controller.members.hosts(pool.member.worker)  # For the nodes as they are now.
+            await controller.members.hosts(
+                pool.member.worker
+            )  # Refresh what is known of the nodes.
             if reason := why_unschedulable(controller.engine, pool.member.worker, pool):
                 raise InputError(f"it could never start: {reason}")
         pool = await controller.deployments.with_files(project, pool, roster, share=True)

@@ -9,7 +9,7 @@ from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.policy.pools.planned_stops import why_leaving, why_replaced
 from yurt.policy.pools.pool_state import is_ready, lacks_room, why_ended
-from yurt.policy.pools.roster import Phase, Roster, Slot
+from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 
 STATES = ("pending", "starting", "ready", "failed", "stopping")
 
@@ -73,7 +73,7 @@ def status_of(
 ) -> PoolStatus:
     """`waits` has, by index, what the controller knows of why a member is pending."""
     target, wanted = roster.pool.member.revision(), roster.wanted
-    closed = _closed_nodes(hosts)
+    closed = reasons.closed_nodes(hosts.values())
     may_start = any(slot.is_running for slot in wanted) or all(slot.address for slot in wanted)
 
     def member_status(slot: Slot) -> MemberStatus:
@@ -88,7 +88,7 @@ def status_of(
             reason = waits.get(slot.index, reason)
             if problem:
                 reason = PoolReason(PoolWhy.CANNOT_START, problem)
-            if slot.phase is Phase.VACANT and closed:
+            if slot.phase is SlotPhase.VACANT and closed:
                 reason = reason.extended(f" ({closed})")
         if reason and state in ("pending", "starting") and slot.earlier_failure:
             reason = reasons.after_failure(reason, slot.earlier_failure)
@@ -127,7 +127,7 @@ def status_of(
         size = max(size - unplaced, min(size, policy.min))
     needed = max(1, roster.pool.quorum or size)
     if roster.is_active and roster.pool.per_node and not members:
-        problem = problem or f"no node can take a member: {closed or 'none suits it'}"
+        problem = problem or reasons.no_node_for_pool(closed)
     halts = (_why_halting(roster, slot, member, now) for slot, member in pairs if slot.on_trial)
     return PoolStatus(
         name=roster.pool.name,
@@ -140,14 +140,6 @@ def status_of(
         peers=roster.peers(),
         restarts=sum(slot.restarts for slot in roster.slots),
         problem=problem,
-    )
-
-
-def _closed_nodes(hosts: Mapping[str, Host]) -> str:
-    closed = [host for host in hosts.values() if host.suits and not host.accepts]
-    return ", ".join(
-        f"{host.name} {'is being drained' if host.is_draining else 'takes no new members'}"
-        for host in closed[:3]
     )
 
 
@@ -165,11 +157,15 @@ def _why_halting(roster: Roster, slot: Slot, member: MemberStatus, now: float) -
 def _planned_stop(
     roster: Roster, slot: Slot, seen: Observation | None, cause: PoolReason, now: float
 ) -> PoolReason | None:
-    if slot.phase is Phase.VACANT or not roster.is_active or (seen and seen.stage is Stage.ENDED):
+    if (
+        slot.phase is SlotPhase.VACANT
+        or not roster.is_active
+        or (seen and seen.stage is Stage.ENDED)
+    ):
         return None
-    if slot.phase is Phase.ACTIVE and slot.is_held:
+    if slot.phase is SlotPhase.ACTIVE and slot.is_held:
         return reasons.held_for_quorum(cause)
-    if slot.phase is Phase.ACTIVE and slot.warned_at is not None and seen and seen.busy:
+    if slot.phase is SlotPhase.ACTIVE and slot.warned_at is not None and seen and seen.busy:
         return reasons.finishing(cause, slot.warned_at + roster.pool.drain - now)
     return cause
 
@@ -177,11 +173,11 @@ def _planned_stop(
 def _state_of_unready(
     roster: Roster, slot: Slot, seen: Observation | None, *, may_start: bool
 ) -> tuple[str, PoolReason | None]:
-    if slot.phase is Phase.STOPPING:
+    if slot.phase is SlotPhase.STOPPING:
         return "stopping", slot.fault or reasons.STOPPING
     if not slot.wanted:
         return "stopping", None
-    if slot.phase is Phase.VACANT:
+    if slot.phase is SlotPhase.VACANT:
         if slot.node_left_at is not None:
             return "pending", reasons.data_node(slot.node_name)
         if slot.failure:

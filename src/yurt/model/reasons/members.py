@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 from yurt.base.units import format_duration, format_size
+from yurt.model.observations import Host
 from yurt.model.scaling import Strategy
 
 
@@ -166,6 +167,18 @@ OTHER_MEMBERS = PoolReason(PoolWhy.OTHER_MEMBERS, "waits for the other members t
 def no_node(*, is_one_per_node: bool) -> PoolReason:
     why = ": each needs a node of its own" if is_one_per_node else ""
     return PoolReason(PoolWhy.NODE, f"no node can take it{why}")
+
+
+def no_node_for_pool(closed: str) -> str:
+    return f"no node can take a member: {closed or 'none suits it'}"
+
+
+def closed_nodes(hosts: Iterable[Host]) -> str:
+    closed = [host for host in hosts if host.suits and not host.accepts]
+    return ", ".join(
+        f"{host.name} {'is being drained' if host.is_draining else 'takes no new members'}"
+        for host in closed[:3]
+    )
 
 
 def data_node(node: str | None, hold: float | None = None) -> PoolReason:

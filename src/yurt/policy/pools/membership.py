@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from yurt.model.observations import Host
 from yurt.model.reasons import members as reasons
 from yurt.policy.pools.pool_state import Pass
-from yurt.policy.pools.roster import Phase, Roster, Slot
+from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 
 FULL_NODE_SECONDS = 15.0  # How long a member with no data waits for the node that yurt chose.
 
@@ -46,7 +46,7 @@ def _follow_nodes(roster: Roster, hosts: Mapping[str, Host], now: float) -> None
     # If two slots have been on one node, the one that is wanted keeps it.
     for slot in sorted(roster.slots, key=lambda slot: not slot.wanted):
         host = hosts.get(slot.node or "")
-        is_there = slot.wanted and slot.phase is not Phase.VACANT
+        is_there = slot.wanted and slot.phase is not SlotPhase.VACANT
         if host and host.id not in served and (host.accepts or is_there):
             served.add(host.id)
             _want(slot)
@@ -55,7 +55,7 @@ def _follow_nodes(roster: Roster, hosts: Mapping[str, Host], now: float) -> None
 
     def is_free(slot: Slot) -> bool:
         has_expired = slot.node is None or now - (slot.unwanted_since or 0.0) >= roster.pool.hold
-        return not slot.wanted and slot.phase is Phase.VACANT and has_expired
+        return not slot.wanted and slot.phase is SlotPhase.VACANT and has_expired
 
     newcomers = [host for host in hosts.values() if host.accepts and host.id not in served]
     for host, slot in zip(newcomers, filter(is_free, _all_slots(roster)), strict=False):
@@ -85,7 +85,7 @@ def _all_slots(roster: Roster) -> Iterator[Slot]:
 
 
 def _want(slot: Slot) -> None:
-    if not slot.wanted and slot.phase is not Phase.ACTIVE:
+    if not slot.wanted and slot.phase is not SlotPhase.ACTIVE:
         slot.proven = False  # A member that comes back gets the latest revision.
     slot.wanted, slot.unwanted_since = True, None
 
@@ -150,7 +150,7 @@ def _free_hosts(this: Pass, slot: Slot) -> dict[str, Host]:
     # An engine may let two members have one port on a node with two addresses.
     if this.roster.pool.member.is_one_per_node:
         others = (other for other in this.roster.slots if other is not slot)
-        taken.update(other.node for other in others if other.phase is not Phase.VACANT)
+        taken.update(other.node for other in others if other.phase is not SlotPhase.VACANT)
     hosts = this.facts.hosts.values()
     return {host.id: host for host in hosts if host.accepts and host.id not in taken}
 

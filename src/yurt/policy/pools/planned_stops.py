@@ -12,7 +12,7 @@ from yurt.model.observations import Host, Stage
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.policy.pools.pool_state import Pass
-from yurt.policy.pools.roster import Phase, Roster, Slot
+from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 
 _REPLACEMENTS = (PoolWhy.UPDATE, PoolWhy.RESTART)
 
@@ -36,7 +36,7 @@ def why_replaced(slot: Slot, target: str) -> PoolReason:
 
 def plan_stops(this: Pass) -> None:
     to_replace = _to_replace(this)
-    active = [slot for slot in this.roster.slots if slot.phase is Phase.ACTIVE]
+    active = [slot for slot in this.roster.slots if slot.phase is SlotPhase.ACTIVE]
     ready, size = sum(map(this.is_well, active)), len(this.roster.wanted)
     for slot in sorted(active, key=lambda slot: _order(this, slot)):
         cause = why_leaving(slot, this.facts.hosts, this.target)
@@ -51,10 +51,10 @@ def plan_stops(this: Pass) -> None:
         else:
             ready -= this.is_well(slot)
             _warn_or_stop(this, slot, cause)
-            if slot.index in to_replace and slot.phase is Phase.STOPPING:
+            if slot.index in to_replace and slot.phase is SlotPhase.STOPPING:
                 put_on_trial(this, slot)
         seen = this.seen(slot)
-        is_there = slot.phase is Phase.ACTIVE and seen and seen.stage is Stage.RUNNING
+        is_there = slot.phase is SlotPhase.ACTIVE and seen and seen.stage is Stage.RUNNING
         if seen and is_there and seen.is_warned != (slot.warned_at is not None):
             this.actions.warn.append(slot)
 
@@ -83,7 +83,7 @@ def _warn_or_stop(this: Pass, slot: Slot, cause: PoolReason) -> None:
             this.report(slot, reasons.warned_while_busy(cause, drain, node_is_draining=is_draining))
     is_idle = not slot.launched or bool(seen and seen.is_warned and not seen.busy)
     if is_idle or this.now - slot.warned_at >= drain:
-        slot.phase = Phase.STOPPING
+        slot.phase = SlotPhase.STOPPING
         if this.is_busy(slot):
             this.report(slot, f"still busy after its drain of {format_duration(drain)}; stopping")
         elif cause.kind in _REPLACEMENTS:
@@ -103,13 +103,13 @@ def _to_replace(this: Pass) -> set[int]:
     if outdated and not chosen and _may_go_on(this, wanted, outdated):
         chosen = [min(outdated, key=lambda slot: (this.is_well(slot), _order(this, slot)))]
     for slot in chosen:
-        if slot.phase is not Phase.ACTIVE:
+        if slot.phase is not SlotPhase.ACTIVE:
             put_on_trial(this, slot)
     return {slot.index for slot in chosen}
 
 
 def _may_go_on(this: Pass, wanted: list[Slot], outdated: list[Slot]) -> bool:
-    if any(slot.phase is Phase.STOPPING for slot in wanted):
+    if any(slot.phase is SlotPhase.STOPPING for slot in wanted):
         return False
     # An update waits for every member on the new revision; a restart only for those it restarted.
     is_update = any(slot.revision != this.target for slot in outdated)
@@ -124,7 +124,7 @@ def _may_go_on(this: Pass, wanted: list[Slot], outdated: list[Slot]) -> bool:
 def _excuse_displaced_canaries(this: Pass, wanted: list[Slot]) -> None:
     """A pending member may take the room that a canary gave up, and then proves the revision."""
     for canary in wanted:
-        if canary.is_canary and canary.phase is Phase.ACTIVE and not canary.launched:
+        if canary.is_canary and canary.phase is SlotPhase.ACTIVE and not canary.launched:
             updated = (slot for slot in wanted if slot.revision == this.target)
             later = (slot for slot in updated if slot.since > canary.since)
             if not canary.failures and any(map(this.is_well, later)):

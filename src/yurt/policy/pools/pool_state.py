@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from yurt.model.observations import Host, Observation, Stage
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.states import Outcome
-from yurt.policy.pools.roster import Phase, Roster, Slot
+from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 
 MIN_READY_SECONDS = 1.0  # A member with no check is ready once it has lived this long.
 PLACING_SECONDS = 5.0  # A member that is pending for longer has found no room.
@@ -78,7 +78,9 @@ def is_ready(
     roster: Roster, slot: Slot, observations: Mapping[str, Observation], now: float
 ) -> bool:
     seen = observations.get(roster.worker_id(slot))
-    if slot.phase is not Phase.ACTIVE or not (seen and seen.stage is Stage.RUNNING and seen.ready):
+    if slot.phase is not SlotPhase.ACTIVE or not (
+        seen and seen.stage is Stage.RUNNING and seen.ready
+    ):
         return False
     has_lasted = slot.launched and abs(now - slot.since) >= MIN_READY_SECONDS
     return bool(roster.spec_of(slot).ready) or has_lasted
@@ -86,7 +88,7 @@ def is_ready(
 
 def lacks_room(slot: Slot, now: float) -> bool:
     """Whether a pending member has found no room. A canary never counts: an update awaits it."""
-    is_late = slot.phase is Phase.VACANT or now - slot.since > PLACING_SECONDS
+    is_late = slot.phase is SlotPhase.VACANT or now - slot.since > PLACING_SECONDS
     return is_late and not (slot.is_running or slot.is_canary)
 
 

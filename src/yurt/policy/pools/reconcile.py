@@ -13,7 +13,7 @@ from yurt.model.states import Outcome
 from yurt.policy.pools.membership import assign_node, choose_members, find_node, is_misplaced
 from yurt.policy.pools.planned_stops import plan_stops, put_on_trial, why_leaving
 from yurt.policy.pools.pool_state import PLACING_SECONDS, Actions, Pass, PoolFacts, why_ended
-from yurt.policy.pools.roster import Phase, Roster, Slot
+from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 from yurt.policy.sizing.growth import capped, next_size
 from yurt.policy.sizing.jobs import AUTO_GUESS
 
@@ -40,26 +40,33 @@ class _Reconciler(Pass):
         busy = {slot.index for slot in roster.slots if self.is_busy(slot)}
         choose_members(roster, self.facts.hosts, busy, self.now)
         for slot in roster.slots:
-            if slot.phase is Phase.ACTIVE and self.must_stop_at_once(slot):
-                slot.phase = Phase.STOPPING
+            if slot.phase is SlotPhase.ACTIVE and self.must_stop_at_once(slot):
+                slot.phase = SlotPhase.STOPPING
                 if slot.launched:
                     slot.stopped_for = reasons.NODE_GONE if roster.is_active else reasons.POOL_DOWN
         plan_stops(self)
         # Place members with data first, so that no other takes their node.
         for slot in sorted(roster.slots, key=lambda slot: not slot.has_data):
             may_return = slot.failure is None or (self.facts.restarts and self.is_due(slot))
-            if slot.phase is Phase.VACANT and slot.wanted and may_return and find_node(self, slot):
+            if (
+                slot.phase is SlotPhase.VACANT
+                and slot.wanted
+                and may_return
+                and find_node(self, slot)
+            ):
                 self.start_generation(slot)
         current = {
-            roster.worker_id(slot): slot for slot in roster.slots if slot.phase is not Phase.VACANT
+            roster.worker_id(slot): slot
+            for slot in roster.slots
+            if slot.phase is not SlotPhase.VACANT
         }
         actions.remove = [worker for worker in self.facts.observations if worker not in current]
         may_launch = self.facts.may_launch and self.are_enough_placed()
         for slot in current.values():
             if (seen := self.seen(slot)) is None:
-                if slot.phase is Phase.ACTIVE:
+                if slot.phase is SlotPhase.ACTIVE:
                     actions.prepare.append(slot)
-            elif slot.phase is Phase.STOPPING:
+            elif slot.phase is SlotPhase.STOPPING:
                 actions.stop.append(slot)
             elif seen.stage is Stage.WAITING and slot.address and may_launch:
                 actions.launch.append(slot)
@@ -72,11 +79,11 @@ class _Reconciler(Pass):
             if (getattr(slot, name) or 0.0) > self.now:
                 setattr(slot, name, self.now)
         seen = self.seen(slot)
-        if slot.phase is Phase.VACANT:
+        if slot.phase is SlotPhase.VACANT:
             return
         if seen is None or seen.stage is Stage.ENDED:
             self.record_end(slot, seen)
-        elif slot.phase is Phase.ACTIVE:
+        elif slot.phase is SlotPhase.ACTIVE:
             self.record_life(slot, seen)
 
     def record_life(self, slot: Slot, seen: Observation) -> None:
@@ -100,15 +107,15 @@ class _Reconciler(Pass):
         host = self.facts.hosts.get(slot.node or "")
         if slot.fault and slot.wanted:
             self.record_failure(slot, slot.fault)
-        elif slot.phase is Phase.STOPPING:
-            slot.phase = Phase.VACANT
+        elif slot.phase is SlotPhase.STOPPING:
+            slot.phase = SlotPhase.VACANT
             self.report(slot, "stopped")
         elif seen and seen.outcome is Outcome.EVICTED and host and not host.accepts:
-            slot.phase = Phase.VACANT
+            slot.phase = SlotPhase.VACANT
             slot.stopped_for = reasons.drain_deadline(host.name)
             self.report(slot, slot.stopped_for)
         elif seen and seen.outcome is Outcome.OK and slot.warned_at:
-            slot.phase = Phase.VACANT
+            slot.phase = SlotPhase.VACANT
             self.report(slot, "stopped by itself, after its warning")
             if not why_leaving(slot, self.facts.hosts, self.target):
                 put_on_trial(self, slot)
@@ -127,7 +134,7 @@ class _Reconciler(Pass):
             if grown > size:
                 slot.memory, wait = grown, 0.0
             failure = reasons.with_next_size(failure, grown if grown > size else None)
-        slot.phase, slot.not_before = Phase.VACANT, self.now + wait
+        slot.phase, slot.not_before = SlotPhase.VACANT, self.now + wait
         slot.failure = slot.stopped_for = failure
         self.report(slot, f"{failure}; waiting {format_duration(wait)}" if wait else failure)
 
@@ -181,7 +188,12 @@ class _Reconciler(Pass):
         if slot.has_data:
             slot.moved_from = None
         slot.generation, slot.earlier_failure = slot.generation + 1, slot.failure
-        slot.phase, slot.since, slot.launched, slot.failure = Phase.ACTIVE, self.now, False, None
+        slot.phase, slot.since, slot.launched, slot.failure = (
+            SlotPhase.ACTIVE,
+            self.now,
+            False,
+            None,
+        )
         slot.awaits_ready, slot.restart, slot.is_held, slot.fault = True, False, False, None
         slot.warned_at = slot.unhealthy_since = slot.node_left_at = None
 

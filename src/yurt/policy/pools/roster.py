@@ -12,7 +12,7 @@ FORMAT = 2  # The number of steps in pools/rosters.py.
 RESIZES_KEPT = 20
 
 
-class Phase(StrEnum):
+class SlotPhase(StrEnum):
     VACANT = "vacant"  # The latest generation is known to be over, or is lost.
     ACTIVE = "active"
     STOPPING = "stopping"
@@ -23,7 +23,7 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
 
     index: int
     wanted: bool = False
-    phase: Phase = Phase.VACANT
+    phase: SlotPhase = SlotPhase.VACANT
     generation: int = 0
     revision: str = ""
     node: str | None = None
@@ -60,11 +60,11 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def is_in_use(self) -> bool:
-        return self.wanted or self.phase is not Phase.VACANT
+        return self.wanted or self.phase is not SlotPhase.VACANT
 
     @property
     def is_running(self) -> bool:
-        return self.phase is Phase.ACTIVE and self.launched
+        return self.phase is SlotPhase.ACTIVE and self.launched
 
 
 class Resize(Struct, frozen=True, array_like=True):
@@ -74,7 +74,7 @@ class Resize(Struct, frozen=True, array_like=True):
 
 
 class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=FORMAT):
-    id_prefix: str  # Also names the folder of the members' data.
+    id_prefix: str  # The prefix also names the folder of the members' data.
     pool: Pool
     workspace: str
     mode: str = ""  # "up", "down", or neither if only runs have ever started it.

@@ -52,7 +52,8 @@ class NomadJobs:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._at_once = asyncio.Semaphore(AT_ONCE)
-        self._first_seen: dict[str, dict[str, dict[str, float]]] = {}  # By job, allocation and pid.
+        #: When each idle process was first seen, by job, allocation and pid.
+        self._first_seen: dict[str, dict[str, dict[str, float]]] = {}
 
     async def job(self, name: str) -> JobView | None:
         if (job := await self._get(name, "")) is None:

@@ -154,7 +154,7 @@ class Scaler:
             kept = {group: policy for group, policy in merged.items() if policy}
             await self.stored.put(job, kept)
 
-    # By policy
+    # Scaling by policy
 
     async def evaluate(self) -> None:
         """Judge every group that has a policy, each on its own."""
@@ -276,7 +276,7 @@ class Scaler:
         await self.latest.put(intent.group, done)
         return done.event
 
-    # By hand
+    # Scaling on request
 
     async def scale(
         self, name: str, group: str, direction: str, step: int | None, meta: dict[str, str]
