@@ -9,10 +9,11 @@ import pytest
 from yurt.base.errors import InputError
 from yurt.config.env_files import EnvFileReader
 from yurt.engines.masking import masker_for
+from yurt.model.jobs import EnvFile, Job
 from yurt.model.odd_variables import odd_names, through_a_shell, under_plain_names
 from yurt.model.scripts import DEFAULT_SHELL
 from yurt.model.secret_values import is_secret_name
-from yurt.model.specs import EnvFile, Job, WorkerSpec
+from yurt.model.specs import WorkerSpec
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from yurt.model.jobs import Job
 from yurt.model.reasons import causes
-from yurt.model.specs import Job, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.policy.jobs.graph import Graph, still_done
 
 

@@ -10,8 +10,9 @@ import pytest
 
 from yurt.base.units import GIB, MIB
 from yurt.model.observations import Host, Observation, Stage
+from yurt.model.pools import Liveness, MemberSpec, Pool
 from yurt.model.scaling import ScalingPolicy
-from yurt.model.specs import Check, Liveness, MemberSpec, Memory, Pool, WorkerSpec
+from yurt.model.specs import Check, Memory, WorkerSpec
 from yurt.model.states import Outcome
 from yurt.policy.pools.membership import assign_indices
 from yurt.policy.pools.pool_state import PoolFacts

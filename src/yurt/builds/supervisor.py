@@ -19,10 +19,11 @@ from yurt.engines.base import Engine
 from yurt.machine.admission import MachineAdmission
 from yurt.machine.governor import IDLE_SECONDS
 from yurt.machine.protocols import Machine
+from yurt.model.jobs import Job
 from yurt.model.reasons import causes, verdicts
 from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Job, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import BuildStep, Ending, Worker
 from yurt.policy.jobs.lifecycle import Concluded

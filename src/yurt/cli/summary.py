@@ -10,9 +10,9 @@ from yurt.base.units import format_duration, format_size, spell_size
 from yurt.cli import terminal
 from yurt.config.locate import nearest_file
 from yurt.config.project import Project
+from yurt.model.jobs import Job
 from yurt.model.reasons.reason import Why
 from yurt.model.results import FAILING, AttemptResult, JobResult, RunResult
-from yurt.model.specs import Job
 from yurt.model.states import Outcome, Status
 from yurt.runs import wording
 from yurt.sizing.advice import advice_from

@@ -15,8 +15,8 @@ from yurt.base.printing import printable
 from yurt.base.text import read_text
 from yurt.base.units import MIB
 from yurt.config.keys.commands import MAX_ARGUMENT_BYTES
+from yurt.model.jobs import Job
 from yurt.model.secret_values import secrets_in
-from yurt.model.specs import Job
 
 _BLANK = re.compile(r"(?:\s+|#.*)*+")
 _ENTRY = re.compile(

@@ -20,8 +20,9 @@ from yurt.config.keys.patterns import optional_in
 from yurt.config.keys.workers import Layer, base_layers, combine
 from yurt.config.names import variable_for, variables
 from yurt.config.project import LateMatrix
+from yurt.model.jobs import NO_CONTROL, Control, Job, When
 from yurt.model.scripts import SHEBANG, most_arguments
-from yurt.model.specs import NO_CONTROL, Control, Job, When, WorkerSpec
+from yurt.model.specs import WorkerSpec
 
 _MATRIX = ValueKind(read_matrix, {})
 _TAKEN_AS_READ = {"timeout", "inputs", "outputs", "keep_outputs", "args", "dir", "description"}

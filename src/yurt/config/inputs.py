@@ -8,7 +8,7 @@ from yurt.base.faults import Note
 from yurt.base.printing import printable
 from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
 from yurt.files.globs import WILDCARD, Globber, alternatives
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 
 
 class InputChecker:

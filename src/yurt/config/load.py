@@ -27,7 +27,9 @@ from yurt.config.names import family_among, job_name
 from yurt.config.needs import check_needs, report_cycles
 from yurt.config.project import Project
 from yurt.model.agents import Jenkins
-from yurt.model.specs import Job, Pool, WorkerSpec
+from yurt.model.jobs import Job
+from yurt.model.pools import Pool
+from yurt.model.specs import WorkerSpec
 
 _log = logging.getLogger(__name__)
 _VARS = map_of(unexpanded("pass it with --var"), value_name)

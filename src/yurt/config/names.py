@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterable
 
 from yurt.base.printing import printable
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 
 _PAIRS = r",(?=\s*[A-Za-z_][\w-]*=)"  # A value may hold a comma too.
 

@@ -10,7 +10,7 @@ from yurt.base.faults import Faults
 from yurt.config.document.nodes import Mapping, as_mapping
 from yurt.config.names import family_among, job_name, members_by_name, named, pairs_in
 from yurt.config.project import LateMatrix
-from yurt.model.specs import Job, is_in_order
+from yurt.model.jobs import Job, is_in_order
 
 
 def check_needs(

@@ -12,8 +12,10 @@ from yurt.base.faults import Note, faults_at, place
 from yurt.base.printing import printable
 from yurt.config.names import family_among, members_by_name, named, pairs_in, variable_for
 from yurt.model.agents import Jenkins
+from yurt.model.jobs import Job, When
+from yurt.model.pools import Pool
 from yurt.model.scripts import most_arguments
-from yurt.model.specs import Job, Pool, When, WorkerSpec
+from yurt.model.specs import WorkerSpec
 
 LATE_MARK = " (late)"
 

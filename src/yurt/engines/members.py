@@ -13,8 +13,9 @@ from yurt.engines.checks import member_probes, with_probes
 from yurt.engines.pool_storage import MemberLogs, RosterStore
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
+from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
-from yurt.model.specs import Check, MemberSpec, WorkerSpec
+from yurt.model.specs import Check, WorkerSpec
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 

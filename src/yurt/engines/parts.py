@@ -6,7 +6,9 @@ from typing import Protocol
 
 from yurt.engines.members import Members
 from yurt.machine.protocols import Governed
-from yurt.model.specs import Job, MemberSpec, WorkerSpec
+from yurt.model.jobs import Job
+from yurt.model.pools import MemberSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.starting import Finding
 from yurt.model.worker import Worker
 

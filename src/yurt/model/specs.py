@@ -1,8 +1,7 @@
-"""The workers, jobs and pools of a yurt.yaml, once it is known to be valid."""
+"""The worker that a job or a pool asks for, with its services and checks."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from enum import StrEnum
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -11,8 +10,7 @@ from msgspec.structs import replace
 
 from yurt.model.constraints import Constraint
 from yurt.model.rules import Rule
-from yurt.model.scaling import ScalingPolicy
-from yurt.model.scripts import argv_of, placed
+from yurt.model.scripts import argv_of
 
 DEFAULT_GROWTH = 4  # memory_max, in multiples of a declared size
 
@@ -148,179 +146,10 @@ _SIZES = ("memory", "memory_max", "cpu", "takes_all_cpu", "cpu_max", "pids_max")
 _SIZE_AND_RETRY_DEFAULTS = {key: getattr(WorkerSpec(), key) for key in (*_SIZES, "retry", "reuse")}
 
 
-class When(StrEnum):
-    SUCCESS = "success"
-    FAILURE = "failure"
-    ALWAYS = "always"
-    MANUAL = "manual"
-
-
-class EnvFile(Struct, frozen=True):
-    path: str
-    required: bool = True
-
-
-class Control(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Whether and when a job runs, as opposed to what it does."""
-
-    after: tuple[str, ...] = ()
-    when: When = When.SUCCESS
-    allow_failure: bool = False
-    max_parallel: int | None = None
-    lock: tuple[str, ...] = ()
-    cache: bool = False
-
-    @property
-    def outlasts_failure(self) -> bool:
-        return self.when in (When.ALWAYS, When.FAILURE)
-
-
-NO_CONTROL = Control()
-
-
-class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One job. A matrix gives one for each combination, all of one family."""
-
-    name: str
-    family: str
-    command: tuple[str, ...]  # Empty if it only gathers its needs.
-    worker: WorkerSpec
-    env: dict[str, str] = {}  # VAR_X and MATRIX_X
-    needs: tuple[str, ...] = ()  # Jobs, or whole families.
-    pools: tuple[str, ...] = ()  # The pools under `needs`.
-    timeout: float | None = None
-    inputs: tuple[str, ...] | None = None
-    outputs: tuple[str, ...] = ()
-    optional: tuple[str, ...] = ()  # The inputs and outputs that may match nothing.
-    keep_outputs: bool = False  # A retry sees what the failed attempt made.
-    args: tuple[str, ...] | None = None  # A job without the key takes no arguments.
-    has_other_args: bool = False  # The command line has replaced the file's arguments.
-    dir: str | None = None
-    path: tuple[str, ...] = ()
-    env_files: tuple[EnvFile, ...] = ()
-    control: Control = NO_CONTROL
-    stands_for: str | None = None  # The late matrix for whose jobs this is a placeholder.
-    is_service: bool = False  # See `service_jobs`.
-    description: str | None = None
-    line: int = 0
-    memory_site: Site | None = None
-    memory_max_site: Site | None = None
-
-    @property
-    def waits_for(self) -> tuple[str, ...]:
-        return self.needs + self.control.after
-
-    def argv(self, odd_names: Sequence[str] = ()) -> tuple[str, ...]:
-        argv = argv_of(self.command, args=self.args or (), odd_names=odd_names)
-        return placed(argv, self.dir, self.path)
-
-    def fingerprint(self) -> str:
-        """A digest of the job's definition, less its place in the file."""
-        worker = self.worker
-        if worker.services:
-            services = worker.services.items()
-            unplaced = {name: replace(service, memory_site=None) for name, service in services}
-            worker = replace(worker, services=unplaced)
-        job = replace(self, worker=worker, description=None, optional=())
-        return _digest(replace(job, line=0, memory_site=None, memory_max_site=None))
-
-    def work_fingerprint(self) -> str:
-        """A digest of what the job does, less its size, timeout, retries or `Control`."""
-        work = replace(self, worker=self.worker.work(), timeout=None, keep_outputs=False)
-        return replace(work, control=NO_CONTROL).fingerprint()
-
-    def service_jobs(self) -> dict[str, "Job"]:
-        """The job's services, each as a job that has a size to learn."""
-        return {
-            name: Job(
-                name=f"{self.name}/{name}",
-                family=f"{self.family}/{name}",
-                command=service.command,
-                worker=service.worker,
-                has_other_args=self.has_other_args,
-                is_service=True,
-                line=self.line,
-                memory_site=service.memory_site,
-            )
-            for name, service in self.worker.services.items()
-        }
-
-
-class Liveness(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    check: Check
-    grace: float = 30.0  # How long the check may fail.
-
-
-class DeployedFiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Names the archive of a workspace from which members start."""
-
-    digest: str
-    prefix: str = ""  # The workspace's place in the archive, if git's metadata is there too.
-
-
-class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The part of a pool that cannot change without replacing its members."""
-
-    command: tuple[str, ...]
-    worker: WorkerSpec
-    service: str
-    env: dict[str, str] = {}
-    ports: dict[str, int] = {}  # 0 where yurt chooses.
-    ready: Check | None = None
-    jenkins_label: str | None = None
-    live: Liveness | None = None
-    inputs: tuple[str, ...] | None = None
-    files: DeployedFiles | None = None  # Set at deployment.
-
-    def revision(self) -> str:
-        return _digest(self)
-
-    def definition(self) -> str:
-        """Like the revision, but only of what the file says."""
-        return _digest(replace(self, files=None))
-
-    @property
-    def fixed_ports(self) -> set[int]:
-        return set(filter(None, self.ports.values()))
-
-    @property
-    def is_one_per_node(self) -> bool:
-        return bool(self.worker.one_per_node or self.fixed_ports)
-
-    def argv(self) -> tuple[str, ...]:
-        # An agent's script, of four words, comes after a wrapper that changes its folder.
-        start = -4 if self.jenkins_label else 0
-        return self.command[:start] + argv_of(self.command[start:])
-
-
-class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    name: str
-    member: MemberSpec
-    count: int = 1
-    per_node: bool = False
-    scale: ScalingPolicy | None = None
-    quorum: int | None = None
-    timeout: float = 300.0
-    hold: float = 0.0
-    drain: float = 600.0
-    needs: tuple[str, ...] = ()
-    line: int = 0
-
-
-def _digest(value: Struct) -> str:
+def digest_of(value: Struct) -> str:
     try:
         # Digests are stored, and a struct's own encoding changes when it gets a 16th field.
         encoded = msgspec.msgpack.encode(msgspec.to_builtins(value, order="deterministic"))
     except UnicodeEncodeError:  # An argument of `exec` may be any bytes.
         encoded = ascii(value).encode()
     return hashlib.blake2b(encoded, digest_size=12).hexdigest()
-
-
-def is_in_order(jobs: Iterable[Job]) -> bool:
-    """Whether each job comes after all that it waits for, as in most files."""
-    seen: set[str] = set()
-    for job in jobs:
-        if job.family in (earlier := job.waits_for) or not seen.issuperset(earlier):
-            return False
-        seen.update((job.name, job.family))
-    return True

@@ -10,7 +10,8 @@ from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.units import format_duration
 from yurt.config.project import Project
 from yurt.engines.base import Engine
-from yurt.model.specs import Job, Pool
+from yurt.model.jobs import Job
+from yurt.model.pools import Pool
 from yurt.policy.pools.roster import Roster
 from yurt.pools import definitions, operations
 from yurt.pools.controller import PoolController

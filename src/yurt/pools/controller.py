@@ -19,9 +19,10 @@ from yurt.engines.choose import members_of
 from yurt.engines.masking import masker_for, secrets_of
 from yurt.engines.members import Member, digest
 from yurt.model.observations import Stage
+from yurt.model.pools import Pool
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
-from yurt.model.specs import Pool, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.worker import Archive, EngineLog, NodeNetwork, Role, Worker
 from yurt.policy.pools.pool_state import Actions, PoolFacts
 from yurt.policy.pools.reconcile import memory_of, reconcile

@@ -5,7 +5,7 @@ import msgspec
 from yurt.config.load import with_vars
 from yurt.config.names import variable_for
 from yurt.config.project import Project
-from yurt.model.specs import MemberSpec, Pool
+from yurt.model.pools import MemberSpec, Pool
 from yurt.policy.pools.roster import Roster
 
 

@@ -13,7 +13,7 @@ from yurt.base.errors import Say, YurtError
 from yurt.config.project import Project
 from yurt.engines.members import Members
 from yurt.files.transfer import archive
-from yurt.model.specs import DeployedFiles, MemberSpec, Pool
+from yurt.model.pools import DeployedFiles, MemberSpec, Pool
 from yurt.policy.pools.roster import Roster
 from yurt.pools.rosters import key_of
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from yurt.base.errors import InputError, suggest
 from yurt.config.names import variables
 from yurt.config.project import Project
-from yurt.model.specs import Pool
+from yurt.model.pools import Pool
 from yurt.policy.pools.roster import Roster, Slot
 from yurt.pools.controller import PoolController
 from yurt.pools.status import PoolStatus

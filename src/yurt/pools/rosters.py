@@ -13,8 +13,8 @@ import msgspec
 from yurt.base.errors import YurtError
 from yurt.config.names import variable_for
 from yurt.engines.pool_storage import RosterStore
+from yurt.model.pools import Pool
 from yurt.model.reasons.members import PoolWhy
-from yurt.model.specs import Pool
 from yurt.policy.pools.roster import FORMAT, Roster
 
 Document = dict[str, Any]

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from yurt.base.errors import InputError
 from yurt.model.engines import is_remote
+from yurt.model.jobs import Job
 from yurt.model.reasons import causes, waits
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult, RunResult
-from yurt.model.specs import Job
 from yurt.model.states import Status
 from yurt.store.database import explained
 from yurt.store.jobs import write_off

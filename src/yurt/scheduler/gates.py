@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
+from yurt.model.jobs import Job
 from yurt.model.reasons.reason import Reason
-from yurt.model.specs import Job
 from yurt.policy.jobs.lifecycle import Concluded
 
 TellWait = Callable[[Reason], None]

@@ -14,10 +14,10 @@ from typing import Any
 from yurt.base.clock import SteadyClock
 from yurt.engines.base import Engine, Running
 from yurt.machine.admission import Admission
+from yurt.model.jobs import Job, When
 from yurt.model.reasons import causes, waits
 from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Job, When
 from yurt.model.states import Status
 from yurt.policy.jobs import lifecycle as life
 from yurt.policy.jobs.lifecycle import Lifecycle, Phase

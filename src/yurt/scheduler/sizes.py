@@ -6,9 +6,9 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from yurt.engines.base import Engine
+from yurt.model.jobs import Job
 from yurt.model.resources import Resources
 from yurt.model.results import AttemptResult, Kind, Waits
-from yurt.model.specs import Job
 from yurt.model.worker import Files, Inherit, Log, Role, Worker
 from yurt.policy.jobs.retry import Limits, Settings
 from yurt.policy.sizing.values import SizeKey

@@ -5,10 +5,10 @@ import asyncio
 from msgspec import Struct
 
 from yurt.engines.base import Running
+from yurt.model.jobs import Job
 from yurt.model.reasons import waits
 from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Job
 from yurt.model.states import Outcome, Status
 from yurt.policy.jobs.lifecycle import Concluded, Lifecycle, Retried
 from yurt.policy.jobs.retry import Action, Decision

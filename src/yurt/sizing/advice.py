@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from yurt.base.units import GIB
 from yurt.config.project import Project
+from yurt.model.jobs import Job
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Job
 from yurt.policy.sizing.jobs import RECENT, JobHistory, advice_reason, advised_size, safe_limit
 from yurt.policy.sizing.steps import StepHistory
 from yurt.policy.sizing.values import Measurement, SizeKey

@@ -7,8 +7,10 @@ from yurt.base.errors import InputError
 from yurt.base.faults import fault_at, place
 from yurt.config.project import Project
 from yurt.engines.base import Engine
+from yurt.model.jobs import Job
+from yurt.model.pools import MemberSpec, Pool
 from yurt.model.resources import Resources
-from yurt.model.specs import Job, MemberSpec, Pool, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.policy.sizing.jobs import AUTO_GUESS
 from yurt.sizing.workers import least_for_services, least_memory
 

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from yurt.base.errors import Say
 from yurt.config.project import Project
-from yurt.model.specs import DEFAULT_GROWTH, Job, Memory, WorkerSpec
+from yurt.model.jobs import Job
+from yurt.model.specs import DEFAULT_GROWTH, Memory, WorkerSpec
 from yurt.model.states import Outcome
 from yurt.policy.sizing import jobs as policy
 from yurt.policy.sizing.growth import capped

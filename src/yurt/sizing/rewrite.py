@@ -16,7 +16,8 @@ from yurt.base.units import format_size, parse_size, spell_size
 from yurt.config.load import parse_project
 from yurt.config.locate import MAX_FILE_BYTES
 from yurt.config.project import Project
-from yurt.model.specs import Job, Site
+from yurt.model.jobs import Job
+from yurt.model.specs import Site
 
 # An anchor or a tag, then the size, perhaps in quotes.
 _SIZE_AS_WRITTEN = re.compile(r"""((?:[&!]\S+\s+)*["']?)([0-9.]+ *[A-Za-z]+)(["']?)""")

@@ -7,7 +7,8 @@ import pytest
 from tests.rigs.in_process import yurt_in_process
 from tests.rigs.results import tries
 from tests.rigs.workspace import YURT, Result
-from yurt.model.specs import Job, WorkerSpec
+from yurt.model.jobs import Job
+from yurt.model.specs import WorkerSpec
 from yurt.model.states import Status
 from yurt.runs.resume.plan import does_the_same
 from yurt.store.runs import StoredJob

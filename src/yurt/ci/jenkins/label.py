@@ -21,7 +21,8 @@ from yurt.config.project import Project
 from yurt.config.worker_values import conflicts, parse_image
 from yurt.model.agents import Jenkins
 from yurt.model.constraints import Constraint, parse_constraint
-from yurt.model.specs import DEFAULT_GROWTH, Job, Memory, WorkerSpec
+from yurt.model.jobs import Job
+from yurt.model.specs import DEFAULT_GROWTH, Memory, WorkerSpec
 from yurt.policy.sizing.values import SizeKey
 from yurt.sizing.workers import least_for_services
 

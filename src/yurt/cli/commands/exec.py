@@ -12,9 +12,10 @@ from yurt.cli import options, terminal
 from yurt.cli.exiting import EXEC_FAILED, status_of_command
 from yurt.config.project import Project
 from yurt.config.worker_values import conflicts, parse_cpu_or_all, parse_memory_or_auto
+from yurt.model.jobs import Job
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Job, Memory, WorkerSpec
+from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.states import Outcome, Status
 from yurt.policy.jobs.retry import NEVER_RETRY
 from yurt.runs import wording

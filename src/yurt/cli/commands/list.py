@@ -6,7 +6,7 @@ from yurt.base.units import counted
 from yurt.cli import options, terminal
 from yurt.config.load import load
 from yurt.config.project import Project
-from yurt.model.specs import Job, When
+from yurt.model.jobs import Job, When
 from yurt.store.logs import harmless
 
 

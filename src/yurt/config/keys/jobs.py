@@ -12,7 +12,7 @@ from yurt.config.keys.patterns import FOLDER, OUTPUTS, PATTERNS
 from yurt.config.keys.words import ARGUMENTS
 from yurt.config.keys.workers import WORKER_KEYS
 from yurt.config.names import variable_for
-from yurt.model.specs import EnvFile, When
+from yurt.model.jobs import EnvFile, When
 
 
 def check_distinct(scope: Scope, source: str, mapping: Node) -> None:

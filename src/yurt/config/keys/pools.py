@@ -16,8 +16,9 @@ from yurt.config.keys.ports import LIVE, PORTS, READY, read_check
 from yurt.config.keys.workers import WORKER_KEYS, Layer, base_layers, combine
 from yurt.config.names import variables
 from yurt.model.agents import Jenkins
+from yurt.model.pools import Liveness, MemberSpec, Pool
 from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
-from yurt.model.specs import Liveness, MemberSpec, Memory, Pool, WorkerSpec
+from yurt.model.specs import Memory, WorkerSpec
 
 MEMBER_CPU = 0.1
 PER_NODE_HOLD = 600.0

@@ -16,8 +16,9 @@ from yurt.engines.local.process import Exits, Process, SubreapedProcess
 from yurt.engines.local.supervise import Supervised
 from yurt.machine.open_files import open_files
 from yurt.model import odd_variables
+from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
-from yurt.model.specs import MemberSpec, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.starting import SHARE_VARIABLE, EngineOptions, Shortage, StartFailed, Waiting
 from yurt.model.worker import BuildStep, Role, Worker
 from yurt.policy.capacity.headroom import Allowance

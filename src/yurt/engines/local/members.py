@@ -35,7 +35,8 @@ from yurt.files.transfer import archive
 from yurt.machine import lifeline, placement
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
-from yurt.model.specs import Check, MemberSpec, WorkerSpec
+from yurt.model.pools import MemberSpec
+from yurt.model.specs import Check, WorkerSpec
 from yurt.model.starting import EngineOptions
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Log, Worker

@@ -16,8 +16,9 @@ from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.progress import sparingly
 from yurt.engines.nomad.task import registry
 from yurt.engines.nomad.task.task import job_ids, purge_all
+from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
-from yurt.model.specs import MemberSpec, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.starting import EngineOptions, Finding, Waiting
 from yurt.model.worker import Worker
 from yurt.net.nomad.api import OUTAGE_SECONDS, Api

@@ -27,7 +27,8 @@ from yurt.engines.nomad.task.task import Listing, Task, deregister, purge, purge
 from yurt.engines.services import ServiceFailed
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
-from yurt.model.specs import MemberSpec, WorkerSpec
+from yurt.model.pools import MemberSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending

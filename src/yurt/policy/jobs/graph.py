@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from yurt.model.jobs import Job, When, is_in_order
 from yurt.model.reasons import causes
 from yurt.model.reasons.reason import Reason, Why
-from yurt.model.specs import Job, When, is_in_order
 
 
 class Released(NamedTuple):

@@ -5,8 +5,9 @@ from enum import StrEnum
 from msgspec import Struct
 
 from yurt.model.ids import MemberId
+from yurt.model.pools import MemberSpec, Pool
 from yurt.model.reasons.members import PoolReason
-from yurt.model.specs import MemberSpec, Pool, WorkerSpec
+from yurt.model.specs import WorkerSpec
 
 FORMAT = 2  # The number of steps in pools/rosters.py.
 RESIZES_KEPT = 20

@@ -5,8 +5,9 @@ from typing import Self
 
 from msgspec import Struct
 
+from yurt.model.jobs import Job
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Job, WorkerSpec
+from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
 from yurt.policy.sizing.forecast import Sample
 

@@ -21,7 +21,7 @@ from yurt.files.globs import Globber, is_within, matches, parents_of
 from yurt.files.manifest import FileState, Manifest, diff
 from yurt.files.restore import restore
 from yurt.files.scanner import Scanner
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 from yurt.runs.cache.keys import INPUTS, Key, Keys, what_changed
 from yurt.store.cache import Cache, CacheEntry, Notes
 

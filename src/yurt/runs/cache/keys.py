@@ -18,7 +18,7 @@ from yurt.config.project import Project
 from yurt.files.globs import Globber, outside_of
 from yurt.files.manifest import Manifest, diff, state_paths, walk
 from yurt.files.scanner import Scanner
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 from yurt.store.cache import Cache, decode_manifest, encode_manifest
 
 REUSE_SECONDS = 2.0

@@ -14,8 +14,8 @@ from yurt.config.project import Project
 from yurt.engines.choose import connected
 from yurt.machine.admission import admission_for
 from yurt.machine.ledger.pipelines import own_pipes
+from yurt.model.jobs import Job
 from yurt.model.results import AttemptResult, Kind, RunResult
-from yurt.model.specs import Job
 from yurt.model.starting import EngineOptions
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import Ending, Inherit, Worker

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from yurt.config.project import Project
 from yurt.engines.base import Engine
 from yurt.machine.admission import admission_for
+from yurt.model.jobs import Job
 from yurt.model.reasons import causes, verdicts
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Job
 from yurt.model.states import Status
 from yurt.policy.jobs.graph import Graph, Released
 from yurt.policy.jobs.retry import Decision

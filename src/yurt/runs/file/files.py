@@ -13,8 +13,8 @@ from yurt.base.printing import printable
 from yurt.config.project import Project
 from yurt.engines.base import Engine
 from yurt.files.scanner import Scanner
+from yurt.model.jobs import Job
 from yurt.model.odd_variables import odd_names, under_plain_names
-from yurt.model.specs import Job
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import Worker

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from yurt.base.errors import InputError
 from yurt.config.project import Project
 from yurt.engines.masking import secrets_of
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 from yurt.model.worker import Worker
 
 

@@ -21,7 +21,7 @@ from yurt.files.manifest import Manifest, state_paths
 from yurt.files.scanner import Scanner
 from yurt.files.undo.outputs import Copy, Ends, Outputs, file_time
 from yurt.machine.sweep import SWEPT
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 from yurt.model.states import Outcome
 from yurt.runs.resume.inputs import input_files, input_patterns, total_size, with_digests
 from yurt.runs.resume.records import BEAT_SECONDS, Record, Records, outputs_written

@@ -22,7 +22,7 @@ from yurt.files.manifest import (
     walk_into,
 )
 from yurt.files.scanner import Scanner
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 from yurt.runs.resume.records import Record, Records
 
 HASHED_BYTES = 256 * 2**20  # A job's smallest files come first. The rest go by size and times.

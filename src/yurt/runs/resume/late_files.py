@@ -8,7 +8,7 @@ from yurt.config.names import named
 from yurt.config.project import Project
 from yurt.files.globs import matches
 from yurt.files.manifest import walk_into
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 from yurt.runs.resume.records import Records
 from yurt.runs.resume.undoing import some
 from yurt.store.cache import Cache

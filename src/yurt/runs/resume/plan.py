@@ -13,9 +13,9 @@ from yurt.base.errors import InputError
 from yurt.config.names import named
 from yurt.config.project import Project
 from yurt.model.engines import is_remote
+from yurt.model.jobs import Job
 from yurt.model.results import RunResult
 from yurt.model.scripts import shell_in
-from yurt.model.specs import Job
 from yurt.model.states import Status
 from yurt.policy.jobs.graph import still_done
 from yurt.runs.resume.inputs import FileChanges

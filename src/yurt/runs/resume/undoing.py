@@ -12,7 +12,7 @@ from yurt.files.scanner import Scanner
 from yurt.files.undo.journals import journals_of, with_journals
 from yurt.files.undo.outputs import Outputs
 from yurt.files.undo.undo import UndoPlan, plan_undo, undo
-from yurt.model.specs import Job
+from yurt.model.jobs import Job
 from yurt.runs.resume.inputs import altered_inputs, removed_inputs, time_of_change
 from yurt.runs.resume.records import Record, Records, outputs_written
 from yurt.store.runs import StoredJob

@@ -24,8 +24,8 @@ from yurt.files.transfer.output_packs import OutputPacks
 from yurt.files.transfer.pack import Pack, PackedWorkspace, PackFile
 from yurt.files.transfer.unpack import names_in, unpack
 from yurt.files.undo.journals import with_journals
+from yurt.model.jobs import Job
 from yurt.model.reasons import startup
-from yurt.model.specs import Job
 from yurt.model.starting import Waiting
 from yurt.model.worker import Worker
 from yurt.store.database import FILE_NAME

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
+from yurt.model.jobs import Job
 from yurt.model.reasons import causes, waits
-from yurt.model.specs import Job
 from yurt.model.states import Status
 from yurt.policy.jobs.lifecycle import Concluded
 from yurt.runs.file.files import JobFiles, Prepared

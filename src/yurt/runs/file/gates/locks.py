@@ -8,8 +8,8 @@ from collections import defaultdict
 from contextlib import ExitStack
 
 from yurt.machine.ledger.storage import cleared
+from yurt.model.jobs import Job
 from yurt.model.reasons import waits
-from yurt.model.specs import Job
 from yurt.scheduler.gates import Gate, Hold, TellWait, Waited
 from yurt.store.database import explained
 from yurt.store.runs import LiveRun

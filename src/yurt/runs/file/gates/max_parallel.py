@@ -4,8 +4,8 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Collection
 
+from yurt.model.jobs import Job
 from yurt.model.reasons import waits
-from yurt.model.specs import Job
 from yurt.scheduler.gates import Answer, Gate, Hold, TellWait, Waited
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from yurt.base.errors import InputError, Say
 from yurt.config.names import named
 from yurt.config.project import Project
+from yurt.model.jobs import Job
 from yurt.model.reasons import causes, waits
-from yurt.model.specs import Job
 from yurt.model.states import Status
 from yurt.policy.jobs.lifecycle import Concluded
 from yurt.runs.resume.late_files import match_current

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from yurt.model.jobs import Job
 from yurt.model.reasons import causes, waits
-from yurt.model.specs import Job
 from yurt.model.states import Status
 from yurt.policy.jobs.lifecycle import Concluded
 from yurt.scheduler.gates import Answer, Gate, Hold, TellWait, Waited
