@@ -10,7 +10,13 @@ from yurt.model.reasons import causes, verdicts, waits
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.states import Status
 from yurt.policy.jobs import lifecycle as life
-from yurt.policy.jobs.lifecycle import TRANSITIONS, Command, IllegalTransition, Lifecycle, Phase
+from yurt.policy.jobs.lifecycle import (
+    TRANSITIONS,
+    IllegalTransition,
+    JobCommand,
+    JobPhase,
+    Lifecycle,
+)
 
 RETRY = Reason(Why.RETRY, "retrying")
 NODE = Reason(Why.NODE, "waits for a node")
@@ -32,28 +38,28 @@ EVENTS = [
 ]
 # What each command takes, and what gives it back: a command, or the event that answers it.
 TAKES = {
-    Command.ENTER_GATE: "wait",
-    Command.SLEEP: "wait",
-    Command.REQUEST_ROOM: "request",
-    Command.START_ATTEMPT: "attempt",
-    Command.RECOVER_ATTEMPT: "attempt",
+    JobCommand.ENTER_GATE: "wait",
+    JobCommand.SLEEP: "wait",
+    JobCommand.REQUEST_ROOM: "request",
+    JobCommand.START_ATTEMPT: "attempt",
+    JobCommand.RECOVER_ATTEMPT: "attempt",
 }
 FREES = {
-    Command.CANCEL_WAIT: "wait",
+    JobCommand.CANCEL_WAIT: "wait",
     life.GateOpened: "wait",
     life.DelayPassed: "wait",
-    Command.WITHDRAW_REQUEST: "request",
+    JobCommand.WITHDRAW_REQUEST: "request",
     life.Admitted: "request",
-    Command.CLOSE_ATTEMPT: "attempt",
+    JobCommand.CLOSE_ATTEMPT: "attempt",
 }
 HOLDS = {
-    Phase.BLOCKED: [],
-    Phase.GATED: ["wait"],
-    Phase.BACKING_OFF: ["wait"],
-    Phase.QUEUED: ["request"],
-    Phase.STARTING: ["attempt"],
-    Phase.RUNNING: ["attempt"],
-    Phase.ENDED: [],
+    JobPhase.BLOCKED: [],
+    JobPhase.GATED: ["wait"],
+    JobPhase.BACKING_OFF: ["wait"],
+    JobPhase.QUEUED: ["request"],
+    JobPhase.STARTING: ["attempt"],
+    JobPhase.RUNNING: ["attempt"],
+    JobPhase.ENDED: [],
 }
 
 
@@ -83,12 +89,12 @@ def test_a_job_holds_just_what_its_phase_says_and_ends_once(gates, random):
             held.subtract([FREES[step]] if step in FREES else [])
             held.update([TAKES[step]] if step in TAKES else [])
             assert all(0 <= count <= 1 for count in held.values())
-            if step in (Command.START_ATTEMPT, Command.RECOVER_ATTEMPT):
+            if step in (JobCommand.START_ATTEMPT, JobCommand.RECOVER_ATTEMPT):
                 assert (passed, is_stopped) == (gates, False)
                 passed = 0
         seen += commands
         assert list(held.elements()) == HOLDS[job.phase]
-        assert seen.count(Command.FINISH) == (job.phase is Phase.ENDED) == bool(job.result)
+        assert seen.count(JobCommand.FINISH) == (job.phase is JobPhase.ENDED) == bool(job.result)
 
 
 @pytest.mark.parametrize("event", [life.Admitted(), life.Began(), life.Retried(RETRY)])

@@ -11,7 +11,7 @@ from yurt.builds.tools.command import Command, Program
 from yurt.engines.parts import Processes
 
 
-class Request(Struct, frozen=True):
+class StepRequest(Struct, frozen=True):
     """A program that waits to start. One with no command is only a probe, and no step."""
 
     program: Program
@@ -43,7 +43,7 @@ class Catcher(ABC):
         return
 
     @abstractmethod
-    def request_of(self, shell: Shell) -> Request: ...
+    def request_of(self, shell: Shell) -> StepRequest: ...
 
     @abstractmethod
     def exec_command(self, shell: Shell, asked: Program, program: Program) -> str:

@@ -16,7 +16,7 @@ class Wait(Struct, frozen=True, kw_only=True):
     jitter: float = 0.0  # The share of the wait that chance may take off.
 
 
-class Step(Struct, frozen=True, kw_only=True):
+class Increase(Struct, frozen=True, kw_only=True):
     """How a number changes: times a factor, plus an amount, or to the next of some values."""
 
     factor: float = 1.0
@@ -31,10 +31,10 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     attempts: int | None = None
     wait: Wait | None = None
     pause: bool = False
-    memory: Step | None = None
-    memory_per_cpu: Step | None = None
-    timeout: Step | None = None
-    cpu: Step | None = None
+    memory: Increase | None = None
+    memory_per_cpu: Increase | None = None
+    timeout: Increase | None = None
+    cpu: Increase | None = None
     env: dict[str, str] = {}
     modifier: str | None = None
     options: dict[str, str] = {}

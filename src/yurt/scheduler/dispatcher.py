@@ -12,13 +12,13 @@ from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
 from yurt.model.states import Outcome
 from yurt.policy.jobs import lifecycle as life
-from yurt.policy.jobs.lifecycle import Command
+from yurt.policy.jobs.lifecycle import JobCommand
 from yurt.scheduler.attempts import AttemptRunner
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.gates import Answer, Hold, Waited
-from yurt.scheduler.journal import Journal
 from yurt.scheduler.loop import StepLoop
 from yurt.scheduler.observer import Observer
+from yurt.scheduler.recorder import Recorder
 from yurt.scheduler.sizes import make_worker
 from yurt.scheduler.state import Attempt, JobState
 from yurt.scheduler.waiting_room import WaitingRoom
@@ -47,7 +47,7 @@ class Dispatcher:
         self.active: dict[str, JobState] = {}  # The jobs that have an attempt under way.
         self.waits: dict[JobState, asyncio.Future[Answer] | asyncio.TimerHandle] = {}
         self.recovered: dict[JobState, AttemptResult] = {}
-        self.journal = Journal(runs, run, sizer, admission)
+        self.recorder = Recorder(runs, run, sizer, admission)
         self.runner = AttemptRunner(
             engine, admission, caller, self.active.values(), observer.notice
         )
@@ -56,17 +56,17 @@ class Dispatcher:
         )
         self._runs, self._run, self._observer, self._caller = runs, run, observer, caller
         self._loop = loop
-        self._commands: dict[Command, Callable[[JobState], None]] = {
-            Command.ENTER_GATE: self._enter_gate,
-            Command.SLEEP: self._sleep,
-            Command.CANCEL_WAIT: self._cancel_wait,
-            Command.REQUEST_ROOM: self.room.request,
-            Command.WITHDRAW_REQUEST: self.room.withdraw,
-            Command.START_ATTEMPT: self._start_attempt,
-            Command.RECOVER_ATTEMPT: self._recover_attempt,
-            Command.STOP_ATTEMPT: self._stop_attempt,
-            Command.CLOSE_ATTEMPT: self._close_attempt,
-            Command.FINISH: self._finish,
+        self._commands: dict[JobCommand, Callable[[JobState], None]] = {
+            JobCommand.ENTER_GATE: self._enter_gate,
+            JobCommand.SLEEP: self._sleep,
+            JobCommand.CANCEL_WAIT: self._cancel_wait,
+            JobCommand.REQUEST_ROOM: self.room.request,
+            JobCommand.WITHDRAW_REQUEST: self.room.withdraw,
+            JobCommand.START_ATTEMPT: self._start_attempt,
+            JobCommand.RECOVER_ATTEMPT: self._recover_attempt,
+            JobCommand.STOP_ATTEMPT: self._stop_attempt,
+            JobCommand.CLOSE_ATTEMPT: self._close_attempt,
+            JobCommand.FINISH: self._finish,
         }
 
     # Events
@@ -79,7 +79,7 @@ class Dispatcher:
         commands = state.life.handle(event, self._loop.now)
         _log.debug("%s: %s, in %s after %s", state.name, state.status, state.life.phase, event)
         if (state.status, state.reason) != before:
-            self.journal.note_change(state)
+            self.recorder.note_change(state)
         for command in commands:
             self._commands[command](state)
 
@@ -92,7 +92,7 @@ class Dispatcher:
         """The last action of each step."""
         for state in self.room.admit():
             self.handle(state, life.Admitted())
-        self.journal.store_changes(self._loop.now)
+        self.recorder.store_changes(self._loop.now)
 
     # Commands
 
@@ -130,7 +130,7 @@ class Dispatcher:
             wait.cancel()
 
     def _start_attempt(self, state: JobState) -> None:
-        self._launch(state, self.journal.open_attempt(state, self._loop.now))
+        self._launch(state, self.recorder.open_attempt(state, self._loop.now))
 
     def _recover_attempt(self, state: JobState) -> None:
         state.sizes.take_over(record := self.recovered.pop(state))
@@ -152,14 +152,14 @@ class Dispatcher:
         assert attempt
         del self.active[state.name]
         self.room.release(state)
-        self.journal.close_attempt(state, attempt, self._loop.now)
+        self.recorder.close_attempt(state, attempt, self._loop.now)
         self._loop.after_commit(partial(self._observer.attempt_ended, state, attempt.record))
         if attempt.ended:
             self._loop.after_commit(attempt.ended.acknowledge)
 
     def _finish(self, state: JobState) -> None:
         self.ended += 1
-        self.journal.close_job(state)
+        self.recorder.close_job(state)
         self._caller.on_end(state)
         for gate in self._caller.gates:
             self._loop.after_commit(partial(gate.leave, state.job))

@@ -20,7 +20,7 @@ from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
 from yurt.model.states import Status
 from yurt.policy.jobs import lifecycle as life
-from yurt.policy.jobs.lifecycle import Lifecycle, Phase
+from yurt.policy.jobs.lifecycle import JobPhase, Lifecycle
 from yurt.policy.sizing.values import SizeKey
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.dispatcher import Dispatcher
@@ -118,7 +118,7 @@ class Scheduler:
 
     def remove(self, name: str) -> None:
         """Forget a job that has just ended, and whose row the caller deletes."""
-        self._dispatcher.journal.forget(self._jobs.pop(name))
+        self._dispatcher.recorder.forget(self._jobs.pop(name))
         self._dispatcher.ended -= 1
 
     def set_input_size(self, name: str, size: int | None) -> None:
@@ -139,7 +139,7 @@ class Scheduler:
         self._stopped_at = self._clock.now()
         self._caller.on_stop()
         for state in self._jobs.values():
-            if state.life.phase is Phase.ENDED or not self._is_stopped(state.job):
+            if state.life.phase is JobPhase.ENDED or not self._is_stopped(state.job):
                 continue
             if state.life.has_attempt:  # Its command must stop even while the store is locked.
                 self._dispatcher.handle(state, self._stop)
@@ -230,7 +230,9 @@ class Scheduler:
         grace_ends = self._stopped_at + 2 * self._engine.options.grace
         if self.running() and self._clock.now() < grace_ends:
             return True
-        left = (state.job for state in self._jobs.values() if state.life.phase is not Phase.ENDED)
+        left = (
+            state.job for state in self._jobs.values() if state.life.phase is not JobPhase.ENDED
+        )
         return not all(map(self._is_stopped, left))
 
     def _is_stopped(self, job: Job) -> bool:
@@ -254,7 +256,7 @@ class Scheduler:
         self._observer.progress(Progress(done, total, self.active, waiting))
 
     def _store_end(self, status: Status | None) -> None:
-        self._dispatcher.journal.store_changes(self._loop.now)
+        self._dispatcher.recorder.store_changes(self._loop.now)
         self._sizer.catch_up()
         self._monitor.store_usage()
         self._runs.finish(self._run.id, status or self.status, self._loop.now)

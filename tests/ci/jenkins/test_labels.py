@@ -9,7 +9,7 @@ from tests.rigs.jenkins_agents import GROOVY
 from tests.rigs.needs import ROOT, need_programs
 from yurt.base.units import GIB
 from yurt.ci.jenkins.controller import is_build, job_of
-from yurt.ci.jenkins.label import Request, key_for, parse_label, without_id
+from yurt.ci.jenkins.label import LabelRequest, key_for, parse_label, without_id
 from yurt.ci.jenkins.queue import Labels
 from yurt.config.load import parse_project
 from yurt.model.constraints import Constraint
@@ -159,7 +159,7 @@ def test_the_labels_of_yurt_node_parse_back(tmp_path):
     assert done.returncode == 0, done.stderr
     first, ran, second, _ = done.stdout.splitlines()
     constraints = (Constraint("meta.size", ">=", "2"), Constraint("meta.os", "!=", "x"))
-    assert parse_label(first) == Request(
+    assert parse_label(first) == LabelRequest(
         image="internal/js:14@sha256:0a",
         memory=4 * GIB,
         cpu=0.5,

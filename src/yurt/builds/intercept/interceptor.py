@@ -20,13 +20,13 @@ from shlex import quote
 from msgspec.structs import replace
 
 from yurt.base import procfs
-from yurt.builds.catcher import Catcher, Request
+from yurt.builds.catcher import Catcher, StepRequest
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.intercept import processes, seccomp
 from yurt.builds.intercept.listener import Call, Listener
 from yurt.builds.intercept.programs import Candidate, Programs
 from yurt.builds.intercept.support import executable
-from yurt.builds.intercept.tracee import Environment, Memory, Tracee, string_at
+from yurt.builds.intercept.tracee import Environment, ProcessMemory, Tracee, string_at
 from yurt.builds.intercept.unmanaged import Unmanaged
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
@@ -65,7 +65,9 @@ class Interceptor(Catcher):
         self._socket, self._their_socket = socket.socketpair()
         self._listener = Listener(self._screen)
         self._engines_child = 0  # The tool, or the subreaper above it. The engine reaps that one.
-        self._requests: dict[int, Request] = {}  # Keyed by the process that is becoming a shell.
+        self._requests: dict[
+            int, StepRequest
+        ] = {}  # Keyed by the process that is becoming a shell.
         self._attempts: dict[int, Program] = {}  # What each shell's next child is to become.
         self._shells: set[int] = set()
         self._redirected: set[int] = set()  # Threads whose next call is of yurt's own making.
@@ -115,7 +117,7 @@ class Interceptor(Catcher):
             seccomp.prctl(_PR_SET_CHILD_SUBREAPER, 1)
             self._listener.start(descriptors[0])
 
-    def request_of(self, shell: Shell) -> Request:
+    def request_of(self, shell: Shell) -> StepRequest:
         return self._requests.pop(shell.pid)
 
     def exec_command(self, shell: Shell, asked: Program, program: Program) -> str:
@@ -186,7 +188,7 @@ class Interceptor(Catcher):
             path = os.path.join(folder, path) if path else folder
         if not (candidate := self._programs.candidate(_whole(call.thread, path))):
             return None
-        with Memory(call.thread) as memory:
+        with ProcessMemory(call.thread) as memory:
             argv = words = memory.strings(call.argv)
         if not candidate.is_step:  # An interpreter.
             words = list(dropwhile(lambda word: word[:1] == "-", argv[1:]))
@@ -208,7 +210,7 @@ class Interceptor(Catcher):
         self._listener.allow(call)
 
     def _join(self, call: Call) -> bool:
-        with Memory(call.thread) as memory:
+        with ProcessMemory(call.thread) as memory:
             self._programs.add_globs(memory.strings(call.argv)[1:])
         self._listener.refuse(call, _JOINED)
         return True
@@ -218,7 +220,7 @@ class Interceptor(Catcher):
     ) -> bool:
         """`words` are those of the tool: all of `argv`, or those from its script on."""
         paths = Paths(procfs.folder_of(call.thread), self._workspace)
-        with Memory(call.thread) as memory:
+        with ProcessMemory(call.thread) as memory:
             program = Program(path, argv, Environment(memory, call.env))
             request = _read(candidate, program, words, paths)
             if not (command := request.command):
@@ -236,7 +238,7 @@ class Interceptor(Catcher):
             if obstacle := processes.out_of_reach(identity):
                 self.uncaught[candidate.real_path] = obstacle
                 return False
-            request = Request(replace(request.program, env=dict(request.program.env)), command)
+            request = StepRequest(replace(request.program, env=dict(request.program.env)), command)
         try:
             tracee = Tracee(call.thread)
         except PermissionError:
@@ -248,7 +250,7 @@ class Interceptor(Catcher):
             self._expect(call.thread, identity.pid, request)
         return True
 
-    def _expect(self, thread: int, pid: int, request: Request) -> None:
+    def _expect(self, thread: int, pid: int, request: StepRequest) -> None:
         self._requests[pid] = request
         self._shells.add(pid)
         self._redirected.add(thread)
@@ -267,16 +269,16 @@ def _whole(thread: int, path: str) -> str:
     return path if path[:1] == "/" else f"{procfs.folder_of(thread)}/{path}"
 
 
-def _read(candidate: Candidate, program: Program, words: list[str], paths: Paths) -> Request:
+def _read(candidate: Candidate, program: Program, words: list[str], paths: Paths) -> StepRequest:
     if candidate.is_step_command:
         words = words[2:] if words[1:2] == ["--"] else words[1:]
         # The compiler that a cache starts is a step by itself, and a hit needs none.
         if not words or words[0] in ("-h", "--help") or os.path.basename(words[0]) in _CACHES:
-            return Request(program, None)
+            return StepRequest(program, None)
         if "=" not in words[0]:  # Unlike the script's shell, env passes on every variable.
             program = Program("/usr/bin/env", ["env", "--", *words], program.env)
-        return Request(program, read_command(words, paths, program.env))
+        return StepRequest(program, read_command(words, paths, program.env))
     if candidate.tool:
         words = [candidate.real_path, *words[1:]]
-        return Request(program, read_command(words, paths, program.env, candidate.tool.read))
-    return Request(program, read_command(words or [program.path], paths, program.env))
+        return StepRequest(program, read_command(words, paths, program.env, candidate.tool.read))
+    return StepRequest(program, read_command(words or [program.path], paths, program.env))

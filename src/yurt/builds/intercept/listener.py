@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from yurt.base import procfs
 from yurt.builds.intercept import seccomp
-from yurt.builds.intercept.tracee import Memory
+from yurt.builds.intercept.tracee import ProcessMemory
 
 _THREADS = 2
 _SHELLS = ("dash", "busybox")
@@ -123,5 +123,5 @@ def _restart_after_signal(thread: int, action: int) -> None:
     """`action` is the address of libc's own copy, which has the handler and then the flags."""
     with suppress(OSError):
         if action and os.path.basename(procfs.program_of(thread)) in _SHELLS:
-            with Memory(thread, os.O_RDWR) as memory:
+            with ProcessMemory(thread, os.O_RDWR) as memory:
                 memory.write(action + 8, struct.pack("Q", memory.word(action + 8) | _SA_RESTART))

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from yurt.base.procfs import path_to
 from yurt.builds.intercept import seccomp
-from yurt.builds.intercept.tracee import Memory, Tracee
+from yurt.builds.intercept.tracee import ProcessMemory, Tracee
 from yurt.model.starting import Finding
 
 _OLDEST_KERNEL = (5, 8)  # The first to let a call go on and to tell when no process is left.
@@ -61,7 +61,7 @@ def _ptrace_obstacle() -> str | None:
     except OSError:
         return "scripts in memory may not run, as under vm.memfd_noexec"
     try:
-        with Tracee(child) as tracee, Memory(child, os.O_RDWR):
+        with Tracee(child) as tracee, ProcessMemory(child, os.O_RDWR):
             tracee.await_stop()
     except OSError:
         return "ptrace is forbidden, as by kernel.yama.ptrace_scope, or yurt is being traced"

@@ -34,11 +34,11 @@ def string_at(thread: int, address: int) -> str:
     remote = struct.pack("4Q", address, first, (address + first) % 2**64, _CHUNK - first)
     if _read_remote(thread, local, 1, remote, 2, 0) > 0:
         return os.fsdecode(buffer.value)
-    with Memory(thread) as memory:  # A container's profile may forbid that call.
+    with ProcessMemory(thread) as memory:  # A container's profile may forbid that call.
         return memory.string(address)
 
 
-class Memory:
+class ProcessMemory:
     """The process must be held still meanwhile. Every method may raise OSError."""
 
     def __init__(self, thread: int, mode: int = os.O_RDONLY) -> None:
@@ -88,7 +88,7 @@ class Memory:
 class Environment(Mapping[str, str]):
     """The environment of a waiting call, read on first use, since most tools need none."""
 
-    def __init__(self, memory: Memory, address: int) -> None:
+    def __init__(self, memory: ProcessMemory, address: int) -> None:
         self._memory, self._address = memory, address
 
     @cached_property
@@ -196,7 +196,7 @@ class Tracee:
         self.await_stop()
         encoded = os.fsencode(path) + b"\0"
         address = self._registers[self._machine.stack] - _RED_ZONE - len(encoded)
-        with Memory(self._thread, os.O_RDWR) as memory:
+        with ProcessMemory(self._thread, os.O_RDWR) as memory:
             memory.write(address, encoded)
         self._call(return_address - len(self._machine.call), address, argv, 0)
 
@@ -207,7 +207,7 @@ class Tracee:
         path = os.fsencode(program.path) + b"\0"
         path_address = self._registers[self._machine.stack] - _SIGNAL_FRAMES - len(path)
         start, data, (argv_address, env_address) = lay_out(path_address, program.argv, env)
-        with Memory(self._thread, os.O_RDWR) as memory:
+        with ProcessMemory(self._thread, os.O_RDWR) as memory:
             memory.write(start, data.ljust(path_address - start, b"\0") + path)
             if return_address:
                 instruction = return_address - len(self._machine.call)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.process_tree import ProcessTree
-from yurt.builds.catcher import Request
+from yurt.builds.catcher import StepRequest
 from yurt.builds.step import remove_drafts
 from yurt.builds.tools.command import Command
 from yurt.machine import sampler, subreaper, sweep
@@ -23,7 +23,7 @@ from yurt.policy.sizing import steps
 
 
 class _Process(Struct, frozen=True):
-    request: Request
+    request: StepRequest
     pidfd: int
     began: float
 
@@ -41,7 +41,7 @@ class Unmanaged:
         self._drop_ended()
         return pid in self._running
 
-    def takes(self, pid: int, request: Request) -> bool:
+    def takes(self, pid: int, request: StepRequest) -> bool:
         program, command = request.program, request.command
         assert command
         if self._has_misjudged or not (command.may_go_unmanaged and _writes_a_file(command)):
@@ -70,7 +70,7 @@ class Unmanaged:
                     found.append(pid)
         return found
 
-    def cut_short(self, pid: int) -> Request:
+    def cut_short(self, pid: int) -> StepRequest:
         """End what the stopped process has started, and return the request with which it began."""
         running = self._drop(pid)
         # If its `execve` failed, it may still share its memory with the build tool.

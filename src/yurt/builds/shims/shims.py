@@ -14,7 +14,7 @@ from shlex import join, quote
 from yurt.base import procfs
 from yurt.base.atomic import write_atomically
 from yurt.base.errors import YurtError
-from yurt.builds.catcher import Catcher, Request
+from yurt.builds.catcher import Catcher, StepRequest
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.tools.command import Program
 from yurt.builds.tools.paths import Paths
@@ -61,12 +61,12 @@ class Shims(Catcher):
             env["RUSTC_WRAPPER"] = str(self._wrapper)
         return tuple(command), env
 
-    def request_of(self, shell: Shell) -> Request:
+    def request_of(self, shell: Shell) -> StepRequest:
         argv, env = shell.command(), procfs.environment_of(shell.pid)
         if not argv:
             raise ProcessLookupError
         paths = Paths(procfs.folder_of(shell.pid), self._workspace)
-        return Request(Program(argv[0], argv, env), read_command(argv, paths, env))
+        return StepRequest(Program(argv[0], argv, env), read_command(argv, paths, env))
 
     def exec_command(self, shell: Shell, asked: Program, program: Program) -> str:
         script = "" if program.argv == asked.argv else f"set -- {join(program.argv)}\n"

@@ -40,7 +40,7 @@ _PARSERS: dict[str, Any] = {
 DEFAULT_MEMORY = GIB
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class LabelRequest(Struct, frozen=True, kw_only=True):
     worker: str | None = None
     image: str | None = None
     memory: int | None = None
@@ -66,7 +66,7 @@ def _separator(label: str) -> str:
     return "+" if label.startswith(f"{PREFIX}+") else ","
 
 
-def parse_label(label: str) -> Request:
+def parse_label(label: str) -> LabelRequest:
     """Raises ValueError."""
     if len(label) > LONGEST or re.search(r"""[\s&|!<>()"'\\]""", label):
         raise ValueError(
@@ -94,10 +94,12 @@ def parse_label(label: str) -> Request:
             raise ValueError(f"a label cannot set '{key}'; {hint}")
     values.pop("id", None)
     named = {key.removeprefix("var."): text for key, text in variables.items()}
-    return Request(constraints=tuple(constraints), vars=named, services=tuple(services), **values)
+    return LabelRequest(
+        constraints=tuple(constraints), vars=named, services=tuple(services), **values
+    )
 
 
-def check_allowed(request: Request, jenkins: Jenkins) -> None:
+def check_allowed(request: LabelRequest, jenkins: Jenkins) -> None:
     """Raises ValueError for whatever the administrator has not listed."""
 
     def require(what: str, value: str, patterns: tuple[str, ...]) -> None:
@@ -135,7 +137,7 @@ def key_for(project: Project, label: str, url: str) -> SizeKey:
     return SizeKey.of(Job(name=name, family=name, command=(), worker=worker))
 
 
-def _worker(project: Project, request: Request, name: str) -> WorkerSpec:
+def _worker(project: Project, request: LabelRequest, name: str) -> WorkerSpec:
     jenkins = project.jenkins
     assert jenkins
     check_allowed(request, jenkins)

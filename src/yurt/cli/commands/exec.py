@@ -19,7 +19,7 @@ from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.states import Outcome, Status
 from yurt.policy.jobs.retry import NEVER_RETRY
 from yurt.runs import wording
-from yurt.runs.exec.command import Command, execute
+from yurt.runs.exec.command import ExecRequest, execute
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState
@@ -111,7 +111,7 @@ def command(
         raise InputError(problem)
     label = name or os.path.basename(argv[0]).encode(errors="replace").decode()
     job = Job(name=label, family=label, command=argv, worker=spec, timeout=timeout)
-    request = Command(
+    request = ExecRequest(
         job=job,
         project=replace(project, overrides=overrides) if name else None,
         options=options.engine_options(**engine),

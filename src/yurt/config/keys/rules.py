@@ -11,7 +11,7 @@ from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of, record
 from yurt.config.document.nodes import Node, Scalar, Sequence, as_mapping
 from yurt.config.keys.words import ENVIRONMENT
 from yurt.config.modifiers import parse_modifier
-from yurt.model.rules import Curve, Rule, Step, Wait
+from yurt.model.rules import Curve, Increase, Rule, Wait
 from yurt.model.states import Outcome
 
 _FAILURES = [end.value for end in Outcome if end not in (Outcome.OK, Outcome.CANCELLED)]
@@ -52,23 +52,23 @@ def _parse_pattern(text: str) -> str:
 def _step(parse: Callable[[str], float], *, rising: bool) -> ValueKind:
     values_kind = list_of(scalar(parse))
 
-    def read(scope: Scope, node: Node, label: str) -> Step:
+    def read(scope: Scope, node: Node, label: str) -> Increase:
         text = scope.fill(node.text).strip() if isinstance(node, Scalar) else ""
         if text.startswith("+"):
             if (amount := parse(text[1:])) <= 0:
                 raise ValueError(f"'{text}' adds nothing")
-            return Step(amount=amount)
+            return Increase(amount=amount)
         if text.startswith(("x", "X")):
             number = text[1:].strip()
             if not units.is_number(number) or float(number) <= (1 if rising else 0):
                 raise ValueError(f"'{text}' is not a factor above {int(rising)}, such as x1.5")
-            return Step(factor=float(number))
+            return Increase(factor=float(number))
         if not (node.items if isinstance(node, Sequence) else text):
             raise ValueError("expected a factor like x2, a step with +, or a list of values")
         values = values_kind.read(scope, node, label)
         if list(values) != sorted(set(values)):
             raise ValueError("the values must rise")
-        return Step(values=values)
+        return Increase(values=values)
 
     return ValueKind(read, values_kind.schema)
 

@@ -22,7 +22,7 @@ def sparingly(waiting: Waiting) -> Waiting:
     return report
 
 
-class Progress:
+class TransferProgress:
     """Tells of a transfer once it has become a long one."""
 
     def __init__(

@@ -15,7 +15,7 @@ from yurt.engines.base import ENDING_SIGNALS, Running
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad.files import changes
 from yurt.engines.nomad.files.shipping import Shipping
-from yurt.engines.nomad.progress import Progress
+from yurt.engines.nomad.progress import TransferProgress
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence, stdio
 from yurt.engines.nomad.task.task import Listing, Task
@@ -290,7 +290,7 @@ class NomadRunning(Running):
         with self._shipping.temporary_file() as archive:
             if result["packed"]:
                 size = files.get("outputs", {}).get("Size", 0)
-                progress = Progress(startup.fetching_outputs, size, self._waiting)
+                progress = TransferProgress(startup.fetching_outputs, size, self._waiting)
                 await task.copy("outputs", 0, size, lambda data: progress.add(archive.write(data)))
             elif ending.outcome is Outcome.OK and worker.files.outputs and worker.spec.transfer:
                 if result.get("evicted"):

@@ -18,7 +18,7 @@ from yurt.model.reasons.reason import Reason, Why
 from yurt.model.states import Status
 
 
-class Phase(Enum):
+class JobPhase(Enum):
     BLOCKED = auto()  # Known to the run, but not submitted: it waits for its needs.
     GATED = auto()
     BACKING_OFF = auto()
@@ -84,7 +84,7 @@ Event = (
 )
 
 
-class Command(Enum):
+class JobCommand(Enum):
     ENTER_GATE = auto()
     SLEEP = auto()
     CANCEL_WAIT = auto()  # At a gate, or asleep.
@@ -106,7 +106,7 @@ class Lifecycle(Struct, kw_only=True, gc=False):
 
     gates: int
     reason: Reason | None = None
-    phase: Phase = Phase.BLOCKED
+    phase: JobPhase = JobPhase.BLOCKED
     gate: int = 0  # The index of the one that it has reached.
     not_before: float = 0.0
     queued_at: float = 0.0
@@ -117,7 +117,7 @@ class Lifecycle(Struct, kw_only=True, gc=False):
 
     @property
     def has_attempt(self) -> bool:
-        return self.phase is Phase.STARTING or self.phase is Phase.RUNNING
+        return self.phase is JobPhase.STARTING or self.phase is JobPhase.RUNNING
 
     @property
     def status(self) -> Status:
@@ -126,116 +126,116 @@ class Lifecycle(Struct, kw_only=True, gc=False):
         waits_for_node = self.reason is not None and self.reason.kind is Why.NODE
         return Status.RUNNING if self.has_attempt and not waits_for_node else Status.PENDING
 
-    def handle(self, event: Event, now: float) -> list[Command]:
+    def handle(self, event: Event, now: float) -> list[JobCommand]:
         transition = TRANSITIONS[self.phase].get(type(event))
         if not transition:
             raise IllegalTransition(f"{event} in {self}")
         return transition(self, event, now)
 
 
-def _submit(job: Lifecycle, event: Submitted, now: float) -> list[Command]:
+def _submit(job: Lifecycle, event: Submitted, now: float) -> list[JobCommand]:
     job.reason, job.not_before, job.recovers = waits.ROOM, event.not_before, event.recovers
     return _reach_gate(job, 0, now)
 
 
-def _note_wait(job: Lifecycle, event: Waiting, now: float) -> list[Command]:
+def _note_wait(job: Lifecycle, event: Waiting, now: float) -> list[JobCommand]:
     job.reason = event.reason
     return []
 
 
-def _pass_gate(job: Lifecycle, event: GateOpened, now: float) -> list[Command]:
+def _pass_gate(job: Lifecycle, event: GateOpened, now: float) -> list[JobCommand]:
     if not job.reason or job.reason.kind is not Why.RETRY:  # A verdict explains the delay.
         job.reason = waits.ROOM
     return _reach_gate(job, job.gate + 1, now)
 
 
-def _reach_gate(job: Lifecycle, index: int, now: float) -> list[Command]:
+def _reach_gate(job: Lifecycle, index: int, now: float) -> list[JobCommand]:
     if index < job.gates:
-        job.phase, job.gate = Phase.GATED, index
-        return [Command.ENTER_GATE]
+        job.phase, job.gate = JobPhase.GATED, index
+        return [JobCommand.ENTER_GATE]
     if job.recovers:
-        job.phase, job.reason, job.recovers = Phase.STARTING, None, False
-        return [Command.RECOVER_ATTEMPT]
+        job.phase, job.reason, job.recovers = JobPhase.STARTING, None, False
+        return [JobCommand.RECOVER_ATTEMPT]
     if now < job.not_before:
-        job.phase = Phase.BACKING_OFF
-        return [Command.SLEEP]
+        job.phase = JobPhase.BACKING_OFF
+        return [JobCommand.SLEEP]
     return _queue(job, DelayPassed(), now)
 
 
-def _queue(job: Lifecycle, event: DelayPassed, now: float) -> list[Command]:
-    job.phase, job.queued_at = Phase.QUEUED, now
-    return [Command.REQUEST_ROOM]
+def _queue(job: Lifecycle, event: DelayPassed, now: float) -> list[JobCommand]:
+    job.phase, job.queued_at = JobPhase.QUEUED, now
+    return [JobCommand.REQUEST_ROOM]
 
 
-def _start(job: Lifecycle, event: Admitted, now: float) -> list[Command]:
-    job.phase, job.reason = Phase.STARTING, None
-    return [Command.START_ATTEMPT]
+def _start(job: Lifecycle, event: Admitted, now: float) -> list[JobCommand]:
+    job.phase, job.reason = JobPhase.STARTING, None
+    return [JobCommand.START_ATTEMPT]
 
 
-def _run(job: Lifecycle, event: Began, now: float) -> list[Command]:
-    job.phase, job.reason = Phase.RUNNING, None
+def _run(job: Lifecycle, event: Began, now: float) -> list[JobCommand]:
+    job.phase, job.reason = JobPhase.RUNNING, None
     return []
 
 
-def _retry(job: Lifecycle, event: Retried, now: float) -> list[Command]:
+def _retry(job: Lifecycle, event: Retried, now: float) -> list[JobCommand]:
     if job.stop:
         return _conclude(job, Concluded(Status.CANCELLED), now)
     job.reason, job.not_before = event.reason, event.not_before
-    return [Command.CLOSE_ATTEMPT, *_reach_gate(job, 0, now)]
+    return [JobCommand.CLOSE_ATTEMPT, *_reach_gate(job, 0, now)]
 
 
-def _conclude(job: Lifecycle, event: Concluded, now: float) -> list[Command]:
-    commands = [*_ON_LEAVING[job.phase], Command.FINISH]
+def _conclude(job: Lifecycle, event: Concluded, now: float) -> list[JobCommand]:
+    commands = [*_ON_LEAVING[job.phase], JobCommand.FINISH]
     job.ended_unrun = not job.has_attempt
-    job.phase, job.result, job.reason = Phase.ENDED, event.status, event.reason
+    job.phase, job.result, job.reason = JobPhase.ENDED, event.status, event.reason
     if job.stop and event.status is Status.CANCELLED:
         job.reason = job.stop.reason
     return commands
 
 
-def _cancel(job: Lifecycle, event: Stopped, now: float) -> list[Command]:
+def _cancel(job: Lifecycle, event: Stopped, now: float) -> list[JobCommand]:
     return _conclude(job, Concluded(Status.CANCELLED, event.reason), now)
 
 
-def _stop_attempt(job: Lifecycle, event: Stopped, now: float) -> list[Command]:
+def _stop_attempt(job: Lifecycle, event: Stopped, now: float) -> list[JobCommand]:
     """The attempt may still succeed or fail in its grace period, and that result stands."""
     job.stop = event
-    return [Command.STOP_ATTEMPT]
+    return [JobCommand.STOP_ATTEMPT]
 
 
-def _ignore(job: Lifecycle, event: Event, now: float) -> list[Command]:
+def _ignore(job: Lifecycle, event: Event, now: float) -> list[JobCommand]:
     return []
 
 
-_Transition = Callable[[Lifecycle, Any, float], list[Command]]
+_Transition = Callable[[Lifecycle, Any, float], list[JobCommand]]
 _OF_AN_ATTEMPT: dict[type, _Transition] = {
     Waiting: _note_wait,
     Retried: _retry,
     Concluded: _conclude,
     Stopped: _stop_attempt,
 }
-TRANSITIONS: dict[Phase, dict[type, _Transition]] = {
-    Phase.BLOCKED: {Submitted: _submit, Concluded: _conclude, Stopped: _cancel},
-    Phase.GATED: {
+TRANSITIONS: dict[JobPhase, dict[type, _Transition]] = {
+    JobPhase.BLOCKED: {Submitted: _submit, Concluded: _conclude, Stopped: _cancel},
+    JobPhase.GATED: {
         Waiting: _note_wait,
         GateOpened: _pass_gate,
         Concluded: _conclude,
         Stopped: _cancel,
     },
-    Phase.BACKING_OFF: {DelayPassed: _queue, Stopped: _cancel},
-    Phase.QUEUED: {Waiting: _note_wait, Admitted: _start, Stopped: _cancel},
-    Phase.STARTING: {Began: _run, **_OF_AN_ATTEMPT},
-    Phase.RUNNING: _OF_AN_ATTEMPT,
+    JobPhase.BACKING_OFF: {DelayPassed: _queue, Stopped: _cancel},
+    JobPhase.QUEUED: {Waiting: _note_wait, Admitted: _start, Stopped: _cancel},
+    JobPhase.STARTING: {Began: _run, **_OF_AN_ATTEMPT},
+    JobPhase.RUNNING: _OF_AN_ATTEMPT,
     # These events may have been on their way when the job was cancelled.
-    Phase.ENDED: dict.fromkeys(
+    JobPhase.ENDED: dict.fromkeys(
         (Submitted, Waiting, GateOpened, DelayPassed, Concluded, Stopped), _ignore
     ),
 }
-_ON_LEAVING: dict[Phase, list[Command]] = {
-    Phase.BLOCKED: [],
-    Phase.GATED: [Command.CANCEL_WAIT],
-    Phase.BACKING_OFF: [Command.CANCEL_WAIT],
-    Phase.QUEUED: [Command.WITHDRAW_REQUEST],
-    Phase.STARTING: [Command.CLOSE_ATTEMPT],
-    Phase.RUNNING: [Command.CLOSE_ATTEMPT],
+_ON_LEAVING: dict[JobPhase, list[JobCommand]] = {
+    JobPhase.BLOCKED: [],
+    JobPhase.GATED: [JobCommand.CANCEL_WAIT],
+    JobPhase.BACKING_OFF: [JobCommand.CANCEL_WAIT],
+    JobPhase.QUEUED: [JobCommand.WITHDRAW_REQUEST],
+    JobPhase.STARTING: [JobCommand.CLOSE_ATTEMPT],
+    JobPhase.RUNNING: [JobCommand.CLOSE_ATTEMPT],
 }

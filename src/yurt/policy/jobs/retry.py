@@ -13,7 +13,7 @@ from msgspec.structs import replace as replace_fields
 from yurt.base.units import SMALLEST_MEMORY, whole_mib
 from yurt.model.reasons import verdicts
 from yurt.model.reasons.reason import Reason
-from yurt.model.rules import Rule, Step, Wait
+from yurt.model.rules import Increase, Rule, Wait
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
 from yurt.policy.sizing.growth import next_size
@@ -275,7 +275,7 @@ def _modified(rule: Rule, case: _Case) -> Settings:
     return new
 
 
-def _stepped(step: Step, value: float) -> float:
+def _stepped(step: Increase, value: float) -> float:
     if step.values:
         return next((each for each in step.values if each > value), value)
     return value * step.factor + step.amount

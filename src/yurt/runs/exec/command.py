@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from yurt.base.streams.attempts import Streams
 
 
-class Command(Struct, frozen=True, kw_only=True):
+class ExecRequest(Struct, frozen=True, kw_only=True):
     job: Job
     options: EngineOptions
     project: Project | None  # Under which its size is learned, if it is.
@@ -45,11 +45,11 @@ class Command(Struct, frozen=True, kw_only=True):
     holds_output: bool | None = None  # None holds only what a retry would otherwise repeat.
 
 
-def execute(store: Store, command: Command, observer: Observer, signals: Signals) -> RunResult:
+def execute(store: Store, command: ExecRequest, observer: Observer, signals: Signals) -> RunResult:
     return store.runs.result(asyncio.run(_execute(store, command, observer, signals)))
 
 
-async def _execute(store: Store, command: Command, observer: Observer, signals: Signals) -> int:
+async def _execute(store: Store, command: ExecRequest, observer: Observer, signals: Signals) -> int:
     job, name, say = command.job, command.options.engine, observer.notice
     project = command.project
     new = NewRun(

@@ -18,7 +18,7 @@ from yurt.runs.file.gates.files import FilesAndCache
 from yurt.runs.file.gates.locks import Locks
 from yurt.runs.file.gates.max_parallel import MaxParallel
 from yurt.runs.file.gates.no_command import Gathering, LateMatrices
-from yurt.runs.file.gates.pools import Pools
+from yurt.runs.file.gates.pools import PoolsReady
 from yurt.runs.opening import Opened, enter_matched
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.judging import RetryRules, give_up
@@ -56,7 +56,7 @@ class Driver:
 
         self._late = LateMatrices(opened.project, store, run.id, self._accept_matched, say)
         self._reader = FilesAndCache(self._files, opened.stored, self._set_input_size)
-        self._pools = Pools(borrower, run.id_prefix, running)
+        self._pools = PoolsReady(borrower, run.id_prefix, running)
         locks = Locks(store, run)
         # A job passes them in this order, and holds what each gave until it ends.
         gates = [self._late, MaxParallel(running), locks, self._reader, self._pools, Gathering()]

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from yurt.base.procfs import status_field
-from yurt.engines.nomad.progress import Progress
+from yurt.engines.nomad.progress import TransferProgress
 from yurt.engines.nomad.task.task import Task
 from yurt.files.transfer.changes import LIST, Incoming
 from yurt.model.reasons import startup
@@ -66,6 +66,6 @@ async def _download(task: Task, targets: dict[str, Path], waiting: Waiting) -> N
 
 
 async def _download_one(task: Task, name: str, size: int, target: Path, waiting: Waiting) -> None:
-    progress = Progress(startup.fetching_files, size, waiting)
+    progress = TransferProgress(startup.fetching_files, size, waiting)
     with target.open("wb") as file:
         await task.copy(name, 0, size, lambda data: progress.add(file.write(data)))

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from shlex import join
 
-from yurt.engines.nomad.progress import Progress
+from yurt.engines.nomad.progress import TransferProgress
 from yurt.engines.nomad.task.scripts import script
 from yurt.engines.nomad.task.task import Task
 from yurt.files.transfer.pack import Pack
@@ -91,7 +91,9 @@ async def _upload(task: Task, packs: list[Pack], waiting: Waiting) -> None:
         raise UploadFailed(str(error)) from None
     compressed = bool(task.has_gzip)
     total = sum(pack.size(compressed=compressed) for pack in packs)
-    progress = Progress(partial(startup.sending, task.allocation["NodeName"]), total, waiting)
+    progress = TransferProgress(
+        partial(startup.sending, task.allocation["NodeName"]), total, waiting
+    )
 
     async def content() -> AsyncIterator[bytes]:
         pending = b""

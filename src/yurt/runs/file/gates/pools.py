@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from yurt.pools.borrowing import PoolBorrower
 
 
-class Pools(Gate):
+class PoolsReady(Gate):
     def __init__(
         self, borrower: "PoolBorrower | None", run_prefix: str, running: Collection[str]
     ) -> None:

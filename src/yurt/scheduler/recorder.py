@@ -18,7 +18,7 @@ from yurt.store.runs import LiveRun, Runs
 _log = logging.getLogger(__name__)
 
 
-class Journal:
+class Recorder:
     def __init__(self, runs: Runs, run: LiveRun, sizer: Sizer, admission: Admission) -> None:
         self._runs, self._run, self._sizer, self._admission = runs, run, sizer, admission
         self._changed: dict[JobState, None] = {}
