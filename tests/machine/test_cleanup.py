@@ -1,12 +1,14 @@
 """Nothing left, nothing lost: with cgroups, and without."""
 
 import os
+import shutil
 import signal
 
 import pytest
 
 from tests.rigs.needs import IN_GUEST, PATIENCE, memory_hierarchy, until
 from tests.rigs.workspace import Workspace, await_file, hog, is_alive
+from yurt.machine.lifeline import CleanupProcess
 from yurt.store.store import Store
 
 pytestmark = pytest.mark.slow
@@ -88,3 +90,14 @@ def test_the_sampler_enforces_memory_and_says_once_that_it_is_best_effort(tmp_pa
     assert refused.returncode == 3
     assert "cgroups are required" in refused.stderr
     assert "fix: " in work.yurt("doctor").stdout
+
+
+def test_leftovers_are_removed_even_if_the_state_folder_is_gone(tmp_path):
+    home, leftover = tmp_path / "owner", tmp_path / "data"
+    home.mkdir()
+    leftover.mkdir()
+    cleanup = CleanupProcess(home)
+    cleanup.register(folders=[str(leftover)])
+    shutil.rmtree(home)
+    cleanup.dismiss()
+    assert not leftover.exists()

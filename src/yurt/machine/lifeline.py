@@ -71,6 +71,11 @@ class CleanupProcess(WaitingShell):
         self._leftovers |= leftovers
         write_atomically(self._manifest, json.dumps(self._leftovers).encode())
 
+    def dismiss(self) -> None:
+        """End the leftovers here, from memory, since the state folder may have been removed."""
+        sweep.end_leftovers(str(self._manifest.parent), self._leftovers)
+        super().dismiss()
+
 
 class UnitRelay(WaitingShell):
     """A shell that stays in the systemd unit that yurt leaves, for as long as yurt lives.

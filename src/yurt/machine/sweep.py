@@ -13,6 +13,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -103,14 +104,15 @@ def sweep(home: str, patience: float = 10.0) -> bool:
     """
     try:
         with _locked(home, fcntl.LOCK_EX if patience else fcntl.LOCK_EX | fcntl.LOCK_NB):
-            return _sweep(home, patience)
+            with open(f"{home}/{MANIFEST}") as manifest:
+                leftovers = json.load(manifest)
+            return end_leftovers(home, leftovers, patience)
     except (FileNotFoundError, BlockingIOError) as error:
         return isinstance(error, FileNotFoundError)  # No manifest means that it is swept.
 
 
-def _sweep(home: str, patience: float) -> bool:
-    with open(f"{home}/{MANIFEST}") as manifest:
-        leftovers = json.load(manifest)
+def end_leftovers(home: str, leftovers: dict[str, Any], patience: float = 10.0) -> bool:
+    """What `sweep` does, for an owner that still knows what its manifest has."""
     cgroups, deadline = leftovers["cgroups"], time.monotonic() + patience
     while (folders := [path for path in cgroups if not remove_tree(path)]) or _has_subreapers(home):
         for folder in folders:
@@ -132,7 +134,8 @@ def _sweep(home: str, patience: float) -> bool:
         import shutil
 
         shutil.rmtree(folder, ignore_errors=True)
-    os.unlink(f"{home}/{MANIFEST}")
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{home}/{MANIFEST}")
     return True
 
 

@@ -17,7 +17,6 @@ from yurt.machine.lifeline import CleanupProcess
 from yurt.machine.limit_group import LimitGroup, set_limit_of
 from yurt.machine.nesting import enclosing_job
 from yurt.machine.process_limits import free_processes
-from yurt.machine.sweep import sweep
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
 from yurt.model.starting import EngineOptions
@@ -76,7 +75,6 @@ class LocalMachine:
 
     def close(self) -> None:
         if self._cleanup:
-            sweep(str(self.home))
             self._cleanup.dismiss()
         if self._group:
             self._group.close()
