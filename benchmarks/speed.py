@@ -12,7 +12,7 @@ from statistics import median
 
 from measuring import YURT, YURT_RUN, measure, scratch, verdict
 
-MOST_TIMES_XARGS, MOST_MIB, MOST_TIMES_PARALLEL = 2.7, 100, 2.0
+MOST_TIMES_XARGS, MOST_MIB, MOST_TIMES_PARALLEL = 2.1, 100, 1.2
 JOBS = 1000
 # Each runs `true` in a shell, two at a time. The ; keeps make from doing without the shell.
 TOOLS = {

@@ -116,3 +116,11 @@ def test_a_result_in_the_grace_period_stands_but_a_retry_does_not():
     assert after(*stopped, life.Concluded(Status.SUCCEEDED)).status is Status.SUCCEEDED
     job = after(*stopped, life.Retried(RETRY))
     assert (job.status, job.reason) == (Status.CANCELLED, causes.CANCELLED)
+
+
+def test_a_retry_is_explained_by_its_verdict_once_it_has_passed_its_gates():
+    first = life.Submitted(), life.GateOpened(), life.Admitted()
+    job = after(*first, life.Retried(RETRY, not_before=5), life.Waiting(waits.FILES), life.GateOpened(), gates=1)  # fmt: skip
+    assert (job.phase, job.reason) == (JobPhase.BACKING_OFF, RETRY)
+    job.handle(life.DelayPassed(), 5)
+    assert job.reason == waits.ROOM

@@ -128,11 +128,15 @@ def close_dead(store: Store, run: int, reason: Reason = causes.INTERRUPTED) -> N
         header = store.runs.header(run)
         if header.ended or header.status is Status.RUNNING:
             return
-        for attempt in store.runs.open_attempts(run):
-            _write_off(store, attempt)
+        write_off_open_attempts(store, run)
         store.runs.cancel_unfinished(run, reason)
         status = Status.FAILED if reason.kind is Why.INTERRUPTED else Status.CANCELLED
         store.runs.finish(run, status, max(time.time(), header.started.timestamp()), killed=True)
+
+
+def write_off_open_attempts(store: Store, run: int) -> None:
+    for attempt in store.runs.open_attempts(run):
+        _write_off(store, attempt)
 
 
 def _write_off(store: Store, attempt: OpenAttempt) -> None:

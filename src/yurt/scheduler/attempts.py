@@ -60,8 +60,11 @@ class AttemptRunner:
                 attempt.record.interrupted = True
         attempt.ended, attempt.running = attempt.running, None
         _log.debug("%s: %s", state.name, ending)
-        with suppress(asyncio.CancelledError):
+        try:
             ending = await self._io.close(attempt, ending)
+        except asyncio.CancelledError:
+            if ending.outcome is Outcome.OK:  # It is no success until its outputs are checked.
+                ending.outcome = Outcome.CANCELLED
         _complete(attempt.record, ending)
         with suppress(asyncio.CancelledError):
             await self._count_leftovers(attempt)

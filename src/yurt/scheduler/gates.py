@@ -36,7 +36,8 @@ class Gate(ABC):
     def enter(self, job: Job, tell: TellWait) -> Answer | Hold:
         """Called before each attempt, so a job that holds what the gate gives passes at once.
 
-        During a Hold, `tell` gives a new reason for the wait, which is stored and printed.
+        A Hold's reason is only stored. If people should read of the wait at once, or its reason
+        changes, call `tell`, which also prints it.
         """
 
     def leave(self, job: Job) -> None:

@@ -73,7 +73,7 @@ class WaitingRoom:
         before = self.explained
         self._explained = [self._queued[name] for name in self.admission.waiting(MOST_EXPLAINED)]
         for state in before:
-            if state not in self._explained:  # Its reason would go out of date.
+            if state not in self._explained:  # Nothing would keep its figures up to date.
                 self._tell_wait(state, waits.ROOM, False)
         if shortage := self._throttle.shortage:
             self._engine.say_once(f"running fewer jobs at once, for want of {shortage}")

@@ -485,6 +485,21 @@ def test_resume_takes_up_what_runs_and_what_ended_meanwhile(work):
     assert (result.log("runs_on"), result.log("last")) == ("before\nafter\n", "made\n")
 
 
+def test_a_job_that_is_cancelled_before_it_is_taken_up_is_removed(work, cluster):
+    work.jobs(
+        first={"run": traced(f"[ $YURT_ATTEMPT = 2 ] || exit 1; {GO}")},
+        second={"after": "first", "run": traced(GO)},
+    )
+    running = work.start("run")
+    until(lambda: "second 1" in work.lines("trail"))
+    running.kill()
+    running.wait()
+    resumed = work.start("run", "--resume", "--json")
+    until(lambda: "first 2" in work.lines("trail"))
+    work.yurt("cancel")
+    assert (work.result(resumed).outcomes("second"), cluster.jobs()) == (["lost"], [])
+
+
 def test_resumed_results_follow_the_inputs_and_rows_are_not_doubled(work):
     def job(name, before=":", **keys):
         script = f"echo >{work.path}/began-{name}; {before}; cat {name}.in >>{name}.out"

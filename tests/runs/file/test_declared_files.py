@@ -1,6 +1,10 @@
 """What a run makes of a job's env files, and of inputs and outputs that are not there."""
 
+import asyncio
+
 from tests.rigs.results import log, ran, statuses
+from tests.rigs.simulation import Machine
+from yurt.runs.file.files import JobFiles
 
 
 def test_a_job_that_does_not_make_its_output_fails_unless_that_is_optional(run):
@@ -32,3 +36,23 @@ def test_an_env_files_secrets_are_masked_and_not_stored(run, work):
     stored = b"".join(each.read_bytes() for each in work.state.rglob("*") if each.is_file())
     assert b"correct-horse" not in stored
     assert b"battery-staple" not in stored
+
+
+def test_a_job_that_is_stopped_while_its_outputs_are_checked_is_no_success(tmp_path, monkeypatch):
+    check = JobFiles.check_success
+
+    async def slowly(files, job_id):
+        await asyncio.sleep(10)
+        return await check(files, job_id)
+
+    monkeypatch.setattr(JobFiles, "check_success", slowly)
+    machine = Machine(tmp_path / "state", workspace=tmp_path)
+    text = "jobs: {a: {run: 'true', outputs: [missing]}, b: {run: sleep 1; exit 1}}"
+    (result,) = machine.simulate(machine.run(text, fail_fast=True))
+    assert result.job("a").status == "cancelled"
+
+
+def test_a_pool_that_no_job_needs_does_not_matter_to_an_engine_without_pools(tmp_path):
+    machine = Machine(tmp_path / "state", workspace=tmp_path)
+    text = "jobs: {a: {run: 'true'}}\npools: {db: {count: 1, run: sleep 9}}"
+    assert machine.simulate(machine.run(text))[0].ok

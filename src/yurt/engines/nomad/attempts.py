@@ -65,6 +65,8 @@ class Attempts:
     async def tidy(self) -> None:
         """Raises YurtError if a job may still run, so that its run stays open to be cleared up."""
         self._api.patience = min(self._api.patience, 30)
+        while self._found:  # The jobs of these tasks ended before they could be taken up.
+            self._release(self._found.popitem()[1][0])
         await self._warm.close()
         purges = dict(self._purges)
         failures = await asyncio.gather(*purges, return_exceptions=True)
@@ -76,6 +78,7 @@ class Attempts:
 
     async def close(self) -> None:
         self.shipping.close()
+        self._found.clear()  # After a failure of yurt's own, they are for the next `--resume`.
         with suppress(YurtError):  # The run has failed already, and is still open.
             await self.tidy()
         for task in self._tasks:

@@ -6,6 +6,7 @@ from yurt.model.reasons.reason import Reason, Why
 
 NEEDS = Reason(Why.NEEDS, "waits for its needs")
 FILES = Reason(Why.FILES, "waits for its files to be read")
+RETRY = Reason(Why.RETRY, "waits to be retried")
 ROOM = Reason(Why.ROOM, "waits for room")
 
 

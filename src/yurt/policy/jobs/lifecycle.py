@@ -109,6 +109,7 @@ class Lifecycle(Struct, kw_only=True, gc=False):
     phase: JobPhase = JobPhase.BLOCKED
     gate: int = 0  # The index of the one that it has reached.
     not_before: float = 0.0
+    verdict: Reason = waits.RETRY  # Its reason while it backs off.
     queued_at: float = 0.0
     recovers: bool = False
     stop: Stopped | None = None
@@ -134,7 +135,7 @@ class Lifecycle(Struct, kw_only=True, gc=False):
 
 
 def _submit(job: Lifecycle, event: Submitted, now: float) -> list[JobCommand]:
-    job.reason, job.not_before, job.recovers = waits.ROOM, event.not_before, event.recovers
+    job.not_before, job.recovers = event.not_before, event.recovers
     return _reach_gate(job, 0, now)
 
 
@@ -144,8 +145,6 @@ def _note_wait(job: Lifecycle, event: Waiting, now: float) -> list[JobCommand]:
 
 
 def _pass_gate(job: Lifecycle, event: GateOpened, now: float) -> list[JobCommand]:
-    if not job.reason or job.reason.kind is not Why.RETRY:  # A verdict explains the delay.
-        job.reason = waits.ROOM
     return _reach_gate(job, job.gate + 1, now)
 
 
@@ -157,13 +156,13 @@ def _reach_gate(job: Lifecycle, index: int, now: float) -> list[JobCommand]:
         job.phase, job.reason, job.recovers = JobPhase.STARTING, None, False
         return [JobCommand.RECOVER_ATTEMPT]
     if now < job.not_before:
-        job.phase = JobPhase.BACKING_OFF
+        job.phase, job.reason = JobPhase.BACKING_OFF, job.verdict
         return [JobCommand.SLEEP]
     return _queue(job, DelayPassed(), now)
 
 
 def _queue(job: Lifecycle, event: DelayPassed, now: float) -> list[JobCommand]:
-    job.phase, job.queued_at = JobPhase.QUEUED, now
+    job.phase, job.reason, job.queued_at = JobPhase.QUEUED, waits.ROOM, now
     return [JobCommand.REQUEST_ROOM]
 
 
@@ -180,7 +179,7 @@ def _run(job: Lifecycle, event: Began, now: float) -> list[JobCommand]:
 def _retry(job: Lifecycle, event: Retried, now: float) -> list[JobCommand]:
     if job.stop:
         return _conclude(job, Concluded(Status.CANCELLED), now)
-    job.reason, job.not_before = event.reason, event.not_before
+    job.verdict, job.not_before = event.reason, event.not_before
     return [JobCommand.CLOSE_ATTEMPT, *_reach_gate(job, 0, now)]
 
 

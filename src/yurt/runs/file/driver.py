@@ -55,7 +55,12 @@ class Driver:
         self._files = JobFiles(opened, store, engine, say, use_cache=use_cache)
 
         self._late = LateMatrices(opened.project, store, run.id, self._accept_matched, say)
-        self._reader = FilesAndCache(self._files, opened.stored, self._set_input_size)
+        self._reader = FilesAndCache(
+            self._files,
+            opened.stored,
+            lambda name, size: self.scheduler.set_input_size(name, size),
+            lambda error: self.scheduler.crash(error),
+        )
         self._pools = PoolsReady(borrower, run.id_prefix, running)
         locks = Locks(store, run)
         # A job passes them in this order, and holds what each gave until it ends.
@@ -68,7 +73,9 @@ class Driver:
             judge=self._judge, io=self._io, gates=gates, on_end=self._ended, on_stop=self._stopped
         )
         admission = admission_for(store, engine.machine, run)
-        self.scheduler = Scheduler(store, engine, run, self._sizer, admission, observer, caller)
+        self.scheduler: Scheduler = Scheduler(
+            store, engine, run, self._sizer, admission, observer, caller
+        )
 
     async def drive(self) -> None:
         jobs, done = self._opened.jobs, self._opened.done
@@ -125,9 +132,6 @@ class Driver:
         if state.name in self._io.beyond_retry:
             return give_up(state, verdicts.NOT_RETRIED)
         return self._rules(state, record, output)
-
-    def _set_input_size(self, name: str, size: int | None) -> None:
-        self.scheduler.set_input_size(name, size)
 
     def _accept_matched(self, project: Project, jobs: list[Job]) -> None:
         refuse_unschedulable(project.file, jobs, self._engine)

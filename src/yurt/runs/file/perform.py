@@ -83,7 +83,7 @@ async def run_file(store: Store, request: Request, observer: Observer, signals: 
     async with connected(request.options, say) as engine:
         refuse_unschedulable(project.file, jobs, engine)
         pools = None
-        if project.pools:
+        if project.pools and (engine.pools or any(job.pools for job in jobs)):
             from yurt.pools.borrowing import PoolBorrower  # Most runs are spared this import.
 
             pools = PoolBorrower(store, engine, project, say)
@@ -111,6 +111,9 @@ async def run_file(store: Store, request: Request, observer: Observer, signals: 
                 if pools:
                     await pools.give_back(opened.run.id_prefix)
                 await driver.scheduler.store_end()
+                if opened.recoverable:  # A job may have ended before its attempt was taken up.
+                    with store.transaction():
+                        opening.write_off_open_attempts(store, opened.run.id)
     return opened.run.id
 
 

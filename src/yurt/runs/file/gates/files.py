@@ -20,9 +20,11 @@ class FilesAndCache(Gate):
         files: JobFiles,
         stored: Mapping[str, StoredJob],
         set_input_size: Callable[[str, int | None], None],
+        crash: Callable[[Exception], None],
     ) -> None:
         self.prepared: dict[str, Prepared] = {}
         self._files, self._stored, self._set_input_size = files, stored, set_input_size
+        self._crash = crash
         self._unread: list[tuple[Job, asyncio.Future[Answer]]] = []
         self._reading: set[asyncio.Task[None]] = set()
 
@@ -51,9 +53,7 @@ class FilesAndCache(Gate):
         try:
             found = await self._files.prepare({row: job for row, (job, _) in batch.items()})
         except Exception as error:
-            waiting = (answer for _, answer in batch.values() if not answer.cancelled())
-            if first := next(waiting, None):
-                first.set_exception(error)  # It ends the run.
+            self._crash(error)
             return
         for row, (job, answer) in batch.items():
             if not answer.cancelled():
