@@ -68,6 +68,14 @@ def test_a_store_that_is_damaged_anywhere_gets_a_message(work, monkeypatch, caps
     assert noticed > 30
 
 
+def test_a_damaged_name_of_a_column_gets_a_message(work):
+    work.jobs(a={"run": "true"})
+    work.run()
+    file = work.state / "yurt.db"
+    file.write_bytes(file.read_bytes().replace(b"last_wait", b"last_wbit"))
+    assert "it is damaged: restore yurt.db" in work.yurt("show").stderr
+
+
 def test_starting_afresh_leaves_the_old_logs_whole_and_apart(work):
     for word in ("old", "new"):
         (work.state / "yurt.db").unlink(missing_ok=True)

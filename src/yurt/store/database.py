@@ -213,5 +213,6 @@ def decoding() -> Iterator[None]:
         yield
     except UnicodeEncodeError:  # The fault is in a value that was asked for, not a stored one.
         raise
-    except (ValueError, TypeError, OverflowError) as error:
+    # A row raises IndexError if the name of one of its columns is damaged.
+    except (ValueError, TypeError, OverflowError, IndexError) as error:
         raise BadRow(error) from error

@@ -12,6 +12,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from yurt.policy.sizing.jobs import FirstRuns, JobHistory
 from yurt.policy.sizing.steps import Similar, StepHistory
+from yurt.store.database import decoding
 
 T = TypeVar("T")
 
@@ -103,11 +104,13 @@ class Learned:
         )
         return cursor.rowcount > 0
 
+    @decoding()
     def _all(self, kind: type[T], subject: _Subject) -> dict[str, T]:
         query = "SELECT name, record FROM learned WHERE project = ? AND subject = ? ORDER BY name"
         rows = self._db.execute(query, (self._project, subject))
         return {name: msgpack.decode(record, type=kind) for name, record in rows}
 
+    @decoding()
     def _get(self, kind: type[T], subject: _Subject, name: str = "", declared: int = 0) -> T | None:
         query = "SELECT record FROM learned WHERE (project, subject, name, declared) = (?, ?, ?, ?)"
         row = self._db.execute(query, (self._project, subject, name, declared)).fetchone()
