@@ -277,15 +277,16 @@ def test_short_jobs_share_workers_and_long_ones_get_their_own(work):
 def test_an_idle_worker_makes_way_and_a_dead_one_costs_no_attempt(cluster, work):
     here = {"constraints": ["meta.number == 1"], "memory": "3GB"}
     work.jobs(
-        first={**here, "run": "echo $NOMAD_JOB_ID >$HERE/job"},
+        first={**here, "run": "echo $NOMAD_JOB_ID $(cat $NOMAD_ALLOC_DIR/data/pid) >$HERE/job"},
         between={"needs": "first", "run": GO},
         second={**here, "needs": "between", "run": "true"},
         larger={**here, "needs": "second", "memory": "4000MB", "run": "true"},
     )
     running = work.start("run", "--json")
-    job = work.read("job").strip()
+    job, wrapper = work.read("job").split()
     until(lambda: work.show().statuses["first"] == "succeeded")
     cluster.api("DELETE", f"/v1/job/{job}?purge=true", check=False)
+    until(lambda: not is_alive(int(wrapper)), "its task to end")
     (work / "go").touch()
     result = work.result(running)
     assert [result.outcomes(job) for job in result.jobs] == [["ok"]] * 4

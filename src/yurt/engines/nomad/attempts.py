@@ -125,7 +125,8 @@ class Attempts:
         """Reuse no task on a node that drains, since a drain waits for batch tasks to finish."""
         if not task.jobs_given:
             return
-        if task.changed.is_set():
+        # A task's shell ends with it, sooner than Nomad tells of the change.
+        if task.changed.is_set() or not task.is_listening:
             await task.refresh()
         if not (allocation := task.allocation) or allocation["DesiredStatus"] != "run":
             raise CannotReuse("Nomad stops it")
