@@ -25,10 +25,6 @@ BUSY_SECONDS, IDLE_SECONDS = 0.25, 1.0
 ADOPT_SECONDS = 10.0  # The pause between tries at a definition that cannot be used yet.
 STALE_SECONDS = 20.0  # With no good pass for this long, a pool's status is not to be trusted.
 MOST_NAMED = 5
-_SILENCE = (
-    f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
-    "its nodes or their server may not be answering"
-)
 
 
 class PoolService:
@@ -63,6 +59,10 @@ class PoolService:
         return time.monotonic() - self._passed.get(name, 0.0) > STALE_SECONDS
 
     async def run(self) -> None:
+        silence = (
+            f"not seen for {format_duration(STALE_SECONDS)}, so it counts as not ready; "
+            "its nodes or their server may not be answering"
+        )
         async with asyncio.TaskGroup() as group:
             if self.controller.project.file:
                 group.create_task(self._name_unlisted())
@@ -75,7 +75,7 @@ class PoolService:
                 await asyncio.sleep(IDLE_SECONDS)
                 self._follow_file()
                 for name in self._passed:
-                    self._say_once(name, "stale", _SILENCE if self.is_stale(name) else None)
+                    self._say_once(name, "stale", silence if self.is_stale(name) else None)
 
     async def _name_unlisted(self) -> None:
         controller, project = self.controller, self.controller.project
