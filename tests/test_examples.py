@@ -40,7 +40,8 @@ def test_pipeline(work):
 def test_yurts_own_tasks_are_valid_and_name_every_suite_and_benchmark():
     project = yurt.load(ROOT / "yurt.yaml")
     assert project.warnings_for(project.jobs.values()) == []
-    suites = {each.parent.name for each in ROOT.glob("tests/*/test_*.py")} - {"systemd"}
+    suites = {each.relative_to(ROOT).parts[1] for each in ROOT.glob("tests/*/**/test_*.py")}
+    suites -= {"systemd"}
     assert {job.env["MATRIX_SUITE"] for job in project.members["test"]} == suites
     benchmarks = {each.stem for each in ROOT.glob("benchmarks/*.py")} - {
         "measuring",
