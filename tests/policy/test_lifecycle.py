@@ -26,7 +26,7 @@ EVENTS = [
     life.Submitted(recovers=True),
     life.Waiting(waits.FILES),
     life.Waiting(NODE),
-    life.GateOpened(),
+    life.GatesPassed(),
     life.DelayPassed(),
     life.Admitted(),
     life.Began(),
@@ -38,7 +38,7 @@ EVENTS = [
 ]
 # What each command takes, and what gives it back: a command, or the event that answers it.
 TAKES = {
-    JobCommand.ENTER_GATE: "wait",
+    JobCommand.PASS_GATES: "wait",
     JobCommand.SLEEP: "wait",
     JobCommand.REQUEST_ROOM: "request",
     JobCommand.START_ATTEMPT: "attempt",
@@ -46,7 +46,7 @@ TAKES = {
 }
 FREES = {
     JobCommand.CANCEL_WAIT: "wait",
-    life.GateOpened: "wait",
+    life.GatesPassed: "wait",
     life.DelayPassed: "wait",
     JobCommand.WITHDRAW_REQUEST: "request",
     life.Admitted: "request",
@@ -63,17 +63,17 @@ HOLDS = {
 }
 
 
-def after(*events, gates=0):
-    job = Lifecycle(gates=gates)
+def after(*events):
+    job = Lifecycle()
     for event in events:
         job.handle(event, 0)
     return job
 
 
 @settings(max_examples=200)
-@given(st.integers(0, 2), st.randoms(use_true_random=True))
-def test_a_job_holds_just_what_its_phase_says_and_ends_once(gates, random):
-    job, held, seen, is_stopped, passed = Lifecycle(gates=gates), Counter(), [], False, 0
+@given(st.randoms(use_true_random=True))
+def test_a_job_holds_just_what_its_phase_says_and_ends_once(random):
+    job, held, seen, is_stopped, passed = Lifecycle(), Counter(), [], False, 0
     for _ in range(30):
         legal = [event for event in EVENTS if type(event) in TRANSITIONS[job.phase]]
         weights = [1 if isinstance(it, life.Concluded | life.Stopped) else 6 for it in legal]
@@ -84,13 +84,13 @@ def test_a_job_holds_just_what_its_phase_says_and_ends_once(gates, random):
             assert (commands, job.result) == ([], result)
             continue
         is_stopped |= isinstance(event, life.Stopped)
-        passed += isinstance(event, life.GateOpened)
+        passed += isinstance(event, life.GatesPassed)
         for step in (type(event), *commands):
             held.subtract([FREES[step]] if step in FREES else [])
             held.update([TAKES[step]] if step in TAKES else [])
             assert all(0 <= count <= 1 for count in held.values())
             if step in (JobCommand.START_ATTEMPT, JobCommand.RECOVER_ATTEMPT):
-                assert (passed, is_stopped) == (gates, False)
+                assert (passed, is_stopped) == (1, False)
                 passed = 0
         seen += commands
         assert list(held.elements()) == HOLDS[job.phase]
@@ -99,28 +99,30 @@ def test_a_job_holds_just_what_its_phase_says_and_ends_once(gates, random):
 
 @pytest.mark.parametrize("event", [life.Admitted(), life.Began(), life.Retried(RETRY)])
 def test_an_event_out_of_its_phase_is_a_bug(event):
-    for job in after(), after(life.Stopped(causes.CANCELLED)), after(life.Submitted(), gates=1):
+    for job in after(), after(life.Stopped(causes.CANCELLED)), after(life.Submitted()):
         with pytest.raises(IllegalTransition):
             job.handle(event, 0)
 
 
 def test_a_job_is_pending_while_it_waits_for_a_node():
-    job = after(life.Submitted(), life.Admitted(), life.Waiting(NODE))
+    job = after(life.Submitted(), life.GatesPassed(), life.Admitted(), life.Waiting(NODE))
     assert job.status is Status.PENDING
     job.handle(life.Began(), 0)
     assert (job.status, job.reason) == (Status.RUNNING, None)
 
 
 def test_a_result_in_the_grace_period_stands_but_a_retry_does_not():
-    stopped = life.Submitted(), life.Admitted(), life.Stopped(causes.CANCELLED)
+    stopped = life.Submitted(), life.GatesPassed(), life.Admitted(), life.Stopped(causes.CANCELLED)
     assert after(*stopped, life.Concluded(Status.SUCCEEDED)).status is Status.SUCCEEDED
     job = after(*stopped, life.Retried(RETRY))
     assert (job.status, job.reason) == (Status.CANCELLED, causes.CANCELLED)
 
 
 def test_a_retry_is_explained_by_its_verdict_once_it_has_passed_its_gates():
-    first = life.Submitted(), life.GateOpened(), life.Admitted()
-    job = after(*first, life.Retried(RETRY, not_before=5), life.Waiting(waits.FILES), life.GateOpened(), gates=1)  # fmt: skip
+    first = life.Submitted(), life.GatesPassed(), life.Admitted()
+    job = after(
+        *first, life.Retried(RETRY, not_before=5), life.Waiting(waits.FILES), life.GatesPassed()
+    )
     assert (job.phase, job.reason) == (JobPhase.BACKING_OFF, RETRY)
     job.handle(life.DelayPassed(), 5)
     assert job.reason == waits.ROOM

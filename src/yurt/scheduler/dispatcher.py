@@ -57,7 +57,7 @@ class Dispatcher:
         self._runs, self._run, self._observer, self._caller = runs, run, observer, caller
         self._loop = loop
         self._commands: dict[JobCommand, Callable[[JobState], None]] = {
-            JobCommand.ENTER_GATE: self._enter_gate,
+            JobCommand.PASS_GATES: self._pass_gates,
             JobCommand.SLEEP: self._sleep,
             JobCommand.CANCEL_WAIT: self._cancel_wait,
             JobCommand.REQUEST_ROOM: self.room.request,
@@ -75,10 +75,11 @@ class Dispatcher:
         self._loop.post(partial(self.handle, state, event), wakes=wakes)
 
     def handle(self, state: JobState, event: life.Event) -> None:
-        before = state.status, state.reason
-        commands = state.life.handle(event, self._loop.now)
-        _log.debug("%s: %s, in %s after %s", state.name, state.status, state.life.phase, event)
-        if (state.status, state.reason) != before:
+        job = state.life
+        before = job.status, job.reason
+        commands = job.handle(event, self._loop.now)
+        _log.debug("%s: in %s after %s", state.name, job.phase, event)
+        if (job.status, job.reason) != before:
             self.recorder.note_change(state)
         for command in commands:
             self._commands[command](state)
@@ -96,26 +97,34 @@ class Dispatcher:
 
     # Commands
 
-    def _enter_gate(self, state: JobState) -> None:
-        answer = self._caller.gates[state.life.gate].enter(
-            state.job, partial(self._tell_wait, state)
-        )
-        if not isinstance(answer, Hold):
-            self._take_answer(state, answer)
-            return
+    def _pass_gates(self, state: JobState, first: int = 0) -> None:
+        tell = partial(self._tell_wait, state)
+        for index, gate in enumerate(self._caller.gates[first:], first):
+            answer = gate.enter(state.job, tell)
+            if isinstance(answer, Hold):
+                self._hold(state, answer, next_gate=index + 1)
+                return
+            if answer and not self._take_answer(state, answer):
+                return
+        self.post(state, life.GatesPassed())
 
-        def take_answer() -> None:
-            if self.waits.pop(state, None):
-                self._take_answer(state, future.result())
+    def _hold(self, state: JobState, hold: Hold, next_gate: int) -> None:
+        def go_on() -> None:
+            if self.waits.pop(state, None) and self._take_answer(state, future.result()):
+                self._pass_gates(state, next_gate)
 
-        self.handle(state, life.Waiting(answer.reason))
-        self.waits[state] = future = asyncio.ensure_future(answer.answer)
-        future.add_done_callback(lambda _: self._loop.post(take_answer))
+        self.handle(state, life.Waiting(hold.reason))
+        self.waits[state] = future = asyncio.ensure_future(hold.answer)
+        future.add_done_callback(lambda _: self._loop.post(go_on))
 
-    def _take_answer(self, state: JobState, answer: Answer) -> None:
+    def _take_answer(self, state: JobState, answer: Answer) -> bool:
+        """Return whether the job goes on to the next gate."""
+        if isinstance(answer, life.Concluded):
+            self.post(state, answer)
+            return False
         if isinstance(answer, Waited):
             self._runs.set_turn(state.id, answer.cause)
-        self.post(state, answer if isinstance(answer, life.Concluded) else life.GateOpened())
+        return True
 
     def _sleep(self, state: JobState) -> None:
         def wake() -> None:

@@ -83,7 +83,7 @@ class Scheduler:
         self._jobs[job.name] = state = JobState(
             job=job,
             id=stored.id,
-            life=Lifecycle(gates=len(self._caller.gates), reason=reason),
+            life=Lifecycle(reason=reason),
             sizes=sizes,
             attempts=stored.attempts,
             priority=priority,

@@ -40,7 +40,7 @@ class Waiting(Struct, frozen=True):
     reason: Reason
 
 
-class GateOpened(Struct, frozen=True): ...
+class GatesPassed(Struct, frozen=True): ...
 
 
 class DelayPassed(Struct, frozen=True): ...
@@ -74,7 +74,7 @@ class Stopped(Struct, frozen=True):
 Event = (
     Submitted
     | Waiting
-    | GateOpened
+    | GatesPassed
     | DelayPassed
     | Admitted
     | Began
@@ -85,7 +85,7 @@ Event = (
 
 
 class JobCommand(Enum):
-    ENTER_GATE = auto()
+    PASS_GATES = auto()
     SLEEP = auto()
     CANCEL_WAIT = auto()  # At a gate, or asleep.
     REQUEST_ROOM = auto()
@@ -104,10 +104,8 @@ class IllegalTransition(Exception):
 class Lifecycle(Struct, kw_only=True, gc=False):
     """Only `handle` changes the fields. Commands take their arguments from them."""
 
-    gates: int
     reason: Reason | None = None
     phase: JobPhase = JobPhase.BLOCKED
-    gate: int = 0  # The index of the one that it has reached.
     not_before: float = 0.0
     verdict: Reason = waits.RETRY  # Its reason while it backs off.
     queued_at: float = 0.0
@@ -135,8 +133,8 @@ class Lifecycle(Struct, kw_only=True, gc=False):
 
 
 def _submit(job: Lifecycle, event: Submitted, now: float) -> list[JobCommand]:
-    job.not_before, job.recovers = event.not_before, event.recovers
-    return _reach_gate(job, 0, now)
+    job.phase, job.not_before, job.recovers = JobPhase.GATED, event.not_before, event.recovers
+    return [JobCommand.PASS_GATES]
 
 
 def _note_wait(job: Lifecycle, event: Waiting, now: float) -> list[JobCommand]:
@@ -144,14 +142,7 @@ def _note_wait(job: Lifecycle, event: Waiting, now: float) -> list[JobCommand]:
     return []
 
 
-def _pass_gate(job: Lifecycle, event: GateOpened, now: float) -> list[JobCommand]:
-    return _reach_gate(job, job.gate + 1, now)
-
-
-def _reach_gate(job: Lifecycle, index: int, now: float) -> list[JobCommand]:
-    if index < job.gates:
-        job.phase, job.gate = JobPhase.GATED, index
-        return [JobCommand.ENTER_GATE]
+def _leave_gates(job: Lifecycle, event: GatesPassed, now: float) -> list[JobCommand]:
     if job.recovers:
         job.phase, job.reason, job.recovers = JobPhase.STARTING, None, False
         return [JobCommand.RECOVER_ATTEMPT]
@@ -179,8 +170,8 @@ def _run(job: Lifecycle, event: Began, now: float) -> list[JobCommand]:
 def _retry(job: Lifecycle, event: Retried, now: float) -> list[JobCommand]:
     if job.stop:
         return _conclude(job, Concluded(Status.CANCELLED), now)
-    job.verdict, job.not_before = event.reason, event.not_before
-    return [JobCommand.CLOSE_ATTEMPT, *_reach_gate(job, 0, now)]
+    job.phase, job.verdict, job.not_before = JobPhase.GATED, event.reason, event.not_before
+    return [JobCommand.CLOSE_ATTEMPT, JobCommand.PASS_GATES]
 
 
 def _conclude(job: Lifecycle, event: Concluded, now: float) -> list[JobCommand]:
@@ -217,7 +208,7 @@ TRANSITIONS: dict[JobPhase, dict[type, _Transition]] = {
     JobPhase.BLOCKED: {Submitted: _submit, Concluded: _conclude, Stopped: _cancel},
     JobPhase.GATED: {
         Waiting: _note_wait,
-        GateOpened: _pass_gate,
+        GatesPassed: _leave_gates,
         Concluded: _conclude,
         Stopped: _cancel,
     },
@@ -227,7 +218,7 @@ TRANSITIONS: dict[JobPhase, dict[type, _Transition]] = {
     JobPhase.RUNNING: _OF_AN_ATTEMPT,
     # These events may have been on their way when the job was cancelled.
     JobPhase.ENDED: dict.fromkeys(
-        (Submitted, Waiting, GateOpened, DelayPassed, Concluded, Stopped), _ignore
+        (Submitted, Waiting, GatesPassed, DelayPassed, Concluded, Stopped), _ignore
     ),
 }
 _ON_LEAVING: dict[JobPhase, list[JobCommand]] = {
