@@ -166,6 +166,7 @@ def test_a_gcc_that_was_unpacked_elsewhere_is_caught(work):
 def test_probes_pass_through(work):
     probes = "gcc --version; clang -dumpmachine; gcc -E -P part.c; gcc -MM main.c; gcc -fsyntax-only -xc /dev/null"  # fmt: skip
     probes += "; gcc -print-prog-name=cc1; echo 'int main() {}' | tee conftest.c >confdefs.h"
+    probes += "; mkdir -p tmp0a_cd3fg; cp conftest.c tmp0a_cd3fg/testfile.c; gcc -c $PWD/tmp*/testfile.c"  # fmt: skip
     probes += "; gcc conftest.c; clang -o conftest conftest.c; gcc -c conftest.c; gcc -o conftest conftest.o"  # fmt: skip
     probed = work.build("sh", "-ec", probes)
     assert (probed.stdout, probed.stderr, probed.jobs) == (plainly(work, probes), "", {})

@@ -13,7 +13,10 @@ _PREPROCESSES = ("-E", "-M", "-MM")
 _CONFIGURING = re.compile(
     r"/CMakeFiles/(CMakeScratch|CMakeTmp|[^/]+/CompilerId)|/meson-private/|/conftest\.dir/"
 )
-_TRIAL_SOURCE = re.compile(r"/dev/null|conftest\..*|.*/cgo-gcc-input-\d+\.c")
+# autoconf, cgo and Meson give their probes these names.
+_TRIAL_SOURCE = re.compile(
+    r"/dev/null|conftest\..*|.*/cgo-gcc-input-\d+\.c|.*/tmp\w{8}/testfile\.\w+"
+)
 # Flags that change how much memory one source needs.
 _VARIANT = re.compile(r"-O\w*|-g|-g[1-3]|-ggdb\d?|-flto|-fsanitize=.*")
 # Flags whose next word could be taken for an input, or for another flag.
