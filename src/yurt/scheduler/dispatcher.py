@@ -78,8 +78,9 @@ class Dispatcher:
         job = state.life
         before = job.status, job.reason
         commands = job.handle(event, self._loop.now)
-        _log.debug("%s: in %s after %s", state.name, job.phase, event)
-        if (job.status, job.reason) != before:
+        status = job.status
+        _log.debug("%s: %s, in %s after %s", state.name, status, job.phase, event)
+        if (status, job.reason) != before:
             self.recorder.note_change(state)
         for command in commands:
             self._commands[command](state)
