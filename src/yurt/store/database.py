@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from yurt.base.errors import YurtError
+from yurt.store.damage import decoding
 from yurt.store.schema import MIGRATIONS, Migrations
 
 FILE_NAME = "yurt.db"
@@ -198,21 +199,3 @@ def store_error(folder: Path, error: sqlite3.Error | OSError) -> YurtError:
     else:
         fix = f"it is damaged: restore {FILE_NAME} from a backup, or move it aside to start afresh"
     return YurtError(f"cannot use the state in {folder}: {cause}; {fix}")
-
-
-class BadRow(sqlite3.DatabaseError):
-    """SQLite keeps no checksums, so damage inside a value shows only when it is decoded."""
-
-    def __init__(self, cause: Exception) -> None:
-        super().__init__(f"a stored value cannot be read ({cause!s:.100})")
-
-
-@contextmanager
-def decoding() -> Iterator[None]:
-    try:
-        yield
-    except UnicodeEncodeError:  # The fault is in a value that was asked for, not a stored one.
-        raise
-    # A row raises IndexError if the name of one of its columns is damaged.
-    except (ValueError, TypeError, OverflowError, IndexError) as error:
-        raise BadRow(error) from error

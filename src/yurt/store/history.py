@@ -13,7 +13,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from yurt.model.reasons.members import PoolWhy
-from yurt.store.database import Locked, decoding, transaction
+from yurt.store.damage import decoding
+from yurt.store.database import Locked, transaction
 
 EVENTS_KEPT_SECONDS = 7 * 24 * 3600
 MOST_UNSTORED = 50_000

@@ -15,7 +15,8 @@ from yurt.model.reasons.reason import Reason, Why
 from yurt.model.reasons.stored import MOST_NEEDS, unfinished_needs
 from yurt.model.results import AttemptResult, JobResult, LastWait, RunResult, Turn
 from yurt.model.states import Outcome, Status
-from yurt.store.database import decoding, moment, named_rows
+from yurt.store.damage import decoding
+from yurt.store.database import moment, named_rows
 
 ATTEMPT = msgspec.json.Decoder(AttemptResult)
 #: Conditions on `jobs` for a job's own name and for its matrix's. Each has an index.

@@ -12,7 +12,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from yurt.policy.sizing.jobs import FirstRuns, JobHistory
 from yurt.policy.sizing.steps import Similar, StepHistory
-from yurt.store.database import decoding
+from yurt.store.damage import decoding
 
 T = TypeVar("T")
 

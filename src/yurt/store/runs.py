@@ -25,7 +25,8 @@ from yurt.model.results import (
     UsageTrace,
 )
 from yurt.model.states import Status
-from yurt.store.database import decoding, moment, named_rows
+from yurt.store.damage import decoding
+from yurt.store.database import moment, named_rows
 from yurt.store.jobs import ATTEMPT, read_jobs
 from yurt.store.owners import is_alive
 from yurt.store.pins import Pins

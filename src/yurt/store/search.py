@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from yurt.model.results import AttemptResult, JobResult, RunResult
 from yurt.model.states import Status
-from yurt.store.database import decoding
+from yurt.store.damage import decoding
 from yurt.store.jobs import read_attempt, read_jobs
 from yurt.store.runs import Runs
 

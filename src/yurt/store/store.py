@@ -12,6 +12,7 @@ from yurt.base.errors import InputError
 from yurt.base.printing import printable
 from yurt.store import database
 from yurt.store.accounts import Accounts
+from yurt.store.damage import BadRow
 from yurt.store.database import BUSY_SECONDS
 from yurt.store.runs import Runs
 
@@ -64,6 +65,6 @@ class Store:
             text = printable(error.object)
             raise InputError(f"yurt cannot store {text}, which is not UTF-8; rename it") from None
         if isinstance(error, msgspec.DecodeError):  # A size, a plan or an account is damaged.
-            error = database.BadRow(error)
+            error = BadRow(error)
         if isinstance(error, sqlite3.Error):
             raise database.store_error(self.folder, error) from error
