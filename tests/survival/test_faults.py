@@ -1,6 +1,7 @@
 """Faults around yurt: each gets a clear message, and loses nothing that was stored."""
 
 import random
+import sqlite3
 from contextlib import closing
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -74,6 +75,14 @@ def test_a_damaged_name_of_a_column_gets_a_message(work):
     file = work.state / "yurt.db"
     file.write_bytes(file.read_bytes().replace(b"last_wait", b"last_wbit"))
     assert "it is damaged: restore yurt.db" in work.yurt("show").stderr
+
+
+def test_a_learned_size_of_a_damaged_type_gets_a_message(work):
+    work.jobs(a={"run": "true"})
+    work.run()
+    with closing(sqlite3.connect(work.state / "yurt.db")) as db, db:
+        db.execute("UPDATE learned SET record = 'text' WHERE subject = 'job'")
+    assert "it is damaged: restore yurt.db" in work.yurt("sizes").stderr
 
 
 def test_starting_afresh_leaves_the_old_logs_whole_and_apart(work):

@@ -110,11 +110,13 @@ class Learned:
         rows = self._db.execute(query, (self._project, subject))
         return {name: msgpack.decode(record, type=kind) for name, record in rows}
 
-    @decoding()
     def _get(self, kind: type[T], subject: _Subject, name: str = "", declared: int = 0) -> T | None:
         query = "SELECT record FROM learned WHERE (project, subject, name, declared) = (?, ?, ?, ?)"
         row = self._db.execute(query, (self._project, subject, name, declared)).fetchone()
-        return msgpack.decode(row[0], type=kind) if row else None
+        if not row:
+            return None
+        with decoding():
+            return msgpack.decode(row[0], type=kind)
 
     def _put(
         self,

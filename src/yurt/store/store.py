@@ -64,7 +64,7 @@ class Store:
         if isinstance(error, UnicodeEncodeError):
             text = printable(error.object)
             raise InputError(f"yurt cannot store {text}, which is not UTF-8; rename it") from None
-        if isinstance(error, msgspec.DecodeError):  # A size, a plan or an account is damaged.
+        if isinstance(error, msgspec.DecodeError):  # A plan or an account is damaged.
             error = BadRow(error)
         if isinstance(error, sqlite3.Error):
             raise database.store_error(self.folder, error) from error
