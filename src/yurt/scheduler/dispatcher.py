@@ -75,12 +75,12 @@ class Dispatcher:
         self._loop.post(partial(self.handle, state, event), wakes=wakes)
 
     def handle(self, state: JobState, event: life.Event) -> None:
-        job = state.life
-        before = job.status, job.reason
-        commands = job.handle(event, self._loop.now)
-        status = job.status
-        _log.debug("%s: %s, in %s after %s", state.name, status, job.phase, event)
-        if (status, job.reason) != before:
+        lifecycle = state.life
+        before = lifecycle.status, lifecycle.reason
+        commands = lifecycle.handle(event, self._loop.now)
+        status = lifecycle.status
+        _log.debug("%s: %s, in %s after %s", state.name, status, lifecycle.phase, event)
+        if (status, lifecycle.reason) != before:
             self.recorder.note_change(state)
         for command in commands:
             self._commands[command](state)
@@ -105,7 +105,7 @@ class Dispatcher:
             if isinstance(answer, Hold):
                 self._hold(state, answer, next_gate=index + 1)
                 return
-            if answer and not self._take_answer(state, answer):
+            if not self._take_answer(state, answer):
                 return
         self.post(state, life.GatesPassed())
 
