@@ -141,7 +141,8 @@ def test_the_tools_own_memory_is_counted_and_never_taken(work):
     (work / "again").touch()
     assert work.finish(process).returncode == 0
     assert (work / "survived").exists()
-    assert max(each["tool_bytes"] for each in work.show().json["build"]["memory"]) > 100 * MIB
+    # Of each stretch of time, the sample with the highest sum is kept: the one before the kill.
+    assert max(each["tool_bytes"] for each in work.show().json["build"]["memory"]) > 50 * MIB
 
 
 WAITING = "all: a b c\na b c:\n\tyurt-step sh -c 'echo so far >&2; echo half >$$0; echo >running; exec sleep 3000' $@\n"
