@@ -21,7 +21,7 @@ class Kind(StrEnum):
 
 
 class Waits(Struct, kw_only=True, gc=False):
-    """The seconds that passed before an attempt's command began."""
+    """The seconds in which an attempt waited: before its command began, and for memory after."""
 
     room: float = 0.0
     """The time in yurt's own queue, until `started`."""
@@ -29,6 +29,26 @@ class Waits(Struct, kw_only=True, gc=False):
     """The time from `started` until a node of the cluster had room."""
     startup: float = 0.0
     """The time after that, for its image, its files and its services."""
+    memory: float = 0.0
+    """The time for which it was held, which is no part of its `seconds`."""
+
+
+class Resize(Struct, frozen=True, gc=False):
+    """A declared size that was raised while the command ran."""
+
+    at: float
+    """The seconds since the command began, holds included."""
+    from_bytes: int
+    to_bytes: int
+
+
+class MemoryHold(Struct, gc=False):
+    """A time in which the command stood still, until there was memory for it."""
+
+    at: float
+    """The seconds since the command began, earlier holds included."""
+    seconds: float | None = None
+    """None while it lasts."""
 
 
 class AttemptResult(Struct, kw_only=True):
@@ -42,8 +62,10 @@ class AttemptResult(Struct, kw_only=True):
     app_code: int | None = None
     """What the job wrote to $YURT_CODE_FILE."""
     memory_bytes: int
-    """The limit, or for an `auto` job the reservation."""
+    """The limit, as it was last; or for an `auto` job the reservation."""
     limit_bytes: int
+    growth: list[Resize] = []
+    holds: list[MemoryHold] = []
     peak_bytes: int | None = None
     mapped_bytes: int | None = None
     """The most that it had in memory of files that it mapped. Not part of the peak."""

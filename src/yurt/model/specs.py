@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from yurt.model.constraints import Constraint
 from yurt.model.rules import Rule
 from yurt.model.scripts import argv_of
+from yurt.model.states import Outcome
 
 DEFAULT_GROWTH = 4  # memory_max, in multiples of a declared size
 
@@ -87,6 +88,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     memory: Memory | None = None  # No size means `auto`.
     memory_max: Memory | None = None
+    grow: bool = True
     cpu: float = 1.0
     takes_all_cpu: bool = False  # `cpu: all`. Each attempt gets the capacity, in place of `cpu`.
     cpu_max: float | None = None
@@ -124,6 +126,12 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return replace(self, cpu=1.0, takes_all_cpu=True)
         return replace(self, cpu=cpu, takes_all_cpu=False)
 
+    @property
+    def grows(self) -> bool:
+        """Whether it gets more memory while it runs. A rule for `oom` asks for a kill instead."""
+        has_rule = any(Outcome.OOM in rule.outcomes for rule in self.retry)
+        return self.grow and not (self.memory and has_rule)
+
     def work(self) -> "WorkerSpec":
         """A copy without its sizes and retries."""
         services = {name: service.work() for name, service in self.services.items()}
@@ -142,7 +150,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return largest
 
 
-_SIZES = ("memory", "memory_max", "cpu", "takes_all_cpu", "cpu_max", "pids_max")
+_SIZES = ("memory", "memory_max", "grow", "cpu", "takes_all_cpu", "cpu_max", "pids_max")
 _SIZE_AND_RETRY_DEFAULTS = {key: getattr(WorkerSpec(), key) for key in (*_SIZES, "retry", "reuse")}
 
 

@@ -76,11 +76,12 @@ _CGROUP = scalar(_parse_cgroup_path)
 
 _OWN_KEYS = {
     "memory": scalar(parse_memory_or_auto, _SIZE).described(
-        "A hard limit such as 2GB, or auto (the default) for a learned reservation."
+        "A size to start with, such as 2GB; or auto (the default) for a learned reservation."
     ),
     "memory_per_cpu": _PER_CPU.described("In place of memory: this times cpu."),
     "memory_max": _TOTAL.described("Never more than this. Default: 4 times memory."),
     "memory_max_per_cpu": _PER_CPU.described("In place of memory_max: this times cpu."),
+    "grow": kinds.FLAG.described("False kills it at its size, and retries it with more."),
     "cpu": scalar(parse_cpu_or_all).described(
         "Cores reserved, and the weight under contention; or all. Default: 1."
     ),
@@ -118,7 +119,7 @@ class Layer(Struct, frozen=True):
 
 
 _SERVICE_WORKER_KEYS = (
-    *("image", "env", "pass_env", "memory", "memory_max", "cpu", "cpu_max", "pids_max"),
+    *("image", "env", "pass_env", "memory", "memory_max", "grow", "cpu", "cpu_max", "pids_max"),
     *_PER_CPU_KEYS,
 )
 _SERVICE = record(

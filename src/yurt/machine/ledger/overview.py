@@ -37,7 +37,7 @@ class WorkerRow(Amount, kw_only=True):
 class HolderRow(WorkerRow, kw_only=True):
     used_bytes: int | None  # Measured only for `auto`.
     seconds: float
-    state: str  # running, idle, suspended, or dead: its workers have yet to be cleared.
+    state: str  # running, held, idle, suspended, or dead: its workers have yet to be cleared.
 
 
 class WaiterRow(WorkerRow, kw_only=True):

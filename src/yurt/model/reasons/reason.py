@@ -21,6 +21,7 @@ class Why(StrEnum):
     SHORTAGE = auto()
     NODE = auto()
     STARTUP = auto()
+    MEMORY = auto()  # A running job is held.
     FINISHING = auto()
 
     # The verdict on a failed attempt.
