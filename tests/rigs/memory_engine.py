@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from yurt.engines.base import Engine, Running
+from yurt.machine.growing_size import GrowingSizes
 from yurt.model.resources import Resources
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
@@ -155,7 +156,10 @@ class MemoryMachine:
     share, limit_group, elastic_limit = "", None, None
 
     def __init__(self, capacity):
-        self.capacity = capacity
+        self.capacity, self.sizes = capacity, GrowingSizes()
+
+    def left_below_limits(self):
+        return None
 
     def overhead(self):
         return 0

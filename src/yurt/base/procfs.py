@@ -78,6 +78,11 @@ def status_field(pid: Pid, name: str, base: int = 10) -> int:
     return int(words[0], base) if words else 0
 
 
+def free_swap() -> int:
+    words = read("/proc/meminfo").partition("SwapFree:")[2].split(None, 1)
+    return int(words[0]) * 1024 if words else 0
+
+
 def program_of(pid: int) -> str:
     """The path of the process's executable. Raises OSError."""
     return os.readlink(f"/proc/{pid}/exe")

@@ -17,15 +17,15 @@ from yurt.builds.step import Step
 from yurt.builds.tools.command import Command
 from yurt.engines.base import Engine
 from yurt.machine.admission import MachineAdmission
-from yurt.machine.governor import IDLE_SECONDS
 from yurt.machine.protocols import Machine
 from yurt.model.jobs import Job
 from yurt.model.reasons import causes, verdicts
-from yurt.model.reasons.reason import Reason
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import BuildStep, Ending, Worker
+from yurt.policy.capacity.growth import IDLE_SECONDS
 from yurt.policy.jobs.lifecycle import Concluded
 from yurt.policy.jobs.retry import Action, Decision, Settings
 from yurt.policy.sizing import steps
@@ -206,7 +206,9 @@ class Supervisor(AttemptIO):
     def _attend_if_idle(self, state: JobState, step: Step, now: float) -> None:
         """A step may be waiting for another, or for its caller's answer to what it has printed."""
         patience = PIPE_IDLE_SECONDS if step.input.is_open_ended else IDLE_SECONDS
-        if self._idle_seconds(state, now) > patience:
+        if state.reason and state.reason.kind is Why.MEMORY:
+            self._cpu.pop(state.name, None)
+        elif self._idle_seconds(state, now) > patience:
             step.output.let_through()
             if self._admission.has_waiting:
                 self.governor.shrink(state.name)

@@ -117,7 +117,7 @@ def fitting(spec: WorkerSpec, room: Resources) -> int:
 
 
 def ended(ending: Ending, limit: int | None) -> Observation:
-    is_oom = ending.outcome is Outcome.OOM
+    is_oom, limit = ending.outcome is Outcome.OOM, ending.grown_to or limit
     if name := ending.failed_service:
         note = f"lost its service {name}" + (" for lack of memory" if is_oom else "")
     elif ending.outcome in (Outcome.OK, Outcome.EXIT):
@@ -131,6 +131,8 @@ def ended(ending: Ending, limit: int | None) -> Observation:
         stage=Stage.ENDED,
         outcome=ending.outcome,
         peak=ending.peak_bytes,
+        grown_to=ending.grown_to,
+        services_grown_to={name: service.grown_to for name, service in ending.services.items()},
         note=note + detail,
         failed_service=ending.failed_service,
         service_peaks={name: service.peak_bytes for name, service in ending.services.items()},

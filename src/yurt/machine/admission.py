@@ -1,6 +1,7 @@
 """Says when a worker may start. Jobs, pool members and Jenkins agents all come through here."""
 
 import asyncio
+import math
 import os
 from collections.abc import Callable, Mapping
 from itertools import islice
@@ -8,6 +9,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from yurt.machine.governor import MemoryGovernor
+from yurt.machine.growing_size import GrowingSize
 from yurt.machine.ledger.pipelines import Pipeline
 from yurt.machine.ledger.storage import OwnLedger
 from yurt.machine.ledger.tmpfs import Leftovers, describe_leftover, find_leftover
@@ -37,7 +39,7 @@ from yurt.store.store import Store
 
 MOST_SUBMITTED = 200  # To an engine that does its own queueing.
 # Seconds between polls.
-_RACING, _HOLDING, _FIRST_IN_LINE, _BEHIND_OTHERS = 0.025, 0.1, 0.5, 2.0
+_HOLDING, _FIRST_IN_LINE, _BEHIND_OTHERS = 0.1, 0.5, 2.0
 _ONE_SLOT = Claim(Resources(counts={"slot": 1}))
 
 SizeOf = Callable[[], Resources]
@@ -85,6 +87,10 @@ class Admission:
         """Queue a job. `size` gives CPU and memory, and is asked late, since sizes are learned."""
         self._packer.push(name, priority)
 
+    def adopt(self, name: str) -> None:
+        """Queue a job that runs already, and is therefore granted at once."""
+        self._packer.push(name, math.inf)
+
     def withdraw(self, name: str) -> None:
         """Take a job out of the queue. The process keeps its place in line until `admit`."""
         self._queue.remove(name)
@@ -98,6 +104,13 @@ class Admission:
 
     def announce(self) -> None:
         """Wake the processes for which the last `admit` has made room."""
+
+    def attend(self, wake: Callable[[], None]) -> None:
+        """Have `admit` answer running jobs too, which call `wake` when they need more memory."""
+
+    def take_growth(self) -> list[GrowingSize]:
+        """The running workers that have grown, been held or gone on since the last call."""
+        return []
 
     def poll(self, running: Mapping[str, Governed]) -> bool:
         """Look at the other processes and at these jobs. True if `admit` is due."""
@@ -138,6 +151,7 @@ class MachineAdmission(Admission):
         self._ledger = OwnLedger(store, machine.share, self._clock, owner, self._account)
         self._pipeline = Pipeline(holder.pipes if isinstance(holder, RunHolder) else NO_PIPES)
         self._requests: dict[str, tuple[Claim, SizeOf]] = {}
+        self._attends = False
         self.governor = MemoryGovernor(machine, self._ledger)
 
     @classmethod
@@ -149,12 +163,12 @@ class MachineAdmission(Admission):
 
     @property
     def is_contended(self) -> bool:
-        return bool(self._queue or self._ledger.others)
+        return bool(self._queue or self._ledger.others or self.governor.allotter.is_anyone_held)
 
     @property
     def poll_seconds(self) -> float:
-        if self.governor.is_racing:
-            return _RACING
+        if self.governor.hurry:
+            return self.governor.hurry
         mine = self._account.pending
         theirs = (account.pending for account in self._ledger.others.values() if account.pending)
         # The oldest waiter watches for holders that die, and whoever frees room wakes the next.
@@ -174,12 +188,18 @@ class MachineAdmission(Admission):
         self._requests[name] = claim, size
         super().request(name, priority, spec, size)
 
+    def adopt(self, name: str) -> None:
+        self._requests[name] = Claim(Resources(), elastic=True, adopted=True), Resources
+        super().adopt(name)
+
     def withdraw(self, name: str) -> None:
         super().withdraw(name)
         self._requests.pop(name, None)
 
     def admit(self, may_start: MayStart = always) -> list[str]:
         self._ledger.begin()
+        if self._attends:
+            self.governor.allotter.allot()
         rivals, now = self._rivals(), self._clock()
         started = self._packer.admit(rivals, now, may_start)
         if self._queue and not started and self._pipeline.holders_among(rivals):
@@ -195,6 +215,14 @@ class MachineAdmission(Admission):
 
     def announce(self) -> None:
         self._ledger.announce()
+        if self._attends:
+            self.governor.allotter.lend()
+
+    def attend(self, wake: Callable[[], None]) -> None:
+        self._attends, self._machine.sizes.on_request = True, wake
+
+    def take_growth(self) -> list[GrowingSize]:
+        return self.governor.allotter.take_news()
 
     def poll(self, running: Mapping[str, Governed]) -> bool:
         has_changed = self._ledger.look()
@@ -241,7 +269,7 @@ class MachineAdmission(Admission):
         others = list(self._ledger.others.values())
         first = self._machine.share and self._queue.first()
         # A build counts those processes with its tool.
-        if not first or self._claim_of(first).step:
+        if not first or self._holder.kind is Kind.BUILD:
             return others
         size = self._machine.overhead()
         if not any(account.grants for account in self._ledger.accounts):

@@ -1,4 +1,4 @@
-"""Keeps running workers within the capacity: measures them, sets their shared limit, and evicts."""
+"""Keeps running workers within the capacity: measures them, limits them, and evicts."""
 
 import logging
 from collections.abc import Mapping
@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from yurt.base.units import MIB
+from yurt.machine.activity import Activity
+from yurt.machine.allotter import Allotter
+from yurt.machine.growing_size import pause_for
 from yurt.machine.ledger.storage import OwnLedger
 from yurt.machine.ledger.tmpfs import Leftovers, leftovers_among
 from yurt.machine.protocols import Governed, Machine
@@ -13,39 +16,44 @@ from yurt.model.resources import Resources
 from yurt.model.states import Outcome
 from yurt.policy.capacity import eviction
 from yurt.policy.capacity.accounts import Grant, grants_of, held, unmanaged
+from yurt.policy.capacity.growth import IDLE_SECONDS, margin_of
 from yurt.policy.capacity.packing import free_for, reachable
 
 LOOKAHEAD_SECONDS = 0.25  # About the time that a ranking takes to reach every process.
-IDLE_SECONDS = 30.0
-_IDLE_CORES = 0.05
+_RACING_SECONDS = 0.025
 _log = logging.getLogger(__name__)
 
 
 class MemoryGovernor:
     def __init__(self, machine: Machine, ledger: OwnLedger) -> None:
-        #: Whether `auto` workers were growing side by side at the last look.
-        self.is_racing = False
+        #: The seconds until the next look, if memory may run out soon.
+        self.hurry: float | None = None
+        self.allotter = Allotter(machine.sizes, ledger)
         self._machine, self._ledger, self._mine = machine, ledger, ledger.mine
         self._measured_at = self._timed_at = 0.0
         self._scores: dict[Governed, int] = {}
         self._evicting: Governed | None = None
-        self._cpu: dict[Governed, tuple[float, float]] = {}  # Seconds used, and when.
+        self._activity: dict[Governed, Activity] = {}
 
     def govern(self, running: Mapping[str, Governed]) -> bool:
-        """Call between transactions. True if a limit waits for one."""
+        """Call between transactions. True if a limit, or a worker's size, waits for one."""
         now, others = self._ledger.clock(), self._ledger.others
-        self.is_racing = False
-        if not running:
-            return False
-        if any(account.waiting for account in others.values()):
+        self.hurry = None
+        if self.allotter.is_anyone_held or any(account.waiting for account in others.values()):
             self._find_idle(running, now)
+        else:  # It would be out of date when it is next needed.
+            for grant in self._mine.grants.values():
+                grant.idle_since = None
+        self._keep_below_outer_limits(running)
+        is_due = self.allotter.look()
         elastic = sum(grant.claim.elastic for grant in grants_of(self._ledger.accounts))
-        if not elastic:
-            return False
-        self.is_racing = self._measure(running, now) and (elastic > 1 or bool(others))
-        is_limit_due = self._limit_between_transactions()
+        if not (running and elastic):
+            return is_due
+        if self._measure(running, now) and (elastic > 1 or others):
+            self.hurry = min(self.hurry or _RACING_SECONDS, _RACING_SECONDS)
+        is_due |= self._limit_between_transactions()
         self._evict(running)
-        return is_limit_due
+        return is_due
 
     # What there is
 
@@ -107,20 +115,43 @@ class MemoryGovernor:
 
     def _find_idle(self, running: Mapping[str, Governed], now: float) -> None:
         """Mark the jobs that may be waiting for a job that waits for them."""
-        if now - self._timed_at < 1:
+        if now - self._timed_at < 0.5:
             return
-        self._timed_at, before, self._cpu = now, self._cpu, {}
+        self._timed_at, before, self._activity = now, self._activity, {}
         for name, grant in self._mine.grants.items():
-            if name not in running or (used := running[name].cpu_seconds()) is None:
+            worker, grant.idle_since = running.get(name), None
+            if not worker or grant.is_held or (used := worker.cpu_seconds()) is None:
                 continue
-            used_then, then = self._cpu[running[name]] = before.get(running[name], (used, now))
-            is_busy = used - used_then > _IDLE_CORES * IDLE_SECONDS
-            if is_busy or now - then >= IDLE_SECONDS:
-                if grant.idle == is_busy:
-                    _log.debug("%s has become %s", name, "busy" if is_busy else "idle")
-                self._cpu[running[name]], grant.idle = (used, now), not is_busy
-                if grant.idle and grant.claim.elastic:  # Give up the unused part of a guess.
-                    _resize(grant, memory=min(grant.claim.resources.memory, grant.used + 8 * MIB))
+            activity = self._activity[worker] = before.get(worker) or Activity(used, now, now)
+            activity.add(used, now)
+            grant.idle_since, was_idle = activity.idle_since, grant.idle
+            grant.idle = now - activity.worked_at >= IDLE_SECONDS
+            if grant.idle != was_idle:
+                _log.debug("%s has become %s", name, "idle" if grant.idle else "busy")
+            if grant.idle and not was_idle and grant.claim.elastic:  # Give up an unused guess.
+                _resize(grant, memory=min(grant.claim.resources.memory, grant.used + 8 * MIB))
+
+    def _keep_below_outer_limits(self, running: Mapping[str, Governed]) -> None:
+        """A container's limit covers yurt too, and to reach it may end the whole container."""
+        capacity = self.allotter.capacity = self._mine.capacity.memory
+        if not running or (left := self._machine.left_below_limits()) is None:
+            return
+        margin = margin_of(capacity)
+        if left - margin >= capacity:
+            return
+        used = {name: worker.usage() or 0 for name, worker in running.items()}
+        lasting = (grant for grant in self._mine.grants.values() if grant.claim.lasting)
+        counted = sum(used.values()) + held(lasting).memory + self.used_by_others()
+        self.allotter.capacity = min(capacity, left + counted - margin)
+        if self._machine.has_cgroups:
+            return
+        self.hurry = pause_for(left // 2)
+        if left < margin // 2 and self._evicting not in running.values():
+            name = eviction.victim_at_outer_limit(self._mine, used)
+            _log.debug("%s is killed, with %d left below a limit around yurt", name, left)
+            self._evicting = running[name]
+            is_alone = len(running) == 1 and not self._mine.grants[name].claim.step
+            self._evicting.stop(Outcome.OOM if is_alone else Outcome.EVICTED, at_once=True)
 
     # Limiting
 

@@ -41,10 +41,14 @@ def available_memory(limits: dict[str, int]) -> int | None:
     """The least that is left: of the machine, or below the limit of one of these cgroups."""
     words = read("/proc/meminfo").partition("MemAvailable:")[2].split(None, 1)
     left = [int(words[0]) * KIB] if words else []
-    for folder, limit in limits.items():
-        if usage := memory_cgroup(folder).usage():
-            left.append(limit - usage.needed)
+    if (below := left_below(limits)) is not None:
+        left.append(below)
     return min(left, default=None)
+
+
+def left_below(limits: dict[str, int]) -> int | None:
+    usages = ((limit, memory_cgroup(folder).usage()) for folder, limit in limits.items())
+    return min((limit - usage.needed for limit, usage in usages if usage), default=None)
 
 
 def attributes() -> dict[str, str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from yurt.machine.growing_size import GrowingSizes
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
@@ -24,6 +25,16 @@ class Machine(Protocol):
     @property
     def elastic_limit(self) -> int | None:
         """The limit of the `limit_group`, as it was last set."""
+
+    @property
+    def sizes(self) -> GrowingSizes:
+        """The running workers that may be given more memory."""
+
+    @property
+    def has_cgroups(self) -> bool: ...
+
+    def left_below_limits(self) -> int | None:
+        """The memory that is left in the cgroups that yurt itself is in, if any has a limit."""
 
     def overhead(self) -> int:
         """Inside a job, the memory of that job's processes that are in no worker."""

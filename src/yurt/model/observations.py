@@ -35,7 +35,9 @@ class Observation(Struct, frozen=True, kw_only=True):
     unhealthy: str | None = None  # Why its liveness check fails.
     outcome: Outcome | None = None
     peak: int | None = None
+    grown_to: int | None = None  # Its last size, if it ended with more than it was given.
     note: str | None = None  # Why it is not ready, or how it ended.
     peers: str | None = None  # The digest of the peers file that it has.
     failed_service: str | None = None  # The outcome is that service's.
     service_peaks: dict[str, int | None] = {}
+    services_grown_to: dict[str, int | None] = {}

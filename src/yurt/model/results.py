@@ -99,6 +99,14 @@ class AttemptResult(Struct, kw_only=True):
     failed_service: str | None = None
     """The service whose failure, or lack of memory, is this attempt's outcome."""
 
+    def note_growth(self, growth: list[Resize], holds: list[MemoryHold]) -> None:
+        self.growth, self.holds = growth, holds
+        if growth:
+            self.memory_bytes = self.limit_bytes = growth[-1].to_bytes
+        if holds:
+            self.waits = self.waits or Waits()
+            self.waits.memory = round(sum(hold.seconds or 0.0 for hold in holds), 3)
+
     @property
     def culprit(self) -> "AttemptResult":
         """The failed service, or else the attempt itself."""

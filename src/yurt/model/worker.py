@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.model.resources import Resources
+from yurt.model.results import MemoryHold, Resize
 from yurt.model.specs import ReadOnlyFolder, WorkerSpec
 from yurt.model.states import Outcome
 
@@ -98,6 +99,17 @@ class BuildStep(Struct, frozen=True):
     launcher: Launcher
 
 
+class GrowthTerms(Struct, frozen=True, kw_only=True):
+    """On what terms a running worker gets more memory, and is held while there is none."""
+
+    grant: str  # Its name in the ledger. A service has its job's.
+    cap: int
+    service: str | None = None
+    is_guess: bool = False  # No earlier run stands behind its size.
+    may_run_again: bool = True
+    is_adopted: bool = False  # It ran before it was admitted, and has been granted nothing.
+
+
 class Worker(Struct, frozen=True, kw_only=True):
     """One command, and all that is needed to run it at one size."""
 
@@ -112,6 +124,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     workspace: Path
     memory: int  # The reservation.
     limit: int  # Above `memory` only for `auto`.
+    growth: GrowthTerms | None = None
     cpu: float
     timeout: float | None = None  # The scheduler enforces it, once the command has begun.
     io: Io = Inherit()
@@ -183,5 +196,11 @@ class Ending(Struct, kw_only=True):
     image_digest: str | None = None
     detail: str | None = None
     limit_bytes: int | None = None  # Set if the worker had another limit than was asked for.
+    growth: list[Resize] = []
+    holds: list[MemoryHold] = []
     services: dict[str, "Ending"] = {}
     failed_service: str | None = None
+
+    @property
+    def grown_to(self) -> int | None:
+        return self.growth[-1].to_bytes if self.growth else None

@@ -33,7 +33,7 @@ from yurt.pools.deployments import Deployments
 from yurt.pools.reservations import NoCapacity, Reservations
 from yurt.pools.status import PoolStatus, status_of
 from yurt.sizing.fit import why_no_member_can_start
-from yurt.sizing.workers import memory_limit, size_variables
+from yurt.sizing.workers import growth_terms, memory_limit, size_variables
 from yurt.store.store import Store
 
 _UNBOUNDED = 2**50  # The largest memory, until a node that suits the pool has been seen.
@@ -296,10 +296,12 @@ class PoolController:
             identity |= self.project.jenkins.agent_variables(name)
         named = {READY: spec.ready, LIVE: spec.live and spec.live.check}
         checks = {kind: check for kind, check in named.items() if check}
+        cap = spec.worker.memory_cap(cpu, largest)
         worker = Worker(
             spec=spec.worker,
             memory=memory,
             limit=memory_limit(spec.worker, memory, cpu, largest, elastic=self.engine.elastic),
+            growth=growth_terms(spec.worker, name, memory, cap) if spec.worker.memory else None,
             cpu=cpu,
             id=roster.worker_id(slot),
             id_prefix=roster.id_prefix,

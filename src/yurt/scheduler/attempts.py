@@ -66,6 +66,7 @@ class AttemptRunner:
             if ending.outcome is Outcome.OK:  # It is no success until its outputs are checked.
                 ending.outcome = Outcome.CANCELLED
         _complete(attempt.record, ending)
+        state.sizes.note_growth(attempt.record)
         with suppress(asyncio.CancelledError):
             await self._count_leftovers(attempt)
         await self._review(state, attempt)
@@ -134,8 +135,8 @@ async def _wait(running: Running, timeout: float | None) -> Ending:
 
     def check() -> None:
         nonlocal alarm
-        if (left := timeout - running.elapsed) > 0:  # It was paused meanwhile.
-            alarm = loop.call_later(left, check)
+        if (left := timeout - running.elapsed) > 0:  # It was paused or held meanwhile.
+            alarm = loop.call_later(max(left, 0.01), check)
         else:
             running.stop(Outcome.TIMEOUT)
 
@@ -151,6 +152,7 @@ def _complete(record: AttemptResult, ending: Ending) -> None:
     for name in ending.__struct_fields__:
         if name != "services":
             setattr(record, name, getattr(ending, name))
+    record.note_growth(ending.growth, ending.holds)
     for name, service in record.services.items():
         outcome = Outcome.LOST if ending.outcome is Outcome.LOST else Outcome.CANCELLED
         _complete(service, ending.services.get(name) or Ending(outcome=outcome))

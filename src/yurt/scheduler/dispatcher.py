@@ -7,8 +7,9 @@ from functools import partial
 
 from yurt.engines.base import Engine
 from yurt.machine.admission import Admission
-from yurt.model.reasons import startup
-from yurt.model.reasons.reason import Reason
+from yurt.machine.growing_size import GrowingSize
+from yurt.model.reasons import room, startup
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.states import Outcome
 from yurt.policy.jobs import lifecycle as life
@@ -94,7 +95,20 @@ class Dispatcher:
         """The last action of each step."""
         for state in self.room.admit():
             self.handle(state, life.Admitted())
+        for size in self.room.admission.take_growth():
+            self._note_growth(self.active[size.terms.grant], size)
         self.recorder.store_changes(self._loop.now)
+
+    def _note_growth(self, state: JobState, size: GrowingSize) -> None:
+        assert state.attempt
+        record, service = state.attempt.record, size.terms.service
+        (record.services[service] if service else record).note_growth(size.growth, size.holds)
+        self._runs.put_attempt(state.id, record)
+        if size.held_since:
+            self.handle(state, life.Waiting(reason := room.held(size.used, service)))
+            self._loop.after_commit(partial(self._observer.held_up, state, reason))
+        elif state.reason and state.reason.kind is Why.MEMORY:
+            self.handle(state, life.Waiting(None))
 
     # Commands
 

@@ -46,6 +46,7 @@ class Monitor:
         self._on_tick, self._is_busy = on_tick, is_busy
         bell = owners.listen(self._store.owners / self._run.owner)
         self._loop.add_reader(bell, self._answer, bell)
+        self._room.admission.attend(self._steps.wake)
         self._tick_in(FIRST_TICK)
         try:
             yield

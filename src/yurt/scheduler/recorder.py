@@ -6,9 +6,10 @@ import msgspec
 from msgspec.structs import replace
 
 from yurt.machine.admission import Admission
+from yurt.model.results import AttemptResult
 from yurt.model.states import Outcome, Status
 from yurt.policy.jobs.retry import Action, Decision
-from yurt.policy.sizing.values import Measurement
+from yurt.policy.sizing.values import Measurement, SizeKey
 from yurt.scheduler.sizes import PlannedRetry, new_record
 from yurt.scheduler.state import Attempt, JobState
 from yurt.sizing.sizer import Sizer
@@ -51,6 +52,7 @@ class Recorder:
 
     def close_attempt(self, state: JobState, attempt: Attempt, now: float) -> None:
         record = attempt.record
+        self._learn_growth(state.sizes.key, record)
         if decision := attempt.decision:
             record.decision, record.decision_kind = decision.reason.text, decision.reason.kind
             self._follow(state, attempt, decision, now)
@@ -64,6 +66,13 @@ class Recorder:
         if state.attempts > 1 and state.status is not Status.CANCELLED:
             self._runs.set_plan(state.id, None)
         state.sizes.settings = None  # A run keeps the state of each of its jobs until its end.
+
+    def _learn_growth(self, key: SizeKey, record: AttemptResult) -> None:
+        """A size that a worker grew from is as much too small as one at which it was killed."""
+        if record.growth:
+            self._sizer.after_shortage(key, Measurement.out_of_memory(record.growth[0].from_bytes))
+        for name, service in record.services.items():
+            self._learn_growth(key.services[name], service)
 
     def _follow(self, state: JobState, attempt: Attempt, decision: Decision, now: float) -> None:
         sizes, measured = state.sizes, Measurement.of(attempt.record)

@@ -1,5 +1,6 @@
 """The size of a job's next attempt, and the record and worker that are made from it."""
 
+import dataclasses
 from datetime import UTC, datetime
 
 from msgspec import Struct, msgpack
@@ -13,7 +14,7 @@ from yurt.model.worker import Files, Inherit, Log, Role, Worker
 from yurt.policy.jobs.retry import Limits, Settings
 from yurt.policy.sizing.values import SizeKey
 from yurt.sizing.sizer import Sizer
-from yurt.sizing.workers import memory_limit, size_variables, with_services
+from yurt.sizing.workers import growth_terms, memory_limit, size_variables, with_services
 from yurt.store.runs import LiveRun
 
 
@@ -36,6 +37,8 @@ class JobSizes(Struct, eq=False):
     limits: Limits  # For the job and its services together.
     settings: Settings | None = None  # Of the latest attempt, or of the planned one.
     services: dict[str, int] = {}
+    is_guess: bool = False
+    former_cap: int = 0
     _needed: tuple[int, Resources] | None = None  # With the revision of the sizer that gave it.
 
     @property
@@ -58,9 +61,11 @@ class JobSizes(Struct, eq=False):
         planned, spec = self.settings, self.job.worker
         if not planned:
             first = sizer.first(self.key, self.limits.memory, None)
-            self.services = first.services
+            self.services, self.is_guess = first.services, first.is_guess
+            self.former_cap = first.former_cap
             cpu = self.own_limits.cpu if spec.takes_all_cpu else spec.cpu
             return Settings(memory=first.memory, cpu=cpu, timeout=self.job.timeout)
+        self.is_guess = False
         if spec.services:
             self.services = sizer.first(self.key, self.limits.memory, self.services).services
         limits = self.own_limits
@@ -74,6 +79,18 @@ class JobSizes(Struct, eq=False):
             memory = settings.memory + sum(self.services.values())
             self._needed = sizer.revision, Resources.of(settings.cpu + self._services_cpu, memory)
         return self._needed[1]
+
+    def cap(self, cpu: float) -> int:
+        spec, largest = self.job.worker, self.own_limits.memory
+        former = 0 if spec.memory_max else min(self.former_cap, largest)
+        return max(spec.memory_cap(cpu, largest), former)
+
+    def note_growth(self, record: AttemptResult) -> None:
+        """Whatever follows the attempt goes on from its last sizes."""
+        if record.growth and self.settings:
+            self.settings = dataclasses.replace(self.settings, memory=record.memory_bytes)
+        for name, service in record.services.items():
+            self.services = self.services | {name: service.memory_bytes}
 
     def take_over(self, record: AttemptResult) -> None:
         """Use the sizes of an attempt that a dead yurt started."""
@@ -127,6 +144,9 @@ def make_worker(run: LiveRun, job_id: int, sizes: JobSizes, record: AttemptResul
         spec=job.worker,
         memory=settings.memory,
         limit=record.limit_bytes,
+        growth=growth_terms(
+            job.worker, job.name, settings.memory, sizes.cap(settings.cpu), is_guess=sizes.is_guess
+        ),
         cpu=settings.cpu,
         id=run.worker_id(job_id, record.number),
         id_prefix=run.id_prefix,
@@ -143,5 +163,12 @@ def make_worker(run: LiveRun, job_id: int, sizes: JobSizes, record: AttemptResul
     if services := record.services.items():
         memory = {name: service.memory_bytes for name, service in services}
         logs = {name: service.log and f"{run.logs}/{service.log}" for name, service in services}
-        worker = with_services(worker, memory, job.env | identity, logs, job.path)
+        worker = with_services(
+            worker,
+            memory,
+            job.env | identity,
+            logs,
+            sizes.limits.memory - settings.memory,
+            job.path,
+        )
     return worker

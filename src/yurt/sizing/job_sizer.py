@@ -46,6 +46,7 @@ class JobSizer:
         self._first_runs = self._learned.first_runs()
         self._families: dict[tuple[str | None, int | None], JobHistory] = {}
         self._own_sizes: dict[str, tuple[int | None, int]] = {}  # Input bytes, and the size.
+        self._formers: dict[str, int] = {}
         self._unseen: set[str] = set()
 
     @classmethod
@@ -68,7 +69,10 @@ class JobSizer:
 
     def first(self, key: SizeKey, largest: int, planned: Mapping[str, int] | None = None) -> Sizes:
         services = self._service_sizes(key, largest, planned or {}) if key.services else {}
-        return Sizes(self._within_cap(key, largest - sum(services.values())), services)
+        memory = self._within_cap(key, largest - sum(services.values()))
+        is_known = key.worker.memory or key.name in self._own_sizes or key.name in self._saved
+        is_guess = not is_known and self._family_history(key).is_blank
+        return Sizes(memory, services, is_guess, DEFAULT_GROWTH * self._formers.get(key.name, 0))
 
     def worker_of(self, key: SizeKey) -> WorkerSpec:
         """The worker, with the default cap that it had before advice lowered its size."""
@@ -104,6 +108,8 @@ class JobSizer:
             size = self._size_from(history, key)
             _log.debug("%s: its own history gives a size of %d", key.name, size)
             self._own_sizes[key.name] = key.input_bytes, size
+            if history.former:
+                self._formers[key.name] = history.former
             return size
         if saved := self._saved.get(key.name):
             return max(saved, key.worker.declared or 0)

@@ -11,6 +11,11 @@ class Accounts:
         query = "SELECT owner, account FROM ledger WHERE share = ? AND owner != ?"
         return dict(self._db.execute(query, (share, owner)))
 
+    def get(self, owner: str) -> tuple[str, bytes] | None:
+        """An owner's share and account."""
+        query = "SELECT share, account FROM ledger WHERE owner = ?"
+        return next(self._db.execute(query, (owner,)), None)
+
     def put(self, owner: str, share: str, account: bytes) -> None:
         self._db.execute("INSERT OR REPLACE INTO ledger VALUES (?, ?, ?)", (owner, share, account))
 

@@ -279,21 +279,26 @@ class Provisioner:
         return JobSizer(self._store.learned(self._pools.project.name))
 
     def _learn_success(self, key: SizeKey, record: AgentRecord, seen: Observation) -> None:
-        peak = seen.peak and max(MIB, seen.peak - self._settings.agent_memory)
+        allowance = self._settings.agent_memory
+        peak = seen.peak and max(MIB, seen.peak - allowance)
         with self._store.transaction():
             sizer = self._sizer()
-            sizer.record(key, _success(record.memory, peak))
+            _record(sizer, key, record.memory, seen.grown_to and seen.grown_to - allowance, peak)
             for name in key.services.keys() & record.services.keys():
-                success = _success(record.services[name], seen.service_peaks.get(name))
-                sizer.record(key.services[name], success)
+                grown_to, peak = seen.services_grown_to.get(name), seen.service_peaks.get(name)
+                _record(sizer, key.services[name], record.services[name], grown_to, peak)
             sizer.catch_up()
 
     def _learn_shortage(self, agent: Agent) -> tuple[str, bool]:
         """Give what to say, and whether the next agent gets more."""
         key = key_for(self._pools.project, agent.record.label, agent.url)
-        service = agent.seen and agent.seen.failed_service
-        tried = agent.record.services[service] if service else agent.record.memory
-        failure = Measurement(outcome=Outcome.OOM, memory=tried, limit=tried)
+        seen = agent.seen
+        assert seen
+        if service := seen.failed_service:
+            tried = seen.services_grown_to.get(service) or agent.record.services[service]
+        else:
+            tried = max(agent.record.memory, (seen.grown_to or 0) - self._settings.agent_memory)
+        failure = Measurement.out_of_memory(tried)
         with self._store.transaction():
             self._sizer().after_shortage(key.services[service] if service else key, failure)
         sizes = self._sizer().first(key, self._workers.largest(key.worker))
@@ -308,8 +313,13 @@ class Provisioner:
         return f"{cause}; raise memory or memory_max", False
 
 
-def _success(size: int, peak: int | None) -> Measurement:
-    return Measurement(outcome=Outcome.OK, memory=size, limit=size, peak=peak)
+def _record(
+    sizer: JobSizer, key: SizeKey, size: int, grown_to: int | None, peak: int | None
+) -> None:
+    if grown_to:
+        sizer.after_shortage(key, Measurement.out_of_memory(size))
+        size = grown_to
+    sizer.record(key, Measurement(outcome=Outcome.OK, memory=size, limit=size, peak=peak))
 
 
 def _description(record: AgentRecord) -> str:

@@ -25,7 +25,7 @@ from yurt.policy.agents.decide import AgentRecord
 from yurt.policy.agents.errors import least_java
 from yurt.pools.controller import PoolController
 from yurt.sizing.fit import why_unschedulable
-from yurt.sizing.workers import size_variables, with_services
+from yurt.sizing.workers import growth_terms, size_variables, with_services
 from yurt.store import logs
 
 LOG_BYTES = 32 * 1024
@@ -84,10 +84,15 @@ class AgentWorkers:
         if spec.services.keys() != record.services.keys():
             raise ValueError("its services have changed in the file")
         total = record.memory + settings.agent_memory  # The build is told only its own share.
+        largest = self.largest(spec)
+        cap = spec.memory_cap(spec.cpu, largest - sum(record.services.values()))
+        cap = max(total, cap + settings.agent_memory)
+        spec = replace(spec, memory=Memory(total), memory_max=Memory(cap if spec.grows else total))
         worker = Worker(
-            spec=replace(spec, memory=Memory(total), memory_max=Memory(total)),
+            spec=spec,
             memory=total,
             limit=total,
+            growth=growth_terms(spec, name, total, cap),
             cpu=spec.cpu,
             id=name,
             id_prefix=self.id_prefix,
@@ -100,7 +105,7 @@ class AgentWorkers:
             role=Role.MEMBER,
         )
         folders = {f"YURT_JAVA_{key.upper()}": java for key, java in settings.java.items()}
-        worker = with_services(worker, record.services, {}, {})
+        worker = with_services(worker, record.services, {}, {}, largest - record.memory)
         worker = worker.with_files(inputs=(), folders=folders)
         return Member(id=MemberId.parse(name), worker=worker, is_disposable=True)
 

@@ -26,6 +26,7 @@ from yurt.engines.masking import secrets_of
 from yurt.engines.services import IMAGE_DATA_DIR, LOOPBACK
 from yurt.machine import subreaper, sweep
 from yurt.machine.cgroups.find import container_cgroup
+from yurt.machine.growing_size import first_brake
 from yurt.model.secret_values import SHORTEST_SECRET
 from yurt.model.starting import EngineOptions, StartFailed, Waiting
 from yurt.model.states import Outcome
@@ -63,6 +64,7 @@ class Container(Supervised):
         self._client: asyncio.Task[int] | None = None
         self._pipes: list[int] = []
         self._first_kill: float | None = None
+        self._raising: asyncio.Task[str] | None = None
         self._killing: asyncio.Task[str] | None = None
 
     async def start(self, label: str) -> None:
@@ -106,6 +108,9 @@ class Container(Supervised):
         is_limited = self.cgroup and "memory" in self._runtime.abilities.controllers
         self.sampler_enforces = not is_limited
         log.debug("%s is in the cgroup %s", self.worker.id, self.cgroup and self.cgroup.folders)
+        if self.cgroup and (brake := first_brake(self.worker)):
+            with suppress(OSError):
+                self.cgroup.move_memory_limit(max(self.worker.limit, _SMALLEST_LIMIT), brake)
         self._client.add_done_callback(
             lambda client: self.exited(Exit(None if client.cancelled() else client.result()))
         )
@@ -264,13 +269,27 @@ class Container(Supervised):
         found = self.cgroup.pids() if self.cgroup else subreaper.descendants(self._first_pid)
         return [pid for pid in found if pid != self._first_pid or not self._is_wrapped]
 
+    def set_memory_limit(self, limit: int, brake: int | None) -> None:
+        is_limited = "memory" in self._runtime.abilities.controllers
+        if self.cgroup and os.access(self.cgroup.folders[0], os.W_OK):
+            super().set_memory_limit(limit, brake)
+        elif is_limited and not (self._raising or self._exit.done()):
+            # A daemon owns the cgroup. Each call to it is slow, so one goes straight to the cap.
+            assert self.worker.growth
+            flags = [f"--{flag}={self.worker.growth.cap}" for flag in ("memory", "memory-swap")]
+            self._raising = self._ask_later("update", *flags)
+
+    def _ask_later(self, *words: str) -> asyncio.Task[str]:
+        asking = asyncio.create_task(self._runtime.ask(*words, self.worker.id))
+        asking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return asking
+
     def kill(self) -> None:
         super().kill()
         # What yurt may not signal, or cannot see, is left to the runtime.
         self._first_kill = self._first_kill or time.monotonic()
         if not self._killing and (time.monotonic() - self._first_kill > 1 or not self._first_pid):
-            self._killing = asyncio.create_task(self._runtime.ask("kill", self.worker.id))
-            self._killing.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._killing = self._ask_later("kill")
 
     async def release(self, ending: Ending) -> None:
         assert self._client

@@ -103,19 +103,23 @@ class LocalEngine(Engine):
             (folder / "peers").write_text(worker.peers)
             env = worker.env | {"YURT_PEERS_FILE": str(folder / "peers")}
             worker = replace(worker, env=env).with_files(mounts=(folder,))
+        started: Supervised
         try:
             if worker.spec.image:
-                return await self.images.start(worker, worker.spec.image, waiting)
-            if isinstance(worker.role, BuildStep):
+                started = await self.images.start(worker, worker.spec.image, waiting)
+            elif isinstance(worker.role, BuildStep):
                 cgroup = self.machine.make_cgroup(worker, [])
-                return self._build.start_step(worker, worker.role.launcher, cgroup)
-            return self._start_process(worker)
+                started = self._build.start_step(worker, worker.role.launcher, cgroup)
+            else:
+                started = self._start_process(worker)
         except OSError as error:
             if error.errno == errno.EAGAIN:
                 raise Shortage(str(self.machine.free_processes() or "processes")) from None
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise Shortage(str(open_files())) from None
             raise StartFailed(f"cannot start a worker: {error}") from None
+        started.sizes = self.machine.sizes
+        return started
 
     def _start_process(self, worker: Worker) -> Supervised:
         assert self._exits

@@ -13,6 +13,7 @@ from yurt.machine.cgroups.base import Cgroup, CgroupLimits, NoCgroups
 from yurt.machine.cgroups.find import make_root, memory_cgroup, root_folders
 from yurt.machine.cgroups.inherited import memory_limits, pids_limits
 from yurt.machine.cgroups.mounts import hierarchies
+from yurt.machine.growing_size import GrowingSizes, first_brake
 from yurt.machine.lifeline import CleanupProcess
 from yurt.machine.limit_group import LimitGroup, set_limit_of
 from yurt.machine.nesting import enclosing_job
@@ -42,6 +43,7 @@ class LocalMachine:
         self.capacity = Resources.of(cpu, memory)
         log.debug("the capacity is %s", self.capacity)
         self.elastic_limit: int | None = None
+        self.sizes = GrowingSizes()
         self.root: Cgroup | None = None
         self.no_cgroups: NoCgroups | None = None
         self.systemd: str | None = None  # What was done about systemd, in words.
@@ -138,7 +140,11 @@ class LocalMachine:
         if worker.elastic and self._group and self.limits_together(spec):
             parent = self._group.own_part(self.elastic_limit or self.capacity.memory, self._mounted)
         limits = CgroupLimits(
-            memory=worker.limit, cpu=worker.cpu, cpu_max=spec.cpu_max, pids=spec.pids_max
+            memory=worker.limit,
+            brake=first_brake(worker),
+            cpu=worker.cpu,
+            cpu_max=spec.cpu_max,
+            pids=spec.pids_max,
         )
         cgroup = parent.leaf(worker.id, limits, displaced)
         return cgroup if cgroup.folders else None
@@ -148,6 +154,13 @@ class LocalMachine:
     @property
     def limit_group(self) -> str | None:
         return self._group.id if self._group else None
+
+    @property
+    def has_cgroups(self) -> bool:
+        return self.root is not None
+
+    def left_below_limits(self) -> int | None:
+        return host.left_below(self._memory_limits)
 
     def overhead(self) -> int:
         outer = self._outer

@@ -20,6 +20,7 @@ from yurt.engines.base import Running
 from yurt.engines.checks import READY, Probe, member_probes
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.forwarding import Forwarder
+from yurt.engines.local.member_growth import answer_requests
 from yurt.engines.local.members import LIVENESS, READINESS, Order
 from yurt.engines.local.supervise import SAMPLE_SECONDS
 from yurt.engines.members import Load
@@ -39,6 +40,7 @@ async def supervise(order: Order) -> Ending:
     terminated = asyncio.Event()  # An event rather than a file, which a full disk would refuse.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     stop = asyncio.create_task(_told_to_stop(order.folder / "stop", terminated))
+    growing = asyncio.create_task(answer_requests(engine.machine.sizes, order.reservation.home))
     try:
         await engine.open(order.reservation.home)
         engine.machine.elastic_limit = order.reservation.elastic_limit
@@ -55,6 +57,7 @@ async def supervise(order: Order) -> Ending:
     except asyncio.CancelledError:
         return Ending(outcome=Outcome.CANCELLED)
     finally:
+        growing.cancel()
         await engine.close()
 
 

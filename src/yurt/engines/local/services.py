@@ -151,6 +151,7 @@ class WithServices(Running):
                 raise ServiceFailed(await self._conclude(None, unready))
             job = replace(self._worker, env=self._worker.env | addresses)
             self._job = await start(job, waiting)
+            self._held_before = self._services_held()
         except ServiceFailed:
             raise
         except BaseException:
@@ -236,7 +237,11 @@ class WithServices(Running):
 
     @property
     def elapsed(self) -> float:
-        return self._job.elapsed
+        """A job gets nowhere while its service is held."""
+        return self._job.elapsed - (self._services_held() - self._held_before)
+
+    def _services_held(self) -> float:
+        return sum(running.held_seconds for running in self._running_services())
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         self._job.stop(outcome, at_once=at_once)
@@ -262,7 +267,7 @@ class WithServices(Running):
         return self._job.usage()
 
     def held_by_services(self) -> int:
-        return sum(service.memory for service in self._worker.services.values())
+        return sum(running.size for running in self._running_services())
 
     def own_pids(self) -> list[int]:
         return self._job.own_pids()

@@ -15,10 +15,11 @@ from msgspec import Struct
 from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import MIB, counted
-from yurt.engines.base import Running, read_app_code, signal_behind
+from yurt.engines.base import ENDING_SIGNALS, Running, read_app_code, signal_behind
 from yurt.machine import sampler
 from yurt.machine.cgroups.base import Cgroup, write
 from yurt.machine.cgroups.peak import MemoryUse, needed_peak
+from yurt.machine.growing_size import GrowingSize, GrowingSizes
 from yurt.machine.sweep import send
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Log, Terminal, Worker
@@ -36,6 +37,7 @@ UNKILLABLE_SECONDS = 30  # A process stuck in the kernel must not hang the run.
 _SMALL_PEAK = 4 * MIB  # Not worth telling apart from cache.
 _SMALLEST_RUNTIME = 8 * MIB  # No JVM or Node runs in less.
 _PAUSE_SECONDS = 1.0  # For a command that handles SIGTSTP to put the terminal in order and stop.
+_SIGNAL_SECONDS = 5.0  # For a held command to act on a signal, before it is held again.
 _OUTCOMES = {0: Outcome.OK, None: Outcome.LOST}
 _NODE = os.uname().nodename
 
@@ -72,6 +74,9 @@ class Supervised(Running):
         self.worker = worker
         self.cgroup: Cgroup | None = None
         self.sampler_enforces = False
+        #: Where its size is entered, if it may grow.
+        self.sizes: GrowingSizes | None = None
+        self._size: GrowingSize | None = None
         self._code_file = code_file
         self._grace = grace
         self._log: LogPump | None = None
@@ -130,7 +135,7 @@ class Supervised(Running):
 
     def began(self) -> None:
         self._began = time.monotonic()
-        if self._log:
+        if self._log or self.worker.growth:
             self._timer = self._loop.call_later(BRIEF_SECONDS, self._attend)
         else:
             self._timer = self._loop.call_later(SAMPLE_SECONDS, self._tick)
@@ -139,6 +144,10 @@ class Supervised(Running):
         if self._log:
             self._log.follow()
         self._timer = self._loop.call_later(SAMPLE_SECONDS - BRIEF_SECONDS, self._tick)
+        is_ending = self._exit.done() or self._verdict
+        if (terms := self.worker.growth) and self.sizes and not is_ending:
+            self._size = GrowingSize(self.worker, terms, self, self.sizes)
+            self._size.start(self._began)
 
     def exited(self, result: Exit) -> None:
         if not self._exit.done():
@@ -151,7 +160,15 @@ class Supervised(Running):
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._began
+        return time.monotonic() - self._began - self.held_seconds
+
+    @property
+    def size(self) -> int:
+        return self._size.size if self._size else self.worker.memory
+
+    @property
+    def held_seconds(self) -> float:
+        return self._size.held_seconds if self._size else 0.0
 
     def usage(self) -> int | None:
         if not self._exit.done() and time.monotonic() - self._sampled > FRESH_SECONDS:
@@ -160,6 +177,29 @@ class Supervised(Running):
 
     def held_by_services(self) -> int:
         return 0
+
+    def unreclaimable(self) -> int:
+        return self.cgroup.unreclaimable() if self.cgroup else self._sampled_memory()
+
+    def set_memory_limit(self, limit: int, brake: int | None) -> None:
+        # cgroup v1 refuses a limit below what is in use.
+        with suppress(OSError):
+            if self.cgroup:
+                self.cgroup.move_memory_limit(limit, brake)
+
+    def freeze(self) -> None:
+        freeze(self.pids)
+
+    def thaw(self) -> None:
+        # Children first, so that no parent finds one stopped.
+        send(sorted(self.pids(), reverse=True), signal.SIGCONT)
+
+    def can_page_out(self) -> bool:
+        return bool(self.cgroup and self.cgroup.can_page_out())
+
+    async def page_out(self) -> None:
+        assert self.cgroup
+        await asyncio.to_thread(self.cgroup.page_out)
 
     def own_pids(self) -> list[int]:
         return self.pids()
@@ -188,8 +228,12 @@ class Supervised(Running):
             self.kill()
         elif self._kill_at is None:
             self._terminate(self.pids())
+        if self._size:
+            self._size.close()
 
     def pass_on(self, number: int, *, to_group: bool) -> None:
+        if self._size and number in ENDING_SIGNALS:
+            self._size.excuse(_SIGNAL_SECONDS)
         pids = self.pids()
         if (main := procfs.oldest(pids)) is None:
             # A runtime's processes may be out of yurt's sight.
@@ -200,6 +244,8 @@ class Supervised(Running):
             send([pid for pid in pids if procfs.group_of(pid) == group], number)
 
     def pause(self, *, to_group: bool) -> bool:
+        if self._size:
+            self._size.excuse(0)
         main = procfs.oldest(self.pids())
         if main and procfs.group_of(main) == os.getpgrp():
             self.pass_on(signal.SIGTSTP, to_group=to_group)
@@ -242,17 +288,21 @@ class Supervised(Running):
         self._sampled = time.monotonic()
         usage = self.cgroup.usage() if self.cgroup else None
         if usage is None:
-            usage = MemoryUse(sampler.memory_of(self.own_pids(), exact_above=self._highest.needed))
+            usage = MemoryUse(self._sampled_memory())
         self._now = usage.needed
         self._highest.raise_to(usage)
         self._search_for_runtime(usage.needed)
         if self._verdict is not None:
             return
-        if self.sampler_enforces and usage.needed > self.worker.limit:
+        limit = self.worker.growth.cap if self.worker.growth else self.worker.limit
+        if self.sampler_enforces and usage.needed > limit:
             self.stop(Outcome.OOM, at_once=True)
         elif killed := self._memory_kill():
             # The kernel may have taken just one child, and the rest must not carry on without it.
             self.stop(killed, at_once=True)
+
+    def _sampled_memory(self) -> int:
+        return sampler.memory_of(self.own_pids(), exact_above=self._highest.needed)
 
     def _memory_kill(self) -> Outcome | None:
         return self.cgroup.memory_kill() if self.cgroup else None
@@ -281,6 +331,9 @@ class Supervised(Running):
             ending.app_code = read_app_code(read(self._code_file))
             with suppress(OSError):
                 os.unlink(self._code_file)
+        if self._size:
+            self._size.close()
+            ending.growth, ending.holds = self._size.growth, self._size.holds
         await self.release(ending)
         ending.detail = self.close_log() or ending.detail
         return ending

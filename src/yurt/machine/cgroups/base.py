@@ -27,6 +27,7 @@ class NoCgroups(Exception):
 
 class CgroupLimits(Struct, frozen=True, kw_only=True):
     memory: int | None = None
+    brake: int | None = None  # Where the kernel can, it slows a worker down above this.
     cpu: float | None = None
     cpu_max: float | None = None
     pids: int | None = None
@@ -84,6 +85,21 @@ class Cgroup(ABC):
 
     @abstractmethod
     def limit_memory(self, size: int) -> None: ...
+
+    @abstractmethod
+    def move_memory_limit(self, size: int, brake: int | None) -> None:
+        """Change the limits of a cgroup that is in use. Raises OSError."""
+
+    @abstractmethod
+    def unreclaimable(self) -> int:
+        """The memory that the kernel cannot take back."""
+
+    def can_page_out(self) -> bool:
+        return False
+
+    def page_out(self) -> None:
+        """Move all that can be moved to swap. This blocks."""
+        return
 
     @abstractmethod
     def memory_limit(self) -> int | None: ...

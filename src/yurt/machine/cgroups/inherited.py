@@ -10,6 +10,7 @@ from yurt.machine.cgroups.v1 import quota_above
 
 GROUP_PREFIX = "yurt_auto_"  # No dashes, which in the name of a slice would make it a path.
 _LIMIT_GROUP = re.compile(f"[/-]{GROUP_PREFIX}[0-9a-f]+(\\.slice)?$")
+_WORKER = re.compile("/yurt-[0-9a-f]{12}/yurt-[^/]+$")
 _UNLIMITED = 2**62  # v1 shows no limit as a number just below 2**63.
 _MEMORY_FILES = (("memory", "memory.limit_in_bytes"), (UNIFIED, "memory.max"))
 
@@ -65,6 +66,8 @@ def _limits(mounted: dict[str, Hierarchy], *places: tuple[str, str]) -> dict[str
         folder: limit
         for name, file in places
         for folder in _lineage(mounted, name)
+        # The brake of an outer yurt's job moves as that job grows.
+        if not (file == "memory.high" and _WORKER.search(folder))
         if (limit := read_number(f"{folder}/{file}")) is not None and limit < _UNLIMITED
     }
 

@@ -30,7 +30,7 @@ class CgroupV1(Cgroup):
         self._idle_memory: list[str] = []
         self._parent: CgroupV1 | None = None
         self._peak: int | None = None  # The last value that was read.
-        self._has_kills = False
+        self._has_kills = self._was_full = False
 
     @classmethod
     def make_root(cls, mounted: dict[str, Hierarchy], name: str) -> Self:
@@ -167,6 +167,16 @@ class CgroupV1(Cgroup):
                 write(f"{self._memory}/memory.swappiness", 0)
         self._limit = size
 
+    def move_memory_limit(self, size: int, brake: int | None) -> None:
+        # A kill that has just happened is told from an outer one by the limit that it met.
+        self._was_full = self._was_full or _reached_limit(self._memory or "")
+        self.memory_limit()
+        self.limit_memory(size)
+
+    def unreclaimable(self) -> int:
+        stat = read_counters(f"{self._memory}/memory.stat")
+        return sum(stat.get(f"total_{name}", 0) for name in ("rss", "shmem", "swap"))
+
     def memory_limit(self) -> int | None:
         self._limit = read_number(f"{self._memory}/memory.limit_in_bytes")
         return self._limit
@@ -198,7 +208,8 @@ class CgroupV1(Cgroup):
             return None
         if _kills(self._memory):
             self._has_kills = True
-            return Outcome.OOM if _reached_limit(self._memory) else Outcome.EVICTED
+            is_own = self._was_full or _reached_limit(self._memory)
+            return Outcome.OOM if is_own else Outcome.EVICTED
         # A kill counts only in the victim's own cgroup, which a nested yurt may have made.
         if sweep.has_children(self._memory) and _reached_limit(self._memory):
             below = (folder for folder, _, _ in os.walk(self._memory))

@@ -7,12 +7,14 @@ from contextlib import suppress
 from typing import Self
 
 from yurt.base.kernel_files import read, read_counters, read_number
+from yurt.base.procfs import free_swap
 from yurt.machine.cgroups.base import QUOTA_PERIOD, Cgroup, CgroupLimits, NoCgroups, make, write
 from yurt.machine.cgroups.mounts import Hierarchy
 from yurt.machine.cgroups.peak import MemoryUse, refaulted_bytes
 from yurt.model.states import Outcome
 
 CONTROLLERS = ("memory", "cpu", "pids")
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 CALLERS = "yurt-callers"  # The leaf that yurt itself is in, beside the cgroups that it makes.
 
 
@@ -64,6 +66,8 @@ class CgroupV2(Cgroup):
         if limits.memory:
             self.limit_memory(limits.memory)
             self._write_if_there("memory.oom.group", 1)
+        if limits.brake:
+            write(f"{self._folder}/memory.high", limits.brake)
         if limits.cpu and limits.cpu != 1:
             self._write_if_there("cpu.weight", max(1, min(round(100 * limits.cpu), 10_000)))
         if limits.cpu_max:
@@ -79,6 +83,32 @@ class CgroupV2(Cgroup):
     def limit_memory(self, size: int) -> None:
         write(f"{self._folder}/memory.max", size)
         self._write_if_there("memory.swap.max", 0)
+
+    def move_memory_limit(self, size: int, brake: int | None) -> None:
+        # A lower memory.max would kill whatever cannot be reclaimed, so only the brake comes down.
+        if size > (self.memory_limit() or size):
+            write(f"{self._folder}/memory.max", size)
+        write(f"{self._folder}/memory.high", brake or "max")
+
+    def unreclaimable(self) -> int:
+        """The kernel's own memory counts too, or a job could crawl at its brake for ever."""
+        before = read_number(f"{self._folder}/memory.current") or 0
+        stat = read_counters(f"{self._folder}/memory.stat")
+        after = read_number(f"{self._folder}/memory.current") or 0
+        caches = sum(stat.get(name, 0) for name in _RECLAIMABLE)
+        return max(0, min(before, after) - caches)
+
+    def can_page_out(self) -> bool:
+        files = (f"{self._folder}/{name}" for name in ("memory.swap.max", "memory.reclaim"))
+        return all(map(os.path.exists, files)) and free_swap() >= self.unreclaimable()
+
+    def page_out(self) -> None:
+        # The kernel reports a failure unless it has reclaimed all that was asked for.
+        with suppress(OSError):
+            write(f"{self._folder}/memory.swap.max", "max")
+            write(f"{self._folder}/memory.reclaim", read_number(f"{self._folder}/memory.current"))
+        with suppress(OSError):
+            write(f"{self._folder}/memory.swap.max", 0)
 
     def memory_limit(self) -> int | None:
         return read_number(f"{self._folder}/memory.max")
@@ -108,6 +138,8 @@ class CgroupV2(Cgroup):
 
     def memory_kill(self) -> Outcome | None:
         events = read_counters(f"{self._folder}/memory.events")
+        if self._was_killed_by_oomd():
+            return Outcome.OOM if events.get("high") or events.get("max") else Outcome.EVICTED
         if not events.get("oom_kill"):
             return None
         own = read_counters(f"{self._folder}/{self._OWN_EVENTS}") or events
@@ -115,6 +147,12 @@ class CgroupV2(Cgroup):
             return Outcome.OOM
         # A kill at a limit that a nested yurt set is that yurt's business.
         return Outcome.EVICTED if own["oom_kill"] or own.get("oom_group_kill") else None
+
+    def _was_killed_by_oomd(self) -> bool:
+        """systemd-oomd sends a plain SIGKILL, and leaves its count on the cgroup."""
+        with suppress(OSError):
+            return os.getxattr(self._folder, "user.oomd_ooms") not in (b"", b"0")
+        return False
 
     def cpu_seconds(self) -> float | None:
         microseconds = read_counters(f"{self._folder}/cpu.stat").get("usage_usec")
@@ -131,6 +169,12 @@ class ContainerCgroupV2(CgroupV2):
     """A runtime may put the limit, and the processes, in a cgroup further down."""
 
     _OWN_EVENTS = "memory.events"
+
+    def move_memory_limit(self, size: int, brake: int | None) -> None:
+        super().move_memory_limit(size, brake)
+        for folder, _, _ in os.walk(self._folder):
+            if size > (read_number(f"{folder}/memory.max") or size):
+                write(f"{folder}/memory.max", size)
 
 
 def starting_folder(unified: Hierarchy) -> str:

@@ -36,6 +36,7 @@ class WorkerRow(Amount, kw_only=True):
 
 class HolderRow(WorkerRow, kw_only=True):
     used_bytes: int | None  # Measured only for `auto`.
+    grown_from_bytes: int | None  # The declared size with which it started, if it has grown.
     seconds: float
     state: str  # running, held, idle, suspended, or dead: its workers have yet to be cleared.
 
@@ -113,9 +114,19 @@ def _row(name: str, claim: Claim, account: Account) -> dict[str, Any]:
 
 
 def _holding(name: str, grant: Grant, account: Account, now: float, *, is_dead: bool) -> HolderRow:
-    states = {"dead": is_dead, "suspended": account.suspended, "idle": grant.idle}
+    states = {
+        "dead": is_dead,
+        "suspended": account.suspended,
+        "held": grant.is_held,
+        "idle": grant.idle,
+    }
+    row, claimed = _row(name, grant.claim, account), grant.claim.resources.memory
+    has_grown = not grant.claim.elastic and grant.committed > claimed
+    if has_grown or grant.claim.adopted:
+        row["memory_bytes"] = grant.committed
     return HolderRow(
-        **_row(name, grant.claim, account),
+        **row,
+        grown_from_bytes=claimed if has_grown else None,
         used_bytes=grant.used or None,
         seconds=round(now - grant.since, 1),
         state=next((state for state, holds in states.items() if holds), "running"),

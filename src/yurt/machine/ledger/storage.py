@@ -119,15 +119,17 @@ class OwnLedger(Ledger):
         self._beat()
         self.read(FRONT_OF_LINE)
 
-    def save(self) -> None:
+    def save(self, *, may_defer: bool = True) -> None:
         """Call inside a transaction. With no other yurt, a change of job names waits for `look`."""
         mine = self.mine
-        grants = [(grant.claim, grant.used, grant.idle) for grant in mine.grants.values()]
+        grants = [
+            (it.claim, it.used, it.idle, it.committed, it.is_held) for it in mine.grants.values()
+        ]
         sizes = mine.pending and mine.pending.resources, bool(mine.waiting), grants
         if sizes != self._saved_sizes:
             _log.debug("holding %s; pending: %s", list(mine.grants), mine.pending)
             self._saved_sizes, self._has_news = sizes, True
-        elif self._may_defer and not self.others:
+        elif may_defer and self._may_defer and not self.others:
             return
         self._may_defer = True
         if (blob := encode(mine)) != self._saved:

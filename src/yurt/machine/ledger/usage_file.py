@@ -1,4 +1,4 @@
-"""How a member's supervisor, which does not open the store, tells the ledger of its growth."""
+"""How the supervisor of an `auto` member tells the ledger of its use, without the store."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -1,10 +1,11 @@
-"""Why a job that is ready has not been admitted."""
+"""Why a job that is ready has not been admitted, or a running one is held."""
 
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from yurt.base.printing import first_few
+from yurt.base.units import format_size
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.resources import MEMORY, format_amount, format_quantity
 
@@ -27,6 +28,15 @@ class Shortfall(Struct, frozen=True, kw_only=True):
 
 def submission_slot(most: int) -> Reason:
     return Reason(Why.ROOM, f"waits its turn; {most} jobs are submitted at a time")
+
+
+def behind_held(job: str) -> Reason:
+    return Reason(Why.ROOM, f"waits behind {job}, which is held for memory")
+
+
+def held(used: int, service: str | None) -> Reason:
+    brief = f"has its service {service} held for memory" if service else "is held for memory"
+    return Reason(Why.MEMORY, f"{brief}, at {format_size(used)}", subject=MEMORY, brief=brief)
 
 
 def one_per_node(job: str) -> Reason:

@@ -23,6 +23,23 @@ class Claim(Struct, frozen=True, array_like=True, gc=False):
     lasting: bool = False  # Nobody can wait for its end: a pool member, a build tool, a tmpfs.
     grouped: bool = False  # Memory counts against the account's `limit_group`.
     step: bool = False  # A build's step, which may be evicted even within its reservation.
+    adopted: bool = False  # It runs already, so it is granted at once, and cannot be run again.
+
+
+class Growth(Struct, array_like=True, gc=False):
+    """How a running worker stands that may be given more memory, or be held."""
+
+    size: int = 0  # What it may use without asking.
+    likely_peak: int = 0
+    shortfall: int = 0  # The least that it must be given to go on.
+    wish: int = 0  # What would last it a while.
+    held_since: float | None = None
+    rose_at: float = 0.0  # When its use last reached a new height.
+    led_since: float = 0.0  # When it passed the older workers, if it has.
+    is_guess: bool = False  # No earlier run stands behind its reservation.
+    may_run_again: bool = True
+    may_page_out: bool = False
+    is_paged_out: bool = False
 
 
 class Grant(Struct, array_like=True, gc=False):
@@ -34,18 +51,30 @@ class Grant(Struct, array_like=True, gc=False):
     expected: int = 0  # The memory in a moment, at the present rate of growth.
     idle: bool = False  # Next to no CPU was used for a long time, while others waited.
     backfilled: bool = False  # Admitted past its own account's pending claim.
+    growth: Growth | None = None
+    idle_since: float | None = None  # Measured only while others wait.
 
     @property
     def resources(self) -> Resources:
         claimed = self.claim.resources
-        if self.used > claimed.memory:
-            return Resources(claimed.millicores, self.used, claimed.counts)
+        memory = max(self.used, self.growth.size) if self.growth else self.used
+        if memory > claimed.memory:
+            return Resources(claimed.millicores, memory, claimed.counts)
         return claimed
+
+    @property
+    def committed(self) -> int:
+        """The memory that the worker may take without asking."""
+        return self.growth.size if self.growth else self.resources.memory
+
+    @property
+    def is_held(self) -> bool:
+        return self.growth is not None and self.growth.held_since is not None
 
     @property
     def memory_in_use(self) -> int:
         """The memory that others cannot grow into: of an `auto` worker, only what it uses."""
-        return self.used if self.claim.elastic else self.claim.resources.memory
+        return self.used if self.claim.elastic else self.committed
 
 
 class PendingClaim(Struct, frozen=True, array_like=True, gc=False):
@@ -118,6 +147,15 @@ class Account(Struct, omit_defaults=True):
 
 def grants_of(accounts: Iterable[Account]) -> list[Grant]:
     return [grant for account in accounts for grant in account.grants.values()]
+
+
+def first_held(accounts: Iterable[Account]) -> str | None:
+    """A worker that is held for memory, with its holder."""
+    for account in accounts:
+        for name, grant in account.grants.items():
+            if grant.growth and grant.is_held and not account.suspended:
+                return account.describe(name)
+    return None
 
 
 def held(grants: Iterable[Grant]) -> Resources:

@@ -1,9 +1,9 @@
-"""How much memory `auto` workers may use together, and who gives way when they fill it.
+"""How much memory `auto` workers may use together, and who goes if they outrun their holds.
 
 Every process decides from the whole ledger, so all of them come to the same victim.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -73,6 +73,16 @@ def victim(capacity: int, mine: Account, others: Sequence[Account]) -> str | Non
     return order[0][1] if order and order[0][0] is mine else None
 
 
+def victim_at_outer_limit(mine: Account, used: Mapping[str, int]) -> str:
+    """One of the running jobs must go, or the kernel would take them all."""
+
+    def cost(name: str) -> tuple[bool, bool, float]:
+        grant = mine.grants[name]
+        return grant.claim.adopted, used[name] <= grant.claim.resources.memory, -grant.since
+
+    return min(used, key=cost)
+
+
 def _victims_in_order(accounts: Sequence[Account]) -> list[tuple[Account, str]]:
     """The jobs that are over their reservation, or about to be; the youngest first.
 
@@ -92,7 +102,7 @@ def _victims_in_order(accounts: Sequence[Account]) -> list[tuple[Account, str]]:
 
 
 def _is_evictable(grant: Grant) -> bool:
-    return grant.claim.elastic and not grant.claim.lasting
+    return grant.claim.elastic and not (grant.claim.lasting or grant.claim.adopted)
 
 
 def _is_over(grant: Grant) -> bool:

@@ -5,6 +5,7 @@ waited longest, and others go ahead only with what it will not need.
 
 CPU is a weight, so it is overcommitted where a wait for it might never end. Nothing else ever is.
 A count that the capacity does not list exists once, which is how `one_per_node` is kept.
+While a running worker is held for memory, what becomes free is kept for it, and no job starts.
 """
 
 import heapq
@@ -17,7 +18,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from yurt.model.resources import Resources
-from yurt.policy.capacity.accounts import Account, Claim, Grant, PendingClaim, grants_of, held
+from yurt.policy.capacity.accounts import (
+    Account,
+    Claim,
+    Grant,
+    PendingClaim,
+    first_held,
+    grants_of,
+    held,
+)
 
 PATIENCE = 8  # How often jobs of higher priority may overtake one that is too big for the gaps.
 _NAME = attrgetter("name")
@@ -197,13 +206,15 @@ class Packer:
     def is_pending_due(self, others: Sequence[Account]) -> bool:
         """Whether the pending claim may fit now, or can no longer be had in full."""
         mine = self.account
-        if not mine.pending:
+        if not mine.pending or first_held((mine, *others)):
             return False
         need, most = mine.pending.resources, reachable(mine.usable, (mine, *others))
         return free_for(mine, others).holds(need) or not most.holds(need)
 
     def may_backfill(self, others: Sequence[Account]) -> bool:
         """Whether a job other than the pending one could start, as far as a quick look tells."""
+        if first_held((self.account, *others)):
+            return False
         if not self.account.pending:
             return bool(self.queue)
         free = free_for(self.account, others)
@@ -245,6 +256,7 @@ class _Room:
         self._reachable = reachable(mine.usable, self._accounts)
         self._obtainable = self.free if is_awaited else self._reachable
         self._rival = None if is_awaited else _oldest_pending(others, self._reachable)
+        self._is_kept = not is_awaited and first_held(self._accounts) is not None
         self._spare: Resources | None = None  # What may be taken without delaying a reservation.
         self._join_line(mine.pending.since if mine.pending else now)
         mine.pending = None
@@ -266,8 +278,10 @@ class _Room:
         return excluded_by(claim.resources, self._mine.capacity, self._accounts) is not None
 
     def fits(self, claim: Claim, need: Resources) -> bool:
-        delays_nobody = self._spare is None or claim.lasting or self._spare.holds(need)
-        return delays_nobody and self.free.holds(need)
+        if claim.adopted:
+            return True
+        delays_nobody = not self._is_kept and (self._spare is None or self._spare.holds(need))
+        return (claim.lasting or delays_nobody) and self.free.holds(need)
 
     def grant(self, name: str, claim: Claim) -> None:
         is_backfilled = self._mine.pending is not None

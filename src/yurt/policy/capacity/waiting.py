@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from yurt.model.reasons import room
 from yurt.model.reasons.reason import Reason
 from yurt.model.resources import CPU, MEMORY, Resources
-from yurt.policy.capacity.accounts import Account, Claim, grants_of, held
+from yurt.policy.capacity.accounts import Account, Claim, first_held, grants_of, held
 from yurt.policy.capacity.packing import excluded_by, free_for, listed_part, reachable
 
 
@@ -18,7 +18,7 @@ def why_waiting(
     need, free = listed_part(claim.resources, mine.capacity).amounts(), free_for(mine, others)
     short = [dimension for dimension in need if need[dimension] > free.amounts()[dimension]]
     if not short:
-        return room.BEHIND
+        return room.behind_held(job) if (job := first_held((mine, *others))) else room.BEHIND
     dimension = short[-1]  # CPU comes first, and is the least likely to be the lasting obstacle.
 
     def part(resources: Resources) -> int:

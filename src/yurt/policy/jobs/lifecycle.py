@@ -37,7 +37,7 @@ class Submitted(Struct, frozen=True):
 
 
 class Waiting(Struct, frozen=True):
-    reason: Reason
+    reason: Reason | None  # None when a job that was held goes on.
 
 
 class GatesPassed(Struct, frozen=True): ...

@@ -120,15 +120,17 @@ class _Reconciler(Pass):
             if not why_leaving(slot, self.facts.hosts, self.target):
                 put_on_trial(self, slot)
         elif seen or slot.launched:
-            self.record_failure(slot, why_ended(seen) if seen else reasons.VANISHED)
+            failure = why_ended(seen) if seen else reasons.VANISHED
+            self.record_failure(slot, failure, seen.grown_to if seen else None)
 
-    def record_failure(self, slot: Slot, failure: PoolReason) -> None:
+    def record_failure(self, slot: Slot, failure: PoolReason, grown_to: int | None = None) -> None:
         has_worked = slot.launched and not slot.awaits_ready
         was_stable = has_worked and self.now - slot.since > STABLE_SECONDS
         slot.failures = 1 if was_stable else slot.failures + 1
         wait = min(2.0 ** min(slot.failures - 2, 16), LONGEST_BACKOFF) if slot.failures > 1 else 0.0
         if failure.kind is PoolWhy.OUT_OF_MEMORY:
             spec, largest = self.roster.spec_of(slot).worker, self.facts.largest_memory
+            slot.memory = grown_to or slot.memory
             size = memory_of(self.roster, slot, largest)
             grown = next_size(size, cap=spec.memory_cap(spec.cpu, largest))
             if grown > size:

@@ -73,6 +73,10 @@ class Measurement(Struct, frozen=True, kw_only=True):
             services={name: cls.of(service) for name, service in attempt.services.items()},
         )
 
+    @classmethod
+    def out_of_memory(cls, size: int) -> Self:
+        return cls(outcome=Outcome.OOM, memory=size, limit=size)
+
     @property
     def was_killed(self) -> bool:
         """Whether it was ended for memory, as opposed to giving up by itself."""
@@ -93,6 +97,8 @@ class Sizes(Struct, frozen=True):
 
     memory: int
     services: dict[str, int] = {}
+    is_guess: bool = False  # No run of the job or of its siblings stands behind `memory`.
+    former_cap: int = 0  # The default cap that it had before advice lowered its size.
 
 
 class Hindsight(Struct, frozen=True):

@@ -1,0 +1,202 @@
+"""Which running worker gets more memory, which is held, and which must be killed.
+
+Workers stand in line, the oldest first. The first that may still grow is the leader, and the
+others get only what leaves it a way to finish, as in the banker's algorithm. A held worker keeps
+its memory, so a kill is needed once all are waiting.
+
+Every process decides from the whole ledger, so all of them come to the same plan.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from yurt.base.units import MIB
+from yurt.policy.capacity.accounts import Account, Grant, Growth, grants_of
+
+SETTLE_SECONDS = 0.5  # For every yurt to learn of a hold, and give up what it does not use.
+GRACE_SECONDS = 2.0  # A leader that has not moved for this long is not about to.
+IDLE_SECONDS = 30.0  # A worker that has been idle for this long may be waiting for a held one.
+LONGEST_HOLD = 3600.0  # A worker may also wait for a held one without ever being idle.
+LONGEST_LASTING_HOLD = 10.0  # A server that stands still is of no use.
+LIKELY_GROWTH = 4  # How many times its size a worker of unknown appetite is expected to take.
+
+
+class Plan(Struct, kw_only=True):
+    """The part of the decision that is about one process's own workers, by their names."""
+
+    free: int
+    granted: dict[str, int] = {}  # Bytes to add. A worker that asks, and gets none, is held.
+    spare: dict[str, int] = {}  # What each worker could be given at once, were it to ask.
+    new_leader: str | None = None
+    victim: str | None = None
+    is_alone: bool = False  # The victim has all the memory that there is for workers.
+    pages_out: bool = False  # The victim goes to swap, and lives.
+
+
+class _Entry(Struct, frozen=True):
+    name: str
+    grant: Grant
+    growth: Growth
+    account: Account
+
+
+def margin_of(capacity: int) -> int:
+    """Room for what workers take between passing their sizes and being held."""
+    return min(max(32 * MIB, capacity // 50), capacity // 8)
+
+
+def plan(capacity: int, mine: Account, others: Sequence[Account], now: float) -> Plan:
+    accounts = (mine, *others)
+    line, grants = _line(accounts), grants_of(accounts)
+    result = Plan(free=capacity - sum(grant.committed for grant in grants))
+    margin = 0
+    if sum(not grant.claim.lasting for grant in grants) > 1:
+        margin = max(margin_of(capacity), *(account.headroom for account in accounts))
+    if _share_out(result, line, mine, margin, capacity, now):
+        return result
+    held = [entry for entry in line if entry.growth.held_since is not None]
+    if overdue := [entry for entry in held if _is_overdue(entry, now)]:
+        _choose(result, overdue[-1], mine)
+    elif held and _all_wait(accounts, victim := _loses_least(line), held, now):
+        # Nothing else moves, so the margin and the leader's way are of no more use.
+        if fitting := [entry for entry in held if entry.growth.shortfall <= result.free]:
+            _lead(result, fitting[0], mine)
+            _grant(result, fitting[0], mine, result.free)
+        else:
+            _choose(result, victim, mine)
+            result.is_alone = not margin
+            is_awaited = any(entry is not victim for entry in held)
+            result.pages_out = is_awaited and victim.growth.may_page_out
+    return result
+
+
+def _line(accounts: Sequence[Account]) -> list[_Entry]:
+    entries = [
+        _Entry(name, grant, grant.growth, account)
+        for account in accounts
+        if not account.suspended
+        for name, grant in account.grants.items()
+        if grant.growth
+    ]
+    return sorted(entries, key=lambda entry: (-entry.growth.led_since, entry.grant.since))
+
+
+def _share_out(
+    result: Plan, line: list[_Entry], mine: Account, margin: int, capacity: int, now: float
+) -> bool:
+    """Give each worker what it can have without harm. True if any, of any process, goes on."""
+    leader: _Entry | None = None
+    way, has_granted = 0, False
+    for entry in line:
+        growth, room = entry.growth, result.free - margin
+        if leader and not (entry.grant.claim.lasting or _is_entitled(entry.grant)):
+            is_in_the_way = room - way < growth.shortfall <= room
+            if is_in_the_way and _may_pass(entry, leader, _way(entry, capacity) <= room, now):
+                leader = None
+                _lead(result, entry, mine)
+            else:
+                room -= way
+        extra = 0
+        if 0 < growth.shortfall <= room:
+            extra, has_granted = _grant(result, entry, mine, room), True
+        if entry.account is mine:
+            result.spare[entry.name] = max(0, room - extra)
+        if not (leader or entry.grant.claim.lasting) and (way := _way(entry, capacity) - extra) > 0:
+            leader = entry
+    return has_granted
+
+
+def _way(entry: _Entry, capacity: int) -> int:
+    """What the worker may yet need. An `auto` one has no cap to tell, and keeps half at most."""
+    way = entry.growth.likely_peak - entry.growth.size
+    if entry.grant.claim.elastic:
+        way = min(way, capacity // 2)
+    return max(way, entry.growth.shortfall)
+
+
+def _is_entitled(grant: Grant) -> bool:
+    """Whether the worker stays within a reservation that rests on evidence."""
+    growth = grant.growth
+    assert growth
+    return not growth.is_guess and growth.size + growth.shortfall <= grant.claim.resources.memory
+
+
+def _may_pass(entry: _Entry, leader: _Entry, can_finish: bool, now: float) -> bool:
+    """A leader that does not use its way loses it.
+
+    That risks a kill unless the worker that passes can finish. So such a worker first waits for as
+    long as it has run, which is what a kill would cost.
+    """
+    if (held_since := entry.growth.held_since) is None or leader.growth.held_since is not None:
+        return False
+    if now - leader.growth.rose_at < max(GRACE_SECONDS, (now - leader.grant.since) / 10):
+        return False
+    is_safe = can_finish or leader.grant.idle_since is not None
+    return now - held_since >= max(GRACE_SECONDS, 0 if is_safe else _age(entry, now))
+
+
+def _age(entry: _Entry, now: float) -> float:
+    """For how long the worker had run when it was held."""
+    held_since = entry.growth.held_since
+    return (now if held_since is None else held_since) - entry.grant.since
+
+
+def _is_overdue(entry: _Entry, now: float) -> bool:
+    age = _age(entry, now)
+    longest = LONGEST_LASTING_HOLD if entry.grant.claim.lasting else max(LONGEST_HOLD, 4 * age)
+    return now - entry.grant.since - age >= longest
+
+
+def _loses_least(line: list[_Entry]) -> _Entry:
+    """A job that keeps within its declared size is never the victim."""
+
+    def cost(entry: _Entry) -> tuple[bool, bool, bool, float]:
+        growth, grant = entry.growth, entry.grant
+        is_needed = growth.held_since is None or _is_entitled(grant)
+        return growth.is_paged_out, not growth.may_run_again, is_needed, -grant.since
+
+    def may_go(entry: _Entry) -> bool:
+        claim, growth = entry.grant.claim, entry.growth
+        if growth.held_since is not None:
+            return True
+        is_over = claim.elastic and entry.grant.used > claim.resources.memory
+        return growth.may_run_again and (claim.step or is_over)
+
+    return min(filter(may_go, line), key=cost)
+
+
+def _all_wait(accounts: Sequence[Account], victim: _Entry, held: list[_Entry], now: float) -> bool:
+    """Whether no worker is left whose end can be waited for."""
+    held_at = [entry.growth.held_since or 0.0 for entry in held]
+    if now - max(held_at) < SETTLE_SECONDS:
+        return False
+    # To run a step again costs little, and its build has other work for the memory.
+    is_cheap = victim.grant.claim.step and victim.growth.may_run_again
+    patience = max(GRACE_SECONDS if is_cheap else IDLE_SECONDS, _age(victim, min(held_at)))
+    for account in accounts:
+        for grant in account.grants.values():
+            if grant.claim.lasting or (grant.is_held and not account.suspended):
+                continue
+            idle_since = min(held_at) if account.suspended else grant.idle_since
+            if idle_since is None or now - max(idle_since, min(held_at)) < patience:
+                return False
+    return True
+
+
+def _grant(result: Plan, entry: _Entry, mine: Account, room: int) -> int:
+    extra = min(max(entry.growth.wish, entry.growth.shortfall), room)
+    result.free -= extra
+    if entry.account is mine:
+        result.granted[entry.name] = extra
+    return extra
+
+
+def _lead(result: Plan, entry: _Entry, mine: Account) -> None:
+    if entry.account is mine:
+        result.new_leader = entry.name
+
+
+def _choose(result: Plan, entry: _Entry, mine: Account) -> None:
+    if entry.account is mine:
+        result.victim = entry.name
