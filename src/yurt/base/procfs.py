@@ -12,6 +12,7 @@ from yurt.base.kernel_files import read
 
 Pid = int | Literal["self"]
 
+_PF_FORKNOEXEC = 0x40
 _HEAP_RUNTIMES = {b"libjvm": "java", b"libcoreclr": "dotnet", b"libnode": "node", b"node": "node"}
 _MAPPED_RUNTIME = rb"(?m)/(libjvm|libcoreclr|libnode)\.so|/(node)(?:js)?$"
 
@@ -24,6 +25,7 @@ class Stat(Struct, frozen=True):
     cpu: int
     children_cpu: int  # Only children that have been waited for count.
     started: int
+    flags: int
 
 
 class DescriptorInfo(Struct, frozen=True):
@@ -45,9 +47,8 @@ def stat_of(pid: Pid) -> Stat | None:
     if not fields:
         return None
     user, system, children_user, children_system = map(int, fields[11:15])
-    return Stat(
-        fields[0], int(fields[1]), user + system, children_user + children_system, int(fields[19])
-    )
+    cpu, children_cpu = user + system, children_user + children_system
+    return Stat(fields[0], int(fields[1]), cpu, children_cpu, int(fields[19]), int(fields[6]))
 
 
 def parent_of(pid: int) -> int:
@@ -58,6 +59,12 @@ def parent_of(pid: int) -> int:
 def is_stopped(pid: int) -> bool:
     stat = stat_of(pid)
     return stat is not None and stat.state == "T"
+
+
+def is_fork(pid: int) -> bool:
+    """Whether the process still runs its parent's program."""
+    stat = stat_of(pid)
+    return stat is not None and bool(stat.flags & _PF_FORKNOEXEC)
 
 
 def oldest(pids: Iterable[int]) -> int | None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.printing import printable
+from yurt.builds.adoption import Finder
 from yurt.builds.catcher import Catcher
 from yurt.builds.intercept import support
 from yurt.builds.intercept.interceptor import Interceptor
@@ -19,6 +20,7 @@ from yurt.builds.watch import BuildMonitor
 from yurt.config.project import Project
 from yurt.engines.base import Engine, Running
 from yurt.engines.choose import connected
+from yurt.machine.growing_size import SHORTEST_PAUSE, pause_for
 from yurt.machine.open_files import raise_soft_limit
 from yurt.machine.protocols import Machine
 from yurt.model.engines import is_remote
@@ -107,7 +109,9 @@ async def _perform(
         if obstacle:
             caught = "gcc, rustc" if "RUSTC_WRAPPER" in env else "gcc"
             say(f"only {caught} and yurt-step make steps, and no other compiler, since {obstacle}")
-        tool = _Tool(engine, machine, supervisor, _worker(run, command, env, machine.capacity))
+        finder = Finder(str(workspace), machine.capacity.memory, catcher.is_unmanaged)
+        worker = _worker(run, command, env, machine.capacity)
+        tool = _Tool(engine, machine, supervisor, finder, worker)
         with signals.passed_on(supervisor.scheduler, tool.started):
             try:
                 ending = await tool.run(say)
@@ -158,10 +162,15 @@ class _Tool:
     """The tool runs beside the scheduler, which would admit it as a job and might evict it."""
 
     def __init__(
-        self, engine: Engine, machine: Machine, supervisor: Supervisor, worker: Worker
+        self,
+        engine: Engine,
+        machine: Machine,
+        supervisor: Supervisor,
+        finder: Finder,
+        worker: Worker,
     ) -> None:
         self._engine, self._machine = engine, machine
-        self._supervisor, self._worker = supervisor, worker
+        self._supervisor, self._finder, self._worker = supervisor, finder, worker
         self._loop = asyncio.get_running_loop()
         self._monitor = BuildMonitor(machine, supervisor.governor, self._loop.time())
         self._running: Running | None = None
@@ -193,14 +202,31 @@ class _Tool:
 
     async def _watch_until_end(self, running: Running) -> Ending:
         ending = asyncio.create_task(running.wait())
+        next_look = 0.0
         try:
-            while not (await asyncio.wait([ending], timeout=LOOK_SECONDS))[0]:
-                self._look(running)
+            while not (await asyncio.wait([ending], timeout=self._pause()))[0]:
+                if self._loop.time() >= next_look:
+                    next_look = self._loop.time() + LOOK_SECONDS - SHORTEST_PAUSE
+                    self._look(running)
+                if self._adopt_programs(running):
+                    next_look = 0.0  # Their memory is no longer the tool's.
         finally:
             ending.cancel()
             self._running = None
             self._supervisor.abandon()
         return ending.result()
+
+    def _pause(self) -> float:
+        """The less memory is free, the sooner a program that takes it must be found."""
+        return pause_for(self._machine.sizes.free // 8)
+
+    def _adopt_programs(self, tool: Running) -> bool:
+        assert tool.processes
+        is_stopping = self._supervisor.scheduler.is_stopping
+        programs = [] if is_stopping else self._finder.scan(tool.processes)
+        for program in programs:
+            self._supervisor.adopt(program)
+        return bool(programs)
 
     def _look(self, tool: Running) -> None:
         supervisor, now = self._supervisor, self._loop.time()

@@ -53,5 +53,9 @@ class Catcher(ABC):
     def look(self, tool: Processes) -> None:
         """Check on the build's processes, from time to time."""
 
+    def is_unmanaged(self, pid: int) -> bool:
+        """Whether the process is of a step that was left to run as it was."""
+        return False
+
     def close(self) -> None:
         return

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.base.errors import YurtError
+from yurt.builds.adoption import HeavyProgram
 from yurt.builds.catcher import Catcher
 from yurt.builds.channel import Channel, Shell
 from yurt.builds.step import Step
@@ -24,10 +25,10 @@ from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome, Status
-from yurt.model.worker import BuildStep, Ending, Worker
+from yurt.model.worker import Adopted, BuildStep, Ending, Worker
 from yurt.policy.capacity.growth import IDLE_SECONDS
 from yurt.policy.jobs.lifecycle import Concluded
-from yurt.policy.jobs.retry import Action, Decision, Settings
+from yurt.policy.jobs.retry import NEVER_RETRY, Action, Decision, Settings
 from yurt.policy.sizing import steps
 from yurt.policy.sizing.steps import Rerun
 from yurt.policy.sizing.values import Measurement, SizeKey
@@ -44,6 +45,7 @@ from yurt.store.store import Store
 PIPE_IDLE_SECONDS = 1.0  # A step that reads a pipe, and is idle this long, waits for another.
 MOST_MEASURED = 200  # How many of a step's inputs count towards their size.
 _AUTO = WorkerSpec()
+_ADOPTED = WorkerSpec(cpu=0.0, retry=(NEVER_RETRY,))
 
 
 class Supervisor(AttemptIO):
@@ -60,6 +62,7 @@ class Supervisor(AttemptIO):
         folder: Path,
     ) -> None:
         self.steps: dict[str, Step] = {}  # The steps that wait or run.
+        self._programs: dict[str, HeavyProgram] = {}
         self.most_at_once = self.largest_peak = 0
         #: Called when the build is stopped, before any step is.
         self.on_stop: Callable[[], None] = lambda: None
@@ -103,28 +106,42 @@ class Supervisor(AttemptIO):
         self.submit(Step(shell, request.program, command, self.catcher, self.channel.files))
 
     def submit(self, step: Step) -> None:
-        name, key = step.command.name, _size_key(step.command)
-        self._times_named[name] += 1
-        if (times := self._times_named[name]) > 1:
-            name = f"{name} #{times}"
+        name, key = self._numbered(step.command.name), _size_key(step.command)
         self.steps[name] = step
         self.most_at_once = max(self.most_at_once, len(self.steps))
         step.tokens = self._sizer.tokens(key) if step.has_threads else None
         job = Job(name=name, family=name, command=(), worker=_AUTO)
         self.scheduler.submit_new(job, priority=self._sizer.priority(key), key=key)
 
+    def adopt(self, program: HeavyProgram) -> None:
+        name = self._numbered(program.name)
+        self._programs[name] = program
+        job = Job(name=name, family=name, command=(), worker=_ADOPTED)
+        self.scheduler.submit_new(job, key=program.key, is_adopted=True)
+
+    def _numbered(self, name: str) -> str:
+        self._times_named[name] += 1
+        return f"{name} #{times}" if (times := self._times_named[name]) > 1 else name
+
     # Around each attempt
 
     async def open(self, attempt: Attempt, worker: Worker) -> Worker:
+        if (program := self._programs.get(attempt.job.name)) and (terms := worker.growth):
+            is_guess = not self._sizer.knows(program.key)
+            terms = replace(terms, is_adopted=True, is_guess=is_guess, since=program.since)
+            return replace(worker, role=Adopted(program.pid), growth=terms)
         return replace(worker, role=BuildStep(self.steps[attempt.job.name]))
 
     async def close(self, attempt: Attempt, ending: Ending) -> Ending:
         self._cpu.pop(attempt.job.name, None)
         self.largest_peak = max(self.largest_peak, ending.peak_bytes or 0)
-        self.steps[attempt.job.name].close_attempt()
+        if step := self.steps.get(attempt.job.name):
+            step.close_attempt()
         return ending
 
     def _judge(self, state: JobState, record: AttemptResult, output: str) -> Decision:
+        if state.is_adopted:
+            return self._judge_program(state, record)
         step, key, measured = self.steps[state.name], state.sizes.key, Measurement.of(record)
         if record.outcome is Outcome.START_FAILED:
             return give_up(state, verdicts.step_never_started(record.detail))
@@ -159,13 +176,19 @@ class Supervisor(AttemptIO):
         settings = Settings(memory=after.memory, cpu=record.cpu)
         return Decision(Action.RETRY, reason, settings, {}, priority=self._sizer.priority(key))
 
+    def _judge_program(self, state: JobState, record: AttemptResult) -> Decision:
+        """Only yurt's own kill fails a program, whose status its parent alone knows."""
+        self._sizer.after_shortage(state.sizes.key, replace(Measurement.of(record), memory=0))
+        reason = verdicts.program_killed(record.peak_bytes or 0, self._capacity.memory)
+        return give_up(state, reason)
+
     async def undo(self, attempt: Attempt) -> None:
         self.steps[attempt.job.name].undo()
 
     async def commit(self, attempt: Attempt) -> None:
         """The build goes on at once if it can, and does not wait for the ending to be stored."""
         name, record = attempt.job.name, attempt.record
-        if record.outcome not in (Outcome.OK, Outcome.EXIT):
+        if name not in self.steps or record.outcome not in (Outcome.OK, Outcome.EXIT):
             return
         step = self._remove(name)
         step.finish(record.exit_code or 0)
@@ -174,6 +197,7 @@ class Supervisor(AttemptIO):
             self._sizer.record_tokens(self.scheduler.jobs[name].sizes.key, step.tokens)
 
     def _ended(self, state: JobState) -> None:
+        self._programs.pop(state.name, None)
         if state.name not in self.steps:
             return
         step = self._remove(state.name)

@@ -124,6 +124,7 @@ def _growth_of(grant: Grant, parts: list[GrowingSize], *, is_short: bool) -> Gro
         # Only a held worker asks for this, and each change costs a write.
         rose_at=max(part.rose_at for part in parts) if is_short else before.rose_at,
         led_since=before.led_since,
+        since=parts[0].terms.since,
         is_guess=any(part.is_auto and part.terms.is_guess for part in parts),
         may_run_again=all(part.terms.may_run_again for part in parts),
         may_page_out=bool(asking and asking.may_page_out),

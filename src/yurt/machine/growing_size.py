@@ -14,6 +14,7 @@ from yurt.model.results import MemoryHold, Resize
 from yurt.model.states import Outcome
 from yurt.model.worker import GrowthTerms, Worker
 from yurt.policy.capacity.growth import LIKELY_GROWTH
+from yurt.policy.sizing.jobs import AUTO_GUESS
 
 FASTEST_GROWTH = 4 * GIB  # In a second.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.01, 0.1
@@ -21,6 +22,7 @@ LEAST_STEP = 4 * MIB
 _FACTOR, _USUAL_STEP = 1.25, 16 * MIB
 _FIRST_GUESS = 32 * MIB  # What a worker with no history may use before it has to ask.
 _LEAST_LOAN, _MOST_LOAN = 32 * MIB, 512 * MIB
+_STEADY_SECONDS = 0.2
 _log = logging.getLogger(__name__)
 
 
@@ -32,6 +34,9 @@ class Holdable(Protocol):
 
     def set_memory_limit(self, limit: int, brake: int | None) -> None:
         """The kernel kills at `limit`, and slows them down above `brake` where it can."""
+
+    def waits_for_children(self) -> bool:
+        """Whether it has started processes that have sizes of their own."""
 
     def freeze(self) -> None: ...
 
@@ -128,9 +133,14 @@ class GrowingSize:
 
     @property
     def likely_peak(self) -> int:
-        if self.is_auto and not self.terms.is_guess and self._highest <= self.reserved:
+        is_steady = self._loop.time() - self.rose_at > _STEADY_SECONDS
+        if is_steady and self.processes.waits_for_children():
+            return self.size
+        if self.terms.is_guess:
+            return min(self.terms.cap, LIKELY_GROWTH * max(self.size, self.reserved, AUTO_GUESS))
+        if self.is_auto and self._highest <= self.reserved:
             return self.reserved
-        return min(self.terms.cap, LIKELY_GROWTH * max(self.size, self.reserved))
+        return min(self.terms.cap, LIKELY_GROWTH * self.size)
 
     @property
     def held_seconds(self) -> float:
@@ -161,7 +171,7 @@ class GrowingSize:
         self._go_on()
 
     def hold(self) -> None:
-        """Call inside a transaction, so as never to stop a nested yurt that has the store's lock."""
+        """Call inside a transaction, or a nested yurt may be stopped with the store's lock."""
         if self._is_frozen or self._loop.time() < self._excused_until:
             return
         self._is_frozen = True

@@ -1,11 +1,45 @@
 """Measures a job process by process, where no cgroup does it."""
 
+import mmap
 import os
+import time
 from collections.abc import Sequence
 
 from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import KIB
+
+_COPY_SECONDS = 0.02  # A fork that is younger may be about to become another program.
+_SHARED_SECONDS = 0.5
+_MOST_WALKING = 0.02  # The share of a core that walking one process's page tables may take.
+
+
+class OwnMemory:
+    """The anonymous memory of one process. A fork counts only what it does not share."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._seen_at = pid, time.monotonic()
+        self._shared, self._next_walk = 0, 0.0
+
+    def is_above(self, size: int) -> bool:
+        if self._resident() <= size:
+            return False
+        is_new = time.monotonic() - self._seen_at < _COPY_SECONDS
+        return not (is_new and procfs.is_fork(self._pid)) and self.now() > size
+
+    def now(self) -> int:
+        resident = self._resident()
+        if not procfs.is_fork(self._pid):
+            return resident
+        if (began := time.monotonic()) >= self._next_walk:
+            private = _sum(f"/proc/{self._pid}/smaps_rollup", "Private_Dirty:")
+            self._shared, took = max(0, resident - private), time.monotonic() - began
+            self._next_walk = began + max(_SHARED_SECONDS, took / _MOST_WALKING)
+        return max(0, resident - self._shared)
+
+    def _resident(self) -> int:
+        pages = read(f"/proc/{self._pid}/statm").split()
+        return mmap.PAGESIZE * (int(pages[1]) - int(pages[2])) if pages else 0
 
 
 def memory_of(pids: Sequence[int], *, exact_above: int) -> int:

@@ -99,6 +99,12 @@ class BuildStep(Struct, frozen=True):
     launcher: Launcher
 
 
+class Adopted(Struct, frozen=True):
+    """The role of a job whose command a build has started already."""
+
+    pid: int
+
+
 class GrowthTerms(Struct, frozen=True, kw_only=True):
     """On what terms a running worker gets more memory, and is held while there is none."""
 
@@ -108,6 +114,7 @@ class GrowthTerms(Struct, frozen=True, kw_only=True):
     is_guess: bool = False  # No earlier run stands behind its size.
     may_run_again: bool = True
     is_adopted: bool = False  # It ran before it was admitted, and has been granted nothing.
+    since: float | None = None  # Its place in line, where that is not its admission.
 
 
 class Worker(Struct, frozen=True, kw_only=True):
@@ -117,7 +124,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     id_prefix: str = ""  # Shared by the workers of one run or pool, to list them together.
     name: str
     project: str
-    role: Role | BuildStep
+    role: Role | BuildStep | Adopted
     spec: WorkerSpec
     command: tuple[str, ...]  # Empty for a service that runs its image's entry point.
     env: dict[str, str]

@@ -102,13 +102,21 @@ class Scheduler:
             self._dispatcher.recovered[state] = recovered
         self._dispatcher.post(state, life.Submitted(state.not_before, recovers=bool(recovered)))
 
-    def submit_new(self, job: Job, *, priority: float = 0.0, key: SizeKey | None = None) -> None:
-        """Store, add and submit a job that is new to the run."""
+    def submit_new(
+        self,
+        job: Job,
+        *,
+        priority: float = 0.0,
+        key: SizeKey | None = None,
+        is_adopted: bool = False,
+    ) -> None:
+        """Store, add and submit a job that is new to the run. An adopted one runs already."""
 
         def store() -> None:
             now = self._loop.now
             row = self._runs.add_job(self._run.id, job.name, job.fingerprint(), waits.ROOM, now)
             self.add(job, StoredJob(row, "", "", Status.PENDING), priority=priority, key=key)
+            self._jobs[job.name].is_adopted = is_adopted
             self.submit(job.name)
 
         self._loop.post(store)

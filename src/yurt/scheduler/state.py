@@ -66,6 +66,7 @@ class JobState(Struct, eq=False, kw_only=True):
     attempts: int = 0
     priority: float = 0.0
     not_before: float = 0.0  # When a retry that a dead yurt planned is due.
+    is_adopted: bool = False  # Its command runs already, and does not wait for room.
     failures: dict[str, int] = {}  # So far, for each retry rule.
     attempt: Attempt | None = None
 

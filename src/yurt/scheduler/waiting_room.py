@@ -43,6 +43,9 @@ class WaitingRoom:
 
     def request(self, state: JobState) -> None:
         self._queued[state.name] = state
+        if state.is_adopted:
+            self.admission.adopt(state.name)
+            return
         size = partial(state.sizes.needed, self._sizer)
         self.admission.request(state.name, state.priority, state.job.worker, size)
 

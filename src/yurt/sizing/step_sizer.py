@@ -38,6 +38,9 @@ class StepSizer:
         estimate = self._own_estimate(key) or self._saved_estimate(key) or self._guess(key)
         return bool(estimate and steps.is_tiny(estimate.memory, estimate.seconds))
 
+    def knows(self, key: SizeKey) -> bool:
+        return bool(self._own_estimate(key) or self._saved_estimate(key))
+
     def tokens(self, key: SizeKey) -> int | None:
         """The tokens that the step was last held to, unless memory is plentiful now."""
         own = self._own_estimate(key)

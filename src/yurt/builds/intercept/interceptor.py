@@ -132,6 +132,9 @@ class Interceptor(Catcher):
             with suppress(OSError):
                 self._restart_as_step(pid)
 
+    def is_unmanaged(self, pid: int) -> bool:
+        return pid in self._unmanaged or procfs.parent_of(pid) in self._unmanaged
+
     def _restart_as_step(self, pid: int) -> None:
         if obstacle := processes.out_of_reach(processes.identity_of(pid)):
             self.uncaught[procfs.program_of(pid)] = obstacle

@@ -6,9 +6,11 @@ from yurt.base import procfs
 from yurt.base.kernel_files import read_counters
 from yurt.base.process_tree import ProcessTree
 from yurt.base.units import KIB
-from yurt.engines.local.process import Process, SubreapedProcess
-from yurt.engines.local.supervise import Exit, freeze
+from yurt.engines.local.process import Exits, Process, SubreapedProcess
+from yurt.engines.local.supervise import Exit, Supervised, freeze
 from yurt.machine.cgroups.base import Cgroup
+from yurt.machine.cgroups.peak import MemoryUse
+from yurt.machine.sampler import OwnMemory, cpu_seconds_of
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Launcher, Worker
 
@@ -25,6 +27,7 @@ class BuildProcesses:
     def __init__(self) -> None:
         self.tree = ProcessTree()
         self.launchers: set[int] = set()
+        self.adopted: set[int] = set()
 
     def tool(self, worker: Worker, code_file: str, grace: float, cgroup: Cgroup | None) -> Process:
         tool = (_ToolProcess if cgroup else _SubreapedToolProcess)(worker, code_file, grace, cgroup)
@@ -34,10 +37,30 @@ class BuildProcesses:
     def start_step(self, worker: Worker, launcher: Launcher, cgroup: Cgroup | None) -> Process:
         return _StepProcess(worker, launcher, cgroup, self)
 
+    def adopt(self, worker: Worker, pid: int, exits: Exits) -> Supervised:
+        return _AdoptedProcess(worker, pid, self, exits)
+
 
 class _ToolProcess(Process):
     build: BuildProcesses
     _next_sample = 0.0
+    _left_out: frozenset[int] = frozenset()
+
+    def own_pids(self) -> list[int]:
+        return [pid for pid in self._with_adopted() if pid not in self.build.adopted]
+
+    def _with_adopted(self) -> list[int]:
+        return self.pids()
+
+    def usage(self) -> int | None:
+        if self.build.adopted - self._left_out:  # Else they would be counted twice.
+            self._next_sample = self._sampled = 0.0
+        return super().usage()
+
+    def _measure(self) -> MemoryUse:
+        """Adopted programs stay in the tool's cgroup, so the rest is then measured one by one."""
+        self._left_out = frozenset(self.build.adopted)
+        return MemoryUse(self._sampled_memory()) if self._left_out else super()._measure()
 
     def _sample(self) -> None:
         if (began := time.monotonic()) >= self._next_sample:
@@ -58,7 +81,7 @@ class _SubreapedToolProcess(_ToolProcess, SubreapedProcess):
         own = procfs.status_field("self", "RssAnon") + procfs.status_field(self._pid, "RssAnon")
         return (super().usage() or 0) + own * KIB
 
-    def own_pids(self) -> list[int]:
+    def _with_adopted(self) -> list[int]:
         if not self._pid:
             return []
         return self.build.tree.below(self._pid, without=frozenset(self.build.launchers))
@@ -116,6 +139,47 @@ class _StepProcess(Process):
         self._build.launchers.discard(self._launcher_pid)
         ending.tmpfs_bytes = None  # Temporary files, which the next tool in line removes.
         await super().release(ending)
+
+
+class _AdoptedProcess(Supervised):
+    """One process of the tool's. Its parent learns of its end, and the tool's end is its end."""
+
+    def __init__(self, worker: Worker, pid: int, build: BuildProcesses, exits: Exits) -> None:
+        super().__init__(worker, "", 0)
+        self._pid, self._build, self._memory = pid, build, OwnMemory(pid)
+        self.sampler_enforces = True
+        build.adopted.add(pid)
+        exits.watch(pid, lambda: self.exited(Exit(0)))
+        self.began()
+
+    def pids(self) -> list[int]:
+        return [] if self._exit.done() else [self._pid]
+
+    def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
+        if outcome is not Outcome.CANCELLED:
+            super().stop(outcome, at_once=True)
+        elif not self._exit.done():
+            self._verdict = outcome
+            if self._size:
+                self._size.close()
+            self.exited(Exit(None))
+
+    def cpu_seconds(self) -> float:
+        """It is not idle while a child of its works."""
+        return cpu_seconds_of([self._pid, *self._build.tree.below(self._pid)])
+
+    def waits_for_children(self) -> bool:
+        return bool(self._build.tree.below(self._pid))
+
+    def _sampled_memory(self) -> int:
+        return self._memory.now()
+
+    def _search_for_runtime(self, used: int) -> None:
+        """It has no limit for a heap to be sized by."""
+
+    async def release(self, ending: Ending) -> None:
+        self._build.adopted.discard(self._pid)
+        ending.exit_code = None
 
 
 def _kills_for_memory() -> int:

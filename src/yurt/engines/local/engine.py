@@ -20,7 +20,7 @@ from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
 from yurt.model.starting import SHARE_VARIABLE, EngineOptions, Shortage, StartFailed, Waiting
-from yurt.model.worker import BuildStep, Role, Worker
+from yurt.model.worker import Adopted, BuildStep, Role, Worker
 from yurt.policy.capacity.headroom import Allowance
 
 if TYPE_CHECKING:
@@ -107,6 +107,9 @@ class LocalEngine(Engine):
         try:
             if worker.spec.image:
                 started = await self.images.start(worker, worker.spec.image, waiting)
+            elif isinstance(worker.role, Adopted):
+                assert self._exits
+                started = self._build.adopt(worker, worker.role.pid, self._exits)
             elif isinstance(worker.role, BuildStep):
                 cgroup = self.machine.make_cgroup(worker, [])
                 started = self._build.start_step(worker, worker.role.launcher, cgroup)

@@ -179,7 +179,13 @@ class Supervised(Running):
         return 0
 
     def unreclaimable(self) -> int:
-        return self.cgroup.unreclaimable() if self.cgroup else self._sampled_memory()
+        if self.cgroup:
+            return self.cgroup.unreclaimable()
+        self._highest.raise_to(MemoryUse(used := self._sampled_memory()))
+        return used
+
+    def waits_for_children(self) -> bool:
+        return False
 
     def set_memory_limit(self, limit: int, brake: int | None) -> None:
         # cgroup v1 refuses a limit below what is in use.
@@ -286,9 +292,7 @@ class Supervised(Running):
 
     def _sample(self) -> None:
         self._sampled = time.monotonic()
-        usage = self.cgroup.usage() if self.cgroup else None
-        if usage is None:
-            usage = MemoryUse(self._sampled_memory())
+        usage = self._measure()
         self._now = usage.needed
         self._highest.raise_to(usage)
         self._search_for_runtime(usage.needed)
@@ -300,6 +304,9 @@ class Supervised(Running):
         elif killed := self._memory_kill():
             # The kernel may have taken just one child, and the rest must not carry on without it.
             self.stop(killed, at_once=True)
+
+    def _measure(self) -> MemoryUse:
+        return (self.cgroup and self.cgroup.usage()) or MemoryUse(self._sampled_memory())
 
     def _sampled_memory(self) -> int:
         return sampler.memory_of(self.own_pids(), exact_above=self._highest.needed)

@@ -103,6 +103,14 @@ def step_cannot_repeat(obstacle: str) -> Reason:
     return Reason(Why.RETRY_UNSAFE, f"was ended for memory, and cannot run again: {obstacle}")
 
 
+def program_killed(peak: int, capacity: int) -> Reason:
+    return Reason(
+        Why.CAPACITY,
+        f"was killed, since it needs more than {format_size(peak)} and no more could be freed; "
+        f"the capacity is {format_size(capacity)}",
+    )
+
+
 def step_never_fits(peak: int, capacity: int, taken: int) -> Reason:
     return Reason(
         Why.CAPACITY,

@@ -36,6 +36,7 @@ class Growth(Struct, array_like=True, gc=False):
     held_since: float | None = None
     rose_at: float = 0.0  # When its use last reached a new height.
     led_since: float = 0.0  # When it passed the older workers, if it has.
+    since: float | None = None  # A program's place in line is that of the one that started it.
     is_guess: bool = False  # No earlier run stands behind its reservation.
     may_run_again: bool = True
     may_page_out: bool = False

@@ -79,7 +79,11 @@ def _line(accounts: Sequence[Account]) -> list[_Entry]:
         for name, grant in account.grants.items()
         if grant.growth
     ]
-    return sorted(entries, key=lambda entry: (-entry.growth.led_since, entry.grant.since))
+    return sorted(entries, key=_place)
+
+
+def _place(entry: _Entry) -> tuple[float, float, float]:
+    return -entry.growth.led_since, entry.growth.since or entry.grant.since, entry.grant.since
 
 
 def _share_out(
@@ -154,7 +158,9 @@ def _loses_least(line: list[_Entry]) -> _Entry:
     def cost(entry: _Entry) -> tuple[bool, bool, bool, float]:
         growth, grant = entry.growth, entry.grant
         is_needed = growth.held_since is None or _is_entitled(grant)
-        return growth.is_paged_out, not growth.may_run_again, is_needed, -grant.since
+        # Any program's death fails its build, so the one that is the cause goes, and is named.
+        loss = -growth.size if grant.claim.adopted else -grant.since
+        return growth.is_paged_out, not growth.may_run_again, is_needed, loss
 
     def may_go(entry: _Entry) -> bool:
         claim, growth = entry.grant.claim, entry.growth
