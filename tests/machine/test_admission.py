@@ -12,6 +12,7 @@ from tests.rigs.workspace import MIB, spike
 from yurt.cli.commands.top import tables
 from yurt.machine import admission
 from yurt.machine.admission import MOST_SUBMITTED, MachineAdmission, admission_for
+from yurt.machine.growing_size import GrowingSizes
 from yurt.machine.ledger import storage
 from yurt.machine.ledger.overview import overview
 from yurt.machine.ledger.storage import FRONT_OF_LINE, SILENT_SECONDS
@@ -42,7 +43,10 @@ class Host:
     capacity = Resources(2000, 1000 * MIB)
 
     def __init__(self, store, stack):
-        self.store, self._stack = store, stack
+        self.store, self._stack, self.sizes = store, stack, GrowingSizes()
+
+    def left_below_limits(self):
+        return None
 
     def limits_together(self, spec):
         return False

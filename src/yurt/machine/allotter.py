@@ -85,7 +85,7 @@ class Allotter:
         if plan.pages_out:
             part.page_out()
         elif not part.is_paging:
-            _log.debug("%s is killed, since every worker waits", part.terms.grant)
+            _log.debug("%s is killed, since no memory is to be had for it", part.terms.grant)
             has_all = plan.is_alone and not self._mine.grants[part.terms.grant].claim.step
             outcome = Outcome.EVICTED if part.is_auto and not has_all else Outcome.OOM
             part.processes.stop(outcome, at_once=True)
@@ -128,5 +128,7 @@ def _growth_of(grant: Grant, parts: list[GrowingSize], *, is_short: bool) -> Gro
         is_guess=any(part.is_auto and part.terms.is_guess for part in parts),
         may_run_again=all(part.terms.may_run_again for part in parts),
         may_page_out=bool(asking and asking.may_page_out),
+        is_catching_up=any(part.is_catching_up for part in parts),
+        is_runaway=bool(asking and asking.is_runaway),
         is_paged_out=any(part.paged_out for part in parts),
     )

@@ -12,7 +12,7 @@ from typing import Protocol
 from yurt.base.units import GIB, MIB, whole_mib
 from yurt.model.results import MemoryHold, Resize
 from yurt.model.states import Outcome
-from yurt.model.worker import GrowthTerms, Worker
+from yurt.model.worker import Ending, GrowthTerms, Worker
 from yurt.policy.capacity.growth import LIKELY_GROWTH
 from yurt.policy.sizing.jobs import AUTO_GUESS
 
@@ -21,7 +21,7 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 0.01, 0.1
 LEAST_STEP = 4 * MIB
 _FACTOR, _USUAL_STEP = 1.25, 16 * MIB
 _FIRST_GUESS = 32 * MIB  # What a worker with no history may use before it has to ask.
-_LEAST_LOAN, _MOST_LOAN = 32 * MIB, 512 * MIB
+_LEAST_LOAN, _MOST_LOAN = 48 * MIB, 512 * MIB
 _STEADY_SECONDS = 0.2
 _log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class GrowingSize:
         self._began = self.rose_at = self._loop.time()
         self._highest, self._spare, self._free = 0, sizes.free, sizes.free
         self._has_loan, self._limits = False, (worker.limit, 0)
-        self._is_frozen, self._excused_until = False, 0.0
+        self._is_frozen, self._excused_until, self._held_at = False, 0.0, 0
         self._paging: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -111,6 +111,14 @@ class GrowingSize:
             if not self.is_auto:  # At its brake, it could not even tidy up.
                 self.processes.set_memory_limit(self._limits[0], None)
             self._go_on()
+
+    def complete(self, ending: Ending) -> None:
+        self.close()
+        peak = min(whole_mib(ending.peak_bytes or 0), self.terms.cap)
+        # It may have lived on its loan between two looks.
+        if ending.outcome is Outcome.OK and peak > self.size and not self.is_auto:
+            self.growth.append(Resize(self._age(), self.size, peak))
+        ending.growth, ending.holds = self.growth, self.holds
 
     # For the ledger
 
@@ -148,6 +156,18 @@ class GrowingSize:
         return sum(hold.seconds or 0.0 for hold in self.holds) + now - (self.held_since or now)
 
     @property
+    def is_catching_up(self) -> bool:
+        if not self.holds:
+            return False
+        worked = self._age() - self.held_seconds
+        return self._loop.time() - self.rose_at < max(_STEADY_SECONDS, worked / 10)
+
+    @property
+    def is_runaway(self) -> bool:
+        """A signal does not stop what a process takes inside one system call, such as a read."""
+        return bool(self.held_since) and self.used > self._held_at + _LEAST_LOAN
+
+    @property
     def is_paging(self) -> bool:
         return bool(self._paging and not self._paging.done())
 
@@ -178,7 +198,7 @@ class GrowingSize:
         self.processes.freeze()
         if not self.held_since:
             _log.debug("%s uses %d, and is held", self._id, self.used)
-            self.held_since, self.has_news = self._loop.time(), True
+            self.held_since, self.has_news, self._held_at = self._loop.time(), True, self.used
             self.holds.append(MemoryHold(self._age()))
 
     def trim(self, least: int = 0) -> None:
@@ -211,7 +231,7 @@ class GrowingSize:
         if self.held_since:
             self.holds[-1].seconds = round(self._loop.time() - self.held_since, 3)
             self.held_since, self.has_news = None, True
-            self._is_frozen = False
+            self._is_frozen, self.rose_at = False, self._loop.time()
             self.processes.thaw()
 
     def _age(self) -> float:
@@ -236,7 +256,10 @@ class GrowingSize:
         self._timer = self._loop.call_later(self._pause(), self._look)
 
     def _pause(self) -> float:
-        if self.held_since or self.size >= self.terms.cap:
+        if self.held_since:
+            is_rising = self._loop.time() - max(self.rose_at, self.held_since) < _STEADY_SECONDS
+            return SHORTEST_PAUSE if is_rising else LONGEST_PAUSE
+        if self.size >= self.terms.cap:
             return LONGEST_PAUSE
         if self._has_loan or self.is_auto:
             return pause_for(self.size + min(self._spare, _MOST_LOAN) - self.used + _LEAST_LOAN)
@@ -249,8 +272,9 @@ class GrowingSize:
         brake = self.size + min(max(self._spare, 2 * LEAST_STEP), _MOST_LOAN)
         loan = min(max(self._free, _LEAST_LOAN), _MOST_LOAN)
         limit = min(whole_mib(max(self.size + loan, brake * 8 / 7)), self.terms.cap)
-        changes = [new - old for new, old in zip((limit, brake), self._limits, strict=True)]
-        # To lower a limit, the kernel drops page cache, so that is worth it only for much.
-        if max(changes) > 0 or min(changes) < -_LEAST_LOAN:
+        old_limit, old_brake = self._limits
+        limit = max(limit, old_limit)
+        # To lower a brake, the kernel drops page cache, so that is worth it only for much.
+        if limit > old_limit or not old_brake - _LEAST_LOAN <= brake <= old_brake:
             self._limits = limit, brake
             self.processes.set_memory_limit(limit, brake if brake < limit else None)

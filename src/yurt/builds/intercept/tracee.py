@@ -4,12 +4,10 @@ import ctypes
 import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from msgspec import Struct
-
+from yurt.base.ptrace import Traced
 from yurt.builds.intercept import seccomp
 from yurt.builds.tools.command import Program
 
@@ -18,9 +16,6 @@ _POINTER_SIZE = 8
 _read_remote = ctypes.PyDLL(None).process_vm_readv  # Too quick to be worth freeing the GIL.
 _IOVECS = (ctypes.c_char_p, ctypes.c_ulong)  # An array, and its length.
 _read_remote.argtypes = (ctypes.c_int, *_IOVECS, *_IOVECS, ctypes.c_ulong)
-_DETACH, _GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT = 17, 0x4204, 0x4205, 0x4206, 0x4207
-_GENERAL_REGISTERS = 1
-_ANY_THREAD = 0x40000000  # __WALL
 _RED_ZONE = 128
 _SIGNAL_FRAMES = 1 << 16
 
@@ -122,71 +117,7 @@ def lay_out(top: int, *arrays: Sequence[str]) -> tuple[int, bytes, list[int]]:
     return start, struct.pack(f"{len(pointers)}Q", *pointers) + text, addresses
 
 
-class _Machine(Struct, frozen=True, kw_only=True):
-    """Where each register is among those that ptrace gives."""
-
-    count: int
-    arguments: tuple[int, int, int]
-    number: int
-    counter: int
-    stack: int
-    restart: int | None  # The register by which the kernel restarts an interrupted call.
-    call: bytes  # The instruction.
-
-
-_MACHINES = {
-    "x86_64": _Machine(
-        count=27,
-        arguments=(14, 13, 12),
-        number=10,
-        counter=16,
-        stack=19,
-        restart=15,
-        call=b"\x0f\x05",
-    ),
-    "aarch64": _Machine(
-        count=34,
-        arguments=(0, 1, 2),
-        number=8,
-        counter=32,
-        stack=31,
-        restart=None,
-        call=b"\x01\x00\x00\xd4",
-    ),
-}
-
-
-class Tracee:
-    """A thread that has been told to stop, and goes on when the `with` block ends."""
-
-    def __init__(self, thread: int) -> None:
-        """Raises OSError if the thread has gone, or may not be traced."""
-        self._thread, self._machine = thread, _MACHINES[os.uname().machine]
-        self._registers = (ctypes.c_uint64 * self._machine.count)()
-        self._signal: int | None = None  # The signal to deliver, known once it has stopped.
-        self._ptrace(_SEIZE)
-        with suppress(ProcessLookupError):
-            self._ptrace(_INTERRUPT)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(ProcessLookupError):
-            self.await_stop()
-            self._ptrace(_DETACH, 0, self._signal or 0)
-
-    def await_stop(self) -> None:
-        if self._signal is not None:
-            return
-        # An exit is left for whoever reaps this process's children and tracees.
-        options = os.WSTOPPED | os.WEXITED | os.WNOWAIT | _ANY_THREAD
-        event = os.waitid(os.P_PID, self._thread, options)
-        if not event or event.si_code != os.CLD_TRAPPED:
-            raise ProcessLookupError
-        self._signal = 0 if event.si_status >> 8 else event.si_status
-        self._transfer(_GETREGSET)
-
+class Tracee(Traced):
     def swap_path(self, return_address: int, path: str, argv: int) -> None:
         """Repeat the thread's call, with another path and no environment.
 
@@ -195,42 +126,32 @@ class Tracee:
         """
         self.await_stop()
         encoded = os.fsencode(path) + b"\0"
-        address = self._registers[self._machine.stack] - _RED_ZONE - len(encoded)
+        address = self.registers[self.machine.stack] - _RED_ZONE - len(encoded)
         with ProcessMemory(self._thread, os.O_RDWR) as memory:
             memory.write(address, encoded)
-        self._call(return_address - len(self._machine.call), address, argv, 0)
+        self._call(return_address - len(self.machine.call), address, argv, 0)
 
     def become(self, program: Program, return_address: int | None = None) -> None:
         """Run the program, from a call or from anywhere. The process must not share memory."""
         self.await_stop()
         env = [f"{name}={value}" for name, value in program.env.items()]
         path = os.fsencode(program.path) + b"\0"
-        path_address = self._registers[self._machine.stack] - _SIGNAL_FRAMES - len(path)
+        path_address = self.registers[self.machine.stack] - _SIGNAL_FRAMES - len(path)
         start, data, (argv_address, env_address) = lay_out(path_address, program.argv, env)
         with ProcessMemory(self._thread, os.O_RDWR) as memory:
             memory.write(start, data.ljust(path_address - start, b"\0") + path)
             if return_address:
-                instruction = return_address - len(self._machine.call)
+                instruction = return_address - len(self.machine.call)
             else:
-                instruction = self._registers[self._machine.counter]
-                memory.write(instruction, self._machine.call)
+                instruction = self.registers[self.machine.counter]
+                memory.write(instruction, self.machine.call)
         self._call(instruction, path_address, argv_address, env_address)
 
     def _call(self, instruction: int, *arguments: int) -> None:
-        machine, registers = self._machine, self._registers
+        machine, registers = self.machine, self.registers
         registers[machine.counter], registers[machine.number] = instruction, seccomp.EXECVE
         for register, value in zip(machine.arguments, arguments, strict=True):
             registers[register] = value
         if machine.restart is not None:
             registers[machine.restart] = -1
-        self._transfer(_SETREGSET)
-
-    def _transfer(self, request: int) -> None:
-        registers = self._registers
-        vector = (ctypes.c_uint64 * 2)(ctypes.addressof(registers), ctypes.sizeof(registers))
-        self._ptrace(request, _GENERAL_REGISTERS, ctypes.addressof(vector))
-
-    def _ptrace(self, request: int, address: int = 0, data: int = 0) -> None:
-        if seccomp.libc.ptrace(request, self._thread, *map(ctypes.c_void_p, (address, data))):
-            error = ctypes.get_errno()
-            raise OSError(error, os.strerror(error))
+        self.store_registers()

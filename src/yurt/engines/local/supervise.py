@@ -194,11 +194,19 @@ class Supervised(Running):
                 self.cgroup.move_memory_limit(limit, brake)
 
     def freeze(self) -> None:
-        freeze(self.pids)
+        from yurt.engines.local import short_reads
+
+        freeze(lambda: list(filter(short_reads.may_stop, self.pids())))
 
     def thaw(self) -> None:
+        from yurt.engines.local import short_reads
+
         # Children first, so that no parent finds one stopped.
-        send(sorted(self.pids(), reverse=True), signal.SIGCONT)
+        pids = sorted(self.pids(), reverse=True)
+        if self._verdict is None:
+            for pid in pids:
+                short_reads.repeat(pid)
+        send(pids, signal.SIGCONT)
 
     def can_page_out(self) -> bool:
         return bool(self.cgroup and self.cgroup.can_page_out())
@@ -339,8 +347,7 @@ class Supervised(Running):
             with suppress(OSError):
                 os.unlink(self._code_file)
         if self._size:
-            self._size.close()
-            ending.growth, ending.holds = self._size.growth, self._size.holds
+            self._size.complete(ending)
         await self.release(ending)
         ending.detail = self.close_log() or ending.detail
         return ending

@@ -7,6 +7,7 @@ its memory, so a kill is needed once all are waiting.
 Every process decides from the whole ledger, so all of them come to the same plan.
 """
 
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -56,14 +57,17 @@ def plan(capacity: int, mine: Account, others: Sequence[Account], now: float) ->
     if _share_out(result, line, mine, margin, capacity, now):
         return result
     held = [entry for entry in line if entry.growth.held_since is not None]
-    if overdue := [entry for entry in held if _is_overdue(entry, now)]:
+    if result.free < 0 and (runaways := [entry for entry in held if entry.growth.is_runaway]):
+        _choose(result, runaways[-1], mine)
+    elif overdue := [entry for entry in held if _is_overdue(entry, now)]:
         _choose(result, overdue[-1], mine)
-    elif held and _all_wait(accounts, victim := _loses_least(line), held, now):
+    elif held and (waited := _all_have_waited(accounts, held, now)) is not None:
+        victim = _loses_least(line)
         # Nothing else moves, so the margin and the leader's way are of no more use.
         if fitting := [entry for entry in held if entry.growth.shortfall <= result.free]:
             _lead(result, fitting[0], mine)
             _grant(result, fitting[0], mine, result.free)
-        else:
+        elif waited >= _patience(victim, now - waited):
             _choose(result, victim, mine)
             result.is_alone = not margin
             is_awaited = any(entry is not victim for entry in held)
@@ -112,10 +116,10 @@ def _share_out(
 
 
 def _way(entry: _Entry, capacity: int) -> int:
-    """What the worker may yet need. An `auto` one has no cap to tell, and keeps half at most."""
+    """What the worker may yet need. An `auto` one has no cap to tell, so it keeps only a part."""
     way = entry.growth.likely_peak - entry.growth.size
     if entry.grant.claim.elastic:
-        way = min(way, capacity // 2)
+        way = min(way, capacity * 3 // 5)
     return max(way, entry.growth.shortfall)
 
 
@@ -172,22 +176,28 @@ def _loses_least(line: list[_Entry]) -> _Entry:
     return min(filter(may_go, line), key=cost)
 
 
-def _all_wait(accounts: Sequence[Account], victim: _Entry, held: list[_Entry], now: float) -> bool:
-    """Whether no worker is left whose end can be waited for."""
+def _all_have_waited(accounts: Sequence[Account], held: list[_Entry], now: float) -> float | None:
+    """For how long the workers that are not held have all been idle, or None if one is at work."""
     held_at = [entry.growth.held_since or 0.0 for entry in held]
     if now - max(held_at) < SETTLE_SECONDS:
-        return False
-    # To run a step again costs little, and its build has other work for the memory.
-    is_cheap = victim.grant.claim.step and victim.growth.may_run_again
-    patience = max(GRACE_SECONDS if is_cheap else IDLE_SECONDS, _age(victim, min(held_at)))
+        return None
+    waited = math.inf
     for account in accounts:
         for grant in account.grants.values():
             if grant.claim.lasting or (grant.is_held and not account.suspended):
                 continue
-            idle_since = min(held_at) if account.suspended else grant.idle_since
-            if idle_since is None or now - max(idle_since, min(held_at)) < patience:
-                return False
-    return True
+            idle_since = 0.0 if account.suspended else grant.idle_since
+            if idle_since is None:
+                return None
+            waited = min(waited, now - max(idle_since, min(held_at)))
+    return waited
+
+
+def _patience(victim: _Entry, now: float) -> float:
+    """How long to wait for idle workers, which may yet end: at least what the kill would cost."""
+    # To run a step again costs little, and its build has other work for the memory.
+    is_cheap = victim.grant.claim.step and victim.growth.may_run_again
+    return max(GRACE_SECONDS if is_cheap else IDLE_SECONDS, _age(victim, now))
 
 
 def _grant(result: Plan, entry: _Entry, mine: Account, room: int) -> int:

@@ -125,6 +125,10 @@ def free_for(mine: Account, others: Sequence[Account]) -> Resources:
         for grant in account.grants.values():
             if account.suspended or (grant.idle and runs_nothing):
                 free += Resources(grant.resources.millicores)
+    # New jobs must not take what a worker that was held is about to ask for again.
+    for grant in grants_of((mine, *others)):
+        if grant.growth and grant.growth.is_catching_up:
+            free -= Resources(0, max(0, grant.growth.likely_peak - grant.resources.memory))
     return free
 
 
