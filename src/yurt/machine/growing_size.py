@@ -115,8 +115,8 @@ class GrowingSize:
     def complete(self, ending: Ending) -> None:
         self.close()
         peak = min(whole_mib(ending.peak_bytes or 0), self.terms.cap)
-        # It may have lived on its loan between two looks.
-        if ending.outcome is Outcome.OK and peak > self.size and not self.is_auto:
+        # It may have ended on its loan, before it could be given that.
+        if ending.outcome in (Outcome.OK, Outcome.OOM) and peak > self.size and not self.is_auto:
             self.growth.append(Resize(self._age(), self.size, peak))
         ending.growth, ending.holds = self.growth, self.holds
 

@@ -258,10 +258,8 @@ def _modified(rule: Rule, case: _Case) -> Settings:
     if rule.memory:
         memory = _stepped(rule.memory, memory)
     elif not rule.memory_per_cpu and _means_more_memory(worker, rule, failure):
-        # A job that is evicted, or outruns its growth, has got past its size.
-        peak = failure.peak_bytes or 0
-        is_past = failure.outcome is Outcome.EVICTED or worker.grows
-        memory = next_size(memory, at_least=1.25 * peak if is_past else 0)
+        was_evicted = failure.outcome is Outcome.EVICTED
+        memory = next_size(memory, at_least=1.25 * (failure.peak_bytes or 0) if was_evicted else 0)
     size = old.memory if memory == old.memory else max(whole_mib(round(memory)), SMALLEST_MEMORY)
     timeout = _stepped(rule.timeout, old.timeout) if rule.timeout and old.timeout else old.timeout
     new = Settings(memory=size, cpu=cpu, timeout=timeout, env=old.env | rule.env)
