@@ -69,6 +69,7 @@ def test_the_summary_gives_each_cause_and_what_to_do(work, cgroups):
         jobs:
           hog:
             memory: 50MB
+            grow: false
             run: {spike(150)}
           config: {{run: "echo 'boom: config missing'; exit 3"}}
           package: {{needs: config, run: "true"}}
@@ -252,8 +253,8 @@ def test_exec_passes_streams_through_untouched(work):
     ("arguments", "status", "tries"),
     [
         (["--memory=30MB"], 137, 1),
-        (["--memory=30MB", "--memory-max=200MB"], 0, 3),
-        (["--memory=30MB", "--memory-max=50MB"], 137, 2),
+        (["--worker=tiny", "--memory-max=200MB"], 0, 3),
+        (["--worker=tiny", "--memory-max=50MB"], 137, 2),
         (["--worker=tiny"], 137, 1),
         (["--memory=30"], 125, 0),
         (["--memory=900TB"], 125, 0),
@@ -263,7 +264,7 @@ def test_exec_passes_streams_through_untouched(work):
     ],
 )
 def test_exec_statuses(work, cgroups, arguments, status, tries):
-    work.write("workers: {tiny: {memory: 30MB}}")
+    work.write("workers: {tiny: {memory: 30MB, grow: false}}")
     (work / "tries").touch()
     done = work.yurt("exec", *arguments, "--", "sh", "-c", f"echo try >>tries; {spike(80)}")
     assert (done.returncode, (work / "tries").read_text().count("try")) == (status, tries)
@@ -282,8 +283,10 @@ def test_exec_times_out_and_reports_a_missing_program(work):
 
 
 def test_only_a_named_exec_is_learned(work, cgroups):
+    work.write("workers: {tiny: {memory: 30MB, grow: false}}")
+
     def tries(*name):
-        flags = (*name, "--memory=30MB", "--memory-max=200MB")
+        flags = (*name, "--worker=tiny", "--memory-max=200MB")
         (work / "tries").write_text("")
         work.yurt("exec", *flags, "--", "sh", "-c", f"echo try >>tries; {spike(80)}")
         return (work / "tries").read_text().count("try")

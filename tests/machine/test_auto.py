@@ -4,7 +4,7 @@ import pytest
 
 from tests.rigs import crowd
 from tests.rigs.needs import until
-from tests.rigs.workspace import Workspace, await_file, hog, spike
+from tests.rigs.workspace import MIB, Workspace, await_file, hog, spike
 
 pytestmark = pytest.mark.usefixtures("cgroups")
 
@@ -36,17 +36,18 @@ def test_six_jobs_of_400_share_1000_and_a_declared_one_is_never_touched(work):
     assert result.code == 0, result
     assert result.outcomes("declared") == ["ok"]
     outcomes = {outcome for job in result.jobs for outcome in result.outcomes(job)}
-    assert outcomes == {"ok", "evicted"}
+    assert outcomes <= {"ok", "evicted"}
+    assert any(attempt["holds"] for job in result.jobs.values() for attempt in job["attempts"])
 
 
-def test_the_youngest_gives_way_across_processes(work):
-    flags = ("--capacity-memory=1000MB", "--cpu=0.1", "--", "sh", "-c")
-    old = work.start("exec", *flags, hog(600, f"echo >full; {await_file('done')}"))
+def test_the_youngest_is_held_across_processes_and_reads_all_that_it_asked_for(work):
+    flags = ("--capacity-memory=500MB", "--cpu=0.1", "--", "sh", "-c")
+    old = work.start("exec", *flags, hog(300, f"echo >full; {await_file('done')}"))
     work.read("full")
-    young = Workspace(work.root, "other").yurt("exec", *flags, hog(600, "sleep 60"))
+    young = Workspace(work.root, "other").start("exec", *flags, "dd if=/dev/zero bs=300M count=1 status=none | wc -c")  # fmt: skip
+    assert "held for memory" in young.stderr.readline()
     (work / "done").touch()
-    assert (work.finish(old).returncode, young.returncode) == (0, 137)
-    assert "evicted" in young.stderr
+    assert (work.finish(old).returncode, work.finish(young).stdout) == (0, f"{300 * MIB}\n")
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,9 @@ def ran(tmp_path_factory, cgroups):
     own = f"{memory_hierarchy().root}$(grep -E ':memory:|^0::/.*yurt' /proc/self/cgroup | cut -d: -f3)"
     swap = f"cd {own}; cat memory.memsw.limit_in_bytes 2>/dev/null || cat memory.swap.max"
     work.jobs(
-        grows={"memory": "100MB", "run": spike(300)},
+        grows={"memory": "100MB", "grow": False, "run": spike(300)},
         neighbour={"memory": "100MB", "run": hog(40, "sleep 1")},
-        capped={"memory": "20MB", "memory_max": "50MB", "run": spike(80)},
+        capped={"memory": "20MB", "grow": False, "memory_max": "50MB", "run": spike(80)},
         child_then_0={**FIXED, "run": f"{spike(80)} || true"},
         child_then_2={**FIXED, "run": f"{spike(80)} || exit 2"},
         child_then_hangs={**FIXED, "run": f"{spike(80)} || sleep 3000"},
@@ -38,7 +38,7 @@ def ran(tmp_path_factory, cgroups):
         },
         spike={"memory": "200MB", "run": spike(100)},
         together={"memory": "200MB", "run": hog(40, hog(40, hog(40)))},
-        helpers={"memory": "100MB", "run": hog(60, hog(60))},
+        helpers={"memory": "100MB", "grow": False, "run": hog(60, hog(60))},
         # They last long enough to be sampled, however fast the disk is.
         writes={
             "memory": "200MB",

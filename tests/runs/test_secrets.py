@@ -28,7 +28,7 @@ def test_where_a_stream_is_cut_makes_no_difference(words, step):
 
 
 def test_debug_tells_each_decision(work, cgroups):
-    work.jobs(a={"memory": "20MB", "run": spike(30)})
+    work.jobs(a={"memory": "20MB", "grow": False, "run": spike(30)})
     said = work.yurt("run", "--debug").stderr
     for step in ("a: admitted", "Outcome.OOM", "retrying with 40 MiB", "a: succeeded"):
         assert step in said

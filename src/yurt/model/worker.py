@@ -93,13 +93,13 @@ class Role(StrEnum):
     BUILD_TOOL = auto()  # Has no limit, and is measured without its steps.
 
 
-class BuildStep(Struct, frozen=True):
+class BuildStep(Struct, frozen=True, tag=True):
     """The role of a job whose command a process of the build starts."""
 
     launcher: Launcher
 
 
-class Adopted(Struct, frozen=True):
+class Adopted(Struct, frozen=True, tag=True):
     """The role of a job whose command a build has started already."""
 
     pid: int

@@ -64,7 +64,7 @@ def test_arguments_that_would_be_lost_are_refused(run, jobs, args, cause):
 
 
 def test_other_arguments_do_not_change_the_usual_size(run, cgroups):
-    text = f"jobs: {{a: {{memory: 40MB, args: [5], run: '{spike('${1}')}'}}}}"
+    text = f"jobs: {{a: {{memory: 40MB, grow: false, args: [5], run: '{spike('${1}')}'}}}}"
     run(text)
     assert tries(run(text, "a", args=["60"])) == {"a": 2}
     assert run(text).job("a").attempts[0].memory_bytes == 40 * MIB

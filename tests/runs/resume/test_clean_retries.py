@@ -7,10 +7,15 @@ from yurt.base.streams.replays import REPLAYED_BYTES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
 
-EXEC = "yurt exec --memory 30MB --memory-max 100MB"
+EXEC = "yurt exec --file ../hard.yaml --worker hard --memory 30MB --memory-max 100MB"
 FIRST_DIES = f"[ $YURT_ATTEMPT = 2 ] || {spike(200)}"
 # Copies some of its input, is killed the first time, and copies the rest.
 COPIER = f"-- sh -c 'dd bs=1 count=9000 2>/dev/null; {FIRST_DIES} 2>/dev/null; cat'"
+
+
+@pytest.fixture(autouse=True)
+def worker_that_is_retried(work):
+    (work.root / "hard.yaml").write_text("workers: {hard: {grow: false}}")
 
 
 @pytest.mark.parametrize(
@@ -49,7 +54,7 @@ def test_a_retry_does_not_see_what_the_killed_attempt_made(work):
     work.shell("mkdir dist; echo before | tee dist/old dist/renamed dist/grows")
     first = f"mkdir new; mv dist/renamed new; rm dist/old; echo more >>dist/grows; {spike(200)}"
     script = f"if [ $YURT_ATTEMPT = 1 ]; then {first}; fi; mkdir new; grep -r . dist new | sort"
-    work.jobs(a={"memory": "30MB", "outputs": ["dist", "new"], "run": script})
+    work.jobs(a={"memory": "30MB", "grow": False, "outputs": ["dist", "new"], "run": script})
     result = work.run()
     assert result.log("a").split() == [
         "dist/grows:before",
