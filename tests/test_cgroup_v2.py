@@ -14,7 +14,7 @@ FILES = " ".join(
     if "mark.kernel" in path.read_text()
 )
 # Where root differs: it begins in the top cgroup, and may join others and turn swap on.
-AS_ROOT = "until_it_fits or are_gone or swap or is_joined"
+AS_ROOT = "until_it_fits or are_gone or swap or is_joined or oomd"
 if RUNS_ALL:
     AS_ROOT += " or with_a_shell or kill_9_the_jobs"
 # The user owns a cgroup, and has moved their shell to a leaf of it as docs/cgroups.md says.

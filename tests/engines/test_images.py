@@ -145,3 +145,10 @@ def test_with_no_runtime_that_works(tmp_path):
     work = Workspace(tmp_path)
     work.jobs(a={"image": IMAGE, "run": "true"})
     assert work.run().last("a")["detail"].startswith("docker ")
+
+
+def test_a_container_grows_in_place(work):
+    raised = f"until [ $(cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes 2>/dev/null) -gt {200 * 2**20} ]; do sleep 0.1; done"
+    work.jobs(a={"image": IMAGE, "memory": "60MB", "run": hog(40, f"{raised}; {hog(100, 'sleep 0.3')}")})  # fmt: skip
+    result = work.run()
+    assert (result.outcomes("a"), result.sizes("a")[0] >= 140) == (["ok"], True)

@@ -81,7 +81,10 @@ def test_after_kill_9_the_jobs_die_and_resume_repeats_no_success(work):
 
 def test_the_sampler_enforces_memory_and_says_once_that_it_is_best_effort(tmp_path, hiding_cgroups):
     work = Workspace(tmp_path, prefix=hiding_cgroups)
-    work.jobs(a={"memory": "100MB", "grow": False, "run": hog(70, hog(70, "sleep 1"))}, b={"run": "exit 137"})
+    work.jobs(
+        a={"memory": "100MB", "grow": False, "run": hog(70, hog(70, "sleep 1"))},
+        b={"run": "exit 137"},
+    )
     result = work.run()
     assert (result.outcomes("a"), result.outcomes("b")) == (["oom", "ok"], ["exit"])
     assert 135 <= result.peak("a") <= 150

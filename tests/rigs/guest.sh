@@ -20,12 +20,12 @@ trap 'rm -rf "$work"' EXIT
 mkdir -p "$cache"
 {
     flock 9 # Guests may start together.
-    if [[ ! -e $cache/vmlinuz ]]; then
+    if [[ ! -e $cache/vmlinuz || ! -e $cache/brd.ko ]]; then
         package=$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')
         [[ -n $package ]] || die "no kernel package known: run apt-get update"
         (cd "$work" && apt-get -qq download "$package" 2>/dev/null && dpkg-deb -x ./*.deb kernel) ||
             die "cannot download $package"
-        for module in $modules; do find "$work/kernel" -name "$module.ko" -exec cp {} "$cache" \;; done
+        for module in $modules brd; do find "$work/kernel" -name "$module.ko" -exec cp {} "$cache" \;; done
         cp "$work"/kernel/boot/vmlinuz-* "$cache/vmlinuz"
     fi
 } 9>"$cache/lock"
@@ -35,6 +35,7 @@ extra=$work/boot/extra
 mkdir -p "$work"/boot/{bin,host,scratch,new,extra}
 cp "$(command -v busybox)" "$work/boot/bin/"
 cp "$(command -v busybox)" "$extra/"
+cp "$cache/brd.ko" "$extra/" # A disk in memory, for a test to swap to.
 cp "$cache"/*.ko "$work/boot/"
 printf 'cd %q && export PATH=%q HOME=%q && %s\n' \
     "$PWD" "$PATH:/usr/local/bin" "$HOME" "${*@Q}" >"$extra/command"

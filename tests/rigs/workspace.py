@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,13 @@ def hog(mebibytes, then="true"):
 def spike(mebibytes):
     """A command that takes that much memory and exits at once."""
     return f"dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1"
+
+
+def ramp(mebibytes, then="true"):
+    """Like `hog`, but too slow to outrun its growth even on a busy machine."""
+    return shlex.join(
+        [sys.executable, "-IS", str(ROOT / "tests/rigs/ramp.py"), str(mebibytes), then]
+    )
 
 
 def await_file(name):

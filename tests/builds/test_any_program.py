@@ -1,0 +1,62 @@
+"""Heavy programs that are not known to be safe to run twice, with cgroups and by sampling."""
+
+import re
+import sys
+
+import pytest
+
+from tests.rigs.builds import write_tree
+from tests.rigs.needs import need_programs
+from tests.rigs.workspace import MIB, ramp
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either_way")]
+
+
+def makefile(count, mebibytes):
+    names = " ".join(f"t{number}" for number in range(count))
+    return f"all: {names}\n{names}:\n\t@echo $@ >>starts; {ramp(mebibytes, 'sleep 0.3')}\n"
+
+
+def attempts(result):
+    return [attempt for job in result.jobs.values() for attempt in job["attempts"]]
+
+
+def test_makes_scripts_are_held_learned_and_never_run_again(work):
+    need_programs("make")
+    write_tree(
+        work, {"Makefile": "all:\n\t@$(MAKE) -C below\n", "below/Makefile": makefile(4, 100)}
+    )
+    for _ in range(2):
+        built = work.build("make", "-j8", mib=300, flags=["--capacity-cpu=1"])
+        assert (built.code, [each["outcome"] for each in attempts(built)]) == (0, ["ok"] * 4)
+        assert built.json["build"]["peak_bytes"] <= 300 * MIB
+        assert any(each["holds"] for each in attempts(built))
+    assert all(100 * MIB < each["memory_bytes"] < 120 * MIB for each in attempts(built))
+    assert sorted(work.lines("below/starts")) == sorted(["t0", "t1", "t2", "t3"] * 2)
+
+
+def test_programs_that_fit_are_never_held(work):
+    need_programs("make")
+    write_tree(work, {"Makefile": makefile(3, 80)})
+    built = work.build("make", "-j8", mib=2000, flags=["--capacity-cpu=1"])
+    assert [each["holds"] for each in attempts(built)] == [[]] * 3
+
+
+def test_forked_workers_that_their_parent_waits_for(work):
+    (work / "pool.py").write_text(
+        "import multiprocessing, time\n"
+        "def work(n):\n"
+        "    return len([(b'x' * 2**20, time.sleep(0.004)) for _ in range(100)])\n"
+        "with multiprocessing.get_context('fork').Pool(4) as pool:\n"
+        "    print(sum(pool.map(work, range(4), 1)))\n"
+    )
+    built = work.build(sys.executable, "pool.py", mib=300)
+    assert (built.code, built.stdout, built.json["build"]["peak_bytes"] <= 300 * MIB) == (0, "400\n", True)  # fmt: skip
+
+
+def test_a_program_that_can_never_fit_is_named_without_its_secrets(work):
+    built = work.build("sh", "-c", f"echo >>starts; {ramp(400, 'true --token=hunter2')}; exit $?", mib=150)  # fmt: skip
+    assert (built.code, len(work.lines("starts"))) == (137, 1)
+    said = r"yurt: python\S* \S*ramp.py was killed.* more than 1?\d\d MiB.*capacity is 150 MiB"
+    assert re.search(said, built.stderr), built.stderr
+    assert "hunter2" not in built.stderr + str(built.jobs) + work.yurt("sizes").stdout

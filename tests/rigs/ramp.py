@@ -1,0 +1,11 @@
+"""ramp.py MEBIBYTES COMMAND: takes that much memory little by little, and then runs the command."""
+
+import os
+import sys
+import time
+
+blocks = []
+for _ in range(int(sys.argv[1])):
+    blocks.append(b"x" * 2**20)
+    time.sleep(0.004)
+sys.exit(bool(os.system(sys.argv[2])))
