@@ -54,6 +54,12 @@ def test_forked_workers_that_their_parent_waits_for(work):
     assert (built.code, built.stdout, built.json["build"]["peak_bytes"] <= 300 * MIB) == (0, "400\n", True)  # fmt: skip
 
 
+def test_a_step_that_never_fits_fails_below_a_heavy_program_that_waits_for_it(work):
+    step = f"yurt-step {ramp(400)}"
+    built = work.build("sh", "-c", f"{ramp(40, step)}; exit $?", mib=150)
+    assert (built.code, "even alone; the capacity is 150 MiB" in built.stderr) == (1, True)
+
+
 def test_a_program_that_can_never_fit_is_named_without_its_secrets(work):
     built = work.build("sh", "-c", f"echo >>starts; {ramp(400, 'true --token=hunter2')}; exit $?", mib=150)  # fmt: skip
     assert (built.code, len(work.lines("starts"))) == (137, 1)

@@ -115,7 +115,7 @@ def test_a_held_command_gets_the_signal_that_exec_is_sent(work, cgroups):
 
 
 def test_a_service_grows_before_it_is_ready_and_is_learned(work, cgroups):
-    database = {"memory": "80MB", "run": ramp(120, "touch ready; sleep 3000"), "ready": "test -e ready"}  # fmt: skip
+    database = {"memory": "80MB", "run": ramp(120, "touch ready; sleep 3000"), "ready": {"command": "test -e ready"}}  # fmt: skip
     work.jobs(a={"memory": "20MB", "services": {"db": database}, "run": "rm ready"})
     (first,), (second,) = (work.run().jobs["a"]["attempts"] for _ in range(2))
     assert first["services"]["db"]["growth"][-1]["to_bytes"] >= 120 * MIB

@@ -225,7 +225,7 @@ class Supervisor(AttemptIO):
             self.steps[state.name].check_alive()
             self._attend_if_idle(state, self.steps[state.name], now)
         self._lend_tokens([self.steps[state.name] for state in active])
-        self._crowded_out.review(room, is_hopeless=is_tool_idle and not self.scheduler.active)
+        self._crowded_out.review(room, is_hopeless=is_tool_idle and not active)
 
     def _attend_if_idle(self, state: JobState, step: Step, now: float) -> None:
         """A step may be waiting for another, or for its caller's answer to what it has printed."""

@@ -38,7 +38,7 @@ class BuildMonitor:
         return self._looked - self._tool_worked > TOOL_IDLE_SECONDS
 
     def look(self, tool: Processes, steps: Collection[Processes], in_hand: int, now: float) -> None:
-        """`steps` are those that run, and `in_hand` counts those that wait too."""
+        """`steps` are those that run, adopted or not. `in_hand` counts those that were caught."""
         in_steps, in_tool = sum(step.usage() or 0 for step in steps), tool.usage() or 0
         self._count_tool(in_tool + _KERNEL_BYTES * len(tool.own_pids()), in_steps)
         seconds = round(now - self._began, 2)
@@ -53,7 +53,7 @@ class BuildMonitor:
         self._looked = now
         if abs((cpu := tool.cpu_seconds() or 0.0) - self._tool_cpu) > 0.1:
             self._tool_cpu, self._tool_worked = cpu, now
-        if steps:
+        if self._governor.step_sizes():
             self._tool_worked = now
 
     def _count_tool(self, in_tool: int, in_steps: int) -> None:

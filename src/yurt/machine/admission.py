@@ -189,7 +189,9 @@ class MachineAdmission(Admission):
         super().request(name, priority, spec, size)
 
     def adopt(self, name: str) -> None:
-        self._requests[name] = Claim(Resources(), elastic=True, adopted=True), Resources
+        # It may be a build tool that waits for a step, so no step can wait for its end.
+        claim = Claim(Resources(), elastic=True, lasting=True, adopted=True)
+        self._requests[name] = claim, Resources
         super().adopt(name)
 
     def withdraw(self, name: str) -> None:

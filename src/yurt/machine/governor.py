@@ -140,7 +140,8 @@ class MemoryGovernor:
         if left - margin >= capacity:
             return
         used = {name: worker.usage() or 0 for name, worker in running.items()}
-        lasting = (grant for grant in self._mine.grants.values() if grant.claim.lasting)
+        grants = self._mine.grants.items()
+        lasting = (grant for name, grant in grants if grant.claim.lasting and name not in running)
         counted = sum(used.values()) + held(lasting).memory + self.used_by_others()
         self.allotter.capacity = min(capacity, left + counted - margin)
         if self._machine.has_cgroups:

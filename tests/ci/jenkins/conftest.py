@@ -162,10 +162,11 @@ class Site(PoolWorkspace):
         (java := self / "java").write_text(JAVA)
         java.chmod(0o755)
 
-    def configure(self, named=None, pools=None, **settings):
+    def configure(self, named=None, pools=None, *, grow=False, **settings):
         host = {
             "cpu": 0.05,
             "memory": "64MB",
+            "grow": grow,
             "env": {"HERE": str(self.path)}
             | ({} if REAL else {"PATH": f"{self.path}:{os.environ['PATH']}"}),
         }

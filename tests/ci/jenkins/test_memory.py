@@ -6,7 +6,7 @@ import pytest
 
 from tests.ci.jenkins.conftest import REAL, SEEN
 from tests.rigs.needs import until
-from tests.rigs.workspace import MIB, spike
+from tests.rigs.workspace import MIB, ramp, spike
 
 pytestmark = [
     pytest.mark.slow,
@@ -60,6 +60,20 @@ def test_every_pipeline_is_retried_larger(site):
     assert "no worker for yurt,image=evil: the image 'evil' is not allowed" in refused["console"]
     site.await_nothing_left()
     assert REAL or site.jenkins.admin("errors").json == 0
+
+
+def test_a_local_agent_grows_in_place_and_the_next_starts_larger(site):
+    if site.cluster:
+        pytest.skip("Nomad cannot resize")
+    site.configure(grow=True)
+    site.serve()
+    script = f"{SEEN}; {ramp(TOO_MUCH + 60)}; echo got $YURT_MEMORY_MB"
+    job = site.jenkins.build("a", f"yurt,worker=host,memory={2 * SIZE}MB", script, freestyle=True)
+    assert site.outcome_once_seen(job)["result"] == "SUCCESS"
+    site.jenkins.build("a", "", "", freestyle=True)
+    (size,) = re.findall(r"got (\d+)", site.outcome_once_seen(job, 2)["console"])
+    assert int(size) > 2 * SIZE
+    site.await_nothing_left()
 
 
 def test_a_service_grows_and_its_build_does_not(site):

@@ -52,6 +52,11 @@ class _ToolProcess(Process):
     def _with_adopted(self) -> list[int]:
         return self.pids()
 
+    def cpu_seconds(self) -> float | None:
+        """The tool is not idle while an adopted program works."""
+        seconds = self.cgroup.cpu_seconds() if self.cgroup else None
+        return cpu_seconds_of(self._with_adopted()) if seconds is None else seconds
+
     def usage(self) -> int | None:
         if self.build.adopted - self._left_out:  # Else they would be counted twice.
             self._next_sample = self._sampled = 0.0

@@ -102,7 +102,7 @@ def _victims_in_order(accounts: Sequence[Account]) -> list[tuple[Account, str]]:
 
 
 def _is_evictable(grant: Grant) -> bool:
-    return grant.claim.elastic and not (grant.claim.lasting or grant.claim.adopted)
+    return grant.claim.elastic and not grant.claim.lasting
 
 
 def _is_over(grant: Grant) -> bool:

@@ -52,7 +52,7 @@ def plan(capacity: int, mine: Account, others: Sequence[Account], now: float) ->
     line, grants = _line(accounts), grants_of(accounts)
     result = Plan(free=capacity - sum(grant.committed for grant in grants))
     margin = 0
-    if sum(not grant.claim.lasting for grant in grants) > 1:
+    if sum(not _never_ends(grant) for grant in grants) > 1:
         margin = max(margin_of(capacity), *(account.headroom for account in accounts))
     if _share_out(result, line, mine, margin, capacity, now):
         return result
@@ -98,7 +98,7 @@ def _share_out(
     way, has_granted = 0, False
     for entry in line:
         growth, room = entry.growth, result.free - margin
-        if leader and not (entry.grant.claim.lasting or _is_entitled(entry.grant)):
+        if leader and not (_never_ends(entry.grant) or _is_entitled(entry.grant)):
             is_in_the_way = room - way < growth.shortfall <= room
             if is_in_the_way and _may_pass(entry, leader, _way(entry, capacity) <= room, now):
                 leader = None
@@ -110,7 +110,7 @@ def _share_out(
             extra, has_granted = _grant(result, entry, mine, room), True
         if entry.account is mine:
             result.spare[entry.name] = max(0, room - extra)
-        if not (leader or entry.grant.claim.lasting) and (way := _way(entry, capacity) - extra) > 0:
+        if not (leader or _never_ends(entry.grant)) and (way := _way(entry, capacity) - extra) > 0:
             leader = entry
     return has_granted
 
@@ -121,6 +121,10 @@ def _way(entry: _Entry, capacity: int) -> int:
     if entry.grant.claim.elastic:
         way = min(way, capacity * 3 // 5)
     return max(way, entry.growth.shortfall)
+
+
+def _never_ends(grant: Grant) -> bool:
+    return grant.claim.lasting and not grant.claim.adopted
 
 
 def _is_entitled(grant: Grant) -> bool:
@@ -152,7 +156,7 @@ def _age(entry: _Entry, now: float) -> float:
 
 def _is_overdue(entry: _Entry, now: float) -> bool:
     age = _age(entry, now)
-    longest = LONGEST_LASTING_HOLD if entry.grant.claim.lasting else max(LONGEST_HOLD, 4 * age)
+    longest = LONGEST_LASTING_HOLD if _never_ends(entry.grant) else max(LONGEST_HOLD, 4 * age)
     return now - entry.grant.since - age >= longest
 
 
@@ -184,7 +188,7 @@ def _all_have_waited(accounts: Sequence[Account], held: list[_Entry], now: float
     waited = math.inf
     for account in accounts:
         for grant in account.grants.values():
-            if grant.claim.lasting or (grant.is_held and not account.suspended):
+            if _never_ends(grant) or (grant.is_held and not account.suspended):
                 continue
             idle_since = 0.0 if account.suspended else grant.idle_since
             if idle_since is None:
