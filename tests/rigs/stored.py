@@ -1,12 +1,13 @@
 """Runs written straight into a store, as a scheduler would. Times are seconds since they began."""
 
 from datetime import UTC, datetime
+from itertools import pairwise
 
 from msgspec.structs import replace
 
 from yurt.model.reasons import waits
 from yurt.model.reasons.reason import Reason, Why
-from yurt.model.results import AttemptResult, Kind, Waits
+from yurt.model.results import AttemptResult, Kind, MemoryHold, Resize, Waits
 from yurt.model.states import Outcome, Status
 from yurt.runs.timeline import spans_of, timeline_of
 from yurt.store.owners import Owner
@@ -22,6 +23,20 @@ def attempt(started, seconds=None, outcome=Outcome.OK, **waits):
     return AttemptResult(
         started=at(started), seconds=seconds, outcome=outcome, waits=Waits(**waits), **sizes
     )
+
+
+def held(record, *holds):
+    """The record with these holds, each a time and a length. A length of None still lasts."""
+    waits = replace(record.waits, memory=sum(seconds or 0 for _, seconds in holds))
+    return replace(record, holds=[MemoryHold(*hold) for hold in holds], waits=waits)
+
+
+def grown(record, *mebibytes, peak=None):
+    """The record of an attempt that began with the first of these sizes, and had each in turn."""
+    sizes = [size * 2**20 for size in mebibytes]
+    growth = [Resize(0.5, *step) for step in pairwise(sizes)]
+    last = {"memory_bytes": sizes[-1], "limit_bytes": sizes[-1]}
+    return replace(record, growth=growth, peak_bytes=peak and peak * 2**20, **last)
 
 
 def phases(run, name, now=100):
@@ -67,6 +82,13 @@ class StoredRun:
             record = replace(record, outcome=Outcome.EXIT, exit_code=1, **told)
         self.runs.put_attempt(self.ids[name], record)
         self.set(name, now, status, verdict)
+
+    def put(self, name, *records, status=Status.SUCCEEDED, kind=None):
+        """Add a job that has had these attempts."""
+        self.add(name)
+        for number, record in enumerate(records, 1):
+            self.runs.put_attempt(self.ids[name], replace(record, number=number))
+        self.set(name, 0, status, kind)
 
     def result(self):
         return self.runs.result(self.id)

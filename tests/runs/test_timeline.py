@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tests.rigs.stored import at, attempt, phases
+from tests.rigs.stored import at, attempt, held, phases
 from yurt.model.reasons.reason import Why
 from yurt.model.results import JobResult, Kind, RunResult, Turn
 from yurt.model.states import Outcome, Status
@@ -53,7 +53,7 @@ def test_the_critical_path_goes_through_the_need_that_ended_last():
     )
     timeline = timeline_of(whole, 100)
     assert timeline.critical_path == ["m[n=1]", "all", "last"]
-    assert timeline.seconds == {"turn": 3, "room": 5 + 2 + 3, "startup": 1 + 1, "run": 4 + 2 + 8}
+    assert timeline.seconds == {"turn": 3, "room": 5 + 2 + 3, "startup": 1 + 1, "run": 4 + 2 + 8, "held": 0}  # fmt: skip
     assert (sum(timeline.seconds.values()), timeline.retry_seconds) == (29, 2)
     assert timeline.longest[0] == "long"
     assert phases(whole, "last")[:4] == [
@@ -72,7 +72,7 @@ def test_a_wait_for_a_lock_is_put_down_to_what_its_holder_did():
     )
     timeline = timeline_of(whole, 100)
     assert (timeline.critical_path, timeline.turns) == (["holder", "next"], ["the lock db"])
-    assert timeline.seconds == {"turn": 0, "room": 17, "startup": 0, "run": 4}
+    assert timeline.seconds == {"turn": 0, "room": 17, "startup": 0, "run": 4, "held": 0}
     assert phases(whole, "next") == [("turn", 0, 19), ("run", 19, 21)]
 
 
@@ -88,6 +88,25 @@ def test_what_waits_now_is_drawn_to_the_present():
         [(x, 0, 7)] for x in ("run", "needs", "room", "turn")
     ]
     assert timeline_of(whole, 7).critical_path == ["a"]
+
+
+def test_holds_lengthen_an_attempt_and_are_neither_running_nor_thrown_away():
+    killed = held(attempt(0, 3, Outcome.EVICTED), (3, 2))
+    whole = run(job("a", killed, held(attempt(5, 4, startup=1), (1, 2), (4, 3))), ended=15)
+    assert phases(whole, "a") == [
+        *[("run", 0, 3), ("held", 3, 5), ("startup", 5, 6)],
+        *[("run", 6, 7), ("held", 7, 9), ("run", 9, 10), ("held", 10, 13), ("run", 13, 15)],
+    ]
+    timeline = timeline_of(whole, 100)
+    assert (timeline.seconds["run"], timeline.seconds["held"], timeline.held_seconds) == (7, 7, 7)
+    assert (timeline.retry_seconds, timeline.thrown_away_seconds) == (3, 3)
+
+
+def test_a_hold_that_lasts_is_drawn_to_the_present_or_to_the_last_sign_of_life():
+    record = held(attempt(0, None, None), (1, 1), (4, None))
+    waiting = job("a", record, status=Status.RUNNING, reason_kind=Why.MEMORY)
+    assert phases(run(waiting), "a", 9)[1:] == [("held", 1, 2), ("run", 2, 4), ("held", 4, 9)]
+    assert timeline_of(run(waiting, killed=True), 9).end == 4
 
 
 def test_a_resumed_run_is_drawn_from_its_resume():

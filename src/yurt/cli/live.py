@@ -1,7 +1,5 @@
 """A run's progress on a terminal: what runs, and its memory against its limit."""
 
-from itertools import islice
-
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -11,7 +9,7 @@ from rich.text import Text
 from yurt.base.units import format_duration, format_size
 from yurt.cli import terminal
 from yurt.cli.progress import Lines, Mode
-from yurt.model.reasons.reason import Reason
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.states import Status
 from yurt.runs import wording
@@ -72,18 +70,23 @@ class LiveView(Lines):
         if self._is_printing():
             return
         running = Table.grid(padding=(0, 2))
-        held = [state for state in progress.active if not state.running]
-        started = (state for state in progress.active if state.running)
-        for state in islice(started, max(1, self._console.height - MOST_WAITING - 3)):
+        starting = [state for state in progress.active if not state.running]
+        started = [state for state in progress.active if state.running]
+        for state in started[: max(1, self._console.height - MOST_WAITING - 3)]:
             running.add_row(*_cells(state))
         waiting = [
             Text(f"  {state.name}  {state.reason or 'starting'}", style="dim", no_wrap=True)
-            for state in [*held, *progress.waiting][:MOST_WAITING]
+            for state in [*starting, *progress.waiting][:MOST_WAITING]
         ]
-        count = len(progress.active) - len(held)
-        headline = Text(f"{progress.done} of {progress.total} done, {count} running", style="bold")
+        held = sum(map(_is_held, started))
+        counts = f"{len(started) - held} running" + (f", {held} held" if held else "")
+        headline = Text(f"{progress.done} of {progress.total} done, {counts}", style="bold")
         self._live.start()
         self._live.update(Group(headline, running, *waiting), refresh=True)
+
+
+def _is_held(state: JobState) -> bool:
+    return bool(state.reason and state.reason.kind is Why.MEMORY)
 
 
 def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
@@ -93,7 +96,14 @@ def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
     used, size = state.running.usage(), record.memory_bytes
     colour = "red" if used and used > 0.9 * size and size == record.limit_bytes else "green"
     usage = "?" if used is None else format_size(used)
-    again = f", attempt {record.number}" if record.number > 1 else ""
+    notes = Text(format_duration(round(state.running.elapsed)), style="dim", no_wrap=True)
+    if _is_held(state):
+        colour = "yellow"
+        notes.append(", ").append("held for memory", style="not dim yellow")
+    if record.number > 1:
+        notes.append(f", attempt {record.number}")
+    if record.growth:
+        notes.append(f", grew from {format_size(record.growth[0].from_bytes)}")
     return (
         Text(f"  {state.name}", no_wrap=True),
         ProgressBar(
@@ -104,5 +114,5 @@ def _cells(state: JobState) -> tuple[Text, ProgressBar, Text, Text]:
             finished_style="yellow",
         ),
         Text(f"{usage} of {wording.size_of(record)}", no_wrap=True),
-        Text(f"{format_duration(round(state.running.elapsed))}{again}", style="dim", no_wrap=True),
+        notes,
     )

@@ -37,6 +37,7 @@ class Lines(Observer):
         self.output = JobOutput(mode)
         self._done = self._total = 0
         self._held_up: dict[str, tuple[Why, str]] = {}
+        self._held: set[tuple[str, int]] = set()  # The attempts whose first hold has been told.
 
     def line(self, text: str) -> None:
         (self.output.printer.line if self.output.printer else terminal.tell)(text)
@@ -73,7 +74,7 @@ class Lines(Observer):
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:
         self._done += state.status not in (Status.PENDING, Status.RUNNING)
-        ending = wording.ending(attempt)
+        ending = wording.ending(attempt, wording.growth_and_holds_with_services(attempt))
         if state.is_allowed_failure:
             ending += "; that is allowed"
         line = self._line_about(state, self.tinted(ending, state.status))
@@ -95,8 +96,13 @@ class Lines(Observer):
         return True
 
     def held_up(self, state: JobState, reason: Reason) -> None:
+        if reason.kind is Why.MEMORY:
+            # An attempt may be held at each step of its growth, and its last line has the sum.
+            if (state.name, state.attempts) not in self._held:
+                self._held.add((state.name, state.attempts))
+                self._about(state, reason.text)
         # Speak once for each thing that the job waits for, though the figures keep changing.
-        if self._held_up.get(state.name) != (reason.kind, reason.subject):
+        elif self._held_up.get(state.name) != (reason.kind, reason.subject):
             self._held_up[state.name] = reason.kind, reason.subject
             self._about(state, reason.text)
 

@@ -31,31 +31,39 @@ def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> 
         if job.status is Status.SKIPPED:
             skipped[job.reason_job].append(job)
     failed = _alike([job for job in result.jobs if job.status in FAILING])
-    retried = [
+    helped = [
         job
         for job in result.jobs
-        # A job that `--resume` repeated after a success has not been retried.
-        if job.status is Status.SUCCEEDED
-        and len(job.attempts) > 1
-        and job.attempts[-2].outcome is not Outcome.OK
+        if job.status is Status.SUCCEEDED and (_was_retried(job) or _has_grown(job))
     ]
-    entries = [(job, *_retried(job, project)) for job in retried[:MOST_JOBS]]
+    entries = [(job, *_helped(job, project)) for job in helped[:MOST_JOBS]]
     entries += [
         (jobs[0], *_failed(jobs, project, skipped, is_shown=jobs[0].name in shown))
         for jobs in failed[:MOST_JOBS]
     ]
     lines = ["", _laid_out(entries)] if entries else []
-    if unlisted := sum(map(len, failed[MOST_JOBS:])) + len(retried[MOST_JOBS:]):
+    if unlisted := sum(map(len, failed[MOST_JOBS:])) + len(helped[MOST_JOBS:]):
         lines.append(f"and {unlisted} more; see: yurt show {result.run}")
     lines += [
         f"{job.name} did not run: {job.reason}"
         for job in result.jobs
         if result.ok and job.status is Status.SKIPPED and job.name in result.selection
     ]
-    lines.append(totals(result))
+    lines += [*wording.cost_of_shortage(result.jobs), totals(result)]
     if not result.ok:
         lines.append(f"resume with: yurt run --resume{_file_flag(project)}")
     return "\n".join(lines)
+
+
+def _was_retried(job: JobResult) -> bool:
+    """A job that `--resume` repeated after a success has not been retried."""
+    return len(job.attempts) > 1 and job.attempts[-2].outcome is not Outcome.OK
+
+
+def _has_grown(job: JobResult) -> bool:
+    return any(
+        part.growth for last in job.attempts[-1:] for part in (last, *last.services.values())
+    )
 
 
 def _alike(failed: list[JobResult]) -> list[list[JobResult]]:
@@ -97,21 +105,33 @@ def totals(result: RunResult) -> str:
     return f"run {result.run} {status}{took}: {parts or 'no jobs'}"
 
 
-def _retried(result: JobResult, project: Project) -> tuple[str, list[str]]:
-    *earlier, last = result.attempts
+def _helped(result: JobResult, project: Project) -> tuple[str, list[str]]:
+    """A job that succeeded once it had grown or been retried."""
+    tries = result.attempts if _was_retried(result) else result.attempts[-1:]
+    *earlier, last = tries
     peak = f"peak {format_size(last.peak_bytes)}" if last.peak_bytes else ""
-    notes = ["; ".join(filter(None, [wording.earlier_causes(earlier), peak]))]
-    headline = f"ok on attempt {last.number}"
+    course = wording.growth_and_holds_with_services(last)
+    notes = ["; ".join(filter(None, [wording.earlier_causes(earlier), *course, peak]))]
+    headline = f"ok on attempt {last.number}" if earlier else "ok"
     if not (job := project.jobs.get(result.name)):
         return headline, notes
-    has_grown = last.memory_bytes > earlier[0].memory_bytes
-    if job.worker.declared and (has_grown or (last.peak_bytes or 0) > job.worker.declared):
-        notes.append(_size_hint(job, project, result.attempts))
+    was_raised = last.memory_bytes > tries[0].memory_bytes
+    is_above = bool(earlier) and (last.peak_bytes or 0) > (job.worker.declared or 0)
+    if job.worker.declared and (was_raised or is_above or _grew_for_good(job, tries)):
+        notes.append(_size_hint(job, project, tries))
     for name, service in job.service_jobs().items():
-        attempts = [own.services[name] for own in result.attempts if name in own.services]
-        if service.worker.memory and any(attempt.outcome is Outcome.OOM for attempt in attempts):
+        attempts = [own.services[name] for own in tries if name in own.services]
+        ran_out = any(attempt.outcome is Outcome.OOM for attempt in attempts)
+        if service.worker.memory and (ran_out or _grew_for_good(service, attempts)):
             notes.append(f"for {name}, {_size_hint(service, project, attempts)}")
     return headline, notes
+
+
+def _grew_for_good(job: Job, attempts: list[AttemptResult]) -> bool:
+    """A job grows as it nears its limit, so the declared size may turn out to have been enough."""
+    if not any(attempt.growth for attempt in attempts):
+        return False
+    return (advice_from(job, attempts) or attempts[-1].memory_bytes) > (job.worker.declared or 0)
 
 
 def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str:
@@ -152,6 +172,8 @@ def _failed(
     notes = [last.detail] if last.detail else []
     if not (notes and result.reason_kind is Why.NOT_RETRIED):
         notes.append(decision)
+    if course := wording.growth_and_holds_with_services(last):
+        notes.append("; ".join(course))
     if before := wording.earlier_causes(earlier):
         notes.append(f"before that: {before}")
     service = f" --service {last.failed_service}" if last.failed_service else ""

@@ -22,6 +22,7 @@ class Phase(StrEnum):
     ROOM = "room"
     STARTUP = "startup"
     RUN = "run"
+    HELD = "held"  # Its command stood still, until there was memory for it.
 
 
 class Span(Struct, frozen=True, gc=False):
@@ -29,6 +30,7 @@ class Span(Struct, frozen=True, gc=False):
     start: float
     end: float
     outcome: Outcome | None = None  # Only a `run` that has ended has one.
+    attempt: int | None = None  # For `run` and `held`, its index among the job's attempts.
 
 
 class Timeline(Struct, kw_only=True):
@@ -44,6 +46,10 @@ class Timeline(Struct, kw_only=True):
     """The locks and the like that they waited for, the most frequent first."""
     retry_seconds: float
     """The part of their running that was in attempts which were then repeated."""
+    held_seconds: float
+    """The time for which any of the run's jobs were held, summed."""
+    thrown_away_seconds: float
+    """The running of all the attempts that were killed for memory."""
     longest_on_path: list[tuple[str, float]]
     longest: list[str]
     largest: list[str]
@@ -63,8 +69,14 @@ def timeline_of(run: RunResult, now: float) -> Timeline:
 
     ends: dict[str, float] = {}
     durations: dict[str, float] = {}
+    held = thrown_away = 0.0
     for job in run.jobs:
         spans = once_ready(job)
+        for span in spans:
+            if span.phase is Phase.HELD:
+                held += span.end - span.start
+            elif span.outcome in (Outcome.OOM, Outcome.EVICTED):
+                thrown_away += span.end - span.start
         if spans or (job.ready and job.ready.timestamp() >= start):
             ends[job.name] = spans[-1].end if spans else _ready(job, start)
         if ran := _seconds_run(spans):
@@ -77,7 +89,7 @@ def timeline_of(run: RunResult, now: float) -> Timeline:
         for span in spans:  # A wait for the job before it has been counted as that job's time.
             seconds[span.phase] += max(0.0, span.end - max(span.start, since))
         since = ends[job.name]
-        retried += _seconds_run(spans[:-1])
+        retried += _seconds_run([span for span in spans if span.attempt != spans[-1].attempt])
     on_path = ((job.name, durations[job.name]) for job in path if job.name in durations)
     turns = Counter(job.turn.cause for job in path if job.turn)
     peaks = {job.name: job.peak_bytes for job in run.jobs if job.peak_bytes}
@@ -88,6 +100,8 @@ def timeline_of(run: RunResult, now: float) -> Timeline:
         seconds=seconds,
         turns=[cause for cause, _ in turns.most_common(3)],
         retry_seconds=retried,
+        held_seconds=held,
+        thrown_away_seconds=thrown_away,
         longest_on_path=heapq.nlargest(3, on_path, key=lambda pair: pair[1]),
         longest=heapq.nlargest(MOST_RANKED, durations, key=durations.__getitem__),
         largest=heapq.nlargest(MOST_RANKED, peaks, key=peaks.__getitem__),
@@ -102,7 +116,7 @@ def spans_of(job: JobResult, run: RunResult, start: float, end: float) -> list[S
         begins, ends = max(span.start, at), min(span.end, end)
         if ends > begins or (span.phase is Phase.RUN and span.start >= start):
             at = max(begins, ends)
-            spans.append(Span(span.phase, begins, at, span.outcome))
+            spans.append(Span(span.phase, begins, at, span.outcome, span.attempt))
     return spans
 
 
@@ -117,7 +131,7 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
     before_room = Phase.TURN if job.turn else Phase.STARTUP
     is_starting = wait is Why.NODE or (wait and job.status is Status.RUNNING)
     is_needs_due = bool(job.needs and job.ready)
-    for attempt in job.attempts:
+    for index, attempt in enumerate(job.attempts):
         started, waits = attempt.started.timestamp(), attempt.waits or Waits()
         if is_needs_due and started >= start:  # An earlier attempt is from before a resume.
             is_needs_due = False
@@ -134,7 +148,7 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
         ended = end if attempt.outcome is None else _end_of(attempt)
         yield Span(Phase.ROOM, started - waits.room, placed)
         yield Span(Phase.STARTUP, placed, placed + waits.startup)
-        yield Span(Phase.RUN, placed + waits.startup, ended, attempt.outcome)
+        yield from _command_spans(attempt, index, placed + waits.startup, ended)
         at, before_room = max(at, ended), Phase.TURN
     if is_needs_due:
         yield Span(Phase.NEEDS, start, ready)
@@ -145,11 +159,23 @@ def _spans(job: JobResult, run: RunResult, start: float, end: float) -> Iterator
         yield Span(Phase.TURN, at, until)
 
 
+def _command_spans(attempt: AttemptResult, index: int, began: float, end: float) -> Iterator[Span]:
+    """The command's running, with the holds that broke it up."""
+    at = began
+    for hold in attempt.holds:
+        since = min(began + hold.at, end)
+        yield Span(Phase.RUN, at, since, attempt.outcome, index)
+        at = end if hold.seconds is None else min(since + hold.seconds, end)
+        yield Span(Phase.HELD, since, at, None, index)
+    if at < end or not attempt.holds:
+        yield Span(Phase.RUN, at, end, attempt.outcome, index)
+
+
 def _final_wait(job: JobResult, run: RunResult, end: float) -> tuple[Why | None, float]:
     """What keeps the job's command from beginning, or did until it was cancelled; and how long."""
     if job.last_wait:
         return job.last_wait.kind, job.last_wait.until.timestamp()
-    if run.may_run(job) and job.reason_kind is not Why.FINISHING:
+    if run.may_run(job) and job.reason_kind not in (Why.FINISHING, Why.MEMORY):
         return job.reason_kind, end
     return None, end
 
@@ -164,7 +190,10 @@ def _ready(job: JobResult, start: float) -> float:
 
 def _end_of(attempt: AttemptResult) -> float:
     waits = attempt.waits or Waits()
-    return attempt.started.timestamp() + waits.placement + waits.startup + (attempt.seconds or 0)
+    length = (attempt.seconds or 0) + waits.memory
+    if attempt.seconds is None and attempt.holds:  # Its last hold is its last sign of life.
+        length = attempt.holds[-1].at + (attempt.holds[-1].seconds or 0)
+    return attempt.started.timestamp() + waits.placement + waits.startup + length
 
 
 def _critical_path(run: RunResult, ends: dict[str, float]) -> list[JobResult]:

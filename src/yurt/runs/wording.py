@@ -2,7 +2,9 @@
 
 import signal
 from collections import Counter
+from collections.abc import Iterable
 
+from yurt.base.printing import first_few
 from yurt.base.units import counted, format_duration, format_size
 from yurt.model.reasons.reason import Why
 from yurt.model.results import AttemptResult, JobResult
@@ -18,7 +20,7 @@ def cause(attempt: AttemptResult) -> str:
     code = "" if attempt.app_code is None else f", code {attempt.app_code}"
     match attempt.outcome:
         case None:
-            return "running"
+            return "held" if attempt.holds and attempt.holds[-1].seconds is None else "running"
         case Outcome.OK:
             return "ok"
         case Outcome.EXIT:
@@ -48,13 +50,57 @@ def size_of(attempt: AttemptResult) -> str:
     return size if attempt.limit_bytes == attempt.memory_bytes else f"auto {size}"
 
 
-def ending(attempt: AttemptResult) -> str:
-    """How an attempt ended and what follows, on one line."""
+def ending(attempt: AttemptResult, asides: Iterable[str] = ()) -> str:
+    """How an attempt ended and what follows, on one line. The `asides` go between the two."""
     if attempt.outcome is Outcome.OK:
         peak = f", peak {format_size(attempt.peak_bytes)}" if attempt.peak_bytes else ""
-        return f"ok in {format_duration(attempt.seconds or 0)}{peak}"
+        return "; ".join([f"ok in {format_duration(attempt.seconds or 0)}{peak}", *asides])
     detail = f" ({attempt.detail})" if attempt.detail else ""
-    return cause(attempt) + detail + (f"; {attempt.decision}" if attempt.decision else "")
+    return "; ".join(filter(None, [cause(attempt) + detail, *asides, attempt.decision]))
+
+
+def growth_and_holds(attempt: AttemptResult) -> list[str]:
+    """Its many small steps of growth as one change, and the holds that have ended as one time."""
+    phrases = []
+    if growth := attempt.growth:
+        first, last = format_size(growth[0].from_bytes), format_size(growth[-1].to_bytes)
+        phrases.append(f"grew from {first} to {last}")
+    if seconds := _seconds_held(attempt):
+        count = sum(hold.seconds is not None for hold in attempt.holds)
+        times = f" {count} times," if count > 1 else ""
+        phrases.append(f"was held{times} for {format_duration(seconds)}")
+    return phrases
+
+
+def growth_and_holds_with_services(attempt: AttemptResult) -> list[str]:
+    return growth_and_holds(attempt) + [
+        f"service {name} {phrase}"
+        for name, service in attempt.services.items()
+        for phrase in growth_and_holds(service)
+    ]
+
+
+def cost_of_shortage(jobs: list[JobResult], noun: str = "job") -> list[str]:
+    """A line for the time that holds took, and one for the time that kills threw away, if any."""
+    lines = []
+    held = Counter({job.name: sum(map(_seconds_held, job.attempts)) for job in jobs})
+    if longest := (+held).most_common():
+        named = first_few([f"{name} ({format_duration(seconds)})" for name, seconds in longest])
+        lines.append(f"{counted(len(longest), noun)} held for memory: {named}")
+    killed = [
+        attempt.seconds or 0.0
+        for job in jobs
+        for attempt in job.attempts
+        if attempt.outcome in (Outcome.OOM, Outcome.EVICTED)
+    ]
+    if lost := sum(killed):
+        kills = counted(len(killed), "kill")
+        lines.append(f"{kills} for memory threw away {format_duration(lost)} of work")
+    return lines
+
+
+def _seconds_held(attempt: AttemptResult) -> float:
+    return attempt.waits.memory if attempt.waits else 0.0
 
 
 def leftovers(programs: list[str]) -> str:
@@ -82,7 +128,9 @@ def remark(attempt: AttemptResult, job: JobResult | None = None) -> str:
     if job and attempt.outcome is None and job.reason_kind in (Why.NODE, Why.STARTUP):
         return "not started" if job.reason_kind is Why.NODE else "starting"
     left = f"; {leftovers(attempt.left_behind)}" if attempt.left_behind else ""
-    return ("ok" if attempt.outcome is Outcome.OK else ending(attempt)) + left
+    asides = growth_and_holds(attempt)
+    is_ok = attempt.outcome is Outcome.OK
+    return ("; ".join(["ok", *asides]) if is_ok else ending(attempt, asides)) + left
 
 
 def further_reason(job: JobResult) -> str | None:

@@ -119,7 +119,7 @@ def _summary(result: RunResult) -> list[str]:
     memory = f"peak {format_size(build.peak_bytes)} of {format_size(build.capacity_bytes)}"
     if (largest := max(result.jobs, key=lambda job: job.peak_bytes)).peak_bytes:
         memory += f"; largest step {format_size(largest.peak_bytes)}: {largest.name}"
-    lines.append(memory)
+    lines += [memory, *wording.cost_of_shortage(result.jobs, "step")]
     if build.held_to_one_core:
         lines.append("steps ran one at a time, since this job has one core; give it 'cpu: all'")
     if build.higher_j_would_help:

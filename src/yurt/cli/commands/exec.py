@@ -34,7 +34,7 @@ from yurt.store.store import Store
     type=options.Parsed("size", parse_memory_or_auto),
     help="A limit, or auto (the default).",
 )
-@click.option("--memory-max", type=options.MEMORY, help="Retry with more memory, up to this.")
+@click.option("--memory-max", type=options.MEMORY, help="Grow, or retry with more, up to this.")
 @click.option(
     "--hold-output/--live-output",
     default=None,
@@ -137,15 +137,16 @@ class _Remarks(Observer):
 
     def __init__(self, *, retries: bool) -> None:
         self._retries = retries
-        self._told: set[bool] = set()
+        self._told: set[Why] = set()
 
     def notice(self, message: str) -> None:
         terminal.notice(message)
 
     def held_up(self, state: JobState, reason: Reason) -> None:
-        # Speak once, and again if it turns out that no job's end will help.
-        if (is_stuck := reason.kind is Why.ROOM_NEVER_FREED) not in self._told:
-            self._told.add(is_stuck)
+        # Speak once of a wait, again if no job's end will help, and once of a hold.
+        topic = reason.kind if reason.kind in (Why.ROOM_NEVER_FREED, Why.MEMORY) else Why.ROOM
+        if topic not in self._told:
+            self._told.add(topic)
             self.notice(f"{state.name} {reason}")
 
     def attempt_ended(self, state: JobState, attempt: AttemptResult) -> None:

@@ -49,7 +49,7 @@ def command(
         rows.append([job.name, terminal.tinted(job.status, job.status) + allowed, *lines[0]])
         rows += [["", "", *line] for line in lines[1:]]
     terminal.say(terminal.columns(rows))
-    terminal.say(totals(result))
+    terminal.say("\n".join([*wording.cost_of_shortage(result.jobs), totals(result)]))
 
 
 def _cells(job: JobResult, attempt: AttemptResult, number: str, prefix: str = "") -> list[str]:

@@ -1,8 +1,9 @@
 """A run's timeline and its charts, for its page and for its report."""
 
+import heapq
 import time
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -10,11 +11,12 @@ from msgspec import Struct
 from yurt.base.units import format_size
 from yurt.model.results import JobResult, RunResult, UsageSample, UsageTrace
 from yurt.model.states import Outcome
-from yurt.runs.timeline import Phase, Timeline, spans_of, timeline_of
+from yurt.runs.timeline import Phase, Span, Timeline, spans_of, timeline_of
 from yurt.server.views.charts import Chart, Scale, duration_scale, number_scale, size_scale
 from yurt.store.store import Store
 
 MOST_BARS = 40  # The most for one job, whose last bars are shown.
+MOST_HOLDS = 10  # The most for one attempt, whose longest holds are shown.
 THINNEST = 0.3  # Percent.
 FAR_ABOVE = 8  # A capacity of so many times the use would flatten the chart.
 PHASES = {
@@ -23,6 +25,7 @@ PHASES = {
     Phase.ROOM: "waiting for room",
     Phase.STARTUP: "starting",
     Phase.RUN: "running",
+    Phase.HELD: "held for memory",
 }
 
 
@@ -41,20 +44,34 @@ class Waterfall(Struct, frozen=True):
     charts: list[Chart]
 
     def bars(self, run: RunResult, job: JobResult) -> list[Bar]:
-        start, bars, has_run = self.timeline.start, [], False
-        for span in spans_of(job, run, start, self.timeline.end)[-MOST_BARS:]:
-            seconds, kind, text = span.end - span.start, str(span.phase), PHASES[span.phase]
-            at, width = self.axis.at(span.start - start), self.axis.at(seconds)
-            if span.phase is Phase.RUN:
-                kind = span.outcome or "running"
-                text = "running" if span.outcome in (None, Outcome.OK) else f"running ({kind})"
-                at, width = min(at, 100 - THINNEST), max(width, THINNEST)
-            elif span.phase is Phase.TURN and job.turn and not has_run:
-                text = f"waiting for {job.turn.cause}"
-            has_run = has_run or span.phase is Phase.RUN
-            if width >= THINNEST:
-                bars.append(Bar(kind, at, width, text, seconds))
-        return bars
+        bars: list[Bar] = []
+        has_run = False
+        spans = spans_of(job, run, self.timeline.start, self.timeline.end)
+        for attempt, group in groupby(spans, lambda span: span.attempt):
+            if attempt is not None:
+                has_run = True
+                bars += self._of_command(list(group), job.attempts[attempt].outcome)
+                continue
+            for span in group:
+                turn = job.turn if span.phase is Phase.TURN and not has_run else None
+                bars.append(self._of_wait(span, f"waiting for {turn.cause}" if turn else None))
+        return [bar for bar in bars if bar.width >= THINNEST][-MOST_BARS:]
+
+    def _of_wait(self, span: Span, text: str | None = None) -> Bar:
+        seconds = span.end - span.start
+        at, width = self.axis.at(span.start - self.timeline.start), self.axis.at(seconds)
+        return Bar(str(span.phase), at, width, text or PHASES[span.phase], seconds)
+
+    def _of_command(self, spans: list[Span], outcome: Outcome | None) -> list[Bar]:
+        """One bar for the whole attempt, so that it stays whole, and its holds to lay over that."""
+        holds = [self._of_wait(span) for span in spans if span.phase is Phase.HELD]
+        seconds = sum(span.end - span.start for span in spans if span.phase is Phase.RUN)
+        kind = outcome or "running"
+        text = "running" if outcome in (None, Outcome.OK) else f"running ({kind})"
+        at = min(self.axis.at(spans[0].start - self.timeline.start), 100 - THINNEST)
+        width = max(self.axis.at(spans[-1].end - spans[0].start), THINNEST)
+        longest = heapq.nlargest(MOST_HOLDS, holds, key=lambda bar: bar.seconds)
+        return [Bar(kind, at, width, text, seconds), *sorted(longest, key=lambda bar: bar.at)]
 
 
 def waterfall_of(store: Store, run: RunResult) -> Waterfall:
