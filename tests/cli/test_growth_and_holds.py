@@ -1,5 +1,6 @@
 """How the terminal tells of growth, holds and the work that kills threw away."""
 
+import json
 from types import SimpleNamespace
 
 import click
@@ -7,7 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from tests.rigs.in_process import yurt_in_process
+from tests.rigs.needs import until
 from tests.rigs.stored import StoredRun, attempt, grown, held
+from tests.rigs.workspace import MIB, await_file, hog
 from yurt.cli.commands import build, exec
 from yurt.cli.live import LiveView
 from yurt.cli.progress import Lines, Mode
@@ -19,7 +22,6 @@ from yurt.model.states import Outcome, Status
 from yurt.scheduler.observer import Progress
 from yurt.store.store import Store
 
-MIB = 2**20
 HOLD = Reason(Why.MEMORY, "is held")
 FILE = """
 jobs:
@@ -75,11 +77,17 @@ def test_a_service_that_grew_is_advised(stored, work, monkeypatch):
     ]
 
 
-def test_the_declared_size_is_not_advised(stored, work, monkeypatch):
-    stored.put("a", grown(attempt(0, 9), 80, 100, peak=60))
-    assert summary_of(stored, work, monkeypatch) == [
-        "a ok grew from 80 MiB to 100 MiB; peak 60 MiB"
-    ]
+@pytest.mark.slow
+def test_the_advice_after_growth_is_that_of_yurt_sizes(work, hiding_cgroups):
+    work.prefix = hiding_cgroups  # So that the kernel cannot kill the job before a busy yurt acts.
+    work.jobs(a={"memory": "100MB", "run": hog(110, await_file("go"))})
+    running = work.start("run")
+    until(lambda: "running, grew from 100 MiB" in work.yurt("top").stdout, "the job to grow")
+    (work / "go").touch()
+    told = work.finish(running).stdout
+    (job,) = json.loads(work.yurt("sizes", "--json").stdout)["jobs"]
+    assert "a  ok  grew from 100 MiB to " in told
+    assert f"set memory: {job['advised_bytes'] // MIB}MiB" in told
 
 
 def test_the_summary_counts_holds_and_only_the_kills_that_were_for_memory(

@@ -4,6 +4,8 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Container
 
+from msgspec.structs import replace
+
 from yurt.base.faults import place
 from yurt.base.printing import first_few
 from yurt.base.units import format_duration, format_size, spell_size
@@ -115,23 +117,27 @@ def _helped(result: JobResult, project: Project) -> tuple[str, list[str]]:
     headline = f"ok on attempt {last.number}" if earlier else "ok"
     if not (job := project.jobs.get(result.name)):
         return headline, notes
-    was_raised = last.memory_bytes > tries[0].memory_bytes
-    is_above = bool(earlier) and (last.peak_bytes or 0) > (job.worker.declared or 0)
-    if job.worker.declared and (was_raised or is_above or _grew_for_good(job, tries)):
-        notes.append(_size_hint(job, project, tries))
+    own = _growth_as_retries(tries)
+    was_raised = last.memory_bytes > own[0].memory_bytes
+    if job.worker.declared and (was_raised or (last.peak_bytes or 0) > job.worker.declared):
+        notes.append(_size_hint(job, project, own))
     for name, service in job.service_jobs().items():
-        attempts = [own.services[name] for own in tries if name in own.services]
-        ran_out = any(attempt.outcome is Outcome.OOM for attempt in attempts)
-        if service.worker.memory and (ran_out or _grew_for_good(service, attempts)):
+        attempts = _growth_as_retries([one.services[name] for one in tries if name in one.services])
+        if service.worker.memory and any(attempt.outcome is Outcome.OOM for attempt in attempts):
             notes.append(f"for {name}, {_size_hint(service, project, attempts)}")
     return headline, notes
 
 
-def _grew_for_good(job: Job, attempts: list[AttemptResult]) -> bool:
-    """A job grows as it nears its limit, so the declared size may turn out to have been enough."""
-    if not any(attempt.growth for attempt in attempts):
-        return False
-    return (advice_from(job, attempts) or attempts[-1].memory_bytes) > (job.worker.declared or 0)
+def _growth_as_retries(attempts: list[AttemptResult]) -> list[AttemptResult]:
+    """yurt learns from the size that an attempt grew from as if it had been killed at that size."""
+    retries = []
+    for attempt in attempts:
+        if attempt.growth:
+            size = attempt.growth[0].from_bytes
+            sizes = {"memory_bytes": size, "limit_bytes": size}
+            retries.append(replace(attempt, outcome=Outcome.OOM, growth=[], **sizes))
+        retries.append(attempt)
+    return retries
 
 
 def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str:

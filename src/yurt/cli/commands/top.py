@@ -5,7 +5,7 @@ import click
 from yurt.base.units import format_duration, format_size
 from yurt.cli import options, terminal
 from yurt.engines.choose import make_engine
-from yurt.machine.ledger.overview import Amount, Overview, overview
+from yurt.machine.ledger.overview import Amount, HolderRow, Overview, overview
 from yurt.model.starting import EngineOptions
 from yurt.store.store import Store
 
@@ -49,7 +49,7 @@ def tables(seen: Overview) -> list[list[list[str]]]:
             *cells(holder, auto=holder.auto),
             "-" if holder.used_bytes is None else format_size(holder.used_bytes),
             format_duration(round(holder.seconds)),
-            holder.state,
+            _state(holder),
         ]
         for holder in seen.holders
     ]
@@ -67,3 +67,9 @@ def tables(seen: Overview) -> list[list[list[str]]]:
         [["HOLDER", "OF", *dimensions, "USED", "FOR", ""], *holders],
         [["WAITING", "OF", "FOR", ""], *waiters],
     ]
+
+
+def _state(holder: HolderRow) -> str:
+    if holder.grown_from_bytes is None:
+        return holder.state
+    return f"{holder.state}, grew from {format_size(holder.grown_from_bytes)}"
