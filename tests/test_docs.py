@@ -27,6 +27,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 def comparable(text):
     """Without what differs from one run to the next."""
     text = re.sub(r"in [\d.]+ m?s", "in TIME", re.sub(r"peak 15\d", "peak 15x", text))
+    text = re.sub(r"(grew from \d+ MiB to) \d+", r"\1 SIZE", text)
     return re.sub(" +", " ", text)
 
 
@@ -42,6 +43,15 @@ def test_the_quickstart(work, cgroups):
         assert re.fullmatch(pattern, comparable(done.stdout)), f"{command}\n{done.stdout}"
         status = done.returncode
     assert len(steps) == 8
+
+
+@pytest.mark.slow
+def test_the_readmes_first_example_starts_each_job_once(work, cgroups):
+    work.write(*blocks(ROOT / "README.md", "yaml"))
+    command = blocks(ROOT / "README.md", "console")[0].splitlines()[0].removeprefix("$ ")
+    assert "1 job held for memory: report[" in work.shell(command).stdout
+    shown = work.show()
+    assert [shown.outcomes(job) for job in shown.jobs] == [["ok"], ["ok"]]
 
 
 @each_page

@@ -92,7 +92,7 @@ def test_ci_keeps_sizes_and_spares_the_runners_other_history(work, cgroups, reci
     variables, commands, caches = read(yaml.safe_load(recipe.read_text()))
     is_persistent = "persistent" in recipe.name
     assert len(caches) == (0 if is_persistent else 1)
-    saved, retried = work.root / "cache", []
+    saved, outgrew = work.root / "cache", []
     script = [
         *(f'export {name}="{value}"' for name, value in variables.items()),
         *(f"mkdir -p {cache} {saved}; cp -aT {saved} {cache}" for cache in caches),
@@ -113,8 +113,8 @@ def test_ci_keeps_sizes_and_spares_the_runners_other_history(work, cgroups, reci
         done = work.shell("\n".join([start, *script]))
         assert done.returncode == 0, done.stdout
         assert work.yurt("runs", "--json").stdout == history
-        retried.append("out of memory" in done.stdout)
-    assert retried == [True, False]
+        outgrew.append("set memory: " in done.stdout)
+    assert outgrew == [True, False]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-# `hog` declares 100MB and needs 300. yurt gives it more until it fits, and remembers.
+# `hog` declares 100MB and needs 300. yurt gives it more while it runs, and remembers.
 jobs:
   prepare:
     memory: 50MB

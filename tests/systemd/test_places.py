@@ -31,7 +31,7 @@ def test_the_first_run_and_doctor_have_the_kernels_limits_and_harm_nothing(work,
     )
     assert "best effort" not in output
     jobs = {job["name"]: job for job in json.loads(work.read("run.json"))["jobs"]}
-    assert [attempt["outcome"] for attempt in jobs["hog"]["attempts"]] == ["oom", "oom", "ok"]
+    assert [(each["outcome"], bool(each["growth"])) for each in jobs["hog"]["attempts"]] == [("ok", True)]  # fmt: skip
     assert work.read("after") == work.read("before")
     found = {line["topic"]: line for line in json.loads(work.read("doctor.json"))["findings"]}
     assert all(found[topic]["ok"] for topic in ("cgroups", "cpu", "pids", "probe"))
