@@ -11,6 +11,7 @@ import click
 
 from yurt.base.errors import InputError, YurtError, suggest
 from yurt.base.faults import describe
+from yurt.base.imports import deferring
 from yurt.cli import debug, exiting, terminal
 from yurt.cli.exiting import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
 
@@ -53,7 +54,8 @@ class _LazyGroup(click.Group):
             hint = suggest("list" if cmd_name == "ls" else cmd_name, COMMANDS)
             ctx.fail(f"unknown command '{cmd_name}'; {hint}\nfor a job, use 'yurt run {cmd_name}'")
         self.chosen = cmd_name
-        command: click.Command = import_module(f"yurt.cli.commands.{cmd_name}").command
+        with deferring():
+            command: click.Command = import_module(f"yurt.cli.commands.{cmd_name}").command
         debug.add_flag(command)
         return command
 

@@ -8,19 +8,19 @@ import os
 import signal
 from contextlib import suppress
 
-from yurt.base.imports import import_without
+from yurt.base.imports import deferring, import_without
 
 
 def main() -> None:
     # Imports and large files make many objects and few cycles. The default would scan them often.
     gc.set_threshold(100_000)
     _reserve_closed_streams()
-    import_without("msgspec", "typing_extensions")  # Python 3.11 has all that msgspec would take.
     _undo_locale_coercion()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no status.
-    from yurt.base import watchdog
-    from yurt.cli import exiting, group
-
+    with deferring():
+        import_without("msgspec", "typing_extensions")  # Python 3.11 has all that it would take.
+        from yurt.base import watchdog
+        from yurt.cli import exiting, group
     watchdog.end_process_on_term()
     exiting.leave(group.run())
 
