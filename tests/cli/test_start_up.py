@@ -9,6 +9,7 @@ from tests.rigs.in_process import yurt_in_process
 LIBRARIES = [
     *("aiohttp", "jinja2", "prometheus_client", "rich", "typing_extensions"),
     *("ctypes", "difflib", "importlib.metadata", "tarfile"),
+    *("ipaddress", "msgspec.inspect", "ssl", "textwrap", "tokenize"),
 ]
 NO_LOCAL_COMMAND_NEEDS = [
     *LIBRARIES,
@@ -17,7 +18,8 @@ NO_LOCAL_COMMAND_NEEDS = [
     *("yurt.engines.local.services", "yurt.policy.pools", "yurt.sizing.traces"),
 ]
 ONLY_A_FILE_NEEDS = [
-    *("yaml", "tempfile", "yurt.config.load", "yurt.config.keys", "yurt.config.document"),
+    *("hashlib", "shutil", "tempfile", "yaml"),
+    *("yurt.config.load", "yurt.config.keys", "yurt.config.document"),
     *("yurt.files", "yurt.runs.file", "yurt.runs.resume", "yurt.runs.cache", "yurt.sizing.advice"),
 ]
 ONLY_A_RETRY_NEEDS = ["yurt.base.streams.attempts", "yurt.base.streams.captures"]

@@ -5,7 +5,6 @@ is a plain cgroup beside each yurt's own. Yurts in different cgroups then have d
 whose limits add up. Workers with a declared size stay outside, and so are never its victims.
 """
 
-import hashlib
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from yurt.base.digests import short_digest
 from yurt.base.units import MIB
 from yurt.machine.cgroups import inherited, v2
 from yurt.machine.cgroups.base import Cgroup, NoCgroups
@@ -36,8 +36,7 @@ class LimitGroup:
         """`outer` is the cgroup of the job that this yurt is in, if it is in one."""
         self._root, self._cleanup, self._outer = root, cleanup, outer
         self._base, self._owner = os.path.split(root.folders[0])
-        state = hashlib.blake2b(bytes(home.parent.parent.resolve()), digest_size=6).hexdigest()
-        self._name = inherited.GROUP_PREFIX + state
+        self._name = inherited.GROUP_PREFIX + short_digest(bytes(home.parent.parent.resolve()), 6)
         #: The limits of the second scope, which has a TasksMax of its own.
         self.pids_limits: dict[str, int] = {}
         self._own: Cgroup | None = None

@@ -113,8 +113,7 @@ class Scheduler:
         """Store, add and submit a job that is new to the run. An adopted one runs already."""
 
         def store() -> None:
-            now = self._loop.now
-            row = self._runs.add_job(self._run.id, job.name, job.fingerprint(), waits.ROOM, now)
+            row = self._runs.add_job(self._run.id, job.name, waits.ROOM, self._loop.now)
             self.add(job, StoredJob(row, "", "", Status.PENDING), priority=priority, key=key)
             self._jobs[job.name].is_adopted = is_adopted
             self.submit(job.name)

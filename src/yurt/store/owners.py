@@ -84,5 +84,16 @@ def continue_if_stopped(folder: Path) -> int | None:
     return pid
 
 
+def remove(folder: Path) -> None:
+    try:
+        (folder / _WAKE).unlink(missing_ok=True)
+        (folder / _LOCK).unlink()
+        folder.rmdir()
+    except OSError:
+        import shutil  # Slow to import, and most owners leave only those two files.
+
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def dead_owners(root: Path) -> list[Path]:
     return [folder for folder in root.glob("[!.]*") if not is_alive(folder)]

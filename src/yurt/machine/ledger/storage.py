@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable, Collection
 from typing import Any, Literal
@@ -189,7 +188,7 @@ def forget(store: Store, names: Collection[str]) -> None:
     for name in names:
         _log.debug("freeing what %s held", name)
         store.ledger.delete(name)
-        shutil.rmtree(store.owners / name, ignore_errors=True)
+        owners.remove(store.owners / name)
 
 
 def reap_dead_owners(store: Store, patience: float = 2) -> None:
