@@ -123,6 +123,10 @@ class OpenAttempt(Struct):
     record: AttemptResult
 
 
+class _StoredAttempt(AttemptResult, omit_defaults=True):
+    """Most fields have their defaults, which a row can do without."""
+
+
 class Runs:
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
         self._db = db
@@ -234,12 +238,10 @@ class Runs:
         self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
 
     def put_attempt(self, job: int, record: AttemptResult) -> None:
-        fields = asdict(record).items()
-        known = {name: value for name, value in fields if value is not None and value is not False}
-        self._db.execute(
-            "INSERT OR REPLACE INTO attempts VALUES (?, ?, ?)",
-            (job, record.number, msgspec.json.encode(known).decode()),
-        )
+        # An update in place writes fewer pages than a replacement does.
+        query = "INSERT INTO attempts VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET record = ?3"
+        text = msgspec.json.encode(_StoredAttempt(**asdict(record))).decode()
+        self._db.execute(query, (job, record.number, text))
 
     def put_build(self, run: int, build: BuildResult) -> None:
         """Call before the run's end is stored, since only then is it read."""
