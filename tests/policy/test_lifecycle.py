@@ -78,10 +78,10 @@ def test_a_job_holds_just_what_its_phase_says_and_ends_once(random):
         legal = [event for event in EVENTS if type(event) in TRANSITIONS[job.phase]]
         weights = [1 if isinstance(it, life.Concluded | life.Stopped) else 6 for it in legal]
         (event,) = random.choices(legal, weights)
-        result = job.result
+        result = job.status if job.phase is JobPhase.ENDED else None
         commands = job.handle(event, 0)
         if result:
-            assert (commands, job.result) == ([], result)
+            assert (commands, job.status) == ([], result)
             continue
         is_stopped |= isinstance(event, life.Stopped)
         passed += isinstance(event, life.GatesPassed)
@@ -94,7 +94,8 @@ def test_a_job_holds_just_what_its_phase_says_and_ends_once(random):
                 passed = 0
         seen += commands
         assert list(held.elements()) == HOLDS[job.phase]
-        assert seen.count(JobCommand.FINISH) == (job.phase is JobPhase.ENDED) == bool(job.result)
+        has_result = job.status not in (Status.PENDING, Status.RUNNING)
+        assert seen.count(JobCommand.FINISH) == (job.phase is JobPhase.ENDED) == has_result
 
 
 @pytest.mark.parametrize("event", [life.Admitted(), life.Began(), life.Retried(RETRY)])

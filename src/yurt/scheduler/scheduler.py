@@ -82,6 +82,7 @@ class Scheduler:
         reason = waits.NEEDS if job.waits_for else waits.ROOM
         self._jobs[job.name] = state = JobState(
             job=job,
+            name=job.name,
             id=stored.id,
             life=Lifecycle(reason=reason),
             sizes=sizes,

@@ -60,6 +60,7 @@ class Attempt(Struct, eq=False):
 
 class JobState(Struct, eq=False, kw_only=True):
     job: Job
+    name: str  # The job's, which is read too often for a property.
     id: int  # Of its row in the store.
     life: Lifecycle
     sizes: JobSizes
@@ -69,10 +70,6 @@ class JobState(Struct, eq=False, kw_only=True):
     is_adopted: bool = False  # Its command runs already, and does not wait for room.
     failures: dict[str, int] = {}  # So far, for each retry rule.
     attempt: Attempt | None = None
-
-    @property
-    def name(self) -> str:
-        return self.job.name
 
     @property
     def status(self) -> Status:
@@ -88,4 +85,4 @@ class JobState(Struct, eq=False, kw_only=True):
 
     @property
     def is_allowed_failure(self) -> bool:
-        return self.life.result is Status.FAILED and self.job.control.allow_failure
+        return self.life.status is Status.FAILED and self.job.control.allow_failure

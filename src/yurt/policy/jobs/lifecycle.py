@@ -8,7 +8,7 @@ A job passes its gates before each attempt. It backs off only if a retry has bee
 """
 
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Any
 
 from msgspec import Struct
@@ -18,7 +18,7 @@ from yurt.model.reasons.reason import Reason, Why
 from yurt.model.states import Status
 
 
-class JobPhase(Enum):
+class JobPhase(StrEnum):
     BLOCKED = auto()  # Known to the run, but not submitted: it waits for its needs.
     GATED = auto()
     BACKING_OFF = auto()
@@ -84,7 +84,7 @@ Event = (
 )
 
 
-class JobCommand(Enum):
+class JobCommand(StrEnum):
     PASS_GATES = auto()
     SLEEP = auto()
     CANCEL_WAIT = auto()  # At a gate, or asleep.
@@ -106,30 +106,27 @@ class Lifecycle(Struct, kw_only=True, gc=False):
 
     reason: Reason | None = None
     phase: JobPhase = JobPhase.BLOCKED
+    status: Status = Status.PENDING
     not_before: float = 0.0
     verdict: Reason = waits.RETRY  # Its reason while it backs off.
     queued_at: float = 0.0
     recovers: bool = False
     stop: Stopped | None = None
-    result: Status | None = None
     ended_unrun: bool = False  # No attempt gave the result.
 
     @property
     def has_attempt(self) -> bool:
         return self.phase is JobPhase.STARTING or self.phase is JobPhase.RUNNING
 
-    @property
-    def status(self) -> Status:
-        if self.result:
-            return self.result
-        waits_for_node = self.reason is not None and self.reason.kind is Why.NODE
-        return Status.RUNNING if self.has_attempt and not waits_for_node else Status.PENDING
-
     def handle(self, event: Event, now: float) -> list[JobCommand]:
         transition = TRANSITIONS[self.phase].get(type(event))
         if not transition:
             raise IllegalTransition(f"{event} in {self}")
-        return transition(self, event, now)
+        commands = transition(self, event, now)
+        if self.phase is not JobPhase.ENDED:
+            runs = self.has_attempt and not (self.reason and self.reason.kind is Why.NODE)
+            self.status = Status.RUNNING if runs else Status.PENDING
+        return commands
 
 
 def _submit(job: Lifecycle, event: Submitted, now: float) -> list[JobCommand]:
@@ -177,7 +174,7 @@ def _retry(job: Lifecycle, event: Retried, now: float) -> list[JobCommand]:
 def _conclude(job: Lifecycle, event: Concluded, now: float) -> list[JobCommand]:
     commands = [*_ON_LEAVING[job.phase], JobCommand.FINISH]
     job.ended_unrun = not job.has_attempt
-    job.phase, job.result, job.reason = JobPhase.ENDED, event.status, event.reason
+    job.phase, job.status, job.reason = JobPhase.ENDED, event.status, event.reason
     if job.stop and event.status is Status.CANCELLED:
         job.reason = job.stop.reason
     return commands
