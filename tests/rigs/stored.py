@@ -10,8 +10,9 @@ from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult, Kind, MemoryHold, Resize, Waits
 from yurt.model.states import Outcome, Status
 from yurt.runs.timeline import spans_of, timeline_of
+from yurt.store.jobs import PendingJob
 from yurt.store.owners import Owner
-from yurt.store.runs import NewRun, PendingJob
+from yurt.store.runs import NewRun
 
 
 def at(seconds):

@@ -16,8 +16,8 @@ from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult, RunResult
 from yurt.model.states import Status
 from yurt.store.database import explained
-from yurt.store.jobs import write_off
-from yurt.store.runs import LiveRun, NewRun, OpenAttempt, PendingJob, StoredJob, parse_id
+from yurt.store.jobs import PendingJob, write_off
+from yurt.store.runs import LiveRun, NewRun, OpenAttempt, StoredJob, parse_id
 from yurt.store.store import Store
 
 if TYPE_CHECKING:  # `yurt exec` opens a run too, and has no use for these.

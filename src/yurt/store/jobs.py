@@ -1,17 +1,19 @@
-"""Reads jobs and their attempts, and says what each is waiting for now."""
+"""Writes and reads jobs and their attempts, and says what each is waiting for now."""
 
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from yurt.model.engines import is_remote
 from yurt.model.reasons import causes
-from yurt.model.reasons.reason import Reason, Why
+from yurt.model.reasons.reason import ROOM_WAITS, Reason, Why
 from yurt.model.reasons.stored import MOST_NEEDS, unfinished_needs
 from yurt.model.results import AttemptResult, JobResult, LastWait, RunResult, Turn
 from yurt.model.states import Outcome, Status
@@ -23,6 +25,118 @@ ATTEMPT = msgspec.json.Decoder(AttemptResult)
 BY_NAME, BY_MATRIX = "name = ?", "family = ? AND family != name"
 # The + keeps SQLite from the index by status.
 _UNFINISHED = "SELECT name FROM jobs WHERE run = ? AND +status IN ('pending', 'running', 'paused')"
+_ROOM_WAITS = ", ".join(sorted(f"'{kind}'" for kind in ROOM_WAITS))
+# The parameters are the job, its status, the reason's kind, text and job, and the time.
+# On the right of each `=`, a column has its value from before the update.
+_SET_JOB = f"""UPDATE jobs SET status = ?2, reason_kind = ?3, reason = ?4, reason_job = ?5,
+    ready = iif(
+        reason_kind = 'needs' AND ?3 IS NOT 'needs' AND ?2 NOT IN ('skipped', 'cancelled'),
+        ?6, ready
+    ),
+    last_wait = iif(
+        ?2 = 'cancelled' AND status = 'pending' AND reason_kind != 'needs',
+        json_object('reason', reason, 'kind', reason_kind, 'until', ?6), last_wait
+    ),
+    waiting_since = CASE
+        WHEN ?2 = 'cancelled' AND status = 'pending' THEN waiting_since
+        WHEN ?2 NOT IN ('pending', 'running') OR ?3 IS NULL THEN NULL
+        WHEN ?2 != status THEN ?6
+        WHEN ?3 = reason_kind OR (?3 IN ({_ROOM_WAITS}) AND reason_kind IN ({_ROOM_WAITS}))
+            THEN waiting_since
+        ELSE ?6
+    END
+    WHERE id = ?1"""
+
+
+class PendingJob(Struct):
+    name: str
+    family: str
+    fingerprint: str
+    work: str
+    reason: Reason  # The job's first wait.
+    needs: Sequence[str] = ()
+    is_placeholder: bool = False  # True if it stands for the jobs of a late matrix.
+
+    def columns(self) -> tuple[object, ...]:
+        identity = self.name, self.family, self.fingerprint, self.work, self.is_placeholder
+        needs = json.dumps(self.needs) if self.needs else None
+        return *identity, self.reason.kind.value, self.reason.text, needs
+
+
+class _StoredAttempt(AttemptResult, omit_defaults=True):
+    """Most fields have their defaults, which a row can do without."""
+
+
+class JobWrites:
+    """The part of `Runs` that changes jobs and attempts."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def put_jobs(self, run: int, jobs: Iterable[PendingJob]) -> None:
+        """Make jobs pending. A job whose definition changed loses its planned retry."""
+        self._db.executemany(
+            "INSERT INTO jobs (run, name, family, fingerprint, work, placeholder,"
+            " reason_kind, reason, needs, status) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9,"
+            " 'pending') ON CONFLICT DO UPDATE SET status = 'pending', family = ?3,"
+            " fingerprint = ?4, work = ?5, placeholder = ?6, reason_kind = ?7, reason = ?8,"
+            " needs = ?9, plan = iif(fingerprint = ?4, plan, NULL), reason_job = NULL,"
+            " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL, ready = NULL,"
+            " turn = NULL, last_wait = NULL, waiting_since = NULL",
+            ((run, *job.columns()) for job in jobs),
+        )
+
+    def add_job(self, run: int, name: str, reason: Reason, now: float) -> int:
+        """Add a job that is ready at once and never resumed, such as a step. Return its id."""
+        row = self._db.execute(
+            "INSERT INTO jobs (run, name, family, fingerprint, reason_kind, reason, ready, status)"
+            " VALUES (?, ?, ?, '', ?, ?, ?, 'pending')",
+            (run, name, name, reason.kind.value, reason.text, now),
+        ).lastrowid
+        assert row is not None
+        return row
+
+    def set_job(self, job: int, status: Status, reason: Reason | None, now: float) -> None:
+        """Store a change of status or wait, from which the times of the job's waits follow.
+
+        A job is `ready` once it no longer waits for its needs, and a job that is cancelled while
+        it waits for anything else keeps that as its `last_wait`.
+        """
+        columns = (reason.kind.value, reason.text, reason.job) if reason else (None, None, None)
+        self._db.execute(_SET_JOB, (job, status.value, *columns, now))
+
+    def set_turn(self, job: int, waited_for: Reason) -> None:
+        """Store the lock, pool or `max_parallel` that held the job up, and the job before it."""
+        turn = msgspec.json.encode(Turn(waited_for.text, waited_for.job, waited_for.kind)).decode()
+        self._db.execute("UPDATE jobs SET turn = ? WHERE id = ?", (turn, job))
+
+    def cancel_unfinished(self, run: int, reason: Reason) -> None:
+        """Cancel the jobs of a dead run. They get no `last_wait`, since nobody saw it end."""
+        self._db.execute(
+            "UPDATE jobs SET status = 'cancelled', reason_kind = ?, reason = ?,"
+            " waiting_since = NULL WHERE run = ? AND status IN ('pending', 'running')",
+            (reason.kind.value, reason.text, run),
+        )
+
+    def delete_job(self, job: int) -> None:
+        """Delete a job that has no attempts."""
+        self._db.execute("DELETE FROM jobs WHERE id = ?", (job,))
+
+    def set_cache(self, job: int, *, hit: str | None = None, miss: str | None = None) -> None:
+        query = "UPDATE jobs SET cache_hit = ?, cache_miss = ? WHERE id = ?"
+        self._db.execute(query, (hit, miss, job))
+
+    def allow_failure(self, job: int) -> None:
+        self._db.execute("UPDATE jobs SET allowed_failure = 1 WHERE id = ?", (job,))
+
+    def set_plan(self, job: int, plan: bytes | None) -> None:
+        self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
+
+    def put_attempt(self, job: int, record: AttemptResult) -> None:
+        # An update in place writes fewer pages than a replacement does.
+        query = "INSERT INTO attempts VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET record = ?3"
+        text = msgspec.json.encode(_StoredAttempt(**asdict(record))).decode()
+        self._db.execute(query, (job, record.number, text))
 
 
 @decoding()

@@ -12,22 +12,13 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from yurt.base.errors import InputError
-from yurt.model.reasons.reason import ROOM_WAITS, Reason
-from yurt.model.results import (
-    AttemptResult,
-    BuildResult,
-    Kind,
-    RunResult,
-    Turn,
-    UsageTrace,
-)
+from yurt.model.results import AttemptResult, BuildResult, Kind, RunResult, UsageTrace
 from yurt.model.states import Status
 from yurt.store.damage import decoding
 from yurt.store.database import moment, named_rows
-from yurt.store.jobs import ATTEMPT, read_jobs
+from yurt.store.jobs import ATTEMPT, JobWrites, read_jobs
 from yurt.store.owners import is_alive
 from yurt.store.pins import Pins
 from yurt.store.run_query import RunQuery
@@ -35,27 +26,6 @@ from yurt.store.run_query import RunQuery
 # A condition that is always true, by which SQLite counts in the index by status and reads no rows.
 _ANY_STATUS = f"status IN ({', '.join(repr(status.value) for status in Status)})"
 _BUILD_FILE = "build.json"
-_ROOM_WAITS = ", ".join(sorted(f"'{kind}'" for kind in ROOM_WAITS))
-# The parameters are the job, its status, the reason's kind, text and job, and the time.
-# On the right of each `=`, a column has its value from before the update.
-_SET_JOB = f"""UPDATE jobs SET status = ?2, reason_kind = ?3, reason = ?4, reason_job = ?5,
-    ready = iif(
-        reason_kind = 'needs' AND ?3 IS NOT 'needs' AND ?2 NOT IN ('skipped', 'cancelled'),
-        ?6, ready
-    ),
-    last_wait = iif(
-        ?2 = 'cancelled' AND status = 'pending' AND reason_kind != 'needs',
-        json_object('reason', reason, 'kind', reason_kind, 'until', ?6), last_wait
-    ),
-    waiting_since = CASE
-        WHEN ?2 = 'cancelled' AND status = 'pending' THEN waiting_since
-        WHEN ?2 NOT IN ('pending', 'running') OR ?3 IS NULL THEN NULL
-        WHEN ?2 != status THEN ?6
-        WHEN ?3 = reason_kind OR (?3 IN ({_ROOM_WAITS}) AND reason_kind IN ({_ROOM_WAITS}))
-            THEN waiting_since
-        ELSE ?6
-    END
-    WHERE id = ?1"""
 
 
 class NewRun(Struct, frozen=True, kw_only=True):
@@ -100,21 +70,6 @@ class StoredJob(Struct):
     is_placeholder: bool = False
 
 
-class PendingJob(Struct):
-    name: str
-    family: str
-    fingerprint: str
-    work: str
-    reason: Reason  # The job's first wait.
-    needs: Sequence[str] = ()
-    is_placeholder: bool = False  # True if it stands for the jobs of a late matrix.
-
-    def columns(self) -> tuple[object, ...]:
-        identity = self.name, self.family, self.fingerprint, self.work, self.is_placeholder
-        needs = json.dumps(self.needs) if self.needs else None
-        return *identity, self.reason.kind.value, self.reason.text, needs
-
-
 class OpenAttempt(Struct):
     """An attempt that was stored as about to start, and never as ended."""
 
@@ -123,13 +78,9 @@ class OpenAttempt(Struct):
     record: AttemptResult
 
 
-class _StoredAttempt(AttemptResult, omit_defaults=True):
-    """Most fields have their defaults, which a row can do without."""
-
-
-class Runs:
+class Runs(JobWrites):
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
-        self._db = db
+        super().__init__(db)
         self._folder = folder
         self.pins = Pins(folder)
 
@@ -177,71 +128,6 @@ class Runs:
             "UPDATE runs SET status = ?, ended = ?, counts = ?, killed = ? WHERE id = ?",
             (status.value, now, json.dumps(self._count_jobs(run)), killed, run),
         )
-
-    def put_jobs(self, run: int, jobs: Iterable[PendingJob]) -> None:
-        """Make jobs pending. A job whose definition changed loses its planned retry."""
-        self._db.executemany(
-            "INSERT INTO jobs (run, name, family, fingerprint, work, placeholder,"
-            " reason_kind, reason, needs, status) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9,"
-            " 'pending') ON CONFLICT DO UPDATE SET status = 'pending', family = ?3,"
-            " fingerprint = ?4, work = ?5, placeholder = ?6, reason_kind = ?7, reason = ?8,"
-            " needs = ?9, plan = iif(fingerprint = ?4, plan, NULL), reason_job = NULL,"
-            " cache_hit = NULL, cache_miss = NULL, allowed_failure = NULL, ready = NULL,"
-            " turn = NULL, last_wait = NULL, waiting_since = NULL",
-            ((run, *job.columns()) for job in jobs),
-        )
-
-    def add_job(self, run: int, name: str, reason: Reason, now: float) -> int:
-        """Add a job that is ready at once and never resumed, such as a step. Return its id."""
-        row = self._db.execute(
-            "INSERT INTO jobs (run, name, family, fingerprint, reason_kind, reason, ready, status)"
-            " VALUES (?, ?, ?, '', ?, ?, ?, 'pending')",
-            (run, name, name, reason.kind.value, reason.text, now),
-        ).lastrowid
-        assert row is not None
-        return row
-
-    def set_job(self, job: int, status: Status, reason: Reason | None, now: float) -> None:
-        """Store a change of status or wait, from which the times of the job's waits follow.
-
-        A job is `ready` once it no longer waits for its needs, and a job that is cancelled while
-        it waits for anything else keeps that as its `last_wait`.
-        """
-        columns = (reason.kind.value, reason.text, reason.job) if reason else (None, None, None)
-        self._db.execute(_SET_JOB, (job, status.value, *columns, now))
-
-    def set_turn(self, job: int, waited_for: Reason) -> None:
-        """Store the lock, pool or `max_parallel` that held the job up, and the job before it."""
-        turn = msgspec.json.encode(Turn(waited_for.text, waited_for.job, waited_for.kind)).decode()
-        self._db.execute("UPDATE jobs SET turn = ? WHERE id = ?", (turn, job))
-
-    def cancel_unfinished(self, run: int, reason: Reason) -> None:
-        """Cancel the jobs of a dead run. They get no `last_wait`, since nobody saw it end."""
-        self._db.execute(
-            "UPDATE jobs SET status = 'cancelled', reason_kind = ?, reason = ?,"
-            " waiting_since = NULL WHERE run = ? AND status IN ('pending', 'running')",
-            (reason.kind.value, reason.text, run),
-        )
-
-    def delete_job(self, job: int) -> None:
-        """Delete a job that has no attempts."""
-        self._db.execute("DELETE FROM jobs WHERE id = ?", (job,))
-
-    def set_cache(self, job: int, *, hit: str | None = None, miss: str | None = None) -> None:
-        query = "UPDATE jobs SET cache_hit = ?, cache_miss = ? WHERE id = ?"
-        self._db.execute(query, (hit, miss, job))
-
-    def allow_failure(self, job: int) -> None:
-        self._db.execute("UPDATE jobs SET allowed_failure = 1 WHERE id = ?", (job,))
-
-    def set_plan(self, job: int, plan: bytes | None) -> None:
-        self._db.execute("UPDATE jobs SET plan = ? WHERE id = ?", (plan, job))
-
-    def put_attempt(self, job: int, record: AttemptResult) -> None:
-        # An update in place writes fewer pages than a replacement does.
-        query = "INSERT INTO attempts VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET record = ?3"
-        text = msgspec.json.encode(_StoredAttempt(**asdict(record))).decode()
-        self._db.execute(query, (job, record.number, text))
 
     def put_build(self, run: int, build: BuildResult) -> None:
         """Call before the run's end is stored, since only then is it read."""
