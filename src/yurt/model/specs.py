@@ -1,6 +1,5 @@
 """The worker that a job or a pool asks for, with its services and checks."""
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from yurt.base.digests import short_digest
 from yurt.model.constraints import Constraint
 from yurt.model.rules import Rule
 from yurt.model.scripts import argv_of
@@ -160,4 +160,4 @@ def digest_of(value: Struct) -> str:
         encoded = msgspec.msgpack.encode(msgspec.to_builtins(value, order="deterministic"))
     except UnicodeEncodeError:  # An argument of `exec` may be any bytes.
         encoded = ascii(value).encode()
-    return hashlib.blake2b(encoded, digest_size=12).hexdigest()
+    return short_digest(encoded, 12)

@@ -115,7 +115,8 @@ class Dispatcher:
     def _pass_gates(self, state: JobState, first: int = 0) -> None:
         tell = partial(self._tell_wait, state)
         for index, gate in enumerate(self._caller.gates[first:], first):
-            answer = gate.enter(state.job, tell)
+            if (answer := gate.enter(state.job, tell)) is None:
+                continue
             if isinstance(answer, Hold):
                 self._hold(state, answer, next_gate=index + 1)
                 return
@@ -185,10 +186,13 @@ class Dispatcher:
         self.ended += 1
         self.recorder.close_job(state)
         self._caller.on_end(state)
-        for gate in self._caller.gates:
-            self._loop.after_commit(partial(gate.leave, state.job))
+        self._loop.after_commit(partial(self._leave_gates, state))
         if state.life.ended_unrun and state.name in self.jobs:
             self._loop.after_commit(partial(self._observer.ended_unrun, state))
+
+    def _leave_gates(self, state: JobState) -> None:
+        for gate in self._caller.gates:
+            gate.leave(state.job)
 
     # Between the steps
 
