@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -133,7 +134,7 @@ def test_a_step_that_can_never_fit_says_so_and_leaves_nothing(work, cc):
     assert sorted(os.listdir(work.path)) == ["Makefile", "big.c"]
 
 
-def test_the_tools_own_memory_is_counted_and_never_taken(work):
+def test_a_step_gives_way_to_a_program_that_cannot_run_again(work):
     step = f"yurt-step sh -c '{hog(110, 'touch tried; ' + await_file('again'))}'"
     child = hog(110, f"{await_file('again')}; touch survived")
     process = work.start("build", "--capacity-memory=200MB", "--", "sh", "-c", f"{step} & {await_file('tried')}; {child}; wait $!")  # fmt: skip
@@ -141,6 +142,23 @@ def test_the_tools_own_memory_is_counted_and_never_taken(work):
     (work / "again").touch()
     assert work.finish(process).returncode == 0
     assert (work / "survived").exists()
+
+
+def test_the_tools_own_memory_is_counted_and_never_taken(work):
+    step = f"yurt-step sh -c '{hog(110, 'touch tried; ' + await_file('again'))}'"
+    (work / "tool.py").write_text(
+        "import os, subprocess, sys\n"
+        "step = subprocess.Popen(sys.argv[1], shell=True)\n"
+        f"os.system({await_file('tried')!r})\n"
+        "memory = b'x' * 110 * 2**20\n"
+        f"os.system({await_file('again')!r})\n"
+        "del memory\n"
+        "sys.exit(step.wait())\n"
+    )
+    process = work.start("build", "--capacity-memory=200MB", "--", sys.executable, "tool.py", step)
+    until(lambda: (work / "tried").exists() and has_been_killed(work))
+    (work / "again").touch()
+    assert work.finish(process).returncode == 0
     # Of each stretch of time, the sample with the highest sum is kept: the one before the kill.
     assert max(each["tool_bytes"] for each in work.show().json["build"]["memory"]) > 50 * MIB
 

@@ -109,7 +109,7 @@ def first(setting, tmp_path_factory):
     (work / "tool").chmod(0o750)
     (work / "alias").symlink_to("tool")
     work.jobs(
-        grows={"memory": "128MB", "run": spike(180)},
+        grows={"memory": "128MB", "grow": False, "run": spike(180)},
         child={**FIXED, "run": f"{spike(100)} || true"},
         kill_9={**FIXED, "run": "kill -9 $$"},
         exit_3={"run": 'echo out; echo err >/dev/stderr; echo 50660 >"$YURT_CODE_FILE"; exit 3'},
@@ -340,7 +340,8 @@ def test_exec(setting, work):
 @with_processes
 def test_a_retried_exec_gets_all_its_input_and_gives_its_output_once(setting, work):
     command = f"dd bs=1 count=99 2>/dev/null; [ $YURT_ATTEMPT = 2 ] || {spike(200)}; cat"
-    flags = " ".join([*setting.image_flag, "--memory=64MB", "--memory-max=128MB"])
+    flags = " ".join([*setting.image_flag, "--worker=hard", "--memory=64MB", "--memory-max=128MB"])
+    work.write("workers: {hard: {grow: false}}")
     for stdin in ("<in", "cat in |"):
         done = work.shell(f"seq 50000 >in; {stdin} yurt exec {flags} -- sh -c '{command}' >out")
         assert "retrying with 128 MiB" in done.stdout

@@ -121,16 +121,23 @@ def test_with_dockers_remapping_a_job_still_runs_as_the_caller(tmp_path):
         docker = containers.remapping_docker(sandbox, Path(folder))
         assert "name=userns" in docker.run("info", "--format={{.SecurityOptions}}").stdout
         with closing(Workspace(tmp_path, prefix=sandbox.prefix, env=docker.env)) as work:
-            work.jobs(a={"image": IMAGE, "memory": "20MB", "run": f"touch made; {spike(30)}"})
+            work.jobs(
+                a={
+                    "image": IMAGE,
+                    "memory": "20MB",
+                    "grow": False,
+                    "run": f"touch made; {spike(30)}",
+                }
+            )
             assert work.run().outcomes("a") == ["oom", "ok"]
             assert (work / "made").stat().st_uid == os.getuid()
 
 
-def test_auto_jobs_in_images_give_way(work):
+def test_auto_jobs_in_images_are_held(work):
     work.jobs(a={"image": IMAGE, "cpu": 0.1, "matrix": {"n": [1, 2]}, "run": hog(400, "sleep 2")})
     result = work.run("--capacity-memory=600MB")
     assert result.code == 0
-    assert "evicted" in result.stderr
+    assert "is held for memory" in result.stderr
 
 
 def test_containers_die_with_yurt(work):

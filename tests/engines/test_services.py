@@ -161,8 +161,9 @@ def test_a_service_that_runs_out_of_memory_grows_and_its_job_does_not(setting, w
     # Only a child is killed, and the service would go on.
     child = f"({SERVE}) & sleep 3; {hog(45, 'sleep 1')} || true; touch $YURT_DATA_DIR/a; wait"
     work.jobs(
-        early=job("true", web(f"{spike(45)}; {SERVE}")),
-        late=job(f"until busybox wget -qO- {URL}/a; do sleep 0.2; done", web(child)),
+        early=job("true", web(f"{spike(45)}; {SERVE}")) | {"grow": False},
+        late=job(f"until busybox wget -qO- {URL}/a; do sleep 0.2; done", web(child))
+        | {"grow": False},
     )
     result = work.run()
     for name in result.jobs:

@@ -36,7 +36,7 @@ def test_a_yurt_inside_a_job_divides_that_jobs_share(work, cgroups):
     inner = Workspace(work.root, "work/inner")
     inner.jobs(
         a={"matrix": {"n": [1, 2]}, "memory": "200MB", "run": TRACED},
-        b={"memory": "20MB", "run": spike(30)},
+        b={"memory": "20MB", "grow": False, "run": spike(30)},
     )
     work.jobs(outer={"cpu": 2, "memory": "300MB", "run": f"cd inner; {YURT} run --require-cgroups"})
     result = work.run()

@@ -56,7 +56,7 @@ def test_a_job_too_big_to_run_beside_a_pool_holds_up_nothing_and_runs_after_it(w
 
 @locally
 def test_a_job_grows_no_further_than_its_pool_leaves_room_for(work):
-    job = {"needs": "p", "memory": "100MB", "run": spike(500)}
+    job = {"needs": "p", "memory": "100MB", "grow": False, "run": spike(500)}
     work.pools({"a": job}, p={"run": "sleep 3000", "memory": "150MB"})
     result = work.run("--capacity-memory=400MB")
     assert (result.code, result.sizes("a")) == (1, [100, 200, 250])

@@ -89,7 +89,7 @@ def test_an_update_is_one_at_a_time_and_a_failure_halts_it(work):
 
 
 def test_a_member_that_runs_out_of_memory_gets_more(work):
-    work.pools(p={"memory": "64MB", "run": f"{spike(90)}; sleep 3000"})
+    work.pools(p={"memory": "64MB", "grow": False, "run": f"{spike(90)}; sleep 3000"})
     work.serve()
     work.await_said("p-0: ran out of memory at 64 MiB; next with 128 MiB")
     work.await_members("p", state=["ready"], generation=[2])

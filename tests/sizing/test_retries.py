@@ -19,7 +19,7 @@ def test_three_attempts_once_and_one_ever_after_also_in_a_fresh_checkout(work):
     ):
         subprocess.run(["git", "init", "-q", checkout.path], check=True)
         subprocess.run(["git", "-C", checkout.path, "remote", "add", "origin", remote], check=True)
-        checkout.jobs(a={"memory": "100MB", "run": spike(300)})
+        checkout.jobs(a={"memory": "100MB", "grow": False, "run": spike(300)})
     first = work.run()
     assert first.sizes("a") == [100, 200, 400]
     assert first.json["project"] == "example.org/shop/yurt.yaml"

@@ -77,7 +77,7 @@ def test_a_member_has_its_limit_and_outlives_the_unit_that_started_it(work, plac
 
 
 def test_a_delegated_scope_that_holds_the_shell_is_left_and_a_nested_yurt_stays_in_its_job(work):
-    work.jobs(a={"memory": "20MB", "run": f"{WHERE} >inner; {spike(30)}"})
+    work.jobs(a={"memory": "20MB", "grow": False, "run": f"{WHERE} >inner; {spike(30)}"})
     script = f"{WHERE} >outer; yurt run --require-cgroups; true"
     # With none of the variables that a login sets, as under cron.
     bare = "env -u XDG_RUNTIME_DIR -u DBUS_SESSION_BUS_ADDRESS"

@@ -40,7 +40,8 @@ def test_rootless_podman(no_cpu_controller, work):
     os.mkfifo(work / "go")
     run = f'echo "${{http_proxy:-no proxy}}" >made; cat go; {spike(30)}'
     size = {"memory": "20MB", "memory_max": "20MB", "cpu": 0.5, "cpu_max": 0.5}
-    work.jobs(a={"image": IMAGE, **size, "run": run})
+    grows = {"memory": "20MB", "needs": "a", "when": "always", "run": spike(40)}
+    work.jobs(a={"image": IMAGE, **size, "run": run}, b={"image": IMAGE, **grows})
     shell = work.start_in(
         PLACES["terminal"],
         f"""
@@ -56,7 +57,8 @@ def test_rootless_podman(no_cpu_controller, work):
     (work / "go").write_text("")
     assert (controllers, pids_limit) == (["memory", "pids"], "max\n")
     output = shell.communicate()[0]
-    (attempt,) = json.loads(work.read("run.json"))["jobs"][0]["attempts"]
+    (attempt,), (grown,) = (job["attempts"] for job in json.loads(work.read("run.json"))["jobs"])
+    assert (grown["outcome"], grown["memory_bytes"] >= 40 * 2**20) == ("ok", True), output
     assert attempt["outcome"] == "oom", output
     assert 19 * 2**20 <= attempt["peak_bytes"] <= 21 * 2**20
     assert os.stat(work / "made").st_uid == UID
