@@ -137,6 +137,7 @@ def test_a_pool_member_grows_and_the_ledger_knows(work, cgroups):
 @only_on_v2
 @pytest.mark.kernel
 def test_in_a_container_that_dies_whole_yurt_acts_before_the_kernel(work, cgroups):
+    assert work.yurt("exec", "--", "true").returncode == 0  # It passes the controllers down.
     (box := Path(memory_hierarchy().own.removesuffix("/yurt-callers"), "pod")).mkdir()
     for name, value in {"max": 220 * MIB, "swap.max": 0, "oom.group": 1}.items():
         (box / f"memory.{name}").write_text(str(value))
