@@ -7,5 +7,5 @@ import time
 blocks = []
 for _ in range(int(sys.argv[1])):
     blocks.append(b"x" * 2**20)
-    time.sleep(0.004)
+    time.sleep(0.03 if "YURT_TEST_GUEST" in os.environ else 0.004)  # Emulation slows yurt too.
 sys.exit(bool(os.system(sys.argv[2])))

@@ -23,6 +23,7 @@ _FACTOR, _USUAL_STEP = 1.25, 16 * MIB
 _FIRST_GUESS = 32 * MIB  # What a worker with no history may use before it has to ask.
 _LEAST_LOAN, _MOST_LOAN = 48 * MIB, 512 * MIB
 _STEADY_SECONDS = 0.2
+_MOST_LOOKING = 0.2  # The share of yurt's time that one worker may take, where a look is slow.
 _log = logging.getLogger(__name__)
 
 
@@ -240,7 +241,9 @@ class GrowingSize:
     # Watching
 
     def _look(self) -> None:
+        began = self._loop.time()
         before, self.used = self.used, self.processes.unreclaimable()
+        least_pause = min((self._loop.time() - began) / _MOST_LOOKING, LONGEST_PAUSE)
         if self.used > 1.02 * self._highest + MIB:
             self._highest, self.rose_at = self.used, self._loop.time()
         if self.held_since:
@@ -253,7 +256,7 @@ class GrowingSize:
             self._has_loan = True
             self._set_limits()
             self._sizes.request()  # The answer says how much there is to lend.
-        self._timer = self._loop.call_later(self._pause(), self._look)
+        self._timer = self._loop.call_later(max(self._pause(), least_pause), self._look)
 
     def _pause(self) -> float:
         if self.held_since:

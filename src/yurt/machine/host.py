@@ -47,8 +47,8 @@ def available_memory(limits: dict[str, int]) -> int | None:
 
 
 def left_below(limits: dict[str, int]) -> int | None:
-    usages = ((limit, memory_cgroup(folder).usage()) for folder, limit in limits.items())
-    return min((limit - usage.needed for limit, usage in usages if usage), default=None)
+    left = (limit - memory_cgroup(folder).unreclaimable() for folder, limit in limits.items())
+    return min(left, default=None)
 
 
 def attributes() -> dict[str, str]:

@@ -176,6 +176,11 @@ class _AdoptedProcess(Supervised):
     def waits_for_children(self) -> bool:
         return bool(self._build.tree.below(self._pid))
 
+    def unreclaimable(self) -> int:
+        """No kernel keeps its peak, so every look counts towards that."""
+        self._highest.raise_to(MemoryUse(used := self._memory.now()))
+        return used
+
     def _sampled_memory(self) -> int:
         return self._memory.now()
 

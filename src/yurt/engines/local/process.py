@@ -15,6 +15,7 @@ from typing import Any
 
 from yurt.base import procfs
 from yurt.base.kernel_files import read_number
+from yurt.base.process_tree import ProcessTree
 from yurt.base.units import KIB
 from yurt.engines.local.supervise import Exit, Supervised
 from yurt.machine import subreaper, sweep
@@ -27,6 +28,7 @@ Environment = Mapping[bytes, str | bytes]
 
 _NOT_STARTED = 125
 _LONGEST_INLINE = 16_000
+_TREE = ProcessTree()
 _SHELL_VARIABLES = ("PWD", "OLDPWD", "SHLVL", "_", "IFS", "OPTIND", "PPID", "LINENO", "PS1", "PS2")
 
 
@@ -252,6 +254,10 @@ class SubreapedProcess(Process):
 
     def pids(self) -> list[int]:
         return subreaper.descendants(self._pid) if self._pid else []
+
+    def own_pids(self) -> list[int]:
+        """For sampling, which comes too often to read every process of the machine each time."""
+        return _TREE.below(self._pid) if self._pid else []
 
     async def wait(self) -> Ending:
         try:

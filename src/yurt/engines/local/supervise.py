@@ -181,8 +181,7 @@ class Supervised(Running):
     def unreclaimable(self) -> int:
         if self.cgroup:
             return self.cgroup.unreclaimable()
-        self._highest.raise_to(MemoryUse(used := self._sampled_memory()))
-        return used
+        return sampler.memory_of(self.own_pids(), exact_above=self.size)
 
     def waits_for_children(self) -> bool:
         return False
