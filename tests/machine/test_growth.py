@@ -4,12 +4,15 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.rigs.needs import IN_GUEST, memory_hierarchy, until
 from tests.rigs.workspace import MIB, YURT, Workspace, await_file, hog, is_alive, ramp
+from yurt.machine import sampler
+from yurt.machine.subreaper import descendants
 
 pytestmark = pytest.mark.slow
 only_on_v2 = pytest.mark.skipif(not IN_GUEST, reason="only cgroup v2 has it")
@@ -184,3 +187,18 @@ def test_with_swap_a_held_job_is_paged_out_and_not_killed(work, cgroups, swap):
     result = work.run("--capacity-memory=150MB")
     assert (result.outcomes("old"), result.outcomes("young")) == (["ok"], ["ok"])
     assert result.last("young")["holds"]
+
+
+def test_a_child_of_vfork_is_not_counted_with_its_parents_memory(tmp_path):
+    """The child stays in its parent's memory for as long as it waits to open the pipe."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    script = f"import os; x = b'x' * 60 * 2**20; os.posix_spawn('/bin/true', ['true'], {{}}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, '{pipe}', os.O_RDONLY, 0)])"
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        try:
+            (child,) = until(lambda: descendants(parent.pid))
+            until(
+                lambda: 60 * MIB < sampler.memory_of([parent.pid, child], exact_above=0) < 80 * MIB
+            )
+            assert not sampler.OwnMemory(child).is_above(MIB)
+        finally:
+            pipe.write_text("")

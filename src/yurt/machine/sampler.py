@@ -9,7 +9,6 @@ from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import KIB
 
-_COPY_SECONDS = 0.02  # A fork that is younger may be about to become another program.
 _SHARED_SECONDS = 0.5
 _MOST_WALKING = 0.02  # The share of a core that walking one process's page tables may take.
 
@@ -18,14 +17,13 @@ class OwnMemory:
     """The anonymous memory of one process. A fork counts only what it does not share."""
 
     def __init__(self, pid: int) -> None:
-        self._pid, self._seen_at = pid, time.monotonic()
+        self._pid = pid
         self._shared, self._next_walk = 0, 0.0
 
     def is_above(self, size: int) -> bool:
         if self._resident() <= size:
             return False
-        is_new = time.monotonic() - self._seen_at < _COPY_SECONDS
-        return not (is_new and procfs.is_fork(self._pid)) and self.now() > size
+        return not _borrows_memory(self._pid) and self.now() > size
 
     def now(self) -> int:
         resident = self._resident()
@@ -55,7 +53,16 @@ def memory_of(pids: Sequence[int], *, exact_above: int) -> int:
         _sum(f"/proc/{pid}/smaps_rollup", "Pss_Anon:", "Pss_Shmem:", "SwapPss:")
         or _sum(f"/proc/{pid}/status", "RssAnon:")
         for pid in pids
+        if not _borrows_memory(pid)
     )
+
+
+def _borrows_memory(pid: int) -> bool:
+    """After vfork, the child runs in the memory of its parent, which waits in the state D."""
+    parent = procfs.stat_of(parent_pid := procfs.parent_of(pid))
+    if not (parent and parent.state == "D" and procfs.is_fork(pid)):
+        return False
+    return read(f"/proc/{pid}/statm") == read(f"/proc/{parent_pid}/statm")
 
 
 def cpu_seconds_of(pids: Sequence[int]) -> float:
