@@ -58,11 +58,10 @@ def memory_of(pids: Sequence[int], *, exact_above: int) -> int:
 
 
 def _borrows_memory(pid: int) -> bool:
-    """After vfork, the child runs in the memory of its parent, which waits in the state D."""
-    parent = procfs.stat_of(parent_pid := procfs.parent_of(pid))
-    if not (parent and parent.state == "D" and procfs.is_fork(pid)):
+    """After vfork, the child runs in the memory of its parent, and has the very same figures."""
+    if not procfs.is_fork(pid):
         return False
-    return read(f"/proc/{pid}/statm") == read(f"/proc/{parent_pid}/statm")
+    return read(f"/proc/{pid}/statm") == read(f"/proc/{procfs.parent_of(pid)}/statm")
 
 
 def cpu_seconds_of(pids: Sequence[int]) -> float:
