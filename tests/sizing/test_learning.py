@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import random
 import re
+import shutil
 
 import pytest
 from click.testing import CliRunner
@@ -117,6 +119,39 @@ def test_the_size_follows_the_inputs(shop):
         data.write_bytes(bytes(size))
         (tried,) = shop.tried()
     assert 70 < tried < 150
+
+
+@pytest.mark.parametrize("keys", [{}, {"memory": "64MB"}, {"memory": "64MB", "grow": False}])
+def test_new_names_in_a_matrix_are_sized_by_their_inputs(shop, keys):
+    parts = {"matrix": {"part": {"glob": "in/*"}}, "inputs": ["${{ matrix.part }}"]}
+    shop.jobs(a={**parts, **keys, "memory_max": "1GB", "run": "tool"})
+    folder, needs = shop.workspace / "in", {}
+    shop.tool = lambda env: spike(needs[env["YURT_JOB"]])
+    for night in (1, 2):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        # The largest comes first, so that on the next night it is long since it ran.
+        for number, rank in enumerate([1, *random.Random(night).sample(range(2, 81), 79)]):
+            (folder / f"{night}-{number:02}").write_bytes(bytes(400 // rank))
+            needs[f"a[part=in/{night}-{number:02}]"] = 400 // rank
+        result = shop.result()
+    for job in result.jobs:
+        (size,) = sizes_of(job)
+        assert needs[job.name] < size <= max(64, 1.3 * needs[job.name] + 10)
+
+
+def test_parts_that_fit_their_declared_size_tell_of_one_that_will_not(shop):
+    parts = {"matrix": {"part": {"glob": "in/*"}}, "inputs": ["${{ matrix.part }}"]}
+    shop.jobs(a={**parts, "memory": "64MB", "cpu": 2, "run": "tool"})
+    (shop.workspace / "in").mkdir()
+    for number, size in enumerate([10, 20, 40, 200, 30]):
+        (shop.workspace / f"in/{number}").write_bytes(bytes(size))
+    shop.tool = lambda env: (
+        f"sleep 1; {spike((shop.workspace / env['MATRIX_PART']).stat().st_size)}"
+    )
+    *small, (large,), last = (sizes_of(job) for job in shop.result().jobs)
+    assert [*small, last] == [[64]] * 4
+    assert 200 < large < 250
 
 
 def test_services_leave_the_job_its_declared_size(shop):

@@ -1,6 +1,7 @@
 """Sizes jobs, their services and Jenkins builds, by a forecast from their histories."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
@@ -14,6 +15,7 @@ from yurt.model.specs import DEFAULT_GROWTH, Memory, WorkerSpec
 from yurt.model.states import Outcome
 from yurt.policy.sizing import jobs as policy
 from yurt.policy.sizing.growth import capped
+from yurt.policy.sizing.inputs import InputRun
 from yurt.policy.sizing.jobs import JobHistory
 from yurt.policy.sizing.values import Hindsight, Measurement, SizeKey, Sizes
 from yurt.sizing.workers import SMALLEST_RESERVATION, least_for_services, least_memory
@@ -114,12 +116,15 @@ class JobSizer:
         if saved := self._saved.get(key.name):
             return max(saved, key.worker.declared or 0)
         history = self._family_history(key)
-        if history.is_blank and (declared := key.worker.declared):
+        if history.is_blank and not history.by_input and (declared := key.worker.declared):
             return declared
         return self._size_from(history, key)
 
+    def _is_limit(self, key: SizeKey) -> bool:
+        return bool(key.worker.memory or key.is_service or key.reads_size or not self._elastic)
+
     def _size_from(self, history: JobHistory, key: SizeKey) -> int:
-        is_limit = bool(key.worker.memory or key.is_service or key.reads_size or not self._elastic)
+        is_limit = self._is_limit(key)
         return max(
             policy.starting_size(part, self._first_runs, key.input_bytes, is_limit=is_limit)
             for part in history.to_start_by(has_vars=self._is_unusual(key))
@@ -138,15 +143,17 @@ class JobSizer:
                 self.record(service, success.services[name])
         if 0 < (suspected := self._suspected.pop(key.name, 0)) < success.memory:
             self._learn_too_small(key, suspected, measured=False)
-        # A job that fits its declared size has nothing to teach siblings that do too.
+        # A job that fits its declared size has little to teach siblings that do too.
         fits = (success.peak or 0) <= (key.worker.declared or -1)
         if fits and self._families.get((key.family, key.worker.declared), _BLANK).is_blank:
             self._backlog.append((key, success))
             return
-        self._learn_success(key, success)
+        run = self._learn_success(key, success)
         with self._revising_family(key) as family:
             sample = success.sample(key)
             family.learn_success(success.memory, sample, safe_limit=policy.safe_limit(key, success))
+            if run:
+                family.input_curve().learn(run, success.memory)
 
     def after_shortage(
         self, key: SizeKey, failure: Measurement, *, trying: int | None = None
@@ -168,11 +175,20 @@ class JobSizer:
 
     def catch_up(self) -> None:
         backlog, self._backlog = self._backlog, []
+        by_family = defaultdict[object, list[tuple[SizeKey, InputRun, int]]](list)
         for key, success in backlog:
-            self._learn_success(key, success)
+            if run := self._learn_success(key, success):
+                family = key.family, key.worker.declared, self._is_unusual(key)
+                by_family[family].append((key, run, success.memory))
+        for runs in by_family.values():
+            with self._revising_family(runs[0][0]) as history:
+                for _, run, size in runs:
+                    history.input_curve().learn(run, size)
 
-    def _learn_success(self, key: SizeKey, success: Measurement) -> None:
+    def _learn_success(self, key: SizeKey, success: Measurement) -> InputRun | None:
+        """Add to the job's own history. Gives what its family can learn of inputs from it."""
         with self._revising(key) as history:
+            ran_out_at = history.too_small if history.too_small < success.memory else 0
             if success.peak and not (history.declared or history.samples or key.family):
                 self._first_runs = self._learned.first_runs()
                 self._first_runs.learn(success.peak, policy.AUTO_GUESS)
@@ -181,12 +197,18 @@ class JobSizer:
             history.learn_success(success.memory, sample, success.cores, safe_limit=safe_limit)
             if success.memory == success.limit:
                 history.learn_limit_worked(success.limit, thrashed=policy.has_thrashed(success))
+        if not (key.family and success.peak) or key.input_bytes is None:
+            return None
+        least = max(history.required, safe_limit if self._is_limit(key) else 0)
+        return InputRun(key.input_bytes, max(success.peak, ran_out_at), least)
 
     def _learn_too_small(self, key: SizeKey, size: int, *, measured: bool) -> None:
         _log.debug("%s: learned that %d is too small", key.name, size)
         with self._revising(key) as history, self._revising_family(key) as family:
             history.learn_too_small(size, measured=measured)
             family.learn_too_small(size, measured=measured)
+            if key.input_bytes is not None:
+                family.input_curve().learn_too_small(key.input_bytes, size)
 
     # The store
 

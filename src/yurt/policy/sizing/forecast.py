@@ -106,7 +106,7 @@ class Forecaster(Struct):
             # One sample says nothing of how a predictor follows the inputs.
             if len(self.samples) > 1 or sample.input_bytes is None:
                 record.errors = [*record.errors[1 - ERRORS_KEPT :], sample.peak / predicted]
-                record.margin = _cheapest_margin(record.errors)
+                record.margin = cheapest_margin(record.errors)
 
     def _padded(self, predicted: float, record: TrackRecord) -> float:
         # Errors from a job with two modes are huge, and must not multiply its larger mode.
@@ -127,7 +127,7 @@ def _cost(size: float, peak: int) -> float:
     return float(size * (2 ** (doublings + 1) - 1) - peak + FAILURE_PRICE * peak)
 
 
-def _cheapest_margin(errors: list[float]) -> float:
+def cheapest_margin(errors: list[float]) -> float:
     best, least, cost_of_misses = 1.0, math.inf, 0.0
     for margin in sorted(errors, reverse=True):
         if cost_of_misses >= least:

@@ -8,6 +8,7 @@ from yurt.base.units import GIB, MIB, format_size, whole_mib
 from yurt.model.states import Outcome
 from yurt.policy.sizing.forecast import MIN_HEADROOM, Forecaster, Sample
 from yurt.policy.sizing.growth import next_size
+from yurt.policy.sizing.inputs import InputCurve
 from yurt.policy.sizing.values import Measurement, SizeKey
 
 AUTO_GUESS = 256 * MIB  # What an `auto` job is taken to ask for.
@@ -59,6 +60,7 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
     safe_limits: list[int] = []  # What recent runs needed, where that was above their peaks.
     worked: list[int] = []  # Limits that worked: the latest last, and each below the one before.
     former: int = 0  # The largest declared size that advice has replaced.
+    by_input: InputCurve | None = None  # Only of a family whose jobs have inputs.
     with_vars: "JobHistory | None" = None  # Runs with --var, which may do far less or far more.
 
     @property
@@ -74,6 +76,11 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
         peaks = (sample.peak for sample in self.samples[-RECENT:])
         sizes = (next_size(self.too_small), self.floor, self.required, self.interim, *peaks)
         return max(sizes) > (self.declared or 0)
+
+    def input_curve(self) -> InputCurve:
+        """The curve to add to."""
+        self.by_input = self.by_input or InputCurve()
+        return self.by_input
 
     def of_run(self, *, has_vars: bool) -> "JobHistory":
         """The part to go by and to add to. Runs with vars start from what the others taught."""
@@ -166,11 +173,16 @@ def starting_size(
     is_limit: bool = True,
 ) -> int:
     """The size of a job's first attempt, before any cap. `is_limit` is False for a reservation."""
-    declared = history.declared
+    declared, is_unlike_any = history.declared, False
+    if (curve := history.by_input) and input_bytes is not None:
+        # The rest of a family's history would give every job what the latest ones needed.
+        if size := curve.size_for(input_bytes, declared or 0):
+            return declared if size == declared else whole_mib(size)
+        is_unlike_any = curve.is_beyond(input_bytes)
     if declared and not history.outgrew_declared:
         return declared
-    forecast = history.forecaster.size_for(input_bytes)
-    forecast = forecast or declared or first_runs.first_size(requested)
+    guess = declared or first_runs.first_size(requested)
+    forecast = max(history.forecaster.size_for(input_bytes) or guess, guess if is_unlike_any else 0)
     grown = history.forecaster.size_after(history.too_small)
     least = max(history.required, history.interim, *(history.safe_limits if is_limit else ()))
     return max(whole_mib(max(forecast, history.floor, grown, least)), declared or 0)
