@@ -89,6 +89,10 @@ class Engine(ABC):
         """Whether a worker can be let past its reservation."""
         return True
 
+    def starts_at_cap(self, spec: WorkerSpec) -> bool:
+        """Whether such a job has its cap for a limit all along, whatever its size."""
+        return self.elastic and spec.memory is None
+
     @abstractmethod
     def largest(self, spec: WorkerSpec) -> Resources:
         """The most that such a worker could ever get."""

@@ -121,7 +121,8 @@ class JobSizer:
         return self._size_from(history, key)
 
     def _is_limit(self, key: SizeKey) -> bool:
-        return bool(key.worker.memory or key.is_service or key.reads_size or not self._elastic)
+        is_elastic = self._elastic and key.worker.grow and not key.is_service
+        return bool(key.worker.memory or key.reads_size or not is_elastic)
 
     def _size_from(self, history: JobHistory, key: SizeKey) -> int:
         is_limit = self._is_limit(key)

@@ -15,7 +15,7 @@ from tests.rigs.manual import blocks
 from tests.rigs.needs import ROOT, need_programs, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.relay import Relay
-from tests.rigs.workspace import MIB, Workspace, await_file, is_alive, spike
+from tests.rigs.workspace import MIB, Workspace, await_file, hog, is_alive, spike
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -456,6 +456,30 @@ def test_auto(cluster, work, oversubscribed, outcomes):
     assert work.run().outcomes("a") == outcomes
     assert work.run().sizes("a")[0] > 400
     cluster.oversubscribe(False)
+
+
+def test_with_oversubscription_a_declared_job_passes_its_size_and_is_learned(cluster, work):
+    past = {"memory": "64MB", "run": hog(100, "sleep 0.5")}
+    work.jobs(
+        grows=past,
+        hard=past | {"grow": False},
+        capped=past | {"memory_max": "80MB"},
+        writes=past | {"run": "dd if=/dev/zero of=file bs=1M count=150"},
+    )
+    cluster.oversubscribe(True)
+    try:
+        first, second = work.run(), work.run("grows")
+    finally:
+        cluster.oversubscribe(False)
+    assert {name: (first.outcomes(name), first.sizes(name)) for name in first.jobs} == {
+        "grows": (["ok"], [128]),
+        "hard": (["oom", "ok"], [64, 128]),
+        "capped": (["oom"], [80]),
+        "writes": (["ok"], [64]),
+    }
+    (growth,) = first.last("grows")["growth"]
+    assert (growth["from_bytes"], growth["to_bytes"]) == (64 * MIB, 128 * MIB)
+    assert (second.sizes("grows")[0] >= 128, second.last("grows")["growth"]) == (True, [])
 
 
 def test_resume_takes_up_what_runs_and_what_ended_meanwhile(work):

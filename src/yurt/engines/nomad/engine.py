@@ -8,7 +8,7 @@ from yurt.base.units import counted, format_size
 from yurt.config.keys.nomad_keys import obstacle
 from yurt.engines.base import Engine, Running
 from yurt.engines.members import Members, fitting
-from yurt.engines.nomad import render
+from yurt.engines.nomad import oversubscription, render
 from yurt.engines.nomad.attempts import Attempts
 from yurt.engines.nomad.cluster.nodes import faults_of, scaling_faults_of
 from yurt.engines.nomad.cluster.placement import Cluster, NoNode, Placement
@@ -68,7 +68,10 @@ class NomadEngine(Engine):
 
     @property
     def elastic(self) -> bool:
-        return self.connection.cluster.oversubscribes
+        return self.connection.cluster.oversubscribes_in("default")
+
+    def starts_at_cap(self, spec: WorkerSpec) -> bool:
+        return oversubscription.starts_at_cap(spec, self._placement(spec))
 
     def largest(self, spec: WorkerSpec) -> Resources:
         return self._placement(spec).largest
@@ -111,10 +114,13 @@ class NomadEngine(Engine):
         self.files = attempts.shipping
 
     async def start(self, worker: Worker, waiting: Waiting) -> Running:
-        return await self._attempts.start(worker, sparingly(waiting))
+        return await self._attempts.start(self._with_cap(worker), sparingly(waiting))
 
     async def recover(self, worker: Worker, waiting: Waiting) -> Running | None:
-        return await self._attempts.recover(worker, sparingly(waiting))
+        return await self._attempts.recover(self._with_cap(worker), sparingly(waiting))
+
+    def _with_cap(self, worker: Worker) -> Worker:
+        return oversubscription.with_cap(worker, self._placement(worker.spec))
 
     async def discard(self, prefix: str, keep: Collection[str] = ()) -> int:
         kept_jobs = await self._attempts.find(prefix, keep) if keep else ()
@@ -155,7 +161,8 @@ class _Diagnostics:
         self._connection, self._grace = connection, grace
 
     def preview(self, worker: Worker) -> object:
-        job = render.render(worker, self._connection.cluster.place(worker.spec), self._grace)
+        placement = self._connection.cluster.place(worker.spec)
+        job = render.render(oversubscription.with_cap(worker, placement), placement, self._grace)
         return {"Job": render.secrets_apart(job, worker)[0]}
 
     async def examine(self) -> list[Finding]:
@@ -177,11 +184,11 @@ class _Diagnostics:
             faults = [fault for driver in sorted(node.drivers) for fault in faults_of(node, driver)]
             for fault in dict.fromkeys(faults + scaling_faults_of(node)):
                 findings.append(Finding("node", False, fault))
-        if self._connection.cluster.oversubscribes:
-            findings.append(Finding("auto", True, "jobs may exceed their reservation"))
+        if self._connection.cluster.oversubscribes_in("default"):
+            findings.append(Finding("auto", True, "jobs may exceed their size, up to their cap"))
         else:
             fix = "nomad operator scheduler set-config -memory-oversubscription=true"
             findings.append(
-                Finding("auto", False, "a reservation is a hard limit, doubled when it is hit", fix)
+                Finding("auto", False, "every size is a hard limit, doubled when it is hit", fix)
             )
         return findings

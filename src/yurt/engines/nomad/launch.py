@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from shlex import join, quote
 
+from msgspec.structs import replace
+
 from yurt.base import terminals
 from yurt.engines.members import Member, digest
 from yurt.engines.nomad.files import changes
@@ -69,6 +71,8 @@ def preparation(
         steps.append(f"{{ [ -e {box}/stdin ] || mkfifo {box}/stdin; }}")
     if worker.is_job and worker.timeout:
         steps.append(f"echo {math.ceil(worker.timeout * 100)} >{box}/timeout")
+    if worker.spec.memory and worker.limit > worker.memory:
+        steps.append(f"echo {worker.memory} >{box}/size")
     steps += [
         f'printf %s {quote(script_for(worker, setup, box, folder))} >"$NOMAD_SECRETS_DIR/launch"',
         f"printf %s {quote(_pack(worker, box, folder))} >{box}/pack",
@@ -107,7 +111,9 @@ def folder_of(worker: Worker, shipment: Shipment) -> str:
 
 def script_for(worker: Worker, setup: Sequence[str], box: str, folder: str) -> str:
     passed = {name: os.environ[name] for name in worker.spec.pass_env if name in os.environ}
-    env = passed | worker.env | {SHARE_VARIABLE: worker.share}
+    # A yurt inside the job would fill all that it is offered, so it is not offered the cap.
+    share = (replace(worker, limit=worker.memory) if worker.spec.memory else worker).share
+    env = passed | worker.env | {SHARE_VARIABLE: share}
     lines = [*setup, f"unset {PASSWORD_VARIABLE}"]
     if worker.peers is not None:
         text = quote(worker.peers)

@@ -38,8 +38,8 @@ def render_task(
         "CPU": max(1, math.floor(mhz)),
         "MemoryMB": max(SMALLEST_MEMORY_MB, math.ceil(worker.memory / MIB)),
     }
-    if worker.limit > worker.memory:
-        resources["MemoryMaxMB"] = math.ceil(worker.limit / MIB)
+    if (most := math.ceil(worker.limit / MIB)) > resources["MemoryMB"]:
+        resources["MemoryMaxMB"] = most
     return {
         "Name": name,
         "Driver": driver,

@@ -15,6 +15,7 @@ from yurt.engines.base import ENDING_SIGNALS, Running
 from yurt.engines.masking import masker_for
 from yurt.engines.nomad.files import changes
 from yurt.engines.nomad.files.shipping import Shipping
+from yurt.engines.nomad.oversubscription import note_growth
 from yurt.engines.nomad.progress import TransferProgress
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence, stdio
@@ -80,6 +81,7 @@ class NomadRunning(Running):
         self._give_up_at: float | None = None
         self._helpers: set[asyncio.Task[None]] = set()
         self._usage: int | None = None
+        self._outgrew_at: float | None = None
         self._is_watched = False
         self._feeder: stdio.Feeder | None = None
         self._output_fault: OSError | None = None
@@ -153,7 +155,8 @@ class NomadRunning(Running):
             self._append_to_log(self._masker.flush())
         ending.node = node or None
         ending.seconds = round(self.elapsed, 2) if ending.seconds is None else ending.seconds
-        ending.limit_bytes, self._ending = self._worker.limit, ending
+        note_growth(ending, self._worker, self._outgrew_at)
+        self._ending = ending
         return ending
 
     async def _follow(self) -> Ending:
@@ -267,6 +270,7 @@ class NomadRunning(Running):
     async def _conclude(self, result: dict[str, str], files: Listing) -> Ending:
         task, worker = self._task, self._worker
         ending = evidence.ending_from(result, worker, self._stopped_as)
+        self._outgrew_at = evidence.outgrew_at(result)
         if result.get("can_swap") and task.allocation:
             node = task.allocation["NodeName"]
             self._warn(f"on {node} a job can swap past its memory limit; turn its swap off")

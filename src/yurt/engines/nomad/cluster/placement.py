@@ -19,6 +19,8 @@ from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
 from yurt.net.nomad.api import Api, NomadError
 
+_OVERSUBSCRIPTION = "MemoryOversubscriptionEnabled"
+
 
 class Requirement(Struct, frozen=True):
     wording: str  # Follows "no node".
@@ -134,6 +136,7 @@ class Placement(Struct, frozen=True):
     driver: str
     nodes: list[Node]
     service_drivers: dict[str, str] = {}
+    oversubscribes: bool = False
 
     @property
     def mhz_per_core(self) -> int:
@@ -150,17 +153,22 @@ class Cluster(Struct):
 
     nodes: list[Node]
     oversubscribes: bool
+    pool_oversubscribes: dict[str, bool] = {}  # Of the node pools that have their own setting.
 
     @classmethod
     async def fetch(cls, api: Api) -> Self:
-        try:
-            config = await api.get("/v1/operator/scheduler/configuration") or {}
-        except NomadError:  # The token need not allow reading the scheduler's settings.
-            config = {}
-        oversubscribes = config.get("SchedulerConfig", {}).get("MemoryOversubscriptionEnabled")
-        cluster = cls([], bool(oversubscribes))
+        config = await _if_allowed(api, "/v1/operator/scheduler/configuration") or {}
+        cluster = cls([], bool(config.get("SchedulerConfig", {}).get(_OVERSUBSCRIPTION)))
+        for pool in await _if_allowed(api, "/v1/node/pools") or ():
+            if (
+                own := (pool.get("SchedulerConfiguration") or {}).get(_OVERSUBSCRIPTION)
+            ) is not None:
+                cluster.pool_oversubscribes[pool["Name"]] = own
         await cluster.refresh(api)
         return cluster
+
+    def oversubscribes_in(self, pool: str) -> bool:
+        return self.pool_oversubscribes.get(pool, self.oversubscribes)
 
     async def refresh(self, api: Api) -> None:
         """Fetch the nodes that have changed. A run's jobs keep the placements they began with."""
@@ -202,7 +210,8 @@ class Cluster(Struct):
             elif spec.cpu > (cores := Placement(offer.driver, large_enough).largest.cpu):
                 problems.append(f"it asks for {spec.cpu:g} CPU, and the largest node has {cores:g}")
             else:
-                return Placement(offer.driver, large_enough, service_drivers)
+                oversubscribes = self.oversubscribes_in(node_pool(spec))
+                return Placement(offer.driver, large_enough, service_drivers, oversubscribes)
         raise NoNode(problems[0])
 
     def matching(self, spec: WorkerSpec) -> list[Node]:
@@ -226,6 +235,14 @@ class Cluster(Struct):
         if not nodes:
             raise NoNode(f"the node pool '{pool}' has no Linux node that is up")
         return nodes
+
+
+async def _if_allowed(api: Api, path: str) -> Any:
+    """The token need not allow reading the scheduler's settings."""
+    try:
+        return await api.get(path)
+    except NomadError:
+        return None
 
 
 def node_pool(spec: WorkerSpec) -> str:

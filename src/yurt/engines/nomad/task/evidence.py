@@ -34,12 +34,14 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         return _killed_with_wrapper()
     outcome, detail, peak = Outcome.EXIT if status else Outcome.OK, None, number("peak")
     seconds = round(float(result["ended"]) - float(result["began"]), 2)
+    # Nomad ignores MemoryMaxMB if oversubscription is off after all.
+    limit = min(worker.limit, max(worker.memory, number("limit") or worker.limit))
     if number("evicted") and number("stopped") is not None:
         outcome = Outcome.EVICTED
     elif number("kills"):
         # Only v2 counts the times that the limit was hit.
         hits = number("limit_hits")
-        at_limit = (peak or 0) + MIB >= worker.limit if hits is None else hits > 0
+        at_limit = (peak or 0) + MIB >= limit if hits is None else hits > 0
         outcome = Outcome.OOM if at_limit else Outcome.EVICTED
     elif (processes := number("stopped")) is not None:
         outcome = Outcome.EXIT if number("abandoned") else stopped_as
@@ -50,6 +52,8 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         if peak and peak == number("earlier_peak"):
             # The kernel's mark is an earlier job's. No job holds more pages than it has touched.
             touched = (number("faults") or 0) * _PAGE + (number("reclaimable") or 0)
+            if worker.spec.memory:  # So loose a bound does not show that it outgrew its size.
+                touched = min(touched, worker.memory)
             touched = max(touched, number("needed") or 0)
             peak = min(peak, touched) if seconds < SAMPLED_SECONDS else None
         highest = MemoryUse(number("needed") or 0, number("reclaimable") or 0)
@@ -69,7 +73,15 @@ def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> 
         cpu_seconds=cpu_seconds if times else None,
         seconds=seconds,
         detail=detail,
+        limit_bytes=limit,
     )
+
+
+def outgrew_at(result: dict[str, str]) -> float | None:
+    """The seconds into the job at which the wrapper first saw it above its declared size."""
+    if not (result.get("outgrew") and result.get("began")):
+        return None
+    return round(float(result["outgrew"]) - float(result["began"]), 2)
 
 
 def state_of(allocation: Allocation | None, task: str) -> dict[str, Any]:

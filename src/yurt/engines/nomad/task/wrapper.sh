@@ -15,7 +15,7 @@
 #   result    how it ended                 pack    shell code that packs its outputs
 #   log-N     a member's output up to N    load    its CPU time, the time passed, and its memory
 #   timeout   in hundredths of seconds     none    it left no outputs
-#   begun     a service's command starts
+#   begun     a service's command starts   size    its declared size, if its limit is higher
 #
 # USR1 says that a file has appeared. Nomad stops the task with USR2, because a job's `kill 0` sends
 # TERM to this script too. ALRM says that a helper could not write to the folder. The task then ends
@@ -195,6 +195,13 @@ read_peak() {
     done
 }
 
+read_limit() {
+    limit=''
+    for file in memory.limit_in_bytes memory.max; do
+        [ -z "$memory" ] || [ ! -e "$memory/$file" ] || read -r limit <"$memory/$file"
+    done
+}
+
 # Reset the cgroup's counters, so that no earlier job's use is taken for this one's.
 zero_counters() {
     needed=0 reclaimable=0 mapped=0 earlier_peak=''
@@ -310,13 +317,15 @@ follow_log() {
 }
 
 monitor() {
-    ticks=0 runtime='' stopped='' abandoned='' noted='' timed_out='' deadline=''
+    ticks=0 runtime='' stopped='' abandoned='' noted='' timed_out='' deadline='' declared='' outgrew=''
+    [ ! -s "$box/size" ] || read -r declared <"$box/size"
     [ ! -s "$box/timeout" ] || { read -r deadline <"$box/timeout" && read_clock && deadline=$((now + deadline)); }
     while :; do
         if [ $((ticks += 1)) -lt 50 ]; then pause "$short"; else pause "$long"; fi
         check_folder
         [ ! -e "$box/status" ] && [ ! -e "$box/logged" ] || return 0
         sample
+        [ -z "$declared" ] || [ -n "$outgrew" ] || [ "$anon" -le "$declared" ] || read -r outgrew _ </proc/uptime
         [ "$role" != member ] || [ $((ticks % 10)) != 0 ] || note_load
         [ -n "$runtime" ] || [ "$anon" -lt 8388608 ] || find_runtime
         [ ! -s "$box/signal" ] || pass_signal_on
@@ -361,13 +370,15 @@ conclude() {
 }
 
 report() {
+    read_limit
     {
         [ -z "$status" ] || while read -r line; do echo "$line" || exit 74; done <"$box/evidence"
         printf '%s\n' "sees_cgroup=${memory:+1}" "kills=$kills" "limit_hits=$limit_hits" \
             "peak=$peak" "earlier_peak=$earlier_peak" "needed=$needed" "reclaimable=$reclaimable" \
             "mapped=$mapped" "refaults=$((refaults - refaults_before))" "stopped=$stopped" \
             "evicted=$evicted" "code=$code" "runtime=$runtime" "left=$names" "can_swap=$can_swap" \
-            "packed=$packed" "reusable=$reusable" "abandoned=$abandoned" "timed_out=$timed_out" end
+            "packed=$packed" "reusable=$reusable" "abandoned=$abandoned" "timed_out=$timed_out" \
+            "limit=$limit" "outgrew=$outgrew" end
     } >"$box/result" || exit 74
 }
 
