@@ -226,6 +226,16 @@ HEAP = 'Exception in thread "main" java.lang.OutOfMemoryError: Java heap space'
 def test_an_exit_that_may_be_for_want_of_memory(keys, output, options, size, reason):
     failure = Failure(job="a", attempt=1, outcome=Outcome.EXIT, exit_code=1, output=output)
     settings = Settings(memory=100 * MIB, cpu=1)
-    decision = decide(worker(keys), failure, settings, {}, LIMITS, **options)
+    spec = worker(keys)
+    limits = Limits(LIMITS.memory, LIMITS.cpu, elastic=spec.memory is None)
+    decision = decide(spec, failure, settings, {}, limits, **options)
     retried_with = decision.settings.memory // MIB if decision.action is Action.RETRY else None
     assert (retried_with, reason in decision.reason.text) == (size, True)
+
+
+@pytest.mark.parametrize(("reads_size", "action"), [(False, Action.FAIL), (True, Action.RETRY)])
+def test_a_heap_that_was_sized_by_the_cap_gains_nothing_from_a_larger_size(reads_size, action):
+    failure = Failure(job="a", attempt=1, outcome=Outcome.EXIT, exit_code=1, output=HEAP)
+    spec, settings = worker("memory: 100MB"), Settings(memory=100 * MIB, cpu=1)
+    at_cap = Limits(LIMITS.memory, LIMITS.cpu, elastic=True)
+    assert decide(spec, failure, settings, {}, at_cap, reads_size=reads_size).action is action

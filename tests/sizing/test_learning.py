@@ -154,6 +154,22 @@ def test_parts_that_fit_their_declared_size_tell_of_one_that_will_not(shop):
     assert 200 < large < 250
 
 
+def test_a_part_that_ran_out_is_retried_at_the_size_that_its_siblings_point_to(shop):
+    parts = {"matrix": {"part": {"glob": "in/*"}}, "inputs": ["${{ matrix.part }}"]}
+    shop.jobs(a={**parts, "memory": "64MB", "memory_max": "1GB", "grow": False, "run": "tool"})
+    (shop.workspace / "in").mkdir()
+    for number, size in enumerate([600, 10, 20, 40]):
+        (shop.workspace / f"in/{number}").write_bytes(bytes(size))
+
+    def tool(env):
+        size = (shop.workspace / env["MATRIX_PART"]).stat().st_size
+        return f"sleep {size}; {spike(size)}"
+
+    shop.tool = tool
+    first, second = sizes_of(shop.result().job("a[part=in/0]"))
+    assert (first, 600 < second < 700) == (64, True)
+
+
 def test_services_leave_the_job_its_declared_size(shop):
     services = {"db": {"run": "x", "memory": "100MB"}, "cache": {"run": "x"}}
     shop.jobs(a={"memory": "200MB", "run": "x", "services": services})

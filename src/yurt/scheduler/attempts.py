@@ -11,6 +11,7 @@ from yurt.base.errors import Say
 from yurt.engines.base import Engine, Running
 from yurt.machine.admission import Admission
 from yurt.model.reasons import causes, verdicts, waits
+from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.starting import Shortage, StartFailed, Waiting
 from yurt.model.states import Outcome
@@ -19,9 +20,12 @@ from yurt.policy.jobs.retry import Action
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.judging import give_up
 from yurt.scheduler.state import Attempt, JobState
+from yurt.sizing.workers import resized
 
 SHORTAGE_PAUSE_SECONDS = 0.2
 _log = logging.getLogger(__name__)
+
+Sized = Callable[[], Worker]  # Makes an attempt's worker, at its present sizes.
 
 
 class AttemptRunner:
@@ -39,14 +43,14 @@ class AttemptRunner:
         self._io, self._judge = caller.io, caller.judge
 
     async def run(
-        self, state: JobState, worker: Worker, waiting: Waiting, began: Callable[[], None]
+        self, state: JobState, sized: Sized, waiting: Waiting, began: Callable[[], None]
     ) -> None:
         """Fills in the record of the job's attempt, and after a failure its decision."""
-        attempt = state.attempt
+        attempt, worker = state.attempt, sized()
         assert attempt
         try:
             worker = await self._io.open(attempt, worker)
-            attempt.running = running = await self._start(attempt, worker, waiting)
+            attempt.running = running = await self._start(attempt, worker, sized, waiting)
         except StartFailed as failure:
             ending = failure.ending
         except asyncio.CancelledError:
@@ -71,20 +75,40 @@ class AttemptRunner:
             await self._count_leftovers(attempt)
         await self._review(state, attempt)
 
-    async def _start(self, attempt: Attempt, worker: Worker, waiting: Waiting) -> Running | None:
+    async def _start(
+        self, attempt: Attempt, worker: Worker, sized: Sized, waiting: Waiting
+    ) -> Running | None:
         """Gives None for a dead yurt's worker that is gone."""
         if attempt.is_recovered:
             return await self._engine.recover(worker, waiting)
         clock = asyncio.get_running_loop().time
         asked = placed = clock()
         try:
-            running = await self._start_when_possible(worker, waiting)
+            running = await self._start_at_latest_size(attempt, worker, sized, waiting)
             placed = max(asked, running.placed_at or asked)
             return running
         finally:
             assert attempt.record.waits
             attempt.record.waits.placement = round(placed - asked, 2)
             attempt.record.waits.startup = round(clock() - placed, 2)
+
+    async def _start_at_latest_size(
+        self, attempt: Attempt, worker: Worker, sized: Sized, waiting: Waiting
+    ) -> Running:
+        def note(reason: Reason) -> None:
+            attempt.is_unplaced = reason.kind is Why.NODE
+            waiting(reason)
+
+        assert attempt.task
+        while True:
+            try:
+                return await self._start_when_possible(worker, note)
+            except asyncio.CancelledError:
+                if not attempt.is_resized or attempt.task.uncancel() or attempt.is_stopped:
+                    raise
+            finally:
+                attempt.is_unplaced = attempt.is_resized = False
+            worker = resized(worker, sized())
 
     async def _start_when_possible(self, worker: Worker, waiting: Waiting) -> Running:
         """A shortage is waited out for as long as another job's end may help."""

@@ -12,6 +12,7 @@ from yurt.model.reasons import room, startup
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
 from yurt.model.states import Outcome
+from yurt.model.worker import Worker
 from yurt.policy.jobs import lifecycle as life
 from yurt.policy.jobs.lifecycle import JobCommand
 from yurt.scheduler.attempts import AttemptRunner
@@ -20,6 +21,7 @@ from yurt.scheduler.gates import Answer, Hold, Waited
 from yurt.scheduler.loop import StepLoop
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.recorder import Recorder
+from yurt.scheduler.resizing import Resizer
 from yurt.scheduler.sizes import make_worker
 from yurt.scheduler.state import Attempt, JobState
 from yurt.scheduler.waiting_room import WaitingRoom
@@ -49,6 +51,7 @@ class Dispatcher:
         self.waits: dict[JobState, asyncio.Future[Answer] | asyncio.TimerHandle] = {}
         self.recovered: dict[JobState, AttemptResult] = {}
         self.recorder = Recorder(runs, run, sizer, admission)
+        self.resizer = Resizer(runs, sizer, self.active.values())
         self.runner = AttemptRunner(
             engine, admission, caller, self.active.values(), observer.notice
         )
@@ -97,6 +100,7 @@ class Dispatcher:
             self.handle(state, life.Admitted())
         for size in self.room.admission.take_growth():
             self._note_growth(self.active[size.terms.grant], size)
+        self.resizer.review()
         self.recorder.store_changes(self._loop.now)
 
     def _note_growth(self, state: JobState, size: GrowingSize) -> None:
@@ -177,6 +181,7 @@ class Dispatcher:
         assert attempt
         del self.active[state.name]
         self.room.release(state)
+        self.resizer.note_end(attempt.record.seconds)
         self.recorder.close_attempt(state, attempt, self._loop.now)
         self._loop.after_commit(partial(self._observer.attempt_ended, state, attempt.record))
         if attempt.ended:
@@ -199,6 +204,9 @@ class Dispatcher:
     async def _run_attempt(self, state: JobState, attempt: Attempt) -> None:
         record = attempt.record
 
+        def worker() -> Worker:
+            return make_worker(self._run, state.id, state.sizes, record)
+
         def waiting(reason: Reason) -> None:
             self._tell_wait(state, reason, reason not in startup.ROUTINE)
 
@@ -208,7 +216,6 @@ class Dispatcher:
                 self._loop.post(partial(self._runs.put_attempt, state.id, record))
 
         try:
-            worker = make_worker(self._run, state.id, state.sizes, record)
             await self.runner.run(state, worker, waiting, began)
         except Exception as error:
             self._loop.crash(error)

@@ -42,6 +42,7 @@ class RetryRules:
             chance=random.random(),
             find_modifier=lambda name: installed_modifiers()[name].load(),
             last_good=None if record.failed_service else known.last_good,
+            expected=0 if record.failed_service else known.by_inputs,
             reads_size=sizes.key.reads_size,
             cap_flag=self._cap_flag,
         )

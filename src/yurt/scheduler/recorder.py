@@ -42,13 +42,16 @@ class Recorder:
             # Cap an `auto` job at the capacity less tmpfs files, or every retry would be evicted.
             room = max(leftovers.room, SMALLEST_RESERVATION)
             sizes.limits = replace(sizes.limits, memory=min(sizes.limits.memory, room))
+        revision = None if sizes.settings else self._sizer.revision
         sizes.settings = sizes.next_settings(self._sizer)
         state.attempts += 1
         log_name = f"{state.id}.{state.attempts}" if self._run.logs else None
         record = new_record(sizes, state.attempts, log_name, now, state.life.queued_at)
         _log.debug("%s: admitted as %s", state.name, record)
         self._runs.put_attempt(state.id, record)
-        return Attempt(state.job, state.id, record)
+        return Attempt(
+            state.job, state.id, record, revision=revision, admitted_with=record.memory_bytes
+        )
 
     def close_attempt(self, state: JobState, attempt: Attempt, now: float) -> None:
         record = attempt.record

@@ -180,7 +180,7 @@ class Scheduler:
         if until:
             until.add_done_callback(lambda _: self._loop.wake())
         try:
-            with self._monitor.ticking(self._show_progress, self._is_busy):
+            with self._monitor.ticking(self._on_tick, self._is_busy):
                 while self._loop.has_actions or self._admission.has_waiting or self._is_busy():
                     await self._loop.step(self._dispatcher.admit)
                     self._admission.announce()
@@ -256,6 +256,11 @@ class Scheduler:
 
     def _may_give_up(self) -> bool:
         return self.is_cancelled and not self.running()
+
+    def _on_tick(self) -> None:
+        if self._dispatcher.resizer.is_due:
+            self._loop.wake()
+        self._show_progress()
 
     def _show_progress(self) -> None:
         dispatcher = self._dispatcher

@@ -72,6 +72,17 @@ class JobSizes(Struct, eq=False):
         memory, cpu = min(planned.memory, limits.memory), min(planned.cpu, limits.cpu)
         return Settings(memory=memory, cpu=cpu, timeout=planned.timeout, env=planned.env)
 
+    def revised_settings(self, sizer: Sizer, admitted_with: int) -> Settings:
+        """For a first attempt that has yet to start. A rough guess is no reason to risk a kill."""
+        assert self.settings
+        first = sizer.first(self.key, self.limits.memory, None)
+        if first.services:
+            kept = {name: max(size, self.services[name]) for name, size in first.services.items()}
+            first = sizer.first(self.key, self.limits.memory, kept)
+        self.services = first.services
+        least = min(admitted_with, self.own_limits.memory) if first.is_rough else 0
+        return dataclasses.replace(self.settings, memory=max(first.memory, least))
+
     def needed(self, sizer: Sizer) -> Resources:
         """What must be free for the next attempt. It changes as the job's siblings end."""
         if self.settings or not self._needed or self._needed[0] != sizer.revision:
@@ -104,7 +115,7 @@ class JobSizes(Struct, eq=False):
 def limits_for(engine: Engine, job: Job, taken: int = 0) -> Limits:
     """`taken` is memory that the job can never have."""
     largest = engine.largest(job.worker)
-    return Limits(largest.memory - taken, largest.cpu, engine.elastic)
+    return Limits(largest.memory - taken, largest.cpu, engine.starts_at_cap(job.worker))
 
 
 def new_record(

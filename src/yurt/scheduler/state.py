@@ -21,6 +21,10 @@ class Attempt(Struct, eq=False):
     record: AttemptResult
     is_recovered: bool = False  # A dead yurt started it.
     is_stopped: bool = False
+    revision: int | None = None  # Of the sizer, when it gave the sizes. None if a retry set them.
+    admitted_with: int = 0  # Its memory, before any resizing.
+    is_unplaced: bool = False  # The engine says that it waits for a node.
+    is_resized: bool = False  # The engine has yet to be given its new sizes.
     task: asyncio.Task[None] | None = None
     running: Running | None = None  # While its command runs.
     ended: Running | None = None  # The engine keeps its ending until that is acknowledged.
@@ -42,6 +46,12 @@ class Attempt(Struct, eq=False):
             return Retried(decision.reason, now + decision.wait if decision.wait else 0.0)
         is_paused = decision.action is Action.PAUSE
         return Concluded(Status.PAUSED if is_paused else Status.FAILED, decision.reason)
+
+    def start_afresh(self) -> None:
+        """Take it back from the engine at once, before it can be placed with its old sizes."""
+        assert self.task
+        self.is_unplaced, self.is_resized = False, True
+        self.task.cancel()
 
     def stop(self, *, at_once: bool) -> None:
         self.is_stopped = True

@@ -74,7 +74,14 @@ class JobSizer:
         memory = self._within_cap(key, largest - sum(services.values()))
         is_known = key.worker.memory or key.name in self._own_sizes or key.name in self._saved
         is_guess = not is_known and self._family_history(key).is_blank
-        return Sizes(memory, services, is_guess, DEFAULT_GROWTH * self._formers.get(key.name, 0))
+        former_cap = DEFAULT_GROWTH * self._formers.get(key.name, 0)
+        return Sizes(memory, services, is_guess, former_cap, is_rough=self._is_rough(key))
+
+    def _is_rough(self, key: SizeKey) -> bool:
+        if key.name in self._own_sizes or key.name in self._saved:
+            return False
+        parts = self._family_history(key).to_start_by(has_vars=self._is_unusual(key))
+        return not all(part.tells_of_sibling(key.input_bytes) for part in parts)
 
     def worker_of(self, key: SizeKey) -> WorkerSpec:
         """The worker, with the default cap that it had before advice lowered its size."""
@@ -135,7 +142,10 @@ class JobSizer:
 
     def hindsight(self, key: SizeKey, failure: Measurement, *, heap_error: bool) -> Hindsight:
         history = self._history(key).of_run(has_vars=self._is_unusual(key))
-        return Hindsight(self.worker_of(key), history.size_to_go_back_to(failure, heap_error))
+        last_good = history.size_to_go_back_to(failure, heap_error)
+        parts = self._family_history(key).to_start_by(has_vars=self._is_unusual(key))
+        by_inputs = max(part.size_by_inputs(key.input_bytes) or 0 for part in parts)
+        return Hindsight(self.worker_of(key), last_good, by_inputs)
 
     def record(self, key: SizeKey, success: Measurement) -> None:
         """Learn at once if that may change a size in this run, and otherwise in a batch."""

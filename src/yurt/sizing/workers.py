@@ -35,6 +35,17 @@ def size_variables(memory: int, cpu: float) -> dict[str, str]:
     return {SIZE_VARIABLE: str(memory // MIB), "YURT_CPUS": str(math.ceil(cpu))}
 
 
+def resized(worker: Worker, like: Worker) -> Worker:
+    return replace(
+        worker,
+        memory=like.memory,
+        limit=like.limit,
+        growth=like.growth,
+        env=worker.env | size_variables(like.memory, like.cpu),
+        services={name: resized(own, like.services[name]) for name, own in worker.services.items()},
+    )
+
+
 def least_memory(spec: WorkerSpec) -> int:
     return spec.declared or SMALLEST_RESERVATION
 

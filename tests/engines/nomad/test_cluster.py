@@ -482,6 +482,19 @@ def test_with_oversubscription_a_declared_job_passes_its_size_and_is_learned(clu
     assert (second.sizes("grows")[0] >= 128, second.last("grows")["growth"]) == (True, [])
 
 
+@pytest.mark.parametrize("reuse", [True, False])
+def test_a_job_that_waits_for_a_node_gets_the_size_learned_since(cluster, work, reuse):
+    job = {"matrix": {"n": [1, 2, 3]}, "constraints": ["meta.number == 1"], "reuse": reuse}
+    most = {"TaskGroups": [{"Tasks": [{"Resources": {"CPU": 15000}}]}]}  # Of the node's 20,000.
+    work.jobs(a=job | {"memory": "64MB", "nomad": most, "run": traced(f"{GO}; {spike(90)}")})
+    running = work.start("run", "--json")
+    until(lambda: work.lines("trail"), "the first job")
+    until(lambda: [job["reason_kind"] for job in work.show().jobs.values()].count("node") == 2)
+    (work / "go").touch()
+    result = work.result(running)
+    assert sorted(map(result.outcomes, result.jobs)) == [["ok"], ["ok"], ["oom", "ok"]]
+
+
 def test_resume_takes_up_what_runs_and_what_ended_meanwhile(work):
     work.jobs(
         first={"run": traced()},

@@ -90,7 +90,7 @@ class Limits(Struct, frozen=True, gc=False):
 
     memory: int
     cpu: float
-    elastic: bool = True  # Whether an `auto` job may exceed its reservation.
+    elastic: bool = True  # Whether the job has its cap for a limit all along.
 
 
 class _Case(Struct, frozen=True):
@@ -117,13 +117,15 @@ def decide(
     chance: float = 0.0,
     find_modifier: Callable[[str], Modifier] | None = None,
     last_good: int | None = None,
+    expected: int = 0,
     reads_size: bool = False,
     cap_flag: str | None = None,
 ) -> Decision:
     """Apply the first rule that matches. `chance`, from 0 to 1, drives any jitter.
 
     `last_good` is a larger size that worked, if the present one is in doubt. `reads_size` says
-    that the job goes by $YURT_MEMORY_MB, so that even a reservation matters to it.
+    that the job goes by $YURT_MEMORY_MB, so that even a reservation matters to it. `expected` is
+    what similar jobs needed, which saves doubling up to it.
     """
     number, rule = _matching_rule(worker, failure)
     decision = Decision(Action.FAIL, verdicts.NOT_RETRIED, settings, dict(failures))
@@ -136,7 +138,7 @@ def decide(
     cap = worker.memory_cap(decision.settings.cpu, limits.memory)
     may_retry = rule is None or decision.action is Action.RETRY
     if may_retry and has_heap_error(failure):
-        tried = settings.memory if worker.memory or reads_size or not limits.elastic else cap
+        tried = cap if limits.elastic and not reads_size else settings.memory
         if tried < cap:
             size = next_size(tried, at_least=last_good or 0, cap=cap)
             return _with_size(decision, settings, size, verdicts.after_full_heap)
@@ -145,6 +147,9 @@ def decide(
             return replace_fields(decision, reason=verdicts.after_full_heap(limit))
     if (size := min(last_good or 0, cap)) > decision.settings.memory:
         return _with_size(decision, settings, size, verdicts.at_last_good_size)
+    doubles = rule is _DEFAULT_RULE and may_retry and decision.wanted_memory
+    if doubles and (size := min(expected, cap)) > decision.settings.memory:
+        return _with_size(decision, settings, size, lambda reason: reason)
     return decision
 
 

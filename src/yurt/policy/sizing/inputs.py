@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from yurt.base.units import whole_mib
 from yurt.policy.sizing.forecast import ERRORS_KEPT, MIN_HEADROOM, cheapest_margin
 from yurt.policy.sizing.growth import next_size
 
@@ -64,7 +65,7 @@ class InputCurve(Struct, omit_defaults=True):
         """Whether it is over twice as large as any input that has been seen."""
         return bool(self.bands) and _band_of(input_bytes) > max(self.bands) + BANDS_PER_DOUBLING
 
-    def size_for(self, input_bytes: int, declared: int = 0) -> float | None:
+    def size_for(self, input_bytes: int, declared: int = 0) -> int | None:
         """The memory for a job with such inputs, or None if they have not been seen to matter."""
         if not self._is_telling():
             return None
@@ -75,7 +76,7 @@ class InputCurve(Struct, omit_defaults=True):
         margin = min(max(cheapest_margin(self.errors), 1.0) * LEAST_MARGIN, MOST_MARGIN)
         tops = (max((run.least, run.input_bytes) for run in runs) for runs in self.bands.values())
         least = _along(tops, input_bytes)
-        return max(peak * margin + MIN_HEADROOM, least, next_size(failed), declared)
+        return max(whole_mib(max(peak * margin + MIN_HEADROOM, least, next_size(failed))), declared)
 
     def _peak_at(self, input_bytes: int) -> float:
         tops = (max((run.peak, run.input_bytes) for run in runs) for runs in self.bands.values())

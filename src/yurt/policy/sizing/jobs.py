@@ -23,6 +23,7 @@ MAPPED_MARGIN = 1.05
 RECENT = 20  # Runs that advice rests on.
 LIMITS_KEPT = 8
 SMALL_STEP = 0.9
+FEWEST_ALIKE, ALIKE = 8, 1.25  # So many peaks, within this factor, speak for the rest of a matrix.
 THRASHING_BYTES = 128 * MIB
 # A JVM's heap is a quarter of the limit, and two thirds of that may have to hold one array.
 LIMIT_PER_HEAP = 6
@@ -76,6 +77,19 @@ class JobHistory(Struct, kw_only=True, omit_defaults=True):
         peaks = (sample.peak for sample in self.samples[-RECENT:])
         sizes = (next_size(self.too_small), self.floor, self.required, self.interim, *peaks)
         return max(sizes) > (self.declared or 0)
+
+    def size_by_inputs(self, input_bytes: int | None) -> int | None:
+        """The size for one of a family, if memory has been seen to follow the inputs."""
+        if not self.by_input or input_bytes is None:
+            return None
+        return self.by_input.size_for(input_bytes, self.declared or 0)
+
+    def tells_of_sibling(self, input_bytes: int | None) -> bool:
+        """Whether a family's runs are a good guide to one more, by its inputs or by agreeing."""
+        if self.size_by_inputs(input_bytes):
+            return True
+        peaks = [sample.peak for sample in self.samples]
+        return len(peaks) >= FEWEST_ALIKE and max(peaks) <= ALIKE * min(peaks) + MIN_HEADROOM
 
     def input_curve(self) -> InputCurve:
         """The curve to add to."""
@@ -173,16 +187,16 @@ def starting_size(
     is_limit: bool = True,
 ) -> int:
     """The size of a job's first attempt, before any cap. `is_limit` is False for a reservation."""
-    declared, is_unlike_any = history.declared, False
-    if (curve := history.by_input) and input_bytes is not None:
-        # The rest of a family's history would give every job what the latest ones needed.
-        if size := curve.size_for(input_bytes, declared or 0):
-            return declared if size == declared else whole_mib(size)
-        is_unlike_any = curve.is_beyond(input_bytes)
+    # The rest of a family's history would give every job what the latest ones needed.
+    if size := history.size_by_inputs(input_bytes):
+        return size
+    declared = history.declared
     if declared and not history.outgrew_declared:
         return declared
     guess = declared or first_runs.first_size(requested)
-    forecast = max(history.forecaster.size_for(input_bytes) or guess, guess if is_unlike_any else 0)
+    forecast = history.forecaster.size_for(input_bytes) or guess
+    if history.by_input and history.by_input.is_beyond(input_bytes or 0):
+        forecast = max(forecast, guess)
     grown = history.forecaster.size_after(history.too_small)
     least = max(history.required, history.interim, *(history.safe_limits if is_limit else ()))
     return max(whole_mib(max(forecast, history.floor, grown, least)), declared or 0)

@@ -99,6 +99,7 @@ class Sizes(Struct, frozen=True):
     services: dict[str, int] = {}
     is_guess: bool = False  # No run of the job or of its siblings stands behind `memory`.
     former_cap: int = 0  # The default cap that it had before advice lowered its size.
+    is_rough: bool = False  # `memory` is from siblings that are few or unlike, whatever the inputs.
 
 
 class Hindsight(Struct, frozen=True):
@@ -106,6 +107,7 @@ class Hindsight(Struct, frozen=True):
 
     worker: WorkerSpec  # The job's worker, with its default cap from before advice lowered it.
     last_good: int | None = None  # A size to go back to, if a lowered limit may be the cause.
+    by_inputs: int = 0  # What its siblings show that a job with its inputs needs.
 
 
 def _reads_size(command: tuple[str, ...]) -> bool:
