@@ -3,6 +3,7 @@
 
 import argparse
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -21,6 +22,8 @@ MOST_TIMES_PLAIN, MOST_TIMES_TREE, MOST_TIMES_LOCAL = 0.3, 6, 1.3
 JOBS, ROUNDS = 200, 3
 CHECKOUT_JOBS, FILES, CHECKOUT_BYTES = 30, 4000, 48 * 2**20
 RE2_MIB = 320
+UNEVEN_PARTS, LARGEST_PART_MIB, UNEVEN_NODE_MIB, PART_SECONDS = 60, 700, 1024, 2
+MOST_THROWN_AWAY = 0.03
 
 
 def submit_plainly(cluster: Cluster, resources: dict[str, int]) -> float:
@@ -109,7 +112,39 @@ def re2() -> bool:
     return verdict(text, is_within=max(ratios) <= MOST_TIMES_LOCAL)
 
 
-PARTS = {"short": short_jobs, "checkout": checkout, "re2": re2}
+def run_uneven_parts(work: Workspace, night: int) -> tuple[float, str]:
+    """Each part peaks at its end, at a MiB for each KiB of input. Gives the share thrown away."""
+    ranks = random.Random(night).sample(range(1, UNEVEN_PARTS + 1), UNEVEN_PARTS)
+    shutil.rmtree(work / "in", ignore_errors=True)
+    (work / "in").mkdir()
+    for number, rank in enumerate(ranks):
+        (work / f"in/{night}-{number:03}").write_bytes(bytes(LARGEST_PART_MIB * 1024 // rank))
+    began = time.perf_counter()
+    result = work.run()
+    seconds = time.perf_counter() - began
+    assert result.code == 0, result
+    killed = [each["seconds"] or 0 for job in result.jobs.values() for each in job["attempts"][:-1]]
+    share = sum(killed) / sum(result.last(job)["seconds"] for job in result.jobs)
+    return share, f"{share:.0%} thrown away by {len(killed)} kills, in {seconds:.0f} s"
+
+
+def uneven() -> bool:
+    peak = 'dd if=/dev/zero of=/dev/null count=1 bs=$(stat -c %s "$MATRIX_PART")K'
+    job = {
+        "matrix": {"part": {"glob": "in/*"}},
+        "inputs": ["${{ matrix.part }}"],
+        "cpu": 0.1,
+        "run": f"sleep {PART_SECONDS}; {peak}",
+    }
+    with closing(Cluster(memory_mib=UNEVEN_NODE_MIB)) as cluster, scratch() as folder:
+        work = Workspace(folder, prefix=cluster.sandbox.prefix, env=cluster.env)
+        work.jobs(a=job)
+        (_, first), (share, second) = (run_uneven_parts(work, night) for night in (1, 2))
+    text = f"{UNEVEN_PARTS} uneven parts: {first}; under new names, {second}"
+    return verdict(text, is_within=share <= MOST_THROWN_AWAY)
+
+
+PARTS = {"short": short_jobs, "checkout": checkout, "re2": re2, "uneven": uneven}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
