@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import json
 import os
+import resource
 import shlex
 import shutil
 import subprocess
@@ -117,6 +118,7 @@ class Work(NamedTuple):
 class Try(NamedTuple):
     fault: str | None  # Why it did not pass with the right results.
     seconds: float
+    cpu_seconds: float  # Of yurt and the work together.
     restarts: int
     thrown_away: float  # CPU seconds of the starts that did not finish.
     useful: float
@@ -172,6 +174,11 @@ def bytes_below(pid: int, cgroup: Path | None) -> int:
     return int(stat["total_rss"]) + int(stat["total_shmem"]) - max(own, anonymous_bytes(pid))
 
 
+def cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def can_enclose() -> bool:
     """Under systemd on cgroup v2, yurt would leave an enclosing cgroup for a scope of its own."""
     return os.geteuid() == 0 and os.path.exists("/sys/fs/cgroup/memory/memory.stat")
@@ -198,7 +205,7 @@ def try_once(yurt: str, work: Work, scale: Scale, *, samples: bool) -> Try:
         verb, *rest = work.arguments
         command = [*(sandbox.prefix if sandbox else ()), yurt, verb, "--require-cgroups", *rest]
         output = stack.enter_context((folder / "output").open("wb"))
-        began, peak = time.perf_counter(), 0
+        began, cpu_before, peak = time.perf_counter(), cpu_of_children(), 0
         process = subprocess.Popen(
             command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
@@ -209,6 +216,7 @@ def try_once(yurt: str, work: Work, scale: Scale, *, samples: bool) -> Try:
                 peak = max(peak, bytes_below(process.pid, sandbox and sandbox.cgroup("memory")))
             time.sleep(scale.sample_seconds)
         seconds, status = time.perf_counter() - began, process.returncode
+        cpu_seconds = cpu_of_children() - cpu_before
         shown = subprocess.run([yurt, "show", "--json"], cwd=folder, env=env, capture_output=True)
         jobs = json.loads(shown.stdout or "{}").get("jobs", [])
         holds = sum(len(attempt.get("holds", ())) for job in jobs for attempt in job["attempts"])
@@ -225,6 +233,7 @@ def try_once(yurt: str, work: Work, scale: Scale, *, samples: bool) -> Try:
     return Try(
         fault=fault,
         seconds=seconds,
+        cpu_seconds=cpu_seconds,
         restarts=starts.total() - len(starts),
         thrown_away=sum(cpu for event, cpu, _ in last.values() if event != "done"),
         useful=sum(cpu for event, cpu, _ in last.values() if event == "done"),
@@ -346,7 +355,9 @@ def is_no_slower(work: Work, tries: list[Try], others: list[Try]) -> Finding:
     if not others:
         return Finding(told(text, tries), None if passes else False, worst(tries))
     slower = min(one.seconds for one in tries) / min(one.seconds for one in others) - 1
-    text = f"{slower:+.1%} in time; {text}"
+    # The work's own CPU time is left out, since it varies by more than yurt adds.
+    ours, theirs = (min(one.cpu_seconds - one.useful for one in own) for own in (tries, others))
+    text = f"{slower:+.1%} in time, {ours - theirs:+.2f} s of CPU; {text}"
     return Finding(told(text, tries), passes and slower <= MOST_SLOWER, worst(tries))
 
 
@@ -452,6 +463,8 @@ def main() -> int:
         yurts["beside"] = os.path.abspath(program)
     source = "an enclosing cgroup" if can_enclose() else "/proc"
     print(f"Memory is sampled from {source}. Each time is that of the fastest try.")
+    if (load := os.getloadavg()[0]) > 1:
+        print(f"The load average is {load:.1f}, so the times may say little.")
     scale = SMALL if asked.small else FULL
     passes = [measure_row(name, yurts, scale, explains=asked.explain) for name in asked.rows]
     return 0 if all(passes) else 1
