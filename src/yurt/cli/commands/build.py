@@ -51,8 +51,9 @@ def command(
     """Run a build with any -j, in the memory that there is.
 
     Each compiler and linker becomes a step with a learned size. Steps start when they fit, and one
-    that is killed for memory runs again, unseen by the build tool. --step, or `yurt-step COMMAND`
-    in a recipe, makes any other program a step.
+    that is killed for memory runs again, unseen by the build tool. Any other program that takes
+    much memory is held while memory is short, and never runs twice. --step, or `yurt-step COMMAND`
+    in a recipe, says that a program is as safe to run again as a compiler.
 
     Exits with the command's status, or 125 for bad usage or yurt's own failure.
 

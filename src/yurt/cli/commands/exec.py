@@ -73,8 +73,9 @@ def command(
 ) -> int:
     """Run one command in one worker.
 
-    It has the caller's streams, signals and environment. It runs once, unless --memory-max is
-    given. A retry gets the whole of stdin again, and only the last attempt's stdout is kept.
+    It has the caller's streams, signals and environment. With --memory-max it gets more memory
+    while it runs, and is retried if it is killed all the same. Otherwise it runs once.
+    A retry gets the whole of stdin again, and only the last attempt's stdout is kept.
     On Nomad, what it changes below the current folder comes back.
 
     Exits with the command's status, or 137 out of memory, 124 timed out, 125 bad usage or yurt's
