@@ -76,7 +76,7 @@ def test_the_summary_gives_each_cause_and_what_to_do(work, cgroups):
           hang: {{timeout: 0.5s, run: sleep 60 & sleep 60 & wait}}
     """)
     done = work.yurt("run")
-    *jobs, totals, resume = done.stdout.strip().splitlines()
+    *jobs, thrown_away, totals, resume = done.stdout.strip().splitlines()
     assert jobs[0].startswith(
         "hog     ok on attempt 3     out of memory at 50 MiB, 100 MiB; peak 15"
     )
@@ -87,6 +87,7 @@ def test_the_summary_gives_each_cause_and_what_to_do(work, cgroups):
         "                            skipped because of it: package",
         "hang    timed out at 0.5 s  3 processes killed",
     ]
+    assert thrown_away.startswith("2 kills for memory threw away ")
     assert totals.endswith(": 1 succeeded, 2 failed, 1 skipped")
     assert (resume, done.returncode) == ("resume with: yurt run --resume", 1)
     assert "\x1b" not in done.stdout + done.stderr

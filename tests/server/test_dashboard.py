@@ -24,7 +24,7 @@ PROJECT, BROKEN = f"shop {MARKUP}", f"lint {MARKUP}"
 KOLKATA = timezone(timedelta(hours=5, minutes=30))
 SMALL = {"memory": "64MB", "cpu": 0.1}
 JOBS = {
-    "compile": {"memory": "100MB", "cpu": 0.1, "run": hog(130, "sleep 3")},
+    "compile": {"memory": "100MB", "grow": False, "cpu": 0.1, "run": hog(130, "sleep 3")},
     BROKEN: SMALL
     | {"run": rf"printf '1%%\r100%%\n\033[1;31mboom\033[0m </pre>{MARKUP}\n'; exit 3"},
     # Only one of these fits at a time, on either engine.
