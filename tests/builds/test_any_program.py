@@ -7,7 +7,7 @@ import pytest
 
 from tests.rigs.builds import write_tree
 from tests.rigs.needs import need_programs
-from tests.rigs.workspace import MIB, ramp
+from tests.rigs.workspace import MIB, await_file, ramp
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either_way")]
 
@@ -66,3 +66,19 @@ def test_a_program_that_can_never_fit_is_named_without_its_secrets(work):
     said = r"yurt: python\S* \S*ramp.py was killed.* more than 1?\d\d MiB.*capacity is 150 MiB"
     assert re.search(said, built.stderr), built.stderr
     assert "hunter2" not in built.stderr + str(built.jobs) + work.yurt("sizes").stdout
+
+
+def test_a_hold_cuts_no_write_short_and_is_hidden_from_a_shell_with_job_control(work):
+    """Each program is in one large write, to a reader that is not ready, as it is held."""
+    (work / "writes.py").write_text(
+        "import os, threading, time\n"
+        "(writing := threading.Thread(target=os.write, args=[1, b'x' * 3_000_000])).start()\n"
+        "rows = [(b'x' * 2**20, time.sleep(0.004)) for _ in range(100)]\n"
+        "open(os.environ['FULL'], 'w').close()\n"
+        "writing.join()\n"
+    )
+    pipeline = f"FULL=$1 {sys.executable} writes.py | {{ {await_file('$1')}; wc -c; }}"
+    (work / "one.sh").write_text(f"set -em -o pipefail; {pipeline}")
+    built = work.build("sh", "-c", "seq 4 | xargs -n1 -P4 bash one.sh", mib=300)
+    assert (built.code, built.stdout.split()) == (0, ["3000000"] * 4), built.stderr
+    assert any(each["holds"] for each in attempts(built))

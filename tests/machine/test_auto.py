@@ -41,8 +41,10 @@ def test_six_jobs_of_400_share_1000_and_a_declared_one_is_never_touched(work):
 
 
 def test_the_youngest_is_held_across_processes_and_reads_all_that_it_asked_for(work):
-    flags = ("--capacity-memory=500MB", "--cpu=0.1", "--", "sh", "-c")
-    old = work.start("exec", *flags, hog(300, f"echo >full; {await_file('done')}"))
+    flags = ("--capacity-memory=620MB", "--cpu=0.1", "--", "sh", "-c")
+    old = work.start(
+        "exec", "--memory=350MB", *flags, hog(300, f"echo >full; {await_file('done')}")
+    )
     work.read("full")
     young = Workspace(work.root, "other").start("exec", *flags, "dd if=/dev/zero bs=300M count=1 status=none | wc -c")  # fmt: skip
     assert "held for memory" in young.stderr.readline()

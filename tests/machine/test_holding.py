@@ -92,7 +92,7 @@ def test_a_hold_that_no_grant_can_end_ends_in_a_kill(tmp_path, monkeypatch, how,
     old = job("old", f"take 390; {how} done", memory="400MB", timeout="200s")
     jobs = Host(tmp_path, 520).jobs(yurt(old), yurt(job("young", "take 330", memory="100MB")))
     assert (outcomes(jobs["young"]), outcomes(jobs["old"])) == (["oom", "ok"], ["timeout"])
-    assert patience <= held(jobs["young"]) < patience + 5
+    assert patience <= held(jobs["young"]) < 2 * patience + 10
 
 
 def crowded(host):

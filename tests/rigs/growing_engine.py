@@ -130,6 +130,9 @@ class _Scripted(Running):
         self._swapped = 0
         self._awake.set()
 
+    def is_told_to_end(self):
+        return False
+
     def can_page_out(self):
         return self._host.has_swap
 

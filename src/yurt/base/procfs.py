@@ -61,6 +61,12 @@ def is_stopped(pid: int) -> bool:
     return stat is not None and stat.state == "T"
 
 
+def threads_of(pid: int) -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    return []
+
+
 def is_fork(pid: int) -> bool:
     """Whether the process still runs its parent's program."""
     stat = stat_of(pid)

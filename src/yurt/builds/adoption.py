@@ -3,7 +3,6 @@
 Such a program goes on as the same process. It is measured, learned and held, and never run again.
 """
 
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -12,10 +11,10 @@ from contextlib import suppress
 from msgspec import Struct
 
 from yurt.base import procfs
+from yurt.base.digests import short_digest
 from yurt.base.units import MIB
-from yurt.builds.tools.command import Invocation, step_name
-from yurt.builds.tools.others import any_program
-from yurt.builds.tools.paths import Paths
+from yurt.builds.tools.command import step_name
+from yurt.builds.tools.paths import TEMPORARY, Paths
 from yurt.engines.parts import Processes
 from yurt.machine.sampler import OwnMemory
 from yurt.policy.sizing.values import SizeKey
@@ -70,16 +69,19 @@ class Finder:
         """Only its files are in the name, since any other argument may be a secret."""
         program, *args = procfs.arguments_of(pid)
         paths = Paths(procfs.folder_of(pid), self._workspace)
-        call = Invocation(os.path.basename(program.split()[0]), args, paths, {})
+        program = os.path.basename(program.split()[0])
         files = [word for word in args[:_MOST_WORDS] if os.path.isfile(paths.whole(word))]
-        words = [paths.shown(word) for word in files[:_MOST_FILES]]
-        if args[:1] == ["-m"] and call.name.startswith("python"):
+        words = [shown for shown in map(paths.shown, files) if TEMPORARY not in shown][:_MOST_FILES]
+        if args[:1] == ["-m"] and program.startswith("python"):
             words = [*args[:2], *words]
         if paths.folder != paths.workspace:
             words.append(f"(in {paths.shown('.')})")
-        name, whole = step_name(call.name, *words), any_program(call)
-        digest = hashlib.blake2b(os.fsencode(whole.name if whole else name), digest_size=2)
-        key = SizeKey(name=f"{name} [{digest.hexdigest()}]", family=name)
+        if procfs.is_fork(pid):  # It has its parent's command line, and a size of its own.
+            words.append("(forked)")
+        name = step_name(program, *words)
+        shown = (paths.shown(word) if word[:1] == "/" else word for word in args)
+        lasting = " ".join(word for word in shown if TEMPORARY not in word)
+        key = SizeKey(name=f"{name} [{short_digest(os.fsencode(lasting), 2)}]", family=name)
         since = next((self._found[each] for each in _ancestors(pid) if each in self._found), now)
         return HeavyProgram(pid, name, key, since)
 

@@ -51,7 +51,7 @@ class Allotter:
             if name in plan.granted:
                 asking.pop(0).grow(plan.granted[name])
             elif name == plan.victim:
-                self._take((asking or parts)[0], plan)
+                self._take(asking[0] if asking else parts[-1], plan)
                 continue
             for part in asking:
                 part.hold()
@@ -128,6 +128,7 @@ def _growth_of(grant: Grant, parts: list[GrowingSize], *, is_short: bool) -> Gro
         is_guess=any(part.is_auto and part.terms.is_guess for part in parts),
         may_run_again=all(part.terms.may_run_again for part in parts),
         may_page_out=bool(asking and asking.may_page_out),
+        has_grown=any(part.growth for part in parts),
         is_catching_up=any(part.is_catching_up for part in parts),
         is_runaway=bool(asking and asking.is_runaway),
         is_paged_out=any(part.paged_out for part in parts),

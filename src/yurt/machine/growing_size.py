@@ -14,7 +14,6 @@ from yurt.model.results import MemoryHold, Resize
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, GrowthTerms, Worker
 from yurt.policy.capacity.growth import LIKELY_GROWTH
-from yurt.policy.sizing.jobs import AUTO_GUESS
 
 FASTEST_GROWTH = 4 * GIB  # In a second.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.01, 0.1
@@ -22,7 +21,8 @@ LEAST_STEP = 4 * MIB
 _FACTOR, _USUAL_STEP = 1.25, 16 * MIB
 _FIRST_GUESS = 32 * MIB  # What a worker with no history may use before it has to ask.
 _LEAST_LOAN, _MOST_LOAN = 48 * MIB, 512 * MIB
-_STEADY_SECONDS = 0.2
+_STEADY_SECONDS, _SIGNAL_SECONDS = 0.2, 2.0
+_LEAST_LIKELY_PEAK = 384 * MIB  # Of a worker with no history.
 _MOST_LOOKING = 0.2  # The share of yurt's time that one worker may take, where a look is slow.
 _log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ class Holdable(Protocol):
     def freeze(self) -> None: ...
 
     def thaw(self) -> None: ...
+
+    def is_told_to_end(self) -> bool: ...
 
     def can_page_out(self) -> bool: ...
 
@@ -93,7 +95,7 @@ class GrowingSize:
         self._loop = asyncio.get_running_loop()
         self._began = self.rose_at = self._loop.time()
         self._highest, self._spare, self._free = 0, sizes.free, sizes.free
-        self._has_loan, self._limits = False, (worker.limit, 0)
+        self._has_loan, self._is_braked, self._limits = False, False, (worker.limit, 0)
         self._is_frozen, self._excused_until, self._held_at = False, 0.0, 0
         self._paging: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -146,7 +148,7 @@ class GrowingSize:
         if is_steady and self.processes.waits_for_children():
             return self.size
         if self.terms.is_guess:
-            return min(self.terms.cap, LIKELY_GROWTH * max(self.size, self.reserved, AUTO_GUESS))
+            return min(self.terms.cap, max(LIKELY_GROWTH * self.size, _LEAST_LIKELY_PEAK))
         if self.is_auto and self._highest <= self.reserved:
             return self.reserved
         return min(self.terms.cap, LIKELY_GROWTH * self.size)
@@ -165,7 +167,7 @@ class GrowingSize:
 
     @property
     def is_runaway(self) -> bool:
-        """A signal does not stop what a process takes inside one system call, such as a read."""
+        """A hold does not stop what a process takes inside one system call, such as a read."""
         return bool(self.held_since) and self.used > self._held_at + _LEAST_LOAN
 
     @property
@@ -193,7 +195,8 @@ class GrowingSize:
 
     def hold(self) -> None:
         """Call inside a transaction, or a nested yurt may be stopped with the store's lock."""
-        if self._is_frozen or self._loop.time() < self._excused_until:
+        is_excused = self._loop.time() < self._excused_until
+        if self._is_frozen or (is_excused and self.used < self._held_at + 2 * LEAST_STEP):
             return
         self._is_frozen = True
         self.processes.freeze()
@@ -223,9 +226,9 @@ class GrowingSize:
         _log.debug("%s is paged out", self._id)
         self._paging = asyncio.create_task(page_out())
 
-    def excuse(self, seconds: float) -> None:
-        """Let it run for a moment, since a stopped process cannot act on a signal."""
-        self._excused_until = self._loop.time() + seconds
+    def excuse(self) -> None:
+        """Let it act on a signal, for which a moment and a little more memory must do."""
+        self._excused_until = self._loop.time() + _SIGNAL_SECONDS
         self._go_on()
 
     def _go_on(self) -> None:
@@ -233,7 +236,16 @@ class GrowingSize:
             self.holds[-1].seconds = round(self._loop.time() - self.held_since, 3)
             self.held_since, self.has_news = None, True
             self._is_frozen, self.rose_at = False, self._loop.time()
+            if self._is_braked:
+                self._is_braked = False
+                self.processes.set_memory_limit(self._limits[0], None)
             self.processes.thaw()
+
+    def _brake_auto(self) -> None:
+        """An `auto` worker has a brake only while it is held, since Node sizes its heap by one."""
+        if self.is_auto and not self._is_braked:
+            self._is_braked = True
+            self.processes.set_memory_limit(self._limits[0], self.used + LEAST_STEP)
 
     def _age(self) -> float:
         return round(self._loop.time() - self._began, 3)
@@ -247,8 +259,11 @@ class GrowingSize:
         if self.used > 1.02 * self._highest + MIB:
             self._highest, self.rose_at = self.used, self._loop.time()
         if self.held_since:
-            if self.used > before:  # Something has woken it, such as a shell's `fg`.
+            if self.processes.is_told_to_end():
+                self.excuse()
+            elif self.used > before:  # A process was missed, or is inside one long call.
                 self._is_frozen = False
+                self._brake_auto()
                 self._sizes.request()
         elif self.shortfall:
             self._sizes.request()

@@ -127,7 +127,7 @@ class Tracee(Traced):
         self.await_stop()
         encoded = os.fsencode(path) + b"\0"
         address = self.registers[self.machine.stack] - _RED_ZONE - len(encoded)
-        with ProcessMemory(self._thread, os.O_RDWR) as memory:
+        with ProcessMemory(self.thread, os.O_RDWR) as memory:
             memory.write(address, encoded)
         self._call(return_address - len(self.machine.call), address, argv, 0)
 
@@ -138,7 +138,7 @@ class Tracee(Traced):
         path = os.fsencode(program.path) + b"\0"
         path_address = self.registers[self.machine.stack] - _SIGNAL_FRAMES - len(path)
         start, data, (argv_address, env_address) = lay_out(path_address, program.argv, env)
-        with ProcessMemory(self._thread, os.O_RDWR) as memory:
+        with ProcessMemory(self.thread, os.O_RDWR) as memory:
             memory.write(start, data.ljust(path_address - start, b"\0") + path)
             if return_address:
                 instruction = return_address - len(self.machine.call)

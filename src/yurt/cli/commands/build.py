@@ -136,7 +136,9 @@ def _warnings(result: RunResult) -> list[str]:
     killed = [job for job in result.jobs if _failed_for_memory(job)]
     lines = [f"{job.name} {job.reason}" for job in killed]
     if any(job.reason_kind is Why.CAPACITY for job in killed):
-        lines.append("if the machine has more memory, raise --capacity-memory; else split the step")
+        lines.append(
+            "raise --capacity-memory if the machine has more; else lower -j, or split the step"
+        )
     for job in result.jobs:
         if job.attempts and (left := job.attempts[-1].left_behind):
             lines.append(f"{job.name}: {wording.leftovers(left)}")

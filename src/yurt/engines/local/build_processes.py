@@ -10,7 +10,7 @@ from yurt.engines.local.process import Exits, Process, SubreapedProcess
 from yurt.engines.local.supervise import Exit, Supervised, freeze
 from yurt.machine.cgroups.base import Cgroup
 from yurt.machine.cgroups.peak import MemoryUse
-from yurt.machine.sampler import OwnMemory, cpu_seconds_of
+from yurt.machine.sampler import OwnMemory, cpu_seconds_of, memory_of
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Launcher, Worker
 
@@ -65,7 +65,9 @@ class _ToolProcess(Process):
     def _measure(self) -> MemoryUse:
         """Adopted programs stay in the tool's cgroup, so the rest is then measured one by one."""
         self._left_out = frozenset(self.build.adopted)
-        return MemoryUse(self._sampled_memory()) if self._left_out else super()._measure()
+        if not self._left_out:
+            return super()._measure()
+        return MemoryUse(memory_of(self.own_pids(), exact_above=0))
 
     def _sample(self) -> None:
         if (began := time.monotonic()) >= self._next_sample:

@@ -162,7 +162,8 @@ class Process(Supervised):
         )
 
     def poll(self) -> None:
-        if self._pid and os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        event = self._pid and os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if event and event.si_code != os.CLD_TRAPPED:  # A hold is reported too.
             self._reap()
 
     def _reap(self) -> None:

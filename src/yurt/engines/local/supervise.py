@@ -15,7 +15,7 @@ from msgspec import Struct
 from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import MIB, counted
-from yurt.engines.base import ENDING_SIGNALS, Running, read_app_code, signal_behind
+from yurt.engines.base import Running, read_app_code, signal_behind
 from yurt.machine import sampler
 from yurt.machine.cgroups.base import Cgroup, write
 from yurt.machine.cgroups.peak import MemoryUse, needed_peak
@@ -25,6 +25,7 @@ from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Log, Terminal, Worker
 
 if TYPE_CHECKING:
+    from yurt.engines.local.holding import Hold
     from yurt.engines.local.logs import LogPump
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,6 @@ UNKILLABLE_SECONDS = 30  # A process stuck in the kernel must not hang the run.
 _SMALL_PEAK = 4 * MIB  # Not worth telling apart from cache.
 _SMALLEST_RUNTIME = 8 * MIB  # No JVM or Node runs in less.
 _PAUSE_SECONDS = 1.0  # For a command that handles SIGTSTP to put the terminal in order and stop.
-_SIGNAL_SECONDS = 5.0  # For a held command to act on a signal, before it is held again.
 _OUTCOMES = {0: Outcome.OK, None: Outcome.LOST}
 _NODE = os.uname().nodename
 
@@ -77,6 +77,7 @@ class Supervised(Running):
         #: Where its size is entered, if it may grow.
         self.sizes: GrowingSizes | None = None
         self._size: GrowingSize | None = None
+        self._hold: Hold | None = None
         self._code_file = code_file
         self._grace = grace
         self._log: LogPump | None = None
@@ -193,19 +194,21 @@ class Supervised(Running):
                 self.cgroup.move_memory_limit(limit, brake)
 
     def freeze(self) -> None:
-        from yurt.engines.local import short_reads
+        from yurt.engines.local.holding import Hold
 
-        freeze(lambda: list(filter(short_reads.may_stop, self.pids())))
+        self._hold = self._hold or Hold()
+        # A process may fork as it is being stopped. What is missed is caught if it takes memory.
+        if self._hold.add(self.pids()):
+            self._hold.add(self.pids())
 
     def thaw(self) -> None:
-        from yurt.engines.local import short_reads
+        assert self._hold
+        self._hold.release()
 
-        # Children first, so that no parent finds one stopped.
-        pids = sorted(self.pids(), reverse=True)
-        if self._verdict is None:
-            for pid in pids:
-                short_reads.repeat(pid)
-        send(pids, signal.SIGCONT)
+    def is_told_to_end(self) -> bool:
+        from yurt.engines.local.holding import has_ending_signal
+
+        return has_ending_signal(self.own_pids())
 
     def can_page_out(self) -> bool:
         return bool(self.cgroup and self.cgroup.can_page_out())
@@ -245,8 +248,6 @@ class Supervised(Running):
             self._size.close()
 
     def pass_on(self, number: int, *, to_group: bool) -> None:
-        if self._size and number in ENDING_SIGNALS:
-            self._size.excuse(_SIGNAL_SECONDS)
         pids = self.pids()
         if (main := procfs.oldest(pids)) is None:
             # A runtime's processes may be out of yurt's sight.
@@ -258,7 +259,7 @@ class Supervised(Running):
 
     def pause(self, *, to_group: bool) -> bool:
         if self._size:
-            self._size.excuse(0)
+            self._size.excuse()
         main = procfs.oldest(self.pids())
         if main and procfs.group_of(main) == os.getpgrp():
             self.pass_on(signal.SIGTSTP, to_group=to_group)

@@ -121,7 +121,7 @@ def _holding(name: str, grant: Grant, account: Account, now: float, *, is_dead: 
         "idle": grant.idle,
     }
     row, claimed = _row(name, grant.claim, account), grant.claim.resources.memory
-    has_grown = not grant.claim.elastic and grant.committed > claimed
+    has_grown = not grant.claim.elastic and grant.growth and grant.growth.has_grown
     if has_grown or grant.claim.adopted:
         row["memory_bytes"] = grant.committed
     return HolderRow(

@@ -41,6 +41,7 @@ class Growth(Struct, array_like=True, gc=False):
     may_run_again: bool = True
     may_page_out: bool = False
     is_paged_out: bool = False
+    has_grown: bool = False  # A declared size has been raised.
     is_catching_up: bool = False  # It has been held, and has gone on growing since.
     is_runaway: bool = False  # It has gone on growing, although it is held.
 

@@ -7,7 +7,6 @@ its memory, so a kill is needed once all are waiting.
 Every process decides from the whole ledger, so all of them come to the same plan.
 """
 
-import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -19,7 +18,7 @@ SETTLE_SECONDS = 0.5  # For every yurt to learn of a hold, and give up what it d
 GRACE_SECONDS = 2.0  # A leader that has not moved for this long is not about to.
 IDLE_SECONDS = 30.0  # A worker that has been idle for this long may be waiting for a held one.
 LONGEST_HOLD = 3600.0  # A worker may also wait for a held one without ever being idle.
-LONGEST_LASTING_HOLD = 10.0  # A server that stands still is of no use.
+SHORT_HOLD = 10.0  # For a server, which is of no use while it stands still, and for a compiler.
 LIKELY_GROWTH = 4  # How many times its size a worker of unknown appetite is expected to take.
 
 
@@ -61,13 +60,12 @@ def plan(capacity: int, mine: Account, others: Sequence[Account], now: float) ->
         _choose(result, runaways[-1], mine)
     elif overdue := [entry for entry in held if _is_overdue(entry, now)]:
         _choose(result, overdue[-1], mine)
-    elif held and (waited := _all_have_waited(accounts, held, now)) is not None:
-        victim = _loses_least(line)
+    elif held and _all_wait(accounts, victim := _loses_least(line), held, now):
         # Nothing else moves, so the margin and the leader's way are of no more use.
         if fitting := [entry for entry in held if entry.growth.shortfall <= result.free]:
             _lead(result, fitting[0], mine)
             _grant(result, fitting[0], mine, result.free)
-        elif waited >= _patience(victim, now - waited):
+        else:
             _choose(result, victim, mine)
             result.is_alone = not margin
             is_awaited = any(entry is not victim for entry in held)
@@ -100,7 +98,9 @@ def _share_out(
         growth, room = entry.growth, result.free - margin
         if leader and not (_never_ends(entry.grant) or _is_entitled(entry.grant)):
             is_in_the_way = room - way < growth.shortfall <= room
-            if is_in_the_way and _may_pass(entry, leader, _way(entry, capacity) <= room, now):
+            if is_in_the_way and _may_pass(
+                entry, leader, _way(entry, capacity) <= result.free, now
+            ):
                 leader = None
                 _lead(result, entry, mine)
             else:
@@ -138,14 +138,19 @@ def _may_pass(entry: _Entry, leader: _Entry, can_finish: bool, now: float) -> bo
     """A leader that does not use its way loses it.
 
     That risks a kill unless the worker that passes can finish. So such a worker first waits for as
-    long as it has run, which is what a kill would cost.
+    long as it has run, which is what a kill would cost; and longer if the leader's need is known.
     """
     if (held_since := entry.growth.held_since) is None or leader.growth.held_since is not None:
         return False
     if now - leader.growth.rose_at < max(GRACE_SECONDS, (now - leader.grant.since) / 10):
         return False
-    is_safe = can_finish or leader.grant.idle_since is not None
-    return now - held_since >= max(GRACE_SECONDS, 0 if is_safe else _age(entry, now))
+    if can_finish:
+        return now - held_since >= GRACE_SECONDS
+    is_need_known = not (leader.growth.is_guess or leader.grant.claim.step)
+    least = IDLE_SECONDS if is_need_known else GRACE_SECONDS
+    return now - held_since >= max(
+        least, _age(entry, now) if leader.grant.idle_since is None else 0
+    )
 
 
 def _age(entry: _Entry, now: float) -> float:
@@ -156,7 +161,9 @@ def _age(entry: _Entry, now: float) -> float:
 
 def _is_overdue(entry: _Entry, now: float) -> bool:
     age = _age(entry, now)
-    longest = LONGEST_LASTING_HOLD if _never_ends(entry.grant) else max(LONGEST_HOLD, 4 * age)
+    longest = max(SHORT_HOLD if _is_cheap(entry) else LONGEST_HOLD, 4 * age)
+    if _never_ends(entry.grant):
+        longest = SHORT_HOLD
     return now - entry.grant.since - age >= longest
 
 
@@ -180,28 +187,27 @@ def _loses_least(line: list[_Entry]) -> _Entry:
     return min(filter(may_go, line), key=cost)
 
 
-def _all_have_waited(accounts: Sequence[Account], held: list[_Entry], now: float) -> float | None:
-    """For how long the workers that are not held have all been idle, or None if one is at work."""
+def _all_wait(accounts: Sequence[Account], victim: _Entry, held: list[_Entry], now: float) -> bool:
+    """Whether no worker is left whose end can be waited for. An idle one may yet end."""
     held_at = [entry.growth.held_since or 0.0 for entry in held]
     if now - max(held_at) < SETTLE_SECONDS:
-        return None
-    waited = math.inf
+        return False
+    patience = max(GRACE_SECONDS if _is_cheap(victim) else IDLE_SECONDS, _age(victim, min(held_at)))
     for account in accounts:
         for grant in account.grants.values():
             if _never_ends(grant) or (grant.is_held and not account.suspended):
                 continue
+            if victim.grant.claim.adopted and account is not victim.account:
+                return False  # Another yurt's job is not waiting for a program of this build.
             idle_since = 0.0 if account.suspended else grant.idle_since
-            if idle_since is None:
-                return None
-            waited = min(waited, now - max(idle_since, min(held_at)))
-    return waited
+            if idle_since is None or now - max(idle_since, min(held_at)) < patience:
+                return False
+    return True
 
 
-def _patience(victim: _Entry, now: float) -> float:
-    """How long to wait for idle workers, which may yet end: at least what the kill would cost."""
-    # To run a step again costs little, and its build has other work for the memory.
-    is_cheap = victim.grant.claim.step and victim.growth.may_run_again
-    return max(GRACE_SECONDS if is_cheap else IDLE_SECONDS, _age(victim, now))
+def _is_cheap(entry: _Entry) -> bool:
+    """To run a step again costs little, and its build has other work for the memory."""
+    return entry.grant.claim.step and entry.growth.may_run_again
 
 
 def _grant(result: Plan, entry: _Entry, mine: Account, room: int) -> int:
