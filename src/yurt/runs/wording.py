@@ -83,7 +83,7 @@ def growth_and_holds_with_services(attempt: AttemptResult) -> list[str]:
 def cost_of_shortage(jobs: list[JobResult], noun: str = "job") -> list[str]:
     """A line for the time that holds took, and one for the time that kills threw away, if any."""
     lines = []
-    held = Counter({job.name: sum(map(_seconds_held, job.attempts)) for job in jobs})
+    held = Counter({job.name: sum(map(_longest_held, job.attempts)) for job in jobs})
     if longest := (+held).most_common():
         named = first_few([f"{name} ({format_duration(seconds)})" for name, seconds in longest])
         lines.append(f"{counted(len(longest), noun)} held for memory: {named}")
@@ -97,6 +97,11 @@ def cost_of_shortage(jobs: list[JobResult], noun: str = "job") -> list[str]:
         kills = counted(len(killed), "kill")
         lines.append(f"{kills} for memory threw away {format_duration(lost)} of work")
     return lines
+
+
+def _longest_held(attempt: AttemptResult) -> float:
+    """A job gets nowhere while its service is held, and the two may be held at once."""
+    return max(map(_seconds_held, (attempt, *attempt.services.values())))
 
 
 def _seconds_held(attempt: AttemptResult) -> float:
