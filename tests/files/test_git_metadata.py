@@ -8,7 +8,7 @@ import pytest
 from tests.rigs.needs import need_programs
 from yurt.files.git.metadata import gather
 from yurt.files.globs import Globber
-from yurt.files.sending import files_for
+from yurt.files.sending import Input, files_for
 from yurt.files.transfer.pack import Pack, PackFile
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def send(here, workspace):
     assert all(os.path.dirname(name) in ("", *metadata.files) for name in metadata.files)
     own = Pack(file := PackFile.temporary(here.parent), workspace, {})
     own.sources = metadata.files
-    files = Pack(file, workspace, files_for(workspace, None, Globber(workspace)))
+    files = Pack(file, workspace, files_for(workspace, Input(None), Globber(workspace)))
     for pack, folder in ((own, there), (files, there / metadata.prefix)):
         folder.mkdir(exist_ok=True)
         pack.write()

@@ -6,7 +6,7 @@ import pytest
 
 from tests.rigs.needs import need_programs
 from yurt.files.globs import Globber
-from yurt.files.sending import files_for
+from yurt.files.sending import Input, files_for
 
 pytestmark = pytest.mark.slow
 APP = "mkdir -p app; echo .env >app/.gitignore; touch app/.env app/code"
@@ -20,7 +20,7 @@ def sh(tmp_path, monkeypatch):
 
 
 def sent(folder):
-    return sorted(files_for(folder, None, Globber(folder)))
+    return sorted(files_for(folder, Input(None), Globber(folder)))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from tests.rigs.needs import ROOT
 from yurt.model.results import UsageTrace, Waits
 from yurt.pools import rosters
 from yurt.store import database, locks
-from yurt.store.cache import Cache, CacheEntry
 from yurt.store.schema import MIGRATIONS
 from yurt.store.store import Store
 
@@ -100,14 +99,10 @@ def test_format_4_converts_what_earlier_formats_left_out(tmp_path):
     with closing(database.connect(tmp_path, MIGRATIONS[:3])) as db:
         db.executescript("""
             UPDATE attempts SET record = json_remove(record, '$.outcome') WHERE job = 3;
-            UPDATE jobs SET fingerprint = 'work:whole', cache_hit = 'key' WHERE name = 'fails';
+            UPDATE jobs SET fingerprint = 'work:whole' WHERE name = 'fails';
             INSERT INTO scalings VALUES ('event', 5, '{}', NULL);
         """)
-    (run := tmp_path / "runs/1").mkdir(parents=True)
-    (cache := Cache(tmp_path)).put_entry("key", entry := CacheEntry({"inputs": b"1"}, {}, {}))
     with Store(tmp_path) as store:
-        cache.shrink(0)
-        assert cache.kept_entry("key", run) == entry
         stored, result = store.runs.jobs(1)["fails"], store.runs.result(1)
         assert (stored.work, stored.fingerprint) == ("work", "whole")
         assert store.history.scalings("any", None, 0, 9, 9) == ["{}"]

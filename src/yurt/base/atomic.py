@@ -8,18 +8,20 @@ from pathlib import Path
 DRAFT_PREFIX = ".yurt-incoming-"
 
 
-def draft_in(folder: str | Path) -> Path:
+def draft_in(folder: str | Path, prefix: str = DRAFT_PREFIX) -> Path:
     """A hidden name that no other writer has."""
-    return Path(folder, DRAFT_PREFIX + os.urandom(6).hex())
+    return Path(folder, prefix + os.urandom(6).hex())
 
 
 @contextmanager
-def drafting(target: str | Path, folder: str | Path | None = None) -> Iterator[Path]:
+def drafting(
+    target: str | Path, folder: str | Path | None = None, *, prefix: str = DRAFT_PREFIX
+) -> Iterator[Path]:
     """Give the path of a draft, which replaces the target unless the block raises.
 
     The block creates the draft. It lies beside the target, or in `folder` on the same file system.
     """
-    draft = draft_in(folder or os.path.dirname(target))
+    draft = draft_in(folder or os.path.dirname(target), prefix)
     try:
         yield draft
         os.replace(draft, target)

@@ -88,8 +88,13 @@ class Lines(Observer):
 
     def ended_unrun(self, state: JobState) -> None:
         self._done += 1
+        if state.reason and state.reason.kind is Why.CACHED and self.output.shows_hit(state):
+            self.make_way()
+            self.output.hit(
+                state, self._line_about(state, self.tinted(str(state.reason), state.status))
+            )
         # The summary tells of those that are skipped or cancelled.
-        if state.status in (Status.SUCCEEDED, Status.FAILED) and self.is_worth_a_line(state):
+        elif state.status in (Status.SUCCEEDED, Status.FAILED) and self.is_worth_a_line(state):
             self._about(state, self.tinted(str(state.reason or "ok"), state.status))
 
     def is_worth_a_line(self, state: JobState) -> bool:
@@ -132,9 +137,25 @@ class JobOutput:
 
     def began(self, state: JobState, attempt: AttemptResult) -> None:
         if self.streams(state):
-            colour = _COLOURS[zlib.crc32(state.name.encode()) % len(_COLOURS)]
-            prefix = click.style(f"{state.name} | ", fg=colour) if self._mode is Mode.STREAM else ""
-            self._followed[state] = self._started().follow(f"{self.folder}/{attempt.log}", prefix)
+            self._followed[state] = self._follow(state, f"{self.folder}/{attempt.log}")
+
+    def shows_hit(self, state: JobState) -> bool:
+        """A hit's stored output is shown wherever that of a success would be."""
+        is_wanted = self.streams(state) or self._mode is Mode.GROUPED
+        return is_wanted and logs.cached_log(self.folder, state.id).exists()
+
+    def hit(self, state: JobState, line: str) -> None:
+        printer, path = self._started(), str(logs.cached_log(self.folder, state.id))
+        if self.streams(state):
+            printer.finish(self._follow(state, path), line)
+        else:
+            printer.whole(path, *_group(state, 1, time.time(), is_folded=True))
+            printer.line(line)
+
+    def _follow(self, state: JobState, path: str) -> Followed:
+        colour = _COLOURS[zlib.crc32(state.name.encode()) % len(_COLOURS)]
+        prefix = click.style(f"{state.name} | ", fg=colour) if self._mode is Mode.STREAM else ""
+        return self._started().follow(path, prefix)
 
     def has_something(self, state: JobState, attempt: AttemptResult) -> bool:
         """Whether this attempt's output is to be shown, by `ended`."""
@@ -157,7 +178,8 @@ class JobOutput:
             elif self._mode is Mode.AUTO:
                 printer.whole(path, _heading(state.name), "", MOST_OF_A_FAILURE)
             else:
-                printer.whole(path, *_group(state, attempt, is_folded=not has_failed))
+                began = attempt.started.timestamp()
+                printer.whole(path, *_group(state, attempt.number, began, is_folded=not has_failed))
         printer.line(line)
 
     def _started(self) -> Printer:
@@ -173,16 +195,16 @@ def _heading(name: str) -> str:
     return f"--- {_on_one_line(name)} ---\n"
 
 
-def _group(state: JobState, attempt: AttemptResult, *, is_folded: bool) -> tuple[str, str]:
-    title = _on_one_line(state.name) + (f", attempt {attempt.number}" if attempt.number > 1 else "")
+def _group(state: JobState, number: int, began: float, *, is_folded: bool) -> tuple[str, str]:
+    title = _on_one_line(state.name) + (f", attempt {number}" if number > 1 else "")
     if os.environ.get("GITHUB_ACTIONS") == "true" and is_folded:
         return f"::group::{title.replace('%', '%25')}\n", "::endgroup::\n"
     if os.environ.get("GITLAB_CI") == "true":
-        section = f"yurt_{state.id}_{attempt.number}"
+        section = f"yurt_{state.id}_{number}"
         options = "[collapsed=true]" if is_folded else ""
-        began, erase = int(attempt.started.timestamp()), "\x1b[0K"
+        erase = "\x1b[0K"
         return (
-            f"{erase}section_start:{began}:{section}{options}\r{erase}{title}\n",
+            f"{erase}section_start:{int(began)}:{section}{options}\r{erase}{title}\n",
             f"{erase}section_end:{int(time.time())}:{section}\r{erase}\n",
         )
     return _heading(title), ""

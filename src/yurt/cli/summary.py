@@ -1,5 +1,7 @@
 """The end of a run: each job that deserves a word, and what to do next."""
 
+import os
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Container
@@ -12,6 +14,7 @@ from yurt.base.units import format_duration, format_size, spell_size
 from yurt.cli import terminal
 from yurt.config.locate import nearest_file
 from yurt.config.project import Project
+from yurt.model.environment import for_cached_job
 from yurt.model.jobs import Job
 from yurt.model.reasons.reason import Why
 from yurt.model.results import FAILING, AttemptResult, JobResult, RunResult
@@ -189,7 +192,18 @@ def _failed(
     if not is_whole or tail != lines:
         command = f"yurt logs {shlex.quote(result.name)}{service}{_file_flag(project)}"
         notes.append(f"whole log: {command}")
+    if job and job.control.cache and last.outcome is Outcome.EXIT:
+        notes.append(_variables_hint(job, last))
     return headline, notes + effects
+
+
+def _variables_hint(job: Job, attempt: AttemptResult) -> str:
+    """Names the variables that a cached job lacked, if its script or output speaks of any."""
+    given = for_cached_job(os.environ, job.worker.pass_env).keys() | job.worker.env.keys()
+    words = re.findall(r"\b[A-Z]\w{2,}", "\n".join([*job.command, *logs.tail(attempt.log)[0]]))
+    kept = sorted((os.environ.keys() & words) - given - {"PWD"})
+    which = f"it lacked your {first_few(kept)}; list what" if kept else "list any that"
+    return f"a cached job gets only a few of your variables: {which} it needs under pass_env"
 
 
 def _by_family(jobs: list[JobResult]) -> str:

@@ -16,7 +16,7 @@ from yurt.config.keys.commands import read_command
 from yurt.config.keys.jobs import CONTROL_KEYS, GATHERING_KEYS, JOB, check_distinct
 from yurt.config.keys.matrix import NEVER_RUNS, Matrix, read_matrix
 from yurt.config.keys.nomad_keys import located_obstacles
-from yurt.config.keys.patterns import optional_in
+from yurt.config.keys.patterns import optional_in, split_exclusions
 from yurt.config.keys.workers import Layer, base_layers, combine
 from yurt.config.names import variable_for, variables
 from yurt.config.project import LateMatrix
@@ -25,11 +25,12 @@ from yurt.model.scripts import SHEBANG, most_arguments
 from yurt.model.specs import WorkerSpec
 
 _MATRIX = ValueKind(read_matrix, {})
-_TAKEN_AS_READ = {"timeout", "inputs", "outputs", "keep_outputs", "args", "dir", "description"}
+_TAKEN_AS_READ = {"timeout", "keep_outputs", "args", "dir", "description"}
 _ARGS_UNUSED = (
     'args: the script would not get them all; write "$@" where they belong, '
     """or a line ': "$@"' if it gets them in another way"""
 )
+_ONLY_EXCLUSIONS = "outputs: '!' only leaves files out; also name the folder that holds them"
 _MAKE_IT_LATE = "if a job that it needs makes the files, add 'late: true'"
 
 
@@ -185,6 +186,9 @@ class JobReader:
         except UnicodeEncodeError:  # The worker holds a file's name that is not UTF-8.
             worker = self._specs.setdefault(ascii(worker).encode(), worker)
         needs = dict.fromkeys(values.get("needs", ()))
+        files = split_exclusions(values, "inputs") | split_exclusions(values, "outputs")
+        if "excluded_outputs" in files and "outputs" not in files:
+            scope.report(node.values["outputs"], _ONLY_EXCLUSIONS)
         return Job(
             name=family,
             family=family,
@@ -200,6 +204,7 @@ class JobReader:
             line=line,
             memory_site=sites.get("memory"),
             memory_max_site=sites.get("memory_max"),
+            **files,
             **{key: value for key, value in values.items() if key in _TAKEN_AS_READ},
         )
 
@@ -237,9 +242,6 @@ def _control(scope: Scope, node: Mapping, values: dict[str, Any]) -> Control:
     after = (name for name in keys.get("after", ()) if name not in values.get("needs", ()))
     keys |= {"after": tuple(dict.fromkeys(after)), "when": When(keys.get("when", When.SUCCESS))}
     control = Control(**keys)
-    if control.cache and "inputs" not in node.values:
-        message = "cache: it needs 'inputs', to tell when to run again; list all that the job reads"
-        scope.report(node.values["cache"], message)
     if control.when is When.FAILURE and node.values.keys().isdisjoint(("needs", "after")):
         message = "when: name the jobs whose failure it follows, under 'needs' or 'after'"
         scope.report(node.values["when"], message)

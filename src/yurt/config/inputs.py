@@ -39,8 +39,6 @@ class InputChecker:
                     yield job.line, f"inputs of {job.name}: {problem}"
 
     def _fix(self, job: Job, pattern: str) -> str:
-        if pattern.startswith("!"):
-            return "! excludes nothing; write narrower patterns, such as src/**/*.py"
         if job.dir and self._globber.match(inside := f"{job.dir}/{pattern}"):
             return f"inputs are relative to the workspace, so write {printable(inside)}"
         return f"correct it, {ADD_REQUIRED_FALSE}"

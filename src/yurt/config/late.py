@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from yurt.config.document.kinds import TEXT, Scope, ValueKind, list_of
 from yurt.config.document.nodes import Mapping, Node, Sequence, items_in, mentions
 from yurt.config.keys.matrix import Axis, Matrix
-from yurt.config.keys.patterns import OUTPUTS
+from yurt.config.keys.patterns import OUTPUTS, without_exclusions
 from yurt.files.globs import WILDCARD, alternatives
 
 MOST_COMBINATIONS = 1000
@@ -55,7 +55,7 @@ class Lateness:
             if (need := self._family_of(unvisited.pop())) in self._nodes and need not in seen:
                 seen.add(need)
                 values = self._nodes[need].values
-                yield from self._read(need, OUTPUTS, values.get("outputs"))
+                yield from without_exclusions(self._read(need, OUTPUTS, values.get("outputs")))
                 unvisited += self._read(need, _NEEDS, values.get("needs"))
 
     def _read(self, family: str, kind: ValueKind, node: Node | None) -> list[str]:

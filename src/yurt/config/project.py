@@ -76,24 +76,20 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         )
         return list(dict.fromkeys([*self.members, *slices]))
 
-    @cached_property
-    def _outputs_through(self) -> dict[str, tuple[str, ...]]:
-        return {}
+    def needed_by(self, job: Job) -> list[Job]:
+        """All that the job needs, however indirectly. The nearest come first."""
+        found: dict[str, Job] = {}
+        names, seen = list(job.needs), set(job.needs)
+        for name in names:  # The list grows.
+            for member in self.jobs_for(name):
+                found[member.name] = member
+                names += (need for need in member.needs if need not in seen)
+                seen.update(member.needs)
+        return list(found.values())
 
     def outputs_before(self, job: Job) -> tuple[str, ...]:
         """The outputs of all that the job needs, however indirectly."""
-        known = self._outputs_through
-        unvisited = [need for need in job.needs if need not in known]
-        while unvisited:
-            members = self._jobs_for(unvisited[-1])
-            needs = dict.fromkeys(need for member in members for need in member.needs)
-            if missing := [need for need in needs if need not in known]:
-                unvisited += missing
-                continue
-            paths = [path for need in needs for path in known[need]]
-            paths += [path for member in members for path in member.outputs]
-            known[unvisited.pop()] = tuple(dict.fromkeys(paths))
-        return tuple(dict.fromkeys(path for need in job.needs for path in known[need]))
+        return tuple(dict.fromkeys(path for need in self.needed_by(job) for path in need.outputs))
 
     # Choosing jobs
 
@@ -103,7 +99,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         return {part.name: part for job in jobs for part in (job, *job.service_jobs().values())}
 
     def knows(self, name: str) -> bool:
-        return name in self.members or bool(self._jobs_for(name))
+        return name in self.members or bool(self.jobs_for(name))
 
     def select(self, names: Sequence[str], *, only: bool = False, defer: bool = False) -> list[Job]:
         """The named jobs and, unless `only`, all that they need, in the file's order.
@@ -148,9 +144,10 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         return sorted([*jobs, *chosen.values()], key=lambda job: job.line) if chosen else jobs
 
     def _is_manual(self, name: str) -> bool:
-        return any(map(_is_manual, self._jobs_for(name)))
+        return any(map(_is_manual, self.jobs_for(name)))
 
-    def _jobs_for(self, name: str) -> list[Job]:
+    def jobs_for(self, name: str) -> list[Job]:
+        """The jobs that a need stands for, or the placeholder of a late matrix."""
         return named(self.members, name) or self._placeholders(name)
 
     def _placeholders(self, name: str) -> list[Job]:
@@ -188,7 +185,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         if len(names) != 1:
             raise InputError("to pass arguments, name just one job")
         name = names[0]
-        if not (jobs := self._jobs_for(name)):
+        if not (jobs := self.jobs_for(name)):
             self.select(names)
         elif jobs[0].args is None:
             fix = f"""give {jobs[0].family} the key 'args: []', and "$@" in its script"""
@@ -200,7 +197,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
             )
 
     def takes_args(self, name: str) -> bool:
-        jobs = self._jobs_for(name)
+        jobs = self.jobs_for(name)
         return bool(jobs) and jobs[0].args is not None
 
     def with_matched(self, family: str, found: list[Job]) -> "Project":

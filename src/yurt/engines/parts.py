@@ -58,7 +58,7 @@ class FileCopies(Protocol):
 
 
 class Images(Protocol):
-    async def id_of(self, name: str) -> str:
+    async def id_of(self, name: str, *, may_pull: bool = True) -> str:
         """What an image's name stands for in this run. Raises StartFailed."""
 
 

@@ -4,8 +4,10 @@ import errno
 import fnmatch
 import os
 import re
+import sys
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -50,7 +52,7 @@ def is_within(path: str, tops: Container[str]) -> bool:
     return bool(path) or "." in tops
 
 
-def outside_of(paths: Iterable[str], tops: Collection[str]) -> set[str]:
+def outside_of(paths: Iterable[str], tops: Container[str]) -> set[str]:
     return {path for path in paths if not is_within(path, tops)} if tops else set(paths)
 
 
@@ -74,20 +76,44 @@ def is_in_tool_cache(path: str, exists: Callable[[str], bool]) -> bool:
     )
 
 
+def fixed_part(pattern: str) -> str:
+    """The deepest path that holds all that the pattern can match."""
+    if not (special := re.search(r"[*?[{]", pattern)):
+        return pattern
+    return pattern[: special.start()].rpartition("/")[0] or "."
+
+
 class Patterns:
     """Matches by name alone, since the path may have been deleted."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self.names = {os.path.normpath(name) for text in patterns for name in alternatives(text)}
-        self._globs = [name.split("/") for name in self.names if WILDCARD.search(name)]
+        # A matrix may have thousands of globs, so they are kept by the text that they start with.
+        self._globs: dict[str, list[list[str]]] = {}
+        for name in self.names:
+            if wildcard := WILDCARD.search(name):
+                start = name[: wildcard.start()].removesuffix("/")
+                self._globs.setdefault(start, []).append(name.split("/"))
+        self._lengths = set(map(len, self._globs))
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
+
+    def __contains__(self, path: object) -> bool:
+        """Whether the path itself matches. For what lies below a match, use `is_within`."""
+        if path in self.names:
+            return True
+        if not (self._globs and isinstance(path, str)) or path == ".":
+            return False
+        globs = (glob for length in self._lengths for glob in self._globs.get(path[:length], ()))
+        parts = path.split("/")
+        return any(_parts_match(parts, glob) for glob in globs)
 
     def depth(self, path: str, *, globs: bool) -> int:
         """The depth of the innermost match that is the path or holds it, or -1 if there is none."""
         parts = path.split("/")
         for count in range(len(parts), -1, -1):
-            if ("/".join(parts[:count]) or ".") in self.names:
-                return count
-            if globs and any(_parts_match(parts[:count], glob) for glob in self._globs):
+            if ("/".join(parts[:count]) or ".") in (self if globs else self.names):
                 return count
         return -1
 
@@ -95,7 +121,31 @@ class Patterns:
         return any(name.startswith(f"{folder}/") for name in self.names)
 
 
+def holds_any(pattern: str, paths: Iterable[str]) -> bool:
+    """Whether the pattern matches one of the paths, or a folder above one."""
+    patterns = Patterns([pattern])
+    return any(is_within(path, patterns) for path in paths)
+
+
+class AnyOf:
+    """The paths that are in any of several sets or `Patterns`."""
+
+    def __init__(self, *groups: Container[str]) -> None:
+        self._groups = list(filter(None, groups))
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def __contains__(self, path: object) -> bool:
+        for group in self._groups:  # noqa: SIM110  A walk asks for every file, and `any` is slow.
+            if path in group:
+                return True
+        return False
+
+
 def _parts_match(parts: list[str], glob: list[str]) -> bool:
+    if parts and glob and not fnmatch.fnmatchcase(parts[-1], glob[-1]):
+        return False  # Most paths are told apart by their last name.
     if glob and glob[0] == "**":
         return any(_parts_match(parts[start:], glob[1:]) for start in range(len(parts) + 1))
     if not (parts and glob):
@@ -140,7 +190,8 @@ class Globber:
                 for inner in self._tree(folder):
                     yield from (inner + name for name in self._list(inner).names)
             elif WILDCARD.search(last):
-                yield from (folder + name for name in _filter(self._list(folder).names, last))
+                names = _starting_as(last, self._list(folder).names)
+                yield from (folder + name for name in _filter(names, last))
             elif self._exists(folder + last):
                 yield folder + last
 
@@ -198,6 +249,7 @@ class Globber:
                         listing.links.append(entry.name)
         except OSError as error:
             self._note(folder[:-1] or ".", error)
+        listing.names.sort()
         return listing
 
     def _exists(self, path: str) -> bool:
@@ -211,6 +263,12 @@ class Globber:
     def _note(self, path: str, error: OSError) -> None:
         if error.errno not in _ABSENT:
             self.errors[path] = str(error.strerror)
+
+
+def _starting_as(part: str, names: list[str]) -> list[str]:
+    """Of sorted names, those that begin as the pattern does before its first wildcard."""
+    start = WILDCARD.split(part)[0]
+    return names[bisect_left(names, start) : bisect_left(names, start + chr(sys.maxunicode))]
 
 
 def _filter(names: list[str], part: str) -> list[str]:

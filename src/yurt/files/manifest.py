@@ -3,12 +3,17 @@
 import operator
 import os
 import stat
+import time
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
 from msgspec import Struct
+
+CACHE_VARIABLE = "YURT_CACHE_DIR"
+CACHE_NAME = "yurt-cache"  # yurt removes files, so it keeps apart from all else in that folder.
+_CLOCK_REALTIME_COARSE = 5
 
 Stamp = tuple[int, int, int, int]
 
@@ -56,6 +61,11 @@ class FileState(Struct, array_like=True, frozen=True, gc=False, omit_defaults=Tr
 
 
 Manifest = dict[str, FileState]  # By path in the workspace.
+
+
+def file_time() -> int:
+    """The earliest time that the kernel may give a file from now on. It lags by up to a tick."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
 
 
 def state_of(path: str | Path, *, follow_link: bool = False) -> FileState | None:
@@ -133,11 +143,15 @@ def walk_into(root: Path, tops: set[str], *, without: Container[str] = ()) -> Ma
 
 
 def state_paths(workspace: Path, state_folder: Path) -> frozenset[str]:
-    """The paths of yurt's state folder, if the workspace holds it. No file there may be read.
+    """The paths of yurt's state folder and cache, if the workspace holds them. No job reads those.
 
     Closing any descriptor of the database drops the locks that SQLite holds on it.
     """
-    pairs = (workspace, state_folder), (workspace.resolve(), state_folder.resolve())
+    folders = [state_folder]
+    if cache := os.environ.get(CACHE_VARIABLE):
+        folders.append(Path(cache, CACHE_NAME).expanduser().absolute())
+    pairs = [(workspace, folder) for folder in folders]
+    pairs += [(workspace.resolve(), folder.resolve()) for folder in folders]
     paths = (os.path.relpath(folder, root) for root, folder in pairs)
     return frozenset(path for path in paths if path.partition("/")[0] not in (".", ".."))
 

@@ -6,12 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from yurt.base.atomic import drafting
+from yurt.base.atomic import DRAFT_PREFIX, drafting
 from yurt.files.manifest import Manifest, state_of
 
 
 def restore(
-    workspace: Path, unwanted: Manifest, wanted: Manifest, fill: Callable[[str, Path], None]
+    workspace: Path,
+    unwanted: Manifest,
+    wanted: Manifest,
+    fill: Callable[[str, Path], None],
+    *,
+    draft_prefix: str = DRAFT_PREFIX,
 ) -> None:
     """`fill` writes the content of a wanted path into an empty draft. Raises OSError."""
     with writable_folders(workspace, [*unwanted, *wanted]) as modes:
@@ -28,7 +33,7 @@ def restore(
                 modes[path] = state.mode
                 continue
             os.makedirs((workspace / path).parent, exist_ok=True)
-            with drafting(workspace / path) as draft:
+            with drafting(workspace / path, prefix=draft_prefix) as draft:
                 if state.link:
                     draft.symlink_to(state.link)
                 else:

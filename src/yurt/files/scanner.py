@@ -43,7 +43,7 @@ class Scanner:
         if known and known[0] == stamp:
             return known[1]
         is_settled = has_settled(state, time.time_ns())
-        digest = hash_of(f"{self.workspace}/{path}")
+        digest = hash_of(os.path.join(self.workspace, path))
         if is_settled:
             self._memo[name] = self.learned[name] = stamp, digest
             self._unsettled.pop(name, None)

@@ -3,27 +3,39 @@
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from yurt.base.atomic import DRAFT_PREFIX
 from yurt.files.git.command import GitError, run_git, top_of_repository
-from yurt.files.globs import Globber, outside_of
+from yurt.files.globs import AnyOf, Globber, Patterns, outside_of
 from yurt.files.manifest import Manifest, states_of, walk
 
 _LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 
 
-def files_for(
-    root: Path, pattern: str | None, globber: Globber, ignored: Collection[str] = ()
-) -> Manifest:
-    """What one of a job's `inputs` names, or with no pattern all that git does not ignore."""
-    if pattern is not None:
-        return files_under(root, globber.match(pattern), ignored)
+class Input(NamedTuple):
+    """One of a job's `inputs`. With no pattern, it is all that git does not ignore."""
+
+    pattern: str | None
+    excluded: tuple[str, ...] = ()
+
+
+def inputs_from(patterns: Iterable[str] | None, excluded: tuple[str, ...]) -> tuple[Input, ...]:
+    if patterns is None:
+        return (Input(None, excluded),)
+    return tuple(Input(pattern, excluded) for pattern in patterns)
+
+
+def files_for(root: Path, wanted: Input, globber: Globber, ignored: Container[str]) -> Manifest:
+    ignored = AnyOf(ignored, Patterns(wanted.excluded))
+    if wanted.pattern is not None:
+        return files_under(root, globber.match(wanted.pattern), ignored)
     return _sendable(states_of(root, outside_of(_workspace(root), ignored)))
 
 
-def files_under(root: Path, tops: Iterable[str], ignored: Collection[str]) -> Manifest:
+def files_under(root: Path, tops: Iterable[str], ignored: Container[str]) -> Manifest:
     return _sendable(walk(root, outside_of(tops, ignored), without=ignored))
 
 

@@ -53,6 +53,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timeout: float | None = None
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] = ()
+    excluded_inputs: tuple[str, ...] = ()  # The patterns that were written after a `!`.
+    excluded_outputs: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()  # The inputs and outputs that may match nothing.
     keep_outputs: bool = False  # A retry sees what the failed attempt made.
     args: tuple[str, ...] | None = None  # A job without the key takes no arguments.

@@ -32,6 +32,7 @@ class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     jenkins_label: str | None = None
     live: Liveness | None = None
     inputs: tuple[str, ...] | None = None
+    excluded_inputs: tuple[str, ...] = ()
     files: DeployedFiles | None = None  # Set at deployment.
 
     def revision(self) -> str:

@@ -143,6 +143,8 @@ class JobResult(Struct, kw_only=True):
     """When its present wait, or its `last_wait`, began, unless that was its first."""
     cached: bool = False
     """True if it was taken from the cache, and not run."""
+    cached_log: str | None = None
+    """After a hit, the file with what the job printed when it ran, if it printed anything."""
     cache_miss: str | None = None
     """Why the cache missed, such as the part of its key that changed."""
     allowed_failure: bool = False

@@ -117,6 +117,12 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def has_override(self) -> bool:
         return bool(self.cgroup_v1_override or self.cgroup_v2_override)
 
+    @property
+    def images(self) -> set[str]:
+        """Its own, and those of its services."""
+        specs = (self, *(service.worker for service in self.services.values()))
+        return {spec.image for spec in specs if spec.image}
+
     def masking(self, secrets: Iterable[str]) -> "WorkerSpec":
         return replace(self, masked=tuple(secrets))
 

@@ -67,7 +67,10 @@ class Files(Struct, frozen=True, kw_only=True):
     inputs: tuple[str, ...] | None = None
     archive: Archive | None = None  # Takes the place of the workspace's files.
     outputs: tuple[str, ...] = ()
+    excluded_inputs: tuple[str, ...] = ()
+    excluded_outputs: tuple[str, ...] = ()
     needed_outputs: tuple[str, ...] = ()  # Outputs of the jobs before this one.
+    excluded_needed: tuple[str, ...] = ()  # What those jobs leave out of their outputs.
     follows_failure: bool = False  # Such a job also needs what failed jobs left.
     changes: Path | None = None  # Where to store all that it changed in a copy of the workspace.
     mounts: tuple[Path, ...] = ()  # Folders that it must see, even from inside an image.
@@ -128,6 +131,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     spec: WorkerSpec
     command: tuple[str, ...]  # Empty for a service that runs its image's entry point.
     env: dict[str, str]
+    inherits_env: bool = True  # If not, it gets only those in `model/environment.py`.
     workspace: Path
     memory: int  # The reservation.
     limit: int  # Above `memory` only for `auto`.

@@ -124,7 +124,7 @@ class PoolBorrower:
         elif not keys and theirs.files and theirs.files != ours.member.files:
             # The first run may well have written to a workspace that the two share.
             is_shared = roster.workspace == str(self._project.workspace)
-            if theirs.inputs is not None or not is_shared:
+            if theirs.inputs is not None or theirs.excluded_inputs or not is_shared:
                 keys = ["files"]
         if not keys:
             return

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from yurt.base.errors import Say, YurtError
 from yurt.config.project import Project
 from yurt.engines.members import Members
+from yurt.files.sending import inputs_from
 from yurt.files.transfer import archive
 from yurt.model.pools import DeployedFiles, MemberSpec, Pool
 from yurt.policy.pools.roster import Roster
@@ -92,7 +93,8 @@ class Deployments:
 
     def _scan(self, project: Project, spec: MemberSpec) -> tuple[set[str], str]:
         root = project.workspace
-        paths = archive.paths_of(root, spec.inputs, without=self._members.folder.parent)
+        inputs = inputs_from(spec.inputs, spec.excluded_inputs)
+        paths = archive.paths_of(root, inputs, without=self._members.folder.parent)
         # An edit of the file shows in the definition, if it bears on this pool at all.
         file = os.path.relpath(project.file, root) if project.file else None
         digest = archive.digest_of(root, paths - {file})

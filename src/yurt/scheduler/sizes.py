@@ -168,7 +168,13 @@ def make_worker(run: LiveRun, job_id: int, sizes: JobSizes, record: AttemptResul
         workspace=run.workspace,
         io=Log(f"{run.logs}/{record.log}") if record.log else Inherit(),
         role=Role.JOB,
-        files=Files(inputs=job.inputs, outputs=job.outputs),
+        files=Files(
+            inputs=job.inputs,
+            outputs=job.outputs,
+            excluded_inputs=job.excluded_inputs,
+            excluded_outputs=job.excluded_outputs,
+        ),
+        inherits_env=not job.control.cache,
         timeout=settings.timeout,
     )
     if services := record.services.items():

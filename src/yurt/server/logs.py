@@ -58,7 +58,7 @@ class ChosenLog(Struct, frozen=True):
     source: AttemptResult | None  # The attempt, or one of its services.
 
     def log(self) -> JoinedLog:
-        path = self.source and self.source.log
+        path = self.source.log if self.source else self.job.cached_log
         parts = [_file(Path(path))] if path else []
         return JoinedLog(parts, str(self.attempt and self.attempt.number))
 

@@ -82,6 +82,7 @@ def with_services(
             project=worker.project,
             command=command and placed(command, None, path),
             env={**env, **service.worker.env, **size_variables(size, cpu)},
+            inherits_env=worker.inherits_env,
             workspace=worker.workspace,
             io=Log(log) if (log := logs.get(name)) else EngineLog(),
             role=Role.SERVICE,

@@ -19,6 +19,7 @@ from yurt.model.results import AttemptResult, JobResult, LastWait, RunResult, Tu
 from yurt.model.states import Outcome, Status
 from yurt.store.damage import decoding
 from yurt.store.database import moment, named_rows
+from yurt.store.logs import cached_log
 
 ATTEMPT = msgspec.json.Decoder(AttemptResult)
 #: Conditions on `jobs` for a job's own name and for its matrix's. Each has an index.
@@ -155,6 +156,8 @@ def read_jobs(
     for row in named_rows(db, query, values):
         if row["id"] not in jobs:
             jobs[row["id"]] = _job_from(row)
+            if row["cache_hit"] and (log := cached_log(logs, row["id"])).exists():
+                jobs[row["id"]].cached_log = str(log)
         if row["record"]:
             attempt = read_attempt(row["record"], run)
             # Paths are stored relative, so that the state folder can be moved.

@@ -50,3 +50,8 @@ def identity(path: Path | str | None) -> bytes | None:
         if size := end.offset + len(end.data):
             return hashlib.sha256(b"%d %b%b" % (size, log.read(TAIL_BYTES), end.data)).digest()
     return None
+
+
+def cached_log(run: Path | str, job: int) -> Path:
+    """Where a hit's log goes. There is no such file if the job had printed nothing."""
+    return Path(run, f"{job}.cached.log")

@@ -8,15 +8,6 @@ from pathlib import Path
 Migrations = Sequence[Sequence[str | Callable[[sqlite3.Connection, Path], None]]]
 
 
-def _keep_entries_of_hits(db: sqlite3.Connection, state: Path) -> None:
-    """From format 4, a run keeps the cache entries of its hits in its own folder."""
-    from yurt.store.cache import Cache
-
-    cache = Cache(state)
-    for run, key in db.execute("SELECT run, cache_hit FROM jobs WHERE cache_hit IS NOT NULL"):
-        cache.keep_entry(key, state / "runs" / str(run))
-
-
 def _read_names_and_sentences(db: sqlite3.Connection, state: Path) -> None:
     from yurt.store import learned, old_rows
 
@@ -146,7 +137,6 @@ MIGRATIONS: Migrations = (
         f"""UPDATE attempts SET record = json_set(record, '$.waits', json_object())
             WHERE {_WITHOUT_WAITS}""",
         "UPDATE scalings SET scope = '' WHERE scope IS NULL",
-        _keep_entries_of_hits,
         "ALTER TABLE jobs ADD COLUMN family TEXT NOT NULL DEFAULT ''",
         "ALTER TABLE jobs ADD COLUMN placeholder INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE jobs ADD COLUMN reason_kind TEXT",

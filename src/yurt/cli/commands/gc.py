@@ -1,8 +1,8 @@
 import click
 
-from yurt.base.units import parse_memory
 from yurt.cli import options, terminal
 from yurt.runs.housekeeping import collect
+from yurt.store.tally import parse_limit
 
 
 @click.command("gc")
@@ -20,7 +20,7 @@ from yurt.runs.housekeeping import collect
 )
 @click.option(
     "--cache-size",
-    type=options.Parsed("size", lambda text: 0 if text == "0" else parse_memory(text)),
+    type=options.Parsed("size", parse_limit),
     default="5GB",
     envvar="YURT_CACHE_SIZE",
     help="The most that the cache keeps, or 0. Default: 5GB.",

@@ -53,6 +53,10 @@ def command(
             chosen = store.runs.header(chosen.run)
             state = _job(store, chosen, job)
             is_live = follow and chosen.may_run(state)
+            if state.cached and not (attempt or service):
+                terminal.notice(f"{job} was taken from the cache; this is from when it ran")
+                logs.copy(state.cached_log, 0, sys.stdout.buffer)
+                return
             if number <= len(state.attempts):
                 current = state.attempts[number - 1]
                 position = logs.copy(_log_of(job, current, service), position, sys.stdout.buffer)

@@ -200,7 +200,8 @@ def _print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
             **{key: job[key] for key in ("dir", "max_parallel")},
             "when": job["when"] != "success" and job["when"],
             "args": shlex.join(job["args"]),
-            **{key: job[key] and "true" for key in ("one_per_node", "allow_failure", "cache")},
+            **{key: job[key] and "true" for key in ("one_per_node", "allow_failure")},
+            "cache": _forecast(job["cache_forecast"]) or (job["cache"] and "true"),
             **{f"service {name}": _service(spec) for name, spec in job["services"].items()},
             "run": shlex.join(job["command"]).replace("\n", "\n      "),
         }
@@ -215,6 +216,15 @@ def _print_preview(jobs: list[dict[str, Any]], as_json: bool) -> None:
         )
         if job["rendered"]:
             terminal.print_json(job["rendered"])
+
+
+def _forecast(forecast: dict[str, Any] | None) -> str | None:
+    if not forecast:
+        return None
+    verdict = "hit" if forecast["hit"] else f"miss: {forecast['miss']}"
+    if not (first := forecast["unless"]):
+        return verdict
+    return f"{verdict}; as the files are now, before {first} has written its outputs"
 
 
 def _service(service: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from yurt.config.document.nodes import Mapping, Node, Sequence, as_mapping
 from yurt.config.keys import foreign_keys
 from yurt.config.keys.commands import COMMAND_KEYS
 from yurt.config.keys.matrix import MATRIX_SCHEMA
-from yurt.config.keys.patterns import FOLDER, OUTPUTS, PATTERNS
+from yurt.config.keys.patterns import FOLDER, INPUTS, OUTPUTS
 from yurt.config.keys.words import ARGUMENTS
 from yurt.config.keys.workers import WORKER_KEYS
 from yurt.config.names import variable_for
@@ -82,8 +82,8 @@ JOB = record(
             "One job for each combination."
         ),
         "timeout": kinds.TIMEOUT.described("For each attempt, such as 10m."),
-        "inputs": PATTERNS.described("Paths or globs that it reads."),
-        "outputs": OUTPUTS.described("Paths that it produces."),
+        "inputs": INPUTS.described("Paths or globs that it reads. '!PATTERN' leaves some out."),
+        "outputs": OUTPUTS.described("Paths that it produces. '!PATTERN' leaves some out."),
         "keep_outputs": kinds.FLAG.described(
             "A retry sees the outputs that the failed attempt made, as checkpoints."
         ),

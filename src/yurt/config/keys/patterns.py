@@ -1,6 +1,7 @@
 """Reads paths and patterns, which must stay inside the workspace."""
 
 import posixpath
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,22 @@ from yurt.files import braces
 from yurt.files.globs import is_outside
 
 
-def _read(is_output: bool, scope: Scope, node: Node, label: str) -> str:
+class Exclusion(str):
+    """A pattern that was written after a `!`. A name that a matrix fills in is never one."""
+
+
+def _read_or_exclusion(is_output: bool, scope: Scope, node: Node, label: str) -> str:
     written = as_scalar(node).text
+    if written.startswith("!"):
+        return Exclusion(_read(False, scope, written[1:]))
+    return _read(is_output, scope, written)
+
+
+def _read_plain(scope: Scope, node: Node, label: str) -> str:
+    return _read(False, scope, as_scalar(node).text)
+
+
+def _read(is_output: bool, scope: Scope, written: str) -> str:
     if "{" not in written:
         return _checked(written, is_output)
     text = scope.fill(written)
@@ -40,9 +55,9 @@ ADD_REQUIRED_FALSE = "or write it as {path: ..., required: false}"
 _REQUIRED = kinds.FLAG.described("False if it may match nothing.")
 
 
-def _patterns(*, is_output: bool) -> ValueKind:
+def _patterns(read_one: Callable[[Scope, Node, str], str]) -> ValueKind:
     """Reads a list, each item of which is a pattern or `{path: PATTERN, required: false}`."""
-    short = ValueKind(partial(_read, is_output), kinds.ANY_SCALAR)
+    short = ValueKind(read_one, kinds.ANY_SCALAR)
     long = record({"path": short, "required": _REQUIRED}, required=("path",))
 
     def read(scope: Scope, node: Node, label: str) -> Any:
@@ -53,8 +68,23 @@ def _patterns(*, is_output: bool) -> ValueKind:
     return list_of(ValueKind(read, {"anyOf": [short.schema, long.schema]}))
 
 
-PATTERNS = _patterns(is_output=False)
-OUTPUTS = _patterns(is_output=True)
+PATTERNS = _patterns(_read_plain)
+INPUTS = _patterns(partial(_read_or_exclusion, False))
+OUTPUTS = _patterns(partial(_read_or_exclusion, True))
+
+
+def without_exclusions(patterns: Iterable[str]) -> tuple[str, ...]:
+    return tuple(pattern for pattern in patterns if not isinstance(pattern, Exclusion))
+
+
+def split_exclusions(values: dict[str, Any], key: str) -> dict[str, Any]:
+    """The fields for `inputs` or `outputs`. Exclusions by themselves leave the key unset."""
+    if key not in values:
+        return {}
+    named = without_exclusions(values[key])
+    if not (excluded := tuple(str(text) for text in values[key] if isinstance(text, Exclusion))):
+        return {key: named}
+    return {f"excluded_{key}": excluded} | ({key: named} if named else {})
 
 
 def optional_in(scope: Scope, mapping: Mapping, *keys: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from yurt.config.document.kinds import Scope, ValueKind, list_of, map_of, record
 from yurt.config.document.nodes import Mapping, Node, as_mapping
 from yurt.config.keys.commands import COMMAND_KEYS, read_command
 from yurt.config.keys.nomad_keys import located_obstacles
-from yurt.config.keys.patterns import PATTERNS
+from yurt.config.keys.patterns import INPUTS, split_exclusions
 from yurt.config.keys.ports import LIVE, PORTS, READY, read_check
 from yurt.config.keys.workers import WORKER_KEYS, Layer, base_layers, combine
 from yurt.config.names import variables
@@ -113,7 +113,7 @@ POOL = record(
         "ports": PORTS,
         "ready": READY.described("How to tell that a member is ready."),
         "live": LIVE.described("How to tell that a member has not hung."),
-        "inputs": PATTERNS.described("Paths or globs to deploy. Default: the workspace."),
+        "inputs": INPUTS.described("Paths or globs to deploy. Default: the workspace."),
         "quorum": kinds.COUNT.described("How many must be ready. Default: all."),
         "timeout": kinds.TIMEOUT.described("To become ready. Default: 5m."),
         "hold": kinds.DURATION.described(
@@ -170,8 +170,8 @@ def read_pool(
         ports=ports,
         ready=ready,
         live=live,
-        inputs=values.get("inputs"),
         service=values.get("service", name.replace("_", "-")),
+        **split_exclusions(values, "inputs"),
     )
     given = values.keys() & {"quorum", "timeout", "hold", "drain", "needs", "scale"}
     optional = {key: values[key] for key in given}

@@ -339,9 +339,11 @@ class LocalImages:
                 self._machine.cleanup.register(runtime=self._runtime.program, label=self._label)
         return self._runtime
 
-    async def id_of(self, name: str) -> str:
+    async def id_of(self, name: str, *, may_pull: bool = True) -> str:
         runtime = await self.runtime()
-        return (await runtime.image(name, lambda _: None)).id
+        return (
+            await (runtime.image(name, lambda _: None) if may_pull else runtime.inspect(name))
+        ).id
 
     async def start(self, worker: Worker, name: str, waiting: Waiting) -> Container:
         runtime, box = await self.runtime(), self._machine.home / worker.id

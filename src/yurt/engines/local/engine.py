@@ -3,9 +3,10 @@
 import errno
 import os
 import sys
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from yurt.engines.local.process import Exits, Process, SubreapedProcess
 from yurt.engines.local.supervise import Supervised
 from yurt.machine.open_files import open_files
 from yurt.model import odd_variables
+from yurt.model.environment import for_cached_job
 from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
@@ -30,6 +32,18 @@ if TYPE_CHECKING:
     from yurt.engines.members import Members
 
 
+class _Environment(NamedTuple):
+    encoded: dict[bytes, bytes]
+    restoring: tuple[str, ...]  # Goes before the command, to give carried variables their names.
+
+    @classmethod
+    def of(cls, env: Mapping[str, str]) -> "_Environment":
+        # A shell drops variables whose names it could not spell, such as exported functions.
+        carried, restoring = odd_variables.through_a_shell(env)
+        pairs = (*env.items(), *carried.items())
+        return cls({os.fsencode(name): os.fsencode(value) for name, value in pairs}, restoring)
+
+
 class LocalEngine(Engine):
     machine: LocalMachine
 
@@ -39,12 +53,10 @@ class LocalEngine(Engine):
         super().__init__(options, say)
         self.machine = LocalMachine(options, self.say_once)
         self.pools = _LocalPools(self.machine.capacity, options)
-        # A shell drops variables whose names it could not spell, such as exported functions.
-        carried, self._restoring = odd_variables.through_a_shell(os.environ)
-        # Encode the environment once, for all the jobs.
-        self._environment = dict(os.environb) | {
-            name.encode(): os.fsencode(value) for name, value in carried.items()
-        }
+        self._environment = _Environment.of(os.environ)  # Encoded once, for all the jobs.
+        self._small_environment = cache(
+            lambda passed: _Environment.of(for_cached_job(os.environ, passed))
+        )
         self._exits: Exits | None = None
 
     @cached_property
@@ -130,9 +142,12 @@ class LocalEngine(Engine):
         code_file = f"{machine.home}/{worker.id}.code"
         paths = {name: folder.path for name, folder in worker.files.folders.items() if folder.path}
         own = worker.env | paths | {"YURT_CODE_FILE": code_file, SHARE_VARIABLE: worker.share}
-        env = self._environment | {name.encode(): value for name, value in own.items()}
-        if self._restoring and "=" not in worker.command[0]:
-            worker = replace(worker, command=(*self._restoring, *worker.command))
+        inherited, restoring = self._environment
+        if not worker.inherits_env:
+            inherited, restoring = self._small_environment(worker.spec.pass_env)
+        env = inherited | {name.encode(): value for name, value in own.items()}
+        if restoring and "=" not in worker.command[0]:
+            worker = replace(worker, command=(*restoring, *worker.command))
         join_files, displaced = machine.overrides_of(worker.spec)
         machine.warn_of_missing_limits(worker.spec)
         cgroup = machine.make_cgroup(worker, displaced)

@@ -95,7 +95,7 @@ class LocalMembers(Members):
         self._supervisors: list[subprocess.Popen[bytes]] = []
 
     def runs_on_a_copy(self, spec: MemberSpec) -> bool:
-        return spec.inputs is not None
+        return spec.inputs is not None or bool(spec.excluded_inputs)
 
     async def hosts(self, spec: WorkerSpec) -> list[Host]:
         return [Host(_HERE, os.uname().nodename, LOOPBACK)]

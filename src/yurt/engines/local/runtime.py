@@ -113,13 +113,13 @@ class Runtime:
         async with self._pulling.setdefault(name, asyncio.Lock()):
             if name not in self._images:
                 try:
-                    self._images[name] = await self._inspect(name)
+                    self._images[name] = await self.inspect(name)
                 except StartFailed:
                     await self._pull(name, waiting)
-                    self._images[name] = await self._inspect(name)
+                    self._images[name] = await self.inspect(name)
         return self._images[name]
 
-    async def _inspect(self, name: str) -> Image:
+    async def inspect(self, name: str) -> Image:
         facts = json.loads(await self.ask("image", "inspect", name))[0]
         digests = [name.partition("@")[2] for name in facts.get("RepoDigests") or ()]
         own = "sha256:" + facts["Id"].removeprefix("sha256:")

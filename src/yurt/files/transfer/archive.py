@@ -12,15 +12,14 @@ from yurt.base.atomic import write_atomically
 from yurt.files.globs import Globber
 from yurt.files.manifest import state_paths, states_of
 from yurt.files.scanner import Scanner
-from yurt.files.sending import files_for
+from yurt.files.sending import Input, files_for
 from yurt.files.transfer.pack import Pack, PackFile
 
 
-def paths_of(root: Path, inputs: Iterable[str] | None, *, without: Path) -> set[str]:
+def paths_of(root: Path, inputs: Iterable[Input], *, without: Path) -> set[str]:
     """Raises OSError, as does all in this module."""
     globber, ignored = Globber(root), state_paths(root, without)
-    patterns: Iterable[str | None] = [None] if inputs is None else inputs
-    return {path for pattern in patterns for path in files_for(root, pattern, globber, ignored)}
+    return {path for wanted in inputs for path in files_for(root, wanted, globber, ignored)}
 
 
 def digest_of(root: Path, paths: Iterable[str]) -> str:

@@ -16,13 +16,12 @@ from typing import IO
 
 from yurt.files.globs import Globber, folders_of, is_within, matches
 from yurt.files.manifest import Manifest, appearances, diff, state_paths, states_of
-from yurt.files.sending import files_for
+from yurt.files.sending import Input, files_for
 
 COMPRESSION = 3  # Nearly the size of gzip's default, in under half the time.
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
-#: A job's `inputs`. A job that lists none gets the whole workspace.
-Inputs = tuple[str, ...] | None
+Inputs = tuple[Input, ...]
 
 
 class PackFile:
@@ -135,9 +134,9 @@ class PackedWorkspace:
     def __init__(self, root: Path, file: PackFile, scratch: Path, state: Path) -> None:
         self.ignored = state_paths(root, state)
         self._root, self._file, self._scratch = root, file, scratch
-        self._packs: dict[str | None, list[Pack]] = {}
-        self._errors: dict[str | None, OSError] = {}
-        self._manifests: dict[str | None, Manifest] = {}
+        self._packs: dict[Input, list[Pack]] = {}
+        self._errors: dict[Input, OSError] = {}
+        self._manifests: dict[Input, Manifest] = {}
         self._git: tuple[Pack, str] | None = None
 
     def take(self, all_inputs: Iterable[Inputs], *, with_git: bool = False) -> None:
@@ -145,8 +144,8 @@ class PackedWorkspace:
         if with_git:  # Git goes first, since a commit changes it and leaves the files as they are.
             with suppress(OSError):
                 self.git()
-        wanted = {pattern for inputs in all_inputs for pattern in _patterns(inputs)}
-        globber, named_by = Globber(self._root), defaultdict[str, list[str | None]](list)
+        wanted = {pattern for inputs in all_inputs for pattern in inputs}
+        globber, named_by = Globber(self._root), defaultdict[str, list[Input]](list)
         for pattern in wanted - self._packs.keys():
             self._packs[pattern], self._manifests[pattern] = [], {}
             try:
@@ -155,7 +154,7 @@ class PackedWorkspace:
                 self._errors[pattern] = error
             for path in self._manifests[pattern]:
                 named_by[path].append(pattern)
-        groups = defaultdict[tuple[str | None, ...], Manifest](dict)
+        groups = defaultdict[tuple[Input, ...], Manifest](dict)
         for path, patterns in named_by.items():
             groups[tuple(patterns)][path] = self._manifests[patterns[0]][path]
         for key, files in groups.items():
@@ -170,10 +169,10 @@ class PackedWorkspace:
     def packs_for(self, inputs: Inputs) -> list[Pack]:
         """A pattern that was not known at the start is read now. Raises OSError."""
         self.take([inputs])
-        for pattern in self._errors.keys() & _patterns(inputs):
+        for pattern in self._errors.keys() & inputs:
             del self._packs[pattern]  # A retry may find it mended.
             raise self._errors.pop(pattern)
-        return list({pack: None for pattern in _patterns(inputs) for pack in self._packs[pattern]})
+        return list({pack: None for pattern in inputs for pack in self._packs[pattern]})
 
     def git(self) -> tuple[Pack, str]:
         """Git's metadata, and the workspace's path in its repository. Raises OSError."""
@@ -191,7 +190,7 @@ class PackedWorkspace:
         """An input that is no longer as it was packed, other than the outputs in `made`."""
         self.take([inputs])
         globber, tops = Globber(self._root), matches(self._root, made)
-        for pattern in _patterns(inputs):
+        for pattern in inputs:
             now = files_for(self._root, pattern, globber, self.ignored)
             for path in _changed_files(self._manifests[pattern], now):
                 if not is_within(path, tops):
@@ -214,7 +213,3 @@ def _changed_files(before: Manifest, now: Manifest) -> Iterable[str]:
         return {path: state for path, state in manifest.items() if not state.is_folder}
 
     return diff(files(before), files(now))
-
-
-def _patterns(inputs: Inputs) -> Iterable[str | None]:
-    return [None] if inputs is None else inputs

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from yurt.base.atomic import DRAFT_PREFIX
 from yurt.base.printing import printable
-from yurt.files.globs import Patterns, alternatives, is_inside, is_within, parents_of
+from yurt.files.globs import Patterns, alternatives, is_inside, is_within, outside_of, parents_of
 from yurt.files.manifest import FileState, Manifest, looks_same, state_of, walk
 from yurt.files.restore import restore
 from yurt.files.scanner import have_same_content
@@ -55,6 +55,7 @@ def unpack(
     *,
     worker_id: str,
     sent: Manifest,
+    excluded: Container[str] = (),
     made_by_others: Container[str] = (),
 ) -> Unpacked:
     """Write and delete here what the job wrote and deleted. Raises BadArchive or OSError.
@@ -72,7 +73,11 @@ def unpack(
             path = printable(escaping[0])
             raise BadArchive(f"{path} lies behind a link that leads out of the workspace")
         contested = {top for top in tops if top in made_by_others}
-        merge = _plan_merge(workspace, new, walk(new, tops, strict=True), sent, contested)
+        returned = walk(new, outside_of(tops, excluded), without=excluded, strict=True)
+        left_out = (others | folders.keys()) - returned.keys() if excluded else set[str]()
+        others, folders = others - left_out, {p: folders[p] for p in folders.keys() - left_out}
+        given = {path: sent[path] for path in outside_of(sent, excluded)}
+        merge = _plan_merge(workspace, new, returned, given, contested)
         # The node's shell may match less with ? and [ ] than yurt does, so absence proves nothing.
         plain = Patterns(text for text in patterns if "?" not in text and "[" not in text)
         deleted = {
@@ -83,7 +88,8 @@ def unpack(
         unwanted, wanted = deleted | merge.in_the_way, merge.folders | folders | merge.taken
         restore(workspace, unwanted, wanted, lambda path, draft: os.replace(new / path, draft))
         # A named pipe is listed in the archive, but is not unpacked.
-        is_exact = not merge.outdated and all(os.path.lexists(workspace / path) for path in others)
+        is_unpacked = all(os.path.lexists(workspace / path) for path in others)
+        is_exact = is_unpacked and not (merge.outdated or left_out)
         paths = others.difference(merge.outdated) | folders.keys()
         return Unpacked(paths, [*merge.taken, *deleted], is_exact)
     finally:

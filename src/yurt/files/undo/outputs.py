@@ -4,7 +4,6 @@ import fcntl
 import os
 import shutil
 import threading
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -13,11 +12,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from yurt.files.globs import folders_of, matches, outside_of, parents_of
+from yurt.files.globs import AnyOf, Patterns, folders_of, matches, outside_of, parents_of
 from yurt.files.manifest import (
     FileState,
     Manifest,
     Stamp,
+    file_time,
     looks_same,
     state_of,
     state_paths,
@@ -31,7 +31,6 @@ COPIED_BYTES = 256 * 2**20  # An attempt's smallest files come first. Reflinks d
 REFLINK_FROM_BYTES = 2**20
 TAIL_BYTES = 64
 MOST_TAILS = 1000
-_CLOCK_REALTIME_COARSE = 5
 _FICLONE = 0x40049409
 _CHUNK = 2**20
 
@@ -64,11 +63,6 @@ class Baseline(Struct):
     copies: dict[str, Copy]
 
 
-def file_time() -> int:
-    """The earliest time that the kernel may give a file from now on. It lags by up to a tick."""
-    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
-
-
 class Outputs:
     def __init__(self, workspace: Path, copies_folder: Path, ignored: Path) -> None:
         self.workspace, self.copies = workspace, Copies(copies_folder)
@@ -83,16 +77,17 @@ class Outputs:
             if os.path.islink(path) and os.path.isfile(path)
         ]
 
-    def scan(self, patterns: Iterable[str]) -> Manifest:
-        tops = outside_of(matches(self.workspace, patterns), self.ignored)
-        return walk_into(self.workspace, tops, without=self.ignored)
+    def scan(self, patterns: Iterable[str], excluded: Iterable[str] = ()) -> Manifest:
+        without = AnyOf(self.ignored, Patterns(excluded))
+        tops = outside_of(matches(self.workspace, patterns), without)
+        return walk_into(self.workspace, tops, without=without)
 
     def journals(self, patterns: Iterable[str]) -> Manifest:
         return states_of(self.workspace, matches(self.workspace, journals_of(patterns)))
 
-    def baseline(self, patterns: Collection[str]) -> Baseline:
+    def baseline(self, patterns: Collection[str], excluded: Iterable[str] = ()) -> Baseline:
         """Call `copies.release` with its copies once they are not needed."""
-        began, found = file_time(), self.scan(patterns) | self.journals(patterns)
+        began, found = file_time(), self.scan(patterns, excluded) | self.journals(patterns)
         files = {path: state for path, state in found.items() if state.is_file}
         return Baseline(began, found, self.copies.take(self.workspace, files, began))
 

@@ -1,302 +1,203 @@
-"""Looks jobs up in the cache, and stores what they make. In any doubt, the job runs.
+"""The cache's part in a run: lookups before jobs, and entries after them.
 
 The methods read and write files, so all but the quick ones are called in a thread.
 """
 
 import asyncio
-import logging
-import os
-import shutil
-import stat
+import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
+from yurt.base.errors import Say
 from yurt.base.faults import describe
-from yurt.base.printing import printable
+from yurt.base.pace import Pace
 from yurt.config.project import Project
-from yurt.files.globs import Globber, is_within, matches, parents_of
-from yurt.files.manifest import FileState, Manifest, diff
-from yurt.files.restore import restore
-from yurt.files.scanner import Scanner
 from yurt.model.jobs import Job
-from yurt.runs.cache.keys import INPUTS, Key, Keys, what_changed
-from yurt.store.cache import Cache, CacheEntry, Notes
+from yurt.runs.cache.lookups import Envs, Lookup, Lookups
+from yurt.runs.cache.restoring import Unusable
+from yurt.runs.cache.storing import Doubt, Miss, Unchecked, capture, commit
+from yurt.store.cache.records import CacheEntry, Displaced
+from yurt.store.cache.trimming import trim_if_grown
+from yurt.store.logs import cached_log
+
+if TYPE_CHECKING:
+    from yurt.files.inotify import Watcher
 
 LOCK_POLL_SECONDS = 0.1
-_DAMAGED = "its entry is damaged"
-
-_log = logging.getLogger(__name__)
-
-
-class Lookup(Struct):
-    key: Key | None  # A job with no key can be neither taken from the cache nor stored.
-    miss: str | None = None  # Why the job must run.
-    outputs_before: Manifest | None = None
-
-    @property
-    def hit(self) -> str | None:
-        return self.key.text if self.key and not self.miss else None
 
 
 class RunCache:
-    def __init__(self, state: Path, project: Project, run: Path, *, may_hit: bool = True) -> None:
-        """`run` is the run's folder."""
-        self._state, self._run = state, run
-        self._cache, self._workspace, self._may_hit = Cache(state), project.workspace, may_hit
-        self._notes, self._new_keys = self._cache.notes(project.workspace), dict[str, str]()
-        self.scanner = Scanner(project.workspace, self._notes.hashes)
-        self._misses: dict[str, Lookup] = {}  # By job, until it has ended.
-        self.use(project)
+    def __init__(
+        self, lookups: Lookups, project: Project, run: Path, say: Say, *, may_hit: bool
+    ) -> None:
+        """`run` is the run's folder, and `say` is called from threads."""
+        self._lookups, self._project, self._run, self._say = lookups, project, run, say
+        self._memory, self._may_hit = lookups.memory, may_hit
+        self._mutex = threading.RLock()  # Guards the lookups' keys, and the unchecked entries.
+        self._misses: dict[str, Miss] = {}  # By job, until it has ended.
+        self._unchecked: list[Unchecked] = []
+        self._checks = Pace()
+        self._families_run: set[str] = set()
+        self._memory.remove_left_drafts()
 
     def use(self, project: Project) -> None:
-        self._keys = Keys(project, self.scanner, self._state)
-        self._outputs_below: dict[str, list[tuple[str, str]]] = {}  # Jobs and outputs, by folder.
-        for job in project.jobs.values():
-            for pattern in job.outputs:
-                for folder in parents_of(pattern):
-                    self._outputs_below.setdefault(folder, []).append((job.name, pattern))
+        with self._mutex:
+            self._project = project
+            self._lookups.use(project)
 
     def close(self) -> None:
-        if self.scanner.learned or self._new_keys:
+        lookups, settings = self._lookups, self._lookups.settings
+        with self._mutex:
+            self._check_entries()
+            needed = lookups.outputs.declared.families_before(self._families_run)
+            lookups.outputs.note_drops(
+                [job for name in needed for job in self._project.jobs_for(name)]
+            )
             with suppress(OSError):
-                new = Notes(dict(self.scanner.learned), dict(self._new_keys))
-                self._cache.add_notes(self._workspace, new)
-        self._cache.close()
+                lookups.save_notes()
+        for folder in settings.writable:
+            with suppress(OSError):
+                trim_if_grown(folder, settings.most_bytes)
+        if watcher := vars(self).get("_watcher"):
+            watcher.close()
+        self._memory.close()
 
     # Before a job runs
 
-    def look_up(
-        self,
-        jobs: Collection[Job],
-        envs: Mapping[str, Mapping[str, str]],
-        images: Mapping[str, str | None],
-    ) -> dict[str, Lookup]:
-        """Restores the hits. `envs` has the values of each job's env files, `images` their ids."""
-        if any(job.control.lock for job in jobs):  # The lock's last holder may have changed files.
-            self._keys.forget_scans()
-        self._keys.forget_old_scans()
-        found, globber = {}, Globber(self._workspace)
-        for job in jobs:
-            try:
-                key = self._keys.key_of(job, envs.get(job.name, {}), images)
-                gap = self._gap_in(key, job)
-                found[job.name] = Lookup(None, gap) if gap else Lookup(key)
-            except OSError as error:
-                found[job.name] = Lookup(None, f"cannot read {describe(error)}")
-        for job in jobs:
-            lookup = found[job.name]
-            try:
-                if lookup.key:
-                    lookup.miss = self._take(job, lookup.key, globber)
-            except OSError as error:
-                lookup.miss, globber = f"cannot restore {describe(error)}", Globber(self._workspace)
-            _log.debug("%s: in the cache: %s", job.name, lookup.miss or "a hit")
-            if lookup.miss:
-                self._misses[job.name] = lookup
+    def look_up(self, jobs: Mapping[int, Job], envs: Envs) -> dict[str, Lookup]:
+        """Restores the hits. The jobs are given by the ids of their rows."""
+        ids = {job.name: job_id for job_id, job in jobs.items()}
+
+        def take(job: Job, entry: CacheEntry, steps: dict[str, Displaced]) -> None:
+            self._lookups.entries.copy_log(entry, cached_log(self._run, ids[job.name]))
+            if steps:
+                self._restore(job, entry, steps)
+            self._lookups.entries.note_use(entry, self._run)
+
+        with self._mutex:
+            found = self._lookups.look_up(jobs.values(), envs, take if self._may_hit else None)
+        for job in jobs.values():
+            if reason := found[job.name].miss:
+                key = found[job.name].key
+                self._misses[job.name] = Miss(job, key, reason, envs.get(job.name, {}))
         return found
 
-    def _gap_in(self, key: Key, job: Job) -> str | None:
-        """With a mistyped input, the key would stay the same while the files change."""
-        if job.inputs and not key.scans[INPUTS].manifest:
-            return "no file matches its inputs"
-        for pattern in job.inputs or ():
-            is_expected = pattern not in job.optional and pattern not in job.outputs
-            if is_expected and not self._keys.match(pattern):
-                return f"no file matches its input {printable(pattern)}"
-        return None
-
-    def _take(self, job: Job, key: Key, globber: Globber) -> str | None:
-        """Restore the job's outputs from its entry, or give the reason for a miss."""
-        if not self._may_hit:
-            return "--no-cache was given"
-        if not (entry := self._cache.entry(key.text)):
-            if self._cache.has_entry(key.text):
-                return _DAMAGED
-            last = self._last_entry(job)
-            changes = what_changed(self._cache, last.parts, key) if last else ""
-            return changes or "nothing is stored for it"
-        outputs = self._keys.outputs_of(job, globber)
-        present = {path: state.content for path, state in outputs.items()}
-        if present != entry.made | entry.kept and (miss := self._restore(job, entry, present)):
-            return miss
-        self._cache.note_use(key.text)
-        self._cache.keep_entry(key.text, self._run)
-        self._note_key(job, key)
-        return None
-
-    def _restore(self, job: Job, entry: CacheEntry, present: Manifest) -> str | None:
-        for path, state in entry.kept.items():
-            if present.get(path) != state:
-                return f"its output {printable(path)} differs, and the job had not written it"
-        others, wanted = self._of_other_jobs(job), entry.made | entry.kept
-        unwanted = {
-            path: state
-            for path, state in present.items()
-            if (
-                stat.S_IFMT(state.mode) != stat.S_IFMT(wanted[path].mode)
-                if path in wanted
-                else not is_within(path, others)
-            )
-        }
-        # Only what the job itself made last time is removed, and that is in the cache.
-        last = self._last_entry(job) if unwanted else None
-        for path, state in unwanted.items():
-            if not last or last.made.get(path) != state:
-                return f"{printable(path)} is among its outputs, but is not in its entry"
-        missing = {path: state for path, state in entry.made.items() if present.get(path) != state}
-        if not (missing or unwanted):
-            return None
-        digests = {state.digest for state in missing.values() if state.is_file}
-        if not all(map(self._cache.is_whole, digests)):
-            return _DAMAGED
-        if not self._try_lock(job):
-            return "another run is making its outputs"
-
-        def fill(path: str, draft: Path) -> None:
-            shutil.copyfile(self._cache.blob(missing[path].digest), draft)
-
+    def _restore(self, job: Job, entry: CacheEntry, steps: dict[str, Displaced]) -> None:
+        if not self._memory.try_lock(job.name):
+            raise Unusable("another run is making its outputs")
         try:
-            restore(self._workspace, unwanted, missing, fill)
+            self._lookups.restorer.restore(job, entry, steps, self._lookups.entries.folder)
         finally:
-            self._unlock(job)
-            self._keys.forget_scans()
-        return None
+            self._memory.unlock(job.name)
+            if self._lookups.keys.may_have_read(job.outputs):
+                self._lookups.note_write()
 
     # Around the attempts of a job that missed
 
     async def before_attempt(self, job: Job) -> None:
         """Take the job's lock, and note its outputs, to tell afterwards what it wrote."""
-        lookup = self._misses.get(job.name)
-        if not (lookup and lookup.key):
+        if not (miss := self._misses.get(job.name)):
             return
-        while not self._try_lock(job):
+        while not self._memory.try_lock(job.name):
             await asyncio.sleep(LOCK_POLL_SECONDS)
-        if lookup.outputs_before is None:
+        if not job.outputs:
+            miss.outputs_before = {}
+        elif miss.outputs_before is None:
+            await asyncio.to_thread(self._prepare_outputs, miss)
+
+    def _prepare_outputs(self, miss: Miss) -> None:
+        try:
+            self._lookups.restorer.put_back(miss.job)
+        except OSError as error:
+            self._say(f"{miss.job.name}: cannot undo its last hit: {describe(error)}")
+        if miss.key:
             with suppress(OSError):
-                lookup.outputs_before = await asyncio.to_thread(self._keys.outputs_of, job)
+                miss.outputs_before = self._lookups.outputs.present(miss.job)
+
+    def watch_old_files(self, job: Job) -> None:
+        """Call this last before an attempt that writes to the workspace itself."""
+        miss = self._misses.get(job.name)
+        if miss and miss.outputs_before and (watcher := self._watcher):
+            from yurt.runs.cache.old_files import OldFiles
+
+            miss.old_files = OldFiles(watcher, set(miss.outputs_before))
+
+    @cached_property
+    def _watcher(self) -> "Watcher | None":
+        """Without one, every old file counts as built on."""
+        from yurt.files.inotify import Watcher
+        from yurt.runs.cache.old_files import EVENTS
+
+        with suppress(OSError):
+            return Watcher(self._project.workspace, EVENTS)
+        return None
 
     def before_retry(self, job: Job) -> None:
         """Let go of the lock, since the job may have to wait for room that its rival holds."""
-        if lookup := self._misses.get(job.name):
-            self._unlock(job)
-            lookup.outputs_before = None
+        if miss := self._misses.get(job.name):
+            self._memory.unlock(job.name)
+            miss.stop_watching()
+            miss.outputs_before = miss.old_files = None
 
-    def has_missed(self, job: Job) -> bool:
-        return job.name in self._misses
+    def can_store(self, job: Job) -> bool:
+        return bool((miss := self._misses.get(job.name)) and miss.key)
 
-    def finish(self, job: Job, not_stored: str | None, *, has_failed: bool) -> str | None:
-        """Call this for every job that has run, cached or not. Gives the whole story of a miss."""
-        self._keys.forget_scans()
-        if not (lookup := self._misses.pop(job.name, None)):
-            return None
-        # Under --no-cache the key may have an entry, which a failure calls into doubt.
-        if lookup.key and has_failed:
-            self._cache.remove_entry(lookup.key.text)
-        self._unlock(job)
-        if lookup.key and not_stored:
-            return f"{lookup.miss}; not stored: {not_stored}"
-        return lookup.miss
-
-    def store(self, job: Job, neighbours: Collection[str]) -> str | None:
+    def store(self, job: Job, neighbours: Collection[str], log: str | None) -> str | None:
         """Gives why it is not stored. `neighbours` are the outputs of jobs that ran beside it."""
-        lookup = self._misses[job.name]
-        if not (key := lookup.key) or lookup.outputs_before is None:
-            return "its outputs could not be read before it ran" if key else lookup.miss
-        globber = Globber(self._workspace)
         try:
-            if missing := [output for output in job.outputs if not globber.match(output)]:
-                return f"it did not make its output {printable(missing[0])}"
-            outputs = self._keys.outputs_of(job, globber)
-            entry = self._entry_for(job, key, lookup.outputs_before, outputs)
-            if doubt := self._doubt(entry, neighbours) or self._edit(job, key, outputs):
-                return doubt
-            for path, state in entry.made.items():
-                if state.is_file:
-                    self._cache.put_file(self._workspace / path, state.digest)
-            for scan in key.scans.values():
-                self._cache.put_bytes(scan.encoded)
-            self._cache.put_entry(key.text, entry)
+            unchecked = capture(self._lookups, self._misses[job.name], neighbours, log)
+        except Doubt as doubt:
+            return str(doubt)
         except OSError as error:
             return describe(error)
-        _log.debug("%s: stored %d paths in the cache", job.name, len(entry.made))
-        self._note_key(job, key)
-        return None
+        with self._mutex:
+            self._unchecked.append(unchecked)
+            return self._check_entries(asking=job) if self._checks.is_due else None
 
-    def _entry_for(self, job: Job, key: Key, before: Manifest, now: Manifest) -> CacheEntry:
-        # Under --no-cache the key may have an entry, and what that has made is the job's own.
-        earlier = self._cache.entry(key.text) or CacheEntry({}, {}, {})
-        entry, others, written = CacheEntry(key.parts, {}, {}), self._of_other_jobs(job), set[str]()
-        for path, state in sorted(now.items(), reverse=True):  # A folder comes after its contents.
-            is_untouched = path in before and _is_untouched(before[path], state)
-            if not is_untouched or path in written or earlier.made.get(path) == state.content:
-                entry.made[path] = state.content
-                written.add(os.path.dirname(path))
-            elif not is_within(path, others):
-                entry.kept[path] = state.content
-        return entry
+    def _check_entries(self, asking: Job | None = None) -> str | None:
+        """Entries are checked together, since thousands of jobs may share thousands of inputs."""
+        if not self._unchecked:
+            return None
+        waiting, self._unchecked, answer = self._unchecked, [], None
+        with self._checks.turn():
+            keys = self._lookups.renew_keys()
+            for unchecked in waiting:
+                problem = commit(self._lookups, keys, unchecked)
+                if unchecked.job is asking:
+                    answer = problem
+                elif problem:
+                    self._say(f"{unchecked.job.name} is not cached: {problem}")
+        return answer
 
-    def _doubt(self, entry: CacheEntry, neighbours: Collection[str]) -> str | None:
-        shared, stored = matches(self._workspace, neighbours), entry.made | entry.kept
-        for path, state in entry.made.items():
-            if state.is_special:
-                return f"its output {printable(path)} is not a file, a folder or a link"
-            if not state.is_folder and is_within(path, shared):
-                return f"another job may have made {printable(path)}; give each its own outputs"
-        for path, state in entry.kept.items():
-            if state.link and os.path.dirname(path) not in stored:
-                return f"its output {printable(path)} is a link that it did not make"
-        return None
+    # After any job that has run, cached or not
 
-    def _edit(self, job: Job, key: Key, outputs: Manifest) -> str | None:
-        """An edit that was undone counts too, since the job may have read it."""
-        for part, scan in self._keys.scans_of(job, afresh=True).items():
-            before, now = key.scans[part].manifest, scan.manifest
-            edited = diff(before, now, lambda old, new: old.content == new.content)
-            for path in diff(before, now, _is_untouched):
-                if path in edited or path not in outputs:
-                    fix = "; if it writes that itself, leave it out of 'inputs'"
-                    return f"{printable(path)} changed while it ran{fix if part == INPUTS else ''}"
-        return None
+    def must_note_outputs(self, job: Job) -> bool:
+        outputs = self._lookups.outputs
+        if not job.outputs or outputs.knows_made(job) or outputs.declared.shared_by_matrix(job):
+            return False
+        return outputs.declared.is_needed_by_cached(job)
 
-    # Resuming
+    def note_outputs(self, job: Job) -> None:
+        """Note what a needed job made, before the jobs that need it add to that."""
+        with suppress(OSError):
+            self._lookups.outputs.paths_made_by(job)
 
-    def reason_to_repeat(self, job: Job, key: str) -> str | None:
-        """Why a hit no longer stands."""
-        if not (entry := self._cache.kept_entry(key, self._run)):
-            return "its cache entry is gone"
-        try:
-            inputs = self._keys.scans_of(job)[INPUTS]
-        except OSError as error:
-            return f"cannot read {describe(error)}"
-        now = Key(key, entry.parts | {INPUTS: inputs.digest}, {INPUTS: inputs})
-        gone = (path for path in entry.made if not os.path.lexists(self._workspace / path))
-        lost = (f"its output {printable(path)} is gone" for path in gone)
-        return what_changed(self._cache, entry.parts, now) or next(lost, None)
+    def finish(self, job: Job, not_stored: str | None, *, has_failed: bool) -> str | None:
+        """Gives the whole story of a miss."""
+        self._lookups.note_write()
+        self._families_run.add(job.family)
+        if not (miss := self._misses.pop(job.name, None)):
+            return None
+        miss.stop_watching()
+        # Under --no-cache the key may have an entry, which a failure calls into doubt.
+        if miss.key and has_failed:
+            self._lookups.entries.remove(miss.key)
+        self._memory.unlock(job.name)
+        return f"{miss.reason}; not stored: {not_stored}" if not_stored else miss.reason
 
-    def _try_lock(self, job: Job) -> bool:
-        """Keep other runs from writing the job's outputs, which would be stored under this key."""
-        return self._cache.try_lock(f"{self._workspace} {job.name}")
-
-    def _unlock(self, job: Job) -> None:
-        self._cache.unlock(f"{self._workspace} {job.name}")
-
-    def _of_other_jobs(self, job: Job) -> set[str]:
-        """The paths in the job's output folders that other jobs name as their own outputs."""
-        below = (pair for output in job.outputs for pair in self._outputs_below.get(output, ()))
-        return matches(self._workspace, [pattern for name, pattern in below if name != job.name])
-
-    def _last_entry(self, job: Job) -> CacheEntry | None:
-        key = self._notes.last_keys.get(job.name)
-        return self._cache.entry(key) if key else None
-
-    def _note_key(self, job: Job, key: Key) -> None:
-        if self._notes.last_keys.get(job.name) != key.text:
-            self._notes.last_keys[job.name] = self._new_keys[job.name] = key.text
-
-
-def _is_untouched(old: FileState, new: FileState) -> bool:
-    """A folder's stamp is left out, since it changes with every file that is put into it."""
-    return old.content == new.content and (new.is_folder or old.stamp == new.stamp)
+    def note_end(self, job: Job) -> None:
+        """Call this for every job, also one that has not run."""
+        self._lookups.note_end(job)

@@ -79,7 +79,8 @@ class FileJobIO(AttemptIO):
 
     async def commit(self, attempt: Attempt) -> None:
         job, record = attempt.job, attempt.record
-        miss = await self._files.finish(attempt.job_id, job, record.number, record.outcome)
+        log = record.log and f"{self._log_folder}/{record.log}"
+        miss = await self._files.finish(attempt.job_id, job, record.number, record.outcome, log)
         if miss:
             self._prepared[job.name].cache_miss = miss
 

@@ -109,6 +109,7 @@ class Driver:
 
     def _ended(self, state: JobState) -> None:
         job, status = state.job, state.status
+        self._files.note_end(job)
         prepared = self._reader.prepared.get(job.name)
         if prepared and (prepared.cache_hit or prepared.cache_miss):
             self._store.runs.set_cache(state.id, hit=prepared.cache_hit, miss=prepared.cache_miss)

@@ -12,6 +12,7 @@ from yurt.base.errors import InputError, Say
 from yurt.base.printing import printable
 from yurt.config.project import Project
 from yurt.engines.base import Engine
+from yurt.files.globs import holds_any
 from yurt.files.scanner import Scanner
 from yurt.model.jobs import Job
 from yurt.model.odd_variables import odd_names, under_plain_names
@@ -48,14 +49,20 @@ class JobFiles:
         self._envs: dict[str, dict[str, str]] = {}  # The values of each job's env files.
         self._images: dict[str, str | None] = {}  # The id of each image.
         self._cache: RunCache | None = None
-        if any(job.control.cache for job in opened.jobs):
-            from yurt.runs.cache import caching  # Other runs are spared this import.
-
-            folder = store.runs.folder_of(opened.run.id)
-            self._cache = caching.RunCache(store.folder, self._project, folder, may_hit=use_cache)
-        scanner = self._cache.scanner if self._cache else Scanner(self._project.workspace)
         say_later, is_remote = self._from_thread(say), engine.files is not None
+        scanner = Scanner(self._project.workspace)
+        if any(job.control.cache for job in opened.jobs):
+            from yurt.runs.cache import caching, lookups  # Other runs are spared these imports.
+
+            folder, names = store.runs.folder_of(opened.run.id), {job.name for job in opened.jobs}
+            cluster = engine.connection.name if engine.connection else None
+            finder = lookups.Lookups(store.folder, self._project, names, cluster, self._images)
+            self._cache = caching.RunCache(
+                finder, self._project, folder, say_later, may_hit=use_cache
+            )
+            scanner = finder.workspace.scanner
         self._attempts = AttemptRecorder(opened.run, store, scanner, say_later, is_remote=is_remote)
+        self._attempts.expect(opened.jobs)
 
     async def start(self) -> None:
         """Undo the attempts that a resumed run repeats, and begin to pack a remote workspace."""
@@ -75,6 +82,7 @@ class JobFiles:
     def use(self, project: Project) -> None:
         """Take the project as it is now that a late matrix has been matched."""
         self._project = project
+        self._attempts.expect(project.jobs.values())
         if self._cache:
             self._cache.use(project)
 
@@ -106,9 +114,10 @@ class JobFiles:
         if job.inputs or job.outputs or job.env_files:
             await self._attempts.begin(job_id, job, is_recovered=job.name in self._recovered)
         self._recovered.discard(job.name)
-        if needed := self._made_before(job):
-            follows_failure = job.control.outlasts_failure
-            return worker.with_files(needed_outputs=needed, follows_failure=follows_failure)
+        if self._engine.files:
+            return self._with_needed_files(job, worker)
+        if self._cache:
+            self._cache.watch_old_files(job)
         return worker
 
     async def check_success(self, job_id: int) -> Fault | None:
@@ -123,13 +132,18 @@ class JobFiles:
         return obstacle
 
     async def finish(
-        self, job_id: int, job: Job, number: int, outcome: Outcome | None
+        self, job_id: int, job: Job, number: int, outcome: Outcome | None, log: str | None
     ) -> str | None:
         """Record the job's last attempt, and cache a success. Gives its final `cache_miss`."""
         self._envs.pop(job.name, None)
-        miss = await self._finish_in_cache(job_id, job, outcome)
+        miss = await self._finish_in_cache(job_id, job, outcome, log)
         await self._attempts.finish(job_id, number, outcome)
         return miss
+
+    def note_end(self, job: Job) -> None:
+        """Call this for every job, also one that has not run."""
+        if self._cache:
+            self._cache.note_end(job)
 
     def close(self, *, succeeded: bool) -> None:
         """`succeeded` means that no job is left for `--resume`."""
@@ -145,11 +159,13 @@ class JobFiles:
             if job.control.cache and job.name not in self._recovered
         }
         images = self._engine.images
-        for name in set[str]().union(*map(_images_of, cached.values())) - self._images.keys():
+        for name in {
+            name for job in cached.values() for name in job.worker.images
+        } - self._images.keys():
             with suppress(StartFailed):  # The job's attempt will say why.
                 self._images[name] = await images.id_of(name) if images else None
         for job_id, job in list(cached.items()):
-            if not _images_of(job) <= self._images.keys():
+            if not job.worker.images <= self._images.keys():
                 del cached[job_id]
             elif change := await self._unseen_change(job):
                 del cached[job_id]
@@ -161,7 +177,7 @@ class JobFiles:
         secrets = self._read_env_files(jobs, found)
         cached = {job_id: job for job_id, job in cached.items() if not found[job_id].problem}
         if self._cache and cached:
-            lookups = self._cache.look_up(cached.values(), self._envs, self._images)
+            lookups = self._cache.look_up(cached, self._envs)
             for job_id, job in cached.items():
                 found[job_id].cache_hit = lookups[job.name].hit
                 found[job_id].cache_miss = lookups[job.name].miss
@@ -193,15 +209,19 @@ class JobFiles:
                 found[job_id].problem = f"env_file: {error}"
         return secrets
 
-    async def _finish_in_cache(self, job_id: int, job: Job, outcome: Outcome | None) -> str | None:
+    async def _finish_in_cache(
+        self, job_id: int, job: Job, outcome: Outcome | None, log: str | None
+    ) -> str | None:
         if not (cache := self._cache):
             return None
         problem = None
         try:
-            if outcome is Outcome.OK and cache.has_missed(job):
+            if outcome is Outcome.OK and cache.can_store(job):
                 problem = await self._unseen_change(job) or await asyncio.to_thread(
-                    cache.store, job, self._attempts.neighbours_of(job_id)
+                    cache.store, job, self._attempts.neighbours_of(job_id), log
                 )
+            if cache.must_note_outputs(job):
+                await asyncio.to_thread(cache.note_outputs, job)
         finally:
             miss = cache.finish(job, problem, has_failed=outcome is Outcome.EXIT)
         if problem:
@@ -214,10 +234,21 @@ class JobFiles:
 
         return say_on_the_loop
 
-    def _made_before(self, job: Job) -> tuple[str, ...]:
-        if job.control.after:
-            job = replace(job, needs=job.waits_for)
-        return self._project.outputs_before(job) if job.needs else ()
+    def _with_needed_files(self, job: Job, worker: Worker) -> Worker:
+        needed = self._jobs_before(job)
+        if not (outputs := tuple(dict.fromkeys(path for need in needed for path in need.outputs))):
+            return worker
+        # What one job leaves out of its folder may be another job's output.
+        excluded = {pattern for need in needed for pattern in need.excluded_outputs}
+        excluded = {pattern for pattern in excluded if not holds_any(pattern, outputs)}
+        return worker.with_files(
+            needed_outputs=outputs,
+            excluded_needed=tuple(sorted(excluded)),
+            follows_failure=job.control.outlasts_failure,
+        )
+
+    def _jobs_before(self, job: Job) -> list[Job]:
+        return self._project.needed_by(replace(job, needs=job.waits_for)) if job.waits_for else []
 
     # A remote job gets its inputs as they were packed, but keys and manifests are of the present.
 
@@ -225,7 +256,8 @@ class JobFiles:
         known: dict[object, str | None] = {}
         for job_id, job in jobs.items():
             if job.inputs:
-                if (key := (job.inputs, job.waits_for, job.worker.transfer)) not in known:
+                key = job.inputs, job.excluded_inputs, job.waits_for, job.worker.transfer
+                if key not in known:
                     known[key] = await self._changed_since_packing(job)
                 self._attempts.note_outdated(job_id, known[key])
 
@@ -236,10 +268,5 @@ class JobFiles:
     async def _changed_since_packing(self, job: Job) -> str | None:
         if not self._engine.files:
             return None
-        made = (*self._made_before(job), *job.outputs)
+        made = [path for maker in (*self._jobs_before(job), job) for path in maker.outputs]
         return await self._engine.files.changed_input(self._project.workspace, job, made)
-
-
-def _images_of(job: Job) -> set[str]:
-    specs = (job.worker, *(service.worker for service in job.worker.services.values()))
-    return {spec.image for spec in specs if spec.image}

@@ -13,7 +13,7 @@ from yurt.engines.choose import connected
 from yurt.model.engines import is_remote
 from yurt.model.results import Kind, RunResult
 from yurt.model.starting import EngineOptions
-from yurt.runs import opening
+from yurt.runs import old_logs, opening
 from yurt.runs.file.driver import Driver
 from yurt.runs.resume.plan import RunPlan, plan_resume
 from yurt.runs.session import close_dead_runs, owning, refuse_other_cluster, stop_leftovers
@@ -62,8 +62,11 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 def perform(store: Store, request: Request, observer: Observer, signals: Signals) -> RunResult:
+    most_bytes = old_logs.most_log_bytes()
     # Only the id comes out of the loop, since asyncio takes the repr of what it returns.
-    return store.runs.result(asyncio.run(run_file(store, request, observer, signals)))
+    run = asyncio.run(run_file(store, request, observer, signals))
+    old_logs.trim_if_grown(store, run, most_bytes)
+    return store.runs.result(run)
 
 
 async def run_file(store: Store, request: Request, observer: Observer, signals: Signals) -> int:
@@ -78,6 +81,10 @@ async def run_file(store: Store, request: Request, observer: Observer, signals: 
         raise InputError("the file has no jobs; add one under 'jobs:'")
     if request.only and not any(job.command for job in jobs):
         raise InputError("--only leaves nothing to run, since that job only gathers its needs")
+    if any(job.control.cache for job in jobs):
+        from yurt.store.cache.settings import CacheSettings
+
+        CacheSettings.of(store.folder)  # A faulty variable is refused before a run is opened.
     for warning in project.warnings_for(jobs, sends_inputs=request.sends_inputs):
         say(f"warning: {warning}")
     async with connected(request.options, say) as engine:

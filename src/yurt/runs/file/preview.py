@@ -1,13 +1,18 @@
 """What a run would do, for `--dry-run`."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import asdict
 
+from yurt.config.project import Project
+from yurt.engines.base import Engine
 from yurt.engines.choose import connected
+from yurt.model.jobs import Job
 from yurt.model.results import Kind
 from yurt.model.specs import Service
+from yurt.model.starting import StartFailed
 from yurt.policy.jobs.graph import in_order
 from yurt.policy.sizing.values import SizeKey
 from yurt.runs.file.perform import Request
@@ -34,6 +39,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
     async with connected(request.options, observer.notice) as engine:
         refuse_unschedulable(project.file, jobs, engine)
         sizer = JobSizer.of(store, project, observer.notice, elastic=engine.elastic)
+        forecasts = await _forecasts(store, request, project, jobs, engine)
         for job in jobs:
             key = SizeKey.of(job, input_bytes(project.workspace, job))
             sizes = JobSizes(job, key, limits_for(engine, job))
@@ -53,6 +59,7 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                     "path": job.path,
                     "env_file": [each.path for each in job.env_files],
                     **asdict(job.control),
+                    "cache_forecast": forecasts.get(job.name),
                     "timeout": job.timeout,
                     "auto": spec.memory is None,
                     "declared_bytes": spec.declared,
@@ -77,6 +84,26 @@ async def preview(store: Store, request: Request, observer: Observer) -> list[di
                 }
             )
     return found
+
+
+async def _forecasts(
+    store: Store, request: Request, project: Project, jobs: list[Job], engine: Engine
+) -> dict[str, dict[str, Any]]:
+    if not (cached := [job for job in jobs if job.control.cache]):
+        return {}
+    from yurt.runs.cache.forecast import forecast
+    from yurt.runs.cache.lookups import Lookups
+
+    images: dict[str, str | None] = {}
+    for name in {name for job in cached for name in job.worker.images}:
+        with suppress(StartFailed):  # An image that is not here yet differs from any that was.
+            images[name] = (
+                await engine.images.id_of(name, may_pull=False) if engine.images else None
+            )
+    cluster = engine.connection.name if engine.connection else None
+    lookups = Lookups(store.folder, project, {job.name for job in jobs}, cluster, images)
+    found = forecast(lookups, jobs, may_hit=request.use_cache)
+    return {name: {"hit": not each.miss, **asdict(each)} for name, each in found.items()}
 
 
 def _service(service: Service, memory: int) -> dict[str, Any]:

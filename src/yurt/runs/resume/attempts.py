@@ -5,9 +5,8 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,13 +16,13 @@ from msgspec.structs import replace
 from yurt.base.errors import Say
 from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
 from yurt.files.globs import is_within, matches
-from yurt.files.manifest import Manifest, state_paths
+from yurt.files.manifest import Manifest, file_time
 from yurt.files.scanner import Scanner
-from yurt.files.undo.outputs import Copy, Ends, Outputs, file_time
+from yurt.files.undo.outputs import Copy, Ends, Outputs
 from yurt.machine.sweep import SWEPT
 from yurt.model.jobs import Job
 from yurt.model.states import Outcome
-from yurt.runs.resume.inputs import input_files, input_patterns, total_size, with_digests
+from yurt.runs.resume.input_manifests import InputManifests
 from yurt.runs.resume.records import BEAT_SECONDS, Record, Records, outputs_written
 from yurt.runs.resume.undoing import KEEP_HINT, CannotUndo, Stored, Undoer, some
 from yurt.store.runs import LiveRun
@@ -64,6 +63,7 @@ class AttemptRecorder:
         self._workspace, self._records = run.workspace, Records(Path(run.logs))
         self._outputs = Outputs(self._workspace, self._records.copies, store.folder)
         self._undoer = Undoer(self._outputs, scanner, self._records, say)
+        self._inputs = InputManifests(scanner, self._records, store.folder)
         self._attempts: dict[int, _Attempt] = {}
         self._next = defaultdict[int, Record](Record)  # What each job's next attempt starts from.
         self._restoring: dict[int, list[str]] = {}
@@ -94,19 +94,14 @@ class AttemptRecorder:
 
     # Before a job's first attempt
 
+    def expect(self, jobs: Iterable[Job]) -> None:
+        self._inputs.expect(jobs)
+
     def read_inputs(self, jobs: Mapping[int, Job]) -> dict[int, int]:
         """Store a manifest for each job. Gives the total sizes. Call this in a thread."""
-        ignored = state_paths(self._workspace, self._store.folder)
-
-        @cache
-        def scan(patterns: tuple[str, ...]) -> tuple[str, int]:
-            files = with_digests(self._scanner, input_files(self._workspace, patterns, ignored))
-            return self._records.put_manifest(files), total_size(files)
-
         sizes = {}
-        for job_id, job in jobs.items():
-            if patterns := input_patterns(job):
-                self._next[job_id].inputs, sizes[job_id] = scan(patterns)
+        for job_id, (names, size) in self._inputs.store(jobs).items():
+            self._next[job_id].inputs, sizes[job_id] = names, size
         return sizes
 
     def note_outdated(self, job_id: int, path: str | None) -> None:
@@ -134,6 +129,7 @@ class AttemptRecorder:
 
     async def begin(self, job_id: int, job: Job, *, is_recovered: bool) -> None:
         record = replace(self._next[job_id], patterns=list(job.outputs), began=file_time())
+        record.excluded = job.excluded_outputs
         record.is_remote = self._is_remote and job.worker.transfer
         if is_recovered and (earlier := self._records.begun(job_id)):
             record.leftovers = earlier.leftovers
@@ -155,7 +151,7 @@ class AttemptRecorder:
         record, job = attempt.record, attempt.job
         if job.outputs and not job.keep_outputs and not record.baseline:
             record.patterns += self._outputs.linked_files(job.outputs)
-            record.baseline = self._outputs.baseline(record.patterns)
+            record.baseline = self._outputs.baseline(record.patterns, record.excluded)
             attempt.copies = list(record.baseline.copies.values())
             attempt.ends = self._outputs.ends_of(record.leftovers)
             record.leftovers = {path: record.leftovers[path] for path in attempt.ends}
@@ -230,7 +226,9 @@ class AttemptRecorder:
         record, job = attempt.record, attempt.job
         record.succeeded = outcome is Outcome.OK
         baseline = None if record.is_remote and outcome in _NOTHING_COMES_BACK else record.baseline
-        present = self._outputs.scan(record.patterns) if baseline or record.succeeded else {}
+        present = Manifest()
+        if baseline or record.succeeded:
+            present = self._outputs.scan(record.patterns, record.excluded)
         if record.succeeded:
             record.outputs, record.leftovers = self._own_outputs(attempt, present), {}
         # A file's time may be ahead of `file_time`, so the end is read from the fine clock.

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +10,15 @@ from msgspec.structs import replace
 
 from yurt.base.printing import printable
 from yurt.config.project import Project
-from yurt.files.globs import is_in_tool_cache, is_outside, is_within, matches, outside_of
+from yurt.files.globs import (
+    AnyOf,
+    Patterns,
+    is_in_tool_cache,
+    is_outside,
+    is_within,
+    matches,
+    outside_of,
+)
 from yurt.files.manifest import (
     Difference,
     FileState,
@@ -35,12 +43,12 @@ def input_patterns(job: Job) -> tuple[str, ...]:
 
 
 def input_bytes(workspace: Path, job: Job) -> int | None:
-    return total_size(input_files(workspace, job.inputs)) if job.inputs else None
+    if not job.inputs:
+        return None
+    return total_size(input_files(workspace, job.inputs, Patterns(job.excluded_inputs)))
 
 
-def input_files(
-    workspace: Path, patterns: Iterable[str], ignored: Collection[str] = ()
-) -> Manifest:
+def input_files(workspace: Path, patterns: Iterable[str], ignored: Container[str] = ()) -> Manifest:
     """The regular files, with no digests. A link to a file stands for that file."""
     found = walk_into(workspace, outside_of(matches(workspace, patterns), ignored), without=ignored)
     found |= _followed(workspace, [path for path, state in found.items() if state.link])
@@ -90,11 +98,15 @@ def changed_inputs(scanner: Scanner, before: Manifest, now: Manifest) -> dict[st
     }
 
 
-def removed_inputs(workspace: Path, before: Manifest, began: int) -> list[str]:
-    """Looks only into the folders that have changed since the attempt began."""
+def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
     folders = defaultdict[str, list[str]](list)
-    for path in before:
+    for path in paths:
         folders[path.rpartition("/")[0]].append(path)
+    return folders
+
+
+def removed_inputs(workspace: Path, folders: dict[str, list[str]], began: int) -> list[str]:
+    """Looks only into the folders that have changed since the attempt began."""
     return [
         path
         for folder, paths in folders.items()
@@ -131,7 +143,7 @@ class FileChanges:
         """`stopped` is the file time after which no job of the run wrote, if that is known."""
         self._project, self._records, self._stopped = project, records, stopped
         self._workspace, self._scanner = project.workspace, Scanner(project.workspace)
-        self._known: dict[tuple[str | int, tuple[str, ...]], dict[str, Difference]] = {}
+        self._known: dict[object, dict[str, Difference]] = {}
         self._outputs: dict[str, set[str]] = {}  # What each pattern matches.
         # Every run or commit changes these. What the file says of a job is compared apart.
         untracked = (project.workspace / ".git", project.file)
@@ -157,8 +169,9 @@ class FileChanges:
 
     def _changed_inputs(self, job: Job, manifest: str | None, since: int) -> dict[str, Difference]:
         patterns = input_patterns(job)
-        if (key := (manifest or since, patterns)) not in self._known:
-            self._known[key] = self._compare(patterns, manifest, since)
+        if (key := (manifest or since, patterns, job.excluded_inputs)) not in self._known:
+            left_out = AnyOf(self._untracked, Patterns(job.excluded_inputs))
+            self._known[key] = self._compare(patterns, left_out, manifest, since)
         if not (changes := self._known[key]):
             return changes
         # With `inputs: [.]`, what the job itself or a later one made is no change to it.
@@ -174,10 +187,10 @@ class FileChanges:
         }
 
     def _compare(
-        self, patterns: tuple[str, ...], manifest: str | None, since: int
+        self, patterns: tuple[str, ...], left_out: Container[str], manifest: str | None, since: int
     ) -> dict[str, Difference]:
         before = self._records.manifest(manifest) if manifest else None
-        now = input_files(self._workspace, patterns, self._untracked)
+        now = input_files(self._workspace, patterns, left_out)
         unrecorded = files_behind_links(self._workspace, patterns)
         if before is None:
             changes, unrecorded = {}, unrecorded | now
@@ -187,7 +200,7 @@ class FileChanges:
         for path, state in unrecorded.items():
             if state.changed > since:
                 changes[path] = Difference.CHANGED
-        return {path: how for path, how in changes.items() if not is_within(path, self._untracked)}
+        return {path: how for path, how in changes.items() if not is_within(path, left_out)}
 
     def _is_made(self, path: str, outputs: set[str]) -> bool:
         """Whether the file is an output that nobody has edited since the run stopped."""

@@ -1,17 +1,16 @@
 """Keeps a late matrix from taking the files of an earlier run for those of this one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from yurt.base.errors import InputError
-from yurt.config.names import named
 from yurt.config.project import Project
 from yurt.files.globs import matches
 from yurt.files.manifest import walk_into
 from yurt.model.jobs import Job
 from yurt.runs.resume.records import Records
 from yurt.runs.resume.undoing import some
-from yurt.store.cache import Cache
+from yurt.store.cache.records import kept_entry
 from yurt.store.runs import StoredJob
 from yurt.store.store import Store
 
@@ -40,13 +39,13 @@ def match_current(
         return max((state.changed for state in walk_into(workspace, {path}).values()), default=0)
 
     current, suspects = set[str](), dict[str, set[str]]()
-    for job in _needed(project, matrix.placeholder):
+    for job in project.needed_by(matrix.placeholder):
         if job.name not in stored or not (own := among(job.outputs)):
             continue
         if job.keep_outputs:
             written = own
         elif key := stored[job.name].cache_hit:
-            entry = Cache(store.folder).entry(key)
+            entry = kept_entry(records.folder, key)
             written = own - entry.kept.keys() if entry else own
         elif record := records.ended(stored[job.name].id):
             written = {path for path in own if changed(path) >= record.began}
@@ -62,13 +61,3 @@ def match_current(
                 "remove its old outputs first, or give it 'keep_outputs: true' if they still count"
             )
     return jobs, reason
-
-
-def _needed(project: Project, job: Job) -> Iterator[Job]:
-    """The jobs that this one needs, however indirectly."""
-    unvisited, seen = list(job.needs), set(job.needs)
-    while unvisited:
-        for member in named(project.members, unvisited.pop()):
-            yield member
-            unvisited += (need for need in member.needs if need not in seen)
-            seen.update(member.needs)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from yurt.base.errors import InputError
 from yurt.config.names import named
 from yurt.config.project import Project
+from yurt.files.globs import matches
 from yurt.model.engines import is_remote
 from yurt.model.jobs import Job
 from yurt.model.results import RunResult
@@ -25,7 +26,7 @@ from yurt.store.runs import StoredJob
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
-    from yurt.runs.cache.caching import RunCache
+    from yurt.runs.cache.lookups import Lookups
 
 MOST_EXPLAINED = 10
 
@@ -81,15 +82,27 @@ def _plan(
     store: Store, run: int, project: Project, jobs: list[Job], before: dict[str, StoredJob]
 ) -> RunPlan:
     @cache
-    def run_cache() -> "RunCache":
-        from yurt.runs.cache import caching
+    def lookups() -> "Lookups":
+        from yurt.runs.cache.lookups import Lookups
 
-        return caching.RunCache(store.folder, project, records.folder)
+        cluster = header.engine if is_remote(header.engine) else None
+        return Lookups(store.folder, project, before, cluster, {})
 
     def changed_files(job: Job, stored: StoredJob) -> str | None:
-        if stored.cache_hit and (reason := run_cache().reason_to_repeat(job, stored.cache_hit)):
-            return reason
-        if not (job.env_files if stored.cache_hit else job.inputs or job.env_files or job.outputs):
+        if stored.cache_hit:
+            from yurt.runs.cache import forecast
+            from yurt.store.cache.records import kept_entry
+
+            if entry := kept_entry(records.folder, stored.cache_hit):
+                reason = forecast.reason_to_repeat(lookups(), job, entry)
+                if reason or not job.env_files:
+                    return reason
+            # With no entry that can be read, only the times of its inputs can tell.
+            elif job.inputs is None or not all(
+                matches(project.workspace, [o]) for o in job.outputs
+            ):
+                return "its cache entry is gone"
+        if not (job.inputs or job.env_files or job.outputs):
             return None
         return changes.reason_to_repeat(job, records.ended(stored.id), stored.ready)
 

@@ -27,10 +27,12 @@ _StoredManifest = dict[bytes, tuple[int, int, int, bytes | None]]  # Size, two t
 class Record(Struct, omit_defaults=True):
     """The files of a job's latest attempt."""
 
-    inputs: str | None = None  # The file that holds the manifest, which many jobs may share.
+    #: The files that hold its manifest, separated by spaces. Many jobs may share one.
+    inputs: str | None = None
     outputs: list[bytes] = []  # What a success left.
     outdated: str | None = None  # An input of which the job was sent an earlier version.
     patterns: list[str] = []  # The declared outputs.
+    excluded: tuple[str, ...] = ()  # What they leave out.
     baseline: Baseline | None = None  # Dropped once the attempt has ended.
     is_remote: bool = False  # The attempt writes to a copy of the workspace, on another machine.
     began: int = 0
@@ -88,11 +90,13 @@ class Records:
         # Only the heartbeat is there after a power cut.
         return swept if swept >= beat else beat + _AFTER_LAST_BEAT_NS
 
-    def manifest(self, name: str) -> Manifest | None:
+    def manifest(self, names: str) -> Manifest | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            stored = msgspec.msgpack.decode((self.folder / name).read_bytes(), type=_StoredManifest)
+            files = ((self.folder / name).read_bytes() for name in names.split())
+            parts = (msgspec.msgpack.decode(file, type=_StoredManifest) for file in files)
             return {
                 os.fsdecode(path): FileState(stat.S_IFREG, size, mtime, ctime, digest=digest or b"")
+                for stored in parts
                 for path, (size, mtime, ctime, digest) in stored.items()
             }
         return None

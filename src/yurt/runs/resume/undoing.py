@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping
+from functools import lru_cache
 
 from yurt.base.errors import Say
 from yurt.base.printing import first_few, printable
@@ -13,7 +14,7 @@ from yurt.files.undo.journals import journals_of, with_journals
 from yurt.files.undo.outputs import Outputs
 from yurt.files.undo.undo import UndoPlan, plan_undo, undo
 from yurt.model.jobs import Job
-from yurt.runs.resume.inputs import altered_inputs, removed_inputs, time_of_change
+from yurt.runs.resume.inputs import altered_inputs, by_folder, removed_inputs, time_of_change
 from yurt.runs.resume.records import Record, Records, outputs_written
 from yurt.store.runs import StoredJob
 
@@ -32,14 +33,19 @@ class Undoer:
     def __init__(self, outputs: Outputs, scanner: Scanner, records: Records, say: Say) -> None:
         self._outputs, self._scanner, self._records, self._say = outputs, scanner, records, say
         self._workspace = outputs.workspace
+        self._input_folders = lru_cache(16)(lambda name: by_folder(records.manifest(name) or ()))
 
     def note_consumed(self, record: Record, ended: int) -> None:
         """Note the inputs that the attempt removed or changed."""
         if record.is_remote or not record.inputs:
             return
-        before = self._records.manifest(record.inputs) or {}
-        found = dict.fromkeys(removed_inputs(self._workspace, before, record.began), 0)
+        found = {
+            path: 0
+            for name in record.inputs.split()
+            for path in removed_inputs(self._workspace, self._input_folders(name), record.began)
+        }
         if not record.succeeded:  # A success is spared reading the status of every input.
+            before = self._records.manifest(record.inputs) or {}
             found |= altered_inputs(self._scanner, before, record.began, ended)
         if found:
             declared = with_journals([*record.patterns, *record.written_beside()])
@@ -131,7 +137,8 @@ class Undoer:
                 self._records.put_begun(stored[name].id, record)
                 continue
             if baseline := record.baseline:
-                now = self._outputs.scan(record.patterns) | self._outputs.journals(record.patterns)
+                now = self._outputs.scan(record.patterns, record.excluded)
+                now |= self._outputs.journals(record.patterns)
                 # A remote attempt changes nothing here until its outputs are brought back.
                 last_write = 0 if record.is_remote else died
                 record.changes = self._outputs.changes(now, baseline, last_write)

@@ -61,7 +61,7 @@ def _why_empty(chosen: ChosenLog) -> str:
         return f"yurt {run.kind} passes output on to whoever called it, and keeps no log."
     if not (attempt and source):
         if job.cached:
-            return "The job did not run, since its outputs were taken from the cache."
+            return "The job was taken from the cache, and had printed nothing when it ran."
         if job.status is Status.SUCCEEDED:
             return "The job has no command. It only gathers other jobs."
         return f"The job has not run: {job.reason}."

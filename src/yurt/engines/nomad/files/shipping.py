@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections import ChainMap
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -16,9 +16,9 @@ from msgspec import DecodeError, Struct
 from yurt.base.errors import Say
 from yurt.base.printing import printable
 from yurt.files import codec
-from yurt.files.globs import is_within, matches
+from yurt.files.globs import AnyOf, Patterns, is_within, matches
 from yurt.files.manifest import Manifest, states_of
-from yurt.files.sending import files_under, named_folders
+from yurt.files.sending import files_under, inputs_from, named_folders
 from yurt.files.transfer.changes import Incoming
 from yurt.files.transfer.output_packs import OutputPacks
 from yurt.files.transfer.pack import Pack, PackedWorkspace, PackFile
@@ -73,7 +73,8 @@ class Shipping:
     def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
         """Begins now, beside the start of the first workers."""
         jobs = [job for job in jobs if job.command and job.worker.transfer]
-        inputs, with_git = {job.inputs for job in jobs}, any(job.worker.git for job in jobs)
+        inputs = {inputs_from(job.inputs, job.excluded_inputs) for job in jobs}
+        with_git = any(job.worker.git for job in jobs)
 
         async def take() -> None:
             async with self._lock:
@@ -87,8 +88,9 @@ class Shipping:
     async def changed_input(self, workspace: Path, job: Job, made: Collection[str]) -> str | None:
         if not job.worker.transfer:
             return None
+        inputs = inputs_from(job.inputs, job.excluded_inputs)
         async with self._lock:
-            return await asyncio.to_thread(self._snapshot(workspace).changed, job.inputs, made)
+            return await asyncio.to_thread(self._snapshot(workspace).changed, inputs, made)
 
     async def for_job(self, worker: Worker, waiting: Waiting) -> Shipment:
         """Raises OSError."""
@@ -118,19 +120,30 @@ class Shipping:
         # An output that is a link would lead nowhere on the node, or to a file that stays there.
         own = matches(root, with_journals(worker.files.outputs)) - {"."}
         own = {path for path in own if not os.path.islink(root / path)}
-        tops = own | matches(root, with_journals(worker.files.needed_outputs))
+        needed = matches(root, with_journals(worker.files.needed_outputs))
+        tops = own | needed
+        left_out = Patterns((*worker.files.excluded_outputs, *worker.files.excluded_needed))
         inputs = worker.files.inputs and tuple(
-            path for path in worker.files.inputs if not is_within(path, tops)
+            path
+            for path in worker.files.inputs
+            if not is_within(path, tops) or is_within(path, left_out)
         )
-        packs = snapshot.packs_for(inputs)
+        packs = snapshot.packs_for(inputs_from(inputs, worker.files.excluded_inputs))
         base = [pack for pack in packs if not pack.followed_links]
         overlay = [pack for pack in packs if pack.followed_links]
-        files, with_failed = files_under(root, tops, snapshot.ignored), worker.files.follows_failure
+        files = _outputs_under(root, own, worker.files.excluded_outputs, snapshot.ignored)
+        files |= _outputs_under(root, needed, worker.files.excluded_needed, snapshot.ignored)
+        present = ChainMap(*(pack.sources for pack in base))
+        if left_out:  # Such files are no outputs, but may be inputs in a folder that is replaced.
+            among = (
+                path for path in present if is_within(path, left_out) and is_within(path, tops)
+            )
+            files |= states_of(root, among)
+        with_failed = worker.files.follows_failure
         made = self._outputs.packs_for(root, files, worker.name, with_failed=with_failed)
         _note_sent(worker, made, own)
         overlay += made
         replaced = tops.union(*(pack.followed_links for pack in overlay))
-        present = ChainMap(*(pack.sources for pack in base))
         git, prefix = snapshot.git() if worker.spec.git else (None, "")
         if worker.files.changes:
             Incoming(worker.files.changes).begin(ChainMap(*(pack.files for pack in packs)))
@@ -159,6 +172,7 @@ class Shipping:
             with_journals(worker.files.outputs),
             worker_id=worker.id,
             sent=sent,
+            excluded=Patterns(worker.files.excluded_outputs),
             made_by_others=self._outputs.made_since(sent),
         )
         _log.debug("%s: its outputs change %d paths here", worker.name, len(unpacked.changed))
@@ -166,6 +180,12 @@ class Shipping:
             self._outputs.add_failed(root, unpacked, worker.name)
             return None
         return self._outputs.add(root, unpacked, worker.id, worker.name)
+
+
+def _outputs_under(
+    root: Path, tops: set[str], excluded: Iterable[str], ignored: Container[str]
+) -> Manifest:
+    return files_under(root, tops, AnyOf(ignored, Patterns(excluded)))
 
 
 def _note_sent(worker: Worker, packs: Iterable[Pack], outputs: set[str]) -> None:

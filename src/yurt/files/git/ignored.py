@@ -1,0 +1,67 @@
+"""What git ignores and tracks in a workspace, for walks that come again and again."""
+
+import os
+import tempfile
+from collections.abc import Container
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from yurt.files.git.command import GitError, run_git, top_of_repository
+from yurt.files.globs import folders_of, is_within
+from yurt.files.manifest import Manifest, file_time
+
+_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+
+
+class Ignored:
+    """The outermost paths that git ignores, and each `.git`. If git fails, it ignores nothing."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._paths: set[str] | None = None
+        self._listed_at = 0
+        self._repositories = {""}  # The workspace, and those inside it that a walk has met.
+        self._has_met_another = False
+
+    def __contains__(self, path: object) -> bool:
+        assert isinstance(path, str)
+        folder, _, name = path.rpartition("/")
+        if name == ".git":
+            self._has_met_another |= folder not in self._repositories
+            self._repositories.add(folder)
+            return True
+        if self._paths is None:
+            self._listed_at, self._has_met_another = file_time(), False
+            self._paths = set[str]().union(*map(self._list, self._repositories))
+        return path in self._paths
+
+    def forget_if_outdated(self, found: Manifest, *, expected: Container[str]) -> bool:
+        """Whether a walk found new files that git was not asked about, and so must be repeated."""
+        if self._paths is None:
+            return False
+        new = (path for path, state in found.items() if state.changed >= self._listed_at)
+        unknown = (path for path in new if not (found[path].is_folder or is_within(path, expected)))
+        if self._has_met_another or any(unknown):
+            self._paths = None
+        return self._paths is None
+
+    @cached_property
+    def tracked(self) -> list[str]:
+        with suppress(GitError):
+            if top_of_repository(self._root):
+                return run_git(self._root, "ls-files", "-z").split("\0")[:-1]
+        return []
+
+    def _list(self, repository: str) -> set[str]:
+        folder, listed = self._root / repository, ""
+        with suppress(GitError):
+            if top_of_repository(folder):
+                listed = run_git(folder, *_IGNORED)
+            elif os.path.exists(folder / ".gitignore"):  # An exported copy of a repository has one.
+                with tempfile.TemporaryDirectory() as empty:
+                    run_git(Path(empty), "init", "--bare", "--template=")
+                    listed = run_git(folder, f"--git-dir={empty}", "--work-tree=.", *_IGNORED)
+        paths = {os.path.normpath(os.path.join(repository, name)) for name in listed.split("\0")}
+        # Git also lists a folder that merely holds nothing but ignored files, and then those too.
+        return paths - folders_of(paths) - {repository or "."}

@@ -1,0 +1,172 @@
+"""A key is a hash tree. Jobs share its branches, and two keys tell where they differ."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from yurt.base.printing import printable
+from yurt.files import codec
+from yurt.files.manifest import Difference, FileState, Manifest, diff
+
+_Content = tuple[int, str, bytes]  # A file's mode as far as it counts, its link and its digest.
+
+
+class _Node(Struct, array_like=True, gc=False):
+    """Both are in the order of their names."""
+
+    parts: dict[str, bytes] = {}
+    files: dict[str, _Content] = {}
+
+
+class Tree(Struct, eq=False):
+    """A value, some files, or named parts."""
+
+    digest: bytes
+    stamps: bytes = b""  # Differs if a file was written, even with the content that it had.
+    encoded: bytes = b""  # What the digest is of. A value may be a secret, and is not kept.
+    parts: Mapping[str, "Tree"] = {}
+    files: Manifest = {}
+    noun: str = ""  # What to call one of its files.
+    job: str = ""  # The needed job whose key this is.
+
+
+def of_value(value: object) -> Tree:
+    return Tree(_digest(ascii(value).encode()))
+
+
+def of_parts(parts: Mapping[str, Tree], job: str = "") -> Tree:
+    names = sorted(parts)
+    encoded = codec.encode(_Node(parts={name: parts[name].digest for name in names}))
+    stamps = _digest(b"".join(parts[name].stamps for name in names))
+    return Tree(_digest(encoded), stamps, encoded, parts, job=job)
+
+
+def of_files(files: Manifest, noun: str, umask: int) -> Tree:
+    paths = sorted(files)
+    encoded = codec.encode(_Node(files={path: _content(files[path], umask) for path in paths}))
+    stamps = [files[path].stamp for path in paths if not files[path].is_folder]
+    return Tree(_digest(encoded), _digest(codec.encode(stamps)), encoded, files=files, noun=noun)
+
+
+def usual_mode(mode: int, umask: int) -> int:
+    """The permissions that a new file of this kind gets."""
+    return (0o777 if mode & stat.S_IXUSR else 0o666) & ~umask
+
+
+def _content(state: FileState, umask: int) -> _Content:
+    """Only unusual permissions count, so that the checkouts of different users agree."""
+    mode = stat.S_IFMT(state.mode)
+    if state.is_file:
+        unusual = (state.mode ^ usual_mode(state.mode, umask)) & 0o755
+        mode |= unusual | state.mode & stat.S_IXUSR
+    return mode, state.link, state.digest
+
+
+def current_umask() -> int:
+    """Call this before any thread makes files, since it can be read only by setting it."""
+    os.umask(umask := os.umask(0o077))
+    return umask
+
+
+def written_between(old: Tree, new: Tree) -> Iterator[tuple[str, str, bool]]:
+    """Each path that differs or was written, with its noun, and whether its content is the same.
+
+    A part that is no file is given by its name, with no noun.
+    """
+    pairs, seen = [("", old, new)], set[Tree]()
+    for name, before, now in pairs:  # The list grows.
+        if before in seen or (before.digest, before.stamps) == (now.digest, now.stamps):
+            continue
+        seen.add(before)
+        if not now.encoded or before.parts.keys() != now.parts.keys():
+            yield name, "", False
+            continue
+        pairs += ((part, before.parts[part], now.parts[part]) for part in now.parts)
+        edited = diff(before.files, now.files, lambda one, other: one.content == other.content)
+        for path in diff(before.files, now.files, is_untouched):
+            yield path, now.noun, path not in edited
+
+
+def is_untouched(old: FileState, new: FileState) -> bool:
+    """A folder's stamp is left out, since it changes with every file that is put into it."""
+    return old.content == new.content and (new.is_folder or old.stamp == new.stamp)
+
+
+class EarlierKeys:
+    """The stored nodes of the keys that jobs had last."""
+
+    def __init__(self, nodes: dict[bytes, bytes]) -> None:
+        self._nodes = nodes
+        self._told: dict[tuple[bytes, bytes], str] = {}
+
+    def what_changed(self, before: bytes, key: Tree) -> str:
+        if not (node := self._node(before)):
+            return ""
+        old, new = node.parts, {name: part.digest for name, part in key.parts.items()}
+        changed = (name for name in new | old if new.get(name) != old.get(name))
+        return ", ".join(self._tell(name, old.get(name), key.parts.get(name)) for name in changed)
+
+    def first_change(self, before: bytes, now: Tree) -> str:
+        return self._tell("its inputs", before, now)
+
+    def _tell(self, name: str, before: bytes | None, now: Tree | None) -> str:
+        """Follow the first difference down. Every job of a matrix may ask about the same one."""
+        passed, whose, text = list[tuple[bytes, bytes]](), "", None
+        while before and now and now.encoded and text is None:
+            if (text := self._told.get(pair := (before, now.digest))) is not None:
+                break
+            if not (node := self._node(before)):
+                break
+            if not whose:
+                passed.append(pair)
+            if now.noun:
+                text = _which_file(node.files, now)
+                break
+            old, parts = node.parts, now.parts
+            digests = {part: parts[part].digest for part in parts}
+            differing = next(part for part in digests | old if old.get(part) != digests.get(part))
+            before, inner = old.get(differing), parts.get(differing)
+            if now.job:
+                whose, name = f"it needs {now.job}, and ", differing
+            elif inner and not inner.encoded:
+                name = differing
+            now = inner
+        text = whose + (text or f"{name} changed")
+        self._told |= dict.fromkeys(passed, text)
+        return text
+
+    def reachable(self, digests: Iterable[bytes], new: Iterable[Tree]) -> dict[bytes, bytes]:
+        """The nodes of these keys, some of which are `new`."""
+        found, trees = dict[bytes, bytes](), list(new)
+        for tree in trees:  # The list grows, as does the next.
+            if tree.encoded and tree.digest not in found:
+                found[tree.digest] = tree.encoded
+                trees += tree.parts.values()
+        for digest in (wanted := list(digests)):
+            if digest not in found and (node := self._node(digest)):
+                found[digest] = self._nodes[digest]
+                wanted += node.parts.values()
+        return found
+
+    def _node(self, digest: bytes) -> _Node | None:
+        with suppress(KeyError, msgspec.DecodeError):
+            return codec.decode(self._nodes[digest], _Node)
+        return None
+
+
+def _which_file(before: dict[str, _Content], now: Tree) -> str:
+    after = codec.decode(now.encoded, _Node).files
+    paths = sorted(path for path in before | after if before.get(path) != after.get(path))
+    how = Difference.CHANGED if paths[0] in before else Difference.NEW
+    how = how if paths[0] in after else Difference.GONE
+    more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
+    return f"{now.noun} {printable(paths[0])} {how}{more}"
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()

@@ -1,0 +1,1 @@
+"""What cached jobs made, and what each workspace remembers of them."""

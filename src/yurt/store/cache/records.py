@@ -1,0 +1,82 @@
+"""The records in a cache's folder. Each file begins with the SHA-256 of the rest."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from yurt.files import codec
+from yurt.files.manifest import FileState, Manifest
+from yurt.files.scanner import Memo
+
+_SUM_BYTES = 32
+
+T = TypeVar("T")
+
+
+class CacheEntry(Struct, kw_only=True):
+    """One success of a job. The manifests hold only `FileState.content`."""
+
+    name: str
+    inputs: bytes  # The digest of the job's inputs and scripts, for `--resume`.
+    made: Manifest
+    #: Outputs that the job found in place, and left alone or built on. They may hold another
+    #: state's work, so they are never restored, and must be the same for a hit.
+    kept: Manifest
+    log: bytes = b""  # The digest of what it printed, if anything.
+    workspace: str
+    umask: int
+
+    def blobs(self) -> set[bytes]:
+        return {state.digest for state in self.made.values()}.union([self.log]) - {b""}
+
+
+class Displaced(Struct, array_like=True, gc=False):
+    """One path as it was before a restore, and as the restore left it."""
+
+    before: FileState | None
+    restored: FileState | None
+
+
+class OutputNotes(Struct):
+    """Where the files under one job's outputs in one workspace came from."""
+
+    workspace: str
+    own: Manifest = {}  # The job made these, or they were restored for it.
+    dropped: Manifest = {}  # Jobs that need it put these there.
+    displaced: dict[str, Displaced] = {}  # By the hits since the job last ran.
+    put_back: list[str] = []  # Displaced files that are back, until the job next succeeds.
+
+    def blobs(self) -> set[bytes]:
+        return {path.before.digest for path in self.displaced.values() if path.before} - {b""}
+
+
+class WorkspaceNotes(Struct):
+    hashes: Memo = {}
+    keys: dict[str, bytes] = {}  # The key that each job had last.
+
+
+def encode(value: object) -> bytes:
+    body = codec.encode(value)
+    return hashlib.sha256(body).digest() + body
+
+
+def read(path: str, kind: type[T]) -> T | None:
+    """Gives None for a file that is missing, damaged or of another format."""
+    with suppress(OSError, msgspec.DecodeError), open(path, "rb", 0) as file:
+        data = file.readall()
+        if hashlib.sha256(body := data[_SUM_BYTES:]).digest() == data[:_SUM_BYTES]:
+            return codec.decode(body, kind)
+    return None
+
+
+def kept_file(run: Path, name: str) -> str:
+    """Where a run keeps the entry of a hit, so that `--resume` has it whatever the cache drops."""
+    return f"{run}/{name}.entry"
+
+
+def kept_entry(run: Path, name: str) -> CacheEntry | None:
+    return read(kept_file(run, name), CacheEntry)

@@ -1,0 +1,105 @@
+"""What one workspace remembers of its cached jobs. It is private, and stays in the state folder."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from yurt.base.atomic import DRAFT_PREFIX
+from yurt.store.cache import records
+from yurt.store.cache.folder import CacheFolder
+from yurt.store.cache.records import OutputNotes, WorkspaceNotes
+
+MOST_HASHES = 1_000_000  # The memo drops files that are gone only at this size.
+
+
+class WorkspaceMemory:
+    """The methods that write raise OSError."""
+
+    def __init__(self, folder: CacheFolder, workspace: Path) -> None:
+        self.folder, self._workspace = folder, workspace
+        self._id = hashlib.sha256(bytes(workspace)).hexdigest()[:32]
+        self._locks: int | None = None
+
+    def notes(self) -> WorkspaceNotes:
+        path = f"{self.folder.path}/workspaces/{self._id}"
+        return records.read(path, WorkspaceNotes) or WorkspaceNotes()
+
+    def add_notes(self, new: WorkspaceNotes) -> WorkspaceNotes:
+        old = self.notes()  # Another run may have added to them.
+        hashes = old.hashes | new.hashes if len(old.hashes) < MOST_HASHES else new.hashes
+        merged = WorkspaceNotes(hashes, old.keys | new.keys)
+        self.folder.write(f"workspaces/{self._id}", merged)
+        return merged
+
+    def trees(self) -> dict[bytes, bytes]:
+        """The parts of the jobs' last keys, by digest. Only a miss needs them, to say why."""
+        path = f"{self.folder.path}/workspaces/{self._id}.keys"
+        return records.read(path, dict[bytes, bytes]) or {}
+
+    def put_trees(self, trees: dict[bytes, bytes]) -> None:
+        self.folder.write(f"workspaces/{self._id}.keys", trees)
+
+    def outputs_of(self, job: str) -> OutputNotes:
+        path = f"{self.folder.path}/outputs/{self._name(job)}"
+        return records.read(path, OutputNotes) or OutputNotes(str(self._workspace))
+
+    def put_outputs(self, job: str, notes: OutputNotes) -> None:
+        self.folder.write(f"outputs/{self._name(job)}", notes)
+
+    @contextmanager
+    def drafting_in(self, job: str, folders: Iterable[str]) -> Iterator[None]:
+        """Note where a kill would leave drafts. Hold the job's lock."""
+        self.folder.write(name := f"restoring/{self._name(job)}", (job, sorted(folders)))
+        try:
+            yield
+        finally:
+            (self.folder.path / name).unlink(missing_ok=True)
+
+    def remove_left_drafts(self) -> None:
+        """Clean up after restores that were killed. Hold no lock."""
+        for marker in self.folder.path.glob(f"restoring/{self._id}-*"):
+            job, folders = records.read(str(marker), tuple[str, list[str]]) or ("", [])
+            if self.try_lock(job):
+                with suppress(OSError):
+                    for folder in folders:
+                        for draft in (self._workspace / folder).glob(f"{draft_prefix(job)}*"):
+                            draft.unlink()
+                    marker.unlink()
+                self.unlock(job)
+
+    def try_lock(self, job: str) -> bool:
+        """Keep other runs from writing the job's outputs. A lock is one byte of one file."""
+        if self._locks is None:
+            os.makedirs(self.folder.path, 0o700, exist_ok=True)
+            self._locks = os.open(self.folder.path / "locks", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._byte_of(job))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock(self, job: str) -> None:
+        if self._locks is not None:
+            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, self._byte_of(job))
+
+    def close(self) -> None:
+        if self._locks is not None:
+            os.close(self._locks)
+
+    def _name(self, job: str) -> str:
+        return f"{self._id}-{_short_hash(job)}"
+
+    def _byte_of(self, job: str) -> int:
+        return int.from_bytes(hashlib.sha256(os.fsencode(f"{self._workspace} {job}")).digest()[:7])
+
+
+def draft_prefix(job: str) -> str:
+    """Tells a job's drafts from those that another process is writing in the same folder."""
+    return f"{DRAFT_PREFIX}{_short_hash(job)[:8]}-"
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]
