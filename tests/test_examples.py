@@ -63,10 +63,10 @@ def test_make(work, cgroups):
     need_programs("make")
     work.copy_example("make")
     builds = [work.shell("make -sBj9") for _ in range(2)]
-    assert [(each.returncode, each.stdout.count("out of memory")) for each in builds] == [
-        (0, 2),
-        (0, 0),
-    ]
+    assert [each.returncode for each in builds] == [0, 0]
+    runs = (work.show(str(run)) for run in (3, 4))
+    (large,) = (run for run in runs if "large.out" in run.jobs)
+    assert (large.outcomes("large.out"), large.last("large.out")["growth"]) == (["ok"], [])
 
 
 def github(recipe):

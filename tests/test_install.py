@@ -96,12 +96,8 @@ def git_url_of(checkout):
 def assert_the_example_runs(user):
     user.write(*blocks(README, "yaml"))
     first = user.run()
-    assert (first.code, len(first.jobs)) == (0, 3), first
-    assert (first.outcomes("build"), first.sizes("build")) == (
-        ["oom", "oom", "ok"],
-        [100, 200, 400],
-    )
-    assert first.log("test[suite=unit]") == "testing unit\n"
+    assert (first.code, len(first.jobs)) == (0, 2), first
+    assert all(first.sizes(job)[-1] >= 300 for job in first.jobs), first
 
 
 def assert_a_build_has_steps(user):

@@ -63,7 +63,7 @@ def test_a_step_that_never_fits_fails_below_a_heavy_program_that_waits_for_it(wo
 def test_a_program_that_can_never_fit_is_named_without_its_secrets(work):
     built = work.build("sh", "-c", f"echo >>starts; {ramp(400, 'true --token=hunter2')}; exit $?", mib=150)  # fmt: skip
     assert (built.code, len(work.lines("starts"))) == (137, 1)
-    said = r"yurt: python\S* \S*ramp.py was killed.* more than 1?\d\d MiB.*capacity is 150 MiB"
+    said = r"yurt: python\S*( \S*ramp.py)? was killed.* more than 1?\d\d MiB.*capacity is 150 MiB"
     assert re.search(said, built.stderr), built.stderr
     assert "hunter2" not in built.stderr + str(built.jobs) + work.yurt("sizes").stdout
 

@@ -364,6 +364,31 @@ def test_doctor(setting, work):
 
 
 @with_processes
+def test_exclusions_leave_files_out_of_inputs_and_outputs(work, setting):
+    work.shell("mkdir -p docs/drafts site; touch docs/page docs/drafts/secret; echo hi >site/head")
+    build = (
+        "mkdir site/scratch; touch site/scratch/x; find docs -type f | cat site/head - >site/list"
+    )
+    work.jobs(
+        build={
+            "inputs": ["docs/", "site/head", "!docs/drafts"],
+            "outputs": ["site/", "!site/{scratch,head}"],
+            "cache": True,
+            "run": build,
+        },
+        use={"needs": "build", "inputs": [], "run": "ls site"},
+    )
+    first = work.run()
+    assert first.code == 0, first
+    if setting.name.startswith("nomad"):
+        assert (work.read("site/list"), first.log("use")) == ("hi\ndocs/page\n", "list\n")
+        assert sorted(path.name for path in (work / "site").iterdir()) == ["head", "list"]
+    work.shell("echo more >docs/drafts/secret; rm -rf site/list site/scratch")
+    assert work.run().ran == {"use"}
+    assert sorted(path.name for path in (work / "site").iterdir()) == ["head", "list"]
+
+
+@with_processes
 def test_a_cached_pipeline_with_arguments_a_folder_and_a_path(work):
     (work / "tools").mkdir()
     (work / "tools/shout").write_text('#!/bin/sh\ncat "$1"; echo "$2 $WORD"\n')

@@ -8,8 +8,9 @@ import pytest
 
 from tests.rigs.needs import until
 from yurt.files.globs import Patterns
-from yurt.files.undo import outputs
-from yurt.files.undo.outputs import Outputs, file_time
+from yurt.files.manifest import file_time
+from yurt.files.undo import copies
+from yurt.files.undo.outputs import Outputs
 from yurt.files.undo.undo import Writer, plan_undo, undo, writer_of
 
 SETUP = """
@@ -102,8 +103,8 @@ def test_a_file_that_was_moved_in_cannot_be_put_back(folder):
 
 
 def test_a_file_beyond_the_bound_matters_only_if_it_is_changed(folder, monkeypatch):
-    monkeypatch.setattr(outputs, "COPIED_BYTES", 100)
-    monkeypatch.setattr(outputs.Copies, "_reflink", lambda *_: None)
+    monkeypatch.setattr(copies, "COPIED_BYTES", 100)
+    monkeypatch.setattr(copies.Copies, "_reflink", lambda *_: None)
     folder.shell("seq 100 >dist/large")
     folder.undo(folder.attempt("echo row >>dist/old"))
     assert list(folder.attempt("echo row | tee -a dist/old dist/large").obstacles) == ["dist/large"]
@@ -116,7 +117,7 @@ def test_jobs_share_copies_and_unused_ones_are_bounded(folder, monkeypatch):
 
     store = folder.outputs.copies
     held = until(lambda: (first := copy()) == copy() and first, "a shared copy")
-    monkeypatch.setattr(outputs, "COPIED_BYTES", 10)
+    monkeypatch.setattr(copies, "COPIED_BYTES", 10)
     names = []
     for number in range(3):
         folder.shell(f"echo value{number} >source")

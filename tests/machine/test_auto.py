@@ -1,8 +1,11 @@
 """`memory: auto`, with real processes."""
 
+import os
+
 import pytest
 
 from tests.rigs import crowd
+from tests.rigs.in_process import with_constant
 from tests.rigs.needs import until
 from tests.rigs.workspace import MIB, Workspace, await_file, hog, spike
 
@@ -23,13 +26,16 @@ def test_a_job_that_suddenly_needs_50_times_more_finishes_at_once(work):
 @pytest.mark.kernel
 def test_six_jobs_of_400_share_1000_and_a_declared_one_is_never_touched(work):
     together = "echo >>began; until [ $(wc -l <began) -ge 3 ]; do sleep 0.2; done"
-    ends = "until [ $(cat trail | wc -l) = 6 ]; do sleep 0.2; done"
+    # It waits for the held jobs without polling, which under emulation would count as work.
+    ends = "head -n 6 0<>trail >/dev/null"
+    os.mkfifo(work / "trail")
+    work.prefix = with_constant("yurt.policy.capacity.growth", "IDLE_SECONDS", 2)
     work.jobs(
-        declared={"cpu": 0.2, "memory": "100MB", "run": "touch trail; " + hog(80, ends)},
+        declared={"cpu": 0.2, "memory": "100MB", "run": hog(80, ends)},
         auto={
             "cpu": 0.1,
             "matrix": {"n": list(range(6))},
-            "run": f"{together}; {hog(400, 'sleep 1; echo >>trail')}",
+            "run": f"{together}; {hog(400, 'sleep 1; echo 1<>trail')}",
         },
     )
     result = work.run("--capacity-memory=1GB")

@@ -58,7 +58,8 @@ def test_racing_to_scale_in_and_out_never_gives_an_index_two_holders(work):
     work.pool("scale", "p", 2)
     peers = Path(work.read("p-0").split()[2])
     until(lambda: len(peers.read_text().splitlines()) == 2, "the peers file to follow")
-    assert [each["generation"] for each in work.members("p")] == [1, 2]
+    # A member that is wanted again before it has been told to stop stays as it is.
+    assert [each["generation"] for each in work.members("p")] in ([1, 1], [1, 2])
     work.pool("down", "p")
     work.pools(p=holders("2", count=3))
     work.await_said("the file has changed")

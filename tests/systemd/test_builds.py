@@ -37,6 +37,8 @@ def test_every_tool_makes_steps_and_one_that_is_killed_runs_again(work):
     )
     with Store(work.state, in_memory=True) as store:
         jobs = {job.name: job.attempts for job in store.runs.result(1).jobs}
+    # In so little memory, a compiler that only preprocesses or answers a probe may be adopted.
+    jobs = {name: jobs[name] for name in jobs if not name.startswith(("clang", "rustc", "cmake"))}
     assert {name.split(" debuginfo")[0] for name in jobs} == {
         *("part.c -g", "main.c", "part.c", "link out/app", "my-tool/src/main.rs"),
         *("sh old.sh", "sh young.sh"),

@@ -9,6 +9,8 @@ from pathlib import Path
 from inotify_simple import INotify, flags
 
 READ_SECONDS = 0.02  # The kernel queues 16,384 events, and drops the rest.
+CHANGES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.MOVE_SELF
+CHANGES |= flags.MODIFY | flags.ATTRIB | flags.CLOSE_WRITE  # Only the last tells of a mapped file.
 
 #: Gets a path and an event's flags. The path is None if events were lost.
 Listener = Callable[[str | None, int], None]

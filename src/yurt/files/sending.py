@@ -28,7 +28,9 @@ def inputs_from(patterns: Iterable[str] | None, excluded: tuple[str, ...]) -> tu
     return tuple(Input(pattern, excluded) for pattern in patterns)
 
 
-def files_for(root: Path, wanted: Input, globber: Globber, ignored: Container[str]) -> Manifest:
+def files_for(
+    root: Path, wanted: Input, globber: Globber, ignored: Container[str] = ()
+) -> Manifest:
     ignored = AnyOf(ignored, Patterns(wanted.excluded))
     if wanted.pattern is not None:
         return files_under(root, globber.match(wanted.pattern), ignored)

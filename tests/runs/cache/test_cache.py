@@ -1,47 +1,15 @@
 """A job is skipped only if running it would have made the same."""
 
-import json
 import os
-import random
 import shutil
-import stat
 
 import pytest
 
-import yurt
+from tests.rigs.cached import COPY, file, miss, tree
 from tests.rigs.in_process import yurt_in_process
 from tests.rigs.results import ran, tries
 from tests.rigs.workspace import await_file
 from yurt.files import scanner
-
-COPY = {"inputs": ["in"], "outputs": ["out"], "cache": True, "run": "rm -rf out; cp -a in out"}
-
-
-def file(top=None, **jobs):
-    return json.dumps({"jobs": jobs} | (top or {}))
-
-
-def tree(folder):
-    found = {}
-    for path in folder.rglob("*"):
-        mode = path.lstat().st_mode
-        content = (
-            os.readlink(path) if stat.S_ISLNK(mode) else stat.S_ISREG(mode) and path.read_bytes()
-        )
-        found[str(path.relative_to(folder))] = mode, content
-    return found
-
-
-def miss(result):
-    job = result.job("a")
-    assert (job.status, job.cached) == ("succeeded", not job.attempts)
-    return job.cache_miss
-
-
-@pytest.fixture(autouse=True)
-def inputs(work):
-    (work / "in").mkdir()
-    (work / "in/x").write_text("one")
 
 
 def test_outputs_come_back_with_modes_and_links(run, work):
@@ -192,63 +160,6 @@ def test_two_runs_do_not_write_one_output_at_once(work):
     (work / "go").touch()
     work.finish(first), work.finish(second)
     assert (work.run("a", "--", "1").ran, work.read("out")) == (set(), "1\n")
-
-
-PIPELINE = """
-vars: {mark: a}
-jobs:
-  split:
-    {inputs: [in], outputs: [out/parts], cache: true, run: rm -rf out/parts; mkdir -p out; cp -a in out/parts}
-  each:
-    needs: split
-    matrix: {part: {glob: "out/parts/[xyz]"}}
-    inputs: ["${{ matrix.part }}"]
-    outputs: ["out/each/${{ matrix.part }}"]
-    cache: true
-    run: mkdir -p out/each/out/parts; cat $MATRIX_PART out/parts/common* >out/each/$MATRIX_PART || true
-  merge:
-    needs: each
-    inputs: [title]
-    outputs: [out/all]
-    cache: true
-    run: (cat title; echo $VAR_MARK; for part in out/parts/[xyz]; do [ ! -e $part ] || cat out/each/$part; done) >out/all
-"""
-
-
-def edit(chance, folder):
-    """Few names and contents, so that earlier states come again."""
-    path = folder / chance.choice(["in/x", "in/y", "in/z", "in/common", "title"])
-    before = path.stat() if path.exists() else None
-    match chance.choice(["write", "write", "remove", "chmod", "spoil", "clean", "nothing"]):
-        case "write":
-            path.write_text(chance.choice("12"))
-            if before:
-                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-        case "remove" if path.name != "title":
-            path.unlink(missing_ok=True)
-        case "chmod" if before:
-            path.chmod(before.st_mode ^ 0o100)
-        case "spoil" if (spoilt := folder / "out/parts" / path.name).exists():
-            spoilt.write_text("?")
-        case "clean":
-            shutil.rmtree(folder / "out", ignore_errors=True)
-
-
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
-def test_after_random_edits_the_files_are_those_of_a_run_with_no_cache(run, work, seed):
-    (work / "title").write_text("1")
-    work.write(PIPELINE)
-    shutil.copytree(work.path, twin := work.root / "twin")
-    hits = 0
-    for step in range(25):
-        for folder in (work.path, twin):
-            edit(chance := random.Random(f"{seed} {step}"), folder)
-        overrides = {"mark": chance.choice("aaab")}
-        cached = run(vars=overrides)
-        fresh = yurt.run(yurt.load(twin / "yurt.yaml", vars=overrides), state_dir=work.root / "other", cache=False)  # fmt: skip
-        assert (cached.ok, fresh.ok, tree(work.path)) == (True, True, tree(twin)), step
-        hits += sum(job.cached for job in cached.jobs)
-    assert hits > 25
 
 
 def test_a_merge_that_read_the_result_of_a_part_that_has_gone_runs_again_after_a_clean(run, work):

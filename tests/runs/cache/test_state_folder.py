@@ -36,7 +36,7 @@ def test_it_is_neither_hashed_nor_copied(work, monkeypatch, inputs):
     "files", [Files(), Files(inputs=("**/*",)), Files(inputs=(), needed_outputs=(".",))]
 )
 def test_it_is_not_sent(work, files):
-    work.shell("mkdir -p .yurt/owners/a; touch .yurt/yurt.db code")
+    work.shell("rm -r in; mkdir -p .yurt/owners/a; touch .yurt/yurt.db code")
     names = {"id": "a", "name": "a", "project": "p", "workspace": work.path, "role": Role.JOB}
     size = {"memory": 1, "limit": 1, "cpu": 1}
     worker = Worker(spec=WorkerSpec(), command=(), env={}, files=files, **names, **size)

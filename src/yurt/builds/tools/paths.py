@@ -6,6 +6,7 @@ import re
 from msgspec import Struct
 
 TEMPORARY = "$TMPDIR/"
+_TEMPORARY_VARIABLES = "TMPDIR", "XDG_RUNTIME_DIR"  # ccache has its scratch files in the second.
 # Folders that pip, uv, Go and nvcc name at random, wherever they lie, with all that leads to them.
 _RANDOM_FOLDER = re.compile(
     r".*/(pip-[a-z-]+-\w{8}|\.tmp\w{6}|go-build\d+(/b\d+)?|sdists-v\d+/.+?/[\w-]{16,21}(?=/src/))/"
@@ -44,7 +45,8 @@ class Paths(Struct, frozen=True):
             return found[0]
         if path.startswith(workspace):
             return None
-        for root in (os.environ.get("TMPDIR", "/tmp").rstrip("/"), "/tmp", "/var/tmp"):
+        named = (os.environ.get(name, "/tmp").rstrip("/") for name in _TEMPORARY_VARIABLES)
+        for root in (*named, "/tmp", "/var/tmp"):
             if path.startswith(f"{root}/"):
                 first, _, rest = path[len(root) + 1 :].partition("/")
                 is_file = not rest and os.path.splitext(first)[1]

@@ -15,8 +15,9 @@ from msgspec import Struct
 from yurt.files.globs import Patterns, parents_of
 from yurt.files.manifest import FileState, looks_same
 from yurt.files.restore import restore, writable_folders
+from yurt.files.undo.copies import COPIED_BYTES
 from yurt.files.undo.journals import database_of, holds_data
-from yurt.files.undo.outputs import COPIED_BYTES, Change, Outputs
+from yurt.files.undo.outputs import Change, Outputs
 
 SAVED_BYTES = 256 * 2**20
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800

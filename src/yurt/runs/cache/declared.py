@@ -7,6 +7,8 @@ from collections.abc import Container, Iterable
 from functools import cache, cached_property
 from glob import escape
 
+from msgspec.structs import replace
+
 from yurt.config.project import Project
 from yurt.files.globs import Patterns, fixed_part, folders_of, parents_of
 from yurt.model.jobs import Job
@@ -31,6 +33,12 @@ class DeclaredOutputs:
             families += self._dependents[name] - seen
             seen |= self._dependents[name]
         return [job for name in families[1:] for job in self._project.jobs_for(name)]
+
+    def needed_by_all_of(self, family: str) -> list[Job]:
+        first, *others = self._project.jobs_for(family)
+        common = set(first.needs).intersection(*(job.needs for job in others))
+        needed = self._project.needed_by(replace(first, needs=tuple(common)))
+        return [job for job in needed if not job.stands_for]
 
     def is_needed(self, job: Job) -> bool:
         return bool(self._dependents[job.family])

@@ -78,7 +78,7 @@ class InputScans:
         self.globber = Globber(workspace.root)
         self._workspace, self._declared = workspace, declared
         self._scans: dict[tuple[str, tuple[str, ...], Patterns | None], Scan | None] = {}
-        self._later = cache(self._own_and_later_outputs)
+        self._outputs_around = cache(self._outputs_in_line_with)
 
     def patterns_of(self, job: Job) -> list[str]:
         if job.inputs is not None:
@@ -90,7 +90,9 @@ class InputScans:
 
     def not_inputs(self, job: Job) -> Patterns:
         """The outputs that are no part of the job's key, unless an input names them."""
-        return (self._later if job.inputs is None else self._declared.of_family)(job.family)
+        return (self._outputs_around if job.inputs is None else self._declared.of_family)(
+            job.family
+        )
 
     def scan(self, pattern: str, job: Job) -> Scan:
         """Most patterns meet no job's outputs, and then all jobs share one scan."""
@@ -108,8 +110,11 @@ class InputScans:
             scan = self._scans[*key, left_out] = self._of(*self._walk(*key, left_out))
         return scan
 
-    def _own_and_later_outputs(self, family: str) -> Patterns:
-        """A later job may rewrite sources, as a formatter does, and those stay in the key."""
+    def _outputs_in_line_with(self, family: str) -> Patterns:
+        """Its own outputs, those of later jobs, and those that its needs stand for in the key.
+
+        A later job may rewrite sources, as a formatter does, and those stay inputs.
+        """
         later = {
             output
             for job in self._declared.after(family)
@@ -120,7 +125,9 @@ class InputScans:
             outputs, tracked = Patterns(later), self._workspace.ignored.tracked
             committed = [path for path in tracked if is_within(path, outputs)]
             later = {text for text in later if not holds_any(text, committed)}
-        return Patterns(later | self._declared.of_family(family).names)
+        needs = (job for job in self._declared.needed_by_all_of(family) if not job.excluded_outputs)
+        earlier = {output for job in needs if job.command for output in job.outputs}
+        return Patterns(later | earlier | self._declared.of_family(family).names)
 
     def _of(self, files: Manifest, has_matches: bool) -> Scan:
         files = self._workspace.scanner.hashed(files)

@@ -62,7 +62,7 @@ class Keys:
         scripts = self._programs.named_by(job, env, made, runs_here=runs_here)
         parts = self._scans(job, self.inputs.patterns_of(job))
         if scripts:
-            parts[_SCRIPTS] = trees.of_files(scripts, "its program", self._workspace.umask)
+            parts[_SCRIPTS] = trees.of_files(scripts, "its program", umask=0)
         if job.worker.git or (job.inputs is None and "git" in scripts):
             parts["the commit"] = self._commit
         return trees.of_parts(parts)

@@ -61,7 +61,8 @@ class Lookups:
         """Raises InputError. `images` may be filled in later, as jobs come."""
         root, self.settings = project.workspace, CacheSettings.of(state)
         self.memory = WorkspaceMemory(self.settings.private, root)
-        self._notes, self._new_keys = self.memory.notes(), dict[str, Tree]()
+        self._notes = self.memory.notes()
+        self._new_keys, self._new_nodes = dict[str, bytes](), dict[bytes, bytes]()
         scanner, umask = Scanner(root, self._notes.hashes), trees.current_umask()
         self.workspace = Workspace(root, scanner, Ignored(root), state_paths(root, state), umask)
         self._surroundings = Surroundings(root, cluster)
@@ -110,17 +111,17 @@ class Lookups:
 
     def note_key(self, job: Job, key: Tree) -> None:
         if self._notes.keys.get(job.name) != key.digest:
-            self._new_keys[job.name] = key
+            self._new_keys[job.name] = key.digest
+            trees.add_nodes(key, self._new_nodes)
 
     def save_notes(self) -> None:
         """Raises OSError."""
         if not ((learned := self.workspace.scanner.learned) or self._new_keys):
             return
-        digests = {name: key.digest for name, key in self._new_keys.items()}
-        merged = self.memory.add_notes(WorkspaceNotes(dict(learned), digests))
+        merged = self.memory.add_notes(WorkspaceNotes(dict(learned), self._new_keys))
         if self._new_keys:
-            earlier = EarlierKeys(self.memory.trees())
-            self.memory.put_trees(earlier.reachable(merged.keys.values(), self._new_keys.values()))
+            known = EarlierKeys(self.memory.trees() | self._new_nodes)
+            self.memory.put_trees(known.reachable(merged.keys.values()))
 
     @cached_property
     def earlier(self) -> EarlierKeys:

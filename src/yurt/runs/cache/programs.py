@@ -19,6 +19,7 @@ from yurt.files.manifest import FileState, Manifest, state_of
 from yurt.files.scanner import Scanner, open_file
 from yurt.model.jobs import Job
 from yurt.model.scripts import SHEBANG, shell_in
+from yurt.runs.cache.trees import usual_mode
 
 MOST_SCRIPT_BYTES = 2**18
 _WORD = re.compile(r"""(>[>|]?\s*["']?)?([^\s;|&()<>`'"=!]+)""")  # The group marks a redirection.
@@ -77,7 +78,7 @@ class Programs:
             if (name := inside or name or path) not in found and (state := self._hashed(path)):
                 found[name] = state
                 if code := self._code_in(path, state.digest, is_own=inside is not None):
-                    texts.append((code, os.path.dirname(path)))
+                    texts.append((code, os.path.dirname(path) if inside else start))
 
         commands = (job.command, *(service.command for service in job.worker.services.values()))
         texts = [(_as_code([*commands[0], *(job.args or ())]), start)]
@@ -119,7 +120,10 @@ class Programs:
             digest = self._scanner.digest(self._inside(path) or path, state)
         except PermissionError:  # A program may be executable, and not readable.
             digest = b"%d %d" % (state.size, state.modified)
-        return replace(state, link="", digest=digest)
+        mode = stat.S_IFREG | usual_mode(
+            state.mode, umask=0
+        )  # Whoever installed it chose the rest.
+        return replace(state, mode=mode, link="", digest=digest)
 
     def _read_code(self, path: str, digest: bytes, *, is_own: bool) -> str:
         """All of a shell script in the workspace, or else its `#!` line. `digest` keys the memo."""

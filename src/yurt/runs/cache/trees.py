@@ -97,6 +97,15 @@ def is_untouched(old: FileState, new: FileState) -> bool:
     return old.content == new.content and (new.is_folder or old.stamp == new.stamp)
 
 
+def add_nodes(key: Tree, nodes: dict[bytes, bytes]) -> None:
+    """Add what `EarlierKeys` needs of the key."""
+    unvisited = [key]
+    while unvisited:
+        if (tree := unvisited.pop()).encoded and tree.digest not in nodes:
+            nodes[tree.digest] = tree.encoded
+            unvisited += tree.parts.values()
+
+
 class EarlierKeys:
     """The stored nodes of the keys that jobs had last."""
 
@@ -140,14 +149,10 @@ class EarlierKeys:
         self._told |= dict.fromkeys(passed, text)
         return text
 
-    def reachable(self, digests: Iterable[bytes], new: Iterable[Tree]) -> dict[bytes, bytes]:
-        """The nodes of these keys, some of which are `new`."""
-        found, trees = dict[bytes, bytes](), list(new)
-        for tree in trees:  # The list grows, as does the next.
-            if tree.encoded and tree.digest not in found:
-                found[tree.digest] = tree.encoded
-                trees += tree.parts.values()
-        for digest in (wanted := list(digests)):
+    def reachable(self, digests: Iterable[bytes]) -> dict[bytes, bytes]:
+        """The nodes of these keys."""
+        found, wanted = dict[bytes, bytes](), list(digests)
+        for digest in wanted:  # The list grows.
             if digest not in found and (node := self._node(digest)):
                 found[digest] = self._nodes[digest]
                 wanted += node.parts.values()

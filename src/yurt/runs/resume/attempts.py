@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +18,9 @@ from yurt.config.keys.patterns import ADD_REQUIRED_FALSE
 from yurt.files.globs import is_within, matches
 from yurt.files.manifest import Manifest, file_time
 from yurt.files.scanner import Scanner
-from yurt.files.undo.outputs import Copy, Ends, Outputs
+from yurt.files.undo.copies import Copy
+from yurt.files.undo.outputs import Ends, Outputs
+from yurt.files.undo.shared_folders import Mark, SharedFolders
 from yurt.machine.sweep import SWEPT
 from yurt.model.jobs import Job
 from yurt.model.states import Outcome
@@ -49,6 +51,7 @@ class _Attempt(Struct):
     ends: Ends = {}  # The ends of the leftovers, which it must not add to.
     has_added: bool = False
     copies: list[Copy] = []
+    marks: dict[str, Mark] = {}  # Where it began in the history of each shared folder.
     other_runs: list[Records] = []  # The runs that were under way in the workspace meanwhile.
 
 
@@ -63,6 +66,7 @@ class AttemptRecorder:
         self._workspace, self._records = run.workspace, Records(Path(run.logs))
         self._outputs = Outputs(self._workspace, self._records.copies, store.folder)
         self._undoer = Undoer(self._outputs, scanner, self._records, say)
+        self._shared = SharedFolders(self._outputs, self._records.folder)
         self._inputs = InputManifests(scanner, self._records, store.folder)
         self._attempts: dict[int, _Attempt] = {}
         self._next = defaultdict[int, Record](Record)  # What each job's next attempt starts from.
@@ -83,6 +87,7 @@ class AttemptRecorder:
     def close(self, *, succeeded: bool) -> None:
         if self._beating:
             self._beating.cancel()
+        self._shared.close()
         if not self._records.copies.exists():
             return
         runs = self._store.runs
@@ -94,8 +99,12 @@ class AttemptRecorder:
 
     # Before a job's first attempt
 
-    def expect(self, jobs: Iterable[Job]) -> None:
+    def expect(self, jobs: Collection[Job]) -> None:
         self._inputs.expect(jobs)
+        if not self._is_remote:  # The kernel reports only what this machine writes.
+            self._shared.expect(
+                (output, job.excluded_outputs) for job in jobs for output in job.outputs
+            )
 
     def read_inputs(self, jobs: Mapping[int, Job]) -> dict[int, int]:
         """Store a manifest for each job. Gives the total sizes. Call this in a thread."""
@@ -151,7 +160,10 @@ class AttemptRecorder:
         record, job = attempt.record, attempt.job
         if job.outputs and not job.keep_outputs and not record.baseline:
             record.patterns += self._outputs.linked_files(job.outputs)
-            record.baseline = self._outputs.baseline(record.patterns, record.excluded)
+            attempt.marks = self._shared.mark(job.outputs, record.excluded)
+            own = [pattern for pattern in record.patterns if pattern not in attempt.marks]
+            record.baseline = self._outputs.baseline(own, record.excluded)
+            record.baseline.histories = {top: mark.history for top, mark in attempt.marks.items()}
             attempt.copies = list(record.baseline.copies.values())
             attempt.ends = self._outputs.ends_of(record.leftovers)
             record.leftovers = {path: record.leftovers[path] for path in attempt.ends}
@@ -228,7 +240,13 @@ class AttemptRecorder:
         baseline = None if record.is_remote and outcome in _NOTHING_COMES_BACK else record.baseline
         present = Manifest()
         if baseline or record.succeeded:
-            present = self._outputs.scan(record.patterns, record.excluded)
+            own = (pattern for pattern in record.patterns if pattern not in attempt.marks)
+            present = self._outputs.scan(own, record.excluded)
+        while baseline and attempt.marks:
+            before, copies, touched = attempt.marks.popitem()[1].end()
+            baseline.add(before, copies)
+            attempt.copies += copies.values()
+            present |= touched
         if record.succeeded:
             record.outputs, record.leftovers = self._own_outputs(attempt, present), {}
         # A file's time may be ahead of `file_time`, so the end is read from the fine clock.

@@ -12,6 +12,7 @@ from yurt.files.globs import Patterns, matches
 from yurt.files.scanner import Scanner
 from yurt.files.undo.journals import journals_of, with_journals
 from yurt.files.undo.outputs import Outputs
+from yurt.files.undo.shared_folders import complete
 from yurt.files.undo.undo import UndoPlan, plan_undo, undo
 from yurt.model.jobs import Job
 from yurt.runs.resume.inputs import altered_inputs, by_folder, removed_inputs, time_of_change
@@ -136,7 +137,7 @@ class Undoer:
             if name in recovered:
                 self._records.put_begun(stored[name].id, record)
                 continue
-            if baseline := record.baseline:
+            if (baseline := record.baseline) and complete(baseline, self._records.folder):
                 now = self._outputs.scan(record.patterns, record.excluded)
                 now |= self._outputs.journals(record.patterns)
                 # A remote attempt changes nothing here until its outputs are brought back.
