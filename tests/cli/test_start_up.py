@@ -1,5 +1,6 @@
 """Imports are most of the time of a short command, so each command loads only what it uses."""
 
+import subprocess
 import sys
 
 import pytest
@@ -25,6 +26,10 @@ ONLY_A_FILE_NEEDS = [
 ONLY_A_RETRY_NEEDS = ["yurt.base.streams.attempts", "yurt.base.streams.captures"]
 
 
+def imports_in(trace):
+    return {line.split("'")[1] for line in trace.splitlines() if line.startswith("import '")}
+
+
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [
@@ -38,7 +43,8 @@ def test_a_plain_command_imports_nothing_that_it_can_do_without(work, command, u
     yurt_in_process(work, "runs")  # Making the store loads its migrations.
     work.prefix = [sys.executable, "-v"]
     done = work.yurt(*command.split())
-    lines = done.stderr.splitlines()
-    imported = {line.split("'")[1] for line in lines if line.startswith("import '")}
+    # A `.pth` file of some other package may import anything.
+    bare = subprocess.run([*work.prefix, "-c", ""], env=work.env, capture_output=True, text=True)
+    imported = imports_in(done.stderr) - imports_in(bare.stderr)
     assert (done.returncode, "yurt.engines.local.engine" in imported) == (0, True)
     assert imported.intersection(unwanted) == set()

@@ -1,7 +1,6 @@
 """Old logs keep to a size by themselves."""
 
 from tests.rigs.in_process import yurt_in_process
-from tests.rigs.results import tries
 from tests.rigs.workspace import MIB
 
 FILE = """
@@ -22,4 +21,5 @@ def test_the_oldest_go_and_a_failed_run_can_still_be_resumed(run, work, monkeypa
     assert 2 * MIB <= sum(log.stat().st_size for log in logs) <= 5 * MIB
     assert logs[0].parent.name > "3"
     assert [yurt_in_process(work, "show", number).returncode for number in (2, 8)] == [2, 0]
-    assert tries(run(resume="1")) == {"loud": 1, "last": 2}
+    resumed = work.run("--resume", "--run", "1")
+    assert (resumed.outcomes("loud"), resumed.outcomes("last")) == (["ok"], ["exit", "ok"])

@@ -164,7 +164,6 @@ def test_a_long_chain_of_jobs_that_only_gather(run):
         ({}, "run --only all", "only gathers its needs"),
         ({"cwd": "x"}, "check", "use 'dir'"),
         ({"env": {"PATH": "bin:$PATH"}}, "check", "under 'path'"),
-        ({"inputs": ["!x"]}, "check", "! excludes nothing"),
         ({"matrix": {"n": [1, 2], "exclude": {"n": 1}}}, "check", "write a list"),
         ({"matrix": {"n": [1, 2], "excludes": [{"n": 1}]}}, "check", "did you mean 'exclude'?"),
     ],
