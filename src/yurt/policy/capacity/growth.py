@@ -164,6 +164,9 @@ def _is_overdue(entry: _Entry, now: float) -> bool:
     longest = max(SHORT_HOLD if _is_cheap(entry) else LONGEST_HOLD, 4 * age)
     if _never_ends(entry.grant):
         longest = SHORT_HOLD
+    elif _is_cheap(entry) and entry.account.waiting:
+        # No step starts during a hold, so it soon costs more than running this one again would.
+        longest = max(SETTLE_SECONDS, age)
     return now - entry.grant.since - age >= longest
 
 
