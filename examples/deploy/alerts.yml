@@ -9,6 +9,10 @@ groups:
         for: 2m
         annotations:
           summary: "{{ $labels.instance }} does not answer, so it restarts no member."
+      - alert: YurtRunFailed
+        expr: time() - yurt_run_last_end_timestamp_seconds{status="failed"} < 86400
+        annotations:
+          summary: "A run of {{ $labels.project }} has failed in the last day; see: yurt runs --all"
       - alert: YurtPoolNotSeen
         expr: time() - yurt_pool_last_success_timestamp_seconds > 60
         for: 1m

@@ -14,12 +14,15 @@ from yurt.base.faults import describe
 from yurt.base.imports import deferring
 from yurt.cli import debug, exiting, terminal
 from yurt.cli.exiting import BAD_INPUT, BROKEN, EXEC_FAILED, INTERRUPTED
+from yurt.store.database import default_state_dir
+from yurt.store.queue import QueueFiles
 
 COMMANDS = (
     "run",
     "list",
     "exec",
     "build",
+    "submit",
     "init",
     "check",
     "schema",
@@ -28,6 +31,9 @@ COMMANDS = (
     "runs",
     "show",
     "logs",
+    "wait",
+    "attach",
+    "priority",
     "cancel",
     "gc",
     "sizes",
@@ -77,6 +83,12 @@ def yurt(engine: str | None) -> None:
         3  yurt or its engine could not work
       130  interrupted
     """
+    # After a kill or a restart, the next command of any kind lets the queue go on.
+    with suppress(OSError, YurtError):
+        if (files := QueueFiles(default_state_dir().absolute())).is_unattended():
+            from yurt.runs.queue import starting
+
+            starting.attend_to(files)
 
 
 def run() -> int:

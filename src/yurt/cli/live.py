@@ -1,5 +1,8 @@
 """A run's progress on a terminal: what runs, and its memory against its limit."""
 
+import sys
+from typing import TextIO, cast
+
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -20,10 +23,25 @@ MOST_WAITING = 3
 MOST_LISTED = 50  # In a larger run, a job that simply succeeds leaves no line behind.
 
 
+class _Screen:
+    """stderr, which takes everything in silence once the terminal has gone."""
+
+    def write(self, text: str) -> int:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            terminal.silence(sys.stderr)
+        return len(text)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(sys.stderr, name)
+
+
 class LiveView(Lines):
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode)
-        self._console = Console(stderr=True, highlight=False)
+        self._console = Console(file=cast(TextIO, _Screen()), highlight=False)
         self._live = Live(
             console=self._console,
             auto_refresh=False,

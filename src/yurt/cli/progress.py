@@ -3,6 +3,7 @@
 import os
 import time
 import zlib
+from collections.abc import Callable
 from enum import StrEnum
 
 import click
@@ -34,6 +35,7 @@ class Mode(StrEnum):
 class Lines(Observer):
     def __init__(self, mode: Mode = Mode.NONE) -> None:
         self.run: int | None = None
+        self.on_begin: Callable[[int], None] = lambda _: None  # Hears the run's id.
         self.output = JobOutput(mode)
         self._done = self._total = 0
         self._held_up: dict[str, tuple[Why, str]] = {}
@@ -63,6 +65,7 @@ class Lines(Observer):
 
     def run_began(self, run: LiveRun, total: int, done: int) -> None:
         self.run, self._done, self._total = run.id, done, total
+        self.on_begin(run.id)
         self.output.folder = run.logs or ""
         already = f", {done} already done" if done else ""
         self.line(f"run {run.id}: {counted(total, 'job')}{already}")

@@ -29,8 +29,14 @@ WIDEST_HEADING = 40
 _ByCause = defaultdict[str | None, list[JobResult]]  # By the job whose failure skipped them.
 
 
-def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> str:
-    """`shown` are the jobs whose output the reader has seen already."""
+def summary(
+    result: RunResult, project: Project, shown: Container[str] = (), *, names_run: bool = False
+) -> str:
+    """`shown` are the jobs whose output the reader has seen already.
+
+    The commands that it suggests mean the latest run, unless it `names_run`.
+    """
+    which = (f" --run {result.run}" if names_run else "") + _file_flag(project)
     skipped = _ByCause(list)
     for job in result.jobs:
         if job.status is Status.SKIPPED:
@@ -43,7 +49,7 @@ def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> 
     ]
     entries = [(job, *_helped(job, project)) for job in helped[:MOST_JOBS]]
     entries += [
-        (jobs[0], *_failed(jobs, project, skipped, is_shown=jobs[0].name in shown))
+        (jobs[0], *_failed(jobs, project, skipped, which, is_shown=jobs[0].name in shown))
         for jobs in failed[:MOST_JOBS]
     ]
     lines = ["", _laid_out(entries)] if entries else []
@@ -55,8 +61,8 @@ def summary(result: RunResult, project: Project, shown: Container[str] = ()) -> 
         if result.ok and job.status is Status.SKIPPED and job.name in result.selection
     ]
     lines += [*wording.cost_of_shortage(result.jobs), totals(result)]
-    if not result.ok:
-        lines.append(f"resume with: yurt run --resume{_file_flag(project)}")
+    if not result.ok and result.file:
+        lines.append(f"resume with: yurt run --resume{which}")
     return "\n".join(lines)
 
 
@@ -157,7 +163,7 @@ def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str
 
 
 def _failed(
-    alike: list[JobResult], project: Project, skipped: _ByCause, *, is_shown: bool
+    alike: list[JobResult], project: Project, skipped: _ByCause, which: str, *, is_shown: bool
 ) -> tuple[str, list[str]]:
     result, *others = alike
     effects = [f"the same for: {_by_family(others)}"] if others else []
@@ -190,7 +196,7 @@ def _failed(
     tail = [line[:300] for line in lines[-TAIL_LINES:]]
     notes += [f"> {line}" for line in tail]
     if not is_whole or tail != lines:
-        command = f"yurt logs {shlex.quote(result.name)}{service}{_file_flag(project)}"
+        command = f"yurt logs {shlex.quote(result.name)}{service}{which}"
         notes.append(f"whole log: {command}")
     if job and job.control.cache and last.outcome is Outcome.EXIT:
         notes.append(_variables_hint(job, last))

@@ -1,7 +1,9 @@
 """Writing to people. A reader that goes away never stops a run."""
 
+import errno
 import json
 import os
+import stat
 import sys
 from collections.abc import Sequence
 from typing import TextIO
@@ -36,10 +38,15 @@ def write(stream: TextIO | None, text: str) -> None:
         stream.write(encoded(stream, text).decode(stream.encoding) + "\n")
         stream.flush()
     except OSError as error:
+        has_left = isinstance(error, BrokenPipeError) or _has_hung_up(stream, error)
         silence(stream)
         # Progress is not worth stopping for, and a reader that has left wants no more.
-        if stream is not sys.stderr and not isinstance(error, BrokenPipeError):
+        if stream is not sys.stderr and not has_left:
             raise YurtError(f"cannot write the output: {error.strerror}") from None
+
+
+def _has_hung_up(stream: TextIO, error: OSError) -> bool:
+    return error.errno == errno.EIO and stat.S_ISCHR(os.fstat(stream.fileno()).st_mode)
 
 
 def silence(stream: TextIO) -> None:

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 from yurt.config.document.kinds import TEXT, Scope, ValueKind, list_of
 from yurt.config.document.nodes import Mapping, Node, Sequence, items_in, mentions
 from yurt.config.keys.matrix import Axis, Matrix
 from yurt.config.keys.patterns import OUTPUTS, without_exclusions
-from yurt.files.globs import WILDCARD, alternatives
+from yurt.files.globs import alternatives, may_be_same
 
 MOST_COMBINATIONS = 1000
 _NEEDS = list_of(TEXT)
@@ -89,14 +88,6 @@ def _may_meet(pattern: list[str], output: list[str]) -> bool:
             return False
         if "**" in (pattern[index], part):
             return index > 0 or part == pattern[index]
-        if not _may_be_same(pattern[index], part):
+        if not may_be_same(pattern[index], part):
             return False
     return True
-
-
-def _may_be_same(one: str, other: str) -> bool:
-    if not (WILDCARD.search(one) and WILDCARD.search(other)):
-        return one == other or fnmatchcase(one, other) or fnmatchcase(other, one)
-    pieces = [WILDCARD.split(part.replace("]", "*")) for part in (one, other)]
-    starts, ends = (sorted((texts[index] for texts in pieces), key=len) for index in (0, -1))
-    return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])

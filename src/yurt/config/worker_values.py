@@ -42,3 +42,25 @@ def conflicts(worker: WorkerSpec) -> list[tuple[str, str]]:
     if worker.image and worker.has_override:
         found.append(("image", "a job in an image cannot have a cgroup override; remove one"))
     return found
+
+
+def parse_gpu(text: str) -> float:
+    amount = float(text) if units.is_number(text.strip()) else -1.0
+    if not (amount == 0 or 0.001 <= amount < 1 or (1 <= amount <= 1000 and amount.is_integer())):
+        raise ValueError(f"'{text}' is neither a number of cards, such as 2, nor a part, as 0.25")
+    return round(amount, 3)
+
+
+def parse_resource_name(text: str) -> str:
+    """As its variable spells it, but in small letters."""
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name := text.strip().lower().replace("-", "_")):
+        raise ValueError(f"'{text}' cannot name a resource; use letters, digits and _")
+    if name in ("cpu", "memory", "gpu"):
+        raise ValueError(f"{name} is no counted resource; it has a setting of its own, '{name}'")
+    return name
+
+
+def parse_resource_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise ValueError(f"'{text}' is not a whole number")
+    return int(text)

@@ -38,11 +38,12 @@ class Member(Struct, frozen=True, kw_only=True):
 
 
 class Reservation(Struct, frozen=True):
-    """An account in the machine's ledger, which lasts while some process holds `lock`."""
+    """An account in the machine's ledger, which lasts while some process holds `locks`."""
 
     home: Path
-    lock: int
+    locks: list[int]
     elastic_limit: int | None = None  # For the limit group, if the worker is `auto`.
+    cards: tuple[str, ...] = ()
 
 
 class Load(Struct, frozen=True):

@@ -127,6 +127,20 @@ def holds_any(pattern: str, paths: Iterable[str]) -> bool:
     return any(is_within(path, patterns) for path in paths)
 
 
+def may_overlap(one: str, other: str) -> bool:
+    """Whether a path could match both patterns, or lie in a match of each. Neither has `**`."""
+    return all(map(may_be_same, one.split("/"), other.split("/")))
+
+
+def may_be_same(one: str, other: str) -> bool:
+    """Whether one name could match both."""
+    if not (WILDCARD.search(one) and WILDCARD.search(other)):
+        return one == other or fnmatch.fnmatchcase(one, other) or fnmatch.fnmatchcase(other, one)
+    pieces = [WILDCARD.split(part.replace("]", "*")) for part in (one, other)]
+    starts, ends = (sorted((texts[index] for texts in pieces), key=len) for index in (0, -1))
+    return starts[1].startswith(starts[0]) and ends[1].endswith(ends[0])
+
+
 class AnyOf:
     """The paths that are in any of several sets or `Patterns`."""
 

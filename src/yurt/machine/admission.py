@@ -8,11 +8,13 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from yurt.machine.counted import counted_capacity
 from yurt.machine.governor import MemoryGovernor
 from yurt.machine.growing_size import GrowingSize
 from yurt.machine.ledger.pipelines import Pipeline
 from yurt.machine.ledger.storage import OwnLedger
 from yurt.machine.ledger.tmpfs import Leftovers, describe_leftover, find_leftover
+from yurt.machine.outsiders import OTHER_PROGRAMS, OthersMemory, leaving_room
 from yurt.machine.protocols import Governed, Machine
 from yurt.model.reasons import room
 from yurt.model.reasons.reason import Reason
@@ -23,10 +25,10 @@ from yurt.policy.capacity.accounts import (
     NO_PIPES,
     Account,
     Claim,
-    EnclosingJob,
     Grant,
     Holder,
     MemberHolder,
+    Outsiders,
     Pipes,
     RunHolder,
     grants_of,
@@ -40,23 +42,29 @@ from yurt.store.store import Store
 MOST_SUBMITTED = 200  # To an engine that does its own queueing.
 # Seconds between polls.
 _HOLDING, _FIRST_IN_LINE, _BEHIND_OTHERS = 0.1, 0.5, 2.0
-_ONE_SLOT = Claim(Resources(counts={"slot": 1}))
+_SLOT = "slot"
+_ONE_SLOT = Claim(Resources(counts={_SLOT: 1}))
 
 SizeOf = Callable[[], Resources]
 
 
-def counts_of(spec: WorkerSpec, project: str) -> dict[str, int]:
-    """The counted resources that a worker asks of this machine's capacity."""
-    key = spec.exclusion_key(project)
-    return {key: 1} if key else {}
-
-
 def admission_for(
-    store: Store, machine: Machine | None, run: LiveRun, *, pipes: Pipes = NO_PIPES
+    store: Store,
+    machine: Machine | None,
+    run: LiveRun,
+    *,
+    pipes: Pipes = NO_PIPES,
+    has_counts: bool = False,
 ) -> "Admission":
+    """`has_counts` says that a job asks for a counted resource, which every engine shares."""
     if machine:
         return MachineAdmission.of_run(store, machine, run, pipes)
-    return Admission(Account(capacity=Resources(counts={"slot": MOST_SUBMITTED})))
+    slots = Resources(counts={_SLOT: MOST_SUBMITTED})
+    if not has_counts:
+        return Admission(Account(capacity=slots))
+    holder = RunHolder(run.kind, run.id, os.getpid(), str(run.workspace))
+    capacity = slots + Resources(counts=counted_capacity())
+    return LedgerAdmission(store, run.owner, Account(holder=holder, capacity=capacity))
 
 
 class Admission:
@@ -97,6 +105,14 @@ class Admission:
 
     def release(self, name: str) -> None:
         self._account.grants.pop(name, None)  # A recovered job was never admitted.
+
+    def cards_of(self, name: str) -> tuple[str, ...]:
+        """The graphics cards of a job that has been admitted."""
+        return self._account.grants[name].claim.cards
+
+    def set_priority(self, priority: int) -> None:
+        """Of this process among the user's others. It counts from the next `admit`."""
+        self._account.priority = priority
 
     def admit(self, may_start: MayStart = always) -> list[str]:
         """Give the jobs that start now. Call inside a transaction, and `announce` after it."""
@@ -140,17 +156,128 @@ class Admission:
         return _ONE_SLOT
 
 
-class MachineAdmission(Admission):
+class LedgerAdmission(Admission):
     """Shares one capacity with every other yurt process that uses the same store."""
+
+    def __init__(self, store: Store, owner: str, account: Account, share: str = "") -> None:
+        super().__init__(account)
+        self._ledger = OwnLedger(store, share, self._clock, owner, account)
+        self._requests: dict[str, tuple[Claim, SizeOf]] = {}
+        self._outsiders: Account | None = None
+
+    @property
+    def is_contended(self) -> bool:
+        return bool(self._queue or self._ledger.others or self._ledger.other_users)
+
+    @property
+    def poll_seconds(self) -> float:
+        mine = self._account.pending
+        theirs = (account.pending for account in self._ledger.others.values() if account.pending)
+        # The first waiter watches for holders that die, and whoever frees room wakes the next.
+        ahead = (claim for claim in theirs if mine and claim.rank < mine.rank)
+        if not self._account.grants and any(claim.resources.memory for claim in ahead):
+            return _BEHIND_OTHERS
+        # Another user's yurt cannot wake this one.
+        return _HOLDING if self._ledger.other_users else super().poll_seconds
+
+    def request(self, name: str, priority: float, spec: WorkerSpec, size: SizeOf) -> None:
+        self.push(name, priority, Claim(Resources(counts={_SLOT: 1} | spec.resources)), Resources)
+
+    def push(self, name: str, priority: float, claim: Claim, size: SizeOf) -> None:
+        """`claim` has the counts, and `size` gives CPU and memory."""
+        self._requests[name] = claim, size
+        self._packer.push(name, priority)
+
+    def withdraw(self, name: str) -> None:
+        super().withdraw(name)
+        self._requests.pop(name, None)
+
+    def admit(self, may_start: MayStart = always) -> list[str]:
+        self._ledger.begin()
+        started = self._grant(may_start)
+        for name in started:
+            del self._requests[name]
+        first = self._queue.first()
+        self._account.first_waiting = (first, self._claim_of(first)) if first else None
+        self._account.waiting = len(self._queue)
+        self._save()
+        return started
+
+    def announce(self) -> None:
+        self._ledger.announce()
+
+    def poll(self, running: Mapping[str, Governed]) -> bool:
+        has_changed = self._ledger.look()
+        return self._ledger.needs_transaction() or self._may_admit(has_changed=has_changed)
+
+    def why_waiting(self, name: str) -> Reason:
+        return why_waiting(self._claim_of(name), self._account, self._rivals())
+
+    def held_by_others(self) -> Resources:
+        return held(grants_of((*self._ledger.others.values(), *self._ledger.other_users)))
+
+    def step_aside(self) -> None:
+        self._ledger.step_aside()
+
+    def _grant(self, may_start: MayStart, *, is_awaited: bool = False) -> list[str]:
+        confirm = self._is_undisputed if self._ledger.is_shared else None
+        return self._packer.admit(
+            self._rivals(), self._clock(), may_start, is_awaited=is_awaited, confirm=confirm
+        )
+
+    def _is_undisputed(self) -> bool:
+        """Publish, and then look. Of two users who take the same room at once, one sees the other.
+
+        A lock would do too, but whoever held it could then block everyone.
+        """
+
+        def grants() -> set[tuple[float, tuple[str, ...]]]:
+            return {(it.since, it.claim.cards) for it in grants_of(self._ledger.other_users)}
+
+        known = grants()
+        self._ledger.publish()
+        self._ledger.read_other_users()
+        return grants() <= known
+
+    def _save(self) -> None:
+        self._ledger.save()
+
+    def _may_admit(self, *, has_changed: bool) -> bool:
+        if not self._queue:
+            return False
+        outsiders, rivals = self._outsiders, self._rivals()
+        if self._packer.is_pending_due(rivals):
+            return True
+        has_changed |= outsiders != self._outsiders
+        is_unsettled = has_changed or any(account.pending for account in rivals)
+        return is_unsettled and self._packer.may_backfill(rivals)
+
+    def _claim_of(self, name: str) -> Claim:
+        claim, size = self._requests[name]
+        return replace(claim, resources=replace(size(), counts=claim.resources.counts))
+
+    def _rivals(self) -> list[Account]:
+        rivals = [*self._ledger.others.values(), *self._ledger.other_users]
+        first = self._queue.first()
+        grants = self._taken_by_outsiders(self._claim_of(first), rivals) if first else {}
+        self._outsiders = Account(grants, Outsiders()) if grants else None
+        return [*rivals, self._outsiders] if self._outsiders else rivals
+
+    def _taken_by_outsiders(self, first: Claim, rivals: list[Account]) -> dict[str, Grant]:
+        return {}
+
+
+class MachineAdmission(LedgerAdmission):
+    """For workers on this machine, which it also keeps within the capacity while they run."""
 
     def __init__(
         self, store: Store, machine: Machine, owner: str, project: str, holder: Holder
     ) -> None:
-        super().__init__(Account(holder=holder, capacity=machine.capacity))
+        account = Account(holder=holder, capacity=machine.capacity)
+        super().__init__(store, owner, account, machine.share)
         self._machine, self._project, self._holder = machine, project, holder
-        self._ledger = OwnLedger(store, machine.share, self._clock, owner, self._account)
         self._pipeline = Pipeline(holder.pipes if isinstance(holder, RunHolder) else NO_PIPES)
-        self._requests: dict[str, tuple[Claim, SizeOf]] = {}
+        self._others_memory = OthersMemory(machine.available_memory)
         self._attends = False
         self.governor = MemoryGovernor(machine, self._ledger)
 
@@ -159,64 +286,38 @@ class MachineAdmission(Admission):
         cls, store: Store, machine: Machine, run: LiveRun, pipes: Pipes = NO_PIPES
     ) -> "MachineAdmission":
         holder = RunHolder(run.kind, run.id, os.getpid(), str(run.workspace), pipes)
-        return cls(store, machine, run.owner, run.project, holder)
+        admission = cls(store, machine, run.owner, run.project, holder)
+        admission._packer.is_expected = run.is_detached
+        return admission
 
     @property
     def is_contended(self) -> bool:
-        return bool(self._queue or self._ledger.others or self.governor.allotter.is_anyone_held)
+        return super().is_contended or self.governor.allotter.is_anyone_held
 
     @property
     def poll_seconds(self) -> float:
-        if self.governor.hurry:
-            return self.governor.hurry
-        mine = self._account.pending
-        theirs = (account.pending for account in self._ledger.others.values() if account.pending)
-        # The oldest waiter watches for holders that die, and whoever frees room wakes the next.
-        if mine and not self._account.grants and any(claim.since < mine.since for claim in theirs):
-            return _BEHIND_OTHERS
-        return super().poll_seconds
+        return self.governor.hurry or super().poll_seconds
 
     def request(self, name: str, priority: float, spec: WorkerSpec, size: SizeOf) -> None:
+        if spec.gpu and not self._account.cards:
+            self._account.add_cards(self._machine.cards.ids)
         is_elastic = spec.memory is None
         claim = Claim(
-            Resources(counts=counts_of(spec, self._project)),
+            Resources(counts=spec.counts(self._project)),
             elastic=is_elastic,
             lasting=isinstance(self._holder, MemberHolder),
             grouped=is_elastic and self._machine.limits_together(spec),
             step=self._holder.kind is Kind.BUILD,
         )
-        self._requests[name] = claim, size
-        super().request(name, priority, spec, size)
+        self.push(name, priority, claim, size)
 
     def adopt(self, name: str) -> None:
         # It may be a build tool that waits for a step, so no step can wait for its end.
         claim = Claim(Resources(), elastic=True, lasting=True, adopted=True)
-        self._requests[name] = claim, Resources
-        super().adopt(name)
-
-    def withdraw(self, name: str) -> None:
-        super().withdraw(name)
-        self._requests.pop(name, None)
-
-    def admit(self, may_start: MayStart = always) -> list[str]:
-        self._ledger.begin()
-        if self._attends:
-            self.governor.allotter.allot()
-        rivals, now = self._rivals(), self._clock()
-        started = self._packer.admit(rivals, now, may_start)
-        if self._queue and not started and self._pipeline.holders_among(rivals):
-            started = self._packer.admit(rivals, now, may_start, is_awaited=True)
-        for name in started:
-            del self._requests[name]
-        first = self._queue.first()
-        self._account.first_waiting = (first, self._claim_of(first)) if first else None
-        self._account.waiting = len(self._queue)
-        self.governor.limit()
-        self._ledger.save()
-        return started
+        self.push(name, math.inf, claim, Resources)
 
     def announce(self) -> None:
-        self._ledger.announce()
+        super().announce()
         if self._attends:
             self.governor.allotter.lend()
 
@@ -236,21 +337,12 @@ class MachineAdmission(Admission):
         others = list(self._ledger.others.values())
         has_traced = self._pipeline.trace_new(others)
         is_awaited = (has_changed or has_traced) and self._pipeline.holders_among(others)
-        if is_awaited or self._packer.is_pending_due(others):
-            return True
-        is_unsettled = has_changed or any(account.pending for account in others)
-        return is_unsettled and self._packer.may_backfill(others)
+        return bool(is_awaited) or self._may_admit(has_changed=has_changed)
 
     def why_waiting(self, name: str) -> Reason:
         rivals = self._rivals()
         piped = self._pipeline.holders_among(rivals)
         return why_waiting(self._claim_of(name), self._account, rivals, piped)
-
-    def held_by_others(self) -> Resources:
-        return held(grants_of(self._ledger.others.values()))
-
-    def step_aside(self) -> None:
-        self._ledger.step_aside()
 
     async def count_leftover(self, name: str, attempt: AttemptResult) -> str | None:
         assert isinstance(self._holder, RunHolder)
@@ -262,20 +354,25 @@ class MachineAdmission(Admission):
     def leftovers(self) -> Leftovers | None:
         return self.governor.leftovers()
 
-    def _claim_of(self, name: str) -> Claim:
-        claim, size = self._requests[name]
-        return replace(claim, resources=replace(size(), counts=claim.resources.counts))
+    def _grant(self, may_start: MayStart, *, is_awaited: bool = False) -> list[str]:
+        if self._attends:
+            self.governor.allotter.allot()
+        started = super()._grant(may_start)
+        if self._queue and not started and self._pipeline.holders_among(self._rivals()):
+            return super()._grant(may_start, is_awaited=True)
+        return started
 
-    def _rivals(self) -> list[Account]:
-        """The other accounts. Inside a job, that job's own processes take from the share too."""
-        others = list(self._ledger.others.values())
-        first = self._machine.share and self._queue.first()
-        # A build counts those processes with its tool.
-        if not first or self._holder.kind is Kind.BUILD:
-            return others
-        size = self._machine.overhead()
-        if not any(account.grants for account in self._ledger.accounts):
-            need = self._claim_of(first).resources.memory
-            size = max(0, min(size, self._account.usable.memory - need))  # One may always run.
-        grant = Grant(Claim(Resources(0, size)), since=0.0)
-        return [*others, Account({"the enclosing job's own processes": grant}, EnclosingJob())]
+    def _save(self) -> None:
+        self.governor.limit()
+        super()._save()
+
+    def _taken_by_outsiders(self, first: Claim, rivals: list[Account]) -> dict[str, Grant]:
+        accounts = [self._account, *rivals]
+        grants = self._machine.cards.taken_by_strangers(accounts) if self._account.cards else {}
+        if self._holder.kind is Kind.BUILD:  # A build counts other programs with its tool.
+            return grants
+        if self._machine.share:
+            name, size = "the enclosing job's own processes", self._machine.overhead()
+        else:
+            name, size = OTHER_PROGRAMS, self._others_memory.size(accounts, self._clock())
+        return grants | leaving_room(name, size, first, accounts)

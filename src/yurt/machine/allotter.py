@@ -3,11 +3,12 @@
 import logging
 from collections import defaultdict
 
+from yurt.machine import host
 from yurt.machine.growing_size import GrowingSize, GrowingSizes
 from yurt.machine.ledger.storage import OwnLedger
 from yurt.model.states import Outcome
 from yurt.policy.capacity import growth as policy
-from yurt.policy.capacity.accounts import Grant, Growth, first_held
+from yurt.policy.capacity.accounts import Grant, Growth, first_held, grants_of
 from yurt.policy.capacity.growth import Plan
 
 _log = logging.getLogger(__name__)
@@ -72,8 +73,15 @@ class Allotter:
 
     def _plan(self) -> Plan:
         self._enter()
-        others = list(self._ledger.others.values())
-        return policy.plan(self.capacity, self._mine, others, self._ledger.clock())
+        others, users = list(self._ledger.others.values()), self._ledger.other_users
+        now = self._ledger.clock()
+        plan = policy.plan(self.capacity, self._mine, [*others, *users], now)
+        if not (users and plan.victim):
+            return plan
+        # Anyone can write a claim. So only the memory that others really use may cost a job.
+        ours = sum(grant.committed for grant in grants_of(self._ledger.accounts))
+        capacity = min(self.capacity, ours + (host.available_memory({}) or 0))
+        return policy.plan(capacity, self._mine, others, now)
 
     def _lend(self, plan: Plan) -> None:
         self._sizes.free = plan.free

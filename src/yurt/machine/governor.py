@@ -21,6 +21,7 @@ from yurt.policy.capacity.packing import free_for, reachable
 
 LOOKAHEAD_SECONDS = 0.25  # About the time that a ranking takes to reach every process.
 _RACING_SECONDS = 0.025
+_SURVEY_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
@@ -30,7 +31,7 @@ class MemoryGovernor:
         self.hurry: float | None = None
         self.allotter = Allotter(machine.sizes, ledger)
         self._machine, self._ledger, self._mine = machine, ledger, ledger.mine
-        self._measured_at = self._timed_at = 0.0
+        self._measured_at = self._timed_at = self._surveyed_at = 0.0
         self._scores: dict[Governed, int] = {}
         self._evicting: Governed | None = None
         self._activity: dict[Governed, Activity] = {}
@@ -44,6 +45,7 @@ class MemoryGovernor:
         else:  # It would be out of date when it is next needed.
             for grant in self._mine.grants.values():
                 grant.idle_since = None
+        self._measure_roughly(running, now)
         self._keep_below_outer_limits(running)
         is_due = self.allotter.look()
         elastic = sum(grant.claim.elastic for grant in grants_of(self._ledger.accounts))
@@ -58,10 +60,11 @@ class MemoryGovernor:
     # What there is
 
     def free_resources(self) -> Resources:
-        return free_for(self._mine, list(self._ledger.others.values()))
+        return free_for(self._mine, [*self._ledger.others.values(), *self._ledger.other_users])
 
     def used_by_others(self) -> int:
-        return sum(grant.memory_in_use for grant in grants_of(self._ledger.others.values()))
+        ours = sum(grant.memory_in_use for grant in grants_of(self._ledger.others.values()))
+        return ours + sum(grant.measured for grant in grants_of(self._ledger.other_users))
 
     def reachable_memory(self) -> int:
         """The most that one worker could use, once all that can be waited for have ended."""
@@ -112,6 +115,17 @@ class MemoryGovernor:
                 elif grant.expected > grant.used:
                     grant.expected, has_moved = grant.used, True
         return has_moved
+
+    def _measure_roughly(self, running: Mapping[str, Governed], now: float) -> None:
+        """Other processes take all memory that is in use, and that no job shows, for outsiders'."""
+        if now - self._surveyed_at < _SURVEY_SECONDS:
+            return
+        self._surveyed_at, noticeable = now, self._mine.capacity.memory // 100
+        for name, grant in self._mine.grants.items():
+            if worker := running.get(name):
+                used = (worker.usage() or 0) + worker.held_by_services()
+                if abs(used - grant.measured) > noticeable:
+                    grant.measured = used
 
     def _find_idle(self, running: Mapping[str, Governed], now: float) -> None:
         """Mark the jobs that may be waiting for a job that waits for them."""

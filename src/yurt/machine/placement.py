@@ -1,4 +1,4 @@
-"""Puts this process, or a pool member's, where it may make cgroups."""
+"""Puts this process, or one that is to outlive it, where it may make cgroups."""
 
 import os
 import threading
@@ -26,7 +26,7 @@ def settle(home: Path) -> str | None:
         return found
 
 
-def place_member(pid: int, home: Path) -> None:
+def place_lasting(pid: int, home: Path, description: str) -> None:
     """Give a child a scope, in which it outlives this process's unit.
 
     Failing that, let it make cgroups where it is, if this process could.
@@ -36,7 +36,7 @@ def place_member(pid: int, home: Path) -> None:
         if _may_be_in_a_unit(mounted):
             from yurt.machine import under_systemd
 
-            if not under_systemd.place_member(mounted, pid, home):
+            if not under_systemd.place_lasting(mounted, pid, home, description):
                 return
         if is_v2(mounted):
             v2.vacate(mounted[UNIFIED], child=pid, with_others=is_in_a_job(mounted))
@@ -46,6 +46,15 @@ def is_in_login_session() -> bool:
     """Whether a logout would stop this user's manager, and its scopes with it."""
     name = os.path.basename(own_cgroup(hierarchies()))
     return os.geteuid() != 0 and name.startswith("session-") and name.endswith(".scope")
+
+
+def why_a_logout_ends_work() -> str | None:
+    """Why systemd would end even a process that `place_lasting` has placed."""
+    if os.geteuid() == 0 or not _may_be_in_a_unit(mounted := hierarchies()):
+        return None
+    from yurt.machine import under_systemd
+
+    return under_systemd.why_a_logout_ends_work(mounted)
 
 
 def _may_be_in_a_unit(mounted: dict[str, Hierarchy]) -> bool:

@@ -1,12 +1,15 @@
 """What admission and the memory governor need from an engine that runs workers on this machine."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from yurt.machine.growing_size import GrowingSizes
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
+
+if TYPE_CHECKING:
+    from yurt.machine.gpus import Cards
 
 
 class Machine(Protocol):
@@ -29,6 +32,10 @@ class Machine(Protocol):
     @property
     def sizes(self) -> GrowingSizes:
         """The running workers that may be given more memory."""
+
+    @property
+    def cards(self) -> "Cards":
+        """The graphics cards, which are not in `capacity`, since finding them is slow."""
 
     @property
     def has_cgroups(self) -> bool: ...

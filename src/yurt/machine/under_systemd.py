@@ -35,7 +35,7 @@ def settle(mounted: dict[str, Hierarchy], home: Path) -> str | None:
     return found
 
 
-def place_member(mounted: dict[str, Hierarchy], pid: int, home: Path) -> bool:
+def place_lasting(mounted: dict[str, Hierarchy], pid: int, home: Path, description: str) -> bool:
     """Move a child to a scope. True if it stays instead, in a cgroup that yurt may use."""
     if not (unit := _own_unit(mounted)):
         return True
@@ -44,13 +44,23 @@ def place_member(mounted: dict[str, Hierarchy], pid: int, home: Path) -> bool:
         delegation = systemd.delegation_of(unit)
         if delegation is not Delegation.UNKNOWN_UNIT:
             in_slice, limits = _slice_for_scope(unit, mounted), inherited_limits(mounted)
-            systemd.start_scope(
-                _scope_name(home), "yurt pool member", pid, limits, in_slice=in_slice
-            )
+            systemd.start_scope(_scope_name(home), description, pid, limits, in_slice=in_slice)
             return False
     except (systemd.SystemdError, NoCgroups) as error:
-        log.debug("the member stays in %s: %s", unit.name, error)
+        log.debug("process %d stays in %s: %s", pid, unit.name, error)
     return delegation in (Delegation.YES, Delegation.UNKNOWN_UNIT)
+
+
+def why_a_logout_ends_work(mounted: dict[str, Hierarchy]) -> str | None:
+    """Without lingering, a user's manager lasts only while one of their sessions has a process."""
+    unit, uid = unit_of(own_cgroup(mounted)), os.geteuid()
+    if not (unit and os.path.isdir(_BOOTED)) or _lingers(uid):
+        return None
+    if unit.manager == uid:
+        return "you do not linger, so systemd stops all that you start here when you log out"
+    if unit.name.startswith("session-") and systemd.kills_at_logout(uid):
+        return "you do not linger, so systemd kills your processes when you log out"
+    return None
 
 
 def _settle_in(unit: Unit, mounted: dict[str, Hierarchy], home: Path) -> str:

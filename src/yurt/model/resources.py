@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from yurt.base.units import format_size
 
-CPU, MEMORY = "CPU", "memory"
+CPU, MEMORY, GPU = "CPU", "memory", "gpu"
+WHOLE_CARD = 1000  # The count of GPUs is in thousandths.
 
 
 class Resources(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -49,9 +50,18 @@ class Resources(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
         return " and ".join(format_quantity(*amount) for amount in self.amounts().items())
 
     def holds(self, other: "Resources") -> bool:
-        if self.millicores < other.millicores or self.memory < other.memory:
+        # A need of counts alone is met even while the CPU is overcommitted.
+        is_short = self.millicores < other.millicores or self.memory < other.memory
+        if is_short and (other.millicores or other.memory):
             return False
         return not (other.counts and self.lacks_counts(other))
+
+    def least(self, other: "Resources") -> "Resources":
+        """The smaller amount in each dimension."""
+        counts = self.counts | other.counts
+        counts = {name: min(count, self.counts.get(name, count)) for name, count in counts.items()}
+        millicores = min(self.millicores, other.millicores)
+        return Resources(millicores, min(self.memory, other.memory), counts)
 
     def lacks_counts(self, need: "Resources") -> bool:
         return any(self.counts.get(name, 0) < count for name, count in need.counts.items())
@@ -59,7 +69,7 @@ class Resources(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fal
 
 def format_amount(dimension: str, amount: int) -> str:
     """An amount for a place that names its dimension already: 1.5, 2 GiB, 3."""
-    if dimension == CPU:
+    if dimension in (CPU, GPU):
         return f"{amount / 1000:g}"
     return format_size(amount) if dimension == MEMORY else str(amount)
 

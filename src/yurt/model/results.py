@@ -18,6 +18,12 @@ class Kind(StrEnum):
     RUN = "run"
     EXEC = "exec"
     BUILD = "build"
+    SUBMIT = "submit"
+
+    @property
+    def has_logs(self) -> bool:
+        """The others pass their output on."""
+        return self in (Kind.RUN, Kind.SUBMIT)
 
 
 class Waits(Struct, kw_only=True, gc=False):
@@ -64,6 +70,8 @@ class AttemptResult(Struct, kw_only=True):
     memory_bytes: int
     """The limit, as it was last; or for an `auto` job the reservation."""
     limit_bytes: int
+    gpus: list[str] = []
+    """The graphics cards that it was given on this machine, by their UUIDs."""
     growth: list[Resize] = []
     holds: list[MemoryHold] = []
     peak_bytes: int | None = None
@@ -222,13 +230,17 @@ class RunResult(Struct, kw_only=True):
     vars: dict[str, str]
     selection: list[str]
     args: list[str] | None = None
-    """The arguments after `--`: for the first job of the selection, or a build's command."""
+    """The arguments after `--`: for the first job of the selection, or the command of a build
+    or of `yurt submit`."""
     only: bool = False
     started: datetime
     ended: datetime | None
     resumed: datetime | None = None
     killed: bool = False
     """True if its yurt process died."""
+    priority: int = 0
+    submitted: datetime | None = None
+    """When it was last detached or submitted. Until it begins, that is also `started`."""
     jobs: list[JobResult] = []
     build: BuildResult | None = None
     """The facts of a `yurt build`, once it has ended."""
@@ -238,13 +250,22 @@ class RunResult(Struct, kw_only=True):
         return self.status is Status.SUCCEEDED
 
     @property
+    def is_queued(self) -> bool:
+        """Whether it waits for the background process to begin or resume it."""
+        return self.status is Status.PENDING
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.status in (Status.PENDING, Status.RUNNING)
+
+    @property
     def seconds(self) -> float:
         """The time from its first start to its end, or 0 if it has not ended."""
         return ((self.ended or self.started) - self.started).total_seconds()
 
     def may_run(self, job: JobResult) -> bool:
         """Whether the job is running, or may yet be started by this run."""
-        return self.status is Status.RUNNING and job.status in (Status.PENDING, Status.RUNNING)
+        return self.is_under_way and job.status in (Status.PENDING, Status.RUNNING)
 
     def job(self, name: str) -> JobResult:
         """The job of that name. Raises KeyError if the run has none."""

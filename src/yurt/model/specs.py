@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from yurt.base.digests import short_digest
 from yurt.model.constraints import Constraint
+from yurt.model.resources import GPU, WHOLE_CARD
 from yurt.model.rules import Rule
 from yurt.model.scripts import argv_of
 from yurt.model.states import Outcome
@@ -93,6 +94,8 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     takes_all_cpu: bool = False  # `cpu: all`. Each attempt gets the capacity, in place of `cpu`.
     cpu_max: float | None = None
     pids_max: int | None = None
+    gpu: float = 0.0  # Whole cards, or a part of one.
+    resources: dict[str, int] = {}  # Counted, such as licences.
     image: str | None = None
     env: dict[str, str] = {}
     pass_env: tuple[str, ...] = ()
@@ -143,6 +146,15 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         services = {name: service.work() for name, service in self.services.items()}
         return replace(self, services=services, **_SIZE_AND_RETRY_DEFAULTS)
 
+    def counts(self, project: str | None) -> dict[str, int]:
+        """The counted resources that it asks for. With no project, `one_per_node` is left out."""
+        counts = {name: count for name, count in self.resources.items() if count}
+        if self.gpu:
+            counts[GPU] = round(self.gpu * WHOLE_CARD)
+        if project is not None and (key := self.exclusion_key(project)):
+            counts[key] = 1
+        return counts
+
     def exclusion_key(self, project: str) -> str | None:
         """No two workers with the same key share a node."""
         return self.one_per_node and f"{project} {self.one_per_node}"
@@ -156,7 +168,16 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return largest
 
 
-_SIZES = ("memory", "memory_max", "grow", "cpu", "takes_all_cpu", "cpu_max", "pids_max")
+_SIZES: tuple[str, ...] = (
+    "memory",
+    "memory_max",
+    "grow",
+    "cpu",
+    "takes_all_cpu",
+    "cpu_max",
+    "pids_max",
+)
+_SIZES += ("gpu", "resources")
 _SIZE_AND_RETRY_DEFAULTS = {key: getattr(WorkerSpec(), key) for key in (*_SIZES, "retry", "reuse")}
 
 

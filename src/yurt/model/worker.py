@@ -1,7 +1,7 @@
 """What every engine is given, and what it gives back: a worker, and how it ended."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +13,8 @@ from yurt.model.resources import Resources
 from yurt.model.results import MemoryHold, Resize
 from yurt.model.specs import ReadOnlyFolder, WorkerSpec
 from yurt.model.states import Outcome
+
+VISIBLE_CARDS = "CUDA_VISIBLE_DEVICES"
 
 
 class Launcher(Protocol):
@@ -137,6 +139,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     limit: int  # Above `memory` only for `auto`.
     growth: GrowthTerms | None = None
     cpu: float
+    cards: tuple[str, ...] = ()  # The graphics cards that it was given on this machine.
     timeout: float | None = None  # The scheduler enforces it, once the command has begun.
     io: Io = Inherit()
     files: Files = Files()
@@ -146,6 +149,12 @@ class Worker(Struct, frozen=True, kw_only=True):
 
     def with_files(self, **changes: object) -> "Worker":
         return replace(self, files=replace(self.files, **changes))
+
+    def with_cards(self, cards: Sequence[str]) -> "Worker":
+        if not cards:
+            return self
+        env = self.env | {VISIBLE_CARDS: ",".join(cards)}
+        return replace(self, cards=tuple(cards), env=env)
 
     @property
     def is_job(self) -> bool:

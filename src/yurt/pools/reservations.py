@@ -12,6 +12,7 @@ from yurt.machine.ledger.storage import Ledger, reap_dead_owners
 from yurt.model.reasons.reason import Reason
 from yurt.model.worker import Worker
 from yurt.policy.capacity.accounts import AgentHolder, MemberHolder
+from yurt.store import shared_folder
 from yurt.store.owners import Owner
 from yurt.store.store import Store
 
@@ -42,7 +43,7 @@ class Reservations:
         # Reaping also ends whatever is left of a generation whose supervisor was killed.
         reap_dead_owners(self._store)
         if queue not in self._refused:
-            owner = Owner(self._store.owners)
+            owner = Owner(self._store.owners, shared_folder.find())
             holder = MemberHolder(os.fsdecode(worker.workspace)) if lasting else AgentHolder()
             opened = MachineAdmission(self._store, self._machine, owner.id, worker.project, holder)
             self._refused[queue] = owner, opened
@@ -57,7 +58,8 @@ class Reservations:
             raise NoCapacity(admission.why_waiting(worker.name))
         del self._refused[queue]
         try:
-            yield Reservation(owner.folder, owner.lock, admission.governor.elastic_room())
+            room, cards = admission.governor.elastic_room(), admission.cards_of(worker.name)
+            yield Reservation(owner.folder, owner.locks, room, cards)
         finally:
             owner.leave()
 

@@ -53,6 +53,12 @@ def chosen_run(
 
 
 def run_to_resume(store: Store, run: str | None, file: str | Path | None) -> RunResult:
+    if (chosen := _run_with_a_file(store, run, file)).is_queued:
+        raise InputError(f"run {chosen.run} waits in the queue; follow it with 'yurt attach'")
+    return chosen
+
+
+def _run_with_a_file(store: Store, run: str | None, file: str | Path | None) -> RunResult:
     if run is None or run == "last":
         if latest := latest_run(store, file, RunQuery(execs=False)):
             return latest

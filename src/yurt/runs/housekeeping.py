@@ -6,14 +6,15 @@ from yurt.base.errors import Say, YurtError
 from yurt.base.units import counted, format_size
 from yurt.machine.ledger.storage import reap_dead_owners
 from yurt.model.reasons import causes
-from yurt.model.states import Status
 from yurt.runs.old_logs import collectable
 from yurt.runs.opening import close_dead
+from yurt.runs.queue import starting
 from yurt.runs.session import stop_leftovers
 from yurt.store import owners
 from yurt.store.cache.settings import CacheSettings
 from yurt.store.cache.trimming import trim
 from yurt.store.database import explained
+from yurt.store.queue import QueueFiles
 from yurt.store.store import Store
 
 
@@ -25,7 +26,9 @@ async def cancel(store: Store, run: int, say: Say, patience: float = 120.0) -> N
     if pid := owners.continue_if_stopped(home):
         say(f"run {run} was suspended; its process {pid} goes on, to end its jobs")
     deadline = asyncio.get_running_loop().time() + patience
-    while (header := store.runs.header(run)).status is Status.RUNNING:
+    while (header := store.runs.header(run)).is_under_way:
+        if header.is_queued:
+            starting.attend_to(QueueFiles(store.folder))
         if asyncio.get_running_loop().time() > deadline:
             raise YurtError(f"run {run} was told to stop, but has not answered; is it suspended?")
         await asyncio.sleep(0.05)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from yurt.model.engines import is_remote
 from yurt.model.results import RunResult
-from yurt.model.states import Status
 from yurt.store.store import Store
 from yurt.store.tally import TRIMMED_TO, Tally, limit_from
 
@@ -24,7 +23,7 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
     """Runs that are old, not among their workspace's newest, and of no use to `--resume`."""
     cutoff = datetime.now(UTC) - timedelta(seconds=min(older_than, 1e10))
     newer: dict[str, int] = {}
-    files_seen = set()
+    files_seen, queued = set(), {row.run for row in store.queue.all()}
     found = []
     for run in store.runs.recent(None, -1):
         newer[run.workspace] = rank = newer.get(run.workspace, 0) + 1
@@ -33,7 +32,7 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
         resumable = is_latest and (not run.ok or os.path.exists(run.file or ""))
         # Without a dead run's row, the jobs that it left on a cluster could not be found.
         may_have_jobs = run.ended is None and is_remote(run.engine)
-        is_needed = resumable or may_have_jobs or run.status is Status.RUNNING
+        is_needed = resumable or may_have_jobs or run.is_under_way or int(run.run) in queued
         if rank > keep and (run.ended or run.started) <= cutoff and not is_needed:
             _log.debug("run %s is old, and not needed", run.run)
             found.append(run)
@@ -51,7 +50,7 @@ def trim_if_grown(store: Store, run: int, most_bytes: int) -> None:
 
 def _trim(store: Store, most_bytes: int) -> int:
     """The oldest go first. Gives the size of what could go but stays."""
-    runs = [run for run in collectable(store, keep=0, older_than=0) if run.file]
+    runs = [run for run in collectable(store, keep=0, older_than=0) if run.kind.has_logs]
     sizes = {run.run: _size_of(store.runs.folder_of(int(run.run))) for run in runs}
     if (left := sum(sizes.values())) <= most_bytes:
         return left

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.base.errors import InputError
 from yurt.model.engines import is_remote
@@ -54,6 +55,46 @@ def open_new(store: Store, new: NewRun, jobs: list[Job], owner: str) -> LiveRun:
             with explained(store.folder):
                 store.runs.make_folder(run)
     return store.runs.live(run)
+
+
+def enter_queued(store: Store, new: NewRun, jobs: list[Job], wait: Reason) -> int:
+    """Call in a transaction."""
+    run = store.runs.create(new, "", time.time())
+    rows = map(_pending, jobs)
+    store.runs.put_jobs(run, (row if row.needs else replace(row, reason=wait) for row in rows))
+    store.runs.make_folder(run)
+    return run
+
+
+def open_command(
+    store: Store, queued: RunResult, job: Job, owner: str
+) -> tuple[LiveRun, StoredJob, AttemptResult | None]:
+    """Begin or resume a submitted command. Also gives an attempt that went on meanwhile."""
+    run, recoverable = int(queued.run), None
+    with store.transaction():
+        store.runs.reopen(run, [], queued.engine, owner, time.time())
+        if is_remote(queued.engine):
+            recoverable = next((it.record for it in store.runs.open_attempts(run)), None)
+        else:
+            write_off_open_attempts(store, run)
+        stored = store.runs.jobs(run)[job.name]
+        if stored.status in (Status.PENDING, Status.RUNNING):
+            store.runs.put_jobs(run, [_pending(job)])
+    return store.runs.live(run), stored, recoverable
+
+
+def close_queued(store: Store, run: int, reason: Reason) -> None:
+    """End a run that has no process. If it may have workers left, it is one that died instead."""
+    with store.transaction():
+        if not store.runs.header(run).is_queued:
+            return
+        if reason.kind is Why.CANNOT_START and store.runs.open_attempts(run):
+            store.queue.give_up(run)
+            return
+        write_off_open_attempts(store, run)
+        store.runs.cancel_unfinished(run, reason)
+        status = Status.CANCELLED if reason.kind is Why.CANCELLED else Status.FAILED
+        store.runs.finish(run, status, time.time())
 
 
 def resumed_selection(previous: RunResult, project: "Project", extra: Sequence[str]) -> list[str]:
@@ -126,7 +167,7 @@ def close_dead(store: Store, run: int, reason: Reason = causes.INTERRUPTED) -> N
     """Store the end of a run whose process died."""
     with store.transaction():
         header = store.runs.header(run)
-        if header.ended or header.status is Status.RUNNING:
+        if header.ended or header.is_under_way:
             return
         write_off_open_attempts(store, run)
         store.runs.cancel_unfinished(run, reason)

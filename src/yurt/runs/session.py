@@ -13,6 +13,7 @@ from yurt.machine.ledger.storage import cleared, forget, reap_dead_owners
 from yurt.model.results import RunResult
 from yurt.model.starting import EngineOptions
 from yurt.runs import opening
+from yurt.store import shared_folder
 from yurt.store.database import explained
 from yurt.store.owners import Owner
 from yurt.store.runs import NewRun
@@ -46,7 +47,7 @@ async def owning(store: Store, engine: Engine) -> AsyncIterator[str]:
     """Register as an owner of workers, and open the engine. Yield the owner's id."""
     with explained(store.folder):
         reap_dead_owners(store)
-        owner = Owner(store.owners)
+        owner = Owner(store.owners, shared_folder.find())
     try:
         with explained(store.folder):
             await engine.open(owner.folder)

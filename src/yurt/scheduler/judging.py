@@ -30,6 +30,9 @@ class RetryRules:
 
         sizes, failure = state.sizes, _failure_of(state.name, record, output)
         assert sizes.settings
+        if record.gpus and sizes.spec.gpu < 1 and retry.ran_out_of_gpu_memory(failure):
+            again = Decision(Action.RETRY, verdicts.WHOLE_CARD, sizes.settings, state.failures)
+            return replace(again, needs_whole_card=True)
         known = self._sizer.hindsight(
             sizes.key, Measurement.of(record), heap_error=retry.has_heap_error(failure)
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from yurt.base.errors import Say
@@ -11,7 +11,7 @@ from yurt.scheduler.loop import StepLoop
 from yurt.scheduler.usage import UsageRecorder
 from yurt.scheduler.waiting_room import WaitingRoom
 from yurt.store import owners
-from yurt.store.runs import LiveRun
+from yurt.store.runs import LiveRun, Steering
 from yurt.store.store import Store
 
 FIRST_TICK = 0.025
@@ -30,6 +30,7 @@ class Monitor:
         room: WaitingRoom,
         say: Say,
         cancel: Callable[[], None],
+        cancel_jobs: Callable[[Collection[str]], None],
     ) -> None:
         self._store, self._run, self._steps, self._room = store, run, steps, room
         clock = steps.clock
@@ -37,7 +38,7 @@ class Monitor:
         self._loop = asyncio.get_running_loop()
         self._usage = UsageRecorder(engine, clock.now())
         self._usage_stored_at = self._explained_at = clock.now()
-        self._requests_to_cancel = 0
+        self._cancel_jobs, self._heeded = cancel_jobs, Steering()
         self._timer: asyncio.TimerHandle | None = None
         self._is_idle = False
 
@@ -47,6 +48,7 @@ class Monitor:
         bell = owners.listen(self._store.owners / self._run.owner)
         self._loop.add_reader(bell, self._answer, bell)
         self._room.admission.attend(self._steps.wake)
+        self._heed_steering()
         self._tick_in(FIRST_TICK)
         try:
             yield
@@ -65,11 +67,11 @@ class Monitor:
             self._store.runs.put_usage(self._run.id, trace)
 
     def _answer(self, bell: int) -> None:
-        """Another process has freed room, or asks for the run to be cancelled."""
+        """Another process has freed room, or asks something of the run."""
         os.read(bell, 4096)
         self._steps.wake()
         try:
-            self._heed_requests_to_cancel()
+            self._heed_steering()
         except Exception as error:
             self._steps.crash(error)
 
@@ -93,13 +95,20 @@ class Monitor:
             seconds = min(seconds, EXPLAIN_EVERY)
         self._tick_in(seconds)
 
-    def _heed_requests_to_cancel(self) -> None:
-        if self._store.runs.requests_to_cancel(self._run.id) > self._requests_to_cancel:
-            self._requests_to_cancel += 1
+    def _heed_steering(self) -> None:
+        if (asked := self._store.runs.steering(self._run.id)) == (before := self._heeded):
+            return
+        self._heeded = asked
+        if asked.priority != before.priority:
+            self._room.admission.set_priority(asked.priority)
+            self._steps.wake()
+        if asked.cancelled_jobs != before.cancelled_jobs:
+            self._cancel_jobs(asked.jobs_to_cancel)
+        for _ in range(before.cancellations, asked.cancellations):
             self._cancel()
 
     def _look_around(self) -> None:
-        self._heed_requests_to_cancel()
+        self._heed_steering()
         if jump := self._clock.jump():
             self._say(f"{jump}; timeouts, waits and durations are not affected")
         now = self._clock.now()

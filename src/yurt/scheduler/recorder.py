@@ -47,6 +47,8 @@ class Recorder:
         state.attempts += 1
         log_name = f"{state.id}.{state.attempts}" if self._run.logs else None
         record = new_record(sizes, state.attempts, log_name, now, state.life.queued_at)
+        if state.job.worker.gpu:
+            record.gpus = list(self._admission.cards_of(state.name))
         _log.debug("%s: admitted as %s", state.name, record)
         self._runs.put_attempt(state.id, record)
         return Attempt(
@@ -90,6 +92,7 @@ class Recorder:
             self._sizer.after_shortage(sizes.key, measured, trying=decision.settings.memory)
         if decision.action is Action.RETRY:
             sizes.settings = decision.settings
+            sizes.needs_whole_card |= decision.needs_whole_card
             state.priority = max(state.priority, decision.priority)
             plan = PlannedRetry(sizes.settings, now + decision.wait, decision.wait, sizes.services)
             self._runs.set_plan(state.id, msgspec.msgpack.encode(plan))

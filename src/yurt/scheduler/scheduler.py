@@ -34,6 +34,7 @@ from yurt.store.runs import LiveRun, StoredJob
 from yurt.store.store import Store
 
 MOST_SHOWN_WAITING = 20
+_CANCELLED_BY_NAME = life.Stopped(causes.JOB_CANCELLED, at_once=False)
 
 
 class Scheduler:
@@ -53,6 +54,7 @@ class Scheduler:
         self._done_before = self._cancellations = 0
         self._stop: life.Stopped | None = None
         self._stopped_at = 0.0
+        self._cancelled_jobs: set[str] = set()
         self._until: asyncio.Future[Any] | None = None
         self._loop = loop = StepLoop(
             store, self._clock, observer.notice, may_give_up=self._may_give_up
@@ -61,7 +63,9 @@ class Scheduler:
             store.runs, engine, run, sizer, admission, observer, caller, loop
         )
         self._jobs, room = self._dispatcher.jobs, self._dispatcher.room
-        self._monitor = Monitor(store, engine, run, loop, room, observer.notice, self.cancel)
+        self._monitor = Monitor(
+            store, engine, run, loop, room, observer.notice, self.cancel, self.cancel_jobs
+        )
 
     # For the caller
 
@@ -95,6 +99,8 @@ class Scheduler:
             state.not_before = min(plan.not_before, self._clock.now() + plan.wait)
         if self._stop and self._is_stopped(job):
             self._dispatcher.post(state, self._stop)
+        elif self._is_cancelled_by_name(job):
+            self._dispatcher.post(state, _CANCELLED_BY_NAME)
 
     def submit(self, name: str, recovered: AttemptResult | None = None) -> None:
         """Run a job that was added; or take up the attempt that a dead yurt left running."""
@@ -138,6 +144,13 @@ class Scheduler:
         self._cancellations += 1
         self.lose_patience()
         self.stop(causes.CANCELLED, at_once=self._cancellations > 1)
+
+    def cancel_jobs(self, names: Collection[str]) -> None:
+        """Stop these jobs and matrices, also if they are added later."""
+        self._cancelled_jobs.update(names)
+        for state in self._jobs.values():
+            if state.life.phase is not JobPhase.ENDED and self._is_cancelled_by_name(state.job):
+                self._dispatcher.post(state, _CANCELLED_BY_NAME)
 
     def stop(self, cause: Reason, *, at_once: bool = False) -> None:
         """Stop the jobs, less those that are meant to follow a failure. The first cause stands."""
@@ -249,6 +262,9 @@ class Scheduler:
         when = job.control.when
         is_spared = when is When.ALWAYS or (when is When.FAILURE and not self.is_cancelled)
         return self._stop.at_once or not is_spared
+
+    def _is_cancelled_by_name(self, job: Job) -> bool:
+        return job.name in self._cancelled_jobs or job.family in self._cancelled_jobs
 
     def _is_busy(self) -> bool:
         is_open = self._until is not None and not self._until.done()

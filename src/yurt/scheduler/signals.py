@@ -25,7 +25,9 @@ _log = logging.getLogger(__name__)
 
 
 class Signals:
-    def __init__(self) -> None:
+    def __init__(self, *, are_handled: bool = True) -> None:
+        """A detached run handles none. It dies at a shutdown, and is resumed afterwards."""
+        self._are_handled = are_handled
         #: Each that has come, and whether it was sent to yurt's whole process group.
         self.received: dict[int, bool] = {}
 
@@ -74,7 +76,7 @@ class Signals:
         act: Callable[[int, bool], None],
         has_reason_to_wait: Callable[[], bool],
     ) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
+        if not self._are_handled or threading.current_thread() is not threading.main_thread():
             yield
             return
         witness = _GroupWitness(numbers)

@@ -10,6 +10,7 @@ from yurt.engines.base import Engine
 from yurt.model.jobs import Job
 from yurt.model.resources import Resources
 from yurt.model.results import AttemptResult, Kind, Waits
+from yurt.model.specs import WorkerSpec
 from yurt.model.worker import Files, Inherit, Log, Role, Worker
 from yurt.policy.jobs.retry import Limits, Settings
 from yurt.policy.sizing.values import SizeKey
@@ -39,7 +40,13 @@ class JobSizes(Struct, eq=False):
     services: dict[str, int] = {}
     is_guess: bool = False
     former_cap: int = 0
+    needs_whole_card: bool = False  # Its part of one was too little.
     _needed: tuple[int, Resources] | None = None  # With the revision of the sizer that gave it.
+
+    @property
+    def spec(self) -> WorkerSpec:
+        """What the next attempt asks room for."""
+        return replace(self.job.worker, gpu=1.0) if self.needs_whole_card else self.job.worker
 
     @property
     def own_limits(self) -> Limits:
@@ -176,7 +183,7 @@ def make_worker(run: LiveRun, job_id: int, sizes: JobSizes, record: AttemptResul
         ),
         inherits_env=not job.control.cache,
         timeout=settings.timeout,
-    )
+    ).with_cards(record.gpus)
     if services := record.services.items():
         memory = {name: service.memory_bytes for name, service in services}
         logs = {name: service.log and f"{run.logs}/{service.log}" for name, service in services}

@@ -47,7 +47,7 @@ class WaitingRoom:
             self.admission.adopt(state.name)
             return
         size = partial(state.sizes.needed, self._sizer)
-        self.admission.request(state.name, state.priority, state.job.worker, size)
+        self.admission.request(state.name, state.priority, state.sizes.spec, size)
 
     def withdraw(self, state: JobState) -> None:
         del self._queued[state.name]

@@ -16,6 +16,7 @@ from yurt.pools.service import PoolService
 from yurt.pools.status import STATES, PoolStatus
 from yurt.scaling.journal import Journal
 from yurt.server.context import Context
+from yurt.store.store import Store
 
 Rows = Iterable[tuple[Sequence[str], float]]
 
@@ -49,12 +50,23 @@ class Metrics(Collector):
         leads = [((), context.is_leader)]
         yield _family("leader", "1 if this server acts on Nomad's groups.", [], leads)
         yield _by("status", "runs", "Stored runs.", context.store.runs.counts())
+        yield from _of_runs(context.store)
         if context.scaler:
             meaning = "Requests to Nomad that failed."
             yield _by("kind", "nomad_errors", meaning, Api.errors, counts=True)
         yield from _of_pools(context.pools)
         yield from _of_scaling(context.journal)
         yield from PROCESS_COLLECTOR.collect()
+
+
+def _of_runs(store: Store) -> Iterator[Metric]:
+    ends = {(project, status): time for project, status, time in store.runs.last_ends()}
+    for run in store.runs.without_end():
+        if run.killed and run.kind.has_logs:  # Nothing says when it died.
+            began = (run.resumed or run.started).timestamp()
+            ends[run.project, "failed"] = max(began, ends.get((run.project, "failed"), 0))
+    meaning = "When a run of `yurt run` or `yurt submit` last ended so."
+    yield _family("run_last_end_timestamp_seconds", meaning, ["project", "status"], ends.items())
 
 
 def _of_pools(service: PoolService) -> Iterator[Metric]:

@@ -165,7 +165,9 @@ def read_jobs(
                 source.log = source.log and f"{logs}/{source.log}"
             jobs[row["id"]].attempts.append(attempt)
     for job in jobs.values():
-        if run.killed and job.status in (Status.RUNNING, Status.PENDING):
+        if (run.is_queued and job.status is Status.RUNNING) or (
+            run.killed and job.status in (Status.RUNNING, Status.PENDING)
+        ):  # Its process has died.
             _show_as_waiting(job, causes.INTERRUPTED)
         elif job.reason_kind is Why.NEEDS and job.needs:
             names = islice(chain.from_iterable(map(unfinished, job.needs)), MOST_NEEDS + 1)

@@ -54,6 +54,18 @@ class Learned:
             return history
         return JobHistory(declared=declared)
 
+    def last_seconds(self, name: str, family: str) -> float | None:
+        """How long the job took last, or else another of its matrix, whatever the size."""
+        query = (
+            "SELECT record FROM learned WHERE project = ? AND (subject = ? AND name = ?"
+            " OR subject = ? AND name = ?) ORDER BY subject DESC"
+        )
+        values = self._project, _Subject.JOB.value, name, _Subject.FAMILY.value, family
+        for (record,) in self._db.execute(query, values):
+            if samples := msgpack.decode(record, type=JobHistory).samples:
+                return samples[-1].seconds
+        return None
+
     def put_job(self, name: str, family: str | None, history: JobHistory) -> None:
         self._put(history, _Subject.JOB, name, family=family)
 

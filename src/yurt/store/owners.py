@@ -11,6 +11,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from yurt.store import shared_folder
+
 _LOCK = "alive"
 _WAKE = "wake"
 
@@ -18,19 +20,24 @@ _WAKE = "wake"
 class Owner:
     """This process, as the others see it."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, shared: Path | None = None) -> None:
+        """`shared` is the folder in which other users see its claims."""
         self.id = os.urandom(6).hex()
         self.folder = root / self.id
         # Nobody may see the folder before its lock is held.
         draft = root / f".{self.id}"
         draft.mkdir(parents=True)
-        self.lock = os.open(draft / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
-        fcntl.flock(self.lock, fcntl.LOCK_EX)
+        lock = os.open(draft / _LOCK, os.O_CREAT | os.O_RDWR, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         draft.rename(self.folder)
+        self.locks = [lock]  # Whoever inherits these keeps the owner alive.
+        if shared:
+            self.locks.append(shared_folder.join(shared, self.folder, self.id))
 
     def leave(self) -> None:
         """Let go. The folder stays until the workers that it lists are gone."""
-        os.close(self.lock)
+        for lock in self.locks:
+            os.close(lock)
 
 
 def is_alive(folder: Path | str) -> bool:
@@ -85,6 +92,9 @@ def continue_if_stopped(folder: Path) -> int | None:
 
 
 def remove(folder: Path) -> None:
+    if published := shared_folder.file_of(folder):
+        with suppress(OSError):
+            published.unlink()
     try:
         (folder / _WAKE).unlink(missing_ok=True)
         (folder / _LOCK).unlink()

@@ -11,6 +11,7 @@ from yurt.store.jobs import BY_MATRIX, BY_NAME
 class RunQuery(Struct, frozen=True, kw_only=True):
     file: Path | None = None  # By default, any file.
     execs: bool = True  # Whether runs with no file count.
+    with_logs: bool = False
     job: str | None = None  # A job or a matrix that the run must have.
     unfinished: bool = False
     nested: bool = False  # Whether a run counts that a job of this workspace started.
@@ -24,6 +25,8 @@ class RunQuery(Struct, frozen=True, kw_only=True):
             has_job = "EXISTS (SELECT 1 FROM jobs WHERE run = runs.id AND"
             clauses.append(f"({has_job} {BY_NAME}) OR {has_job} {BY_MATRIX}))")
             values += [self.job, self.job]
+        if self.with_logs:
+            clauses.append("kind IN ('run', 'submit')")
         if self.unfinished:
             clauses.append("ended IS NULL")
         if not self.nested:

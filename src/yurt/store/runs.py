@@ -39,6 +39,7 @@ class NewRun(Struct, frozen=True, kw_only=True):
     args: list[str] | None = None
     only: bool = False
     cluster: str | None = None
+    priority: int = 0
 
 
 class LiveRun(Struct, frozen=True):
@@ -52,6 +53,7 @@ class LiveRun(Struct, frozen=True):
     workspace: Path
     started: float
     logs: str | None  # The folder of its logs, unless its output is not stored.
+    is_detached: bool = False
 
     def worker_id(self, job_id: int, attempt: int) -> str:
         return f"{self.id_prefix}-{job_id}-{attempt}"
@@ -78,6 +80,18 @@ class OpenAttempt(Struct):
     record: AttemptResult
 
 
+class Steering(Struct, frozen=True):
+    """What other processes have asked of a run."""
+
+    cancellations: int = 0
+    priority: int = 0
+    cancelled_jobs: str | None = None  # JSON
+
+    @property
+    def jobs_to_cancel(self) -> list[str]:
+        return list(json.loads(self.cancelled_jobs or "[]"))
+
+
 class Runs(JobWrites):
     def __init__(self, db: sqlite3.Connection, folder: Path) -> None:
         super().__init__(db)
@@ -97,14 +111,16 @@ class Runs(JobWrites):
     # Writing
 
     def create(self, new: NewRun, owner: str, now: float, parent: int | None = None) -> int:
+        """A run that is queued has an empty `owner` until it begins."""
+        who = owner, f"yurt-{owner or os.urandom(6).hex()}", now, new.kind.value
         place = (new.project, str(new.workspace), new.file and str(new.file), new.engine)
         asked = (json.dumps(new.vars), json.dumps(new.selection), json.dumps(new.args), new.only)
         run = self._db.execute(
             "INSERT INTO runs (project, workspace, file, engine, vars, selection, args,"
-            " only_named, status, owner, token, started, kind, cluster, parent)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?, ?,"
+            " only_named, status, owner, token, started, kind, cluster, priority, parent)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'running', ?, ?, ?, ?, ?, ?,"
             " (SELECT id FROM runs WHERE id = ? AND ended IS NULL))",
-            (*place, *asked, owner, f"yurt-{owner}", now, new.kind.value, new.cluster, parent),
+            (*place, *asked, *who, new.cluster, new.priority, parent),
         ).lastrowid
         assert run is not None
         self.pins.add(run)
@@ -112,12 +128,17 @@ class Runs(JobWrites):
 
     def reopen(self, run: int, selection: list[str], engine: str, owner: str, now: float) -> None:
         self.pins.add(run)
+        # A detached run is reopened by the background process, and what it was asked still holds.
         self._db.execute(
-            "UPDATE runs SET status = 'running', selection = ?, engine = ?, owner = ?,"
-            " ended = NULL, counts = NULL, killed = NULL, cancel_requested = 0, resumed = ?"
-            " WHERE id = ?",
+            "UPDATE runs SET status = 'running', selection = ?1, engine = ?2, owner = ?3,"
+            " ended = NULL, counts = NULL, killed = NULL,"
+            " cancel_requested = iif(detached, cancel_requested, 0),"
+            " cancelled_jobs = iif(detached, cancelled_jobs, NULL),"
+            " started = iif(owner = '', ?4, started), resumed = iif(owner = '', NULL, ?4)"
+            " WHERE id = ?5",
             (json.dumps(selection), engine, owner, now, run),
         )
+        self._db.execute("DELETE FROM held_outputs WHERE run = ?", (run,))
         self._db.execute("DELETE FROM usage WHERE run = ?", (run,))
 
     def set_cluster(self, run: int, cluster: str | None) -> None:
@@ -128,6 +149,7 @@ class Runs(JobWrites):
             "UPDATE runs SET status = ?, ended = ?, counts = ?, killed = ? WHERE id = ?",
             (status.value, now, json.dumps(self._count_jobs(run)), killed, run),
         )
+        self._db.execute("DELETE FROM held_outputs WHERE run = ?", (run,))
 
     def put_build(self, run: int, build: BuildResult) -> None:
         """Call before the run's end is stored, since only then is it read."""
@@ -142,7 +164,17 @@ class Runs(JobWrites):
         query = "UPDATE runs SET cancel_requested = cancel_requested + 1 WHERE id = ?"
         self._db.execute(query, (run,))
 
+    def request_to_cancel_jobs(self, run: int, names: Iterable[str]) -> None:
+        names = sorted({*self.steering(run).jobs_to_cancel, *names})
+        self._db.execute(
+            "UPDATE runs SET cancelled_jobs = ? WHERE id = ?", (json.dumps(names), run)
+        )
+
+    def set_priority(self, run: int, priority: int) -> None:
+        self._db.execute("UPDATE runs SET priority = ? WHERE id = ?", (priority, run))
+
     def delete(self, run: int) -> None:
+        self._db.execute("DELETE FROM held_outputs WHERE run = ?", (run,))
         self._db.execute(
             "DELETE FROM attempts WHERE job IN (SELECT id FROM jobs WHERE run = ?)", (run,)
         )
@@ -166,8 +198,11 @@ class Runs(JobWrites):
     def _row(self, run: int, columns: str) -> Any:
         return self._db.execute(f"SELECT {columns} FROM runs WHERE id = ?", (run,)).fetchone()
 
-    def requests_to_cancel(self, run: int) -> int:
-        return int(self._row(run, "cancel_requested")[0])
+    def steering(self, run: int) -> Steering:
+        return Steering(*self._row(run, "cancel_requested, priority, cancelled_jobs"))
+
+    def has_begun(self, run: int) -> bool:
+        return bool(self._row(run, "owner")[0])
 
     def cluster(self, run: int) -> str | None:
         return self._row(run, "cluster")[0] or None
@@ -177,10 +212,11 @@ class Runs(JobWrites):
 
     @decoding()
     def live(self, run: int) -> LiveRun:
-        row = self._row(run, "owner, token, project, workspace, started, kind")
-        owner, id_prefix, project, workspace, started, kind = row
-        logs = str(self.folder_of(run)) if kind == Kind.RUN else None
-        return LiveRun(run, Kind(kind), owner, id_prefix, project, Path(workspace), started, logs)
+        row = self._row(run, "owner, token, project, workspace, started, kind, detached")
+        owner, id_prefix, project, workspace, started, kind, is_detached = row
+        logs = str(self.folder_of(run)) if Kind(kind).has_logs else None
+        place = project, Path(workspace), started, logs
+        return LiveRun(run, Kind(kind), owner, id_prefix, *place, bool(is_detached))
 
     @decoding()
     def jobs(self, run: int) -> dict[str, StoredJob]:
@@ -213,7 +249,7 @@ class Runs(JobWrites):
     def unfinished(self, workspace: Path) -> list[RunResult]:
         """This workspace's runs whose process died."""
         runs = self.headers("workspace = ? AND ended IS NULL", (str(workspace),))
-        return [run for run in runs if run.status is not Status.RUNNING]
+        return [run for run in runs if not run.is_under_way]
 
     def beside(self, run: LiveRun, since: float) -> list[int]:
         """The workspace's other runs that were under way then or later, but for nested ones."""
@@ -282,6 +318,16 @@ class Runs(JobWrites):
         counts.update(run.status.value for run in self.without_end())
         return counts
 
+    def last_ends(self) -> list[tuple[str, str, float]]:
+        """For each project and status, when the latest such run of a file or the queue ended."""
+        # Only the latest runs, so that a scrape takes no longer as the history grows.
+        query = (
+            "SELECT project, status, max(ended)"
+            " FROM (SELECT * FROM runs ORDER BY id DESC LIMIT 5000)"
+            " WHERE ended IS NOT NULL AND kind IN ('run', 'submit') GROUP BY project, status"
+        )
+        return self._db.execute(query).fetchall()
+
     def projects_built_in(self, workspaces: Iterable[Path]) -> set[str]:
         query = "SELECT DISTINCT project FROM runs WHERE workspace = ? AND kind = 'build'"
         return {name for path in workspaces for (name,) in self._db.execute(query, (str(path),))}
@@ -317,7 +363,9 @@ class Runs(JobWrites):
             # The run may have ended properly since the row was read.
             status, ended = self._row(row["id"], "status, ended") or (status, ended)
             if not ended:
-                status, killed = Status.FAILED, True
+                status, killed = (
+                    (Status.PENDING, False) if row["detached"] else (Status.FAILED, True)
+                )
         return RunResult(
             run=str(row["id"]),
             status=Status(status),
@@ -334,6 +382,8 @@ class Runs(JobWrites):
             ended=moment(ended),
             resumed=moment(row["resumed"]),
             killed=bool(killed),
+            priority=row["priority"],
+            submitted=moment(row["submitted"]),
         )
 
 

@@ -146,4 +146,22 @@ MIGRATIONS: Migrations = (
         _read_names_and_sentences,
         "CREATE INDEX jobs_by_family ON jobs (run, family) WHERE family != name",
     ),
+    (
+        "ALTER TABLE runs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN submitted REAL",
+        # The background process carries it out. While it has no process, it is pending.
+        "ALTER TABLE runs ADD COLUMN detached INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN is_unreported INTEGER",  # To `yurt wait`
+        "ALTER TABLE runs ADD COLUMN cancelled_jobs TEXT",  # JSON: names of jobs and matrices
+        "CREATE INDEX runs_unreported ON runs (workspace) WHERE is_unreported",
+        "CREATE TABLE queue (run INTEGER PRIMARY KEY, ticket BLOB)",  # MessagePack
+        """CREATE TABLE held_outputs (
+            run INTEGER NOT NULL,
+            job TEXT NOT NULL,
+            top BLOB NOT NULL,
+            pattern BLOB NOT NULL,
+            PRIMARY KEY (run, job, pattern)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX held_outputs_by_top ON held_outputs (top)",
+    ),
 )

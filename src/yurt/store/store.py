@@ -1,7 +1,8 @@
 """The state folder as a whole."""
 
 import sqlite3
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -14,9 +15,11 @@ from yurt.store import database
 from yurt.store.accounts import Accounts
 from yurt.store.damage import BadRow
 from yurt.store.database import BUSY_SECONDS
+from yurt.store.queue import QueueRows
 from yurt.store.runs import Runs
 
 if TYPE_CHECKING:
+    from yurt.store.held_outputs import HeldOutputs
     from yurt.store.history import History
     from yurt.store.learned import Learned
     from yurt.store.search import Search
@@ -32,6 +35,7 @@ class Store:
         self._db = (database.copy_of if in_memory else database.connect)(self.folder)
         self.runs = Runs(self._db, self.folder)
         self.ledger = Accounts(self._db)
+        self.queue = QueueRows(self._db)
 
     # The other tables are imported late, since many commands need none of them.
 
@@ -39,6 +43,11 @@ class Store:
         from yurt.store.learned import Learned
 
         return Learned(self._db, project)
+
+    def held_outputs(self, run: int) -> "HeldOutputs":
+        from yurt.store.held_outputs import HeldOutputs
+
+        return HeldOutputs(self._db, run)
 
     @cached_property
     def search(self) -> "Search":
@@ -54,6 +63,16 @@ class Store:
 
     def transaction(self, *, patience: float = BUSY_SECONDS) -> AbstractContextManager[object]:
         return database.transaction(self._db, patience=patience)
+
+    @contextmanager
+    def durable_transaction(self) -> Iterator[None]:
+        """Not even a power cut loses it once it has been committed."""
+        self._db.execute("PRAGMA synchronous = FULL")
+        try:
+            with self.transaction():
+                yield
+        finally:
+            self._db.execute("PRAGMA synchronous = NORMAL")
 
     def __enter__(self) -> Self:
         return self

@@ -1,25 +1,16 @@
-import os
 import signal
-from pathlib import Path
 from typing import Any
 
 import click
 from msgspec.structs import replace
 
-from yurt.base import units
-from yurt.base.errors import InputError, suggest
-from yurt.cli import options, terminal
+from yurt.cli import one_command, options, terminal
 from yurt.cli.exiting import EXEC_FAILED, status_of_command
-from yurt.config.project import Project
-from yurt.config.worker_values import conflicts, parse_cpu_or_all, parse_memory_or_auto
-from yurt.model.jobs import Job
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
-from yurt.model.specs import Memory, WorkerSpec
 from yurt.model.states import Outcome, Status
-from yurt.policy.jobs.retry import NEVER_RETRY
 from yurt.runs import wording
-from yurt.runs.exec.command import ExecRequest, execute
+from yurt.runs.exec.command import execute
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import JobState
@@ -27,14 +18,7 @@ from yurt.store.store import Store
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
-@click.option("--name", help="Names it in the history. A named command's size is learned.")
-@click.option(
-    "--memory",
-    type=options.Parsed("size", parse_memory_or_auto),
-    help="A limit, or auto (the default).",
-)
-@click.option("--memory-max", type=options.MEMORY, help="Grow, or retry with more, up to this.")
+@one_command.flags
 @click.option(
     "--hold-output/--live-output",
     default=None,
@@ -42,35 +26,8 @@ from yurt.store.store import Store
     "may then repeat it. Default: with --memory-max, stdout is held if it is a pipe or a "
     "shared file.",
 )
-@click.option(
-    "--cpu",
-    type=options.Parsed("cores", parse_cpu_or_all),
-    help="Cores to reserve, or all. Default: 1.",
-)
-@click.option("--image", type=options.IMAGE, help="An OCI image to run in.")
-@click.option(
-    "--timeout",
-    type=options.Parsed("duration", units.parse_timeout),
-    help="The time limit of each attempt.",
-)
-@click.option("--worker", metavar="NAME", help="Start from a worker named in yurt.yaml.")
-@options.file
-@options.var
 @options.engine_flags
-def command(
-    argv: tuple[str, ...],
-    name: str | None,
-    memory: Memory | str | None,
-    memory_max: int | None,
-    hold_output: bool | None,
-    cpu: float | str | None,
-    image: str | None,
-    timeout: float | None,
-    worker: str | None,
-    file: str | None,
-    overrides: dict[str, str],
-    **engine: Any,
-) -> int:
+def command(hold_output: bool | None, **flags: Any) -> int:
     """Run one command in one worker.
 
     It has the caller's streams, signals and environment. With --memory-max it gets more memory
@@ -86,43 +43,11 @@ def command(
       yurt exec --memory 2GB -- make -j4
       yurt exec --name link --memory 4GB --memory-max 16GB -- ninja app
     """
-    if worker or file:
-        from yurt.config.load import load
-
-        project = load(file, vars=overrides)
-    elif name:  # Only the project's name is needed, so the file may be faulty or missing.
-        from yurt.config.bare import bare_project
-
-        project = bare_project(file)
-    else:
-        project = Project(name="", workspace=Path.cwd())
-    if worker and worker not in project.workers:
-        raise InputError(f"unknown worker '{worker}'; {suggest(worker, project.workers)}")
-    spec = project.workers[worker] if worker else WorkerSpec()
-    if memory:
-        spec = replace(spec, memory=memory if isinstance(memory, Memory) else None)
-    if cpu:
-        spec = spec.with_cpu(cpu)
-    spec = replace(spec, image=image or spec.image)
-    if memory_max:
-        spec = replace(spec, memory_max=Memory(memory_max))
-    else:
-        spec = replace(spec, retry=(NEVER_RETRY,))
-    for _, problem in conflicts(spec):
-        raise InputError(problem)
-    label = name or os.path.basename(argv[0]).encode(errors="replace").decode()
-    job = Job(name=label, family=label, command=argv, worker=spec, timeout=timeout)
-    request = ExecRequest(
-        job=job,
-        project=replace(project, overrides=overrides) if name else None,
-        options=options.engine_options(**engine),
-        retries=bool(memory_max),
-        holds_output=hold_output,
-    )
+    request = replace(one_command.request_from(**flags), holds_output=hold_output)
     signals = Signals()
     try:
         with Store() as store:
-            result = execute(store, request, _Remarks(retries=bool(memory_max)), signals)
+            result = execute(store, request, _Remarks(retries=request.retries), signals)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     if result.status is Status.CANCELLED:

@@ -4,6 +4,7 @@ import time
 import click
 
 from yurt.base.errors import InputError, suggest
+from yurt.base.printing import first_few
 from yurt.cli import options, terminal
 from yurt.config.names import job_name
 from yurt.model.results import AttemptResult, JobResult, RunResult
@@ -16,21 +17,21 @@ POLL_SECONDS = 0.1
 
 
 @click.command("logs")
-@click.argument("job", shell_complete=options.completing("jobs"))
+@click.argument("job", required=False, shell_complete=options.completing("jobs"))
 @click.option("--run", help="Which run. Default: this workspace's latest that has the job.")
 @click.option("--attempt", type=click.IntRange(1), help="Which attempt. Default: the last.")
 @click.option("--follow", is_flag=True, help="Keep printing until the job ends, over its retries.")
 @click.option("--service", metavar="NAME", help="Print the output of one of its services instead.")
 @options.file
 def command(
-    job: str,
+    job: str | None,
     run: str | None,
     attempt: int | None,
     follow: bool,
     service: str | None,
     file: str | None,
 ) -> None:
-    """Print a job's output.
+    """Print a job's output. JOB may be left out if the run has only one.
 
     \b
     Examples:
@@ -38,12 +39,14 @@ def command(
       yurt logs 'test[node=22]' --run 1 --attempt 1
     """
     with Store() as store:
-        with_job = RunQuery(execs=False, job=job if job.isprintable() else None)
-        chosen = chosen_run(store, run, file, with_job, RunQuery(execs=False))
-        if chosen.file is None:
+        name = job if job and job.isprintable() else None
+        with_job = RunQuery(with_logs=True, job=name)
+        chosen = chosen_run(store, run, file, with_job, RunQuery(with_logs=True))
+        if not chosen.kind.has_logs:
             raise InputError(
                 f"run {chosen.run} was 'yurt {chosen.kind}', whose output is not stored; try --run"
             )
+        job = job or _only_job(store, chosen)
         if not job.isprintable():
             job = job_name(store.runs.job_names(int(chosen.run)), job)
         state = _job(store, chosen, job)
@@ -75,6 +78,12 @@ def command(
                 tries = f"has no attempt {number}; its last is {len(state.attempts)}"
                 raise InputError(f"{job} {tries if state.attempts else f'has not run: {why}'}")
             time.sleep(POLL_SECONDS)
+
+
+def _only_job(store: Store, run: RunResult) -> str:
+    if len(names := store.runs.job_names(int(run.run))) != 1:
+        raise InputError(f"name one of the jobs of run {run.run}: {first_few(sorted(names))}")
+    return names[0]
 
 
 def _log_of(job: str, attempt: AttemptResult, service: str | None) -> str | None:

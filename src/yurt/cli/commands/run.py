@@ -12,7 +12,7 @@ import click
 from yurt.api import reload_for
 from yurt.base.errors import InputError, YurtError
 from yurt.base.units import format_duration, format_size
-from yurt.cli import debug, exiting, options, reports, terminal
+from yurt.cli import debug, exiting, options, queue_flags, reports, terminal
 from yurt.cli.exiting import FAILED, INTERRUPTED
 from yurt.cli.progress import Lines, Mode
 from yurt.cli.summary import summary
@@ -71,6 +71,9 @@ class _Command(click.Command):
     help="How jobs' output is shown, on stderr. Default: auto.",
 )
 @click.option("--dry-run", is_flag=True, help="Show each job's worker, and start nothing.")
+@click.option("--detach", is_flag=True, help="Queue the run, print its id, and return.")
+@queue_flags.of_any_run
+@queue_flags.of_detached_run
 @options.as_json
 @reports.flags
 @options.engine_flags
@@ -86,6 +89,7 @@ def command(
     no_cache: bool,
     output: str,
     dry_run: bool,
+    detach: bool,
     as_json: bool,
     junit: Path | None,
     report: Path | None,
@@ -101,11 +105,14 @@ def command(
       yurt run
       yurt run test --var tag=15
       yurt run 'test[node=22]'
+      yurt run --detach --priority 5
       yurt run --resume
       yurt run --resume --run 1 --dry-run
     """
     if run and not resume:
         raise InputError("--run names the run to continue, so it needs --resume")
+    placing = {name: engine.pop(name) for name in queue_flags.NAMES}
+    _refuse_misplaced(placing, detach=detach, has_reports=bool(junit or report))
     project = None if resume else load(file, vars=overrides)
     view, signals = _view(Mode(output)), Signals()
     with _offering_resume(view, file), Store() as store:
@@ -124,12 +131,16 @@ def command(
             has_terminal=output == Mode.AUTO and terminal.is_terminal(sys.stderr),
             resume=previous,
             fail_fast=fail_fast,
+            priority=placing["priority"],
         )
         if dry_run:
             _print_preview(asyncio.run(preview(store, request, Lines())), as_json)
             return 0
+        if detach:
+            _detach(store, request, placing, as_json=as_json)
+            return 0
         reports.prepare(junit, report)
-        with closing(view):
+        with _notifying(store, placing["notify"], view), closing(view):
             result = perform(store, request, view, signals)
     shown = view.output.shown if as_json or terminal.is_one_stream() else ()
     (terminal.tell if as_json else terminal.say)(summary(result, project, shown))
@@ -139,6 +150,40 @@ def command(
     if signals.received.get(signal.SIGINT) and exiting.shares_session_with_parent():
         return -signal.SIGINT
     return {Status.SUCCEEDED: 0, Status.CANCELLED: INTERRUPTED}.get(result.status, FAILED)
+
+
+def _refuse_misplaced(placing: dict[str, Any], *, detach: bool, has_reports: bool) -> None:
+    if detach and has_reports:
+        raise InputError("a detached run writes no report; use 'yurt show' once it has ended")
+    for name in ("after", "after_any", "until_logout"):
+        if placing[name] and not detach:
+            raise InputError(f"--{name.replace('_', '-')} needs --detach")
+
+
+def _detach(store: Store, request: Request, placing: dict[str, Any], *, as_json: bool) -> None:
+    from yurt.runs.queue.submitting import submit_file
+
+    terms = queue_flags.take_terms(placing)
+    run = asyncio.run(submit_file(store, request, terms, terminal.notice))
+    if as_json:
+        terminal.print_json(store.runs.header(run))
+    else:
+        terminal.say(str(run))
+
+
+@contextmanager
+def _notifying(store: Store, command: str | None, view: Lines) -> Iterator[None]:
+    """After an error of yurt's own the promise stands, and the background process keeps it."""
+    if not command:
+        yield
+        return
+    from yurt.runs.queue.notifying import Promise
+
+    promise = Promise(store, command, terminal.notice)
+    view.on_begin = promise.make
+    yield
+    assert view.run
+    promise.keep(view.run)
 
 
 def _split(

@@ -8,7 +8,7 @@ from yurt.store.store import Store
 
 _FIELDS = (
     *("run", "status", "kind", "project", "workspace", "file", "engine"),
-    *("started", "ended", "resumed", "killed"),
+    *("started", "ended", "resumed", "killed", "priority", "submitted"),
 )
 
 

@@ -1,20 +1,25 @@
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from yurt.base.units import format_duration, format_size
 from yurt.cli import options, terminal
 from yurt.engines.choose import make_engine
 from yurt.machine.ledger.overview import Amount, HolderRow, Overview, overview
 from yurt.model.starting import EngineOptions
+from yurt.runs.queue.listing import QueueRow, queue_rows
+from yurt.store.logs import harmless
 from yurt.store.store import Store
+
+MOST_QUEUED = 30
 
 
 @click.command("top")
 @options.as_json
 @options.capacity_flags
 def command(as_json: bool, **capacity: Any) -> None:
-    """Show this machine: its capacity, who holds what, and who waits for what.
+    """Show this machine: its capacity, who holds what, who waits for what, and the queue.
 
     \b
     Examples:
@@ -25,10 +30,17 @@ def command(as_json: bool, **capacity: Any) -> None:
         machine = make_engine(EngineOptions(**capacity), terminal.notice).machine
         assert machine  # The default engine is the local one.
         seen = overview(store, machine, is_given=any(capacity.values()))
+        queue = queue_rows(store, seen)
     if as_json:
-        terminal.print_json(seen)
-    else:
-        terminal.say("\n\n".join(terminal.columns(rows) for rows in tables(seen) if rows[1:]))
+        terminal.print_json(asdict(seen) | {"queue": queue})
+        return
+    shown = [*tables(seen), _queue_table(queue)]
+    terminal.say("\n\n".join(terminal.columns(rows) for rows in shown if rows[1:]))
+    if unlisted := queue[MOST_QUEUED:]:
+        last = _in(unlisted[-1].ends_in_seconds)
+        terminal.say(
+            f"and {len(unlisted)} more" + (f"; the last ends in {last}" if last != "?" else "")
+        )
 
 
 def tables(seen: Overview) -> list[list[list[str]]]:
@@ -37,7 +49,7 @@ def tables(seen: Overview) -> list[list[list[str]]]:
 
     def cells(amount: Amount, *, auto: bool = False) -> list[str]:
         memory = format_size(amount.memory_bytes)
-        counts = (str(amount.counts.get(name, 0)) for name in counted)
+        counts = (f"{amount.counts.get(name, 0):g}" for name in counted)
         return [f"{amount.cpu:g}", f"auto {memory}" if auto else memory, *counts]
 
     amounts = {"capacity": seen.capacity, "held": seen.held, "free": seen.free}
@@ -56,7 +68,7 @@ def tables(seen: Overview) -> list[list[list[str]]]:
     waiters = [
         [
             f"{waiter.name} and {waiter.behind} more" if waiter.behind else waiter.name,
-            f"run {waiter.run}" if waiter.run else waiter.kind,
+            f"run {waiter.run}" if waiter.pid else waiter.kind,
             "-" if waiter.seconds is None else format_duration(round(waiter.seconds)),
             waiter.reason,
         ]
@@ -73,3 +85,17 @@ def _state(holder: HolderRow) -> str:
     if holder.grown_from_bytes is None:
         return holder.state
     return f"{holder.state}, grew from {format_size(holder.grown_from_bytes)}"
+
+
+def _queue_table(queue: list[QueueRow]) -> list[list[str]]:
+    rows = [["QUEUED", "PRIORITY", "FOR", "STARTS IN", "ENDS IN", ""]]
+    for row in queue[:MOST_QUEUED]:
+        start = f"after run {', '.join(row.after)}" if row.after else _in(row.starts_in_seconds)
+        name = " ".join(harmless(row.name).split())[:80] or row.workspace
+        waited, end = format_duration(round(row.seconds)), _in(row.ends_in_seconds)
+        rows.append([f"run {row.run}", str(row.priority), waited, start, end, name])
+    return rows
+
+
+def _in(seconds: float | None) -> str:
+    return "?" if seconds is None else format_duration(round(seconds))

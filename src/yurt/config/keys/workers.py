@@ -21,8 +21,11 @@ from yurt.config.worker_values import (
     AUTO,
     conflicts,
     parse_cpu_or_all,
+    parse_gpu,
     parse_image,
     parse_memory_or_auto,
+    parse_resource_count,
+    parse_resource_name,
 )
 from yurt.model.constraints import parse_constraint
 from yurt.model.specs import Check, Memory, Service, Site, WorkerSpec
@@ -87,6 +90,10 @@ _OWN_KEYS = {
     ),
     "cpu_max": kinds.CORES.described("A hard quota, in cores."),
     "pids_max": kinds.COUNT.described("Most processes and threads."),
+    "gpu": scalar(parse_gpu).described("Graphics cards, or a part of one, such as 0.25."),
+    "resources": map_of(scalar(parse_resource_count), parse_resource_name).described(
+        "Counted resources, such as {licence: 1}. YURT_CAPACITY_LICENCE says how many there are."
+    ),
     "image": scalar(parse_image).described("An OCI image to run in."),
     "env": ENVIRONMENT.described("Environment variables."),
     "pass_env": list_of(scalar(kinds.variable_name)).described(
@@ -257,7 +264,7 @@ def combine_services(scope: Scope, found: dict[str, list[Layer]]) -> dict[str, S
 
 def _inherit(key: str, base: Any, own: Any) -> Any:
     match key:
-        case "env" | "cgroup_v1_override":
+        case "env" | "cgroup_v1_override" | "resources":
             return base | own
         case "nomad":
             return merge_json(base, own)

@@ -138,6 +138,10 @@ class Container(Supervised):
         worker, spec, abilities = self.worker, self.worker.spec, self._runtime.abilities
         arguments = [f"--name={worker.id}", f"--label={label}", "--log-driver=none"]
         arguments += ["--security-opt=label=disable", *self._limits(), *self._network()]
+        if worker.cards and self._runtime.name == "podman":
+            arguments += [f"--device=nvidia.com/gpu={card}" for card in worker.cards]
+        elif worker.cards:  # Docker reads the value as CSV, so the commas must be in quotes.
+            arguments.append(f'--gpus="device={",".join(worker.cards)}"')
         optional = {
             "--http-proxy": self._runtime.name == "podman" and "false",
             "--interactive": worker.has_input and "true",

@@ -1,18 +1,23 @@
 """This machine as the local engine has it: its capacity, and the cgroups that hold workers."""
 
 import logging
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from yurt.base.errors import Say, YurtError
-from yurt.base.units import MIB, format_size
+from yurt.base.units import MIB, counted, format_size
 from yurt.machine import host, placement
 from yurt.machine.cgroups import overrides
 from yurt.machine.cgroups.base import Cgroup, CgroupLimits, NoCgroups
 from yurt.machine.cgroups.find import make_root, memory_cgroup, root_folders
 from yurt.machine.cgroups.inherited import memory_limits, pids_limits
 from yurt.machine.cgroups.mounts import hierarchies
+from yurt.machine.counted import counted_capacity, why_too_few
 from yurt.machine.growing_size import GrowingSizes, first_brake
 from yurt.machine.lifeline import CleanupProcess
 from yurt.machine.limit_group import LimitGroup, set_limit_of
@@ -23,6 +28,9 @@ from yurt.model.specs import WorkerSpec
 from yurt.model.starting import EngineOptions
 from yurt.model.worker import Role, Worker
 from yurt.policy.capacity.headroom import Allowance
+
+if TYPE_CHECKING:
+    from yurt.machine.gpus import Cards
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +48,9 @@ class LocalMachine:
             cpu = min(cpu, outer.cores)
             memory = min(memory, usable.memory, (outer.memory or memory) // MIB * MIB)
         self.share = outer.worker if outer else ""
-        self.capacity = Resources.of(cpu, memory)
+        # The outer job has been given what a yurt inside it may use.
+        counts = {} if outer else counted_capacity()
+        self.capacity = replace(Resources.of(cpu, memory), counts=counts)
         log.debug("the capacity is %s", self.capacity)
         self.elastic_limit: int | None = None
         self.sizes = GrowingSizes()
@@ -105,7 +115,19 @@ class LocalMachine:
         if spec.cpu > self.capacity.cpu and not (self._outer or spec.takes_all_cpu):
             have = f"{self.capacity.cpu:g} (--capacity-cpu)"
             return f"it asks for {spec.cpu:g} CPU, and the capacity is {have}"
-        return None
+        if spec.gpu and spec.gpu > (found := len(self.cards.ids)):
+            source = "NVIDIA's driver or YURT_CAPACITY_GPU, within CUDA_VISIBLE_DEVICES"
+            have = counted(found, "card")
+            return f"it asks for {spec.gpu:g} gpu, and yurt has {have} (from {source})"
+        if self._outer and any(spec.resources.values()):
+            return "inside a job there are no counted resources; give 'resources' to the outer job"
+        return why_too_few(spec, self.capacity.counts)
+
+    @cached_property
+    def cards(self) -> "Cards":
+        from yurt.machine.gpus import Cards
+
+        return Cards(os.environ)
 
     def free_processes(self) -> Allowance | None:
         of_auto_jobs = self._group.pids_limits if self._group else {}

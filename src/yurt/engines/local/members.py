@@ -134,10 +134,11 @@ class LocalMembers(Members):
             alive = stack.enter_context((folder / "alive").open("x"))
             errors = stack.enter_context(log_file.open("ab"))
             fcntl.flock(alive, fcntl.LOCK_EX)
-            locks = [alive.fileno(), reservation.lock]
+            locks = [alive.fileno(), *reservation.locks]
             if placement.is_in_login_session():
                 locks.append(lifeline.hold_session_open())
                 stack.callback(os.close, locks[-1])
+            worker = worker.with_cards(reservation.cards)
             order = Order(
                 worker, self._options, member.checks, member.ports, folder, reservation, locks
             )
@@ -158,7 +159,7 @@ class LocalMembers(Members):
         # The supervisor waits for the end of its input. Were it to move itself, a service that ends
         # right after `pool up` could take it along.
         with supervisor.stdin:
-            placement.place_member(supervisor.pid, reservation.home)
+            placement.place_lasting(supervisor.pid, reservation.home, "yurt pool member")
 
     async def _lay_out(self, member: Member, folder: Path) -> Worker:
         """Make the member's folders and files, and return its worker as it is to run among them."""

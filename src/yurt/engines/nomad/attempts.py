@@ -228,7 +228,7 @@ def _reuse_key(worker: Worker) -> Hashable:
     size = (spec.memory_max, worker.memory if spec.memory else None, worker.cpu)
     ceiling = worker.limit if worker.limit > worker.memory else None
     login = spec.pass_env if spec.nomad else ()
-    return msgspec.msgpack.encode((fixed, size, ceiling, login, worker.shares_network))
+    return msgspec.msgpack.encode((fixed, size, spec.gpu, ceiling, login, worker.shares_network))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.progress import sparingly
 from yurt.engines.nomad.task import registry
 from yurt.engines.nomad.task.task import job_ids, purge_all
+from yurt.machine.counted import counted_capacity, why_too_few
 from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
@@ -95,6 +96,8 @@ class NomadEngine(Engine):
             return "its services need the node's network; remove the network's Mode under 'nomad'"
         if name := registry.unset_variable(spec):
             return f"its registry's login needs ${name}, which is not set"
+        if reason := why_too_few(spec, counted_capacity()):
+            return reason
         try:
             placement = self.connection.cluster.place(spec)
         except NoNode as reason:
@@ -137,6 +140,8 @@ class _Pools:
         self._connection, self._grace = connection, grace
 
     def refusal(self, member: MemberSpec) -> str | None:
+        if any(member.worker.resources.values()):
+            return "on Nomad, only jobs can have 'resources'"
         if "_" in member.service:
             return f"Nomad allows no _ in a service's name; change '{member.service}'"
         if len(member.fixed_ports) < sum(map(bool, member.ports.values())):

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.base.units import MIB
-from yurt.engines.nomad.cluster.placement import Placement
+from yurt.engines.nomad.cluster.placement import GPU_DEVICE, Placement
 from yurt.engines.nomad.task.registry import verbatim
 from yurt.engines.nomad.task.scripts import script
 from yurt.engines.services import LOOPBACK, LOOPBACK_6, own_variables
@@ -34,12 +34,14 @@ def wrapper_arguments(worker: Worker, grace: float, *role: str) -> list[str]:
 def render_task(
     name: str, worker: Worker, driver: str, mhz: float, grace: float, *role: str
 ) -> dict[str, Any]:
-    resources = {
+    resources: dict[str, Any] = {
         "CPU": max(1, math.floor(mhz)),
         "MemoryMB": max(SMALLEST_MEMORY_MB, math.ceil(worker.memory / MIB)),
     }
     if (most := math.ceil(worker.limit / MIB)) > resources["MemoryMB"]:
         resources["MemoryMaxMB"] = most
+    if worker.spec.gpu:  # Nomad gives out only whole cards.
+        resources["Devices"] = [{"Name": GPU_DEVICE, "Count": math.ceil(worker.spec.gpu)}]
     return {
         "Name": name,
         "Driver": driver,

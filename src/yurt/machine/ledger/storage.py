@@ -5,7 +5,9 @@ import math
 import os
 import time
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -13,10 +15,13 @@ from msgspec.structs import replace
 from yurt.machine.ledger import tmpfs
 from yurt.machine.ledger.usage_file import read_usage
 from yurt.machine.sweep import sweep
-from yurt.policy.capacity.accounts import Account, RunHolder, TmpfsHolder
+from yurt.policy.capacity.accounts import Account, QueueHolder, RunHolder, TmpfsHolder
 from yurt.policy.capacity.packing import next_in_line
-from yurt.store import owners
+from yurt.store import owners, shared_folder
 from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.machine.ledger.other_users import OtherUsers
 
 HEARTBEAT_SECONDS = 0.9
 SILENT_SECONDS = 5.0  # An owner that has shown no sign of life for this long is suspended.
@@ -34,20 +39,41 @@ class Ledger:
         self, store: Store, share: str, clock: Callable[[], float] = time.monotonic, owner: str = ""
     ) -> None:
         self.others: dict[str, Account] = {}
+        #: They bear on what may start or grow, but never on a limit or a kill.
+        self.other_users: list[Account] = []
         self.clock = clock
+        self._shared: OtherUsers | None = None
         self._store, self._share, self._owner = store, share, owner
         self._stored: dict[str, Account] = {}
         self._decoded: dict[bytes, Account] = {}
         self._tmpfs = tmpfs.RemainingFiles()
+
+    def share_through(self, folder: Path) -> None:
+        from yurt.machine.ledger.other_users import OtherUsers
+
+        self._shared = OtherUsers(folder, self._store.owners)
+
+    @property
+    def is_shared(self) -> bool:
+        return self._shared is not None
+
+    def read_other_users(self) -> bool:
+        """True if anything in `other_users` has changed."""
+        if not self._shared:
+            return False
+        before = self.other_users
+        self.other_users = self._shared.read(self.clock(), SILENT_SECONDS, (self._owner,))
+        return self.other_users != before
 
     def read(self, most_waiters: int | None = None) -> bool:
         """Bring `others` up to date. True if anything in it has changed.
 
         Of the processes that hold nothing, keep only the first `most_waiters` that are awake.
         """
+        have_users_changed = self.read_other_users()
         blobs = self._store.ledger.others(self._owner, self._share)
         if not (blobs or self._stored):
-            return False
+            return have_users_changed
         known, before = self._decoded, self.others
         self._decoded = {blob: known.get(blob) or decode(blob) for blob in blobs.values()}
         self._stored = {owner: self._decoded[blob] for owner, blob in blobs.items()}
@@ -56,8 +82,10 @@ class Ledger:
             if not stored.grants and waiters == most_waiters:
                 break
             self.others[owner] = account = self._refreshed(owner, stored)
-            waiters += not (stored.grants or account.suspended)
-        return self.others != before
+            # One that waits for a card or a count keeps nothing else from those behind it.
+            is_in_the_way = not (stored.pending and not stored.pending.resources.memory)
+            waiters += is_in_the_way and not (stored.grants or account.suspended)
+        return self.others != before or have_users_changed
 
     def finished(self) -> list[str]:
         """The holders that are no more: dead processes, and files that have been deleted."""
@@ -66,10 +94,19 @@ class Ledger:
     def is_alive(self, owner: str) -> bool:
         return owners.is_alive(self._home(owner))
 
+    def runs_in_line(self) -> set[str]:
+        """The runs that speak for themselves, and so need no room from the queue any more."""
+        holders = (it.holder for it in self._stored.values() if it.grants or it.pending)
+        return {str(holder.run) for holder in holders if isinstance(holder, RunHolder)}
+
     def _refreshed(self, owner: str, account: Account) -> Account:
         """The account with what its holder cannot write to the store."""
         if isinstance(account.holder, TmpfsHolder):
             return self._tmpfs.of(owner, account, account.holder)
+        if isinstance(account.holder, QueueHolder):
+            taken_over = self.runs_in_line()
+            grants = {run: it for run, it in account.grants.items() if run not in taken_over}
+            account = replace(account, grants=grants)
         if isinstance(account.holder, RunHolder) or account.waiting:
             is_silent = self.clock() - owners.last_heartbeat(self._home(owner)) > SILENT_SECONDS
             return replace(account, suspended=True) if is_silent else account
@@ -102,6 +139,25 @@ class OwnLedger(Ledger):
         self._cleared: list[str] = []
         self._may_defer, self._has_news = True, False
         self._next_heartbeat = 0.0
+        self._published = b""
+        # The job that a nested yurt is in has been published already.
+        self._shared_file = None if share else shared_folder.file_of(self._home(owner))
+        if self._shared_file:
+            self.share_through(self._shared_file.parent)
+
+    def runs_in_line(self) -> set[str]:
+        own = self.mine.holder
+        return super().runs_in_line() | ({str(own.run)} if isinstance(own, RunHolder) else set())
+
+    def publish(self) -> None:
+        """Show other users this account as it is now."""
+        if self._shared_file:
+            from yurt.machine.ledger import other_users
+
+            if (content := other_users.encode(self.mine)) != self._published:
+                shared_folder.publish(self._shared_file, content)
+                self._published, self._next_heartbeat = content, 0.0
+                self._beat()
 
     @property
     def accounts(self) -> list[Account]:
@@ -121,10 +177,11 @@ class OwnLedger(Ledger):
     def save(self, *, may_defer: bool = True) -> None:
         """Call inside a transaction. With no other yurt, a change of job names waits for `look`."""
         mine = self.mine
+        self.publish()
         grants = [
             (it.claim, it.used, it.idle, it.committed, it.is_held) for it in mine.grants.values()
         ]
-        sizes = mine.pending and mine.pending.resources, bool(mine.waiting), grants
+        sizes = mine.pending and mine.pending.resources, bool(mine.waiting), grants, mine.priority
         if sizes != self._saved_sizes:
             _log.debug("holding %s; pending: %s", list(mine.grants), mine.pending)
             self._saved_sizes, self._has_news = sizes, True
@@ -162,6 +219,9 @@ class OwnLedger(Ledger):
         if (now := self.clock()) >= self._next_heartbeat:
             self._next_heartbeat = now + HEARTBEAT_SECONDS
             owners.heartbeat(self._home(self._owner), now)
+            if self._shared_file:
+                with suppress(OSError):
+                    os.utime(self._shared_file, (now, now), follow_symlinks=False)
 
     def _wake_next(self, own: dict[str, Account]) -> None:
         for owner in next_in_line(self._stored | self.others | own):
@@ -170,10 +230,10 @@ class OwnLedger(Ledger):
                 owners.wake(self._store.owners / owner)
 
 
-def _place(account: Account) -> tuple[bool, float, bool]:
+def _place(account: Account) -> tuple[bool, tuple[float, float], bool]:
     """Holders first, and then the line of waiters."""
-    since = account.pending.since if account.pending else math.inf
-    return not account.grants, since, not account.waiting
+    rank = account.pending.rank if account.pending else (math.inf, math.inf)
+    return not account.grants, rank, not account.waiting
 
 
 def cleared(store: Store, suspects: Collection[str], patience: float) -> list[str]:

@@ -7,6 +7,7 @@ system's manager go through the system bus, since that manager's socket is for r
 
 import logging
 import os
+import pwd
 import socket
 import struct
 import time
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 ANSWER_SECONDS = 25.0  # What systemd's own clients allow.
 _PAUSE_SECONDS = 60.0  # After no answer, so that a pool does not wait once for each member.
 _SERVICE = "org.freedesktop.systemd1"
+_LOGIND = "org.freedesktop.login1"
 _MANAGER = DBusAddress("/org/freedesktop/systemd1", _SERVICE, f"{_SERVICE}.Manager")
 _BUS = DBusAddress("/org/freedesktop/DBus", "org.freedesktop.DBus", "org.freedesktop.DBus")
 _SYSTEM_BUS = "/run/dbus/system_bus_socket"
@@ -109,6 +111,12 @@ class Manager:
         (properties,) = self._call(address, "GetAll", "s", interface)
         return {name: value for name, (_, value) in properties.items()}
 
+    def login_settings(self) -> dict[str, Any]:
+        """Those of systemd-logind, which only the system bus leads to."""
+        address = DBusAddress("/org/freedesktop/login1", _LOGIND, "org.freedesktop.DBus.Properties")
+        (properties,) = self._call(address, "GetAll", "s", f"{_LOGIND}.Manager")
+        return {name: value for name, (_, value) in properties.items()}
+
     def _properties(self, unit: str) -> tuple[Any, str]:
         (path,) = self._call(_MANAGER, "GetUnit", "s", unit)
         address = DBusAddress(path, _SERVICE, "org.freedesktop.DBus.Properties")
@@ -189,6 +197,17 @@ def settings_of(unit: Unit) -> UnitSettings:
         if error.name.endswith(".NoSuchUnit"):  # A container may see its host's units in the path.
             return {}
         raise
+
+
+def kills_at_logout(uid: int) -> bool:
+    """Whether logind ends what is left of this user's session. False if it cannot be asked."""
+    with suppress(SystemdError, KeyError), connected(None) as manager:
+        settings, name = manager.login_settings(), pwd.getpwuid(uid).pw_name
+        if name in settings["KillExcludeUsers"]:
+            return False
+        only = settings["KillOnlyUsers"]
+        return name in only if only else bool(settings["KillUserProcesses"])
+    return False
 
 
 def start_scope(

@@ -4,6 +4,7 @@ from yurt.model.reasons.reason import Reason, Why
 
 CACHED = Reason(Why.CACHED, "taken from the cache")
 CANCELLED = Reason(Why.CANCELLED, "the run was cancelled")
+JOB_CANCELLED = Reason(Why.CANCELLED, "the job was cancelled")
 BUILD_ENDED = Reason(Why.BUILD_ENDED, "the build ended before it")
 INTERRUPTED = Reason(Why.INTERRUPTED, "its yurt process died")
 REMOVED = Reason(Why.REMOVED, "it is no longer part of the run")
@@ -11,6 +12,10 @@ REMOVED = Reason(Why.REMOVED, "it is no longer part of the run")
 
 def need_failed(job: str) -> Reason:
     return Reason(Why.NEED_FAILED, f"{job} failed", job)
+
+
+def need_cancelled(job: str) -> Reason:
+    return Reason(Why.CANCELLED, f"{job} was cancelled", job)
 
 
 def nothing_failed(job: str) -> Reason:
@@ -23,3 +28,7 @@ def fail_fast(job: str) -> Reason:
 
 def cannot_start(fault: str) -> Reason:
     return Reason(Why.CANNOT_START, fault)
+
+
+def earlier_run_failed(run: int, status: str) -> Reason:
+    return Reason(Why.NEED_FAILED, f"it was to follow run {run}, which ended as {status}")

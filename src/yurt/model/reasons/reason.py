@@ -9,9 +9,11 @@ class Why(StrEnum):
     """The kinds of reason. They are stored and given in JSON, so none may be renamed."""
 
     # What a job waits for.
+    QUEUE = auto()  # Its run has yet to begin.
     NEEDS = auto()
     MAX_PARALLEL = auto()
     LOCK = auto()
+    OUTPUTS = auto()  # Another run is writing them.
     FILES = auto()
     POOL = auto()
     GATE = auto()  # One that has no kind of its own.

@@ -22,6 +22,7 @@ class Shortfall(Struct, frozen=True, kw_only=True):
     own: int | None  # Held by the job's own run, if that holds anything.
     elsewhere: int  # Held by other yurt processes.
     holders: Sequence[tuple[str, int]]  # Their workers, with what each claimed.
+    has_outsiders: bool = False  # Some of those holders are no workers of yurt's.
     is_never_freed: bool = False
     is_held_by_pipeline: bool = False  # Only the job's own pipeline keeps it from being freed.
 
@@ -60,5 +61,6 @@ def short_of(short: Shortfall) -> Reason:
         largest = sorted(short.holders, key=lambda holder: -holder[1])
         named = first_few([f"{name} {format_quantity(dimension, size)}" for name, size in largest])
         theirs = format_amount(dimension, short.elsewhere)
-        text += f", and other yurt processes hold {theirs}: {named}"
+        who = "others" if short.has_outsiders else "other yurt processes"
+        text += f", and {who} hold {theirs}: {named}"
     return Reason(kind, text, subject=dimension, brief=brief)

@@ -6,6 +6,7 @@ from yurt.base.units import counted, format_duration, format_size
 from yurt.model.reasons.reason import Reason, Why
 
 NOT_RETRIED = Reason(Why.NOT_RETRIED, "not retried")
+WHOLE_CARD = Reason(Why.RETRY, "out of memory on a shared card; retrying with the card alone")
 
 
 def retrying(

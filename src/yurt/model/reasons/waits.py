@@ -22,6 +22,16 @@ def lock_held(name: str, holder: str) -> Reason:
     return Reason(Why.LOCK, f"waits for the lock {name}; {holder} holds it", subject=name)
 
 
+def queue(after: Sequence[int]) -> Reason:
+    runs = f", after run {' and '.join(map(str, after))}" if after else ""
+    return Reason(Why.QUEUE, f"waits in the queue{runs}")
+
+
+def outputs_held(path: str, job: str, run: int) -> Reason:
+    text = f"waits for {job} of run {run}, which has the output {path} too"
+    return Reason(Why.OUTPUTS, text, subject=path)
+
+
 def pools(names: Sequence[str]) -> Reason:
     return Reason(Why.POOL, f"waits for the pool {', '.join(names)}")
 
@@ -45,3 +55,7 @@ def turn_for_lock(name: str, *, job: str | None = None, outsider: str | None = N
 
 def turn_for_pools(names: Sequence[str]) -> Reason:
     return Reason(Why.POOL, f"the pool {', '.join(names)}")
+
+
+def turn_for_outputs(path: str, run: int) -> Reason:
+    return Reason(Why.OUTPUTS, f"the output {path}, which run {run} held")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from yurt.model.resources import Resources
+from yurt.model.resources import GPU, WHOLE_CARD, Resources
 from yurt.model.results import Kind
 
 Pipes = tuple[set[int], set[int]]  # The inodes of the pipes that are read, and that are written.
@@ -24,6 +24,7 @@ class Claim(Struct, frozen=True, array_like=True, gc=False):
     grouped: bool = False  # Memory counts against the account's `limit_group`.
     step: bool = False  # A build's step, which may be evicted even within its reservation.
     adopted: bool = False  # It runs already, so it is granted at once, and cannot be run again.
+    cards: tuple[str, ...] = ()  # The graphics cards on which it has been granted its `gpu`.
 
 
 class Growth(Struct, array_like=True, gc=False):
@@ -57,6 +58,7 @@ class Grant(Struct, array_like=True, gc=False):
     backfilled: bool = False  # Admitted past its own account's pending claim.
     growth: Growth | None = None
     idle_since: float | None = None  # Measured only while others wait.
+    measured: int = 0  # The memory that it really uses, roughly.
 
     @property
     def resources(self) -> Resources:
@@ -86,6 +88,12 @@ class PendingClaim(Struct, frozen=True, array_like=True, gc=False):
 
     resources: Resources
     since: float
+    priority: int = 0
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """The lowest goes first."""
+        return -self.priority, self.since
 
 
 class RunHolder(Struct, frozen=True, tag="run"):
@@ -113,13 +121,30 @@ class TmpfsHolder(Struct, frozen=True, tag="tmpfs"):
     files: list[tuple[bytes, int, int]]  # Path, time of change, size.
 
 
-class EnclosingJob(Struct, frozen=True, tag="job"):
-    """The other processes of the job that this yurt runs in. Never stored."""
+class QueueHolder(Struct, frozen=True, tag="queue"):
+    """Waits for the runs that have no process yet. A grant has the id of its run for a name."""
 
-    kind = "job"
+    kind = "queue"
 
 
-Holder = RunHolder | MemberHolder | AgentHolder | TmpfsHolder | EnclosingJob
+class OtherUser(Struct, frozen=True, tag="user"):
+    """A yurt that is known only through the shared folder. Never stored."""
+
+    kind = "user"
+    uid: int
+    name: str
+
+
+class Outsiders(Struct, frozen=True, tag="outsiders"):
+    """Programs that are no yurt's workers, such as those of the job that this yurt is in.
+
+    Never stored.
+    """
+
+    kind = "outsiders"
+
+
+Holder = RunHolder | MemberHolder | AgentHolder | TmpfsHolder | QueueHolder | OtherUser | Outsiders
 
 
 class Account(Struct, omit_defaults=True):
@@ -133,18 +158,34 @@ class Account(Struct, omit_defaults=True):
     limit_group: str | None = None  # The cgroup whose one limit its `auto` workers share.
     group_limit: int = 0
     suspended: bool = False  # Set by the reader, when the holder shows no sign of life.
+    priority: int = 0
+    cards: tuple[str, ...] = ()  # Known only once one of its jobs has asked for any.
+    user: int | None = None  # Set by the reader, for another user than itself.
 
     @property
     def usable(self) -> Resources:
         """The capacity that may be handed out."""
         return self.capacity - Resources(0, self.headroom) if self.headroom else self.capacity
 
+    def add_cards(self, cards: tuple[str, ...]) -> None:
+        self.cards = cards
+        self.capacity += Resources(counts={GPU: WHOLE_CARD * len(cards)})
+
+    def measured(self, grant: Grant) -> int:
+        """The memory that a worker really uses. A member is taken to use all of a declared size."""
+        is_measured = isinstance(self.holder, RunHolder | QueueHolder | OtherUser)
+        return grant.measured if is_measured else grant.memory_in_use
+
     def describe(self, name: str) -> str:
         """A grant's name, with its holder."""
         if isinstance(self.holder, TmpfsHolder):
             return f"{name} in a tmpfs"
-        if isinstance(self.holder, EnclosingJob):
+        if isinstance(self.holder, Outsiders):
             return name
+        if isinstance(self.holder, OtherUser):
+            return f"a job of {self.holder.name}"
+        if isinstance(self.holder, QueueHolder):
+            return f"run {name}"
         whose = f"run {self.holder.run}" if isinstance(self.holder, RunHolder) else self.holder.kind
         return f"{name} ({whose}, suspended)" if self.suspended else f"{name} ({whose})"
 
@@ -168,4 +209,4 @@ def held(grants: Iterable[Grant]) -> Resources:
 
 def unmanaged(name: str, memory: int, since: float) -> dict[str, Grant]:
     """A grant for memory that yurt can neither limit nor wait for."""
-    return {name: Grant(Claim(Resources(0, memory), lasting=True), since)}
+    return {name: Grant(Claim(Resources(0, memory), lasting=True), since, measured=memory)}

@@ -1,7 +1,8 @@
 """What starts next on a machine that several yurt processes share.
 
-Jobs start in order of priority while they fit. Backfill: capacity is reserved for the job that has
-waited longest, and others go ahead only with what it will not need.
+Jobs start in order of priority while they fit. Backfill: capacity is reserved for the jobs that
+are ahead in line, and others go first only with what those will not need. A job that waits for a
+card or a count reserves only that, so that others pass it.
 
 CPU is a weight, so it is overcommitted where a wait for it might never end. Nothing else ever is.
 A count that the capacity does not list exists once, which is how `one_per_node` is kept.
@@ -17,7 +18,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from yurt.model.resources import Resources
+from yurt.model.resources import GPU, Resources
+from yurt.policy.capacity import cards
 from yurt.policy.capacity.accounts import (
     Account,
     Claim,
@@ -27,6 +29,7 @@ from yurt.policy.capacity.accounts import (
     grants_of,
     held,
 )
+from yurt.policy.capacity.line import ahead_of
 
 PATIENCE = 8  # How often jobs of higher priority may overtake one that is too big for the gaps.
 _NAME = attrgetter("name")
@@ -125,6 +128,9 @@ def free_for(mine: Account, others: Sequence[Account]) -> Resources:
         for grant in account.grants.values():
             if account.suspended or (grant.idle and runs_nothing):
                 free += Resources(grant.resources.millicores)
+    if mine.cards:  # Another process may have been given other cards.
+        taken = cards.taken_of_each(grants_of(others))
+        free += Resources(counts={GPU: sum(taken[card] for card in taken.keys() - mine.cards)})
     # New jobs must not take what a worker that was held is about to ask for again.
     for grant in grants_of((mine, *others)):
         if grant.growth and grant.growth.is_catching_up:
@@ -156,10 +162,10 @@ def excluded_by(need: Resources, capacity: Resources, accounts: Iterable[Account
 
 
 def next_in_line(accounts: Mapping[str, Account]) -> list[str]:
-    """The owners to wake after a change: those whose claims may fit now, the oldest first."""
+    """The owners to wake after a change: those whose claims may fit now, in their order."""
     line = {owner: account.pending for owner, account in accounts.items() if account.pending}
     taken, woken = held(grants_of(accounts.values())), []
-    for owner in sorted(line, key=lambda owner: line[owner].since):
+    for owner in sorted(line, key=lambda owner: line[owner].rank):
         if (accounts[owner].capacity - taken).holds(line[owner].resources):
             woken.append(owner)
             if not accounts[owner].suspended:
@@ -174,6 +180,10 @@ class Packer:
         self.account, self.queue = account, Queue()
         # Asked late, since a job's size may be learned from its siblings while it waits.
         self.claim_of = claim_of
+        #: Room was held for this process before it began, so its first job is first in line.
+        self.is_expected = False
+        #: Priorities are the user's, so no job passes a higher one for having waited long.
+        self.is_order_strict = False
         self._fewest_millicores = account.capacity.millicores
 
     def push(self, name: str, priority: float) -> None:
@@ -188,21 +198,32 @@ class Packer:
         may_start: MayStart = always,
         *,
         is_awaited: bool = False,
+        confirm: Callable[[], bool] | None = None,
     ) -> list[str]:
         """Grant the claims that fit now, and give the names of their jobs.
 
         `may_start` has the last word on a job that fits, and after a no the jobs behind it wait.
         `is_awaited` says that an admitted worker cannot end before these have run.
+        `confirm` is asked once the grants are in the account, and after a no none of them stands.
         """
         if not self.queue:
             self.account.pending = None
             return []
-        room = _Room(self.account, others, now, is_awaited=is_awaited)
-        biggest = self.queue.biggest()
+        pending = self.account.pending
+        since = pending.since if pending else 0.0 if self.is_expected else now
+        room = _Room(self.account, others, since, now, is_awaited=is_awaited)
+        biggest = None if self.is_order_strict else self.queue.biggest()
         is_starved = biggest and not room.free.holds(room.need_of(self.claim_of(biggest)))
         started = self._fill(room, may_start)
+        if started and confirm and not confirm():
+            first = self.account.grants[started[0]].claim
+            for name in started:
+                del self.account.grants[name]
+            self.account.pending = PendingClaim(room.need_of(first), since, self.account.priority)
+            return []
         for name in started:
             self.queue.remove(name)
+            self.is_expected = False
         if started and biggest and is_starved:
             self.queue.note_overtaken(biggest)
         return started
@@ -252,17 +273,23 @@ class _Room:
     """What one process may take, during one round of admissions."""
 
     def __init__(
-        self, mine: Account, others: Sequence[Account], now: float, *, is_awaited: bool
+        self,
+        mine: Account,
+        others: Sequence[Account],
+        since: float,
+        now: float,
+        *,
+        is_awaited: bool,
     ) -> None:
         self._mine, self._accounts, self._now = mine, (mine, *others), now
         self.free = free_for(mine, others)
         # Nothing is reserved for a claim that would not fit even when every job has ended.
         self._reachable = reachable(mine.usable, self._accounts)
         self._obtainable = self.free if is_awaited else self._reachable
-        self._rival = None if is_awaited else _oldest_pending(others, self._reachable)
+        self._rivals = () if is_awaited else others
         self._is_kept = not is_awaited and first_held(self._accounts) is not None
         self._spare: Resources | None = None  # What may be taken without delaying a reservation.
-        self._join_line(mine.pending.since if mine.pending else now)
+        self._join_line(since)
         mine.pending = None
 
     def need_of(self, claim: Claim) -> Resources:
@@ -271,6 +298,12 @@ class _Room:
     def cut_down(self, claim: Claim) -> tuple[Claim, Resources]:
         """The claim to enter, and what must be free for it, given all that can be had."""
         need, most = self.need_of(claim), self._obtainable
+        if wanted := need.counts.get(GPU):
+            if chosen := cards.choose(wanted, self._mine.cards, grants_of(self._accounts)):
+                claim = replace(claim, cards=chosen)
+            else:  # The free parts may add up to enough, and yet lie on different cards.
+                more = max(wanted, self.free.counts[GPU] + 1)
+                need = replace(need, counts=need.counts | {GPU: more})
         if claim.lasting or most.holds(need):
             return claim, need
         if claim.elastic and most.memory >= 0:  # A reservation is only a guess.
@@ -298,29 +331,38 @@ class _Room:
 
     def reserve(self, need: Resources) -> None:
         """Make this the pending claim, if it is the first that waits and could ever fit."""
-        if not self._mine.pending and self._reachable.holds(need):
-            self._mine.pending = PendingClaim(need, self._since)
-            self._spare = self._spare or self._spare_beside(self._mine.pending)
+        if self._mine.pending or not self._reachable.holds(need):
+            return
+        if self.free.lacks_counts(need):
+            need = Resources(counts=need.counts)
+        self._mine.pending = PendingClaim(need, self._since, self._mine.priority)
+        self._keep_only(self._spare_beside(self._mine.pending, self.free))
 
     def _join_line(self, since: float) -> None:
-        rival, self._since = self._rival, since
-        self._spare = self._spare_beside(rival) if rival and rival.since < since else None
+        self._since, self._spare, left = since, None, self.free
+        if not self._rivals:
+            return
+        own = PendingClaim(Resources(), since, self._mine.priority)
+        for rival in ahead_of(own, self._mine, self._rivals):
+            need = listed_part(rival.resources, self._mine.capacity)
+            if need != Resources() and self._reachable.holds(need):
+                self._keep_only(self._spare_beside(replace(rival, resources=need), left))
+                if left.holds(need):
+                    left -= need
 
-    def _spare_beside(self, pending: PendingClaim) -> Resources:
+    def _keep_only(self, spare: Resources) -> None:
+        self._spare = self._spare.least(spare) if self._spare else spare
+
+    def _spare_beside(self, pending: PendingClaim, free: Resources) -> Resources:
         """What may still go ahead of `pending` without delaying it."""
-        outlasting = (
-            grant
-            for grant in grants_of(self._accounts)
-            if grant.claim.lasting or _came_after(grant, pending)
-        )
-        return self._mine.usable - pending.resources - held(outlasting)
+        grants = grants_of(self._accounts)
+        later = held(it for it in grants if not it.claim.lasting and _came_after(it, pending))
+        # If only the jobs that went ahead of it are in its way, no more may, or it would wait for
+        # the longest of the older ones.
+        if (free + later).holds(pending.resources):
+            return free - pending.resources
+        return self._reachable - pending.resources - later
 
 
 def _came_after(grant: Grant, pending: PendingClaim) -> bool:
     return grant.backfilled if grant.since == pending.since else grant.since > pending.since
-
-
-def _oldest_pending(others: Sequence[Account], most: Resources) -> PendingClaim | None:
-    claims = (account.pending for account in others if account.pending and not account.suspended)
-    possible = (claim for claim in claims if most.holds(claim.resources))
-    return min(possible, key=lambda claim: claim.since, default=None)

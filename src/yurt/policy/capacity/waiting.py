@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from yurt.model.reasons import room
 from yurt.model.reasons.reason import Reason
-from yurt.model.resources import CPU, MEMORY, Resources
-from yurt.policy.capacity.accounts import Account, Claim, first_held, grants_of, held
+from yurt.model.resources import CPU, GPU, MEMORY, Resources
+from yurt.policy.capacity import cards
+from yurt.policy.capacity.accounts import Account, Claim, Outsiders, first_held, grants_of, held
 from yurt.policy.capacity.packing import excluded_by, free_for, listed_part, reachable
 
 
@@ -17,6 +18,8 @@ def why_waiting(
         return room.one_per_node(job)
     need, free = listed_part(claim.resources, mine.capacity).amounts(), free_for(mine, others)
     short = [dimension for dimension in need if need[dimension] > free.amounts()[dimension]]
+    if GPU in need and not cards.choose(need[GPU], mine.cards, grants_of((mine, *others))):
+        short.append(GPU)
     if not short:
         return room.behind_held(job) if (job := first_held((mine, *others))) else room.BEHIND
     dimension = short[-1]  # CPU comes first, and is the least likely to be the lasting obstacle.
@@ -41,6 +44,7 @@ def why_waiting(
         own=part(held(mine.grants.values())) if mine.grants else None,
         elsewhere=part(held(grants_of(others))),
         holders=holders,
+        has_outsiders=any(isinstance(account.holder, Outsiders) for account in others),
         is_never_freed=is_out_of_reach and not can_be_cut_down,
         is_held_by_pipeline=need[dimension] <= most,
     )

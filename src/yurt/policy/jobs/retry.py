@@ -31,6 +31,12 @@ _HEAP_ERRORS = (
     "|JavaScript heap out of memory|ERR_WORKER_OUT_OF_MEMORY"
     r"|System\.OutOfMemoryException|^Out of memory\.$"
 )
+# As CUDA, its libraries, PyTorch, CuPy, TensorFlow and JAX put it.
+_GPU_MEMORY_ERRORS = (
+    r"(?i)CUDA(?: error:|_ERROR)?[ _]out[ _]of[ _]memory|cudaErrorMemoryAllocation"
+    r"|CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|(?:torch|cuda)[\w.]*\.OutOfMemoryError"
+    r"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor|cudaMalloc.*out of memory"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +89,7 @@ class Decision(Struct, frozen=True):
     suspects_memory: bool = False  # It may have been; only a success with more will tell.
     service_size: int | None = None  # The next size of a failed service; the flags are about it.
     priority: float = 0.0  # Raises the job's own.
+    needs_whole_card: bool = False
 
 
 class Limits(Struct, frozen=True, gc=False):
@@ -343,3 +350,8 @@ def _retrying(old: Settings, new: Settings, wait: float) -> Reason:
         timeout=(old.timeout, new.timeout),
         variables=[name for name, value in new.env.items() if old.env.get(name) != value],
     )
+
+
+def ran_out_of_gpu_memory(failure: Failure) -> bool:
+    """No cgroup limits a card's memory, so only the job's last words tell."""
+    return failure.outcome is Outcome.EXIT and bool(re.search(_GPU_MEMORY_ERRORS, failure.output))

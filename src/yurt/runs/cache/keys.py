@@ -90,6 +90,7 @@ class Keys:
             "its command": job.command,
             "its arguments": job.args or (),
             "its image": (spec.image, images.get(spec.image or "")),
+            "whether it has a gpu": bool(spec.gpu),
             "its dir or path": (job.dir, job.path),
             "its constraints": tuple(map(str, spec.constraints)),
             "its list of outputs": (*sorted(job.outputs), "!", *sorted(job.excluded_outputs)),

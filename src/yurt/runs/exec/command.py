@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from yurt.base.errors import Say, YurtError
 from yurt.base.printing import printable
 from yurt.config.project import Project
+from yurt.engines.base import Engine
 from yurt.engines.choose import connected
 from yurt.machine.admission import admission_for
 from yurt.machine.ledger.pipelines import own_pipes
@@ -19,8 +20,9 @@ from yurt.model.results import AttemptResult, Kind, RunResult
 from yurt.model.starting import EngineOptions
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import Ending, Inherit, Worker
+from yurt.policy.capacity.accounts import NO_PIPES
 from yurt.runs import opening
-from yurt.runs.session import close_dead_like, owning
+from yurt.runs.session import close_dead_like, owning, refuse_other_cluster
 from yurt.scheduler.caller import AttemptIO, Caller
 from yurt.scheduler.judging import RetryRules
 from yurt.scheduler.observer import Observer
@@ -29,8 +31,9 @@ from yurt.scheduler.signals import Signals
 from yurt.scheduler.state import Attempt
 from yurt.sizing.fit import refuse_unschedulable
 from yurt.sizing.job_sizer import JobSizer
+from yurt.store import logs
 from yurt.store.database import explained
-from yurt.store.runs import NewRun
+from yurt.store.runs import LiveRun, NewRun
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
@@ -43,6 +46,7 @@ class ExecRequest(Struct, frozen=True, kw_only=True):
     project: Project | None  # Under which its size is learned, if it is.
     retries: bool = False
     holds_output: bool | None = None  # None holds only what a retry would otherwise repeat.
+    queued: RunResult | None = None  # The run that it was submitted as. Its output is then stored.
 
 
 def execute(store: Store, command: ExecRequest, observer: Observer, signals: Signals) -> RunResult:
@@ -66,22 +70,37 @@ async def _execute(store: Store, command: ExecRequest, observer: Observer, signa
     async with connected(command.options, say) as engine:
         refuse_unschedulable(None, [job], engine)
         async with owning(store, engine) as owner:
-            await close_dead_like(store, new, say)
-            cluster = engine.connection.name if engine.connection else None
-            run = opening.open_new(store, replace(new, cluster=cluster), [], owner)
-            if project:
-                sizer = JobSizer.of(store, project, say, elastic=engine.elastic)
+            stored = recovered = None
+            if queued := command.queued:
+                await refuse_other_cluster(store, engine, queued)
+                run, stored, recovered = opening.open_command(store, queued, job, owner)
+                going_on = {run.worker_id(stored.id, recovered.number)} if recovered else set()
+                await engine.discard(run.id_prefix, keep=going_on)
+                if stored.status not in (Status.PENDING, Status.RUNNING):
+                    with store.transaction():  # Its process died between the job's end and this.
+                        store.runs.finish(run.id, stored.status, time.time())
+                    return run.id
             else:
-                sizer = JobSizer(elastic=engine.elastic)
-            changes = store.runs.folder_of(run.id) / f"changes-{owner}"
-            io = _CommandIO(streams, new.workspace, changes, say)
+                await close_dead_like(store, new, say)
+                cluster = engine.connection.name if engine.connection else None
+                run = opening.open_new(store, replace(new, cluster=cluster), [], owner)
+            sizer = sizer_for(store, command, engine, say)
+            changes = store.runs.folder_of(run.id) / f"changes-{run.id_prefix}"
+            io = _CommandIO(streams, run, changes, say)
             caller = Caller(judge=RetryRules(sizer, cap_flag="--memory-max"), io=io)
-            admission = admission_for(store, engine.machine, run, pipes=own_pipes())
+            pipes, has_counts = NO_PIPES if queued else own_pipes(), bool(job.worker.resources)
+            admission = admission_for(
+                store, engine.machine, run, pipes=pipes, has_counts=has_counts
+            )
             scheduler = Scheduler(store, engine, run, sizer, admission, observer, caller)
             with signals.passed_on(scheduler, scheduler.running):
-                scheduler.submit_new(job)
+                if stored:
+                    scheduler.add(job, stored)
+                    scheduler.submit(job.name, recovered)
+                else:
+                    scheduler.submit_new(job)
                 await scheduler.run()
-                await scheduler.store_end()
+                await scheduler.store_end(Status.FAILED if io.fault and queued else None)
     if scheduler.status is Status.SUCCEEDED:
         if io.fault:
             raise YurtError(f"{job.name}: {io.fault}")
@@ -90,12 +109,24 @@ async def _execute(store: Store, command: ExecRequest, observer: Observer, signa
     return run.id
 
 
-class _CommandIO(AttemptIO):
-    """Without `streams`, the command has the caller's own, and is never retried."""
+def sizer_for(store: Store, command: ExecRequest, engine: Engine, say: Say) -> JobSizer:
+    if command.project:
+        return JobSizer.of(store, command.project, say, elastic=engine.elastic)
+    return JobSizer(elastic=engine.elastic)
 
-    def __init__(self, streams: "Streams | None", workspace: Path, folder: Path, say: Say) -> None:
+
+class _CommandIO(AttemptIO):
+    """Without `streams`, the command has a log; or the caller's streams, and is never retried."""
+
+    def __init__(self, streams: "Streams | None", run: LiveRun, folder: Path, say: Say) -> None:
         """An engine that runs it on a copy of the workspace puts the changes in `folder`."""
-        self._streams, self._workspace, self._folder, self._say = streams, workspace, folder, say
+        self._streams, self._workspace, self._folder, self._say = (
+            streams,
+            run.workspace,
+            folder,
+            say,
+        )
+        self._logs = run.logs
         self._began_ns = time.time_ns()
         #: Why the workspace is not as the command would have left it.
         self.fault: str | None = None
@@ -110,6 +141,8 @@ class _CommandIO(AttemptIO):
         return ending
 
     def output_of(self, record: AttemptResult) -> str:
+        if self._logs:
+            return "\n".join(logs.tail(f"{self._logs}/{record.log}")[0])
         return self._streams.tail() if self._streams else ""
 
     async def undo(self, attempt: Attempt) -> str | None:

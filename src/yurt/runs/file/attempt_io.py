@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from yurt.model.jobs import Job
 from yurt.model.results import AttemptResult
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, NodeNetwork, Terminal, Worker
@@ -18,6 +19,8 @@ from yurt.store import logs
 
 if TYPE_CHECKING:
     from yurt.runs.file.keyboard import Keyboard
+
+MOST_FAILED_CHARACTERS = 30_000
 
 
 class FileJobIO(AttemptIO):
@@ -33,6 +36,7 @@ class FileJobIO(AttemptIO):
         """`typed_to` names the job that gets a terminal, and yurt's keyboard."""
         #: The jobs that failed in a way that no retry can mend.
         self.beyond_retry: set[str] = set()
+        self.failed: list[str] = []  # The jobs that have failed, and were not allowed to.
         self.run_cancelled = asyncio.Event()
         self._files, self._prepared, self._locks, self._peers = files, prepared, locks, peers
         self._log_folder, self._typed_to = log_folder, typed_to
@@ -43,6 +47,8 @@ class FileJobIO(AttemptIO):
         worker = await self._files.before_attempt(attempt.job_id, job, worker)
         if job.name in self._peers:
             worker = replace(worker, network=NodeNetwork(self._peers[job.name]))
+        if job.control.outlasts_failure:
+            worker = replace(worker, env=worker.env | {"YURT_FAILED": self._failed_before(job)})
         if job.control.lock:
             worker = replace(worker, env=worker.env | self._locks.variable_for(job))
         if job.name == self._typed_to and worker.log:
@@ -52,6 +58,12 @@ class FileJobIO(AttemptIO):
                 self._keyboard = keyboard.Keyboard(attempt)
                 worker = replace(worker, io=Terminal(worker.log, self._keyboard.keys))
         return worker
+
+    def _failed_before(self, job: Job) -> str:
+        """One name on each line, as far as a variable can hold them."""
+        before = {earlier.name for earlier in self._files.jobs_before(job)} if self.failed else ()
+        names = "".join(f"{name}\n" for name in self.failed if name in before)
+        return names[:MOST_FAILED_CHARACTERS].rpartition("\n")[0]
 
     async def close(self, attempt: Attempt, ending: Ending) -> Ending:
         keyboard = self._keyboard if attempt.job.name == self._typed_to else None

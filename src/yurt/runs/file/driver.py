@@ -18,9 +18,11 @@ from yurt.runs.file.gates.files import FilesAndCache
 from yurt.runs.file.gates.locks import Locks
 from yurt.runs.file.gates.max_parallel import MaxParallel
 from yurt.runs.file.gates.no_command import Gathering, LateMatrices
+from yurt.runs.file.gates.outputs import OwnOutputs
 from yurt.runs.file.gates.pools import PoolsReady
 from yurt.runs.opening import Opened, enter_matched
 from yurt.scheduler.caller import Caller
+from yurt.scheduler.gates import Gate
 from yurt.scheduler.judging import RetryRules, give_up
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.scheduler import Scheduler
@@ -62,9 +64,10 @@ class Driver:
             lambda error: self.scheduler.crash(error),
         )
         self._pools = PoolsReady(borrower, run.id_prefix, running)
-        locks = Locks(store, run)
+        locks, self._outputs = Locks(store, run), OwnOutputs(store, run)
         # A job passes them in this order, and holds what each gave until it ends.
-        gates = [self._late, MaxParallel(running), locks, self._reader, self._pools, Gathering()]
+        gates: list[Gate] = [self._late, MaxParallel(running), locks, self._outputs]
+        gates += [self._reader, self._pools, Gathering()]
 
         self._io = FileJobIO(
             self._files, self._reader.prepared, locks, self._pools.peers, run.logs, typed_to
@@ -72,7 +75,8 @@ class Driver:
         caller = Caller(
             judge=self._judge, io=self._io, gates=gates, on_end=self._ended, on_stop=self._stopped
         )
-        admission = admission_for(store, engine.machine, run)
+        has_counts = any(job.worker.resources for job in opened.jobs)
+        admission = admission_for(store, engine.machine, run, has_counts=has_counts)
         self.scheduler: Scheduler = Scheduler(
             store, engine, run, self._sizer, admission, observer, caller
         )
@@ -110,6 +114,7 @@ class Driver:
     def _ended(self, state: JobState) -> None:
         job, status = state.job, state.status
         self._files.note_end(job)
+        self._outputs.release(job)
         prepared = self._reader.prepared.get(job.name)
         if prepared and (prepared.cache_hit or prepared.cache_miss):
             self._store.runs.set_cache(state.id, hit=prepared.cache_hit, miss=prepared.cache_miss)
@@ -117,9 +122,12 @@ class Driver:
             self._replace_placeholder(state)
         elif status is Status.SUCCEEDED or state.is_allowed_failure:
             self._follow(self._graph.end(job))
+        elif state.reason == causes.JOB_CANCELLED:
+            self._follow(self._graph.end(job, causes.need_cancelled(job.name)))
         elif status is Status.CANCELLED:
             self._follow(self._graph.end(job, state.reason or causes.CANCELLED))
         elif status is Status.FAILED:
+            self._io.failed.append(job.name)
             # The jobs that need it are skipped before the others are cancelled.
             self._follow(self._graph.end(job, causes.need_failed(job.name)))
             if self._fail_fast and not self.scheduler.is_stopping:

@@ -235,7 +235,7 @@ class JobFiles:
         return say_on_the_loop
 
     def _with_needed_files(self, job: Job, worker: Worker) -> Worker:
-        needed = self._jobs_before(job)
+        needed = self.jobs_before(job)
         if not (outputs := tuple(dict.fromkeys(path for need in needed for path in need.outputs))):
             return worker
         # What one job leaves out of its folder may be another job's output.
@@ -247,7 +247,7 @@ class JobFiles:
             follows_failure=job.control.outlasts_failure,
         )
 
-    def _jobs_before(self, job: Job) -> list[Job]:
+    def jobs_before(self, job: Job) -> list[Job]:
         return self._project.needed_by(replace(job, needs=job.waits_for)) if job.waits_for else []
 
     # A remote job gets its inputs as they were packed, but keys and manifests are of the present.
@@ -268,5 +268,5 @@ class JobFiles:
     async def _changed_since_packing(self, job: Job) -> str | None:
         if not self._engine.files:
             return None
-        made = [path for maker in (*self._jobs_before(job), job) for path in maker.outputs]
+        made = [path for maker in (*self.jobs_before(job), job) for path in maker.outputs]
         return await self._engine.files.changed_input(self._project.workspace, job, made)

@@ -34,6 +34,7 @@ class Request(Struct, frozen=True, kw_only=True):
     only: bool = False
     use_cache: bool = True
     has_terminal: bool = False  # Which a job that runs by itself may have.
+    priority: int | None = None  # A resumed run keeps its own, unless one is given.
 
     @property
     def sends_inputs(self) -> bool:
@@ -69,9 +70,9 @@ def perform(store: Store, request: Request, observer: Observer, signals: Signals
     return store.runs.result(run)
 
 
-async def run_file(store: Store, request: Request, observer: Observer, signals: Signals) -> int:
-    """Gives the run's id."""
-    project, say = request.project, observer.notice
+def checked_work(store: Store, request: Request, say: Say) -> RunPlan:
+    """Raises InputError for all that can be told without an engine."""
+    project = request.project
     if request.resume:
         opening.refuse_if_alive(request.resume)
     work = request.work(store)
@@ -87,6 +88,14 @@ async def run_file(store: Store, request: Request, observer: Observer, signals: 
         CacheSettings.of(store.folder)  # A faulty variable is refused before a run is opened.
     for warning in project.warnings_for(jobs, sends_inputs=request.sends_inputs):
         say(f"warning: {warning}")
+    return work
+
+
+async def run_file(store: Store, request: Request, observer: Observer, signals: Signals) -> int:
+    """Gives the run's id."""
+    project, say = request.project, observer.notice
+    work = checked_work(store, request, say)
+    jobs = work.jobs
     async with connected(request.options, say) as engine:
         refuse_unschedulable(project.file, jobs, engine)
         pools = None
@@ -133,11 +142,9 @@ def _main_job(work: RunPlan, names: Sequence[str]) -> str | None:
     return left[0].name if len(left) == 1 and not left[0].stands_for else None
 
 
-def _begin(
-    store: Store, request: Request, work: RunPlan, engine: Engine, owner: str
-) -> opening.Opened:
-    project, jobs = work.project, work.jobs
-    new = NewRun(
+def new_run(request: Request, work: RunPlan, engine: Engine) -> NewRun:
+    project = work.project
+    return NewRun(
         kind=Kind.RUN,
         project=project.name,
         workspace=project.workspace,
@@ -148,9 +155,15 @@ def _begin(
         args=None if request.args is None else list(request.args),
         only=request.only,
         cluster=engine.connection.name if engine.connection else None,
+        priority=request.priority or 0,
     )
-    run = opening.open_new(store, new, jobs, owner)
-    return opening.Opened(project, jobs, run, store.runs.jobs(run.id))
+
+
+def _begin(
+    store: Store, request: Request, work: RunPlan, engine: Engine, owner: str
+) -> opening.Opened:
+    run = opening.open_new(store, new_run(request, work, engine), work.jobs, owner)
+    return opening.Opened(work.project, work.jobs, run, store.runs.jobs(run.id))
 
 
 async def _resume(
@@ -169,4 +182,6 @@ async def _resume(
         await stop_leftovers(store, request.resume, say)
     with store.transaction():
         store.runs.set_cluster(run, engine.connection.name if engine.connection else None)
+        if request.priority is not None:
+            store.runs.set_priority(run, request.priority)
     return opened

@@ -8,7 +8,6 @@ from pathlib import Path
 from aiohttp import web
 
 from yurt.base.errors import InputError
-from yurt.model.results import Kind
 from yurt.model.states import Outcome, Status
 from yurt.net.replies import plain
 from yurt.policy.pools.roster import Roster
@@ -57,7 +56,7 @@ def _member(context: Context, query: Query) -> tuple[Roster, int]:
 
 def _why_empty(chosen: ChosenLog) -> str:
     run, job, attempt, source = chosen.run, chosen.job, chosen.attempt, chosen.source
-    if run.kind is not Kind.RUN:
+    if not run.kind.has_logs:
         return f"yurt {run.kind} passes output on to whoever called it, and keeps no log."
     if not (attempt and source):
         if job.cached:

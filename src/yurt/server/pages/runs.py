@@ -98,4 +98,4 @@ def _subject(store: Store, run: RunResult) -> str:
     """The command or the jobs that the run was asked for."""
     if run.kind is Kind.EXEC:
         return "".join(store.runs.job_names(int(run.run)))
-    return " ".join((run.args or ()) if run.kind is Kind.BUILD else run.selection)
+    return " ".join((run.args or ()) if run.kind in (Kind.BUILD, Kind.SUBMIT) else run.selection)

@@ -4,6 +4,7 @@ A setting under `nomad:` that is malformed, or cannot be judged from a node alon
 """
 
 import asyncio
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -20,6 +21,8 @@ from yurt.model.specs import WorkerSpec
 from yurt.net.nomad.api import Api, NomadError
 
 _OVERSUBSCRIPTION = "MemoryOversubscriptionEnabled"
+
+GPU_DEVICE = "nvidia/gpu"
 
 
 class Requirement(Struct, frozen=True):
@@ -216,7 +219,9 @@ class Cluster(Struct):
 
     def matching(self, spec: WorkerSpec) -> list[Node]:
         nodes = candidates = self._linux_nodes(spec)
-        own = map(Requirement.of, spec.constraints)
+        own = list(map(Requirement.of, spec.constraints))
+        if spec.gpu:
+            own.append(_devices(GPU_DEVICE, [math.ceil(spec.gpu)]))
         for requirement in (*own, *requirements_in(canonical(spec.nomad))):
             if not (left := list(filter(requirement.is_met_by, nodes))):
                 advice = next(filter(None, (requirement.advice(n.attributes) for n in nodes)), "")

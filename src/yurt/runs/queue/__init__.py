@@ -1,0 +1,1 @@
+"""Work that outlives its terminal: submitting it, the background process, and notices."""
