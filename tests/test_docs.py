@@ -110,6 +110,7 @@ def test_the_examples_in_the_help_and_the_python_one_run(tmp_path):
             pools: {zk: {run: sleep 3000}}
             jobs:
               build: {run: "true"}
+              slow: {when: manual, needs: build, run: sleep 3000}
               test: {needs: build, matrix: {node: [20, 22]}, run: "true"}
         """)
         (work / "trace.csv").write_text("job,peak_bytes\na,1000\n")
@@ -119,10 +120,15 @@ def test_the_examples_in_the_help_and_the_python_one_run(tmp_path):
             "mkdir -p bin; ln -sf /bin/true bin/make; ln -sf /bin/true bin/ninja; PATH=bin:$PATH"
         )
         # `logs build` must come straight after a run that has that job.
-        names = ["run", "logs", *(name for name in COMMANDS if name not in ("run", "logs"))]
+        names = list(dict.fromkeys(["run", "logs", *COMMANDS]))
         for name in (name for name in names if name not in ("serve", "policy", "scale", "system")):
             for example in (each for each in commands_in_help(name) if "nomad" not in each):
-                done = work.shell(f"{stand_ins}; {example}")
+                # These act on a run that has yet to end.
+                if name == "priority" or "--job" in example:
+                    run = work.yurt("run", "--detach", "slow").stdout.strip()
+                    done = work.shell(f"{example.replace(' 1 ', f' {run} ')} && yurt cancel {run}")
+                else:
+                    done = work.shell(f"{stand_ins}; {example}")
                 assert done.returncode == 0, f"{example}\n{done.stdout}"
         (work / "example.py").write_text(*blocks(ROOT / "docs/commands.md", "python"))
         assert "test[node=22] succeeded" in work.shell("python example.py").stdout

@@ -11,6 +11,7 @@ from tests.rigs import containers
 from tests.rigs.builds import PROGRAM, write_tree
 from tests.rigs.containers import IMAGE
 from tests.rigs.needs import ROOT, need_programs
+from tests.rigs.sandbox import open_up
 from tests.rigs.workspace import YURT
 
 pytestmark = pytest.mark.slow
@@ -65,13 +66,3 @@ def test_rootless_podman(work, sandbox):
     podman = [*user, "podman", "--storage-driver=vfs", "--runtime=runc", "--events-backend=none"]
     sandbox.run(*podman, "import", archive, IMAGE)
     assert_intercepted(sandbox.run(*podman, *arguments, IMAGE, "sh", "-ec", SCRIPT))
-
-
-def open_up(sandbox, paths):
-    """Inside the sandbox alone, replaces each closed folder by an open one with the same entries."""
-    closed = {folder for path in paths for folder in path.parents if not folder.stat().st_mode & 1}
-    for folder in sorted(closed):
-        entries = {folder / path.relative_to(folder).parts[0] for path in paths if folder in path.parents}  # fmt: skip
-        script = 'exec 3<"$0"; mount -t tmpfs open "$0"; for path; do mkdir "$path"; '
-        script += 'mount --no-canonicalize --rbind "/proc/self/fd/3/${path##*/}" "$path"; done'
-        sandbox.run("sh", "-ec", script, folder, *entries)

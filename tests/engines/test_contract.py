@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -361,6 +361,22 @@ def test_exec_passes_a_signal_on(setting, work):
 def test_doctor(setting, work):
     done = work.yurt("doctor", *setting.image_flag)
     assert done.returncode == 0, done.stdout
+
+
+@with_processes
+def test_detached_work_outlives_its_processes(work, setting):
+    """On Nomad its jobs go on meanwhile, and are taken up again."""
+    work.env["YURT_CAPACITY_LICENCE"] = "1"
+    work.jobs(a={"outputs": "a", "resources": {"licence": 1}, "run": "echo began; sleep 2; echo $YURT_JOB >a"})  # fmt: skip
+    flags = [*setting.image_flag, "--cpu=0.5", "--resource=licence=1"]
+    runs = [work.submit("echo began; sleep 2; echo made >made", *flags), work.yurt("run", "--detach").stdout.strip()]  # fmt: skip
+    until(lambda: any("began" in work.yurt("logs", "--run", run).stdout for run in runs), "a start")
+    for pid in work.background_pids():
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    waited = work.yurt("wait")
+    assert (waited.returncode, work.read("made"), work.read("a")) == (0, "made\n", "a\n"), waited
+    until(lambda: not work.background_pids(), "the background process to end")
 
 
 @with_processes

@@ -10,8 +10,8 @@ import pytest
 from tests.rigs.simulation import Machine, SimulatedLoop
 from tests.rigs.workspace import MIB, spike
 from yurt.cli.commands.top import tables
-from yurt.machine import admission
 from yurt.machine.admission import MOST_SUBMITTED, MachineAdmission, admission_for
+from yurt.machine.gpus import Cards
 from yurt.machine.growing_size import GrowingSizes
 from yurt.machine.ledger import storage
 from yurt.machine.ledger.overview import overview
@@ -40,13 +40,17 @@ class Host:
     """A machine with no cgroups, on which the test plays each yurt's scheduler."""
 
     share, limit_group, elastic_limit = "", None, None
-    capacity = Resources(2000, 1000 * MIB)
+    capacity, available = Resources(2000, 1000 * MIB), None
+    cards = Cards({"YURT_CAPACITY_GPU": ""})
 
     def __init__(self, store, stack):
         self.store, self._stack, self.sizes = store, stack, GrowingSizes()
 
     def left_below_limits(self):
         return None
+
+    def available_memory(self):
+        return self.available
 
     def limits_together(self, spec):
         return False
@@ -171,10 +175,9 @@ def test_each_kind_of_old_account_is_read(stored, holder):
 
 
 @simulated
-async def test_a_new_counted_resource_needs_only_a_capacity_and_a_count(host, monkeypatch):
+async def test_a_counted_resource_is_shared_out_and_shown(host):
     host.capacity += Resources(counts={"licence": 3})
-    monkeypatch.setattr(admission, "counts_of", lambda spec, project: {"licence": 2})
-    first, second = host.yurt("a", 1), host.yurt("b", 1)
+    first, second = (host.yurt(name, 1, resources={"licence": 2}) for name in "ab")
     assert (host.admit(first), host.admit(second)) == (["a"], [])
     totals, holders, waiters = tables(overview(host.store, host, is_given=False))
     assert [row[-1] for row in totals] == ["LICENCE", "3", "2", "1"]
@@ -185,6 +188,18 @@ async def test_a_new_counted_resource_needs_only_a_capacity_and_a_count(host, mo
     host.admit(first)
     assert second.poll({})
     assert host.admit(second) == ["b"]
+
+
+@simulated
+async def test_what_other_programs_use_is_not_handed_out_but_one_job_always_runs(host):
+    host.available = 350 * MIB
+    first, second, small = host.yurt("a", 400), host.yurt("b", 400), host.yurt("c", 10)
+    assert (host.admit(first), host.admit(second)) == (["a"], [])
+    assert "other programs" in second.why_waiting("b").text
+    host.available = 1000 * MIB
+    await asyncio.sleep(1)
+    assert second.poll({})
+    assert (host.admit(second), host.admit(small)) == (["b"], ["c"])
 
 
 @simulated

@@ -154,3 +154,13 @@ class WholeGuest:
         for daemon in self._daemons:
             daemon.kill()
             daemon.wait()
+
+
+def open_up(sandbox, paths):
+    """Inside the sandbox alone, replaces each closed folder by an open one with the same entries."""
+    closed = {folder for path in paths for folder in path.parents if not folder.stat().st_mode & 1}
+    for folder in sorted(closed):
+        entries = {folder / path.relative_to(folder).parts[0] for path in paths if folder in path.parents}  # fmt: skip
+        script = 'exec 3<"$0"; mount -t tmpfs open "$0"; for path; do mkdir "$path"; '
+        script += 'mount --no-canonicalize --rbind "/proc/self/fd/3/${path##*/}" "$path"; done'
+        sandbox.run("sh", "-ec", script, folder, *entries)

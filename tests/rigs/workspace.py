@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -181,7 +182,29 @@ class Workspace:
     def lines(self, name):
         return self.read(name).splitlines()
 
+    def submit(self, script, *flags):
+        """Gives the run's id."""
+        done = self.yurt("submit", *flags, "--", "sh", "-c", script)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def background_pids(self):
+        """The background process, which is two, and the processes of its runs."""
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if b"yurt.runs.queue.background" in (process / "cmdline").read_bytes():
+                    variables = (process / "environ").read_bytes().split(b"\0")
+                    if os.fsencode(f"YURT_STATE_DIR={self.state}") in variables:
+                        found.append(int(process.name))
+        return sorted(found)
+
     def close(self):
+        if any(self.state.glob("queue/*")):
+            shutil.rmtree(self.state / "queue", ignore_errors=True)
+            for pid in self.background_pids():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
         for process in self._started:
             with suppress(subprocess.TimeoutExpired, ValueError):
                 process.terminate()

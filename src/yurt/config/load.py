@@ -141,7 +141,7 @@ def parse_project(text: str, path: Path, overrides: dict[str, str]) -> Project:
         jobs=jobs,
         pools=pools,
         jenkins=jenkins,
-        text=text if jenkins or pools else "",
+        text=text,
         warnings=reader.warnings,
         optional_pool_inputs={
             name: optional_in(scope.within({}), as_mapping(node), "inputs")

@@ -45,7 +45,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
     pools: dict[str, Pool] = {}
     jenkins: Jenkins | None = None
     default: tuple[str, ...] = ()
-    text: str = ""  # The file's text, kept to be parsed again with other vars.
+    text: str = ""  # The file's text, to be parsed again with other vars or in the queue.
     warnings: dict[str, list[Note]] = {}  # Keyed by family.
     optional_pool_inputs: dict[str, tuple[str, ...]] = {}  # Patterns that may match nothing.
     nomad_obstacles: frozenset[Note] = frozenset()  # Not faults: the local engine ignores them.

@@ -50,7 +50,7 @@ class Metrics(Collector):
         leads = [((), context.is_leader)]
         yield _family("leader", "1 if this server acts on Nomad's groups.", [], leads)
         yield _by("status", "runs", "Stored runs.", context.store.runs.counts())
-        yield from _of_runs(context.store)
+        yield from _of_runs(context.store, context.pools.controller.project.name)
         if context.scaler:
             meaning = "Requests to Nomad that failed."
             yield _by("kind", "nomad_errors", meaning, Api.errors, counts=True)
@@ -59,13 +59,14 @@ class Metrics(Collector):
         yield from PROCESS_COLLECTOR.collect()
 
 
-def _of_runs(store: Store) -> Iterator[Metric]:
+def _of_runs(store: Store, own_project: str) -> Iterator[Metric]:
     ends = {(project, status): time for project, status, time in store.runs.last_ends()}
+    ends.setdefault((own_project, "failed"), 0)
     for run in store.runs.without_end():
         if run.killed and run.kind.has_logs:  # Nothing says when it died.
             began = (run.resumed or run.started).timestamp()
             ends[run.project, "failed"] = max(began, ends.get((run.project, "failed"), 0))
-    meaning = "When a run of `yurt run` or `yurt submit` last ended so."
+    meaning = "When a run of `yurt run` or `yurt submit` last ended so; 0 if none has."
     yield _family("run_last_end_timestamp_seconds", meaning, ["project", "status"], ends.items())
 
 

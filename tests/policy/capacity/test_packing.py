@@ -93,6 +93,59 @@ def test_a_process_that_has_waited_longer_goes_first_unless_it_is_suspended():
     assert busy.admit([late.account], 2) == ["a"]
 
 
+def waiter(need, since, priority=0, **fields):
+    return Account(pending=PendingClaim(need.resources, since, priority), **fields)
+
+
+def test_a_freed_slot_goes_to_the_one_that_waits_although_a_longer_job_will_free_another():
+    bulk = packer(next=claim(2, 1))
+    bulk.account.grants["long"] = Grant(claim(2, 1), 0)
+    assert bulk.admit([waiter(claim(2, 1), since=1)], 2) == []
+
+
+@pytest.mark.parametrize(("mine", "theirs", "started"), [(1, 0, ["a"]), (0, 0, []), (0, 1, [])])
+def test_a_higher_priority_goes_before_a_longer_wait(mine, theirs, started):
+    made = packer(a=claim(4, 1))
+    made.account.priority = mine
+    assert made.admit([waiter(claim(4, 1), since=1, priority=theirs)], 2) == started
+
+
+def test_the_user_who_holds_least_goes_first_whatever_the_others_priority():
+    need, fields = claim(1, 1, licence=1), {"capacity": CAPACITY, "user": 7}
+    greedy = waiter(need, since=1, priority=100, grants={"0": Grant(claim(1, 1, licence=2), 0)}, **fields)  # fmt: skip
+    assert packer(a=need).admit([greedy], 2) == ["a"]
+    made = packer(a=need)
+    made.account.grants["own"], made.account.priority = Grant(claim(1, 1, licence=2), 0), 100
+    assert made.admit([waiter(need, since=3, **fields)], 2) == []
+
+
+def with_cards(**claims):
+    made = packer(**claims)
+    made.account.add_cards(("A", "B"))
+    return made
+
+
+def test_parts_fill_one_card_so_that_the_other_stays_whole():
+    parts = {name: claim(0.1, 1, gpu=300) for name in "abc"}
+    made = with_cards(**parts, whole=claim(0.1, 1, gpu=1000), late=claim(0.1, 1, gpu=300))
+    assert made.admit([], 1) == ["a", "b", "c", "whole"]
+    assert [grant.claim.cards for grant in made.account.grants.values()] == [("A",)] * 3 + [("B",)]
+
+
+def test_a_part_waits_for_one_card_with_room_and_cpu_jobs_pass_it():
+    parts = {name: claim(0.5, 1, gpu=600) for name in "ab"}
+    made = with_cards(**parts, c=claim(3, 1, gpu=600), plain=claim(3, 1))
+    assert (made.admit([], 1), made.is_pending_due([])) == (["a", "b", "plain"], False)
+    del made.account.grants["plain"]
+    assert packer(other=claim(3, 1)).admit([made.account], 2) == ["other"]
+
+
+def test_grants_that_are_not_confirmed_are_taken_back():
+    made = packer(a=claim(1, 1))
+    assert (made.admit([], 1, confirm=lambda: False), made.account.grants) == ([], {})
+    assert (made.account.pending.since, made.admit([], 2, confirm=lambda: True)) == (1, ["a"])
+
+
 def test_a_no_holds_back_the_jobs_behind_too():
     mine = packer(a=claim(1, 1), b=claim(1, 1), c=claim(1, 1))
     assert mine.admit([], 1, lambda name: name != "b") == ["a"]

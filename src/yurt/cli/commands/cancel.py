@@ -25,7 +25,7 @@ def command(run: str | None, jobs: tuple[str, ...], file: str | None) -> None:
     Examples:
       yurt cancel
       yurt cancel 1
-      yurt cancel 1 --job build
+      yurt cancel 1 --job slow
     """
     with Store() as store:
         chosen = chosen_run(store, run, file, RunQuery(unfinished=True))

@@ -105,9 +105,9 @@ def command(
       yurt run
       yurt run test --var tag=15
       yurt run 'test[node=22]'
-      yurt run --detach --priority 5
       yurt run --resume
       yurt run --resume --run 1 --dry-run
+      yurt run --detach --priority 5
     """
     if run and not resume:
         raise InputError("--run names the run to continue, so it needs --resume")

@@ -138,10 +138,7 @@ class Container(Supervised):
         worker, spec, abilities = self.worker, self.worker.spec, self._runtime.abilities
         arguments = [f"--name={worker.id}", f"--label={label}", "--log-driver=none"]
         arguments += ["--security-opt=label=disable", *self._limits(), *self._network()]
-        if worker.cards and self._runtime.name == "podman":
-            arguments += [f"--device=nvidia.com/gpu={card}" for card in worker.cards]
-        elif worker.cards:  # Docker reads the value as CSV, so the commas must be in quotes.
-            arguments.append(f'--gpus="device={",".join(worker.cards)}"')
+        arguments += card_flags(self._runtime.name, worker.cards)
         optional = {
             "--http-proxy": self._runtime.name == "podman" and "false",
             "--interactive": worker.has_input and "true",
@@ -319,6 +316,12 @@ class Container(Supervised):
             self._loop.remove_reader(pipe)
             os.close(pipe)
         shutil.rmtree(self._box, ignore_errors=True)
+
+
+def card_flags(runtime: str, cards: tuple[str, ...]) -> list[str]:
+    if runtime == "podman" or not cards:
+        return [f"--device=nvidia.com/gpu={card}" for card in cards]
+    return [f'--gpus="device={",".join(cards)}"']  # Docker reads it as CSV, hence the quotes.
 
 
 def _mount(source: Path, target: Path | str) -> str:

@@ -190,13 +190,13 @@ def _apply(number: int | None, rule: Rule, case: _Case, failures: Mapping[str, i
     def verdict(
         action: Action, reason: Reason, changed: Settings = settings, wait: float = 0
     ) -> Decision:
-        if number and rule is not NEVER_RETRY:
+        if number and rule != NEVER_RETRY:
             reason = verdicts.by_rule(number, reason)
         wanted = short or failure.outcome is Outcome.OOM or changed.memory > settings.memory
         return Decision(action, reason, changed, {**failures, counter: count}, wait, wanted)
 
     stop = Action.PAUSE if rule.pause else Action.FAIL
-    if rule is NEVER_RETRY:
+    if rule == NEVER_RETRY:
         return verdict(stop, verdicts.NOT_RETRIED)
     if rule.attempts is not None and count >= rule.attempts:
         return verdict(stop, verdicts.tries_spent(count))
