@@ -20,4 +20,4 @@ def test_under_systemd():
     # Asked here, since rustup finds no toolchain from the guest's home.
     sysroot = subprocess.check_output(["rustc", "--print=sysroot"], text=True).strip()
     setup = f"export RUST_SYSROOT={shlex.quote(sysroot)}"
-    assert_passed(boot("systemd", f"{setup}; {pytest_on('tests/systemd')}"), 17)
+    assert_passed(boot("systemd", f"{setup}; {pytest_on('tests/systemd')}"), 19)

@@ -274,7 +274,9 @@ def _from_format_1(old: dict[str, Any]) -> Account:
     holder |= {key: old[key] for key in ("pipes", "files") if key in old}
     holder["type"] = "run" if kind in ("exec", "build") else kind
     grants = {name: [_claim(claim), *rest] for name, (claim, *rest) in old.get("holds", {}).items()}
-    new = old | {"holder": holder, "grants": grants, "pending": old.get("want")}
+    new = old | {"holder": holder, "grants": grants}
+    if want := old.get("want"):
+        new["pending"] = want[:2]
     if first := old.get("first_waiting"):
         new["first_waiting"] = first[0], _claim(first[1])
     return msgspec.convert(new, Account)
