@@ -134,7 +134,7 @@ def many_waiting() -> bool:
         drain = seconds_of([YURT, "wait"], work.path, work.env)
     text = (
         f"{WAITING} commands wait behind one that runs: {len(pids)} processes, {resident:.0f} MiB "
-        f"resident, {proportional:.0f} MiB with shared pages counted once; they end in {drain:.0f} s"
+        f"resident, {proportional:.0f} MiB proportional; they end in {drain:.0f} s"
     )
     return verdict(text, is_within=resident < MOST_MIB)
 

@@ -73,7 +73,7 @@ def assert_exists(words):
         assert command
     known = {"--help", *(name for parameter in command.params for name in parameter.opts)}
     words = words[: words.index("--")] if "--" in words else words
-    assert {word.partition("=")[0] for word in words if word.startswith("-")} <= known
+    assert {word.partition("=")[0] for word in words if re.match(r"-\D", word)} <= known
 
 
 @each_page

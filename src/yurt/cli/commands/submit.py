@@ -22,7 +22,7 @@ def command(**flags: Any) -> None:
     \b
     Examples:
       yurt submit --name report --memory 2GB -- make report
-      yurt submit --priority 5 --notify 'cat >ended.json' -- make urgent
+      yurt submit --priority 5 --notify 'tee ended.json' -- make urgent
     """
     terms = queue_flags.take_terms(flags)
     request = one_command.request_from(**flags)
