@@ -22,7 +22,7 @@ from yurt.runs.exec.command import ExecRequest
 def _parse_resource(text: str) -> tuple[str, int]:
     name, equals, count = text.partition("=")
     if not equals:
-        raise ValueError(f"'{text}' is not NAME=N; write it like {text or 'licence'}=1")
+        raise ValueError(f"'{text}' is not NAME=N; write it like licence=1")
     return worker_values.parse_resource_name(name), worker_values.parse_resource_count(count)
 
 

@@ -24,6 +24,7 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
     cutoff = datetime.now(UTC) - timedelta(seconds=min(older_than, 1e10))
     newer: dict[str, int] = {}
     files_seen, queued = set(), {row.run for row in store.queue.all()}
+    unreported = set(store.queue.unreported(Path("/")) if keep else ())
     found = []
     for run in store.runs.recent(None, -1):
         newer[run.workspace] = rank = newer.get(run.workspace, 0) + 1
@@ -33,6 +34,7 @@ def collectable(store: Store, *, keep: int, older_than: float) -> list[RunResult
         # Without a dead run's row, the jobs that it left on a cluster could not be found.
         may_have_jobs = run.ended is None and is_remote(run.engine)
         is_needed = resumable or may_have_jobs or run.is_under_way or int(run.run) in queued
+        is_needed |= not run.ok and int(run.run) in unreported  # `yurt wait` must still tell of it.
         if rank > keep and (run.ended or run.started) <= cutoff and not is_needed:
             _log.debug("run %s is old, and not needed", run.run)
             found.append(run)

@@ -59,7 +59,7 @@ def open_new(store: Store, new: NewRun, jobs: list[Job], owner: str) -> LiveRun:
 
 def enter_queued(store: Store, new: NewRun, jobs: list[Job], wait: Reason) -> int:
     """Call in a transaction."""
-    run = store.runs.create(new, "", time.time())
+    run = store.runs.create(new, "", time.time(), enclosing_run())
     rows = map(_pending, jobs)
     store.runs.put_jobs(run, (row if row.needs else replace(row, reason=wait) for row in rows))
     store.runs.make_folder(run)

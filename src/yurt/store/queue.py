@@ -127,10 +127,15 @@ class QueueRows:
         )
         return [QueuedRun(*row) for row in rows]
 
-    def unreported(self, workspace: Path) -> list[int]:
-        """The detached runs that no `yurt wait` has reported on."""
-        query = "SELECT id FROM runs WHERE is_unreported AND workspace = ?"
-        return [run for (run,) in self._db.execute(query, (str(workspace),))]
+    def unreported(self, folder: Path) -> list[int]:
+        """The detached runs, in that folder or below, that no `yurt wait` has reported on."""
+        rows = self._db.execute("SELECT id, workspace FROM runs WHERE is_unreported")
+        return [run for run, workspace in rows if Path(workspace).is_relative_to(folder)]
+
+    def started_by(self, run: int) -> list[int]:
+        """What the jobs of a run have detached, and no `yurt wait` has reported on."""
+        query = "SELECT id FROM runs WHERE is_unreported AND parent = ?"
+        return sorted(child for (child,) in self._db.execute(query, (run,)))
 
     def note_reported(self, run: int) -> None:
         self._db.execute("UPDATE runs SET is_unreported = NULL WHERE id = ?", (run,))

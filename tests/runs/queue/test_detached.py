@@ -135,6 +135,8 @@ def test_a_run_whose_folder_has_gone_fails_with_the_reason_and_is_reported(block
         ("submit --resource licence -- true", "is not NAME=N"),
         ("submit --gpu 1.5 -- true", "neither a number of cards"),
         ("submit --gpu 1 -- true", "yurt has 0 cards"),
+        ("submit -- yurt.yaml", "write ./yurt.yaml"),
+        ("submit -- ./yurt.yaml", "is not executable"),
         ("run --after 1", "--after needs --detach"),
         ("run --detach nothing", "unknown job"),
     ],
@@ -182,3 +184,49 @@ def test_kills_at_random_moments_lose_nothing_and_leave_nothing(work):
     until(lambda: not work.background_pids(), "the background process to end")
     work.yurt("top")
     assert (list(work.state.glob("queue/*")), list(work.state.glob("owners/[!.]*"))) == ([], [])
+
+
+def test_work_has_its_own_limits_and_cores_or_else_does_not_start(work):
+    work.env["YURT_CAPACITY_CPU"] = "1"
+    look = "echo $(ulimit -f) $(ulimit -t) $(nproc)"
+    first = f"yurt submit -- sh -c 'echo >began; {await_file('go')}'"
+    work.shell(f"ulimit -S -f 900000; ulimit -t 900; taskset -c {min(os.sched_getaffinity(0))} {first}")  # fmt: skip
+    work.read("began")
+    expected = work.shell(f"ulimit -t 800; yurt submit -- sh -c '{look} >seen' >id; {look}").stdout
+    unlimited = work.submit("touch wrong")
+    assert "under a lower 'ulimit -t'" in finish(work, "2", unlimited).stderr
+    assert (work.read("seen"), (work / "wrong").exists()) == (expected, False)
+
+
+def test_wait_tells_of_a_failure_in_a_folder_below_even_after_gc(work):
+    work.shell("mkdir case; cd case; yurt submit -- false; yurt submit -- true; yurt wait 2")
+    until(lambda: not work.background_pids(), "the work to end")
+    work.yurt("gc", "--keep=1")
+    assert [work.yurt("wait").returncode for _ in range(2)] == [1, 0]
+
+
+def test_a_job_waits_only_for_what_it_has_submitted(work):
+    work.submit("exit 1")
+    driver = "yurt submit --cpu 0.1 -- sh -c 'echo >>steps' && yurt wait && cat steps"
+    drivers = [work.submit(driver, "--cpu=0.1") for _ in range(2)]
+    assert (work.yurt("wait", *drivers).returncode, work.read("steps")) == (0, "\n\n")
+
+
+def test_several_runs_are_cancelled_before_any_starts(blocked):
+    waits = blocked.submit("touch wrong")
+    assert blocked.yurt("cancel", "1", waits).stdout == "run 1 cancelled\nrun 2 cancelled\n"
+    assert not (blocked / "wrong").exists()
+
+
+def test_a_cancelled_job_is_no_failure(blocked):
+    blocked.jobs(a={"run": "true"}, alarm={"needs": "a", "when": "failure", "run": "touch wrong"})
+    run = blocked.yurt("run", "--detach", "a", "alarm").stdout.strip()
+    blocked.yurt("cancel", run, "--job=a"), finish(blocked, run)
+    assert blocked.show(run).statuses == {"a": "cancelled", "alarm": "skipped"}
+
+
+def test_what_a_notice_prints_is_masked(work):
+    work.env["TOKEN"] = "hunter2hunter2"
+    work.jobs(a={"pass_env": ["TOKEN"], "run": "true"})
+    work.yurt("run", "--detach", "--notify=echo sent $TOKEN")
+    assert f"sent {'*' * 14}\n" in work.yurt("wait").stderr

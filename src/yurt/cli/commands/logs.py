@@ -99,4 +99,5 @@ def _job(store: Store, run: RunResult, name: str) -> JobResult:
     jobs = store.runs.jobs(int(run.run))
     if members := [member for member, stored in jobs.items() if stored.family == name]:
         raise InputError(f"{name} is a matrix; name one of its jobs, such as '{min(members)}'")
-    raise InputError(f"run {run.run} has no job '{name}'; {suggest(name, list(jobs))}")
+    hint = f"for that run, write --run {name}" if name.isdecimal() else suggest(name, list(jobs))
+    raise InputError(f"run {run.run} has no job '{name}'; {hint}")

@@ -23,6 +23,7 @@ from yurt.model.states import Status
 from yurt.runs.choosing import run_to_resume
 from yurt.runs.file.perform import Request, perform
 from yurt.runs.file.preview import preview
+from yurt.runs.file.secrets import RunSecrets
 from yurt.scheduler.signals import Signals
 from yurt.store.store import Store
 
@@ -140,7 +141,7 @@ def command(
             _detach(store, request, placing, as_json=as_json)
             return 0
         reports.prepare(junit, report)
-        with _notifying(store, placing["notify"], view), closing(view):
+        with _notifying(store, placing["notify"], request.project, view), closing(view):
             result = perform(store, request, view, signals)
     shown = view.output.shown if as_json or terminal.is_one_stream() else ()
     (terminal.tell if as_json else terminal.say)(summary(result, project, shown))
@@ -172,14 +173,15 @@ def _detach(store: Store, request: Request, placing: dict[str, Any], *, as_json:
 
 
 @contextmanager
-def _notifying(store: Store, command: str | None, view: Lines) -> Iterator[None]:
+def _notifying(store: Store, command: str | None, project: Project, view: Lines) -> Iterator[None]:
     """After an error of yurt's own the promise stands, and the background process keeps it."""
     if not command:
         yield
         return
     from yurt.runs.queue.notifying import Promise
 
-    promise = Promise(store, command, terminal.notice)
+    secrets = RunSecrets(project, list(project.jobs.values())).values
+    promise = Promise(store, command, secrets, terminal.notice)
     view.on_begin = promise.make
     yield
     assert view.run

@@ -92,6 +92,7 @@ def _queue_table(queue: list[QueueRow]) -> list[list[str]]:
     for row in queue[:MOST_QUEUED]:
         start = f"after run {', '.join(row.after)}" if row.after else _in(row.starts_in_seconds)
         name = " ".join(harmless(row.name).split())[:80] or row.workspace
+        name += f"; {harmless(row.reason)}" if row.reason else ""
         waited, end = format_duration(round(row.seconds)), _in(row.ends_in_seconds)
         rows.append([f"run {row.run}", str(row.priority), waited, start, end, name])
     return rows

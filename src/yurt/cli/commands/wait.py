@@ -13,8 +13,8 @@ from yurt.store.store import Store
 def command(runs: tuple[str, ...], file: str | None, as_json: bool) -> int:
     """Wait for runs to end, and exit as `yurt run` would.
 
-    The default is all of this workspace's runs that are under way, and the detached ones that have
-    ended since you last waited. Ctrl-C ends only the waiting.
+    The default is all of this workspace's runs that are under way, and the detached ones in or
+    below it that you have not yet waited for. Ctrl-C ends only the waiting.
 
     \b
     Examples:
@@ -36,5 +36,5 @@ def command(runs: tuple[str, ...], file: str | None, as_json: bool) -> int:
     if as_json:
         terminal.print_json({"runs": results})
     elif not results:
-        terminal.notice("there is nothing to wait for")
+        terminal.notice("there is nothing to wait for here; 'yurt top' shows all folders")
     return endings.status_of(results)

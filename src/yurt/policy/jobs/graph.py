@@ -163,4 +163,4 @@ def _names(job: Job) -> tuple[str, ...]:
 
 
 def _is_failure(cause: Reason | None) -> bool:
-    return cause is not None and cause.kind is not Why.NOTHING_FAILED
+    return cause is not None and cause.kind not in (Why.NOTHING_FAILED, Why.CANCELLED)

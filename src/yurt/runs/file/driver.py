@@ -64,7 +64,7 @@ class Driver:
             lambda error: self.scheduler.crash(error),
         )
         self._pools = PoolsReady(borrower, run.id_prefix, running)
-        locks, self._outputs = Locks(store, run), OwnOutputs(store, run)
+        locks, self._outputs = Locks(store, run), OwnOutputs(store, run, opened.jobs)
         # A job passes them in this order, and holds what each gave until it ends.
         gates: list[Gate] = [self._late, MaxParallel(running), locks, self._outputs]
         gates += [self._reader, self._pools, Gathering()]
@@ -154,6 +154,7 @@ class Driver:
         new = [job for job in jobs if job.name not in known and job.name not in self._opened.done]
         self.scheduler.remove(placeholder.name)
         enter_matched(self._store, self._opened, state.id, new)
+        self._outputs.expect(new)
         for job in new:
             self._add(job, state.priority + self._sizer.expected_seconds(job))
         self._observer.jobs_added(len(new) - 1)

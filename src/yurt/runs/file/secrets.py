@@ -19,16 +19,16 @@ class RunSecrets:
         specs = [*{id(job.worker): job.worker for job in owners}.values()]
         specs += [*project.workers.values(), *(x.member.worker for x in project.pools.values())]
         specs += [service.worker for spec in specs for service in spec.services.values()]
-        self._values = secrets_of(*specs) | _in_env_files(project, jobs)
+        self.values = secrets_of(*specs) | _in_env_files(project, jobs)
 
     def add(self, values: set[str]) -> None:
-        self._values |= values
+        self.values |= values
 
     def masked_in(self, worker: Worker) -> Worker:
-        if not self._values:
+        if not self.values:
             return worker
         services = {name: self.masked_in(each) for name, each in worker.services.items()}
-        return replace(worker, spec=worker.spec.masking(self._values), services=services)
+        return replace(worker, spec=worker.spec.masking(self.values), services=services)
 
 
 def _in_env_files(project: Project, jobs: list[Job]) -> set[str]:

@@ -38,6 +38,8 @@ def main() -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     sys.stdin.read()
+    with suppress(OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))  # Each run gets its submitter's.
     files, (ours, theirs) = (
         QueueFiles(default_state_dir()),
         socket.socketpair(type=socket.SOCK_SEQPACKET),

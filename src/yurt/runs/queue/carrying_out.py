@@ -47,7 +47,9 @@ def carry_out(files: QueueFiles, run: int, lock: int, *, is_hopeless: bool) -> N
                 )
                 opening.close_queued(store, run, causes.cannot_start(text))
             if submission and submission.notify:
-                notifying.notify(submission.notify, store.runs.result(run), observer.notice)
+                files.wake()  # The room that was held for it is free.
+                result = store.runs.result(run)
+                notifying.notify(submission.notify, result, submission.secrets, observer.notice)
             notifying.forget(store, files, run)
     os.close(lock)
     starting.attend_to(files)
@@ -56,6 +58,7 @@ def carry_out(files: QueueFiles, run: int, lock: int, *, is_hopeless: bool) -> N
 def _log_to(folder: Path) -> None:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / NOTICES).touch(0o600)
         with (folder / NOTICES).open("ab") as log:
             os.dup2(log.fileno(), 2)
 

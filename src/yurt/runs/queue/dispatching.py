@@ -102,7 +102,7 @@ class Dispatcher:
                 continue
             if self._files.is_taken(run):
                 self._taken[run] = row
-                if self._in_line.pop(run, None):
+                if self._in_line.pop(run, None) or (row.has_ended and run in self._line_of):
                     self._line_of.pop(run).leave(run)
                 continue
             if run in self._taken:

@@ -17,12 +17,17 @@ POLL_SECONDS = 0.05
 
 
 def to_wait_for(store: Store, workspaces: Iterable[Path]) -> list[int]:
-    """The runs that are under way, and the detached ones whose end nobody has waited for."""
+    """The runs that are under way, and the detached ones whose end nobody has waited for.
+
+    Detached runs count from the folders below too. In a job, only what its own run started counts,
+    or two such jobs would wait for each other.
+    """
+    if outer := enclosing_run():
+        return store.queue.started_by(outer)
     folders = set(workspaces)
     runs = {run for folder in folders for run in store.queue.unreported(folder)}
     live = (run for run in store.runs.without_end() if run.is_under_way)
-    runs |= {int(run.run) for run in live if Path(run.workspace) in folders}
-    return sorted(runs - {enclosing_run()})
+    return sorted(runs | {int(run.run) for run in live if Path(run.workspace) in folders})
 
 
 def is_over(store: Store, run: int) -> bool:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from yurt.machine.ledger.overview import Amount, HolderRow, Overview
+from yurt.model.reasons.reason import Why
 from yurt.model.resources import GPU, WHOLE_CARD, Resources
 from yurt.model.results import RunResult
 from yurt.model.states import Status
@@ -16,6 +17,7 @@ from yurt.policy.capacity.estimates import Estimate, Load, estimate
 from yurt.runs.queue.work import Ticket
 from yurt.store.store import Store
 
+_FOR_OTHER_RUNS = (Why.OUTPUTS, Why.LOCK)
 SecondsOf = Callable[[str, str, str], float | None]  # By project, job and family.
 
 
@@ -26,6 +28,7 @@ class QueueRow(Struct, kw_only=True):
     priority: int
     seconds: float  # Since it was submitted.
     after: list[str]  # The runs that have yet to end before it.
+    reason: str | None = None  # Why it waits, if it has begun and has no job in line.
     starts_in_seconds: float | None = None
     ends_in_seconds: float | None = None
 
@@ -35,9 +38,10 @@ def queue_rows(store: Store, seen: Overview) -> list[QueueRow]:
     headers = {run.run: run for run in store.runs.without_end() if run.is_under_way}
     seconds_of: SecondsOf = cache(lambda project, *job: store.learned(project).last_seconds(*job))
     rows, local = [], list[tuple[QueueRow, Load]]()
+    in_ledger = {it.run for it in (*seen.holders, *seen.waiting) if it.pid}
     for queued in store.queue.all():
         header, stored = headers.get(str(queued.run)), store.queue.ticket(queued.run)
-        if not (header and header.is_queued and stored):
+        if not (header and stored) or (not header.is_queued and header.run in in_ledger):
             continue
         ticket = msgspec.msgpack.decode(stored, type=Ticket)
         earlier = map(str, (*ticket.after, *ticket.after_any))
@@ -49,6 +53,11 @@ def queue_rows(store: Store, seen: Overview) -> list[QueueRow]:
             seconds=round(time.time() - (header.submitted or header.started).timestamp(), 1),
             after=[run for run in earlier if run in headers],
         )
+        if not header.is_queued:
+            jobs = store.runs.result(queued.run).jobs if ticket.supply else ()
+            row.reason = next((it.reason for it in jobs if it.reason_kind in _FOR_OTHER_RUNS), None)
+            rows += [row] if row.reason else []
+            continue
         rows.append(row)
         if ticket.claim and not row.after:
             share = _share(_as_amount(ticket.claim.resources), seen.capacity)

@@ -50,6 +50,8 @@ class Terms(Struct, frozen=True, kw_only=True):
 async def submit_command(store: Store, command: ExecRequest, terms: Terms, say: Say) -> int:
     job, project, options = command.job, command.project, command.options
     _refuse_if_it_would_not_last(store, terms)
+    if not job.worker.image:
+        _refuse_mistyped(job.command[0])
     async with connected(options, say) as engine:
         _refuse_unschedulable(None, [job], engine)
         ticket = _ticket(store, engine, sizer_for(store, command, engine, say), [job], terms)
@@ -64,11 +66,17 @@ async def submit_command(store: Store, command: ExecRequest, terms: Terms, say: 
         )
     workspace, overrides = (project.workspace, project.overrides) if project else ("", {})
     work = QueuedCommand(job, project.name if project else None, str(workspace), overrides)
-    return _enter(store, new, [job], ticket, _submission(work, options, terms))
+    submission = _submission(work, options, terms)
+    if terms.notify:
+        from yurt.engines.masking import secrets_of
+
+        submission.secrets = secrets_of(job.worker)
+    return _enter(store, new, [job], ticket, submission)
 
 
 async def submit_file(store: Store, request: "Request", terms: Terms, say: Say) -> int:
     from yurt.runs.file.perform import checked_work, new_run
+    from yurt.runs.file.secrets import RunSecrets
 
     _refuse_if_it_would_not_last(store, terms)
     plan = checked_work(store, request, say)
@@ -85,7 +93,22 @@ async def submit_file(store: Store, request: "Request", terms: Terms, say: Say) 
     flags = request.only, request.fail_fast, request.use_cache
     work = QueuedFile(request.project.text, more_jobs, *flags)
     resumed = int(request.resume.run) if request.resume else None
-    return _enter(store, new, plan.jobs, ticket, _submission(work, request.options, terms), resumed)
+    submission = _submission(work, request.options, terms)
+    if terms.notify:
+        submission.secrets = RunSecrets(plan.project, plan.jobs).values
+    return _enter(store, new, plan.jobs, ticket, submission, resumed)
+
+
+def _refuse_mistyped(program: str) -> None:
+    """A program that is missing is accepted, since an earlier run may make it."""
+    if not os.path.isfile(program):
+        return
+    if "/" in program and not os.access(program, os.X_OK):
+        raise InputError(
+            f"{program} is not executable; run chmod +x on it, or name its shell first"
+        )
+    if "/" not in program and not any(Path(it, program).exists() for it in os.get_exec_path()):
+        raise InputError(f"{program} is not on the PATH; write ./{program}")
 
 
 def _refuse_if_it_would_not_last(store: Store, terms: Terms) -> None:

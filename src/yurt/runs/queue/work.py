@@ -17,7 +17,17 @@ NOTICES = "yurt.log"  # In a detached run's folder: what yurt would have printed
 
 # These belong to the job that submits the work, if one does.
 _OF_A_JOB = (b"YURT_SHARE", b"YURT_RUN", b"YURT_LOCKS", b"YURT_CODE_FILE")
-_LIMITS = (resource.RLIMIT_NOFILE, resource.RLIMIT_STACK, resource.RLIMIT_CORE)
+_LIMITS = (
+    *(resource.RLIMIT_NOFILE, resource.RLIMIT_STACK, resource.RLIMIT_CORE),
+    *(resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK),
+)
+# A job that gets less of these than it was submitted with may be killed halfway.
+_STRICT_LIMITS = {
+    resource.RLIMIT_FSIZE: "-f",
+    resource.RLIMIT_CPU: "-t",
+    resource.RLIMIT_AS: "-v",
+    resource.RLIMIT_DATA: "-d",
+}
 
 
 class Supply(Struct, frozen=True):
@@ -62,6 +72,9 @@ class Submission(Struct, kw_only=True):
     env: list[tuple[bytes, bytes]]
     umask: int
     limits: dict[int, int]
+    cpus: set[int]
+    niceness: int
+    secrets: set[str] = set()  # To mask in what the `notify` command prints.
     notify: str | None = None
     options: EngineOptions = EngineOptions()
     work: QueuedCommand | QueuedFile | None = None
@@ -73,7 +86,9 @@ class Submission(Struct, kw_only=True):
             folder=os.getcwdb(),
             env=[(name, value) for name, value in os.environb.items() if name not in _OF_A_JOB],
             umask=umask,
-            limits={kind: resource.getrlimit(kind)[0] for kind in _LIMITS},
+            limits={kind: resource.getrlimit(kind)[0] for kind in (*_LIMITS, *_STRICT_LIMITS)},
+            cpus=os.sched_getaffinity(0),
+            niceness=os.nice(0),
         )
 
     def move_in(self) -> None:
@@ -82,10 +97,25 @@ class Submission(Struct, kw_only=True):
         os.environb.update(self.env)
         time.tzset()
         os.umask(self.umask)
-        for kind, soft in self.limits.items():
-            with suppress(ValueError, OSError):  # It is above this process's hard limit.
-                resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
+        with suppress(OSError):  # The cores may have gone.
+            os.sched_setaffinity(0, self.cpus)
+        with suppress(PermissionError):  # Only root can become less nice.
+            os.setpriority(os.PRIO_PROCESS, 0, self.niceness)
         try:
             os.chdir(self.folder)
         except OSError as error:
             raise InputError(f"cannot enter {os.fsdecode(self.folder)}: {error.strerror}") from None
+        for kind, soft in self.limits.items():
+            _set_limit(kind, soft)
+
+
+def _set_limit(kind: int, soft: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    if hard != resource.RLIM_INFINITY and not 0 <= soft <= hard:
+        if flag := _STRICT_LIMITS.get(kind):
+            raise InputError(
+                f"the background process was started under a lower 'ulimit {flag}'; "
+                "submit this again once the queue is empty"
+            )
+        soft = hard
+    resource.setrlimit(kind, (soft, hard))
