@@ -57,17 +57,19 @@ class Finder:
         programs = []
         for pid, memory in self._watched.items():
             if memory.is_above(self._heavy) and not self._is_step(pid):
-                with suppress(OSError, IndexError):  # It has ended, or is another user's.
+                with suppress(OSError):  # It has ended, or is another user's.
                     os.kill(pid, 0)
-                    programs.append(self._describe(pid, now))
-                    self._found[pid] = programs[-1].since
+                    # A process has no arguments while it starts another program, or ends.
+                    if (argv := procfs.arguments_of(pid)) and argv[0].strip():
+                        programs.append(self._describe(pid, argv, now))
+                        self._found[pid] = programs[-1].since
         if not programs:
             self._next_scan = now + (time.thread_time() - busy) / _MOST_SCANNING
         return programs
 
-    def _describe(self, pid: int, now: float) -> HeavyProgram:
+    def _describe(self, pid: int, argv: list[str], now: float) -> HeavyProgram:
         """Only its files are in the name, since any other argument may be a secret."""
-        program, *args = procfs.arguments_of(pid)
+        program, *args = argv
         paths = Paths(procfs.folder_of(pid), self._workspace)
         program = os.path.basename(program.split()[0])
         files = [word for word in args[:_MOST_WORDS] if os.path.isfile(paths.whole(word))]
