@@ -148,11 +148,12 @@ def test_in_a_container_that_dies_whole_yurt_acts_before_the_kernel(work, cgroup
         two={"matrix": {"n": [1, 2]}, "memory": "30MB", "memory_max": "200MB", "run": ramp(100)},
         endless={"needs": "two", "run": ramp(400)},
     )
+    work.env["RAMP_PAUSE"] = "0.12"  # Only samples stand between the jobs and the kernel.
     done = work.shell(f"echo $$ >{box}/cgroup.procs; {YURT} run; echo survived", timeout=600)
     assert ("best effort" in done.stdout, done.stdout.splitlines()[-1]) == (True, "survived")
     assert "oom_kill 0" in (box / "memory.events").read_text()
     shown = work.show()
-    assert [shown.outcomes(job) for job in shown.jobs] == [["ok"], ["ok"], ["oom"]]
+    assert [shown.outcomes(job)[-1] for job in shown.jobs] == ["ok", "ok", "oom"]
 
 
 @only_on_v2

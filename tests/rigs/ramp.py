@@ -4,8 +4,9 @@ import os
 import sys
 import time
 
-blocks = []
+usual = 0.03 if "YURT_TEST_GUEST" in os.environ else 0.004  # Emulation slows yurt too.
+pause, blocks = float(os.environ.get("RAMP_PAUSE", usual)), []
 for _ in range(int(sys.argv[1])):
     blocks.append(b"x" * 2**20)
-    time.sleep(0.03 if "YURT_TEST_GUEST" in os.environ else 0.004)  # Emulation slows yurt too.
+    time.sleep(pause)
 sys.exit(bool(os.system(sys.argv[2])))

@@ -32,10 +32,10 @@ def why_waiting(
     is_out_of_reach = need[dimension] > most - part(held(grants_of(piped)))
     # Give what was claimed: a figure that moved with each sample would be stored again and again.
     holders = [
-        (account.describe(name), part(grant.claim.resources))
+        (account, account.describe(name), part(grant.claim.resources))
         for account in others
         for name, grant in account.grants.items()
-        if dimension in grant.claim.resources.amounts()
+        if part(grant.claim.resources)
     ]
     shortfall = room.Shortfall(
         dimension=dimension,
@@ -43,8 +43,8 @@ def why_waiting(
         free=part(free),
         own=part(held(mine.grants.values())) if mine.grants else None,
         elsewhere=part(held(grants_of(others))),
-        holders=holders,
-        has_outsiders=any(isinstance(account.holder, Outsiders) for account in others),
+        holders=[(name, amount) for _, name, amount in holders],
+        has_outsiders=any(isinstance(account.holder, Outsiders) for account, *_ in holders),
         is_never_freed=is_out_of_reach and not can_be_cut_down,
         is_held_by_pipeline=need[dimension] <= most,
     )
