@@ -199,17 +199,19 @@ def _failed(
         command = f"yurt logs {shlex.quote(result.name)}{service}{which}"
         notes.append(f"whole log: {command}")
     if job and job.control.cache and last.outcome is Outcome.EXIT:
-        notes.append(_variables_hint(job, last))
+        notes += _variables_hint(job, last)
     return headline, notes + effects
 
 
-def _variables_hint(job: Job, attempt: AttemptResult) -> str:
+def _variables_hint(job: Job, attempt: AttemptResult) -> list[str]:
     """Names the variables that a cached job lacked, if its script or output speaks of any."""
     given = for_cached_job(os.environ, job.worker.pass_env).keys() | job.worker.env.keys()
     words = re.findall(r"\b[A-Z]\w{2,}", "\n".join([*job.command, *logs.tail(attempt.log)[0]]))
     kept = sorted((os.environ.keys() & words) - given - {"PWD"})
-    which = f"it lacked your {first_few(kept)}; list what" if kept else "list any that"
-    return f"a cached job gets only a few of your variables: {which} it needs under pass_env"
+    if not kept:
+        return []
+    fix = f"it lacked your {first_few(kept)}; list what it needs under pass_env"
+    return [f"a cached job gets only a few of your variables: {fix}"]
 
 
 def _by_family(jobs: list[JobResult]) -> str:

@@ -49,7 +49,8 @@ def collect(say: Say, *, keep: int, older_than: float, cache_size: int, dry_run:
     with store:
         # The cache and the logs go before any row, since deleting rows takes room.
         with explained(store.folder):
-            folders = CacheSettings.of(store.folder).writable
+            settings = CacheSettings.of(store.folder)
+            folders = [] if settings.is_read_only else settings.writable
             from_cache = sum(trim(folder, cache_size, dry_run=dry_run) for folder in folders)
         runs = [int(run.run) for run in collectable(store, keep=keep, older_than=older_than)]
         if not dry_run:
@@ -58,6 +59,8 @@ def collect(say: Say, *, keep: int, older_than: float, cache_size: int, dry_run:
     say(f"{verb} {counted(len(runs), 'run')}{logs}")
     if from_cache:
         say(f"{verb} {format_size(from_cache)} from the cache")
+    if settings.is_read_only:
+        say("the cache stays as it is, since YURT_CACHE_READ_ONLY is set")
     if dry_run:
         return
     try:

@@ -33,8 +33,11 @@ class Ignored:
             return True
         if self._paths is None:
             self._listed_at, self._has_met_another = file_time(), False
-            self._paths = set[str]().union(*map(self._list, self._repositories))
+            self._paths = self.list_afresh()
         return path in self._paths
+
+    def list_afresh(self) -> set[str]:
+        return set[str]().union(*map(self._list, list(self._repositories)))
 
     def forget_if_outdated(self, found: Manifest, *, expected: Container[str]) -> bool:
         """Whether a walk found new files that git was not asked about, and so must be repeated."""
@@ -52,6 +55,17 @@ class Ignored:
             if top_of_repository(self._root):
                 return run_git(self._root, "ls-files", "-z").split("\0")[:-1]
         return []
+
+    def around(self) -> list[str]:
+        """The files of the repository that lie outside the workspace, and are not ignored."""
+        if top_of_repository(self._root) in (None, self._root):
+            return []
+        listed, outside = "", ("--", ":/", ":!.")
+        with suppress(GitError):
+            listed = run_git(self._root, "ls-files", "-z", "--recurse-submodules", *outside)
+            if self.tracked:  # Or else the repository may be that of a home folder.
+                listed += run_git(self._root, "ls-files", "-zo", "--exclude-standard", *outside)
+        return [os.path.normpath(path) for path in listed.split("\0") if path.startswith("../")]
 
     def _list(self, repository: str) -> set[str]:
         folder, listed = self._root / repository, ""

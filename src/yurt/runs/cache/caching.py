@@ -16,15 +16,18 @@ from yurt.base.faults import describe
 from yurt.base.pace import Pace
 from yurt.config.project import Project
 from yurt.model.jobs import Job
+from yurt.runs.cache.keys import FILES
 from yurt.runs.cache.lookups import Envs, Lookup, Lookups
+from yurt.runs.cache.readers import Readers
 from yurt.runs.cache.restoring import Unusable
-from yurt.runs.cache.storing import Doubt, Miss, Unchecked, capture, commit
-from yurt.store.cache.records import CacheEntry, Displaced
+from yurt.runs.cache.storing import Doubt, Miss, Unchecked, capture, commit, refuse_ignored
+from yurt.store.cache.records import CacheEntry, Displaced, keep_inputs
 from yurt.store.cache.trimming import trim_if_grown
 from yurt.store.logs import cached_log
 
 if TYPE_CHECKING:
     from yurt.files.inotify import Watcher
+    from yurt.runs.cache.ignored_files import IgnoredFiles
 
 LOCK_POLL_SECONDS = 0.1
 
@@ -41,7 +44,13 @@ class RunCache:
         self._unchecked: list[Unchecked] = []
         self._checks = Pace()
         self._families_run: set[str] = set()
+        self._readers = Readers()
+        self._ignored: IgnoredFiles | None = None
+        self._generation = 0  # Counts the attempts that may well have left ignored files.
+        self._claimed: set[str] = set()
         self._memory.remove_left_drafts()
+        with suppress(OSError):
+            self._memory.announce()
 
     def use(self, project: Project) -> None:
         with self._mutex:
@@ -67,6 +76,21 @@ class RunCache:
 
     # Before a job runs
 
+    def note_start(self, jobs: Collection[Job]) -> None:
+        """Call this before any of their files is read."""
+        for job in jobs:
+            self._readers.add(job)
+
+    def try_claim(self, job: Job) -> bool:
+        """Whether no other run is making the entry. A job with outputs has waited for those."""
+        if job.outputs or not self._may_hit or self._lookups.settings.is_read_only:
+            return True
+        with suppress(OSError):
+            if not self._memory.try_lock(f"claim {job.name}"):
+                return False
+            self._claimed.add(job.name)
+        return True
+
     def look_up(self, jobs: Mapping[int, Job], envs: Envs) -> dict[str, Lookup]:
         """Restores the hits. The jobs are given by the ids of their rows."""
         ids = {job.name: job_id for job_id, job in jobs.items()}
@@ -83,6 +107,9 @@ class RunCache:
             if reason := found[job.name].miss:
                 key = found[job.name].key
                 self._misses[job.name] = Miss(job, key, reason, envs.get(job.name, {}))
+                keep_inputs(self._run, ids[job.name], key.parts[FILES].digest if key else b"")
+            else:
+                self._misses.pop(job.name, None)  # It may have waited for another run.
         return found
 
     def _restore(self, job: Job, entry: CacheEntry, steps: dict[str, Displaced]) -> None:
@@ -117,9 +144,17 @@ class RunCache:
             with suppress(OSError):
                 miss.outputs_before = self._lookups.outputs.present(miss.job)
 
-    def watch_old_files(self, job: Job) -> None:
+    async def watch_old_files(self, job: Job) -> None:
         """Call this last before an attempt that writes to the workspace itself."""
-        miss = self._misses.get(job.name)
+        miss, declared = self._misses.get(job.name), self._lookups.outputs.declared
+        if miss and miss.key and (job.outputs or declared.needs_one_without_outputs(job)):
+            from yurt.runs.cache.ignored_files import IgnoredFiles
+
+            if not self._ignored:
+                workspace, watcher = self._lookups.workspace, self._watcher
+                self._ignored = IgnoredFiles(workspace, self._memory, self._readers, watcher)
+            await asyncio.to_thread(self._ignored.renew, declared.all, self._generation)
+            self._ignored.begin(job)
         if miss and miss.outputs_before and (watcher := self._watcher):
             from yurt.runs.cache.old_files import OldFiles
 
@@ -141,21 +176,29 @@ class RunCache:
             self._memory.unlock(job.name)
             miss.stop_watching()
             miss.outputs_before = miss.old_files = None
+            self._generation += 1
+            if self._ignored:
+                self._ignored.end(job)
 
     def can_store(self, job: Job) -> bool:
         return bool((miss := self._misses.get(job.name)) and miss.key)
 
     def store(self, job: Job, neighbours: Collection[str], log: str | None) -> str | None:
         """Gives why it is not stored. `neighbours` are the outputs of jobs that ran beside it."""
+        miss = self._misses[job.name]
         try:
-            unchecked = capture(self._lookups, self._misses[job.name], neighbours, log)
+            if self._ignored and (uses := self._ignored.end(job)):
+                refuse_ignored(self._lookups, miss, self._ignored, uses)
+            unchecked = capture(self._lookups, miss, neighbours, log)
         except Doubt as doubt:
             return str(doubt)
         except OSError as error:
             return describe(error)
         with self._mutex:
             self._unchecked.append(unchecked)
-            return self._check_entries(asking=job) if self._checks.is_due else None
+            # Another run may be waiting for this very entry.
+            is_due = self._checks.is_due or self._memory.has_company()
+            return self._check_entries(asking=job) if is_due else None
 
     def _check_entries(self, asking: Job | None = None) -> str | None:
         """Entries are checked together, since thousands of jobs may share thousands of inputs."""
@@ -189,9 +232,13 @@ class RunCache:
         """Gives the whole story of a miss."""
         self._lookups.note_write()
         self._families_run.add(job.family)
+        if not (job.outputs or job.control.cache):
+            self._generation += 1
         if not (miss := self._misses.pop(job.name, None)):
             return None
         miss.stop_watching()
+        if self._ignored:
+            self._ignored.end(job)
         # Under --no-cache the key may have an entry, which a failure calls into doubt.
         if miss.key and has_failed:
             self._lookups.entries.remove(miss.key)
@@ -201,3 +248,9 @@ class RunCache:
     def note_end(self, job: Job) -> None:
         """Call this for every job, also one that has not run."""
         self._lookups.note_end(job)
+        if self._ignored:
+            self._ignored.catch_up()
+        self._readers.remove(job)
+        if job.name in self._claimed:
+            self._claimed.remove(job.name)
+            self._memory.unlock(f"claim {job.name}")

@@ -10,7 +10,7 @@ from glob import escape
 from msgspec.structs import replace
 
 from yurt.config.project import Project
-from yurt.files.globs import Patterns, fixed_part, folders_of, parents_of
+from yurt.files.globs import Patterns, fixed_part, folders_of, holds_any, is_within, parents_of
 from yurt.model.jobs import Job
 
 
@@ -45,6 +45,15 @@ class DeclaredOutputs:
 
     def is_needed_by_cached(self, job: Job) -> bool:
         return job.family in self._before_cached
+
+    def needs_one_without_outputs(self, job: Job) -> bool:
+        return job.family in self._after_no_outputs
+
+    def maker_of(self, path: str) -> Job | None:
+        if not is_within(path, self.all):
+            return None
+        jobs = self._project.jobs.values()
+        return next((j for j in jobs if any(holds_any(text, [path]) for text in j.outputs)), None)
 
     def families_before(self, families: Iterable[str]) -> set[str]:
         """The families that any of these needs, however indirectly."""
@@ -86,6 +95,16 @@ class DeclaredOutputs:
     @cached_property
     def _before_cached(self) -> set[str]:
         return self.families_before({job.family for job in self._jobs if job.control.cache})
+
+    @cached_property
+    def _after_no_outputs(self) -> set[str]:
+        found = set[str]()
+        unvisited = list({job.family for job in self._jobs if job.command and not job.outputs})
+        while unvisited:
+            later = self._dependents[unvisited.pop()] - found
+            unvisited += later
+            found |= later
+        return found
 
     @cached_property
     def _below(self) -> dict[str, list[tuple[str, str]]]:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from yurt.base.atomic import drafting
 from yurt.base.units import format_size
 from yurt.files.manifest import Manifest
@@ -79,7 +81,16 @@ class Entries:
         own, shared = self.names_for(key)
         # An entry that needs files in place must not push out one that can be restored anywhere.
         is_own = entry.kept and self.folder.has_entry(shared)
-        entry.name = own if is_own or self._holds_checkout(entry.made) else shared
+        if holder := self._holder_of_checkout(entry.made):
+            note = replace(entry, name=_note_name(key), made={}, log=b"")
+            self.folder.put_entry(replace(note, kept={holder: entry.made[holder]}))
+        entry.name = own if is_own or holder else shared
+
+    def bound_elsewhere(self, key: Tree) -> str | None:
+        """The output that holds the path of another checkout, which stored this key."""
+        note = self.folder.entry(_note_name(key))
+        is_foreign = note and note.workspace != str(self._workspace)
+        return next(iter(note.kept), None) if note and is_foreign else None
 
     def put(self, key: Tree, entry: CacheEntry) -> None:
         """Raises OSError."""
@@ -87,12 +98,17 @@ class Entries:
         if entry.name != (own := self.names_for(key)[0]):
             self.folder.remove_entry(own)
 
-    def _holds_checkout(self, files: Manifest) -> bool:
+    def _holder_of_checkout(self, files: Manifest) -> str | None:
         for path, state in files.items():
             pieces = _pieces(self._workspace / path) if state.is_file else [os.fsencode(state.link)]
             if any(checkout in piece for piece in pieces for checkout in self._checkouts):
-                return True
-        return False
+                return path
+        return None
+
+
+def _note_name(key: Tree) -> str:
+    """Of an entry that is never restored, and only tells other checkouts why they miss."""
+    return hashlib.sha256(key.digest + b"holds its path").hexdigest()
 
 
 def _pieces(file: Path) -> Iterator[bytes]:

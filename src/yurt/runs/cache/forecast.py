@@ -42,12 +42,16 @@ def forecast(lookups: Lookups, jobs: Iterable[Job], *, may_hit: bool) -> dict[st
     return found
 
 
-def reason_to_repeat(lookups: Lookups, job: Job, entry: CacheEntry) -> str | None:
+def changed_input(lookups: Lookups, job: Job, inputs: bytes) -> str | None:
     try:
         now = lookups.keys.files_of(job, lookups.keys.env_from_files(job))
     except OSError as error:
         return f"cannot read {describe(error)}"
-    if now.digest != entry.inputs:
-        return lookups.earlier.first_change(entry.inputs, now)
+    return lookups.earlier.first_change(inputs, now) if now.digest != inputs else None
+
+
+def reason_to_repeat(lookups: Lookups, job: Job, entry: CacheEntry) -> str | None:
+    if reason := changed_input(lookups, job, entry.inputs):
+        return reason
     gone = (path for path in entry.made if not os.path.lexists(lookups.workspace.root / path))
     return next((f"its output {printable(path)} is gone" for path in gone), None)

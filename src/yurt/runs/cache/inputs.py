@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Container
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from glob import escape
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from yurt.files.globs import (
     is_within,
     outside_of,
 )
-from yurt.files.manifest import Manifest, walk
+from yurt.files.manifest import Manifest, state_of, walk
 from yurt.files.scanner import Scanner
 from yurt.model.jobs import Job
 from yurt.runs.cache import trees
@@ -41,6 +41,7 @@ class Workspace(Struct):
     ignored: Ignored
     own_paths: frozenset[str]  # yurt's state folder and cache, if they lie inside.
     umask: int
+    own_paths_around: frozenset[str]  # The same, if they lie elsewhere in the repository.
 
 
 class Derived:
@@ -110,6 +111,15 @@ class InputScans:
             scan = self._scans[*key, left_out] = self._of(*self._walk(*key, left_out))
         return scan
 
+    @cached_property
+    def around(self) -> Tree | None:
+        """The rest of the repository, for a workspace that is a folder of one."""
+        workspace = self._workspace
+        paths = outside_of(workspace.ignored.around(), workspace.own_paths_around)
+        states = {path: state_of(f"{workspace.root}/{path}", follow_link=True) for path in paths}
+        files = {path: state for path, state in states.items() if state}
+        return self._of(files, has_matches=True).tree if files else None
+
     def _outputs_in_line_with(self, family: str) -> Patterns:
         """Its own outputs, those of later jobs, and those that its needs stand for in the key.
 
@@ -148,6 +158,9 @@ class InputScans:
                 raise OSError(0, reason, unreadable)
             has_matches |= bool(tops)
             found |= self._less_ignored(text, outside_of(tops, never), never)
+        if pattern == ".":  # As for git, which has no empty folders to give to another checkout.
+            paths = (path for path, state in found.items() if state.link or not state.is_folder)
+            return {path: found[path] for path in paths}, has_matches
         return self._less_full_folders(found), has_matches
 
     def _less_ignored(self, pattern: str, tops: set[str], never: Container[str]) -> Manifest:

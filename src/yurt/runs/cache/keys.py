@@ -59,12 +59,15 @@ class Keys:
         # A file that the command names may be one that the job writes, and `!` can say so.
         made = AnyOf(self.inputs.not_inputs(job), job.excluded_inputs)
         runs_here = self._surroundings.runs_here(job)
-        scripts = self._programs.named_by(job, env, made, runs_here=runs_here)
+        named = self._programs.named_by(job, env, made, runs_here=runs_here)
         parts = self._scans(job, self.inputs.patterns_of(job))
-        if scripts:
-            parts[_SCRIPTS] = trees.of_files(scripts, "its program", umask=0)
-        if job.worker.git or (job.inputs is None and "git" in scripts):
-            parts["the commit"] = self._commit
+        if job.inputs is None and runs_here and self.inputs.around:
+            parts["the rest of the repository"] = self.inputs.around
+        if named.programs:
+            parts[_SCRIPTS] = trees.of_files(named.programs, "its program", umask=0)
+        parts["its version files"] = trees.of_files(named.version_files, "the file", umask=0)
+        if job.worker.git or named.calls_git:
+            parts |= self._git_state
         return trees.of_parts(parts)
 
     def gap_in(self, job: Job) -> str | None:
@@ -108,7 +111,8 @@ class Keys:
     def _of_needed_job(self, job: Job) -> Tree:
         # Only a cached job's image is looked up in every run, and so is known for certain.
         images = self._images if job.control.cache else {}
-        return trees.of_parts(self._own_parts(job, self.env_from_files(job), images), job.name)
+        parts = self._own_parts(job, self.env_from_files(job), images)
+        return trees.of_parts(parts | self._surroundings.named_variables(job), job.name)
 
     def env_from_files(self, job: Job) -> dict[str, str]:
         """Gives nothing for a faulty file, which is reported when its job is to run."""
@@ -132,5 +136,5 @@ class Keys:
                 self._leading_to_read.update((".", *parents_of(path)))
 
     @cached_property
-    def _commit(self) -> Tree:
-        return self._surroundings.commit()
+    def _git_state(self) -> dict[str, Tree]:
+        return self._surroundings.git_state()

@@ -1,6 +1,7 @@
 """Looks jobs up in the cache, and restores the hits. In any doubt, the job runs."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Collection, Container, Mapping
 from functools import cached_property
@@ -64,15 +65,18 @@ class Lookups:
         self._notes = self.memory.notes()
         self._new_keys, self._new_nodes = dict[str, bytes](), dict[bytes, bytes]()
         scanner, umask = Scanner(root, self._notes.hashes), trees.current_umask()
-        self.workspace = Workspace(root, scanner, Ignored(root), state_paths(root, state), umask)
         self._surroundings = Surroundings(root, cluster)
+        top, own = self._surroundings.checkout, state_paths(root, state)
+        around = frozenset(os.path.relpath(top / path, root) for path in state_paths(top, state))
+        self.workspace = Workspace(root, scanner, Ignored(root), own, umask, around)
         self.entries = Entries(self.settings, root, self._surroundings.checkout)
         self._project, self._selected, self._images = project, selected, images
         self.outputs = JobOutputs(self.workspace, DeclaredOutputs(project, selected), self.memory)
-        self.restorer = Restorer(root, self.outputs, self.memory)
+        self.restorer = Restorer(self.workspace, self.outputs, self.memory)
         self._pace = Pace()
         self._writes = 0  # How many times a job or a restore may have changed what keys cover.
         self._writes_at_end: dict[str, int] = {}  # By job and by family.
+        self._bound: dict[str, str] = {}  # For a job or family, the need that holds its path.
         self.renew_keys()
 
     def use(self, project: Project) -> None:
@@ -183,5 +187,13 @@ class Lookups:
     def _why_none(self, job: Job, key: Tree) -> str:
         if self.entries.has_any(key):
             return _DAMAGED
+        if holder := self.entries.bound_elsewhere(key):
+            self._bound[job.name] = self._bound[job.family] = job.name
+            return f"its output {printable(holder)} holds the path of the checkout that stored it"
         last = self._notes.keys.get(job.name)
-        return (last and self.earlier.what_changed(last, key)) or "nothing is stored for it"
+        if changed := last and self.earlier.what_changed(last, key):
+            return changed
+        if need := next(filter(None, map(self._bound.get, job.needs)), None):
+            self._bound[job.name] = self._bound[job.family] = need
+            return f"it needs {need}, whose outputs hold the checkout's path"
+        return "nothing is stored for it"

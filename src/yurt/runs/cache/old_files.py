@@ -12,9 +12,9 @@ from yurt.files.inotify import Watcher
 from yurt.files.manifest import FileState, Manifest
 from yurt.files.scanner import open_file
 
-_USES = flags.ACCESS | flags.CLOSE_NOWRITE | flags.MOVED_FROM
-_DISCARDS = flags.MODIFY | flags.DELETE | flags.MOVED_TO
-EVENTS = _USES | _DISCARDS
+USES = flags.ACCESS | flags.CLOSE_NOWRITE | flags.MOVED_FROM
+_DISCARDS = flags.MODIFY | flags.DELETE | flags.MOVED_TO | flags.CREATE
+EVENTS = USES | _DISCARDS
 
 
 class OldFiles:
@@ -39,9 +39,9 @@ class OldFiles:
     def _hear(self, path: str | None, event: int) -> None:
         if path is None:
             self._untouched.clear()
-        elif path in self._untouched and not (event & flags.ISDIR and event & _USES):
+        elif path in self._untouched and not (event & flags.ISDIR and event & USES):
             self._untouched.remove(path)
-            (self.used if event & _USES else self.discarded).add(path)
+            (self.used if event & USES else self.discarded).add(path)
             self._left_in[folder := os.path.dirname(path)] -= 1
             if not self._left_in[folder]:
                 self._stop_watching(folder)

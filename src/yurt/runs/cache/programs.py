@@ -11,6 +11,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from string import Template
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from yurt.files.manifest import FileState, Manifest, state_of
 from yurt.files.scanner import Scanner, open_file
 from yurt.model.jobs import Job
 from yurt.model.scripts import SHEBANG, shell_in
+from yurt.runs.cache import versions
 from yurt.runs.cache.trees import usual_mode
 
 MOST_SCRIPT_BYTES = 2**18
@@ -46,10 +48,17 @@ _SUFFIXES = (
 _UNKNOWN_FOLDER = re.compile(r"^(\$\{?\w+\}?)?/")  # As in "$here/lib.sh" or $(dirname $0)/lib.sh.
 
 
+class Named(NamedTuple):
+    programs: Manifest
+    version_files: Manifest
+    calls_git: bool
+
+
 class Programs:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner, self._root = scanner, f"{scanner.workspace}/"
         self._installed, self._code_in = cache(_installed), cache(self._read_code)
+        self._version_files = cache(self._read_version_files)
 
     def named_by(
         self,
@@ -58,7 +67,7 @@ class Programs:
         outputs: Container[str],
         *,
         runs_here: bool,
-    ) -> Manifest:
+    ) -> Named:
         """Scripts by path, and programs by name, so that it does not matter where those lie.
 
         `env` has the job's variables. Its `outputs` are passed over, as they were at its first run.
@@ -83,18 +92,36 @@ class Programs:
         commands = (job.command, *(service.command for service in job.worker.services.values()))
         texts = [(_as_code([*commands[0], *(job.args or ())]), start)]
         texts += [(_as_code(command), start) for command in commands[1:]]
+        visited, calls_git = {start}, False
         for text, home in texts:  # The list grows, with the scripts that these call.
             folders = dict.fromkeys([start, home])
             for word, before in _words(Template(text).safe_substitute(variables)):
+                calls_git |= os.path.basename(word) == "git"
                 if before in ("cd", "pushd"):
                     folders |= dict.fromkeys([os.path.join(folder, word) for folder in folders][:8])
+                    visited.update(folders)
                 if "/" not in word and (program := self._on_path(word, search, outputs)):
                     take(word, program)
                 is_run = bool(_INTERPRETER.fullmatch(os.path.basename(before)))
                 for path in _places(word, folders):
                     if _is_script(path, is_run=is_run):
                         take(None, path)
-        return found
+        chosen = self._version_files(frozenset(visited), tuple(search) if runs_here else None)
+        chosen = {name: chosen[name] for name in chosen if not is_within(name, outputs)}
+        return Named(found, chosen, calls_git)
+
+    def _read_version_files(
+        self, folders: frozenset[str], search: tuple[str, ...] | None
+    ) -> Manifest:
+        """All count, since any program may call a shim. With no `search`, only the workspace's."""
+        paths = dict(versions.defaults(search or ()))
+        for path in sorted(set[str]().union(*map(versions.nearest_to, folders))):
+            if inside := self._inside(path):
+                paths[inside] = path
+            elif search is not None:
+                paths[f".../{os.path.basename(path)}"] = path
+        states = {name: self._hashed(path) for name, path in paths.items() if os.path.isfile(path)}
+        return {name: state for name, state in states.items() if state}
 
     def _on_path(self, name: str, search: Sequence[str], outputs: Container[str]) -> str | None:
         for folder in search:

@@ -10,6 +10,7 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from yurt.files.globs import Patterns, is_outside, is_within
 from yurt.files.manifest import FileState, Manifest
 from yurt.files.restore import restore
 from yurt.model.jobs import Job
+from yurt.runs.cache.inputs import Workspace
 from yurt.runs.cache.outputs import JobOutputs, is_dropped
 from yurt.runs.cache.trees import usual_mode
 from yurt.store.cache.folder import CacheFolder
@@ -33,8 +35,14 @@ class Unusable(Exception):
 class Restorer:
     """The methods raise OSError. Hold the job's lock for those that write."""
 
-    def __init__(self, root: Path, outputs: JobOutputs, memory: WorkspaceMemory) -> None:
-        self._root, self._outputs, self._memory = root, outputs, memory
+    def __init__(self, workspace: Workspace, outputs: JobOutputs, memory: WorkspaceMemory) -> None:
+        self._root, self._ignored = workspace.root, workspace.ignored
+        self._outputs, self._memory = outputs, memory
+
+    @cached_property
+    def _tracked(self) -> set[str]:
+        """These are never written, since undoing that would look like an edit."""
+        return set(self._ignored.tracked)
 
     def plan(self, job: Job, entry: CacheEntry, present: Manifest) -> dict[str, Displaced]:
         """What must change for the outputs to be the entry's. Raises Unusable."""
@@ -45,23 +53,27 @@ class Restorer:
             if contents.get(path) != state:
                 raise Unusable(f"its output {printable(path)} differs, and the job had built on it")
         notes, others = self._memory.outputs_of(job.name), self._outputs.of_other_jobs(job)
-        steps, dropped = dict[str, Displaced](), dict[str, Displaced]()
+        steps, dropped = dict[str, Displaced](), list[str]()
         for path, state in present.items():
             if path in wanted and stat.S_IFMT(state.mode) == stat.S_IFMT(wanted[path].mode):
                 continue
             if path not in wanted and is_within(path, others):
                 continue
             if is_dropped(notes, path, state):
-                dropped[path] = Displaced(state, None)
+                dropped.append(path)
             elif notes.own.get(path) == state.content:
                 steps[path] = Displaced(state, None)
             else:
-                raise Unusable(f"{printable(path)} is among its outputs, but is not in its entry")
+                raise Unusable(_foreign(path, job))
         for path, state in entry.made.items():
             if contents.get(path) != state:
                 steps[path] = Displaced(present.get(path), state)
-        # What other jobs made of the outputs would not fit different ones.
-        return dropped | steps if steps else {}
+        # What a later job added would not fit different outputs, but it may be the user's file.
+        if steps and dropped:
+            raise Unusable(_foreign(dropped[0], job))
+        if tracked := next((path for path in steps if path in self._tracked), None):
+            raise Unusable(f"its output {printable(tracked)} differs, and git tracks it")
+        return steps
 
     def restore(
         self, job: Job, entry: CacheEntry, steps: dict[str, Displaced], source: CacheFolder
@@ -94,11 +106,13 @@ class Restorer:
             if before and before.is_file and not private.is_whole(before.digest):
                 before = None
             has_place = folder in steps or (self._root / folder).is_dir()
+            if path in self._tracked:
+                continue
             if has_place and _is_as_restored(present.get(path), displaced):
                 steps[path] = Displaced(present.get(path), before)
         self._apply(job, steps, private.copy_blob)
         notes.displaced = {}
-        notes.put_back = sorted({*notes.put_back, *steps} - notes.dropped.keys())
+        notes.put_back = sorted({*notes.put_back, *steps})
         self._memory.put_outputs(job.name, notes)
         return True
 
@@ -129,6 +143,13 @@ class Restorer:
             shutil.rmtree(self._root / folder / "__pycache__", ignore_errors=True)
         with self._memory.drafting_in(job.name, set(map(os.path.dirname, wanted))):
             restore(self._root, unwanted, wanted, fill, draft_prefix=draft_prefix(job.name))
+
+
+def _foreign(path: str, job: Job) -> str:
+    text = f"{printable(path)} is among its outputs, but is not in its entry"
+    if path in job.outputs:
+        return text
+    return f"{text}; if the job does not make it, add '!{printable(path)}' to 'outputs'"
 
 
 def _is_as_restored(state: FileState | None, displaced: Displaced) -> bool:

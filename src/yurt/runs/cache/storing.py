@@ -9,16 +9,27 @@ from msgspec import Struct
 
 from yurt.base.faults import describe
 from yurt.base.printing import printable
-from yurt.files.globs import Globber, is_within, matches
+from yurt.files.globs import (
+    AnyOf,
+    Globber,
+    Patterns,
+    is_outside,
+    is_within,
+    matches,
+    outside_of,
+    parents_of,
+)
 from yurt.files.manifest import Manifest
 from yurt.model.jobs import Job
 from yurt.runs.cache import trees
 from yurt.runs.cache.keys import FILES, Keys
 from yurt.runs.cache.lookups import Lookups
+from yurt.runs.cache.readers import env_files_of
 from yurt.runs.cache.trees import Tree
 from yurt.store.cache.records import CacheEntry
 
 if TYPE_CHECKING:
+    from yurt.runs.cache.ignored_files import IgnoredFiles, Uses
     from yurt.runs.cache.old_files import OldFiles
 
 _IF_ITS_OWN = "; if the job writes that itself, list it under 'outputs', or '!{}' under 'inputs'"
@@ -86,6 +97,28 @@ def capture(
     return Unchecked(job, miss.key, miss.file_env, entry)
 
 
+def refuse_ignored(lookups: Lookups, miss: Miss, ignored: "IgnoredFiles", uses: "Uses") -> None:
+    """A clean clone, which lacks the ignored files, could make something else. Raises Doubt."""
+    assert miss.key
+    allowed = AnyOf(
+        lookups.outputs.declared.all, Patterns(miss.job.excluded_inputs), env_files_of(miss.job)
+    )
+    is_sure = uses.listing.is_watched and not uses.has_lost_events
+    suspects = ignored.built_on(uses) if is_sure else uses.listing.files
+    if not (paths := trees.not_covered(outside_of(suspects, allowed), miss.key)):
+        return
+    path = min(paths)
+    top = next(top for top in (*parents_of(path), path) if top in uses.listing.tops)
+    what = "is left from its last run" if path in uses.stamps else "was read while it ran"
+    what = what if is_sure else "could not be watched with inotify"
+    more = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
+    inputs = "'inputs'" if miss.job.inputs is not None else "'inputs' beside '.'"
+    raise Doubt(
+        f"the git-ignored {printable(path)}{more} {what}, and is not in its key; list "
+        f"{printable(top)} under the 'outputs' of the job that writes it, or else under {inputs}"
+    )
+
+
 def commit(lookups: Lookups, keys: Keys, unchecked: Unchecked) -> str | None:
     """Gives why the entry is not stored. `keys` must have been begun after the job ended."""
     job, entry = unchecked.job, unchecked.entry
@@ -94,8 +127,7 @@ def commit(lookups: Lookups, keys: Keys, unchecked: Unchecked) -> str | None:
         # An edit that was undone counts too, since the job may have read it.
         for path, noun, is_same in trees.written_between(unchecked.key, now):
             if not (is_same and (path in entry.made or path in entry.kept)):
-                is_own = noun.startswith("its")
-                fix = _IF_ITS_OWN.format(printable(path)) if is_own else ""
+                fix = _advice(lookups, job, path) if noun.startswith("its") else ""
                 return f"{printable(path)} changed while it ran{fix}"
         if not lookups.settings.is_read_only:
             lookups.entries.put(unchecked.key, entry)
@@ -104,6 +136,18 @@ def commit(lookups: Lookups, keys: Keys, unchecked: Unchecked) -> str | None:
     _log.debug("%s: stored %d paths in the cache", job.name, len(entry.made))
     lookups.note_key(job, unchecked.key)
     return None
+
+
+def _advice(lookups: Lookups, job: Job, path: str) -> str:
+    if is_outside(path):
+        return ""
+    maker = lookups.outputs.declared.maker_of(path)
+    if not maker or maker.name == job.name:
+        return _IF_ITS_OWN.format(printable(path))
+    return (
+        f"; {maker.name} makes it, so list that job under 'needs', "
+        f"or '!{printable(path)}' under 'inputs'"
+    )
 
 
 def _sort_out(

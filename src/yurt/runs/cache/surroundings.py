@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -11,6 +12,14 @@ from yurt.files.git.command import GitError, run_git, top_of_repository
 from yurt.model.environment import for_cached_job, settings_in
 from yurt.model.jobs import Job
 from yurt.runs.cache.trees import Tree, of_value
+
+_GIT_STATE = {
+    "the commit": ("rev-parse", "HEAD"),
+    "the branch": ("symbolic-ref", "HEAD"),
+    "git's index": ("ls-files", "-z", "--stage", "--", ":/"),
+    "a branch or tag": ("for-each-ref", "--format=%(objectname) %(refname) %(upstream)"),
+}
+_OF_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
 class Surroundings:
@@ -33,11 +42,20 @@ class Surroundings:
             return self._of_this_machine
         return {"the platform": of_value(self._cluster or os.uname().machine)}
 
-    def commit(self) -> Tree:
-        with suppress(GitError):
-            name = run_git(self._workspace, "describe", "--always", "--tags", "--abbrev=40")
-            return of_value(name)
-        return of_value(None)
+    def git_state(self) -> dict[str, Tree]:
+        answers = dict.fromkeys(_GIT_STATE, "")
+        for name, arguments in _GIT_STATE.items():
+            with suppress(GitError):
+                answers[name] = run_git(self._workspace, *arguments)
+        return {name: of_value(answer) for name, answer in answers.items()}
+
+    def named_variables(self, job: Job) -> dict[str, Tree]:
+        """Those in the command of an uncached job, which gets all of the caller's."""
+        if job.control.cache or not self.runs_here(job):
+            return {}
+        named = os.environ.keys() & re.findall(r"\w+", " ".join(job.command))
+        named -= {*self._inherited, *job.env, *job.worker.env, *_OF_THE_SHELL}
+        return {f"your {name}": of_value(os.environ[name]) for name in named}
 
     @cached_property
     def _of_this_machine(self) -> dict[str, Tree]:

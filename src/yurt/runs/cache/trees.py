@@ -92,6 +92,17 @@ def written_between(old: Tree, new: Tree) -> Iterator[tuple[str, str, bool]]:
             yield path, now.noun, path not in edited
 
 
+def not_covered(paths: set[str], key: Tree) -> set[str]:
+    """Those of the paths that are no files of the key."""
+    unvisited, seen = [key], {key}
+    while paths and unvisited:
+        tree = unvisited.pop()
+        paths = {path for path in paths if path not in tree.files}
+        unvisited += set(tree.parts.values()) - seen
+        seen.update(tree.parts.values())
+    return paths
+
+
 def is_untouched(old: FileState, new: FileState) -> bool:
     """A folder's stamp is left out, since it changes with every file that is put into it."""
     return old.content == new.content and (new.is_folder or old.stamp == new.stamp)

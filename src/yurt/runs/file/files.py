@@ -35,6 +35,7 @@ class Prepared(Struct):
     input_bytes: int | None = None
     cache_hit: str | None = None  # The key of the entry that stands for the job.
     cache_miss: str | None = None  # Why a cached job must run.
+    has_rival: bool = False  # Another run has the same miss, so look again once that has ended.
 
 
 class JobFiles:
@@ -97,11 +98,18 @@ class JobFiles:
             if obstacle := self._attempts.obstacles.get(job.name):
                 found[job_id].problem = f"not resumed: {obstacle}"
         jobs = {job_id: job for job_id, job in jobs.items() if not found[job_id].problem}
+        if self._cache:
+            self._cache.note_start(jobs.values())
         cached = await self._to_look_up(jobs)
         with self._attempts.restoring(cached):
             self._secrets.add(await asyncio.to_thread(self._read, jobs, cached, found))
+        for job_id, job in cached.items():
+            found[job_id].has_rival = bool(found[job_id].cache_miss) and not self.try_claim(job)
         await self._note_outdated(jobs)
         return found
+
+    def try_claim(self, job: Job) -> bool:
+        return not self._cache or self._cache.try_claim(job)
 
     async def before_attempt(self, job_id: int, job: Job, worker: Worker) -> Worker:
         """Note the job's outputs. Gives the worker with its env files, masks and needed files."""
@@ -117,7 +125,7 @@ class JobFiles:
         if self._engine.files:
             return self._with_needed_files(job, worker)
         if self._cache:
-            self._cache.watch_old_files(job)
+            await self._cache.watch_old_files(job)
         return worker
 
     async def check_success(self, job_id: int) -> Fault | None:

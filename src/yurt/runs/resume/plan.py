@@ -102,6 +102,13 @@ def _plan(
                 matches(project.workspace, [o]) for o in job.outputs
             ):
                 return "its cache entry is gone"
+        elif job.control.cache:
+            from yurt.runs.cache import forecast
+            from yurt.store.cache.records import kept_inputs
+
+            inputs = kept_inputs(records.folder, stored.id)
+            if inputs and (reason := forecast.changed_input(lookups(), job, inputs)):
+                return reason
         if not (job.inputs or job.env_files or job.outputs):
             return None
         return changes.reason_to_repeat(job, records.ended(stored.id), stored.ready)

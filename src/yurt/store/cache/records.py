@@ -54,6 +54,14 @@ class OutputNotes(Struct):
         return {path.before.digest for path in self.displaced.values() if path.before} - {b""}
 
 
+class Stamps(Struct):
+    """The empty, ignored files that a job has left. Those of its last attempt go by their times."""
+
+    began: int = 0
+    ended: int = 0
+    paths: set[str] = set()  # From the attempts before that.
+
+
 class WorkspaceNotes(Struct):
     hashes: Memo = {}
     keys: dict[str, bytes] = {}  # The key that each job had last.
@@ -76,6 +84,18 @@ def read(path: str, kind: type[T]) -> T | None:
 def kept_file(run: Path, name: str) -> str:
     """Where a run keeps the entry of a hit, so that `--resume` has it whatever the cache drops."""
     return f"{run}/{name}.entry"
+
+
+def keep_inputs(run: Path, job_id: int, digest: bytes) -> None:
+    """Note `CacheEntry.inputs` for a job that runs, and so may leave no entry."""
+    with suppress(OSError):
+        (run / f"{job_id}.key").write_bytes(digest)
+
+
+def kept_inputs(run: Path, job_id: int) -> bytes:
+    with suppress(OSError):
+        return (run / f"{job_id}.key").read_bytes()
+    return b""
 
 
 def kept_entry(run: Path, name: str) -> CacheEntry | None:

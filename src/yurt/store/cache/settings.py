@@ -36,6 +36,5 @@ class CacheSettings(Struct, frozen=True):
 
     @property
     def writable(self) -> list[CacheFolder]:
-        if self.is_read_only or self.entries is self.private:
-            return [self.private]
-        return [self.private, self.entries]
+        others = [] if self.entries is self.private else [self.private]
+        return others if self.is_read_only else [*others, self.entries]

@@ -10,7 +10,7 @@ from pathlib import Path
 from yurt.base.atomic import DRAFT_PREFIX
 from yurt.store.cache import records
 from yurt.store.cache.folder import CacheFolder
-from yurt.store.cache.records import OutputNotes, WorkspaceNotes
+from yurt.store.cache.records import OutputNotes, Stamps, WorkspaceNotes
 
 MOST_HASHES = 1_000_000  # The memo drops files that are gone only at this size.
 
@@ -49,6 +49,13 @@ class WorkspaceMemory:
     def put_outputs(self, job: str, notes: OutputNotes) -> None:
         self.folder.write(f"outputs/{self._name(job)}", notes)
 
+    def stamps_of(self, job: str) -> Stamps:
+        path = f"{self.folder.path}/workspaces/{self._name(job)}.stamps"
+        return records.read(path, Stamps) or Stamps()
+
+    def put_stamps(self, job: str, stamps: Stamps) -> None:
+        self.folder.write(f"workspaces/{self._name(job)}.stamps", stamps)
+
     @contextmanager
     def drafting_in(self, job: str, folders: Iterable[str]) -> Iterator[None]:
         """Note where a kill would leave drafts. Hold the job's lock."""
@@ -72,11 +79,25 @@ class WorkspaceMemory:
 
     def try_lock(self, job: str) -> bool:
         """Keep other runs from writing the job's outputs. A lock is one byte of one file."""
+        return self._try_lock(job, fcntl.LOCK_EX)
+
+    def announce(self) -> None:
+        """Let the other runs in the workspace know of this one, until it is closed."""
+        self._try_lock("", fcntl.LOCK_SH)
+
+    def has_company(self) -> bool:
+        with suppress(OSError):
+            if not self._try_lock("", fcntl.LOCK_EX):
+                return True
+            self.announce()
+        return False
+
+    def _try_lock(self, name: str, kind: int) -> bool:
         if self._locks is None:
             os.makedirs(self.folder.path, 0o700, exist_ok=True)
             self._locks = os.open(self.folder.path / "locks", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._byte_of(job))
+            fcntl.lockf(self._locks, kind | fcntl.LOCK_NB, 1, self._byte_of(name))
         except (BlockingIOError, PermissionError):
             return False
         return True

@@ -1,7 +1,7 @@
 """Reads a job's env files and inputs, and looks it up in the cache."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 
 from yurt.model.jobs import Job
 from yurt.model.reasons import causes, waits
@@ -10,6 +10,8 @@ from yurt.policy.jobs.lifecycle import Concluded
 from yurt.runs.file.files import JobFiles, Prepared
 from yurt.scheduler.gates import Answer, Gate, Hold, TellWait
 from yurt.store.runs import StoredJob
+
+POLL_SECONDS = 0.1
 
 
 class FilesAndCache(Gate):
@@ -26,16 +28,14 @@ class FilesAndCache(Gate):
         self._files, self._stored, self._set_input_size = files, stored, set_input_size
         self._crash = crash
         self._unread: list[tuple[Job, asyncio.Future[Answer]]] = []
+        self._with_rivals: list[tuple[Job, asyncio.Future[Answer]]] = []
         self._reading: set[asyncio.Task[None]] = set()
 
     def enter(self, job: Job, tell: TellWait) -> Hold | None:
         if job.name in self.prepared or not self._files.must_prepare(job):
             return None
-        if not self._unread:
-            self._reading.add(task := asyncio.create_task(self._read()))
-            task.add_done_callback(self._reading.discard)
         answer = asyncio.get_running_loop().create_future()
-        self._unread.append((job, answer))
+        self._add(job, answer)
         return Hold(waits.FILES, answer)
 
     def leave(self, job: Job) -> None:
@@ -47,6 +47,27 @@ class FilesAndCache(Gate):
             task.cancel()
         await asyncio.gather(*self._reading, return_exceptions=True)
 
+    def _add(self, job: Job, answer: asyncio.Future[Answer]) -> None:
+        if not self._unread:
+            self._start(self._read())
+        self._unread.append((job, answer))
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        self._reading.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._reading.discard)
+
+    async def _outwait_rivals(self) -> None:
+        while self._with_rivals:
+            await asyncio.sleep(POLL_SECONDS)
+            waiting, self._with_rivals = self._with_rivals, []
+            for job, answer in waiting:
+                if answer.cancelled():
+                    continue
+                if self._files.try_claim(job):
+                    self._add(job, answer)
+                else:
+                    self._with_rivals.append((job, answer))
+
     async def _read(self) -> None:
         batch = {self._stored[job.name].id: (job, answer) for job, answer in self._unread}
         self._unread = []
@@ -56,7 +77,11 @@ class FilesAndCache(Gate):
             self._crash(error)
             return
         for row, (job, answer) in batch.items():
-            if not answer.cancelled():
+            if found[row].has_rival:
+                if not self._with_rivals:
+                    self._start(self._outwait_rivals())
+                self._with_rivals.append((job, answer))
+            elif not answer.cancelled():
                 answer.set_result(self._answer(job, found[row]))
 
     def _answer(self, job: Job, prepared: Prepared) -> Answer:
