@@ -155,7 +155,7 @@ def test_two_runs_do_not_write_one_output_at_once(work):
     first = work.start("run", "a", "--", "1")
     work.read("began-1")
     second = work.start("run", "a", "--", "2")
-    while "starting" not in second.stderr.readline():
+    while "waits for a" not in second.stderr.readline():
         pass
     (work / "go").touch()
     work.finish(first), work.finish(second)
@@ -182,3 +182,32 @@ def test_a_job_whose_inputs_all_match_nothing_is_never_a_hit(run, work):
     text = file(a={"dir": "in", "inputs": ["x"], "cache": True, "run": "true"})
     assert [miss(run(text)) for _ in "12"] == ["no file matches its inputs"] * 2
     assert "so write in/x" in yurt_in_process(work, "check").stderr
+
+
+@pytest.mark.parametrize("outputs", [["out"], []])
+def test_a_run_that_waited_for_another_uses_its_entry(work, outputs):
+    script = f"echo ran >>count; {await_file('go')}; touch out"
+    work.jobs(
+        a={"inputs": "in", "outputs": outputs, "cache": True, "run": script},
+        beside={"inputs": "in", "run": "echo >looked"},
+    )
+    first = work.start("run", "a")
+    work.read("count")
+    second = work.start("run", "--capacity-cpu=4")
+    work.read("looked")
+    (work / "go").touch()
+    work.finish(first), work.finish(second)
+    assert work.read("count") == "ran\n"
+
+
+@pytest.mark.parametrize("was_hit", [False, True])
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_resume_notices_an_edit_whether_or_not_it_was_a_hit(run, work, was_hit, is_edited):
+    text = file(a={"cache": True, "run": "true"}, b={"needs": "a", "run": "test -e ../ok"})
+    for _ in range(1 + was_hit):
+        run(text)
+    if is_edited:
+        (work / "in/x").write_text("two")
+    told = yurt_in_process(work, "run", "--resume").stderr
+    assert ("a runs again, with the jobs that need it: its input in/x" in told) == is_edited
+    assert ("runs again" in told) == is_edited

@@ -9,6 +9,7 @@ import pytest
 from tests.rigs.cached import COPY, file, git, miss
 from tests.rigs.in_process import yurt_in_process
 from tests.rigs.results import ran
+from tests.rigs.workspace import await_file
 from yurt.base import pace
 
 CHECK = {"cache": True, "run": "true"}
@@ -221,3 +222,62 @@ def test_a_dry_run_says_hit_or_miss_and_changes_nothing(run, work):
     (work / "in/x").write_text("two")
     assert [(hit, unless) for hit, _, unless in forecasts()] == [(False, None), (False, "a")]
     assert "miss: its input in/x changed" in yurt_in_process(work, "run", "--dry-run").stdout
+
+
+@pytest.mark.parametrize("inputs", [{}, {"inputs": "in"}])
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        ("git add in", "git's index"),
+        ("git checkout -q other", "the branch"),
+        ("git branch -f other HEAD~", "a branch or tag"),
+    ],
+)
+def test_so_do_the_index_the_branch_and_the_refs(run, work, change, part, inputs):
+    git(work, "for n in 1 2; do git commit -qm $n --allow-empty; done; git branch other")
+    run(file(a=CHECK | inputs | {"run": "git status"}, b=CHECK))
+    assert ran(run()) == set()
+    git(work, change)
+    assert (ran(result := run()), miss(result)) == ({"a"}, f"{part} changed")
+
+
+@pytest.mark.parametrize(
+    "path", [".python-version", "../.tool-versions", "sub/.nvmrc", "../manager/version"]
+)
+def test_what_a_version_manager_goes_by_is_in_the_key(run, work, path):
+    work.shell("mkdir -p sub ../manager/shims")
+    (work / path).write_text("1")
+    run(file(a=CHECK | {"inputs": "in", "path": ["../manager/shims"], "run": "cd sub"}))
+    assert miss(run()) is None
+    (work / path).write_text("2")
+    assert miss(run()).endswith(f"{os.path.basename(path)} changed")
+
+
+def test_with_no_inputs_it_covers_the_repository_around_the_workspace(run, work):
+    work.write(file(a=CHECK, b=CHECK | {"inputs": "in"}))
+    setup = f"mv .git ..; cd ..; echo 1 >base; printf '/*\\n!/base\\n!/new\\n!/{work.path.name}\\n' >.gitignore"  # fmt: skip
+    git(work, f"{setup}; git add -A")
+    run()
+    (work / "../ignored").touch()
+    assert ran(run()) == set()
+    (work / "../base").write_text("2")
+    assert (ran(result := run()), miss(result)) == ({"a"}, "its input ../base changed")
+    (work / "../new").touch()
+    assert miss(run()) == "its input ../new is new"
+
+
+def test_an_empty_folder_counts_only_inside_an_input(run, work):
+    run(file(a=CHECK, b=CHECK | {"inputs": "in"}))
+    (work / "in/empty").mkdir()
+    assert ran(run()) == {"b"}
+
+
+def test_a_failure_that_names_no_variable_gets_no_hint_about_them(work):
+    work.jobs(a=CHECK | {"run": "false"})
+    assert "pass_env" not in work.run().stderr
+
+
+def test_the_output_of_a_job_beside_it_is_called_that(run):
+    a = CHECK | {"run": f"touch ../began; {await_file('made')}"}
+    b = {"outputs": "made", "run": f"{await_file('../began')}; touch made"}
+    assert "made changed while it ran; b makes it, so list" in miss(run(file(a=a, b=b)))

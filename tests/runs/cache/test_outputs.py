@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.rigs.cached import COPY, file, miss, tree
+from tests.rigs.cached import COPY, file, git, miss, tree
 from tests.rigs.in_process import with_constant, yurt_in_process
 from tests.rigs.needs import until
 from yurt.files import inotify
@@ -117,13 +117,39 @@ def test_what_is_left_out_of_the_outputs_is_neither_stored_nor_touched(run, work
     assert (miss(run()), os.listdir(work / "out")) == (None, ["x"])
 
 
-def test_what_was_made_of_other_outputs_goes_with_them(run, work):
+def test_what_was_made_of_other_outputs_is_left_for_the_job_to_remove(run, work):
     use = {"needs": "a", "run": "[ -e out/compiled ] || cp out/x out/compiled"}
     for word in ("one", "two"):
         put(work, x=word)
         run(file(a=COPY, use=use))
+    assert miss(run()) is None
     put(work, x="one")
-    assert (miss(run()), (work / "out/compiled").read_text()) == (None, "one")
+    assert miss(run()).endswith("add '!out/compiled' to 'outputs'")
+    assert (work / "out/compiled").read_text() == "one"
+
+
+def test_a_hit_never_removes_a_file_that_was_saved_while_a_later_job_ran(run, work):
+    a = COPY | {"run": "mkdir -p out; cp in/x out"}
+    run(file(a=a, later={"needs": "a", "run": "echo mine >out/notes"}), "a")
+    put(work, x="two")
+    run()
+    put(work, x="one")
+    run(None, "a")
+    assert ((work / "out/x").read_text(), work.read("out/notes")) == ("one", "mine\n")
+
+
+@pytest.mark.parametrize("is_tracked_at_the_hit", [True, False])
+def test_old_content_is_never_put_into_a_tracked_file(run, work, is_tracked_at_the_hit):
+    text = file(a=COPY | {"run": "grep -qv bad in/x; cp in/x out"})
+    for word in ("one", "two", "one"):
+        put(work, x=word)
+        result = run(text)
+        if is_tracked_at_the_hit:
+            git(work, "git add -A")
+    assert result.job("a").cached != is_tracked_at_the_hit
+    git(work, "git add -A")
+    put(work, x="bad")
+    assert (run().job("a").status, (work / "out").read_text()) == ("failed", "one")
 
 
 def test_a_matrix_that_shares_an_output_is_not_cached_unless_one_job_is_chosen(run):

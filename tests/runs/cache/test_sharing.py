@@ -46,8 +46,9 @@ def test_a_second_worktree_has_hits_and_its_own_paths_in_the_log(run, work):
 
 @pytest.mark.parametrize("script", ["pwd >out", "ln -sf $PWD/in out"])
 def test_an_output_that_holds_the_checkouts_path_is_not_shared(run, work, shared, script):
-    run(file(a=COPY | {"run": script}))
-    assert miss(elsewhere(work)) == "nothing is stored for it"
+    run(file(a=COPY | {"run": script}, b={"needs": "a", "cache": True, "run": "true"}))
+    assert miss(other := elsewhere(work)).startswith("its output out holds the path of")
+    assert other.job("b").cache_miss == "it needs a, whose outputs hold the checkout's path"
     (work / "out").unlink()
     assert miss(run()) is None
 
@@ -80,6 +81,14 @@ def test_a_read_only_cache_is_read_and_never_written(run, work, shared, monkeypa
     work.env = dict(os.environ, YURT_STATE_DIR=str(work.state))
     assert yurt_in_process(work, "gc").returncode == 0
     assert {path: path.stat().st_mtime_ns for path in shared.path.rglob("*")} == before
+
+
+def test_gc_says_that_it_leaves_a_read_only_cache_alone(run, work):
+    run(file(a=COPY))
+    work.env["YURT_CACHE_READ_ONLY"] = "1"
+    told = work.yurt("gc", "--cache-size=0").stdout
+    assert ("the cache stays as it is" in told, "from the cache" in told) == (True, False)
+    assert miss(run()) is None
 
 
 @pytest.mark.parametrize(

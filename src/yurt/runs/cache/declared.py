@@ -22,6 +22,7 @@ class DeclaredOutputs:
         self.folders = folders_of(self.all.names) | set(map(fixed_part, self.all.names))
         self.of_family = cache(self._of_family)
         self.after = cache(self._after)
+        self.maker_of = cache(self._maker_of)
 
     def _of_family(self, family: str) -> Patterns:
         return Patterns(_outputs(self._project.jobs_for(family)))
@@ -49,7 +50,7 @@ class DeclaredOutputs:
     def needs_one_without_outputs(self, job: Job) -> bool:
         return job.family in self._after_no_outputs
 
-    def maker_of(self, path: str) -> Job | None:
+    def _maker_of(self, path: str) -> Job | None:
         if not is_within(path, self.all):
             return None
         jobs = self._project.jobs.values()

@@ -59,6 +59,7 @@ class Programs:
         self._scanner, self._root = scanner, f"{scanner.workspace}/"
         self._installed, self._code_in = cache(_installed), cache(self._read_code)
         self._version_files = cache(self._read_version_files)
+        self._version_names = cache(versions.names_in)
 
     def named_by(
         self,
@@ -115,7 +116,8 @@ class Programs:
     ) -> Manifest:
         """All count, since any program may call a shim. With no `search`, only the workspace's."""
         paths = dict(versions.defaults(search or ()))
-        for path in sorted(set[str]().union(*map(versions.nearest_to, folders))):
+        nearest = (versions.nearest_to(folder, self._version_names) for folder in folders)
+        for path in sorted(set[str]().union(*nearest)):
             if inside := self._inside(path):
                 paths[inside] = path
             elif search is not None:

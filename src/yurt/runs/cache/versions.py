@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,13 +13,18 @@ _VERSION_FILE = re.compile(
 _IN_HOME = (".tool-versions", ".config/mise/config.toml", ".rustup/settings.toml")
 
 
-def nearest_to(folder: str) -> list[str]:
+def names_in(folder: Path) -> list[str]:
+    with suppress(OSError, ValueError):
+        return list(filter(_VERSION_FILE.fullmatch, os.listdir(folder)))
+    return []
+
+
+def nearest_to(folder: str, names: Callable[[Path], list[str]]) -> list[str]:
     """Of each kind, the first that a search finds on its way up from the folder."""
     found, start = dict[str, str](), Path(os.path.normpath(folder))
     for place in (start, *start.parents):
-        with suppress(OSError, ValueError):
-            for name in filter(_VERSION_FILE.fullmatch, os.listdir(place)):
-                found.setdefault(name, f"{place}/{name}")
+        for name in names(place):
+            found.setdefault(name, f"{place}/{name}")
     return list(found.values())
 
 
