@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Self
 
 import msgspec
@@ -85,5 +86,12 @@ class Store:
             raise InputError(f"yurt cannot store {text}, which is not UTF-8; rename it") from None
         if isinstance(error, msgspec.DecodeError):  # A plan or an account is damaged.
             error = BadRow(error)
+        if isinstance(error, UnicodeDecodeError) and _arose_in_store(error):
+            error = BadRow(error)  # SQLite's own message quotes a damaged name.
         if isinstance(error, sqlite3.Error):
             raise database.store_error(self.folder, error) from error
+
+
+def _arose_in_store(error: Exception) -> bool:
+    *_, (frame, _) = walk_tb(error.__traceback__)
+    return bool(frame.f_globals["__package__"] == __package__)

@@ -93,5 +93,5 @@ def test_what_a_job_leaves_behind_may_finish_or_else_is_named(work):
 
 @pytest.mark.parametrize("work", ["cgroups"], indirect=True)
 def test_a_process_left_behind_that_runs_out_of_memory_counts(work):
-    work.jobs(a={"memory": "30MB", "run": f"(sleep 0.1; {spike(45)}) &"})
+    work.jobs(a={"memory": "30MB", "grow": False, "run": f"(sleep 0.1; {spike(45)}) &"})
     assert work.run().outcomes("a") == ["oom", "ok"]
