@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.rigs import containers
+from tests.rigs import containers, local_transport
 from tests.rigs.needs import IN_GUEST, ROOT, has_cgroups, need, until
 from tests.rigs.nomad import Cluster
 from tests.rigs.sandbox import Sandbox
@@ -51,12 +51,20 @@ class Setting:
         return work
 
 
+REMOTE = ["remote reused", "remote spoilt"]
 ON_NOMAD = ["raw_exec reused", "raw_exec fresh", "docker reused", "docker fresh", "exec"]
 
 
 @pytest.fixture(
     scope="module",
-    params=["memory", "local", "podman", "docker", *(f"nomad-{each}" for each in ON_NOMAD)],
+    params=[
+        "memory",
+        "local",
+        "podman",
+        "docker",
+        *REMOTE,
+        *(f"nomad-{each}" for each in ON_NOMAD),
+    ],
     ids=lambda name: name.replace(" ", "-"),
 )
 def setting(request):
@@ -69,6 +77,12 @@ def setting(request):
         elif name == "local":
             need(has_cgroups(), "cgroups that this user may write to")
             yield Setting(name, [], {})
+        elif name == "remote":
+            need(has_cgroups() and local_transport.own_memory_cgroup(), "cgroup v1")
+            node = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            env = local_transport.environment(node, ROOT, spoil=manner == "spoilt")
+            reuse = True if manner == "reused" else None
+            yield Setting(name, [], env, None, lambda: os.listdir(node / "allocs"), reuse)
         elif name.startswith("nomad-"):
             cluster = stack.enter_context(closing(Cluster(drivers=name.removeprefix("nomad-"))))
             yield Setting(
@@ -396,7 +410,7 @@ def test_exclusions_leave_files_out_of_inputs_and_outputs(work, setting):
     )
     first = work.run()
     assert first.code == 0, first
-    if setting.name.startswith("nomad"):
+    if setting.name.startswith(("nomad", "remote")):
         assert (work.read("site/list"), first.log("use")) == ("hi\ndocs/page\n", "list\n")
         assert sorted(path.name for path in (work / "site").iterdir()) == ["head", "list"]
     work.shell("echo more >docs/drafts/secret; rm -rf site/list site/scratch")

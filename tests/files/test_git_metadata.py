@@ -9,7 +9,8 @@ from tests.rigs.needs import need_programs
 from yurt.files.git.metadata import gather
 from yurt.files.globs import Globber
 from yurt.files.sending import Input, files_for
-from yurt.files.transfer.pack import Pack, PackFile
+from yurt.files.transfer.pack import Pack
+from yurt.files.transfer.pieces import PackFile
 
 pytestmark = pytest.mark.slow
 
@@ -71,13 +72,12 @@ def send(here, workspace):
     metadata = gather(workspace, here.parent / "scratch")
     assert stamps(here) == before
     assert all(os.path.dirname(name) in ("", *metadata.files) for name in metadata.files)
-    own = Pack(file := PackFile.temporary(here.parent), workspace, {})
+    own = Pack(file := PackFile(here.parent), workspace, {})
     own.sources = metadata.files
     files = Pack(file, workspace, files_for(workspace, Input(None), Globber(workspace)))
     for pack, folder in ((own, there), (files, there / metadata.prefix)):
         folder.mkdir(exist_ok=True)
-        pack.write()
-        archive = b"".join(pack.read(1 << 20, compressed=True))
+        archive = b"".join(data for it in pack.write() for data in it.read(4096, compressed=True))
         subprocess.run(["tar", "-xz"], cwd=folder, input=archive, check=True)
     here.rename(here.parent / "gone")
     (here.parent / "scratch").rename(here.parent / "gone" / "scratch")

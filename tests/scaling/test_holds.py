@@ -81,8 +81,8 @@ def test_a_frozen_nomad_shows_in_the_log_and_in_all_that_the_alerts_read(work):
     work.pools(p=holders(scale={"max": 1}))
     settings = {
         "pools.service.STALE_SECONDS": 4,
-        "net.nomad.deadlines.SILENCE_SECONDS": 4,
-        "net.nomad.deadlines.HEARTBEAT_SECONDS": 1,
+        "net.deadlines.SILENCE_SECONDS": 4,
+        "net.deadlines.HEARTBEAT_SECONDS": 1,
     }
     work.serve("--autoscaler-evaluation-interval=1", settings=settings)
     work.await_said("p is ready")

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from yurt.engines.nomad import delivery
 from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote import delivery
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
-from yurt.net.nomad.api import Unreachable
+from yurt.net.failures import Unreachable
 
 
 class HastyDriver:
@@ -56,7 +56,8 @@ def test_input_that_was_cut_off_is_no_success(tmp_path, cuts):
 
 
 def test_a_task_that_nomad_never_finishes_starting_is_lost_and_so_tried_again(monkeypatch):
-    allocation = {"ID": "a", "CreateIndex": 1, "ClientStatus": "pending"}
+    allocation = {"ID": "a", "CreateIndex": 1, "ClientStatus": "pending", "DesiredStatus": "run"}
+    allocation |= {"NodeID": "n", "NodeName": "n"}
 
     async def refuse(*_, **__):
         raise Unreachable('exec in a Nomad task failed: task "job" not started yet.')
@@ -68,7 +69,7 @@ def test_a_task_that_nomad_never_finishes_starting_is_lost_and_so_tried_again(mo
         task = Task(SimpleNamespace(exec=refuse, get=allocations), "job", asyncio.Event())
         task.allocation = allocation
         worker = SimpleNamespace(id="a", is_job=True, spec=SimpleNamespace(transfer=False))
-        await delivery.Delivery(None)._insist(task, worker, None, print, ":")
+        await delivery.Delivery(None)._insist(task, worker, None, print, str)
 
     monkeypatch.setattr(delivery, "DELIVERY_TRIES", 1)
     with pytest.raises(StartFailed) as raised:

@@ -13,8 +13,9 @@ from yurt.config.load import parse_project
 from yurt.engines.nomad import render
 from yurt.engines.nomad.cluster.nodes import Node
 from yurt.engines.nomad.cluster.placement import Cluster, Placement
-from yurt.engines.nomad.oversubscription import note_growth, starts_at_cap, with_cap
-from yurt.engines.nomad.task import evidence
+from yurt.engines.nomad.oversubscription import starts_at_cap, with_cap
+from yurt.engines.remote import results
+from yurt.engines.remote.results import note_growth
 from yurt.model.results import Resize
 from yurt.model.states import Outcome
 from yurt.model.worker import GrowthTerms, Role, Worker
@@ -115,10 +116,10 @@ def test_a_node_pools_setting_comes_first_and_neither_need_be_readable(cluster, 
 )  # fmt: skip
 def test_the_size_that_a_job_ends_with(seen, outcome, size):
     worker = replace(declared(100, 500), limit=500 * MIB)
-    result = {"status": "0", "began": "10", "ended": "10.9", "outgrew": "10.5"}
+    result = results.Result(status="0", began="10", ended="10.9", outgrew="10.5")
     result |= dict.fromkeys(("user", "system", "code"), "")
     result |= {name: str(value * MIB) for name, value in seen.items()}
-    ending = evidence.ending_from(result, worker, Outcome.CANCELLED)
-    note_growth(ending, worker, evidence.outgrew_at(result))
+    ending = results.ending_from(result, worker, Outcome.CANCELLED)
+    note_growth(ending, worker, result.seconds_until("outgrew"))
     assert (ending.outcome, ending.limit_bytes) == (outcome, size * MIB)
     assert ending.growth == ([Resize(0.5, 100 * MIB, size * MIB)] if size > 100 else [])

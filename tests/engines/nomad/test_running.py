@@ -7,16 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from yurt.engines.nomad import running
-from yurt.engines.nomad.files.shipping import Shipping
 from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.task import stdio
 from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote import running, stdio
+from yurt.engines.remote.files.shipping import Shipping
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
 from yurt.model.worker import Log, Role, Worker
-from yurt.net.nomad import deadlines
-from yurt.net.nomad.api import NomadError, Unreachable
+from yurt.net import deadlines
+from yurt.net.failures import Unreachable
+from yurt.net.nomad.api import NomadError
 
 RESULT = b"status=0\nbegan=1\nended=2\nuser=\nsystem=\ncode=\npacked=\nsees_cgroup=1\nend\n"
 UNDER_WAY, PACKING = {"pack": b""}, {"pack": b"", "status": b"0\n"}
@@ -30,7 +30,12 @@ class ScriptedTask(Task):
 
     def __init__(self, looks, on_refresh):
         super().__init__(SimpleNamespace(patiently=self.pause), "a", asyncio.Event())
-        self.allocation = {"ClientStatus": "running", "DesiredStatus": "run", "NodeName": "n"}
+        self.allocation = {
+            "ClientStatus": "running",
+            "DesiredStatus": "run",
+            "NodeName": "n",
+            "NodeID": "n",
+        }
         self.looks, self.on_refresh = list(looks), on_refresh
 
     async def files(self):
@@ -66,7 +71,7 @@ def ending_after(tmp_path, monkeypatch):
 
     async def follow(*looks, stopped_as=None, on_refresh=None):
         task, shipping = ScriptedTask(looks, on_refresh or {}), Shipping(tmp_path)
-        job = running.NomadRunning(
+        job = running.RemoteRunning(
             task,
             worker,
             Services(task, worker, 0),

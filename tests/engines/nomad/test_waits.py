@@ -44,7 +44,7 @@ def start(work):
 
     def start(*arguments, stdin=subprocess.DEVNULL, **seconds):
         changes = "".join(f"d.{name}_SECONDS = {value}; " for name, value in seconds.items())
-        code = f"import yurt.net.nomad.deadlines as d, yurt.cli.main as m; {changes}m.main()"
+        code = f"import yurt.net.deadlines as d, yurt.cli.main as m; {changes}m.main()"
         command = [*work.prefix, sys.executable, "-c", code, *arguments]
         streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         started.append(subprocess.Popen(command, cwd=work.path, env=work.env, text=True, **streams))

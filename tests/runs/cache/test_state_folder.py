@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import yurt
-from yurt.engines.nomad.files.shipping import Shipping
+from yurt.engines.remote.files.shipping import Shipping
 from yurt.files import scanner
 from yurt.model.specs import WorkerSpec
 from yurt.model.worker import Files, Role, Worker

@@ -16,9 +16,10 @@ from yurt.base import procfs
 from yurt.base.kernel_files import read
 from yurt.base.units import MIB, counted
 from yurt.engines.base import Running, read_app_code, signal_behind
+from yurt.engines.judge import SMALL_PEAK, Evidence, judge
 from yurt.machine import sampler
 from yurt.machine.cgroups.base import Cgroup, write
-from yurt.machine.cgroups.peak import MemoryUse, needed_peak
+from yurt.machine.cgroups.peak import MemoryUse
 from yurt.machine.growing_size import GrowingSize, GrowingSizes
 from yurt.machine.sweep import send
 from yurt.model.states import Outcome
@@ -35,10 +36,8 @@ BRIEF_SECONDS = 0.005  # A job that ends sooner has its output read once, at its
 SAMPLE_SECONDS = 0.1
 FRESH_SECONDS = 0.02  # A sample this recent is not taken again.
 UNKILLABLE_SECONDS = 30  # A process stuck in the kernel must not hang the run.
-_SMALL_PEAK = 4 * MIB  # Not worth telling apart from cache.
 _SMALLEST_RUNTIME = 8 * MIB  # No JVM or Node runs in less.
 _PAUSE_SECONDS = 1.0  # For a command that handles SIGTSTP to put the terminal in order and stop.
-_OUTCOMES = {0: Outcome.OK, None: Outcome.LOST}
 _NODE = os.uname().nodename
 
 
@@ -354,41 +353,31 @@ class Supervised(Running):
 
     def _judge(self, result: Exit) -> Ending:
         cgroup = self.cgroup
-        outcome = self._verdict or self._memory_kill() or _OUTCOMES.get(result.code, Outcome.EXIT)
-        if outcome is Outcome.EXIT and cgroup and cgroup.refused_a_fork():
+        memory_kill = None if self._verdict else self._memory_kill()
+        kernel_peak = cgroup.peak() if cgroup else None
+        is_small = kernel_peak is not None and kernel_peak <= SMALL_PEAK
+        last = (cgroup.usage() if cgroup and not is_small else None) or MemoryUse()
+        self._highest.raise_to(last)
+        seen = Evidence(
+            exit_code=result.code,
+            stopped_as=self._verdict,
+            memory_kill=memory_kill,
+            kernel_peak=kernel_peak,
+            highest=self._highest,
+            largest_process=result.largest_process,
+            file_traffic=result.file_traffic,
+        )
+        ending = judge(seen)
+        if ending.outcome is Outcome.EXIT and cgroup and cgroup.refused_a_fork():
             self._detail = "it ran out of processes; raise TasksMax or pids.max"
             if most := self.worker.spec.pids_max:
                 self._detail = f"it reached pids_max ({most})"
-        kernel_peak = cgroup.peak() if cgroup else None
-        is_small = kernel_peak is not None and kernel_peak <= _SMALL_PEAK
-        last = (cgroup.usage() if cgroup and not is_small else None) or MemoryUse()
-        if is_small or (kernel_peak is not None and outcome is Outcome.OOM):
-            peak: int | None = kernel_peak or None
-        else:
-            self._highest.raise_to(last)
-            peak = needed_peak(
-                self._highest,
-                kernel_peak=kernel_peak,
-                largest_process=result.largest_process,
-                file_traffic=result.file_traffic,
-            )
         cpu_seconds = cgroup.cpu_seconds() if cgroup else None
-        # Pages that another cgroup read first are charged there, and show only in the RSS.
-        mapped = max(self._highest.mapped, result.largest_process - (peak or 0))
-        return Ending(
-            outcome=outcome,
-            exit_code=result.code,
-            signal=signal_behind(result.code) if self.worker.spec.image else result.signal,
-            peak_bytes=peak,
-            mapped_bytes=mapped or None,
-            refault_bytes=self._highest.refaulted or None,
-            tmpfs_bytes=last.shared or None,
-            heap_runtime=self._heap_runtime,
-            cpu_seconds=result.cpu_seconds if cpu_seconds is None else cpu_seconds,
-            seconds=round(self._seconds, 4),
-            node=_NODE,
-            detail=self._detail,
-        )
+        ending.cpu_seconds = result.cpu_seconds if cpu_seconds is None else cpu_seconds
+        ending.signal = signal_behind(result.code) if self.worker.spec.image else result.signal
+        ending.tmpfs_bytes, ending.heap_runtime = last.shared or None, self._heap_runtime
+        ending.seconds, ending.node, ending.detail = round(self._seconds, 4), _NODE, self._detail
+        return ending
 
     async def _linger(self) -> list[str]:
         """Wait for what the command left running, such as `>(gzip)`. Name those that go on."""

@@ -9,13 +9,14 @@ from yurt.config.keys.nomad_keys import obstacle
 from yurt.engines.base import Engine, Running
 from yurt.engines.members import Members, fitting
 from yurt.engines.nomad import oversubscription, render
-from yurt.engines.nomad.attempts import Attempts
 from yurt.engines.nomad.cluster.nodes import faults_of, scaling_faults_of
 from yurt.engines.nomad.cluster.placement import Cluster, NoNode, Placement
 from yurt.engines.nomad.members import NomadMembers
-from yurt.engines.nomad.progress import sparingly
 from yurt.engines.nomad.task import registry
-from yurt.engines.nomad.task.task import job_ids, purge_all
+from yurt.engines.nomad.task.task import Task, job_ids, purge_all
+from yurt.engines.nomad.transport import NomadTransport
+from yurt.engines.remote.attempts import Attempts
+from yurt.engines.remote.progress import sparingly
 from yurt.machine.counted import counted_capacity, why_too_few
 from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
@@ -30,7 +31,7 @@ class _Connection:
         self._say = say
         self._is_connected = False
         #: The workers of this process, once its engine is open.
-        self.attempts: Attempts | None = None
+        self.attempts: Attempts[Task] | None = None
 
     @property
     def name(self) -> str:
@@ -110,9 +111,9 @@ class NomadEngine(Engine):
         return None
 
     async def open(self, home: Path) -> None:
-        attempts = Attempts(
-            self.connection.api, home, self._placement, self.options.grace, self.say_once
-        )
+        api, grace = self.connection.api, self.options.grace
+        transport = NomadTransport(api, self._placement, grace, self.say_once)
+        attempts = Attempts(transport, home, grace, self.say_once)
         self._attempts = self.connection.attempts = attempts
         self.files = attempts.shipping
 

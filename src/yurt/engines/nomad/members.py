@@ -14,16 +14,18 @@ from msgspec.structs import replace
 from yurt.engines import rotation
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
 from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
-from yurt.engines.nomad import launch, render
+from yurt.engines.nomad import render
 from yurt.engines.nomad.cluster.placement import Cluster, NoNode
-from yurt.engines.nomad.delivery import Delivery
 from yurt.engines.nomad.exclusion import blocker_of
-from yurt.engines.nomad.files.shipping import Shipping
 from yurt.engines.nomad.pool_storage import NodeLogs, RosterVariables
-from yurt.engines.nomad.running import STOP
 from yurt.engines.nomad.services import Services
 from yurt.engines.nomad.task import evidence, registry
-from yurt.engines.nomad.task.task import Listing, Task, deregister, purge, purge_all
+from yurt.engines.nomad.task.task import Task, deregister, purge, purge_all
+from yurt.engines.remote import launch, results
+from yurt.engines.remote.delivery import Delivery
+from yurt.engines.remote.files.shipping import Shipping
+from yurt.engines.remote.running import STOP
+from yurt.engines.remote.task import Listing
 from yurt.engines.services import ServiceFailed
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
@@ -32,8 +34,9 @@ from yurt.model.specs import WorkerSpec
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending
-from yurt.net.nomad import deadlines
-from yurt.net.nomad.api import Api, NomadError, Unreachable
+from yurt.net import deadlines
+from yurt.net.failures import Unreachable
+from yurt.net.nomad.api import Api, NomadError
 from yurt.net.nomad.stats import stats_of
 
 log = logging.getLogger(__name__)
@@ -97,7 +100,7 @@ class NomadMembers(Members):
         if (allocation := task.allocation) is None:
             if job["Stop"] or not task.exists:
                 return ended(Ending(outcome=Outcome.LOST, detail="its Nomad job was stopped"), None)
-            evaluations = await self._api.get(f"/v1/job/{task.job_id}/evaluations") or []
+            evaluations = await self._api.get(f"/v1/job/{task.name}/evaluations") or []
             reason = evidence.why_unplaced(evaluations)
             lacks_room = evidence.lacks_room(evaluations)
             note = reason.text if reason else None
@@ -144,8 +147,8 @@ class NomadMembers(Members):
         if member and task.allocation["ClientStatus"] in ("complete", "failed"):
             with suppress(Unreachable, NomadError):
                 files = await task.files()
-                if result := evidence.parse_result(await task.text("result", files)):
-                    ending = evidence.ending_from(result, member.worker, Outcome.CANCELLED)
+                if result := results.parse_result(await task.text("result", files)):
+                    ending = results.ending_from(result, member.worker, Outcome.CANCELLED)
                     if result.get("evicted") and result["stopped"]:
                         return evidence.stopped_ending(task.allocation, ending)
                     return ending

@@ -7,11 +7,8 @@ from msgspec.structs import replace
 
 from yurt.config.keys.nomad_fields import canonical
 from yurt.engines.nomad.cluster.placement import Placement
-from yurt.model.results import Resize
 from yurt.model.specs import WorkerSpec
-from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
-from yurt.policy.sizing.growth import next_size
+from yurt.model.worker import Worker
 
 _HONOURING = ("raw_exec", "exec", "docker", "podman")  # The drivers that heed MemoryMaxMB.
 
@@ -33,19 +30,3 @@ def with_cap(worker: Worker, placement: Placement) -> Worker:
     if worker.spec.memory and worker.growth and starts_at_cap(worker.spec, placement):
         return replace(worker, limit=worker.growth.cap)
     return worker
-
-
-def note_growth(ending: Ending, worker: Worker, outgrew_at: float | None) -> None:
-    """Give a job that passed its declared size the one that retries would have reached."""
-    limit, size = ending.limit_bytes or worker.limit, worker.memory
-    if worker.spec.memory is None:
-        ending.limit_bytes = limit
-        return
-    need = limit if ending.outcome is Outcome.OOM else min(limit, ending.peak_bytes or 0)
-    while size < need:
-        size = next_size(size, cap=limit)
-    ending.limit_bytes = size
-    if size > worker.memory:
-        # A spike that fell between the wrapper's samples is known only from the job's end.
-        at = (ending.seconds or 0.0) if outgrew_at is None else outgrew_at
-        ending.growth = [Resize(at, worker.memory, size)]

@@ -6,12 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from yurt.engines.masking import masker_of
-from yurt.engines.nomad.files import archives
-from yurt.engines.nomad.files.archives import ROSTERS
+from yurt.engines.nomad import pool_archives as archives
+from yurt.engines.nomad.pool_archives import ROSTERS
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.task import Task
 from yurt.engines.pool_storage import MemberLogs, RosterStore
-from yurt.net.nomad.api import Api, NomadError, Unreachable
+from yurt.net.failures import Unreachable
+from yurt.net.nomad.api import Api, NomadError
 from yurt.net.nomad.variables import Variables
 
 _MOST_FETCHED_BYTES = 8 << 20

@@ -11,9 +11,9 @@ from yurt.engines.checks import ANSWER_SECONDS
 from yurt.engines.members import Member
 from yurt.engines.nomad.cluster.placement import Placement, node_pool
 from yurt.engines.nomad.exclusion import META_KEY
-from yurt.engines.nomad.launch import data_path
 from yurt.engines.nomad.render_tasks import SECOND, add_services, entry_point_secrets, render_task
 from yurt.engines.nomad.task import registry
+from yurt.engines.remote.launch import data_path
 from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.model.constraints import Constraint
 from yurt.model.specs import WorkerSpec

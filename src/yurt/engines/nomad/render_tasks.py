@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from yurt.base.units import MIB
 from yurt.engines.nomad.cluster.placement import GPU_DEVICE, Placement
 from yurt.engines.nomad.task.registry import verbatim
-from yurt.engines.nomad.task.scripts import script
+from yurt.engines.remote.protocol import script
 from yurt.engines.services import LOOPBACK, LOOPBACK_6, own_variables
 from yurt.model.specs import Service
 from yurt.model.worker import NodeNetwork, Worker

@@ -16,18 +16,21 @@ from msgspec.structs import replace
 from yurt.engines import services
 from yurt.engines.checks import last_line, probing_script, service_probe, with_probes
 from yurt.engines.masking import masker_for
-from yurt.engines.nomad import launch
 from yurt.engines.nomad.render_tasks import KILL_MARGIN, port_labels, task_name, wrapper_arguments
 from yurt.engines.nomad.task import evidence
-from yurt.engines.nomad.task.scripts import script
-from yurt.engines.nomad.task.task import DATA, Listing, Task
+from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote import launch, results
+from yurt.engines.remote.protocol import DATA, script
+from yurt.engines.remote.task import Listing
+from yurt.engines.remote.transport import Sidecars
 from yurt.engines.services import LOOPBACK, SAY_AFTER_SECONDS, ServiceFailed
 from yurt.model.reasons import startup
 from yurt.model.specs import Check
 from yurt.model.starting import StartFailed, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, EngineLog, Worker
-from yurt.net.nomad.api import NomadError, Unreachable
+from yurt.net.failures import Unreachable
+from yurt.net.nomad.api import NomadError
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +147,7 @@ class _Service:
         raise StartFailed(f"the service {self.name} could not be reached: {problem}")
 
     async def _start_once(self, folder: str, others: list[str], grace: float) -> tuple[int, str]:
-        shell, check = partial(self._task.shell, task=self.task_name), self._check_inside
+        shell, check = partial(self._task.shell, sidecar=self.task_name), self._check_inside
         probes = [service_probe(self.spec, check)] if check else []
         if not self.spec.command:
             arguments = wrapper_arguments(self.worker, grace, "witness", self.name)
@@ -204,9 +207,11 @@ class _Service:
         """How the service ended, once it has and its wrapper has reported."""
         files = await self._files()
         failure = evidence.ending_of_sidecar(self._task.allocation, self.task_name)
-        if result := evidence.parse_result(await self._text(files, "result")):
+        if result := results.parse_result(await self._text(files, "result")):
             was_stopped = bool(result["stopped"])
-            ending = evidence.ending_from(result | {"evicted": ""}, self.worker, Outcome.OK)
+            ending = results.ending_from(
+                results.Result(result, evicted=""), self.worker, Outcome.OK
+            )
             if not was_stopped:
                 return services.ended_by_itself(ending)
             if self.spec.command or not failure:
@@ -260,7 +265,7 @@ class _Service:
                 file.write(data)
 
 
-class Services:
+class Services(Sidecars):
     """A worker's services. With none, every method does nothing."""
 
     def __init__(self, task: Task, worker: Worker, grace: float) -> None:
@@ -281,7 +286,7 @@ class Services:
         """Return once all are ready. Raises StartFailed."""
         began = time.monotonic()
         for service in self._services:
-            log.debug("%s: starting the service %s", self._task.job_id, service.name)
+            log.debug("%s: starting the service %s", self._task.name, service.name)
             await service.start(folder, self.exports(), self._grace)
         for service in self._services:
             while trouble := await service.trouble():

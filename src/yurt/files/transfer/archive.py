@@ -13,7 +13,8 @@ from yurt.files.globs import Globber
 from yurt.files.manifest import state_paths, states_of
 from yurt.files.scanner import Scanner
 from yurt.files.sending import Input, files_for
-from yurt.files.transfer.pack import Pack, PackFile
+from yurt.files.transfer.pack import Pack
+from yurt.files.transfer.pieces import PackFile
 
 
 def paths_of(root: Path, inputs: Iterable[Input], *, without: Path) -> set[str]:
@@ -40,7 +41,7 @@ def digest_of(root: Path, paths: Iterable[str]) -> str:
 def write(archive: Path, root: Path, paths: Iterable[str], *, with_git: bool) -> str:
     """Gives the workspace's place in the archive, which with git is that in its repository."""
     archive.parent.mkdir(0o700, parents=True, exist_ok=True)
-    pack, prefix = Pack(PackFile.temporary(archive.parent), root, states_of(root, paths)), ""
+    pack, prefix = Pack(PackFile(archive.parent), root, states_of(root, paths)), ""
     with tempfile.TemporaryDirectory(dir=archive.parent) as copies:
         if with_git:
             from yurt.files.git.metadata import gather
@@ -49,8 +50,8 @@ def write(archive: Path, root: Path, paths: Iterable[str], *, with_git: bool) ->
             prefix = git.prefix
             own = {os.path.join(prefix, path): file for path, file in pack.sources.items()}
             pack.sources = git.files | own
-        pack.write()
-    save(archive, pack.read(1 << 20, compressed=True))
+        (whole,) = pack.write(may_split=False)
+    save(archive, whole.read(1 << 20, compressed=True))
     return prefix
 
 

@@ -1,73 +1,38 @@
 """Packs a workspace. A pack is a tar archive of some files that jobs need on another machine."""
 
-import gzip
 import os
-import secrets
-import stat
-import tarfile
 import tempfile
-import threading
-import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
-from yurt.files.globs import Globber, folders_of, is_within, matches
+from yurt.files.globs import Globber, Patterns, folders_of, is_within
 from yurt.files.manifest import Manifest, appearances, diff, state_paths, states_of
 from yurt.files.sending import Input, files_for
-
-COMPRESSION = 3  # Nearly the size of gzip's default, in under half the time.
-_GZIP_FORMAT = 16 + zlib.MAX_WBITS
+from yurt.files.transfer.pieces import PackFile, Piece
 
 Inputs = tuple[Input, ...]
 
 
-class PackFile:
-    """Holds compressed packs, one after another."""
+class Origin(NamedTuple):
+    """The archive of a job's outputs, which its task may still hold."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.lock = threading.Lock()
-        self._is_abandoned = False
-
-    @classmethod
-    def temporary(cls, folder: Path) -> "PackFile":
-        """The file has no name, so it is never left behind."""
-        return cls(tempfile.TemporaryFile(dir=folder))
-
-    def abandon(self) -> None:
-        """Cut short the thread that is writing."""
-        self._is_abandoned = True
-
-    def append(self, sources: Mapping[str, Path]) -> tuple[range, int]:
-        """Gives where the pack lies, and its size before compression. Hold the lock."""
-        start = self._file.seek(0, os.SEEK_END)
-        with gzip.GzipFile("", "wb", COMPRESSION, self._file) as packed:
-            with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as tar:
-                for name in sorted(sources, key=lambda path: path.split("/")):
-                    if self._is_abandoned:
-                        raise InterruptedError("the run has ended")
-                    with suppress(FileNotFoundError):
-                        _add(tar, sources[name], name)
-            size = packed.tell()
-        self._file.flush()
-        return range(start, self._file.tell()), size
-
-    def read(self, place: range, most: int) -> Iterator[bytes]:
-        for start in place[::most]:
-            yield os.pread(self._file.fileno(), min(most, place.stop - start), start)
+    id: str
+    size: int
+    members: tuple[str, ...] = ()  # With none, the pack is all of it.
 
 
 class Pack:
-    """Only `write` reads the files, and is never called for a pack that the node has already."""
+    """Only `write` reads the files, and is never called if the node has the pack's origin."""
 
     def __init__(
-        self, file: PackFile, root: Path, files: Manifest, name: str | None = None
+        self, file: PackFile, root: Path, files: Manifest, origin: Origin | None = None
     ) -> None:
-        self.id, self.files = name or secrets.token_hex(8), appearances(files)
-        self._file, self._place, self._size = file, range(0), 0
+        self.files, self.origin = appearances(files), origin
+        self.pieces: list[Piece] | None = None  # Once it has been written.
+        self._file = file
         self.sources = {path: root / path for path in files}
         #: Links that lead to the files, and that must be real folders over there.
         self.followed_links: set[str] = set()
@@ -77,52 +42,12 @@ class Pack:
                 self.sources[path] = (root / path).resolve()
                 self.followed_links.add(path)
 
-    @classmethod
-    def from_archive(cls, archive: Path) -> "Pack":
-        """A pack that was written earlier. Its id is the file's name. Raises OSError."""
-        pack = cls(PackFile(archive.open("rb")), archive.parent, {}, archive.name)
-        pack._place = range(archive.stat().st_size)
-        with gzip.open(archive) as content:
-            pack._size = content.seek(0, os.SEEK_END)
-        return pack
-
-    def write(self) -> None:
+    def write(self, *, may_split: bool = True) -> list[Piece]:
         """Raises OSError."""
         with self._file.lock:
-            if not self._place:
-                self._place, self._size = self._file.append(self.sources)
-
-    def size(self, *, compressed: bool) -> int:
-        return len(self._place) if compressed else self._size
-
-    def read(self, most: int, *, compressed: bool) -> Iterator[bytes]:
-        pieces, inflater = self._file.read(self._place, most), zlib.decompressobj(_GZIP_FORMAT)
-        if compressed:
-            yield from pieces
-            return
-        for piece in pieces:
-            yield inflater.decompress(piece, most)
-            while inflater.unconsumed_tail:
-                yield inflater.decompress(inflater.unconsumed_tail, most)
-        yield inflater.flush()
-
-
-def _add(tar: tarfile.TarFile, source: Path, name: str) -> None:
-    if not stat.S_ISREG(source.lstat().st_mode):
-        tar.add(source, name, recursive=False, filter=_portable)
-        return
-    # The size comes from the open file, since another yurt may put a new one in its place.
-    with source.open("rb") as file:
-        if member := _portable(tar.gettarinfo(arcname=name, fileobj=file)):
-            tar.addfile(member, file if member.isreg() else None)
-
-
-def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    member.uid = member.gid = 0
-    member.uname = member.gname = ""
-    if member.isdir():  # Another pack may have more to put in it.
-        member.mode |= stat.S_IRWXU
-    return None if member.isdev() else member
+            if self.pieces is None:
+                self.pieces = self._file.append(self.sources, may_split=may_split)
+            return self.pieces
 
 
 class PackedWorkspace:
@@ -188,8 +113,9 @@ class PackedWorkspace:
 
     def changed(self, inputs: Inputs, made: Collection[str]) -> str | None:
         """An input that is no longer as it was packed, other than the outputs in `made`."""
+        globber, tops = Globber(self._root), Patterns(made)
+        inputs = tuple(it for it in inputs if not (it.pattern and is_within(it.pattern, tops)))
         self.take([inputs])
-        globber, tops = Globber(self._root), matches(self._root, made)
         for pattern in inputs:
             now = files_for(self._root, pattern, globber, self.ignored)
             for path in _changed_files(self._manifests[pattern], now):

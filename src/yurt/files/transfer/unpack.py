@@ -5,10 +5,11 @@ and changes modes, so outputs would differ from a local job's. Python 3.11.2 als
 """
 
 import os
+import re
 import shutil
 import stat
 import tarfile
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,6 +25,7 @@ from yurt.files.restore import restore
 from yurt.files.scanner import have_same_content
 
 _COMPARED_BYTES = 2**16
+_PLAIN_NAME = re.compile(r"[\w .,=+@:/-]+", re.ASCII)  # Some tars take other names for patterns.
 
 
 class BadArchive(Exception):
@@ -46,6 +48,8 @@ class Unpacked(NamedTuple):
     paths: set[str]  # What the workspace now has from the archive.
     changed: list[str]  # The files that the job wrote or deleted.
     is_exact: bool  # The archive held nothing else.
+    size: int  # Of the archive.
+    separable: set[str]  # The files that tar can take from it singly, by the name ./PATH.
 
 
 def unpack(
@@ -56,23 +60,23 @@ def unpack(
     worker_id: str,
     sent: Manifest,
     excluded: Container[str] = (),
-    made_by_others: Container[str] = (),
+    is_made_by_others: Callable[[str], bool] = lambda _: False,
 ) -> Unpacked:
     """Write and delete here what the job wrote and deleted. Raises BadArchive or OSError.
 
-    `sent` holds the outputs that the job was given, and `made_by_others` those that other jobs have
-    brought back since.
+    `sent` holds the outputs that the job was given, and `is_made_by_others` tells those that
+    other jobs have brought back since.
     """
     new = workspace / f"{DRAFT_PREFIX}{worker_id}"
     shutil.rmtree(new, ignore_errors=True)  # A yurt that was killed at this step leaves it behind.
     new.mkdir(0o700)
     try:
         patterns = tuple(text for output in outputs for text in alternatives(output))
-        tops, folders, others = _extract(archive, patterns, new)
+        tops, folders, others, separable = _extract(archive, patterns, new)
         if escaping := [top for top in tops if not is_inside(workspace, top)]:
             path = printable(escaping[0])
             raise BadArchive(f"{path} lies behind a link that leads out of the workspace")
-        contested = {top for top in tops if top in made_by_others}
+        contested = set(filter(is_made_by_others, tops))
         returned = walk(new, outside_of(tops, excluded), without=excluded, strict=True)
         left_out = (others | folders.keys()) - returned.keys() if excluded else set[str]()
         others, folders = others - left_out, {p: folders[p] for p in folders.keys() - left_out}
@@ -91,7 +95,9 @@ def unpack(
         is_unpacked = all(os.path.lexists(workspace / path) for path in others)
         is_exact = is_unpacked and not (merge.outdated or left_out)
         paths = others.difference(merge.outdated) | folders.keys()
-        return Unpacked(paths, [*merge.taken, *deleted], is_exact)
+        return Unpacked(
+            paths, [*merge.taken, *deleted], is_exact, archive.seek(0, os.SEEK_END), separable
+        )
     finally:
         shutil.rmtree(new, ignore_errors=True)
 
@@ -107,11 +113,12 @@ def names_in(archive: IO[bytes]) -> set[str]:
 
 def _extract(
     archive: IO[bytes], outputs: tuple[str, ...], into: Path
-) -> tuple[set[str], Manifest, set[str]]:
-    """Gives the outputs that were found, the folders, and all other paths."""
+) -> tuple[set[str], Manifest, set[str], set[str]]:
+    """Gives the outputs that were found, the folders, all other paths, and the separable ones."""
     tops: set[str] = set()
     folders: Manifest = {}  # Their modes are set only in the workspace, so that all can be moved.
     files: set[str] = set()
+    separable: set[str] = set()
     others: set[str] = set()  # Links, and anything else that is no folder.
     try:
         with tarfile.open(fileobj=archive, mode="r:") as tar:
@@ -142,13 +149,15 @@ def _extract(
                     target.chmod(member.mode & 0o777)
                     os.utime(target, (member.mtime, member.mtime))
                     files.add(path)
+                    if member.name == f"./{path}" and _PLAIN_NAME.fullmatch(path):
+                        separable.add(path)
             # tarfile stops in silence where a header is missing or damaged.
             archive.seek(tar.offset)
             if archive.read(512) != bytes(512):
                 raise BadArchive("the archive is cut short")
     except (tarfile.TarError, EOFError) as error:
         raise BadArchive(f"the archive is damaged: {error}") from None
-    return {top for top in tops if os.path.lexists(into / top)}, folders, others
+    return {top for top in tops if os.path.lexists(into / top)}, folders, others, separable
 
 
 def _output_holding(path: str, outputs: tuple[str, ...]) -> str:

@@ -19,10 +19,11 @@ import msgspec
 from yarl import URL
 
 from yurt.base.errors import YurtError
+from yurt.net import deadlines
 from yurt.net.addresses import basic_auth
+from yurt.net.deadlines import Deadline, Deadlines, Overdue
+from yurt.net.failures import Refused, Unreachable
 from yurt.net.http import HttpClient, NoReply, NoUpgrade
-from yurt.net.nomad import deadlines
-from yurt.net.nomad.deadlines import Deadline, Deadlines, Overdue
 from yurt.net.nomad.exec_socket import Closed, ExecSocket
 from yurt.net.tls import tls_context
 
@@ -42,24 +43,20 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-class NomadError(YurtError):
-    """Nomad understood, and said no."""
-
+class NomadError(Refused):
     def __init__(self, status: int, text: str, doing: str) -> None:
         self.status, self.text = status, " ".join(text.split())
         hint = "; check NOMAD_TOKEN against the policy in the docs" if status == 403 else ""
         super().__init__(f"Nomad refused {doing}: {self.text}{hint}")
 
     @property
+    def is_forbidden(self) -> bool:
+        return self.status == 403
+
+    @property
     def is_missing_file(self) -> bool:
         """Nomad has no code for it: 404 is also for a node that has yet to reconnect."""
         return "no such file" in self.text.lower()
-
-
-class Unreachable(YurtError):
-    """Trying again may help."""
-
-    refusal: NomadError | None = None  # The error to raise if this goes on for long.
 
 
 def job_path(name: str) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 import aiohttp
 from aiohttp import WSMsgType
 
-from yurt.net.nomad import deadlines
-from yurt.net.nomad.deadlines import Deadline
+from yurt.net import deadlines
+from yurt.net.deadlines import Deadline
 
 _CLOSING_SECONDS = 1.0
 _KEPT_BYTES = 4000

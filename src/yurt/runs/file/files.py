@@ -12,13 +12,13 @@ from yurt.base.errors import InputError, Say
 from yurt.base.printing import printable
 from yurt.config.project import Project
 from yurt.engines.base import Engine
-from yurt.files.globs import holds_any
 from yurt.files.scanner import Scanner
 from yurt.model.jobs import Job
 from yurt.model.odd_variables import odd_names, under_plain_names
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import Worker
+from yurt.runs.file.needed_outputs import NeededOutputs
 from yurt.runs.file.secrets import RunSecrets
 from yurt.runs.opening import Opened
 from yurt.runs.resume.attempts import AttemptRecorder, Fault
@@ -49,6 +49,7 @@ class JobFiles:
         self._secrets = RunSecrets(opened.project, opened.jobs)
         self._envs: dict[str, dict[str, str]] = {}  # The values of each job's env files.
         self._images: dict[str, str | None] = {}  # The id of each image.
+        self._needed: dict[tuple[str, ...], NeededOutputs] = {}  # By what a job waits for.
         self._cache: RunCache | None = None
         say_later, is_remote = self._from_thread(say), engine.files is not None
         scanner = Scanner(self._project.workspace)
@@ -83,6 +84,7 @@ class JobFiles:
     def use(self, project: Project) -> None:
         """Take the project as it is now that a late matrix has been matched."""
         self._project = project
+        self._needed.clear()
         self._attempts.expect(project.jobs.values())
         if self._cache:
             self._cache.use(project)
@@ -243,15 +245,13 @@ class JobFiles:
         return say_on_the_loop
 
     def _with_needed_files(self, job: Job, worker: Worker) -> Worker:
-        needed = self.jobs_before(job)
-        if not (outputs := tuple(dict.fromkeys(path for need in needed for path in need.outputs))):
+        if job.waits_for not in self._needed:
+            self._needed[job.waits_for] = NeededOutputs(self.jobs_before(job))
+        if not (needed := self._needed[job.waits_for]).all:
             return worker
-        # What one job leaves out of its folder may be another job's output.
-        excluded = {pattern for need in needed for pattern in need.excluded_outputs}
-        excluded = {pattern for pattern in excluded if not holds_any(pattern, outputs)}
         return worker.with_files(
-            needed_outputs=outputs,
-            excluded_needed=tuple(sorted(excluded)),
+            needed_outputs=needed.of(job),
+            excluded_needed=needed.excluded,
             follows_failure=job.control.outlasts_failure,
         )
 

@@ -1,87 +1,33 @@
-"""What the wrapper and Nomad say of a task, as an ending."""
+"""What Nomad says of a task."""
 
 import re
 from typing import Any
 
-from yurt.base.units import MIB, counted
 from yurt.config.keys.nomad_keys import TASK
-from yurt.engines.base import read_app_code, signal_behind
-from yurt.machine.cgroups.peak import MemoryUse, needed_peak
+from yurt.engines.remote.protocol import FOLDER_FAILED, NEEDS
+from yurt.engines.remote.results import ending_without_folder, killed_with_wrapper
+from yurt.engines.remote.task import Status
 from yurt.model.reasons import startup
 from yurt.model.reasons.reason import Reason
 from yurt.model.states import Outcome
-from yurt.model.worker import Ending, Worker
+from yurt.model.worker import Ending
 
 Allocation = dict[str, Any]
-NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, mv, rm and sleep, and tar"
-SAMPLED_SECONDS = 1.0  # A job that is shorter may fall between the wrapper's samples.
-_FOLDER_FAILED = 74  # The wrapper's status when it cannot keep a job's log or result.
-_PAGE = 4096  # The least that a node's page can be.
 
 
-def parse_result(text: str) -> dict[str, str] | None:
-    """The wrapper's result, once it has written all of it."""
-    if not text.endswith("\nend\n"):
-        return None
-    return dict(line.partition("=")[::2] for line in text.splitlines())
-
-
-def ending_from(result: dict[str, str], worker: Worker, stopped_as: Outcome) -> Ending:
-    def number(name: str) -> int | None:
-        return int(text) if (text := result.get(name, "")).isdigit() else None
-
-    if (status := number("status")) is None:
-        return _killed_with_wrapper()
-    outcome, detail, peak = Outcome.EXIT if status else Outcome.OK, None, number("peak")
-    seconds = round(float(result["ended"]) - float(result["began"]), 2)
-    # Nomad ignores MemoryMaxMB if oversubscription is off after all.
-    limit = min(worker.limit, max(worker.memory, number("limit") or worker.limit))
-    if number("evicted") and number("stopped") is not None:
-        outcome = Outcome.EVICTED
-    elif number("kills"):
-        # Only v2 counts the times that the limit was hit.
-        hits = number("limit_hits")
-        at_limit = (peak or 0) + MIB >= limit if hits is None else hits > 0
-        outcome = Outcome.OOM if at_limit else Outcome.EVICTED
-    elif (processes := number("stopped")) is not None:
-        outcome = Outcome.EXIT if number("abandoned") else stopped_as
-        if number("timed_out"):
-            outcome = Outcome.TIMEOUT
-        detail = f"{counted(processes, 'process')} killed" if outcome is Outcome.TIMEOUT else None
-    if outcome is not Outcome.OOM:
-        if peak and peak == number("earlier_peak"):
-            # The kernel's mark is an earlier job's. No job holds more pages than it has touched.
-            touched = (number("faults") or 0) * _PAGE + (number("reclaimable") or 0)
-            if worker.spec.memory:  # So loose a bound does not show that it outgrew its size.
-                touched = min(touched, worker.memory)
-            touched = max(touched, number("needed") or 0)
-            peak = min(peak, touched) if seconds < SAMPLED_SECONDS else None
-        highest = MemoryUse(number("needed") or 0, number("reclaimable") or 0)
-        peak = needed_peak(highest, kernel_peak=peak, file_traffic=number("traffic") or 0)
-    times = re.findall(r"(\d+)m *([\d.]+)s", f"{result['user']} {result['system']}")
-    cpu_seconds = sum(60 * int(minutes) + float(rest) for minutes, rest in times)
-    return Ending(
-        outcome=outcome,
-        exit_code=status,
-        signal=signal_behind(status),
-        app_code=read_app_code(result["code"]),
-        peak_bytes=peak,
-        mapped_bytes=number("mapped") or None,
-        refault_bytes=(number("refaults") or 0) * _PAGE or None,
-        heap_runtime=result.get("runtime") or None,
-        left_behind=result.get("left", "").split("/")[:-1] or None,
-        cpu_seconds=cpu_seconds if times else None,
-        seconds=seconds,
-        detail=detail,
-        limit_bytes=limit,
+def status_of(allocation: Allocation | None) -> Status:
+    if allocation is None:
+        return Status(is_over=True, is_lost=True)
+    return Status(
+        node=allocation["NodeID"],
+        node_name=allocation["NodeName"],
+        is_pending=allocation["ClientStatus"] == "pending",
+        is_over=is_over(allocation),
+        is_lost=allocation["ClientStatus"] in ("lost", "unknown"),
+        is_stopped=allocation["DesiredStatus"] != "run"
+        or bool(_failure_of_another_task(allocation)),
+        saw_oom=driver_saw_oom(allocation),
     )
-
-
-def outgrew_at(result: dict[str, str]) -> float | None:
-    """The seconds into the job at which the wrapper first saw it above its declared size."""
-    if not (result.get("outgrew") and result.get("began")):
-        return None
-    return round(float(result["outgrew"]) - float(result["began"]), 2)
 
 
 def state_of(allocation: Allocation | None, task: str) -> dict[str, Any]:
@@ -135,11 +81,11 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
     if driver_saw_oom(allocation):
         return Ending(outcome=Outcome.OOM, exit_code=code)
     if began:
-        if code == _FOLDER_FAILED:
+        if code == FOLDER_FAILED:
             return ending_without_folder()
         # The wrapper's status is the job's only if the job killed it; else the result is just gone.
         if code == 137:
-            return _killed_with_wrapper()
+            return killed_with_wrapper()
         return Ending(
             outcome=Outcome.LOST, detail="its task ended before yurt could read the result"
         )
@@ -154,26 +100,9 @@ def ending_without_result(allocation: Allocation | None, *, began: bool) -> Endi
     return Ending(outcome=Outcome.LOST if is_transient else Outcome.START_FAILED, detail=reason)
 
 
-def _killed_with_wrapper() -> Ending:
-    return Ending(outcome=Outcome.EXIT, exit_code=137, detail="yurt's wrapper was killed with it")
-
-
-def ending_without_folder() -> Ending:
-    """A failure rather than a loss: the job may have done its work, or would fill the next disk."""
-    return Ending(
-        outcome=Outcome.EXIT, detail="its task's folder on the node is full or was emptied"
-    )
-
-
 def why_stopped(allocation: Allocation) -> str:
     reason = allocation.get("DesiredDescription") or _failure_in(events(allocation))
     return f"Nomad stopped it: {reason or 'no reason given'}"
-
-
-def tells_why_stopped(allocation: Allocation | None) -> bool:
-    if allocation is None or is_over(allocation) or allocation["DesiredStatus"] != "run":
-        return True
-    return bool(_failure_of_another_task(allocation))
 
 
 def stopped_ending(allocation: Allocation | None, ending: Ending) -> Ending:

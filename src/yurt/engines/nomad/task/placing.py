@@ -8,11 +8,13 @@ from typing import Any
 from yurt.base.errors import YurtError
 from yurt.base.units import format_duration
 from yurt.engines.nomad.task import evidence
-from yurt.engines.nomad.task.task import DATA, Task
+from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote.protocol import DATA
 from yurt.model.reasons import startup
 from yurt.model.reasons.reason import Reason
 from yurt.model.starting import StartFailed, Waiting
-from yurt.net.nomad.api import Api, NomadError, Unreachable
+from yurt.net.failures import Unreachable
+from yurt.net.nomad.api import Api, NomadError
 
 FIRST_LOOK = 0.3  # Seconds until yurt asks whether the task lacks room.
 FIRST_POLL, LONGEST_POLL = 2.0, 15.0  # On top of the blocking query.
@@ -127,9 +129,9 @@ async def _hold_up(task: Task) -> Reason | None:
         last = (evidence.events(allocation, name)[-1:] for name in allocation["TaskStates"] or ())
         said = [e["DisplayMessage"] for events in last for e in events if e["Type"] == "Driver"]
         return startup.driver(allocation["NodeName"], said[0]) if said else None
-    if (job := await task.api.get(f"/v1/job/{task.job_id}")) is None or job["Stop"]:
+    if (job := await task.api.get(f"/v1/job/{task.name}")) is None or job["Stop"]:
         task.exists = False
         return None
-    evaluations = await task.api.get(f"/v1/job/{task.job_id}/evaluations") or []
+    evaluations = await task.api.get(f"/v1/job/{task.name}/evaluations") or []
     task.is_blocked = evidence.lacks_room(evaluations)
     return evidence.why_unplaced(evaluations)

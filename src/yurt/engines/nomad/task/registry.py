@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from yurt.base.errors import YurtError
+from yurt.engines.remote.protocol import PASSWORD_VARIABLE
 from yurt.model.specs import WorkerSpec
 from yurt.net.nomad.api import Api, NomadError
 
@@ -19,7 +20,6 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _INTERPOLATION = re.compile(r"(?<!\$)\$\{")
 _JOBS = "nomad/jobs/"
 #: The first task's variable for a password that the file has written out.
-PASSWORD_VARIABLE = "YURT_REGISTRY_PASSWORD"
 
 
 def verbatim(text: str) -> str:

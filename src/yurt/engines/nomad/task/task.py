@@ -2,90 +2,60 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection
+import re
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from yurt.base.errors import YurtError
 from yurt.config.keys.nomad_keys import TASK
-from yurt.engines.nomad.task import registry
+from yurt.engines.nomad.task import evidence, registry
 from yurt.engines.nomad.task.evidence import Allocation
-from yurt.engines.nomad.task.session import Session
+from yurt.engines.remote.protocol import DATA
+from yurt.engines.remote.task import Listing, RemoteTask, Status
 from yurt.model.starting import StartFailed
-from yurt.net.nomad.api import Api, NomadError, Unreachable
+from yurt.model.worker import Ending
+from yurt.net.failures import Unreachable
+from yurt.net.nomad.api import Api, NomadError
 
 log = logging.getLogger(__name__)
 
-DATA = "alloc/data"
-HOME = f"{DATA}/yurt"
 REPORT_SECONDS = 0.5
-EXEC_TRIES = 5
-_HANDSHAKE = "echo; read -r _ || exit"
-
-Listing = dict[str, dict[str, Any]]  # A folder's entries by name, as Nomad describes them.
+_TAIL_BYTES = 1024
 
 
-class Task:
+class Task(RemoteTask):
+    system = "Nomad"
+
     def __init__(self, api: Api, job_id: str, changed: asyncio.Event) -> None:
+        super().__init__(job_id, changed)
         self.api = api
-        self.job_id = job_id
-        self.changed = changed
         self.allocation: Allocation | None = None
         self.exists = True
         self.driver = ""
-        self.is_blocked = False  # No node has room for the task.
-        self.placed_at: float | None = None  # By the monotonic clock.
-        self.has_gzip: bool | None = None
-        self.packs: set[str] = set()
-        self.jobs_given = 0
-        self.is_busy = False  # The latest job may be running.
-        self.box = DATA  # The folder of the latest job.
-        self.has_result = asyncio.Event()
         self._was_refused = False
         self._may_have_secrets = True  # False only if this process registered it with none.
-        self._session: Session | None = None
-
-    def assign(self, name: str | None) -> list[str]:
-        """Take a job, or with no name a pool member. Return the paths that the last job left."""
-        last, unwanted = self.box.removeprefix(f"{HOME}/"), []
-        if self.box != DATA:
-            unwanted = [last] if last in self.packs else [last, f"packs/{last}"]
-        self.jobs_given = self.jobs_given + 1 if name else 1
-        self.box = f"{HOME}/{name}" if name else DATA
-        self.is_busy = True
-        self.has_result.clear()
-        return unwanted
 
     @property
-    def box_path(self) -> str:
-        """The latest job's folder, as shell code."""
-        return f'"$NOMAD_ALLOC_DIR"/{self.box.removeprefix("alloc/")}'
+    def status(self) -> Status:
+        return evidence.status_of(self.allocation)
 
     @property
-    def is_listening(self) -> bool:
-        return bool(self._session and self._session.is_open)
+    def sees_node(self) -> bool:
+        return self.driver == "raw_exec"
 
-    def session(self) -> Session:
-        if not (self._session and self._session.is_open):
-            self._session = Session(self.api, self._id, self._job_ended)
-        return self._session
-
-    def close_session(self) -> None:
-        if self._session:
-            self._session.close()
-
-    def _job_ended(self, name: str) -> None:
-        if self.box == f"{HOME}/{name}":
-            self.has_result.set()
+    @property
+    def folder_name(self) -> str:
+        return self.allocation["ID"] if self.allocation else ""
 
     async def register(self, job: dict[str, Any], secrets: dict[str, str]) -> None:
         """Submit the Nomad job, unless it exists."""
         self.driver = job["TaskGroups"][0]["Tasks"][0]["Driver"]
         self._may_have_secrets = bool(secrets)
         if secrets:
-            await registry.store_secrets(self.api, self.job_id, secrets)
-        log.debug("submitting the Nomad job %s, for the driver %s", self.job_id, self.driver)
+            await registry.store_secrets(self.api, self.name, secrets)
+        log.debug("submitting the Nomad job %s, for the driver %s", self.name, self.driver)
         body = {"Job": job, "EnforceIndex": True, "JobModifyIndex": 0}
         sending = asyncio.create_task(self.api.send("POST", "/v1/jobs", body))
         try:
@@ -107,129 +77,92 @@ class Task:
     async def refresh(self) -> None:
         """Follow the job's first allocation, and never one that Nomad made to replace it."""
         self.changed.clear()
-        allocations = await self.api.get(f"/v1/job/{self.job_id}/allocations") or []
+        allocations = await self.api.get(f"/v1/job/{self.name}/allocations") or []
         if self.allocation:
             allocations = [found for found in allocations if found["ID"] == self.allocation["ID"]]
             self.exists = bool(allocations)
         self.allocation = min(allocations, key=itemgetter("CreateIndex"), default=None)
 
-    async def pause(self, seconds: float) -> None:
-        """Wait that long, or until the Nomad job changes or the wrapper tells of a result."""
-        events = [self.changed] if self.has_result.is_set() else [self.changed, self.has_result]
-        waits = [asyncio.create_task(event.wait()) for event in events]
-        try:
-            await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
+    async def execute(
+        self,
+        command: list[str],
+        stdin: AsyncIterable[bytes],
+        received: Callable[[bytes], None],
+        *,
+        sidecar: str | None = None,
+        is_quick: bool = False,
+    ) -> tuple[int, str]:
+        task = sidecar or TASK
+        return await self.api.exec(self._id, task, command, stdin, received, is_quick=is_quick)
 
     async def files(self, folder: str | None = None) -> Listing:
-        """List a folder by name; by default the latest job's."""
         url = f"/v1/client/fs/ls/{self._id}"
         listing = await self.api.send_once("GET", url, path=folder or self.box)
         return {entry["Name"]: entry for entry in listing}
 
-    async def copy(
-        self,
-        name: str,
-        start: int,
-        end: int,
-        write: Callable[[bytes], object],
-        folder: str | None = None,
-    ) -> None:
-        """Read part of a file; by default one of the latest job's."""
-        url, path = f"/v1/client/fs/readat/{self._id}", f"{folder or self.box}/{name}"
-        pending = b""
+    async def read(self, path: str, start: int, end: int, write: Callable[[bytes], object]) -> None:
+        query, pending = {"path": path, "offset": str(start), "limit": str(end - start)}, b""
 
         def hold_back_tail(chunk: bytes) -> None:
             """Nomad reports a failure in the body of a 200, which must not be taken for data."""
             nonlocal start, pending
             pending += chunk
-            if len(pending) > 4096:
-                write(pending[:-1024])
-                start, pending = start + len(pending) - 1024, pending[-1024:]
+            if len(pending) > 4 * _TAIL_BYTES:
+                write(pending[:-_TAIL_BYTES])
+                start, pending = start + len(pending) - _TAIL_BYTES, pending[-_TAIL_BYTES:]
 
-        while start < end:
-            offset, pending = start, b""
-            query = {"path": path, "offset": str(offset), "limit": str(end - offset)}
-            try:
-                await self.api.download(url, hold_back_tail, **query)
-            except Unreachable:
-                if start == offset:
-                    raise
-                continue  # Another connection takes over where this one broke.
-            if start + len(pending) != end:
-                raise Unreachable(f"reading {name} from a task failed: {pending[-200:]!r}")
-            write(pending)
-            return
+        await self.api.download(f"/v1/client/fs/readat/{self._id}", hold_back_tail, **query)
+        if start + len(pending) != end:
+            raise Unreachable(f"reading {path} from a task failed: {pending[-200:]!r}")
+        write(pending)
 
-    async def text(self, name: str, files: Listing, folder: str | None = None) -> str:
-        """The start of a file in that listing. A file that is not listed counts as empty."""
-        data, size = bytearray(), files[name]["Size"] if name in files else 0
-        await self.copy(name, 0, min(size, 65536), data.extend, folder)
-        return data.decode(errors="replace")
+    def ending_without_result(self, *, began: bool) -> Ending:
+        return evidence.ending_without_result(self.allocation, began=began)
 
-    async def shell(
-        self,
-        script: str,
-        *arguments: str,
-        stdin: AsyncIterable[bytes] | None = None,
-        task: str = TASK,
-        is_quick: bool = False,
-        on_output: Callable[[], None] = lambda: None,
-    ) -> tuple[int, str]:
-        """Return a script's status and the end of its output. Raises NomadError or Unreachable.
+    def stopped_ending(self, ending: Ending) -> Ending:
+        return evidence.stopped_ending(self.allocation, ending)
 
-        Nomad's docker driver may look at an exec before Docker has started it. It then reports
-        status 0, and closes the input of a command that is yet to run. So a script first says that
-        it is there, and does nothing until yurt has answered.
-        """
-        command = ["/bin/sh", "-c", f"{_HANDSHAKE}\n{script}", "yurt", *arguments]
-        allocation = self._id  # A refresh may find it gone between two tries.
-        is_there, is_unsent = asyncio.Event(), stdin is not None
+    def forbidden(self, call: Literal["execute", "read"]) -> YurtError:
+        if call == "read":
+            return YurtError("the Nomad token lacks the capability read-fs")
+        needed = "alloc-exec"
+        if self.driver in ("", "raw_exec"):
+            needed += " (and for raw_exec, alloc-node-exec)"
+        return YurtError(
+            f"Nomad forbids exec, by which a job gets its command and files: the token needs "
+            f"{needed} in '{self.api.namespace}', and {self.status.node_name or 'the node'} "
+            "must not set disable_remote_exec"
+        )
 
-        def received(_: bytes) -> None:
-            is_there.set()
-            on_output()
+    async def was_reached(self) -> bool:
+        """A task can be given a job before the servers know that it runs."""
+        try:
+            return "shells" in await self.files(DATA)
+        except NomadError as error:
+            # A server that has just started also answers 404, for a node that has yet to reconnect.
+            if re.search("no such file|unknown alloc", error.text, re.IGNORECASE):
+                return False
+            raise
 
-        async def answer() -> AsyncIterator[bytes]:
-            nonlocal is_unsent
-            await is_there.wait()
-            yield b"\n"
-            if stdin:
-                async for chunk in stdin:
-                    yield chunk
-            is_unsent = False
-
-        for _ in range(EXEC_TRIES):
-            status, output = await self.api.exec(
-                allocation, task, command, answer(), received, is_quick=is_quick
-            )
-            if status or (is_there.is_set() and not is_unsent):
-                return status, output
-            if is_there.is_set():
-                break  # Some of the input is spent.
-        raise Unreachable("Nomad ended an exec before its command had its input")
-
-    async def tell(self, script: str, *arguments: str) -> None:
-        """Run a short script, which finds the latest job's folder in $box."""
-        await self.shell(f"box={self.box_path}; {script}", *arguments, is_quick=True)
+    async def patiently(self, call: Callable[[], Awaitable[None]]) -> None:
+        await self.api.patiently(call)
 
     async def purge(self, *, is_room_wanted: bool = False) -> None:
         if self._may_have_secrets:
-            await registry.delete_secrets(self.api, self.job_id)
+            await registry.delete_secrets(self.api, self.name)
         if self._was_refused:
             return
         if is_room_wanted and self.allocation:
             # A client tells at once of a task that has stopped, but late of one that was purged.
             with suppress(NomadError):
-                await deregister(self.api, self.job_id)
+                await deregister(self.api, self.name)
             await asyncio.sleep(REPORT_SECONDS)
-        await purge(self.api, self.job_id)
+        await purge(self.api, self.name)
 
     @property
     def _id(self) -> str:
-        assert self.allocation
+        if not self.allocation:  # A refresh may find it gone between two calls.
+            raise Unreachable("its Nomad job was removed")
         return str(self.allocation["ID"])
 
 

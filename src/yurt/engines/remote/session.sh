@@ -17,10 +17,57 @@ hello() {
     mkdir -p "$packs" && { ! command -v gzip >/dev/null || echo gzip; }
 }
 
-# borrow ALLOCATION PACK...: from another task on this node.
+# borrow TASK PIECE...: from another task on this node.
 borrow() (
     cd "${NOMAD_ALLOC_DIR%/*/*}/$1/alloc/data/yurt/packs" && shift && ln -f "$@" "$packs"
 )
+
+# unpack FOLDER PIECE...: they are one archive. A pipe would hide that cat has failed.
+unpack() (
+    folder=$1 && shift && cd "$packs" || exit
+    [ $# != 1 ] || exec tar -xpf "$1" -C "$folder"
+    for piece; do [ -s "$piece" ] || { echo "$piece is missing"; exit 1; }; done
+    cat "$@" | tar -xpf - -C "$folder"
+)
+
+# find_cache KEY: sets $cache to a user's folder on the node, which is beside Nomad's own.
+find_cache() {
+    caches=${NOMAD_ALLOC_DIR%/*/*/*}/yurt-files && cache=$caches/$1
+    [ -d "$cache" ] || (umask 077 && mkdir -p "$cache") && [ -O "$caches" ] && [ ! -L "$caches" ]
+} 2>/dev/null
+
+# receive IS_COMPRESSED KEY: reads an archive of pieces. Each gets its name only when it is whole.
+receive() {
+    new=$home/new-$$ && mkdir "$new" && cd "$new" && tar -xf - || return
+    [ -z "$2" ] || ! find_cache "$2" || { touch ./* && ln -f ./* "$cache"; } 2>/dev/null
+    { [ -z "$1" ] || gzip -df ./*; } && mv ./* "$packs" && rm -r "$new"
+}
+
+# recall KEY PIECE...: takes those that the node has kept. Prints + or - for each.
+recall() (
+    find_cache "$1" && shift && cd "$cache" || exit
+    new=$home/new-$$ found=''
+    for piece; do [ ! -e "$piece.gz" ] || found="$found $piece.gz"; done
+    if [ -n "$found" ] && mkdir "$new"; then
+        touch -c $found
+        ln $found "$new" && (cd "$new" && gzip -df $found && mv ./* "$packs") || rm -f $found
+        rm -rf "$new"
+    fi
+    for piece; do if [ -e "$packs/$piece" ]; then printf +; else printf %s -; fi; done
+) 2>/dev/null
+
+# trim KEY KIB: keeps the pieces that were last used, and anyone's for no more than a week.
+trim() (
+    find_cache "$1" && cd "$cache" || exit
+    find "$caches" -name '*.gz' -mtime +6 -exec rm -f {} +
+    left=$2 old=''
+    ls -1skt | {
+        while read -r size name; do
+            case $name in *.gz) [ $((left -= size)) -ge 0 ] || old="$old $name" ;; esac
+        done
+        rm -f $old
+    }
+) 2>/dev/null
 
 # A temporary folder for a task that would otherwise share the node's. The wrapper removes it.
 make_tmp() {

@@ -7,8 +7,8 @@ import pytest
 
 from tests.rigs.needs import PATIENCE, need_programs
 from tests.rigs.workspace import is_alive
-from yurt.engines.nomad.task.evidence import parse_result
-from yurt.engines.nomad.task.scripts import script
+from yurt.engines.remote.protocol import VERSION, script
+from yurt.engines.remote.results import parse_result
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +46,7 @@ def test_it_enforces_the_timeout(serve, box):
     serve("exec sleep 300")
     result = parse_result((box / "result").read_text())
     assert (result["timed_out"], result["status"]) == ("1", "143")
+    assert result.number("protocol") == VERSION
 
 
 def test_a_job_that_ends_in_time_keeps_its_status_which_is_not_taken_for_the_wrappers(serve, box):

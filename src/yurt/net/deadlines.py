@@ -1,4 +1,4 @@
-"""How long a call to Nomad may make no progress. Each limit is read when it is used."""
+"""How long a call may make no progress. Each limit is read when it is used."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -2,28 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from yurt.base.errors import YurtError
-from yurt.engines.nomad import launch
-from yurt.engines.nomad.files.shipping import Shipment, Shipping
-from yurt.engines.nomad.files.uploads import UploadFailed, Uploads
-from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.task import evidence
-from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote import launch
+from yurt.engines.remote.files.node_cache import NodeCache
+from yurt.engines.remote.files.shipping import Shipment, Shipping
+from yurt.engines.remote.files.uploads import Stock, UploadFailed, Uploads, spare_pieces
+from yurt.engines.remote.protocol import NEEDS, PROGRAM_MISSING, TRY_AGAIN
+from yurt.engines.remote.task import RemoteTask
+from yurt.engines.remote.transport import Sidecars
 from yurt.engines.services import ServiceFailed
 from yurt.model.starting import StartFailed, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Worker
-from yurt.net.nomad.api import NomadError, Unreachable
+from yurt.net.failures import Refused, Unreachable
 
 log = logging.getLogger(__name__)
 
 DELIVERY_TRIES = 40
 # Each delivery takes a connection, and some must be left for everything else.
 MOST_AT_ONCE, MOST_OPEN_SESSIONS = 4, 10
-_SOMEONE_ELSE_SENDS, _MISSING = 75, 127
+_PREPARE_ONCE = '[ -e "$home/prepared" ] || { prepare && : >"$home/prepared"; }'
 _NOT_STARTED = "not started yet"
 
 
@@ -32,22 +33,22 @@ class CannotReuse(Exception):
 
 
 class Delivery:
-    def __init__(self, shipping: Shipping) -> None:
-        self._shipping, self._uploads = shipping, Uploads()
+    def __init__(self, shipping: Shipping, cache: NodeCache | None = None) -> None:
+        self._shipping, self._uploads = shipping, Uploads(cache)
         self._slots = asyncio.Semaphore(MOST_AT_ONCE)
-        self._listened_to: set[Task] = set()
+        self._listened_to: set[RemoteTask] = set()
 
-    def forget(self, task: Task) -> None:
+    def forget(self, task: RemoteTask) -> None:
         self._uploads.forget(task)
         self._listened_to.discard(task)
         task.close_session()
 
     async def deliver(
         self,
-        task: Task,
+        task: RemoteTask,
         worker: Worker,
         waiting: Waiting,
-        services: Services,
+        services: Sidecars,
         setup: Sequence[str] = (),
     ) -> None:
         """Send the job and its files, and set it going. Raises StartFailed or CannotReuse."""
@@ -61,76 +62,99 @@ class Delivery:
             raise
 
     async def _deliver(
-        self, task: Task, worker: Worker, waiting: Waiting, services: Services, setup: Sequence[str]
+        self,
+        task: RemoteTask,
+        worker: Worker,
+        waiting: Waiting,
+        services: Sidecars,
+        setup: Sequence[str],
     ) -> None:
         try:
             shipment = await self._shipping.for_job(worker, waiting)
         except OSError as error:
             raise StartFailed(f"cannot pack the workspace: {error}") from None
-        unwanted = task.assign(worker.id if worker.is_job else None)
-        code = launch.preparation(task, worker, shipment, [*setup, *services.exports()], unwanted)
+        last, setup = (
+            task.assign(worker.id if worker.is_job else None),
+            [*setup, *services.exports()],
+        )
+
+        def preparation(stock: Stock) -> str:
+            unwanted = [f"packs/{name}" for name in spare_pieces(task, stock)]
+            if last:
+                unwanted += [last] if last in task.pieces else [last, f"packs/{last}"]
+            return launch.preparation(task, worker, shipment, stock, setup, unwanted)
+
+        def start(stock: Stock) -> str:
+            prepare = "prepare() { :; }" if worker.services else preparation(stock)
+            return f"{prepare}; {launch.go(task, worker)}"
+
+        insist = partial(self._insist, task, worker, shipment, waiting)
         if worker.services:  # Services need the files too, and must not lose them to a second try.
-            code += '; [ -e "$home/prepared" ] || { prepare && : >"$home/prepared"; }'
-            await self._insist(task, worker, shipment, waiting, code)
+            await insist(lambda stock: f"{preparation(stock)}; {_PREPARE_ONCE}")
             await services.start(launch.folder_of(worker, shipment), waiting)
-            code = "prepare() { :; }"
         if worker.is_job and worker.log:  # The log tells `recover` that the job may have begun.
             Path(worker.log).touch(0o600)
-        await self._insist(task, worker, shipment, waiting, f"{code}; {launch.go(task, worker)}")
+        await insist(start)
 
     async def _insist(
-        self, task: Task, worker: Worker, shipment: Shipment, waiting: Waiting, code: str
+        self,
+        task: RemoteTask,
+        worker: Worker,
+        shipment: Shipment,
+        waiting: Waiting,
+        code: Callable[[Stock], str],
     ) -> None:
         may_have_begun, problem = False, ""
         for tries in range(DELIVERY_TRIES):
-            is_over = evidence.is_over(task.allocation)
+            is_over = task.status.is_over
             if task.jobs_given > 1 and not may_have_begun and (tries or is_over):
                 raise CannotReuse("it has ended" if is_over else "a delivery to it failed")
             if is_over:
-                ending = evidence.ending_without_result(task.allocation, began=may_have_begun)
+                ending = task.ending_without_result(began=may_have_begun)
                 raise StartFailed(ending.detail or "", ending.outcome)
+            status = None  # It stays so if the connection fails.
             try:
-                await self._stock(task, worker, shipment, waiting)
+                stock = await self._stock(task, worker, shipment, waiting)
                 async with self._slots_for(task):
                     was_in_doubt, may_have_begun = may_have_begun, True
-                    status, problem = await self._send(task, code, listen=worker.is_job)
+                    status, problem = await self._send(task, code(stock), listen=worker.is_job)
             except UploadFailed as error:
                 status, problem = 1, str(error)
-            except (Unreachable, NomadError) as error:
-                if isinstance(error, NomadError) and error.status == 403:
-                    raise forbidden(task, has_image=bool(worker.spec.image)) from None
-                status, problem = _SOMEONE_ELSE_SENDS, str(error)
+            except (Unreachable, Refused) as error:
+                if isinstance(error, Refused) and error.is_forbidden:
+                    raise task.forbidden("execute") from None
+                problem = str(error)
             else:
                 if status == 0:
                     return
-                may_have_begun = was_in_doubt and status == _SOMEONE_ELSE_SENDS
-            log.debug("%s: try %d at a delivery gave the status %d", worker.id, tries + 1, status)
-            if tries >= 2 and status != _SOMEONE_ELSE_SENDS:
+                may_have_begun = was_in_doubt and status == TRY_AGAIN
+            log.debug("%s: try %d at a delivery gave the status %s", worker.id, tries + 1, status)
+            if tries >= 2 and status not in (None, TRY_AGAIN):
                 raise StartFailed(f"its files could not be unpacked: {problem[-300:] or status}")
             await task.pause(min(0.1 * 2**tries, 2))
             await task.refresh()
         if _NOT_STARTED in problem:  # The fault is this allocation's, so another is tried.
-            raise StartFailed("Nomad never finished starting its task", Outcome.LOST)
+            raise StartFailed(f"{task.system} never finished starting its task", Outcome.LOST)
         raise StartFailed(f"its task could not be reached: {problem}")
 
     async def _stock(
-        self, task: Task, worker: Worker, shipment: Shipment, waiting: Waiting
-    ) -> None:
+        self, task: RemoteTask, worker: Worker, shipment: Shipment, waiting: Waiting
+    ) -> Stock:
         if task.has_gzip is None:
             async with self._slots_for(task):
                 code = "hello cat mkdir mv rm" + (" tar" if worker.spec.transfer else "")
                 status, output = await self._send(task, code, listen=worker.is_job)
-            if status == _MISSING:
-                raise StartFailed(f"'{output}' is missing; on Nomad, a job needs {evidence.NEEDS}")
+            if status == PROGRAM_MISSING:
+                raise StartFailed(f"'{output}' is missing; on {task.system}, a job needs {NEEDS}")
             if status:
                 raise UploadFailed(output)
             task.has_gzip = output == "gzip"
-        await self._uploads.stock(task, shipment.packs, waiting)
+        return await self._uploads.stock(task, shipment.packs, waiting)
 
-    def _slots_for(self, task: Task) -> asyncio.Semaphore:
+    def _slots_for(self, task: RemoteTask) -> asyncio.Semaphore:
         return asyncio.Semaphore() if task in self._listened_to else self._slots
 
-    async def _send(self, task: Task, code: str, *, listen: bool) -> tuple[int, str]:
+    async def _send(self, task: RemoteTask, code: str, *, listen: bool) -> tuple[int, str]:
         if listen and len(self._listened_to) < MOST_OPEN_SESSIONS:
             self._listened_to.add(task)
         try:
@@ -138,12 +162,3 @@ class Delivery:
         finally:
             if task not in self._listened_to:
                 task.close_session()
-
-
-def forbidden(task: Task, *, has_image: bool) -> YurtError:
-    needed = "alloc-exec" if has_image else "alloc-exec (and for raw_exec, alloc-node-exec)"
-    node = task.allocation["NodeName"] if task.allocation else "the node"
-    return YurtError(
-        "Nomad forbids exec, by which a job gets its command and files: the token needs "
-        f"{needed} in '{task.api.namespace}', and {node} must not set disable_remote_exec"
-    )

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from yurt.base.procfs import status_field
-from yurt.engines.nomad.progress import TransferProgress
-from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote.progress import TransferProgress
+from yurt.engines.remote.protocol import CHUNK
+from yurt.engines.remote.task import RemoteTask
 from yurt.files.transfer.changes import LIST, Incoming
 from yurt.model.reasons import startup
 from yurt.model.starting import Waiting
-from yurt.net.nomad.api import CHUNK
 
 _HAS_PROGRAMS = (
     'for program in find stat xargs; do command -v "$program" >/dev/null ||'
@@ -35,8 +35,8 @@ def own_umask() -> str:
     return f"umask {status_field('self', 'Umask', 8):04o}"
 
 
-async def fetch(task: Task, folder: Path, waiting: Waiting) -> None:
-    """Safe to repeat. Raises OSError, NomadError or Unreachable."""
+async def fetch(task: RemoteTask, folder: Path, waiting: Waiting) -> None:
+    """Safe to repeat. Raises OSError, Refused or Unreachable."""
     incoming, box = Incoming(folder), task.box.removeprefix("alloc/")
     status, output = await task.shell(_LIST_AFTER, box)
     if status:  # A file that could not be listed would be taken for deleted.
@@ -57,7 +57,7 @@ async def _names(paths: list[str]) -> AsyncIterator[bytes]:
         yield names[start : start + CHUNK]
 
 
-async def _download(task: Task, targets: dict[str, Path], waiting: Waiting) -> None:
+async def _download(task: RemoteTask, targets: dict[str, Path], waiting: Waiting) -> None:
     files = await task.files()
     for name, target in targets.items():
         if name not in files:
@@ -65,7 +65,9 @@ async def _download(task: Task, targets: dict[str, Path], waiting: Waiting) -> N
         await _download_one(task, name, files[name]["Size"], target, waiting)
 
 
-async def _download_one(task: Task, name: str, size: int, target: Path, waiting: Waiting) -> None:
+async def _download_one(
+    task: RemoteTask, name: str, size: int, target: Path, waiting: Waiting
+) -> None:
     progress = TransferProgress(startup.fetching_files, size, waiting)
     with target.open("wb") as file:
         await task.copy(name, 0, size, lambda data: progress.add(file.write(data)))

@@ -2,25 +2,27 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine
+from typing import Any
 
-from yurt.config.keys.nomad_keys import TASK
-from yurt.engines.nomad.task.scripts import script
-from yurt.net.nomad.api import CHUNK, Api, Unreachable
+from yurt.engines.remote.protocol import CHUNK, script
+from yurt.net.failures import Unreachable
 
 _DONE, _ENDED = b"@done ", b"@ended "
 
+Execute = Callable[
+    [AsyncIterable[bytes], Callable[[bytes], None]], Coroutine[Any, Any, tuple[int, str]]
+]
+
 
 class Session:
-    def __init__(self, api: Api, allocation: str, job_ended: Callable[[str], None]) -> None:
+    def __init__(self, execute: Execute, job_ended: Callable[[str], None]) -> None:
         self._job_ended = job_ended
         self._commands = asyncio.Queue[bytes]()
         self._commands.put_nowait(script("session.sh").encode() + b"\n")
         self._reply: asyncio.Future[tuple[int, str]] | None = None
         self._output = self._unfinished = b""
-        self._exec = asyncio.create_task(
-            api.exec(allocation, TASK, ["/bin/sh"], self._input(), self._received)
-        )
+        self._exec = asyncio.create_task(execute(self._input(), self._received))
         self._exec.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     @property
@@ -31,7 +33,7 @@ class Session:
         self._exec.cancel()
 
     async def run(self, code: str, *, is_last: bool = False) -> tuple[int, str]:
-        """Return the code's status and the end of its output. Raises NomadError or Unreachable."""
+        """Return the code's status and the end of its output. Raises Refused or Unreachable."""
         self._reply = reply = asyncio.Future[tuple[int, str]]()
         # Wrap the code in braces, so that the shell runs none of it if the connection breaks.
         whole = f"{{ {{ {code}\n}} </dev/null 2>&1; printf '\\n@done %s\\n' $?; }}\n"
@@ -45,7 +47,7 @@ class Session:
         if reply.done():
             return reply.result()
         status, output = (None, "") if self._exec.cancelled() else self._exec.result()
-        raise Unreachable(f"the shell in a Nomad task ended: {output[-300:] or status}")
+        raise Unreachable(f"the shell in a task ended: {output[-300:] or status}")
 
     async def _input(self) -> AsyncIterator[bytes]:
         while True:

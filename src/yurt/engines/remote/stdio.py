@@ -1,4 +1,4 @@
-"""Connects a job on Nomad to this process's own input and output."""
+"""Connects a job in a task to this process's own input and output."""
 
 import asyncio
 import os
@@ -9,9 +9,9 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 
 from yurt.base.errors import YurtError
-from yurt.engines.nomad.task.task import Task
-from yurt.net.nomad import deadlines
-from yurt.net.nomad.api import CHUNK
+from yurt.engines.remote.protocol import CHUNK
+from yurt.engines.remote.task import RemoteTask
+from yurt.net import deadlines
 
 _POLL_SECONDS = 0.1
 _CAT_STATUSES = (0, 1, 141)  # The last two are for a job that closed its input.
@@ -35,7 +35,7 @@ wait $copier
 class Feeder:
     """Passes input to a job, which would take a broken connection for the end of it."""
 
-    def __init__(self, task: Task, source: int, on_fault: Callable[[], None]) -> None:
+    def __init__(self, task: RemoteTask, source: int, on_fault: Callable[[], None]) -> None:
         self.fault: str | None = None  # Why the job may have got only a part of its input.
         self._has_news = asyncio.Event()
         self._feeding = asyncio.create_task(self._feed(task, source, on_fault))
@@ -50,7 +50,7 @@ class Feeder:
     def close(self) -> None:
         self._feeding.cancel()
 
-    async def _feed(self, task: Task, source: int, on_fault: Callable[[], None]) -> None:
+    async def _feed(self, task: RemoteTask, source: int, on_fault: Callable[[], None]) -> None:
         is_over = threading.Event()
         try:
             status, output = await task.shell(

@@ -1,4 +1,4 @@
-"""A job that has begun on Nomad: its log, its stop, its result and its outputs."""
+"""A job that has begun in a task: its log, its stop, its result and its outputs."""
 
 import asyncio
 import logging
@@ -13,33 +13,33 @@ from typing import IO
 from yurt.base.errors import Say, YurtError
 from yurt.engines.base import ENDING_SIGNALS, Running
 from yurt.engines.masking import masker_for
-from yurt.engines.nomad.files import changes
-from yurt.engines.nomad.files.shipping import Shipping
-from yurt.engines.nomad.oversubscription import note_growth
-from yurt.engines.nomad.progress import TransferProgress
-from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.task import evidence, stdio
-from yurt.engines.nomad.task.task import Listing, Task
+from yurt.engines.remote import results, stdio
+from yurt.engines.remote.files import changes
+from yurt.engines.remote.files.shipping import Shipping
+from yurt.engines.remote.progress import TransferProgress
+from yurt.engines.remote.protocol import File
+from yurt.engines.remote.task import Listing, RemoteTask
+from yurt.engines.remote.transport import Sidecars
 from yurt.files.transfer.unpack import BadArchive
 from yurt.model.reasons import startup
 from yurt.model.starting import Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Inherit, Terminal, Worker
-from yurt.net.nomad import deadlines
-from yurt.net.nomad.api import NomadError, Unreachable
+from yurt.net import deadlines
+from yurt.net.failures import Refused, Unreachable
 
 log = logging.getLogger(__name__)
 
 FIRST_POLL, LONGEST_POLL = 0.1, 1.5
 REFRESH_EVERY = 10.0
-STOP_TIMEOUT = 15.0  # Beyond the grace period, before the Nomad job is simply removed.
+STOP_TIMEOUT = 15.0  # Beyond the grace period, before the task is simply removed.
 RELEASE_SECONDS = 120.0  # For a task to end once its result has been read.
 LAST_LOOKS = 5  # At a task that has ended and cannot be read.
 PIECE_BYTES = 8 << 20  # Of output, held in memory until its reader has taken it.
-STOP = 'printf %s "$1" >"$box/stop"'
-_CANCEL = f': >"$box/pack"; {STOP}'  # A cancelled job packs no outputs.
+STOP = f'printf %s "$1" >"$box/{File.STOP}"'
+_CANCEL = f': >"$box/{File.PACK}"; {STOP}'  # A cancelled job packs no outputs.
 _RELEASE = 'cd "$NOMAD_ALLOC_DIR/data" && : >released && read -r pid <pid && kill -USR1 "$pid"'
-_SIGNAL = 'echo "$1 $2" >"$box/signal"'
+_SIGNAL = f'echo "$1 $2" >"$box/{File.SIGNAL}"'
 _NO_GIT = b"fatal: not a git repository"
 _SEND_GIT = (
     "git found no repository; set 'git: true' to send its metadata, "
@@ -51,12 +51,12 @@ class _Emptied(Exception):
     """The job's folder is gone, or has lost what yurt put there."""
 
 
-class NomadRunning(Running):
+class RemoteRunning(Running):
     def __init__(
         self,
-        task: Task,
+        task: RemoteTask,
         worker: Worker,
-        services: Services,
+        services: Sidecars,
         elapsed: float = 0.0,
         *,
         shipping: Shipping,
@@ -75,7 +75,7 @@ class NomadRunning(Running):
         self._began = time.monotonic() - elapsed
         self._log = Path(worker.log) if worker.log else None
         logged = self._log.stat().st_size if self._log and self._log.exists() else 0
-        self._copied = {"log": logged, "err": 0}
+        self._copied: dict[str, int] = {File.LOG: logged, File.ERR: 0}
         self._masker = masker_for(worker.spec) if self._log else None
         self._stopped_as = Outcome.CANCELLED
         self._give_up_at: float | None = None
@@ -132,7 +132,7 @@ class NomadRunning(Running):
         self._helpers.add(asyncio.create_task(deliver()))
 
     async def wait(self) -> Ending:
-        node = self._task.allocation and self._task.allocation["NodeName"]
+        node = self._task.status.node_name
         if self._log:
             self._log.touch(0o600)
         if isinstance(io := self._worker.io, Inherit | Terminal):
@@ -153,9 +153,9 @@ class NomadRunning(Running):
         ending = await self._services.conclude(ending)
         if self._masker:
             self._append_to_log(self._masker.flush())
-        ending.node = node or None
+        ending.node = node
         ending.seconds = round(self.elapsed, 2) if ending.seconds is None else ending.seconds
-        note_growth(ending, self._worker, self._outgrew_at)
+        results.note_growth(ending, self._worker, self._outgrew_at)
         self._ending = ending
         return ending
 
@@ -165,27 +165,27 @@ class NomadRunning(Running):
         if task.is_listening:
             await task.pause(0 if task.has_result.is_set() else pause)
         while True:
-            allocation, looked_at = task.allocation, time.monotonic()
+            status, looked_at = task.status, time.monotonic()
             # A lost node's task may run on, but its results must never be used.
-            if allocation is None or allocation["ClientStatus"] in ("lost", "unknown"):
-                return evidence.ending_without_result(allocation, began=True)
+            if status.is_lost:
+                return task.ending_without_result(began=True)
             try:
                 if ending := await self._poll():
                     return ending
                 failures, unread_seconds, was_emptied = 0, 0.0, False
             except _Emptied:
-                # The second time, the allocation is fresh: Nomad also empties one that has ended.
-                if was_emptied and not evidence.tells_why_stopped(allocation):
-                    return evidence.ending_without_folder()
+                # The second time, the status is fresh: a cluster also empties a task that ended.
+                if was_emptied and not (status.is_over or status.is_stopped):
+                    return results.ending_without_folder()
                 failures, was_emptied = failures + 1, True
-            except (Unreachable, NomadError) as error:
-                if isinstance(error, NomadError) and error.status == 403:
-                    raise YurtError("the Nomad token lacks the capability read-fs") from None
+            except (Unreachable, Refused) as error:
+                if isinstance(error, Refused) and error.is_forbidden:
+                    raise task.forbidden("read") from None
                 failures += 1
                 if unread_seconds > deadlines.WORK_SECONDS:
                     return Ending(outcome=Outcome.LOST, detail=f"its task cannot be read: {error}")
-            if evidence.is_over(allocation) and not 0 < failures < LAST_LOOKS:
-                return evidence.ending_without_result(allocation, began=True)
+            if status.is_over and not 0 < failures < LAST_LOOKS:
+                return task.ending_without_result(began=True)
             if self._has_ignored_stop(looked_at, was_seen=not failures):
                 return Ending(
                     outcome=self._stopped_as, detail="its task did not answer, and was removed"
@@ -212,24 +212,24 @@ class NomadRunning(Running):
     async def _files(self) -> Listing:
         try:
             files = await self._task.files()
-        except NomadError as error:
+        except Refused as error:
             if error.is_missing_file:
                 raise _Emptied from None
             raise
-        if "pack" not in files:  # Every job is sent one.
+        if File.PACK not in files:  # Every job is sent one.
             raise _Emptied
         return files
 
     async def _poll(self) -> Ending | None:
         is_settled = self._task.has_result.is_set()
         files = await self._files()
-        self._has_exited, result = "status" in files, None
-        if "result" in files:
-            result = evidence.parse_result(await self._task.text("result", files))
+        self._has_exited, result = File.STATUS in files, None
+        if File.RESULT in files:
+            result = results.parse_result(await self._task.text(File.RESULT, files))
             # The listing gives each size at a slightly different moment.
             files = await self._files() if result and not is_settled else files
-        elif self._is_watched and "seen" in files:
-            now = (await self._task.text("seen", files)).partition(" ")[0]
+        elif self._is_watched and File.SEEN in files:
+            now = (await self._task.text(File.SEEN, files)).partition(" ")[0]
             self._usage = int(now) or None if now.isdigit() else None
         if result:
             self._task.is_busy = False
@@ -255,7 +255,7 @@ class NomadRunning(Running):
         if not isinstance(io := self._worker.io, Inherit):
             self._append_to_log(self._masker.feed(data) if self._masker else data)
             return
-        target = io.streams[1 if name == "log" else 2]
+        target = io.streams[1 if name == File.LOG else 2]
         try:
             await stdio.write_output(target, data, self._is_ending)
         except OSError as error:
@@ -267,16 +267,15 @@ class NomadRunning(Running):
         with self._log.open("ab") as file:
             file.write(data)
 
-    async def _conclude(self, result: dict[str, str], files: Listing) -> Ending:
+    async def _conclude(self, result: results.Result, files: Listing) -> Ending:
         task, worker = self._task, self._worker
-        ending = evidence.ending_from(result, worker, self._stopped_as)
-        self._outgrew_at = evidence.outgrew_at(result)
-        if result.get("can_swap") and task.allocation:
-            node = task.allocation["NodeName"]
+        ending = results.ending_from(result, worker, self._stopped_as)
+        self._outgrew_at = result.seconds_until("outgrew")
+        if result.get("can_swap") and (node := task.status.node_name):
             self._warn(f"on {node} a job can swap past its memory limit; turn its swap off")
         if result.get("evicted") and result["stopped"]:
             await self._await_reason()
-            return evidence.stopped_ending(task.allocation, ending)
+            return task.stopped_ending(ending)
         if self._feeder and ending.outcome in (Outcome.OK, Outcome.EXIT):
             await self._feeder.confirm()
             if self._feeder.fault:
@@ -293,20 +292,24 @@ class NomadRunning(Running):
                 ending = _without_outputs(ending, str(error))
         with self._shipping.temporary_file() as archive:
             if result["packed"]:
-                size = files.get("outputs", {}).get("Size", 0)
+                size = files[File.OUTPUTS]["Size"] if File.OUTPUTS in files else 0
                 progress = TransferProgress(startup.fetching_outputs, size, self._waiting)
-                await task.copy("outputs", 0, size, lambda data: progress.add(archive.write(data)))
+                await task.copy(
+                    File.OUTPUTS, 0, size, lambda data: progress.add(archive.write(data))
+                )
             elif ending.outcome is Outcome.OK and worker.files.outputs and worker.spec.transfer:
                 if result.get("evicted"):
-                    return Ending(outcome=Outcome.EVICTED, detail="Nomad stopped it as it ended")
-                reason = await task.text("pack.err", files)
+                    return Ending(
+                        outcome=Outcome.EVICTED, detail=f"{task.system} stopped it as it ended"
+                    )
+                reason = await task.text(File.PACK_ERRORS, files)
                 return _without_outputs(ending, " ".join(reason.split())[-300:])
             if not result.get("sees_cgroup"):
                 await self._ask_driver(ending)
             self._is_reusable = bool(result.get("reusable"))
             # A cancellation may empty the packing script just as it starts. So a missing archive
             # does not show that the job deleted its outputs.
-            if archive.tell() or "none" in files:
+            if archive.tell() or File.NO_OUTPUTS in files:
                 return await self._bring_back(ending, archive, files)
             if result["packed"] and self._is_ending.is_set():
                 ending.outcome = Outcome.CANCELLED
@@ -316,7 +319,9 @@ class NomadRunning(Running):
         """A client stops a task first, and tells the servers why a little later."""
         deadline = time.monotonic() + STOP_TIMEOUT
         await self._task.refresh()
-        while not evidence.tells_why_stopped(self._task.allocation) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            if (status := self._task.status).is_over or status.is_stopped:
+                return
             await self._task.pause(FIRST_POLL * 2)
             await self._task.refresh()
 
@@ -328,30 +333,31 @@ class NomadRunning(Running):
             pack = await self._shipping.bring_back(self._worker, archive, succeeded=succeeded)
         except (BadArchive, OSError) as error:
             return _without_outputs(ending, str(error))
-        if pack and "linked" in files:
-            self._task.packs.add(pack.id)
+        if pack and pack.origin and File.LINKED in files:
+            self._task.pieces[pack.origin.id] = pack.origin.size
+            self._shipping.note_held(pack, self._task.status.node)
         return ending
 
     async def _ask_driver(self, ending: Ending) -> None:
         """End a task that cannot see its cgroup, since the driver only then tells of a kill."""
         task, deadline = self._task, time.monotonic() + RELEASE_SECONDS
-        while not evidence.is_over(task.allocation) and time.monotonic() < deadline:
+        while not task.status.is_over and time.monotonic() < deadline:
             with suppress(Unreachable):
                 await task.tell(_RELEASE)
             await task.pause(3)
             await task.refresh()
             if self._is_ending.is_set():
                 deadline = min(deadline, time.monotonic() + deadlines.PARTING_SECONDS)
-        if evidence.driver_saw_oom(task.allocation):
+        if task.status.saw_oom:
             ending.outcome, ending.detail = Outcome.OOM, None
-        elif ending.outcome is Outcome.OK and not evidence.is_over(task.allocation):
+        elif ending.outcome is Outcome.OK and not task.status.is_over:
             ending.outcome = Outcome.LOST
             ending.detail = "its task did not end, so an out-of-memory kill cannot be ruled out"
 
     async def _tell(self, script: str, *arguments: str) -> bool:
         """Run a short script in the task. Return False if that could not be reached."""
         try:
-            await self._task.api.patiently(partial(self._task.tell, script, *arguments))
+            await self._task.patiently(partial(self._task.tell, script, *arguments))
         except YurtError:
             return False
         return True

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import os
 import tempfile
-from collections import ChainMap
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import IO
 
@@ -16,12 +16,13 @@ from msgspec import DecodeError, Struct
 from yurt.base.errors import Say
 from yurt.base.printing import printable
 from yurt.files import codec
-from yurt.files.globs import AnyOf, Patterns, is_within, matches
+from yurt.files.globs import AnyOf, Patterns, fixed_part, is_within, matches, parents_of
 from yurt.files.manifest import Manifest, states_of
 from yurt.files.sending import files_under, inputs_from, named_folders
 from yurt.files.transfer.changes import Incoming
 from yurt.files.transfer.output_packs import OutputPacks
-from yurt.files.transfer.pack import Pack, PackedWorkspace, PackFile
+from yurt.files.transfer.pack import Pack, PackedWorkspace
+from yurt.files.transfer.pieces import SMALL_BYTES, PackFile, Piece
 from yurt.files.transfer.unpack import names_in, unpack
 from yurt.files.undo.journals import with_journals
 from yurt.model.jobs import Job
@@ -56,12 +57,13 @@ class Shipping:
     def __init__(self, scratch: Path, warn: Say = lambda _: None) -> None:
         """`scratch` is in the state folder, which is never sent."""
         self._warn = warn
-        self._scratch, self._file = scratch, PackFile.temporary(scratch)
+        self._scratch, self._file = scratch, PackFile(scratch)
         self._lock = asyncio.Lock()
         state = next((path for path in scratch.parents if (path / FILE_NAME).exists()), scratch)
         self._snapshot = cache(lambda root: PackedWorkspace(root, self._file, scratch, state))
-        self._archive = lru_cache(maxsize=2)(Pack.from_archive)
+        self._archive = lru_cache(maxsize=2)(self._read_archive)
         self._outputs = OutputPacks(self._file)
+        self._held = defaultdict[str, Counter[str]](Counter)  # By path, the bytes on each node.
         self._taking: asyncio.Task[None] | None = None
 
     def close(self) -> None:
@@ -69,6 +71,25 @@ class Shipping:
 
     def temporary_file(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._scratch)
+
+    def _read_archive(self, archive: Path) -> Pack:
+        pack = Pack(self._file, archive.parent, {})
+        pack.pieces = [Piece.of_archive(archive)]
+        return pack
+
+    def note_held(self, pack: Pack, node: str | None) -> None:
+        """A task there holds the pack's origin."""
+        for path, state in pack.files.items():
+            if node and state.is_file:
+                for top in (path, *parents_of(path)):
+                    self._held[top][node] += state.size
+
+    def node_for(self, worker: Worker) -> str | None:
+        """The node on which most of what the job needs was made, if that is worth going there."""
+        sizes = Counter[str]()
+        for output in worker.files.needed_outputs:
+            sizes.update(self._held.get(fixed_part(output), ()))
+        return next((node for node, size in sizes.most_common(1) if size > SMALL_BYTES), None)
 
     def take_snapshot(self, workspace: Path, jobs: Iterable[Job]) -> None:
         """Begins now, beside the start of the first workers."""
@@ -121,12 +142,12 @@ class Shipping:
         own = matches(root, with_journals(worker.files.outputs)) - {"."}
         own = {path for path in own if not os.path.islink(root / path)}
         needed = matches(root, with_journals(worker.files.needed_outputs))
-        tops = own | needed
+        tops, named = own | needed, set(worker.files.needed_outputs)
         left_out = Patterns((*worker.files.excluded_outputs, *worker.files.excluded_needed))
         inputs = worker.files.inputs and tuple(
             path
             for path in worker.files.inputs
-            if not is_within(path, tops) or is_within(path, left_out)
+            if not (is_within(path, tops) or path in named) or is_within(path, left_out)
         )
         packs = snapshot.packs_for(inputs_from(inputs, worker.files.excluded_inputs))
         base = [pack for pack in packs if not pack.followed_links]
@@ -173,7 +194,7 @@ class Shipping:
             worker_id=worker.id,
             sent=sent,
             excluded=Patterns(worker.files.excluded_outputs),
-            made_by_others=self._outputs.made_since(sent),
+            is_made_by_others=partial(self._outputs.is_made_since, sent),
         )
         _log.debug("%s: its outputs change %d paths here", worker.name, len(unpacked.changed))
         if not succeeded:

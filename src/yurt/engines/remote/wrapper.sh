@@ -1,4 +1,4 @@
-# The Nomad task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE ROLE [SERVICE]
+# A task: wrapper.sh HOLD_SECONDS GRACE_TENTHS IN_IMAGE ROLE [SERVICE]
 #
 # It waits for session.sh to bring a job, runs it, and gathers the evidence that Nomad's drivers do
 # not give. A pool member's task then ends. A task for jobs waits for the next, which also keeps its
@@ -8,14 +8,10 @@
 # ROLE is jobs, member, service, or witness. A service is run as a member is, in a task of its own.
 # A witness is started by exec beside an image's own entry point, and only gathers the evidence.
 #
-# The file yurt/go-N names the folder of the Nth job; a member's is alloc/data itself, and a
-# service's is service-NAME. In it are:
-#   log, err  the job's output             seen    memory: now, and the highest samples
-#   stop      yurt asks to end it          signal  to pass on: "NAME main" or "NAME all"
-#   result    how it ended                 pack    shell code that packs its outputs
+# The file yurt/go-N names the box, or folder, of the Nth job. A member's is alloc/data itself, and a
+# service's is service-NAME. protocol.py names the files in a box. These are only for some roles:
 #   log-N     a member's output up to N    load    its CPU time, the time passed, and its memory
-#   timeout   in hundredths of seconds     none    it left no outputs
-#   begun     a service's command starts   size    its declared size, if its limit is higher
+#   begun     a service's command starts
 #
 # USR1 says that a file has appeared. Nomad stops the task with USR2, because a job's `kill 0` sends
 # TERM to this script too. ALRM says that a helper could not write to the folder. The task then ends
@@ -378,7 +374,7 @@ report() {
             "mapped=$mapped" "refaults=$((refaults - refaults_before))" "stopped=$stopped" \
             "evicted=$evicted" "code=$code" "runtime=$runtime" "left=$names" "can_swap=$can_swap" \
             "packed=$packed" "reusable=$reusable" "abandoned=$abandoned" "timed_out=$timed_out" \
-            "limit=$limit" "outgrew=$outgrew" end
+            "limit=$limit" "outgrew=$outgrew" protocol=1 end
     } >"$box/result" || exit 74
 }
 

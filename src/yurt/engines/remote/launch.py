@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from yurt.base import terminals
 from yurt.engines.members import Member, digest
-from yurt.engines.nomad.files import changes
-from yurt.engines.nomad.files.shipping import Shipment
-from yurt.engines.nomad.task.registry import PASSWORD_VARIABLE
-from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote.files import changes
+from yurt.engines.remote.files.shipping import Shipment
+from yurt.engines.remote.files.uploads import Stock
+from yurt.engines.remote.protocol import PASSWORD_VARIABLE, File
+from yurt.engines.remote.task import RemoteTask
 from yurt.engines.services import IMAGE_DATA_DIR
 from yurt.files.globs import WILDCARD, alternatives
+from yurt.files.transfer.pack import Pack
 from yurt.files.undo.journals import with_journals
 from yurt.model.starting import SHARE_VARIABLE
 from yurt.model.worker import Terminal, Worker
@@ -49,53 +51,61 @@ def member_setup(member: Member) -> list[str]:
 
 
 def preparation(
-    task: Task, worker: Worker, shipment: Shipment, setup: Sequence[str], unwanted: Sequence[str]
+    task: RemoteTask,
+    worker: Worker,
+    shipment: Shipment,
+    stock: Stock,
+    setup: Sequence[str],
+    unwanted: Sequence[str],
 ) -> str:
     """Define `prepare`, for session.sh's `deliver`. `unwanted` is the last job's, in $home."""
     box, folder, top, steps = task.box_path, folder_of(worker, shipment), _top(worker), []
     if worker.is_job:
         paths = " ".join(f'"$home"/{path}' for path in unwanted)
         steps.append(f"clean {int(bool(worker.spec.image))} {paths}")
-    if worker.is_job and task.driver == "raw_exec":
+    if worker.is_job and task.sees_node:
         steps.append("make_tmp")
         setup = [*setup, f"read -r TMPDIR <{_BOX}/yurt/tmp && export TMPDIR", _HOME]
     if worker.spec.transfer:
         steps.append(f"{{ [ ! -e {top} ] || remove {top}; }}")
-        steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, top, folder)]
+        steps += [f"mkdir -p {box} {folder}", *_unpacking(shipment, stock, top, folder)]
         if worker.files.changes:
             steps.append(changes.list_before(box, folder))
             setup = [*setup, changes.own_umask()]
     else:
         steps.append(f"mkdir -p {box}")
     if worker.has_input:
-        steps.append(f"{{ [ -e {box}/stdin ] || mkfifo {box}/stdin; }}")
+        steps.append(f"{{ [ -e {box}/{File.STDIN} ] || mkfifo {box}/{File.STDIN}; }}")
     if worker.is_job and worker.timeout:
-        steps.append(f"echo {math.ceil(worker.timeout * 100)} >{box}/timeout")
+        steps.append(f"echo {math.ceil(worker.timeout * 100)} >{box}/{File.TIMEOUT}")
     if worker.spec.memory and worker.limit > worker.memory:
-        steps.append(f"echo {worker.memory} >{box}/size")
+        steps.append(f"echo {worker.memory} >{box}/{File.SIZE}")
     steps += [
         f'printf %s {quote(script_for(worker, setup, box, folder))} >"$NOMAD_SECRETS_DIR/launch"',
-        f"printf %s {quote(_pack(worker, box, folder))} >{box}/pack",
+        f"printf %s {quote(_pack(worker, box, folder))} >{box}/{File.PACK}",
     ]
     # Write a line for each step, since a shell would walk one long list by recursion.
     return "prepare() {\n" + "".join(f"{step} || return\n" for step in steps) + "}"
 
 
-def go(task: Task, worker: Worker) -> str:
+def go(task: RemoteTask, worker: Worker) -> str:
     file = f'"$home"/go-{task.jobs_given} {worker.id}' if worker.is_job else '"$data"/go member'
     return f"deliver {file}"
 
 
-def _unpacking(shipment: Shipment, top: str, folder: str) -> Iterator[str]:
+def _unpacking(shipment: Shipment, stock: Stock, top: str, folder: str) -> Iterator[str]:
+    def unpack(pack: Pack, into: str) -> str:
+        if isinstance(way := stock[pack], list):
+            return f"unpack {into} {join(piece.id for piece in way)}"
+        return f'tar -xpf "$packs"/{way.id} -C {into} {join(way.members)}'
+
     if shipment.git:
-        yield f'tar -xpf "$packs"/{shipment.git.id} -C {top}'
-    for pack in shipment.base:
-        yield f'tar -xpf "$packs"/{pack.id} -C {folder}'
+        yield unpack(shipment.git, top)
+    yield from (unpack(pack, folder) for pack in shipment.base)
     for start in range(0, len(shipment.replaced), _MOST_ARGUMENTS):
         paths = shipment.replaced[start : start + _MOST_ARGUMENTS]
         yield "remove " + " ".join(f"{folder}/{quote(path)}" for path in paths)
-    for pack in shipment.overlay:
-        yield f'tar -xpf "$packs"/{pack.id} -C {folder}'
+    yield from (unpack(pack, folder) for pack in shipment.overlay)
 
 
 def _top(worker: Worker) -> str:
@@ -122,9 +132,9 @@ def script_for(worker: Worker, setup: Sequence[str], box: str, folder: str) -> s
             f"(set -- {digest(worker.peers)}; printf %s {text} | {{ {REPLACE_PEERS}; }})",
         ]
     lines += [
-        f"export YURT_CODE_FILE={box}/code",
+        f"export YURT_CODE_FILE={box}/{File.CODE}",
         f"cd {folder} || exit 125",
-        f"exec <{box}/stdin" if worker.has_input else "exec </dev/null",
+        f"exec <{box}/{File.STDIN}" if worker.has_input else "exec </dev/null",
         *(f"export {name}={quote(value)}" for name, value in env.items()),
         *(_in_terminal(worker) if isinstance(worker.io, Terminal) else ()),
         f"exec {join(worker.command)}",
@@ -162,9 +172,10 @@ def _pack(worker: Worker, box: str, folder: str) -> str:
         f"cd {folder} && set -- && for path in {words}; do\n"
         "case ${path#.}/ in */./* | */../*) continue ;; esac\n"
         '[ ! -e "$path" ] && [ ! -L "$path" ] || set -- "$@" "$path"\n'
-        f'done && if [ $# = 0 ]; then : >{box}/none; else tar -cf {box}/outputs "$@"; fi &&\n'
+        f"done && if [ $# = 0 ]; then : >{box}/{File.NO_OUTPUTS}\n"
+        f'else tar -cf {box}/{File.OUTPUTS} "$@"; fi &&\n'
         # A later job on this node may need just these.
-        f"{{ ! ln {box}/outputs {_BOX}/yurt/packs/{worker.id} || : >{box}/linked; }}"
+        f"{{ ! ln {box}/{File.OUTPUTS} {_BOX}/yurt/packs/{worker.id} || : >{box}/{File.LINKED}; }}"
     )
 
 

@@ -7,10 +7,12 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import product
+from typing import Generic
 
 from msgspec.structs import replace
 
-from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote.transport import T
 from yurt.model.reasons import startup
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.starting import Waiting
@@ -20,61 +22,66 @@ from yurt.policy.jobs import reuse
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 3.0
-LONGEST_SERVICE = 300.0  # A task's room then goes back to Nomad, so that other runs get some.
+LONGEST_SERVICE = 300.0  # A task's room then goes back, so that other runs get some.
 REVIEW_SECONDS = 0.25
-HANDOVER_SECONDS = 2.5  # By then Nomad has given a worker's room to another, if it is going to.
+HANDOVER_SECONDS = (
+    2.5  # By then the cluster has given a worker's room to another, if it is going to.
+)
 
 
 @dataclass(eq=False)
-class _Waiter:
+class _Waiter(Generic[T]):
     worker: Worker
     waiting: Waiting
-    given: asyncio.Future["Warm"]
+    near: str | None  # The node that has most of its files.
+    given: asyncio.Future["Warm[T]"]
 
 
 @dataclass(eq=False)
-class Warm:
+class Warm(Generic[T]):
     """A task, and the worker whose size it has."""
 
-    task: Task
+    task: T
     sized: Worker
-    group: "_Group"
+    group: "_Group[T]"
     opening: asyncio.Task[None] | None = None
     opened: float = field(default_factory=time.monotonic)
     since: float | None = None  # When it became idle, or its job began.
 
 
 @dataclass(eq=False)
-class _Group:
+class _Group(Generic[T]):
     """The jobs that could share a task, if its size suited them."""
 
-    waiting: list[_Waiter] = field(default_factory=list)
-    opening: list[Warm] = field(default_factory=list)
-    busy: list[Warm] = field(default_factory=list)
-    idle: list[Warm] = field(default_factory=list)
+    waiting: list[_Waiter[T]] = field(default_factory=list)
+    opening: list[Warm[T]] = field(default_factory=list)
+    busy: list[Warm[T]] = field(default_factory=list)
+    idle: list[Warm[T]] = field(default_factory=list)
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=20))
     overhead: float = math.inf  # The least seen, since more workers would only add to the rest.
 
 
-class WarmWorkers:
+class WarmWorkers(Generic[T]):
     def __init__(
         self,
-        new_task: Callable[[Worker], Task],
-        open_task: Callable[[Task, Worker, Waiting], Awaitable[None]],
-        release: Callable[[Task], None],
+        new_task: Callable[[Worker], T],
+        open_task: Callable[[T, Worker, Waiting, str | None], Awaitable[None]],
+        release: Callable[[T], None],
         is_room_wanted: Callable[[], bool],
     ) -> None:
         self._new_task, self._open_task, self._release = new_task, open_task, release
         self._is_room_wanted = is_room_wanted
-        self._groups: dict[Hashable, _Group] = {}
+        self._groups: dict[Hashable, _Group[T]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._withdrawn: set[asyncio.Task[None]] = set()
         self._has_lacked_room = False
         self._made_way = -math.inf  # When the largest worker last left for a job that lacked room.
 
-    async def take(self, key: Hashable, worker: Worker, waiting: Waiting) -> Warm:
-        group = self._groups.setdefault(key, _Group())
-        waiter = _Waiter(worker, waiting, asyncio.get_running_loop().create_future())
+    async def take(
+        self, key: Hashable, worker: Worker, waiting: Waiting, near: str | None
+    ) -> Warm[T]:
+        group = self._groups.setdefault(key, _Group[T]())
+        waiter = _Waiter[T](worker, waiting, near, asyncio.get_running_loop().create_future())
         group.waiting.append(waiter)
         self._review_in(0)
         try:
@@ -85,10 +92,10 @@ class WarmWorkers:
             self._review_in(0)
             raise
 
-    def began(self, warm: Warm) -> None:
+    def began(self, warm: Warm[T]) -> None:
         warm.since = time.monotonic()
 
-    def give_back(self, warm: Warm, seconds: float, overhead: float, *, is_clean: bool) -> None:
+    def give_back(self, warm: Warm[T], seconds: float, overhead: float, *, is_clean: bool) -> None:
         group, now = warm.group, time.monotonic()
         group.overhead = min(group.overhead, overhead)
         group.recent.append(seconds)
@@ -100,7 +107,7 @@ class WarmWorkers:
         warm.since = now
         self._review_in(0)
 
-    def retire(self, warm: Warm) -> None:
+    def retire(self, warm: Warm[T]) -> None:
         warm.group.busy.remove(warm)
         self._release(warm.task)
         self._review_in(0)
@@ -145,7 +152,7 @@ class WarmWorkers:
         for group in self._groups.values():
             for warm in list(group.idle):
                 if is_room_wanted or now - (warm.since or 0) > IDLE_SECONDS:
-                    log.debug("%s is idle; room is wanted: %s", warm.task.job_id, is_room_wanted)
+                    log.debug("%s is idle; room is wanted: %s", warm.task.name, is_room_wanted)
                     group.idle.remove(warm)
                     self._release(warm.task)
                     if is_room_wanted and warm.sized.memory >= max(self._placed_sizes(), default=0):
@@ -153,27 +160,30 @@ class WarmWorkers:
 
     def _placed_sizes(self) -> list[int]:
         tasks = (warm for group in self._groups.values() for warm in (*group.opening, *group.busy))
-        return [warm.sized.memory for warm in tasks if warm.task.allocation]
+        return [warm.sized.memory for warm in tasks if warm.task.status.node]
 
-    def _hand_out(self, group: _Group) -> None:
+    def _hand_out(self, group: _Group[T]) -> None:
         fill = reuse.fill_to_go_on(group.recent, is_room_short=self._has_lacked_room)
         # The task that was used last is the likeliest to hold what a dependent needs.
-        for warm in sorted(group.idle, key=lambda w: (w.task.jobs_given > 0, w.since))[::-1]:
+        idle = sorted(group.idle, key=lambda w: (w.task.jobs_given > 0, w.since))[::-1]
+        for must_be_near, warm in product((True, False), idle):
             least_fill = fill if warm.task.jobs_given else reuse.LEAST_FILL
-            if waiter := _pop_waiter(group, warm, least_fill):
+            if warm in group.idle and (
+                waiter := _pop_waiter(group, warm, least_fill, must_be_near=must_be_near)
+            ):
                 group.idle.remove(warm)
                 group.busy.append(warm)
                 warm.since = None
                 waiter.given.set_result(warm)
 
-    def _resize(self, group: _Group, now: float, least: float) -> None:
+    def _resize(self, group: _Group[T], now: float, least: float) -> None:
         overhead = group.overhead if group.recent else 0.0
         seconds = reuse.seconds_for_each(
             [taken + overhead for taken in group.recent],
             [now - warm.since for warm in group.busy if warm.since],
         )
-        workers = [waiter.worker for waiter in group.waiting if waiter.worker.memory >= least]
-        waiting = [worker.memory for worker in workers]
+        waiters = [waiter for waiter in group.waiting if waiter.worker.memory >= least]
+        waiting = [waiter.worker.memory for waiter in waiters]
         opening = [warm.sized.memory for warm in group.opening]
         busy = [warm.sized.memory for warm in group.busy]
         changes = reuse.changes(
@@ -184,19 +194,20 @@ class WarmWorkers:
                 log.debug("%+d tasks of %d bytes, for %d waiting jobs", change, size, len(waiting))
             # A task that has been placed is nearly paid for, and may yet serve a job.
             unplaced = [
-                w for w in group.opening if w.sized.memory == size and not w.task.allocation
+                w for w in group.opening if w.sized.memory == size and not w.task.status.node
             ]
             for warm in unplaced[::-1][: max(0, -change)]:
                 self._withdraw(warm)
             for _ in range(change):
-                first = workers[reuse.next_job(size, waiting) or 0]
+                waiter = waiters[reuse.next_job(size, waiting) or 0]
+                first = waiter.worker
                 limit = size if first.limit == first.memory else first.limit
                 sized = replace(first, memory=size, limit=limit)
                 warm = Warm(self._new_task(sized), sized, group)
                 group.opening.append(warm)
-                warm.opening = asyncio.create_task(self._open(warm))
+                warm.opening = asyncio.create_task(self._open(warm, waiter.near))
 
-    def _withdraw(self, warm: Warm) -> None:
+    def _withdraw(self, warm: Warm[T]) -> None:
         assert warm.opening
         warm.group.opening.remove(warm)
         warm.task.is_blocked = False
@@ -205,13 +216,13 @@ class WarmWorkers:
         warm.opening.add_done_callback(self._withdrawn.discard)
         warm.opening.add_done_callback(lambda _: self._release(warm.task))
 
-    async def _open(self, warm: Warm) -> None:
+    async def _open(self, warm: Warm[T], near: str | None) -> None:
         group = warm.group
 
         def tell(reason: Reason) -> None:
             waiters = [waiter for waiter in group.waiting if not waiter.given.done()]
             # The task is nobody's until it is open, so the jobs have a node only if all will.
-            if len(waiters) > sum(bool(other.task.allocation) for other in group.opening):
+            if len(waiters) > sum(bool(other.task.status.node) for other in group.opening):
                 if reason == startup.PLACED:
                     return
                 reason = replace(reason, kind=Why.NODE)
@@ -220,7 +231,7 @@ class WarmWorkers:
                     waiter.waiting(reason)
 
         try:
-            await self._open_task(warm.task, warm.sized, tell)
+            await self._open_task(warm.task, warm.sized, tell, near)
         except Exception as error:
             self._release(warm.task)
             if waiter := _pop_waiter(group, warm):
@@ -232,7 +243,13 @@ class WarmWorkers:
         self._review_in(0)
 
 
-def _pop_waiter(group: _Group, warm: Warm, fill: float = reuse.LEAST_FILL) -> _Waiter | None:
-    sizes = [0 if waiter.given.done() else waiter.worker.memory for waiter in group.waiting]
+def _pop_waiter(
+    group: _Group[T], warm: Warm[T], fill: float = reuse.LEAST_FILL, *, must_be_near: bool = False
+) -> _Waiter[T] | None:
+    node = warm.task.status.node
+    sizes = [
+        0 if it.given.done() or (must_be_near and it.near != node) else it.worker.memory
+        for it in group.waiting
+    ]
     index = reuse.next_job(warm.sized.memory, sizes, fill)
     return None if index is None else group.waiting.pop(index)

@@ -5,7 +5,7 @@ import subprocess
 
 from tests.rigs.needs import until
 from tests.rigs.workspace import is_alive
-from yurt.engines.nomad.task.scripts import script
+from yurt.engines.remote.protocol import script
 
 
 def start_wrapper(work, long_sleep):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,61 +9,49 @@ from datetime import datetime
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Generic
 
 import msgspec
 from msgspec.structs import replace
 
 from yurt.base.errors import Say, YurtError
 from yurt.engines.base import Running
-from yurt.engines.nomad import render
-from yurt.engines.nomad.cluster.nodes import faults_of
-from yurt.engines.nomad.cluster.placement import Placement
-from yurt.engines.nomad.delivery import CannotReuse, Delivery, forbidden
-from yurt.engines.nomad.exclusion import Exclusions, blocker_of
-from yurt.engines.nomad.files.shipping import Shipping
-from yurt.engines.nomad.running import NomadRunning
-from yurt.engines.nomad.services import Services
-from yurt.engines.nomad.task import evidence
-from yurt.engines.nomad.task.placing import JobQuery, await_start
-from yurt.engines.nomad.task.task import DATA, HOME, Task, job_ids
-from yurt.engines.nomad.warm import WarmWorkers
+from yurt.engines.remote.delivery import CannotReuse, Delivery
+from yurt.engines.remote.files.node_cache import NodeCache
+from yurt.engines.remote.files.shipping import Shipping
+from yurt.engines.remote.protocol import HOME, File
+from yurt.engines.remote.running import RemoteRunning
+from yurt.engines.remote.task import RemoteTask
+from yurt.engines.remote.transport import T, Transport
+from yurt.engines.remote.warm import WarmWorkers
 from yurt.model.reasons import startup
-from yurt.model.specs import WorkerSpec
 from yurt.model.starting import StartFailed, Waiting
 from yurt.model.worker import Ending, Worker
-from yurt.net.nomad import deadlines
-from yurt.net.nomad.api import Api, NomadError, Unreachable
+from yurt.net import deadlines
+from yurt.net.failures import Refused, Unreachable
 
 log = logging.getLogger(__name__)
 
-NODE_CHECK_SECONDS = 1.0
 MOST_SEARCHED_AT_ONCE = 10
 
 
-class Attempts:
-    def __init__(
-        self,
-        api: Api,
-        home: Path,
-        placement_of: Callable[[WorkerSpec], Placement],
-        grace: float,
-        warn: Say,
-    ) -> None:
-        self._api, self._placement_of, self._grace, self._warn = api, placement_of, grace, warn
+class Attempts(Generic[T]):
+    def __init__(self, transport: Transport[T], home: Path, grace: float, warn: Say) -> None:
+        self._transport, self._warn = transport, warn
         self.shipping = Shipping(home, warn)
-        self._running = partial(NomadRunning, shipping=self.shipping, grace=grace, warn=warn)
-        self._delivery = Delivery(self.shipping)
-        self._query, self._exclusions = JobQuery(api), Exclusions()
-        self._warm = WarmWorkers(self._new_task, self._open, self._release, self._is_room_wanted)
-        self._tasks: set[Task] = set()
+        self._running = partial(RemoteRunning, shipping=self.shipping, grace=grace, warn=warn)
+        self._delivery = Delivery(self.shipping, NodeCache(transport.user))
+        self._warm = WarmWorkers(
+            self._new_task, transport.submit, self._release, self._is_room_wanted
+        )
+        self._tasks: set[T] = set()
         self._ids: set[str] = set()
-        self._found: dict[str, tuple[Task, float]] = {}
-        self._purges: dict[asyncio.Task[None], Task] = {}
-        self._open_nodes: dict[str, float] = {}  # When each was last seen to take new work.
+        self._found: dict[str, tuple[T, float]] = {}
+        self._purges: dict[asyncio.Task[None], T] = {}
 
     async def tidy(self) -> None:
         """Raises YurtError if a job may still run, so that its run stays open to be cleared up."""
-        self._api.patience = min(self._api.patience, 30)
+        self._transport.lose_patience()
         while self._found:  # The jobs of these tasks ended before they could be taken up.
             self._release(self._found.popitem()[1][0])
         await self._warm.close()
@@ -74,7 +61,7 @@ class Attempts:
             if failure and task.is_busy:
                 raise YurtError(f"{failure}; a job may still run, until 'yurt cancel' removes it")
         for failure in filter(None, failures):
-            self._warn(f"an idle Nomad job is left behind, and ends within the hour: {failure}")
+            self._warn(f"an idle task is left behind, and ends within the hour: {failure}")
 
     async def close(self) -> None:
         self.shipping.close()
@@ -83,26 +70,23 @@ class Attempts:
             await self.tidy()
         for task in self._tasks:
             task.close_session()
-        await self._query.close()
+        await self._transport.close()
 
     async def start(self, worker: Worker, waiting: Waiting) -> Running:
-        placement = self._placement_of(worker.spec)
-        if render.may_reuse(worker, placement.driver):
+        if self._transport.may_reuse(worker):
             while not (running := await self._start_warm(worker, waiting)):
                 pass
             return running
         task = self._new_task(worker)
         with _on_failure(lambda: self._release(task)):
-            await self._open(task, worker, waiting)
-            while rival := await blocker_of(task, worker):
-                waiting(startup.rival_to_leave(rival))
-                await task.pause(1)
-                await task.refresh()
+            await self._transport.submit(task, worker, waiting, self.shipping.node_for(worker))
             return await self._begin(task, worker, waiting, lambda *_: self._release(task))
 
     async def _start_warm(self, worker: Worker, waiting: Waiting) -> Running | None:
         """Start a worker in a reusable task. Return None if that task could not take it."""
-        warm = await self._warm.take(_reuse_key(worker), worker, waiting)
+        warm = await self._warm.take(
+            _reuse_key(worker), worker, waiting, self.shipping.node_for(worker)
+        )
         taken = time.monotonic()
 
         def give_back(ending: Ending, is_clean: bool) -> None:
@@ -116,33 +100,29 @@ class Attempts:
                 sized = replace(worker, limit=warm.sized.limit)
                 running = await self._begin(warm.task, sized, waiting, give_back)
         except CannotReuse as reason:
-            log.debug("%s cannot take %s: %s", warm.task.job_id, worker.id, reason)
+            log.debug("%s cannot take %s: %s", warm.task.name, worker.id, reason)
             return None
         self._warm.began(warm)
         return running
 
-    async def _check(self, task: Task) -> None:
+    async def _check(self, task: T) -> None:
         """Reuse no task on a node that drains, since a drain waits for batch tasks to finish."""
         if not task.jobs_given:
             return
-        # A task's shell ends with it, sooner than Nomad tells of the change.
+        # A task's shell ends with it, sooner than the cluster tells of the change.
         if task.changed.is_set() or not task.is_listening:
             await task.refresh()
-        if not (allocation := task.allocation) or allocation["DesiredStatus"] != "run":
-            raise CannotReuse("Nomad stops it")
-        node = allocation["NodeID"]
-        if time.monotonic() - self._open_nodes.get(node, 0) > NODE_CHECK_SECONDS:
-            stubs = await self._api.get("/v1/nodes", prefix=node) or ()
-            if not any(stub["SchedulingEligibility"] == "eligible" for stub in stubs):
-                raise CannotReuse("its node takes no new work")
-            self._open_nodes[node] = time.monotonic()
+        if not (node := task.status.node) or task.status.is_stopped:
+            raise CannotReuse("it is being stopped")
+        if not await self._transport.takes_work(node):
+            raise CannotReuse("its node takes no new work")
 
     async def _begin(
-        self, task: Task, worker: Worker, waiting: Waiting, release: Callable[[Ending, bool], None]
+        self, task: T, worker: Worker, waiting: Waiting, release: Callable[[Ending, bool], None]
     ) -> Running:
-        log.debug("%s goes to the Nomad job %s", worker.id, task.job_id)
+        log.debug("%s goes to the task %s", worker.id, task.name)
         waiting(startup.PLACED)
-        services = Services(task, worker, self._grace)
+        services = self._transport.sidecars(task, worker)
         # A task that has run other jobs has had room for this one only since the last of them.
         placed_at = time.monotonic() if task.jobs_given else task.placed_at
         await self._delivery.deliver(task, worker, waiting, services)
@@ -153,23 +133,26 @@ class Attempts:
     # After the death of a yurt
 
     async def find(self, prefix: str, wanted: Collection[str]) -> set[str]:
-        """Return the ids of the Nomad jobs that hold those attempts."""
-        searches, names = asyncio.Semaphore(MOST_SEARCHED_AT_ONCE), await job_ids(self._api, prefix)
+        """Return the names of the tasks that hold those attempts."""
+        searches, names = (
+            asyncio.Semaphore(MOST_SEARCHED_AT_ONCE),
+            await self._transport.names(prefix),
+        )
 
-        async def search(task: Task) -> None:
+        async def search(task: T) -> None:
             async with searches:
                 held = await _held_attempt(task, wanted)
             if held:
                 self._found[held[0]] = task, held[1]
 
         await asyncio.gather(*(search(self._follow(name, prefix)) for name in names))
-        return {task.job_id for task, _ in self._found.values()}
+        return {task.name for task, _ in self._found.values()}
 
     async def recover(self, worker: Worker, waiting: Waiting) -> Running | None:
         if found := self._found.pop(worker.id, None):
             task, elapsed = found
-            log.debug("taking up %s in the Nomad job %s", worker.id, task.job_id)
-            services = Services(task, worker, self._grace)
+            log.debug("taking up %s in the task %s", worker.id, task.name)
+            services = self._transport.sidecars(task, worker)
             services.take_up()
             release = partial(self._release, task)
             return self._running(
@@ -182,37 +165,25 @@ class Attempts:
 
     # Tasks
 
-    def _new_task(self, worker: Worker) -> Task:
+    def _new_task(self, worker: Worker) -> T:
         """Name a task after the attempt that it is opened for, though it may serve others."""
         names = (worker.id if number == 1 else f"{worker.id}-{number}" for number in count(1))
         name = next(name for name in names if name not in self._ids)
         return self._follow(name, worker.id_prefix or worker.id)
 
-    def _follow(self, job_id: str, prefix: str) -> Task:
-        self._ids.add(job_id)
-        self._tasks.add(task := Task(self._api, job_id, self._query.follow(job_id, prefix)))
+    def _follow(self, name: str, prefix: str) -> T:
+        self._ids.add(name)
+        self._tasks.add(task := self._transport.task(name, prefix))
         return task
-
-    async def _open(self, task: Task, worker: Worker, waiting: Waiting) -> None:
-        placement, worker = self._placement_of(worker.spec), replace(worker, id=task.job_id)
-        async with self._exclusions.placing(task, worker, placement.nodes, waiting) as taken:
-            job = render.render(worker, placement, self._grace, taken)
-            await task.register(*render.secrets_apart(job, worker))
-            await await_start(task, waiting, worker.timeout)
-        for node in placement.nodes:
-            if task.allocation and node.id == task.allocation["NodeID"]:
-                for fault in faults_of(node, placement.driver):
-                    self._warn(fault)
 
     def _is_room_wanted(self) -> bool:
         return any(task.is_blocked for task in self._tasks)
 
-    def _release(self, task: Task) -> None:
+    def _release(self, task: T) -> None:
         self._tasks.discard(task)
-        self._query.forget(task.job_id)
-        self._exclusions.release(task)
         self._delivery.forget(task)
-        purging = asyncio.create_task(task.purge(is_room_wanted=self._is_room_wanted()))
+        removal = self._transport.remove(task, is_room_wanted=self._is_room_wanted())
+        purging = asyncio.create_task(removal)
         self._purges[purging] = task
         purging.add_done_callback(self._purged)
 
@@ -243,26 +214,26 @@ def _on_failure(release: Callable[[], None]) -> Iterator[None]:
         raise
 
 
-async def _held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float] | None:
+async def _held_attempt(task: RemoteTask, wanted: Collection[str]) -> tuple[str, float] | None:
     """The id of the attempt in a task, and the seconds since it began. No other will begin."""
     await task.refresh()
     deadline = time.monotonic() + deadlines.WORK_SECONDS
-    while allocation := task.allocation:
+    while (status := task.status).node:
         try:
-            if allocation["ClientStatus"] == "pending" and not await _was_reached(task):
+            if status.is_pending and not await task.was_reached():
                 return None
             if not (name := await _find_box(task, wanted)):
                 return None
-            began = datetime.fromisoformat((await task.files())["pack"]["ModTime"])
+            began = datetime.fromisoformat((await task.files())[File.PACK]["ModTime"])
             return name, max(0.0, time.time() - began.timestamp())
         except KeyError:  # The job's folder was emptied.
             return None
-        except (Unreachable, NomadError) as error:
-            if isinstance(error, NomadError) and error.status == 403:
-                raise forbidden(task, has_image=False) from None
-            if isinstance(error, NomadError) and error.is_missing_file:
+        except (Unreachable, Refused) as error:
+            if isinstance(error, Refused) and error.is_forbidden:
+                raise task.forbidden("execute") from None
+            if isinstance(error, Refused) and error.is_missing_file:
                 return None
-            if evidence.is_over(allocation):
+            if status.is_over:
                 break
             if time.monotonic() > deadline:
                 raise
@@ -273,19 +244,8 @@ async def _held_attempt(task: Task, wanted: Collection[str]) -> tuple[str, float
     return None
 
 
-async def _was_reached(task: Task) -> bool:
-    """A task can be given a job before the servers know that it runs."""
-    try:
-        return "shells" in await task.files(DATA)
-    except NomadError as error:
-        # A server that has just started also answers 404, for a node that has yet to reconnect.
-        if re.search("no such file|unknown alloc", error.text, re.IGNORECASE):
-            return False
-        raise
-
-
-async def _find_box(task: Task, wanted: Collection[str]) -> str | None:
-    if evidence.is_over(task.allocation):
+async def _find_box(task: RemoteTask, wanted: Collection[str]) -> str | None:
+    if task.status.is_over:
         names = list(await task.files(HOME))
     else:
         status, output = await task.session().run("seal", is_last=True)

@@ -8,15 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from yurt.base.units import MIB, format_size
-from yurt.engines.nomad.task.task import HOME, Task
+from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote.protocol import PIECES
 from yurt.files.transfer.archive import save
-from yurt.files.transfer.pack import COMPRESSION
-from yurt.net.nomad.api import NomadError, Unreachable
+from yurt.files.transfer.pieces import COMPRESSION
+from yurt.net.failures import Unreachable
+from yurt.net.nomad.api import NomadError
 from yurt.net.nomad.variables import Variables
 
 ROSTERS = "yurt/pools/"
 MOST_SHARED_BYTES = 8 * MIB  # Every Nomad server holds all variables in memory.
-_PACKS = f"{HOME}/packs"
 
 
 def variables_of(archive: Path) -> str:
@@ -41,9 +42,9 @@ async def fetch(variables: Variables, archive: Path, holders: Iterable[Task]) ->
         return
     for task in holders:
         with suppress(Unreachable, NomadError, KeyError), tempfile.TemporaryFile() as copy:
-            size = (await task.files(_PACKS))[archive.name]["Size"]
+            size = (await task.files(PIECES))[archive.name]["Size"]
             with gzip.GzipFile("", "wb", COMPRESSION, copy) as packed:
-                await task.copy(archive.name, 0, size, packed.write, _PACKS)
+                await task.copy(archive.name, 0, size, packed.write, PIECES)
             copy.seek(0)
             save(archive, iter(partial(copy.read, MIB), b""))
             return

@@ -1,0 +1,76 @@
+"""Which outputs of the jobs before it a job on another machine is sent.
+
+It gets each of them whole. But where it, or a job before it, lists a part of one under `inputs`,
+it gets of that one only what its own `inputs` name. A job with no `inputs` gets everything.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import takewhile
+
+from yurt.files.globs import Patterns, fixed_part, holds_any, is_within, may_overlap, parents_of
+from yurt.model.jobs import Job
+
+#: One entry under `outputs`, for all the jobs of a matrix: their family, and its position.
+_Entry = tuple[str, int]
+
+
+class NeededOutputs:
+    """For all the jobs that have the same jobs before them."""
+
+    def __init__(self, before: Sequence[Job]) -> None:
+        self._outputs = defaultdict[_Entry, dict[str, None]](dict)
+        self._entries = defaultdict[str, list[tuple[str, _Entry]]](list)  # By their fixed parts.
+        for job in before:
+            for position, output in enumerate(job.outputs):
+                if output not in self._outputs[entry := (job.family, position)]:
+                    self._outputs[entry][output] = None
+                    self._entries[fixed_part(output)].append((output, entry))
+        self.all = tuple(dict.fromkeys(path for job in before for path in job.outputs))
+        # What one job leaves out of its folder may be another job's output.
+        excluded = {pattern for job in before for pattern in job.excluded_outputs}
+        self.excluded = tuple(sorted(it for it in excluded if not holds_any(it, self.all)))
+        self._named_by = cache(self._find_named)
+        self._in_parts = self._taken_in_part([it for job in before for it in job.inputs or ()])
+
+    def of(self, job: Job) -> tuple[str, ...]:
+        if job.inputs is None:
+            return self.all
+        if not (in_parts := self._in_parts | self._taken_in_part(job.inputs)):
+            return self.all
+        whole = (paths for entry, paths in self._outputs.items() if entry not in in_parts)
+        found = [path for paths in whole for path in paths]
+        for pattern in job.inputs:
+            found += (path for entry in in_parts for path in self._named_by(pattern, entry))
+        return tuple(dict.fromkeys(found))
+
+    def _taken_in_part(self, inputs: Sequence[str]) -> set[_Entry]:
+        return {
+            entry
+            for pattern in inputs
+            for output, entry in self._holders_of(pattern)
+            if pattern != output or len(self._outputs[entry]) > 1
+        }
+
+    def _holders_of(self, pattern: str) -> Iterator[tuple[str, _Entry]]:
+        """The outputs that hold all that the pattern can match."""
+        top = fixed_part(pattern)
+        for folder in dict.fromkeys([".", *parents_of(top), top]):
+            for output, entry in self._entries.get(folder, ()):
+                if output == pattern or is_within(top, Patterns([output])):
+                    yield output, entry
+
+    def _find_named(self, pattern: str, entry: _Entry) -> list[str]:
+        if any(holder == entry for _, holder in self._holders_of(pattern)):
+            return [pattern]
+        return [output for output in self._outputs[entry] if _may_reach(pattern, output)]
+
+
+def _may_reach(pattern: str, output: str) -> bool:
+    """Compare only up to `**` or a brace, so as to err on the side of sending."""
+    starts = [
+        "/".join(takewhile(lambda part: part not in ("**", ".") and "{" not in part, it.split("/")))
+        for it in (pattern, output)
+    ]
+    return not all(starts) or may_overlap(*starts)

@@ -1,0 +1,95 @@
+"""A job is sent its own files, and a node is sent nothing that it has."""
+
+import random
+import re
+from contextlib import closing
+
+import pytest
+
+from tests.rigs import local_transport
+from tests.rigs.needs import ROOT, has_cgroups, need
+from tests.rigs.workspace import MIB, Workspace
+from yurt.engines.remote.files import uploads
+from yurt.files.transfer.pack import Origin
+
+SUM = "cat src/*/* | md5sum; stat -c %a src/0"
+
+
+@pytest.fixture
+def work(tmp_path):
+    need(has_cgroups() and local_transport.own_memory_cgroup(), "cgroup v1")
+    with closing(
+        Workspace(tmp_path, env=local_transport.environment(tmp_path / "node", ROOT))
+    ) as it:
+        yield it
+
+
+@pytest.fixture
+def checkout(work):
+    chance = random.Random(0)
+    for number in range(400):
+        (file := work / f"src/{number % 7}/{number}").parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(chance.randbytes(20_000))
+    (work / "src/0").chmod(0o750)
+    work.jobs(a={"matrix": {"n": [1, 2, 3]}, "memory": "64MB", "reuse": False, "run": SUM})
+    return work
+
+
+def pieces_sent(work):
+    result = work.run("--debug")
+    assert [result.log(job) for job in result.jobs] == [work.shell(SUM).stdout] * 3
+    return sum(map(int, re.findall(r"must be sent (\d+)", result.stderr)))
+
+
+def kept(work):
+    return sorted(work.root.glob("node/yurt-files/*/*"))
+
+
+@pytest.mark.slow
+def test_a_second_run_sends_only_what_changed_or_was_damaged(checkout):
+    assert pieces_sent(checkout) == len(kept(checkout)) > 30
+    assert {folder.stat().st_mode & 0o777 for folder in kept(checkout)[0].parents[:2]} == {0o700}
+    (checkout / "src/3/3").write_text("edited")
+    assert 1 <= pieces_sent(checkout) <= 2
+    for piece in kept(checkout)[::2]:
+        piece.write_bytes(b"")
+    assert (pieces_sent(checkout) > 10, pieces_sent(checkout)) == (True, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mebibytes", [0, 2])
+def test_a_node_keeps_no_more_than_it_may(checkout, mebibytes):
+    checkout.env["YURT_NODE_CACHE_SIZE"] = f"{mebibytes}MB" if mebibytes else "0"
+    pieces_sent(checkout)
+    assert mebibytes / 2 <= sum(it.stat().st_size for it in kept(checkout)) / MIB <= mebibytes
+
+
+@pytest.mark.slow
+def test_each_job_of_a_pipeline_gets_its_part_from_the_node_that_made_it(work):
+    seen = "echo $(ls parts out 2>/dev/null | grep -v :) $(cat tool)"
+    each = {"matrix": {"n": [1, 2, 3]}, "memory": "64MB"}
+    split = "mkdir parts; for n in 1 2 3; do echo $n >parts/p$n; done; echo tool >tool"
+    work.jobs(
+        split={"inputs": [], "outputs": ["parts/", "tool"], "memory": "64MB", "run": split},
+        one=each
+        | {
+            "needs": "split",
+            "inputs": ["parts/p${{ matrix.n }}"],
+            "outputs": ["out/o${{ matrix.n }}"],
+            "run": f"{seen}; mkdir out; cp parts/* out/o$MATRIX_N",
+        },
+        two=each | {"needs": "one", "inputs": ["out/o${{ matrix.n }}"], "run": seen},
+        merge={"needs": "one", "inputs": ["out/"], "memory": "64MB", "run": "cat out/*; ls"},
+        everything={"needs": "one", "memory": "64MB", "run": seen},
+    )
+    result = work.run()
+    assert (result.log("one[n=2]"), result.log("two[n=3]")) == ("p2 tool\n", "o3 tool\n"), result
+    assert result.log("merge") == "1\n2\n3\nout\ntool\n"
+    assert result.log("everything") == "o1 o2 o3 p1 p2 p3 tool\n"
+
+
+def test_a_task_drops_the_pieces_that_it_has_not_used_for_longest(monkeypatch):
+    monkeypatch.setattr(uploads, "MOST_SPARE_BYTES", 10)
+    task = type("Task", (), {"pieces": {"needed": 99, "old": 6, "newer": 6, "newest": 4}})
+    assert uploads.spare_pieces(task, {"pack": Origin("needed", 99)}) == ["old"]
+    assert list(task.pieces) == ["newer", "newest", "needed"]
