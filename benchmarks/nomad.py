@@ -2,6 +2,7 @@
 """What the Nomad engine costs in time and traffic, on clusters that start as the tests' do."""
 
 import argparse
+import math
 import random
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import workload
 from measuring import limited, scratch, verdict
@@ -18,12 +20,15 @@ from tests.rigs.nomad import Cluster
 from tests.rigs.relay import Relay
 from tests.rigs.workspace import Workspace
 
-MOST_TIMES_PLAIN, MOST_TIMES_TREE, MOST_TIMES_LOCAL = 0.3, 6, 1.3
+MOST_TIMES_PLAIN, MOST_TIMES_TREE, MOST_TIMES_LOCAL = 0.15, 6, 1.3
 JOBS, ROUNDS = 200, 3
 CHECKOUT_JOBS, FILES, CHECKOUT_BYTES = 30, 4000, 48 * 2**20
 RE2_MIB = 320
 UNEVEN_PARTS, LARGEST_PART_MIB, UNEVEN_NODE_MIB, PART_SECONDS = 60, 700, 1024, 2
 MOST_THROWN_AWAY = 0.03
+MOST_SENT_AGAIN = 0.02
+PARTS_OF_SPLIT, SPLIT_BYTES = 240, 183 * 2**20
+MOST_TIMES_DATA, MOST_TIMES_SHARED, MOST_TIMES_TENFOLD = 3, 1.5, 12
 
 
 def submit_plainly(cluster: Cluster, resources: dict[str, int]) -> float:
@@ -94,11 +99,67 @@ def checkout() -> bool:
         seconds, ratio = time.perf_counter() - began, relay.sent / gzipped
         kept = [(result.outcomes(job), result.log(job)) for job in result.jobs]
         assert kept == [(["ok"], f"{FILES}\n")] * CHECKOUT_JOBS, result
+        first = relay.sent
+        with (work / "src/7/7.c").open("a") as file:
+            file.write("edited\n")
+        assert work.run().code == 0
+        again = (relay.sent - first) / first
     text = (
-        f"{CHECKOUT_JOBS} jobs on a checkout: {seconds:.1f} s; {relay.sent / 2**20:.0f} MiB sent, "
-        f"{ratio:.1f} times the gzipped tree"
+        f"{CHECKOUT_JOBS} jobs on a checkout: {seconds:.1f} s; {first / 2**20:.0f} MiB sent, "
+        f"{ratio:.1f} times the gzipped tree; after one edit, {again:.1%} of that"
     )
-    return verdict(text, is_within=ratio <= MOST_TIMES_TREE)
+    return verdict(text, is_within=ratio <= MOST_TIMES_TREE and again <= MOST_SENT_AGAIN)
+
+
+class Pipeline(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # Of yurt alone, as is the memory.
+    mib: float
+    traffic: int  # In both directions.
+
+
+def run_pipeline(cluster: Cluster, parts: int, *, transfer: bool) -> Pipeline:
+    """Random data, so that compression saves nothing. Each job gzips its part and sums it."""
+    each = {"cpu": 0.1, "memory": "64MB", "transfer": transfer}
+    split = f"mkdir parts; head -c {SPLIT_BYTES} /dev/urandom | split -da4 -b $SIZE - parts/"
+    with closing(Relay(cluster)) as relay, scratch() as folder:
+        timed = ["time", "--format=%e %U %S %M", f"--output={folder / 'cost'}"]
+        prefix = [*cluster.sandbox.prefix, *timed]
+        work = Workspace(folder, prefix=prefix, env=cluster.env | relay.env)
+        size = {"SIZE": math.ceil(SPLIT_BYTES / parts)}
+        work.jobs(
+            split=each | {"inputs": [], "outputs": "parts/", "env": size, "run": split},
+            work=each
+            | {
+                "needs": "split",
+                "matrix": {"part": {"glob": "parts/*"}},
+                "inputs": "${{ matrix.part }}",
+                "outputs": "sums/${{ matrix.part }}",
+                "run": 'mkdir -p sums/parts; gzip <"$MATRIX_PART" | md5sum >"sums/$MATRIX_PART"',
+            },
+            merge=each
+            | {"needs": "work", "inputs": "sums/", "outputs": "all", "run": "cat sums/*/* >all"},
+        )
+        running = work.start("run", "--output=none")
+        errors = running.communicate()[1]
+        assert (running.returncode, len(set(work.lines("all")))) == (0, parts), errors[-2000:]
+        seconds, user, system, kib = map(float, (folder / "cost").read_text().split())
+        return Pipeline(seconds, user + system, kib / 1024, relay.sent + relay.received)
+
+
+def pipeline() -> bool:
+    with closing(Cluster(clients=3)) as cluster:
+        shared = run_pipeline(cluster, PARTS_OF_SPLIT, transfer=False)
+        few, many = (run_pipeline(cluster, n * PARTS_OF_SPLIT, transfer=True) for n in (1, 10))
+    data, slower = few.traffic / SPLIT_BYTES, few.seconds / shared.seconds
+    text = (
+        f"split, {PARTS_OF_SPLIT} parts, merge: {data:.2f} times the data crosses the network; "
+        f"{few.seconds:.1f} s, {slower:.2f} times as long as with shared storage"
+    )
+    is_cheap = verdict(text, is_within=data <= MOST_TIMES_DATA and slower <= MOST_TIMES_SHARED)
+    cpu, memory = many.cpu_seconds / few.cpu_seconds, many.mib / few.mib
+    text = f"ten times the parts: {cpu:.1f} times yurt's CPU, and {memory:.1f} times its memory"
+    return verdict(text, is_within=max(cpu, memory) <= MOST_TIMES_TENFOLD) and is_cheap
 
 
 def re2() -> bool:
@@ -144,7 +205,13 @@ def uneven() -> bool:
     return verdict(text, is_within=share <= MOST_THROWN_AWAY)
 
 
-PARTS = {"short": short_jobs, "checkout": checkout, "re2": re2, "uneven": uneven}
+PARTS = {
+    "short": short_jobs,
+    "checkout": checkout,
+    "pipeline": pipeline,
+    "re2": re2,
+    "uneven": uneven,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -8,6 +8,7 @@ from contextlib import suppress
 class Relay:
     def __init__(self, cluster):
         self.sent, self._sockets, self._lock = 0, set(), threading.Lock()
+        self.received = 0
         self._silenced, self._silences_new = set(), False
         self._listener = cluster.sandbox.call(socket.create_server, ("127.0.0.1", 0))
         self.env = {"NOMAD_ADDR": f"http://127.0.0.1:{self._listener.getsockname()[1]}"}
@@ -49,6 +50,7 @@ class Relay:
             while data := source.recv(1 << 20):
                 with self._lock:
                     self.sent += len(data) * is_counted
+                    self.received += len(data) * (not is_counted)
                 if not (self._silences_new or source in self._silenced):
                     target.sendall(data)
         if is_counted or source not in self._silenced:

@@ -7,14 +7,14 @@ from yurt.model.specs import WorkerSpec
 from yurt.runs.file.needed_outputs import NeededOutputs
 
 
-def job(family, inputs=None, outputs=()):
+def job(family, inputs=None, outputs=(), needs=()):
     inputs = None if inputs is None else tuple(inputs.split())
-    return Job(name=family, family=family, command=(), worker=WorkerSpec(), inputs=inputs, outputs=outputs)  # fmt: skip
+    return Job(name=family, family=family, command=(), worker=WorkerSpec(), inputs=inputs, outputs=outputs, needs=needs)  # fmt: skip
 
 
 DEPS = job("deps", "lock", ("modules",))
-SPLIT = job("split", "modules", ("parts", "index", "gen/*.h"))
-WORK = [job("work", f"parts/{n}", (f"out/{n}",)) for n in (1, 2)]
+SPLIT = job("split", "modules", ("parts", "index", "gen/*.h"), ("deps",))
+WORK = [job("work", f"parts/{n}", (f"out/{n}",), ("split",)) for n in (1, 2)]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,7 @@ WORK = [job("work", f"parts/{n}", (f"out/{n}",)) for n in (1, 2)]
         ([SPLIT, DEPS], "src **/*.py parts", "parts index gen/*.h modules"),
         ([SPLIT, DEPS], "parts/1", "parts/1 index gen/*.h modules"),
         ([SPLIT, DEPS], "parts/1* gen/a.h", "parts/1* index gen/a.h modules"),
+        ([job("format", "src/a", ("src",))], "", "src"),
         ([SPLIT], "parts/1 *.py", "parts/1 index gen/*.h"),
         ([SPLIT], "parts/1 **/*.py", "parts/1 parts index gen/*.h"),
         ([*WORK, SPLIT], "out/2", "out/2 index gen/*.h"),

@@ -27,6 +27,7 @@ from yurt.store.store import Store
 if TYPE_CHECKING:
     from yurt.runs.cache.caching import RunCache
 
+MOST_REMEMBERED = 32
 Jobs = Mapping[int, Job]  # By the ids of their rows in the store.
 
 
@@ -246,6 +247,8 @@ class JobFiles:
 
     def _with_needed_files(self, job: Job, worker: Worker) -> Worker:
         if job.waits_for not in self._needed:
+            if len(self._needed) > MOST_REMEMBERED:  # A long chain would take quadratic memory.
+                self._needed.clear()
             self._needed[job.waits_for] = NeededOutputs(self.jobs_before(job))
         if not (needed := self._needed[job.waits_for]).all:
             return worker

@@ -6,7 +6,7 @@ it gets of that one only what its own `inputs` name. A job with no `inputs` gets
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 
 from yurt.files.globs import Patterns, fixed_part, holds_any, is_within, may_overlap, parents_of
@@ -32,7 +32,14 @@ class NeededOutputs:
         excluded = {pattern for job in before for pattern in job.excluded_outputs}
         self.excluded = tuple(sorted(it for it in excluded if not holds_any(it, self.all)))
         self._named_by = cache(self._find_named)
-        self._in_parts = self._taken_in_part([it for job in before for it in job.inputs or ()])
+        self._excluded = Patterns(self.excluded)
+        families_before = cache(partial(_families_before, before))
+        self._in_parts = {
+            entry
+            for job in before
+            for entry in self._taken_in_part(job.inputs or ())
+            if entry[0] in families_before(job.waits_for)
+        }
 
     def of(self, job: Job) -> tuple[str, ...]:
         if job.inputs is None:
@@ -49,6 +56,7 @@ class NeededOutputs:
         return {
             entry
             for pattern in inputs
+            if not is_within(pattern, self._excluded)
             for output, entry in self._holders_of(pattern)
             if pattern != output or len(self._outputs[entry]) > 1
         }
@@ -65,6 +73,19 @@ class NeededOutputs:
         if any(holder == entry for _, holder in self._holders_of(pattern)):
             return [pattern]
         return [output for output in self._outputs[entry] if _may_reach(pattern, output)]
+
+
+def _families_before(jobs: Sequence[Job], waits_for: Sequence[str]) -> set[str]:
+    named = defaultdict[str, list[Job]](list)
+    for job in jobs:
+        for name in {job.name, job.family}:
+            named[name].append(job)
+    names, found = list(waits_for), set[str]()
+    for name in names:  # The list grows.
+        for job in named.pop(name, ()):
+            found.add(job.family)
+            names += job.needs
+    return found
 
 
 def _may_reach(pattern: str, output: str) -> bool:
