@@ -37,7 +37,7 @@ POLICIES = {
 async def evaluate(store: Store) -> tuple[float, int]:
     """Seconds, and the most connections that were open at once."""
     api, prometheus = Api(), Prometheus(None)
-    journal = Journal(store.history, "", lambda _: False, print, lambda _: None)
+    journal = Journal(store.history, "", lambda _: False, lambda _: None, lambda _: None)
     scaler = Scaler(api, prometheus, journal, ScalerOptions(), "here", "here", lambda _: None)
     await scaler.leadership.step()
     group = {
@@ -50,6 +50,8 @@ async def evaluate(store: Store) -> tuple[float, int]:
     ]
     await asyncio.gather(*(api.send("POST", "/v1/jobs", {"Job": job}) for job in jobs))
     scaler.stored.values = {job["ID"]: {"web": STEPS} for job in jobs}
+    await scaler.leadership.step()
+    await scaler.evaluate()  # A mean needs an earlier reading.
     await scaler.leadership.step()
     began = time.perf_counter()
     await scaler.evaluate()

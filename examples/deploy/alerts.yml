@@ -32,6 +32,11 @@ groups:
         for: 5m
         annotations:
           summary: "The update of {{ $labels.pool }} is halted."
+      - alert: YurtScalingPolicyError
+        expr: yurt_scaling_policy_errors > 0
+        for: 1m
+        annotations:
+          summary: "The policy of {{ $labels.group }} is not understood; see /api/scaling/errors on {{ $labels.instance }}."
       - alert: YurtScalingHeld
         expr: yurt_scaling_held == 1 or yurt_scaling_unknown_signals > 0
         for: 30m

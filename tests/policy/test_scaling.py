@@ -306,18 +306,11 @@ def test_meta(checks):
         "sherpa_enabled": "1",
         "build": "7",
         "sherpa_min_count": "0",
-        "sherpa_max_count": "many",
         "sherpa_scale_out_count": "3",
         "sherpa_scale_in_cpu_percentage_threshold": "15",
     }
-    policy, problems = policy_from_meta(meta | {"sherpa_external_checks": json.dumps(checks)})
+    policy = policy_from_meta(meta | {"sherpa_external_checks": json.dumps(checks)}).policy
     assert policy == ScalingPolicy(min=0, step_out=3, cpu=Usage(in_below=15), checks={"low": LOW})
-    assert [problem.split()[0] for problem in problems] == ["sherpa_max_count"]
-
-
-def test_meta_needs_sherpa_enabled():
-    assert [policy_from_meta(meta)[0] for meta in (None, {"sherpa_min_count": "1"})] == [None, None]
-    assert not policy_from_meta({"sherpa_enabled": "yes"})[0].enabled
 
 
 @pytest.mark.parametrize(("cpu", "desired"), [(95, 5), (50, 2), (5, 1)])

@@ -49,7 +49,13 @@ def test_scaling_blocks_bound_every_change_and_can_hold_the_policy(work):
     work.serve(*AUTOSCALE, "--policy-engine-nomad-scaling-enabled", "--log-enable-dev")
     work.ask("POST", "/v1/policy/shop/bounded", POLICY | {"MinCount": 3})
     work.await_said("shop:bounded: its scaling block is disabled")
-    work.await_said("shop:odd: check c: the strategy app-sizing is not understood")
+    work.await_said("shop:odd: error in its policy: check c: the strategy app-sizing is not")
+    (listed,) = work.ask("GET", "/api/scaling/errors").json
+    assert (listed["name"], "app-sizing" in listed["errors"][0]) == ("shop:odd", True)
+    assert 'yurt_scaling_policy_errors{group="shop:odd"} 1.0' in work.ask("GET", "/metrics").text
+    for path in ("/ui", "/ui/pools", "/ui/scaling?group=shop:odd"):
+        page = work.ask("GET", path).text
+        assert ("policy error" in page, "app-sizing" in page) == (True, True), path
     until(lambda: work.counts("shop") == [2, 1, 2], "scaling")
     refusal = until(
         lambda: (

@@ -13,7 +13,8 @@ def check(kind, source="prometheus", query="q", **config):
 
 def read(policy=None, **checks):
     listed = [{name: each} for name, each in checks.items()]
-    return policy_from_block({"Min": 0, "Max": 50, "Policy": {"check": listed, **(policy or {})}})
+    found = policy_from_block({"Min": 0, "Max": 50, "Policy": {"check": listed, **(policy or {})}})
+    return found.policy, found.errors
 
 
 def counts(policy, count, *values, **facts):
@@ -44,6 +45,29 @@ def test_target_value(config, count, value, desired):
     assert (counts(policy, count, value), problems) == ([desired], [])
 
 
+@pytest.mark.parametrize(
+    ("config", "count", "value", "desired"),
+    [
+        ({}, 1, 3, 3),
+        ({}, 0, 2.9, 2),
+        ({}, 4, 0, 0),
+        ({}, 4, -1, 0),
+        ({}, 4, 1e300, 50),
+        ({}, 4, None, 4),
+        ({"max_scale_up": 2}, 4, 9, 6),
+        ({"max_scale_down": "1"}, 4, 0, 3),
+    ],
+)
+def test_pass_through(config, count, value, desired):
+    policy, errors = read(c=check("pass-through", **config))
+    assert (counts(policy, count, value), errors) == ([desired], [])
+
+
+def test_pass_through_does_not_overrule_a_threshold_that_has_not_fired():
+    policy, _ = read(c=check("pass-through"), low=check("threshold", upper_bound=1, delta=-1))
+    assert counts(policy, 4, *[2] * 6) == [4] * 6
+
+
 def test_thresholds_fire_after_enough_samples_in_a_row():
     policy, _ = read(
         high=check("threshold", lower_bound=70, percentage=50, within_bounds_trigger=2),
@@ -61,7 +85,11 @@ def test_a_scale_out_may_have_its_own_cooldown():
 @pytest.mark.parametrize(
     ("odd", "named"),
     [
-        (check("pass-through"), "the strategy pass-through"),
+        (check("app-sizing-max"), "the strategy app-sizing-max"),
+        (check("pass-through", max_scale_dwn=1), "did you mean 'max_scale_down'"),
+        (check("pass-through", max_scale_up=-1), "max_scale_up = -1"),
+        (check("threshold", lower_bound=1, delta=1, max_scale_up=1), "max_scale_up is not"),
+        ([check("pass-through")[0] | {"schedule": [{}]}], "schedule is not understood"),
         (check("target-value", source="datadog", target=1), "the source datadog"),
         (check("target-value", source="nomad-apm", query="p99_cpu", target=1), "p99_cpu"),
         (check("target-value", target="most"), "target = most"),
@@ -75,15 +103,30 @@ def test_a_check_that_is_not_understood_is_named_and_forbids_scaling_in(odd, nam
     assert counts(policy, 4, 10, 100) == [4, 8]
 
 
-def test_other_keys_are_named():
-    policy, problems = read(
-        {"evaluation_interval": "5s", "cooldown": "soon"}, c=check("target-value", target=1, x=2)
-    )
-    assert (policy.cooldown, [each.split()[0] for each in problems]) == (
-        300,
-        ["check", "cooldown", "evaluation_interval"],
-    )
-    assert read({"target": [{"aws-asg": [{}]}]})[0] is None
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"cooldown": "soon"}, "cooldown = soon"),
+        ({"cooldwn": "1h"}, "did you mean 'cooldown'"),
+        ({"target": [{"aws-asg": [{}]}]}, "the target aws-asg"),
+        ({"schedule": [{}]}, "schedule"),
+    ],
+)
+def test_any_other_error_refuses_the_policy(keys, named):
+    policy, (error,) = read(keys, c=check("pass-through"))
+    assert (policy, named in error) == (None, True)
+
+
+def test_settings_that_yurt_has_its_own_way_for_are_only_warnings():
+    checks = {"c": check("pass-through")[0] | {"query_window": "5m"}}
+    found = policy_from_block({"Max": 5, "Policy": {"evaluation_interval": "5s", "check": checks}})
+    assert (found.policy.queries, found.errors) == ({"q"}, [])
+    assert [text.split()[0] for text in found.warnings] == ["evaluation_interval", "check"]
+
+
+def test_a_disabled_block_has_no_errors():
+    found = policy_from_block({"Enabled": False, "Max": 5, "Policy": {"cooldown": "soon"}})
+    assert (found.policy.enabled, found.errors) == (False, [])
 
 
 def test_queries_of_usage():

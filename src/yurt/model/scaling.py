@@ -42,12 +42,13 @@ class Demand(Struct, frozen=True, kw_only=True):
 
 
 class Strategy(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A check of the Nomad Autoscaler: `target-value` if it has a target, and else `threshold`."""
+    """A check of the Nomad Autoscaler: `target-value`, `pass-through`, or else `threshold`."""
 
     query: str = ""
     is_usage: bool = False  # The query is of its allocations, such as avg_cpu, not for Prometheus.
     problem: str | None = None  # Why the check is not understood, and so is always unknown.
     group: str = ""
+    passes_through: bool = False  # The query's value is the count.
     target: float | None = None
     tolerance: float = 0.01
     max_scale_up: int | None = None

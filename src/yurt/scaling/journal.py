@@ -78,7 +78,8 @@ def decided_scaling(group: str, decision: ScalingDecision) -> Scaling:
         if agrees and vote.value is not None:
             name = f"nomad-{vote.signal}" if vote.signal in ("cpu", "memory") else vote.signal
             meta[f"{name}-value"] = f"{vote.value:.2f}"
-            meta[f"{name}-threshold"] = f"{vote.threshold:.2f}"
+            if vote.threshold is not None:
+                meta[f"{name}-threshold"] = f"{vote.threshold:.2f}"
     return new_scaling(group, count, decision.desired, decision.reason, meta)
 
 
@@ -102,6 +103,14 @@ class GroupStatus(Struct, kw_only=True):
     reason: str
     reason_kind: PoolWhy
     votes: list[Vote]
+    errors: list[str] = []  # What is not understood in its policy.
+
+
+class PolicyErrors(Struct, kw_only=True):
+    """What is not understood in a group's policy."""
+
+    name: str
+    errors: list[str]
 
 
 class Journal:
@@ -111,9 +120,10 @@ class Journal:
         self, history: History, scope: str, is_pool: Callable[[str], bool], say: Say, detail: Say
     ) -> None:
         self.latest: dict[str, ScalingDecision] = {}
-        self.policies: dict[str, ScalingPolicy] = {}  # The policies behind the latest decisions.
+        self.policies: dict[str, ScalingPolicy | None] = {}  # Those behind the latest decisions.
         self.totals = Counter[tuple[str, str, str]]()  # Scalings by name, direction and status.
         self.holds: dict[str, object] = {}  # The cause of each hold that has been announced.
+        self.errors: dict[str, list[str]] = {}  # Of the policies that have any now.
         self.shared: Mapping[str, Scaling] = {}  # Each group's latest scaling, by any server.
         self._history, self._scope, self._is_pool = history, scope, is_pool
         self._say, self._detail = say, detail
@@ -121,7 +131,7 @@ class Journal:
         self._due: dict[str, float] = {}  # When the next decision would be overdue.
 
     def decided(
-        self, name: str, decision: ScalingDecision, policy: ScalingPolicy, interval: float
+        self, name: str, decision: ScalingDecision, policy: ScalingPolicy | None, interval: float
     ) -> None:
         """`interval` is the time between decisions."""
         before = self.latest.get(name)
@@ -140,6 +150,19 @@ class Journal:
             self._note_stay(name, decision)
         self.latest[name], self.policies[name] = decision, policy
         self._add_point(name, decision, interval)
+
+    def set_errors(self, errors: dict[str, list[str]]) -> None:
+        """Replace the errors of all policies, and announce what has changed."""
+        for name in sorted(self.errors.keys() - errors.keys()):
+            self._say(f"{name}: the error in its policy is gone")
+        for name, texts in errors.items():
+            if texts != self.errors.get(name):
+                text = "; ".join(texts)
+                self._say(f"{name}: error in its policy: {text}")
+                kind, why = EventKind.POLICY_ERROR, PoolWhy.BAD_POLICY
+                event = PoolEvent(name, time.time(), kind, text, why)
+                self._history.add_event(self._scope_of(name), event)
+        self.errors = errors
 
     def held(self, name: str, obstacle: PoolReason) -> None:
         """Record that the latest decision was not carried out."""
@@ -178,6 +201,7 @@ class Journal:
             reason=latest.reason.text,
             reason_kind=latest.reason.kind,
             votes=latest.votes,
+            errors=self.errors.get(name, []),
         )
 
     def statuses(self) -> list[GroupStatus]:

@@ -19,7 +19,7 @@ from yurt.model.states import Status
 from yurt.net.replies import json_response, takes
 from yurt.pools.status import PoolStatus
 from yurt.runs.timeline import Timeline
-from yurt.scaling.journal import HOUR, GroupStatus, Point, Scaling
+from yurt.scaling.journal import HOUR, GroupStatus, Point, PolicyErrors, Scaling
 from yurt.server import logs, parameters
 from yurt.server.context import CONTEXT, Context
 from yurt.server.parameters import FILTERS, PAGING, BadParameter, Query, filter_of, window_of
@@ -176,6 +176,13 @@ async def pools(context: Context, query: Query) -> list[PoolStatus]:
 async def scaling(context: Context, query: Query) -> list[GroupStatus]:
     """The latest decision on each scaled group and pool, with what was measured and why."""
     return context.journal.statuses()
+
+
+@route("/api/scaling/errors")
+async def policy_errors(context: Context, query: Query) -> list[PolicyErrors]:
+    """The groups whose policies are not understood. A server that stands by lists none."""
+    found = sorted(context.journal.errors.items())
+    return [PolicyErrors(name=name, errors=errors) for name, errors in found]
 
 
 @route("/api/scaling/history", "group", "since")

@@ -108,6 +108,9 @@ def _of_scaling(journal: Journal) -> Iterator[Metric]:
         rows = {group: value(decision) for group, decision in journal.latest.items()}
         return _by("group", f"scaling_{name}", meaning, rows)
 
+    errors = dict.fromkeys(journal.latest, 0)
+    errors |= {group: len(texts) for group, texts in journal.errors.items()}
+    yield _by("group", "scaling_policy_errors", "Errors in its policy.", errors)
     held = {group: group in journal.holds for group in journal.latest}
     yield _by("group", "scaling_held", "1 if it is kept from the count that it needs.", held)
     yield metric("last_decision_timestamp_seconds", "When it was last judged.", attrgetter("time"))

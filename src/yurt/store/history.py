@@ -27,6 +27,7 @@ class EventKind(StrEnum):
     HELD = "held"
     DRY_RUN = "dry_run"
     NO_DATA = "no_data"
+    POLICY_ERROR = "policy_error"
     REFUSED_EDIT = "refused_edit"
     EDITED = "edited"
     RESTARTED = "restarted"

@@ -114,8 +114,7 @@ def command(file: str | None, overrides: dict[str, str], **flags: Any) -> None:
     os.environ.pop("YURT_TOKEN", None)  # Members and agents without an image would inherit it.
     has_file = file or nearest_file()
     project = load(file, vars=overrides) if has_file else Project(name="", workspace=Path.cwd())
-    reads_jobs = chosen.scaler.source == "meta" or chosen.scaler.reads_blocks
-    wants_nomad = reads_jobs or (flags["autoscaler_enabled"] and not project.pools)
+    wants_nomad = chosen.scaler.reads_jobs or (flags["autoscaler_enabled"] and not project.pools)
     if wants_nomad and chosen.engine.engine != NOMAD:
         raise InputError("to scale Nomad's job groups, add --engine nomad")
     say, detail = (_logger(level, flags) for level in ("info", "debug"))

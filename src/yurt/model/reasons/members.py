@@ -227,6 +227,10 @@ def bad_bounds(least: int, most: int) -> PoolReason:
     return PoolReason(PoolWhy.BAD_POLICY, text)
 
 
+def not_followed(errors: Iterable[str]) -> PoolReason:
+    return PoolReason(PoolWhy.BAD_POLICY, f"its policy is not followed: {'; '.join(errors)}")
+
+
 def outside(count: int, least: int, most: int, owner: str | None, why: PoolReason) -> PoolReason:
     kind = PoolWhy.MINIMUM if count < least else PoolWhy.MAXIMUM
     return PoolReason(kind, f"{count} is outside {least} to {most}{_by(owner)}; {why}")
@@ -286,6 +290,10 @@ def for_target(signal: str, value: float, target: float, unit: str, count: int) 
 
 def for_demand(value: float, per_member: float, count: int) -> str:
     return f"demand {value:g} needs {count} at {per_member:g} each"
+
+
+def passed_through(signal: str, value: float, count: int) -> str:
+    return f"{signal} {value:g} asks for {count}"
 
 
 def within_bounds(signal: str, value: float, check: Strategy, streak: int) -> str:

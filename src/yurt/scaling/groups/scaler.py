@@ -20,21 +20,17 @@ from yurt.net.nomad.api import Api, NomadError
 from yurt.net.nomad.variables import Variables
 from yurt.net.prometheus import Prometheus
 from yurt.policy.scaling.decide import ScalingDecision, Situation, cooldown_left, decide, usage_of
-from yurt.scaling.groups.jobs import (
-    ChangedMeanwhile,
-    Deploying,
-    JobPolicies,
-    JobView,
-    NomadJobs,
-    key_of,
-)
+from yurt.scaling.groups.job_policies import JobPolicies
+from yurt.scaling.groups.jobs import ChangedMeanwhile, Deploying, JobView, NomadJobs, key_of
 from yurt.scaling.groups.leadership import DryRunLeadership, Leadership, NotLeader, SharedRecords
-from yurt.scaling.groups.scaling_blocks import Strategies, policy_from_block
-from yurt.scaling.groups.sherpa_policies import policy_from_meta
+from yurt.scaling.groups.scaling_blocks import Strategies
+from yurt.scaling.groups.usage import GroupUsage
+from yurt.scaling.groups.written import Written
 from yurt.scaling.journal import Journal, Scaling, SherpaEvent, decided_scaling, new_scaling
 
 JOBS_AT_ONCE = 64
 GROUP_SECONDS = 60.0
+REPORT_SECONDS = 1.0
 BLOCK_SECONDS = 10.0  # The Nomad Autoscaler's default, which thresholds count in.
 _DEPLOYING = "scale forbidden, job group currently deploying"
 _BLOCK_IS_OFF = "its scaling block is disabled, but its policy here is enabled, and is followed"
@@ -52,6 +48,10 @@ class ScalerOptions:
     threads: int = 3  # Jobs being changed at once.
     cluster: str = "default"
     prometheus: str | None = None
+
+    @property
+    def reads_jobs(self) -> bool:
+        return self.source == "meta" or self.reads_blocks
 
     @property
     def group_interval(self) -> float:
@@ -83,8 +83,10 @@ class Scaler:
         self.stored = SharedRecords(variables, f"{root}/policies/", dict[str, ScalingPolicy])
         self.latest = SharedRecords(variables, f"{root}/events/", Scaling)
         journal.shared = self.latest.values
-        self._meta = JobPolicies(api, self._jobs, policy_from_meta, "Meta", say)
-        self._blocks = JobPolicies(api, self._jobs, policy_from_block, "Scaling", say)
+        self._in_jobs = JobPolicies(
+            api, self._jobs, reads_meta=options.source == "meta", reads_blocks=options.reads_blocks
+        )
+        self._usage = GroupUsage(self._jobs)
         self.leadership = (DryRunLeadership if options.dry_run else Leadership)(
             variables, f"{root}/leader", address, place, self._take_over, say
         )
@@ -93,13 +95,29 @@ class Scaler:
         self._evaluating = asyncio.Semaphore(JOBS_AT_ONCE)
         self._judged = defaultdict[str, Strategies](Strategies)
         self._warnings: dict[str, str | None] = {}
+        self._policy_warnings: set[str] = set()
+
+    @property
+    def _judges(self) -> bool:
+        return self.leadership.is_leader or self.options.dry_run
+
+    def _written_for(self, job: str) -> dict[str, Written]:
+        """By group. A policy from the API outranks whatever the job says."""
+        stored = self.stored.values.get(job, {}) if self.options.source == "api" else {}
+        own = {group: Written(policy) for group, policy in stored.items()}
+        return self._in_jobs.values.get(job, {}) | own
+
+    def _all_written(self) -> dict[str, dict[str, Written]]:
+        names = self._in_jobs.values.keys() | self.stored.values.keys()
+        return {job: groups for job in sorted(names) if (groups := self._written_for(job))}
+
+    def _policies_for(self, job: str) -> dict[str, ScalingPolicy]:
+        return {group: its.policy for group, its in self._written_for(job).items() if its.policy}
 
     @property
     def policies(self) -> dict[str, dict[str, ScalingPolicy]]:
-        sources = {"api": self.stored.values, "meta": self._meta.values}
-        own = sources.get(self.options.source, {})
-        blocks = self._blocks.values
-        return own | {job: blocks[job] | own.get(job, {}) for job in blocks} if blocks else own
+        """Those that are followed, by job and group."""
+        return {job: groups for job in self._all_written() if (groups := self._policies_for(job))}
 
     def policy_of(self, key: str) -> ScalingPolicy | None:
         for job, groups in self.policies.items():
@@ -111,18 +129,44 @@ class Scaler:
     async def start(self) -> list[Routine]:
         """Find a leader and its policies for the first request, and give what is to be repeated."""
         routines: list[Routine] = [self.leadership.step]
-        if self.options.source == "meta":
-            routines.append(self._meta.step)
-        if self.options.reads_blocks:
-            routines.append(self._blocks.step)
+        # An autoscaler that takes no policy from jobs still points out those that it passes over.
+        if self.options.reads_jobs or self.options.autoscale:
+            routines.append(self._follow_jobs)
         for first in (*routines, self.warn_of_old_servers):
             with suppress(YurtError):
                 await first()
+        routines.append(every(REPORT_SECONDS, self.report_errors))
         if self.options.autoscale:
             routines.append(every(self.options.group_interval, self.evaluate))
+            routines.append(self._usage.step)
         return routines
 
+    async def _follow_jobs(self) -> float:
+        await self._in_jobs.follow()
+        return 0.1
+
+    async def report_errors(self) -> None:
+        if not self._judges:  # A standby has not read the stored policies, which may outrank these.
+            self.journal.errors = {}
+            return
+        errors, warnings = {}, []
+        for job, groups in self._all_written().items():
+            for group, written in groups.items():
+                key, policy = key_of(job, group), written.policy
+                found = list(written.errors)
+                if policy and policy.enabled and policy.min > policy.max:
+                    found.append(reasons.bad_bounds(policy.min, policy.max).text)
+                if found:
+                    errors[key] = found
+                warnings += [f"{key}: {text}" for text in written.warnings]
+        for warning in warnings:
+            if warning not in self._policy_warnings:
+                self._say(warning)
+        self._policy_warnings = set(warnings)
+        self.journal.set_errors(errors)
+
     async def stop(self) -> None:
+        self._usage.keep_only(())
         with suppress(YurtError, TimeoutError):
             await asyncio.wait_for(self.leadership.resign(), 3)
 
@@ -142,7 +186,7 @@ class Scaler:
         self._warnings[subject] = text
 
     async def _take_over(self) -> None:
-        self._judge_only(set())
+        self._judge_only({})
         await asyncio.gather(self.stored.load(), self.latest.load())
 
     async def write_policies(
@@ -160,44 +204,49 @@ class Scaler:
         """Judge every group that has a policy, each on its own."""
         if self.options.dry_run and not self.leadership.is_leader:  # Another writes them.
             await asyncio.gather(self.stored.load(), self.latest.load())
-        judges = self.leadership.is_leader or self.options.dry_run
-        policies = dict(self.policies) if judges else {}
-        self._judge_only({key_of(job, group) for job in policies for group in policies[job]})
-        await asyncio.gather(*map(self._evaluate_safely, policies, policies.values()))
+        jobs = self._all_written() if self._judges else {}
+        self._judge_only(jobs)
+        await asyncio.gather(*map(self._evaluate_safely, jobs, jobs.values()))
 
-    def _judge_only(self, keys: set[str]) -> None:
+    def _judge_only(self, jobs: dict[str, dict[str, Written]]) -> None:
+        self._usage.keep_only(jobs)
+        keys = {key_of(job, group) for job in jobs for group in jobs[job]}
         for key in self._judged.keys() - keys:
             self.journal.forget(key)
             del self._judged[key]
 
-    async def _evaluate_safely(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
+    async def _evaluate_safely(self, name: str, written: dict[str, Written]) -> None:
         try:
             async with self._evaluating:
-                await self._evaluate(name, policies)
+                await self._evaluate(name, written)
         except Exception as error:  # One job's trouble must never stop the rest.
             self._warn_once(name, f"{name} could not be judged: {describe_failure(error)}")
         else:
             self._warnings.pop(name, None)
 
-    async def _evaluate(self, name: str, policies: dict[str, ScalingPolicy]) -> None:
+    async def _evaluate(self, name: str, written: dict[str, Written]) -> None:
         job, deploying = await asyncio.gather(self._jobs.job(name), self._jobs.deploying(name))
         interval = self.options.group_interval
-        present = {
-            group: policy
-            for group, policy in policies.items()
-            if job and not job.is_stopped and group in job.groups
-        }
-        for group in policies.keys() - present.keys():
-            absent = ScalingDecision(time=time.time(), count=0, desired=0, reason=reasons.ABSENT)
+        groups = job.groups if job and not job.is_stopped else {}
+        present = {}
+        for group, its in written.items():
+            if its.policy and group in groups:
+                present[group] = its.policy
+                continue
+            count, why = 0, reasons.ABSENT
+            if group in groups:
+                count, why = groups[group]["Count"], reasons.not_followed(its.errors)
+            stay = ScalingDecision(time=time.time(), count=count, desired=count, reason=why)
             self._judged[key_of(name, group)] = Strategies()
-            self.journal.decided(key_of(name, group), absent, policies[group], interval)
+            self.journal.decided(key_of(name, group), stay, its.policy, interval)
         if job is None:
+            self._usage.drop(name)
             return
         enabled = {group: policy for group, policy in present.items() if policy.enabled}
         with_usage = {group for group, policy in enabled.items() if policy.needs_usage}
         queries = {query for policy in enabled.values() for query in policy.queries}
         samples, readings = await asyncio.gather(
-            self._jobs.samples(job, with_usage), self._prometheus.read(queries)
+            self._usage.read(job, with_usage), self._prometheus.read(queries)
         )
         for group, policy in present.items():
             key, definition = key_of(name, group), job.groups[group]
@@ -236,7 +285,7 @@ class Scaler:
         async with self._job_locks[name], self._changing:
             job = await self._jobs.job(name)
             count = job and job.groups.get(group, {}).get("Count")
-            is_same = count == decision.count and self.policies.get(name, {}).get(group) == policy
+            is_same = count == decision.count and self._policies_for(name).get(group) == policy
             is_out = decision.desired > decision.count
             is_cooling = cooldown_left(policy, self._last_scaled(key), time.time(), out=is_out)
             if not job or job.is_stopped or is_cooling or not is_same:
@@ -296,11 +345,12 @@ class Scaler:
         self, name: str, group: str, direction: str, step: int | None, meta: dict[str, str]
     ) -> SherpaEvent:
         key, strict = key_of(name, group), self.options.strict
-        policy = self.policies.get(name, {}).get(group)
+        policy = self._policies_for(name).get(group)
         if group in await self._jobs.deploying(name):
             raise Refusal(403, _DEPLOYING)
         if strict and not policy:
-            raise Refusal(403, f"scale {direction} forbidden, no scaling policy found")
+            why = "; ".join(self.journal.errors.get(key, ()))
+            raise Refusal(403, f"scale {direction} forbidden, no scaling policy found", why)
         if policy and (left := cooldown_left(policy, self._last_scaled(key), time.time())):
             why = f"for {left:.0f} s more"
             raise Refusal(409, "job group is currently in scaling cooldown", why)

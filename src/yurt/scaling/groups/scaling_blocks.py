@@ -2,46 +2,63 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from yurt.base import units
+from yurt.base.errors import suggest
 from yurt.model.reasons import members as reasons
 from yurt.model.scaling import Reading, ScalingPolicy, Strategy
 from yurt.policy.scaling.decide import MemberUse, Vote, measured, no_data, whole_members
+from yurt.scaling.groups.written import Written
 
 DEFAULT_COOLDOWN = 300.0
 _ACTIONS = ("delta", "percentage", "value")
-_WHY_IGNORED = {
+_ON_ERROR = "a check that fails always forbids scaling in, and nothing else"
+_ON_WINDOW = "a query is asked once in each evaluation, and usage is the mean since the last"
+# The Nomad Autoscaler's settings for which yurt has one fixed way.
+_POLICY_IGNORES = {
     "evaluation_interval": "all policies share --autoscaler-evaluation-interval",
-    "query_window": "each evaluation takes one instant sample",
-    "on_check_error": "a check that fails always forbids scaling in, and nothing else",
-    "on_error": "a check that fails always forbids scaling in, and nothing else",
+    "on_check_error": _ON_ERROR,
+}
+_CHECK_IGNORES = {
+    "query_window": _ON_WINDOW,
+    "query_window_offset": _ON_WINDOW,
+    "on_error": _ON_ERROR,
+}
+_COOLDOWNS = ("cooldown", "cooldown_on_scale_up")
+_STEP_LIMITS = ("max_scale_up", "max_scale_down")
+_STRATEGY_KEYS = {
+    "target-value": ("target", "threshold", *_STEP_LIMITS),
+    "threshold": ("lower_bound", "upper_bound", "within_bounds_trigger", *_ACTIONS),
+    "pass-through": _STEP_LIMITS,
 }
 USAGE_QUERY = re.compile(r"(avg|sum|min|max)_(cpu|memory)(-allocated)?")
 
 
-def policy_from_block(block: dict[str, Any] | None) -> tuple[ScalingPolicy | None, list[str]]:
-    """A group's policy if it has one, and a line for all that is not understood."""
+def policy_from_block(block: dict[str, Any] | None) -> Written | None:
+    """A check with an error is a signal that is never known. Any other error refuses the policy."""
     if not (block and (keys := _flat(block.get("Policy")))):
-        return None, []
-    targets = [name for name in _flat(keys.pop("target", None)) if name != "nomad-target"]
-    if targets or "schedule" in keys:
-        what = f"the target {targets[0]}" if targets else "schedule"
-        return None, [f"its scaling policy is ignored, since {what} is not understood"]
-    problems, strategies, durations = [], {}, {}
-    for name, check in _flat(keys.pop("check", None)).items():
+        return None
+    errors = _unknown(keys, ["check", "target", *_COOLDOWNS, *_POLICY_IGNORES])
+    targets = _flat(keys.get("target")).keys() - {"nomad-target"}
+    errors += [f"the target {name} is not understood" for name in sorted(targets)]
+    durations = {}
+    for key in _COOLDOWNS:
         try:
-            strategies[name], ignored = _strategy(_flat(check))
-            problems += [f"check {name}: {_ignored(key)}" for key in ignored]
+            durations[key] = _parsed(keys, key, units.parse_duration)
+        except ValueError as error:
+            errors.append(str(error))
+    is_refused, strategies, warnings = bool(errors), {}, _ignored(keys, _POLICY_IGNORES)
+    for name, body in _flat(keys.get("check")).items():
+        check = _flat(body)
+        warnings += [f"check {name}: {text}" for text in _ignored(check, _CHECK_IGNORES)]
+        try:
+            strategies[name] = _strategy(check)
         except ValueError as error:
             strategies[name] = Strategy(problem=f"{error}, so the group is never scaled in")
-    for key in ("cooldown", "cooldown_on_scale_up"):
-        try:
-            durations[key] = _take(keys, key, units.parse_duration)
-        except ValueError as error:
-            problems.append(f"{error}; it is ignored")
+            errors.append(f"check {name}: {error}")
     cooldown = durations.get("cooldown")
     policy = ScalingPolicy(
         enabled=block.get("Enabled") is not False,
@@ -51,58 +68,63 @@ def policy_from_block(block: dict[str, Any] | None) -> tuple[ScalingPolicy | Non
         cooldown_out=durations.get("cooldown_on_scale_up"),
         strategies=strategies,
     )
-    problems += [f"check {name}: {odd.problem}" for name, odd in strategies.items() if odd.problem]
-    return policy, [*problems, *map(_ignored, keys)]
+    if not policy.enabled:
+        return Written(policy)
+    return Written(None if is_refused else policy, errors, warnings)
 
 
-def _strategy(keys: dict[str, Any]) -> tuple[Strategy, list[str]]:
-    """A check, and those of its keys that are ignored. Raises ValueError."""
-    source, query = keys.pop("source", None) or "nomad-apm", str(keys.pop("query", ""))
-    kinds = _flat(keys.pop("strategy", None))
+def _strategy(keys: dict[str, Any]) -> Strategy:
+    """Raises ValueError."""
+    source, query = keys.get("source") or "nomad-apm", str(keys.get("query", ""))
+    kinds = _flat(keys.get("strategy"))
     if len(kinds) != 1:
         raise ValueError("it needs exactly one strategy")
     ((kind, body),) = kinds.items()
-    if kind not in ("target-value", "threshold"):
-        raise ValueError(f"the strategy {kind} is not understood, only target-value and threshold")
+    if kind not in _STRATEGY_KEYS:
+        raise ValueError(f"the strategy {kind} is not understood, only {', '.join(_STRATEGY_KEYS)}")
     if source not in ("prometheus", "nomad-apm"):
         raise ValueError(f"the source {source} is not understood, only prometheus and nomad-apm")
     if not query or (source == "nomad-apm" and not USAGE_QUERY.fullmatch(query)):
         raise ValueError(f"the query '{query}' is not understood by {source}")
-    if "schedule" in keys:
-        raise ValueError("schedule is not understood")
     config = _flat(body)
-    fields = _target_value(config) if kind == "target-value" else _threshold(config)
-    strategy = Strategy(
+    unknown = _unknown(keys, ["source", "query", "group", "strategy", *_CHECK_IGNORES])
+    if unknown := unknown + _unknown(config, _STRATEGY_KEYS[kind]):
+        raise ValueError("; ".join(unknown))
+    fields = {key: _parsed(config, key, _whole) for key in _STEP_LIMITS}
+    if kind == "target-value":
+        fields |= _target_value(config)
+    elif kind == "threshold":
+        fields |= _threshold(config)
+    return Strategy(
         query=query,
         is_usage=source == "nomad-apm",
-        group=str(keys.pop("group", query)),
+        group=str(keys.get("group", query)),
+        passes_through=kind == "pass-through",
         **{name: value for name, value in fields.items() if value is not None},
     )
-    return strategy, [*keys, *config]
 
 
 def _target_value(config: dict[str, Any]) -> dict[str, Any]:
-    if (target := _take(config, "target", _finite)) is None:
+    if (target := _parsed(config, "target", _finite)) is None:
         raise ValueError("target-value needs a target")
-    limits = {key: _take(config, key, _whole) for key in ("max_scale_up", "max_scale_down")}
-    return {"target": target, "tolerance": _take(config, "threshold", _finite), **limits}
+    return {"target": target, "tolerance": _parsed(config, "threshold", _finite)}
 
 
 def _threshold(config: dict[str, Any]) -> dict[str, Any]:
-    bounds = {key: _take(config, key, _finite) for key in ("lower_bound", "upper_bound")}
+    bounds = {key: _parsed(config, key, _finite) for key in ("lower_bound", "upper_bound")}
     if all(bound is None for bound in bounds.values()):
         raise ValueError("threshold needs a lower_bound or an upper_bound")
     if len(actions := [key for key in _ACTIONS if key in config]) != 1:
         raise ValueError("threshold needs exactly one of delta, percentage and value")
     return bounds | {
         "action": actions[0],
-        "amount": _take(config, actions[0], _finite),
-        "trigger": _take(config, "within_bounds_trigger", _whole),
+        "amount": _parsed(config, actions[0], _finite),
+        "trigger": _parsed(config, "within_bounds_trigger", _whole),
     }
 
 
-def _take(keys: dict[str, Any], key: str, parse: Callable[[str], Any]) -> Any:
-    if (value := keys.pop(key, None)) is None:
+def _parsed(keys: dict[str, Any], key: str, parse: Callable[[str], Any]) -> Any:
+    if (value := keys.get(key)) is None:
         return None
     try:
         return parse(str(value))
@@ -117,7 +139,9 @@ def _finite(text: str) -> float:
 
 
 def _whole(text: str) -> int:
-    return round(_finite(text))
+    if (number := _finite(text)) < 0:
+        raise ValueError
+    return round(number)
 
 
 def _flat(block: Any) -> dict[str, Any]:
@@ -126,8 +150,12 @@ def _flat(block: Any) -> dict[str, Any]:
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
-def _ignored(key: str) -> str:
-    return f"{key} is ignored: {_WHY_IGNORED.get(key, 'it is not understood')}"
+def _unknown(keys: Iterable[str], known: Sequence[str]) -> list[str]:
+    return [f"{key} is not understood ({suggest(key, known)})" for key in keys if key not in known]
+
+
+def _ignored(keys: Iterable[str], causes: Mapping[str, str]) -> list[str]:
+    return [f"{key} is ignored: {causes[key]}" for key in keys if key in causes]
 
 
 class Strategies:
@@ -153,6 +181,11 @@ class Strategies:
             if reading.problem or reading.value is None:
                 yield no_data(name, reading, count)
             if (value := reading.value) is None:
+                continue
+            if check.passes_through:
+                # The Nomad Autoscaler drops the fraction.
+                needed = _within_step(check, count, whole_members(value // 1))
+                yield Vote(name, value, None, needed, reasons.passed_through(name, value, needed))
                 continue
             if check.target is not None:
                 needed = _for_target(check, value, reading.members or count)
@@ -192,7 +225,7 @@ def _reading(
 
 
 def _is_within_bounds(check: Strategy, value: float | None) -> bool:
-    if value is None or check.target is not None:
+    if value is None or check.target is not None or check.passes_through:
         return False
     lower, upper = check.lower_bound, check.upper_bound
     return (lower is None or value >= lower) and (upper is None or value < upper)
@@ -202,7 +235,10 @@ def _for_target(strategy: Strategy, value: float, count: int) -> int:
     factor = value / strategy.target if strategy.target else value
     if count and abs(factor - 1) <= strategy.tolerance:
         return count
-    needed = whole_members((count or 1) * factor)
+    return _within_step(strategy, count, whole_members((count or 1) * factor))
+
+
+def _within_step(strategy: Strategy, count: int, needed: int) -> int:
     if strategy.max_scale_up is not None:
         needed = min(needed, count + strategy.max_scale_up)
     if strategy.max_scale_down is not None:

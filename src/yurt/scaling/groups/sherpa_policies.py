@@ -9,6 +9,7 @@ import msgspec
 from yurt.base.errors import suggest
 from yurt.base.units import FALSE_WORDS, TRUE_WORDS
 from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
+from yurt.scaling.groups.written import Written
 
 _COUNTS = {
     "Cooldown": "cooldown",
@@ -41,6 +42,7 @@ _META_NUMBERS = {
     "yurt_demand_per_member": "DemandPerMember",
     "yurt_stabilization_window": "StabilizationWindow",
 }
+_META_KEYS = ("sherpa_enabled", *_META_NUMBERS, "sherpa_external_checks", "yurt_demand_query")
 
 
 class _Fields:
@@ -82,7 +84,7 @@ class _Fields:
 
 
 def parse_policy(value: Any, *, in_meta: bool = False) -> ScalingPolicy:
-    """Raises ValueError. In meta, 0 is a count, and an unknown field is let through."""
+    """Raises ValueError. In meta, 0 is a count, and a policy may have nothing but defaults."""
     fields = _Fields(value, "a group's policy")
     counts = {name: fields.amount(key, int) for key, name in _COUNTS.items()}
     enabled = fields.get("Enabled", bool, False)
@@ -99,23 +101,22 @@ def parse_policy(value: Any, *, in_meta: bool = False) -> ScalingPolicy:
         cpu=Usage(**usages["cpu"]),
         memory=Usage(**usages["memory"]),
         checks={
-            name: _parse_check(name, check, in_meta)
+            name: _parse_check(name, check)
             for name, check in fields.get("ExternalChecks", dict, {}).items()
         },
         demand=Demand(query=query, per_member=per_member) if query else None,
         stabilization=fields.amount("StabilizationWindow", float),
         **settings,
     )
-    if not in_meta:
-        fields.refuse_unread()
-        if not enabled and not any(counts.values()):
-            raise ValueError("please specify non-default scaling policy")
+    fields.refuse_unread()
+    if not (in_meta or enabled or any(counts.values())):
+        raise ValueError("please specify non-default scaling policy")
     if to_zero and policy.queries and not policy.can_wake:
         raise ValueError("ScaleToZero needs a DemandQuery or a scale-out check, to come back by")
     return policy
 
 
-def _parse_check(name: str, value: Any, in_meta: bool) -> QueryCheck:
+def _parse_check(name: str, value: Any) -> QueryCheck:
     try:
         fields = _Fields(value, "it")
         fields.choice("Provider", "prometheus")
@@ -128,8 +129,7 @@ def _parse_check(name: str, value: Any, in_meta: bool) -> QueryCheck:
             value=fields.get("ComparisonValue", float, 0),
             direction="out" if action == "scale-out" else "in",
         )
-        if not in_meta:
-            fields.refuse_unread()
+        fields.refuse_unread()
     except ValueError as error:
         raise ValueError(f"the external check '{name}': {error}") from None
     return check
@@ -147,29 +147,54 @@ def parse_job_policy(value: Any) -> dict[str, ScalingPolicy]:
     return policies
 
 
-def policy_from_meta(meta: Mapping[str, str] | None) -> tuple[ScalingPolicy | None, list[str]]:
-    """A group's policy if it has one, and a line for each value that had to be ignored."""
-    if not meta or "sherpa_enabled" not in meta:
-        return None, []
-    document: dict[str, Any] = {
-        "Enabled": meta["sherpa_enabled"] in TRUE_WORDS,
-        "DemandQuery": meta.get("yurt_demand_query"),
-    }
-    problems = []
-    if meta["sherpa_enabled"] not in TRUE_WORDS + FALSE_WORDS:
-        problems.append(f"sherpa_enabled: '{meta['sherpa_enabled']}' is taken as false")
-    for key in filter(meta.__contains__, (*_META_NUMBERS, "sherpa_external_checks")):
+def policy_from_meta(meta: Mapping[str, str] | None) -> Written | None:
+    """Any error refuses the policy: a default in place of a bad bound could remove members."""
+    meta = meta or {}
+    if not any(key.lower().startswith("sherpa_") or key in _META_KEYS for key in meta):
+        return None
+    enabled, errors = meta.get("sherpa_enabled"), []
+    if enabled is None:
+        errors.append("sherpa_enabled is missing")
+    elif enabled not in TRUE_WORDS + FALSE_WORDS:
+        errors.append(f"sherpa_enabled must be true or false, not '{enabled:.60}'")
+    document: dict[str, Any] = {"Enabled": enabled in TRUE_WORDS}
+    for key, text in meta.items():
+        if key == "sherpa_enabled" or not key.lower().startswith(("sherpa_", "yurt_")):
+            continue
         try:
-            if name := _META_NUMBERS.get(key):
-                addition: dict[str, Any] = {name: (int if name in _COUNTS else float)(meta[key])}
-            else:
-                addition = {"ExternalChecks": _unwrapped(json.loads(meta[key]))}
+            addition = _meta_field(key, text)
             parse_policy(addition, in_meta=True)
         except (ValueError, RecursionError) as error:
-            problems.append(f"{key} is ignored: {error}")
+            errors.append(f"{key:.100}: {error}")
         else:
             document |= addition
-    return parse_policy(document, in_meta=True), problems
+    if errors and enabled not in FALSE_WORDS:
+        return Written(None, errors)
+    return Written(parse_policy(document, in_meta=True))
+
+
+def _meta_field(key: str, text: str) -> dict[str, Any]:
+    """One key of meta, as a policy in JSON has it. Raises ValueError."""
+    if key == "sherpa_external_checks":
+        return {"ExternalChecks": _unwrapped(json.loads(text))}
+    if key == "yurt_demand_query":
+        return {"DemandQuery": text}
+    if not (name := _META_NUMBERS.get(key)):
+        raise ValueError(f"unknown key; {suggest(key, _META_KEYS)}")
+    kind = int if name in _COUNTS else float
+    try:
+        return {name: kind(text)}
+    except ValueError:
+        raise ValueError(f"'{text:.60}' is not {_TYPE_NAMES[kind]}") from None
+
+
+def misplaced_meta(job_meta: Mapping[str, str], group: Mapping[str, Any]) -> Written | None:
+    """Nomad passes a job's meta down to its tasks, so it looks as if any level would do."""
+    places = {f"the task {task.get('Name')}": task.get("Meta") for task in group["Tasks"]}
+    for place, meta in ({"the job": job_meta} | places).items():
+        if meta and meta.get("sherpa_enabled") in TRUE_WORDS:
+            return Written(None, [f"sherpa_enabled is in the meta of {place}, not of the group"])
+    return None
 
 
 def _unwrapped(checks: Any) -> Any:

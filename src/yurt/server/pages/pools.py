@@ -39,8 +39,8 @@ class Summary(NamedTuple):
 
 def pool_summaries(context: Context) -> list[Summary]:
     """Every pool and group, those in trouble first."""
-    service = context.pools
-    names = {*service.controller.project.pools, *service.statuses, *context.journal.latest}
+    service, journal = context.pools, context.journal
+    names = {*service.controller.project.pools, *service.statuses, *journal.latest, *journal.errors}
     found = (_summary(context, name) for name in names)
     return sorted(found, key=lambda row: (not row.trouble, not row.status, row.name))
 
@@ -58,6 +58,8 @@ def _summary(context: Context, name: str) -> Summary:
                 trouble = reasons.update_halted(status.halted).text
             elif status.up and not status.ready:
                 trouble = status.missing()[0]
+    if errors := context.journal.errors.get(name):
+        state, trouble = "policy error", "; ".join(errors)
     if decision and name in context.journal.holds:
         trouble = trouble or decision.reason.text
     return Summary(name, status, decision, state, trouble)
@@ -83,7 +85,7 @@ async def pool(context: Context, query: Query) -> tuple[str, Values]:
     events = context.journal.events(name, MOST_MARKS) if name else []
     policy = _policy(context, name)
     is_pool = bool(name) and context.pools.is_pool(name)
-    if not (is_pool or policy or points or events or summary.decision):
+    if not (is_pool or policy or points or events or summary.decision or summary.trouble):
         raise InputError(f"this server knows no pool or group '{name}'")
     is_current = context.journal.is_current(name, now)
     roster = context.pools.controller.last_seen.get(name)
