@@ -102,11 +102,12 @@ capacity_flags = together(
         help="Memory that the local engine hands out.",
     ),
 )
+engine_name = click.option(
+    "--engine", type=click.Choice(tuple(ENGINES)), help="Default: $YURT_ENGINE, or local."
+)
 #: The flags that `engine_options` takes.
 engine_flags = together(
-    click.option(
-        "--engine", type=click.Choice(tuple(ENGINES)), help="Default: $YURT_ENGINE, or local."
-    ),
+    engine_name,
     capacity_flags,
     click.option(
         "--require-cgroups",

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from yurt.engines.members import Members
+from yurt.engines.overview import ClusterOverview
 from yurt.machine.protocols import Governed
 from yurt.model.jobs import Job
 from yurt.model.pools import MemberSpec
@@ -45,6 +46,9 @@ class Connection(Protocol):
 
     async def has_workers(self, prefix: str) -> bool:
         """Whether a dead yurt has left any whose ids start with `prefix`."""
+
+    async def overview(self) -> ClusterOverview:
+        """For `yurt top`: the nodes, who holds them, and who waits."""
 
 
 class FileCopies(Protocol):

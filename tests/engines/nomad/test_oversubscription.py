@@ -97,7 +97,7 @@ def test_a_node_pools_setting_comes_first_and_neither_need_be_readable(cluster, 
             return [{"Name": "default"}, {"Name": "big", "SchedulerConfiguration": config}]
         return {"SchedulerConfig": config}
 
-    fetched = asyncio.run(Cluster.fetch(SimpleNamespace(get=get)))
+    fetched = asyncio.run(Cluster.fetch(SimpleNamespace(get=get, namespace="default")))
     assert fetched.place(spec_of("nomad: {NodePool: big}")).oversubscribes is expected
 
 

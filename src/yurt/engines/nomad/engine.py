@@ -11,8 +11,10 @@ from yurt.engines.members import Members, fitting
 from yurt.engines.nomad import oversubscription, render
 from yurt.engines.nomad.cluster.nodes import faults_of, scaling_faults_of
 from yurt.engines.nomad.cluster.placement import Cluster, NoNode, Placement
+from yurt.engines.nomad.cluster.survey import survey
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.task import registry
+from yurt.engines.overview import ClusterOverview
 from yurt.engines.nomad.task.task import Task, job_ids, purge_all
 from yurt.engines.nomad.transport import NomadTransport
 from yurt.engines.remote.attempts import Attempts
@@ -56,6 +58,10 @@ class _Connection:
 
     async def has_workers(self, prefix: str) -> bool:
         return bool(await job_ids(self.api, prefix))
+
+    async def overview(self) -> ClusterOverview:
+        self.api.patience = 2  # Somebody is waiting for a snapshot.
+        return await survey(self.api, self.cluster.nodes)
 
 
 class NomadEngine(Engine):
@@ -108,6 +114,8 @@ class NomadEngine(Engine):
         for worker, driver in zip(workers, drivers, strict=True):
             for warning in render.lost_guarantees(worker, driver):
                 self.say_once(warning)
+        if cut := self.connection.cluster.grace_warning(self.options.grace, placement.nodes):
+            self.say_once(cut)
         return None
 
     async def open(self, home: Path) -> None:
@@ -179,7 +187,11 @@ class _Diagnostics:
         largest = format_size(max(node.memory for node in nodes))
         text = f"{counted(len(nodes), 'node')}, the largest with {largest}"
         findings.append(Finding("nodes", True, text))
-        for topic, drivers in (("commands", ("raw_exec", "exec")), ("images", ("docker",))):
+        namespace = self._connection.cluster.namespace
+        for topic, possible in (("commands", ("raw_exec", "exec")), ("images", ("docker",))):
+            if not (drivers := list(filter(namespace.allows, possible))):
+                findings.append(Finding(topic, False, namespace.ban_on(possible)))
+                continue
             counts = {name: sum(name in node.drivers for node in nodes) for name in drivers}
             text = ", ".join(
                 f"{name} on {counted(count, 'node')}" for name, count in counts.items() if count
@@ -190,6 +202,8 @@ class _Diagnostics:
             faults = [fault for driver in sorted(node.drivers) for fault in faults_of(node, driver)]
             for fault in dict.fromkeys(faults + scaling_faults_of(node)):
                 findings.append(Finding("node", False, fault))
+        if cut := self._connection.cluster.grace_warning(self._grace, nodes):
+            findings.append(Finding("grace", False, cut))
         if self._connection.cluster.oversubscribes_in("default"):
             findings.append(Finding("auto", True, "jobs may exceed their size, up to their cap"))
         else:

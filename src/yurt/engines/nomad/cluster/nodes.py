@@ -34,6 +34,7 @@ class Node(Struct, frozen=True, kw_only=True):
     is_settled: bool  # Up, and not draining.
     is_eligible: bool
     is_draining: bool = False
+    status: str = "ready"
     attributes: dict[str, str]  # Under the names that constraints use.
     drivers: frozenset[str]
     memory: int
@@ -46,6 +47,12 @@ class Node(Struct, frozen=True, kw_only=True):
     @property
     def takes_work(self) -> bool:
         return self.is_settled and self.is_eligible
+
+    @property
+    def state(self) -> str:
+        if self.status != "ready":
+            return self.status
+        return "draining" if self.is_draining else "ready" if self.is_eligible else "ineligible"
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> Self:
@@ -70,6 +77,7 @@ class Node(Struct, frozen=True, kw_only=True):
             is_settled=raw["Status"] == "ready" and not raw.get("DrainStrategy"),
             is_eligible=raw["SchedulingEligibility"] == "eligible",
             is_draining=bool(raw.get("DrainStrategy")),
+            status=raw["Status"],
             attributes=attributes,
             drivers=frozenset(
                 name for name, state in (raw["Drivers"] or {}).items() if state["Detected"]

@@ -8,12 +8,14 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
+from urllib.parse import quote
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.base.units import format_size
 from yurt.config.keys.nomad_fields import canonical
+from yurt.engines.nomad.cluster.limits import Namespace, grace_warning, kill_timeouts
 from yurt.engines.nomad.cluster.nodes import Node
 from yurt.model.constraints import Constraint, is_met, resolve
 from yurt.model.resources import Resources
@@ -157,12 +159,25 @@ class Cluster(Struct):
     nodes: list[Node]
     oversubscribes: bool
     pool_oversubscribes: dict[str, bool] = {}  # Of the node pools that have their own setting.
+    namespace: Namespace = Namespace()
+    kill_timeouts: dict[str, float] = {}  # By node, where known.
 
     @classmethod
     async def fetch(cls, api: Api) -> Self:
+        # The first call is alone, so that a Nomad that cannot be reached is tried only once.
         config = await _if_allowed(api, "/v1/operator/scheduler/configuration") or {}
-        cluster = cls([], bool(config.get("SchedulerConfig", {}).get(_OVERSUBSCRIPTION)))
-        for pool in await _if_allowed(api, "/v1/node/pools") or ():
+        pools, namespace, agent = await asyncio.gather(
+            _if_allowed(api, "/v1/node/pools"),
+            _if_allowed(api, f"/v1/namespace/{quote(api.namespace, safe='')}"),
+            _if_allowed(api, "/v1/agent/self"),
+        )
+        cluster = cls(
+            [],
+            bool(config.get("SchedulerConfig", {}).get(_OVERSUBSCRIPTION)),
+            namespace=Namespace.parse(namespace or {}),
+            kill_timeouts=kill_timeouts(agent or {}),
+        )
+        for pool in pools or ():
             if (
                 own := (pool.get("SchedulerConfiguration") or {}).get(_OVERSUBSCRIPTION)
             ) is not None:
@@ -172,6 +187,9 @@ class Cluster(Struct):
 
     def oversubscribes_in(self, pool: str) -> bool:
         return self.pool_oversubscribes.get(pool, self.oversubscribes)
+
+    def grace_warning(self, grace: float, nodes: list[Node]) -> str | None:
+        return grace_warning(grace, nodes, self.kill_timeouts)
 
     async def refresh(self, api: Api) -> None:
         """Fetch the nodes that have changed. A run's jobs keep the placements they began with."""
@@ -185,23 +203,24 @@ class Cluster(Struct):
 
     def place(self, spec: WorkerSpec) -> Placement:
         nodes, service_drivers = self.matching(spec), {}
+        for added in _added_drivers(spec):
+            self._allowed([added], ", for a task under 'nomad'")
         for name, service in spec.services.items():
-            wanted = _drivers_for(replace(service.worker, transfer=spec.transfer))
+            possible = _drivers_for(replace(service.worker, transfer=spec.transfer))
+            wanted = self._allowed(possible, f", for its service {name}")
             found = (driver for driver in wanted if any(driver in node.drivers for node in nodes))
             if not (driver := next(found, None)):
-                raise NoNode(
-                    f"no node has the {' or '.join(wanted)} driver, for its service {name}"
-                )
+                raise NoNode(f"no node has {self._naming(possible)}, for its service {name}")
             nodes = [node for node in nodes if driver in node.drivers]
             service_drivers[name] = driver
-        drivers = _drivers_for(spec)
+        drivers = self._allowed(_drivers_for(spec))
         offers = [
             Placement(name, [node for node in nodes if name in node.drivers]) for name in drivers
         ]
         if not (offers := [offer for offer in offers if offer.nodes]):
             is_narrowed = spec.constraints or len(nodes) < len(self._linux_nodes(spec))
             which = "node that meets its constraints" if is_narrowed else "node"
-            raise NoNode(f"no {which} has the {' or '.join(drivers)} driver")
+            raise NoNode(f"no {which} has {self._naming(_drivers_for(spec))}")
         problems = []
         for offer in offers:
             large_enough = [node for node in offer.nodes if node.memory >= (spec.declared or 0)]
@@ -216,6 +235,17 @@ class Cluster(Struct):
                 oversubscribes = self.oversubscribes_in(node_pool(spec))
                 return Placement(offer.driver, large_enough, service_drivers, oversubscribes)
         raise NoNode(problems[0])
+
+    def _allowed(self, drivers: list[str], purpose: str = "") -> list[str]:
+        if not (allowed := list(filter(self.namespace.allows, drivers))):
+            raise NoNode(self.namespace.ban_on(drivers) + purpose)
+        return allowed
+
+    def _naming(self, drivers: list[str]) -> str:
+        """The drivers that were looked for, and why not the others."""
+        banned = [driver for driver in drivers if not self.namespace.allows(driver)]
+        text = f"the {' or '.join(driver for driver in drivers if driver not in banned)} driver"
+        return f"{text} ({self.namespace.ban_on(banned)})" if banned else text
 
     def matching(self, spec: WorkerSpec) -> list[Node]:
         nodes = candidates = self._linux_nodes(spec)
@@ -243,7 +273,7 @@ class Cluster(Struct):
 
 
 async def _if_allowed(api: Api, path: str) -> Any:
-    """The token need not allow reading the scheduler's settings."""
+    """The token need not allow reading the cluster's settings."""
     try:
         return await api.get(path)
     except NomadError:
@@ -253,6 +283,13 @@ async def _if_allowed(api: Api, path: str) -> Any:
 def node_pool(spec: WorkerSpec) -> str:
     names_one = any(rule.attribute == "node.pool" for rule in spec.constraints)
     return str(canonical(spec.nomad).get("NodePool") or ("all" if names_one else "default"))
+
+
+def _added_drivers(spec: WorkerSpec) -> list[str]:
+    """Those of the user's own tasks, which follow yurt's."""
+    groups = _objects(canonical(spec.nomad), "TaskGroups")[:1]
+    drivers = (task.get("Driver") for group in groups for task in _objects(group, "Tasks")[1:])
+    return [driver for driver in drivers if driver and isinstance(driver, str)]
 
 
 def _drivers_for(spec: WorkerSpec) -> list[str]:
