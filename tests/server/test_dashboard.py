@@ -275,7 +275,7 @@ def test_the_api_is_as_it_describes_itself(site):
         names = {each["name"] for each in item["get"]["parameters"]}
         query = urlencode({name: values[name] for name in names & values.keys()})
         answer = get(site, f"{path.format(run=1)}?{query}").json
-        assert answer
+        assert answer or path == "/api/scaling/errors"  # Its policies have none.
         schema = item["get"]["responses"]["200"]["content"]["application/json"]["schema"]
         jsonschema.validate(answer, schema | {"components": described["components"]})
 
