@@ -36,7 +36,12 @@ def bring(tmp_path):
         outputs, states = ("dist", "away/out", "top", "?x"), states_of(workspace, sent)
         meanwhile()
         unpack(
-            io.BytesIO(data), workspace, outputs, worker_id="", sent=states, made_by_others=others
+            io.BytesIO(data),
+            workspace,
+            outputs,
+            worker_id="",
+            sent=states,
+            is_made_by_others=others.__contains__,
         )
 
     return bring

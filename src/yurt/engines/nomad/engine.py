@@ -14,9 +14,9 @@ from yurt.engines.nomad.cluster.placement import Cluster, NoNode, Placement
 from yurt.engines.nomad.cluster.survey import survey
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.task import registry
-from yurt.engines.overview import ClusterOverview
 from yurt.engines.nomad.task.task import Task, job_ids, purge_all
 from yurt.engines.nomad.transport import NomadTransport
+from yurt.engines.overview import ClusterOverview
 from yurt.engines.remote.attempts import Attempts
 from yurt.engines.remote.progress import sparingly
 from yurt.machine.counted import counted_capacity, why_too_few

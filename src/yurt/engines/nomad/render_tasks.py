@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from yurt.base.units import MIB
+from yurt.engines.nomad.cluster.limits import KILL_MARGIN
 from yurt.engines.nomad.cluster.placement import GPU_DEVICE, Placement
 from yurt.engines.nomad.task.registry import verbatim
 from yurt.engines.remote.protocol import script
@@ -17,7 +18,6 @@ from yurt.model.worker import NodeNetwork, Worker
 
 HOLD_SECONDS = 3600  # How long a task waits for yurt, before its command and after it.
 SMALLEST_MEMORY_MB = 10
-KILL_MARGIN = 5  # Seconds beyond the grace period, for the wrapper to kill the job and report.
 SECOND = 10**9
 _WRAPPER_PROCESSES = 6
 _FEEDER_PROCESSES = 3  # The processes that pass a command its input.

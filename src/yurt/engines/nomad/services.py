@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from yurt.engines import services
 from yurt.engines.checks import last_line, probing_script, service_probe, with_probes
 from yurt.engines.masking import masker_for
-from yurt.engines.nomad.render_tasks import KILL_MARGIN, port_labels, task_name, wrapper_arguments
+from yurt.engines.nomad.cluster.limits import KILL_MARGIN
+from yurt.engines.nomad.render_tasks import port_labels, task_name, wrapper_arguments
 from yurt.engines.nomad.task import evidence
 from yurt.engines.nomad.task.task import Task
 from yurt.engines.remote import launch, results
