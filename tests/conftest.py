@@ -84,7 +84,7 @@ ONLY_WITH_ALL = (
     "test_a_standby_takes_over_with_every_policy_and_scales_nothing_twice[killed]",
     "test_twenty_at_once_each_have_their_own[docker-entry_point]",
     "test_a_pool_in_an_image[podman]",
-    "test_an_update_is_one_at_a_time_and_a_failure_halts_it[nomad]",
+    "test_an_update_is_one_at_a_time_and_a_failure_is_rolled_back[nomad]",
     "test_gccs_warnings_appear_once_and_in_colour_and_its_pipe_is_whole[sampling]",
     "test_each_build_gets_its_own_image_and_size[local]",
     "test_a_member_has_its_limit_and_outlives_the_unit_that_started_it[root]",

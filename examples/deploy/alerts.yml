@@ -32,6 +32,10 @@ groups:
         for: 5m
         annotations:
           summary: "The update of {{ $labels.pool }} is halted."
+      - alert: YurtUpdateRolledBack
+        expr: yurt_pool_update_rolled_back == 1
+        annotations:
+          summary: "The update of {{ $labels.pool }} failed, and it runs an earlier revision."
       - alert: YurtScalingPolicyError
         expr: yurt_scaling_policy_errors > 0
         for: 1m

@@ -160,7 +160,7 @@ def test_an_exec_that_never_ends_holds_up_no_pool(against, shorten):
     async def both(api):
         members = NomadMembers(None, api, SimpleNamespace(), 0)
         members._task("p-0-1").allocation = {"ID": "a"}
-        calls = members.warn("p-0-1", is_due=True), members.publish("p", "peers", ["p-0-1"])
+        calls = members.warn("p-0-1"), members.publish("p", "peers", ["p-0-1"])
         return await asyncio.gather(*calls)
 
     assert against(hung_driver, both) == [None, None]

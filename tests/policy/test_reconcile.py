@@ -1,142 +1,23 @@
 """Pools under random events, reconciled by racing processes that may stall between any two steps."""
 
-import copy
-import itertools
-import math
 import random
+from collections import Counter
 
 import msgspec
 import pytest
 
-from yurt.base.units import GIB, MIB
+from tests.rigs.pool_policy import Cluster, drain, pool
+from yurt.base.units import MIB
 from yurt.model.observations import Host, Observation, Stage
-from yurt.model.pools import Liveness, MemberSpec, Pool
+from yurt.model.pools import Liveness, Pool, UpdatePolicy
+from yurt.model.reasons.members import PoolWhy
 from yurt.model.scaling import ScalingPolicy
-from yurt.model.specs import Check, Memory, WorkerSpec
+from yurt.model.specs import Check
 from yurt.model.states import Outcome
 from yurt.policy.pools.membership import assign_indices
-from yurt.policy.pools.pool_state import PoolFacts
-from yurt.policy.pools.reconcile import reconcile
-from yurt.policy.pools.roster import Roster, Slot, SlotPhase
-from yurt.pools.status import status_of
+from yurt.policy.pools.roster import Slot, SlotPhase
 
-
-def pool(version="1", **keys):
-    member = MemberSpec(
-        command=(version,),
-        worker=WorkerSpec(memory=Memory(100 * MIB)),
-        service="zk",
-        ports={"client": 0},
-        ready=Check(port="client"),
-    )
-    keys.setdefault("hold", 600 if keys.get("per_node") else 0)
-    return Pool(name="zk", member=member, **keys)
-
-
-class Cluster:
-    """Keeps the promises of the Members interface, and no others."""
-
-    def __init__(self, definition, nodes="abc"):
-        self.roster = Roster(id_prefix="t", pool=definition, workspace="", mode="up")
-        self.hosts = {name: Host(name, name, f"{name}.example") for name in nodes}
-        self.workers, self.stopping, self.launches = {}, set(), []
-        self.room = math.inf
-        self.now, self.ports = 1000.0, itertools.count(10_000)
-
-    def set(self, worker, **changes):
-        self.workers[worker] = msgspec.structs.replace(self.workers[worker], **changes)
-
-    def reconciling(self):
-        read = copy.deepcopy(self.roster)
-        yield
-        facts = PoolFacts(
-            hosts=dict(self.hosts),
-            observations=dict(self.workers),
-            now=self.now,
-            largest_memory=GIB,
-            new_port=self.ports.__next__,
-        )
-        yield
-        actions = reconcile(roster := copy.deepcopy(read), facts)
-        if self.roster != read:
-            return
-        self.roster = copy.deepcopy(roster)
-        for action, slot in [
-            (name, slot)
-            for name in ("warn", "stop", "prepare", "launch")
-            for slot in getattr(actions, name)
-        ]:
-            yield
-            getattr(self, action)(roster.worker_id(slot), slot, roster)
-        for worker in actions.remove:
-            yield
-            assert worker not in self.workers or self.workers[worker].stage is not Stage.RUNNING
-            self.workers.pop(worker, None)
-
-    def prepare(self, worker, slot, roster):
-        if (
-            node := slot.node or next((x.id for x in self.hosts.values() if x.accepts), None)
-        ) in self.hosts:
-            self.workers.setdefault(worker, Observation(stage=Stage.PLACING, node=node))
-            self.place()
-
-    def place(self):
-        """The oldest first, while there is room."""
-        for worker, seen in self.workers.items():
-            placed = sum(x.stage in (Stage.WAITING, Stage.RUNNING) for x in self.workers.values())
-            if seen.stage is Stage.PLACING and seen.node and placed < self.room:
-                self.set(worker, stage=Stage.WAITING)
-
-    def launch(self, worker, slot, roster):
-        if worker in self.workers and self.workers[worker].stage is Stage.WAITING:
-            assert not self.holders(slot.index), "two live holders"
-            assert all(
-                before < slot.generation
-                for index, before, *_ in self.launches
-                if index == slot.index
-            )
-            self.launches.append(
-                (slot.index, slot.generation, roster.spec_of(slot).command[0], roster.peers())
-            )
-            self.set(worker, stage=Stage.RUNNING, ready=roster.spec_of(slot).command != ("broken",))
-            self.set(
-                worker, unhealthy="hangs" if roster.spec_of(slot).command == ("hangs",) else None
-            )
-
-    def warn(self, worker, slot, roster):
-        if worker in self.workers:
-            self.set(worker, is_warned=slot.warned_at is not None)
-
-    def stop(self, worker, slot, roster):
-        self.stopping.add(worker)
-
-    def holders(self, index):
-        return [
-            name
-            for name, seen in self.workers.items()
-            if name.split("-")[1] == str(index) and seen.stage is Stage.RUNNING
-        ]
-
-    def end(self, worker, outcome=Outcome.EXIT):
-        if worker in self.workers:
-            self.set(worker, stage=Stage.ENDED, outcome=outcome, note=outcome.value)
-
-    def lose(self, node):
-        self.hosts.pop(node, None)
-        for worker in [name for name, seen in self.workers.items() if seen.node == node]:
-            self.end(worker, Outcome.LOST)
-
-    def settle(self, steps=40, seconds=1):
-        for _ in range(steps):
-            list(self.reconciling())
-            while self.stopping:
-                self.end(self.stopping.pop(), Outcome.CANCELLED)
-            self.place()
-            self.now += seconds
-        return status_of(self.roster, self.workers, {}, self.now, self.hosts)
-
-    def nodes(self):
-        return {slot.node: slot.index for slot in self.roster.slots if slot.wanted}
+HALTS = UpdatePolicy(rollback=False)
 
 
 @pytest.mark.parametrize("per_node", [False, True])
@@ -210,7 +91,7 @@ def test_a_departed_nodes_index_is_held_and_then_reused_first():
     assert cluster.roster.slots[1].generation == 2
 
 
-def test_an_update_goes_one_at_a_time_and_halts_at_a_failure():
+def test_with_no_rollback_an_update_halts_at_a_failure():
     cluster = Cluster(pool(count=3))
     cluster.settle()
     cluster.roster.adopt(pool("2", count=3))
@@ -218,7 +99,7 @@ def test_an_update_goes_one_at_a_time_and_halts_at_a_failure():
         min(sum(each.state == "ready" for each in cluster.settle(1).members) for _ in range(40))
         == 2
     )
-    cluster.roster.adopt(pool("broken", count=3, timeout=30))
+    cluster.roster.adopt(pool("broken", count=3, timeout=30, update=HALTS))
     assert cluster.settle().halted.startswith("zk-0 ")
     cluster.end(cluster.holders(2)[0])
     assert [each.state for each in cluster.settle().members] == ["starting", "ready", "ready"]
@@ -264,11 +145,6 @@ def test_indices_for_a_plain_system_job():
     )
 
 
-def drain(cluster, *nodes):
-    for node in nodes:
-        cluster.hosts[node] = Host(node, node, node, accepts=False, is_draining=True)
-
-
 def test_a_member_that_takes_work_just_before_its_warning_is_not_stopped():
     cluster = Cluster(pool(drain=100))
     cluster.settle()
@@ -279,16 +155,39 @@ def test_a_member_that_takes_work_just_before_its_warning_is_not_stopped():
     assert cluster.settle(seconds=5).members[0].data_left_on == "a"
 
 
-def test_a_drain_that_is_called_off_takes_its_warning_back():
+@pytest.mark.parametrize("cause", ["drain", "scale-in", "update"])
+def test_a_warning_stands_when_its_cause_goes_away_and_the_member_is_restarted(cause):
     cluster = Cluster(pool())
     cluster.settle()
     cluster.set("t-0-1", busy=True)
-    drain(cluster, "a")
+    if cause == "drain":
+        drain(cluster, "a")
+    elif cause == "scale-in":
+        cluster.roster.count = 0
+    else:
+        cluster.roster.adopt(pool("2"))
     cluster.settle()
-    assert cluster.workers["t-0-1"].is_warned
-    cluster.hosts["a"] = Host("a", "a", "a")
-    cluster.settle()
-    assert not cluster.workers["t-0-1"].is_warned
+    cluster.hosts["a"], cluster.roster.count = Host("a", "a", "a"), None
+    cluster.roster.adopt(pool())
+    (member,) = cluster.settle().members
+    assert (member.generation, member.reason_kind) == (1, PoolWhy.WARNED)
+    cluster.set("t-0-1", busy=False)
+    (member,) = cluster.settle().members
+    assert (member.state, member.generation, member.node, member.restarts) == ("ready", 2, "a", 0)
+
+
+def test_members_spread_over_the_nodes_and_fill_the_emptiest():
+    cluster = Cluster(pool(count=6))
+    assert Counter(each.node for each in cluster.settle().members) == dict.fromkeys("abc", 2)
+    cluster.hosts["d"], cluster.roster.count = Host("d", "d", "d"), 8
+    assert Counter(each.node for each in cluster.settle().members) == dict.fromkeys("abcd", 2)
+    cluster.lose("a")
+    nodes = Counter(each.node for each in cluster.settle().members)
+    assert sorted(nodes.values()) == [2, 3, 3]
+
+
+def test_spreading_can_be_left_to_the_engine():
+    assert {each.node for each in Cluster(pool(count=3, spread=False)).settle().members} == {"a"}
 
 
 def test_a_member_may_answer_a_warning_by_exiting():
@@ -311,7 +210,7 @@ def test_nothing_replaces_a_per_node_member_so_its_quorum_holds_a_drain():
 
 
 def test_a_member_that_moves_during_a_halted_update_keeps_its_old_revision():
-    cluster = Cluster(pool(count=2, timeout=1000))
+    cluster = Cluster(pool(count=2, timeout=1000, spread=False))
     cluster.settle()
     cluster.roster.adopt(pool("broken", count=2, timeout=1000))
     cluster.settle()
@@ -350,7 +249,7 @@ def test_an_update_does_not_go_past_a_member_that_is_ready_but_not_live():
         member = msgspec.structs.replace(
             pool(version).member, live=Liveness(check=Check(port="client"))
         )
-        return Pool(name="zk", member=member, count=2)
+        return Pool(name="zk", member=member, count=2, update=HALTS)
 
     cluster = Cluster(live("1"))
     cluster.settle()

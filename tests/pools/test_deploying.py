@@ -28,6 +28,7 @@ def started(work, count):
 
 def test_a_restart_runs_what_was_deployed_until_a_redeploy(work):
     pool = {"run": "sh start.sh", "pass_env": ["HERE"], "memory": "32MB", "inputs": ["start.sh"]}
+    pool["ready"] = {"command": "! grep -q exit start.sh"}
     work.pools(p=pool)
     (work / "start.sh").write_text(script("old"))
     work.pool("up", "p")
@@ -41,7 +42,11 @@ def test_a_restart_runs_what_was_deployed_until_a_redeploy(work):
     assert [version for version, _ in started(work, 4)] == ["old", "old", "old", "new"]
     work.pools(p={**pool, "memory": "40MB"})
     work.await_members("p", generation=[5], state=["ready"])
-    assert len(list(work.state.glob("pools/files/*/*"))) == 1
+    (work / "start.sh").write_text("exit 7\n")
+    assert work.yurt("pool", "up", "p", "--redeploy").returncode == 1
+    assert started(work, 6)[5][0] == "new"
+    work.pools(p={**pool, "memory": "40MB", "update": {"probation": "0s"}})
+    until(lambda: len(list(work.state.glob("pools/files/*/*"))) == 1, "old files to go")
 
 
 @on_nomad

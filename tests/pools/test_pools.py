@@ -23,6 +23,7 @@ def test_identity_lasts_over_a_crash_and_a_restart_of_the_server(work):
     server = work.serve()
     before = work.await_members("p", state=["ready"] * 2, name=["p-0", "p-1"], generation=[1, 1])
     assert sorted(work.lines("trail")) == ["+0 1 2", "+1 1 2"]
+    assert len({each["node"] for each in before}) == (2 if work.engine == "nomad" else 1)
     pid, data, peers = work.read("p-1").split()
     assert Path(peers).read_text().splitlines()[1] == "p 1 p-1 127.0.0.1 a={a} b={b}".format(
         **before[1]["ports"]
@@ -58,7 +59,7 @@ def test_racing_to_scale_in_and_out_never_gives_an_index_two_holders(work):
     work.pool("scale", "p", 2)
     peers = Path(work.read("p-0").split()[2])
     until(lambda: len(peers.read_text().splitlines()) == 2, "the peers file to follow")
-    # A member that is wanted again before it has been told to stop stays as it is.
+    # A member that is wanted again before it has been warned stays as it is.
     assert [each["generation"] for each in work.members("p")] in ([1, 1], [1, 2])
     work.pool("down", "p")
     work.pools(p=holders("2", count=3))
@@ -67,7 +68,7 @@ def test_racing_to_scale_in_and_out_never_gives_an_index_two_holders(work):
     assert not (work / "clash").exists()
 
 
-def test_an_update_is_one_at_a_time_and_a_failure_halts_it(work):
+def test_an_update_is_one_at_a_time_and_a_failure_is_rolled_back(work):
     ready = {"command": 'test -s "$HERE/$YURT_NAME" && test $VERSION != bad'}
     work.pools(p=holders(count=2, ready=ready))
     work.pool("up", "p")
@@ -82,9 +83,13 @@ def test_an_update_is_one_at_a_time_and_a_failure_halts_it(work):
     work.await_said("nothing is changed")
     assert [each["state"] for each in work.members("p")] == ["ready"] * 2
     work.pools(p={**holders("bad", count=2, ready=ready), "run": "exit 7"})
-    assert "p-0 has failed: exited with status 7" in work.await_said("halted")
+    assert "p-0 has failed: exited with status 7" in work.await_said("rolled back")
     assert [(each["state"], each["generation"]) for each in work.members("p")][1] == ("ready", 2)
+    work.await_members("p", state=["ready"] * 2, current=[True] * 2)
+    again = work.yurt("pool", "up", "p")
+    assert (again.returncode, "its update was rolled back" in again.stdout) == (1, True)
     (work / "yurt.yaml").write_text(good)
+    until(lambda: not work.status("p")["rolled_back"])
     assert work.await_members("p", state=["ready"] * 2)[1]["generation"] == 2
     assert not (work / "clash").exists()
 

@@ -35,6 +35,61 @@ def test_an_update_takes_idle_members_first_and_waits_for_a_busy_one(tmp_path):
     simulate(tmp_path, scenario)
 
 
+def test_only_up_or_another_definition_tries_a_failed_update_again(tmp_path):
+    async def scenario(site):
+        site.pools(p={})
+        async with site.serving():
+            await sleep(5)
+            site.pools(p={"run": "exit 7"})
+            await sleep(10)
+        site.pools(p={"run": "exit 7", "count": 2})
+        async with site.serving():
+            await sleep(10)
+        status = await site.status()
+        assert (status.ready_count, len(site.lines("rolled back"))) == (2, 1)
+        assert status.rolled_back == "p-0 has failed: exited with status 7"
+
+        status = await operations.up(site.controller(), "p", None, None)
+        assert (status.ready_count, len(site.lines("rolled back"))) == (2, 2)
+        assert status.rolled_back
+
+        site.pools(p={"count": 2})
+        async with site.serving():
+            await sleep(5)
+        assert (await site.status()).rolled_back is None
+
+    simulate(tmp_path, scenario)
+
+
+def test_up_alone_rolls_back_an_update_that_never_gets_ready(tmp_path):
+    async def scenario(site):
+        site.pools(p={"count": 2, "ready": {"command": "true"}})
+        await operations.up(site.controller(), "p", None, None)
+        site.pools(p={"count": 2, "ready": NEVER, "timeout": "9s"})
+        status = await operations.up(site.controller(), "p", None, None)
+        assert status.rolled_back == "p-0 has failed: was not ready in 9 s: no leader"
+        assert (status.ready, status.halted) == (True, None)
+
+    simulate(tmp_path, scenario)
+
+
+def test_a_stop_is_not_made_if_a_node_went_after_it_was_decided(tmp_path):
+    async def scenario(site):
+        keys = {"count": 3, "quorum": 2, "one_per_node": True}
+        site.pools(p=keys)
+        async with site.serving():
+            await sleep(5)
+            site.members.silent.add("c")
+            site.pools(p=keys | {"run": "serve again"})
+            await sleep(30)
+            assert site.members.trail[3:] == []
+            site.members.silent.clear()
+            await sleep(30)
+        assert site.members.trail[3:] == ["-p-0", "+p-0", "-p-1", "+p-1", "-p-2", "+p-2"]
+
+    simulate(tmp_path, scenario)
+
+
 def test_drains_keep_the_quorum(tmp_path):
     async def scenario(site):
         site.pools(p={"count": 3, "quorum": 2, "one_per_node": True})

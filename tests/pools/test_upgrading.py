@@ -8,11 +8,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from tests.rigs import pool_policy
 from tests.rigs.needs import ROOT, until
 from tests.rigs.pools import holders
 from tests.rigs.workspace import is_alive
 from yurt.base.errors import YurtError
 from yurt.config.load import load
+from yurt.model.observations import Observation, Stage
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.policy.pools.roster import FORMAT
 from yurt.pools import definitions, rosters
@@ -72,6 +74,22 @@ def test_a_reason_that_was_stored_as_words_keeps_them(its_format):
     slot = rosters.decode(json.dumps(stored | {"format": its_format}).encode()).slots[0]
     assert slot.failure == PoolReason(PoolWhy.UNKNOWN, "vanished")
     assert (slot.last_restart.text, slot.fault) == ("the pool was updated", None)
+
+
+@pytest.mark.parametrize("name", ["steady", "halted"])
+def test_a_roster_from_before_rollbacks_keeps_its_members_and_can_go_back_to_them(name):
+    blob = (STORED / f"format-2-{name}.json").read_bytes()
+    stored, cluster = json.loads(blob), pool_policy.Cluster(pool_policy.pool())
+    cluster.roster, cluster.now = rosters.decode(blob), 1080.0
+    assert msgspec.to_builtins(cluster.roster.slots) == stored["slots"]
+    for slot in cluster.roster.slots:
+        seen = Observation(stage=Stage.RUNNING, node=slot.node, ready=slot.proven)
+        cluster.workers[cluster.roster.worker_id(slot)] = seen
+    status = cluster.settle()
+    assert (cluster.launches, status.rolled_back) == ([], None)
+    assert status.updating is bool(status.halted) is (name == "halted")
+    cluster.roster.adopt(pool_policy.pool("hangs", count=3))
+    assert cluster.roster.fallbacks == [pool_policy.pool().member.revision()]
 
 
 def test_a_newer_or_damaged_roster_is_refused():

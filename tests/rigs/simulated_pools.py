@@ -14,7 +14,8 @@ from yurt.base.units import GIB, MIB
 from yurt.config.load import load
 from yurt.engines.base import Engine
 from yurt.engines.checks import LIVE, READY
-from yurt.engines.members import Load, Members, digest, ended
+from yurt.engines.loads import Load
+from yurt.engines.members import Members, digest, ended
 from yurt.engines.pool_storage import MemberLogs, RosterStore
 from yurt.model.observations import Host, Observation, Stage
 from yurt.model.resources import Resources
@@ -62,6 +63,7 @@ class MemoryMembers(Members):
         super().__init__(folder, "", MemoryRosters(), MemberLogs(folder))
         self.nodes = {name: Host(name, name, name) for name in "abc"}
         self.workers, self.trail, self.busy = {}, [], set()
+        self.silent = set()  # Nodes that have gone since they were observed.
 
     def drain(self, node, is_draining=True):
         self.nodes[node] = Host(node, node, node, accepts=not is_draining, is_draining=is_draining)
@@ -97,6 +99,11 @@ class MemoryMembers(Members):
     async def load_of(self, worker_id):
         return Load(0.1, 10 * MIB)
 
+    async def answers(self, worker_id):
+        if self.workers[worker_id].node in self.silent:
+            await asyncio.sleep(3600)
+        return True
+
     async def prepare(self, member):
         node = member.node or next(host.id for host in self.nodes.values() if host.accepts)
         facts = {"is_launched": False, "is_warned": False, "ending": None, "peers": None}
@@ -117,10 +124,12 @@ class MemoryMembers(Members):
         for key in outdated:
             self.workers[key].peers = digest(peers)
 
-    async def warn(self, worker_id, *, is_due):
-        self.workers[worker_id].is_warned = is_due
+    async def warn(self, worker_id):
+        self.workers[worker_id].is_warned = True
 
-    async def stop(self, worker_id):
+    async def stop(self, worker_id, only_if=None):
+        if only_if and not await only_if():
+            return
         worker = self.workers[worker_id]
         worker.ending = Ending(outcome=Outcome.CANCELLED)
         self.trail.append(f"-{worker.member.worker.name}")

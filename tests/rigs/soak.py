@@ -4,6 +4,7 @@ The members themselves record what is done to them, so the verdict does not rest
 """
 
 import json
+import math
 import random
 import signal
 import sys
@@ -17,11 +18,9 @@ from tests.rigs.pools import PoolWorkspace
 
 NODES = (1, 2, 3)
 MOST_WORKERS, REST_EVERY = 4, 300
-# A stop that was decided before a node's loss could be seen is not to blame for it.
-BLIND_SECONDS = 5
 
 _MEMBER = """
-note() { echo "$(date +%s) $YURT_NAME $*" >>"$RECORDS/trail"; }
+note() { echo "$(date +%s.%3N) $YURT_NAME $*" >>"$RECORDS/trail"; }
 nap() { sleep "$1" 9>&- & wait $!; }
 exec 9>"$RECORDS/$YURT_NAME.lock"
 flock -w 0.2 9 || note clash
@@ -129,15 +128,17 @@ class Soak:
         return [line.split() for line in (self.records / "trail").read_text().splitlines()]
 
     def faults(self):
-        found = []
+        logs = "".join(log.read_text() for log in self.work.root.glob("serve-*.log"))
+        # Every update here is sound.
+        found = [line for line in logs.splitlines() if "was rolled back" in line]
         for at, name, *what in self.trail():
-            is_blind = any(-1 <= int(at) - loss <= BLIND_SECONDS for loss in self.losses)
             if what == ["clash"]:
                 found.append(f"{at}: {name} had two holders")
             elif what == ["stop", "busy"]:
                 found.append(f"{at}: {name} was stopped while busy")
-            elif what in (["stop", "0"], ["stop", "1"]) and not is_blind:
-                found.append(f"{at}: the stop of {name} broke the quorum")
+            elif what in (["stop", "0"], ["stop", "1"]):
+                lag = min((float(at) - loss for loss in self.losses), key=abs, default=math.inf)
+                found.append(f"{at}: the stop of {name} broke the quorum, {lag:+.2f} s from a loss")
         return found
 
     def _spare_node(self):

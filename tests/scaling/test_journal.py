@@ -34,8 +34,8 @@ async def update_to(site, **keys):
 
 def test_a_halted_update_is_logged_once_as_the_cause_of_a_hold(tmp_path):
     async def scenario(site):
-        # The check keeps a member that is slow to fail from counting as ready meanwhile.
-        await update_to(site, run="sleep 3; exit 7", ready={"command": "false"})
+        broken = {"run": "sleep 3; exit 7", "ready": {"command": "false"}}
+        await update_to(site, update={"rollback": False}, **broken)
         at_maximum, halted = site.lines("p: stays at 2: ")
         assert at_maximum.endswith("the maximum is 2")
         assert "its update is halted: p-0 has failed: exited with status 7" in halted
@@ -49,10 +49,17 @@ def test_a_halted_update_is_logged_once_as_the_cause_of_a_hold(tmp_path):
     simulate(tmp_path, scenario)
 
 
-def test_with_no_check_a_member_that_is_slow_to_fail_lets_the_update_go_on(tmp_path):
+def test_an_update_that_is_slow_to_fail_is_rolled_back_once_and_holds_no_scaling(tmp_path):
     async def scenario(site):
-        await update_to(site, run="sleep 3; exit 7")
-        assert "-p-1" in site.members.trail
+        await update_to(site, run="sleep 8; exit 7")
+        (line,) = site.lines("rolled back")
+        assert line == "p: its update was rolled back, since p-0 has failed: exited with status 7"
+        assert [worker.member.worker.command[-1] for worker in site.members.workers.values()] == [
+            "serve"
+        ] * 3
+        kinds = [event.reason_kind for event in site.journal.events("p", 99)]
+        assert kinds.count(PoolWhy.ROLLED_BACK) == 1
+        assert gauges(site)["yurt_pool_update_rolled_back"] == 1
 
     simulate(tmp_path, scenario)
 

@@ -3,13 +3,14 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from yurt.base.units import format_size
 from yurt.engines.checks import member_probes, with_probes
+from yurt.engines.loads import Load, LoadMeter
 from yurt.engines.pool_storage import MemberLogs, RosterStore
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
@@ -19,6 +20,8 @@ from yurt.model.specs import Check, WorkerSpec
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
 
+Condition = Callable[[], Awaitable[bool]]
+
 
 class Member(Struct, frozen=True, kw_only=True):
     """One generation of one index."""
@@ -26,6 +29,7 @@ class Member(Struct, frozen=True, kw_only=True):
     id: MemberId
     worker: Worker
     node: str | None = None  # By default the engine chooses.
+    preferred_node: str | None = None  # The engine's first choice, if that has room.
     ports: dict[str, int] = {}
     checks: dict[str, Check] = {}  # Keyed by READY and LIVE.
     service: str | None = None
@@ -46,16 +50,13 @@ class Reservation(Struct, frozen=True):
     cards: tuple[str, ...] = ()
 
 
-class Load(Struct, frozen=True):
-    cores: float
-    memory: int | None
-
-
 class Members(ABC):
     def __init__(self, folder: Path, scope: str, rosters: RosterStore, logs: MemberLogs) -> None:
         self.folder, self.rosters, self.logs = folder, rosters, logs
         #: Tells apart places whose members cannot see each other.
         self.scope = scope
+        #: For the members whose load has been asked for. `observe` feeds them.
+        self._meters: dict[str, LoadMeter] = {}
 
     @abstractmethod
     def runs_on_a_copy(self, spec: MemberSpec) -> bool:
@@ -71,9 +72,19 @@ class Members(ABC):
     async def observe(self, id_prefix: str, members: dict[str, Member]) -> dict[str, Observation]:
         """Every worker whose id has that prefix, whether or not it is among `members`."""
 
-    @abstractmethod
     async def load_of(self, worker_id: str) -> Load | str:
-        """What a member that has been observed uses now, or why that is not known."""
+        """A member's mean use since the last call, or why that is not known."""
+        return self._meters.setdefault(worker_id, LoadMeter()).read()
+
+    def _drop_meters(self, id_prefix: str, seen: dict[str, Observation]) -> None:
+        """Forget the load of members that were not seen running, so that none reads stale."""
+        for worker_id in [name for name in self._meters if name.startswith(f"{id_prefix}-")]:
+            if worker_id not in seen or seen[worker_id].stage is not Stage.RUNNING:
+                del self._meters[worker_id]
+
+    async def answers(self, worker_id: str) -> bool:
+        """Whether a member that was just seen running still does, by asking its node."""
+        return True
 
     def port_is_free(self, port: int) -> bool:
         return True
@@ -92,12 +103,12 @@ class Members(ABC):
         """Replace the peers file of these members, whole."""
 
     @abstractmethod
-    async def warn(self, worker_id: str, *, is_due: bool) -> None:
-        """Make a member's $YURT_DRAIN_FILE, or remove it."""
+    async def warn(self, worker_id: str) -> None:
+        """Make a member's $YURT_DRAIN_FILE."""
 
     @abstractmethod
-    async def stop(self, worker_id: str) -> None:
-        """Ask a member to end, without waiting."""
+    async def stop(self, worker_id: str, only_if: Condition | None = None) -> None:
+        """Ask a member to end, without waiting. `only_if` is awaited as late as possible."""
 
     @abstractmethod
     async def remove(self, worker_id: str, secrets: Collection[str]) -> None:

@@ -56,6 +56,12 @@ class MemberSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.command[:start] + argv_of(self.command[start:])
 
 
+class UpdatePolicy(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    max_parallel: int | None = None  # By default a quarter, and all that are busy.
+    rollback: bool = True
+    probation: float = 300.0
+
+
 class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     member: MemberSpec
@@ -66,5 +72,7 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timeout: float = 300.0
     hold: float = 0.0
     drain: float = 600.0
+    update: UpdatePolicy = UpdatePolicy()
+    spread: bool = True
     needs: tuple[str, ...] = ()
     line: int = 0

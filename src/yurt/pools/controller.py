@@ -30,6 +30,7 @@ from yurt.policy.pools.roster import Roster, Slot, SlotPhase
 from yurt.pools import ports, rosters
 from yurt.pools.consul import Consul
 from yurt.pools.deployments import Deployments
+from yurt.pools.quorum import RollCall
 from yurt.pools.reservations import NoCapacity, Reservations
 from yurt.pools.status import PoolStatus, status_of
 from yurt.sizing.fit import why_no_member_can_start
@@ -129,6 +130,7 @@ class PoolController:
                 needed = [await self.status(other) for other in needs]
                 unready = [other.name for other in needed if not other.ready]
                 facts = await self._observe(roster, restarts=restarts, may_launch=not unready)
+                archives = roster.archives
                 actions = reconcile(roster, facts)
                 if actions.launch:
                     names = {name for spec in roster.worker_specs for name in spec.pass_env}
@@ -136,6 +138,7 @@ class PoolController:
                 if await self._commit(roster, blob, version, will_act=actions.has_any):
                     break
             self.last_seen[name] = roster
+            await self.deployments.drop(self.project, name, archives - roster.archives)
             # A server fetches archives before it needs them, by when their holders may be gone.
             if actions.launch or (restarts and roster.is_active):
                 await self.deployments.fetch(self.project, roster, [*facts.observations])
@@ -147,7 +150,7 @@ class PoolController:
             waits |= await self._act(roster, actions, facts, "".join(pool.peers for pool in needed))
         if unready:
             waits = {slot.index: reasons.needed_pool(unready[-1]) for slot in roster.slots}
-        status = status_of(roster, facts.observations, waits, time.time(), facts.hosts, obstacle)
+        status = status_of(roster, facts.observations, waits, facts.now, facts.hosts, obstacle)
         self._log_changes(status)
         await self.consul.announce(roster, status)
         return status
@@ -168,6 +171,7 @@ class PoolController:
             if stored.id_prefix == roster.id_prefix and not stored.is_active:
                 stored.id_prefix, stored.slots, stored.retired = _new_id_prefix(), [], {}
                 stored.passed = []
+                stored.forget_history()
                 member = replace(stored.pool.member, files=None)
                 stored.pool = replace(stored.pool, member=member)
 
@@ -250,16 +254,20 @@ class PoolController:
             except NoCapacity as refusal:
                 waits[slot.index] = PoolReason(PoolWhy.ROOM, str(refusal))
 
+        witnesses = [roster.worker_id(slot) for slot in actions.witnesses]
+        roll_call = RollCall(members, witnesses, actions.quorum)
+
+        async def stop(slot: Slot) -> None:
+            only_if = roll_call.has_quorum if slot.index in actions.needs_quorum else None
+            await members.stop(roster.worker_id(slot), only_if)
+
         if actions.has_any:
             _log.debug("%s: %s", roster.pool.name, actions)
         masked = secrets_of(*roster.worker_specs)
         await asyncio.gather(*(members.remove(worker, masked) for worker in actions.remove))
         await asyncio.gather(
-            *(
-                members.warn(roster.worker_id(slot), is_due=slot.warned_at is not None)
-                for slot in actions.warn
-            ),
-            *(members.stop(roster.worker_id(slot)) for slot in actions.stop),
+            *(members.warn(roster.worker_id(slot)) for slot in actions.warn),
+            *map(stop, actions.stop),
             *(members.prepare(self.member(roster, slot)) for slot in actions.prepare),
             *map(launch, actions.launch),
         )
@@ -320,6 +328,7 @@ class PoolController:
             id=roster.member_id(slot),
             worker=replace(worker, network=NodeNetwork(peers)),
             node=slot.node,
+            preferred_node=slot.preferred,
             ports=slot.ports,
             checks=checks,
             service=spec.service,

@@ -89,6 +89,7 @@ async def up(
     def mark_up(pool: Pool | None, roster: Roster) -> None:
         if pool:
             controller.adopt(roster, pool)
+            roster.rollback = None
             roster.count, roster.vars = None, variables("vars", project.overrides)
             # With no deployed files, the members run in the folder itself.
             if redeploy and pool.name == name and not pool.member.files:

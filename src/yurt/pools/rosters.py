@@ -90,7 +90,19 @@ def _to_format_2(stored: Document, defined: Pool | None) -> None:
         slot |= {key: {"kind": PoolWhy.UNKNOWN, "text": slot[key]} for key in keys if slot.get(key)}
 
 
-STEPS = (_to_format_1, _to_format_2)  # A step that has been released is never edited.
+def _to_format_3(stored: Document, defined: Pool | None) -> None:
+    """Count the latest revision as working if a member has been ready with it.
+
+    There is nothing to go back to, so that the upgrade itself replaces no member.
+    """
+    retired = stored.get("retired", {})
+    proven = (slot for slot in stored.get("slots", ()) if slot.get("proven"))
+    if any(slot["revision"] not in retired for slot in proven):
+        stored["trial"] = None
+
+
+# A step that has been released is never edited.
+STEPS = (_to_format_1, _to_format_2, _to_format_3)
 
 
 def _migrated(stored: Document, its_format: int, defined: Pool | None) -> Roster:

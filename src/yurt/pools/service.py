@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 
+from msgspec.structs import replace
+
 from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.loops import describe_failure, run_forever
 from yurt.base.text import read_bytes
@@ -44,6 +46,7 @@ class PoolService:
         self.refusals: dict[str, str] = {}
         self._history, self._consul, self._say, self._dry_run = history, consul, say, dry_run
         self._resized_at: dict[str, float] = {}
+        self._rolled_back_at: dict[str, float] = {}
         self._adopt_at: dict[str, float] = {}
         self._passed: dict[str, float] = {}  # `last_good_pass`, on a clock that is never set.
         self._said: dict[tuple[str, str], str | None] = {}
@@ -127,6 +130,7 @@ class PoolService:
         before, self.statuses[name] = self.statuses.get(name), status
         self.last_good_pass[name], self._passed[name] = time.time(), time.monotonic()
         self._note_resizes(name)
+        self._note_rollback(name)
         if before:
             self._note_changes(before, status)
         self._say_once(name, "problem", status.problem and f"it is pending: {status.problem}")
@@ -168,6 +172,10 @@ class PoolService:
             pool = definitions.as_deployed(project, roster, own_vars_win=False)
         kept = f"it keeps the --var {', '.join(held)} that it has, until the next 'yurt pool up'"
         self._say_once(name, "vars", kept if held else None)
+        rollback = roster.rollback if roster else None
+        has_failed = bool(rollback and rollback.definition == pool.member.definition())
+        if roster and has_failed:  # Only `pool up`, or another definition, tries again.
+            pool = replace(pool, member=roster.pool.member)
         changes = definitions.differences(roster.pool.member, pool.member) if roster else []
         is_running = roster and roster.is_active and any(slot.is_running for slot in roster.slots)
         if self._dry_run:
@@ -191,6 +199,8 @@ class PoolService:
 
         def bring_up(stored: Roster) -> None:
             controller.adopt(stored, pool)
+            if not has_failed and stored.rollback == rollback:
+                stored.rollback = None
             if not stored.is_active:
                 stored.vars = {}
             stored.mode, stored.consul = stored.mode or "up", self._consul or stored.consul
@@ -230,6 +240,15 @@ class PoolService:
             self._note(status.name, EventKind.RESTARTED, "\n".join(lines), why)
         if before.up and not status.up:
             self._note(status.name, EventKind.DOWN, "the pool was taken down", PoolWhy.POOL_DOWN)
+
+    def _note_rollback(self, name: str) -> None:
+        roster = self.controller.last_seen.get(name)
+        rollback = roster.rollback if roster else None
+        if rollback and rollback.time != self._rolled_back_at.get(name):
+            self._rolled_back_at[name] = rollback.time
+            why = reasons.rolled_back(rollback.trouble)
+            event = PoolEvent(name, rollback.time, EventKind.FAILED, why.text, why.kind)
+            self._history.add_event(self.controller.scope, event)
 
     def _note_resizes(self, name: str) -> None:
         roster = self.controller.last_seen.get(name)

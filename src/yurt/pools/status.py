@@ -43,6 +43,7 @@ class PoolStatus(Struct, kw_only=True):
     needed: int = 0  # How many members must be ready.
     updating: bool = False
     halted: str | None = None  # Why an update goes no further.
+    rolled_back: str | None = None  # Why the latest update was undone.
     members: list[MemberStatus] = []
     peers: str = ""
     restarts: int = 0  # Restarts after a failure, over all its indices.
@@ -94,7 +95,7 @@ def status_of(
             reason = reasons.after_failure(reason, slot.earlier_failure)
         is_current = (slot.revision == target and not slot.restart) or not slot.generation
         cause = why_leaving(slot, hosts, target)
-        if not (cause or is_current) and (slot.is_held or slot.warned_at):
+        if not cause and (slot.is_held or slot.warned_at):
             cause = why_replaced(slot, target)
         reason = reasons.joined(cause and _planned_stop(roster, slot, seen, cause, now), reason)
         restart = slot.last_restart or slot.last_failure
@@ -128,7 +129,12 @@ def status_of(
     needed = max(1, roster.pool.quorum or size)
     if roster.is_active and roster.pool.per_node and not members:
         problem = problem or reasons.no_node_for_pool(closed)
-    halts = (_why_halting(roster, slot, member, now) for slot, member in pairs if slot.on_trial)
+    is_update = any(slot.generation and slot.revision != target for slot in wanted)
+    halts = (
+        _why_halting(roster, slot, member, now)
+        for slot, member in pairs
+        if slot.on_trial or (is_update and slot.wanted and member.current and _is_failing(slot))
+    )
     return PoolStatus(
         name=roster.pool.name,
         up=roster.is_active,
@@ -136,6 +142,7 @@ def status_of(
         needed=needed,
         updating=any(slot.on_trial or not member.current for slot, member in pairs if slot.wanted),
         halted=next(filter(None, halts), None),
+        rolled_back=roster.rollback.trouble if roster.rollback else None,
         members=members,
         peers=roster.peers(),
         restarts=sum(slot.restarts for slot in roster.slots),
@@ -143,8 +150,12 @@ def status_of(
     )
 
 
+def _is_failing(slot: Slot) -> bool:
+    return bool(slot.failures and (slot.failure or slot.earlier_failure))
+
+
 def _why_halting(roster: Roster, slot: Slot, member: MemberStatus, now: float) -> str | None:
-    """The trouble by which a member on trial halts the update, if it does."""
+    """The trouble by which an updated member halts the update, if it does."""
     live = roster.spec_of(slot).live
     is_hung = live and slot.unhealthy_since and now - slot.unhealthy_since >= live.grace
     is_late = is_hung or now - slot.since > roster.pool.timeout
@@ -163,7 +174,7 @@ def _planned_stop(
         or (seen and seen.stage is Stage.ENDED)
     ):
         return None
-    if slot.phase is SlotPhase.ACTIVE and slot.is_held:
+    if slot.is_held:
         return reasons.held_for_quorum(cause)
     if slot.phase is SlotPhase.ACTIVE and slot.warned_at is not None and seen and seen.busy:
         return reasons.finishing(cause, slot.warned_at + roster.pool.drain - now)
@@ -180,6 +191,8 @@ def _state_of_unready(
     if slot.phase is SlotPhase.VACANT:
         if slot.node_left_at is not None:
             return "pending", reasons.data_node(slot.node_name)
+        if slot.drained_at is not None:
+            return "pending", reasons.AWAITS_TURN
         if slot.failure:
             return "failed", slot.failure
         return "pending", reasons.no_node(is_one_per_node=roster.pool.member.is_one_per_node)

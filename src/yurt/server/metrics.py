@@ -91,6 +91,8 @@ def _of_pools(service: PoolService) -> Iterator[Metric]:
     )
     halted = "1 if a member's failure has halted its update."
     yield metric("update_halted", halted, lambda pool: bool(pool.halted))
+    rolled_back = "1 if its latest update failed, and it went back to an earlier revision."
+    yield metric("update_rolled_back", rolled_back, lambda pool: bool(pool.rolled_back))
     yield metric(
         "last_success_timestamp_seconds",
         "When a pass over it last went well; 0 if none has.",

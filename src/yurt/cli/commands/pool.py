@@ -17,6 +17,7 @@ from yurt.config.bare import bare_project
 from yurt.config.load import load
 from yurt.config.project import Project
 from yurt.engines.choose import connected
+from yurt.model.reasons import members as reasons
 from yurt.policy.pools.roster import Roster
 from yurt.pools import definitions, operations, rosters
 from yurt.pools.controller import PoolController
@@ -105,6 +106,7 @@ async def up(
     """Start a pool, or bring it to the file's definition.
 
     Returns once every member has been launched; 'pool wait' waits until they are ready.
+    An update that fails is rolled back, and the exit status is 1.
     """
     project = controller.project
     pools = operations.with_needs(project, [name])
@@ -116,7 +118,7 @@ async def up(
             terminal.notice(f"{name} had a --var {var}, and now gets the file's value")
     status = await operations.up(controller, name, consul, timeout, redeploy=redeploy)
     outcome = _report(await _compared(controller, status))
-    return FAILED if consul and controller.consul.problem else outcome
+    return FAILED if status.rolled_back or (consul and controller.consul.problem) else outcome
 
 
 @command.command()
@@ -127,7 +129,7 @@ async def up(
 async def restart(
     controller: PoolController, name: str, index: int | None, timeout: float | None
 ) -> int:
-    """Restart a member, or each in turn, from what was deployed."""
+    """Restart a member, or all as in an update, from what was deployed."""
     name, index = await _member(controller, name, index)
     return _report(await operations.restart(controller, name, index, timeout))
 
@@ -290,6 +292,8 @@ def _table(status: PoolStatus) -> str:
         verdict = f"{status.name}: {status.ready_count} of {len(status.members)} ready"
     if status.halted:
         verdict += f"; the update is halted, since {status.halted}"
+    elif status.rolled_back:
+        verdict += f"; {reasons.rolled_back(status.rolled_back)}"
     lines = [verdict, status.problem]
     if status.members:
         heads = ["MEMBER", "STATE", "NODE", "GENERATION", "PORTS", "NOTES"]

@@ -16,7 +16,7 @@ from yurt.config.keys.ports import LIVE, PORTS, READY, read_check
 from yurt.config.keys.workers import WORKER_KEYS, Layer, base_layers, combine
 from yurt.config.names import variables
 from yurt.model.agents import Jenkins
-from yurt.model.pools import Liveness, MemberSpec, Pool
+from yurt.model.pools import Liveness, MemberSpec, Pool, UpdatePolicy
 from yurt.model.scaling import Demand, QueryCheck, ScalingPolicy, Usage
 from yurt.model.specs import Memory, WorkerSpec
 
@@ -98,6 +98,15 @@ def _read_scale(scope: Scope, node: Node, label: str) -> ScalingPolicy:
 
 
 _POLICY = ValueKind(_read_scale, _SCALE.schema)
+_UPDATE = record(
+    {
+        "max_parallel": kinds.COUNT.described(
+            "How many members it takes out of service at once. Default: a quarter, and the busy."
+        ),
+        "rollback": kinds.FLAG.described("Go back to what worked if it fails. Default: true."),
+        "probation": kinds.DURATION.described("How long it can still fail. Default: 5m."),
+    }
+)
 DNS_LABEL = scalar(
     kinds.matching(
         r"[A-Za-z0-9]([A-Za-z0-9_-]{0,48}[A-Za-z0-9])?",
@@ -120,6 +129,8 @@ POOL = record(
             "How long an index waits for its node. Default: 10m if per_node."
         ),
         "drain": kinds.DURATION.described("How long a busy member may finish. Default: 10m."),
+        "update": _UPDATE.described("How members are replaced by a new revision."),
+        "spread": kinds.FLAG.described("Prefer the node with the fewest members. Default: true."),
         "service": DNS_LABEL.described("Its name in Nomad and Consul. Default: the pool's."),
         "jenkins_label": DNS_LABEL.described("Makes each member a Jenkins agent with this label."),
         "needs": list_of(kinds.NAME).described("Pools that must be ready first."),
@@ -173,8 +184,10 @@ def read_pool(
         service=values.get("service", name.replace("_", "-")),
         **split_exclusions(values, "inputs"),
     )
-    given = values.keys() & {"quorum", "timeout", "hold", "drain", "needs", "scale"}
+    given = values.keys() & {"quorum", "timeout", "hold", "drain", "needs", "scale", "spread"}
     optional = {key: values[key] for key in given}
+    if "update" in values:
+        optional["update"] = UpdatePolicy(**values["update"])
     optional.setdefault("hold", PER_NODE_HOLD if per_node else 0.0)
     pool = Pool(name=name, member=member, count=count, per_node=per_node, line=line, **optional)
     return pool, list(located_obstacles(layers, worker.nomad))

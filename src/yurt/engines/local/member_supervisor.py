@@ -18,12 +18,12 @@ from yurt.base.short_paths import keep_fresh
 from yurt.base.units import MIB
 from yurt.engines.base import Running
 from yurt.engines.checks import READY, Probe, member_probes
+from yurt.engines.loads import Load
 from yurt.engines.local.engine import LocalEngine
 from yurt.engines.local.forwarding import Forwarder
 from yurt.engines.local.member_growth import answer_requests
 from yurt.engines.local.members import LIVENESS, READINESS, Order
 from yurt.engines.local.supervise import SAMPLE_SECONDS
-from yurt.engines.members import Load
 from yurt.engines.ports import trouble_with
 from yurt.machine import sampler
 from yurt.machine.ledger.usage_file import write_usage
@@ -112,7 +112,8 @@ async def _keep_measuring(order: Order, running: Running) -> None:
     while True:
         await asyncio.sleep(CHECK_SECONDS)
         now = sampler.cpu_seconds_of(processes.own_pids()), running.elapsed
-        load = Load(max(0.0, now[0] - before[0]) / (now[1] - before[1]), running.usage() or 0)
+        seconds = now[1] - before[1]
+        load = Load(max(0.0, now[0] - before[0]) / seconds, running.usage() or 0, seconds)
         write_atomically(order.folder / "load", msgspec.json.encode(load))
         before = now
 

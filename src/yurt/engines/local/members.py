@@ -28,7 +28,8 @@ from yurt.base.kernel_files import read
 from yurt.base.tails import read_tail
 from yurt.engines import ports
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
-from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
+from yurt.engines.loads import Load
+from yurt.engines.members import Condition, Member, Members, Reservation, digest, ended
 from yurt.engines.pool_storage import MemberLogs, RosterStore
 from yurt.engines.services import LOOPBACK
 from yurt.files.transfer import archive
@@ -107,16 +108,23 @@ class LocalMembers(Members):
             suppress(FileNotFoundError),
             os.scandir(self.folder / id_prefix / "members") as entries,
         ):
-            return {
+            seen = {
                 entry.name: _observe_one(entry.path, members.get(entry.name), peers)
                 for entry in entries
             }
+            self._gather_loads(id_prefix, seen)
+            return seen
         return {}
 
-    async def load_of(self, worker_id: str) -> Load | str:
-        folder = self._folder_of(worker_id)
-        text = "" if (folder / "ending").exists() else read(f"{folder}/load")
-        return msgspec.json.decode(text, type=Load) if text else "it has not been measured yet"
+    async def answers(self, worker_id: str) -> bool:
+        return _observe_one(str(self._folder_of(worker_id)), None, "").stage is Stage.RUNNING
+
+    def _gather_loads(self, id_prefix: str, seen: dict[str, Observation]) -> None:
+        self._drop_meters(id_prefix, seen)
+        for worker_id in self._meters.keys() & seen:
+            with suppress(FileNotFoundError), (self._folder_of(worker_id) / "load").open() as file:
+                sample = msgspec.json.decode(file.read(), type=Load)
+                self._meters[worker_id].add(sample, os.fstat(file.fileno()).st_mtime_ns)
 
     def port_is_free(self, port: int) -> bool:
         return ports.is_free(port)
@@ -202,15 +210,12 @@ class LocalMembers(Members):
             write_atomically(root / "shared/peers", peers.encode(), fsync=True)
             write_atomically(root / "peers.digest", digest(peers).encode(), fsync=True)
 
-    async def warn(self, worker_id: str, *, is_due: bool) -> None:
-        file = self._folder_of(worker_id) / "signals/drain"
-        if is_due:
-            file.touch()
-        else:
-            file.unlink(missing_ok=True)
+    async def warn(self, worker_id: str) -> None:
+        (self._folder_of(worker_id) / "signals/drain").touch()
 
-    async def stop(self, worker_id: str) -> None:
-        (self._folder_of(worker_id) / "stop").touch()
+    async def stop(self, worker_id: str, only_if: Condition | None = None) -> None:
+        if not only_if or await only_if():
+            (self._folder_of(worker_id) / "stop").touch()
 
     async def remove(self, worker_id: str, secrets: Collection[str]) -> None:
         shutil.rmtree(self._folder_of(worker_id), ignore_errors=True)

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from yurt.engines import rotation
 from yurt.engines.checks import LIVE, OUTPUT_BYTES, READY, command_fails
-from yurt.engines.members import Load, Member, Members, Reservation, digest, ended
+from yurt.engines.loads import Load
+from yurt.engines.members import Condition, Member, Members, Reservation, digest, ended
 from yurt.engines.nomad import render
 from yurt.engines.nomad.cluster.placement import Cluster, NoNode
 from yurt.engines.nomad.exclusion import blocker_of
@@ -45,6 +46,11 @@ KEPT_LOG_BYTES = 1 << 20  # Of a generation that has ended.
 WIPE_SECONDS = 60
 # In an image the folder itself is a mount, and stays.
 _WIPE = 'cd "$YURT_DATA_DIR" && rm -rf ./* ./.[!.]* ./..?* && { rmdir "$PWD" "${PWD%/*}" || :; }'
+# USR1 wakes the wrapper, which would otherwise see the file only at its next look.
+_STOP_IF_TOLD = (
+    f'read -r verdict && [ "$verdict" = stop ] && {STOP} && '
+    'read -r pid <"$box/pid" && kill -USR1 "$pid"'
+)
 
 
 class NomadMembers(Members):
@@ -88,7 +94,9 @@ class NomadMembers(Members):
         refused = {
             name: found for name, found in self._refused.items() if name.startswith(f"{id_prefix}-")
         }
-        return {job["ID"]: found for job, found in zip(jobs, seen, strict=True)} | refused
+        observed = {job["ID"]: found for job, found in zip(jobs, seen, strict=True)} | refused
+        self._drop_meters(id_prefix, observed)
+        return observed
 
     async def _observe_one(self, job: dict[str, Any], member: Member | None) -> Observation:
         task, summary = self._task(job["ID"]), (job["JobSummary"]["ModifyIndex"], job["Stop"])
@@ -127,6 +135,7 @@ class NomadMembers(Members):
             troubles = {READY: "ending"} if is_ending else {}
             if member and not is_ending:
                 troubles = await _troubles(task, member, files)
+                await self._gather_load(task, files)
         except (Unreachable, NomadError) as error:
             note = f"its node does not answer: {error}"
             return Observation(stage=Stage.PLACING, node=node, note=note)
@@ -156,22 +165,30 @@ class NomadMembers(Members):
         has_run = any(event["Type"] == "Started" for event in evidence.events(task.allocation))
         return evidence.ending_without_result(task.allocation, began=has_run)
 
-    async def load_of(self, worker_id: str) -> Load | str:
+    async def _gather_load(self, task: Task, files: Listing) -> None:
         """Go by the wrapper's count, since Nomad's misses short processes."""
-        task = self._task(worker_id)
+        meter, stamp = self._meters.get(task.job_id), files.get("load", {}).get("ModTime")
+        if meter and stamp and stamp != meter.stamp:
+            with suppress(Unreachable, NomadError, ValueError):
+                used, elapsed, memory = map(int, (await task.text("load", files)).split()[:3])
+                meter.add(Load(max(0, used) / max(1, elapsed), memory, elapsed / 100), stamp)
+
+    async def load_of(self, worker_id: str) -> Load | str:
+        task, load = self._task(worker_id), await super().load_of(worker_id)
         if not task.allocation or task.allocation["ClientStatus"] != "running":
             return "it is not running"
-        cores = memory = None
-        with suppress(Unreachable, NomadError, ValueError):
-            text = await task.text("load", await task.files())
-            used, elapsed, memory = map(int, text.split()[:3])
-            cores = max(0, used) / max(1, elapsed)
-        if cores is not None and memory:
-            return Load(cores, memory)
-        # Only Nomad can measure a member whose wrapper cannot see its own cgroup.
+        if isinstance(load, str) or load.memory:
+            return load
+        # Only Nomad can measure the memory of a member whose wrapper cannot see its own cgroup.
         if isinstance(stats := await stats_of(task.api, task.allocation), str):
             return stats
-        return Load(stats.cores if cores is None else cores, stats.memory)
+        return replace(load, memory=stats.memory)
+
+    async def answers(self, worker_id: str) -> bool:
+        task = self._task(worker_id)
+        with suppress(Unreachable, NomadError):
+            return bool(task.allocation) and not {"status", "stop"} & (await task.files()).keys()
+        return False
 
     async def prepare(self, member: Member) -> None:
         try:
@@ -235,26 +252,32 @@ class NomadMembers(Members):
 
         await asyncio.gather(*map(send, outdated))
 
-    async def warn(self, worker_id: str, *, is_due: bool) -> None:
+    async def warn(self, worker_id: str) -> None:
         with suppress(Unreachable):  # The next pass tries again.
-            await self._task(worker_id).tell(': >"$box/drain"' if is_due else 'rm -f "$box/drain"')
+            await self._task(worker_id).tell(': >"$box/drain"')
 
-    async def stop(self, worker_id: str) -> None:
+    async def stop(self, worker_id: str, only_if: Condition | None = None) -> None:
         self._stop_launching(worker_id)
-        await self._stop(worker_id)
+        await self._stop(worker_id, only_if)
 
     def _stop_launching(self, worker_id: str) -> None:
         if launching := self._launching.pop(worker_id, None):
             launching.cancel()
 
-    async def _stop(self, worker_id: str) -> None:
+    async def _stop(self, worker_id: str, only_if: Condition | None = None) -> None:
+        async def verdict() -> AsyncIterator[bytes]:
+            # An exec is slow to start, so the condition is asked once its shell is there.
+            yield b"stop\n" if not only_if or await only_if() else b"stay\n"
+
         task = self._task(worker_id)
         with suppress(Unreachable, NomadError):
             if "go" in (files := await task.files() if task.allocation else {}):
                 if "stop" not in files:
-                    await task.tell(STOP, "")
+                    script = f"box={task.box_path}; {_STOP_IF_TOLD}"
+                    await task.shell(script, "", stdin=verdict(), is_quick=True)
                 return
-        await deregister(self._api, worker_id)
+        if not only_if or await only_if():
+            await deregister(self._api, worker_id)
 
     async def remove(self, worker_id: str, secrets: Collection[str]) -> None:
         self._stop_launching(worker_id)

@@ -88,6 +88,11 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
         job["Constraints"].append(
             {"LTarget": "${node.unique.id}", "Operand": "=", "RTarget": member.node}
         )
+    elif member.preferred_node and not _has_preferences(member.worker.spec):
+        # Nomad spreads only within one job. A bonus for one node would lose to bin packing on a
+        # full cluster, and a penalty for all the others does not.
+        others = {"LTarget": "${node.unique.id}", "Operand": "!=", "RTarget": member.preferred_node}
+        job["Affinities"] = [others | {"Weight": -100}]
     service: dict[str, Any] = {
         "Name": member.service,
         "Provider": "nomad",
@@ -112,6 +117,18 @@ def render_member(member: Member, placement: Placement, grace: float) -> dict[st
     if has_volume:
         job["TaskGroups"][0]["Tasks"].append(_data_opener(job["TaskGroups"][0]["Tasks"][0]))
     return add_services(job, member.worker, placement, grace)
+
+
+def _has_preferences(spec: WorkerSpec) -> bool:
+    """Whether the worker's `nomad` says which nodes it prefers."""
+    match canonical(spec.nomad):
+        case (
+            {"Affinities": [_, *_]}
+            | {"TaskGroups": [{"Affinities": [_, *_]}, *_]}
+            | {"TaskGroups": [{"Tasks": [{"Affinities": [_, *_]}, *_]}, *_]}
+        ):
+            return True
+    return False
 
 
 def _data_opener(task: dict[str, Any]) -> dict[str, Any]:

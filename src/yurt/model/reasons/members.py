@@ -23,6 +23,7 @@ class PoolWhy(StrEnum):
     NODE_GONE = auto()
     POOL_DOWN = auto()
     STOPPING = auto()
+    WARNED = auto()
 
     # A member's troubles.
     ENDED = auto()
@@ -31,6 +32,7 @@ class PoolWhy(StrEnum):
     NOT_LIVE = auto()
     NOT_READY = auto()
     CANNOT_START = auto()
+    ROLLED_BACK = auto()
 
     # What a member waits for.
     NODE = auto()
@@ -86,6 +88,7 @@ def joined(*reasons: PoolReason | None) -> PoolReason | None:
 SCALED_IN = PoolReason(PoolWhy.SCALED_IN, "the pool is scaled in")
 UPDATE = PoolReason(PoolWhy.UPDATE, "it is to be replaced")
 RESTART = PoolReason(PoolWhy.RESTART, "it is to be replaced")
+WARNED = PoolReason(PoolWhy.WARNED, "it is to be restarted, as it has been told to drain")
 NODE_GONE = PoolReason(PoolWhy.NODE_GONE, "its node was gone")
 POOL_DOWN = PoolReason(PoolWhy.POOL_DOWN, "the pool was down")
 STOPPING = PoolReason(PoolWhy.STOPPING, "asked to stop")
@@ -156,8 +159,13 @@ def halted_by(member: str, trouble: PoolReason | str | None, *, has_failed: bool
     return f"{member} {'has failed' if has_failed else 'is not ready'}: {trouble}"
 
 
+def rolled_back(trouble: str) -> PoolReason:
+    return PoolReason(PoolWhy.ROLLED_BACK, f"its update was rolled back, since {trouble}")
+
+
 # Waits
 
+AWAITS_TURN = PoolReason(PoolWhy.UPDATE, "it has stopped, and waits for its turn in the update")
 BEING_PLACED = PoolReason(PoolWhy.NODE, "being placed")
 PLACED = PoolReason(PoolWhy.STARTUP, "it is placed, and waits to be started")
 JUST_BEGUN = PoolReason(PoolWhy.STARTUP, "it has only just begun")

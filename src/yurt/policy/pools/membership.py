@@ -1,6 +1,7 @@
 """Which indices of a pool should be held, and on which nodes."""
 
 import itertools
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 
 from yurt.model.observations import Host
@@ -95,6 +96,7 @@ def _unwant(slot: Slot, now: float) -> None:
         slot.wanted, slot.unwanted_since = False, now
         slot.failures, slot.failure, slot.not_before, slot.node_left_at = 0, None, 0.0, None
         slot.on_trial = slot.is_canary = False
+        slot.drained_at = None
 
 
 def assign_indices(
@@ -118,6 +120,7 @@ def find_node(this: Pass, slot: Slot) -> bool:
     """Choose a node, the one with the member's data if possible. Give False if it must wait."""
     pool, free = this.roster.pool, _free_hosts(this, slot)
     must_move, slot.must_move = slot.must_move, False
+    slot.preferred = None
     if slot.node in free and not must_move:
         return True
     if pool.per_node or _waits_for_node(this, slot):
@@ -128,11 +131,26 @@ def find_node(this: Pass, slot: Slot) -> bool:
         return False
     if not pool.member.is_one_per_node:
         assign_node(slot, None)  # The engine places it.
+        _prefer_emptiest(this, slot, free)
         return True
     # Take the node after its last, so that it tries them all.
     last = list(free).index(slot.node) if slot.node in free else -1
     assign_node(slot, list(free.values())[(last + 1) % len(free)])
     return True
+
+
+def _prefer_emptiest(this: Pass, slot: Slot, nodes: Collection[str]) -> None:
+    roster = this.roster
+    if roster.pool.spread and len(nodes) > 1 and roster.size > 1:
+        # Break ties differently for each pool, or all would begin on the same node.
+        slot.preferred = min(
+            nodes,
+            key=lambda node: (
+                this.crowding[node],
+                zlib.crc32(f"{node}{roster.id_prefix}".encode()),
+            ),
+        )
+        this.crowding[slot.preferred] += 1
 
 
 def is_misplaced(this: Pass, slot: Slot) -> bool:

@@ -2,7 +2,8 @@
 
 A member is first warned. It is stopped once it has been seen idle after the warning, or when the
 pool's `drain` is over. So one that marks itself busy, and only then looks for a warning, never
-loses work. No member is warned whose going would break the quorum.
+loses work. A warning is final, since the member may have acted on it: if its cause goes away, the
+member is restarted. No member is warned or stopped whose going would break the quorum.
 """
 
 from collections.abc import Mapping
@@ -12,9 +13,10 @@ from yurt.model.observations import Host, Stage
 from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.policy.pools.pool_state import Pass
-from yurt.policy.pools.roster import Roster, Slot, SlotPhase
+from yurt.policy.pools.roster import Slot, SlotPhase
+from yurt.policy.pools.updates import Turns, put_on_trial
 
-_REPLACEMENTS = (PoolWhy.UPDATE, PoolWhy.RESTART)
+_REPLACEMENTS = (PoolWhy.UPDATE, PoolWhy.RESTART, PoolWhy.WARNED)
 
 
 def why_leaving(slot: Slot, hosts: Mapping[str, Host], target: str) -> PoolReason | None:
@@ -31,36 +33,69 @@ def why_leaving(slot: Slot, hosts: Mapping[str, Host], target: str) -> PoolReaso
 
 
 def why_replaced(slot: Slot, target: str) -> PoolReason:
-    return reasons.RESTART if slot.revision == target else reasons.UPDATE
+    if slot.revision != target:
+        return reasons.UPDATE
+    return reasons.RESTART if slot.restart else reasons.WARNED
 
 
-def plan_stops(this: Pass) -> None:
-    to_replace = _to_replace(this)
+def plan_stops(this: Pass, turns: Turns) -> None:
     active = [slot for slot in this.roster.slots if slot.phase is SlotPhase.ACTIVE]
-    ready, size = sum(map(this.is_well, active)), len(this.roster.wanted)
+    well = {slot.index for slot in active if this.is_well(slot)}
+    staying = well - {slot.index for slot in active if slot.warned_at is not None}
+    size = len(this.roster.wanted)
     for slot in sorted(active, key=lambda slot: _order(this, slot)):
-        cause = why_leaving(slot, this.facts.hosts, this.target)
-        if not cause and slot.index in to_replace:
-            cause = why_replaced(slot, this.target)
-        if not cause:
-            slot.warned_at, slot.is_held = None, False
-        elif this.is_well(slot) and ready <= _fewest_ready(this, slot, cause, size):
-            if not slot.is_held:
-                this.report(slot, reasons.held_for_quorum(cause))
-            slot.warned_at, slot.is_held = None, True
-        else:
-            ready -= this.is_well(slot)
-            _warn_or_stop(this, slot, cause)
-            if slot.index in to_replace and slot.phase is SlotPhase.STOPPING:
-                put_on_trial(this, slot)
+        leaving = why_leaving(slot, this.facts.hosts, this.target)
+        is_early = not leaving and slot.index in turns.drain
+        if not (leaving or is_early or slot.index in turns.replace or slot.warned_at is not None):
+            slot.is_held = False
+            continue
+        cause = leaving or why_replaced(slot, this.target)
+        fewest, is_held = _fewest_ready(this, slot, cause, size), False
+        if slot.warned_at is None:
+            is_held = slot.index in staying and len(staying) <= fewest
+            if not is_held:
+                staying.discard(slot.index)
+                _warn(this, slot, cause)
+        if this.is_drained(slot) and not is_early:
+            is_held = slot.index in well and len(well) <= fewest
+            if not is_held:
+                well.discard(slot.index)
+                _stop(this, slot, cause)
+                if slot.index in turns.replace:
+                    put_on_trial(this, slot)
+        _set_held(this, slot, cause, is_held=is_held and not is_early)
         seen = this.seen(slot)
-        is_there = slot.phase is SlotPhase.ACTIVE and seen and seen.stage is Stage.RUNNING
-        if seen and is_there and seen.is_warned != (slot.warned_at is not None):
+        lacks_warning = seen and seen.stage is Stage.RUNNING and not seen.is_warned
+        if lacks_warning and slot.phase is SlotPhase.ACTIVE and slot.warned_at is not None:
             this.actions.warn.append(slot)
 
 
-def _order(this: Pass, slot: Slot) -> tuple[bool, bool, bool, int]:
-    return this.is_busy(slot), this.is_well(slot), slot.warned_at is None, slot.index
+def order_stops(this: Pass, stopping: list[Slot]) -> None:
+    """Count the quorum again for each planned stop, as a node may be lost before it is made."""
+    if not stopping:
+        return
+    actions, size = this.actions, len(this.roster.wanted)
+    well = [slot for slot in this.roster.slots if this.is_well(slot)]
+    for slot in stopping:
+        seen = this.seen(slot)
+        serves = seen and seen.stage is Stage.RUNNING and seen.ready and not seen.unhealthy
+        is_planned = this.roster.is_active and slot.warned_at is not None and not slot.fault
+        if serves and is_planned and not slot.awaits_ready:
+            cause = why_leaving(slot, this.facts.hosts, this.target)
+            cause = cause or why_replaced(slot, this.target)
+            fewest = _fewest_ready(this, slot, cause, size)
+            _set_held(this, slot, cause, is_held=len(well) < fewest)
+            if slot.is_held:
+                continue
+            if fewest > 0:
+                actions.needs_quorum.add(slot.index)
+                actions.witnesses, actions.quorum = well, max(actions.quorum, fewest)
+        actions.stop.append(slot)
+
+
+def _order(this: Pass, slot: Slot) -> tuple[bool, bool, bool, bool, int]:
+    can_wait = not why_leaving(slot, this.facts.hosts, this.target)
+    return can_wait, this.is_busy(slot), this.is_well(slot), slot.warned_at is None, slot.index
 
 
 def _fewest_ready(this: Pass, slot: Slot, cause: PoolReason, size: int) -> int:
@@ -71,73 +106,30 @@ def _fewest_ready(this: Pass, slot: Slot, cause: PoolReason, size: int) -> int:
     return min(quorum, size - slot.wanted)
 
 
-def _warn_or_stop(this: Pass, slot: Slot, cause: PoolReason) -> None:
-    seen, drain = this.seen(slot), this.roster.pool.drain
+def _set_held(this: Pass, slot: Slot, cause: PoolReason, *, is_held: bool) -> None:
+    if is_held and not slot.is_held:
+        this.report(slot, reasons.held_for_quorum(cause))
+    slot.is_held = is_held
+
+
+def _warn(this: Pass, slot: Slot, cause: PoolReason) -> None:
+    slot.warned_at = this.now
     if slot.launched:
         slot.stopped_for = reasons.in_hindsight(cause, slot.node_name)
-    if slot.warned_at is None:
-        slot.warned_at, slot.is_held = this.now, False
-        if this.is_busy(slot):
-            host = this.facts.hosts.get(slot.node or "")
-            is_draining = bool(host and host.is_draining)
-            this.report(slot, reasons.warned_while_busy(cause, drain, node_is_draining=is_draining))
-    is_idle = not slot.launched or bool(seen and seen.is_warned and not seen.busy)
-    if is_idle or this.now - slot.warned_at >= drain:
-        slot.phase = SlotPhase.STOPPING
-        if this.is_busy(slot):
-            this.report(slot, f"still busy after its drain of {format_duration(drain)}; stopping")
-        elif cause.kind in _REPLACEMENTS:
-            this.report(slot, "being replaced")
-        elif cause.kind is not PoolWhy.SCALED_IN:
-            this.report(slot, f"{cause}; stopping")
+    if this.is_busy(slot):
+        host, drain = this.facts.hosts.get(slot.node or ""), this.roster.pool.drain
+        is_draining = bool(host and host.is_draining)
+        this.report(slot, reasons.warned_while_busy(cause, drain, node_is_draining=is_draining))
 
 
-def _to_replace(this: Pass) -> set[int]:
-    """A rolling update: the index of one outdated member, once those before it are well."""
-    wanted = [slot for slot in this.roster.wanted if slot.generation]
-    if this.roster.pool.scale:
-        _excuse_displaced_canaries(this, wanted)
-    outdated = [slot for slot in wanted if slot.revision != this.target or slot.restart]
-    # Members that have never been ready serve nobody, so they are all replaced at once.
-    chosen = [slot for slot in outdated if not slot.proven]
-    if outdated and not chosen and _may_go_on(this, wanted, outdated):
-        chosen = [min(outdated, key=lambda slot: (this.is_well(slot), _order(this, slot)))]
-    for slot in chosen:
-        if slot.phase is not SlotPhase.ACTIVE:
-            put_on_trial(this, slot)
-    return {slot.index for slot in chosen}
-
-
-def _may_go_on(this: Pass, wanted: list[Slot], outdated: list[Slot]) -> bool:
-    if any(slot.phase is SlotPhase.STOPPING for slot in wanted):
-        return False
-    # An update waits for every member on the new revision; a restart only for those it restarted.
-    is_update = any(slot.revision != this.target for slot in outdated)
-    done = (slot for slot in wanted if slot.revision == this.target and not slot.restart)
-    return all(
-        this.is_well(slot)
-        for slot in done
-        if slot.on_trial or (is_update and not _is_surplus(this.roster, slot))
-    )
-
-
-def _excuse_displaced_canaries(this: Pass, wanted: list[Slot]) -> None:
-    """A pending member may take the room that a canary gave up, and then proves the revision."""
-    for canary in wanted:
-        if canary.is_canary and canary.phase is SlotPhase.ACTIVE and not canary.launched:
-            updated = (slot for slot in wanted if slot.revision == this.target)
-            later = (slot for slot in updated if slot.since > canary.since)
-            if not canary.failures and any(map(this.is_well, later)):
-                canary.on_trial = canary.is_canary = False
-
-
-def _is_surplus(roster: Roster, slot: Slot) -> bool:
-    """Whether the autoscaler asked for the member and it has had no room, so nothing awaits it."""
-    has_tried = slot.is_running or slot.failure or slot.earlier_failure or slot.is_canary
-    return bool(roster.pool.scale) and not has_tried
-
-
-def put_on_trial(this: Pass, slot: Slot) -> None:
-    slot.is_canary = slot.is_canary or slot.proven
-    slot.on_trial = slot.on_trial or slot.launched or not _is_surplus(this.roster, slot)
-    slot.proven, slot.failures, slot.failure = False, 0, None
+def _stop(this: Pass, slot: Slot, cause: PoolReason) -> None:
+    slot.phase = SlotPhase.STOPPING
+    if slot.launched and cause.kind is not PoolWhy.WARNED:
+        slot.stopped_for = reasons.in_hindsight(cause, slot.node_name)
+    if this.is_busy(slot):
+        drain = format_duration(this.roster.pool.drain)
+        this.report(slot, f"still busy after its drain of {drain}; stopping")
+    elif cause.kind in _REPLACEMENTS:
+        this.report(slot, "being replaced")
+    elif cause.kind is not PoolWhy.SCALED_IN:
+        this.report(slot, f"{cause}; stopping")

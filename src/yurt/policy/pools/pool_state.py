@@ -1,9 +1,12 @@
 """What one pass over a pool is given, and what it decides."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from yurt.model.observations import Host, Observation, Stage
+from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.states import Outcome
 from yurt.policy.pools.roster import Roster, Slot, SlotPhase
@@ -33,10 +36,14 @@ class Actions:
 
     prepare: list[Slot] = field(default_factory=list)
     launch: list[Slot] = field(default_factory=list)
-    warn: list[Slot] = field(default_factory=list)  # Make or remove its $YURT_DRAIN_FILE.
+    warn: list[Slot] = field(default_factory=list)  # Make its $YURT_DRAIN_FILE.
     stop: list[Slot] = field(default_factory=list)
     remove: list[str] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)
+    # These indices are stopped only if, at that moment, `quorum` of the `witnesses` answer.
+    needs_quorum: set[int] = field(default_factory=set)
+    witnesses: list[Slot] = field(default_factory=list)
+    quorum: int = 0
 
     @property
     def has_any(self) -> bool:
@@ -70,6 +77,34 @@ class Pass:
     def is_busy(self, slot: Slot) -> bool:
         return bool((seen := self.seen(slot)) and seen.busy)
 
+    def is_drained(self, slot: Slot) -> bool:
+        """Whether the member has been warned, and has finished its work or run out of time."""
+        if slot.warned_at is None:
+            return False
+        if slot.phase is SlotPhase.VACANT:
+            return slot.failure is None
+        seen = self.seen(slot)
+        is_idle = not slot.launched or bool(seen and seen.is_warned and not seen.busy)
+        return is_idle or self.now - slot.warned_at >= self.roster.pool.drain
+
+    def why_hung(self, slot: Slot) -> PoolReason | None:
+        seen, live = self.seen(slot), self.roster.spec_of(slot).live
+        if not (seen and seen.stage is Stage.RUNNING):
+            return None
+        if live and slot.unhealthy_since and self.now - slot.unhealthy_since >= live.grace:
+            return reasons.not_live(live.grace, seen.unhealthy)
+        # Wait longer after each failure, in case the member is only slow.
+        patience = self.roster.pool.timeout * 2 ** min(slot.failures, 4)
+        if slot.awaits_ready and not seen.busy and self.now - slot.since > patience:
+            return reasons.not_ready(patience, seen.note)
+        return None
+
+    @cached_property
+    def crowding(self) -> Counter[str | None]:
+        """The members on each node. One that a node had no room for counts there too."""
+        wanted = self.roster.wanted
+        return Counter(node for slot in wanted for node in {slot.node, slot.preferred})
+
     def report(self, slot: Slot, text: PoolReason | str) -> None:
         self.actions.messages.append(f"{self.roster.name_of(slot)}: {text}")
 
@@ -89,7 +124,7 @@ def is_ready(
 def lacks_room(slot: Slot, now: float) -> bool:
     """Whether a pending member has found no room. A canary never counts: an update awaits it."""
     is_late = slot.phase is SlotPhase.VACANT or now - slot.since > PLACING_SECONDS
-    return is_late and not (slot.is_running or slot.is_canary)
+    return is_late and not (slot.is_running or slot.is_canary or slot.drained_at)
 
 
 def why_ended(seen: Observation) -> PoolReason:

@@ -11,15 +11,19 @@ from yurt.model.reasons import members as reasons
 from yurt.model.reasons.members import PoolReason, PoolWhy
 from yurt.model.states import Outcome
 from yurt.policy.pools.membership import assign_node, choose_members, find_node, is_misplaced
-from yurt.policy.pools.planned_stops import plan_stops, put_on_trial, why_leaving
+from yurt.policy.pools.planned_stops import order_stops, plan_stops, why_leaving
 from yurt.policy.pools.pool_state import PLACING_SECONDS, Actions, Pass, PoolFacts, why_ended
 from yurt.policy.pools.roster import Roster, Slot, SlotPhase
+from yurt.policy.pools.trials import judge_revision
+from yurt.policy.pools.updates import take_turns
 from yurt.policy.sizing.growth import capped, next_size
 from yurt.policy.sizing.jobs import AUTO_GUESS
 
 STABLE_SECONDS = 60.0  # After this, a crash is no longer one of a series.
 LONGEST_BACKOFF = 300.0
 STRAGGLER_SECONDS = 20.0  # How long a quorum waits for the rest to be placed.
+_TIMES = ("unwanted_since", "warned_at", "drained_at", "unhealthy_since", "node_left_at")
+_BLAMELESS = (Outcome.LOST, Outcome.EVICTED, Outcome.CANCELLED)
 
 
 def reconcile(roster: Roster, facts: PoolFacts) -> Actions:
@@ -33,10 +37,15 @@ def memory_of(roster: Roster, slot: Slot, largest: int) -> int:
 
 
 class _Reconciler(Pass):
+    def __init__(self, roster: Roster, facts: PoolFacts) -> None:
+        super().__init__(roster, facts)
+        self.blamed: list[tuple[Slot, PoolReason]] = []  # Failures that may be a revision's fault.
+
     def run(self) -> Actions:
         roster, actions = self.roster, self.actions
         for slot in roster.slots:
             self.record_observation(slot)
+        judge_revision(self, self.blamed)
         busy = {slot.index for slot in roster.slots if self.is_busy(slot)}
         choose_members(roster, self.facts.hosts, busy, self.now)
         for slot in roster.slots:
@@ -44,7 +53,8 @@ class _Reconciler(Pass):
                 slot.phase = SlotPhase.STOPPING
                 if slot.launched:
                     slot.stopped_for = reasons.NODE_GONE if roster.is_active else reasons.POOL_DOWN
-        plan_stops(self)
+        turns = take_turns(self)
+        plan_stops(self, turns)
         # Place members with data first, so that no other takes their node.
         for slot in sorted(roster.slots, key=lambda slot: not slot.has_data):
             may_return = slot.failure is None or (self.facts.restarts and self.is_due(slot))
@@ -52,6 +62,7 @@ class _Reconciler(Pass):
                 slot.phase is SlotPhase.VACANT
                 and slot.wanted
                 and may_return
+                and slot.index not in turns.drain
                 and find_node(self, slot)
             ):
                 self.start_generation(slot)
@@ -62,20 +73,22 @@ class _Reconciler(Pass):
         }
         actions.remove = [worker for worker in self.facts.observations if worker not in current]
         may_launch = self.facts.may_launch and self.are_enough_placed()
+        stopping = []
         for slot in current.values():
             if (seen := self.seen(slot)) is None:
                 if slot.phase is SlotPhase.ACTIVE:
                     actions.prepare.append(slot)
             elif slot.phase is SlotPhase.STOPPING:
-                actions.stop.append(slot)
+                stopping.append(slot)
             elif seen.stage is Stage.WAITING and slot.address and may_launch:
                 actions.launch.append(slot)
+        order_stops(self, stopping)
         return actions
 
     def record_observation(self, slot: Slot) -> None:
         # A time in the future is from a clock that has since been set back.
         slot.since = min(slot.since, self.now)
-        for name in ("unwanted_since", "warned_at", "unhealthy_since", "node_left_at"):
+        for name in _TIMES:
             if (getattr(slot, name) or 0.0) > self.now:
                 setattr(slot, name, self.now)
         seen = self.seen(slot)
@@ -108,22 +121,32 @@ class _Reconciler(Pass):
         if slot.fault and slot.wanted:
             self.record_failure(slot, slot.fault)
         elif slot.phase is SlotPhase.STOPPING:
-            slot.phase = SlotPhase.VACANT
+            slot.phase, slot.warned_at, slot.drained_at = SlotPhase.VACANT, None, None
             self.report(slot, "stopped")
         elif seen and seen.outcome is Outcome.EVICTED and host and not host.accepts:
-            slot.phase = SlotPhase.VACANT
+            slot.phase, slot.warned_at, slot.drained_at = SlotPhase.VACANT, None, None
             slot.stopped_for = reasons.drain_deadline(host.name)
             self.report(slot, slot.stopped_for)
         elif seen and seen.outcome is Outcome.OK and slot.warned_at:
             slot.phase = SlotPhase.VACANT
             self.report(slot, "stopped by itself, after its warning")
-            if not why_leaving(slot, self.facts.hosts, self.target):
-                put_on_trial(self, slot)
-        elif seen or slot.launched:
-            failure = why_ended(seen) if seen else reasons.VANISHED
-            self.record_failure(slot, failure, seen.grown_to if seen else None)
+            if why_leaving(slot, self.facts.hosts, self.target):
+                slot.warned_at = slot.drained_at = None
+        elif seen:
+            has_retired = seen.outcome is Outcome.OK and not slot.awaits_ready
+            is_blameless = has_retired or seen.outcome in _BLAMELESS
+            self.record_failure(slot, why_ended(seen), seen.grown_to, is_blameless=is_blameless)
+        elif slot.launched:
+            self.record_failure(slot, reasons.VANISHED, is_blameless=True)
 
-    def record_failure(self, slot: Slot, failure: PoolReason, grown_to: int | None = None) -> None:
+    def record_failure(
+        self,
+        slot: Slot,
+        failure: PoolReason,
+        grown_to: int | None = None,
+        *,
+        is_blameless: bool = False,
+    ) -> None:
         has_worked = slot.launched and not slot.awaits_ready
         was_stable = has_worked and self.now - slot.since > STABLE_SECONDS
         slot.failures = 1 if was_stable else slot.failures + 1
@@ -134,10 +157,13 @@ class _Reconciler(Pass):
             size = memory_of(self.roster, slot, largest)
             grown = next_size(size, cap=spec.memory_cap(spec.cpu, largest))
             if grown > size:
-                slot.memory, wait = grown, 0.0
+                slot.memory, wait, is_blameless = grown, 0.0, True
             failure = reasons.with_next_size(failure, grown if grown > size else None)
         slot.phase, slot.not_before = SlotPhase.VACANT, self.now + wait
         slot.failure = slot.stopped_for = failure
+        slot.warned_at = slot.drained_at = None
+        if slot.wanted and not is_blameless:
+            self.blamed.append((slot, failure))
         self.report(slot, f"{failure}; waiting {format_duration(wait)}" if wait else failure)
 
     def is_due(self, slot: Slot) -> bool:
@@ -154,18 +180,6 @@ class _Reconciler(Pass):
             slot.fault = fault
             return True
         return False
-
-    def why_hung(self, slot: Slot) -> PoolReason | None:
-        seen, live = self.seen(slot), self.roster.spec_of(slot).live
-        if not (seen and seen.stage is Stage.RUNNING):
-            return None
-        if live and slot.unhealthy_since and self.now - slot.unhealthy_since >= live.grace:
-            return reasons.not_live(live.grace, seen.unhealthy)
-        # Wait longer after each failure, in case the member is only slow.
-        patience = self.roster.pool.timeout * 2 ** min(slot.failures, 4)
-        if slot.awaits_ready and not seen.busy and self.now - slot.since > patience:
-            return reasons.not_ready(patience, seen.note)
-        return None
 
     def start_generation(self, slot: Slot) -> None:
         # A member that fails or moves during a rolling update restarts with its old revision, and
@@ -197,7 +211,7 @@ class _Reconciler(Pass):
             None,
         )
         slot.awaits_ready, slot.restart, slot.is_held, slot.fault = True, False, False, None
-        slot.warned_at = slot.unhealthy_since = slot.node_left_at = None
+        slot.warned_at = slot.drained_at = slot.unhealthy_since = slot.node_left_at = None
 
     def are_enough_placed(self) -> bool:
         """The first members begin together, each knowing where all the others are."""

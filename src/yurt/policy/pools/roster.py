@@ -2,15 +2,16 @@
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from yurt.model.ids import MemberId
 from yurt.model.pools import MemberSpec, Pool
 from yurt.model.reasons.members import PoolReason
 from yurt.model.specs import WorkerSpec
 
-FORMAT = 2  # The number of steps in pools/rosters.py.
+FORMAT = 3  # The number of steps in pools/rosters.py.
 RESIZES_KEPT = 20
+FALLBACKS_KEPT = 3
 
 
 class SlotPhase(StrEnum):
@@ -30,6 +31,7 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
     node: str | None = None
     node_name: str | None = None
     address: str | None = None
+    preferred: str | None = None  # The node that the engine was asked to try first.
     homes: list[str] = []  # Nodes that may have its data.
     has_data: bool = False  # The member has run on its present node.
     moved_from: str | None = None  # The name of the node on which it last left its data.
@@ -47,6 +49,7 @@ class Slot(Struct, kw_only=True, omit_defaults=True):
     restart: bool = False  # Asked for by `pool restart`.
     unwanted_since: float | None = None
     warned_at: float | None = None  # The warning of a planned stop, from which `drain` counts.
+    drained_at: float | None = None  # Since when it has waited, idle, for its turn in an update.
     is_held: bool = False  # Its planned stop would break the quorum.
     fault: PoolReason | None = None  # The trouble for which yurt is stopping it.
     failures: int = 0  # Failures in a row.
@@ -74,6 +77,24 @@ class Resize(Struct, frozen=True, array_like=True):
     after: int
 
 
+class Trial(Struct, kw_only=True, omit_defaults=True):
+    """What is known of a revision that has not yet passed its probation."""
+
+    has_worked: bool = False  # A member has been ready with it.
+    has_failed: bool = False
+    quiet_since: float | None = None  # The update's end, or the latest failure after that.
+    suspects: list[int] = []  # The members that have failed once since the update's end.
+
+
+class Rollback(Struct, frozen=True):
+    """A revision that failed, and that a server must not deploy again by itself."""
+
+    revision: str
+    definition: str
+    trouble: str
+    time: float
+
+
 class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=FORMAT):
     id_prefix: str  # The prefix also names the folder of the members' data.
     pool: Pool
@@ -87,7 +108,10 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
     scaled_at: float | None = None
     consul: str | None = None
     passed: list[str] = []  # The names in `pass_env` whose values its members' logs may hold.
-    retired: dict[str, MemberSpec] = {}  # Earlier revisions that members still have.
+    retired: dict[str, MemberSpec] = {}  # Earlier revisions that members have, or may go back to.
+    trial: Trial | None = field(default_factory=Trial)  # None once the latest revision has passed.
+    fallbacks: list[str] = []  # Revisions that worked before the one on trial, the latest last.
+    rollback: Rollback | None = None
     slots: list[Slot] = []
 
     @property
@@ -120,8 +144,10 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
         return {spec.files.digest for spec in self.specs if spec.files}
 
     def deployed(self, spec: MemberSpec) -> MemberSpec | None:
-        """The revision in use that has this definition."""
-        revisions = {slot.revision for slot in self.slots if slot.is_in_use}
+        """The revision in use that has this definition, unless it was rolled back."""
+        revisions = {slot.revision for slot in self.slots if slot.is_in_use} | {*self.fallbacks}
+        if self.rollback:
+            revisions.discard(self.rollback.revision)
         in_use = [self.pool.member] + [old for key, old in self.retired.items() if key in revisions]
         return next((known for known in in_use if known.definition() == spec.definition()), None)
 
@@ -139,10 +165,34 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
 
     def adopt(self, pool: Pool) -> None:
         """Make this the definition that members are brought to."""
-        known = self.retired | {self.pool.member.revision(): self.pool.member}
-        in_use = {slot.revision for slot in self.slots} - {pool.member.revision()}
-        self.retired = {revision: spec for revision, spec in known.items() if revision in in_use}
+        before, after = self.pool.member.revision(), pool.member.revision()
+        if after != before:
+            self.retired = self.retired | {before: self.pool.member}
+            fallbacks = [revision for revision in self.fallbacks if revision != after]
+            if self.trial is None or (self.trial.has_worked and not self.trial.has_failed):
+                fallbacks.append(before)
+            elif not self.fallbacks:  # Make do with what some member still runs well.
+                sound = (slot for slot in self.wanted if slot.proven and not slot.failures)
+                fallbacks = [slot.revision for slot in sound if slot.revision != after][:1]
+            del fallbacks[1 : 1 - FALLBACKS_KEPT]  # The first has stood the longest.
+            self.trial = Trial(has_worked=after in self.fallbacks)
+            self.fallbacks, self.rollback = fallbacks, None
         self.pool = pool
+        self._prune()
+
+    def end_trial(self) -> None:
+        self.trial, self.fallbacks = None, []
+        self._prune()
+
+    def forget_history(self) -> None:
+        """Leave nothing to go back to."""
+        self.end_trial()
+        self.trial, self.rollback = Trial(), None
+
+    def _prune(self) -> None:
+        kept = {slot.revision for slot in self.slots} | {*self.fallbacks}
+        kept.discard(self.pool.member.revision())
+        self.retired = {key: spec for key, spec in self.retired.items() if key in kept}
 
     def resize_by_hand(self, count: int, now: float) -> None:
         self.resizes = [*self.resizes[1 - RESIZES_KEPT :], Resize(now, self.size, count)]

@@ -58,6 +58,8 @@ def _summary(context: Context, name: str) -> Summary:
                 trouble = reasons.update_halted(status.halted).text
             elif status.up and not status.ready:
                 trouble = status.missing()[0]
+            elif status.rolled_back:
+                trouble = trouble or reasons.rolled_back(status.rolled_back).text
     if errors := context.journal.errors.get(name):
         state, trouble = "policy error", "; ".join(errors)
     if decision and name in context.journal.holds:
