@@ -88,13 +88,19 @@ def test_drained_members_go_back_to_work_if_the_first_is_slow(exits):
     assert (cluster.versions(), warned(cluster)) == (["broken"] + ["1"] * 7, [])
 
 
+def test_members_that_stay_busy_past_their_drain_are_not_all_stopped_at_once():
+    cluster = updating(busy=True, drain=10)
+    assert min(cluster.settle(1, seconds=20).ready_count for _ in range(40)) == 6
+    assert (cluster.versions(), len(cluster.launches)) == (["2"] * 8, 16)
+
+
 def test_a_warned_member_stays_while_a_lost_node_leaves_no_more_than_the_quorum():
     cluster = updating(busy=True, count=3, quorum=2)
     cluster.settle()
     (first,) = warned(cluster)
     cluster.set("t-2-1", ready=False)
     cluster.set(first, busy=False)
-    assert "keep the quorum" in cluster.settle().members[0].reason
+    assert "keep the quorum" in cluster.settle(seconds=5).members[0].reason
     assert first in warned(cluster)
 
 

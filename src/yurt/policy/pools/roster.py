@@ -145,7 +145,7 @@ class Roster(Struct, kw_only=True, omit_defaults=True, tag_field="format", tag=F
 
     def deployed(self, spec: MemberSpec) -> MemberSpec | None:
         """The revision in use that has this definition, unless it was rolled back."""
-        revisions = {slot.revision for slot in self.slots if slot.is_in_use} | {*self.fallbacks}
+        revisions = {slot.revision for slot in self.slots if slot.is_in_use}
         if self.rollback:
             revisions.discard(self.rollback.revision)
         in_use = [self.pool.member] + [old for key, old in self.retired.items() if key in revisions]

@@ -43,7 +43,7 @@ def take_turns(this: Pass) -> Turns:
     limit = (most or max(1, len(wanted) // PARTS)) if is_proven else 1
     room = max(0, limit - under_way)
     if is_proven and not most:
-        room = max(room, sum(not this.is_well(slot) or this.is_drained(slot) for slot in queue))
+        room = max(room, sum(not this.is_well(slot) or _is_waiting(this, slot) for slot in queue))
     chosen += queue[:room]
     for slot in chosen:
         if slot.phase is not SlotPhase.ACTIVE:
@@ -52,7 +52,7 @@ def take_turns(this: Pass) -> Turns:
     turns = Turns(replace={slot.index for slot in chosen})
     drains_ahead = not most and (is_proven or not under_way)
     for slot in queue[room:]:
-        if this.is_drained(slot):
+        if _is_waiting(this, slot):
             slot.drained_at = slot.drained_at or this.now
             # After that it goes back to work, restarted with the revision that it has.
             if this.now - slot.drained_at < IDLE_SECONDS:
@@ -76,6 +76,11 @@ def is_surplus(roster: Roster, slot: Slot) -> bool:
 
 def _is_outdated(this: Pass, slot: Slot) -> bool:
     return slot.revision != this.target or slot.restart
+
+
+def _is_waiting(this: Pass, slot: Slot) -> bool:
+    """Whether the member is out of service. One that is busy past its `drain` is not."""
+    return this.is_drained(slot) and not this.is_busy(slot)
 
 
 def _awaited(this: Pass, updated: list[Slot], outdated: list[Slot]) -> list[Slot]:
