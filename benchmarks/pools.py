@@ -26,6 +26,7 @@ from yurt.config.load import load
 from yurt.engines.choose import connected
 from yurt.engines.members import digest
 from yurt.model.starting import EngineOptions
+from yurt.net.nomad.api import Api
 from yurt.pools.controller import PoolController
 from yurt.store.store import Store
 
@@ -96,7 +97,8 @@ async def cpu_of_reconciling(work: PoolWorkspace) -> list[float]:
             roster = await controller.roster("p")
             for slot in roster.slots:
                 slot.address = "127.0.0.1"
-            await engine.api.send("PUT", "/v1/fake/peers", digest(roster.peers()))
+            await (api := Api()).send("PUT", "/v1/fake/peers", digest(roster.peers()))
+            await api.close()
             seconds = []
             for _ in range(6):
                 began = time.process_time()

@@ -54,7 +54,7 @@ def test_each_of_a_wrappers_samples_is_fetched_once():
 
     async def read_after(stamps):
         for stamp in stamps:
-            await members._gather_load(task, {"load": {"ModTime": stamp}})
+            await members._gather_load(WORKER, {"load": {"ModTime": stamp}})
         return await members.load_of(WORKER)
 
     task.text = text

@@ -129,6 +129,8 @@ class FakeNomad:
         match method, path:
             case "GET", ["nodes"]:
                 return [NODE]
+            case "GET", ["node", "pools"]:
+                return []
             case "GET", ["node", _]:
                 return NODE
             case "POST", ["jobs"]:

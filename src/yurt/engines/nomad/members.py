@@ -135,7 +135,7 @@ class NomadMembers(Members):
             troubles = {READY: "ending"} if is_ending else {}
             if member and not is_ending:
                 troubles = await _troubles(task, member, files)
-                await self._gather_load(task, files)
+                await self._gather_load(job["ID"], files)
         except (Unreachable, NomadError) as error:
             note = f"its node does not answer: {error}"
             return Observation(stage=Stage.PLACING, node=node, note=note)
@@ -165,12 +165,13 @@ class NomadMembers(Members):
         has_run = any(event["Type"] == "Started" for event in evidence.events(task.allocation))
         return evidence.ending_without_result(task.allocation, began=has_run)
 
-    async def _gather_load(self, task: Task, files: Listing) -> None:
+    async def _gather_load(self, worker_id: str, files: Listing) -> None:
         """Go by the wrapper's count, since Nomad's misses short processes."""
-        meter, stamp = self._meters.get(task.job_id), files.get("load", {}).get("ModTime")
+        meter, stamp = self._meters.get(worker_id), files.get("load", {}).get("ModTime")
         if meter and stamp and stamp != meter.stamp:
             with suppress(Unreachable, NomadError, ValueError):
-                used, elapsed, memory = map(int, (await task.text("load", files)).split()[:3])
+                text = await self._task(worker_id).text("load", files)
+                used, elapsed, memory = map(int, text.split()[:3])
                 meter.add(Load(max(0, used) / max(1, elapsed), memory, elapsed / 100), stamp)
 
     async def load_of(self, worker_id: str) -> Load | str:
