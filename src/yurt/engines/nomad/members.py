@@ -167,7 +167,10 @@ class NomadMembers(Members):
 
     async def _gather_load(self, worker_id: str, files: Listing) -> None:
         """Go by the wrapper's count, since Nomad's misses short processes."""
-        meter, stamp = self._meters.get(worker_id), files.get("load", {}).get("ModTime")
+        meter, stamp = (
+            self._meters.get(worker_id),
+            files["load"]["ModTime"] if "load" in files else None,
+        )
         if meter and stamp and stamp != meter.stamp:
             with suppress(Unreachable, NomadError, ValueError):
                 text = await self._task(worker_id).text("load", files)
