@@ -93,6 +93,18 @@ def test_what_a_release_stored_opens_whole(work, fixture):
     assert [len(resumed.outcomes(job)) for job in resumed.jobs] == [2, 1, 1, 4], resumed
 
 
+@pytest.mark.slow
+def test_work_that_a_release_queued_is_carried_out(work):
+    stored = ROOT / "tests/fixtures/format-5/queued"
+    (work.state / "queue").mkdir(parents=True)
+    shutil.copy(stored / "submission", work.state / "queue/1")
+    with closing(sqlite3.connect(work.state / database.FILE_NAME)) as db:
+        db.executescript((stored / "yurt.sql").read_text())
+    waited = work.yurt("wait", "1")
+    assert (waited.returncode, "told succeeded" in waited.stderr) == (0, True)
+    assert work.yurt("logs", "--run=1").stdout == "kept /\n"
+
+
 def test_format_4_converts_what_earlier_formats_left_out(tmp_path):
     with closing(sqlite3.connect(tmp_path / database.FILE_NAME)) as db:
         db.executescript((ROOT / "tests/fixtures/format-2/yurt.sql").read_text())
