@@ -4,12 +4,13 @@ import os
 import re
 import tempfile
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from yurt.base.atomic import DRAFT_PREFIX
 from yurt.files.git.command import GitError, run_git, top_of_repository
-from yurt.files.globs import AnyOf, Globber, Patterns, outside_of
+from yurt.files.globs import AnyOf, Globber, Patterns, is_outside, is_within, outside_of
 from yurt.files.manifest import Manifest, states_of, walk
 
 _LIST = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
@@ -29,12 +30,34 @@ def inputs_from(patterns: Iterable[str] | None, excluded: tuple[str, ...]) -> tu
 
 
 def files_for(
-    root: Path, wanted: Input, globber: Globber, ignored: Container[str] = ()
+    root: Path,
+    wanted: Input,
+    globber: Globber,
+    ignored: Container[str] = (),
+    *,
+    with_link_targets: bool = False,
 ) -> Manifest:
     ignored = AnyOf(ignored, Patterns(wanted.excluded))
     if wanted.pattern is not None:
-        return files_under(root, globber.match(wanted.pattern), ignored)
+        tops = globber.match(wanted.pattern)
+        return files_under(root, with_targets(root, tops) if with_link_targets else tops, ignored)
     return _sendable(states_of(root, outside_of(_workspace(root), ignored)))
+
+
+def with_targets(root: Path, paths: Iterable[str]) -> set[str]:
+    """The paths, and what those that are links lead to in the workspace.
+
+    A link to a folder above itself is not followed, since that would send all there is.
+    """
+    found = set(pending := list(paths))
+    for path in pending:  # The list grows.
+        with suppress(OSError):  # It is no link.
+            target = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(root / path)))
+            is_wanted = not (target in found or is_outside(target) or is_within(path, {target}))
+            if is_wanted and os.path.lexists(root / target):
+                found.add(target)
+                pending.append(target)
+    return found
 
 
 def files_under(root: Path, tops: Iterable[str], ignored: Container[str]) -> Manifest:

@@ -74,7 +74,7 @@ class PackedWorkspace:
         for pattern in wanted - self._packs.keys():
             self._packs[pattern], self._manifests[pattern] = [], {}
             try:
-                self._manifests[pattern] = files_for(self._root, pattern, globber, self.ignored)
+                self._manifests[pattern] = self._files_for(pattern, globber)
             except OSError as error:
                 self._errors[pattern] = error
             for path in self._manifests[pattern]:
@@ -90,6 +90,9 @@ class PackedWorkspace:
                 continue
             for pattern in key:
                 self._packs[pattern].append(pack)
+
+    def _files_for(self, pattern: Input, globber: Globber) -> Manifest:
+        return files_for(self._root, pattern, globber, self.ignored, with_link_targets=True)
 
     def packs_for(self, inputs: Inputs) -> list[Pack]:
         """A pattern that was not known at the start is read now. Raises OSError."""
@@ -117,7 +120,7 @@ class PackedWorkspace:
         inputs = tuple(it for it in inputs if not (it.pattern and is_within(it.pattern, tops)))
         self.take([inputs])
         for pattern in inputs:
-            now = files_for(self._root, pattern, globber, self.ignored)
+            now = self._files_for(pattern, globber)
             for path in _changed_files(self._manifests[pattern], now):
                 if not is_within(path, tops):
                     return path

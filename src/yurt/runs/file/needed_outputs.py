@@ -1,7 +1,7 @@
 """Which outputs of the jobs before it a job on another machine is sent.
 
-It gets each of them whole. But where it, or a job before it, lists a part of one under `inputs`,
-it gets of that one only what its own `inputs` name. A job with no `inputs` gets everything.
+It gets each of them whole, but for one of which it lists a part under `inputs`. It also gets only
+what it lists of an output that it needs just through a job which took a part of it.
 """
 
 from collections import defaultdict
@@ -31,6 +31,8 @@ class NeededOutputs:
         # What one job leaves out of its folder may be another job's output.
         excluded = {pattern for job in before for pattern in job.excluded_outputs}
         self.excluded = tuple(sorted(it for it in excluded if not holds_any(it, self.all)))
+        self.may_have_failed = any(job.control.allow_failure for job in before)
+        self._families = {job.name: job.family for job in before}
         self._named_by = cache(self._find_named)
         self._excluded = Patterns(self.excluded)
         families_before = cache(partial(_families_before, before))
@@ -44,7 +46,9 @@ class NeededOutputs:
     def of(self, job: Job) -> tuple[str, ...]:
         if job.inputs is None:
             return self.all
-        if not (in_parts := self._in_parts | self._taken_in_part(job.inputs)):
+        direct = {self._families.get(name, name) for name in job.needs}
+        in_parts = {entry for entry in self._in_parts if entry[0] not in direct}
+        if not (in_parts := in_parts | self._taken_in_part(job.inputs)):
             return self.all
         whole = (paths for entry, paths in self._outputs.items() if entry not in in_parts)
         found = [path for paths in whole for path in paths]

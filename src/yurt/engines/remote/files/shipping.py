@@ -18,7 +18,7 @@ from yurt.base.printing import printable
 from yurt.files import codec
 from yurt.files.globs import AnyOf, Patterns, fixed_part, is_within, matches, parents_of
 from yurt.files.manifest import Manifest, states_of
-from yurt.files.sending import files_under, inputs_from, named_folders
+from yurt.files.sending import files_under, inputs_from, named_folders, with_targets
 from yurt.files.transfer.changes import Incoming
 from yurt.files.transfer.output_packs import OutputPacks
 from yurt.files.transfer.pack import Pack, PackedWorkspace
@@ -141,7 +141,7 @@ class Shipping:
         # An output that is a link would lead nowhere on the node, or to a file that stays there.
         own = matches(root, with_journals(worker.files.outputs)) - {"."}
         own = {path for path in own if not os.path.islink(root / path)}
-        needed = matches(root, with_journals(worker.files.needed_outputs))
+        needed = with_targets(root, matches(root, with_journals(worker.files.needed_outputs)))
         tops, named = own | needed, set(worker.files.needed_outputs)
         left_out = Patterns((*worker.files.excluded_outputs, *worker.files.excluded_needed))
         inputs = worker.files.inputs and tuple(
