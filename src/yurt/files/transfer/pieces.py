@@ -18,7 +18,7 @@ from yurt.base.units import MIB
 
 COMPRESSION = 3  # Nearly the size of gzip's default, in under half the time.
 SMALL_BYTES = MIB // 4  # A piece of this size is not split further.
-PARTS = 100  # Nor is one that holds less than this part of its archive.
+PARTS = 64  # Nor is one that holds less than this part of its archive.
 _SAMPLE_BYTES = 2**15
 _GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
@@ -114,7 +114,7 @@ class PackFile:
         )
         for data in piece.read(MIB, compressed=True):
             digest.update(data)
-        return piece._replace(id=digest.hexdigest()[:32])
+        return piece._replace(id=digest.hexdigest()[:20])
 
 
 def split(sizes: Mapping[str, int]) -> Iterator[list[str]]:
