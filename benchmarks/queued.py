@@ -5,6 +5,7 @@ task-spooler (`tsp`) and pueue are measured too, if they are on the PATH.
 """
 
 import argparse
+import json
 import os
 import re
 import shutil
@@ -96,13 +97,19 @@ def submit_and_drain() -> bool:
     return True
 
 
+def block(work: Workspace) -> None:
+    """Take all the memory, since cores that a job leaves idle are soon given to others."""
+    work.env["YURT_CAPACITY_MEMORY"] = "1GB"
+    work.submit(BLOCKER.replace("0.05", "1"), "--memory=1GB")
+
+
 def submit_beside_exec() -> bool:
     """Into an empty queue, each submission also has to start the background process."""
     verdicts = []
     for case, is_busy in (("a busy queue", True), ("an empty queue", False)):
         with scratch() as folder, closing(Workspace(folder)) as work:
             if is_busy:
-                work.submit(BLOCKER.replace("0.05", "1"), "--cpu=all")
+                block(work)
             apart = work.env | {"YURT_STATE_DIR": str(folder / "of-exec")}
             ratios = []
             for _ in range(ROUNDS):
@@ -125,9 +132,10 @@ def mib_of(pids: list[int], field: str) -> float:
 
 def many_waiting() -> bool:
     with scratch() as folder, closing(Workspace(folder)) as work:
-        work.submit(BLOCKER.replace("0.05", "1"), "--cpu=all")
+        block(work)
         for _ in range(WAITING):
-            work.submit("true")
+            work.submit("true", "--memory=50MB")
+        assert len(json.loads(work.yurt("top", "--json").stdout)["queue"]) == WAITING
         pids = work.background_pids()
         resident, proportional = mib_of(pids, "Rss"), mib_of(pids, "Pss")
         (work / "go").touch()

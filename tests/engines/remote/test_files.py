@@ -90,16 +90,15 @@ def test_each_job_of_a_pipeline_gets_its_part_from_the_node_that_made_it(work):
 
 @pytest.mark.slow
 def test_a_job_gets_what_its_links_lead_to_and_all_of_a_job_that_it_names(work):
-    work.shell("mkdir data; echo source >data/a; ln -s data linked; echo old >report")
+    work.shell("mkdir data; echo source >data/a; ln -s data linked")
     split = "mkdir parts; echo made >parts/a; ln -s a parts/b; echo head >parts/head"
     work.jobs(
         split={"inputs": [], "outputs": ["parts/"], "run": split},
-        scan={"outputs": ["report"], "allow_failure": True, "run": "echo new >report; exit 1"},
         part={"needs": "split", "inputs": ["parts/b", "linked"], "run": "cat parts/* linked/a"},
-        merge={"needs": ["part", "split", "scan"], "inputs": [], "run": "cat parts/head report"},
+        merge={"needs": ["part", "split"], "inputs": [], "run": "cat parts/head"},
     )
     result = work.run()
-    assert (result.log("part"), result.log("merge")) == ("made\nmade\nsource\n", "head\nnew\n")
+    assert (result.log("part"), result.log("merge")) == ("made\nmade\nsource\n", "head\n")
 
 
 def test_a_task_drops_the_pieces_that_it_has_not_used_for_longest(monkeypatch):

@@ -255,7 +255,7 @@ class JobFiles:
         return worker.with_files(
             needed_outputs=needed.of(job),
             excluded_needed=needed.excluded,
-            follows_failure=job.control.outlasts_failure or needed.may_have_failed,
+            follows_failure=job.control.outlasts_failure,
         )
 
     def jobs_before(self, job: Job) -> list[Job]:

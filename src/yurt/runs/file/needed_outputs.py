@@ -31,7 +31,6 @@ class NeededOutputs:
         # What one job leaves out of its folder may be another job's output.
         excluded = {pattern for job in before for pattern in job.excluded_outputs}
         self.excluded = tuple(sorted(it for it in excluded if not holds_any(it, self.all)))
-        self.may_have_failed = any(job.control.allow_failure for job in before)
         self._families = {job.name: job.family for job in before}
         self._named_by = cache(self._find_named)
         self._excluded = Patterns(self.excluded)
