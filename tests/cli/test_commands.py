@@ -19,6 +19,8 @@ from yurt.model.reasons.reason import Why
 from yurt.model.states import Status
 from yurt.store.store import Store
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_newcomers_first_minute(work):
     ask = partial(yurt_in_process, work)

@@ -11,6 +11,8 @@ from tests.rigs.results import ran, tries
 from tests.rigs.workspace import await_file
 from yurt.files import scanner
 
+pytestmark = pytest.mark.slow
+
 
 def test_outputs_come_back_with_modes_and_links(run, work):
     (work / "in/empty").mkdir(0o750)

@@ -6,6 +6,8 @@ from tests.rigs.cached import COPY, file, git, miss
 from tests.rigs.workspace import await_file
 from yurt.files import inotify
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def a_repository(work):

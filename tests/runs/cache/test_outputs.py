@@ -10,6 +10,8 @@ from tests.rigs.in_process import with_constant, yurt_in_process
 from tests.rigs.needs import until
 from yurt.files import inotify
 
+pytestmark = pytest.mark.slow
+
 RECORDING = """
 mkdir -p out; touch record
 for f in in/*; do grep -qxF "$(cksum "$f")" record || cp "$f" out/; done

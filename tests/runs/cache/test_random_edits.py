@@ -13,6 +13,8 @@ import yurt
 from tests.rigs.cached import git, tree
 from tests.rigs.workspace import Workspace
 
+pytestmark = pytest.mark.slow
+
 PIPELINE = """
 vars: {mark: a}
 jobs:
