@@ -52,10 +52,12 @@ def test_the_youngest_is_held_across_processes_and_reads_all_that_it_asked_for(w
         "exec", "--memory=350MB", *flags, hog(300, f"echo >full; {await_file('done')}")
     )
     work.read("full")
-    young = Workspace(work.root, "other").start("exec", *flags, "dd if=/dev/zero bs=300M count=1 status=none | wc -c")  # fmt: skip
+    # No hold stops a read that is under way, so this one ends in the margin below the 270 MiB.
+    read = f"dd if=/dev/zero bs=250M count=1 status=none | ({await_file(work / 'done')}; wc -c)"
+    young = Workspace(work.root, "other").start("exec", *flags, read)
     assert "held for memory" in young.stderr.readline()
     (work / "done").touch()
-    assert (work.finish(old).returncode, work.finish(young).stdout) == (0, f"{300 * MIB}\n")
+    assert (work.finish(old).returncode, work.finish(young).stdout) == (0, f"{250 * MIB}\n")
 
 
 @pytest.mark.parametrize(
