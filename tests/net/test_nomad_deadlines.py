@@ -11,9 +11,9 @@ from aiohttp import WSMsgType, web
 from tests.net.test_nomad_faults import client_of
 from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.task.task import Task
+from yurt.engines.remote.protocol import CHUNK
 from yurt.net import deadlines
 from yurt.net.failures import Unreachable
-from yurt.net.nomad.api import CHUNK
 
 SOON = 0.04
 

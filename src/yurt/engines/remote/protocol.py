@@ -16,7 +16,7 @@ DATA = "alloc/data"  # A pool member's box. As all paths here, it is relative to
 HOME = f"{DATA}/yurt"  # Holds a box for each job, which is named after its attempt.
 PIECES = f"{HOME}/packs"
 
-CHUNK = 256 * 1024  # The most that is sent at a time.
+CHUNK = 256 * 1024  # Sent at a time. Nomad closes an exec's socket on a message of 4 MiB.
 NEEDS = "a POSIX shell at /bin/sh with cat, mkdir, mv, rm and sleep, and tar"
 # A task may be given a registry's password in this variable, which its job must not inherit.
 PASSWORD_VARIABLE = "YURT_REGISTRY_PASSWORD"

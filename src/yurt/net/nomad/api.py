@@ -29,7 +29,6 @@ from yurt.net.tls import tls_context
 
 CONNECTIONS = 40  # Nomad turns away the 101st from one address, and there may be two of us.
 OUTAGE_SECONDS = 600
-CHUNK = 256 * 1024  # Nomad closes an exec's socket on a message of 4 MiB.
 # Nomad answers 500 to passing faults, in too many wordings to list, and also to these.
 _LASTING = re.compile(
     r"already exists|errors? occurred|validat|invalid|not found|no such file|unknown alloc"
