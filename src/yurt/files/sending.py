@@ -4,7 +4,6 @@ import os
 import re
 import tempfile
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,24 +38,29 @@ def files_for(
 ) -> Manifest:
     ignored = AnyOf(ignored, Patterns(wanted.excluded))
     if wanted.pattern is not None:
-        tops = globber.match(wanted.pattern)
-        return files_under(root, with_targets(root, tops) if with_link_targets else tops, ignored)
+        files = files_under(root, globber.match(wanted.pattern), ignored)
+        return with_targets(root, files, ignored) if with_link_targets else files
     return _sendable(states_of(root, outside_of(_workspace(root), ignored)))
 
 
-def with_targets(root: Path, paths: Iterable[str]) -> set[str]:
-    """The paths, and what those that are links lead to in the workspace.
+def with_targets(root: Path, files: Manifest, ignored: Container[str]) -> Manifest:
+    """The files, and what the links among them lead to in the workspace.
 
     A link to a folder above itself is not followed, since that would send all there is.
     """
-    found = set(pending := list(paths))
-    for path in pending:  # The list grows.
-        with suppress(OSError):  # It is no link.
-            target = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(root / path)))
-            is_wanted = not (target in found or is_outside(target) or is_within(path, {target}))
-            if is_wanted and os.path.lexists(root / target):
-                found.add(target)
-                pending.append(target)
+    found = dict(new := files)
+    while new:
+        links = {path: state.link for path, state in new.items() if state.link}
+        targets = {
+            target
+            for path, link in links.items()
+            if (target := os.path.normpath(os.path.join(os.path.dirname(path), link))) not in found
+            if not (is_outside(target) or is_within(path, {target}))
+            if os.path.lexists(root / target)
+        }
+        reached = files_under(root, targets, ignored)
+        new = {path: state for path, state in reached.items() if path not in found}
+        found |= new
     return found
 
 

@@ -101,6 +101,17 @@ def test_a_job_gets_what_its_links_lead_to_and_all_of_a_job_that_it_names(work):
     assert (result.log("part"), result.log("merge")) == ("made\nmade\nsource\n", "head\n")
 
 
+@pytest.mark.slow
+def test_links_inside_a_folder_bring_their_targets_but_not_the_folders_above(work):
+    work.shell("mkdir src data; echo source >data/a; ln -s ../data src/d; ln -s .. src/up; touch x")
+    split = "mkdir -p parts/1; echo made >parts/all; ln -s ../all parts/1/a"
+    work.jobs(
+        split={"inputs": [], "outputs": ["parts/"], "run": split},
+        part={"needs": "split", "inputs": ["parts/1", "src"], "run": "cat parts/1/a src/d/a; ls"},
+    )
+    assert work.run().log("part") == "made\nsource\ndata\nparts\nsrc\n"
+
+
 def test_a_task_drops_the_pieces_that_it_has_not_used_for_longest(monkeypatch):
     monkeypatch.setattr(uploads, "MOST_SPARE_BYTES", 10)
     task = type("Task", (), {"pieces": {"needed": 99, "old": 6, "newer": 6, "newest": 4}})

@@ -141,7 +141,7 @@ class Shipping:
         # An output that is a link would lead nowhere on the node, or to a file that stays there.
         own = matches(root, with_journals(worker.files.outputs)) - {"."}
         own = {path for path in own if not os.path.islink(root / path)}
-        needed = with_targets(root, matches(root, with_journals(worker.files.needed_outputs)))
+        needed = matches(root, with_journals(worker.files.needed_outputs))
         tops, named = own | needed, set(worker.files.needed_outputs)
         left_out = Patterns((*worker.files.excluded_outputs, *worker.files.excluded_needed))
         inputs = worker.files.inputs and tuple(
@@ -153,7 +153,8 @@ class Shipping:
         base = [pack for pack in packs if not pack.followed_links]
         overlay = [pack for pack in packs if pack.followed_links]
         files = _outputs_under(root, own, worker.files.excluded_outputs, snapshot.ignored)
-        files |= _outputs_under(root, needed, worker.files.excluded_needed, snapshot.ignored)
+        made_before = _outputs_under(root, needed, worker.files.excluded_needed, snapshot.ignored)
+        files |= with_targets(root, made_before, AnyOf(snapshot.ignored, left_out))
         present = ChainMap(*(pack.sources for pack in base))
         if left_out:  # Such files are no outputs, but may be inputs in a folder that is replaced.
             among = (
