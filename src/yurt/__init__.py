@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from yurt.executor import Executor
     from yurt.model.results import AttemptResult, JobResult, RunResult
     from yurt.model.states import Outcome, Status
-    from yurt.policy.jobs.retry import Failure, Modifier, Settings
+    from yurt.policy.jobs.decision import Settings
+    from yurt.policy.jobs.retry import Failure, Modifier
     from yurt.runs.program.client import JobFailed
 
 __all__ = [
@@ -44,7 +45,8 @@ _HOMES = {
     "executor": ("Executor",),
     "model.results": ("AttemptResult", "JobResult", "RunResult"),
     "model.states": ("Outcome", "Status"),
-    "policy.jobs.retry": ("Failure", "Modifier", "Settings"),
+    "policy.jobs.decision": ("Settings",),
+    "policy.jobs.retry": ("Failure", "Modifier"),
     "runs.program.client": ("JobFailed",),
 }
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from yurt import Failure, Outcome, Settings
 from yurt.base.units import GIB, MIB
 from yurt.config.load import parse_project
-from yurt.model.rules import Wait
-from yurt.policy.jobs.retry import NEVER_RETRY, Action, Limits, decide, wait_after
+from yurt.model.rules import NEVER_RETRY, Wait
+from yurt.policy.jobs.decision import Action, Limits
+from yurt.policy.jobs.retry import decide, wait_after
 
 LIMITS = Limits(8 * GIB, 8)
 

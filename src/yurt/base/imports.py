@@ -1,17 +1,20 @@
 """Imports a library without the parts that yurt seldom uses, to shorten start-up."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 # Libraries import these for features that a plain command does not use.
 _SELDOM_USED = (
-    *("array", "asyncio.sslproto", "asyncio.staggered", "base64", "copy", "hashlib", "ipaddress"),
-    *("linecache", "msgspec.inspect", "msgspec.toml", "msgspec.yaml", "ssl", "textwrap"),
-    *("token", "tokenize"),
+    *("array", "asyncio.sslproto", "asyncio.staggered", "base64", "binascii", "copy", "hashlib"),
+    *("ipaddress", "linecache", "locale", "msgspec.inspect", "msgspec.toml", "msgspec.yaml"),
+    *("shutil", "ssl", "textwrap", "token", "tokenize"),
 )
+_compile = re.compile
 
 
 def import_without(library: str, extra: str) -> None:
@@ -25,12 +28,23 @@ def import_without(library: str, extra: str) -> None:
 
 
 @contextmanager
+def replacing(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
+
+
+@contextmanager
 def deferring(names: tuple[str, ...] = _SELDOM_USED) -> Iterator[None]:
-    """What imports one of these modules inside the block gets a stand-in for it."""
+    """Inside the block, these modules and all compiled patterns are stand-ins until first used."""
     stand_ins = [_StandIn(name) for name in names if name not in sys.modules]
     sys.modules.update({each.__name__: each for each in stand_ins})
     try:
-        yield
+        with replacing(re, "compile", _LatePattern):
+            yield
     finally:
         for each in stand_ins:
             _withdraw(each)
@@ -42,6 +56,19 @@ class _StandIn(ModuleType):
     def __getattr__(self, name: str) -> object:
         _withdraw(self)
         setattr(self, name, value := getattr(import_module(self.__name__), name))
+        return value
+
+
+class _LatePattern:
+    """Modules compile dozens of patterns as they are imported, and a command uses few of them."""
+
+    __class__ = re.Pattern  # For the functions of `re`, which take a pattern or its text.
+
+    def __init__(self, pattern: Any, flags: int = 0) -> None:
+        self._source = pattern, flags
+
+    def __getattr__(self, name: str) -> object:
+        setattr(self, name, value := getattr(_compile(*self._source), name))
         return value
 
 

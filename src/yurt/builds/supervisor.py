@@ -23,12 +23,13 @@ from yurt.model.jobs import Job
 from yurt.model.reasons import causes, verdicts
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult
+from yurt.model.rules import NEVER_RETRY
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome, Status
 from yurt.model.worker import Adopted, BuildStep, Ending, Worker
 from yurt.policy.capacity.growth import IDLE_SECONDS
+from yurt.policy.jobs.decision import Action, Decision, Settings
 from yurt.policy.jobs.lifecycle import Concluded
-from yurt.policy.jobs.retry import NEVER_RETRY, Action, Decision, Settings
 from yurt.policy.sizing import steps
 from yurt.policy.sizing.steps import Rerun
 from yurt.policy.sizing.values import Measurement, SizeKey

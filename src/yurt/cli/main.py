@@ -8,7 +8,7 @@ import os
 import signal
 from contextlib import suppress
 
-from yurt.base.imports import deferring, import_without
+from yurt.base.imports import deferring, import_without, replacing
 
 
 def main() -> None:
@@ -18,11 +18,20 @@ def main() -> None:
     _undo_locale_coercion()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no status.
     with deferring():
-        import_without("msgspec", "typing_extensions")  # Python 3.11 has all that it would take.
+        _import_libraries()
         from yurt.base import watchdog
         from yurt.cli import exiting, group
     watchdog.end_process_on_term()
     exiting.leave(group.run())
+
+
+def _import_libraries() -> None:
+    import gettext
+
+    import_without("uuid", "_uuid")  # msgspec needs only the class.
+    import_without("msgspec", "typing_extensions")  # Python 3.11 has all that it would take.
+    with replacing(gettext, "gettext", str):  # click would search for translations, and has none.
+        import click  # noqa: F401
 
 
 def _reserve_closed_streams() -> None:

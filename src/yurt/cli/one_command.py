@@ -1,7 +1,6 @@
 """The flags that `exec` and `submit` share, and the job that they describe."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,11 +10,10 @@ from yurt.base import units
 from yurt.base.errors import InputError, suggest
 from yurt.cli import options
 from yurt.config import worker_values
-from yurt.config.project import Project
 from yurt.config.worker_values import conflicts, parse_cpu_or_all, parse_memory_or_auto
 from yurt.model.jobs import Job
+from yurt.model.rules import NEVER_RETRY
 from yurt.model.specs import Memory, WorkerSpec
-from yurt.policy.jobs.retry import NEVER_RETRY
 from yurt.runs.exec.command import ExecRequest
 
 
@@ -79,6 +77,7 @@ def request_from(
     overrides: dict[str, str],
     **engine: Any,
 ) -> ExecRequest:
+    project = None
     if worker or file:
         from yurt.config.load import load
 
@@ -87,11 +86,10 @@ def request_from(
         from yurt.config.bare import bare_project
 
         project = bare_project(file)
-    else:
-        project = Project(name="", workspace=Path.cwd())
-    if worker and worker not in project.workers:
-        raise InputError(f"unknown worker '{worker}'; {suggest(worker, project.workers)}")
-    spec = project.workers[worker] if worker else WorkerSpec()
+    workers = project.workers if project else {}
+    if worker and worker not in workers:
+        raise InputError(f"unknown worker '{worker}'; {suggest(worker, workers)}")
+    spec = workers[worker] if worker else WorkerSpec()
     if memory:
         spec = replace(spec, memory=memory if isinstance(memory, Memory) else None)
     if cpu:
@@ -109,7 +107,7 @@ def request_from(
     job = Job(name=label, family=label, command=argv, worker=spec, timeout=timeout)
     return ExecRequest(
         job=job,
-        project=replace(project, overrides=overrides) if name else None,
+        project=replace(project, overrides=overrides) if project and name else None,
         options=options.engine_options(**engine),
         retries=bool(memory_max),
     )

@@ -20,7 +20,6 @@ from yurt.model.reasons.reason import Why
 from yurt.model.results import FAILING, AttemptResult, JobResult, RunResult
 from yurt.model.states import Outcome, Status
 from yurt.runs import wording
-from yurt.sizing.advice import advice_from
 from yurt.store import logs
 
 TAIL_LINES = 10
@@ -151,6 +150,8 @@ def _growth_as_retries(attempts: list[AttemptResult]) -> list[AttemptResult]:
 
 
 def _size_hint(job: Job, project: Project, attempts: list[AttemptResult]) -> str:
+    from yurt.sizing.advice import advice_from  # It brings the whole reader of files with it.
+
     size = min(
         advice_from(job, attempts) or attempts[-1].memory_bytes,
         job.worker.memory_max.total(job.worker.cpu) if job.worker.memory_max else 2**62,

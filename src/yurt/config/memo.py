@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from yurt.base.atomic import write_atomically
 from yurt.base.digests import short_digest
+from yurt.base.imports import deferring
 from yurt.base.text import read_text
 from yurt.config.locate import MAX_FILE_BYTES, default_project_name, find_file
 from yurt.config.project import Project
@@ -32,8 +33,8 @@ def load_with_memo(file: str | None, overrides: dict[str, str], state: Path) -> 
     if is_large and (project := _read(slot, source)):
         name = project.name if project.is_named else default_project_name(path)
         return replace(project, name=name, text=text)
-    from yurt.config.load import parse_project  # Slow to import.
-
+    with deferring():
+        from yurt.config.load import parse_project  # Slow to import.
     project = parse_project(text, path, overrides)
     if is_large and project.is_of_text_alone and len(project.jobs) <= MOST_JOBS:
         with suppress(OSError):

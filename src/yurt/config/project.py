@@ -1,8 +1,11 @@
 """A loaded yurt.yaml, and the choice of its jobs for a run."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,11 +14,13 @@ from yurt.base.errors import InputError, suggest
 from yurt.base.faults import Note, faults_at, place
 from yurt.base.printing import printable
 from yurt.config.names import family_among, members_by_name, named, pairs_in, variable_for
-from yurt.model.ci import CiSettings
 from yurt.model.jobs import Job, When
-from yurt.model.pools import Pool
 from yurt.model.scripts import most_arguments
 from yurt.model.specs import WorkerSpec
+
+if TYPE_CHECKING:
+    from yurt.model.ci import CiSettings
+    from yurt.model.pools import Pool
 
 LATE_MARK = " (late)"
 
@@ -163,7 +168,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         shown = name if name == family else name + LATE_MARK
         return [replace(matrix.placeholder, name=shown, family=name)]
 
-    def with_args(self, name: str, args: Sequence[str]) -> "Project":
+    def with_args(self, name: str, args: Sequence[str]) -> Project:
         """A copy in which the named jobs have these arguments, in place of the file's."""
 
         def given(job: Job) -> Job:
@@ -202,7 +207,7 @@ class Project(Struct, frozen=True, kw_only=True, dict=True):
         jobs = self.jobs_for(name)
         return bool(jobs) and jobs[0].args is not None
 
-    def with_matched(self, family: str, found: list[Job]) -> "Project":
+    def with_matched(self, family: str, found: list[Job]) -> Project:
         """A copy in which a late matrix has these jobs. Raises InputError for an unknown need."""
         for job in found:
             if unknown := [need for need in job.needs if not self.knows(need)]:

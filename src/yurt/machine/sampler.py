@@ -1,7 +1,7 @@
 """Measures a job process by process, where no cgroup does it."""
 
-import mmap
 import os
+import resource
 import time
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ class OwnMemory:
 
     def _resident(self) -> int:
         pages = read(f"/proc/{self._pid}/statm").split()
-        return mmap.PAGESIZE * (int(pages[1]) - int(pages[2])) if pages else 0
+        return resource.getpagesize() * (int(pages[1]) - int(pages[2])) if pages else 0
 
 
 def memory_of(pids: Sequence[int], *, exact_above: int) -> int:

@@ -43,3 +43,9 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def modifies(self) -> bool:
         steps = (self.memory, self.memory_per_cpu, self.timeout, self.cpu)
         return any(steps) or bool(self.env or self.modifier)
+
+
+NEVER_RETRY = Rule(outcomes=tuple(Outcome), attempts=1)
+#: For a job that its caller never retries. Others are killed first, and it grows all the same,
+#: which a rule for `oom` would prevent.
+RUNS_ONCE = Rule(outcomes=(Outcome.EVICTED,), attempts=1)

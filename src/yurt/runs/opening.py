@@ -23,7 +23,7 @@ from yurt.store.store import Store
 
 if TYPE_CHECKING:  # `yurt exec` opens a run too, and has no use for these.
     from yurt.config.project import Project
-    from yurt.runs.resume.plan import RunPlan
+    from yurt.runs.run_plan import RunPlan
 
 _log = logging.getLogger(__name__)
 

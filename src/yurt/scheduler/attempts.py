@@ -16,7 +16,7 @@ from yurt.model.results import AttemptResult
 from yurt.model.starting import Shortage, StartFailed, Waiting
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Worker
-from yurt.policy.jobs.retry import Action
+from yurt.policy.jobs.decision import Action
 from yurt.scheduler.caller import Caller
 from yurt.scheduler.judging import give_up
 from yurt.scheduler.state import Attempt, JobState

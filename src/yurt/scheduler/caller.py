@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from yurt.model.results import AttemptResult
 from yurt.model.worker import Ending, Worker
-from yurt.policy.jobs.retry import Decision
+from yurt.policy.jobs.decision import Decision
 from yurt.scheduler.gates import Gate
 from yurt.scheduler.state import Attempt, JobState
 

@@ -1,17 +1,23 @@
-"""Applies a job's retry rules to a failed attempt, or to the service that failed it."""
+"""Applies a job's retry rules to a failed attempt, or to the service that failed it.
+
+The rules are imported at the first failure, which most runs never have.
+"""
+
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from yurt.config.modifiers import installed_modifiers
 from yurt.model.reasons import verdicts
 from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
-from yurt.policy.jobs import retry
-from yurt.policy.jobs.retry import Action, Decision
+from yurt.policy.jobs.decision import Action, Decision, Limits, Settings
 from yurt.policy.sizing.values import Measurement
 from yurt.scheduler.state import JobState
 from yurt.sizing.sizer import Sizer
 from yurt.sizing.workers import least_memory
+
+if TYPE_CHECKING:
+    from yurt.policy.jobs.retry import Failure
 
 
 class RetryRules:
@@ -27,6 +33,9 @@ class RetryRules:
 
     def _judge_job(self, state: JobState, record: AttemptResult, output: str) -> Decision:
         import random
+
+        from yurt.config.modifiers import installed_modifiers
+        from yurt.policy.jobs import retry
 
         sizes, failure = state.sizes, _failure_of(state.name, record, output)
         assert sizes.settings
@@ -54,6 +63,8 @@ class RetryRules:
         self, state: JobState, name: str, record: AttemptResult, output: str
     ) -> Decision | None:
         """The verdict if the service lacked memory or was lost. Else the job's rules apply."""
+        from yurt.policy.jobs import retry
+
         sizes, service = state.sizes, state.job.service_jobs()[name]
         assert sizes.settings
         failure = _failure_of(service.name, record, output)
@@ -68,9 +79,9 @@ class RetryRules:
         decision = retry.decide(
             known.worker,
             failure,
-            retry.Settings(memory=record.memory_bytes, cpu=service.worker.cpu),
+            Settings(memory=record.memory_bytes, cpu=service.worker.cpu),
             state.failures,
-            retry.Limits(largest, sizes.limits.cpu, elastic=False),
+            Limits(largest, sizes.limits.cpu, elastic=False),
             last_good=known.last_good,
         )
         if decision.action is Action.RETRY:
@@ -85,9 +96,11 @@ def give_up(state: JobState, reason: Reason) -> Decision:
     return Decision(Action.FAIL, reason, state.sizes.settings, state.failures)
 
 
-def _failure_of(name: str, record: AttemptResult, output: str) -> retry.Failure:
+def _failure_of(name: str, record: AttemptResult, output: str) -> "Failure":
+    from yurt.policy.jobs.retry import Failure
+
     assert record.outcome
-    return retry.Failure(
+    return Failure(
         job=name,
         attempt=record.number,
         outcome=record.outcome,

@@ -9,7 +9,7 @@ from yurt.machine.admission import Admission
 from yurt.model.resources import GPU
 from yurt.model.results import AttemptResult
 from yurt.model.states import Outcome, Status
-from yurt.policy.jobs.retry import Action, Decision
+from yurt.policy.jobs.decision import Action, Decision
 from yurt.policy.sizing.values import Measurement, SizeKey
 from yurt.scheduler.sizes import PlannedRetry, new_record
 from yurt.scheduler.state import Attempt, JobState

@@ -12,7 +12,7 @@ from yurt.model.resources import Resources
 from yurt.model.results import AttemptResult, Kind, Waits
 from yurt.model.specs import WorkerSpec
 from yurt.model.worker import Files, Inherit, Log, Role, Worker
-from yurt.policy.jobs.retry import Limits, Settings
+from yurt.policy.jobs.decision import Limits, Settings
 from yurt.policy.sizing.values import SizeKey
 from yurt.sizing.sizer import Sizer
 from yurt.sizing.workers import growth_terms, memory_limit, size_variables, with_services

@@ -10,8 +10,8 @@ from yurt.model.reasons import waits
 from yurt.model.reasons.reason import Reason
 from yurt.model.results import AttemptResult
 from yurt.model.states import Outcome, Status
+from yurt.policy.jobs.decision import Action, Decision
 from yurt.policy.jobs.lifecycle import Concluded, Lifecycle, Retried
-from yurt.policy.jobs.retry import Action, Decision
 from yurt.scheduler.sizes import JobSizes
 
 

@@ -1,18 +1,23 @@
 """Whether a job, a pool or a CI agent could ever start on an engine."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yurt.base.errors import InputError
 from yurt.base.faults import fault_at, place
-from yurt.config.project import Project
 from yurt.engines.base import Engine
 from yurt.model.jobs import Job
-from yurt.model.pools import MemberSpec, Pool
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
 from yurt.policy.sizing.jobs import AUTO_GUESS
 from yurt.sizing.workers import least_for_services, least_memory
+
+if TYPE_CHECKING:
+    from yurt.config.project import Project
+    from yurt.model.pools import MemberSpec, Pool
 
 _LEAST_CPU = 0.01
 

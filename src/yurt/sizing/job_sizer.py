@@ -1,15 +1,16 @@
 """Sizes jobs, their services and CI builds, by a forecast from their histories."""
 
+from __future__ import annotations
+
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
 from yurt.base.errors import Say
-from yurt.config.project import Project
 from yurt.model.jobs import Job
 from yurt.model.specs import DEFAULT_GROWTH, Memory, WorkerSpec
 from yurt.model.states import Outcome
@@ -21,6 +22,9 @@ from yurt.policy.sizing.values import Hindsight, Measurement, SizeKey, Sizes
 from yurt.sizing.workers import SMALLEST_RESERVATION, least_for_services, least_memory
 from yurt.store.learned import Learned
 from yurt.store.store import Store
+
+if TYPE_CHECKING:
+    from yurt.config.project import Project
 
 UNKNOWN_SECONDS = 1.0
 _BLANK = JobHistory()

@@ -23,10 +23,10 @@ from yurt.model.jobs import Job
 from yurt.model.reasons import causes
 from yurt.model.reasons.reason import Reason, Why
 from yurt.model.results import AttemptResult, Kind
+from yurt.model.rules import RUNS_ONCE
 from yurt.model.specs import Check
 from yurt.model.starting import StartFailed
 from yurt.model.states import Outcome
-from yurt.policy.jobs.retry import RUNS_ONCE
 from yurt.policy.sizing.growth import next_size
 from yurt.runs import opening, wording
 from yurt.runs.session import owning

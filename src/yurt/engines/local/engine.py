@@ -1,5 +1,7 @@
 """The local engine. What only some runs need is imported when they need it."""
 
+from __future__ import annotations
+
 import errno
 import os
 import sys
@@ -18,7 +20,6 @@ from yurt.engines.local.supervise import Supervised
 from yurt.machine.open_files import open_files
 from yurt.model import odd_variables
 from yurt.model.environment import for_cached_job
-from yurt.model.pools import MemberSpec
 from yurt.model.resources import Resources
 from yurt.model.specs import WorkerSpec
 from yurt.model.starting import SHARE_VARIABLE, EngineOptions, Shortage, StartFailed, Waiting
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from yurt.engines.local.diagnostics import LocalDiagnostics
     from yurt.engines.local.warm import WarmWorkers
     from yurt.engines.members import Members
+    from yurt.model.pools import MemberSpec
 
 
 class _Environment(NamedTuple):
@@ -38,7 +40,7 @@ class _Environment(NamedTuple):
     restoring: tuple[str, ...]  # Goes before the command, to give carried variables their names.
 
     @classmethod
-    def of(cls, env: Mapping[str, str]) -> "_Environment":
+    def of(cls, env: Mapping[str, str]) -> _Environment:
         # A shell drops variables whose names it could not spell, such as exported functions.
         carried, restoring = odd_variables.through_a_shell(env)
         pairs = (*env.items(), *carried.items())
@@ -61,19 +63,19 @@ class LocalEngine(Engine):
         self._exits: Exits | None = None
 
     @cached_property
-    def images(self) -> "LocalImages":  # type: ignore[override]
+    def images(self) -> LocalImages:  # type: ignore[override]
         from yurt.engines.local.container import LocalImages
 
         return LocalImages(self.machine, self.options, self.say_once)
 
     @cached_property
-    def diagnostics(self) -> "LocalDiagnostics":  # type: ignore[override]
+    def diagnostics(self) -> LocalDiagnostics:  # type: ignore[override]
         from yurt.engines.local.diagnostics import LocalDiagnostics
 
         return LocalDiagnostics(self.machine, self.images)
 
     @cached_property
-    def warm(self) -> "WarmWorkers":  # type: ignore[override]
+    def warm(self) -> WarmWorkers:  # type: ignore[override]
         from yurt.engines.local.warm import WarmWorkers
 
         return WarmWorkers(self._start_process, self.machine.sizes)
@@ -111,7 +113,7 @@ class LocalEngine(Engine):
         return make_home(self.machine)
 
     @cached_property
-    def _build(self) -> "BuildProcesses":
+    def _build(self) -> BuildProcesses:
         from yurt.engines.local.build_processes import BuildProcesses
 
         return BuildProcesses()
@@ -189,7 +191,7 @@ class _LocalPools:
 
         return 1 if one_per_node else fitting(spec, self._capacity)
 
-    def members(self, folder: Path) -> "Members":
+    def members(self, folder: Path) -> Members:
         from yurt.engines.local.members import LocalMembers
 
         return LocalMembers(folder, self._options)

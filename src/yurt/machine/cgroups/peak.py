@@ -1,6 +1,6 @@
 """The most memory that a job needed, as opposed to the page cache that it happened to fill."""
 
-import mmap
+import resource
 
 from msgspec import Struct
 
@@ -24,7 +24,7 @@ class MemoryUse(Struct):
 def refaulted_bytes(stat: dict[str, int], prefix: str = "") -> int:
     """Read memory.stat's counter, which Linux 5.9 split into files and anonymous memory."""
     name = f"{prefix}workingset_refault"
-    return mmap.PAGESIZE * stat.get(f"{name}_file", stat.get(name, 0))
+    return resource.getpagesize() * stat.get(f"{name}_file", stat.get(name, 0))
 
 
 def needed_peak(

@@ -3,8 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -13,19 +12,16 @@ from msgspec.structs import replace as replace_fields
 from yurt.base.units import SMALLEST_MEMORY, whole_mib
 from yurt.model.reasons import verdicts
 from yurt.model.reasons.reason import Reason
-from yurt.model.rules import Increase, Rule, Wait
+from yurt.model.rules import NEVER_RETRY, Increase, Rule, Wait
 from yurt.model.specs import WorkerSpec
 from yurt.model.states import Outcome
+from yurt.policy.jobs.decision import Action, Decision, Limits, Settings
 from yurt.policy.sizing.growth import next_size
 
 DEFAULT_ATTEMPTS = 3
 DISRUPTED_ATTEMPTS = 4  # For `lost` and `evicted`, which are not the job's fault.
 LONGEST_WAIT = 366 * 86400.0
 
-NEVER_RETRY = Rule(outcomes=tuple(Outcome), attempts=1)
-#: For a job that its caller never retries. Others are killed first, and it grows all the same,
-#: which a rule for `oom` would prevent.
-RUNS_ONCE = Rule(outcomes=(Outcome.EVICTED,), attempts=1)
 _DEFAULT_RULE = Rule()
 # Of runtimes that size their heap by the limit, and so stop themselves before the kernel would.
 _HEAP_ERRORS = (
@@ -40,19 +36,6 @@ _GPU_MEMORY_ERRORS = (
     r"|CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|(?:torch|cuda)[\w.]*\.OutOfMemoryError"
     r"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor|cudaMalloc.*out of memory"
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What one attempt of a job gets."""
-
-    memory: int
-    """Bytes: the limit, or for an `auto` job the reservation."""
-    cpu: float
-    timeout: float | None = None
-    """Seconds."""
-    env: dict[str, str] = field(default_factory=dict)
-    """Variables on top of the job's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,33 +57,6 @@ class Modifier(Protocol):
     """Gives the next attempt's settings. The rule's `with` values come as keyword arguments."""
 
     def __call__(self, failure: Failure, settings: Settings, /, **options: str) -> Settings: ...
-
-
-class Action(StrEnum):
-    RETRY = "retry"
-    FAIL = "fail"
-    PAUSE = "pause"
-
-
-class Decision(Struct, frozen=True):
-    action: Action
-    reason: Reason
-    settings: Settings
-    failures: dict[str, int]  # So far, for each rule.
-    wait: float = 0.0
-    wanted_memory: bool = False  # The failure says that the size was too small.
-    suspects_memory: bool = False  # It may have been; only a success with more will tell.
-    service_size: int | None = None  # The next size of a failed service; the flags are about it.
-    priority: float = 0.0  # Raises the job's own.
-    needs_whole_card: bool = False
-
-
-class Limits(Struct, frozen=True, gc=False):
-    """The largest worker that the engine could ever start."""
-
-    memory: int
-    cpu: float
-    elastic: bool = True  # Whether the job has its cap for a limit all along.
 
 
 class _Case(Struct, frozen=True):

@@ -1,5 +1,7 @@
 """`yurt exec`: one command, with the caller's streams."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from pathlib import Path
@@ -10,7 +12,6 @@ from msgspec.structs import replace
 
 from yurt.base.errors import Say, YurtError
 from yurt.base.printing import printable
-from yurt.config.project import Project
 from yurt.engines.base import Engine
 from yurt.engines.choose import connected
 from yurt.machine.admission import admission_for
@@ -38,6 +39,7 @@ from yurt.store.store import Store
 
 if TYPE_CHECKING:
     from yurt.base.streams.attempts import Streams
+    from yurt.config.project import Project
 
 
 class ExecRequest(Struct, frozen=True, kw_only=True):
@@ -118,7 +120,7 @@ def sizer_for(store: Store, command: ExecRequest, engine: Engine, say: Say) -> J
 class _CommandIO(AttemptIO):
     """Without `streams`, the command has a log; or the caller's streams, and is never retried."""
 
-    def __init__(self, streams: "Streams | None", run: LiveRun, folder: Path, say: Say) -> None:
+    def __init__(self, streams: Streams | None, run: LiveRun, folder: Path, say: Say) -> None:
         """An engine that runs it on a copy of the workspace puts the changes in `folder`."""
         self._streams, self._workspace, self._folder, self._say = (
             streams,

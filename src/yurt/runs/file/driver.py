@@ -11,8 +11,8 @@ from yurt.model.jobs import Job
 from yurt.model.reasons import causes, verdicts
 from yurt.model.results import AttemptResult
 from yurt.model.states import Status
+from yurt.policy.jobs.decision import Decision
 from yurt.policy.jobs.graph import Graph, Released
-from yurt.policy.jobs.retry import Decision
 from yurt.runs.file.attempt_io import FileJobIO
 from yurt.runs.file.files import JobFiles
 from yurt.runs.file.gates.files import FilesAndCache

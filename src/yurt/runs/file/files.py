@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -12,7 +13,6 @@ from yurt.base.errors import InputError, Say
 from yurt.base.printing import printable
 from yurt.config.project import Project
 from yurt.engines.base import Engine
-from yurt.files.scanner import Scanner
 from yurt.model.jobs import Job
 from yurt.model.odd_variables import odd_names, under_plain_names
 from yurt.model.starting import StartFailed
@@ -21,11 +21,12 @@ from yurt.model.worker import Worker
 from yurt.runs.file.needed_outputs import NeededOutputs
 from yurt.runs.file.secrets import RunSecrets
 from yurt.runs.opening import Opened
-from yurt.runs.resume.attempts import AttemptRecorder, Fault
 from yurt.store.store import Store
 
 if TYPE_CHECKING:
+    from yurt.files.scanner import Scanner
     from yurt.runs.cache.caching import RunCache
+    from yurt.runs.resume.attempts import AttemptRecorder, Fault
 
 MOST_REMEMBERED = 32
 Jobs = Mapping[int, Job]  # By the ids of their rows in the store.
@@ -52,8 +53,11 @@ class JobFiles:
         self._images: dict[str, str | None] = {}  # The id of each image.
         self._needed: dict[tuple[str, ...], NeededOutputs] = {}  # By what a job waits for.
         self._cache: RunCache | None = None
-        say_later, is_remote = self._from_thread(say), engine.files is not None
-        scanner = Scanner(self._project.workspace)
+        self._scanner: Scanner | None = None
+        self._store, self._say_later = store, self._from_thread(say)
+        is_resumed = any(job.attempts for job in opened.stored.values())
+        # A run in which no job names a file is spared the recorder, which is slow to import.
+        self._has_records = is_resumed or any(map(_names_files, opened.jobs))
         if any(job.control.cache for job in opened.jobs):
             from yurt.runs.cache import caching, lookups  # Other runs are spared these imports.
 
@@ -62,11 +66,20 @@ class JobFiles:
             finder = lookups.Lookups(store.folder, self._project, names, cluster, self._images)
             finder.expect(opened.jobs)
             self._cache = caching.RunCache(
-                finder, self._project, folder, say_later, may_hit=use_cache
+                finder, self._project, folder, self._say_later, may_hit=use_cache
             )
-            scanner = finder.workspace.scanner
-        self._attempts = AttemptRecorder(opened.run, store, scanner, say_later, is_remote=is_remote)
-        self._attempts.expect(opened.jobs)
+            self._scanner = finder.workspace.scanner
+
+    @cached_property
+    def _attempts(self) -> "AttemptRecorder":
+        from yurt.files.scanner import Scanner
+        from yurt.runs.resume.attempts import AttemptRecorder
+
+        scanner = self._scanner or Scanner(self._project.workspace)
+        run, is_remote = self._opened.run, self._engine.files is not None
+        recorder = AttemptRecorder(run, self._store, scanner, self._say_later, is_remote=is_remote)
+        recorder.expect(self._opened.jobs)
+        return recorder
 
     async def start(self) -> None:
         """Undo the attempts that a resumed run repeats, and begin to pack a remote workspace."""
@@ -85,15 +98,16 @@ class JobFiles:
 
     def use(self, project: Project) -> None:
         """Take the project as it is now that a late matrix has been matched."""
-        self._project = project
+        self._project, self._has_records = project, True
         self._needed.clear()
         self._attempts.expect(project.jobs.values())
         if self._cache:
             self._cache.use(project)
 
     def must_prepare(self, job: Job) -> bool:
-        has_files = job.inputs or job.env_files or job.control.cache
-        return bool(job.command and has_files) or job.name in self._attempts.obstacles
+        if job.command and (job.inputs or job.env_files or job.control.cache):
+            return True
+        return self._has_records and job.name in self._attempts.obstacles
 
     async def prepare(self, jobs: Jobs) -> dict[int, Prepared]:
         """Read the files of jobs that hold their locks. The jobs of one call share their scans."""
@@ -132,13 +146,13 @@ class JobFiles:
             await self._cache.watch_old_files(job)
         return worker
 
-    async def check_success(self, job_id: int) -> Fault | None:
+    async def check_success(self, job_id: int) -> "Fault | None":
         """Call this for an attempt that exited with 0."""
-        return await self._attempts.check_success(job_id)
+        return await self._attempts.check_success(job_id) if self._has_records else None
 
     async def undo(self, job_id: int, job: Job, number: int, outcome: Outcome | None) -> str | None:
         """Put back what a failed attempt did, for a retry. Gives why that cannot be done."""
-        obstacle = await self._attempts.undo(job_id, number, outcome)
+        obstacle = await self._attempts.undo(job_id, number, outcome) if self._has_records else None
         if self._cache and not obstacle:
             self._cache.before_retry(job)
         return obstacle
@@ -149,7 +163,8 @@ class JobFiles:
         """Record the job's last attempt, and cache a success. Gives its final `cache_miss`."""
         self._envs.pop(job.name, None)
         miss = await self._finish_in_cache(job_id, job, outcome, log)
-        await self._attempts.finish(job_id, number, outcome)
+        if self._has_records:
+            await self._attempts.finish(job_id, number, outcome)
         return miss
 
     def note_end(self, job: Job) -> None:
@@ -159,7 +174,8 @@ class JobFiles:
 
     def close(self, *, succeeded: bool) -> None:
         """`succeeded` means that no job is left for `--resume`."""
-        self._attempts.close(succeeded=succeeded)
+        if self._has_records:
+            self._attempts.close(succeeded=succeeded)
         if self._cache:
             self._cache.close()
 
@@ -277,3 +293,7 @@ class JobFiles:
             return None
         made = [path for maker in (*self.jobs_before(job), job) for path in maker.outputs]
         return await self._engine.files.changed_input(self._project.workspace, job, made)
+
+
+def _names_files(job: Job) -> bool:
+    return bool(job.inputs or job.outputs or job.env_files or job.control.cache)

@@ -15,7 +15,7 @@ from yurt.model.results import Kind, RunResult
 from yurt.model.starting import EngineOptions
 from yurt.runs import old_logs, opening
 from yurt.runs.file.driver import Driver
-from yurt.runs.resume.plan import RunPlan, plan_resume
+from yurt.runs.run_plan import RunPlan
 from yurt.runs.session import close_dead_runs, owning, refuse_other_cluster, stop_leftovers
 from yurt.scheduler.observer import Observer
 from yurt.scheduler.signals import Signals
@@ -58,6 +58,8 @@ class Request(Struct, frozen=True, kw_only=True):
             project = project.with_args(names[0], args)
         if not previous:
             return RunPlan(project, project.select(names, only=self.only, defer=True))
+        from yurt.runs.resume.plan import plan_resume
+
         only = self.only or previous.only
         return plan_resume(store, int(previous.run), project, self.selected(), only=only)
 

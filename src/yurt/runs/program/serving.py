@@ -20,11 +20,11 @@ from yurt.machine.admission import MachineAdmission
 from yurt.model.jobs import Control, Job
 from yurt.model.reasons import causes
 from yurt.model.results import AttemptResult, Kind
+from yurt.model.rules import RUNS_ONCE
 from yurt.model.starting import EngineOptions
 from yurt.model.states import Status
 from yurt.model.worker import Call, Worker
 from yurt.policy.jobs.lifecycle import Concluded
-from yurt.policy.jobs.retry import RUNS_ONCE
 from yurt.policy.sizing.values import SizeKey
 from yurt.runs import opening, wording
 from yurt.runs.file.gates.max_parallel import MaxParallel

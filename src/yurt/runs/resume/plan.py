@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from yurt.base.errors import InputError
@@ -22,6 +21,7 @@ from yurt.policy.jobs.graph import still_done
 from yurt.runs.resume.inputs import FileChanges
 from yurt.runs.resume.late_files import match_current
 from yurt.runs.resume.records import Records
+from yurt.runs.run_plan import RunPlan
 from yurt.store.cache.records import KeptEntries
 from yurt.store.runs import StoredJob
 from yurt.store.store import Store
@@ -29,33 +29,7 @@ from yurt.store.store import Store
 if TYPE_CHECKING:
     from yurt.runs.cache.lookups import Lookups
 
-MOST_EXPLAINED = 10
-
 _log = logging.getLogger(__name__)
-
-
-class RunPlan(Struct):
-    """The jobs of a run, and which of them are done already."""
-
-    project: Project  # Each late matrix whose needs stand is matched in it.
-    jobs: list[Job]
-    done: set[str] = set()
-    repeated: dict[str, str] = {}  # The successes that no longer stand, each with the reason.
-    dependents: set[str] = set()  # The successes that run again only because a need does.
-    #: The jobs that went on while yurt was down, but whose inputs have changed, with the reason.
-    outdated: dict[str, str] = {}
-
-    def reason_to_repeat(self, name: str) -> str | None:
-        if name in self.dependents:
-            return "a job that it needs runs again"
-        return self.repeated.get(name) or self.outdated.get(name)
-
-    def explanations(self) -> Iterator[str]:
-        causes = [*self.repeated.items(), *self.outdated.items()]
-        for name, reason in causes[:MOST_EXPLAINED]:
-            yield f"{name} runs again, with the jobs that need it: {reason}"
-        if len(causes) > MOST_EXPLAINED:
-            yield f"and so do {len(causes) - MOST_EXPLAINED} more; --dry-run gives each reason"
 
 
 def plan_resume(

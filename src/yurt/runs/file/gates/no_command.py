@@ -10,7 +10,6 @@ from yurt.model.jobs import Job
 from yurt.model.reasons import causes, waits
 from yurt.model.states import Status
 from yurt.policy.jobs.lifecycle import Concluded
-from yurt.runs.resume.late_files import match_current
 from yurt.scheduler.gates import Answer, Gate, Hold, TellWait
 from yurt.store.store import Store
 
@@ -42,6 +41,8 @@ class LateMatrices(Gate):
         return Hold(waits.FILES, self._match(job, job.stands_for)) if job.stands_for else None
 
     async def _match(self, placeholder: Job, family: str) -> Answer:
+        from yurt.runs.resume.late_files import match_current
+
         stored = self._store.runs.jobs(self._run)
         try:
             found, why_none = await asyncio.to_thread(
