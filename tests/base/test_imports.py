@@ -1,3 +1,4 @@
+import re
 import sys
 from importlib import import_module
 
@@ -37,3 +38,17 @@ def test_a_library_may_use_a_deferred_module_at_once(library):
 def test_a_module_that_is_imported_already_is_left_alone(library):
     extra = import_module("slow_extra")
     assert library("").slow_extra is extra is sys.modules["slow_extra"]
+
+
+def test_a_pattern_is_compiled_at_its_first_use(library):
+    faulty = library("import re; faulty = re.compile('(')").faulty
+    with pytest.raises(re.error):
+        faulty.match("")
+    with pytest.raises(re.error):
+        re.compile("(")
+
+
+def test_a_late_pattern_does_what_any_other_does(library):
+    word = library("import re; word = re.compile('[a-z]+', re.IGNORECASE)").word
+    assert (word.findall("An ox"), word.pattern) == (["An", "ox"], "[a-z]+")
+    assert re.sub(word, "-", "An ox") == "- -"

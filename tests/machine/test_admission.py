@@ -131,6 +131,35 @@ def test_the_youngest_job_over_its_reservation_gives_way(tmp_path):
     assert second.memory_bytes >= 2 * first.memory_bytes
 
 
+class Growing:
+    def __init__(self):
+        self.used = 0
+
+    def usage(self):
+        return self.used
+
+    def held_by_services(self):
+        return 0
+
+    def set_oom_score(self, score):
+        pass
+
+
+@simulated
+async def test_growing_jobs_are_measured_more_often_only_as_memory_runs_out(host):
+    process = MachineAdmission(host.store, host, host.owner().id, "shop", RunHolder("run", 1, 1, "/"))  # fmt: skip
+    jobs = {"a": Growing(), "b": Growing()}
+    for name in jobs:
+        process.request(name, 0, WorkerSpec(), lambda: Resources.of(1, 100 * MIB))
+    host.admit(process)
+    pauses = []
+    for mebibytes in (50, 250, 450):
+        jobs["a"].used = jobs["b"].used = mebibytes * MIB
+        process.poll(jobs)
+        pauses.append(round(process.poll_seconds, 3))
+    assert pauses == [0.1, 0.061, 0.025]
+
+
 @simulated
 async def test_the_members_of_the_last_release_are_counted(host):
     db, web = host.owner(), host.owner()

@@ -6,7 +6,7 @@ import tempfile
 import threading
 
 import pytest
-from jeepney import HeaderFields, Parser, new_error
+from jeepney import DBusAddress, HeaderFields, Parser, new_error, new_method_return, new_signal
 
 from yurt.machine import host as machine
 from yurt.machine import placement, under_systemd
@@ -166,6 +166,31 @@ def test_a_unit_that_the_manager_does_not_know_is_not_systemds(manager, tmp_path
 
     threading.Thread(target=refuse, daemon=True).start()
     assert systemd.delegation_of(own_unit(tmp_path)) is Delegation.UNKNOWN_UNIT
+
+
+def test_a_scope_has_started_once_its_own_job_is_removed_among_other_signals(manager):
+    def signal(member, signature, *body):
+        source = DBusAddress("/org/freedesktop/systemd1", interface="org.freedesktop.systemd1.Manager")  # fmt: skip
+        return new_signal(source, member, signature, body).serialise(serial=1)
+
+    def answer():
+        with manager.accept()[0] as peer:
+            peer.recv(4096)
+            peer.sendall(b"OK 0\r\n" + signal("UnitNew", "so", "a.scope", "/unit"))
+            (call,) = Parser().feed(peer.recv(4096))
+            stream = signal("JobRemoved", "uoss", 1, "/job/1", "other.scope", "done")
+            stream += new_method_return(call, "o", ("/job/2",)).serialise(serial=1)
+            stream += signal("UnitNew", "so", "JobRemoved.scope", "/unit")
+            stream += signal("JobRemoved", "uoss", 2, "/job/2", "a.scope", "failed")
+            for start in range(0, len(stream), 7):
+                peer.sendall(stream[start : start + 7])
+
+    threading.Thread(target=answer, daemon=True).start()
+    with (
+        pytest.raises(systemd.SystemdError, match="could not start a"),
+        systemd.connected(None) as connection,
+    ):
+        connection.start_transient("a.scope", {})
 
 
 def test_a_container_that_sees_the_hosts_path_needs_no_manager(monkeypatch, tmp_path):

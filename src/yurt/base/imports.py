@@ -10,9 +10,9 @@ from typing import Any
 
 # Libraries import these for features that a plain command does not use.
 _SELDOM_USED = (
-    *("array", "asyncio.sslproto", "asyncio.staggered", "base64", "binascii", "copy", "hashlib"),
-    *("ipaddress", "linecache", "locale", "msgspec.inspect", "msgspec.toml", "msgspec.yaml"),
-    *("shutil", "ssl", "textwrap", "token", "tokenize"),
+    *("array", "asyncio.sslproto", "asyncio.staggered", "base64", "binascii", "bz2", "copy"),
+    *("hashlib", "ipaddress", "linecache", "locale", "lzma", "msgspec.inspect", "msgspec.toml"),
+    *("msgspec.yaml", "shutil", "ssl", "textwrap", "token", "tokenize", "traceback", "zlib"),
 )
 _compile = re.compile
 
@@ -62,7 +62,8 @@ class _StandIn(ModuleType):
 class _LatePattern:
     """Modules compile dozens of patterns as they are imported, and a command uses few of them."""
 
-    __class__ = re.Pattern  # For the functions of `re`, which take a pattern or its text.
+    # The functions of `re` take a pattern or its text, and ask which they have.
+    __class__ = re.Pattern  # type: ignore[assignment]
 
     def __init__(self, pattern: Any, flags: int = 0) -> None:
         self._source = pattern, flags

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from shlex import quote
+from shutil import which
 
 from yurt.base import procfs
 
@@ -89,7 +89,7 @@ class Channel:
         self._requests, self._writer = os.pipe()
         values = {"folder": str(folder), "requests": procfs.path_to(self._writer)}
         for name in ("head", "mkfifo", "rm", "tail"):  # A step may have any PATH.
-            values[name] = shutil.which(name, path=os.defpath) or shutil.which(name) or name
+            values[name] = which(name, path=os.defpath) or which(name) or name
         settings = "".join(f"yurt_{name}={quote(value)}\n" for name, value in values.items())
         #: Shell code that defines the function `yurt_step`.
         self.script = settings + Path(__file__).with_name("step.sh").read_text()

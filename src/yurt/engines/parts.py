@@ -1,17 +1,21 @@
 """The optional parts of an engine and of a running worker. `Machine` is in machine/protocols.py."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from yurt.engines.members import Members
-from yurt.engines.overview import ClusterOverview
 from yurt.machine.protocols import Governed
 from yurt.model.jobs import Job
-from yurt.model.pools import MemberSpec
 from yurt.model.specs import WorkerSpec
 from yurt.model.starting import Finding
 from yurt.model.worker import Worker
+
+if TYPE_CHECKING:
+    from yurt.engines.members import Members
+    from yurt.engines.overview import ClusterOverview
+    from yurt.model.pools import MemberSpec
 
 
 class Processes(Governed, Protocol):

@@ -20,7 +20,7 @@ from yurt.policy.capacity.growth import IDLE_SECONDS, margin_of
 from yurt.policy.capacity.packing import free_for, reachable
 
 LOOKAHEAD_SECONDS = 0.25  # About the time that a ranking takes to reach every process.
-_RACING_SECONDS = 0.025
+_RACING_SECONDS = 0.025  # The shortest pause between two rankings of growing workers.
 _SURVEY_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,8 @@ class MemoryGovernor:
         if not (running and elastic):
             return is_due
         if self._measure(running, now) and (elastic > 1 or others):
-            self.hurry = min(self.hurry or _RACING_SECONDS, _RACING_SECONDS)
+            pause = max(pause_for(self._unused_memory() // elastic), _RACING_SECONDS)
+            self.hurry = min(self.hurry or pause, pause)
         is_due |= self._limit_between_transactions()
         self._evict(running)
         return is_due
@@ -74,6 +75,11 @@ class MemoryGovernor:
         """The memory that is left for all `auto` workers together."""
         fixed = (grant for grant in grants_of(self._ledger.accounts) if not grant.claim.elastic)
         return self._mine.usable.memory - held(fixed).memory
+
+    def _unused_memory(self) -> int:
+        """What `auto` workers could still take before one of them had to go."""
+        used = sum(grant.memory_in_use for grant in grants_of(self._ledger.accounts))
+        return min(self._mine.usable.memory, self.allotter.capacity) - used
 
     def leftovers(self) -> Leftovers | None:
         return leftovers_among(self._ledger.others.values(), self._mine.usable.memory)

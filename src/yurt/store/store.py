@@ -1,11 +1,11 @@
 """The state folder as a whole."""
 
 import sqlite3
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from traceback import walk_tb
 from typing import TYPE_CHECKING, Self
 
 import msgspec
@@ -93,5 +93,5 @@ class Store:
 
 
 def _arose_in_store(error: Exception) -> bool:
-    *_, (frame, _) = walk_tb(error.__traceback__)
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return bool(frame.f_globals["__package__"] == __package__)

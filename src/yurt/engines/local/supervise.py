@@ -297,8 +297,12 @@ class Supervised(Running):
         send(pids, signal.SIGCONT)  # A stopped process cannot act on TERM.
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(SAMPLE_SECONDS, self._tick)
-        self.usage()
+        # A sample that the governor has asked for meanwhile counts, and the next follows from it.
+        pause = self._sampled + SAMPLE_SECONDS - time.monotonic()
+        is_due = pause < FRESH_SECONDS
+        self._timer = self._loop.call_later(SAMPLE_SECONDS if is_due else pause, self._tick)
+        if is_due:
+            self.usage()
         if self._log:
             self._log.follow_size()
         if self._kill_at is not None and time.monotonic() >= self._kill_at:

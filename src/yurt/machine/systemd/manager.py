@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from jeepney import DBusAddress, HeaderFields, MessageType, Parser, new_method_call
+from jeepney import DBusAddress, HeaderFields, Message, MessageType, new_method_call
+from jeepney.low_level import calc_msg_size
 
 from yurt.machine.cgroups.inherited import InheritedLimits
 from yurt.machine.systemd.units import INFINITY, Delegation, Unit, UnitSettings, is_marked_delegated
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 25.0  # What systemd's own clients allow.
 _PAUSE_SECONDS = 60.0  # After no answer, so that a pool does not wait once for each member.
+_HEADER_BYTES = 16  # The fixed start of a message, which gives its size.
 _SERVICE = "org.freedesktop.systemd1"
 _LOGIND = "org.freedesktop.login1"
 _MANAGER = DBusAddress("/org/freedesktop/systemd1", _SERVICE, f"{_SERVICE}.Manager")
@@ -74,7 +76,7 @@ def connected(manager: int | None) -> Iterator["Manager"]:
 class Manager:
     def __init__(self, channel: socket.socket, path: str) -> None:
         self._channel, self._deadline = channel, time.monotonic() + ANSWER_SECONDS
-        self._parser, self._serial = Parser(), 0
+        self._received, self._serial = b"", 0
         self._job_results: dict[str, str] = {}
         channel.settimeout(ANSWER_SECONDS)
         channel.connect(path)
@@ -85,13 +87,11 @@ class Manager:
         # BEGIN goes now, since systemd may overlook a call that it reads along with it.
         uid = str(os.geteuid()).encode().hex()
         channel.sendall(f"\0AUTH EXTERNAL {uid}\r\nBEGIN\r\n".encode())
-        received = b""
-        while b"\r\n" not in received:
-            received += self._receive()
-        greeting, _, rest = received.partition(b"\r\n")
+        while b"\r\n" not in self._received:
+            self._receive()
+        greeting, _, self._received = self._received.partition(b"\r\n")
         if not greeting.startswith(b"OK"):
             raise SystemdError("systemd refused the connection")
-        self._parser.add_data(rest)
         if path == _SYSTEM_BUS:
             self._call(_BUS, "Hello", "")
 
@@ -152,21 +152,31 @@ class Manager:
         return reply.body
 
     def _next_message(self) -> Any:
-        while (message := self._parser.get_next_message()) is None:
-            self._parser.add_data(self._receive())
-        # On this socket the manager sends every signal, with no subscription.
+        # On this socket the manager sends every signal, unasked, and most are slow to parse.
+        while (raw := self._next_raw())[1] == MessageType.signal.value and b"JobRemoved" not in raw:
+            pass
+        message = Message.from_buffer(raw)
         if message.header.fields.get(HeaderFields.member) == "JobRemoved":
             _, job, _, result = message.body
             self._job_results[job] = result
         return message
 
-    def _receive(self) -> bytes:
+    def _next_raw(self) -> bytes:
+        while len(self._received) < _HEADER_BYTES:
+            self._receive()
+        size = calc_msg_size(self._received)
+        while len(self._received) < size:
+            self._receive()
+        raw, self._received = self._received[:size], self._received[size:]
+        return raw
+
+    def _receive(self) -> None:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError
         self._channel.settimeout(left)
         if not (data := self._channel.recv(65536)):
             raise SystemdError("systemd closed the connection")
-        return data
+        self._received += data
 
 
 def delegation_of(unit: Unit) -> Delegation:
