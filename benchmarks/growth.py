@@ -99,12 +99,19 @@ class Scale(NamedTuple):
     repeats: int  # Of each other row.
     timings: int
     before: int  # The MiB that a script hashes before its peak.
+    before_timed: int  # The same, in the rows that compare times.
     sample_seconds: float
     patience: float
 
 
-FULL = Scale(tries=20, repeats=3, timings=7, before=300, sample_seconds=0.005, patience=120)
-SMALL = Scale(tries=2, repeats=1, timings=3, before=100, sample_seconds=0.25, patience=600)
+FULL = Scale(
+    tries=20, repeats=3, timings=7, before=300, before_timed=300, sample_seconds=0.005, patience=120
+)
+# Emulation slows Python's start ten times more than it slows hashing. With ten times as much to
+# hash, that start has the weight that it has on a real machine.
+SMALL = Scale(
+    tries=2, repeats=1, timings=5, before=100, before_timed=3000, sample_seconds=0.25, patience=600
+)
 
 
 class Work(NamedTuple):
@@ -277,7 +284,7 @@ def eight_auto(scale: Scale) -> Work:
 
 
 def fitting_jobs(scale: Scale) -> Work:
-    return run_of([{"memory": "100MB"}, {}] * 4, 60, 2048, scale.before)
+    return run_of([{"memory": "100MB"}, {}] * 4, 60, 2048, scale.before_timed)
 
 
 def make(scale: Scale, peak: int = 150, capacity: int = 400) -> Work:
@@ -415,7 +422,7 @@ ROWS = {
     ),
     "fits-build": Row(
         "make -j8 over six scripts that fit: the same",
-        lambda scale: make(scale, 60, 2048),
+        lambda scale: make(scale._replace(before=scale.before_timed), 60, 2048),
         is_no_slower,
         "timings",
         needs="make",

@@ -147,17 +147,23 @@ class Growing:
 
 @simulated
 async def test_growing_jobs_are_measured_more_often_only_as_memory_runs_out(host):
+    host.capacity = Resources(3000, 4000 * MIB)
     process = MachineAdmission(host.store, host, host.owner().id, "shop", RunHolder("run", 1, 1, "/"))  # fmt: skip
     jobs = {"a": Growing(), "b": Growing()}
     for name in jobs:
         process.request(name, 0, WorkerSpec(), lambda: Resources.of(1, 100 * MIB))
     host.admit(process)
     pauses = []
-    for mebibytes in (50, 250, 450):
+    for mebibytes in (100, 1500, 1750, 1950):
         jobs["a"].used = jobs["b"].used = mebibytes * MIB
         process.poll(jobs)
         pauses.append(round(process.poll_seconds, 3))
-    assert pauses == [0.1, 0.061, 0.025]
+    assert pauses == [0.25, 0.122, 0.061, 0.025]
+    jobs["a"].used = jobs["b"].used = 100 * MIB
+    host.admit(host.yurt("c", 10))
+    for _ in range(3):
+        process.poll(jobs)
+    assert process.poll_seconds == 0.1  # Another yurt may need this one to act.
 
 
 @simulated

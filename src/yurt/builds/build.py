@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.printing import printable
+from yurt.base.units import GIB
 from yurt.builds.adoption import Finder
 from yurt.builds.catcher import Catcher
 from yurt.builds.intercept import support
@@ -43,6 +44,7 @@ from yurt.store.store import Store
 
 LOOK_SECONDS = 0.1
 WASTED_SHARE = 0.2  # Advise a higher -j if a core was spare for this part of the build's time.
+_AMPLE = GIB  # Between two looks, the programs on all cores may take what is free beyond this.
 _SERIAL_BY_DEFAULT = ("make", "gmake", "cmake")
 _JOBS_FLAG = re.compile(r"(?:^| )(?:-j|--jobs[= ]|--parallel )\s*([0-9]*)")
 
@@ -218,7 +220,8 @@ class _Tool:
 
     def _pause(self) -> float:
         """The less memory is free, the sooner a program that takes it must be found."""
-        return pause_for(self._machine.sizes.free // 8)
+        free, cores = self._machine.sizes.free, os.cpu_count() or 1
+        return pause_for(max(free // 8, (free - _AMPLE) // cores))
 
     def _adopt_programs(self, tool: Running) -> bool:
         assert tool.processes

@@ -308,7 +308,7 @@ class MachineAdmission(LedgerAdmission):
 
     @property
     def poll_seconds(self) -> float:
-        return self.governor.hurry or super().poll_seconds
+        return self.governor.pause or super().poll_seconds
 
     def request(self, name: str, priority: float, spec: WorkerSpec, size: SizeOf) -> None:
         if spec.gpu and not self._account.cards:

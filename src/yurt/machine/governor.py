@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from yurt.base.units import MIB
 from yurt.machine.activity import Activity
 from yurt.machine.allotter import Allotter
-from yurt.machine.growing_size import pause_for
+from yurt.machine.growing_size import FASTEST_GROWTH, LONGEST_PAUSE, pause_for
 from yurt.machine.ledger.storage import OwnLedger
 from yurt.machine.ledger.tmpfs import Leftovers, leftovers_among
 from yurt.machine.protocols import Governed, Machine
@@ -21,14 +21,15 @@ from yurt.policy.capacity.packing import free_for, reachable
 
 LOOKAHEAD_SECONDS = 0.25  # About the time that a ranking takes to reach every process.
 _RACING_SECONDS = 0.025  # The shortest pause between two rankings of growing workers.
+_CALM_SECONDS = 0.25  # The longest pause, for a yurt that is alone with ample memory.
 _SURVEY_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
 
 class MemoryGovernor:
     def __init__(self, machine: Machine, ledger: OwnLedger) -> None:
-        #: The seconds until the next look, if memory may run out soon.
-        self.hurry: float | None = None
+        #: The seconds until the next look, or None if this process holds nothing.
+        self.pause: float | None = None
         self.allotter = Allotter(machine.sizes, ledger)
         self._machine, self._ledger, self._mine = machine, ledger, ledger.mine
         self._measured_at = self._timed_at = self._surveyed_at = 0.0
@@ -39,24 +40,36 @@ class MemoryGovernor:
     def govern(self, running: Mapping[str, Governed]) -> bool:
         """Call between transactions. True if a limit, or a worker's size, waits for one."""
         now, others = self._ledger.clock(), self._ledger.others
-        self.hurry = None
-        if self.allotter.is_anyone_held or any(account.waiting for account in others.values()):
+        self.pause, is_anyone_held = None, self.allotter.is_anyone_held
+        if is_anyone_held or any(account.waiting for account in others.values()):
             self._find_idle(running, now)
         else:  # It would be out of date when it is next needed.
             for grant in self._mine.grants.values():
                 grant.idle_since = None
         self._measure_roughly(running, now)
         self._keep_below_outer_limits(running)
-        is_due = self.allotter.look()
+        is_due, is_racing = self.allotter.look(), False
         elastic = sum(grant.claim.elastic for grant in grants_of(self._ledger.accounts))
-        if not (running and elastic):
-            return is_due
-        if self._measure(running, now) and (elastic > 1 or others):
-            pause = max(pause_for(self._unused_memory() // elastic), _RACING_SECONDS)
-            self.hurry = min(self.hurry or pause, pause)
-        is_due |= self._limit_between_transactions()
-        self._evict(running)
+        if running and elastic:
+            is_racing = self._measure(running, now) and bool(elastic > 1 or others)
+            is_due |= self._limit_between_transactions()
+            self._evict(running)
+        if self._mine.grants:
+            is_calm = not (is_anyone_held or others or self._ledger.other_users)
+            least = _RACING_SECONDS if is_racing else LONGEST_PAUSE
+            self._look_within(max(self._seconds_to_fill(), least))
+            self._look_within(_CALM_SECONDS if is_calm else LONGEST_PAUSE)
         return is_due
+
+    def _seconds_to_fill(self) -> float:
+        """How soon the capacity could be full, if all workers grew as fast as any can."""
+        grants = grants_of(self._ledger.accounts)
+        capacity = min(self._mine.usable.memory, self.allotter.capacity)
+        unused = capacity - sum(grant.memory_in_use for grant in grants)
+        return unused / (len(grants) * FASTEST_GROWTH)
+
+    def _look_within(self, seconds: float) -> None:
+        self.pause = min(self.pause or seconds, seconds)
 
     # What there is
 
@@ -75,11 +88,6 @@ class MemoryGovernor:
         """The memory that is left for all `auto` workers together."""
         fixed = (grant for grant in grants_of(self._ledger.accounts) if not grant.claim.elastic)
         return self._mine.usable.memory - held(fixed).memory
-
-    def _unused_memory(self) -> int:
-        """What `auto` workers could still take before one of them had to go."""
-        used = sum(grant.memory_in_use for grant in grants_of(self._ledger.accounts))
-        return min(self._mine.usable.memory, self.allotter.capacity) - used
 
     def leftovers(self) -> Leftovers | None:
         return leftovers_among(self._ledger.others.values(), self._mine.usable.memory)
@@ -172,7 +180,7 @@ class MemoryGovernor:
         self.allotter.capacity = min(capacity, left + counted - margin)
         if self._machine.has_cgroups:
             return
-        self.hurry = pause_for(left // 2)
+        self._look_within(pause_for(left // 2))
         if left < margin // 2 and self._evicting not in running.values():
             name = eviction.victim_at_outer_limit(self._mine, used)
             _log.debug("%s is killed, with %d left below a limit around yurt", name, left)

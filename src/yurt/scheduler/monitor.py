@@ -15,7 +15,8 @@ from yurt.store.runs import LiveRun, Steering
 from yurt.store.store import Store
 
 FIRST_TICK = 0.025
-BUSY_TICK = 0.1
+BUSY_TICK = 0.1  # After a step, since the next tick stores what that step has put off.
+SLOWEST_BUSY_TICK = 0.25
 EXPLAIN_EVERY = 0.5
 STORE_USAGE_EVERY = 3.0
 
@@ -40,7 +41,7 @@ class Monitor:
         self._usage_stored_at = self._explained_at = clock.now()
         self._cancel_jobs, self._heeded = cancel_jobs, Steering()
         self._timer: asyncio.TimerHandle | None = None
-        self._is_idle = False
+        self._pause = FIRST_TICK
 
     @contextmanager
     def ticking(self, on_tick: Callable[[], None], is_busy: Callable[[], bool]) -> Iterator[None]:
@@ -59,8 +60,9 @@ class Monitor:
             os.close(bell)
 
     def after_step(self) -> None:
-        if self._is_idle and self._is_busy():
-            self._tick_in(FIRST_TICK)
+        if self._pause > BUSY_TICK and self._is_busy():
+            was_idle = self._pause > SLOWEST_BUSY_TICK
+            self._tick_in(FIRST_TICK if was_idle else BUSY_TICK)
 
     def store_usage(self) -> None:
         if trace := self._usage.trace():
@@ -78,8 +80,7 @@ class Monitor:
     def _tick_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._is_idle = seconds > BUSY_TICK
-        self._timer = self._loop.call_later(seconds, self._tick)
+        self._pause, self._timer = seconds, self._loop.call_later(seconds, self._tick)
 
     def _tick(self) -> None:
         try:
@@ -90,7 +91,7 @@ class Monitor:
             return
         seconds = self._room.admission.poll_seconds
         if self._is_busy():
-            seconds = min(seconds, BUSY_TICK)
+            seconds = min(seconds, SLOWEST_BUSY_TICK)
         elif not self._room.explained:
             seconds = min(seconds, EXPLAIN_EVERY)
         self._tick_in(seconds)
