@@ -3,12 +3,14 @@
 import asyncio
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 
 from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.printing import printable
+from yurt.base.ticks import call_within
 from yurt.base.units import GIB
 from yurt.builds.adoption import Finder
 from yurt.builds.catcher import Catcher
@@ -176,6 +178,7 @@ class _Tool:
         self._loop = asyncio.get_running_loop()
         self._monitor = BuildMonitor(machine, supervisor.governor, self._loop.time())
         self._running: Running | None = None
+        self._next_look = 0.0
 
     def started(self) -> list[Running]:
         return [self._running] if self._running else []
@@ -203,20 +206,25 @@ class _Tool:
             self._running.stop(Outcome.CANCELLED)
 
     async def _watch_until_end(self, running: Running) -> Ending:
-        ending = asyncio.create_task(running.wait())
-        next_look = 0.0
+        self._timer = call_within(self._loop, self._pause(), partial(self._watch, running))
         try:
-            while not (await asyncio.wait([ending], timeout=self._pause()))[0]:
-                if self._loop.time() >= next_look:
-                    next_look = self._loop.time() + LOOK_SECONDS - SHORTEST_PAUSE
-                    self._look(running)
-                if self._adopt_programs(running):
-                    next_look = 0.0  # Their memory is no longer the tool's.
+            return await running.wait()
         finally:
-            ending.cancel()
+            self._timer.cancel()
             self._running = None
             self._supervisor.abandon()
-        return ending.result()
+
+    def _watch(self, tool: Running) -> None:
+        try:
+            if self._loop.time() >= self._next_look:
+                self._next_look = self._loop.time() + LOOK_SECONDS - SHORTEST_PAUSE
+                self._look(tool)
+            if self._adopt_programs(tool):
+                self._next_look = 0.0  # Their memory is no longer the tool's.
+        except Exception as error:
+            self._supervisor.scheduler.crash(error)
+        else:
+            self._timer = call_within(self._loop, self._pause(), partial(self._watch, tool))
 
     def _pause(self) -> float:
         """The less memory is free, the sooner a program that takes it must be found."""

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
+from yurt.base.ticks import call_within
 from yurt.base.units import GIB, MIB, whole_mib
 from yurt.model.results import MemoryHold, Resize
 from yurt.model.states import Outcome
@@ -274,7 +275,7 @@ class GrowingSize:
             self._has_loan = True
             self._set_limits()
             self._sizes.request()  # The answer says how much there is to lend.
-        self._timer = self._loop.call_later(max(self._pause(), least_pause), self._look)
+        self._timer = call_within(self._loop, max(self._pause(), least_pause), self._look)
 
     def _pause(self) -> float:
         if self.held_since:

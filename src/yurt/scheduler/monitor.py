@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from yurt.base.errors import Say
+from yurt.base.ticks import call_within
 from yurt.engines.base import Engine
 from yurt.scheduler.loop import StepLoop
 from yurt.scheduler.usage import UsageRecorder
@@ -80,7 +81,11 @@ class Monitor:
     def _tick_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._pause, self._timer = seconds, self._loop.call_later(seconds, self._tick)
+        self._pause = seconds
+        if BUSY_TICK < seconds <= SLOWEST_BUSY_TICK:
+            self._timer = call_within(self._loop, seconds, self._tick)
+        else:  # Yurts that hold or wait together must not all come for the store at one moment.
+            self._timer = self._loop.call_later(seconds, self._tick)
 
     def _tick(self) -> None:
         try:

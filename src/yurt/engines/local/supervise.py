@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from yurt.base import procfs
 from yurt.base.kernel_files import read
+from yurt.base.ticks import call_within
 from yurt.base.units import MIB, counted
 from yurt.engines.base import Running, read_app_code, signal_behind
 from yurt.engines.judge import SMALL_PEAK, Evidence, judge
@@ -297,12 +298,8 @@ class Supervised(Running):
         send(pids, signal.SIGCONT)  # A stopped process cannot act on TERM.
 
     def _tick(self) -> None:
-        # A sample that the governor has asked for meanwhile counts, and the next follows from it.
-        pause = self._sampled + SAMPLE_SECONDS - time.monotonic()
-        is_due = pause < FRESH_SECONDS
-        self._timer = self._loop.call_later(SAMPLE_SECONDS if is_due else pause, self._tick)
-        if is_due:
-            self.usage()
+        self._timer = call_within(self._loop, SAMPLE_SECONDS, self._tick)
+        self.usage()
         if self._log:
             self._log.follow_size()
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
