@@ -22,6 +22,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from measuring import YURT, limited, scratch
@@ -105,12 +106,12 @@ class Scale(NamedTuple):
 
 
 FULL = Scale(
-    tries=20, repeats=3, timings=7, before=300, before_timed=300, sample_seconds=0.005, patience=120
+    tries=20, repeats=3, timings=9, before=300, before_timed=300, sample_seconds=0.005, patience=120
 )
 # Emulation slows Python's start ten times more than it slows hashing. With ten times as much to
 # hash, that start has the weight that it has on a real machine.
 SMALL = Scale(
-    tries=2, repeats=1, timings=5, before=100, before_timed=3000, sample_seconds=0.25, patience=600
+    tries=2, repeats=1, timings=9, before=100, before_timed=3000, sample_seconds=0.25, patience=600
 )
 
 
@@ -138,6 +139,11 @@ class Try(NamedTuple):
     @property
     def is_clean(self) -> bool:
         return not (self.fault or self.restarts)
+
+    @property
+    def overhead(self) -> float:
+        """CPU seconds, less the work's own, which vary by more than yurt adds."""
+        return self.cpu_seconds - self.useful
 
 
 class Finding(NamedTuple):
@@ -357,16 +363,17 @@ def stays_inside(work: Work, tries: list[Try], others: list[Try]) -> Finding:
 
 
 def is_no_slower(work: Work, tries: list[Try], others: list[Try]) -> Finding:
-    """It compares the fastest tries, since other load on the machine only ever adds time."""
+    """It compares neighbouring tries, since a shared machine's speed drifts by more than 3%."""
     holds, standstill = sum(one.holds for one in tries), max(one.standstill for one in tries)
     text = f"{holds or 'no'} holds; stood still for {standstill:.2f} s at most"
     passes = not holds and standstill < LONGEST_STANDSTILL and all(one.is_clean for one in tries)
     if not others:
         return Finding(told(text, tries), None if passes else False, worst(tries))
-    slower = min(one.seconds for one in tries) / min(one.seconds for one in others) - 1
-    # The work's own CPU time is left out, since it varies by more than yurt adds.
-    ours, theirs = (min(one.cpu_seconds - one.useful for one in own) for own in (tries, others))
-    text = f"{slower:+.1%} in time, {ours - theirs:+.2f} s of CPU; {text}"
+    pairs = list(zip(tries, others, strict=True))
+    each = sorted(ours.seconds / theirs.seconds - 1 for ours, theirs in pairs)
+    slower, spread = median(each), " ".join(f"{one:+.1%}" for one in each)
+    cpu = median(ours.overhead - theirs.overhead for ours, theirs in pairs)
+    text = f"{slower:+.1%} in time (the median of {spread}), {cpu:+.2f} s of CPU; {text}"
     return Finding(told(text, tries), passes and slower <= MOST_SLOWER, worst(tries))
 
 
@@ -439,9 +446,9 @@ def measure_row(name: str, yurts: dict[str, str], scale: Scale, *, explains: boo
         return True
     work, samples = row.work(scale), row.judge is stays_inside
     tries: dict[str, list[Try]] = {label: [] for label in yurts}
-    for _ in range(getattr(scale, row.count)):
-        for label, yurt in yurts.items():  # In turns, so that both meet the same load.
-            tries[label].append(try_once(yurt, work, scale, samples=samples))
+    for number in range(getattr(scale, row.count)):
+        for label in sorted(yurts, reverse=bool(number % 2)):  # In turns, to meet the same load.
+            tries[label].append(try_once(yurts[label], work, scale, samples=samples))
     findings = {
         label: row.judge(work, own, tries.get("beside", []) if label == "this" else [])
         for label, own in tries.items()

@@ -275,7 +275,9 @@ class GrowingSize:
             self._has_loan = True
             self._set_limits()
             self._sizes.request()  # The answer says how much there is to lend.
-        self._timer = call_within(self._loop, max(self._pause(), least_pause), self._look)
+        # First in its tick, so that the worker's sample can do with the same reading.
+        pause = max(self._pause(), least_pause)
+        self._timer = call_within(self._loop, pause, self._look, is_first=True)
 
     def _pause(self) -> float:
         if self.held_since:

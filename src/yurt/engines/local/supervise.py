@@ -88,6 +88,8 @@ class Supervised(Running):
         self._timer: asyncio.TimerHandle | None = None
         self._now: int | None = None
         self._highest = MemoryUse()
+        self._reading: MemoryUse | None = None  # The latest for its `GrowingSize`.
+        self._read_at = 0.0
         self._verdict: Outcome | None = None
         self._detail: str | None = None
         self._kill_at: float | None = None
@@ -185,7 +187,8 @@ class Supervised(Running):
 
     def unreclaimable(self) -> int:
         if self.cgroup:
-            return self.cgroup.unreclaimable()
+            self._reading, self._read_at = self.cgroup.usage(), time.monotonic()
+            return self._reading.unreclaimable if self._reading else 0
         return sampler.memory_of(self.own_pids(), exact_above=self.size)
 
     def has_brake(self) -> bool:
@@ -321,6 +324,8 @@ class Supervised(Running):
             self.stop(killed, at_once=True)
 
     def _measure(self) -> MemoryUse:
+        if self._reading and time.monotonic() - self._read_at < FRESH_SECONDS:
+            return self._reading
         return (self.cgroup and self.cgroup.usage()) or MemoryUse(self._sampled_memory())
 
     def _sampled_memory(self) -> int:

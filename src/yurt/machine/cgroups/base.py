@@ -94,9 +94,8 @@ class Cgroup(ABC):
     def reset_memory(self, size: int, brake: int | None) -> None:
         """Set the limits for another job, of a cgroup that holds less than those."""
 
-    @abstractmethod
     def unreclaimable(self) -> int:
-        """The memory that the kernel cannot take back."""
+        return use.unreclaimable if (use := self.usage()) else 0
 
     def can_page_out(self) -> bool:
         return False

@@ -13,6 +13,7 @@ class MemoryUse(Struct):
     mapped: int = 0  # The part of the page cache that counts towards a process's RSS.
     shared: int = 0  # The part of `needed` that is in a tmpfs or in shared memory.
     refaulted: int = 0  # Page cache that has been dropped, and then read in again.
+    unreclaimable: int = 0  # All that the kernel cannot take back, its own memory included.
 
     def raise_to(self, other: "MemoryUse") -> None:
         self.needed = max(self.needed, other.needed)

@@ -179,10 +179,6 @@ class CgroupV1(Cgroup):
         write(f"{self._memory}/memory.max_usage_in_bytes", 0)
         self._was_full = False
 
-    def unreclaimable(self) -> int:
-        stat = read_counters(f"{self._memory}/memory.stat")
-        return sum(stat.get(f"total_{name}", 0) for name in ("rss", "shmem", "swap"))
-
     def memory_limit(self) -> int | None:
         self._limit = read_number(f"{self._memory}/memory.limit_in_bytes")
         return self._limit
@@ -193,12 +189,14 @@ class CgroupV1(Cgroup):
             return None
         shared = stat.get("total_shmem", 0)
         kernel = read_number(f"{self._memory}/memory.kmem.max_usage_in_bytes") or 0
+        needed = stat["total_rss"] + shared + stat.get("total_swap", 0)
         return MemoryUse(
-            needed=stat["total_rss"] + shared + stat.get("total_swap", 0),
+            needed=needed,
             reclaimable=stat["total_cache"] - shared + kernel,
             mapped=max(0, stat["total_mapped_file"] - shared),
             shared=shared,
             refaulted=refaulted_bytes(stat, "total_"),
+            unreclaimable=needed,
         )
 
     def own_usage(self) -> int:

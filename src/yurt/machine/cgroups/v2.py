@@ -94,14 +94,6 @@ class CgroupV2(Cgroup):
         write(f"{self._folder}/memory.max", size)
         write(f"{self._folder}/memory.high", brake or "max")
 
-    def unreclaimable(self) -> int:
-        """The kernel's own memory counts too, or a job could crawl at its brake for ever."""
-        before = read_number(f"{self._folder}/memory.current") or 0
-        stat = read_counters(f"{self._folder}/memory.stat")
-        after = read_number(f"{self._folder}/memory.current") or 0
-        caches = sum(stat.get(name, 0) for name in _RECLAIMABLE)
-        return max(0, min(before, after) - caches)
-
     def can_page_out(self) -> bool:
         files = (f"{self._folder}/{name}" for name in ("memory.swap.max", "memory.reclaim"))
         return all(map(os.path.exists, files)) and free_swap() >= self.unreclaimable()
@@ -118,14 +110,19 @@ class CgroupV2(Cgroup):
         return read_number(f"{self._folder}/memory.max")
 
     def usage(self) -> MemoryUse | None:
+        before = read_number(f"{self._folder}/memory.current") or 0
         if not (stat := read_counters(f"{self._folder}/memory.stat")):
             return None
+        after = read_number(f"{self._folder}/memory.current") or 0
+        caches = sum(stat.get(name, 0) for name in _RECLAIMABLE)
         return MemoryUse(
             needed=stat["anon"] + stat["shmem"],
             reclaimable=stat["file"] - stat["shmem"] + stat.get("slab_reclaimable", 0),
             mapped=max(0, stat["file_mapped"] - stat["shmem"]),
             shared=stat["shmem"],
             refaulted=refaulted_bytes(stat),
+            # The kernel's own memory counts too, or a job could crawl at its brake for ever.
+            unreclaimable=max(0, min(before, after) - caches),
         )
 
     def own_usage(self) -> int:
