@@ -119,14 +119,14 @@ def test_work_that_fits_gets_no_word(stored, work, monkeypatch):
 
 def test_show(stored, work):
     stored.put("a", held(grown(attempt(0, 9), 80, 100, 400, peak=370), (1, 2), (4, 0.5)))
-    waiting = held(grown(attempt(0, None, None), 80, 100), (3, None))
+    waiting = held(grown(attempt(0, None, None), 80, 100), (1, 1), (3, None))
     stored.put("b", waiting, status=Status.RUNNING, kind=Why.MEMORY)
     lines = yurt_in_process(work, "show", stored.id).stdout.splitlines()
     assert [" ".join(line.split()) for line in lines[1:-1]] == [
         "a succeeded 1 400 MiB 370 MiB 9 s ok; grew from 80 MiB to 400 MiB; was held 2 times, for 2.5 s",
-        "b running 1 100 MiB ? ? held; grew from 80 MiB to 100 MiB",
+        "b running 1 100 MiB ? ? held; grew from 80 MiB to 100 MiB; was held before for 1 s",
         "- words for memory",
-        "1 job held for memory: a (2.5 s)",
+        "2 jobs held for memory: b (still held), a (2.5 s)",
     ]
 
 

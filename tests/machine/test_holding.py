@@ -106,6 +106,12 @@ def test_when_all_are_held_the_one_that_loses_least_is_killed(tmp_path):
     assert (outcomes(jobs["old"]), outcomes(jobs["young"])) == (["ok"], ["oom", "ok"])
 
 
+def test_of_jobs_that_began_together_the_one_that_has_got_furthest_is_spared(tmp_path):
+    four = job("a", "take 55; compute 1; take 200", memory="60MB", matrix="{n: [1, 2, 3, 4]}")
+    first, *others = map(outcomes, Host(tmp_path, 350).jobs(yurt(four)).values())
+    assert (first, others[-1]) == (["ok"], ["oom", "ok"])
+
+
 def test_with_swap_it_is_paged_out_instead(tmp_path):
     jobs = crowded(host := Host(tmp_path, 500, has_swap=True))
     assert (outcomes(jobs["old"]), outcomes(jobs["young"])) == (["ok"], ["ok"])

@@ -146,9 +146,10 @@ def test_a_run_that_has_ended_tells_who_had_the_card_while_it_was_queued(work, p
 
 def test_the_queue_has_its_order_its_estimates_and_who_holds_the_card(work, page):
     work.env |= {"YURT_CAPACITY_GPU": "card-a", "YURT_CAPACITY_LICENCE": "3"}
+    lasting = f"{await_file('go')}; sleep 0.2"  # The critical path leaves out a wait below 50 ms.
     work.jobs(
-        train={"gpu": 1, "resources": {"licence": 2}, "run": f"echo >began; {await_file('go')}"},
-        score={"gpu": 1, "run": await_file("go")},
+        train={"gpu": 1, "resources": {"licence": 2}, "run": f"echo >began; {lasting}"},
+        score={"gpu": 1, "run": lasting},
     )
     url = work.serve().url
     first = work.start("run")  # Estimates go by earlier runs.

@@ -20,7 +20,7 @@ def cause(attempt: AttemptResult) -> str:
     code = "" if attempt.app_code is None else f", code {attempt.app_code}"
     match attempt.outcome:
         case None:
-            return "held" if attempt.holds and attempt.holds[-1].seconds is None else "running"
+            return "held" if _is_held(attempt) else "running"
         case Outcome.OK:
             return "ok"
         case Outcome.EXIT:
@@ -68,7 +68,8 @@ def growth_and_holds(attempt: AttemptResult) -> list[str]:
     if seconds := _seconds_held(attempt):
         count = sum(hold.seconds is not None for hold in attempt.holds)
         times = f" {count} times," if count > 1 else ""
-        phrases.append(f"was held{times} for {format_duration(seconds)}")
+        before = " before" if _is_held(attempt) else ""
+        phrases.append(f"was held{before}{times} for {format_duration(seconds)}")
     return phrases
 
 
@@ -84,9 +85,12 @@ def cost_of_shortage(jobs: list[JobResult], noun: str = "job") -> list[str]:
     """A line for the time that holds took, and one for the time that kills threw away, if any."""
     lines = []
     held = Counter({job.name: sum(map(_longest_held, job.attempts)) for job in jobs})
-    if longest := (+held).most_common():
-        named = first_few([f"{name} ({format_duration(seconds)})" for name, seconds in longest])
-        lines.append(f"{counted(len(longest), noun)} held for memory: {named}")
+    times = {job.name: "still held" for job in jobs if any(map(_is_held, job.attempts))}
+    for name, seconds in (+held).most_common():
+        times.setdefault(name, format_duration(seconds))
+    if times:
+        named = first_few([f"{name} ({time})" for name, time in times.items()])
+        lines.append(f"{counted(len(times), noun)} held for memory: {named}")
     killed = [
         attempt.seconds or 0.0
         for job in jobs
@@ -108,6 +112,10 @@ def time_in_queue(run: RunResult) -> str | None:
     if run.after:
         text += f", to follow run {' and '.join(run.after)}"
     return f"{text}; its last reason there: {run.queue_wait}" if run.queue_wait else text
+
+
+def _is_held(attempt: AttemptResult) -> bool:
+    return not attempt.outcome and bool(attempt.holds) and attempt.holds[-1].seconds is None
 
 
 def _longest_held(attempt: AttemptResult) -> float:

@@ -137,7 +137,8 @@ def _warnings(result: RunResult) -> list[str]:
     lines = [f"{job.name} {job.reason}" for job in killed]
     if any(job.reason_kind is Why.CAPACITY for job in killed):
         lines.append(
-            "raise --capacity-memory if the machine has more; else lower -j, or split the step"
+            "raise --capacity-memory if the machine has more; else lower -j, since held programs "
+            "keep their memory; or use --step for a program that is safe to run twice"
         )
     for job in result.jobs:
         if job.attempts and (left := job.attempts[-1].left_behind):

@@ -258,7 +258,8 @@ def _loses_least(line: list[_Entry]) -> _Entry:
         is_over = claim.elastic and entry.grant.used > claim.resources.memory
         return growth.may_run_again and (claim.step or is_over)
 
-    return min(filter(may_go, line), key=cost)
+    # Jobs that were admitted together are of one age, and then the last in line goes.
+    return min(filter(may_go, reversed(line)), key=cost)
 
 
 def _all_wait(accounts: Sequence[Account], victim: _Entry, held: list[_Entry], now: float) -> bool:
