@@ -8,7 +8,7 @@ import pytest
 
 from tests.rigs.containers import IMAGE, root_filesystems
 from tests.rigs.units import PLACES, UID, systemctl
-from tests.rigs.workspace import spike
+from tests.rigs.workspace import hog, spike
 
 SETTINGS = """
 [containers]
@@ -40,7 +40,9 @@ def test_rootless_podman(no_cpu_controller, work):
     os.mkfifo(work / "go")
     run = f'echo "${{http_proxy:-no proxy}}" >made; cat go; {spike(30)}'
     size = {"memory": "20MB", "memory_max": "20MB", "cpu": 0.5, "cpu_max": 0.5}
-    grows = {"memory": "20MB", "needs": "a", "when": "always", "run": spike(40)}
+    # One sudden read could outrun yurt, so the job first uses enough to have its limit raised.
+    stepwise = hog(12, f"sleep 3; {hog(30, 'sleep 1')}")
+    grows = {"memory": "20MB", "needs": "a", "when": "always", "run": stepwise}
     work.jobs(a={"image": IMAGE, **size, "run": run}, b={"image": IMAGE, **grows})
     shell = work.start_in(
         PLACES["terminal"],
