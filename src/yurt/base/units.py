@@ -2,7 +2,6 @@
 
 import math
 import re
-from functools import lru_cache
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 MOST_MEMBERS = 2000
@@ -34,7 +33,6 @@ def is_number(text: str) -> bool:
     return re.fullmatch(_NUMBER, text) is not None
 
 
-@lru_cache(maxsize=256)  # A large file gives the same few sizes many times.
 def parse_size(text: str) -> int:
     """A number of bytes. Units are binary however they are spelt."""
     text = text.strip()

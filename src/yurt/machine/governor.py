@@ -21,7 +21,7 @@ from yurt.policy.capacity.packing import free_for, reachable
 
 LOOKAHEAD_SECONDS = 0.25  # About the time that a ranking takes to reach every process.
 _RACING_SECONDS = 0.025  # The shortest pause between two rankings of growing workers.
-_CALM_SECONDS = 0.25  # The longest pause, for a yurt that is alone with ample memory.
+CALM_SECONDS = 0.25  # The longest pause, for a yurt that is alone with ample memory.
 _SURVEY_SECONDS = 0.25
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class MemoryGovernor:
             is_calm = not (is_anyone_held or others or self._ledger.other_users)
             least = _RACING_SECONDS if is_racing else LONGEST_PAUSE
             self._look_within(max(self._seconds_to_fill(), least))
-            self._look_within(_CALM_SECONDS if is_calm else LONGEST_PAUSE)
+            self._look_within(CALM_SECONDS if is_calm else LONGEST_PAUSE)
         return is_due
 
     def _seconds_to_fill(self) -> float:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from yurt.base.errors import Say
 from yurt.engines.base import Engine, Running
@@ -173,10 +173,9 @@ async def _wait(running: Running, timeout: float | None) -> Ending:
 
 def _complete(record: AttemptResult, ending: Ending) -> None:
     ending.limit_bytes = ending.limit_bytes or record.limit_bytes
-    facts = asdict(ending)
-    del facts["services"]
-    for name, value in facts.items():
-        setattr(record, name, value)
+    for name in ending.__struct_fields__:
+        if name != "services":
+            setattr(record, name, getattr(ending, name))
     record.note_growth(ending.growth, ending.holds)
     for name, service in record.services.items():
         outcome = Outcome.LOST if ending.outcome is Outcome.LOST else Outcome.CANCELLED

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from yurt.base.errors import Say
 from yurt.base.ticks import call_within
 from yurt.engines.base import Engine
+from yurt.machine.governor import CALM_SECONDS
 from yurt.scheduler.loop import StepLoop
 from yurt.scheduler.usage import UsageRecorder
 from yurt.scheduler.waiting_room import WaitingRoom
@@ -17,7 +18,6 @@ from yurt.store.store import Store
 
 FIRST_TICK = 0.025
 BUSY_TICK = 0.1  # After a step, since the next tick stores what that step has put off.
-SLOWEST_BUSY_TICK = 0.25
 EXPLAIN_EVERY = 0.5
 STORE_USAGE_EVERY = 3.0
 
@@ -62,7 +62,7 @@ class Monitor:
 
     def after_step(self) -> None:
         if self._pause > BUSY_TICK and self._is_busy():
-            was_idle = self._pause > SLOWEST_BUSY_TICK
+            was_idle = self._pause > CALM_SECONDS
             self._tick_in(FIRST_TICK if was_idle else BUSY_TICK)
 
     def store_usage(self) -> None:
@@ -82,7 +82,7 @@ class Monitor:
         if self._timer:
             self._timer.cancel()
         self._pause = seconds
-        if BUSY_TICK < seconds <= SLOWEST_BUSY_TICK:
+        if BUSY_TICK < seconds <= CALM_SECONDS:
             self._timer = call_within(self._loop, seconds, self._tick)
         else:  # Yurts that hold or wait together must not all come for the store at one moment.
             self._timer = self._loop.call_later(seconds, self._tick)
@@ -96,7 +96,7 @@ class Monitor:
             return
         seconds = self._room.admission.poll_seconds
         if self._is_busy():
-            seconds = min(seconds, SLOWEST_BUSY_TICK)
+            seconds = min(seconds, CALM_SECONDS)
         elif not self._room.explained:
             seconds = min(seconds, EXPLAIN_EVERY)
         self._tick_in(seconds)

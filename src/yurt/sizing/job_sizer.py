@@ -84,8 +84,6 @@ class JobSizer:
     def _is_rough(self, key: SizeKey) -> bool:
         if key.name in self._own_sizes or key.name in self._saved:
             return False
-        if not key.family:
-            return True
         parts = self._family_history(key).to_start_by(has_vars=self._is_unusual(key))
         return not all(part.tells_of_sibling(key.input_bytes) for part in parts)
 
