@@ -66,6 +66,16 @@ def test_the_younger_waits_where_it_stands_and_its_timeout_too(tmp_path, is_one_
     )
 
 
+def test_a_job_is_watched_closely_from_the_moment_that_its_hold_ends(tmp_path):
+    """The end of `brief` frees only a little, which `fast` has used up within a tick."""
+    host = Host(tmp_path, 520)
+    brief = job("brief", "take 20; compute 3", memory="32MB", grow="false")
+    long = job("long", "rush 340; compute 10", memory="340MB", grow="false")
+    fast = job("fast", "rush 300", memory="32MB", memory_max="1GB")
+    jobs = host.jobs(yurt(brief, long), yurt(fast))
+    assert (outcomes(jobs["fast"]), host.highest <= 520 * MIB) == (["ok"], True)
+
+
 def test_eight_jobs_of_unknown_size_that_peak_together_lose_nothing(tmp_path):
     eight = job("a", "take 20; compute 30; take 400; compute 5", matrix=f"{{n: {list(range(8))}}}")
     jobs = Host(tmp_path, 2048).jobs(yurt(eight))

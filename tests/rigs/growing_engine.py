@@ -1,7 +1,7 @@
 """An engine whose jobs take memory by a script, on the simulated clock, and can be held.
 
-Statements: `take MIB` (at `RATE`), `compute SECONDS`, `sleep SECONDS`, `touch NAME`, and `await NAME`
-or `spin NAME`, which wait for that name, idle or busy.
+Statements: `take MIB` (at 100 MiB a second), `rush MIB` (ten times as fast), `compute SECONDS`,
+`sleep SECONDS`, `touch NAME`, and `await NAME` or `spin NAME`, which wait for that name, idle or busy.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from yurt.machine.growing_size import GrowingSize
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending
 
-TICK, RATE = 0.05, 100 * MIB
+STEP, SECONDS_FOR_A_STEP = 5 * MIB, {"take": 0.05, "rush": 0.005}
 
 
 class Host(Machine):
@@ -56,10 +56,10 @@ class _Scripted(Running):
 
     async def _live(self):
         for verb, word in map(str.split, self._worker.command[-1].split(";")):
-            if verb == "take":
+            if verb in SECONDS_FOR_A_STEP:
                 while self.used != int(word) * MIB:
-                    await self._pass(TICK, is_busy=True)
-                    self._use(min(int(word) * MIB, self.used + round(RATE * TICK)))
+                    await self._pass(SECONDS_FOR_A_STEP[verb], is_busy=True)
+                    self._use(min(int(word) * MIB, self.used + STEP))
             elif verb in ("compute", "sleep"):
                 for _ in range(round(float(word) * 4)):
                     await self._pass(0.25, is_busy=verb == "compute")

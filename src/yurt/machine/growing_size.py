@@ -244,6 +244,8 @@ class GrowingSize:
                 self._is_braked = False
                 self.processes.set_memory_limit(self._limits[0], None)
             self.processes.thaw()
+            if self._timer:  # The next look was planned for a worker that stood still.
+                self._look_within(SHORTEST_PAUSE)
 
     def _brake_auto(self) -> None:
         """An `auto` worker has a brake only while it is held, since Node sizes its heap by one."""
@@ -275,8 +277,12 @@ class GrowingSize:
             self._has_loan = True
             self._set_limits()
             self._sizes.request()  # The answer says how much there is to lend.
+        self._look_within(max(self._pause(), least_pause))
+
+    def _look_within(self, pause: float) -> None:
+        if self._timer:
+            self._timer.cancel()
         # First in its tick, so that the worker's sample can do with the same reading.
-        pause = max(self._pause(), least_pause)
         self._timer = call_within(self._loop, pause, self._look, is_first=True)
 
     def _pause(self) -> float:
