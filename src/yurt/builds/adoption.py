@@ -33,50 +33,77 @@ class HeavyProgram(Struct, frozen=True):
     since: float
 
 
+class _Sighting(Struct, frozen=True):
+    """A program as it was first seen, since the files that it goes on to write would rename it."""
+
+    argv: list[str]
+    is_fork: bool
+    name: str
+    key: SizeKey
+    was_heavy: bool  # In an earlier run.
+
+
+class _Watched(Struct):
+    memory: OwnMemory
+    sighting: _Sighting | None = None
+
+
 class Finder:
-    def __init__(self, workspace: str, capacity: int, is_step: Callable[[int], bool]) -> None:
+    def __init__(
+        self,
+        workspace: str,
+        capacity: int,
+        is_step: Callable[[int], bool],
+        learned_memory: Callable[[SizeKey], int],
+    ) -> None:
         """`is_step` knows the compilers that run as part of the tool."""
-        self._workspace, self._is_step = workspace, is_step
+        self._workspace, self._is_step, self._learned_memory = workspace, is_step, learned_memory
         self._heavy = min(max(capacity // 32, _LEAST_HEAVY), _MOST_HEAVY)
         self._tool_pid: int | None = None
-        self._watched: dict[int, OwnMemory] = {}
+        self._watched: dict[int, _Watched] = {}
         self._found: dict[int, float] = {}
         self._next_scan = 0.0
 
     def scan(self, tool: Processes) -> list[HeavyProgram]:
-        """The programs that have become heavy since the last scan. The tool itself is never one."""
+        """The programs that have been found since the last scan. The tool itself is never one."""
         if (now := time.monotonic()) < self._next_scan:
             return []
         busy, pids = time.thread_time(), tool.own_pids()
         self._tool_pid = self._tool_pid or procfs.oldest(pids)
         self._found = {pid: since for pid, since in self._found.items() if procfs.exists(pid)}
         self._watched = {
-            pid: self._watched.get(pid) or OwnMemory(pid)
+            pid: self._watched.get(pid) or _Watched(OwnMemory(pid))
             for pid in pids
             if pid != self._tool_pid and pid not in self._found
         }
         programs = []
-        for pid, memory in self._watched.items():
-            if memory.is_above(self._heavy) and not self._is_step(pid):
-                with suppress(OSError):  # It has ended, or is another user's.
+        for pid, process in self._watched.items():
+            with suppress(OSError):  # It has ended, or is another user's.
+                process.sighting = seen = self._look_at(pid, process.sighting)
+                if seen and _is_heavy(seen, process.memory, self._heavy) and not self._is_step(pid):
                     os.kill(pid, 0)
-                    # A process has no arguments while it starts another program, or ends.
-                    if not ((argv := procfs.arguments_of(pid)) and argv[0].strip()):
-                        continue
-                    # An assembler follows each of gcc's compilers, and is small and brief. Once
-                    # it is adopted, they must leave the wide margin that any program needs.
-                    if is_assembler(argv[0]) and not memory.is_above(_MOST_HEAVY):
-                        continue
-                    programs.append(self._describe(pid, argv, now))
-                    self._found[pid] = programs[-1].since
+                    above = (self._found[each] for each in _ancestors(pid) if each in self._found)
+                    self._found[pid] = since = next(above, now)
+                    programs.append(HeavyProgram(pid, seen.name, seen.key, since))
         if not programs:
             self._next_scan = now + (time.thread_time() - busy) / _MOST_SCANNING
         return programs
 
-    def _describe(self, pid: int, argv: list[str], now: float) -> HeavyProgram:
+    def _look_at(self, pid: int, before: _Sighting | None) -> _Sighting | None:
+        # In this order, so that a child is never taken for its parent as it starts a program.
+        is_fork = (not before or before.is_fork) and procfs.is_fork(pid)
+        argv = procfs.arguments_of(pid)
+        if not (argv and argv[0].strip()):  # It is starting another program, or ending.
+            return None
+        if before and (before.argv, before.is_fork) == (argv, is_fork):
+            return before
+        name, key = self._identify(argv, procfs.folder_of(pid), is_fork=is_fork)
+        return _Sighting(argv, is_fork, name, key, self._learned_memory(key) > self._heavy)
+
+    def _identify(self, argv: list[str], folder: str, *, is_fork: bool) -> tuple[str, SizeKey]:
         """Only its files are in the name, since any other argument may be a secret."""
         program, *args = argv
-        paths = Paths(procfs.folder_of(pid), self._workspace)
+        paths = Paths(folder, self._workspace)
         program = os.path.basename(program.split()[0])
         files = [word for word in args[:_MOST_WORDS] if os.path.isfile(paths.whole(word))]
         words = [shown for shown in map(paths.shown, files) if TEMPORARY not in shown][:_MOST_FILES]
@@ -84,14 +111,25 @@ class Finder:
             words = [*args[:2], *words]
         if paths.folder != paths.workspace:
             words.append(f"(in {paths.shown('.')})")
-        if procfs.is_fork(pid):  # It has its parent's command line, and a size of its own.
+        if is_fork:  # It has its parent's command line, and a size of its own.
             words.append("(forked)")
         name = step_name(program, *words)
         shown = (paths.shown(word) if word[:1] == "/" else word for word in args)
         lasting = " ".join(word for word in shown if TEMPORARY not in word)
-        key = SizeKey(name=f"{name} [{short_digest(os.fsencode(lasting), 2)}]", family=name)
-        since = next((self._found[each] for each in _ancestors(pid) if each in self._found), now)
-        return HeavyProgram(pid, name, key, since)
+        digest = short_digest(os.fsencode(lasting), 2)
+        return name, SizeKey(name=f"{name} [{digest}]", family=name)
+
+
+def _is_heavy(program: _Sighting, memory: OwnMemory, heavy: int) -> bool:
+    # A held program keeps what it has taken, so one that is known to need much is not waited for.
+    # A fork is, since it may be about to start quite another program.
+    if program.was_heavy and not program.is_fork:
+        return True
+    if not memory.is_above(heavy):
+        return False
+    # An assembler follows each of gcc's compilers, and is small and brief. Once it is adopted,
+    # they must leave the wide margin that any program needs.
+    return not is_assembler(program.argv[0]) or memory.is_above(_MOST_HEAVY)
 
 
 def _ancestors(pid: int) -> Iterator[int]:

@@ -113,7 +113,9 @@ async def _perform(
         if obstacle:
             caught = "gcc, rustc" if "RUSTC_WRAPPER" in env else "gcc"
             say(f"only {caught} and yurt-step make steps, and no other compiler, since {obstacle}")
-        finder = Finder(str(workspace), machine.capacity.memory, catcher.is_unmanaged)
+        finder = Finder(
+            str(workspace), machine.capacity.memory, catcher.is_unmanaged, sizer.learned_memory
+        )
         worker = _worker(run, command, env, machine.capacity)
         tool = _Tool(engine, machine, supervisor, finder, worker)
         with signals.passed_on(supervisor.scheduler, tool.started):

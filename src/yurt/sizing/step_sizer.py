@@ -48,6 +48,13 @@ class StepSizer:
     def knows(self, key: SizeKey) -> bool:
         return bool(self._own_estimate(key) or self._saved_estimate(key))
 
+    def learned_memory(self, key: SizeKey) -> int:
+        """The size that the step has of its own, or 0."""
+        if self._recorded.isdisjoint((key.name, *key.aliases)):
+            return 0
+        estimate = self._own_estimate(key) or self._saved_estimate(key)
+        return estimate.memory if estimate else 0
+
     def has_measured(self, key: SizeKey) -> bool:
         """Whether its size comes from a success, and not only from a kill."""
         names = (key.name, *key.aliases)
