@@ -74,7 +74,7 @@ def test_a_program_that_was_heavy_is_found_before_it_takes_memory(tmp_path, star
     learned = {key_of(tmp_path, start("a")): 50 * MIB, key_of(tmp_path, start("b")): 5 * MIB}
     heavy, light, new = start("a"), start("b"), start("c")
     found = Tool(tmp_path, [heavy.pid, light.pid, new.pid], learned).scan()
-    assert [program.pid for program in found] == [heavy.pid]
+    assert [program.pids for program in found] == [[heavy.pid]]
 
 
 def test_the_output_that_a_program_opens_does_not_rename_it(tmp_path, start):
@@ -90,4 +90,19 @@ def test_a_small_fork_is_left_alone_since_it_may_start_another_program(tmp_path,
     child = int(parent.do("print(os.fork() or os._exit(len(os.read(0, 1))), end='')"))
     everything_was_heavy = SimpleNamespace(get=lambda name, default: 50 * MIB)
     found = Tool(tmp_path, [parent.pid, child], everything_was_heavy).scan()
-    assert [program.pid for program in found] == [parent.pid]
+    assert [program.pids for program in found] == [[parent.pid]]
+
+
+def test_a_pipeline_is_one_program_and_takes_in_those_that_start_late(tmp_path):
+    (tmp_path / "one.py").write_text(f"import sys; {TAKE}; sys.stdin.read()")
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "one.py"], cwd=tmp_path, stdin=pipe, stdout=pipe) as one:
+        cat = subprocess.Popen(["cat"], cwd=tmp_path, stdin=one.stdout, stdout=pipe)
+        tool = Tool(tmp_path, pids := [one.pid, cat.pid])
+        program = tool.first_found()
+        assert (program.name.endswith(" one.py | cat"), program.pids) == (True, pids)
+        count = subprocess.Popen(["wc"], stdin=cat.stdout, stdout=pipe)
+        pids.append(count.pid)
+        until(lambda: not tool.scan() and program.pids == pids)
+    count.communicate()
+    cat.communicate()

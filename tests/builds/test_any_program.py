@@ -82,3 +82,40 @@ def test_a_hold_cuts_no_write_short_and_is_hidden_from_a_shell_with_job_control(
     built = work.build("sh", "-c", "seq 4 | xargs -n1 -P4 bash one.sh", mib=300)
     assert (built.code, built.stdout.split()) == (0, ["3000000"] * 4), built.stderr
     assert any(each["holds"] for each in attempts(built))
+
+
+def test_pipelines_with_two_heavy_ends_take_turns(work):
+    """The reader grows only once the writer is full, and the writer waits for the reader."""
+    need_programs("make")
+    (work / "end.py").write_text(
+        "import sys, time\n"
+        "first = sys.stdin.buffer.read(1)\n"
+        "rows = [(b'x' * 2**20, time.sleep(0.004)) for _ in range(70)]\n"
+        "print(len(sys.stdin.buffer.read()) if first else 'x' * 999_999)\n"
+    )
+    end = f"{sys.executable} end.py"
+    (work / "Makefile").write_text(f"all: a b c\na b c:\n\t@{end} </dev/null | {end} >$@\n")
+    built = work.build("make", "-j8", mib=270)
+    assert (built.code, [work.read(name) for name in "abc"]) == (0, ["999999\n"] * 3), built.stderr
+    assert [each["peak_bytes"] > 140 * MIB for each in attempts(built)] == [True] * 3
+
+
+@pytest.mark.parametrize("writer", ["{}", "sh -c '{}; true'"], ids=["program", "script"])
+def test_make_removes_the_target_of_a_pipeline_whose_program_is_killed(work, writer):
+    need_programs("make")
+    (work / "Makefile").write_text(f"out:\n\t@{writer.format(ramp(400))} | cat >$@\n")
+    built = work.build("make", mib=150)
+    assert (built.code, (work / "out").exists()) == (2, False), built.stderr
+
+
+@pytest.mark.parametrize("prefix", ["", "yurt-step"], ids=["adopted", "step"])
+def test_a_build_fails_although_its_script_overlooks_a_kill(work, prefix):
+    built = work.build("sh", "-c", f"list=$({prefix} {ramp(400)}); echo done", mib=150)
+    assert (built.code, built.stdout, built.json["status"]) == (137, "done\n", "failed")
+    assert "its outputs may be incomplete" in built.stderr
+
+
+def test_a_program_that_the_build_leaves_running_has_not_succeeded(work):
+    left = ramp(80, f"touch full; {await_file('never')}")
+    built = work.build("sh", "-c", f"{left} & {await_file('full')}", mib=300)
+    assert (built.code, list(built.statuses.values())) == (0, ["cancelled"])

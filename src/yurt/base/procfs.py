@@ -56,6 +56,12 @@ def parent_of(pid: int) -> int:
     return stat.parent if (stat := stat_of(pid)) else 0
 
 
+def ancestors_of(pid: int) -> Iterator[int]:
+    """The parent first, and without init."""
+    while (pid := parent_of(pid)) > 1:
+        yield pid
+
+
 def is_stopped(pid: int) -> bool:
     stat = stat_of(pid)
     return stat is not None and stat.state == "T"

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from yurt.base.errors import InputError, Say, YurtError
 from yurt.base.printing import printable
@@ -129,6 +130,9 @@ async def _perform(
             is_cancelled = ending.outcome is not Outcome.OK and (
                 supervisor.scheduler.is_cancelled or signals.has_ending
             )
+            # A script may have gone on without noticing, as after `x=$(program)`.
+            if ending.outcome is Outcome.OK and supervisor.has_lost_a_step:
+                ending = replace(ending, outcome=Outcome.OOM)
             status = Status.SUCCEEDED if ending.outcome is Outcome.OK else Status.FAILED
             await supervisor.scheduler.store_end(Status.CANCELLED if is_cancelled else status)
     if ending.outcome is Outcome.START_FAILED:

@@ -66,6 +66,7 @@ class Supervisor(AttemptIO):
         self.steps: dict[str, Step] = {}  # The steps that wait or run.
         self._programs: dict[str, HeavyProgram] = {}
         self.most_at_once = self.largest_peak = 0
+        self.has_lost_a_step = False  # One was killed for memory, and never finished.
         #: Called when the build is stopped, before any step is.
         self.on_stop: Callable[[], None] = lambda: None
         self._admission = MachineAdmission.of_run(store, machine, run)
@@ -148,9 +149,9 @@ class Supervisor(AttemptIO):
 
     async def open(self, attempt: Attempt, worker: Worker) -> Worker:
         if (program := self._programs.get(attempt.job.name)) and (terms := worker.growth):
-            is_guess = not self._sizer.knows(program.key)
+            is_guess = not self._sizer.has_measured(program.key)
             terms = replace(terms, is_adopted=True, is_guess=is_guess, since=program.since)
-            return replace(worker, role=Adopted(program.pid), growth=terms)
+            return replace(worker, role=Adopted(program.pids), growth=terms)
         step, terms = self.steps[attempt.job.name], worker.growth
         if terms and step.is_self_contained:  # On a guess, it asks for its memory as it grows.
             key = self.scheduler.jobs[attempt.job.name].sizes.key
@@ -160,6 +161,10 @@ class Supervisor(AttemptIO):
     async def close(self, attempt: Attempt, ending: Ending) -> Ending:
         self._cpu.pop(attempt.job.name, None)
         self.largest_peak = max(self.largest_peak, ending.peak_bytes or 0)
+        if ending.outcome is Outcome.CANCELLED and (
+            program := self._programs.get(attempt.job.name)
+        ):
+            self._sizer.after_interruption(program.key, ending.peak_bytes or 0)
         if step := self.steps.get(attempt.job.name):
             step.close_attempt()
             if ending.cpu_seconds is None and ending.outcome is Outcome.OK:
@@ -224,11 +229,13 @@ class Supervisor(AttemptIO):
             self._sizer.record_tokens(self.scheduler.jobs[name].sizes.key, step.tokens)
 
     def _ended(self, state: JobState) -> None:
-        self._programs.pop(state.name, None)
+        if self._programs.pop(state.name, None):
+            self.has_lost_a_step |= state.status is Status.FAILED
         if state.name not in self.steps:
             return
         step = self._remove(state.name)
         if state.status is not Status.CANCELLED:
+            self.has_lost_a_step |= step.kills > 0
             step.fail(f"{state.name} {state.reason}", 1 if step.command.is_compiler else 137)
         elif said := step.cancel():
             message = f"{state.name} was interrupted; the end of what it had printed:\n{said}"

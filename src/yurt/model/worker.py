@@ -114,7 +114,7 @@ class BuildStep(Struct, frozen=True, tag=True):
 class Adopted(Struct, frozen=True, tag=True):
     """The role of a job whose command a build has started already."""
 
-    pid: int
+    pids: list[int]  # One program, or a pipeline, whose later programs are added as they start.
 
 
 class Call(Struct, frozen=True, tag=True):

@@ -45,9 +45,6 @@ class StepSizer:
         is_new = self._recorded.isdisjoint((key.name, *key.aliases))
         return bool(is_new and guess and steps.is_tiny(guess.memory, guess.seconds))
 
-    def knows(self, key: SizeKey) -> bool:
-        return bool(self._own_estimate(key) or self._saved_estimate(key))
-
     def learned_memory(self, key: SizeKey) -> int:
         """The size that the step has of its own, or 0."""
         if self._recorded.isdisjoint((key.name, *key.aliases)):
@@ -89,6 +86,12 @@ class StepSizer:
         history.too_small = max(history.too_small, peak)
         seconds = steps.GROWTH * (failure.seconds or 0.0)
         self._learn_similar(key, Sample(round(steps.GROWTH * peak), key.input_bytes, seconds))
+
+    def after_interruption(self, key: SizeKey, peak: int) -> None:
+        """A step that has never finished needs at least what it had reached."""
+        if not self.has_measured(key):
+            history = self._revise(key)
+            history.too_small = max(history.too_small, peak)
 
     def hindsight(self, key: SizeKey, failure: Measurement, *, heap_error: bool) -> Hindsight:
         return Hindsight(key.worker)

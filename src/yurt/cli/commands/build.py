@@ -55,7 +55,8 @@ def command(
     much memory is held while memory is short, and never runs twice. --step, or `yurt-step COMMAND`
     in a recipe, says that a program is as safe to run again as a compiler.
 
-    Exits with the command's status, or 125 for bad usage or yurt's own failure.
+    Exits with the command's status, or 125 for bad usage or yurt's own failure. If a step failed
+    for lack of memory and the command still exits with 0, yurt exits with 137.
 
     \b
     Examples:
@@ -135,10 +136,12 @@ def _warnings(result: RunResult) -> list[str]:
     """What is said even with --quiet. A build tool may have hidden a step's own message."""
     killed = [job for job in result.jobs if _failed_for_memory(job)]
     lines = [f"{job.name} {job.reason}" for job in killed]
+    if killed and result.build and result.build.exit_code == 0:
+        lines.append("the command exited with 0 all the same, so its outputs may be incomplete")
     if any(job.reason_kind is Why.CAPACITY for job in killed):
         lines.append(
-            "raise --capacity-memory if the machine has more; else lower -j, since held programs "
-            "keep their memory; or use --step for a program that is safe to run twice"
+            "if that fits the capacity by itself, build again, now that yurt knows it, or lower "
+            "-j; if not, raise --capacity-memory, or split the step"
         )
     for job in result.jobs:
         if job.attempts and (left := job.attempts[-1].left_behind):

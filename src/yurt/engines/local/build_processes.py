@@ -1,9 +1,11 @@
 """The workers of a build: its tool, which is only measured, and steps, which the tool starts."""
 
+import signal
 import time
+from functools import partial
 
 from yurt.base import procfs
-from yurt.base.kernel_files import read_counters
+from yurt.base.kernel_files import read, read_counters
 from yurt.base.process_tree import ProcessTree
 from yurt.base.units import KIB
 from yurt.engines.local.process import Exits, Process, SubreapedProcess
@@ -11,6 +13,7 @@ from yurt.engines.local.supervise import Exit, Supervised, freeze
 from yurt.machine.cgroups.base import Cgroup
 from yurt.machine.cgroups.peak import MemoryUse
 from yurt.machine.sampler import OwnMemory, cpu_seconds_of, memory_of
+from yurt.machine.sweep import send
 from yurt.model.states import Outcome
 from yurt.model.worker import Ending, Launcher, Worker
 
@@ -19,6 +22,7 @@ _STEP_GRACE = 0.2
 # Both are above the build tool's OOM score, in case an outer limit is hit.
 _FIRST_VICTIM, _LATER_VICTIM = 1000, 300
 _MOST_SAMPLING = 0.05  # The share of a core that measuring a tool's many processes may take.
+_SHELLS, _MAKES = ("sh", "dash", "bash"), ("make", "gmake")
 
 
 class BuildProcesses:
@@ -28,6 +32,7 @@ class BuildProcesses:
         self.tree = ProcessTree()
         self.launchers: set[int] = set()
         self.adopted: set[int] = set()
+        self.is_ending = False  # yurt has told the tool's processes to end.
 
     def tool(self, worker: Worker, code_file: str, grace: float, cgroup: Cgroup | None) -> Process:
         tool = (_ToolProcess if cgroup else _SubreapedToolProcess)(worker, code_file, grace, cgroup)
@@ -37,8 +42,8 @@ class BuildProcesses:
     def start_step(self, worker: Worker, launcher: Launcher, cgroup: Cgroup | None) -> Process:
         return _StepProcess(worker, launcher, cgroup, self)
 
-    def adopt(self, worker: Worker, pid: int, exits: Exits) -> Supervised:
-        return _AdoptedProcess(worker, pid, self, exits)
+    def adopt(self, worker: Worker, pids: list[int], exits: Exits) -> Supervised:
+        return _AdoptedProcess(worker, pids, self, exits)
 
 
 class _ToolProcess(Process):
@@ -74,6 +79,10 @@ class _ToolProcess(Process):
             busy = time.thread_time()
             super()._sample()
             self._next_sample = began + (time.thread_time() - busy) / _MOST_SAMPLING
+
+    def _terminate(self, pids: list[int]) -> None:
+        self.build.is_ending = True
+        super()._terminate(pids)
 
     def _memory_kill(self) -> None:
         """If the kernel takes one of its processes, the tool says so, as it would without yurt."""
@@ -149,18 +158,49 @@ class _StepProcess(Process):
 
 
 class _AdoptedProcess(Supervised):
-    """One process of the tool's. Its parent learns of its end, and the tool's end is its end."""
+    """A process of the tool's, or a pipeline. Only its parent learns how it has ended."""
 
-    def __init__(self, worker: Worker, pid: int, build: BuildProcesses, exits: Exits) -> None:
+    def __init__(
+        self, worker: Worker, pids: list[int], build: BuildProcesses, exits: Exits
+    ) -> None:
         super().__init__(worker, "", 0)
-        self._pid, self._build, self._memory = pid, build, OwnMemory(pid)
+        self._found, self._build, self._exits = pids, build, exits
+        self._living: dict[int, OwnMemory] = {}
+        self._watched: set[int] = set()
+        self._was_told_to_end = False
         self.sampler_enforces = True
-        build.adopted.add(pid)
-        exits.watch(pid, lambda: self.exited(Exit(0)))
+        self._watch_new()
         self.began()
 
+    def _watch_new(self) -> None:
+        for pid in set(self._found) - self._watched:
+            self._watched.add(pid)
+            self._living[pid] = OwnMemory(pid)
+            self._build.adopted.add(pid)
+            self._exits.watch(pid, partial(self._ended, pid))
+
+    def _ended(self, pid: int) -> None:
+        del self._living[pid]
+        if self.exit.done():
+            return
+        self._watch_new()
+        if self._living:
+            if self._size and self.waits_for_children():  # As xargs does, for others to grow in.
+                self._size.trim()
+            return
+        if self._verdict is None and (self._was_told_to_end or self._build.is_ending):
+            self._verdict = Outcome.CANCELLED  # Its peak is not what it needs.
+        self.exited(Exit(0))
+
     def pids(self) -> list[int]:
-        return [] if self.exit.done() else [self._pid]
+        """A step in the pipeline is a worker of its own."""
+        living = () if self.exit.done() else self._living
+        return [pid for pid in living if pid not in self._build.launchers]
+
+    def is_told_to_end(self) -> bool:
+        is_told = super().is_told_to_end()
+        self._was_told_to_end |= is_told
+        return is_told
 
     def stop(self, outcome: Outcome, *, at_once: bool = False) -> None:
         if outcome is not Outcome.CANCELLED:
@@ -171,27 +211,47 @@ class _AdoptedProcess(Supervised):
                 self._size.close()
             self.exited(Exit(None))
 
+    def kill(self) -> None:
+        """make removes a half-written target only if the recipe's own process dies of a signal."""
+        for pid in self.pids():
+            send(_shells_of_recipe(pid), signal.SIGKILL)
+        super().kill()
+
     def cpu_seconds(self) -> float:
         """It is not idle while a child of its works."""
-        return cpu_seconds_of([self._pid, *self._build.tree.below(self._pid)])
+        return cpu_seconds_of([*self.pids(), *self._children()])
 
     def waits_for_children(self) -> bool:
-        return bool(self._build.tree.below(self._pid))
+        return bool(self._children())
+
+    def _children(self) -> list[int]:
+        return [child for pid in self.pids() for child in self._build.tree.below(pid)]
 
     def unreclaimable(self) -> int:
         """No kernel keeps its peak, so every look counts towards that."""
-        self._highest.raise_to(MemoryUse(used := self._memory.now()))
+        self._highest.raise_to(MemoryUse(used := self._sampled_memory()))
         return used
 
     def _sampled_memory(self) -> int:
-        return self._memory.now()
+        self._watch_new()
+        return sum(memory.now() for memory in self._living.values())
 
     def _search_for_runtime(self, used: int) -> None:
         """It has no limit for a heap to be sized by."""
 
     async def release(self, ending: Ending) -> None:
-        self._build.adopted.discard(self._pid)
+        self._build.adopted -= self._watched
         ending.exit_code = None
+
+
+def _shells_of_recipe(pid: int) -> list[int]:
+    """The shells between make and the process, the outermost first, if nothing else is there."""
+    shells: list[int] = []
+    for ancestor in procfs.ancestors_of(pid):
+        if (name := read(f"/proc/{ancestor}/comm").strip()) not in _SHELLS:
+            return shells if name in _MAKES else []
+        shells.insert(0, ancestor)
+    return []
 
 
 def _kills_for_memory() -> int:

@@ -130,7 +130,7 @@ class LocalEngine(Engine):
                 started = await self.images.start(worker, worker.spec.image, waiting)
             elif isinstance(worker.role, Adopted):
                 assert self._exits
-                started = self._build.adopt(worker, worker.role.pid, self._exits)
+                started = self._build.adopt(worker, worker.role.pids, self._exits)
             elif isinstance(worker.role, BuildStep):
                 cgroup = self.machine.make_cgroup(worker, [])
                 started = self._build.start_step(worker, worker.role.launcher, cgroup)
