@@ -119,3 +119,14 @@ def test_a_program_that_the_build_leaves_running_has_not_succeeded(work):
     left = ramp(80, f"touch full; {await_file('never')}")
     built = work.build("sh", "-c", f"{left} & {await_file('full')}", mib=300)
     assert (built.code, list(built.statuses.values())) == (0, ["cancelled"])
+    assert "ramp.py" not in work.yurt("sizes").stdout
+
+
+def test_a_program_that_was_killed_gets_its_room_ahead_of_younger_ones(work):
+    """Given their memory bit by bit, the four others would again leave the first too little."""
+    need_programs("make")
+    others = f"b c d e:\n\t@sleep 0.5; {ramp(40, await_file('a'))}\n"
+    (work / "Makefile").write_text(f"all: a b c d e\na:\n\t@{ramp(225, 'touch a')}\n{others}")
+    assert work.build("make", "a", mib=220).code == 2
+    built = work.build("make", "-j8", mib=330)
+    assert (built.code, attempts(built)[0]["holds"]) == (0, []), built.stderr

@@ -149,7 +149,7 @@ class Supervisor(AttemptIO):
 
     async def open(self, attempt: Attempt, worker: Worker) -> Worker:
         if (program := self._programs.get(attempt.job.name)) and (terms := worker.growth):
-            is_guess = not self._sizer.has_measured(program.key)
+            is_guess = not self._sizer.knows(program.key)
             terms = replace(terms, is_adopted=True, is_guess=is_guess, since=program.since)
             return replace(worker, role=Adopted(program.pids), growth=terms)
         step, terms = self.steps[attempt.job.name], worker.growth

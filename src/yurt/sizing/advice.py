@@ -77,7 +77,7 @@ def advised_sizes(advice: Iterable[Advice]) -> dict[str, int]:
 def advise_unlisted(learned: Learned, listed: Container[str] = ()) -> list[Advice]:
     """Advise what is in no file: the steps of builds, and whatever `yurt exec --name` has run."""
     jobs = [_for_job(name, past) for name, past in learned.jobs().items() if name not in listed]
-    steps = [_for_step(name, past) for name, past in learned.steps().items()]
+    steps = [_for_step(name, past) for name, past in learned.steps().items() if past.estimate()]
     return sorted(jobs + steps, key=lambda advice: advice.name)
 
 

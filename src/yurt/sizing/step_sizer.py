@@ -45,12 +45,15 @@ class StepSizer:
         is_new = self._recorded.isdisjoint((key.name, *key.aliases))
         return bool(is_new and guess and steps.is_tiny(guess.memory, guess.seconds))
 
+    def knows(self, key: SizeKey) -> bool:
+        return bool(self._own_estimate(key) or self._saved_estimate(key))
+
     def learned_memory(self, key: SizeKey) -> int:
-        """The size that the step has of its own, or 0."""
+        """The size that the step has of its own; else the least that it needs; else 0."""
         if self._recorded.isdisjoint((key.name, *key.aliases)):
             return 0
         estimate = self._own_estimate(key) or self._saved_estimate(key)
-        return estimate.memory if estimate else 0
+        return estimate.memory if estimate else self._history(key.name).reached
 
     def has_measured(self, key: SizeKey) -> bool:
         """Whether its size comes from a success, and not only from a kill."""
@@ -88,10 +91,9 @@ class StepSizer:
         self._learn_similar(key, Sample(round(steps.GROWTH * peak), key.input_bytes, seconds))
 
     def after_interruption(self, key: SizeKey, peak: int) -> None:
-        """A step that has never finished needs at least what it had reached."""
-        if not self.has_measured(key):
-            history = self._revise(key)
-            history.too_small = max(history.too_small, peak)
+        """Such a peak is no size to reserve, since the step may have been far from its need."""
+        history = self._revise(key)
+        history.reached = max(history.reached, peak)
 
     def hindsight(self, key: SizeKey, failure: Measurement, *, heap_error: bool) -> Hindsight:
         return Hindsight(key.worker)

@@ -44,10 +44,11 @@ class StepHistory(Struct, kw_only=True, omit_defaults=True):
     runs: int = 0
     too_small: int = 0  # The highest peak at which it was killed since its last success.
     tokens: int | None = None  # The tokens of the step's own jobserver at its last success.
+    reached: int = 0  # Its highest peak when a build's end cut it short, since its last success.
 
     def learn_success(self, sample: Sample) -> None:
         self.samples = [*self.samples[1 - SAMPLES_KEPT :], sample]
-        self.too_small = 0
+        self.too_small = self.reached = 0
         self.runs += 1
 
     def estimate(self) -> Estimate | None:
