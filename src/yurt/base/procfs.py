@@ -139,12 +139,17 @@ def descriptor_info(pid: Pid, number: int) -> DescriptorInfo:
     return DescriptorInfo(int(position), int(flags, 8))
 
 
+def file_at(pid: Pid, descriptor: int) -> str:
+    """The path that a descriptor leads to, or `pipe:[INODE]` and the like. Raises OSError."""
+    return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+
+
 def open_files(pid: int) -> Iterator[str]:
     """The paths of what the process has open, read without touching a mount that may be dead."""
     with suppress(OSError):
         for number in descriptors_of(pid):
             with suppress(OSError):
-                yield os.readlink(f"/proc/{pid}/fd/{number}")
+                yield file_at(pid, number)
 
 
 def path_to(descriptor: int) -> str:
@@ -152,9 +157,14 @@ def path_to(descriptor: int) -> str:
     return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
 
 
+def name_of(pid: int) -> str:
+    """The program's name, or nothing for a process that has gone."""
+    return read(f"/proc/{pid}/comm").strip()
+
+
 def names(pids: Iterable[int]) -> list[str]:
     """The programs' names, without arguments, which may hold secrets."""
-    return [name for pid in pids if (name := read(f"/proc/{pid}/comm").strip())]
+    return [name for pid in pids if (name := name_of(pid))]
 
 
 def heap_runtime(pids: Iterable[int]) -> str | None:

@@ -78,6 +78,6 @@ def _digest(args: list[str], paths: Paths) -> str:
 
 def _pipe_at(pid: int, descriptor: int) -> str | None:
     with suppress(OSError):
-        if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith("pipe:"):
+        if (target := procfs.file_at(pid, descriptor)).startswith("pipe:"):
             return target
     return None

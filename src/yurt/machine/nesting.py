@@ -9,7 +9,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from yurt.base.kernel_files import read_number
-from yurt.base.procfs import environment_of, parent_of
+from yurt.base.procfs import ancestors_of, environment_of
 from yurt.machine.cgroups.mounts import UNIFIED, Hierarchy
 from yurt.model.starting import SHARE_VARIABLE
 
@@ -44,11 +44,9 @@ def _told() -> Iterator[Share]:
 
 def _values_of(name: str) -> Iterator[str]:
     yield os.environ.get(name, "")
-    pid = os.getppid()
     with suppress(OSError):
-        while pid > 1:
+        for pid in ancestors_of(os.getpid()):
             yield environment_of(pid).get(name, "")
-            pid = parent_of(pid)
 
 
 def _cores_by_weight(mounted: dict[str, Hierarchy], cgroup: str) -> int:

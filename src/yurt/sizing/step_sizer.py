@@ -36,7 +36,7 @@ class StepSizer:
         return steps.priority(self._estimate(key), self._capacity)
 
     def is_tiny(self, key: SizeKey) -> bool:
-        estimate = self._own_estimate(key) or self._saved_estimate(key) or self._guess(key)
+        estimate = self._known_estimate(key) or self._guess(key)
         return bool(estimate and steps.is_tiny(estimate.memory, estimate.seconds))
 
     def is_guessed_tiny(self, key: SizeKey) -> bool:
@@ -46,13 +46,13 @@ class StepSizer:
         return bool(is_new and guess and steps.is_tiny(guess.memory, guess.seconds))
 
     def knows(self, key: SizeKey) -> bool:
-        return bool(self._own_estimate(key) or self._saved_estimate(key))
+        return bool(self._known_estimate(key))
 
     def learned_memory(self, key: SizeKey) -> int:
         """The size that the step has of its own; else the least that it needs; else 0."""
         if self._recorded.isdisjoint((key.name, *key.aliases)):
             return 0
-        estimate = self._own_estimate(key) or self._saved_estimate(key)
+        estimate = self._known_estimate(key)
         return estimate.memory if estimate else self._history(key.name).reached
 
     def has_measured(self, key: SizeKey) -> bool:
@@ -115,6 +115,9 @@ class StepSizer:
         guess = self._guess(key) or steps.first_estimate(self._capacity, key.input_bytes)
         saved = self._saved_estimate(key)
         return Estimate(saved.memory, guess.seconds) if saved else guess
+
+    def _known_estimate(self, key: SizeKey) -> Estimate | None:
+        return self._own_estimate(key) or self._saved_estimate(key)
 
     def _own_estimate(self, key: SizeKey) -> Estimate | None:
         for name in (key.name, *key.aliases):

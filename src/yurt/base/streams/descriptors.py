@@ -51,7 +51,7 @@ def is_open_elsewhere(descriptor: int) -> bool:
     """Whether another process has the file. A parent that hides its own, as sudo does, counts."""
     if not os.access(f"/proc/{os.getppid()}/fd", os.R_OK):
         return True
-    path = os.readlink(f"/proc/self/fd/{descriptor}")
+    path = procfs.file_at("self", descriptor)
     return any(path in procfs.open_files(pid) for pid in procfs.all_pids() if pid != os.getpid())
 
 

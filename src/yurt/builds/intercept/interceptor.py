@@ -193,7 +193,7 @@ class Interceptor(Catcher):
         if path == _JOIN:
             return partial(self._join, call)
         if call.folder is not None and path[:1] != "/":
-            folder = os.readlink(f"/proc/{call.thread}/fd/{call.folder}")
+            folder = procfs.file_at(call.thread, call.folder)
             path = os.path.join(folder, path) if path else folder
         if not (candidate := self._programs.candidate(_whole(call.thread, path))):
             return None

@@ -136,7 +136,7 @@ def _warnings(result: RunResult) -> list[str]:
     """What is said even with --quiet. A build tool may have hidden a step's own message."""
     killed = [job for job in result.jobs if _failed_for_memory(job)]
     lines = [f"{job.name} {job.reason}" for job in killed]
-    if killed and result.build and result.build.exit_code == 0:
+    if result.status is Status.FAILED and result.build and result.build.exit_code == 0:
         lines.append("the command exited with 0 all the same, so its outputs may be incomplete")
     if any(job.reason_kind is Why.CAPACITY for job in killed):
         lines.append(

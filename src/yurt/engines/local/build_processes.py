@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 from yurt.base import procfs
-from yurt.base.kernel_files import read, read_counters
+from yurt.base.kernel_files import read_counters
 from yurt.base.process_tree import ProcessTree
 from yurt.base.units import KIB
 from yurt.engines.local.process import Exits, Process, SubreapedProcess
@@ -248,7 +248,7 @@ def _shells_of_recipe(pid: int) -> list[int]:
     """The shells between make and the process, the outermost first, if nothing else is there."""
     shells: list[int] = []
     for ancestor in procfs.ancestors_of(pid):
-        if (name := read(f"/proc/{ancestor}/comm").strip()) not in _SHELLS:
+        if (name := procfs.name_of(ancestor)) not in _SHELLS:
             return shells if name in _MAKES else []
         shells.insert(0, ancestor)
     return []

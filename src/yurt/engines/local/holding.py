@@ -141,7 +141,7 @@ def _is_safe_to_stop(thread: int) -> bool:
 
 def _is_device(thread: int, descriptor: int) -> bool:
     with suppress(OSError):
-        return os.readlink(f"/proc/{thread}/fd/{descriptor}") in _DEVICES
+        return procfs.file_at(thread, descriptor) in _DEVICES
     return False
 
 
