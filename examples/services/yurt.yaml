@@ -31,3 +31,4 @@ jobs:
         env: {POSTGRES_HOST_AUTH_METHOD: trust, POSTGRES_DB: shop}
         memory: 128MB
         ports: {sql: 5432}
+        ready: {command: pg_isready -h 127.0.0.1}  # It listens before it takes queries.

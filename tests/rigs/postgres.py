@@ -30,7 +30,8 @@ def add_image(runtime, folder):
     archive, home = containers.root_filesystems(folder)[containers.IMAGE], programs().parent
     with tarfile.open(archive, "a") as tar:
         modules = (home / f"lib/{name}.so" for name in ("plpgsql", "dict_snowball"))
-        containers.add_programs(tar, home / "bin/postgres", home / "bin/initdb", *modules)
+        commands = (home / "bin" / name for name in ("postgres", "initdb", "pg_isready"))
+        containers.add_programs(tar, *commands, *modules)
         for name in ("postgresql/" + home.name, "zoneinfo/UTC", "zoneinfo/Etc"):
             containers.add_folders(tar, f"/usr/share/{name}")
             tar.add(f"/usr/share/{name}", filter=lambda each: None if "/man" in each.name else each)
