@@ -190,10 +190,7 @@ def test_twenty_at_once_each_have_their_own(setting, work):
         running = work.start("run", "--json", "--output=none")
         until(lambda: len(work.lines("began")) == 20, "twenty jobs", patience=200)
     result = work.result(running)
-    # Now and then a busy Nomad never finishes starting a task, which yurt then replaces.
-    attempts = [attempt for job in result.jobs.values() for attempt in job["attempts"]]
-    begun = [it for it in attempts if "never finished starting" not in (it["detail"] or "")]
-    assert [attempt["outcome"] for attempt in begun] == ["ok"] * 20
+    assert [result.outcomes(name) for name in result.jobs] == [["ok"]] * 20
 
 
 @on(*PLAIN, "podman-entry_point", "nomad-entry_point")

@@ -1,6 +1,7 @@
 """A remote engine whose tasks are processes on this machine, each in a cgroup v1 of its own.
 
-$NODE is the node's folder. With $SPOIL, connections are cut, go silent or are slow.
+$NODE is the node's folder. With $SPOIL, connections are cut, go silent or are slow. The first
+$UNUSABLE tasks refuse every command.
 """
 
 import asyncio
@@ -12,13 +13,14 @@ import subprocess
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 
 from yurt.engines.base import Engine
 from yurt.engines.remote.attempts import Attempts
 from yurt.engines.remote.progress import sparingly
 from yurt.engines.remote.protocol import script
-from yurt.engines.remote.task import RemoteTask, Status
+from yurt.engines.remote.task import RemoteTask, Status, TaskUnusable
 from yurt.engines.remote.transport import Transport
 from yurt.model.resources import Resources
 from yurt.net.failures import Refused, Unreachable
@@ -29,6 +31,7 @@ ENGINES["remote"] = EngineRow("tests.rigs.local_transport:RemoteEngine", is_remo
 """
 _JOIN = 'echo $$ >"$0/cgroup.procs" && exec "$@"'
 _chance = random.Random(os.environ.get("YURT_TEST_SEED", "1"))
+_task_numbers = count()
 
 
 def environment(node, root, *, spoil=False):
@@ -60,6 +63,7 @@ class LocalTask(RemoteTask):
         super().__init__(name, asyncio.Event())
         self.top = Path(os.environ["NODE"], "allocs", name)
         self._status = Status(is_over=True, is_lost=True)
+        self._is_unusable = next(_task_numbers) < int(os.environ.get("UNUSABLE", 0))
         folders = {"ALLOC": "alloc", "TASK": "job/local", "SECRETS": "job/secrets"}
         self.folders = {f"NOMAD_{key}_DIR": self.top / path for key, path in folders.items()}
         ids = {"NOMAD_ALLOC_ID": name, "NOMAD_SHORT_ALLOC_ID": name}
@@ -83,6 +87,8 @@ class LocalTask(RemoteTask):
             self._status = Status(is_over=True, is_lost=True)
 
     async def execute(self, command, stdin, received, *, sidecar=None, is_quick=False):
+        if self._is_unusable:
+            raise TaskUnusable("its task is spoilt")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         process = await asyncio.create_subprocess_exec(
             *command, cwd=self.top, env=self.env, start_new_session=True, **pipes

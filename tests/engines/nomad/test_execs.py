@@ -7,9 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from yurt.engines.nomad.task.task import Task
-from yurt.engines.remote import delivery
-from yurt.model.starting import StartFailed
-from yurt.model.states import Outcome
+from yurt.engines.remote.task import TaskUnusable
 from yurt.net.failures import Unreachable
 
 
@@ -33,15 +31,20 @@ class HastyDriver:
         return (process.returncode, output) if cut is None else (0, "")
 
 
+def task_behind(driver, status="running", state="running"):
+    task = Task(driver, "job", asyncio.Event())
+    task.allocation = {"ID": "a", "NodeID": "n", "NodeName": "n", "DesiredStatus": "run"}
+    task.allocation |= {"ClientStatus": status, "TaskStates": {"job": {"State": state}}}
+    return task
+
+
 def append(driver, file):
     async def chunks():
         for chunk in (b"one\n", b"two\n"):
             yield chunk
 
     script = 'echo run >>"$1"; cat >>"$1"; echo done; exit 3'
-    task = Task(driver, "job", asyncio.Event())
-    task.allocation = {"ID": "a"}
-    return asyncio.run(task.shell(script, str(file), stdin=chunks()))
+    return asyncio.run(task_behind(driver).shell(script, str(file), stdin=chunks()))
 
 
 def test_a_script_runs_once_with_all_its_input(tmp_path):
@@ -55,23 +58,19 @@ def test_input_that_was_cut_off_is_no_success(tmp_path, cuts):
         append(HastyDriver(*cuts), tmp_path / "file")
 
 
-def test_a_task_that_nomad_never_finishes_starting_is_lost_and_so_tried_again(monkeypatch):
-    allocation = {"ID": "a", "CreateIndex": 1, "ClientStatus": "pending", "DesiredStatus": "run"}
-    allocation |= {"NodeID": "n", "NodeName": "n"}
-
+@pytest.mark.parametrize(
+    ("status", "state", "failure"),
+    [
+        ("running", "running", TaskUnusable),
+        ("running", "pending", Unreachable),  # Only a sidecar runs.
+        ("pending", "pending", Unreachable),
+    ],
+)
+def test_a_client_that_denies_the_start_which_it_reported_is_given_up(status, state, failure):
     async def refuse(*_, **__):
         raise Unreachable('exec in a Nomad task failed: task "job" not started yet.')
 
-    async def allocations(_):
-        return [allocation]
-
-    async def deliver():
-        task = Task(SimpleNamespace(exec=refuse, get=allocations), "job", asyncio.Event())
-        task.allocation = allocation
-        worker = SimpleNamespace(id="a", is_job=True, spec=SimpleNamespace(transfer=False))
-        await delivery.Delivery(None)._insist(task, worker, None, print, str)
-
-    monkeypatch.setattr(delivery, "DELIVERY_TRIES", 1)
-    with pytest.raises(StartFailed) as raised:
-        asyncio.run(deliver())
-    assert raised.value.outcome is Outcome.LOST
+    task = task_behind(SimpleNamespace(exec=refuse), status, state)
+    with pytest.raises(Unreachable) as raised:
+        asyncio.run(task.shell("true"))
+    assert raised.type is failure

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from yurt.base.errors import Say, YurtError
 from yurt.engines.base import Running
-from yurt.engines.remote.delivery import CannotReuse, Delivery
+from yurt.engines.remote.delivery import CannotReuse, Delivery, NeedsAnotherTask
 from yurt.engines.remote.files.node_cache import NodeCache
 from yurt.engines.remote.files.shipping import Shipping
 from yurt.engines.remote.protocol import HOME, File
@@ -34,6 +34,7 @@ from yurt.policy.jobs.reuse import Timing
 log = logging.getLogger(__name__)
 
 MOST_SEARCHED_AT_ONCE = 10
+MOST_REPLACEMENTS = 2  # Of one attempt's task.
 
 
 class Attempts(Generic[T]):
@@ -74,6 +75,14 @@ class Attempts(Generic[T]):
         await self._transport.close()
 
     async def start(self, worker: Worker, waiting: Waiting) -> Running:
+        for _ in range(MOST_REPLACEMENTS):
+            try:
+                return await self._start(worker, waiting)
+            except NeedsAnotherTask as reason:
+                log.debug("%s needs another task: %s", worker.id, reason)
+        return await self._start(worker, waiting)
+
+    async def _start(self, worker: Worker, waiting: Waiting) -> Running:
         if self._transport.may_reuse(worker):
             while not (running := await self._start_warm(worker, waiting)):
                 pass

@@ -11,7 +11,7 @@ from yurt.engines.remote.files.node_cache import NodeCache
 from yurt.engines.remote.files.shipping import Shipment, Shipping
 from yurt.engines.remote.files.uploads import Stock, UploadFailed, Uploads, spare_pieces
 from yurt.engines.remote.protocol import NEEDS, PROGRAM_MISSING, TRY_AGAIN
-from yurt.engines.remote.task import RemoteTask
+from yurt.engines.remote.task import RemoteTask, TaskUnusable
 from yurt.engines.remote.transport import Sidecars
 from yurt.engines.services import ServiceFailed
 from yurt.model.starting import StartFailed, Waiting
@@ -25,11 +25,14 @@ DELIVERY_TRIES = 40
 # Each delivery takes a connection, and some must be left for everything else.
 MOST_AT_ONCE, MOST_OPEN_SESSIONS = 4, 10
 _PREPARE_ONCE = '[ -e "$home/prepared" ] || { prepare && : >"$home/prepared"; }'
-_NOT_STARTED = "not started yet"
 
 
 class CannotReuse(Exception):
     """A task that has run other jobs cannot take this one, which has certainly not begun."""
+
+
+class NeedsAnotherTask(StartFailed):
+    """The cluster has spoiled a fresh task, and the job has certainly not begun."""
 
 
 class Delivery:
@@ -113,13 +116,17 @@ class Delivery:
                 ending = task.ending_without_result(began=may_have_begun)
                 raise StartFailed(ending.detail or "", ending.outcome)
             status = None  # It stays so if the connection fails.
+            was_in_doubt = may_have_begun
             try:
                 stock = await self._stock(task, worker, shipment, waiting)
                 async with self._slots_for(task):
-                    was_in_doubt, may_have_begun = may_have_begun, True
+                    may_have_begun = True
                     status, problem = await self._send(task, code(stock), listen=worker.is_job)
             except UploadFailed as error:
                 status, problem = 1, str(error)
+            except TaskUnusable as error:
+                failure = StartFailed if was_in_doubt else NeedsAnotherTask
+                raise failure(str(error), Outcome.LOST) from None
             except (Unreachable, Refused) as error:
                 if isinstance(error, Refused) and error.is_forbidden:
                     raise task.forbidden("execute") from None
@@ -133,8 +140,6 @@ class Delivery:
                 raise StartFailed(f"its files could not be unpacked: {problem[-300:] or status}")
             await task.pause(min(0.025 * 2**tries, 2))
             await task.refresh()
-        if _NOT_STARTED in problem:  # The fault is this allocation's, so another is tried.
-            raise StartFailed(f"{task.system} never finished starting its task", Outcome.LOST)
         raise StartFailed(f"its task could not be reached: {problem}")
 
     async def _stock(

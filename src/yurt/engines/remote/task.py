@@ -21,6 +21,10 @@ EXEC_TRIES = 5
 _HANDSHAKE = "echo; read -r _ || exit"
 
 
+class TaskUnusable(Unreachable):
+    """The call ran nothing, and no later call to this task will."""
+
+
 class Entry(TypedDict):
     Size: int
     ModTime: str  # In ISO 8601.

@@ -21,7 +21,7 @@ def status_of(allocation: Allocation | None) -> Status:
     return Status(
         node=allocation["NodeID"],
         node_name=allocation["NodeName"],
-        is_pending=allocation["ClientStatus"] == "pending",
+        is_pending=is_pending(allocation),
         is_over=is_over(allocation),
         is_lost=allocation["ClientStatus"] in ("lost", "unknown"),
         is_stopped=allocation["DesiredStatus"] != "run"

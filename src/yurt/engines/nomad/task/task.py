@@ -13,7 +13,7 @@ from yurt.config.keys.nomad_keys import TASK
 from yurt.engines.nomad.task import evidence, registry
 from yurt.engines.nomad.task.evidence import Allocation
 from yurt.engines.remote.protocol import DATA
-from yurt.engines.remote.task import Listing, RemoteTask, Status
+from yurt.engines.remote.task import Listing, RemoteTask, Status, TaskUnusable
 from yurt.model.starting import StartFailed
 from yurt.model.worker import Ending
 from yurt.net.failures import Unreachable
@@ -96,8 +96,15 @@ class Task(RemoteTask):
         sidecar: str | None = None,
         is_quick: bool = False,
     ) -> tuple[int, str]:
-        task = sidecar or TASK
-        return await self.api.exec(self._id, task, command, stdin, received, is_quick=is_quick)
+        task, has_started = sidecar or TASK, not self.status.is_pending
+        try:
+            return await self.api.exec(self._id, task, command, stdin, received, is_quick=is_quick)
+        except Unreachable as error:
+            # A client that reads a task's state just as the task starts writes the old state back
+            # (allocRunner.AllocState). It has told the servers of the start, but refuses each exec.
+            if has_started and "not started yet" in str(error):
+                raise TaskUnusable("Nomad's client has lost track of its task's start") from None
+            raise
 
     @contextmanager
     def _file_api(self) -> Iterator[Api]:
