@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.rigs.needs import until
-from tests.rigs.terminal import CTRL_C, CTRL_Z, Terminal
+from tests.rigs.terminal import AWAITS_CTRL_C, CTRL_C, CTRL_Z, Terminal
 from tests.rigs.workspace import await_file
 
 pytestmark = pytest.mark.slow
@@ -43,9 +43,9 @@ def test_a_debugger_and_a_password(work, hiding_cgroups, hides_cgroups):
 
 @pytest.mark.parametrize(("trap", "keys"), [("", CTRL_C), ("trap '' INT;", CTRL_C * 2)])
 def test_ctrl_c_cancels_the_run_and_the_script_around_it(work, terminal, trap, keys):
-    work.jobs(a={"run": f"{trap} echo ready; sleep 3000", "retry": [{"when": "exit"}]})
+    work.jobs(a={"run": f"{trap} {AWAITS_CTRL_C}", "retry": [{"when": "exit"}]})
     terminal.type("bash -c 'yurt run; touch went-on'\n")
-    terminal.await_text("ready")
+    work.read("ready")
     terminal.type(keys)
     terminal.await_text("resume with")
     terminal.type("echo $? >status\n")

@@ -12,6 +12,9 @@ from tests.rigs.needs import until
 from tests.rigs.workspace import YURT
 
 CTRL_C, CTRL_Z, CTRL_BACKSLASH = "\x03", "\x1a", "\x1c"
+# It fills the file `ready` itself, and then waits. After `echo >ready; sleep 3000` a Ctrl-C may be
+# lost, since dash drops one that comes while it starts a command.
+AWAITS_CTRL_C = "tail -f /etc/passwd >ready"
 
 
 class Terminal:

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.rigs.needs import until
-from tests.rigs.terminal import CTRL_C, CTRL_Z, Terminal
+from tests.rigs.terminal import AWAITS_CTRL_C, CTRL_C, CTRL_Z, Terminal
 from tests.rigs.workspace import await_file, is_alive, spike
 from yurt.base.procfs import is_stopped
 
@@ -69,10 +69,10 @@ def test_a_suspended_run_can_be_cancelled(work):
 
 
 def test_ctrl_c_ends_the_script_around_a_run(work):
-    work.jobs(a={"run": "echo >began; sleep 3000"})
+    work.jobs(a={"run": AWAITS_CTRL_C})
     with closing(Terminal(work)) as terminal:
         terminal.type("PROMPT_COMMAND='echo $? >>statuses'\nbash -c 'yurt run; touch went-on'\n")
-        work.read("began")
+        work.read("ready")
         terminal.type(CTRL_C)
         until(lambda: work.lines("statuses") == ["0", "130"])
     assert not (work / "went-on").exists()

@@ -12,7 +12,7 @@ from contextlib import closing
 import pytest
 
 from tests.rigs.needs import PATIENCE, ROOT, until
-from tests.rigs.terminal import CTRL_BACKSLASH, CTRL_C, CTRL_Z, Terminal
+from tests.rigs.terminal import AWAITS_CTRL_C, CTRL_BACKSLASH, CTRL_C, CTRL_Z, Terminal
 from tests.rigs.workspace import YURT, Workspace, await_file, is_alive
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cgroups")]
@@ -165,7 +165,7 @@ def test_a_signal_that_is_seen_after_the_commands_death_is_still_died_of(work):
     assert process.wait(PATIENCE) == -signal.SIGINT
 
 
-WAITS = "sh -c 'echo >ready; exec sleep 3000'"
+WAITS = f"sh -c 'exec {AWAITS_CTRL_C}'"
 HANDLES = f"""sh -c 'trap "echo handled >>said; exit 3" INT; echo >ready; {await_file("never")}'"""
 KEYS = {
     "a terminal is one": ("$X sh -c 'test -t 0 && test -t 1 && test -t 2 && echo >/dev/tty'", ""),
