@@ -18,6 +18,11 @@ from yurt.net.failures import Unreachable
 SOON = 0.04
 
 
+def running_allocation():
+    node = {"NodeID": "n", "NodeName": "n"}
+    return {"ID": "a", "ClientStatus": "running", "DesiredStatus": "run", **node}
+
+
 @pytest.fixture
 def shorten(monkeypatch):
     def shorten(name, seconds=SOON):
@@ -82,8 +87,7 @@ async def endless_input():
 
 def task_of(api):
     task = Task(api, "job", asyncio.Event())
-    node = {"NodeID": "n", "NodeName": "n"}
-    task.allocation = {"ID": "a", "ClientStatus": "running", "DesiredStatus": "run", **node}
+    task.allocation = running_allocation()
     return task
 
 
@@ -160,7 +164,7 @@ def test_an_exec_that_never_ends_holds_up_no_pool(against, shorten):
 
     async def both(api):
         members = NomadMembers(None, api, SimpleNamespace(), 0)
-        members._task("p-0-1").allocation = {"ID": "a"}
+        members._task("p-0-1").allocation = running_allocation()
         calls = members.warn("p-0-1"), members.publish("p", "peers", ["p-0-1"])
         return await asyncio.gather(*calls)
 
