@@ -131,7 +131,9 @@ def test_twenty_items_get_twenty_workers_and_no_secret_shows(site):
     }
     assert "0" in site.jenkins.outcome(jobs[0])["console"].splitlines()
     site.await_nothing_left()
-    assert site.log.read_text().count(" is starting with ") == 20
+    log = site.log.read_text()
+    # Nomad's client forgets the start of the odd task, whose agent is then replaced.
+    assert log.count(" is starting with ") - log.count("has lost track of its task") == 20
 
 
 def test_caps_and_refusals_say_why(site):

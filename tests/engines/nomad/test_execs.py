@@ -2,12 +2,17 @@
 
 import asyncio
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
+from yurt.engines.members import Member
+from yurt.engines.nomad.members import NomadMembers
 from yurt.engines.nomad.task.task import Task
 from yurt.engines.remote.task import TaskUnusable
+from yurt.model.ids import MemberId
+from yurt.model.specs import WorkerSpec
+from yurt.model.states import Outcome
+from yurt.model.worker import Role, Worker
 from yurt.net.failures import Unreachable
 
 
@@ -29,6 +34,18 @@ class HastyDriver:
                         break
             output = process.communicate()[0].decode().strip()
         return (process.returncode, output) if cut is None else (0, "")
+
+
+class ForgetfulClient:
+    namespace = "default"
+
+    async def exec(self, *_, **__):
+        raise Unreachable('exec in a Nomad task failed: task "job" not started yet.')
+
+    async def get(self, *_, **__):
+        return []
+
+    send = send_once = get
 
 
 def task_behind(driver, status="running", state="running"):
@@ -67,10 +84,23 @@ def test_input_that_was_cut_off_is_no_success(tmp_path, cuts):
     ],
 )
 def test_a_client_that_denies_the_start_which_it_reported_is_given_up(status, state, failure):
-    async def refuse(*_, **__):
-        raise Unreachable('exec in a Nomad task failed: task "job" not started yet.')
-
-    task = task_behind(SimpleNamespace(exec=refuse), status, state)
+    task = task_behind(ForgetfulClient(), status, state)
     with pytest.raises(Unreachable) as raised:
         asyncio.run(task.shell("true"))
     assert raised.type is failure
+
+
+def test_a_member_in_such_a_task_is_lost_and_so_not_blamed(tmp_path):
+    names = {"id": "p-0-1", "name": "p", "project": "p", "workspace": tmp_path}
+    size = {"memory": 2**25, "limit": 2**25, "cpu": 1}
+    spec = WorkerSpec(transfer=False)
+    worker = Worker(role=Role.MEMBER, spec=spec, command=("true",), env={}, **names, **size)
+    member = Member(id=MemberId("p", 0, 1), worker=worker)
+
+    async def launch():
+        members = NomadMembers(tmp_path, client := ForgetfulClient(), None, 0)
+        members._task(worker.id).allocation = task_behind(client).allocation
+        await members.launch(member, None)
+        return await members.observe("p", {worker.id: member})
+
+    assert asyncio.run(launch())[worker.id].outcome is Outcome.LOST

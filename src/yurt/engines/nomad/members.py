@@ -27,7 +27,6 @@ from yurt.engines.remote.delivery import Delivery
 from yurt.engines.remote.files.shipping import Shipping
 from yurt.engines.remote.running import STOP
 from yurt.engines.remote.task import Listing
-from yurt.engines.services import ServiceFailed
 from yurt.model.ids import MemberId
 from yurt.model.observations import Host, Observation, Stage
 from yurt.model.pools import MemberSpec
@@ -199,8 +198,10 @@ class NomadMembers(Members):
             placement = self._cluster.place(member.worker.spec)
             job = render.render_member(member, placement, self._grace)
             await self._task(member.worker.id).register(*render.secrets_apart(job, member.worker))
-        except (StartFailed, NoNode) as error:
+        except StartFailed as error:
             self._refuse(member, error)
+        except NoNode as error:
+            self._refuse(member, StartFailed(str(error)))
 
     async def launch(self, member: Member, reservation: Reservation | None) -> None:
         worker_id = member.worker.id
@@ -228,11 +229,9 @@ class NomadMembers(Members):
                 self._refuse(member, error)
                 await self._stop(worker.id)
 
-    def _refuse(self, member: Member, error: Exception) -> None:
+    def _refuse(self, member: Member, error: StartFailed) -> None:
         log.debug("%s cannot start: %s", member.worker.id, type(error).__name__)
-        ending = Ending(outcome=Outcome.START_FAILED, detail=str(error))
-        ending = error.ending if isinstance(error, ServiceFailed) else ending
-        self._refused[member.worker.id] = ended(ending, None)
+        self._refused[member.worker.id] = ended(error.ending, None)
 
     def _delivery(self, member: Member) -> Delivery:
         """With no archive, members launched together share a snapshot, and later ones do not."""
