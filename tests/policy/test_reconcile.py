@@ -109,6 +109,25 @@ def test_with_no_rollback_an_update_halts_at_a_failure():
     assert [slot.generation for slot in cluster.roster.slots] == [5, 2, 3]  # Once for being late.
 
 
+@pytest.mark.parametrize(
+    ("has_run", "outcomes", "state"),
+    [
+        (False, [Outcome.LOST], "ready"),
+        (False, [Outcome.LOST, Outcome.LOST], "failed"),
+        (False, [Outcome.START_FAILED], "failed"),
+        (True, [Outcome.LOST], "failed"),
+    ],
+)
+def test_without_a_server_only_a_member_lost_before_it_ran_returns_once(has_run, outcomes, state):
+    cluster = Cluster(pool(count=1))
+    cluster.restarts = False
+    cluster.settle(steps=5 if has_run else 1)
+    for outcome in outcomes:
+        cluster.end(*cluster.workers, outcome)
+        cluster.settle(steps=1)
+    assert cluster.settle().members[0].state == state
+
+
 def test_failures_back_off_and_running_out_of_memory_grows_up_to_the_cap():
     cluster = Cluster(pool())
     (slot,), waits, sizes = cluster.settle(5).members, [], []

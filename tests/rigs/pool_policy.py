@@ -36,7 +36,7 @@ class Cluster:
         self.roster = Roster(id_prefix="t", pool=definition, workspace="", mode="up")
         self.hosts = {name: Host(name, name, f"{name}.example") for name in nodes}
         self.workers, self.stopping, self.launches = {}, set(), []
-        self.room = math.inf
+        self.room, self.restarts = math.inf, True
         self.now, self.ports = 1000.0, itertools.count(10_000)
 
     def set(self, worker, **changes):
@@ -51,6 +51,7 @@ class Cluster:
             now=self.now,
             largest_memory=GIB,
             new_port=self.ports.__next__,
+            restarts=self.restarts,
         )
         yield
         actions = reconcile(roster := copy.deepcopy(read), facts)

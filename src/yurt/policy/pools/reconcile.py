@@ -57,11 +57,10 @@ class _Reconciler(Pass):
         plan_stops(self, turns)
         # Place members with data first, so that no other takes their node.
         for slot in sorted(roster.slots, key=lambda slot: not slot.has_data):
-            may_return = slot.failure is None or (self.facts.restarts and self.is_due(slot))
             if (
                 slot.phase is SlotPhase.VACANT
                 and slot.wanted
-                and may_return
+                and self.may_return(slot)
                 and slot.index not in turns.drain
                 and find_node(self, slot)
             ):
@@ -165,6 +164,13 @@ class _Reconciler(Pass):
         if slot.wanted and not is_blameless:
             self.blamed.append((slot, failure))
         self.report(slot, f"{failure}; waiting {format_duration(wait)}" if wait else failure)
+
+    def may_return(self, slot: Slot) -> bool:
+        if slot.failure is None:
+            return True
+        # Even without a server, a member that was lost before it ever ran gets one more place.
+        never_ran = slot.failure.kind is PoolWhy.LOST and not slot.launched and slot.failures == 1
+        return (self.facts.restarts or never_ran) and self.is_due(slot)
 
     def is_due(self, slot: Slot) -> bool:
         # The second case is a clock that has been set back.
