@@ -9,18 +9,13 @@ import pytest
 from aiohttp import WSMsgType, web
 
 from tests.net.test_nomad_faults import client_of
+from tests.rigs.nomad_tasks import allocation, task_behind
 from yurt.engines.nomad.members import NomadMembers
-from yurt.engines.nomad.task.task import Task
 from yurt.engines.remote.protocol import CHUNK
 from yurt.net import deadlines
 from yurt.net.failures import Unreachable
 
 SOON = 0.04
-
-
-def running_allocation():
-    node = {"NodeID": "n", "NodeName": "n"}
-    return {"ID": "a", "ClientStatus": "running", "DesiredStatus": "run", **node}
 
 
 @pytest.fixture
@@ -85,12 +80,6 @@ async def endless_input():
         yield bytes(CHUNK)
 
 
-def task_of(api):
-    task = Task(api, "job", asyncio.Event())
-    task.allocation = running_allocation()
-    return task
-
-
 @pytest.mark.parametrize(
     ("answer", "call"),
     [
@@ -133,7 +122,7 @@ def test_a_download_goes_on_from_where_its_connection_broke(against):
             request.transport.abort()
         return response
 
-    against(answer, lambda api: task_of(api).copy("log", 0, len(data), copied.extend))
+    against(answer, lambda api: task_behind(api).copy("log", 0, len(data), copied.extend))
     assert copied == data
 
 
@@ -164,7 +153,7 @@ def test_an_exec_that_never_ends_holds_up_no_pool(against, shorten):
 
     async def both(api):
         members = NomadMembers(None, api, SimpleNamespace(), 0)
-        members._task("p-0-1").allocation = running_allocation()
+        members._task("p-0-1").allocation = allocation()
         calls = members.warn("p-0-1"), members.publish("p", "peers", ["p-0-1"])
         return await asyncio.gather(*calls)
 

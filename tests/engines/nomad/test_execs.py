@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from tests.rigs.nomad_tasks import allocation, task_behind
 from yurt.engines.members import Member
 from yurt.engines.nomad.members import NomadMembers
-from yurt.engines.nomad.task.task import Task
 from yurt.engines.remote.task import TaskUnusable
 from yurt.model.ids import MemberId
 from yurt.model.specs import WorkerSpec
@@ -46,13 +46,6 @@ class ForgetfulClient:
         return []
 
     send = send_once = get
-
-
-def task_behind(driver, status="running", state="running"):
-    task = Task(driver, "job", asyncio.Event())
-    task.allocation = {"ID": "a", "NodeID": "n", "NodeName": "n", "DesiredStatus": "run"}
-    task.allocation |= {"ClientStatus": status, "TaskStates": {"job": {"State": state}}}
-    return task
 
 
 def append(driver, file):
@@ -98,8 +91,8 @@ def test_a_member_in_such_a_task_is_lost_and_so_not_blamed(tmp_path):
     member = Member(id=MemberId("p", 0, 1), worker=worker)
 
     async def launch():
-        members = NomadMembers(tmp_path, client := ForgetfulClient(), None, 0)
-        members._task(worker.id).allocation = task_behind(client).allocation
+        members = NomadMembers(tmp_path, ForgetfulClient(), None, 0)
+        members._task(worker.id).allocation = allocation()
         await members.launch(member, None)
         return await members.observe("p", {worker.id: member})
 
